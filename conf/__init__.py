@@ -1,0 +1,1 @@
+"""Hydra configuration. spec/config.py holds its schema and defaults."""

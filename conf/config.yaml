@@ -1,0 +1,16 @@
+defaults:
+  - schema
+  - target: glm_standin
+  - drafter: dspark
+  - policy: fixed
+  - _self_
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+# A run writes to `out` and nowhere else.
+hydra:
+  run:
+    dir: .
+  output_subdir: null
+  job:
+    chdir: false

@@ -1,0 +1,6 @@
+# @package _global_
+# The same engine and kernels, with no speculation.
+defaults:
+  - override /drafter: none
+
+task: generate

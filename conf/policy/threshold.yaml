@@ -1,0 +1,2 @@
+name: threshold
+threshold: 0.4

@@ -1,0 +1,1 @@
+"""What guesses ahead of the target."""

@@ -1,0 +1,1 @@
+"""The DSpark block drafter, and DFlash, which is its backbone alone."""

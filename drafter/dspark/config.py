@@ -1,0 +1,93 @@
+"""A DSpark drafter's shape, whatever format it came in."""
+
+from dataclasses import dataclass
+
+from target.checkpoint.hf import Shapes
+from target.models.layers import Heads, Mlp, layer_shapes, under
+from target.models.rotary import Rotary
+
+
+@dataclass(frozen=True)
+class Sight:
+    """What a layer's slots see. The default is the whole context and the whole block."""
+
+    window: int | None = None
+    causal: bool = False  # a slot sees no later slot
+    trailing: bool = False  # the window ends at the slot, not at the anchor
+
+    def reach(self, anchor: int, slot: int, slots: int) -> tuple[int, int]:
+        """The start and stop of the positions seen. Slot s lies at position anchor + s."""
+        start = 0 if self.window is None else anchor - self.window + (slot + 1) * self.trailing
+        return min(max(start, 0), anchor), anchor + (slot + 1 if self.causal else slots)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DSparkConfig:
+    format: str
+    heads: Heads
+    width: int
+    sights: tuple[Sight, ...]  # one for each layer
+    eps: float
+    theta: float
+    context: int
+    vocab: int
+    draft_vocab: int
+    taps: tuple[int, ...]
+    target_depth: int | None = None
+    slots: int  # `block_size` in the files
+    anchor_first: bool  # otherwise the fill-in layout, whose slot 0 predicts nothing
+    mask_token: int
+    markov: str | None  # vanilla, gated or rnn
+    rank: int
+    confidence: bool
+    confidence_with_markov: bool
+
+    @property
+    def hidden(self) -> int:
+        return self.heads.hidden
+
+    @property
+    def rotary(self) -> Rotary:
+        return Rotary.plain(self.theta, self.heads.dim)
+
+    @property
+    def first_slot(self) -> int:
+        """The slot that predicts the first draft."""
+        return 0 if self.anchor_first else 1
+
+    @property
+    def block(self) -> int:
+        return self.slots - self.first_slot
+
+    def slots_for(self, k: int) -> int:
+        """Later slots can be left out only if no layer looks at them."""
+        return k + self.first_slot if all(sight.causal for sight in self.sights) else self.slots
+
+    def borrowable(self) -> Shapes:
+        """Tensors that a file may leave to the target."""
+        return {"embed_tokens.weight": (self.vocab, self.hidden), "lm_head.weight": (self.draft_vocab, self.hidden)}
+
+    def shapes(self) -> Shapes:
+        hidden, rank = self.hidden, self.rank
+        shapes: Shapes = {
+            "fc.weight": (hidden, len(self.taps) * hidden),
+            "hidden_norm.weight": (hidden,),
+            "norm.weight": (hidden,),
+        }
+        for layer in range(len(self.sights)):
+            shapes |= under(
+                f"layers.{layer}", layer_shapes(hidden, self.heads.shapes(), Mlp.shapes(hidden, self.width))
+            )
+        if self.markov:
+            shapes["markov_head.markov_w1.weight"] = (self.vocab, rank)
+            shapes["markov_head.markov_w2.weight"] = (self.draft_vocab, rank)
+        if self.markov == "gated":
+            shapes |= under("markov_head.gate_proj", {"weight": (rank, hidden + rank), "bias": (rank,)})
+        if self.markov == "rnn":
+            shapes |= under("markov_head.joint_proj", {"weight": (3 * rank, 2 * rank + hidden), "bias": (3 * rank,)})
+        if self.confidence:
+            inputs = hidden + rank * self.confidence_with_markov
+            shapes |= under("confidence_head.proj", {"weight": (1, inputs), "bias": (1,)})
+        if self.draft_vocab < self.vocab:
+            shapes |= {"d2t": (self.draft_vocab,), "t2d": (self.vocab,)}
+        return shapes

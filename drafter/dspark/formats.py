@@ -1,0 +1,161 @@
+"""The config.json of each drafter format: DeepSpec, speculators and z-lab."""
+
+from typing import Any
+
+from drafter.dspark.config import DSparkConfig, Sight
+from target.checkpoint.config import Config
+from target.models.layers import Heads
+from target.models.rotary import rope_settings
+
+FORMAT_VERSION = 1  # of the `spec` section, which only drafters trained here have
+
+
+def read_config(config: Config) -> DSparkConfig:
+    """`architectures` does not tell the formats apart, so their own keys do."""
+    if "speculators_model_type" in config:
+        return speculators(config)
+    if "dflash_config" in config:
+        return z_lab(config)
+    if "target_layer_ids" in config:
+        return deepspec(config)
+    raise config.error("this is not a DSpark or DFlash drafter. Give one in the DeepSpec, speculators or z-lab format.")
+
+
+def deepspec(config: Config) -> DSparkConfig:
+    config.require("model_type", "qwen3")
+    taps = [layer + 1 for layer in config.items("target_layer_ids", int)]
+    return assemble("DeepSpec", config, config, taps, anchor_first=True, sliding=Sight(causal=True, trailing=True))
+
+
+def z_lab(config: Config) -> DSparkConfig:
+    config.require("model_type", "qwen3")
+    merged = Config(config.values | config.section("dflash_config").values, config.path)
+    merged.require("projector_type", "dspark")
+    if "target_layer_ids" in merged:
+        layers = merged.items("target_layer_ids", int)
+    else:
+        count, depth = config.size("num_hidden_layers"), config.size("num_target_layers")
+        layers = [round(1 + i * (depth - 4) / (count - 1)) for i in range(count)] if count > 1 else [depth // 2]
+    sliding = Sight(causal=merged.get("causal", bool, True), trailing=True)
+    specforge = "projector_type" in merged  # its DSpark shares this format, and predicts from the anchor's slot
+    name = "SpecForge" if specforge else "z-lab"
+    return assemble(name, merged, merged, [layer + 1 for layer in layers], anchor_first=specforge, sliding=sliding)
+
+
+def speculators(config: Config) -> DSparkConfig:
+    config.require("speculators_model_type", "dspark", "dflash")
+    config.section("spec").require("format_version", FORMAT_VERSION)
+    if config.get("speculators_model_type", str) == "dspark":
+        defaults = {"markov_rank": 256, "enable_confidence_head": True, "confidence_head_with_markov": True}
+        config = Config(defaults | config.values, config.path)
+    return assemble(
+        "speculators",
+        config,
+        config.section("transformer_layer_config"),
+        config.items("aux_hidden_state_layer_ids", int),
+        anchor_first=config.get("sample_from_anchor", bool, False),  # files from before the key are all fill-in
+        sliding=Sight(causal=not config.get("sliding_window_non_causal", bool, False)),
+    )
+
+
+def assemble(
+    name: str, top: Config, backbone: Config, taps: list[int], anchor_first: bool, sliding: Sight
+) -> DSparkConfig:
+    rope = rope_settings(backbone)
+    rope.require("rope_type", "default")
+    backbone.require("hidden_act", "silu")
+    for section in (top, backbone):
+        section.require("is_neox_style", True)
+    top.require("markov_head_type", "vanilla", "gated", "rnn")
+    if not taps or min(taps) < 0:
+        raise top.error(
+            f"the target layers give taps {taps}, but a drafter needs one or more, from 0 up. Correct them."
+        )
+    vocab, rank = backbone.size("vocab_size"), top.size("markov_rank", 0, least=0)
+    config = DSparkConfig(
+        format=name,
+        heads=Heads.read(backbone, normed=True),
+        width=backbone.size("intermediate_size"),
+        sights=read_sights(backbone, sliding),
+        eps=backbone.get("rms_norm_eps", float),
+        theta=rope.get("rope_theta", float),
+        context=backbone.size("max_position_embeddings"),
+        vocab=vocab,
+        draft_vocab=top.size("draft_vocab_size", vocab),
+        taps=tuple(taps),
+        target_depth=top.size("num_target_layers") if "num_target_layers" in top else None,
+        slots=top.size("block_size", least=1 if anchor_first else 2),
+        anchor_first=anchor_first,
+        mask_token=top.size("mask_token_id", least=0),
+        markov=top.get("markov_head_type", str, "vanilla") if rank else None,
+        rank=rank,
+        confidence=top.get("enable_confidence_head", bool, False),
+        confidence_with_markov=bool(rank) and top.get("confidence_head_with_markov", bool, False),
+    )
+    if config.mask_token >= vocab or config.draft_vocab > vocab:
+        raise top.error(f"'mask_token_id' or 'draft_vocab_size' lies beyond the vocabulary of {vocab}. Correct it.")
+    return config
+
+
+def read_sights(config: Config, sliding: Sight) -> tuple[Sight, ...]:
+    depth = config.size("num_hidden_layers")
+    if "layer_types" not in config:
+        return (Sight(),) * depth
+    window = config.size("sliding_window") if config.get("use_sliding_window", bool, False) else None
+    windowed = Sight(window, sliding.causal, sliding.trailing)
+    kinds = config.flags("layer_types", "sliding_attention", "full_attention", depth)
+    return tuple(windowed if slides else Sight() for slides in kinds)
+
+
+def as_speculators(
+    config: DSparkConfig, target: str, architectures: list[str], training: dict[str, Any]
+) -> dict[str, Any]:
+    """The config.json of a drafter trained here, whose layers are all alike."""
+    heads, sight = config.heads, config.sights[0]
+    method = {
+        "proposal_type": "greedy",
+        "speculative_tokens": config.block,
+        "verifier_accept_k": 1,
+        "accept_tolerance": 0.0,
+    }
+    return {
+        "architectures": ["DSparkDraftModel"],
+        "speculators_model_type": "dspark",
+        "speculators_config": {
+            "algorithm": "dspark",
+            "default_proposal_method": "greedy",
+            "proposal_methods": [method],
+            "verifier": {"name_or_path": target, "architectures": architectures},
+        },
+        "dtype": "bfloat16",
+        "aux_hidden_state_layer_ids": list(config.taps),
+        "num_target_layers": config.target_depth,
+        "block_size": config.slots,
+        "sample_from_anchor": config.anchor_first,
+        "sliding_window_non_causal": not sight.causal,
+        "mask_token_id": config.mask_token,
+        "draft_vocab_size": config.draft_vocab,
+        "markov_rank": config.rank,
+        "markov_head_type": config.markov or "vanilla",
+        "enable_confidence_head": config.confidence,
+        "confidence_head_with_markov": config.confidence_with_markov,
+        "transformer_layer_config": {
+            "model_type": "qwen3",
+            "vocab_size": config.vocab,
+            "hidden_size": config.hidden,
+            "intermediate_size": config.width,
+            "num_hidden_layers": len(config.sights),
+            "num_attention_heads": heads.queries,
+            "num_key_value_heads": heads.keys,
+            "head_dim": heads.dim,
+            "hidden_act": "silu",
+            "attention_bias": heads.biased,
+            "rms_norm_eps": config.eps,
+            "max_position_embeddings": config.context,
+            "rope_parameters": {"rope_type": "default", "rope_theta": config.theta},
+            "layer_types": ["sliding_attention" if sight.window else "full_attention"] * len(config.sights),
+            "use_sliding_window": sight.window is not None,
+            "sliding_window": sight.window,
+        },
+        "spec": {"format_version": FORMAT_VERSION, "training": training},
+    }

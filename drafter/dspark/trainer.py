@@ -1,0 +1,234 @@
+"""Trains a DSpark drafter on examples of its target's own text."""
+
+import random
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from drafter.dspark.config import DSparkConfig, Sight
+from drafter.dspark.examples import Example
+from drafter.dspark.formats import as_speculators
+from drafter.dspark.heads import Chain, Link
+from drafter.dspark.loss import LOSSES, Blocks, block_loss, labels_of, teacher_force
+from drafter.dspark.model import Backbone
+from drafter.dspark.muon import Muon
+from drafter.dspark.student import W1, W2, Student
+from target.checkpoint.hf import WEIGHTS
+from target.checkpoint.loader import Loader
+from target.errors import UserError, check_choice, check_least
+from target.files import atomic, write_json
+from target.kernels.reference import Kernels
+from target.models.decoder import Architecture, Target
+from target.models.layers import Heads
+
+WARM_UP, COOL_DOWN = 0.02, 0.6  # shares of the run; the rate falls linearly to zero over the second
+WEIGHT_DECAY = 0.05
+# The drafts that successive steps train, as shares of the block. Early drafts decide most of the accepted length,
+# and with causal layers a short block costs less.
+BLOCK_SHARES = (0.3, 0.45, 1.0, 0.3, 0.45, 0.6)
+
+
+@dataclass
+class Recipe:
+    """`train.*` on the command line. The defaults made the shipped drafter."""
+
+    conversations: int = 5760
+    answer_tokens: int = 144
+    steps: int = 2400
+    batch: int = 6  # conversations in a step
+    anchors: int = 96  # blocks from each
+    loss: str = "distill"
+    optimizer: str = "muon"
+    lr: float = 0.02  # Muon's; the rates of the other parameters follow it
+    layers: int = 5
+    heads: int = 4
+    kv_heads: int = 4
+    head_dim: int = 64
+    mlp: int = 384
+    block: int = 7
+    window: int = 256  # causal sliding layers; 0 for full layers, as in the paper
+    markov: str = "vanilla"
+    rank: int = 64
+    draft_vocab: int = 8192
+    taps: list[int] = field(default_factory=list)  # by default five, spread over the target
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_choice("train.loss", self.loss, LOSSES)
+        check_choice("train.optimizer", self.optimizer, ["muon", "adamw"])
+        check_choice("train.markov", self.markov, ["vanilla", "gated", "rnn", "none"])
+        least = {"conversations": 2, "answer_tokens": 2, "window": 0, "seed": 0, "lr": 0}
+        for name, value in asdict(self).items():
+            if isinstance(value, int | float):
+                check_least(f"train.{name}", value, least.get(name, 1))
+        if self.heads % self.kv_heads or self.head_dim % 2:
+            raise UserError("train.heads must be a multiple of train.kv_heads, and train.head_dim must be even.")
+
+    def taps_for(self, target: Architecture) -> list[int]:
+        taps = self.taps or sorted({round(1 + i * max(target.depth - 2, 0) / 4) for i in range(5)})
+        if not 0 <= min(taps) <= max(taps) <= target.depth:
+            raise UserError(f"train.taps={taps} lies outside the target. Use depths from 0 to {target.depth}.")
+        return taps
+
+    def config(self, target: Architecture, mask_token: int) -> DSparkConfig:
+        markov = None if self.markov == "none" else self.markov
+        return DSparkConfig(
+            format="speculators",
+            heads=Heads(target.hidden, self.heads, self.kv_heads, self.head_dim, normed=True, biased=False),
+            width=self.mlp,
+            sights=(Sight(self.window, causal=True) if self.window else Sight(),) * self.layers,
+            eps=1e-6,
+            theta=10000.0,
+            context=target.context,
+            vocab=target.vocab,
+            draft_vocab=min(self.draft_vocab, target.vocab),
+            taps=tuple(self.taps_for(target)),
+            target_depth=target.depth,
+            slots=self.block,
+            anchor_first=True,
+            mask_token=mask_token,
+            markov=markov,
+            rank=self.rank if markov else 0,
+            confidence=True,
+            confidence_with_markov=bool(markov),
+        )
+
+
+class Pass(NamedTuple):
+    links: list[Link]
+    labels: Tensor  # [blocks, k] in the draft vocabulary, -1 outside it
+    supervised: Tensor  # [blocks, k]
+
+
+class Trainer:
+    """A step depends only on the recipe, the examples and its number, so a resumed run equals an unbroken one."""
+
+    def __init__(self, target: Target, examples: list[Example], recipe: Recipe) -> None:
+        self.target, self.examples, self.recipe, self.done = target, examples, recipe, 0
+        answers = torch.cat([example.tokens[example.prompt :] for example in examples])
+        everything = torch.cat([example.tokens for example in examples])
+        counts = torch.bincount(torch.cat([answers] * 4 + [everything]), minlength=target.architecture.vocab)
+        ranked = counts.argsort(descending=True, stable=True)
+        self.config = recipe.config(target.architecture, mask_token=int(ranked[-1]))
+        self.ids = ranked[: self.config.draft_vocab].sort().values
+        self.index_of = torch.full_like(counts, -1).index_copy(0, self.ids, torch.arange(len(self.ids)))
+        # The first position is an attention sink, far larger than the rest, so it is left out of the scale.
+        taps = torch.cat([example.states[1:, : -self.config.hidden] for example in examples[:64]]).float()
+        tap_scale = taps.square().mean(0).sqrt().clamp(min=1e-6)
+        self.student = Student(self.config, target.embedding, target.head_weight()[self.ids], tap_scale, recipe.seed)
+        self.optimizers = self._optimizers()
+        self.rates = [[group["lr"] for group in optimizer.param_groups] for optimizer in self.optimizers]
+
+    def _optimizers(self) -> list[torch.optim.Optimizer]:
+        rest, lr = dict(self.student.parameters), self.recipe.lr
+        matrices = [rest.pop(name) for name in list(rest) if name.startswith(("fc", "layers")) and rest[name].ndim == 2]
+        free = [rest.pop(name) for name in list(rest) if name in (W1, W2) or rest[name].ndim == 1]
+        groups = [{"params": free, "lr": lr / 2}, {"params": list(rest.values()), "lr": lr / 10}]
+        if self.recipe.optimizer == "adamw":
+            groups.append({"params": matrices, "lr": lr / 10, "weight_decay": WEIGHT_DECAY})
+        adam = torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=0, fused=True)
+        return [adam, Muon(matrices, lr, WEIGHT_DECAY)] if self.recipe.optimizer == "muon" else [adam]
+
+    def _run(self, examples: list[Example], anchors: list[Tensor], k: int) -> Pass:
+        sequences, tokens, supervised = [], [], []
+        for example, chosen in zip(examples, anchors, strict=True):
+            positions, carries = labels_of(
+                example.tokens, torch.arange(len(example.tokens)) >= example.prompt, chosen, k
+            )
+            sequences.append(Blocks(example.states[: int(chosen.max()), : -self.config.hidden].float(), chosen))
+            tokens.append(example.tokens[torch.cat([chosen[:, None], positions], 1)])
+            supervised.append(carries)
+        blocks = torch.cat(tokens)
+        weights = Loader(self.student.tensors(blocks.unique()) | {"lm_head.weight": self.student.head}, Kernels())
+        links = teacher_force(
+            Backbone(self.config, weights), Chain(self.config, weights), self.target.embedding, sequences, blocks
+        )
+        return Pass(links, self.index_of[blocks[:, 1:]], torch.cat(supervised))
+
+    def _teacher(self, examples: list[Example], anchors: list[Tensor], k: int) -> list[Tensor]:
+        """For each draft, the target's distribution over the draft vocabulary."""
+        states, rows, offset = [], [], 0
+        for example, chosen in zip(examples, anchors, strict=True):
+            states.append(example.states[example.prompt :, -self.config.hidden :].float())
+            rows.append(offset + (chosen[:, None] - example.prompt + torch.arange(k)).clamp(max=len(states[-1]) - 1))
+            offset += len(states[-1])
+        normed = Kernels().rms_norm(torch.cat(states), self.target.norm.weight, self.target.norm.eps)
+        p = (normed @ self.student.head.T).softmax(-1)
+        return [p.index_select(0, column) for column in torch.cat(rows).T]
+
+    def step(self) -> float:
+        """One update. Returns its loss."""
+        recipe, count = self.recipe, len(self.examples)
+        examples, anchors, rng = [], [], random.Random(f"{recipe.seed} step {self.done}")
+        for place in range(self.done * recipe.batch, (self.done + 1) * recipe.batch):
+            order = random.Random(f"{recipe.seed} epoch {place // count}").sample(range(count), count)
+            examples.append(example := self.examples[order[place % count]])
+            choices = range(example.prompt, len(example.tokens) - 1)
+            anchors.append(torch.tensor(rng.sample(choices, min(recipe.anchors, len(choices)))))
+        share = BLOCK_SHARES[self.done % len(BLOCK_SHARES)] if recipe.window else 1
+        k = max(1, round(share * recipe.block))
+
+        links, labels, supervised = self._run(examples, anchors, k)
+        loss = block_loss(recipe.loss, links, self._teacher(examples, anchors, k), labels, supervised)["loss"]
+        if not loss.isfinite():
+            raise UserError(f"The loss diverged at step {self.done}. Start a new run with a lower train.lr.")
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self.student.parameters.values(), 1.0)
+        pace = min((self.done + 1) / (WARM_UP * recipe.steps), 1, (1 - self.done / recipe.steps) / COOL_DOWN)
+        for optimizer, rates in zip(self.optimizers, self.rates, strict=True):
+            for group, rate in zip(optimizer.param_groups, rates, strict=True):
+                group["lr"] = rate * pace
+            optimizer.step()
+            optimizer.zero_grad()
+        self.done += 1
+        return loss.item()
+
+    @torch.no_grad()
+    def accepted_length(self, examples: list[Example]) -> float:
+        """Of greedy rounds with the whole block, along each example's answer."""
+        tokens = rounds = 0
+        for example in examples:
+            anchors = torch.arange(example.prompt, len(example.tokens) - 1)
+            links, labels, supervised = self._run([example], [anchors], self.config.block)
+            right = (torch.stack([link.logits.argmax(-1) for link in links], 1) == labels) & supervised
+            accepted, anchor = right.cumprod(1).sum(1).tolist(), 0
+            while anchor < len(accepted):
+                anchor, rounds = anchor + accepted[anchor] + 1, rounds + 1
+            tokens += len(accepted)
+        return tokens / rounds
+
+    def save_state(self, path: Path) -> None:
+        state = {"done": torch.tensor(self.done)}
+        for name, parameter in self.student.parameters.items():
+            state[f"{name}/value"] = parameter.detach()
+            for optimizer in self.optimizers:
+                state |= {f"{name}/{key}": value for key, value in optimizer.state.get(parameter, {}).items()}
+        with atomic(path) as partial:
+            save_file(state, partial, {"format_version": "1"})
+
+    def load_state(self, path: Path) -> None:
+        state = {key: value.clone() for key, value in load_file(path).items()}
+        self.done = int(state["done"])
+        owners = {id(p): o for o in self.optimizers for group in o.param_groups for p in group["params"]}
+        for name, parameter in self.student.parameters.items():
+            saved = {key.removeprefix(f"{name}/"): value for key, value in state.items() if key.startswith(f"{name}/")}
+            parameter.data = saved.pop("value")
+            owners[id(parameter)].state[parameter] = saved
+
+    @torch.no_grad()
+    def export(self, folder: Path, target_name: str) -> None:
+        """Writes the speculators format. The embedding and the head's rows are the target's, so they are left out."""
+        tensors = {name: tensor.bfloat16().contiguous() for name, tensor in self.student.tensors().items()}
+        if self.config.draft_vocab < self.config.vocab:
+            tensors |= {"d2t": self.ids - torch.arange(len(self.ids)), "t2d": self.index_of >= 0}
+        architectures = self.target.checkpoint.config.items("architectures", str, [])
+        with atomic(folder) as partial:
+            partial.mkdir()
+            save_file(tensors, partial / WEIGHTS, {"format": "pt"})
+            write_json(
+                partial / "config.json", as_speculators(self.config, target_name, architectures, asdict(self.recipe))
+            )

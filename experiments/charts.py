@@ -1,0 +1,153 @@
+"""The charts of a sweep. Each takes what a run folder holds, and returns a figure."""
+
+from typing import Any
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
+
+from experiments.curves import WRITE_UP
+from experiments.findings import caveats
+
+Curves = list[dict[str, Any]]
+COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7"]
+GREY = "#666666"
+PARTS = {"target": "target", "draft": "drafting", "observe": "drafter's context", "host": "host"}
+
+
+def plain(text: str) -> str:
+    """Matplotlib reads text between dollar signs as mathematics."""
+    return text.replace("$", r"\$")
+
+
+def name(curve: dict[str, Any]) -> str:
+    return plain(f"{curve['target']['label']}, K={curve['k']}")
+
+
+def canvas(title: str, x: str, y: str, size: tuple[float, float] = (6, 3.6)) -> tuple[Figure, Axes]:
+    figure = Figure(size, dpi=130, layout="constrained")
+    axes = figure.subplots()
+    axes.set(xlabel=x, ylabel=y)
+    axes.set_title(title, loc="left")
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def speedup_chart(points: pd.DataFrame, curves: Curves) -> Figure:
+    figure, axes = canvas(
+        "Speedup against target speed", "Plain decode speed of the target (tokens/s)", "Speedup", (9, 5.8)
+    )
+    axes.set_xscale("log")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.axhline(1, color="black", linewidth=0.8)
+    draw_write_up(axes)
+    handles = []
+    for place, (curve, colour) in enumerate(zip(curves, COLOURS, strict=False)):
+        draw_curve(axes, points[points["curve"] == curve["target"]["label"]], colour)
+        crossing = f"break-even {curve['break_even_tps']:.0f} t/s" if curve["break_even_tps"] else "no break-even"
+        label = f"{name(curve)}: measured {curve['speedup']:.2f}x, {crossing}"
+        handles.append(Line2D([], [], color=colour, linewidth=4, label=label))
+        if curve["break_even_tps"]:
+            axes.plot(curve["break_even_tps"], 1, "|", color=colour, markersize=16, markeredgewidth=2)
+            mark = f"{curve['break_even_tps']:.0f}"
+            axes.annotate(
+                mark, (curve["break_even_tps"], 1), (3, 9 + 11 * place), textcoords="offset points", color=colour
+            )
+    handles += [
+        Line2D([], [], color=GREY, marker="o", markersize=8, linestyle="", label="measured, with 95% interval"),
+        Line2D([], [], color=GREY, marker="s", markerfacecolor="white", linestyle="", label="paced"),
+        Line2D([], [], color=GREY, label="modelled"),
+    ]
+    axes.set_ylim(0, max(axes.get_ylim()[1], WRITE_UP["slow_speedup"] + 0.15))
+    axes.legend(handles=handles, loc="lower left", fontsize=9, framealpha=1, edgecolor="none")
+    target = curves[0]["target"]
+    ran = f"Weights: {'as stored' if target['quant'] == 'none' else target['quant']}. Kernels: {target['kernels']}, {target['threads']} threads."
+    cited = "Dotted lines are the ds4 port write-up's measurements, on another model and machine."
+    figure.supxlabel("\n".join([f"{ran} {cited}", *caveats(curves)]), fontsize=8, color=GREY)
+    return figure
+
+
+def draw_write_up(axes: Axes) -> None:
+    line: dict[str, Any] = {"color": GREY, "linestyle": ":", "linewidth": 1}
+    text: dict[str, Any] = {"color": GREY, "fontsize": 8, "textcoords": "offset points"}
+    for key, target in (("slow_speedup", "slow"), ("fast_speedup", "fast")):
+        axes.axhline(WRITE_UP[key], **line)
+        label = f"write-up: {WRITE_UP[key]}x on a {target} target"
+        axes.annotate(label, (0, WRITE_UP[key]), (4, -10), xycoords=("axes fraction", "data"), **text)
+    speed = WRITE_UP["break_even_tps"]
+    axes.axvline(speed, **line)
+    axes.annotate(
+        f"write-up: break-even near {speed:.0f} t/s", (speed, 1), (4, -10), xycoords=("data", "axes fraction"), **text
+    )
+
+
+def draw_curve(axes: Axes, points: pd.DataFrame, colour: str) -> None:
+    line = points[points["kind"] == "modelled"]
+    axes.plot(line["target_tps"], line["speedup"], color=colour)
+    for kind, marker, size, face in (("paced", "s", 6, "white"), ("measured", "o", 8, colour)):
+        timed = points[points["kind"] == kind]
+        axes.vlines(
+            timed["target_tps"],
+            timed["speedup_low"].astype(float),
+            timed["speedup_high"].astype(float),
+            colour,
+            linewidth=1,
+        )
+        axes.plot(timed["target_tps"], timed["speedup"], marker, color=colour, markersize=size, markerfacecolor=face)
+
+
+def position_chart(curves: Curves) -> Figure:
+    figure, axes = canvas("Acceptance by position (measured)", "Draft", "Share of rounds that keep it")
+    for curve, colour in zip(curves, COLOURS, strict=False):
+        shares = curve["accepted_by_position"]
+        axes.plot(range(1, len(shares) + 1), shares, "o-", color=colour, label=name(curve))
+    axes.set_ylim(0, 1)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.legend(frameon=False)
+    return figure
+
+
+def domain_chart(curves: Curves) -> Figure:
+    figure, axes = canvas("Accepted length by domain (measured)", "", "Tokens per round")
+    domains, width = list(curves[0]["domains"]), 0.8 / len(curves)
+    for place, (curve, colour) in enumerate(zip(curves, COLOURS, strict=False)):
+        lengths = [curve["domains"][domain]["accepted_length"] or 0 for domain in domains]
+        places = [n - 0.4 + width * (place + 0.5) for n in range(len(domains))]
+        axes.bar_label(axes.bar(places, lengths, width, color=colour, label=name(curve)), fmt="%.2f", fontsize=8)
+    axes.set_xticks(range(len(domains)), [plain(domain) for domain in domains])
+    axes.margins(y=0.35)
+    axes.legend(frameon=False, loc="upper left")
+    return figure
+
+
+def cost_chart(curves: Curves) -> Figure:
+    figure, axes = canvas("Verify cost by width (measured)", "Rows: the anchor and its drafts", "Cost in one-row steps")
+    for curve, colour in zip(curves, COLOURS, strict=False):
+        costs = curve["verify_costs"]
+        steps = [cost["seconds"] / costs[0]["seconds"] for cost in costs]
+        axes.plot([cost["width"] for cost in costs], steps, "o-", color=colour, label=plain(curve["target"]["label"]))
+    axes.set_ylim(bottom=0)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.legend(frameon=False)
+    return figure
+
+
+def time_chart(curves: Curves) -> Figure:
+    figure, axes = canvas("Where the time goes (measured)", "Milliseconds", "")
+    bars = [(curve, kind) for curve in curves for kind in ("step", "round")]
+    ends = [0.0] * len(bars)
+    for (part, label), colour in zip(PARTS.items(), [GREY, "#009e73", "#e69f00", "#cc79a7"], strict=True):
+        widths = [curve[f"{kind}_seconds"][part] * 1e3 for curve, kind in bars]
+        axes.barh(range(len(bars)), widths, left=ends, color=colour, label=label)
+        ends = [end + width for end, width in zip(ends, widths, strict=True)]
+    labels = [
+        plain(curve["target"]["label"]) + ("\nplain step" if kind == "step" else "\nround") for curve, kind in bars
+    ]
+    axes.set_yticks(range(len(bars)), labels, fontsize=8)
+    axes.invert_yaxis()
+    figure.legend(loc="outside lower center", ncols=4, frameon=False, fontsize=8)
+    return figure

@@ -1,0 +1,98 @@
+"""One curve of a sweep: a measured point, paced points, and the modelled line through them."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from experiments.pricing import Pricing
+from spec import metrics
+from spec.bench import Bench, baseline_of, compare, repeated
+from spec.loop import Loop
+from spec.prompts import Job
+from spec.timing import Arm, race, warm_up
+from target.progress import progress
+
+log = logging.getLogger(__name__)
+
+STRETCHES = (1.4, 1 / 3, 1 / 10)  # of the target's real time, when no speeds are asked for
+LINE_POINTS = 80
+SLOWEST = 10.0  # t/s at which the modelled line starts, unless a point lies lower
+
+# Measured by the author of the ds4 port of GLM-5.2 (antirez/ds4, issues 470 and 473), with one drafter on one machine.
+WRITE_UP = {"slow_speedup": 1.74, "fast_speedup": 0.89, "break_even_tps": 130.0}
+
+
+class Point(NamedTuple):
+    curve: str
+    kind: str
+    target_tps: float
+    speedup: float
+    speedup_low: float | None = None
+    speedup_high: float | None = None
+
+
+class Curve(NamedTuple):
+    measured: Bench
+    figures: dict[str, Any]
+    points: list[Point]
+
+
+def timed_point(label: str, plain: Arm, spec: Arm) -> Point:
+    speeds: dict[str, Any] = metrics.speeds(plain.trials, spec.trials)
+    figures = (speeds[name] for name in ("baseline_tps", "speedup", "speedup_low", "speedup_high"))
+    return Point(label, "measured" if plain.stretch == 1 else "paced", *figures)
+
+
+def stretches_for(speeds: Sequence[float], baseline: Loop, job: Job) -> list[float]:
+    """A short plain run gives t and h, and with them the stretch that each speed needs."""
+    pilot = Arm(baseline)
+    race([pilot], [job], lambda: None)
+    if not pilot.trials[0].tokens:
+        return []
+    seconds = metrics.mean_seconds(pilot.trials)
+    t, h = seconds["target"], sum(seconds.values()) - seconds["target"]
+    for speed in speeds:
+        if 1 / speed <= 1.1 * h:
+            log.warning(
+                "Leaving out %g t/s: the loop alone takes %.2f ms a step, so no target reaches it.", speed, h * 1e3
+            )
+    return [(1 / speed - h) / t for speed in speeds if 1 / speed > 1.1 * h]
+
+
+def sweep_curve(loop: Loop, jobs: Sequence[Job], speeds: Sequence[float], repeats: int | None) -> Curve:
+    """All speeds take turns in one race. `loop` must run one request more at once than there are paced speeds."""
+    label, baseline, trials = loop.target.label, baseline_of(loop), repeated(jobs, repeats)
+
+    def run(title: str, stretches: Sequence[float]) -> list[tuple[Arm, Arm]]:
+        pairs = [(Arm(baseline, stretch), Arm(loop, stretch)) for stretch in stretches]
+        with progress(title, len(trials)) as advance:
+            race([arm for pair in pairs for arm in pair], trials, advance)
+        return pairs
+
+    warm_up(baseline, jobs[0])
+    costs = warm_up(loop, jobs[0])
+    pairs = run(f"Timing {label}", [1, *(stretches_for(speeds, baseline, jobs[0]) if speeds else STRETCHES)])
+    measured = compare(*pairs[0], len(jobs), costs)
+    pricing = Pricing.of(measured)
+    break_even, reason = pricing.break_even()
+    if break_even and not speeds:  # make sure that a paced point lies on each side
+        at, paced = pricing.step_at(break_even) / pricing.t, [plain.stretch for plain, _ in pairs[1:]]
+        if missing := [at / 2] * (min(paced) > at / 1.2) + [min(at * 1.5, 4)] * (max(paced) < at < 3.5):
+            pairs += run(f"Pacing {label} past break-even", missing)
+
+    points = [timed_point(label, *pair) for pair in pairs]
+    errors = [abs(point.speedup / pricing.speedup(point.target_tps) - 1) for point in points[1:]]
+    reached = [point.target_tps for point in points] + [break_even or SLOWEST]
+    line = np.geomspace(min(SLOWEST, *reached), min(1.5 * max(reached), 1 / pricing.h), LINE_POINTS).tolist()
+    points += [Point(label, "modelled", tps, pricing.speedup(tps)) for tps in sorted({*line, *reached[: len(points)]})]
+    figures = {
+        "break_even_tps": break_even,
+        "break_even_reason": reason,
+        "pricing": asdict(pricing),
+        "paced_error": max(errors, default=None),
+        "overhead_for_write_up": pricing.overhead_for(WRITE_UP["break_even_tps"]),
+    }
+    return Curve(measured, measured.figures | figures, points)

@@ -1,0 +1,1 @@
+"""One module for each `task=NAME` that studies or trains a drafter."""

@@ -1,0 +1,120 @@
+"""task=train: the target writes a corpus, and a DSpark drafter learns from it. The same command resumes."""
+
+import json
+import logging
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from drafter.dspark.examples import Example
+from drafter.dspark.trainer import Trainer
+from experiments.corpus import Writer, read_corpus, write_corpus
+from spec import results
+from spec.config import Settings
+from spec.load import DrafterSettings
+from spec.prompts import prepare
+from spec.tasks.common import about, given_prompts, load_engine, out_folder, say
+from target.errors import UserError
+from target.files import read_json, write_text
+from target.progress import progress
+from target.standin import SOURCE
+
+log = logging.getLogger(__name__)
+
+HELD_OUT = 32  # conversations, at most a tenth of them
+CHECKS = 12  # of the accepted length, in a run
+SAVE_SECONDS = 120
+STATE, LOG = "state.safetensors", "log.jsonl"
+DECISIVE = ("task", "target", "train", "prompt", "prompt_ids", "prompts", "thinking")  # a resumed run must repeat these
+
+
+def run(settings: Settings) -> None:
+    out, recipe = out_folder(settings), settings.train
+    resuming = can_resume(out, asdict(settings))
+    prompts = given_prompts(settings)
+    engine = load_engine(replace(settings, drafter=DrafterSettings("none")))
+    jobs = prepare(prompts, engine, settings.sampling(), settings.thinking)
+    taps = recipe.taps_for(engine.target.architecture)
+    writer = Writer(
+        engine.target, engine.tokenizer, taps, [job.prompt_ids for job in jobs], recipe.answer_tokens, settings.thinking
+    )
+    if not resuming:
+        results.claim(out, asdict(settings))
+    log.info(
+        "%s in %s. If it stops, run the same command with out=%s.", "Resuming" if resuming else "Training", out, out
+    )
+    write_corpus(out / "corpus", writer, recipe.conversations, recipe.seed)
+    del writer
+
+    examples, held_out = split(read_corpus(out / "corpus"))
+    trainer = Trainer(engine.target, examples, recipe)
+    history = fit(trainer, held_out, out)
+    if not (out / "drafter").exists():
+        trainer.export(out / "drafter", source_of(settings, engine.target.standin))
+    answers = sum(len(example.tokens) - example.prompt for example in examples)
+    results.write_summary(out, asdict(settings), about(engine) | history[-1] | {"training_tokens": answers})
+    say(
+        f"Accepted length {history[-1]['accepted_length']:.2f} with {recipe.block} drafts, on {len(held_out)} held-out conversations."
+    )
+    say(f"Use it with drafter.path={out / 'drafter'}. You can delete {out / 'corpus'}.")
+
+
+def source_of(settings: Settings, standin: bool) -> str:
+    return SOURCE if standin else settings.target.path or settings.target.preset.source
+
+
+def can_resume(out: Path, settings: dict[str, Any]) -> bool:
+    if not (out / results.SETTINGS).exists() or (out / results.SUMMARY).exists():
+        results.check_unused(out)
+        return False
+    earlier = read_json(out / results.SETTINGS).get("settings", {})
+    if changed := [key for key in DECISIVE if earlier.get(key) != settings[key]]:
+        raise UserError(
+            f"out={out} holds an unfinished run whose `{changed[0]}` differs. "
+            f"Repeat the settings in its {results.SETTINGS} to resume it, or choose a new folder."
+        )
+    return True
+
+
+def split(corpus: list[Example]) -> tuple[list[Example], list[Example]]:
+    """Holds out whole prompts, so that no answer to a held-out prompt is trained on."""
+    usable = [example for example in corpus if len(example.tokens) - example.prompt > 1]
+    if len(usable) < 2:
+        raise UserError("The target's answers are too short to learn from. Give other prompts, or more conversations.")
+    prompts = [tuple(example.tokens[: example.prompt].tolist()) for example in usable]
+    distinct = list(dict.fromkeys(prompts))
+    if len(distinct) == 1:
+        log.warning("There is one prompt, so the held-out answer is to a prompt that training sees too.")
+        return usable[1:], usable[:1]
+    kept = distinct[: max(1, min(HELD_OUT, len(distinct) // 10))]
+    training = [example for example, prompt in zip(usable, prompts, strict=True) if prompt not in kept]
+    return training, [usable[prompts.index(prompt)] for prompt in kept]
+
+
+def fit(trainer: Trainer, held_out: list[Example], out: Path) -> list[dict[str, float]]:
+    steps, history = trainer.recipe.steps, []
+    if (out / STATE).exists():
+        trainer.load_state(out / STATE)
+    if (out / LOG).exists():
+        history = [
+            entry for entry in map(json.loads, (out / LOG).read_text().splitlines()) if entry["step"] <= trainer.done
+        ]
+    losses, saved = [], time.monotonic()
+    with progress("Training", steps, trainer.done) as advance:
+        while trainer.done < steps:
+            losses.append(trainer.step())
+            loss = sum(losses) / len(losses)
+            checking = trainer.done % max(1, steps // CHECKS) == 0 or trainer.done == steps
+            if checking:
+                history.append(
+                    {"step": trainer.done, "loss": loss, "accepted_length": trainer.accepted_length(held_out)}
+                )
+                write_text(out / LOG, "".join(json.dumps(entry) + "\n" for entry in history))
+                losses = []
+            if checking or time.monotonic() - saved > SAVE_SECONDS:
+                trainer.save_state(out / STATE)
+                saved = time.monotonic()
+            accepted = f", held-out accepted length {history[-1]['accepted_length']:.2f}" if history else ""
+            advance(note=f"loss {loss:.3f}{accepted}")
+    return history

@@ -1,0 +1,10 @@
+"""Speculative decoding. docs/python.md describes these names, which are the public interface."""
+
+from drafter.base import Drafter, Proposal
+from spec.engine import Engine
+from spec.policy import Fixed, Threshold
+from spec.results import Run
+from target.errors import UserError
+from target.sampling import Sampling
+
+__all__ = ["Drafter", "Engine", "Fixed", "Proposal", "Run", "Sampling", "Threshold", "UserError"]

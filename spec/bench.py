@@ -1,0 +1,101 @@
+"""Speculation against the baseline: the same loop, kernels and prompts, in pairs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from spec import metrics
+from spec.loop import Loop
+from spec.pages import pages_for
+from spec.prompts import Job
+from spec.request import Request
+from spec.timing import Arm, Trial, race, warm_up
+from target.batch import Batch, Chunk, lay_out
+from target.errors import UserError
+from target.models.decoder import Target
+from target.progress import progress
+
+LEAST_TRIALS = 5  # for an interval; fewer prompts are repeated
+
+
+@dataclass(frozen=True)
+class Bench:
+    plain: list[Trial]
+    spec: list[Trial]
+    figures: dict[str, Any]
+
+
+def baseline_of(loop: Loop) -> Loop:
+    options = {name: getattr(loop, name) for name in ("context", "batch_size", "prefill_chunk", "share_prefixes")}
+    return Loop(loop.target, loop.tokenizer, **options)
+
+
+def repeated(jobs: Sequence[Job], repeats: int | None) -> list[Job]:
+    if not jobs:
+        raise UserError("There is nothing to time. Give at least one prompt.")
+    return list(jobs) * (repeats or -(-LEAST_TRIALS // len(jobs)))
+
+
+def bench(loop: Loop, jobs: Sequence[Job], repeats: int | None = None) -> Bench:
+    """With no drafter both arms are the baseline, which shows the machine's noise."""
+    if loop.running or loop.waiting:
+        raise UserError("The engine has unfinished requests, which would spoil the timing. Finish or abort them.")
+    plain, spec, trials = Arm(baseline_of(loop)), Arm(loop), repeated(jobs, repeats)
+    with progress("Timing", len(trials)) as advance:
+        warm_up(plain.loop, jobs[0])
+        costs = warm_up(loop, jobs[0])
+        race([plain, spec], trials, advance)
+    return compare(plain, spec, len(jobs), costs)
+
+
+def compare(plain_arm: Arm, spec_arm: Arm, prompts: int, costs: dict[int, float]) -> Bench:
+    plain, spec, loop = plain_arm.trials, spec_arm.trials, spec_arm.loop
+    if not metrics.rounds_of(plain) or not metrics.rounds_of(spec):
+        raise UserError(
+            "Every prompt ended at its first token, so nothing was timed. Raise max_new_tokens, or set ignore_eos=true."
+        )
+    sampling = spec[0].request.sampling
+    differing = [n for n, (a, b) in enumerate(zip(plain, spec, strict=True)) if a.request.tokens != b.request.tokens]
+    promised = sampling.greedy or sampling.rule == "match"
+    domains = {}
+    for domain in sorted({trial.domain for trial in spec}):
+        ours, theirs = ([trial for trial in arm if trial.domain == domain] for arm in (plain, spec))
+        domains[domain] = metrics.speeds(ours, theirs) | metrics.acceptance(metrics.rounds_of(theirs))
+    figures = {
+        "kind": "measured",
+        "k": loop.k,
+        "rule": sampling.rule,
+        "prompts": prompts,
+        "trials": len(spec),
+        **metrics.speeds(plain, spec),
+        "prefill_tps": metrics.prefill_tps(plain),
+        "spec_prefill_tps": metrics.prefill_tps(spec),
+        **metrics.acceptance(metrics.rounds_of(spec)),
+        "identical": not differing,
+        "mismatches": [
+            {"prompt": n, **mismatch(loop.target, plain[n].request, spec[n].request)}
+            for n in differing
+            if promised and n < prompts
+        ],
+        "domains": domains,
+        "step_seconds": metrics.mean_seconds(plain),
+        "round_seconds": metrics.mean_seconds(spec),
+        "verify_costs": [{"width": width, "seconds": seconds} for width, seconds in costs.items()],
+        "definitions": metrics.DEFINITIONS,
+    }
+    return Bench(plain, spec, figures)
+
+
+def mismatch(target: Target, plain: Request, spec: Request) -> dict[str, float]:
+    """Where two texts part, and how far apart the two tokens' logits lie there: a near-tie is rounding, not a bug."""
+    at = next(i for i, (a, b) in enumerate(zip(plain.tokens, spec.tokens, strict=False)) if a != b)
+    pages = pages_for(at)
+    batch = Batch(
+        *(torch.from_numpy(field.copy()) for field in lay_out([Chunk(plain.tokens[:at], 0, range(pages), 1)]))
+    )
+    logits, _ = target.forward(batch, target.allocate(pages))
+    assert logits is not None
+    gap = abs(float(logits[0, plain.tokens[at]] - logits[0, spec.tokens[at]]))
+    return {"position": at - len(plain.prompt_ids), "logit_gap": gap}

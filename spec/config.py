@@ -1,0 +1,94 @@
+"""Every setting of the command line, with its type and default. docs/settings.md describes them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from drafter.dspark.trainer import Recipe
+from spec.load import DrafterSettings, TargetSettings
+from spec.policy import Fixed, Threshold
+from target.errors import UserError, check_choice, check_least
+from target.sampling import Sampling, fresh_seed
+
+TOKENS, SWEEP_TOKENS = 128, 48  # a sweep decodes every prompt eight times
+
+
+@dataclass
+class PolicySettings:
+    name: str = "fixed"
+    k: int | None = None
+    threshold: float | None = None
+
+    def build(self) -> Fixed:
+        check_choice("policy", self.name, ["fixed", "threshold"])
+        if self.threshold is None:
+            return Fixed(self.k)
+        if self.name == "fixed":
+            raise UserError("policy.threshold has no effect under policy=fixed. Add policy=threshold.")
+        return Threshold(self.k, threshold=self.threshold)
+
+
+@dataclass
+class VerifySettings:
+    rule: str = "match"
+
+
+@dataclass
+class SweepSettings:
+    speeds: list[float] = field(default_factory=list)
+
+
+@dataclass
+class Settings:
+    task: str = "generate"
+    target: TargetSettings = field(default_factory=TargetSettings)
+    drafter: DrafterSettings = field(default_factory=DrafterSettings)
+    policy: PolicySettings = field(default_factory=PolicySettings)
+    verify: VerifySettings = field(default_factory=VerifySettings)
+
+    prompt: str | None = None
+    prompt_ids: list[int] | None = None
+    prompts: str | None = None
+
+    max_new_tokens: int | None = None
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    seed: int | None = None
+    stop: Any = field(default_factory=list)  # one string, or a list
+    stop_ids: list[int] = field(default_factory=list)
+    ignore_eos: bool = False
+    thinking: bool | None = None
+
+    repeats: int | None = None
+    sweep: SweepSettings = field(default_factory=SweepSettings)
+    train: Recipe = field(default_factory=Recipe)
+
+    device: str = "auto"
+    kernels: str = "auto"
+    threads: int | None = None
+    context: int | None = None
+    prefill_chunk: int = 128
+    out: str | None = None
+    download: bool = False
+
+    def __post_init__(self) -> None:
+        """Fills in the defaults that depend on the run, and refuses bad values before any long work."""
+        if self.seed is None:
+            self.seed = fresh_seed()
+        if self.max_new_tokens is None:
+            self.max_new_tokens = SWEEP_TOKENS if self.task == "sweep" else TOKENS
+        stops = [] if self.stop is None else self.stop if isinstance(self.stop, list) else [self.stop]
+        self.stop = [str(stop) for stop in stops]
+        check_choice("device", self.device, ["auto", "cpu"])
+        for name in ("threads", "repeats", "prefill_chunk"):
+            check_least(name, getattr(self, name), 1)
+        for speed in self.sweep.speeds:
+            check_least("sweep.speeds", speed, 0.01)
+        if sum(source is not None for source in (self.prompt, self.prompt_ids, self.prompts)) > 1:
+            raise UserError("Give only one of prompt, prompt_ids and prompts.")
+        self.sampling()
+        self.policy.build()
+
+    def sampling(self) -> Sampling:
+        names = "max_new_tokens temperature top_k top_p seed stop stop_ids ignore_eos".split()
+        return Sampling(rule=self.verify.rule, **{name: getattr(self, name) for name in names})

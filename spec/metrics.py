@@ -1,0 +1,70 @@
+"""The figures of a benchmark, each computed in one place. docs/method.md defines them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from spec.request import Round, Seconds
+from spec.timing import Trial
+
+RESAMPLES = 2000
+DEFINITIONS = {
+    "speedup": "speculative over plain decode tokens per second, without the prompt",
+    "accepted_length": "tokens per round, the target's own token included",
+    "acceptance_rate": "accepted drafts over drafts verified",
+}
+
+
+def share(part: float, whole: float) -> float | None:
+    return part / whole if whole else None
+
+
+def acceptance(rounds: Sequence[Round]) -> dict[str, Any]:
+    positions = range(1, max((len(round.draft) for round in rounds), default=0) + 1)
+    return {
+        "rounds": len(rounds),
+        "accepted_length": share(sum(round.length for round in rounds), len(rounds)),
+        "acceptance_rate": share(sum(round.accepted for round in rounds), sum(len(round.draft) for round in rounds)),
+        # Of the rounds that sent draft k to the target, the share that kept it.
+        "accepted_by_position": [
+            share(sum(round.accepted >= k for round in rounds), sum(len(round.draft) >= k for round in rounds))
+            for k in positions
+        ],
+    }
+
+
+def rounds_of(trials: Sequence[Trial]) -> list[Round]:
+    return [round for trial in trials for round in trial.request.rounds]
+
+
+def mean_seconds(trials: Sequence[Trial]) -> dict[str, float]:
+    """Of a step, by part. Whatever the wall clock saw between steps counts as host time, so the parts sum to it."""
+    rounds = rounds_of(trials)
+    parts = dict(zip(Seconds._fields, np.mean([round.seconds for round in rounds], 0).tolist(), strict=True))
+    parts["host"] += sum(trial.seconds for trial in trials) / len(rounds) - sum(parts.values())
+    return parts
+
+
+def speeds(plain: Sequence[Trial], spec: Sequence[Trial]) -> dict[str, float | None]:
+    """Pooled speeds, and a 95% bootstrap interval that resamples trials in their pairs."""
+    table = np.array([(a.tokens, a.seconds, b.tokens, b.seconds) for a, b in zip(plain, spec, strict=True)])
+    table = table[table[:, 0] + table[:, 2] > 0]
+    tokens, seconds, spec_tokens, spec_seconds = table.sum(0).tolist()
+    figures = {"baseline_tps": share(tokens, seconds), "spec_tps": share(spec_tokens, spec_seconds)}
+    figures |= {
+        "speedup": share(spec_tokens * seconds, spec_seconds * tokens),
+        "speedup_low": None,
+        "speedup_high": None,
+    }
+    if len(table) > 1 and figures["speedup"]:
+        sums = np.random.default_rng(0).multinomial(len(table), [1 / len(table)] * len(table), RESAMPLES) @ table
+        sums = sums[sums.all(1)]
+        ratios = sums[:, 2] * sums[:, 1] / (sums[:, 3] * sums[:, 0])
+        figures["speedup_low"], figures["speedup_high"] = np.percentile(ratios, [2.5, 97.5]).tolist()
+    return figures
+
+
+def prefill_tps(trials: Sequence[Trial]) -> float | None:
+    tokens = sum(len(trial.request.prompt_ids) - trial.request.shared for trial in trials)
+    return share(tokens, sum(trial.prefill_seconds for trial in trials))

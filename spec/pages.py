@@ -1,0 +1,59 @@
+"""Who owns each page of the caches. The target and the drafter index their own pools with the same pages."""
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+
+from target.batch import PAGE_SIZE
+
+
+def pages_for(slots: int) -> int:
+    return -(-slots // PAGE_SIZE)
+
+
+def prefix_keys(tokens: Sequence[int]) -> Iterator[bytes]:
+    """For each full page, a name for its tokens and all before them."""
+    digest = hashlib.blake2b(digest_size=16)
+    for stop in range(PAGE_SIZE, len(tokens) + 1, PAGE_SIZE):
+        digest.update(repr(tokens[stop - PAGE_SIZE : stop]).encode())
+        yield digest.digest()
+
+
+class Pages:
+    def __init__(self, count: int) -> None:
+        self.owners = [0] * count
+        self.free = OrderedDict.fromkeys(range(count))  # the first is taken next; pages worth keeping go last
+        self.page_of: dict[bytes, int] = {}
+        self.key_of: dict[int, bytes] = {}
+
+    def grow(self, pages: list[int], slots: int) -> None:
+        while len(pages) * PAGE_SIZE < slots:
+            page, _ = self.free.popitem(last=False)
+            if page in self.key_of:
+                del self.page_of[self.key_of.pop(page)]
+            self.owners[page] = 1
+            pages.append(page)
+
+    def share(self, tokens: Sequence[int]) -> list[int]:
+        """The pages that already hold the start of these tokens."""
+        pages = []
+        for key in prefix_keys(tokens):
+            if (page := self.page_of.get(key)) is None:
+                break
+            self.free.pop(page, None)
+            self.owners[page] += 1
+            pages.append(page)
+        return pages
+
+    def publish(self, pages: Sequence[int], committed: Sequence[int]) -> None:
+        """Offers the pages that these tokens fill for sharing, until they are needed for something else."""
+        for page, key in zip(pages, prefix_keys(committed), strict=False):
+            if key not in self.page_of:
+                self.page_of[key], self.key_of[page] = page, key
+
+    def release(self, pages: Sequence[int]) -> None:
+        for page in reversed(pages):
+            self.owners[page] -= 1
+            if not self.owners[page]:
+                self.free[page] = None
+                self.free.move_to_end(page, last=page in self.key_of)

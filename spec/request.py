@@ -1,0 +1,68 @@
+"""One generation, from prompt to finish."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from drafter.base import Text
+from spec.stream import TextStream
+from target.sampling import Sampling
+from target.tokenizer import Tokenizer
+
+
+class Seconds(NamedTuple):
+    """Where a step's wall clock went. Requests that share a step share its times."""
+
+    draft: float
+    target: float  # the forward pass, with its taps and sampling
+    observe: float  # the drafter takes in the committed rows
+    host: float  # the rest: scheduling, acceptance and text
+
+
+class Round(NamedTuple):
+    draft: list[int]  # sent to the target
+    accepted: int
+    length: int  # the accepted drafts and the target's token; that one is left out after an accepted stop
+    seconds: Seconds
+
+
+class Request(Text):
+    def __init__(self, prompt_ids: list[int], sampling: Sampling, tokenizer: Tokenizer, context: int) -> None:
+        super().__init__(list(prompt_ids), [], sampling)
+        self.prompt_ids = prompt_ids
+        self.rounds: list[Round] = []
+        self.finish_reason: str | None = None  # stop, length or abort
+        self.consumed = 0  # tokens whose rows are in the caches
+        self.shared = 0  # how many of those an earlier request left there
+        self.limit = min(len(prompt_ids) + sampling.max_new_tokens, context)
+        self.stop_ids = {*sampling.stop_ids, *(() if sampling.ignore_eos else tokenizer.stop_ids)}
+        self.stream = TextStream(tokenizer, sampling.stop)
+
+    @property
+    def token_ids(self) -> list[int]:
+        """The new tokens, a final stop token included."""
+        return self.tokens[len(self.prompt_ids) :]
+
+    @property
+    def text(self) -> str:
+        """The new text so far, without a final stop token or stop string."""
+        return self.stream.text
+
+    @property
+    def decoding(self) -> bool:
+        return len(self.tokens) > len(self.prompt_ids)
+
+    def commit(self, tokens: Sequence[int]) -> int:
+        """Appends tokens until one ends the request, and returns how many it took."""
+        for count, token in enumerate(tokens, 1):
+            self.tokens.append(token)
+            if token in self.stop_ids or self.stream.push(token):
+                self.finish("stop")
+            elif len(self.tokens) == self.limit:
+                self.finish("length")
+            if self.finish_reason:
+                return count
+        return len(tokens)
+
+    def finish(self, reason: str) -> None:
+        self.finish_reason = reason
+        self.stream.close()

@@ -1,0 +1,93 @@
+"""python -m spec.run [+experiment=NAME] [key=value ...]"""
+
+import argparse
+import importlib
+import logging
+import os
+import sys
+from pathlib import Path
+from typing import cast
+
+import hydra
+import torch
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
+from yaml import YAMLError
+
+from spec.config import Settings
+from spec.overrides import protect, unknown_key, unwrap
+from target.errors import UserError, check_choice
+
+TASKS = {"generate": "spec", "bench": "spec", "sweep": "experiments", "train": "experiments"}
+
+
+def to_settings(config: DictConfig) -> Settings:
+    """Merging into a fresh schema catches the keys that `+` and experiment files can slip past Hydra."""
+    values = OmegaConf.to_container(config, resolve=False)
+    settings = cast(Settings, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Settings), cast(dict, values))))
+    for owner in (settings, settings.target, settings.drafter):
+        vars(owner).update({name: unwrap(value) for name, value in vars(owner).items()})
+    settings.stop = [unwrap(stop) for stop in settings.stop]
+    return settings
+
+
+def job(config: DictConfig) -> None:
+    settings, runtime = to_settings(config), HydraConfig.get()
+    check_choice("task", settings.task, TASKS)
+    if runtime.mode == RunMode.MULTIRUN:
+        settings.out = str(Path(settings.out or runtime.sweep.dir) / str(runtime.job.num))
+    if settings.threads:
+        torch.set_num_threads(settings.threads)
+    importlib.import_module(f"{TASKS[settings.task]}.tasks.{settings.task}").run(settings)
+
+
+def explain(error: BaseException) -> str:
+    """Hydra's and OmegaConf's errors, without their internals."""
+    first = str(error).strip().partition("\n")[0]
+    if isinstance(error, MissingConfigException):
+        group, _, name = (error.missing_cfg_file or "").rpartition("/")
+        return f"{group}={name} is not available. Choose from: {', '.join(error.options)}." if error.options else first
+    if isinstance(error, OverrideParseException):
+        return (
+            f"Cannot parse '{error.override}'. Write a list as key=[1,2], and quote text inside it: 'stop=[\"a b\"]'."
+        )
+    if isinstance(error, ConfigKeyError | ConfigAttributeError):
+        return str(unknown_key(error.full_key))
+    if isinstance(error, OmegaConfBaseException):
+        return f"Bad value for {error.full_key or 'a setting'}: {first}. Run with --help to see the defaults."
+    if isinstance(cause := error.__cause__ or error.__context__, OmegaConfBaseException):
+        return f"{first}\n{explain(cause)}"
+    return str(error).strip()
+
+
+def main() -> None:
+    handler = logging.StreamHandler()
+    for package in ("target", "drafter", "spec", "experiments"):
+        logging.getLogger(package).addHandler(handler)
+        logging.getLogger(package).setLevel(logging.INFO)
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors reach the handlers below
+    if sys.version_info >= (3, 14):  # its argparse refuses the lazy help texts of Hydra 1.3
+        argparse.ArgumentParser._check_help = lambda *_: None
+    ConfigStore.instance().store("schema", Settings)
+    try:
+        sys.argv[1:] = protect(sys.argv[1:])
+        hydra.main(str(Path(__file__).parents[1] / "conf"), "config", version_base="1.3")(job)()
+    except (UserError, YAMLError) as error:
+        sys.exit(f"Error: {error}")
+    except (HydraException, OmegaConfBaseException) as error:
+        sys.exit(f"Error: {explain(error)}")
+    except BrokenPipeError:
+        os._exit(1)
+    except OSError as error:
+        sys.exit(f"Error: {error}. Check that path, its permissions and the free space.")
+    except KeyboardInterrupt:
+        print("\nInterrupted.", file=sys.stderr)
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""Times several engines on the same prompts, taking turns so that the machine's drift falls on all alike."""
+
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from time import perf_counter
+
+from spec.loop import Loop
+from spec.policy import Fixed
+from spec.prompts import Job
+from spec.request import Request
+
+TURN = 12  # tokens that an arm decodes before the next takes over
+COST_SAMPLES = 7
+
+
+@dataclass
+class Trial:
+    """One job on one arm."""
+
+    request: Request
+    domain: str
+    prefill_seconds: float = 0.0
+    seconds: float = 0.0  # decoding: from the first new token to the last
+
+    @property
+    def tokens(self) -> int:
+        """The first new token comes from the prompt's pass, so it is not counted."""
+        return max(len(self.request.token_ids) - 1, 0)
+
+
+@dataclass
+class Arm:
+    """An engine whose target can be paced: made to seem `stretch` times as slow, by spinning."""
+
+    loop: Loop
+    stretch: float = 1.0
+    trials: list[Trial] = field(default_factory=list)
+
+    def start(self, job: Job) -> None:
+        self.trials.append(trial := Trial(self.loop.add(job.prompt_ids, job.sampling), job.domain))
+        began = perf_counter()
+        while not (trial.request.decoding or trial.request.finish_reason):
+            self.loop.step(trial.request)
+        trial.prefill_seconds = perf_counter() - began
+
+    def decode_to(self, tokens: int) -> None:
+        trial = self.trials[-1]
+        request, began = trial.request, perf_counter()
+        while not request.finish_reason and len(request.tokens) - len(request.prompt_ids) < tokens:
+            before = perf_counter()
+            self.loop.step(request)
+            if self.stretch != 1:
+                self._pace(before, request.rounds[-1].seconds.target)
+        trial.seconds += (perf_counter() - began) * min(self.stretch, 1)
+
+    def _pace(self, before: float, target: float) -> None:
+        """A target cannot be hurried, so for a faster one everything else is slowed and the clock rescaled."""
+        now = perf_counter()
+        extra = target * (self.stretch - 1) if self.stretch > 1 else (now - before - target) * (1 / self.stretch - 1)
+        while perf_counter() < now + extra:
+            pass
+
+
+@contextmanager
+def no_collection() -> Iterator[None]:
+    """One full collection takes as long as ten steps, and would fall on one arm by chance."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def race(arms: Sequence[Arm], jobs: Sequence[Job], advance: Callable[[], None]) -> None:
+    for number, job in enumerate(jobs):
+        with no_collection():
+            for arm in arms:
+                arm.start(job)
+            turn = 0
+            while not all(arm.trials[-1].request.finish_reason for arm in arms):
+                turn += 1
+                for arm in arms if (turn + number) % 2 else reversed(arms):
+                    arm.decode_to(turn * TURN)
+        advance()
+
+
+def warm_up(loop: Loop, job: Job) -> dict[int, float]:
+    """Runs real rounds of every width in turn, which records them. Returns each width's median target seconds."""
+    policy, widths = loop.policy, 1 + (loop.drafter.block if loop.drafter else 0)
+    steps = widths * (COST_SAMPLES + 1)
+    sampling = replace(job.sampling, max_new_tokens=steps * widths + 1, ignore_eos=True, stop=(), stop_ids=())
+    request = loop.add(job.prompt_ids, sampling)
+    try:
+        while not request.finish_reason and len(request.rounds) < steps:
+            loop.policy = Fixed(len(request.rounds) % widths)
+            loop.step(request)
+    finally:
+        loop.policy = policy
+        loop.abort(request)
+    seconds: dict[int, list[float]] = {}
+    for round in request.rounds:
+        seconds.setdefault(len(round.draft) + 1, []).append(round.seconds.target)
+    return {width: sorted(times[1:])[(len(times) - 1) // 2] for width, times in sorted(seconds.items()) if times[1:]}

@@ -1,0 +1,48 @@
+"""A benchmark's figures in plain words."""
+
+from typing import Any
+
+from spec.load import STANDIN_NOTE
+
+TWINS_NOTE = "This ran on the torch twins, whose slow baseline flatters the speedup."
+
+
+def interval(figures: dict[str, Any]) -> str:
+    return f"{figures['speedup_low']:.2f}-{figures['speedup_high']:.2f}" if figures["speedup_low"] else "none"
+
+
+def speed_sentence(figures: dict[str, Any]) -> str:
+    low, high = figures["speedup_low"] or figures["speedup"], figures["speedup_high"] or figures["speedup"]
+    answer = "speculation pays" if low > 1 else "speculation loses" if high < 1 else "too close to call"
+    answer = answer if figures["k"] else "nothing was drafted, so this is the baseline against itself"
+    return (
+        f"{figures['target']['label']}: {answer}. Measured {figures['speedup']:.2f}x (95% interval {interval(figures)}), "
+        f"{figures['baseline_tps']:.0f} t/s plain and {figures['spec_tps']:.0f} with K={figures['k']}."
+    )
+
+
+def acceptance_sentence(figures: dict[str, Any]) -> str:
+    if figures["acceptance_rate"] is None:
+        return "No draft was sent to the target."
+    if figures["acceptance_rate"] == 0:
+        return "No draft was accepted. Check that the drafter was trained for this target."
+    return (
+        f"Accepted length {figures['accepted_length']:.2f} (tokens per round, the target's own included); "
+        f"acceptance rate {figures['acceptance_rate']:.2f} (accepted drafts over drafts verified)."
+    )
+
+
+def text_sentence(figures: dict[str, Any]) -> str:
+    if figures["identical"]:
+        return "The text equals the baseline's."
+    if not figures["mismatches"]:
+        return "The text differs from the baseline's, as verify.rule=ratio keeps only the distribution."
+    first = figures["mismatches"][0]
+    return (
+        f"The text differs from the baseline's on {len(figures['mismatches'])} prompts, first in prompt {first['prompt']} "
+        f"at new token {first['position']}, where the two tokens' logits are {first['logit_gap']:.2g} apart."
+    )
+
+
+def caveats(target: dict[str, Any]) -> list[str]:
+    return [STANDIN_NOTE] * target["standin"] + [TWINS_NOTE] * (not target["tuned_kernels"])

@@ -1,0 +1,1 @@
+"""The model being accelerated: checkpoints, architectures and kernels."""

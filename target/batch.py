@@ -1,0 +1,46 @@
+"""The flat batch that prefill, decode and verify all use."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+PAGE_SIZE = 16  # slots in a page
+TABLE_STEP = 64  # page tables widen in steps, so that a recorded step serves many context lengths
+
+
+class Chunk(NamedTuple):
+    """Consecutive tokens of one request."""
+
+    tokens: Sequence[int]
+    start: int  # the first one's position
+    pages: Sequence[int]  # the request's pages, which cover the chunk
+    logits: int = 0  # how many of the last rows need logits
+
+
+class Batch(NamedTuple):
+    """Any number of chunks end to end, as int64 tensors on the device."""
+
+    tokens: Tensor  # [rows]
+    positions: Tensor  # [rows]
+    slots: Tensor  # [rows], where each row's cache entry goes
+    reach: Tensor  # [rows, 3]: the row's line in `pages`, and the start and stop of the positions that it sees
+    pages: Tensor  # [chunks, width]
+    logit_rows: Tensor  # [rows that need logits]
+
+
+def lay_out(chunks: Sequence[Chunk]) -> list[np.ndarray]:
+    """The fields of a causal `Batch`, on the host."""
+    width = -(-max(len(chunk.pages) for chunk in chunks) // TABLE_STEP) * TABLE_STEP
+    table = np.zeros((len(chunks), width), np.int64)
+    rows: list[tuple[int, ...]] = []
+    logit_rows: list[int] = []
+    for line, (tokens, start, pages, logits) in enumerate(chunks):
+        table[line, : len(pages)] = pages
+        for position, token in enumerate(tokens, start):
+            slot = pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
+            rows.append((token, position, slot, line, 0, position + 1))
+        logit_rows += range(len(rows) - logits, len(rows))
+    flat = np.array(rows, np.int64)
+    return [flat[:, 0], flat[:, 1], flat[:, 2], flat[:, 3:], table, np.array(logit_rows, np.int64)]

@@ -1,0 +1,35 @@
+"""Records a step once for each shape of its inputs, and replays it."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Generic
+
+import numpy as np
+import torch
+
+from target.kernels.reference import Kernels, Outputs
+
+KEPT = 32  # recordings; each holds its working memory
+
+
+class Captured(Generic[Outputs]):
+    """`step` takes tensors and calls only kernel operations. This takes arrays; outputs last until the next call."""
+
+    def __init__(self, kernels: Kernels, step: Callable[..., Outputs]) -> None:
+        self.kernels = kernels
+        self.step = step
+        self.recordings: OrderedDict[object, tuple[list[np.ndarray], Callable[[], Outputs]]] = OrderedDict()
+
+    def __call__(self, *inputs: np.ndarray) -> Outputs:
+        shapes = tuple([array.shape for array in inputs])
+        if shapes not in self.recordings:
+            buffers = [array.copy() for array in inputs]
+            tensors = [torch.from_numpy(buffer) for buffer in buffers]
+            self.recordings[shapes] = buffers, self.kernels.record(lambda: self.step(*tensors))
+            if len(self.recordings) > KEPT:
+                self.recordings.popitem(last=False)
+        self.recordings.move_to_end(shapes)
+        buffers, replay = self.recordings[shapes]
+        for buffer, array in zip(buffers, inputs, strict=True):
+            buffer[...] = array
+        return replay()

@@ -1,0 +1,1 @@
+"""The operations that models are written in, and their back ends."""

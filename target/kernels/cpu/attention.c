@@ -1,0 +1,203 @@
+// Attention over a paged cache, and the indexer that chooses which positions it sees.
+//
+// A row's keys are cut into spans of a fixed length, counted from its first key. Spans are summed alone and merged
+// in order, so the result is the same for any batch and thread count.
+#include "simd.h"
+
+#define SPAN 32
+#define HEADS 3  // query heads that share one read of a key
+#define SCRATCH_FLOATS (1 << 18)
+
+enum { REQUEST, START, STOP };  // the columns of `reach`
+
+typedef struct {
+    const View *out, *q, *keys, *values, *pages, *reach, *selection;
+    i64 page_size, first, rows, spans;
+    float scale, *partial;  // [rows, spans, heads, value dim + 2]: weighted sum, top score, total weight
+} Attention;
+
+INLINE i64 slot_of(const View *pages, i64 page_size, const i64 *reach, uint32_t position) {
+    return ints(pages, reach[REQUEST])[position / (uint32_t)page_size] * page_size + position % (uint32_t)page_size;
+}
+
+INLINE i64 keys_seen(const Attention *a, i64 row) {
+    const i64 *reach = ints(a->reach, row);
+    return a->selection->data ? MIN(reach[STOP], a->selection->dim) : reach[STOP] - reach[START];
+}
+
+INLINE float *partial_of(const Attention *a, i64 row, i64 span, i64 head) {
+    return a->partial + (((row - a->first) * a->spans + span) * a->out->heads + head) * (a->out->dim + 2);
+}
+
+INLINE void score(int n, float scores[][SPAN], const float *const *q, const float *const *keys, i64 count, i64 dim) {
+    for (i64 j = 0; j < count; j += 4) {
+        vf sum[HEADS][4] = {0};
+        i64 i = 0;
+        for (; i + LANES <= dim; i += LANES)
+            UNROLL for (int k = 0; k < 4; k++) {
+                vf key = load(keys[j + k] + i);
+                UNROLL for (int h = 0; h < n; h++) sum[h][k] = mul_add(load(q[h] + i), key, sum[h][k]);
+            }
+        UNROLL for (int h = 0; h < n; h++) {
+            vf4 sums = lane_sums(sum[h]);
+            memcpy(&scores[h][j], &sums, sizeof sums);
+        }
+        for (; i < dim; i++)
+            for (int k = 0; k < 4; k++)
+                for (int h = 0; h < n; h++) scores[h][j + k] += q[h][i] * keys[j + k][i];
+    }
+}
+
+INLINE void weigh(int n, float *const *out, float weights[][SPAN], const float *const *values, i64 count, i64 dim) {
+    i64 i = 0;
+    for (; i + 4 * LANES <= dim; i += 4 * LANES) {
+        vf sum[HEADS][4] = {0};
+        for (i64 j = 0; j < count; j++)
+            UNROLL for (int k = 0; k < 4; k++) {
+                vf value = load(values[j] + i + k * LANES);
+                UNROLL for (int h = 0; h < n; h++) sum[h][k] = mul_add(splat(weights[h][j]), value, sum[h][k]);
+            }
+        UNROLL for (int h = 0; h < n; h++)
+            UNROLL for (int k = 0; k < 4; k++) save(out[h] + i + k * LANES, sum[h][k]);
+    }
+    for (int h = 0; h < n && i < dim; h++) {
+        memset(out[h] + i, 0, (dim - i) * sizeof(float));
+        for (i64 j = 0; j < count; j++) accumulate(out[h] + i, weights[h][j], values[j] + i, dim - i);
+    }
+}
+
+INLINE void attend_heads(int n, const Attention *a, i64 row, i64 span, i64 head, const float *const *keys,
+                         const float *const *values, i64 count) {
+    const float *q[HEADS];
+    float *out[HEADS], scores[HEADS][SPAN];
+    for (int h = 0; h < n; h++) {
+        q[h] = floats(a->q, row, head + h);
+        out[h] = partial_of(a, row, span, head + h);
+    }
+    score(n, scores, q, keys, count, a->q->dim);
+    for (int h = 0; h < n; h++) {
+        for (i64 j = count; j < SPAN; j++) scores[h][j] = -INFINITY;
+        float top = largest(scores[h], SPAN);
+        vf total = {0};
+        for (int j = 0; j < SPAN; j += LANES) {
+            vf weight = exponential((load(scores[h] + j) - top) * a->scale);
+            save(scores[h] + j, weight);
+            total += weight;
+        }
+        out[h][a->out->dim] = top;
+        out[h][a->out->dim + 1] = lane_sum(total);
+    }
+    weigh(n, out, scores, values, count, a->out->dim);
+}
+
+static void attend_span(const void *context, i64 index) {
+    const Attention *a = context;
+    i64 row = a->first + index % a->rows, span = index / a->rows;
+    i64 count = MIN(SPAN, keys_seen(a, row) - span * SPAN), slots[SPAN], group = a->q->heads / a->keys->heads;
+    if (count <= 0) return;
+    const i64 *reach = ints(a->reach, row);
+    for (i64 j = 0; j < SPAN; j++) {
+        i64 n = span * SPAN + MIN(j, count - 1);
+        i64 position = a->selection->data ? ints(a->selection, row)[n] : reach[START] + n;
+        slots[j] = slot_of(a->pages, a->page_size, reach, position);
+    }
+    if (row == a->first || ints(a->reach, row - 1)[REQUEST] != reach[REQUEST])  // else the row before fetched them
+        for (i64 j = 0; j < count; j++)
+            for (i64 i = 0; i < a->keys->row_stride; i += 64) {
+                __builtin_prefetch((char *)floats(a->keys, slots[j], 0) + i, 0, 2);
+                if (a->values->data != a->keys->data) __builtin_prefetch((char *)floats(a->values, slots[j], 0) + i, 0, 2);
+            }
+    for (i64 kv = 0; kv < a->keys->heads; kv++) {
+        const float *keys[SPAN], *values[SPAN];
+        for (i64 j = 0; j < SPAN; j++) {
+            keys[j] = floats(a->keys, slots[j], kv);
+            values[j] = floats(a->values, slots[j], kv);
+        }
+        for (i64 h = 0; h < group; h += HEADS) {
+            if (group - h >= 3) attend_heads(3, a, row, span, kv * group + h, keys, values, count);
+            else if (group - h == 2) attend_heads(2, a, row, span, kv * group + h, keys, values, count);
+            else attend_heads(1, a, row, span, kv * group + h, keys, values, count);
+        }
+    }
+}
+
+static void merge_spans(const void *context, i64 index) {
+    const Attention *a = context;
+    i64 row = a->first + index / a->out->heads, head = index % a->out->heads, dim = a->out->dim;
+    i64 spans = CEIL_DIV(keys_seen(a, row), SPAN);
+    float *out = floats(a->out, row, head), top = -INFINITY, total = 0;
+    for (i64 s = 0; s < spans; s++) top = MAX(partial_of(a, row, s, head)[dim], top);
+    memset(out, 0, dim * sizeof(float));
+    for (i64 s = 0; s < spans; s++) {
+        const float *part = partial_of(a, row, s, head);
+        float weight = expf((part[dim] - top) * a->scale);
+        total += weight * part[dim + 1];
+        accumulate(out, weight, part, dim);
+    }
+    for (i64 i = 0; i < dim; i++) out[i] *= 1 / total;
+}
+
+// out <- q, keys, values, pages, reach, selection; args: page size, scale
+void op_attention(const Op *op) {
+    const View *v = op->view;
+    Attention a = {v, v + 1, v + 2, v + 3, v + 4, v + 5, v + 6, .page_size = op->arg[0], .scale = op->arg[1], .spans = 1};
+    for (i64 row = 0; row < a.q->rows; row++) a.spans = MAX(a.spans, CEIL_DIV(keys_seen(&a, row), SPAN));
+    i64 per_row = a.spans * a.out->heads * (a.out->dim + 2), together = MAX(1, SCRATCH_FLOATS / per_row);
+    a.partial = scratch(together * per_row * sizeof(float));
+    for (; a.first < a.q->rows; a.first += together) {
+        a.rows = MIN(together, a.q->rows - a.first);
+        parallel(attend_span, &a, a.rows * a.spans);
+        spread(merge_spans, &a, a.rows * a.out->heads, a.rows * per_row);
+    }
+}
+
+typedef struct {
+    const Op *op;
+    i64 row;
+    uint32_t *ranks;  // scores, as integers that sort the same way
+} Indexer;
+
+static void index_span(const void *context, i64 span) {
+    const Indexer *x = context;
+    const View *v = x->op->view, *q = v + 1;
+    const i64 *reach = ints(v + 5, x->row);
+    for (i64 position = span * SPAN; position < MIN((span + 1) * SPAN, reach[STOP]); position++) {
+        const float *key = floats(v + 3, slot_of(v + 4, x->op->arg[0], reach, position), 0);
+        float sum = 0;
+        for (i64 h = 0; h < q->heads; h++) {
+            float match = dot(floats(q, x->row, h), key, q->dim);
+            sum += floats(v + 2, x->row, 0)[h] * MAX(match, 0);
+        }
+        uint32_t bits;
+        memcpy(&bits, &sum, 4);
+        x->ranks[position] = bits >> 31 ? ~bits : bits | 1u << 31;
+    }
+}
+
+INLINE i64 count_at_least(const uint32_t *ranks, i64 n, uint32_t floor) {
+    i64 count = 0;
+    for (i64 i = 0; i < n; i++) count += ranks[i] >= floor;
+    return count;
+}
+
+// selection <- q, head weights, keys, pages, reach; args: page size. Positions rise; ties take the lowest.
+void op_index(const Op *op) {
+    const View *selection = &op->view[0];
+    i64 top_k = selection->dim;
+    Indexer x = {op, 0, scratch(op->view[4].dim * (i64)op->arg[0] * sizeof(uint32_t))};
+    for (; x.row < selection->rows; x.row++) {
+        i64 n = ints(&op->view[5], x.row)[STOP], *out = ints(selection, x.row);
+        if (n <= top_k) {
+            for (i64 i = 0; i < top_k; i++) out[i] = i < n ? i : -1;
+            continue;
+        }
+        parallel(index_span, &x, CEIL_DIV(n, SPAN));
+        uint32_t cutoff = 0;
+        for (uint32_t bit = 1u << 31; bit; bit >>= 1)
+            if (count_at_least(x.ranks, n, cutoff | bit) >= top_k) cutoff |= bit;
+        i64 ties = top_k;
+        for (i64 i = 0; i < n; i++) ties -= x.ranks[i] > cutoff;
+        for (i64 i = 0; i < n; i++)
+            if (x.ranks[i] > cutoff || (x.ranks[i] == cutoff && ties-- > 0)) *out++ = i;
+    }
+}

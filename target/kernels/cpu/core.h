@@ -1,0 +1,46 @@
+// What every kernel shares: tensor views, recorded operations, the thread pool and scratch memory.
+#pragma once
+#include <math.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+#define UNROLL _Pragma("GCC unroll 16")
+
+typedef int64_t i64;
+
+// A tensor as [rows, heads, dim]. Strides are in bytes; `dim` is contiguous; `data` is null when absent.
+typedef struct {
+    char *data;
+    i64 rows, heads, dim, row_stride, head_stride;
+} View;
+
+// One recorded call. program.py writes this layout. `view[0]` is the result.
+typedef struct Op {
+    void (*run)(const struct Op *);
+    View view[7];
+    double arg[3];
+} Op;
+
+INLINE float *floats(const View *v, i64 row, i64 head) {
+    return (float *)(v->data + row * v->row_stride + head * v->head_stride);
+}
+
+INLINE i64 *ints(const View *v, i64 row) { return (i64 *)(v->data + row * v->row_stride); }
+
+// Runs task(context, 0..count-1) on the pool. Tasks own disjoint outputs, so no result depends on who ran what.
+typedef void Task(const void *context, i64 index);
+static void parallel(Task *task, const void *context, i64 count);
+
+// Memory that lasts until the running operation returns. Tasks must not call it.
+static void *scratch(size_t bytes);
+
+// As `parallel`, but stays on this thread when `work` (in elements) would not repay waking the others.
+INLINE void spread(Task *task, const void *context, i64 count, i64 work) {
+    if (work >= 8192) parallel(task, context, count);
+    else for (i64 i = 0; i < count; i++) task(context, i);
+}

@@ -1,0 +1,129 @@
+// Operations that treat each row alone. reference.py defines what each computes.
+#include "simd.h"
+
+// Defines op_NAME from a body that fills one row of the result.
+#define EACH_ROW(name)                                                              \
+    INLINE void name##_row(const View *v, const double *arg, i64 row);              \
+    static void name##_task(const void *op, i64 row) {                              \
+        name##_row(((const Op *)op)->view, ((const Op *)op)->arg, row);             \
+    }                                                                               \
+    void op_##name(const Op *op) {                                                  \
+        const View *out = op->view;                                                 \
+        spread(name##_task, op, out->rows, out->rows * out->heads * out->dim);      \
+    }                                                                               \
+    INLINE void name##_row(const View *v, const double *arg, i64 row)
+
+// out <- table, ids; args: whether the table is bfloat16
+EACH_ROW(take) {
+    float *out = floats(v, row, 0);
+    const void *source = floats(v + 1, *ints(v + 2, row), 0);
+    if (!arg[0]) memcpy(out, source, v->dim * sizeof(float));
+    else for (i64 i = 0; i < v->dim; i++) ((uint32_t *)out)[i] = (uint32_t)((const uint16_t *)source)[i] << 16;
+}
+
+// out <- x
+EACH_ROW(copy) {
+    for (i64 h = 0; h < v->heads; h++) memcpy(floats(v, row, h), floats(v + 1, row, h), v->dim * sizeof(float));
+}
+
+// x -> pool, slots
+EACH_ROW(store) {
+    for (i64 h = 0; h < v->heads; h++)
+        memcpy(floats(v + 1, *ints(v + 2, row), h), floats(v, row, h), v->dim * sizeof(float));
+}
+
+// out <- x, y
+EACH_ROW(add) {
+    for (i64 i = 0; i < v->dim; i++) floats(v, row, 0)[i] = floats(v + 1, row, 0)[i] + floats(v + 2, row, 0)[i];
+}
+
+// out <- x, weight; args: epsilon
+EACH_ROW(rms_norm) {
+    const float *weight = floats(v + 2, 0, 0);
+    for (i64 h = 0, n = v->dim; h < v->heads; h++) {
+        float *out = floats(v, row, h), *x = floats(v + 1, row, h);
+        float scale = 1 / sqrtf(dot(x, x, n) / n + (float)arg[0]);
+        for (i64 i = 0; i < n; i++) out[i] = x[i] * scale * weight[i];
+    }
+}
+
+// out <- x, weight, bias; args: epsilon
+EACH_ROW(layer_norm) {
+    float *out = floats(v, row, 0), *x = floats(v + 1, row, 0), sum = 0;
+    i64 n = v->dim;
+    for (i64 i = 0; i < n; i++) sum += x[i];
+    for (i64 i = 0; i < n; i++) out[i] = x[i] - sum / n;
+    float scale = 1 / sqrtf(dot(out, out, n) / n + (float)arg[0]);
+    for (i64 i = 0; i < n; i++) out[i] = out[i] * scale * floats(v + 2, 0, 0)[i] + floats(v + 3, 0, 0)[i];
+}
+
+// out [rows, cos and sin, pairs] <- positions, frequencies; args: gain
+EACH_ROW(angles) {
+    for (i64 i = 0; i < v->dim; i++) {
+        float angle = (float)*ints(v + 1, row) * floats(v + 2, 0, 0)[i];
+        floats(v, row, 0)[i] = cosf(angle) * (float)arg[0];
+        floats(v, row, 1)[i] = sinf(angle) * (float)arg[0];
+    }
+}
+
+INLINE void rotate(float *restrict out, const float *x, const float *cos, const float *sin, i64 pairs, i64 step, i64 gap) {
+    for (i64 i = 0; i < pairs; i++) out[i * step] = x[i * step] * cos[i] - x[i * step + gap] * sin[i];
+    for (i64 i = 0; i < pairs; i++) out[i * step + gap] = x[i * step + gap] * cos[i] + x[i * step] * sin[i];
+}
+
+// out <- x, angles; args: whether pairs are interleaved
+EACH_ROW(rope) {
+    const float *cos = floats(v + 2, row, 0), *sin = floats(v + 2, row, 1);
+    for (i64 h = 0, pairs = v[2].dim; h < v->heads; h++) {
+        float *out = floats(v, row, h), *x = floats(v + 1, row, h);
+        if (arg[0]) rotate(out, x, cos, sin, pairs, 2, 1);
+        else rotate(out, x, cos, sin, pairs, 1, pairs);
+        memcpy(out + 2 * pairs, x + 2 * pairs, (v->dim - 2 * pairs) * sizeof(float));
+    }
+}
+
+// out <- gate, up
+EACH_ROW(swiglu) {
+    for (i64 h = 0; h < v->heads; h++)
+        for (i64 i = 0, left = v->dim; left > 0; i += LANES, left -= LANES) {
+            vf gate = load_some(floats(v + 1, row, h) + i, left, 0), up = load_some(floats(v + 2, row, h) + i, left, 0);
+            save_some(floats(v, row, h) + i, gate * sigmoid(gate) * up, left);
+        }
+}
+
+// out <- gate, x, other
+EACH_ROW(blend) {
+    for (i64 i = 0; i < v->dim; i++) {
+        float share = 1 / (1 + expf(-floats(v + 1, row, 0)[i])), other = v[3].data ? floats(v + 3, row, 0)[i] : 0;
+        floats(v, row, 0)[i] = share * floats(v + 2, row, 0)[i] + (1 - share) * other;
+    }
+}
+
+// out <- x
+EACH_ROW(tanh) {
+    for (i64 i = 0; i < v->dim; i++) floats(v, row, 0)[i] = tanhf(floats(v + 1, row, 0)[i]);
+}
+
+// scores (work space), ids, weights <- logits, bias; args: scale, whether to normalise
+EACH_ROW(route) {
+    float *scores = floats(v, row, 0), *weights = floats(v + 2, row, 0), *logits = floats(v + 3, row, 0), total = 0;
+    i64 *ids = ints(v + 1, row), n = v->dim;
+    for (i64 e = 0; e < n; e += LANES)
+        save_some(scores + e, sigmoid(load_some(logits + e, n - e, 0)) + load_some(floats(v + 4, 0, 0) + e, n - e, 0), n - e);
+    for (i64 k = 0; k < v[1].dim; k++) {
+        i64 best = 0;
+        for (i64 e = 1; e < n; e++)
+            if (scores[e] > scores[best]) best = e;
+        scores[best] = -INFINITY;
+        ids[k] = best;
+        total += weights[k] = sigmoid(splat(logits[best]))[0];
+    }
+    for (i64 k = 0; k < v[1].dim; k++) weights[k] = weights[k] / (arg[1] ? total + 1e-20f : 1) * (float)arg[0];
+}
+
+// out <- parts, weights, add
+EACH_ROW(mix) {
+    float *out = floats(v, row, 0);
+    memcpy(out, floats(v + 3, row, 0), v->dim * sizeof(float));
+    for (i64 k = 0; k < v[1].heads; k++) accumulate(out, floats(v + 2, row, 0)[k], floats(v + 1, row, k), v->dim);
+}

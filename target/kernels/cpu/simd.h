@@ -1,0 +1,128 @@
+// Vector arithmetic for each instruction set. The compiler's flags choose one; all else is written once.
+// Builds use -ffp-contract=off, so a multiply and an add fuse only where `mul_add` says so.
+#pragma once
+#include "core.h"
+
+#if defined(ISA_AVX512)
+#define LANES 16
+#elif defined(ISA_AVX2)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+#if LANES > 4
+#include <immintrin.h>
+#endif
+
+typedef float vf __attribute__((vector_size(4 * LANES)));
+typedef int32_t vi __attribute__((vector_size(4 * LANES)));
+typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
+typedef uint16_t vh __attribute__((vector_size(2 * LANES)));
+typedef float vf4 __attribute__((vector_size(16)));
+
+INLINE vf splat(float x) { return x - (vf){0}; }
+INLINE vi splat_bits(const void *p) { int32_t x; memcpy(&x, p, 4); return x + (vi){0}; }
+INLINE vf load(const void *p) { vf v; memcpy(&v, p, sizeof v); return v; }
+INLINE void save(float *p, vf v) { memcpy(p, &v, sizeof v); }
+INLINE vf pick(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask & (vi)no)); }
+INLINE vu load_u16(const void *p) { vh h; memcpy(&h, p, sizeof h); return __builtin_convertvector(h, vu); }
+
+// The first `left` lanes, the rest being `fill`.
+INLINE vf load_some(const float *p, i64 left, float fill) {
+    if (__builtin_expect(left >= LANES, 1)) return load(p);
+    float lanes[LANES];
+    for (int i = 0; i < LANES; i++) lanes[i] = i < left ? p[i] : fill;
+    return load(lanes);
+}
+
+INLINE void save_some(float *p, vf v, i64 left) {
+    if (__builtin_expect(left >= LANES, 1)) return save(p, v);
+    float lanes[LANES];
+    save(lanes, v);
+    for (int i = 0; i < left; i++) p[i] = lanes[i];
+}
+
+#if defined(ISA_AVX512)
+INLINE vf mul_add(vf a, vf b, vf c) { return (vf)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)c); }
+INLINE vf larger(vf a, vf b) { return (vf)_mm512_max_ps((__m512)a, (__m512)b); }
+INLINE vf load_f16(const void *p) { return (vf)_mm512_cvtph_ps(_mm256_loadu_si256(p)); }
+INLINE vf load_bf16(const void *p) { return (vf)((vu)_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)) << 16); }
+INLINE vi dot2(vi a, vi b) { return (vi)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+#ifdef ISA_VNNI
+INLINE vi dot4(vi sum, vi w, vi x) { return (vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x); }
+#endif
+#elif defined(ISA_AVX2)
+INLINE vf mul_add(vf a, vf b, vf c) { return (vf)_mm256_fmadd_ps((__m256)a, (__m256)b, (__m256)c); }
+INLINE vf larger(vf a, vf b) { return (vf)_mm256_max_ps((__m256)a, (__m256)b); }
+INLINE vf load_f16(const void *p) { return (vf)_mm256_cvtph_ps(_mm_loadu_si128(p)); }
+INLINE vf load_bf16(const void *p) { return (vf)((vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(p)) << 16); }
+INLINE vi dot2(vi a, vi b) { return (vi)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+#ifdef ISA_VNNI
+INLINE vi dot4(vi sum, vi w, vi x) { return (vi)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)w, (__m256i)x); }
+#endif
+#else
+INLINE vf mul_add(vf a, vf b, vf c) { return a * b + c; }
+INLINE vf larger(vf a, vf b) { return pick(a > b, a, b); }
+INLINE vf load_f16(const void *p) { return (vf)(load_u16(p) << 13) * 0x1p112f; }  // scales have no sign
+INLINE vf load_bf16(const void *p) { return (vf)(load_u16(p) << 16); }
+INLINE vi low_half(vi a) { return (vi)((vu)a << 16) >> 16; }
+INLINE vi dot2(vi a, vi b) { return low_half(a) * low_half(b) + (a >> 16) * (b >> 16); }
+#endif
+
+INLINE vf4 fold(vf v) {
+    vf4 part[LANES / 4];
+    memcpy(part, &v, sizeof v);
+    UNROLL for (int i = 1; i < LANES / 4; i++) part[0] += part[i];
+    return part[0];
+}
+
+INLINE float lane_sum(vf v) { vf4 s = fold(v); return (s[0] + s[1]) + (s[2] + s[3]); }
+
+// The lane sums of four vectors at once.
+INLINE vf4 lane_sums(const vf v[4]) {
+    vf4 a = fold(v[0]), b = fold(v[1]), c = fold(v[2]), d = fold(v[3]);
+    vf4 ab = (vf4){a[0], a[2], b[0], b[2]} + (vf4){a[1], a[3], b[1], b[3]};
+    vf4 cd = (vf4){c[0], c[2], d[0], d[2]} + (vf4){c[1], c[3], d[1], d[3]};
+    return (vf4){ab[0], ab[2], cd[0], cd[2]} + (vf4){ab[1], ab[3], cd[1], cd[3]};
+}
+
+INLINE float lane_max(vf v) {
+    float top = v[0];
+    UNROLL for (int i = 1; i < LANES; i++) top = MAX(v[i], top);
+    return top;
+}
+
+// To the nearest whole number, ties to even, for |x| < 2^22.
+INLINE vf nearest(vf x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
+
+// e^x to about two ulps: 2^n times a Taylor series on the remainder. Below -87 it is exactly 0.
+INLINE vf exponential(vf x) {
+    vi vanishes = x < -87.0f;
+    x = -larger(-larger(x, splat(-87)), splat(-88));
+    vf n = nearest(x * 1.44269504f);
+    vf r = mul_add(n, splat(2.12194440e-4f), mul_add(n, splat(-0.693359375f), x));
+    static const float terms[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1, 1};
+    vf series = splat(1.f / 5040);
+    UNROLL for (int i = 0; i < 7; i++) series = mul_add(series, r, splat(terms[i]));
+    return pick(vanishes, splat(0), series * (vf)((__builtin_convertvector(n, vi) + 127) << 23));
+}
+
+INLINE vf sigmoid(vf x) { return 1.0f / (1.0f + exponential(-x)); }
+
+INLINE float dot(const float *a, const float *b, i64 n) {
+    vf sum = {0};
+    for (i64 i = 0; i < n; i += LANES) sum = mul_add(load_some(a + i, n - i, 0), load_some(b + i, n - i, 0), sum);
+    return lane_sum(sum);
+}
+
+INLINE float largest(const float *x, i64 n) {
+    vf top = splat(-INFINITY);
+    for (i64 i = 0; i < n; i += LANES) top = larger(load_some(x + i, n - i, -INFINITY), top);
+    return lane_max(top);
+}
+
+// y += weight * x
+INLINE void accumulate(float *y, float weight, const float *x, i64 n) {
+    for (i64 i = 0; i < n; i += LANES)
+        save_some(y + i, mul_add(splat(weight), load_some(x + i, n - i, 0), load_some(y + i, n - i, 0)), n - i);
+}

@@ -1,0 +1,44 @@
+"""Chooses the fastest kernels that this machine can build and that agree with their twins."""
+
+import logging
+
+import torch
+
+from target.errors import UserError, check_choice, check_least
+from target.kernels.cpu.build import INSTRUCTION_SETS, BuildError, load_library, runnable
+from target.kernels.cpu.ops import CpuKernels
+from target.kernels.reference import Kernels
+
+log = logging.getLogger(__name__)
+
+
+def select_kernels(name: str = "auto", threads: int | None = None) -> Kernels:
+    check_choice("kernels", name, ["auto", "torch", *INSTRUCTION_SETS])
+    check_least("threads", threads, 1)
+    threads = threads or torch.get_num_threads()
+    if name == "torch":
+        return Kernels()
+    if name != "auto":
+        if name not in runnable():
+            raise UserError(f"kernels={name}: this CPU lacks those instructions. It runs: {', '.join(runnable())}.")
+        return checked(name, threads)
+    try:
+        for candidate in runnable():
+            try:
+                return checked(candidate, threads)
+            except BuildError as error:
+                log.warning("Passing over the %s kernels. %s", candidate, error)
+    except BuildError as error:
+        log.warning("%s", error)
+    log.warning("Falling back to the torch twins: they are several times slower, which flatters any speedup.")
+    return Kernels()
+
+
+def checked(name: str, threads: int) -> CpuKernels:
+    """The kernels are compiled on the user's machine, so try the one that differs most between instruction sets."""
+    kernels, twins = CpuKernels(name, load_library(name), threads), Kernels()
+    x, weight = torch.randn(2, 19, 64, generator=torch.Generator().manual_seed(0))
+    ours, theirs = (ops.linear(x, ops.pack(weight, "q8_0")) for ops in (kernels, twins))
+    if not torch.allclose(ours, theirs, atol=1e-3):
+        raise BuildError(f"The {name} kernels disagree with their torch twins. Try another compiler with CC.")
+    return kernels

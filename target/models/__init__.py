@@ -1,0 +1,1 @@
+"""Architectures, written in kernel operations."""

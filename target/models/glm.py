@@ -1,0 +1,63 @@
+"""GlmMoeDsa, the architecture of GLM-5.2."""
+
+import re
+
+from target.checkpoint.config import Config
+from target.checkpoint.hf import Shapes
+from target.checkpoint.loader import Loader
+from target.models.decoder import Architecture
+from target.models.layers import Mlp, layer_shapes
+from target.models.mla import LatentAttention, LatentSizes
+from target.models.moe import Experts, ExpertSizes
+from target.models.rotary import read_rotary
+
+LATENT_EPS = 1e-5  # as vLLM, SGLang and llama.cpp; transformers uses 1e-6
+
+
+def indexed_layers(config: Config, depth: int) -> list[bool]:
+    """Which layers run an indexer. The others reuse the selection of the nearest one below."""
+    if "indexer_types" in config:
+        return config.flags("indexer_types", "full", "shared", depth)
+    if "index_topk_pattern" in config:
+        pattern = config.values["index_topk_pattern"]
+        kinds = ("F", "S") if isinstance(pattern, str) else ("full", "shared")
+        listed = Config({"index_topk_pattern": list(pattern) if isinstance(pattern, str) else pattern}, config.path)
+        return listed.flags("index_topk_pattern", *kinds, depth)
+    every, offset = config.size("index_topk_freq", 1), config.size("index_skip_topk_offset", 2, least=0)
+    return [max(layer - offset + 1, 0) % every == 0 for layer in range(depth)]
+
+
+class Glm(Architecture):
+    def __init__(self, config: Config, latent_eps: float = LATENT_EPS) -> None:
+        super().__init__(config)
+        self.latent = LatentSizes.read(config, latent_eps)
+        self.experts = ExpertSizes.read(config)
+        self.width = config.size("intermediate_size")
+        self.rotary = read_rotary(config, self.latent.rope)
+        self.mtp_layers = config.size("num_nextn_predict_layers", 0, least=0)
+        self.indexed = indexed_layers(config, self.depth)
+        if not self.indexed[0]:
+            raise config.error("layer 0 shares an indexer, but none lies below it. Correct 'indexer_types'.")
+        if "mlp_layer_types" in config:
+            self.sparse = config.flags("mlp_layer_types", "sparse", "dense", self.depth)
+        else:
+            self.sparse = [layer >= config.size("first_k_dense_replace", least=0) for layer in range(self.depth)]
+
+    def layer_shapes(self, layer: int) -> Shapes:
+        attention = self.latent.shapes() | (self.latent.indexer_shapes() if self.indexed[layer] else {})
+        mlp = self.experts.shapes() if self.sparse[layer] else Mlp.shapes(self.hidden, self.width)
+        return layer_shapes(self.hidden, attention, mlp)
+
+    def spare(self, name: str) -> bool:
+        """The MTP layer belongs to a drafter, and some files copy an indexer onto layers that share one."""
+        layer = re.match(r"model\.layers\.(\d+)\.", name)
+        if layer and int(layer[1]) >= self.depth:
+            return int(layer[1]) < self.depth + self.mtp_layers
+        return name.partition(".self_attn.")[2] in self.latent.indexer_shapes() or super().spare(name)
+
+    def attention(self, weights: Loader, layer: int) -> LatentAttention:
+        # An indexer whose top-k covers the whole context would select every position.
+        return LatentAttention(weights, self.latent, self.indexed[layer] and self.context > self.latent.index_top_k)
+
+    def mlp(self, weights: Loader, layer: int) -> Mlp | Experts:
+        return Experts(weights, self.experts) if self.sparse[layer] else Mlp(weights)

@@ -1,0 +1,63 @@
+"""A mixture of experts with a sigmoid router and a shared expert."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from target.checkpoint.config import Config
+from target.checkpoint.hf import Shapes
+from target.checkpoint.loader import Loader
+from target.models.layers import Mlp, under
+
+
+@dataclass(frozen=True)
+class ExpertSizes:
+    hidden: int
+    width: int
+    routed: int
+    shared: int
+    top_k: int
+    scale: float
+    normalise: bool
+
+    @classmethod
+    def read(cls, config: Config) -> "ExpertSizes":
+        config.require("scoring_func", "sigmoid")
+        config.require("n_group", 1)
+        top_k = config.size("num_experts_per_tok")
+        return cls(
+            config.size("hidden_size"),
+            config.size("moe_intermediate_size"),
+            config.size("n_routed_experts", least=top_k),
+            config.size("n_shared_experts", least=0),
+            top_k,
+            config.get("routed_scaling_factor", float),
+            config.get("norm_topk_prob", bool, True),
+        )
+
+    def shapes(self) -> Shapes:
+        shapes: Shapes = {"gate.weight": (self.routed, self.hidden), "gate.e_score_correction_bias": (self.routed,)}
+        for expert in range(self.routed):
+            shapes |= under(f"experts.{expert}", Mlp.shapes(self.hidden, self.width))
+        if self.shared:
+            shapes |= under("shared_experts", Mlp.shapes(self.hidden, self.width * self.shared))
+        return shapes
+
+
+class Experts:
+    def __init__(self, weights: Loader, sizes: ExpertSizes) -> None:
+        self.kernels, self.sizes = weights.kernels, sizes
+        self.router = self.kernels.pack(weights["gate.weight"], "none")
+        self.bias = weights.vector("gate.e_score_correction_bias")
+        self.shared = Mlp(weights / "shared_experts") if sizes.shared else None
+        experts = [weights / "experts" / expert for expert in range(sizes.routed)]
+        self.gate_up = weights.pack(torch.stack([expert.joined("gate_proj", "up_proj") for expert in experts]))
+        self.down = weights.pack(torch.stack([expert.joined("down_proj") for expert in experts]))
+
+    def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
+        ops, sizes = self.kernels, self.sizes
+        ids, weights = ops.route(ops.linear(x, self.router), self.bias, sizes.top_k, sizes.scale, sizes.normalise)
+        residual = self.shared(x, residual) if self.shared else residual
+        routed = ops.grouped(ops.swiglu(ops.grouped(x[:, None], self.gate_up, ids)), self.down, ids)
+        return ops.mix(routed, weights, residual)
