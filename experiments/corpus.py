@@ -153,7 +153,7 @@ def save_shard(path: Path, examples: list[Example]) -> None:
 
 def read_corpus(folder: Path) -> list[Example]:
     """The states are mapped from disk, not read."""
-    examples = []
+    examples: list[Example] = []
     for path in sorted(folder.glob("[0-9]*.safetensors")):
         shard = load_file(path)
         lengths, prompts = shard["lengths"].T.tolist()

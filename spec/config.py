@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from drafter.dspark.trainer import Recipe
-from spec.load import DrafterSettings, TargetSettings
+from spec.load import DrafterSettings, Preset, TargetSettings
 from spec.policy import Fixed, Threshold
 from target.errors import UserError, check_choice, check_least
 from target.sampling import Sampling, fresh_seed
@@ -75,6 +75,8 @@ class Settings:
         """Fills in the defaults that depend on the run, and refuses bad values before any long work."""
         if self.seed is None:
             self.seed = fresh_seed()
+        if self.target.path is not None:  # the files speak for themselves
+            self.target.name, self.target.preset = "", Preset()
         if self.max_new_tokens is None:
             self.max_new_tokens = SWEEP_TOKENS if self.task == "sweep" else TOKENS
         stops = [] if self.stop is None else self.stop if isinstance(self.stop, list) else [self.stop]

@@ -22,6 +22,7 @@ from spec.config import Settings
 from spec.overrides import protect, unknown_key, unwrap
 from target.errors import UserError, check_choice
 
+PACKAGES = "target", "drafter", "spec", "experiments"
 TASKS = {"generate": "spec", "bench": "spec", "sweep": "experiments", "train": "experiments"}
 
 
@@ -56,7 +57,7 @@ def explain(error: BaseException) -> str:
             f"Cannot parse '{error.override}'. Write a list as key=[1,2], and quote text inside it: 'stop=[\"a b\"]'."
         )
     if isinstance(error, ConfigKeyError | ConfigAttributeError):
-        return str(unknown_key(error.full_key))
+        return str(unknown_key(str(error.full_key)))
     if isinstance(error, OmegaConfBaseException):
         return f"Bad value for {error.full_key or 'a setting'}: {first}. Run with --help to see the defaults."
     if isinstance(cause := error.__cause__ or error.__context__, OmegaConfBaseException):
@@ -66,7 +67,7 @@ def explain(error: BaseException) -> str:
 
 def main() -> None:
     handler = logging.StreamHandler()
-    for package in ("target", "drafter", "spec", "experiments"):
+    for package in PACKAGES:
         logging.getLogger(package).addHandler(handler)
         logging.getLogger(package).setLevel(logging.INFO)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors reach the handlers below

@@ -58,12 +58,12 @@ class Tokenizer:
 
     def _read_stop_ids(self) -> frozenset[int]:
         """Models spread these over three files, and leaving one out makes the text run on."""
-        ids = []
+        ids: list[Any] = []
         for path in (self.folder / "config.json", self.folder / "generation_config.json"):
             declared = optional_json(path).get("eos_token_id")
             ids += declared if isinstance(declared, list) else [declared]
         if self.backend and self.special.get("eos_token"):
-            ids.append(self.backend.token_to_id(self.special["eos_token"]))
+            ids.append(self.backend.token_to_id(str(self.special["eos_token"])))
         return frozenset(token for token in ids if isinstance(token, int))
 
     @cached_property

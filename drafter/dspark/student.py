@@ -50,6 +50,8 @@ class Student:
 
 
 def initial(name: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    if name == "norm.weight":  # with a tied head, all ones would start every slot certain of its own input
+        return torch.randn(shape, generator=generator).sign()
     if name.endswith("norm.weight"):
         return torch.ones(shape)
     if name.endswith((*OUTPUTS, "bias", W1, W2, "w2_basis", "confidence_head.proj.weight")):

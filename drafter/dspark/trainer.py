@@ -36,14 +36,14 @@ BLOCK_SHARES = (0.3, 0.45, 1.0, 0.3, 0.45, 0.6)
 class Recipe:
     """`train.*` on the command line. The defaults made the shipped drafter."""
 
-    conversations: int = 5760
+    conversations: int = 4096
     answer_tokens: int = 144
-    steps: int = 2400
+    steps: int = 1800
     batch: int = 6  # conversations in a step
     anchors: int = 96  # blocks from each
     loss: str = "distill"
     optimizer: str = "muon"
-    lr: float = 0.02  # Muon's; the rates of the other parameters follow it
+    lr: float = 0.012  # Muon's; the rates of the other parameters follow it
     layers: int = 5
     heads: int = 4
     kv_heads: int = 4

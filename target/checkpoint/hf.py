@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,7 +40,7 @@ def read_header(path: Path) -> dict[str, Weight]:
         try:
             header = json.loads(file.read(start - 8))
             header.pop("__metadata__", None)
-            entries = [(name, str(e["dtype"]), tuple(e["shape"]), *e["data_offsets"][:2]) for name, e in header.items()]
+            entries: list[Any] = [(name, str(e["dtype"]), tuple(e["shape"]), *e["data_offsets"][:2]) for name, e in header.items()]
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise UserError(damaged) from error
     weights = {}
@@ -89,6 +90,11 @@ class Checkpoint(Mapping[str, Tensor]):
         problems = {
             "missing": [name for name in shapes if name not in found],
             "unused": [name for name in found if name not in shapes and not spare(name)],
+            "not floats": [
+                name
+                for name in shapes
+                if "." in name and name in found and not self.weights[name].dtype.is_floating_point
+            ],
             "misshapen": [
                 f"{name} is {list(found[name])}, not {list(shape)}"
                 for name, shape in shapes.items()

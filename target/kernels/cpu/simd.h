@@ -10,7 +10,7 @@
 #else
 #define LANES 4
 #endif
-#if LANES > 4
+#if LANES > 4 && !defined(EMULATED)  // the tests emulate the sets that their CPU lacks
 #include <immintrin.h>
 #endif
 

@@ -1,0 +1,48 @@
+import logging
+import sys
+
+import pytest
+
+from spec import UserError, run
+from target.checkpoint.hub import locate
+from target.standin import SOURCE
+from tests.support import missing, save_model
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    save_model(folder := tmp_path_factory.mktemp("llama"), "Llama")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def glm(tmp_path_factory):
+    save_model(folder := tmp_path_factory.mktemp("glm"), "GlmMoeDsa")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    try:
+        return locate(SOURCE, "target.path")
+    except UserError as error:
+        missing(str(error))
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    """Runs the command line in this process, from an empty folder. Returns its error, or None."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HYDRA_FULL_ERROR", "")
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["spec.run", *map(str, arguments)])
+        try:
+            run.main()
+        except SystemExit as stop:
+            return stop.code
+        finally:
+            for package in run.PACKAGES:
+                logging.getLogger(package).handlers.clear()
+
+    return call

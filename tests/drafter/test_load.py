@@ -1,0 +1,97 @@
+import json
+import logging
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from drafter.dspark.config import Sight
+from drafter.dspark.load import SHIPPED, inspect
+from spec import Engine, Fixed, Threshold, UserError
+from target.checkpoint.hf import Checkpoint
+from tests.support import GOLDEN, PAIR, altered
+
+
+def test_loading_says_what_it_found(caplog):
+    with caplog.at_level(logging.INFO, "drafter"):
+        Engine.load(GOLDEN / "e2e_zlab/target", GOLDEN / "e2e_zlab")
+    for fact in (
+        "DFlash in the z-lab format",
+        "taps [2, 4]",
+        "fill-in layout with 5 drafts",
+        "lm_head from the target",
+    ):
+        assert fact in caplog.text
+
+
+@pytest.mark.parametrize(
+    "config, tensors, message",
+    [
+        ({}, {"fc.weight": None}, "missing: fc.weight"),
+        ({}, {"layers.0.self_attn.sinks": torch.ones(4)}, "unused: layers.0.self_attn.sinks"),
+        ({"markov_rank": 8}, {}, "misshapen: markov_head.markov_w1"),
+        ({"markov_head_type": "lstm"}, {}, "'lstm', which is not supported"),
+        ({"model_type": "gemma4"}, {}, "'gemma4', which is not supported"),
+        ({"is_neox_style": False}, {}, "is_neox_style"),
+        ({"mask_token_id": 48}, {}, "mask_token_id"),
+        ({"target_layer_ids": [0, 2, 6]}, {}, "another target: it taps layer 7"),
+        ({"num_target_layers": 36}, {}, "another target: its target's layer count is 36"),
+    ],
+)
+def test_a_wrong_drafter_is_named(tmp_path, config, tensors, message):
+    with pytest.raises(UserError, match=message):
+        Engine.load(PAIR / "target", altered(PAIR, tmp_path / "drafter", config, tensors))
+
+
+def test_a_drafter_for_another_target(llama, tmp_path, caplog):
+    with pytest.raises(
+        UserError, match="another target: its hidden size is 32, and the target's is 64; its vocabulary"
+    ):
+        Engine.load(llama, PAIR)
+    with pytest.raises(UserError, match="not a DSpark or DFlash drafter"):
+        Engine.load(llama, llama)
+    with pytest.raises(UserError, match="No drafter is known"):
+        Engine.load(llama)
+    Engine.load(
+        PAIR / "target", altered(PAIR, tmp_path / "drafter", tensors={"embed_tokens.weight": torch.randn(48, 32)})
+    )
+    assert "embedding is not this target's" in caplog.text
+
+
+def test_a_vocabulary_map_of_ids_is_refused(tmp_path):
+    source = GOLDEN / "speculators_legacy"
+    ids = load_file(source / "model.safetensors")["t2d"].nonzero()[:, 0].contiguous()
+    with pytest.raises(UserError, match="offsets"):
+        inspect(Checkpoint(altered(source, tmp_path / "drafter", tensors={"d2t": ids})))
+
+
+def test_z_lab_defaults_and_sliding_layers(tmp_path):
+    config = {"dflash_config": {"mask_token_id": 47, "block_size": 4}, "num_target_layers": 36}
+    config |= {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True, "sliding_window": 5}
+    found = inspect(Checkpoint(altered(GOLDEN / "e2e_zlab", tmp_path / "drafter", config)))
+    assert (found.taps, found.block, found.sights[1]) == ((2, 34), 3, Sight())
+    assert [found.sights[0].reach(20, slot, 4) for slot in (0, 2)] == [(16, 21), (18, 23)]
+
+
+def test_k_past_the_trained_block():
+    """Pitfall 22."""
+    with pytest.raises(UserError, match=r"policy.k=8 is past the drafter's trained block. Use at most policy.k=7"):
+        Engine.load(PAIR / "target", PAIR, policy=Fixed(8))
+    whole, short = (Engine.load(PAIR / "target", PAIR, policy=Fixed(k)).generate([1, 2, 3]) for k in (7, 3))
+    assert short.rounds[0].draft == whole.rounds[0].draft[:3] and short.tokens == whole.tokens
+
+
+def test_a_threshold_needs_confidences():
+    with pytest.raises(UserError, match="confidence head"):
+        Engine.load(GOLDEN / "e2e_zlab/target", GOLDEN / "e2e_zlab", policy=Threshold(threshold=0.5))
+
+
+def test_the_shipped_drafter_is_what_the_default_recipe_makes():
+    from dataclasses import asdict
+
+    from drafter.dspark.trainer import Recipe
+
+    config = inspect(Checkpoint(SHIPPED))
+    assert (config.format, len(config.sights), config.block, config.confidence) == ("speculators", 5, 7, True)
+    assert sum(file.stat().st_size for file in SHIPPED.iterdir()) <= 25_000_000
+    assert json.loads((SHIPPED / "config.json").read_text())["spec"]["training"] == asdict(Recipe())

@@ -1,0 +1,93 @@
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from experiments.curves import sweep_curve
+from experiments.pricing import Pricing
+from spec import Engine, Run, Sampling
+from spec.prompts import Job
+from tests.support import PAIR, Scripted
+
+
+def test_break_even_is_where_the_speedup_is_one():
+    pricing = Pricing(tau=2, t=0.01, v=1.5, h=0.001, o=0.004)
+    assert pricing.speedup(1 / 0.011) == pytest.approx(2 * 0.011 / 0.019)
+    assert pricing.break_even() == (pytest.approx(200), None)
+    assert pricing.speedup(200) == pytest.approx(1)
+    assert Pricing(2, 0.01, 1.5, 0.001, pricing.overhead_for(130)).break_even()[0] == pytest.approx(130)
+
+
+@pytest.mark.parametrize("tau, o, reason", [(1.2, 0.004, "even a slow target loses"), (2, 0.001, "every speed wins")])
+def test_no_crossing_has_a_reason(tau, o, reason):
+    speed, why = Pricing(tau, 0.01, 1.5, 0.001, o).break_even()
+    assert speed is None and reason in why
+
+
+@pytest.mark.parametrize("speeds, draft", [([], 0.004), ([], 0.0005), ([20, 300], 0.004)])
+def test_a_sweep_recovers_known_costs(llama, monkeypatch, speeds, draft):
+    """On a simulated clock a pass costs 10 ms plus 2 for each extra row, and a round yields three tokens."""
+    clock = SimpleNamespace(now=0.0)
+
+    def tick(seconds=2e-6):
+        clock.now += seconds
+        return clock.now
+
+    for module in ("spec.loop", "spec.timing"):
+        monkeypatch.setattr(f"{module}.perf_counter", tick)
+    monkeypatch.setattr("spec.loop.Captured", lambda kernels, step: priced(kernels, step, tick))
+    sampling = Sampling(max_new_tokens=13, ignore_eos=True)
+    drafter = Scripted(Engine.load(llama, None).generate([1], max_new_tokens=200, ignore_eos=True).tokens, 3, right=2)
+    propose = drafter.propose
+    drafter.propose = lambda *arguments: tick(draft) and propose(*arguments)
+    curve = sweep_curve(Engine.load(llama, drafter), [Job([1], sampling, "all")], speeds, repeats=1)
+
+    assert curve.figures["speedup"] == pytest.approx(3 * 0.010 / (0.016 + draft), rel=0.01)
+    assert curve.figures["break_even_tps"] == pytest.approx((3 - 1.6) / draft, rel=0.05)
+    assert curve.figures["paced_error"] < 0.01
+    paced = [point for point in curve.points if point.kind == "paced"]
+    if speeds:
+        assert [point.target_tps for point in paced] == pytest.approx(speeds, rel=0.01)
+    else:
+        assert min(point.speedup for point in paced) < 1 < max(point.speedup for point in paced)
+
+
+def priced(kernels, step, tick):
+    from target.capture import Captured
+
+    captured = Captured(kernels, step)
+    return lambda tokens, *rest: tick(0.008 + 0.002 * len(tokens)) and captured(tokens, *rest)
+
+
+def test_the_files_of_a_sweep(cli, tmp_path):
+    (tmp_path / "p.jsonl").write_text(json.dumps({"prompt_ids": [1, 2, 3], "category": "<b>$x^$"}))
+    paths = f"target.path={PAIR / 'target'}", f"drafter.path={PAIR}"
+    assert (
+        cli(
+            "+experiment=glm_dspark",
+            *paths,
+            "prompts=p.jsonl",
+            "kernels=torch",
+            "repeats=1",
+            "max_new_tokens=12",
+            "out=o",
+        )
+        is None
+    )
+    run, page = Run("o"), (tmp_path / "o" / "report.html").read_text()
+    assert set(run.sweep["kind"]) == {"measured", "paced", "modelled"} and set(run.sweep["curve"]) == {"target"}
+    assert run.summary["identical"] and (run.summary["break_even_tps"] is None) != (
+        run.summary["break_even_reason"] is None
+    )
+    assert (tmp_path / "o" / "speedup.png").read_bytes().startswith(b"\x89PNG")
+    assert page.count('src="data:image/png') == page.count("src=") == 5
+    assert "&lt;b&gt;$x^$" in page and "torch twins" in page and "stand-in" not in page
+
+
+@pytest.mark.hub
+def test_the_main_job(cli, smollm2, capsys):
+    assert cli("+experiment=glm_dspark", "prompt=Name three fruits.", "max_new_tokens=8", "repeats=1", "out=o") is None
+    run = Run("o")
+    assert [curve["target"]["model_type"] for curve in run.summary["curves"]] == ["glm_moe_dsa", "llama"]
+    assert all(curve["identical"] and curve["target"]["tuned_kernels"] for curve in run.summary["curves"])
+    assert "not GLM-5.2's" in capsys.readouterr().out

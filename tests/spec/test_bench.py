@@ -1,0 +1,42 @@
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from spec import Engine, metrics
+from spec.verdict import acceptance_sentence, caveats
+from tests.support import PAIR, Scripted, forward
+
+
+def test_the_interval_covers_the_true_speedup():
+    rng, covered = random.Random(0), 0
+    for _ in range(100):
+        drift = [rng.uniform(1, 3) for _ in range(30)]  # common to a pair, so it must not widen the interval
+        plain = [SimpleNamespace(tokens=100, seconds=d * 1.5) for d in drift]
+        spec = [SimpleNamespace(tokens=100, seconds=d * rng.uniform(0.8, 1.2)) for d in drift]
+        figures = metrics.speeds(plain, spec)
+        covered += figures["speedup_low"] < 1.5 < figures["speedup_high"]
+        assert figures["speedup_high"] - figures["speedup_low"] < 0.2
+    assert 85 <= covered < 100
+
+
+def test_a_changed_text_is_reported_with_its_place(llama, monkeypatch):
+    text = Engine.load(llama, None).generate([1, 2], max_new_tokens=20, ignore_eos=True)
+    engine = Engine.load(llama, Scripted(text.tokens, 3, right=2))
+    monkeypatch.setattr("spec.verify.match", lambda draft, samples: [*draft, *samples[-1:]])
+    figures = engine.bench([[1, 2]], max_new_tokens=20, ignore_eos=True)
+    logits = forward(engine.target, text.tokens[:5])[0][-1]
+    gap = (logits[text.tokens[5]] - logits[text.tokens[5] ^ 1]).item()
+    assert not figures["identical"]
+    assert figures["mismatches"] == [{"prompt": 0, "position": 3, "logit_gap": pytest.approx(gap)}]
+
+
+def test_bench_measures_every_width():
+    figures = Engine.load(PAIR / "target", PAIR).bench([[1, 2, 3], [4]], max_new_tokens=20)
+    assert [cost["width"] for cost in figures["verify_costs"]] == list(range(1, 9))
+    assert figures["identical"] and (figures["prompts"], figures["trials"]) == (2, 6)
+
+
+def test_bad_news_is_said():
+    assert "No draft was accepted" in acceptance_sentence({"acceptance_rate": 0})
+    assert "flatters" in caveats({"standin": False, "tuned_kernels": False})[0]

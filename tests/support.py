@@ -1,0 +1,117 @@
+"""Small models, scripted drafters and helpers that several test files use."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from spec import Drafter, Proposal
+from target.batch import Batch, Chunk, lay_out
+from target.checkpoint.hf import Checkpoint
+from target.kernels.cpu.build import runnable
+from target.kernels.select import select_kernels
+from target.load import load_target
+
+ROOT = Path(__file__).parents[1]
+GOLDEN = ROOT / "tests" / "golden" / "drafter"
+PAIR = GOLDEN / "e2e_deepspec"  # a trained drafter, with its target in target/
+TUNED = runnable()
+TEMPLATE = (
+    "{% for m in messages %}<|user|>{{ m.content }}{% endfor %}<|bot|>{% if enable_thinking is false %}!{% endif %}"
+)
+STOPS = [256, 257, 258]  # one from each of config.json, generation_config.json and tokenizer_config.json
+
+
+def missing(reason):
+    """CI sets SPEC_NO_SKIPS, so that an absent input cannot hide a test."""
+    (pytest.fail if os.environ.get("SPEC_NO_SKIPS") else pytest.skip)(reason)
+
+
+def shared(name):
+    """Reference data that is not part of this repository."""
+    path = Path(os.environ.get("SPEC_SHARED") or ROOT.parent / "shared") / name
+    if not path.exists():
+        missing(f"needs {name} in the folder that SPEC_SHARED names")
+    return path
+
+
+def save_model(folder, family, **overrides):
+    """A random model made by transformers, with a byte-level tokenizer. Returns that model."""
+    import transformers
+
+    sizes = dict(hidden_size=64, intermediate_size=96, num_hidden_layers=3, num_attention_heads=4, vocab_size=264)
+    sizes |= dict(max_position_embeddings=256, initializer_range=0.2, eos_token_id=STOPS[0], bos_token_id=None)
+    if family == "GlmMoeDsa":
+        sizes |= dict(q_lora_rank=32, kv_lora_rank=64, qk_nope_head_dim=32, qk_rope_head_dim=8, v_head_dim=16)
+        sizes |= dict(index_n_heads=16, index_head_dim=24, index_topk=8, indexer_types=["full", "full", "shared"])
+        sizes |= dict(n_routed_experts=10, num_experts_per_tok=3, moe_intermediate_size=32, first_k_dense_replace=1)
+        sizes |= dict(num_key_value_heads=4)
+    else:
+        sizes |= dict(num_key_value_heads=2, head_dim=24)
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{family}Config")(**sizes | overrides)
+    model = getattr(transformers, f"{family}ForCausalLM")(config).eval()
+    for name, tensor in model.state_dict().items():
+        if tensor.ndim == 1:  # norms and biases start as constants, which would hide a mix-up
+            tensor.add_(torch.randn_like(tensor) * (0.05 if "e_score" in name else 0.2))
+    model.save_pretrained(folder)
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({piece: n for n, piece in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|end|>", "<|user|>", "<|eos|>", "<|bot|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE, "eos_token": "<|eos|>"}))
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [STOPS[1]]}))
+    return model
+
+
+def altered(source, folder, config=None, tensors=None):
+    """A copy of a checkpoint with these config keys and tensors replaced. A tensor of None is removed."""
+    shutil.copytree(source, folder)
+    values = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(values | (config or {})))
+    if tensors:
+        merged = load_file(source / "model.safetensors") | tensors
+        save_file({name: tensor for name, tensor in merged.items() if tensor is not None}, folder / "model.safetensors")
+    return folder
+
+
+def open_target(folder, kernels="auto", **options):
+    return load_target(Checkpoint(folder), select_kernels(kernels) if isinstance(kernels, str) else kernels, **options)
+
+
+def forward(target, tokens, taps=(), chunk=None):
+    """Logits and taps of every row, with the pages in reverse order to catch a position used as a slot."""
+    count = len(tokens) // 16 + 1
+    cache, pages, outputs = target.allocate(count), range(count)[::-1], []
+    for start in range(0, len(tokens), chunk or len(tokens)):
+        part = tokens[start : start + (chunk or len(tokens))]
+        fields = lay_out([Chunk(part, start, pages, len(part))])
+        outputs.append(target.forward(Batch(*(torch.from_numpy(field.copy()) for field in fields)), cache, taps))
+    logits, tapped = zip(*outputs, strict=True)
+    return torch.cat(logits), torch.cat(tapped) if taps else None
+
+
+class Scripted(Drafter):
+    """Knows the whole text, and gets the first `right` drafts of each block right."""
+
+    def __init__(self, tokens, block, right=None):
+        self.tokens, self.block, self.right = tokens, block, block if right is None else right
+
+    def propose(self, texts, k):
+        blocks = [(self.tokens[len(text.tokens) :] + [0] * k)[:k] for text in texts]
+        return [Proposal([token ^ (n >= self.right) for n, token in enumerate(block)]) for block in blocks]
+
+
+def command(*arguments, cwd, env=None):
+    environment = os.environ | {"PYTHONPATH": str(ROOT)} | (env or {})
+    line = [sys.executable, "-m", "spec.run", *map(str, arguments)]
+    return subprocess.run(line, cwd=cwd, env=environment, capture_output=True, text=True, timeout=600)

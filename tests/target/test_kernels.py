@@ -1,0 +1,178 @@
+"""Each tuned operation against its twin, on every instruction set that this CPU runs."""
+
+import shutil
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from spec import UserError
+from target.kernels.cpu import build
+from target.kernels.cpu.ops import CpuKernels
+from target.kernels.reference import Kernels, round_q8_0
+from target.kernels.select import select_kernels
+from tests.support import TUNED, missing
+
+TWINS = Kernels()
+EMULATED = [f"emulated {name}" for name in ("avx512_vnni", "avx512", "avx2_vnni") if name not in TUNED]
+
+
+@pytest.fixture(params=TUNED + EMULATED, scope="module")
+def ops(request):
+    """Sets that the CPU lacks run through SIMDe, which checks their logic though not their machine code."""
+    if request.param in TUNED:
+        return select_kernels(request.param, threads=3)
+    if not Path("/usr/include/simde").exists():
+        missing("needs SIMDe's headers (libsimde-dev)")
+    flags = [flag for flag in build.INSTRUCTION_SETS[request.param.split()[1]][1].split() if flag.startswith("-D")]
+    header = Path(__file__).with_name("emulate.h")
+    return CpuKernels(
+        request.param, build.compile_library("program.c", f"{' '.join(flags)} -O1 -w -include '{header}'"), 3
+    )
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def agree(ops, call, atol=2e-5):
+    torch.testing.assert_close(call(ops), call(TWINS), atol=atol, rtol=2e-5)
+
+
+@pytest.mark.parametrize("kind", ["q8_0", "float32", "bfloat16"])
+@pytest.mark.parametrize("outputs, inputs", [(1, 32), (19, 96), (48, 45), (700, 576)])
+def test_linear(ops, kind, outputs, inputs):
+    weight = (torch.randn(outputs, inputs) / inputs**0.5).to(torch.bfloat16 if kind == "bfloat16" else torch.float32)
+    weight[0, :32] = 0
+    x, add, quant = torch.randn(21, inputs + 3)[:, 3:], torch.randn(21, outputs), kind if kind == "q8_0" else "none"
+    x[2] = 0
+    agree(ops, lambda k: k.linear(x, k.pack(weight, quant), add))
+    agree(ops, lambda k: k.linear(x, k.pack(weight, quant), add[0]))
+    matrix = ops.pack(weight, quant)
+    whole = ops.linear(x, matrix)
+    for rows in range(1, 12):
+        assert torch.equal(ops.linear(x[5 : 5 + rows], matrix), whole[5 : 5 + rows])
+
+
+def test_q8_0_is_ggmls(ops):
+    weight = torch.randn(16, 64) * torch.logspace(-5, 2, 16)[:, None]
+    weight[3, :4] = torch.tensor([127.0, 0.5, -2.5, 1.5])
+    kind = gguf.GGMLQuantizationType.Q8_0
+    expected = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind))
+    assert torch.equal(round_q8_0(weight, stored=True), expected)
+    torch.testing.assert_close(ops.linear(torch.eye(64), ops.pack(weight, "q8_0")).T, expected, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("quant", ["q8_0", "none"])
+def test_grouped(ops, quant):
+    stack, x, ids = torch.randn(5, 20, 64) / 8, torch.randn(9, 5, 80)[..., 16:], torch.randint(4, (9, 5))
+    agree(ops, lambda k: k.grouped(x, k.pack(stack, quant)))
+    agree(ops, lambda k: k.grouped(x, k.pack(stack, quant), ids))
+    agree(ops, lambda k: k.grouped(x[:, :1], k.pack(stack, quant), ids))
+
+
+@pytest.mark.parametrize("rows, dim", [(1, 6), (3, 38), (70, 128)])
+def test_row_operations(ops, rows, dim):
+    (x, y, z), (weight, bias) = torch.randn(3, rows, dim) * 3, torch.randn(2, dim)
+    heads, ids = torch.randn(rows, 3, 2 * dim)[..., :dim] * 30, torch.randint(rows, (5,))
+    positions, frequencies, shares = torch.randint(5000, (rows,)), torch.rand(dim // 2 - 1), torch.randn(rows, 3)
+    agree(ops, lambda k: k.take(x, ids))
+    agree(ops, lambda k: k.take(x.bfloat16(), ids))
+    agree(ops, lambda k: k.concat([heads, heads[..., :3]]))
+    agree(ops, lambda k: k.add(x, y))
+    agree(ops, lambda k: k.rms_norm(heads, weight, 0.1))
+    agree(ops, lambda k: k.layer_norm(x, weight, bias, 0.1))
+    agree(ops, lambda k: k.rope(heads, k.angles(positions, frequencies, 1.5), interleaved=True))
+    agree(ops, lambda k: k.rope(heads, k.angles(positions, frequencies), interleaved=False))
+    agree(ops, lambda k: k.swiglu(heads))
+    agree(ops, lambda k: k.blend(x, y, z))
+    agree(ops, lambda k: k.blend(x, y))
+    agree(ops, lambda k: k.tanh(x))
+    agree(ops, lambda k: k.mix(heads, shares, x))
+
+
+@pytest.mark.parametrize("experts", [8, 21, 256])
+def test_route(ops, experts):
+    logits, bias = torch.randn(7, experts), torch.randn(experts) / 4
+    for normalise in (True, False):
+        agree(ops, lambda k, normalise=normalise: k.route(logits, bias, 8, 2.5, normalise))
+    assert ops.route(logits * 0, bias * 0, 3, 1, True)[0].tolist() == [[0, 1, 2]] * 7
+
+
+def paged(rows):
+    stops = torch.randint(1, 161, (rows,))
+    return torch.randperm(20).view(2, 10), torch.stack([torch.randint(2, (rows,)), stops * 0, stops], 1)
+
+
+@pytest.mark.parametrize("heads, kv, dim, value", [(4, 2, 12, 12), (9, 3, 64, 64), (7, 1, 200, 136), (2, 2, 8, 8)])
+def test_attention(ops, heads, kv, dim, value):
+    q, (keys, values), (pages, reach) = torch.randn(11, heads, dim), torch.randn(2, 320, kv, dim), paged(11)
+    selection = TWINS.index(q, torch.randn(11, heads), keys, pages, reach, 40)
+    agree(ops, lambda k: k.attention(q, keys, keys[..., :value], pages, reach, 0.2, selection))
+    reach[:, 1] = reach[:, 2] // 3
+    agree(ops, lambda k: k.attention(q, keys, values[..., :value], pages, reach, 0.2))
+    whole = ops.attention(q, keys, values, pages, reach, 0.2)
+    assert torch.equal(whole[4:5], ops.attention(q[4:5], keys, values, pages, reach[4:5], 0.2))
+
+
+@pytest.mark.parametrize("top_k", [1, 33, 200])
+def test_index_breaks_ties_by_position(ops, top_k):
+    """With two heads, a quarter of the scores are exactly zero."""
+    q, weights, keys, (pages, reach) = torch.randn(9, 2, 20), torch.randn(9, 2), torch.randn(320, 1, 20), paged(9)
+    agree(ops, lambda k: k.index(q, weights, keys, pages, reach, top_k))
+
+
+def test_sampling(ops):
+    settings = [(0, 0, 1), (1, 0, 1), (0.5, 7, 1), (2, 0, 0.6), (1, 30, 0.8), (1, 1, 1), (1e-4, 0, 1e-6), (1, 9999, 1)]
+    filters, keys = torch.tensor(settings * 8, dtype=torch.float32), torch.randint(-(2**62), 2**62, (64,))
+    logits, ids = torch.randn(64, 1001) * 2, torch.randperm(5000)[:1001]
+    logits[0, [900, 17]] = 50
+    logits[1, :500] = -torch.inf
+    agree(ops, lambda k: k.distribution(logits, filters))
+    agree(ops, lambda k: k.sample(logits, filters, keys))
+    agree(ops, lambda k: k.sample(logits, filters, keys, ids))
+    assert ops.sample(logits, filters, keys)[0] == 17
+    assert set(ops.sample(logits * torch.nan, filters, keys).tolist()) <= set(range(1001))
+
+
+def test_filters_are_transformers():
+    from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+    logits = expected = torch.randn(20, 300) * 2
+    for warper in (TemperatureLogitsWarper(0.7), TopKLogitsWarper(40), TopPLogitsWarper(0.8)):
+        expected = warper(None, expected)
+    torch.testing.assert_close(TWINS.distribution(logits, torch.tensor([[0.7, 40, 0.8]] * 20)), expected.softmax(-1))
+
+
+def test_a_recording_replays_on_new_values(ops):
+    x, weight = torch.randn(3, 32), torch.randn(32, 32) / 6
+    matrix = ops.pack(weight, "none")
+
+    def step():
+        first = y = ops.linear(x, matrix)[:, :]
+        for _ in range(5):
+            y = ops.linear(y, matrix)
+        return first, y
+
+    replay = ops.record(step)
+    for _ in range(2):
+        x.normal_()
+        assert all(np.array_equal(ours, eager) for ours, eager in zip(replay(), step(), strict=True))
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", shutil.which("false")])
+def test_without_a_compiler_it_falls_back_aloud(monkeypatch, tmp_path, caplog, compiler):
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setenv("SPEC_CACHE", str(tmp_path))
+    monkeypatch.setattr(build, "compile_library", build.compile_library.__wrapped__)
+    assert not select_kernels().tuned
+    assert "torch twins" in caplog.text and "CC" in caplog.text
+
+
+def test_an_absent_instruction_set_is_refused(monkeypatch):
+    monkeypatch.setattr("target.kernels.select.runnable", lambda: ["portable"])
+    with pytest.raises(UserError, match="kernels=avx512: this CPU lacks"):
+        select_kernels("avx512")
