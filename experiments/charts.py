@@ -22,8 +22,8 @@ def plain(text: str) -> str:
     return text.replace("$", r"\$")
 
 
-def name(curve: dict[str, Any]) -> str:
-    return plain(f"{curve['target']['label']}, K={curve['k']}")
+def name(curve: dict[str, Any], k: int) -> str:
+    return plain(f"{curve['target']['label']}, K={k}")
 
 
 def canvas(title: str, x: str, y: str, size: tuple[float, float] = (6, 3.6)) -> tuple[Figure, Axes]:
@@ -49,7 +49,7 @@ def speedup_chart(points: pd.DataFrame, curves: Curves) -> Figure:
     for place, (curve, colour) in enumerate(zip(curves, COLOURS, strict=False)):
         draw_curve(axes, points[points["curve"] == curve["target"]["label"]], colour)
         crossing = f"break-even {curve['break_even_tps']:.0f} t/s" if curve["break_even_tps"] else "no break-even"
-        label = f"{name(curve)}: measured {curve['speedup']:.2f}x, {crossing}"
+        label = f"{name(curve, curve['k'])}: measured {curve['speedup']:.2f}x, {crossing}"
         handles.append(Line2D([], [], color=colour, linewidth=4, label=label))
         if curve["break_even_tps"]:
             axes.plot(curve["break_even_tps"], 1, "|", color=colour, markersize=16, markeredgewidth=2)
@@ -65,7 +65,8 @@ def speedup_chart(points: pd.DataFrame, curves: Curves) -> Figure:
     axes.set_ylim(0, max(axes.get_ylim()[1], WRITE_UP["slow_speedup"] + 0.15))
     axes.legend(handles=handles, loc="lower left", fontsize=9, framealpha=1, edgecolor="none")
     target = curves[0]["target"]
-    ran = f"Weights: {'as stored' if target['quant'] == 'none' else target['quant']}. Kernels: {target['kernels']}, {target['threads']} threads."
+    weights = "as stored" if target["quant"] == "none" else target["quant"]
+    ran = f"Weights: {weights}. Kernels: {target['kernels']}, {target['threads']} threads."
     cited = "Dotted lines are the ds4 port write-up's measurements, on another model and machine."
     figure.supxlabel("\n".join([f"{ran} {cited}", *caveats(curves)]), fontsize=8, color=GREY)
     return figure
@@ -103,8 +104,8 @@ def draw_curve(axes: Axes, points: pd.DataFrame, colour: str) -> None:
 def position_chart(curves: Curves) -> Figure:
     figure, axes = canvas("Acceptance by position (measured)", "Draft", "Share of rounds that keep it")
     for curve, colour in zip(curves, COLOURS, strict=False):
-        shares = curve["accepted_by_position"]
-        axes.plot(range(1, len(shares) + 1), shares, "o-", color=colour, label=name(curve))
+        shares = curve["whole_block"]["accepted_by_position"]
+        axes.plot(range(1, len(shares) + 1), shares, "o-", color=colour, label=name(curve, curve["whole_block"]["k"]))
     axes.set_ylim(0, 1)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.legend(frameon=False)
@@ -115,9 +116,13 @@ def domain_chart(curves: Curves) -> Figure:
     figure, axes = canvas("Accepted length by domain (measured)", "", "Tokens per round")
     domains, width = list(curves[0]["domains"]), 0.8 / len(curves)
     for place, (curve, colour) in enumerate(zip(curves, COLOURS, strict=False)):
-        lengths = [curve["domains"][domain]["accepted_length"] or 0 for domain in domains]
+        lengths = [curve["whole_block"]["domains"][domain]["accepted_length"] or 0 for domain in domains]
         places = [n - 0.4 + width * (place + 0.5) for n in range(len(domains))]
-        axes.bar_label(axes.bar(places, lengths, width, color=colour, label=name(curve)), fmt="%.2f", fontsize=8)
+        axes.bar_label(
+            axes.bar(places, lengths, width, color=colour, label=name(curve, curve["whole_block"]["k"])),
+            fmt="%.2f",
+            fontsize=8,
+        )
     axes.set_xticks(range(len(domains)), [plain(domain) for domain in domains])
     axes.margins(y=0.35)
     axes.legend(frameon=False, loc="upper left")

@@ -11,8 +11,9 @@ from experiments.pricing import Pricing
 from spec import metrics
 from spec.bench import Bench, baseline_of, compare, repeated
 from spec.loop import Loop
+from spec.policy import Fixed
 from spec.prompts import Job
-from spec.timing import Arm, race, warm_up
+from spec.timing import Arm, race, using, warm_up
 from target.progress import progress
 
 log = logging.getLogger(__name__)
@@ -21,7 +22,7 @@ STRETCHES = (1.4, 1 / 3, 1 / 10)  # of the target's real time, when no speeds ar
 LINE_POINTS = 80
 SLOWEST = 10.0  # t/s at which the modelled line starts, unless a point lies lower
 
-# Measured by the author of the ds4 port of GLM-5.2 (antirez/ds4, issues 470 and 473), with one drafter on one machine.
+# Cited from the write-up of GLM-5.2's port to the ds4 engine, which measured them on its own drafter and machine.
 WRITE_UP = {"slow_speedup": 1.74, "fast_speedup": 0.89, "break_even_tps": 130.0}
 
 
@@ -62,6 +63,19 @@ def stretches_for(speeds: Sequence[float], baseline: Loop, job: Job) -> list[flo
     return [(1 / speed - h) / t for speed in speeds if 1 / speed > 1.1 * h]
 
 
+def whole_block(loop: Loop, jobs: Sequence[Job]) -> dict[str, Any]:
+    """Acceptance when every draft is verified, which a short K or a threshold would hide. It is not timed."""
+    arm = Arm(loop)
+    with using(loop, Fixed()), progress("Verifying whole blocks", len(jobs)) as advance:
+        race([arm], jobs, advance)
+        k = loop.k
+    domains = {
+        domain: metrics.acceptance(metrics.rounds_of(trials))
+        for domain, trials in metrics.by_domain(arm.trials).items()
+    }
+    return {"k": k, **metrics.acceptance(metrics.rounds_of(arm.trials)), "domains": domains}
+
+
 def sweep_curve(loop: Loop, jobs: Sequence[Job], speeds: Sequence[float], repeats: int | None) -> Curve:
     """All speeds take turns in one race. `loop` must run one request more at once than there are paced speeds."""
     label, baseline, trials = loop.target.label, baseline_of(loop), repeated(jobs, repeats)
@@ -91,6 +105,7 @@ def sweep_curve(loop: Loop, jobs: Sequence[Job], speeds: Sequence[float], repeat
     figures = {
         "break_even_tps": break_even,
         "break_even_reason": reason,
+        "whole_block": whole_block(loop, jobs),
         "pricing": asdict(pricing),
         "paced_error": max(errors, default=None),
         "overhead_for_write_up": pricing.overhead_for(WRITE_UP["break_even_tps"]),

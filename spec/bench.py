@@ -13,7 +13,7 @@ from spec.prompts import Job
 from spec.request import Request
 from spec.timing import Arm, Trial, race, warm_up
 from target.batch import Batch, Chunk, lay_out
-from target.errors import UserError
+from target.errors import UserError, check_least
 from target.models.decoder import Target
 from target.progress import progress
 
@@ -33,6 +33,7 @@ def baseline_of(loop: Loop) -> Loop:
 
 
 def repeated(jobs: Sequence[Job], repeats: int | None) -> list[Job]:
+    check_least("repeats", repeats, 1)
     if not jobs:
         raise UserError("There is nothing to time. Give at least one prompt.")
     return list(jobs) * (repeats or -(-LEAST_TRIALS // len(jobs)))
@@ -59,10 +60,11 @@ def compare(plain_arm: Arm, spec_arm: Arm, prompts: int, costs: dict[int, float]
     sampling = spec[0].request.sampling
     differing = [n for n, (a, b) in enumerate(zip(plain, spec, strict=True)) if a.request.tokens != b.request.tokens]
     promised = sampling.greedy or sampling.rule == "match"
-    domains = {}
-    for domain in sorted({trial.domain for trial in spec}):
-        ours, theirs = ([trial for trial in arm if trial.domain == domain] for arm in (plain, spec))
-        domains[domain] = metrics.speeds(ours, theirs) | metrics.acceptance(metrics.rounds_of(theirs))
+    plain_domains = metrics.by_domain(plain)
+    domains = {
+        domain: metrics.speeds(plain_domains[domain], trials) | metrics.acceptance(metrics.rounds_of(trials))
+        for domain, trials in metrics.by_domain(spec).items()
+    }
     figures = {
         "kind": "measured",
         "k": loop.k,

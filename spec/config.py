@@ -81,6 +81,8 @@ class Settings:
             self.max_new_tokens = SWEEP_TOKENS if self.task == "sweep" else TOKENS
         stops = [] if self.stop is None else self.stop if isinstance(self.stop, list) else [self.stop]
         self.stop = [str(stop) for stop in stops]
+        if self.task in ("bench", "sweep"):  # timing starts at the first token
+            check_least("max_new_tokens", self.max_new_tokens, 2)
         check_choice("device", self.device, ["auto", "cpu"])
         for name in ("threads", "repeats", "prefill_chunk"):
             check_least(name, getattr(self, name), 1)

@@ -81,7 +81,13 @@ def open_target(settings: TargetSettings, download: bool) -> Checkpoint:
     if settings.path is not None:
         return Checkpoint(locate(settings.path, "target.path", download))
     if preset.source == "standin":
-        return Checkpoint(standin_folder())
+        folder = standin_folder()
+        try:
+            return Checkpoint(folder)
+        except UserError as error:
+            raise UserError(
+                f"{error}\nThis is the stand-in: delete {folder}, and the next run builds it again."
+            ) from error
     return Checkpoint(locate(preset.source, "target.path", download, int(preset.gigabytes * 1e9)))
 
 

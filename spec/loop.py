@@ -49,6 +49,8 @@ class Loop:
         self.pages, self.cache = Pages(pages), target.allocate(pages)
         if drafter:
             self.policy.check(drafter)
+            if not all(0 <= tap <= target.architecture.depth for tap in drafter.taps):
+                raise UserError(f"The drafter taps {drafter.taps}. Use depths from 0 to {target.architecture.depth}.")
             drafter.allocate(pages)
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []

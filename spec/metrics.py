@@ -38,6 +38,10 @@ def rounds_of(trials: Sequence[Trial]) -> list[Round]:
     return [round for trial in trials for round in trial.request.rounds]
 
 
+def by_domain(trials: Sequence[Trial]) -> dict[str, list[Trial]]:
+    return {name: [trial for trial in trials if trial.domain == name] for name in sorted({t.domain for t in trials})}
+
+
 def mean_seconds(trials: Sequence[Trial]) -> dict[str, float]:
     """Of a step, by part. Whatever the wall clock saw between steps counts as host time, so the parts sum to it."""
     rounds = rounds_of(trials)

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from time import perf_counter
 
@@ -38,8 +38,9 @@ class Arm:
     stretch: float = 1.0
     trials: list[Trial] = field(default_factory=list)
 
-    def start(self, job: Job) -> None:
+    def start(self, job: Job, cleanup: ExitStack) -> None:
         self.trials.append(trial := Trial(self.loop.add(job.prompt_ids, job.sampling), job.domain))
+        cleanup.callback(self.loop.abort, trial.request)  # an interrupted race leaves the engine usable
         began = perf_counter()
         while not (trial.request.decoding or trial.request.finish_reason):
             self.loop.step(trial.request)
@@ -75,11 +76,20 @@ def no_collection() -> Iterator[None]:
             gc.enable()
 
 
+@contextmanager
+def using(loop: Loop, policy: Fixed) -> Iterator[None]:
+    own, loop.policy = loop.policy, policy
+    try:
+        yield
+    finally:
+        loop.policy = own
+
+
 def race(arms: Sequence[Arm], jobs: Sequence[Job], advance: Callable[[], None]) -> None:
     for number, job in enumerate(jobs):
-        with no_collection():
+        with no_collection(), ExitStack() as started:
             for arm in arms:
-                arm.start(job)
+                arm.start(job, started)
             turn = 0
             while not all(arm.trials[-1].request.finish_reason for arm in arms):
                 turn += 1
@@ -90,16 +100,15 @@ def race(arms: Sequence[Arm], jobs: Sequence[Job], advance: Callable[[], None]) 
 
 def warm_up(loop: Loop, job: Job) -> dict[int, float]:
     """Runs real rounds of every width in turn, which records them. Returns each width's median target seconds."""
-    policy, widths = loop.policy, 1 + (loop.drafter.block if loop.drafter else 0)
+    widths = 1 + (loop.drafter.block if loop.drafter else 0)
     steps = widths * (COST_SAMPLES + 1)
     sampling = replace(job.sampling, max_new_tokens=steps * widths + 1, ignore_eos=True, stop=(), stop_ids=())
     request = loop.add(job.prompt_ids, sampling)
     try:
         while not request.finish_reason and len(request.rounds) < steps:
-            loop.policy = Fixed(len(request.rounds) % widths)
-            loop.step(request)
+            with using(loop, Fixed(len(request.rounds) % widths)):
+                loop.step(request)
     finally:
-        loop.policy = policy
         loop.abort(request)
     seconds: dict[int, list[float]] = {}
     for round in request.rounds:

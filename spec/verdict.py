@@ -16,8 +16,9 @@ def speed_sentence(figures: dict[str, Any]) -> str:
     answer = "speculation pays" if low > 1 else "speculation loses" if high < 1 else "too close to call"
     answer = answer if figures["k"] else "nothing was drafted, so this is the baseline against itself"
     return (
-        f"{figures['target']['label']}: {answer}. Measured {figures['speedup']:.2f}x (95% interval {interval(figures)}), "
-        f"{figures['baseline_tps']:.0f} t/s plain and {figures['spec_tps']:.0f} with K={figures['k']}."
+        f"{figures['target']['label']}: {answer}. Measured {figures['speedup']:.2f}x "
+        f"(95% interval {interval(figures)}), {figures['baseline_tps']:.0f} t/s plain "
+        f"and {figures['spec_tps']:.0f} with K={figures['k']}."
     )
 
 
@@ -39,8 +40,9 @@ def text_sentence(figures: dict[str, Any]) -> str:
         return "The text differs from the baseline's, as verify.rule=ratio keeps only the distribution."
     first = figures["mismatches"][0]
     return (
-        f"The text differs from the baseline's on {len(figures['mismatches'])} prompts, first in prompt {first['prompt']} "
-        f"at new token {first['position']}, where the two tokens' logits are {first['logit_gap']:.2g} apart."
+        f"The text differs from the baseline's on {len(figures['mismatches'])} prompts, "
+        f"first in prompt {first['prompt']} at new token {first['position']}, "
+        f"where the two tokens' logits are {first['logit_gap']:.2g} apart."
     )
 
 

@@ -16,7 +16,7 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., No
 
     Without a terminal it prints a line now and then.
     """
-    console = Console(stderr=True, markup=False, highlight=False)
+    console = Console(stderr=True, force_jupyter=False, markup=False, highlight=False)
     columns = (TextColumn("{task.description}", markup=False), BarColumn(24), TaskProgressColumn())
     tail = (TimeRemainingColumn(elapsed_when_finished=True), TextColumn("{task.fields[note]}", markup=False))
     with Progress(*columns, *tail, console=console, auto_refresh=False, redirect_stdout=False) as bar:

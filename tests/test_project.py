@@ -1,6 +1,7 @@
 """The layout, the wheel and the notebooks."""
 
 import ast
+import re
 import shutil
 import subprocess
 import sys
@@ -33,6 +34,15 @@ def test_every_setting_is_in_the_manual():
     internal = ("target.name", "target.preset", "drafter.name", "policy.name")
     keys = [key for key in known_keys() if not key.startswith(internal) and key not in ("train", "sweep", "verify")]
     assert [key for key in keys if f"`{key}`" not in manual] == []
+
+
+@pytest.mark.hub
+def test_the_manuals_examples_run(smollm2, capsys):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.DOTALL)
+    assert len(examples) == 2
+    for example in examples:
+        exec(example, {})
+        assert len(capsys.readouterr().out) > 10
 
 
 def test_the_wheel_is_whole_and_runs_elsewhere(tmp_path):

@@ -12,7 +12,7 @@ from experiments.curves import STRETCHES, WRITE_UP, Point, sweep_curve
 from experiments.report import write_report
 from spec import results
 from spec.config import Settings
-from spec.load import TargetSettings, presets
+from spec.load import TargetSettings, choose_quants, presets
 from spec.tasks.bench import save_generations
 from spec.tasks.common import about, begin, load_engine, say
 from target.errors import UserError
@@ -36,7 +36,8 @@ def run(settings: Settings) -> None:
         curve = sweep_curve(engine, jobs, speeds, settings.repeats)
         if not curves:
             save_generations(out, curve.measured)
-            say(f"{engine.target.label} wrote: {textwrap.shorten(curve.measured.spec[0].request.text, 300)}\n")
+            first = curve.measured.spec[0].request
+            say(f"{engine.target.label} wrote: {textwrap.shorten(first.text or str(first.token_ids), 300)}\n")
         curves.append(about(engine) | curve.figures)
         points.extend(curve.points)
         write_text(out / results.SWEEP, pd.DataFrame(points).to_csv(index=False))
@@ -44,10 +45,13 @@ def run(settings: Settings) -> None:
 
     add_curve()
     if engine.target.standin:
-        source = TargetSettings("smollm2", presets()["smollm2"], dtype=settings.target.dtype, quant=engine.target.quant)
+        quant, drafter_quant = choose_quants(settings.target, settings.drafter)
+        source = TargetSettings("smollm2", presets()["smollm2"], dtype=settings.target.dtype, quant=quant)
         del engine
         gc.collect()
-        engine = load_engine(replace(settings, target=source), **options)
+        engine = load_engine(
+            replace(settings, target=source, drafter=replace(settings.drafter, quant=drafter_quant)), **options
+        )
         add_curve()
     write_report(results.Run(out))
 

@@ -54,9 +54,8 @@ def run(settings: Settings) -> None:
         trainer.export(out / "drafter", source_of(settings, engine.target.standin))
     answers = sum(len(example.tokens) - example.prompt for example in examples)
     results.write_summary(out, asdict(settings), about(engine) | history[-1] | {"training_tokens": answers})
-    say(
-        f"Accepted length {history[-1]['accepted_length']:.2f} with {recipe.block} drafts, on {len(held_out)} held-out conversations."
-    )
+    accepted = history[-1]["accepted_length"]
+    say(f"Accepted length {accepted:.2f} with {recipe.block} drafts, on {len(held_out)} held-out conversations.")
     say(f"Use it with drafter.path={out / 'drafter'}. You can delete {out / 'corpus'}.")
 
 

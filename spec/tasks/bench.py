@@ -11,7 +11,7 @@ from spec.tasks.common import about, begin, say
 
 
 def run(settings: Settings) -> None:
-    engine, jobs, out = begin(settings)
+    engine, jobs, out = begin(settings, batch_size=1)
     measured = bench(engine, jobs, settings.repeats)
     save_generations(out, measured)
     figures = results.write_summary(out, asdict(settings), about(engine) | measured.figures)

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def run(settings: Settings) -> None:
-    engine, jobs, out = begin(settings, bundled=1)
+    engine, jobs, out = begin(settings, bundled=1, batch_size=1)
     rounds: list[Round] = []
     tokens = 0
     for job in jobs:

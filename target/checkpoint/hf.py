@@ -40,7 +40,9 @@ def read_header(path: Path) -> dict[str, Weight]:
         try:
             header = json.loads(file.read(start - 8))
             header.pop("__metadata__", None)
-            entries: list[Any] = [(name, str(e["dtype"]), tuple(e["shape"]), *e["data_offsets"][:2]) for name, e in header.items()]
+            entries: list[Any] = [
+                (name, str(e["dtype"]), tuple(e["shape"]), *e["data_offsets"][:2]) for name, e in header.items()
+            ]
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise UserError(damaged) from error
     weights = {}

@@ -7,7 +7,6 @@ from itertools import accumulate
 from pathlib import Path
 
 import huggingface_hub as hub
-from huggingface_hub.errors import RepositoryNotFoundError
 
 from target.checkpoint.hf import INDEX, WEIGHTS
 from target.errors import UserError
@@ -59,13 +58,13 @@ def fetch(repo: str, setting: str, download: bool, size: int) -> Path:
         return Path(hub.snapshot_download(repo, allow_patterns=names))
     except UserError:
         raise
-    except RepositoryNotFoundError as error:
-        raise UserError(
-            f"{setting}={repo} is neither a folder nor a hub model that you can read. Check the name, or set HF_TOKEN."
-        ) from error
     except Exception as error:  # the hub's client lets its HTTP library's errors through, and has changed library
+        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
+            raise UserError(
+                f"{setting}={repo} is neither a folder nor a hub model open to you. Check the name, or set HF_TOKEN."
+            ) from error
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise UserError(
-            f"Cannot download {repo} from the Hugging Face hub: {reason}\n"
+            f"{repo} is not on this machine, and downloading it failed: {reason}\n"
             f"The first run needs the network. Connect and run again, or set {setting} to a local copy."
         ) from error

@@ -1,5 +1,6 @@
 import json
 import logging
+from dataclasses import asdict
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from safetensors.torch import load_file
 
 from drafter.dspark.config import Sight
 from drafter.dspark.load import SHIPPED, inspect
+from drafter.dspark.trainer import Recipe
 from spec import Engine, Fixed, Threshold, UserError
 from target.checkpoint.hf import Checkpoint
 from tests.support import GOLDEN, PAIR, altered
@@ -73,8 +75,7 @@ def test_z_lab_defaults_and_sliding_layers(tmp_path):
     assert [found.sights[0].reach(20, slot, 4) for slot in (0, 2)] == [(16, 21), (18, 23)]
 
 
-def test_k_past_the_trained_block():
-    """Pitfall 22."""
+def test_pitfall_22_k_past_the_trained_block():
     with pytest.raises(UserError, match=r"policy.k=8 is past the drafter's trained block. Use at most policy.k=7"):
         Engine.load(PAIR / "target", PAIR, policy=Fixed(8))
     whole, short = (Engine.load(PAIR / "target", PAIR, policy=Fixed(k)).generate([1, 2, 3]) for k in (7, 3))
@@ -87,10 +88,6 @@ def test_a_threshold_needs_confidences():
 
 
 def test_the_shipped_drafter_is_what_the_default_recipe_makes():
-    from dataclasses import asdict
-
-    from drafter.dspark.trainer import Recipe
-
     config = inspect(Checkpoint(SHIPPED))
     assert (config.format, len(config.sights), config.block, config.confidence) == ("speculators", 5, 7, True)
     assert sum(file.stat().st_size for file in SHIPPED.iterdir()) <= 25_000_000

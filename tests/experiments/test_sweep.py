@@ -7,6 +7,7 @@ from experiments.curves import sweep_curve
 from experiments.pricing import Pricing
 from spec import Engine, Run, Sampling
 from spec.prompts import Job
+from target.capture import Captured
 from tests.support import PAIR, Scripted
 
 
@@ -53,8 +54,6 @@ def test_a_sweep_recovers_known_costs(llama, monkeypatch, speeds, draft):
 
 
 def priced(kernels, step, tick):
-    from target.capture import Captured
-
     captured = Captured(kernels, step)
     return lambda tokens, *rest: tick(0.008 + 0.002 * len(tokens)) and captured(tokens, *rest)
 

@@ -1,4 +1,4 @@
-"""The loop against its own baseline. Pitfall numbers refer to docs/pitfalls.md."""
+"""The loop against its own baseline. Pitfall numbers refer to docs/testing.md."""
 
 import random
 

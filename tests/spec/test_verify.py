@@ -36,8 +36,7 @@ class Argmax(Drafter):
     "drafter, policy, top_k",
     [(PAIR, Fixed(2), 0), (PAIR, Threshold(threshold=0.3), 4), (Argmax(), Fixed(), 4), ("reduced", Fixed(), 0)],
 )
-def test_whole_texts_come_at_the_targets_rates(tmp_path, rule, drafter, policy, top_k):
-    """Also pitfall 11: greedy text would have one outcome."""
+def test_pitfall_11_whole_texts_come_at_the_targets_rates(tmp_path, rule, drafter, policy, top_k):
     from transformers import AutoModelForCausalLM
 
     model, prompt, temperature = AutoModelForCausalLM.from_pretrained(PAIR / "target"), [3, 1, 4], 0.3

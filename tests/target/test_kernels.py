@@ -13,7 +13,7 @@ from target.kernels.cpu import build
 from target.kernels.cpu.ops import CpuKernels
 from target.kernels.reference import Kernels, round_q8_0
 from target.kernels.select import select_kernels
-from tests.support import TUNED, missing
+from tests.support import TUNED
 
 TWINS = Kernels()
 EMULATED = [f"emulated {name}" for name in ("avx512_vnni", "avx512", "avx2_vnni") if name not in TUNED]
@@ -25,7 +25,7 @@ def ops(request):
     if request.param in TUNED:
         return select_kernels(request.param, threads=3)
     if not Path("/usr/include/simde").exists():
-        missing("needs SIMDe's headers (libsimde-dev)")
+        pytest.skip("needs SIMDe's headers (libsimde-dev)")
     flags = [flag for flag in build.INSTRUCTION_SETS[request.param.split()[1]][1].split() if flag.startswith("-D")]
     header = Path(__file__).with_name("emulate.h")
     return CpuKernels(

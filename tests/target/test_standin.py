@@ -12,7 +12,9 @@ def test_the_construction_takes_its_sizes_from_the_source(tmp_path):
     from transformers import GlmMoeDsaForCausalLM
 
     tokens = list(range(0, 200, 5))
-    source = save_model(tmp_path / "source", "Llama", num_hidden_layers=5, intermediate_size=128, tie_word_embeddings=True)
+    source = save_model(
+        tmp_path / "source", "Llama", num_hidden_layers=5, intermediate_size=128, tie_word_embeddings=True
+    )
     standin.build(Checkpoint(tmp_path / "source"), tmp_path / "built")
     with torch.no_grad():
         expected = source(torch.tensor([tokens]), output_hidden_states=True)

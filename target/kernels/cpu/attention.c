@@ -12,8 +12,8 @@ enum { REQUEST, START, STOP };  // the columns of `reach`
 
 typedef struct {
     const View *out, *q, *keys, *values, *pages, *reach, *selection;
-    i64 page_size, first, rows, spans;
-    float scale, *partial;  // [rows, spans, heads, value dim + 2]: weighted sum, top score, total weight
+    i64 page_size, first, rows, spans, stride;
+    float scale, *partial;  // [rows, spans, heads, stride]: the weighted sum, top score, total weight
 } Attention;
 
 INLINE i64 slot_of(const View *pages, i64 page_size, const i64 *reach, uint32_t position) {
@@ -26,68 +26,80 @@ INLINE i64 keys_seen(const Attention *a, i64 row) {
 }
 
 INLINE float *partial_of(const Attention *a, i64 row, i64 span, i64 head) {
-    return a->partial + (((row - a->first) * a->spans + span) * a->out->heads + head) * (a->out->dim + 2);
+    return a->partial + (((row - a->first) * a->spans + span) * a->out->heads + head) * a->stride;
 }
 
-INLINE void score(int n, float scores[][SPAN], const float *const *q, const float *const *keys, i64 count, i64 dim) {
-    for (i64 j = 0; j < count; j += 4) {
-        vf sum[HEADS][4] = {0};
-        i64 i = 0;
-        for (; i + LANES <= dim; i += LANES)
-            UNROLL for (int k = 0; k < 4; k++) {
-                vf key = load(keys[j + k] + i);
-                UNROLL for (int h = 0; h < n; h++) sum[h][k] = mul_add(load(q[h] + i), key, sum[h][k]);
-            }
-        UNROLL for (int h = 0; h < n; h++) {
-            vf4 sums = lane_sums(sum[h]);
-            memcpy(&scores[h][j], &sums, sizeof sums);
-        }
-        for (; i < dim; i++)
-            for (int k = 0; k < 4; k++)
-                for (int h = 0; h < n; h++) scores[h][j + k] += q[h][i] * keys[j + k][i];
-    }
-}
-
-INLINE void weigh(int n, float *const *out, float weights[][SPAN], const float *const *values, i64 count, i64 dim) {
+// Four keys against n heads.
+INLINE void score(int n, float *scores, const float *const *q, const float *const *keys, i64 dim) {
+    vf sum[HEADS][4] = {0};
     i64 i = 0;
-    for (; i + 4 * LANES <= dim; i += 4 * LANES) {
-        vf sum[HEADS][4] = {0};
-        for (i64 j = 0; j < count; j++)
-            UNROLL for (int k = 0; k < 4; k++) {
-                vf value = load(values[j] + i + k * LANES);
-                UNROLL for (int h = 0; h < n; h++) sum[h][k] = mul_add(splat(weights[h][j]), value, sum[h][k]);
-            }
-        UNROLL for (int h = 0; h < n; h++)
-            UNROLL for (int k = 0; k < 4; k++) save(out[h] + i + k * LANES, sum[h][k]);
+    for (; i + LANES <= dim; i += LANES) {
+        vf query[HEADS];
+        UNROLL for (int h = 0; h < n; h++) { query[h] = load(q[h] + i); IN_REGISTER(query[h]); }
+        UNROLL for (int k = 0; k < 4; k++) {
+            vf key = load(keys[k] + i);
+            IN_REGISTER(key);
+            UNROLL for (int h = 0; h < n; h++) sum[h][k] = mul_add(query[h], key, sum[h][k]);
+        }
     }
-    for (int h = 0; h < n && i < dim; h++) {
-        memset(out[h] + i, 0, (dim - i) * sizeof(float));
-        for (i64 j = 0; j < count; j++) accumulate(out[h] + i, weights[h][j], values[j] + i, dim - i);
+    UNROLL for (int h = 0; h < n; h++) {
+        vf4 sums = lane_sums(sum[h]);
+        memcpy(scores + h * SPAN, &sums, sizeof sums);
     }
+    for (; i < dim; i++)
+        for (int k = 0; k < 4; k++)
+            for (int h = 0; h < n; h++) scores[h * SPAN + k] += q[h][i] * keys[k][i];
 }
 
-INLINE void attend_heads(int n, const Attention *a, i64 row, i64 span, i64 head, const float *const *keys,
-                         const float *const *values, i64 count) {
-    const float *q[HEADS];
-    float *out[HEADS], scores[HEADS][SPAN];
-    for (int h = 0; h < n; h++) {
-        q[h] = floats(a->q, row, head + h);
-        out[h] = partial_of(a, row, span, head + h);
+// Four vectors of n heads' outputs, from `at` on.
+INLINE void weigh(int n, float *out, i64 stride, const float *weights, const float *const *values, i64 count, i64 at) {
+    vf sum[HEADS][4] = {0};
+    for (i64 j = 0; j < count; j++) {
+        vf weight[HEADS];
+        UNROLL for (int h = 0; h < n; h++) weight[h] = splat(weights[h * SPAN + j]);
+        UNROLL for (int k = 0; k < 4; k++) {
+            vf value = load(values[j] + at + k * LANES);
+            IN_REGISTER(value);
+            UNROLL for (int h = 0; h < n; h++) sum[h][k] = mul_add(weight[h], value, sum[h][k]);
+        }
     }
-    score(n, scores, q, keys, count, a->q->dim);
-    for (int h = 0; h < n; h++) {
-        for (i64 j = count; j < SPAN; j++) scores[h][j] = -INFINITY;
-        float top = largest(scores[h], SPAN);
+    UNROLL for (int h = 0; h < n; h++)
+        UNROLL for (int k = 0; k < 4; k++) save(out + h * stride + at + k * LANES, sum[h][k]);
+}
+
+// Calls f(n, ...) with n as a constant, so that its loops unroll.
+#define WITH_HEADS(left, f, ...) ((left) >= 3 ? f(3, __VA_ARGS__) : (left) == 2 ? f(2, __VA_ARGS__) : f(1, __VA_ARGS__))
+
+// The query heads from `head` on that share these keys. The heads are the inner loop, so that each part of a key or
+// value comes into the first-level cache once.
+static void attend_group(const Attention *a, i64 row, i64 span, i64 head, const float *const *keys,
+                         const float *const *values, i64 count) {
+    i64 group = a->q->heads / a->keys->heads, dim = a->out->dim, stride = a->stride, at = 0;
+    float *out = partial_of(a, row, span, head), scores[group * SPAN];
+    const float *q[group];
+    for (i64 h = 0; h < group; h++) q[h] = floats(a->q, row, head + h);
+    for (i64 j = 0; j < count; j += 4)
+        for (i64 h = 0; h < group; h += HEADS) WITH_HEADS(group - h, score, scores + h * SPAN + j, q + h, keys + j, a->q->dim);
+    for (i64 h = 0; h < group; h++) {
+        float *mine = scores + h * SPAN;
+        for (i64 j = count; j < SPAN; j++) mine[j] = -INFINITY;
+        float top = largest(mine, SPAN);
         vf total = {0};
         for (int j = 0; j < SPAN; j += LANES) {
-            vf weight = exponential((load(scores[h] + j) - top) * a->scale);
-            save(scores[h] + j, weight);
+            vf weight = exponential((load(mine + j) - top) * a->scale);
+            save(mine + j, weight);
             total += weight;
         }
-        out[h][a->out->dim] = top;
-        out[h][a->out->dim + 1] = lane_sum(total);
+        out[h * stride + dim] = top;
+        out[h * stride + dim + 1] = lane_sum(total);
     }
-    weigh(n, out, scores, values, count, a->out->dim);
+    for (; at + 4 * LANES <= dim; at += 4 * LANES)
+        for (i64 h = 0; h < group; h += HEADS)
+            WITH_HEADS(group - h, weigh, out + h * stride, stride, scores + h * SPAN, values, count, at);
+    for (i64 h = 0; h < group && at < dim; h++) {
+        memset(out + h * stride + at, 0, (dim - at) * sizeof(float));
+        for (i64 j = 0; j < count; j++) accumulate(out + h * stride + at, scores[h * SPAN + j], values[j] + at, dim - at);
+    }
 }
 
 static void attend_span(const void *context, i64 index) {
@@ -101,23 +113,13 @@ static void attend_span(const void *context, i64 index) {
         i64 position = a->selection->data ? ints(a->selection, row)[n] : reach[START] + n;
         slots[j] = slot_of(a->pages, a->page_size, reach, position);
     }
-    if (row == a->first || ints(a->reach, row - 1)[REQUEST] != reach[REQUEST])  // else the row before fetched them
-        for (i64 j = 0; j < count; j++)
-            for (i64 i = 0; i < a->keys->row_stride; i += 64) {
-                __builtin_prefetch((char *)floats(a->keys, slots[j], 0) + i, 0, 2);
-                if (a->values->data != a->keys->data) __builtin_prefetch((char *)floats(a->values, slots[j], 0) + i, 0, 2);
-            }
     for (i64 kv = 0; kv < a->keys->heads; kv++) {
         const float *keys[SPAN], *values[SPAN];
         for (i64 j = 0; j < SPAN; j++) {
             keys[j] = floats(a->keys, slots[j], kv);
             values[j] = floats(a->values, slots[j], kv);
         }
-        for (i64 h = 0; h < group; h += HEADS) {
-            if (group - h >= 3) attend_heads(3, a, row, span, kv * group + h, keys, values, count);
-            else if (group - h == 2) attend_heads(2, a, row, span, kv * group + h, keys, values, count);
-            else attend_heads(1, a, row, span, kv * group + h, keys, values, count);
-        }
+        attend_group(a, row, span, kv * group, keys, values, count);
     }
 }
 
@@ -142,7 +144,8 @@ void op_attention(const Op *op) {
     const View *v = op->view;
     Attention a = {v, v + 1, v + 2, v + 3, v + 4, v + 5, v + 6, .page_size = op->arg[0], .scale = op->arg[1], .spans = 1};
     for (i64 row = 0; row < a.q->rows; row++) a.spans = MAX(a.spans, CEIL_DIV(keys_seen(&a, row), SPAN));
-    i64 per_row = a.spans * a.out->heads * (a.out->dim + 2), together = MAX(1, SCRATCH_FLOATS / per_row);
+    a.stride = CEIL_DIV(a.out->dim + 2, 16) * 16;
+    i64 per_row = a.spans * a.out->heads * a.stride, together = MAX(1, SCRATCH_FLOATS / per_row);
     a.partial = scratch(together * per_row * sizeof(float));
     for (; a.first < a.q->rows; a.first += together) {
         a.rows = MIN(together, a.q->rows - a.first);

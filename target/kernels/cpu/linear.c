@@ -135,13 +135,6 @@ INLINE void prefetch(Ahead *ahead) {
     ahead->at += ahead->step;
 }
 
-// Stops the compiler from regrouping an integer sum into a tree, which spills registers.
-#if LANES > 4 && !defined(EMULATED)
-#define IN_ORDER(sum) __asm__("" : "+v"(sum))
-#else
-#define IN_ORDER(sum)
-#endif
-
 INLINE void pass_q8_0(int n, vf total[][VECTORS], const char *tile, const Row *rows, i64 inputs, Ahead ahead) {
     for (i64 b = 0; b < inputs / BLOCK; b++) {
         const WeightBlock *w = (const WeightBlock *)tile + b;
@@ -168,7 +161,7 @@ INLINE void pass_q8_0(int n, vf total[][VECTORS], const char *tile, const Row *r
                 UNROLL for (int r = 0; r < n; r++)
                     UNROLL for (int v = 0; v < VECTORS; v++) {
                         sum[r][v] += dot2(wide[v], splat_bits(x[r]->q + 4 * i + 2 * half));
-                        IN_ORDER(sum[r][v]);
+                        IN_REGISTER(sum[r][v]);
                     }
             }
 #endif

@@ -20,6 +20,14 @@ typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
 typedef uint16_t vh __attribute__((vector_size(2 * LANES)));
 typedef float vf4 __attribute__((vector_size(16)));
 
+// Pins a value in a register here. Otherwise compilers load it again for each use, or regroup an integer sum into
+// a tree that spills.
+#if LANES > 4 && !defined(EMULATED)
+#define IN_REGISTER(x) __asm__("" : "+v"(x))
+#else
+#define IN_REGISTER(x)
+#endif
+
 INLINE vf splat(float x) { return x - (vf){0}; }
 INLINE vi splat_bits(const void *p) { int32_t x; memcpy(&x, p, 4); return x + (vi){0}; }
 INLINE vf load(const void *p) { vf v; memcpy(&v, p, sizeof v); return v; }
