@@ -1,6 +1,6 @@
 """Every setting of the command line, with its type and default. docs/settings.md describes them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from drafter.dspark.trainer import Recipe
@@ -74,7 +74,9 @@ class Settings:
     def __post_init__(self) -> None:
         """Fills in the defaults that depend on the run, and refuses bad values before any long work."""
         if self.seed is None:
-            self.seed = fresh_seed()
+            self.seed = self.train.seed if self.task == "train" else fresh_seed()
+        if self.task == "train":
+            self.train = replace(self.train, seed=self.seed)
         if self.target.path is not None:  # the files speak for themselves
             self.target.name, self.target.preset = "", Preset()
         if self.max_new_tokens is None:

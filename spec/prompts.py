@@ -96,7 +96,7 @@ def parse(record: Any, origin: str) -> Prompt:
         if isinstance(record, dict)
         else {"prompt": record}
     )
-    domain = str(fields.get("category") or fields.get("domain") or "all")
+    domain = str(fields.get("category") or fields.get("domain") or "all").strip().lower()
     match fields:
         case {"prompt": str(text)} | {"turns": [str(text), *_]}:
             return Prompt(text, domain, origin)

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import logging
 import os
 import sys
@@ -66,6 +67,8 @@ def explain(error: BaseException) -> str:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a character must not end the run
+        sys.stdout.reconfigure(errors="replace")
     handler = logging.StreamHandler()
     for package in PACKAGES:
         logging.getLogger(package).addHandler(handler)

@@ -18,21 +18,22 @@ class TextStream:
     def push(self, token: int) -> bool:
         """Whether this token completes a stop string. If so, the text ends just before that string."""
         self.tokens.append(token)
-        if not self.stops:
-            self.decoded += self._piece(token)
-            return False
-        start = max(0, len(self.decoded) - max(map(len, self.stops)))
-        piece = self._piece(token)
-        self.decoded += piece
+        start = max(0, len(self.decoded) - max(map(len, self.stops), default=0))
+        self.decoded += (piece := self._piece(token))
         # The decoder holds back a token that ends inside a character, but its start may complete a stop string.
-        text = self.decoded if piece else self.tokenizer.decode(self.tokens)
+        text = self.decoded if piece or not self.stops else self.tokenizer.decode(self.tokens)
         if found := [at for stop in self.stops if (at := text.find(stop, start)) >= 0]:
             self.decoded, self.closed = text[: min(found)], True
         return self.closed
 
     def _piece(self, token: int) -> str:
-        backend = self.tokenizer.backend
-        return (backend and self.decoder.step(backend, token)) or ""
+        if not (backend := self.tokenizer.backend):
+            return ""
+        try:
+            return self.decoder.step(backend, token) or ""
+        except Exception:  # the library raises no narrower type when a stray byte changes text that it already gave
+            self.decoder = DecodeStream(skip_special_tokens=False)
+            return self.tokenizer.decode(self.tokens)[len(self.decoded) :]
 
     def close(self) -> None:
         if not self.closed:

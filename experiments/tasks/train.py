@@ -26,7 +26,8 @@ HELD_OUT = 32  # conversations, at most a tenth of them
 CHECKS = 12  # of the accepted length, in a run
 SAVE_SECONDS = 120
 STATE, LOG = "state.safetensors", "log.jsonl"
-DECISIVE = ("task", "target", "train", "prompt", "prompt_ids", "prompts", "thinking")  # a resumed run must repeat these
+# A resumed run must repeat these, and every train.* setting.
+DECISIVE = "task target.name target.path target.dtype target.quant prompt prompt_ids prompts thinking".split()
 
 
 def run(settings: Settings) -> None:
@@ -63,12 +64,18 @@ def source_of(settings: Settings, standin: bool) -> str:
     return SOURCE if standin else settings.target.path or settings.target.preset.source
 
 
+def flatten(settings: dict[str, Any]) -> dict[str, Any]:
+    groups = {group: values for group, values in settings.items() if isinstance(values, dict)}
+    return settings | {f"{group}.{key}": value for group, values in groups.items() for key, value in values.items()}
+
+
 def can_resume(out: Path, settings: dict[str, Any]) -> bool:
     if not (out / results.SETTINGS).exists() or (out / results.SUMMARY).exists():
         results.check_unused(out)
         return False
-    earlier = read_json(out / results.SETTINGS).get("settings", {})
-    if changed := [key for key in DECISIVE if earlier.get(key) != settings[key]]:
+    earlier, now = flatten(read_json(out / results.SETTINGS).get("settings", {})), flatten(settings)
+    decisive = [key for key in earlier if key in DECISIVE or key.startswith("train.")]
+    if changed := [key for key in decisive if earlier[key] != now.get(key)]:
         raise UserError(
             f"out={out} holds an unfinished run whose `{changed[0]}` differs. "
             f"Repeat the settings in its {results.SETTINGS} to resume it, or choose a new folder."

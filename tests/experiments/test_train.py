@@ -56,7 +56,8 @@ def test_a_resumed_run_equals_an_unbroken_one(cli, tmp_path, monkeypatch, prompt
     done = []
     monkeypatch.setattr(Trainer, "step", lambda trainer: done.append(trainer.done) or step(trainer))
     (tmp_path / "broken/corpus/00001.safetensors").unlink()
-    assert "`train` differs" in cli(*arguments, "train.mlp=64", "out=broken")
+    assert "`train.mlp` differs" in cli(*arguments, "train.mlp=64", "out=broken")
+    assert "`train.seed` differs" in cli(*arguments, "seed=5", "out=broken")
     assert cli(*arguments, "out=broken") is None
     assert done == [3, 4, 5]
     whole, broken = (load_file(tmp_path / name / "drafter" / "model.safetensors") for name in ("whole", "broken"))

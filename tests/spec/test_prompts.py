@@ -6,7 +6,7 @@ from spec import UserError
 from spec.prompts import read_prompts
 
 RECORDS = [
-    {"category": "math", "turns": ["Zoë, 1+1?\u2028", "And then?"]},
+    {"category": " Math", "turns": ["Zoë, 1+1?\u2028", "And then?"]},
     {"Prompt": 'Say "hi"'},
     {"prompt_ids": [1, 2]},
 ]

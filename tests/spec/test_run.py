@@ -93,6 +93,17 @@ def test_a_mistake_has_no_traceback(tmp_path):
     assert result.returncode == 1 and "max_new_tokens" in result.stderr and "Traceback" not in result.stderr
 
 
+def test_an_ascii_terminal(tmp_path, llama):
+    arguments = f"target.path={llama}", "drafter=none", "ignore_eos=true", "prompt=é", "out=o"
+    result = command(*arguments, cwd=tmp_path, env={"PYTHONIOENCODING": "ascii"})
+    text = Run(tmp_path / "o").generations["text"][0]
+    assert (
+        result.returncode == 0
+        and not text.isascii()
+        and result.stdout.count("?") == text.encode("ascii", "replace").count(b"?")
+    )
+
+
 def test_a_users_experiment_file(cli, tmp_path):
     (folder := tmp_path / "my conf" / "experiment").mkdir(parents=True)
     (folder / "mine.yaml").write_text("# @package _global_\nmax_new_tokens: 3\nprompt_ids: [1]\n")

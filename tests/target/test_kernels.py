@@ -1,6 +1,8 @@
 """Each tuned operation against its twin, on every instruction set that this CPU runs."""
 
+import platform
 import shutil
+import subprocess
 from pathlib import Path
 
 import gguf
@@ -170,6 +172,16 @@ def test_without_a_compiler_it_falls_back_aloud(monkeypatch, tmp_path, caplog, c
     monkeypatch.setattr(build, "compile_library", build.compile_library.__wrapped__)
     assert not select_kernels().tuned
     assert "torch twins" in caplog.text and "CC" in caplog.text
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
+@pytest.mark.parametrize("compiler", [compiler for compiler in ("gcc", "clang") if shutil.which(compiler)])
+@pytest.mark.parametrize("name", build.INSTRUCTION_SETS)
+def test_every_set_compiles(tmp_path, compiler, name):
+    flags = f"{build.COMMON} {build.INSTRUCTION_SETS[name][1]} -O1 -Werror=implicit-function-declaration".split()
+    line = [compiler, *flags, "-o", tmp_path / "kernels.so", build.SOURCES / "program.c"]
+    result = subprocess.run(line, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
 
 
 def test_an_absent_instruction_set_is_refused(monkeypatch):

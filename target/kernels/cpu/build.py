@@ -59,4 +59,6 @@ def compile_library(source: str, flags: str) -> ctypes.CDLL:
             f"'{compiler}' could not compile the CPU kernels ({reason}). Set CC to gcc or clang."
         ) from error
     except OSError as error:
-        raise BuildError(f"The CPU kernels could not be built ({error}). Install gcc or clang, or set CC.") from error
+        raise BuildError(
+            f"The CPU kernels could not be built ({error}). They need gcc or clang (CC) and a writable SPEC_CACHE."
+        ) from error

@@ -118,7 +118,7 @@ static void set_threads(int threads) {
 
 // A forked child has none of the workers.
 static void forget_workers(void) {
-    pool.started = pool.threads = pool.sleepers = 0;
+    memset(&pool, 0, sizeof pool);
     pthread_mutex_init(&running, NULL);
     pthread_mutex_init(&sleeping, NULL);
     pthread_cond_init(&wake, NULL);
