@@ -38,6 +38,10 @@ class Arm:
     stretch: float = 1.0
     trials: list[Trial] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        # An empty step to spin on. Sleeping kernel threads would make the next draft slower than in the real loop.
+        self.idle = self.loop.target.kernels.record(lambda: None)
+
     def start(self, job: Job, cleanup: ExitStack) -> None:
         self.trials.append(trial := Trial(self.loop.add(job.prompt_ids, job.sampling), job.domain))
         cleanup.callback(self.loop.abort, trial.request)  # an interrupted race leaves the engine usable
@@ -61,7 +65,7 @@ class Arm:
         now = perf_counter()
         extra = target * (self.stretch - 1) if self.stretch > 1 else (now - before - target) * (1 / self.stretch - 1)
         while perf_counter() < now + extra:
-            pass
+            self.idle()
 
 
 @contextmanager

@@ -86,6 +86,11 @@ static void wake_workers(void) {
     pthread_mutex_unlock(&sleeping);
 }
 
+static void announce(void) {
+    pool.jobs++;
+    if (pool.sleepers) wake_workers();
+}
+
 static void parallel(Task *task, const void *context, i64 count) {
     int threads = pool.threads;
     if (threads == 1 || count == 1) {
@@ -99,8 +104,7 @@ static void parallel(Task *task, const void *context, i64 count) {
         uint64_t range = (uint64_t)(count * t / threads) << 32 | count * (t + 1) / threads;
         atomic_store_explicit(&pool.share[t].range, range, memory_order_release);
     }
-    pool.jobs++;
-    if (pool.sleepers) wake_workers();
+    announce();
     work(0);
     for (i64 spins = 0; pool.pending; spins++) relax(spins);
 }
@@ -151,6 +155,7 @@ int run(const Op *ops, i64 count, int threads) {
         return 1;
     }
     set_threads(threads);
+    announce();  // so that the workers are up by the first job; an empty program just keeps them up
     for (i64 i = 0; i < count; i++) {
         buffers_taken = 0;
         ops[i].run(&ops[i]);
