@@ -51,12 +51,9 @@ def speedup_chart(points: pd.DataFrame, curves: Curves) -> Figure:
         crossing = f"break-even {curve['break_even_tps']:.0f} t/s" if curve["break_even_tps"] else "no break-even"
         label = f"{name(curve, curve['k'])}: measured {curve['speedup']:.2f}x, {crossing}"
         handles.append(Line2D([], [], color=colour, linewidth=4, label=label))
-        if curve["break_even_tps"]:
-            axes.plot(curve["break_even_tps"], 1, "|", color=colour, markersize=16, markeredgewidth=2)
-            mark = f"{curve['break_even_tps']:.0f}"
-            axes.annotate(
-                mark, (curve["break_even_tps"], 1), (3, 9 + 11 * place), textcoords="offset points", color=colour
-            )
+        if speed := curve["break_even_tps"]:
+            axes.vlines(speed, 0, 1, colour, "--", linewidth=1)
+            axes.annotate(f"{speed:.0f} t/s", (speed, 0), (3, 6 + 13 * place), textcoords="offset points", color=colour)
     handles += [
         Line2D([], [], color=GREY, marker="o", markersize=8, linestyle="", label="measured, with 95% interval"),
         Line2D([], [], color=GREY, marker="s", markerfacecolor="white", linestyle="", label="paced"),

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from statistics import fmean
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -23,7 +24,7 @@ from target.sampling import Sampling
 from target.tokenizer import Tokenizer
 
 TOGETHER = 32  # conversations in a step
-SHARD = 64  # conversations in a file; an interruption loses less than one file
+SHARD = 64  # conversations in a file; an interruption loses only the unfinished files
 PROMPT_TOKENS = 72
 MARK = "\ue000"  # stands for the user's words while the template is rendered
 
@@ -118,14 +119,9 @@ def shard_path(folder: Path, shard: int) -> Path:
 
 def write_corpus(folder: Path, writer: Writer, conversations: int, seed: int) -> None:
     """Writes the shards that the folder lacks."""
-    first = next(
-        (n for n in range(0, conversations, SHARD) if not shard_path(folder, n // SHARD).exists()), conversations
-    )
-    tokens = (
-        writer.answer_tokens + sum(map(len, writer.prompts)) // len(writer.prompts)
-        if writer.prompts
-        else writer.answer_tokens + PROMPT_TOKENS
-    )
+    starts = range(0, conversations, SHARD)
+    first = next((start for start in starts if not shard_path(folder, start // SHARD).exists()), conversations)
+    tokens = writer.answer_tokens + round(fmean([len(prompt) for prompt in writer.prompts] or [PROMPT_TOKENS]))
     size = (conversations - first) * tokens * writer.recorder.pool[0].nbytes
     check_space(folder, size, "The corpus", "Free some space, or lower train.conversations.")
     open_shards: dict[int, dict[int, Example]] = {}
@@ -135,9 +131,8 @@ def write_corpus(folder: Path, writer: Writer, conversations: int, seed: int) ->
             examples = open_shards.setdefault(shard, {})
             examples[number] = example
             if len(examples) == min(SHARD, conversations - shard * SHARD):
-                save_shard(
-                    shard_path(folder, shard), [example for _, example in sorted(open_shards.pop(shard).items())]
-                )
+                save_shard(shard_path(folder, shard), [examples[number] for number in sorted(examples)])
+                del open_shards[shard]
             advance()
 
 

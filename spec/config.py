@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from drafter.dspark.trainer import Recipe
+from drafter.dspark.recipe import Recipe
 from spec.load import DrafterSettings, Preset, TargetSettings
 from spec.policy import Fixed, Threshold
 from target.errors import UserError, check_choice, check_least

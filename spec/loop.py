@@ -125,22 +125,12 @@ class Loop:
         self._observe(requests, chunks, outcomes, taps)
         observed = perf_counter()
 
-        rounds = []
-        for request, chunk, outcome in zip(requests, chunks, outcomes, strict=True):
-            decoding = request.decoding
-            taken = request.commit(outcome)
-            request.consumed += taken if decoding else len(chunk.tokens)
-            if decoding:  # a round cut short by the budget counts in full, as in the paper
-                length = taken if request.finish_reason == "stop" else len(outcome)
-                rounds.append((request, list(chunk.tokens[1:]), min(len(outcome) - 1, length), length))
-            if self.share_prefixes and (request.finish_reason or not decoding):
-                self.pages.publish(request.pages, request.tokens[: request.consumed])
-            if request.finish_reason:
-                self._retire(request)
+        rounds = [self._commit(*entry) for entry in zip(requests, chunks, outcomes, strict=True)]
         parts = drafted - drafting, verified - verifying, observed - observing
         seconds = Seconds(*parts, perf_counter() - began - sum(parts))
-        for request, draft, accepted, length in rounds:
-            request.rounds.append(Round(draft, accepted, length, seconds))
+        for request, round in zip(requests, rounds, strict=True):
+            if round:
+                request.rounds.append(Round(*round, seconds))
         return requests
 
     def _admit(self) -> None:
@@ -150,6 +140,19 @@ class Loop:
                 request.pages = self.pages.share(request.tokens[:-1])
                 request.consumed = request.shared = len(request.pages) * PAGE_SIZE
             self.running.append(request)
+
+    def _commit(self, request: Request, chunk: Chunk, outcome: list[int]) -> tuple[list[int], int, int] | None:
+        """Returns the round's draft, accepted count and length. A chunk of the prompt is no round."""
+        decoding = request.decoding
+        taken = request.commit(outcome)
+        request.consumed += taken if decoding else len(chunk.tokens)
+        if self.share_prefixes and (request.finish_reason or not decoding):
+            self.pages.publish(request.pages, request.tokens[: request.consumed])
+        if request.finish_reason:
+            self._retire(request)
+        # A round that the budget cuts short counts in full, as in the paper.
+        length = taken if request.finish_reason == "stop" else len(outcome)
+        return (list(chunk.tokens[1:]), min(len(outcome) - 1, length), length) if decoding else None
 
     def _retire(self, request: Request) -> None:
         self.running.remove(request)

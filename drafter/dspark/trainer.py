@@ -1,7 +1,7 @@
 """Trains a DSpark drafter on examples of its target's own text."""
 
 import random
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,93 +9,26 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from drafter.dspark.config import DSparkConfig, Sight
 from drafter.dspark.examples import Example
 from drafter.dspark.formats import as_speculators
 from drafter.dspark.heads import Chain, Link
-from drafter.dspark.loss import LOSSES, Blocks, block_loss, labels_of, teacher_force
+from drafter.dspark.loss import Blocks, block_loss, labels_of, teacher_force
 from drafter.dspark.model import Backbone
 from drafter.dspark.muon import Muon
+from drafter.dspark.recipe import Recipe
 from drafter.dspark.student import W1, W2, Student
 from target.checkpoint.hf import WEIGHTS
 from target.checkpoint.loader import Loader
-from target.errors import UserError, check_choice, check_least
+from target.errors import UserError
 from target.files import atomic, write_json
 from target.kernels.reference import Kernels
-from target.models.decoder import Architecture, Target
-from target.models.layers import Heads
+from target.models.decoder import Target
 
 WARM_UP, COOL_DOWN = 0.02, 0.6  # shares of the run; the rate falls linearly to zero over the second
 WEIGHT_DECAY = 0.05
 # The drafts that successive steps train, as shares of the block. Early drafts decide most of the accepted length,
 # and with causal layers a short block costs less.
 BLOCK_SHARES = (0.3, 0.45, 1.0, 0.3, 0.45, 0.6)
-
-
-@dataclass
-class Recipe:
-    """`train.*` on the command line. The defaults made the shipped drafter."""
-
-    conversations: int = 4096
-    answer_tokens: int = 144
-    steps: int = 1800
-    batch: int = 6  # conversations in a step
-    anchors: int = 96  # blocks from each
-    loss: str = "distill"
-    optimizer: str = "muon"
-    lr: float = 0.012  # Muon's; the rates of the other parameters follow it
-    layers: int = 5
-    heads: int = 4
-    kv_heads: int = 4
-    head_dim: int = 64
-    mlp: int = 384
-    block: int = 7
-    window: int = 256  # causal sliding layers; 0 for full layers, as in the paper
-    markov: str = "vanilla"
-    rank: int = 64
-    draft_vocab: int = 8192
-    taps: list[int] = field(default_factory=list)  # by default five, spread over the target
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        check_choice("train.loss", self.loss, LOSSES)
-        check_choice("train.optimizer", self.optimizer, ["muon", "adamw"])
-        check_choice("train.markov", self.markov, ["vanilla", "gated", "rnn", "none"])
-        least = {"conversations": 2, "answer_tokens": 2, "window": 0, "seed": 0, "lr": 0}
-        for name, value in asdict(self).items():
-            if isinstance(value, int | float):
-                check_least(f"train.{name}", value, least.get(name, 1))
-        if self.heads % self.kv_heads or self.head_dim % 2:
-            raise UserError("train.heads must be a multiple of train.kv_heads, and train.head_dim must be even.")
-
-    def taps_for(self, target: Architecture) -> list[int]:
-        taps = self.taps or sorted({round(1 + i * max(target.depth - 2, 0) / 4) for i in range(5)})
-        if not 0 <= min(taps) <= max(taps) <= target.depth:
-            raise UserError(f"train.taps={taps} lies outside the target. Use depths from 0 to {target.depth}.")
-        return taps
-
-    def config(self, target: Architecture, mask_token: int) -> DSparkConfig:
-        markov = None if self.markov == "none" else self.markov
-        return DSparkConfig(
-            format="speculators",
-            heads=Heads(target.hidden, self.heads, self.kv_heads, self.head_dim, normed=True, biased=False),
-            width=self.mlp,
-            sights=(Sight(self.window, causal=True) if self.window else Sight(),) * self.layers,
-            eps=1e-6,
-            theta=10000.0,
-            context=target.context,
-            vocab=target.vocab,
-            draft_vocab=min(self.draft_vocab, target.vocab),
-            taps=tuple(self.taps_for(target)),
-            target_depth=target.depth,
-            slots=self.block,
-            anchor_first=True,
-            mask_token=mask_token,
-            markov=markov,
-            rank=self.rank if markov else 0,
-            confidence=True,
-            confidence_with_markov=bool(markov),
-        )
 
 
 class Pass(NamedTuple):
@@ -136,17 +69,15 @@ class Trainer:
     def _run(self, examples: list[Example], anchors: list[Tensor], k: int) -> Pass:
         sequences, tokens, supervised = [], [], []
         for example, chosen in zip(examples, anchors, strict=True):
-            positions, carries = labels_of(
-                example.tokens, torch.arange(len(example.tokens)) >= example.prompt, chosen, k
-            )
+            answer = torch.arange(len(example.tokens)) >= example.prompt
+            positions, carries = labels_of(example.tokens, answer, chosen, k)
             sequences.append(Blocks(example.states[: int(chosen.max()), : -self.config.hidden].float(), chosen))
             tokens.append(example.tokens[torch.cat([chosen[:, None], positions], 1)])
             supervised.append(carries)
         blocks = torch.cat(tokens)
         weights = Loader(self.student.tensors(blocks.unique()) | {"lm_head.weight": self.student.head}, Kernels())
-        links = teacher_force(
-            Backbone(self.config, weights), Chain(self.config, weights), self.target.embedding, sequences, blocks
-        )
+        backbone, chain = Backbone(self.config, weights), Chain(self.config, weights)
+        links = teacher_force(backbone, chain, self.target.embedding, sequences, blocks)
         return Pass(links, self.index_of[blocks[:, 1:]], torch.cat(supervised))
 
     def _teacher(self, examples: list[Example], anchors: list[Tensor], k: int) -> list[Tensor]:
@@ -226,9 +157,7 @@ class Trainer:
         if self.config.draft_vocab < self.config.vocab:
             tensors |= {"d2t": self.ids - torch.arange(len(self.ids)), "t2d": self.index_of >= 0}
         architectures = self.target.checkpoint.config.items("architectures", str, [])
+        config = as_speculators(self.config, target_name, architectures, asdict(self.recipe))
         with atomic(folder) as partial:
-            partial.mkdir()
+            write_json(partial / "config.json", config)
             save_file(tensors, partial / WEIGHTS, {"format": "pt"})
-            write_json(
-                partial / "config.json", as_speculators(self.config, target_name, architectures, asdict(self.recipe))
-            )

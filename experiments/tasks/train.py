@@ -57,7 +57,8 @@ def run(settings: Settings) -> None:
     results.write_summary(out, asdict(settings), about(engine) | history[-1] | {"training_tokens": answers})
     accepted = history[-1]["accepted_length"]
     say(f"Accepted length {accepted:.2f} with {recipe.block} drafts, on {len(held_out)} held-out conversations.")
-    say(f"Use it with drafter.path={out / 'drafter'}. You can delete {out / 'corpus'}.")
+    say(f"Use it with drafter.path={out / 'drafter'} drafter.quant=q8_0, and find its best policy.k with task=bench.")
+    say(f"The corpus in {out / 'corpus'} is no longer needed.")
 
 
 def source_of(settings: Settings, standin: bool) -> str:

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from drafter.dspark.config import Sight
 from drafter.dspark.load import SHIPPED, inspect
-from drafter.dspark.trainer import Recipe
+from drafter.dspark.recipe import Recipe
 from spec import Engine, Fixed, Threshold, UserError
 from target.checkpoint.hf import Checkpoint
 from tests.support import GOLDEN, PAIR, altered

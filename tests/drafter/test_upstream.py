@@ -87,7 +87,7 @@ def test_the_training_pass_gives_the_same_blocks(case, folder):
     data, drafter = CASES[case], load(case, folder, "torch")
     prefix = "forced_" if "forced_tokens" in data else ""
     tokens = torch.cat([data["anchor_tokens"][:, None], data["forced_tokens" if prefix else "draft_tokens"]], 1)
-    sequences = [Blocks(data["features"], part) for part in data["context_lengths"].tensor_split([1])]
+    sequences = [Blocks(data["features"], part) for part in data["context_lengths"].chunk(2)]
     links = teacher_force(drafter.backbone, drafter.chain, drafter.embedding, sequences, tokens)
     close(torch.stack([link.logits for link in links], 1), data["forced_logits" if prefix else "base_logits"])
 

@@ -6,7 +6,7 @@ import pytest
 
 from spec import Run, UserError
 from target.tokenizer import Tokenizer
-from tests.support import PAIR, command
+from tests.support import PAIR, ROOT, command
 
 PAIRED = f"target.path={PAIR / 'target'}", f"drafter.path={PAIR}"
 
@@ -138,6 +138,14 @@ def test_bench_by_domain_with_a_seed_for_each_prompt(cli, tmp_path, capsys):
     assert summary["accepted_length"] == pytest.approx(Run("o").rounds["length"].mean())
     assert len(set(map(tuple, generations["token_ids"]))) == 3
     assert "the target's own included" in capsys.readouterr().out
+
+
+def test_a_released_run_still_opens():
+    """Never regenerate this folder: it stands for the runs that users have kept."""
+    run = Run(ROOT / "tests" / "golden" / "run-v1")
+    assert run.summary["accepted_length"] == pytest.approx(run.rounds["length"].mean())
+    assert run.generations["prompt_ids"].tolist() == [[1, 2, 3]]
+    assert run.sweep.query("kind == 'measured'")["speedup"].item() == pytest.approx(run.summary["speedup"])
 
 
 def test_a_run_from_a_later_release_is_refused(tmp_path):
