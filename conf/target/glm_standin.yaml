@@ -7,4 +7,4 @@ preset:
   shape: [576, 30, 49152]
   quant: q8_0
   drafter: shipped
-  k: 1
+  k: 2

@@ -6,4 +6,4 @@ preset:
   shape: [576, 30, 49152]
   quant: q8_0
   drafter: shipped
-  k: 3
+  k: 2
