@@ -18,7 +18,7 @@ from target.progress import progress
 
 log = logging.getLogger(__name__)
 
-STRETCHES = (1.4, 1 / 2.5, 1 / 7)  # of the target's real time, when no speeds are asked for
+STRETCHES = (1.4, 1 / 2.5, 1 / 8)  # of the target's real time, when no speeds are asked for
 LINE_POINTS = 80
 SLOWEST = 10.0  # t/s at which the modelled line starts, unless a point lies lower
 

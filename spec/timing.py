@@ -52,18 +52,20 @@ class Arm:
 
     def decode_to(self, tokens: int) -> None:
         trial = self.trials[-1]
-        request, began = trial.request, perf_counter()
+        request, first, began = trial.request, len(trial.request.rounds), perf_counter()
         while not request.finish_reason and len(request.tokens) - len(request.prompt_ids) < tokens:
-            before = perf_counter()
             self.loop.step(request)
-            if self.stretch != 1:
-                self._pace(before, request.rounds[-1].seconds.target)
+        if self.stretch != 1:
+            self._pace(began, sum(round.seconds.target for round in request.rounds[first:]))
         trial.seconds += (perf_counter() - began) * min(self.stretch, 1)
 
-    def _pace(self, before: float, target: float) -> None:
-        """A target cannot be hurried, so for a faster one everything else is slowed and the clock rescaled."""
+    def _pace(self, began: float, target: float) -> None:
+        """A target cannot be hurried, so for a faster one everything else is slowed and the clock rescaled.
+
+        The spin comes once a turn. Between steps it would let the CPU's caches cool, and slow the next draft.
+        """
         now = perf_counter()
-        extra = target * (self.stretch - 1) if self.stretch > 1 else (now - before - target) * (1 / self.stretch - 1)
+        extra = target * (self.stretch - 1) if self.stretch > 1 else (now - began - target) * (1 / self.stretch - 1)
         while perf_counter() < now + extra:
             self.idle()
 
