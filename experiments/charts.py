@@ -53,7 +53,8 @@ def speedup_chart(points: pd.DataFrame, curves: Curves) -> Figure:
         handles.append(Line2D([], [], color=colour, linewidth=4, label=label))
         if speed := curve["break_even_tps"]:
             axes.vlines(speed, 0, 1, colour, "--", linewidth=1)
-            axes.annotate(f"{speed:.0f} t/s", (speed, 0), (3, 6 + 13 * place), textcoords="offset points", color=colour)
+            text: dict[str, Any] = {"textcoords": "offset points", "color": colour, "backgroundcolor": "white"}
+            axes.annotate(f"{speed:.0f} t/s", (speed, 0), (6, 8 + 18 * place), **text)
     handles += [
         Line2D([], [], color=GREY, marker="o", markersize=8, linestyle="", label="measured, with 95% interval"),
         Line2D([], [], color=GREY, marker="s", markerfacecolor="white", linestyle="", label="paced"),

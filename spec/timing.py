@@ -11,7 +11,7 @@ from spec.policy import Fixed
 from spec.prompts import Job
 from spec.request import Request
 
-TURN = 12  # tokens that an arm decodes before the next takes over
+TURN, SHORT_TURN = 12, 6  # tokens that an arm decodes before the next takes over, for a pair and for more arms
 COST_SAMPLES = 7
 
 
@@ -100,7 +100,7 @@ def race(arms: Sequence[Arm], jobs: Sequence[Job], advance: Callable[[], None]) 
             while not all(arm.trials[-1].request.finish_reason for arm in arms):
                 turn += 1
                 for arm in arms if (turn + number) % 2 else reversed(arms):
-                    arm.decode_to(turn * TURN)
+                    arm.decode_to(turn * (TURN if len(arms) <= 2 else SHORT_TURN))
         advance()
 
 
