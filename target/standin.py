@@ -16,6 +16,7 @@ from target.checkpoint.hub import locate
 from target.checkpoint.loader import Loader
 from target.files import atomic, cache_folder, check_space, write_json
 from target.kernels.reference import Kernels
+from target.models.decoder import EMBEDDING
 from target.models.llama import Llama
 from target.models.rotary import rope_settings
 from target.progress import progress
@@ -58,11 +59,19 @@ def build(source: Checkpoint, folder: Path) -> None:
         )
         files.update(dict.fromkeys(tensors, file))
 
+    # A second norm undoes the little that the first one's epsilon took off. Only the embeddings are small enough for
+    # that to show, so layer 0 takes a typical embedding's share off again.
+    squares = source[f"{EMBEDDING}.weight"].float().square().mean(1)
+    shrink = float((squares / (squares + llama.eps)).sqrt().median())
     generator = torch.Generator().manual_seed(0)
     with progress("Building the stand-in (once)", llama.depth) as advance:
         for layer in range(llama.depth):
             weights = Loader(source, Kernels()) / "model.layers" / layer
             tensors = attention(weights, llama, indexed=layer == 0) | mlp(weights, layer >= DENSE_LAYERS, generator)
+            if layer == 0:
+                tensors |= {
+                    name: tensors[name].float() * shrink for name in tensors if name.endswith("a_layernorm.weight")
+                }
             save({weights.prefix + name: tensor for name, tensor in tensors.items()}, layer)
             advance()
     save({name: source[name] for name in llama.shapes() if ".layers." not in name}, llama.depth)
