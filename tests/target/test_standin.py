@@ -1,7 +1,10 @@
+from pydoc_data.topics import topics
+
 import pytest
 import torch
 
 from spec import Engine, Fixed
+from spec.prompts import BUNDLED
 from target import standin
 from target.checkpoint.hf import Checkpoint
 from target.tokenizer import Tokenizer
@@ -30,8 +33,10 @@ def test_logits_and_perplexity(smollm2):
     from transformers import AutoModelForCausalLM
 
     tokenizer = Tokenizer(smollm2)
-    texts = [(ROOT / name).read_text() for name in ("LICENSE", "tests/target/test_standin.py", "spec/prompts.jsonl")]
-    texts = [tokenizer.chat(texts[0]), *(tokenizer.encode(text)[:400] for text in texts[1:])]
+    # Rounding moves single tokens' losses either way, so telling 1% apart takes thousands of tokens.
+    prose = tokenizer.encode(" ".join(topics[name] for name in sorted(topics))[:120_000])
+    texts = [tokenizer.chat((ROOT / "LICENSE").read_text()), tokenizer.encode(BUNDLED.read_text())]
+    texts += [prose[start : start + 256] for start in range(0, 20_000, 1000)]
     source = AutoModelForCausalLM.from_pretrained(smollm2, dtype=torch.float32)
     perplexity = {}
     for quant in ("none", "q8_0"):
@@ -39,10 +44,11 @@ def test_logits_and_perplexity(smollm2):
         for tokens in texts:
             logits, _ = forward(target, tokens)
             losses.append(torch.nn.functional.cross_entropy(logits[:-1], torch.tensor(tokens[1:]), reduction="none"))
-            if quant == "none":
+            if quant == "none" and len(losses) <= 4:
                 with torch.no_grad():
                     assert (logits - source(torch.tensor([tokens])).logits[0]).abs().max() < 0.02
         perplexity[quant] = torch.cat(losses).mean().exp().item()
+    print(perplexity)
     assert perplexity["q8_0"] == pytest.approx(perplexity["none"], rel=0.01)
 
 
