@@ -44,11 +44,10 @@ def test_logits_and_perplexity(smollm2):
         for tokens in texts:
             logits, _ = forward(target, tokens)
             losses.append(torch.nn.functional.cross_entropy(logits[:-1], torch.tensor(tokens[1:]), reduction="none"))
-            if quant == "none" and len(losses) <= 4:
+            if quant == "none" and len(losses) <= 3:  # the texts that start at their beginning
                 with torch.no_grad():
                     assert (logits - source(torch.tensor([tokens])).logits[0]).abs().max() < 0.02
         perplexity[quant] = torch.cat(losses).mean().exp().item()
-    print(perplexity)
     assert perplexity["q8_0"] == pytest.approx(perplexity["none"], rel=0.01)
 
 
