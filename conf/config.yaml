@@ -3,6 +3,7 @@ defaults:
   - target: glm_standin
   - drafter: dspark
   - policy: fixed
+  - hardware: local
   - _self_
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none

@@ -35,6 +35,7 @@ class Drafter(ABC):
     taps: Sequence[int] = ()  # the target's hidden states that `observe` gets
     scratch = 0  # slots from the anchor on that `propose` writes to
     context = sys.maxsize  # drafting ends where those slots would pass this position
+    lookahead = 0  # how many following tokens a cached row depends on, which limits the reuse of pages
     confident = False  # whether proposals carry confidences
 
     def allocate(self, pages: int) -> None:  # noqa: B027

@@ -10,6 +10,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodF
 
 from experiments.curves import WRITE_UP
 from experiments.findings import caveats
+from spec import verdict
 
 Curves = list[dict[str, Any]]
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7"]
@@ -23,7 +24,7 @@ def plain(text: str) -> str:
 
 
 def name(curve: dict[str, Any], k: int) -> str:
-    return plain(f"{curve['target']['label']}, K={k}")
+    return plain(f"{verdict.label(curve)}, K={k}")
 
 
 def canvas(title: str, x: str, y: str, size: tuple[float, float] = (6, 3.6)) -> tuple[Figure, Axes]:
@@ -47,7 +48,7 @@ def speedup_chart(points: pd.DataFrame, curves: Curves) -> Figure:
     draw_write_up(axes)
     handles = []
     for place, (curve, colour) in enumerate(zip(curves, COLOURS, strict=False)):
-        draw_curve(axes, points[points["curve"] == curve["target"]["label"]], colour)
+        draw_curve(axes, points[points["curve"] == verdict.label(curve)], colour)
         crossing = f"break-even {curve['break_even_tps']:.0f} t/s" if curve["break_even_tps"] else "no break-even"
         label = f"{name(curve, curve['k'])}: measured {curve['speedup']:.2f}x, {crossing}"
         handles.append(Line2D([], [], color=colour, linewidth=4, label=label))
@@ -132,7 +133,7 @@ def cost_chart(curves: Curves) -> Figure:
     for curve, colour in zip(curves, COLOURS, strict=False):
         costs = curve["verify_costs"]
         steps = [cost["seconds"] / costs[0]["seconds"] for cost in costs]
-        axes.plot([cost["width"] for cost in costs], steps, "o-", color=colour, label=plain(curve["target"]["label"]))
+        axes.plot([cost["width"] for cost in costs], steps, "o-", color=colour, label=plain(verdict.label(curve)))
     axes.set_ylim(bottom=0)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.legend(frameon=False)
@@ -147,9 +148,7 @@ def time_chart(curves: Curves) -> Figure:
         widths = [curve[f"{kind}_seconds"][part] * 1e3 for curve, kind in bars]
         axes.barh(range(len(bars)), widths, left=ends, color=colour, label=label)
         ends = [end + width for end, width in zip(ends, widths, strict=True)]
-    labels = [
-        plain(curve["target"]["label"]) + ("\nplain step" if kind == "step" else "\nround") for curve, kind in bars
-    ]
+    labels = [plain(verdict.label(curve)) + ("\nplain step" if kind == "step" else "\nround") for curve, kind in bars]
     axes.set_yticks(range(len(bars)), labels, fontsize=8)
     axes.invert_yaxis()
     figure.legend(loc="outside lower center", ncols=4, frameon=False, fontsize=8)

@@ -76,9 +76,11 @@ def whole_block(loop: Loop, jobs: Sequence[Job]) -> dict[str, Any]:
     return {"k": k, **metrics.acceptance(metrics.rounds_of(arm.trials)), "domains": domains}
 
 
-def sweep_curve(loop: Loop, jobs: Sequence[Job], speeds: Sequence[float], repeats: int | None) -> Curve:
+def sweep_curve(
+    loop: Loop, jobs: Sequence[Job], speeds: Sequence[float], repeats: int | None, suffix: str = ""
+) -> Curve:
     """All speeds take turns in one race. `loop` must run one request more at once than there are paced speeds."""
-    label, baseline, trials = loop.target.label, baseline_of(loop), repeated(jobs, repeats)
+    label, baseline, trials = loop.target.label + suffix, baseline_of(loop), repeated(jobs, repeats)
 
     def run(title: str, stretches: Sequence[float]) -> list[tuple[Arm, Arm]]:
         pairs = [(Arm(baseline, stretch), Arm(loop, stretch)) for stretch in stretches]
@@ -103,6 +105,7 @@ def sweep_curve(loop: Loop, jobs: Sequence[Job], speeds: Sequence[float], repeat
     line = np.geomspace(min(SLOWEST, *reached), min(1.5 * max(reached), 1 / pricing.h), LINE_POINTS).tolist()
     points += [Point(label, "modelled", tps, pricing.speedup(tps)) for tps in sorted({*line, *reached[: len(points)]})]
     figures = {
+        "curve": label,
         "break_even_tps": break_even,
         "break_even_reason": reason,
         "whole_block": whole_block(loop, jobs),

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from experiments import charts, findings
 from experiments.curves import WRITE_UP
 from spec.results import Run
-from spec.verdict import interval
+from spec.verdict import interval, label
 from target.files import atomic, write_text
 
 TEMPLATE = Path(__file__).with_name("report.html.jinja")
@@ -43,6 +43,7 @@ def write_report(run: Run) -> None:
         images={name: "data:image/png;base64," + base64.b64encode(image).decode() for name, image in images.items()},
         findings=findings,
         interval=interval,
+        name=label,
         write_up=WRITE_UP,
         parts=charts.PARTS,
     )

@@ -4,9 +4,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from drafter.dspark.recipe import Recipe
-from spec.load import DrafterSettings, Preset, TargetSettings
 from spec.policy import Fixed, Threshold
+from spec.sources import DrafterSettings, Preset, TargetSettings
 from target.errors import UserError, check_choice, check_least
+from target.placement import Hardware
 from target.sampling import Sampling, fresh_seed
 
 TOKENS, SWEEP_TOKENS = 128, 48  # a sweep decodes every prompt eight times
@@ -38,6 +39,16 @@ class SweepSettings:
 
 
 @dataclass
+class PlanSettings:
+    requests: int = 1
+
+
+@dataclass
+class ConvertSettings:
+    experts: str = "q4_k"
+
+
+@dataclass
 class Settings:
     task: str = "generate"
     target: TargetSettings = field(default_factory=TargetSettings)
@@ -62,6 +73,9 @@ class Settings:
     repeats: int | None = None
     sweep: SweepSettings = field(default_factory=SweepSettings)
     train: Recipe = field(default_factory=Recipe)
+    plan: PlanSettings = field(default_factory=PlanSettings)
+    hardware: Hardware = field(default_factory=Hardware)
+    convert: ConvertSettings = field(default_factory=ConvertSettings)
 
     device: str = "auto"
     kernels: str = "auto"
@@ -70,6 +84,7 @@ class Settings:
     prefill_chunk: int = 128
     out: str | None = None
     download: bool = False
+    overcommit: bool = False
 
     def __post_init__(self) -> None:
         """Fills in the defaults that depend on the run, and refuses bad values before any long work."""
@@ -88,6 +103,9 @@ class Settings:
         check_choice("device", self.device, ["auto", "cpu"])
         for name in ("threads", "repeats", "prefill_chunk"):
             check_least(name, getattr(self, name), 1)
+        check_least("plan.requests", self.plan.requests, 1)
+        if self.task != "plan" and self.hardware != Hardware():
+            raise UserError("`hardware` describes a machine for task=plan. Other tasks run on this one, so drop it.")
         for speed in self.sweep.speeds:
             check_least("sweep.speeds", speed, 0.01)
         if sum(source is not None for source in (self.prompt, self.prompt_ids, self.prompts)) > 1:

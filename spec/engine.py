@@ -6,11 +6,13 @@ from typing import Any
 
 from drafter.base import Drafter
 from spec.bench import bench
-from spec.load import DrafterSettings, Preset, TargetSettings, load_models, presets
+from spec.load import load_models
 from spec.loop import Loop
+from spec.plan import Usage
 from spec.policy import Fixed
 from spec.prompts import Content, Prompt, prepare
 from spec.request import Request
+from spec.sources import DrafterSettings, Preset, TargetSettings, presets
 from target.sampling import Sampling
 
 
@@ -28,11 +30,12 @@ class Engine(Loop):
         kernels: str = "auto",
         threads: int | None = None,
         download: bool = False,
+        overcommit: bool = False,
         **options: Any,
     ) -> "Engine":
-        """`target` is a preset, a folder or a hub id. `drafter` is "dspark" for the target's usual one, a folder, a
-        hub id, a `Drafter`, or None for the baseline. `options` are context, batch_size, prefill_chunk and
-        share_prefixes.
+        """`target` is a preset, a folder, a GGUF file or a hub id. `drafter` is "dspark" for the target's usual one,
+        "mtp", a path or hub id, a `Drafter`, or None for the baseline. `options` are context, batch_size,
+        prefill_chunk and share_prefixes.
         """
         preset = presets().get(target) if isinstance(target, str) else None
         chosen = TargetSettings(
@@ -40,9 +43,12 @@ class Engine(Loop):
         )
         if isinstance(drafter, Drafter) or drafter in (None, "none"):
             named = DrafterSettings("none")
+        elif drafter == "mtp":
+            named = DrafterSettings("mtp", quant=drafter_quant)
         else:
             named = DrafterSettings("dspark", None if drafter == "dspark" else str(drafter), drafter_quant)
-        models = load_models(chosen, named, policy or Fixed(), kernels, threads, download)
+        usage = Usage(**{name: value for name, value in options.items() if name != "share_prefixes"})
+        models = load_models(chosen, named, policy or Fixed(), kernels, threads, download, usage, overcommit)
         return cls(*(models._replace(drafter=drafter) if isinstance(drafter, Drafter) else models), **options)
 
     def generate(self, prompt: Content, *, thinking: bool | None = None, **sampling: Any) -> Request:

@@ -21,7 +21,7 @@ from target.models.decoder import Target
 from target.sampling import Sampling, Stream
 from target.tokenizer import Tokenizer
 
-DEFAULT_CONTEXT = 8192
+DEFAULT_CONTEXT, DEFAULT_BATCH, DEFAULT_CHUNK = 8192, 8, 128
 NO_DRAFT = Proposal([])
 
 
@@ -34,8 +34,8 @@ class Loop:
         policy: Fixed | None = None,
         *,
         context: int | None = None,
-        batch_size: int = 8,
-        prefill_chunk: int = 128,
+        batch_size: int = DEFAULT_BATCH,
+        prefill_chunk: int = DEFAULT_CHUNK,
         share_prefixes: bool = False,
     ) -> None:
         check_least("context", context, 2)
@@ -46,7 +46,7 @@ class Loop:
         self.batch_size, self.prefill_chunk, self.share_prefixes = batch_size, prefill_chunk, share_prefixes
         # Every running request can grow to the full context, so none ever waits for a page.
         pages = batch_size * pages_for(self.context + (drafter.scratch if drafter else 0))
-        self.pages, self.cache = Pages(pages), target.allocate(pages)
+        self.pages, self.cache = Pages(pages, drafter.lookahead if drafter else 0), target.allocate(pages)
         if drafter:
             self.policy.check(drafter)
             if not all(0 <= tap <= target.architecture.depth for tap in drafter.taps):
@@ -137,7 +137,7 @@ class Loop:
         while self.waiting and len(self.running) < self.batch_size:
             request = self.waiting.popleft()
             if self.share_prefixes:  # the last token is always run, for its logits
-                request.pages = self.pages.share(request.tokens[:-1])
+                request.pages = self.pages.share(request.tokens[: len(request.tokens) - 1 + self.pages.lookahead])
                 request.consumed = request.shared = len(request.pages) * PAGE_SIZE
             self.running.append(request)
 
@@ -147,7 +147,7 @@ class Loop:
         taken = request.commit(outcome)
         request.consumed += taken if decoding else len(chunk.tokens)
         if self.share_prefixes and (request.finish_reason or not decoding):
-            self.pages.publish(request.pages, request.tokens[: request.consumed])
+            self.pages.publish(request.pages, request.tokens[: request.consumed + self.pages.lookahead])
         if request.finish_reason:
             self._retire(request)
         # A round that the budget cuts short counts in full, as in the paper.

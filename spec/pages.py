@@ -11,16 +11,17 @@ def pages_for(slots: int) -> int:
     return -(-slots // PAGE_SIZE)
 
 
-def prefix_keys(tokens: Sequence[int]) -> Iterator[bytes]:
-    """For each full page, a name for its tokens and all before them."""
+def prefix_keys(tokens: Sequence[int], lookahead: int) -> Iterator[bytes]:
+    """For each full page, a name for its tokens, all before them, and `lookahead` more."""
     digest = hashlib.blake2b(digest_size=16)
-    for stop in range(PAGE_SIZE, len(tokens) + 1, PAGE_SIZE):
-        digest.update(repr(tokens[stop - PAGE_SIZE : stop]).encode())
+    for stop in range(PAGE_SIZE, len(tokens) - lookahead + 1, PAGE_SIZE):
+        digest.update(repr(tokens[stop - PAGE_SIZE : stop + lookahead]).encode())
         yield digest.digest()
 
 
 class Pages:
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, lookahead: int = 0) -> None:
+        self.lookahead = lookahead  # a page's rows also depend on this many tokens after it
         self.owners = [0] * count
         self.free = OrderedDict.fromkeys(range(count))  # the first is taken next; pages worth keeping go last
         self.page_of: dict[bytes, int] = {}
@@ -37,7 +38,7 @@ class Pages:
     def share(self, tokens: Sequence[int]) -> list[int]:
         """The pages that already hold the start of these tokens."""
         pages = []
-        for key in prefix_keys(tokens):
+        for key in prefix_keys(tokens, self.lookahead):
             if (page := self.page_of.get(key)) is None:
                 break
             self.free.pop(page, None)
@@ -47,7 +48,7 @@ class Pages:
 
     def publish(self, pages: Sequence[int], committed: Sequence[int]) -> None:
         """Offers the pages that these tokens fill for sharing, until they are needed for something else."""
-        for page, key in zip(pages, prefix_keys(committed), strict=False):
+        for page, key in zip(pages, prefix_keys(committed, self.lookahead), strict=False):
             if key not in self.page_of:
                 self.page_of[key], self.key_of[page] = page, key
 

@@ -24,7 +24,9 @@ from spec.overrides import protect, unknown_key, unwrap
 from target.errors import UserError, check_choice
 
 PACKAGES = "target", "drafter", "spec", "experiments"
-TASKS = {"generate": "spec", "bench": "spec", "sweep": "experiments", "train": "experiments"}
+TASKS = dict.fromkeys(["generate", "bench", "plan", "convert"], "spec") | dict.fromkeys(
+    ["sweep", "train"], "experiments"
+)
 
 
 def to_settings(config: DictConfig) -> Settings:

@@ -7,6 +7,11 @@ from spec.load import STANDIN_NOTE
 TWINS_NOTE = "This ran on the torch twins, whose slow baseline flatters the speedup."
 
 
+def label(figures: dict[str, Any]) -> str:
+    """A sweep names each of its curves. Runs that were saved without such a name have one curve for each target."""
+    return str(figures.get("curve") or figures["target"]["label"])
+
+
 def interval(figures: dict[str, Any]) -> str:
     return f"{figures['speedup_low']:.2f}-{figures['speedup_high']:.2f}" if figures["speedup_low"] else "none"
 
@@ -16,7 +21,7 @@ def speed_sentence(figures: dict[str, Any]) -> str:
     answer = "speculation pays" if low > 1 else "speculation loses" if high < 1 else "too close to call"
     answer = answer if figures["k"] else "nothing was drafted, so this is the baseline against itself"
     return (
-        f"{figures['target']['label']}: {answer}. Measured {figures['speedup']:.2f}x "
+        f"{label(figures)}: {answer}. Measured {figures['speedup']:.2f}x "
         f"(95% interval {interval(figures)}), {figures['baseline_tps']:.0f} t/s plain "
         f"and {figures['spec_tps']:.0f} with K={figures['k']}."
     )
@@ -47,4 +52,4 @@ def text_sentence(figures: dict[str, Any]) -> str:
 
 
 def caveats(target: dict[str, Any]) -> list[str]:
-    return [STANDIN_NOTE] * target["standin"] + [TWINS_NOTE] * (not target["tuned_kernels"])
+    return [STANDIN_NOTE] * target["standin"] + [TWINS_NOTE] * (not target["tuned_kernels"]) + target.get("caveats", [])

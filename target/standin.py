@@ -66,7 +66,7 @@ def build(source: Checkpoint, folder: Path) -> None:
     generator = torch.Generator().manual_seed(0)
     with progress("Building the stand-in (once)", llama.depth) as advance:
         for layer in range(llama.depth):
-            weights = Loader(source, Kernels()) / "model.layers" / layer
+            weights = Loader(source.weights, Kernels()) / "model.layers" / layer
             tensors = attention(weights, llama, indexed=layer == 0) | mlp(weights, layer >= DENSE_LAYERS, generator)
             if layer == 0:
                 tensors |= {
@@ -78,8 +78,8 @@ def build(source: Checkpoint, folder: Path) -> None:
     write_json(folder / INDEX, {"metadata": {}, "weight_map": files})
     write_json(folder / "config.json", config(source, llama))
     for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
-        if (source.folder / name).exists():
-            shutil.copyfile(source.folder / name, folder / name)
+        if (source.path / name).exists():
+            shutil.copyfile(source.path / name, folder / name)
 
 
 def attention(weights: Loader, llama: Llama, indexed: bool) -> dict[str, Tensor]:

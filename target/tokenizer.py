@@ -34,15 +34,16 @@ class Tokenizer:
     """A checkpoint without tokenizer.json still has stop tokens, and runs on token ids."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.settings = optional_json(folder / "tokenizer_config.json")
+        self.path, self.lack = folder, "has no tokenizer.json. Add it"
+        settings = optional_json(folder / "tokenizer_config.json")
         self.special = {
             name: value.get("content") if isinstance(value, dict) else value
-            for name, value in self.settings.items()
+            for name, value in settings.items()
             if name.endswith("_token") and isinstance(value, str | dict)
         }
         self.backend = self._read_backend(folder / "tokenizer.json")
         self.stop_ids = self._read_stop_ids()
+        self.source = self._read_source(settings.get("chat_template"))
 
     @staticmethod
     def _read_backend(path: Path) -> tokenizers.Tokenizer | None:
@@ -59,26 +60,30 @@ class Tokenizer:
     def _read_stop_ids(self) -> frozenset[int]:
         """Models spread these over three files, and leaving one out makes the text run on."""
         ids: list[Any] = []
-        for path in (self.folder / "config.json", self.folder / "generation_config.json"):
+        for path in (self.path / "config.json", self.path / "generation_config.json"):
             declared = optional_json(path).get("eos_token_id")
             ids += declared if isinstance(declared, list) else [declared]
         if self.backend and self.special.get("eos_token"):
             ids.append(self.backend.token_to_id(str(self.special["eos_token"])))
         return frozenset(token for token in ids if isinstance(token, int))
 
+    def _read_source(self, declared: Any) -> str:
+        """The chat template's text."""
+        if (file := self.path / "chat_template.jinja").exists():
+            return file.read_text(encoding="utf-8", errors="replace")
+        if isinstance(declared, list):
+            named = {entry.get("name"): entry.get("template") for entry in declared if isinstance(entry, dict)}
+            declared = named.get("default")
+        return declared or ""
+
     @cached_property
     def template(self) -> jinja2.Template | None:
-        file, source = self.folder / "chat_template.jinja", self.settings.get("chat_template")
-        if file.exists():
-            source = file.read_text(encoding="utf-8", errors="replace")
-        elif isinstance(source, list):
-            source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = to_json
         environment.globals.update(raise_exception=refuse, strftime_now=lambda form: datetime.now().strftime(form))
-        return environment.from_string(source) if source else None
+        return environment.from_string(self.source) if self.source else None
 
     def render(self, prompt: str | Messages, thinking: bool | None = None) -> str:
         """The prompt as the model expects it. A model with no chat template gets the bare text."""
@@ -90,7 +95,7 @@ class Tokenizer:
             return self.template.render(messages=messages, add_generation_prompt=True, **self.special, **options)
         except (jinja2.TemplateError, TypeError, KeyError) as error:
             raise UserError(
-                f"The chat template in {self.folder} failed: {error}. Repair it, or give prompt_ids."
+                f"The chat template in {self.path} failed: {error}. Repair it, or give prompt_ids."
             ) from error
 
     def chat(self, prompt: str | Messages, thinking: bool | None = None) -> list[int]:
@@ -98,7 +103,7 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         if self.backend is None:
-            raise UserError(f"{self.folder} has no tokenizer.json. Add it, or give token ids with prompt_ids=[...].")
+            raise UserError(f"{self.path} {self.lack}, or give token ids with prompt_ids=[...].")
         try:
             text.encode()
         except UnicodeEncodeError as error:

@@ -31,8 +31,12 @@ def test_imports_run_one_way(package):
 
 def test_every_setting_is_in_the_manual():
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    internal = ("target.name", "target.preset", "drafter.name", "policy.name")
-    keys = [key for key in known_keys() if not key.startswith(internal) and key not in ("train", "sweep", "verify")]
+    internal = ("target.name", "target.preset", "drafter.name", "policy.name", "hardware.name")
+    keys = [
+        key
+        for key in known_keys()
+        if not key.startswith(internal) and key not in ("train", "sweep", "verify", "plan", "convert")
+    ]
     assert [key for key in keys if f"`{key}`" not in manual] == []
 
 

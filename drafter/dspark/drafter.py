@@ -8,31 +8,32 @@ import torch
 from torch import Tensor
 
 from drafter.base import Drafter, Proposal, Text
+from drafter.draws import dice, drawn_from
 from drafter.dspark.config import DSparkConfig
 from drafter.dspark.heads import Chain, Link
 from drafter.dspark.model import Backbone
-from target.batch import PAGE_SIZE, Chunk, lay_out
+from target.batch import Chunk, lay_out
 from target.capture import Captured
 from target.checkpoint.loader import Loader
-from target.sampling import Stream
+from target.kernels.matrix import Matrix
+from target.models.decoder import allocate
 
 
 class DSpark(Drafter):
     """The block's own keys go in the slots past the context, where the next committed rows overwrite them."""
 
-    def __init__(self, config: DSparkConfig, weights: Loader) -> None:
+    def __init__(self, config: DSparkConfig, weights: Loader, head: Matrix | None = None) -> None:
         self.config, self.kernels = config, weights.kernels
         self.name = "DSpark" if config.markov else "DFlash"
         self.block, self.taps, self.scratch = config.block, config.taps, config.slots
         self.context, self.confident = config.context, config.confidence
         self.embedding = weights.table("embed_tokens")
-        self.backbone, self.chain = Backbone(config, weights), Chain(config, weights)
+        self.backbone, self.chain = Backbone(config, weights), Chain(config, weights, head)
         self.ids = target_ids(weights["d2t"]) if config.draft_vocab < config.vocab else None
         self.sights = list(dict.fromkeys(config.sights))
 
     def allocate(self, pages: int) -> None:
-        shape = pages * PAGE_SIZE, self.config.heads.keys, self.config.heads.dim
-        self.cache = [[torch.empty(shape, dtype=self.kernels.dtype) for _ in "kv"] for _ in self.config.sights]
+        self.cache = [allocate(self.config.heads.pools, pages, self.kernels) for _ in self.config.sights]
         self.append, self.draft = Captured(self.kernels, self._append), Captured(self.kernels, self._draft)
 
     def observe(self, chunks: Sequence[Chunk], taps: Tensor | None, next_tokens: Sequence[int]) -> None:
@@ -58,9 +59,7 @@ class DSpark(Drafter):
             ]
             for sight in self.sights
         ]
-        filters = np.array([text.sampling.filters for text in texts], np.float32)
-        keys = np.array([[noise_key(text, position) for text in texts] for position in range(k)], np.int64)
-        _, links = self.draft(tokens, positions, slots, pages, np.array(reaches, np.int64), filters, keys)
+        _, links = self.draft(tokens, positions, slots, pages, np.array(reaches, np.int64), *dice(texts, k))
 
         drafts = zip(*(link.token.tolist() for link in links), strict=True)
         logits = [link.confidence.tolist() for link in links if link.confidence is not None]
@@ -68,7 +67,7 @@ class DSpark(Drafter):
             Proposal(
                 list(draft),
                 [0.5 + 0.5 * math.tanh(logit[line][0] / 2) for logit in logits] or None,
-                self._probabilities(links, line, text),
+                drawn_from(self.kernels, [link.logits for link in links], line, text, config.vocab, self.ids),
             )
             for line, (text, draft) in enumerate(zip(texts, drafts, strict=True))
         ]
@@ -97,24 +96,7 @@ class DSpark(Drafter):
         hidden = self.backbone.block(ops.take(self.embedding, tokens), positions, attend).unflatten(0, (blocks, -1))
         return hidden, self.chain(hidden, tokens.view(blocks, -1)[:, 0], len(keys), choose)
 
-    def _probabilities(self, links: list[Link], line: int, text: Text) -> Tensor | None:
-        if text.sampling.greedy or text.sampling.rule != "ratio":
-            return None
-        filters = torch.tensor([text.sampling.filters], dtype=torch.float32)
-        q = np.zeros((len(links), self.config.vocab), np.float32)
-        columns = slice(None) if self.ids is None else self.ids.numpy()
-        for row, link in zip(q, links, strict=True):
-            row[columns] = self.kernels.distribution(link.logits[line : line + 1], filters)[0].numpy()
-        return torch.from_numpy(q)
-
 
 def target_ids(d2t: Tensor) -> Tensor:
     """The files store each draft token's offset from its target id."""
     return torch.arange(len(d2t)) + d2t.long()
-
-
-def noise_key(text: Text, position: int) -> int:
-    """Under `match` the drafter shares the target's noise; under `ratio` it must not."""
-    sampling = text.sampling
-    stream = Stream.TARGET if sampling.rule == "match" else Stream.DRAFT
-    return 0 if sampling.greedy else sampling.key(stream, len(text.tokens) + position)

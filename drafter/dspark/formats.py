@@ -1,24 +1,80 @@
-"""The config.json of each drafter format: DeepSpec, speculators and z-lab."""
+"""The config.json of each drafter format: DeepSpec, speculators, z-lab and SpecForge; and GGUF's keys."""
 
+import re
+from dataclasses import replace
 from typing import Any
 
 from drafter.dspark.config import DSparkConfig, Sight
 from target.checkpoint.config import Config
+from target.checkpoint.gguf import GgufCheckpoint
+from target.checkpoint.hf import Checkpoint
 from target.models.layers import Heads
 from target.models.rotary import rope_settings
 
 FORMAT_VERSION = 1  # of the `spec` section, which only drafters trained here have
+# Drafters that go by the same name, and are built on other layers.
+OTHER_BACKBONES = re.compile(r"(Gemma|Glm|Lfm|Ling|Deepseek).*(DSpark|DFlash)", re.IGNORECASE)
+# Keys that change the arithmetic and bring no tensor of their own, with the values that change nothing.
+NEUTRAL: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(["is_neox_style", "rope_is_neox_style"], (True,)),
+    **dict.fromkeys(["logit_scale", "output_multiplier", "partial_rotary_factor"], (1,)),
+    **dict.fromkeys(["embedding_scale", "input_embedding_scale", "attention_value_scale"], (1,)),
+    **dict.fromkeys(["final_logit_softcapping", "attn_logit_softcapping"], (0,)),
+    **dict.fromkeys(["use_swa", "attention_sink_bias"], (False,)),
+}
 
 
-def read_config(config: Config) -> DSparkConfig:
+def read_config(checkpoint: Checkpoint) -> DSparkConfig:
     """`architectures` does not tell the formats apart, so their own keys do."""
+    config = checkpoint.config
+    if isinstance(checkpoint, GgufCheckpoint) and checkpoint.layout == "dflash":
+        return dflash_gguf(checkpoint)
+    check_backbone(config)
     if "speculators_model_type" in config:
         return speculators(config)
     if "dflash_config" in config:
         return z_lab(config)
     if "target_layer_ids" in config:
         return deepspec(config)
-    raise config.error("this is not a DSpark or DFlash drafter. Give one in the DeepSpec, speculators or z-lab format.")
+    raise config.error("this is not a DSpark or DFlash drafter. Give one in a format that docs/drafters.md lists.")
+
+
+def check_backbone(config: Config) -> None:
+    named = [name for name in config.items("architectures", str, []) if OTHER_BACKBONES.match(name)]
+    if "dspark_block_size" in config:
+        named.append("DeepSeek-V4's built-in drafter (dspark_block_size)")
+    drafts = any(key in config for key in ("speculators_model_type", "dflash_config", "target_layer_ids"))
+    if drafts and "kv_lora_rank" in config.section("transformer_layer_config").values | config.values:
+        named.append("a drafter with latent attention (kv_lora_rank)")
+    if named:
+        raise config.error(f"{named[0]} has another backbone, which is not supported. Use one with Qwen3-style layers.")
+
+
+def dflash_gguf(checkpoint: GgufCheckpoint) -> DSparkConfig:
+    """The tensors tell which heads there are. A sliding layer is read as speculators has it, whose files have them."""
+    keys, backbone, shapes = checkpoint.metadata.under("dflash."), checkpoint.config, checkpoint.weights
+    for key, neutral in NEUTRAL.items():
+        keys.require(key, *neutral)
+    for key, plain in (("attention.value_scale", 1), ("hidden_activation", "silu"), ("hyper_connection.count", 0)):
+        keys.require(key, plain)
+    keys.require("attention.scale")
+    markov, confidence = shapes.get("markov_head.markov_w1.weight"), shapes.get("confidence_head.proj.weight")
+    if confidence and len(confidence.shape) == 1:  # llama.cpp's tools drop an axis of length 1
+        shapes["confidence_head.proj.weight"] = replace(confidence, shape=(1, *confidence.shape))
+    top = {
+        "block_size": keys.size("block_size"),
+        "mask_token_id": checkpoint.metadata.size("tokenizer.ggml.mask_token_id", least=0),
+        "markov_rank": markov.shape[-1] if markov else 0,
+        "draft_vocab_size": shapes["d2t"].shape[0] if "d2t" in shapes else None,
+        "enable_confidence_head": confidence is not None,
+        "confidence_head_with_markov": confidence is not None and confidence.shape[-1] > backbone.size("hidden_size"),
+    }
+    anchor_first = markov is not None and keys.get("sample_from_anchor", bool, True)
+    config = assemble("GGUF", Config(top, keys.path), backbone, keys.items("target_layers", int), anchor_first, Sight())
+    window, depth = keys.size("attention.sliding_window", 0, least=0), len(config.sights)
+    slides = keys.items("attention.sliding_window_pattern", bool, [True] * depth, depth) if window else [False] * depth
+    sights = (Sight(window if sliding else None, keys.get("attention.causal", bool, sliding)) for sliding in slides)
+    return replace(config, sights=tuple(sights))
 
 
 def deepspec(config: Config) -> DSparkConfig:
@@ -64,8 +120,9 @@ def assemble(
     rope = rope_settings(backbone)
     rope.require("rope_type", "default")
     backbone.require("hidden_act", "silu")
-    for section in (top, backbone):
-        section.require("is_neox_style", True)
+    for section in (top, backbone, rope):
+        for key, neutral in NEUTRAL.items():
+            section.require(key, *neutral)
     top.require("markov_head_type", "vanilla", "gated", "rnn")
     if not taps or min(taps) < 0:
         raise top.error(

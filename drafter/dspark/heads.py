@@ -8,6 +8,7 @@ from torch import Tensor
 
 from drafter.dspark.config import DSparkConfig
 from target.checkpoint.loader import Loader
+from target.kernels.matrix import Matrix
 
 
 class Link(NamedTuple):
@@ -19,16 +20,17 @@ class Link(NamedTuple):
 
 
 class Chain:
-    def __init__(self, config: DSparkConfig, weights: Loader) -> None:
+    def __init__(self, config: DSparkConfig, weights: Loader, head: Matrix | None = None) -> None:
+        """`head` is the target's, where the two share one."""
         self.config, self.kernels, markov = config, weights.kernels, weights / "markov_head"
-        self.head = weights.matrix("lm_head")
+        self.head = head or weights.matrix("lm_head")
         if config.markov:
             self.w1, self.w2 = markov.table("markov_w1"), markov.matrix("markov_w2")
         if config.markov in ("gated", "rnn"):
             name = "gate_proj" if config.markov == "gated" else "joint_proj"
             self.gate, self.gate_bias = markov.matrix(name), markov.bias(name)
         if config.confidence:
-            self.confidence = self.kernels.pack(weights["confidence_head.proj.weight"], "none")
+            self.confidence = weights.unrounded.matrix("confidence_head.proj")
             self.confidence_bias = weights.bias("confidence_head.proj")
 
     def __call__(self, hidden: Tensor, anchors: Tensor, k: int, choose: Callable[[int, Tensor], Tensor]) -> list[Link]:

@@ -1,36 +1,50 @@
-"""Checks a drafter against its target, then loads it."""
+"""Checks a drafter against its target, weighs it, and loads it."""
 
 import logging
-from collections import ChainMap
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from drafter.dspark.config import DSparkConfig
 from drafter.dspark.drafter import DSpark, target_ids
 from drafter.dspark.formats import read_config
+from drafter.dspark.published import PUBLISHED
 from target.checkpoint.hf import Checkpoint
+from target.checkpoint.kinds import QUANTIZED
 from target.checkpoint.loader import Loader
+from target.checkpoint.weight import File, Weight
 from target.errors import UserError
-from target.models.decoder import Architecture, Target
+from target.footprint import Footprint, weigh
+from target.kernels.matrix import Packing
+from target.models.decoder import Architecture, Target, stored_ends
 
 log = logging.getLogger(__name__)
 
 SHIPPED = Path(__file__).with_name("shipped")  # for SmolLM2-135M-Instruct and the stand-in
+EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 
 
 def inspect(checkpoint: Checkpoint) -> DSparkConfig:
-    """Every check that needs no target and no weights."""
-    config = read_config(checkpoint.config)
+    """Every check that needs no target and, but for the vocabulary map, no weights."""
+    config = read_config(checkpoint)
     own = {name: shape for name, shape in config.borrowable().items() if name in checkpoint}
-    checkpoint.expect(config.shapes() | own, spare=lambda name: name in ("d2t", "t2d"))
+    shapes = {name: shape for name, shape in config.shapes().items() if name != "t2d" or config.format != "GGUF"}
+    checkpoint.expect(shapes | own, spare=lambda name: name in ("d2t", "t2d"))
     if config.draft_vocab < config.vocab:
-        ids = target_ids(checkpoint["d2t"])
-        if not torch.equal(ids.sort().values, checkpoint["t2d"].nonzero()[:, 0]):
-            raise UserError(f"{checkpoint.folder}: d2t and t2d name different tokens. d2t must hold offsets, not ids.")
+        ids = draft_ids(checkpoint, config)
+        if config.format != "GGUF" and not torch.equal(ids.sort().values, checkpoint["t2d"].nonzero()[:, 0]):
+            raise UserError(f"{checkpoint.path}: d2t and t2d name different tokens. d2t must hold offsets, not ids.")
+        if ids.min() < 0 or ids.max() >= config.vocab or len(ids.unique()) < len(ids):
+            raise UserError(f"{checkpoint.path}: d2t must hold distinct target ids in a GGUF file. Convert it again.")
     return config
+
+
+def draft_ids(checkpoint: Checkpoint, config: DSparkConfig) -> torch.Tensor:
+    """The target's id for each token of a reduced vocabulary."""
+    return checkpoint["d2t"].long() if config.format == "GGUF" else target_ids(checkpoint["d2t"])
 
 
 def check_pair(config: DSparkConfig, target: Architecture, name: str) -> None:
@@ -52,26 +66,95 @@ def check_pair(config: DSparkConfig, target: Architecture, name: str) -> None:
         )
 
 
+@dataclass(frozen=True)
+class DSparkBlueprint:
+    """What the headers say of a drafter that fits its target, and how it is to be loaded."""
+
+    label: str
+    config: DSparkConfig
+    weights: Mapping[str, Weight]
+    target_head: Weight
+    checkpoint: Checkpoint | None  # None for a drafter that is not on this machine
+    quant: str = "none"
+    borrow: bool = False  # whether the target's embedding and head replace the file's own
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint, target: Checkpoint, architecture: Architecture) -> "DSparkBlueprint":
+        config = inspect(checkpoint)
+        check_pair(config, architecture, str(checkpoint.path))
+        return cls(checkpoint.label, config, checkpoint.weights, stored_ends(target, architecture)[1], checkpoint)
+
+    @classmethod
+    def published(cls, repo: str, target: Checkpoint, architecture: Architecture) -> "DSparkBlueprint":
+        config = PUBLISHED[repo]
+        shapes = config.shapes() | config.borrowable()
+        weights = {name: Weight(File(Path(repo)), 0, "bf16", shape) for name, shape in shapes.items()}
+        label = f"{repo} (not downloaded; planned from its published sizes)"
+        return cls(label, config, weights, stored_ends(target, architecture)[1], None)
+
+    @property
+    def block(self) -> int:
+        return self.config.block
+
+    @property
+    def taps(self) -> int:
+        return len(self.config.taps)
+
+    @property
+    def borrowed(self) -> list[str]:
+        return [name for name in (EMBEDDING, HEAD) if self.borrow or name not in self.weights]
+
+    @property
+    def repack(self) -> bool:
+        return self.checkpoint is not None and self.checkpoint.small
+
+    def shares_head(self, target_quant: str) -> bool:
+        """Whether the target's loaded head serves as it is."""
+        same = self.quant == target_quant or self.target_head.kind in QUANTIZED
+        return HEAD in self.borrowed and self.config.draft_vocab == self.config.vocab and same
+
+    def footprint(self, target: Packing) -> Footprint:
+        config, packing = self.config, Packing(self.quant, self.repack, target.exact)
+        weights = [(name, weight) for name, weight in self.weights.items() if name not in self.borrowed]
+        pools = config.heads.pools * len(config.sights)
+        floats = config.heads.floats + 3 * config.width + 5 * config.hidden + 2 * sum(h * dim for h, dim in pools)
+        footprint = weigh(weights, packing, pools, floats)
+        # The context's keys and values have a matrix of their own, which takes memory only if it is a copy.
+        extra = weigh(
+            [item for item in weights if item[0].endswith(("k_proj.weight", "v_proj.weight"))], packing
+        ).copied
+        if HEAD in self.borrowed and not self.shares_head(target.quant):
+            rows = weigh([(HEAD, replace(self.target_head, shape=(config.draft_vocab, config.hidden)))], packing)
+            extra += rows.weights if config.draft_vocab < config.vocab else rows.copied
+        return replace(footprint, copied=footprint.copied + extra)
+
+    def load(self, target: Target) -> DSpark:
+        assert self.checkpoint is not None
+        config, weights = self.config, dict(self.weights)
+        embedding, head = stored_ends(target.checkpoint, target.architecture)
+        if config.draft_vocab < config.vocab:
+            ids = draft_ids(self.checkpoint, config)
+            weights["d2t"] = Weight.of(ids - torch.arange(len(ids)))
+            head = head.gather(ids.numpy()) if HEAD in self.borrowed else head
+        if EMBEDDING in weights and not alike(weights[EMBEDDING], embedding):
+            log.warning(
+                "The drafter's embedding is not this target's. If it was trained for another, few drafts will pass."
+            )
+        weights |= {name: weight for name, weight in ((EMBEDDING, embedding), (HEAD, head)) if name in self.borrowed}
+        log.info("Drafter: %s", describe(config, self.quant, self.borrowed))
+        shared = target.head if self.shares_head(target.quant) else None
+        return DSpark(config, Loader(weights, target.kernels, self.quant, self.repack), shared)
+
+
 def load_dspark(checkpoint: Checkpoint, target: Target, quant: str = "none") -> DSpark:
-    config = inspect(checkpoint)
-    check_pair(config, target.architecture, str(checkpoint.folder))
-    borrowed: dict[str, Tensor] = {}
-    if "embed_tokens.weight" not in checkpoint:
-        borrowed["embed_tokens.weight"] = target.embedding
-    elif not alike(checkpoint["embed_tokens.weight"], target.embedding):
-        log.warning(
-            "The drafter's embedding is not this target's. If it was trained for another, few drafts will pass."
-        )
-    if "lm_head.weight" not in checkpoint:
-        head = target.head_weight()
-        borrowed["lm_head.weight"] = head[target_ids(checkpoint["d2t"])] if config.draft_vocab < config.vocab else head
-    log.info("Drafter: %s", describe(config, quant, list(borrowed)))
-    return DSpark(config, Loader(ChainMap(borrowed, cast(Any, checkpoint)), target.kernels, quant))
+    return replace(DSparkBlueprint.read(checkpoint, target.checkpoint, target.architecture), quant=quant).load(target)
 
 
-def alike(ours: Tensor, theirs: Tensor) -> bool:
-    sample = slice(None, None, max(1, len(ours) // 256))
-    return float(torch.cosine_similarity(ours[sample].float().flatten(), theirs[sample].float().flatten(), 0)) > 0.9
+def alike(ours: Weight, theirs: Weight) -> bool:
+    """Loosely, as a 2-bit copy of the same rows should pass."""
+    sample = np.arange(0, ours.rows, max(1, ours.rows // 256))
+    first, second = (weight.read_rows(sample).float().flatten() for weight in (ours, theirs))
+    return float(torch.cosine_similarity(first, second, 0)) > 0.8
 
 
 def describe(config: DSparkConfig, quant: str, borrowed: list[str]) -> str:

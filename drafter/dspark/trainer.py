@@ -22,7 +22,7 @@ from target.checkpoint.loader import Loader
 from target.errors import UserError
 from target.files import atomic, write_json
 from target.kernels.reference import Kernels
-from target.models.decoder import Target
+from target.models.decoder import Target, stored_ends
 
 WARM_UP, COOL_DOWN = 0.02, 0.6  # shares of the run; the rate falls linearly to zero over the second
 WEIGHT_DECAY = 0.05
@@ -52,7 +52,9 @@ class Trainer:
         # The first position is an attention sink, far larger than the rest, so it is left out of the scale.
         taps = torch.cat([example.states[1:, : -self.config.hidden] for example in examples[:64]]).float()
         tap_scale = taps.square().mean(0).sqrt().clamp(min=1e-6)
-        self.student = Student(self.config, target.embedding, target.head_weight()[self.ids], tap_scale, recipe.seed)
+        embedding, head = stored_ends(target.checkpoint, target.architecture)
+        table = embedding.read() if embedding.kind == "bf16" else embedding.read().float()
+        self.student = Student(self.config, table, head.read_rows(self.ids.numpy()), tap_scale, recipe.seed)
         self.optimizers = self._optimizers()
         self.rates = [[group["lr"] for group in optimizer.param_groups] for optimizer in self.optimizers]
 
@@ -77,7 +79,7 @@ class Trainer:
         blocks = torch.cat(tokens)
         weights = Loader(self.student.tensors(blocks.unique()) | {"lm_head.weight": self.student.head}, Kernels())
         backbone, chain = Backbone(self.config, weights), Chain(self.config, weights)
-        links = teacher_force(backbone, chain, self.target.embedding, sequences, blocks)
+        links = teacher_force(backbone, chain, self.student.embedding, sequences, blocks)
         return Pass(links, self.index_of[blocks[:, 1:]], torch.cat(supervised))
 
     def _teacher(self, examples: list[Example], anchors: list[Tensor], k: int) -> list[Tensor]:

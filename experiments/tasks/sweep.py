@@ -1,22 +1,27 @@
 """task=sweep: speedup against target speed, with its break-even."""
 
 import gc
+import logging
 import textwrap
 from dataclasses import asdict, replace
 from typing import Any
 
 import pandas as pd
 
+from drafter.mtp import has_mtp
 from experiments import findings
 from experiments.curves import STRETCHES, WRITE_UP, Point, sweep_curve
 from experiments.report import write_report
 from spec import results
-from spec.config import Settings
-from spec.load import TargetSettings, choose_quants, presets
+from spec.config import PolicySettings, Settings
+from spec.sources import DrafterSettings, TargetSettings, choose_quants, presets
 from spec.tasks.bench import save_generations
 from spec.tasks.common import about, begin, load_engine, say
 from target.errors import UserError
 from target.files import write_text
+from target.models.decoder import Target
+
+log = logging.getLogger(__name__)
 
 
 def run(settings: Settings) -> None:
@@ -31,9 +36,9 @@ def run(settings: Settings) -> None:
     curves: list[dict[str, Any]] = []
     points: list[Point] = []
 
-    def add_curve() -> None:
+    def add_curve(suffix: str = "") -> None:
         """Saves as it goes, so that a later failure loses nothing."""
-        curve = sweep_curve(engine, jobs, speeds, settings.repeats)
+        curve = sweep_curve(engine, jobs, speeds, settings.repeats, suffix)
         if not curves:
             save_generations(out, curve.measured)
             first = curve.measured.spec[0].request
@@ -44,18 +49,29 @@ def run(settings: Settings) -> None:
         results.write_summary(out, asdict(settings), curves[0] | {"curves": curves, "write_up": WRITE_UP})
 
     add_curve()
-    if engine.target.standin:
-        quant, drafter_quant = choose_quants(settings.target, settings.drafter)
-        source = TargetSettings("smollm2", presets()["smollm2"], dtype=settings.target.dtype, quant=quant)
+    if second := second_curve(settings, engine.target):
         del engine
         gc.collect()
-        engine = load_engine(
-            replace(settings, target=source, drafter=replace(settings.drafter, quant=drafter_quant)), **options
-        )
-        add_curve()
+        try:
+            engine = load_engine(second, **options)
+        except UserError as error:
+            log.warning("The chart has no second curve. %s", error)
+        else:
+            add_curve(" with MTP" * (second.drafter.name == "mtp"))
     write_report(results.Run(out))
 
     for curve in curves:
         say("\n" + "\n  ".join(findings.findings(curve)))
     say("\n".join(["", findings.against_write_up(curves[0]), *findings.caveats(curves)]))
     say(f"The chart is {out / 'speedup.png'}, and the report is {out / 'report.html'}")
+
+
+def second_curve(settings: Settings, target: Target) -> Settings | None:
+    """The stand-in is shown beside its dense source, and DSpark beside its rival, the target's own MTP layer."""
+    if target.standin:
+        quant, drafter_quant = choose_quants(settings.target, settings.drafter)
+        source = TargetSettings("smollm2", presets()["smollm2"], dtype=settings.target.dtype, quant=quant)
+        return replace(settings, target=source, drafter=replace(settings.drafter, quant=drafter_quant))
+    if settings.drafter.name != "mtp" and has_mtp(target.checkpoint, target.architecture):
+        return replace(settings, drafter=DrafterSettings("mtp"), policy=PolicySettings(k=settings.policy.k))
+    return None

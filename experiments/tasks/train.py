@@ -12,8 +12,8 @@ from drafter.dspark.trainer import Trainer
 from experiments.corpus import Writer, read_corpus, write_corpus
 from spec import results
 from spec.config import Settings
-from spec.load import DrafterSettings
 from spec.prompts import prepare
+from spec.sources import DrafterSettings
 from spec.tasks.common import about, given_prompts, load_engine, out_folder, say
 from target.errors import UserError
 from target.files import read_json, write_text

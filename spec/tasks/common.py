@@ -10,6 +10,8 @@ from spec import results
 from spec.config import Settings
 from spec.engine import Engine
 from spec.load import load_models
+from spec.loop import DEFAULT_BATCH
+from spec.plan import Usage
 from spec.prompts import BUNDLED, Job, Prompt, prepare, read_prompts
 
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -32,10 +34,10 @@ def given_prompts(settings: Settings) -> list[Prompt]:
 
 
 def load_engine(settings: Settings, **options: Any) -> Engine:
-    policy = settings.policy.build()
-    models = load_models(
-        settings.target, settings.drafter, policy, settings.kernels, settings.threads, settings.download
-    )
+    paired = settings.task in ("bench", "sweep")
+    usage = Usage(settings.context, options.get("batch_size", DEFAULT_BATCH), settings.prefill_chunk, paired)
+    chosen = settings.target, settings.drafter, settings.policy.build()
+    models = load_models(*chosen, settings.kernels, settings.threads, settings.download, usage, settings.overcommit)
     return Engine(*models, context=settings.context, prefill_chunk=settings.prefill_chunk, **options)
 
 
@@ -58,6 +60,7 @@ def about(engine: Engine) -> dict[str, Any]:
             "label": target.label,
             "model_type": target.checkpoint.config.get("model_type", str),
             "standin": target.standin,
+            "caveats": target.architecture.caveats(),
             "quant": target.quant,
             "kernels": target.kernels.name,
             "tuned_kernels": target.kernels.tuned,

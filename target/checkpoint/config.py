@@ -1,4 +1,4 @@
-"""A checkpoint's config.json, read with types and with errors that name the key."""
+"""A checkpoint's config.json or GGUF metadata, read with types and with errors that name the key."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,7 @@ T = TypeVar("T")
 class Config:
     values: dict[str, Any]
     path: Path
+    prefix: str = ""  # that the keys have in the file
 
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None
@@ -23,37 +24,41 @@ class Config:
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         value: Any = self.values[key] if key in self else default
         if value is None:
-            raise self.error(f"'{key}' is missing. Restore it from the model's published config.")
+            raise self.error(f"'{self.prefix}{key}' is missing. Restore it from the model's published config.")
         if kind is float and type(value) is int:
             value = float(value)
         if type(value) is not kind:
-            raise self.error(f"'{key}' should be of type {kind.__name__}, not {value!r}. Correct it.")
+            raise self.error(f"'{self.prefix}{key}' should be of type {kind.__name__}, not {value!r:.60}. Correct it.")
         return value
 
     def size(self, key: str, default: int | None = None, least: int = 1) -> int:
         value = self.get(key, int, default)
         if value < least:
-            raise self.error(f"'{key}' is {value}, and should be {least} or more. Correct it.")
+            raise self.error(f"'{self.prefix}{key}' is {value}, and should be {least} or more. Correct it.")
         return value
 
     def items(self, key: str, kind: type[T], default: list[T] | None = None, count: int | None = None) -> list[T]:
-        values = [Config({key: item}, self.path).get(key, kind) for item in self.get(key, list, default)]
+        values = [Config({key: item}, self.path, self.prefix).get(key, kind) for item in self.get(key, list, default)]
         if count is not None and len(values) != count:
-            raise self.error(f"'{key}' has {len(values)} entries, and should have {count}. Correct it.")
+            raise self.error(f"'{self.prefix}{key}' has {len(values)} entries, and should have {count}. Correct it.")
         return values
 
     def flags(self, key: str, yes: str, no: str, count: int) -> list[bool]:
         """A list that names one of two kinds for each layer."""
         kinds = self.items(key, str, count=count)
         if unknown := set(kinds) - {yes, no}:
-            raise self.error(f"'{key}' holds {min(unknown)!r}. Only '{yes}' and '{no}' are supported.")
+            raise self.error(f"'{self.prefix}{key}' holds {min(unknown)!r}. Only '{yes}' and '{no}' are supported.")
         return [kind == yes for kind in kinds]
 
     def section(self, key: str) -> "Config":
         return Config(self.get(key, dict, {}), self.path)
 
+    def under(self, prefix: str) -> "Config":
+        values = {key.removeprefix(prefix): value for key, value in self.values.items() if key.startswith(prefix)}
+        return Config(values, self.path, self.prefix + prefix)
+
     def require(self, key: str, *supported: object) -> None:
         """Refuses a feature that would otherwise be ignored in silence."""
         if key in self and self.values[key] not in supported:
             works = " or ".join(map(repr, supported)) or "leaving it out"
-            raise self.error(f"'{key}' is {self.values[key]!r}, which is not supported. Only {works} is.")
+            raise self.error(f"'{self.prefix}{key}' is {self.values[key]!r}, which is not supported. Only {works} is.")

@@ -2,14 +2,15 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from target.checkpoint.config import Config
-from target.checkpoint.weight import Weight
+from target.checkpoint.kinds import FLOATS, QUANTIZED
+from target.checkpoint.weight import File, Weight
 from target.errors import UserError
 from target.files import read_json
 
@@ -17,15 +18,9 @@ Shapes = dict[str, tuple[int, ...]]
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 MAX_HEADER = 100_000_000  # the format's own limit
-DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "BOOL": torch.bool,
-}
+SMALL_BYTES = 1 << 30
+KINDS = {name: name.lower() for name in "F64 F32 F16 BF16 I64 I32 BOOL".split()} | {"F8_E4M3": "fp8"}
+SCALES = "_scale_inv"  # despite the name, FP8 values are multiplied by these
 
 
 def read_header(path: Path) -> dict[str, Weight]:
@@ -45,13 +40,13 @@ def read_header(path: Path) -> dict[str, Weight]:
             ]
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise UserError(damaged) from error
-    weights = {}
+    source, weights = File(path), {}
     for name, dtype, shape, *span in entries:
-        if dtype not in DTYPES:
-            raise UserError(f"{path}: {name} has type {dtype}, which is not supported. Use BF16, F16 or F32 weights.")
+        if dtype not in KINDS:
+            raise UserError(f"{path}: {name} has type {dtype}, which is not supported. Use BF16, F16, F32 or FP8.")
         if len(span) != 2 or any(type(number) is not int or number < 0 for number in (*shape, *span)):
             raise UserError(damaged)
-        weight = weights[name] = Weight(path, start + span[0], DTYPES[dtype], shape)
+        weight = weights[name] = Weight(source, start + span[0], KINDS[dtype], shape)
         if weight.size != span[1] - span[0]:
             raise UserError(f"{path}: the size of {name} does not fit its shape. The file is damaged; fetch it again.")
         if start + span[1] > size:
@@ -63,16 +58,51 @@ def some(items: list[str]) -> str:
     return ", ".join(items[:4]) + (f" and {len(items) - 4} more" if len(items) > 4 else "")
 
 
+def attach_scales(weights: dict[str, Weight], config: Config) -> None:
+    """A tensor's own type decides whether it is FP8: GLM's list of exceptions names tensors that do not exist."""
+    section = config.section("quantization_config")
+    tile = section.items("weight_block_size", int, [128, 128], count=2)
+    for name in [name for name, weight in weights.items() if weight.kind == "fp8"]:
+        weight, scales = weights[name], weights.pop(name + SCALES, None)
+        if scales is None or len(weight.shape) != 2 or min(tile) < 1:
+            raise config.error(
+                f"{name} has type F8_E4M3 but no block scales in {name}{SCALES}. Use block-scaled FP8, or BF16."
+            )
+        shape = tuple(-(-size // step) for size, step in zip(weight.shape, tile, strict=True))
+        if scales.shape != shape or scales.kind not in ("f32", "f16", "bf16"):
+            raise config.error(
+                f"{name}{SCALES} should be floats of shape {list(shape)}, one for each {tile[0]}x{tile[1]} tile. "
+                "Take config.json and the weights from the same revision of the model."
+            )
+        weights[name] = replace(weight, scales=scales, tile=(tile[0], tile[1]))
+
+
 class Checkpoint(Mapping[str, Tensor]):
+    """Indexing reads a tensor; `weights` has them unread."""
+
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.path = folder
         self.config = Config(read_json(folder / "config.json"), folder / "config.json")
+        self.config.section("quantization_config").require("quant_method", "fp8")
         files = [WEIGHTS]
         if (folder / INDEX).exists() and not (folder / WEIGHTS).exists():
             files = sorted(
                 set(map(str, Config(read_json(folder / INDEX), folder / INDEX).get("weight_map", dict).values()))
             )
         self.weights = {name: weight for file in files for name, weight in read_header(folder / file).items()}
+        attach_scales(self.weights, self.config)
+
+    @property
+    def label(self) -> str:
+        return self.path.absolute().name
+
+    @property
+    def small(self) -> bool:
+        """Whether a repacked copy costs little. It does not depend on free memory, so that the bits do not."""
+        return sum(weight.size for weight in self.weights.values()) <= SMALL_BYTES
+
+    def stored_name(self, name: str) -> str:
+        return name
 
     def __getitem__(self, name: str) -> Tensor:
         return self.weights[name].read()
@@ -89,20 +119,25 @@ class Checkpoint(Mapping[str, Tensor]):
     def expect(self, shapes: Shapes, spare: Callable[[str], bool] = lambda name: False) -> None:
         """Fails unless the file holds just these tensors, apart from the `spare` ones."""
         found = {name: weight.shape for name, weight in self.weights.items()}
+        numbers = FLOATS | QUANTIZED
         problems = {
-            "missing": [name for name in shapes if name not in found],
-            "unused": [name for name in found if name not in shapes and not spare(name)],
+            "missing": [(name, "") for name in shapes if name not in found],
+            "unused": [(name, "") for name in found if name not in shapes and not spare(name)],
             "not floats": [
-                name
+                (name, "")
                 for name in shapes
-                if "." in name and name in found and not self.weights[name].dtype.is_floating_point
+                if "." in name and name in found and self.weights[name].kind not in numbers
             ],
             "misshapen": [
-                f"{name} is {list(found[name])}, not {list(shape)}"
+                (name, f" is {list(found[name])}, not {list(shape)}")
                 for name, shape in shapes.items()
                 if found.get(name, shape) != shape
             ],
         }
-        if lines := [f"  {problem}: {some(names)}" for problem, names in problems.items() if names]:
-            remedy = "Take config.json and the weights from the same revision of the model."
-            raise UserError("\n".join([f"The tensors in {self.folder} do not match its config.json.", *lines, remedy]))
+        if lines := [
+            f"  {problem}: {some([*dict.fromkeys(self.stored_name(name) + detail for name, detail in names)])}"
+            for problem, names in problems.items()
+            if names
+        ]:
+            remedy = "Take the config and the weights from the same revision of the model."
+            raise UserError("\n".join([f"The tensors in {self.path} do not match its config.", *lines, remedy]))

@@ -6,14 +6,17 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from target.kernels.reference import Kernels, Matrix
+from target.checkpoint.weight import Weight, read
+from target.kernels.matrix import Matrix, Stack
+from target.kernels.reference import Kernels
 
 
 @dataclass(frozen=True)
 class Loader:
-    tensors: Mapping[str, Tensor]
+    tensors: Mapping[str, Weight | Tensor]
     kernels: Kernels
     quant: str = "none"
+    repack: bool = True  # whether matrices may be copied into a faster layout
     prefix: str = ""
 
     def __truediv__(self, name: str | int) -> "Loader":
@@ -23,26 +26,29 @@ class Loader:
         return self.prefix + name in self.tensors
 
     def __getitem__(self, name: str) -> Tensor:
-        return self.tensors[self.prefix + name]
+        return read(self.tensors[self.prefix + name])
+
+    @property
+    def unrounded(self) -> "Loader":
+        """For the small matrices that make choices, which `quant` leaves alone."""
+        return replace(self, quant="none")
+
+    def weight(self, name: str) -> Weight | Tensor:
+        return self.tensors[f"{self.prefix}{name}.weight"]
 
     def vector(self, name: str) -> Tensor:
         return self[name].to(self.kernels.dtype)
 
-    def table(self, name: str) -> Tensor:
-        """Rows to look up. They are never quantized, as a step reads only a few."""
-        table = self[f"{name}.weight"]
-        return table if table.dtype == torch.bfloat16 else table.to(self.kernels.dtype)
-
-    def joined(self, *names: str) -> Tensor:
-        """The named matrices' rows end to end, so that one product serves them all."""
-        parts = [self[f"{name}.weight"] for name in names]
-        return torch.cat(parts) if len(parts) > 1 else parts[0]
-
-    def matrix(self, *names: str) -> Matrix:
-        return self.pack(self.joined(*names))
-
     def bias(self, *names: str) -> Tensor | None:
         return torch.cat([self.vector(f"{name}.bias") for name in names]) if f"{names[0]}.bias" in self else None
 
-    def pack(self, weight: Tensor) -> Matrix:
-        return self.kernels.pack(weight, self.quant)
+    def table(self, name: str) -> Matrix:
+        """Rows to look up. They stay as they are stored, as a step reads only a few."""
+        return self.kernels.join([[self.weight(name)]], "none", repack=False)
+
+    def matrix(self, *names: str) -> Matrix:
+        """The named matrices' rows end to end, so that one product serves them all."""
+        return self.join(*([self.weight(name)] for name in names))
+
+    def join(self, *stacks: Stack) -> Matrix:
+        return self.kernels.join(stacks, self.quant, self.repack)

@@ -1,26 +1,120 @@
-"""A tensor in a file, read only when asked for."""
+"""A tensor in a file, in the type that it is stored in. Nothing is mapped or read until its bytes are asked for."""
 
 import math
-from dataclasses import dataclass
+import mmap
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from target.checkpoint.kinds import DTYPES, dequantize, row_bytes
 
-@dataclass(frozen=True)
+PIECE = 1 << 22  # values that are expanded at a time
+
+
+class File:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @cached_property
+    def memory(self) -> mmap.mmap:
+        """Read-only, so that the system sets no memory aside and can drop pages at will."""
+        with self.path.open("rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Weight:
-    path: Path
+    source: File | np.ndarray
     offset: int
-    dtype: torch.dtype
+    kind: str
     shape: tuple[int, ...]
+    scales: "Weight | None" = None  # FP8's multipliers, one for each tile
+    tile: tuple[int, int] = (0, 0)
+
+    @classmethod
+    def of(cls, tensor: "Tensor | Weight") -> "Weight":
+        if isinstance(tensor, Weight):
+            return tensor
+        data = tensor.detach().contiguous().view(-1).view(torch.uint8).numpy()
+        return cls(data, 0, kind_of(tensor), tuple(tensor.shape))
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def row_bytes(self) -> int:
+        return row_bytes(self.kind, self.shape[-1] if self.shape else 1)
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return self.rows * self.row_bytes
+
+    @property
+    def bytes(self) -> np.ndarray:
+        """[rows, row bytes], not copied."""
+        memory = self.source.memory if isinstance(self.source, File) else self.source.data
+        return np.frombuffer(memory, np.uint8, self.size, self.offset).reshape(self.rows, self.row_bytes)
+
+    def unbind(self) -> list["Weight"]:
+        """The matrices of a stack."""
+        size = self.size // self.shape[0]
+        return [Weight(self.source, self.offset + n * size, self.kind, self.shape[1:]) for n in range(self.shape[0])]
+
+    def gather(self, ids: np.ndarray) -> "Weight":
+        """These rows, still packed where rows stand alone."""
+        if self.scales:
+            return Weight.of(self.read_rows(ids))
+        return replace(self, source=self.bytes[ids].reshape(-1), offset=0, shape=(len(ids), self.shape[-1]))
+
+    def read_rows(self, ids: np.ndarray) -> Tensor:
+        """A copy. Quantized and FP8 values become float32."""
+        data = self.bytes[ids]
+        if self.kind not in DTYPES:
+            return torch.from_numpy(dequantize(data, self.kind))
+        rows = torch.from_numpy(data).view(DTYPES[self.kind])
+        if not self.scales:
+            return rows
+        scales = self.scales.read_rows(ids // self.tile[0]).float()
+        return rows.float() * scales.repeat_interleave(self.tile[1], 1)[:, : self.shape[-1]]
+
+    def piece_rows(self) -> list[np.ndarray]:
+        """The ids of all rows, in pieces that are small enough to expand."""
+        step = max(1, PIECE // self.shape[-1])
+        return [np.arange(first, min(first + step, self.rows)) for first in range(0, self.rows, step)]
+
+    def pieces(self) -> Iterator[Tensor]:
+        return map(self.read_rows, self.piece_rows())
 
     def read(self) -> Tensor:
-        """A private copy, so that a packed model does not keep its float file in memory too."""
-        data = np.fromfile(self.path, np.uint8, self.size, offset=self.offset)
-        return torch.from_numpy(data).view(self.dtype).view(self.shape)
+        tensor = self.read_rows(np.arange(self.rows)).view(self.shape)
+        self.release()
+        return tensor
+
+    def page_in(self) -> None:
+        self._advise(mmap.MADV_WILLNEED)
+        self.bytes.reshape(-1)[:: mmap.PAGESIZE].sum()
+
+    def release(self) -> None:
+        """Gives back the mapped pages, after a copy has been made. They come again if they are read."""
+        self._advise(mmap.MADV_DONTNEED)
+
+    def _advise(self, advice: int) -> None:
+        if isinstance(self.source, File) and self.size:
+            slack = self.offset % mmap.PAGESIZE
+            self.source.memory.madvise(advice, self.offset - slack, self.size + slack)
+
+
+def kind_of(weight: Weight | Tensor) -> str:
+    return (
+        weight.kind if isinstance(weight, Weight) else next(k for k, dtype in DTYPES.items() if dtype == weight.dtype)
+    )
+
+
+def read(weight: Weight | Tensor) -> Tensor:
+    return weight.read() if isinstance(weight, Weight) else weight

@@ -5,37 +5,46 @@ Operations return new tensors and never branch on a value in Python that a back 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Generic, TypeVar
 
+import gguf
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from target.batch import PAGE_SIZE
+from target.checkpoint.kinds import GGML, QUANTIZED
+from target.checkpoint.weight import Weight, kind_of, read
+from target.kernels.matrix import ROUNDING, Matrix, Packing, Part, Stack
 from target.sampling import uniform
 
 Outputs = TypeVar("Outputs")
-Q8_BLOCK = 32
 
 
 @dataclass(frozen=True)
-class Matrix:
-    """One weight matrix or a stack of them, in the layout of the back end that packed it."""
+class Recording(Generic[Outputs]):
+    replay: Callable[[], Outputs]
+    size: int = 0  # bytes of working memory that it holds
 
-    data: Tensor
-    kind: str  # float32, bfloat16 or q8_0
-    outputs: int
+    def __call__(self) -> Outputs:
+        return self.replay()
 
 
-def round_q8_0(x: Tensor, stored: bool) -> Tensor:
-    """The values that Q8_0 keeps. Stored weights follow ggml: 16-bit scales, and halves round away from zero."""
-    blocks = x.unflatten(-1, (-1, Q8_BLOCK))
+def round_inputs(x: Tensor, block: int) -> Tensor:
+    """To 8 bits, with a scale for each block. A block of 0 leaves them."""
+    if not block:
+        return x
+    blocks = x.unflatten(-1, (-1, block))
     scale = blocks.abs().amax(-1, keepdim=True) / 127
-    scaled = blocks * torch.where(scale > 1e-30, 1 / scale, 0)
-    if stored:
-        return ((scaled.double() + 0.5 * scaled.sign()).trunc().to(x.dtype) * scale.half()).flatten(-2)
-    return (scaled.round() * scale).flatten(-2)
+    return ((blocks * torch.where(scale > 1e-30, 1 / scale, 0)).round() * scale).flatten(-2)
+
+
+def round_weights(weight: Weight | Tensor, kind: str) -> Tensor:
+    """The values that a copy of this type keeps."""
+    if kind not in QUANTIZED or kind == kind_of(weight):
+        return read(weight)
+    return torch.from_numpy(gguf.dequantize(gguf.quantize(read(weight).float().numpy(), GGML[kind]), GGML[kind]))
 
 
 def slots_of(pages: Tensor, positions: Tensor) -> Tensor:
@@ -46,44 +55,72 @@ class Kernels:
     name = "torch"
     tuned = False  # tuned kernels give a row the same bits in any batch; torch does not
     dtype = torch.float32
+    exact = False  # whether inputs stay in floats on their way through quantized weights
 
     def __init__(self, dtype: torch.dtype = torch.float32) -> None:
         self.dtype, self.threads = dtype, torch.get_num_threads()
 
-    def record(self, step: Callable[[], Outputs]) -> Callable[[], Outputs]:
+    def record(self, step: Callable[[], Outputs]) -> Recording[Outputs]:
         """Makes `step` repeatable on new values in the same tensors. Its outputs last until the next repeat."""
-        return step
+        return Recording(step)
 
-    @staticmethod
-    def kind_of(weight: Tensor, quant: str) -> str:
-        """Rows that do not fill whole blocks stay in floats."""
-        if quant == "q8_0" and weight.shape[-1] % Q8_BLOCK == 0:
-            return "q8_0"
-        return "bfloat16" if weight.dtype == torch.bfloat16 else "float32"
-
-    def pack(self, weight: Tensor, quant: str) -> Matrix:
+    def pack(self, weight: Weight | Tensor, quant: str, repack: bool = True) -> Matrix:
         """`weight` is [outputs, inputs], or a stack of such."""
-        kind = self.kind_of(weight, quant)
-        data = round_q8_0(weight.float(), stored=True) if kind == "q8_0" else weight
-        return Matrix(data.to(self.dtype), kind, weight.shape[-2])
+        return self.join([weight.unbind() if len(weight.shape) == 3 else [weight]], quant, repack)
+
+    def join(self, stacks: Sequence[Stack], quant: str, repack: bool) -> Matrix:
+        """One matrix whose outputs are those of each stack in turn. Copies of one type merge into one part."""
+        packing, kinds = Packing(quant, repack, self.exact), []
+        for stack in stacks:
+            stored = {kind_of(weight) for weight in stack}
+            found = {packing.kind_of_copy(kind, stack[0].shape[1]) for kind in stored}
+            kinds.append(found.pop() if len(found) == 1 else None)
+        if kinds[0] and len(set(kinds)) == 1:
+            return (self._copy(stacks, kinds[0]),)
+        return tuple(self._copy([s], kind) if kind else self._leave(s) for s, kind in zip(stacks, kinds, strict=True))
+
+    def _rounding(self, kind: str) -> int:
+        return 0 if self.exact else ROUNDING.get(kind, 0)
+
+    def _copy(self, stacks: Sequence[Stack], kind: str) -> Part:
+        joined = [torch.cat([round_weights(weight, kind) for weight in parts]) for parts in zip(*stacks, strict=True)]
+        copy = (torch.stack(joined) if len(joined) > 1 else joined[0][None]).to(self.dtype)
+        return Part(copy.shape[1], copy.shape[2], self._rounding(kind), copy)
+
+    def _leave(self, stack: Stack) -> Part:
+        (outputs, inputs), first = stack[0].shape, stack[0]
+        if isinstance(first, Tensor) and first.requires_grad:
+            return self._copy([stack], "f32")
+        return Part(outputs, inputs, self._rounding(kind_of(first)), weights=[*map(Weight.of, stack)])
+
+    def _product(self, x: Tensor, matrix: Matrix, group: int) -> Tensor:
+        products = []
+        for part in matrix:
+            inputs = round_inputs(x, part.rounding)
+            pieces = part.weights[group].pieces() if part.copy is None else [part.copy[group]]
+            products += [F.linear(inputs, piece.to(self.dtype)) for piece in pieces]
+        return torch.cat(products, -1) if len(products) > 1 else products[0]
 
     def linear(self, x: Tensor, matrix: Matrix, add: Tensor | None = None) -> Tensor:
-        """x [rows, inputs] through the matrix, plus a residual or bias. A Q8_0 matrix rounds x too."""
-        out = F.linear(round_q8_0(x, stored=False) if matrix.kind == "q8_0" else x, matrix.data)
+        """x [rows, inputs] through the matrix, plus a residual or bias. A quantized matrix rounds x too."""
+        out = self._product(x, matrix, 0)
         return out if add is None else out + add
 
     def grouped(self, x: Tensor, matrices: Matrix, ids: Tensor | None = None) -> Tensor:
         """out[row, h] = matrices[ids[row, h]] . x[row, h]. Without ids, h uses matrix h. x may have one h for all."""
-        x = round_q8_0(x, stored=False) if matrices.kind == "q8_0" else x
-        if ids is None:
-            return torch.einsum("rhi,hoi->rho", x, matrices.data)
-        x, out = x.expand(*ids.shape, -1), x.new_empty(*ids.shape, matrices.outputs)
-        for group in ids.unique():
-            out[ids == group] = F.linear(x[ids == group], matrices.data[group])
+        ids = torch.arange(x.shape[1]).expand(len(x), -1) if ids is None else ids
+        x, out = x.expand(*ids.shape, -1), x.new_empty(*ids.shape, sum(part.outputs for part in matrices))
+        for group in ids.unique().tolist():
+            out[ids == group] = self._product(x[ids == group], matrices, group)
         return out
 
-    def take(self, table: Tensor, ids: Tensor) -> Tensor:
-        return F.embedding(ids, table).to(self.dtype)
+    def take(self, table: Tensor | Matrix, ids: Tensor) -> Tensor:
+        if isinstance(table, Tensor):
+            return F.embedding(ids, table).to(self.dtype)
+        (part,) = table
+        if part.copy is not None:
+            return F.embedding(ids, part.copy.squeeze(0))
+        return part.weights[0].read_rows(ids.numpy()).to(self.dtype)
 
     def store(self, pool: Tensor, slots: Tensor, x: Tensor) -> None:
         pool[slots] = x
@@ -146,6 +183,11 @@ class Kernels:
             best = scores.argsort(descending=True, stable=True)[:top_k]
             selection[row, : len(best)] = best.sort().values
         return selection
+
+    def extend(self, selection: Tensor, positions: Tensor) -> Tensor:
+        """Each row's selection, made for the position before, with the row's own position added."""
+        wider = F.pad(selection, (0, 1), value=-1)
+        return wider.scatter(1, (selection >= 0).sum(1, keepdim=True), positions[:, None])
 
     def attention(
         self,

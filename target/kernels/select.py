@@ -2,8 +2,11 @@
 
 import logging
 
+import gguf
 import torch
 
+from target.checkpoint.kinds import GGML
+from target.checkpoint.weight import Weight
 from target.errors import UserError, check_choice, check_least
 from target.kernels.cpu.build import INSTRUCTION_SETS, BuildError, load_library, runnable
 from target.kernels.cpu.ops import CpuKernels
@@ -12,7 +15,13 @@ from target.kernels.reference import Kernels
 log = logging.getLogger(__name__)
 
 
-def select_kernels(name: str = "auto", threads: int | None = None) -> Kernels:
+def select_kernels(name: str = "auto", threads: int | None = None, exact: bool = False) -> Kernels:
+    kernels = fastest(name, threads)
+    kernels.exact = exact
+    return kernels
+
+
+def fastest(name: str, threads: int | None) -> Kernels:
     check_choice("kernels", name, ["auto", "torch", *INSTRUCTION_SETS])
     check_least("threads", threads, 1)
     threads = threads or torch.get_num_threads()
@@ -35,10 +44,12 @@ def select_kernels(name: str = "auto", threads: int | None = None) -> Kernels:
 
 
 def checked(name: str, threads: int) -> CpuKernels:
-    """The kernels are compiled on the user's machine, so try the one that differs most between instruction sets."""
+    """The kernels are compiled on the user's machine, so try the ones that differ most between instruction sets."""
     kernels, twins = CpuKernels(name, load_library(name), threads), Kernels()
     x, weight = torch.randn(2, 19, 64, generator=torch.Generator().manual_seed(0))
-    ours, theirs = (ops.linear(x, ops.pack(weight, "q8_0")) for ops in (kernels, twins))
-    if not torch.allclose(ours, theirs, atol=1e-3):
-        raise BuildError(f"The {name} kernels disagree with their torch twins. Try another compiler with CC.")
+    blocks = Weight(gguf.quantize(weight.numpy(), GGML["q4_0"]).reshape(-1), 0, "q4_0", tuple(weight.shape))
+    for source, quant in ((weight, "q8_0"), (blocks, "none")):
+        ours, theirs = (ops.linear(x, ops.pack(source, quant, repack=False)) for ops in (kernels, twins))
+        if not torch.allclose(ours, theirs, atol=1e-3):
+            raise BuildError(f"The {name} kernels disagree with their torch twins. Try another compiler with CC.")
     return kernels

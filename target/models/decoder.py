@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,9 @@ from target.batch import PAGE_SIZE, Batch
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Checkpoint, Shapes
 from target.checkpoint.loader import Loader
-from target.models.layers import Norm, under
+from target.checkpoint.weight import Weight
+from target.kernels.reference import Kernels
+from target.models.layers import Norm, Pools, under
 from target.models.rotary import Rotary
 
 Cache = list[list[Tensor]]  # for each layer, its pools [slots, heads, dim]
@@ -26,12 +28,10 @@ class Step:
     batch: Batch
     angles: Tensor
     selection: Tensor | None = None  # the positions that the nearest indexer below chose
+    indexes: bool = True  # otherwise no indexer runs, and `selection` stands
 
 
-class Attention(Protocol):
-    pools: list[tuple[int, int]]  # heads and dim of each pool that it caches in
-
-    def __call__(self, x: Tensor, residual: Tensor, step: Step, pools: list[Tensor]) -> Tensor: ...
+Attention = Callable[[Tensor, Tensor, Step, list[Tensor]], Tensor]  # (x, residual, step, the layer's pools)
 
 
 class Layer(NamedTuple):
@@ -40,11 +40,21 @@ class Layer(NamedTuple):
     mlp_norm: Norm
     mlp: Callable[[Tensor, Tensor], Tensor]
 
+    def __call__(self, x: Tensor, step: Step, pools: list[Tensor]) -> Tensor:
+        x = self.attention(self.input_norm(x), x, step, pools)
+        return self.mlp(self.mlp_norm(x), x)
+
+
+def allocate(pools: Pools, pages: int, kernels: Kernels) -> list[Tensor]:
+    """Memory is only committed as pages are first written."""
+    return [torch.empty(pages * PAGE_SIZE, *pool, dtype=kernels.dtype) for pool in pools]
+
 
 class Architecture(ABC):
     """A family's sizes, as its config gives them, and how to build its layers."""
 
     rotary: Rotary
+    floats: int  # of working memory in a layer's attention and MLP, for each row
 
     def __init__(self, config: Config) -> None:
         config.require("hidden_act", "silu")
@@ -59,10 +69,30 @@ class Architecture(ABC):
     def layer_shapes(self, layer: int) -> Shapes: ...
 
     @abstractmethod
+    def pools(self, layer: int) -> Pools: ...
+
+    @abstractmethod
     def attention(self, weights: Loader, layer: int) -> Attention: ...
 
     @abstractmethod
     def mlp(self, weights: Loader, layer: int) -> Callable[[Tensor, Tensor], Tensor]: ...
+
+    def layer(self, weights: Loader, layer: int) -> Layer:
+        return Layer(
+            Norm(weights / "input_layernorm", self.eps),
+            self.attention(weights / "self_attn", layer),
+            Norm(weights / "post_attention_layernorm", self.eps),
+            self.mlp(weights / "mlp", layer),
+        )
+
+    @property
+    def head(self) -> str:
+        """The name of the output head's tensor."""
+        return EMBEDDING if self.tied else HEAD
+
+    def caveats(self) -> list[str]:
+        """Where this is not the model that was trained."""
+        return []
 
     def spare(self, name: str) -> bool:
         """Whether a checkpoint may hold this tensor though the target does not read it."""
@@ -77,33 +107,30 @@ class Architecture(ABC):
         return shapes
 
 
+def stored_ends(checkpoint: Checkpoint, architecture: Architecture) -> tuple[Weight, Weight]:
+    """The embedding and the output head as the file has them, for drafters that borrow their rows."""
+    return checkpoint.weights[f"{EMBEDDING}.weight"], checkpoint.weights[f"{architecture.head}.weight"]
+
+
 class Target:
-    def __init__(self, architecture: Architecture, checkpoint: Checkpoint, weights: Loader) -> None:
-        self.architecture, self.checkpoint = architecture, checkpoint
+    def __init__(
+        self, architecture: Architecture, checkpoint: Checkpoint, weights: Loader, advance: Callable[[], object] = tuple
+    ) -> None:
+        """`advance` is called after each layer."""
+        self.architecture, self.checkpoint, self.weights = architecture, checkpoint, weights
         self.kernels, self.quant = weights.kernels, weights.quant
-        self.label = checkpoint.folder.name
+        self.label = checkpoint.label
         self.standin = "standin" in checkpoint.config
         self.embedding = weights.table(EMBEDDING)
-        self.layers = [self._layer(weights / "model.layers" / layer, layer) for layer in range(architecture.depth)]
+        self.layers = []
+        for layer in range(architecture.depth):
+            self.layers.append(architecture.layer(weights / "model.layers" / layer, layer))
+            advance()
         self.norm = Norm(weights / "model.norm", architecture.eps)
-        self.head = weights.pack(self.head_weight())
-
-    def _layer(self, weights: Loader, layer: int) -> Layer:
-        return Layer(
-            Norm(weights / "input_layernorm", self.architecture.eps),
-            self.architecture.attention(weights / "self_attn", layer),
-            Norm(weights / "post_attention_layernorm", self.architecture.eps),
-            self.architecture.mlp(weights / "mlp", layer),
-        )
-
-    def head_weight(self) -> Tensor:
-        """The output head before packing, for drafters that borrow its rows."""
-        return self.embedding if self.architecture.tied else self.checkpoint[f"{HEAD}.weight"]
+        self.head = weights.matrix(architecture.head)
 
     def allocate(self, pages: int) -> Cache:
-        """Memory is only committed as pages are first written."""
-        slots, dtype = pages * PAGE_SIZE, self.kernels.dtype
-        return [[torch.empty(slots, *pool, dtype=dtype) for pool in layer.attention.pools] for layer in self.layers]
+        return [allocate(self.architecture.pools(layer), pages, self.kernels) for layer in range(len(self.layers))]
 
     def forward(self, batch: Batch, cache: Cache, taps: Sequence[int] = ()) -> tuple[Tensor | None, Tensor | None]:
         """Logits [batch.logit_rows, vocab] and taps [rows, len(taps) * hidden]; None where none were asked for.
@@ -115,8 +142,7 @@ class Target:
         x = ops.take(self.embedding, batch.tokens)
         tapped = {0: x}
         for depth, (layer, pools) in enumerate(zip(self.layers, cache, strict=True), 1):
-            x = layer.attention(layer.input_norm(x), x, step, pools)
-            x = layer.mlp(layer.mlp_norm(x), x)
+            x = layer(x, step, pools)
             if depth in taps:
                 tapped[depth] = x
         logits = ops.linear(self.norm(ops.take(x, batch.logit_rows)), self.head) if len(batch.logit_rows) else None

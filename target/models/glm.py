@@ -3,10 +3,10 @@
 import re
 
 from target.checkpoint.config import Config
-from target.checkpoint.hf import Shapes
+from target.checkpoint.hf import Checkpoint, Shapes
 from target.checkpoint.loader import Loader
 from target.models.decoder import Architecture
-from target.models.layers import Mlp, layer_shapes
+from target.models.layers import Mlp, Pools, layer_shapes, under
 from target.models.mla import LatentAttention, LatentSizes
 from target.models.moe import Experts, ExpertSizes
 from target.models.rotary import read_rotary
@@ -28,25 +28,56 @@ def indexed_layers(config: Config, depth: int) -> list[bool]:
 
 
 class Glm(Architecture):
-    def __init__(self, config: Config, latent_eps: float = LATENT_EPS) -> None:
+    def __init__(self, config: Config, latent_eps: float = LATENT_EPS, indexer: bool = True) -> None:
         super().__init__(config)
         self.latent = LatentSizes.read(config, latent_eps)
         self.experts = ExpertSizes.read(config)
         self.width = config.size("intermediate_size")
         self.rotary = read_rotary(config, self.latent.rope)
         self.mtp_layers = config.size("num_nextn_predict_layers", 0, least=0)
+        self.mtp_shares_index = config.get("index_share_for_mtp_iteration", bool, False)
         self.indexed = indexed_layers(config, self.depth)
         if not self.indexed[0]:
             raise config.error("layer 0 shares an indexer, but none lies below it. Correct 'indexer_types'.")
+        self.indexer = indexer and self.latent.kv_b != "absorbed"  # the ds4 port's files have none
+        self.floats = self.latent.floats + self.experts.floats + 3 * self.width
         if "mlp_layer_types" in config:
             self.sparse = config.flags("mlp_layer_types", "sparse", "dense", self.depth)
         else:
             self.sparse = [layer >= config.size("first_k_dense_replace", least=0) for layer in range(self.depth)]
 
+    def runs_indexer(self, layer: int) -> bool:
+        """An indexer whose top-k covers the whole context would select every position. MTP's layer has its own."""
+        return self.indexer and self.context > self.latent.index_top_k and (layer >= self.depth or self.indexed[layer])
+
+    def has_experts(self, layer: int) -> bool:
+        return layer >= self.depth or self.sparse[layer]
+
+    def caveats(self) -> list[str]:
+        if self.indexer:
+            return []
+        return [
+            f"Attention is dense, with no indexer. Up to {self.latent.index_top_k:,} tokens of prompt and answer that "
+            "is the true model. Past them it sees positions that the model would leave out, so the text may differ "
+            "and get worse, and each step slows as the text grows."
+        ]
+
+    def pools(self, layer: int) -> Pools:
+        return self.latent.pools(self.runs_indexer(layer))
+
     def layer_shapes(self, layer: int) -> Shapes:
-        attention = self.latent.shapes() | (self.latent.indexer_shapes() if self.indexed[layer] else {})
-        mlp = self.experts.shapes() if self.sparse[layer] else Mlp.shapes(self.hidden, self.width)
+        attention = self.latent.shapes() | (self.latent.indexer_shapes() if self.runs_indexer(layer) else {})
+        mlp = self.experts.shapes() if self.has_experts(layer) else Mlp.shapes(self.hidden, self.width)
         return layer_shapes(self.hidden, attention, mlp)
+
+    def has_mtp(self, checkpoint: Checkpoint) -> bool:
+        """A file may declare the layer and leave it out."""
+        return f"model.layers.{self.depth}.eh_proj.weight" in checkpoint
+
+    def mtp_shapes(self) -> Shapes:
+        norms: Shapes = {f"{name}.weight": (self.hidden,) for name in ("enorm", "hnorm", "shared_head.norm")}
+        joint: Shapes = {"eh_proj.weight": (self.hidden, 2 * self.hidden)}
+        return under(f"model.layers.{self.depth}", self.layer_shapes(self.depth) | norms | joint)
 
     def spare(self, name: str) -> bool:
         """The MTP layer belongs to a drafter, and some files copy an indexer onto layers that share one."""
@@ -56,8 +87,7 @@ class Glm(Architecture):
         return name.partition(".self_attn.")[2] in self.latent.indexer_shapes() or super().spare(name)
 
     def attention(self, weights: Loader, layer: int) -> LatentAttention:
-        # An indexer whose top-k covers the whole context would select every position.
-        return LatentAttention(weights, self.latent, self.indexed[layer] and self.context > self.latent.index_top_k)
+        return LatentAttention(weights, self.latent, self.runs_indexer(layer))
 
     def mlp(self, weights: Loader, layer: int) -> Mlp | Experts:
-        return Experts(weights, self.experts) if self.sparse[layer] else Mlp(weights)
+        return Experts(weights, self.experts) if self.has_experts(layer) else Mlp(weights)

@@ -8,6 +8,8 @@ from target.checkpoint.config import Config
 from target.checkpoint.hf import Shapes
 from target.checkpoint.loader import Loader
 
+Pools = list[tuple[int, int]]  # heads and dim of each pool that a layer caches in
+
 
 def under(prefix: str, shapes: Shapes) -> Shapes:
     return {f"{prefix}.{name}": shape for name, shape in shapes.items()}
@@ -54,6 +56,7 @@ class Heads:
     dim: int
     normed: bool  # Qwen3 norms each query and key head
     biased: bool
+    interleaved: bool = False  # rotary pairs are neighbours
 
     @classmethod
     def read(cls, config: Config, normed: bool) -> "Heads":
@@ -63,7 +66,17 @@ class Heads:
             raise config.error(f"rotary heads of width {dim} cannot be paired. Correct 'head_dim'.")
         if queries % keys:
             raise config.error(f"{queries} attention heads cannot share {keys} key-value heads. Correct the counts.")
-        return cls(hidden, queries, keys, dim, normed, config.get("attention_bias", bool, False))
+        interleaved = config.section("gguf").get("interleaved", bool, False)
+        return cls(hidden, queries, keys, dim, normed, config.get("attention_bias", bool, False), interleaved)
+
+    @property
+    def pools(self) -> Pools:
+        return [(self.keys, self.dim)] * 2
+
+    @property
+    def floats(self) -> int:
+        """Of working memory, for each row."""
+        return (4 * self.queries + 4 * self.keys) * self.dim
 
     def shapes(self) -> Shapes:
         q, kv = (self.queries * self.dim, self.hidden), (self.keys * self.dim, self.hidden)
@@ -91,7 +104,7 @@ class Projections:
         )
 
     def turn(self, x: Tensor, norm: Norm | None, angles: Tensor) -> Tensor:
-        return self.kernels.rope(norm(x) if norm else x, angles, interleaved=False)
+        return self.kernels.rope(norm(x) if norm else x, angles, self.heads.interleaved)
 
     def split(self, x: Tensor, angles: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values, each [rows, heads, dim]."""

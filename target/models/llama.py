@@ -6,15 +6,11 @@ from target.checkpoint.config import Config
 from target.checkpoint.hf import Shapes
 from target.checkpoint.loader import Loader
 from target.models.decoder import Architecture, Step
-from target.models.layers import Heads, Mlp, Projections, layer_shapes
+from target.models.layers import Heads, Mlp, Pools, Projections, layer_shapes
 from target.models.rotary import read_rotary
 
 
 class GroupedAttention(Projections):
-    def __init__(self, weights: Loader, heads: Heads, eps: float) -> None:
-        super().__init__(weights, heads, eps)
-        self.pools = [(heads.keys, heads.dim)] * 2
-
     def __call__(self, x: Tensor, residual: Tensor, step: Step, pools: list[Tensor]) -> Tensor:
         ops, batch, (keys, values) = self.kernels, step.batch, pools
         q, k, v = self.split(x, step.angles)
@@ -30,9 +26,13 @@ class Llama(Architecture):
         self.heads = Heads.read(config, normed=config.get("model_type", str) == "qwen3")
         self.width = config.size("intermediate_size")
         self.rotary = read_rotary(config, self.heads.dim)
+        self.floats = self.heads.floats + 3 * self.width
 
     def layer_shapes(self, layer: int) -> Shapes:
         return layer_shapes(self.hidden, self.heads.shapes(), Mlp.shapes(self.hidden, self.width))
+
+    def pools(self, layer: int) -> Pools:
+        return self.heads.pools
 
     def attention(self, weights: Loader, layer: int) -> GroupedAttention:
         return GroupedAttention(weights, self.heads, self.eps)

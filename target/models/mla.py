@@ -7,8 +7,10 @@ from torch import Tensor
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Shapes
 from target.checkpoint.loader import Loader
+from target.checkpoint.weight import read
+from target.kernels.matrix import Matrix
 from target.models.decoder import Step
-from target.models.layers import Norm
+from target.models.layers import Norm, Pools
 
 INDEX_NORM_EPS = 1e-6
 
@@ -28,6 +30,9 @@ class LatentSizes:
     interleaved: bool
     index_interleaved: bool
     eps: float  # of the two latent norms
+    # How the key and value matrices are stored: `joined`, as released; `split`, as GGUF has them; or `absorbed`,
+    # with the keys' inside the queries' and the values' as wide as a whole cache row.
+    kv_b: str = "joined"
 
     @classmethod
     def read(cls, config: Config, eps: float) -> "LatentSizes":
@@ -35,16 +40,32 @@ class LatentSizes:
         hidden, heads, q_rank, kv_rank, nope, rope, value = map(config.size, keys.split())
         index = config.size("index_n_heads"), config.size("index_head_dim", least=rope), config.size("index_topk")
         interleaved = config.get("rope_interleave", bool, True), config.get("indexer_rope_interleave", bool, True)
-        return cls(hidden, heads, q_rank, kv_rank, nope, rope, value, *index, *interleaved, eps)
+        kv_b = config.section("gguf").get("kv_b", str, "joined")
+        return cls(hidden, heads, q_rank, kv_rank, nope, rope, value, *index, *interleaved, eps, kv_b)
+
+    def pools(self, indexed: bool) -> Pools:
+        return [(1, self.kv_rank + self.rope)] + [(1, self.index_dim)] * indexed
+
+    @property
+    def floats(self) -> int:
+        """Of working memory, for each row."""
+        head = self.nope + 3 * self.rope + 2 * self.kv_rank + self.value
+        indexer = 2 * self.index_heads * self.index_dim + 4 * self.index_top_k
+        return self.heads * head + 2 * (self.q_rank + self.kv_rank + self.rope) + indexer
 
     def shapes(self) -> Shapes:
-        return {
+        heads, rank = self.heads, self.kv_rank
+        layouts: dict[str, Shapes] = {
+            "joined": {"kv_b_proj.weight": (heads * (self.nope + self.value), rank)},
+            "split": {"k_b_proj.weight": (heads, rank, self.nope), "v_b_proj.weight": (heads, self.value, rank)},
+            "absorbed": {"v_b_proj.weight": (heads, self.value, rank + self.rope)},
+        }
+        return layouts[self.kv_b] | {
             "q_a_proj.weight": (self.q_rank, self.hidden),
             "q_a_layernorm.weight": (self.q_rank,),
             "q_b_proj.weight": (self.heads * (self.nope + self.rope), self.q_rank),
             "kv_a_proj_with_mqa.weight": (self.kv_rank + self.rope, self.hidden),
             "kv_a_layernorm.weight": (self.kv_rank,),
-            "kv_b_proj.weight": (self.heads * (self.nope + self.value), self.kv_rank),
             "o_proj.weight": (self.hidden, self.heads * self.value),
         }
 
@@ -58,18 +79,35 @@ class LatentSizes:
         }
 
 
+def split_kv_b(joined: Tensor, sizes: LatentSizes) -> tuple[Tensor, Tensor]:
+    """Each head's key matrix, transposed, and its value matrix. FP8's tiles straddle heads, so this takes floats."""
+    key, value = joined.unflatten(0, (sizes.heads, -1)).split([sizes.nope, sizes.value], 1)
+    return key.transpose(1, 2).contiguous(), value.contiguous()
+
+
+def key_and_value(weights: Loader, sizes: LatentSizes) -> tuple[Matrix | None, Matrix]:
+    if sizes.kv_b == "joined":
+        key, value = split_kv_b(read(weights.weight("kv_b_proj")), sizes)
+        return weights.join(key.unbind()), weights.join(value.unbind())
+    stored = weights.join(weights.weight("k_b_proj").unbind()) if sizes.kv_b == "split" else None
+    return stored, weights.join(weights.weight("v_b_proj").unbind())
+
+
 class Indexer:
     def __init__(self, weights: Loader, sizes: LatentSizes) -> None:
         self.kernels, self.sizes = weights.kernels, sizes
         self.query, self.key = weights.matrix("wq_b"), weights.matrix("wk")
         self.norm = weights.vector("k_norm.weight"), weights.vector("k_norm.bias")
-        self.head_weights = self.kernels.pack(weights["weights_proj.weight"], "none")
+        self.head_weights = weights.unrounded.matrix("weights_proj")
+
+    def remember(self, x: Tensor, step: Step, pool: Tensor) -> None:
+        ops = self.kernels
+        key = ops.layer_norm(ops.linear(x, self.key), *self.norm, INDEX_NORM_EPS)
+        ops.store(pool, step.batch.slots, ops.rope(key[:, None], step.angles, self.sizes.index_interleaved))
 
     def __call__(self, x: Tensor, q_latent: Tensor, step: Step, pool: Tensor) -> Tensor:
         """The published score has two more factors. Both are positive constants, so the ranking is the same."""
         ops, sizes, batch = self.kernels, self.sizes, step.batch
-        key = ops.layer_norm(ops.linear(x, self.key), *self.norm, INDEX_NORM_EPS)
-        ops.store(pool, batch.slots, ops.rope(key[:, None], step.angles, sizes.index_interleaved))
         q = ops.linear(q_latent, self.query).unflatten(1, (sizes.index_heads, -1))
         q = ops.rope(q, step.angles, sizes.index_interleaved)
         return ops.index(q, ops.linear(x, self.head_weights), pool, batch.pages, batch.reach, sizes.index_top_k)
@@ -84,26 +122,32 @@ class LatentAttention:
         self.q_norm = Norm(weights / "q_a_layernorm", sizes.eps)
         self.kv_norm = Norm(weights / "kv_a_layernorm", sizes.eps)
         self.query = weights.matrix("q_b_proj")
-        key, value = weights["kv_b_proj.weight"].unflatten(0, (sizes.heads, -1)).split([sizes.nope, sizes.value], 1)
-        self.key, self.value = weights.pack(key.transpose(1, 2)), weights.pack(value)
+        self.key, self.value = key_and_value(weights, sizes)
         self.out = weights.matrix("o_proj")
         self.indexer = Indexer(weights / "indexer", sizes) if indexed else None
-        self.pools = [(1, sizes.kv_rank + sizes.rope)] + [(1, sizes.index_dim)] * indexed
+
+    def remember(self, x: Tensor, step: Step, pools: list[Tensor]) -> Tensor:
+        """Caches these rows, and returns their query latents."""
+        ops, sizes, slots = self.kernels, self.sizes, step.batch.slots
+        latents, rope_keys = pools[0].split([sizes.kv_rank, sizes.rope], 2)
+        q_latent, latent, k_rope = ops.linear(x, self.down).split([sizes.q_rank, sizes.kv_rank, sizes.rope], 1)
+        ops.store(latents, slots, self.kv_norm(latent)[:, None])
+        ops.store(rope_keys, slots, ops.rope(k_rope[:, None], step.angles, sizes.interleaved))
+        if self.indexer and step.indexes:
+            self.indexer.remember(x, step, pools[1])
+        return q_latent
 
     def __call__(self, x: Tensor, residual: Tensor, step: Step, pools: list[Tensor]) -> Tensor:
         ops, sizes, batch, rows = self.kernels, self.sizes, step.batch, pools[0]
-        latents, rope_keys = rows.split([sizes.kv_rank, sizes.rope], 2)
-        q_latent, latent, k_rope = ops.linear(x, self.down).split([sizes.q_rank, sizes.kv_rank, sizes.rope], 1)
-        ops.store(latents, batch.slots, self.kv_norm(latent)[:, None])
-        ops.store(rope_keys, batch.slots, ops.rope(k_rope[:, None], step.angles, sizes.interleaved))
-
-        q_latent = self.q_norm(q_latent)
-        if self.indexer:
+        q_latent = self.q_norm(self.remember(x, step, pools))
+        if self.indexer and step.indexes:
             step.selection = self.indexer(x, q_latent, step, pools[1])
         q_nope, q_rope = (
             ops.linear(q_latent, self.query).unflatten(1, (sizes.heads, -1)).split([sizes.nope, sizes.rope], 2)
         )
-        q = ops.concat([ops.grouped(q_nope, self.key), ops.rope(q_rope, step.angles, sizes.interleaved)])
+        q_nope = ops.grouped(q_nope, self.key) if self.key else q_nope
+        q = ops.concat([q_nope, ops.rope(q_rope, step.angles, sizes.interleaved)])
         scale = (sizes.nope + sizes.rope) ** -0.5  # of the real head, not of the cache row
-        attended = ops.attention(q, rows, latents, batch.pages, batch.reach, scale, step.selection)
+        values = rows[..., : self.value[0].inputs]
+        attended = ops.attention(q, rows, values, batch.pages, batch.reach, scale, step.selection)
         return ops.linear(ops.grouped(attended, self.value).flatten(1), self.out, residual)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from target.checkpoint.config import Config
@@ -36,6 +35,11 @@ class ExpertSizes:
             config.get("norm_topk_prob", bool, True),
         )
 
+    @property
+    def floats(self) -> int:
+        """Of working memory, for each row."""
+        return self.top_k * self.hidden + 3 * self.width * (self.top_k + self.shared) + 2 * self.routed
+
     def shapes(self) -> Shapes:
         shapes: Shapes = {"gate.weight": (self.routed, self.hidden), "gate.e_score_correction_bias": (self.routed,)}
         for expert in range(self.routed):
@@ -48,12 +52,12 @@ class ExpertSizes:
 class Experts:
     def __init__(self, weights: Loader, sizes: ExpertSizes) -> None:
         self.kernels, self.sizes = weights.kernels, sizes
-        self.router = self.kernels.pack(weights["gate.weight"], "none")
+        self.router = weights.unrounded.matrix("gate")
         self.bias = weights.vector("gate.e_score_correction_bias")
         self.shared = Mlp(weights / "shared_experts") if sizes.shared else None
         experts = [weights / "experts" / expert for expert in range(sizes.routed)]
-        self.gate_up = weights.pack(torch.stack([expert.joined("gate_proj", "up_proj") for expert in experts]))
-        self.down = weights.pack(torch.stack([expert.joined("down_proj") for expert in experts]))
+        gate, up, down = ([expert.weight(f"{part}_proj") for expert in experts] for part in ("gate", "up", "down"))
+        self.gate_up, self.down = weights.join(gate, up), weights.join(down)
 
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
         ops, sizes = self.kernels, self.sizes

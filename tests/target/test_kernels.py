@@ -1,9 +1,9 @@
 """Each tuned operation against its twin, on every instruction set that this CPU runs."""
 
+import math
 import platform
 import shutil
 import subprocess
-from pathlib import Path
 
 import gguf
 import numpy as np
@@ -12,27 +12,10 @@ import torch
 
 from spec import UserError
 from target.kernels.cpu import build
-from target.kernels.cpu.ops import CpuKernels
-from target.kernels.reference import Kernels, round_q8_0
+from target.kernels.reference import Kernels
 from target.kernels.select import select_kernels
-from tests.support import TUNED
 
 TWINS = Kernels()
-EMULATED = [f"emulated {name}" for name in ("avx512_vnni", "avx512", "avx2_vnni") if name not in TUNED]
-
-
-@pytest.fixture(params=TUNED + EMULATED, scope="module")
-def ops(request):
-    """Sets that the CPU lacks run through SIMDe, which checks their logic though not their machine code."""
-    if request.param in TUNED:
-        return select_kernels(request.param, threads=3)
-    if not Path("/usr/include/simde").exists():
-        pytest.skip("needs SIMDe's headers (libsimde-dev)")
-    flags = [flag for flag in build.INSTRUCTION_SETS[request.param.split()[1]][1].split() if flag.startswith("-D")]
-    header = Path(__file__).with_name("emulate.h")
-    return CpuKernels(
-        request.param, build.compile_library("program.c", f"{' '.join(flags)} -O1 -w -include '{header}'"), 3
-    )
 
 
 @pytest.fixture(autouse=True)
@@ -44,12 +27,16 @@ def agree(ops, call, atol=2e-5):
     torch.testing.assert_close(call(ops), call(TWINS), atol=atol, rtol=2e-5)
 
 
-@pytest.mark.parametrize("kind", ["q8_0", "float32", "bfloat16"])
+@pytest.mark.parametrize("kind", ["q8_0", "q4_0", "float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("outputs, inputs", [(1, 32), (19, 96), (48, 45), (700, 576)])
 def test_linear(ops, kind, outputs, inputs):
-    weight = (torch.randn(outputs, inputs) / inputs**0.5).to(torch.bfloat16 if kind == "bfloat16" else torch.float32)
+    weight = (torch.randn(outputs, inputs) / inputs**0.5).to(getattr(torch, kind, torch.float32))
     weight[0, :32] = 0
-    x, add, quant = torch.randn(21, inputs + 3)[:, 3:], torch.randn(21, outputs), kind if kind == "q8_0" else "none"
+    x, add, quant = (
+        torch.randn(21, inputs + 3)[:, 3:],
+        torch.randn(21, outputs),
+        kind if kind.startswith("q") else "none",
+    )
     x[2] = 0
     agree(ops, lambda k: k.linear(x, k.pack(weight, quant), add))
     agree(ops, lambda k: k.linear(x, k.pack(weight, quant), add[0]))
@@ -59,13 +46,14 @@ def test_linear(ops, kind, outputs, inputs):
         assert torch.equal(ops.linear(x[5 : 5 + rows], matrix), whole[5 : 5 + rows])
 
 
-def test_q8_0_is_ggmls(ops):
+@pytest.mark.parametrize("quant", ["q8_0", "q4_0"])
+def test_packing_is_ggmls(ops, quant):
     weight = torch.randn(16, 64) * torch.logspace(-5, 2, 16)[:, None]
     weight[3, :4] = torch.tensor([127.0, 0.5, -2.5, 1.5])
-    kind = gguf.GGMLQuantizationType.Q8_0
+    weight[4, :2], weight[5] = torch.tensor([9.0, -9.0]), 0
+    kind = gguf.GGMLQuantizationType[quant.upper()]
     expected = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind))
-    assert torch.equal(round_q8_0(weight, stored=True), expected)
-    torch.testing.assert_close(ops.linear(torch.eye(64), ops.pack(weight, "q8_0")).T, expected, rtol=1e-6, atol=0)
+    torch.testing.assert_close(ops.linear(torch.eye(64), ops.pack(weight, quant)).T, expected, rtol=1e-6, atol=0)
 
 
 @pytest.mark.parametrize("quant", ["q8_0", "none"])
@@ -82,7 +70,6 @@ def test_row_operations(ops, rows, dim):
     heads, ids = torch.randn(rows, 3, 2 * dim)[..., :dim] * 30, torch.randint(rows, (5,))
     positions, frequencies, shares = torch.randint(5000, (rows,)), torch.rand(dim // 2 - 1), torch.randn(rows, 3)
     agree(ops, lambda k: k.take(x, ids))
-    agree(ops, lambda k: k.take(x.bfloat16(), ids))
     agree(ops, lambda k: k.concat([heads, heads[..., :3]]))
     agree(ops, lambda k: k.add(x, y))
     agree(ops, lambda k: k.rms_norm(heads, weight, 0.1))
@@ -96,11 +83,17 @@ def test_row_operations(ops, rows, dim):
     agree(ops, lambda k: k.mix(heads, shares, x))
 
 
-@pytest.mark.parametrize("experts", [8, 21, 256])
+@pytest.mark.parametrize("experts", [8, 21, 160, 256, 384])
 def test_route(ops, experts):
     logits, bias = torch.randn(7, experts), torch.randn(experts) / 4
-    for normalise in (True, False):
-        agree(ops, lambda k, normalise=normalise: k.route(logits, bias, 8, 2.5, normalise))
+    logits[0, -1] = bias[-1] = 9
+    agree(ops, lambda k: k.route(logits, bias, 8, 2.5, False))
+    for kernels in (ops, TWINS):
+        for row, ids, weights in zip(logits.tolist(), *kernels.route(logits, bias, 8, 2.5, True), strict=True):
+            scores = [1 / (1 + math.exp(-logit)) for logit in row]
+            best = sorted(range(experts), key=lambda e, scores=scores: -scores[e] - float(bias[e]))[:8]
+            assert ids.tolist() == best
+            assert weights.tolist() == pytest.approx([2.5 * scores[e] / sum(scores[b] for b in best) for e in best])
     assert ops.route(logits * 0, bias * 0, 3, 1, True)[0].tolist() == [[0, 1, 2]] * 7
 
 
@@ -125,6 +118,24 @@ def test_index_breaks_ties_by_position(ops, top_k):
     """With two heads, a quarter of the scores are exactly zero."""
     q, weights, keys, (pages, reach) = torch.randn(9, 2, 20), torch.randn(9, 2), torch.randn(320, 1, 20), paged(9)
     agree(ops, lambda k: k.index(q, weights, keys, pages, reach, top_k))
+
+
+@pytest.mark.parametrize("top_k", [512, 1024, 2048])
+def test_index_at_real_sizes(ops, top_k):
+    """Small whole numbers make every sum exact, and many ties."""
+    stops, pages = [top_k - 1, top_k, top_k + 1, 3001], torch.randperm(188)[None]
+    q, weights, keys = (torch.randint(-2, 3, shape).float() for shape in ((4, 32, 128), (4, 32), (3008, 1, 128)))
+    reach, ordered = torch.tensor([[0, 0, stop] for stop in stops]), keys.view(188, 16, 128)[pages[0]].flatten(0, 1)
+    expected = []
+    for row, stop in enumerate(stops):
+        scores = weights[row].numpy() @ np.maximum(q[row].numpy() @ ordered[:stop].numpy().T, 0)
+        best = sorted(sorted(range(stop), key=lambda at, scores=scores: -scores[at])[:top_k])
+        expected.append(best + [-1] * (top_k - len(best)))
+    for kernels in (ops, TWINS):
+        selection = kernels.index(q, weights, keys, pages, reach, top_k)
+        assert selection.tolist() == expected
+        wider = [[at for at in row if at >= 0] + [stop] for row, stop in zip(expected, stops, strict=True)]
+        assert [row[row >= 0].tolist() for row in kernels.extend(selection, reach[:, 2])] == wider
 
 
 def test_sampling(ops):

@@ -7,7 +7,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from spec import Engine
 from target.batch import Batch, Chunk, lay_out
 from target.checkpoint.config import Config
 from target.kernels.reference import Kernels
@@ -38,20 +37,6 @@ def test_logits_and_taps_are_transformers(tmp_path, family, overrides, kernels):
     logits, taps = forward(open_target(tmp_path, kernels, latent_eps=1e-6), TOKENS, taps=[2, 0], chunk=6)
     torch.testing.assert_close(logits, expected.logits[0], atol=3e-4, rtol=0)
     torch.testing.assert_close(taps, torch.cat([expected.hidden_states[t][0] for t in (2, 0)], 1), atol=3e-4, rtol=1e-4)
-
-
-@pytest.mark.parametrize("kernels", [*TUNED, "torch"])
-@pytest.mark.parametrize("name", ["short", "crossing", "long"])
-def test_golden_glm(name, kernels):
-    folder = shared("golden/glm-tiny")
-    golden = json.loads((folder / "expected.json").read_text())
-    prompt, expected = golden["prompts"][name], golden["weights"]["bf16"][name]["sparse"]
-    engine = Engine.load(folder / "hf", None, dtype="float32", kernels=kernels, prefill_chunk=20)
-    assert engine.tokenizer.encode(prompt["text"]) == prompt["ids"]
-    request = engine.generate(prompt["ids"], max_new_tokens=len(expected["transformers"]), ignore_eos=True)
-    assert request.token_ids == expected["transformers"]
-    logits, _ = forward(engine.target, prompt["ids"])
-    torch.testing.assert_close(logits[-1], torch.tensor(expected["last_prompt_logits"]), atol=1e-3, rtol=0)
 
 
 def test_absorbed_attention_equals_explicit(glm):

@@ -67,9 +67,6 @@ INLINE void weigh(int n, float *out, i64 stride, const float *weights, const flo
         UNROLL for (int k = 0; k < 4; k++) save(out + h * stride + at + k * LANES, sum[h][k]);
 }
 
-// Calls f(n, ...) with n as a constant, so that its loops unroll.
-#define WITH_HEADS(left, f, ...) ((left) >= 3 ? f(3, __VA_ARGS__) : (left) == 2 ? f(2, __VA_ARGS__) : f(1, __VA_ARGS__))
-
 // The query heads from `head` on that share these keys. The heads are the inner loop, so that each part of a key or
 // value comes into the first-level cache once.
 static void attend_group(const Attention *a, i64 row, i64 span, i64 head, const float *const *keys,
@@ -79,7 +76,7 @@ static void attend_group(const Attention *a, i64 row, i64 span, i64 head, const 
     const float *q[group];
     for (i64 h = 0; h < group; h++) q[h] = floats(a->q, row, head + h);
     for (i64 j = 0; j < count; j += 4)
-        for (i64 h = 0; h < group; h += HEADS) WITH_HEADS(group - h, score, scores + h * SPAN + j, q + h, keys + j, a->q->dim);
+        for (i64 h = 0; h < group; h += HEADS) UP_TO_THREE(group - h, score, scores + h * SPAN + j, q + h, keys + j, a->q->dim);
     for (i64 h = 0; h < group; h++) {
         float *mine = scores + h * SPAN;
         for (i64 j = count; j < SPAN; j++) mine[j] = -INFINITY;
@@ -95,7 +92,7 @@ static void attend_group(const Attention *a, i64 row, i64 span, i64 head, const 
     }
     for (; at + 4 * LANES <= dim; at += 4 * LANES)
         for (i64 h = 0; h < group; h += HEADS)
-            WITH_HEADS(group - h, weigh, out + h * stride, stride, scores + h * SPAN, values, count, at);
+            UP_TO_THREE(group - h, weigh, out + h * stride, stride, scores + h * SPAN, values, count, at);
     for (i64 h = 0; h < group && at < dim; h++) {
         memset(out + h * stride + at, 0, (dim - at) * sizeof(float));
         for (i64 j = 0; j < count; j++) accumulate(out + h * stride + at, scores[h * SPAN + j], values[j] + at, dim - at);
@@ -202,5 +199,14 @@ void op_index(const Op *op) {
         for (i64 i = 0; i < n; i++) ties -= x.ranks[i] > cutoff;
         for (i64 i = 0; i < n; i++)
             if (x.ranks[i] > cutoff || (x.ranks[i] == cutoff && ties-- > 0)) *out++ = i;
+    }
+}
+
+// out <- selection, positions: the selection with the row's own position after it
+void op_extend(const Op *op) {
+    const View *v = op->view;
+    for (i64 row = 0; row < v->rows; row++) {
+        i64 position = *ints(v + 2, row), count = MIN(position, v[1].dim);
+        for (i64 i = 0; i < v->dim; i++) ints(v, row)[i] = i < count ? ints(v + 1, row)[i] : i == count ? position : -1;
     }
 }

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import hashlib
+import logging
 import os
 import platform
 import shlex
@@ -12,8 +13,10 @@ from pathlib import Path
 from target.errors import UserError
 from target.files import atomic, cache_folder
 
+log = logging.getLogger(__name__)
+
 SOURCES = Path(__file__).parent
-COMMON = "-O3 -std=gnu11 -shared -fPIC -pthread -ffp-contract=off -fno-math-errno -fno-strict-aliasing"
+COMMON = "-O3 -std=gnu11 -shared -fPIC -pthread -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wno-psabi"
 AVX2 = "-mavx2 -mfma -mf16c"
 AVX512 = f"{AVX2} -mavx512f -mavx512bw -mavx512vl -mavx512dq"
 # name: (the bit that probe.c sets, compiler flags), fastest first
@@ -49,6 +52,8 @@ def compile_library(source: str, flags: str) -> ctypes.CDLL:
     path = cache_folder() / "kernels" / f"{Path(source).stem}-{digest.hexdigest()[:16]}.so"
     try:
         if not path.exists():
+            if source != "probe.c":
+                log.info("Compiling the CPU kernels (once)")
             with atomic(path) as partial:
                 options = [*shlex.split(f"{compiler} {COMMON} {flags}"), "-o", str(partial)]
                 subprocess.run([*options, str(SOURCES / source), "-lm"], check=True, capture_output=True, text=True)

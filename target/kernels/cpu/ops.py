@@ -4,16 +4,20 @@ import contextlib
 import ctypes
 import mmap
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from target.batch import PAGE_SIZE
+from target.checkpoint.kinds import row_bytes
+from target.checkpoint.weight import Weight
 from target.kernels.cpu.program import Program
-from target.kernels.reference import Kernels, Matrix, Outputs
+from target.kernels.cpu.stored import NUMBERS, in_place, in_tiles
+from target.kernels.matrix import TILE, Matrix, Part, Stack
+from target.kernels.reference import Kernels, Outputs, Recording
 
-KINDS = {"float32": 0, "bfloat16": 1, "q8_0": 2}  # as in linear.c
-TILE = 16
 SLAB = 32 << 20
 
 
@@ -25,13 +29,11 @@ class CpuKernels(Kernels):
     def __init__(self, name: str, library: ctypes.CDLL, threads: int) -> None:
         self.name = name
         self.library = library
-        self.library.tile_bytes.argtypes = [ctypes.c_int64] * 2
-        self.library.tile_bytes.restype = ctypes.c_int64
         self.threads = threads
         self.program: Program | None = None
         self.slab = torch.empty(0, dtype=torch.uint8)
 
-    def record(self, step: Callable[[], Outputs]) -> Callable[[], Outputs]:
+    def record(self, step: Callable[[], Outputs]) -> Recording[Outputs]:
         self.program = program = Program(self.library)
         try:
             outputs = step()
@@ -42,7 +44,7 @@ class CpuKernels(Kernels):
             program.run(self.threads)
             return outputs
 
-        return replay
+        return Recording(replay, program.size)
 
     def _empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.program.empty(*shape, dtype=dtype) if self.program else torch.empty(shape, dtype=dtype)
@@ -64,29 +66,70 @@ class CpuKernels(Kernels):
         taken, self.slab = self.slab[:size], self.slab[-(-size // 64) * 64 :]
         return taken
 
-    def pack(self, weight: Tensor, quant: str) -> Matrix:
-        kind = self.kind_of(weight, quant)
-        stack = weight.reshape(-1, *weight.shape[-2:])
-        groups, outputs, inputs = stack.shape
-        tiles, size = -(-outputs // TILE), self.library.tile_bytes(KINDS[kind], inputs)
-        data = self._weight_memory(groups * tiles * size).view(groups, tiles, size)
-        for group in range(groups):
-            source = stack[group : group + 1].float().contiguous()
-            self._call("pack", data[group : group + 1], source, args=[KINDS[kind]])
-        return Matrix(data, kind, outputs)
+    def _copy(self, stacks: Sequence[Stack], kind: str) -> Part:
+        groups, inputs, outputs = len(stacks[0]), stacks[0][0].shape[1], sum(stack[0].shape[0] for stack in stacks)
+        shape = groups, -(-outputs // TILE), TILE * row_bytes(kind, inputs)
+        tiles = self._weight_memory(shape[0] * shape[1] * shape[2]).view(shape)
+        stored, first = in_tiles(tiles, kind), 0
+        for stack in stacks:
+            for matrix, weight in zip(stored, map(Weight.of, stack), strict=True):
+                source = weight if weight.kind in NUMBERS else Weight.of(weight.read().float())
+                self._call("pack", matrix, in_place([source]), args=[first, weight.rows, inputs])
+                weight.release()
+            first += stack[0].shape[0]
+        return Part(outputs, inputs, self._rounding(kind), tiles, stored=stored)
+
+    def _leave(self, stack: Stack) -> Part:
+        part = super()._leave(stack)
+        return replace(part, stored=in_place(part.weights)) if all(w.kind in NUMBERS for w in part.weights) else part
+
+    def _multiply(self, out: Tensor, x: Tensor, matrix: Matrix, ids: Tensor | None, add: Tensor | None) -> Tensor:
+        first = 0
+        for part in matrix:
+            columns = slice(first, first := first + part.outputs)
+            operands = out[..., columns], x, ids, None if add is None else add[..., columns]
+            if part.stored is None:
+                self._in_python(self._multiply_untuned, part, *operands)
+            else:
+                self._call("linear", *operands[:2], part.stored, *operands[2:], args=[not part.weights, part.rounding])
+                if self.program:
+                    self.program.operands.append(part)
+        return out
+
+    def _in_python(self, function: Callable[..., object], part: Part, *tensors: Tensor | None) -> None:
+        if self.program:
+            self.program.add_python(partial(function, part), tensors)
+        else:
+            function(part, *tensors)
+
+    def _multiply_untuned(self, part: Part, out: Tensor, x: Tensor, ids: Tensor | None, add: Tensor | None) -> None:
+        """The twin expands a type that has no kernel, piece by piece. The sums stay native, and so keep their bits."""
+        out3, x = (tensor if tensor.ndim == 3 else tensor[:, None] for tensor in (out, x))
+        ids = torch.arange(out3.shape[1]).expand(len(x), -1) if ids is None else ids
+        for group in ids.unique().tolist():
+            rows = x.expand(*ids.shape, -1)[ids == group]
+            pieces = (self.pack(piece.float(), "none", repack=False) for piece in part.weights[group].pieces())
+            out3[ids == group] = torch.cat([self.linear(rows, piece) for piece in pieces], 1)
+        if add is not None:
+            out += add
 
     def linear(self, x: Tensor, matrix: Matrix, add: Tensor | None = None) -> Tensor:
-        out = self._empty(len(x), matrix.outputs)
-        add = None if add is None else add.expand_as(out)
-        return self._call("linear", out, x, matrix.data, None, add, args=[KINDS[matrix.kind]])
+        out = self._empty(len(x), sum(part.outputs for part in matrix))
+        return self._multiply(out, x, matrix, None, None if add is None else add.expand_as(out))
 
     def grouped(self, x: Tensor, matrices: Matrix, ids: Tensor | None = None) -> Tensor:
-        out = self._empty(len(x), x.shape[1] if ids is None else ids.shape[1], matrices.outputs)
-        return self._call("linear", out, x, matrices.data, ids, args=[KINDS[matrices.kind]])
+        out = self._empty(len(x), x.shape[1] if ids is None else ids.shape[1], sum(part.outputs for part in matrices))
+        return self._multiply(out, x, matrices, ids, None)
 
-    def take(self, table: Tensor, ids: Tensor) -> Tensor:
-        out = self._empty(len(ids), table.shape[1])
-        return self._call("take", out, table, ids, args=[table.dtype == torch.bfloat16])
+    def take(self, table: Tensor | Matrix, ids: Tensor) -> Tensor:
+        if isinstance(table, Tensor):
+            return self._call("take", self._empty(len(ids), table.shape[1]), table, ids)
+        (part,) = table
+        out = self._empty(len(ids), part.inputs)
+        if part.stored is not None:
+            return self._call("take_stored", out, part.stored, ids)
+        self._in_python(lambda part, out, ids: out.copy_(part.weights[0].read_rows(ids.numpy())), part, out, ids)
+        return out
 
     def store(self, pool: Tensor, slots: Tensor, x: Tensor) -> None:
         self._call("store", x, pool, slots)
@@ -135,6 +178,10 @@ class CpuKernels(Kernels):
     def index(self, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, reach: Tensor, top_k: int) -> Tensor:
         out = self._empty(len(q), top_k, dtype=torch.int64)
         return self._call("index", out, q, weights, keys, pages, reach, args=[PAGE_SIZE])
+
+    def extend(self, selection: Tensor, positions: Tensor) -> Tensor:
+        out = self._empty(len(selection), selection.shape[1] + 1, dtype=torch.int64)
+        return self._call("extend", out, selection, positions)
 
     def attention(
         self,

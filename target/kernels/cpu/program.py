@@ -5,7 +5,9 @@ import math
 import struct
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import cast
 
 import numpy as np
 import torch
@@ -34,11 +36,14 @@ class Program:
 
     def __init__(self, library: ctypes.CDLL) -> None:
         self.library = library
-        self.code = b""
-        self.ops: list[bytes] = []
+        self.steps: list[bytearray | Callable[[], object]] = [bytearray()]  # native calls, and any Python between
         self.free: dict[int, list[np.ndarray]] = defaultdict(list)
         self.buffers: dict[int, np.ndarray] = {}  # by address
-        self.operands: list[Tensor] = []  # memory from elsewhere, which must outlive the program
+        self.operands: list[object] = []  # memory from elsewhere, which must outlive the program
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.buffers.values()))
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
@@ -55,10 +60,24 @@ class Program:
     def add(self, name: str, tensors: Sequence[Tensor | None], args: Sequence[float]) -> None:
         address = ctypes.c_void_p.from_buffer(getattr(self.library, f"op_{name}")).value
         views = [field for tensor in (*tensors, *[None] * (VIEWS - len(tensors))) for field in describe(tensor)]
-        self.ops.append(OP.pack(address, *views, *args, *[0] * (ARGS - len(args))))
+        cast(bytearray, self.steps[-1]).extend(OP.pack(address, *views, *args, *[0] * (ARGS - len(args))))
         self.operands += [t for t in tensors if t is not None and t.untyped_storage().data_ptr() not in self.buffers]
 
+    def add_python(self, function: Callable[..., object], tensors: Sequence[Tensor | None]) -> None:
+        self.steps += [partial(function, *map(self._unleased, tensors)), bytearray()]
+
+    def _unleased(self, tensor: Tensor | None) -> Tensor | None:
+        """The same view, which does not keep its buffer from reuse."""
+        if tensor is None or (buffer := self.buffers.get(tensor.untyped_storage().data_ptr())) is None:
+            return tensor
+        whole = torch.from_numpy(buffer).view(tensor.dtype)
+        return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
     def run(self, threads: int) -> None:
-        self.code = self.code or b"".join(self.ops)
-        if self.library.run(self.code, ctypes.c_int64(len(self.ops)), threads):
-            raise MemoryError("The CPU kernels ran out of working memory.")
+        for step in self.steps:
+            if not isinstance(step, bytearray):
+                step()
+                continue
+            code = (ctypes.c_char * len(step)).from_buffer(step)
+            if self.library.run(code, ctypes.c_int64(len(step) // OP.size), threads):
+                raise MemoryError("The CPU kernels ran out of working memory.")

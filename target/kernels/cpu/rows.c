@@ -13,13 +13,8 @@
     }                                                                               \
     INLINE void name##_row(const View *v, const double *arg, i64 row)
 
-// out <- table, ids; args: whether the table is bfloat16
-EACH_ROW(take) {
-    float *out = floats(v, row, 0);
-    const void *source = floats(v + 1, *ints(v + 2, row), 0);
-    if (!arg[0]) memcpy(out, source, v->dim * sizeof(float));
-    else for (i64 i = 0; i < v->dim; i++) ((uint32_t *)out)[i] = (uint32_t)((const uint16_t *)source)[i] << 16;
-}
+// out <- table, ids
+EACH_ROW(take) { memcpy(floats(v, row, 0), floats(v + 1, *ints(v + 2, row), 0), v->dim * sizeof(float)); }
 
 // out <- x
 EACH_ROW(copy) {

@@ -17,6 +17,7 @@
 typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
+typedef uint16_t vs __attribute__((vector_size(4 * LANES)));
 typedef uint16_t vh __attribute__((vector_size(2 * LANES)));
 typedef float vf4 __attribute__((vector_size(16)));
 
@@ -27,6 +28,12 @@ typedef float vf4 __attribute__((vector_size(16)));
 #else
 #define IN_REGISTER(x)
 #endif
+
+// Sends a vector through memory, from where a lane is broadcast without a shuffle.
+#define IN_MEMORY(x) __asm__("" : "+m"(x))
+
+// Calls f(n, ...) with n as a constant, so that its loops unroll.
+#define UP_TO_THREE(n, f, ...) ((n) >= 3 ? f(3, __VA_ARGS__) : (n) == 2 ? f(2, __VA_ARGS__) : f(1, __VA_ARGS__))
 
 INLINE vf splat(float x) { return x - (vf){0}; }
 INLINE vi splat_bits(const void *p) { int32_t x; memcpy(&x, p, 4); return x + (vi){0}; }
@@ -56,6 +63,7 @@ INLINE vf larger(vf a, vf b) { return (vf)_mm512_max_ps((__m512)a, (__m512)b); }
 INLINE vf load_f16(const void *p) { return (vf)_mm512_cvtph_ps(_mm256_loadu_si256(p)); }
 INLINE vf load_bf16(const void *p) { return (vf)((vu)_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)) << 16); }
 INLINE vi dot2(vi a, vi b) { return (vi)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+INLINE vs dot2_bytes(vi w, vi x) { return (vs)_mm512_maddubs_epi16((__m512i)w, (__m512i)x); }
 #ifdef ISA_VNNI
 INLINE vi dot4(vi sum, vi w, vi x) { return (vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x); }
 #endif
@@ -65,16 +73,28 @@ INLINE vf larger(vf a, vf b) { return (vf)_mm256_max_ps((__m256)a, (__m256)b); }
 INLINE vf load_f16(const void *p) { return (vf)_mm256_cvtph_ps(_mm_loadu_si128(p)); }
 INLINE vf load_bf16(const void *p) { return (vf)((vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(p)) << 16); }
 INLINE vi dot2(vi a, vi b) { return (vi)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+INLINE vs dot2_bytes(vi w, vi x) { return (vs)_mm256_maddubs_epi16((__m256i)w, (__m256i)x); }
 #ifdef ISA_VNNI
 INLINE vi dot4(vi sum, vi w, vi x) { return (vi)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)w, (__m256i)x); }
 #endif
 #else
 INLINE vf mul_add(vf a, vf b, vf c) { return a * b + c; }
 INLINE vf larger(vf a, vf b) { return pick(a > b, a, b); }
-INLINE vf load_f16(const void *p) { return (vf)(load_u16(p) << 13) * 0x1p112f; }  // scales have no sign
+INLINE vf load_f16(const void *p) { vu h = load_u16(p); return (vf)((h & 0x8000) << 16 | (h & 0x7fff) << 13) * 0x1p112f; }
 INLINE vf load_bf16(const void *p) { return (vf)(load_u16(p) << 16); }
 INLINE vi low_half(vi a) { return (vi)((vu)a << 16) >> 16; }
 INLINE vi dot2(vi a, vi b) { return low_half(a) * low_half(b) + (a >> 16) * (b >> 16); }
+INLINE vs as_signed(vs byte) { return (byte ^ 0x80) - 0x80; }
+INLINE vs dot2_bytes(vi w, vi x) { return ((vs)w & 0xff) * as_signed((vs)x & 0xff) + ((vs)w >> 8) * as_signed((vs)x >> 8); }
+#endif
+
+// Sums of unsigned times signed bytes, four to a lane, which stay within 16 bits until they are totalled.
+#ifdef ISA_VNNI
+INLINE vi add_small(vi sum, vi w, vi x) { return dot4(sum, w, x); }
+INLINE vi total_small(vi sum) { return sum; }
+#else
+INLINE vi add_small(vi sum, vi w, vi x) { return (vi)((vs)sum + dot2_bytes(w, x)); }
+INLINE vi total_small(vi sum) { return dot2(sum, 0x10001 + (vi){0}); }
 #endif
 
 INLINE vf4 fold(vf v) {

@@ -1,0 +1,4 @@
+name: h100
+label: H100
+card: true
+memory_gib: 79.6

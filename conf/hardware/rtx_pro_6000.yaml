@@ -1,0 +1,4 @@
+name: rtx_pro_6000
+label: RTX PRO 6000
+card: true
+memory_gib: 95.6

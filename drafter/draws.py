@@ -1,0 +1,38 @@
+"""How a drafter that has logits draws its tokens."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drafter.base import Text
+from target.kernels.reference import Kernels
+from target.sampling import Stream
+
+
+def noise_key(text: Text, position: int) -> int:
+    """Under `match` the drafter shares the target's noise; under `ratio` it must not."""
+    sampling = text.sampling
+    stream = Stream.TARGET if sampling.rule == "match" else Stream.DRAFT
+    return 0 if sampling.greedy else sampling.key(stream, len(text.tokens) + position)
+
+
+def dice(texts: Sequence[Text], k: int) -> tuple[np.ndarray, np.ndarray]:
+    """Filters [texts, 3] and noise keys [k, texts], for `Kernels.sample`."""
+    keys = [[noise_key(text, position) for text in texts] for position in range(k)]
+    return np.array([text.sampling.filters for text in texts], np.float32), np.array(keys, np.int64)
+
+
+def drawn_from(
+    kernels: Kernels, logits: Sequence[Tensor], line: int, text: Text, vocab: int, ids: Tensor | None = None
+) -> Tensor | None:
+    """`Proposal.probabilities` for the text on this line of each position's logits, whose columns are `ids`."""
+    if text.sampling.greedy or text.sampling.rule != "ratio":
+        return None
+    filters = torch.tensor([text.sampling.filters], dtype=torch.float32)
+    q = np.zeros((len(logits), vocab), np.float32)
+    columns = slice(None) if ids is None else ids.numpy()
+    for row, position in zip(q, logits, strict=True):
+        row[columns] = kernels.distribution(position[line : line + 1], filters)[0].numpy()
+    return torch.from_numpy(q)

@@ -1,0 +1,138 @@
+"""GLM's own multi-token prediction layer, chained to a block of drafts."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drafter.base import Drafter, Proposal, Text
+from drafter.draws import dice, drawn_from
+from target.batch import PAGE_SIZE, Batch, Chunk, lay_out
+from target.capture import Captured
+from target.checkpoint.hf import Checkpoint
+from target.errors import UserError
+from target.footprint import Footprint, weigh
+from target.kernels.matrix import Packing
+from target.models.decoder import Architecture, Step, Target, allocate
+from target.models.glm import Glm
+from target.models.layers import Norm
+from target.models.mla import LatentAttention
+
+log = logging.getLogger(__name__)
+
+USUAL_BLOCK, LONGEST_BLOCK = 3, 32  # the layer is trained for one draft, and each further one is a whole pass
+
+
+def has_mtp(checkpoint: Checkpoint, architecture: Architecture) -> bool:
+    return isinstance(architecture, Glm) and architecture.has_mtp(checkpoint)
+
+
+class Mtp(Drafter):
+    """Row i joins the target's final state at position i with token i + 1, and predicts token i + 2.
+
+    Observing only fills the cache. The newest row's input waits in `newest`, by page, for the first draft.
+    """
+
+    name = "MTP"
+    lookahead = 1
+
+    def __init__(self, target: Target, block: int) -> None:
+        self.target, self.kernels, self.glm = target, target.kernels, cast(Glm, target.architecture)
+        self.block, self.scratch, self.taps, self.context = block, block - 1, (self.glm.depth,), self.glm.context
+        weights = target.weights / "model.layers" / self.glm.depth
+        self.layer, self.joint = self.glm.layer(weights, self.glm.depth), weights.matrix("eh_proj")
+        self.token_norm, self.state_norm, self.norm = (
+            Norm(weights / name, self.glm.eps) for name in ("enorm", "hnorm", "shared_head.norm")
+        )
+
+    def allocate(self, pages: int) -> None:
+        self.pools = allocate(self.glm.pools(self.glm.depth), pages, self.kernels)
+        self.newest = torch.empty(pages, self.glm.hidden, dtype=self.kernels.dtype)
+        self.append, self.draft = Captured(self.kernels, self._append), Captured(self.kernels, self._draft)
+
+    def _input(self, tokens: Tensor, states: Tensor) -> Tensor:
+        ops = self.kernels
+        embedded = ops.take(self.target.embedding, tokens)
+        return ops.linear(ops.concat([self.token_norm(embedded), self.state_norm(states)]), self.joint)
+
+    def _step(self, batch: Batch) -> Step:
+        return Step(batch, self.kernels.angles(batch.positions, self.glm.rotary.frequencies, self.glm.rotary.gain))
+
+    def observe(self, chunks: Sequence[Chunk], taps: Tensor | None, next_tokens: Sequence[int]) -> None:
+        assert taps is not None
+        _, positions, slots, reach, pages, last = lay_out([chunk._replace(logits=1) for chunk in chunks])
+        fields = np.array(next_tokens, np.int64), positions, slots, reach, pages, last
+        self.append(taps.numpy(), slots[last] // PAGE_SIZE, *fields)
+
+    def _append(self, taps: Tensor, last_pages: Tensor, *fields: Tensor) -> None:
+        ops, batch = self.kernels, Batch(*fields)
+        x = self._input(batch.tokens, self.target.norm(taps))
+        cast(LatentAttention, self.layer.attention).remember(self.layer.input_norm(x), self._step(batch), self.pools)
+        ops.store(self.newest, last_pages, ops.take(x, batch.logit_rows))
+
+    def propose(self, texts: Sequence[Text], k: int) -> list[Proposal]:
+        _, *rows, pages, _ = lay_out([Chunk([0] * k, len(text.tokens) - 2, text.pages) for text in texts])
+        positions, slots, reach = (field.reshape(len(texts), k, *field.shape[1:]).swapaxes(0, 1) for field in rows)
+        tokens, logits = self.draft(slots[0] // PAGE_SIZE, positions, slots, reach, pages, *dice(texts, k))
+        drafts = zip(*(token.tolist() for token in tokens), strict=True)
+        return [
+            Proposal(list(draft), None, drawn_from(self.kernels, logits, line, text, self.glm.vocab))
+            for line, (text, draft) in enumerate(zip(texts, drafts, strict=True))
+        ]
+
+    def _draft(
+        self,
+        last_pages: Tensor,
+        positions: Tensor,
+        slots: Tensor,
+        reach: Tensor,
+        pages: Tensor,
+        filters: Tensor,
+        keys: Tensor,
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        ops, tokens, logits, selection = self.kernels, [], [], None
+        x, unused = ops.take(self.newest, last_pages), last_pages[:0]
+        for n in range(len(keys)):
+            step = self._step(Batch(unused, positions[n], slots[n], reach[n], pages, unused))
+            if selection is not None and self.glm.mtp_shares_index:  # the first draft's choice, and the rows since
+                step.selection, step.indexes = ops.extend(selection, positions[n]), False
+            state, selection = self.norm(self.layer(x, step, self.pools)), step.selection
+            logits.append(ops.linear(state, self.target.head))
+            tokens.append(ops.sample(logits[-1], filters, keys[n]))
+            if n + 1 < len(keys):
+                x = self._input(tokens[-1], state)
+        return tokens, logits
+
+
+@dataclass(frozen=True)
+class MtpBlueprint:
+    """What the headers say of the MTP layer. It is part of the target, and is packed as the target is."""
+
+    checkpoint: Checkpoint
+    glm: Glm
+    block: int
+    taps = 1
+    label = "the target's MTP layer"
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint, architecture: Architecture, k: int | None) -> "MtpBlueprint":
+        if not has_mtp(checkpoint, architecture):
+            raise UserError(f"drafter=mtp needs GLM's MTP layer, and {checkpoint.path} has none. Use another drafter.")
+        if k and k > LONGEST_BLOCK:
+            raise UserError(f"policy.k={k} is too long a chain for MTP. Use at most policy.k={LONGEST_BLOCK}.")
+        glm = cast(Glm, architecture)
+        checkpoint.expect(glm.mtp_shapes(), spare=lambda name: True)
+        return cls(checkpoint, glm, k or USUAL_BLOCK)
+
+    def footprint(self, target: Packing) -> Footprint:
+        glm, weights = self.glm, [(name, self.checkpoint.weights[name]) for name in self.glm.mtp_shapes()]
+        newest = (1, glm.hidden // PAGE_SIZE)
+        return weigh(weights, target, [*glm.pools(glm.depth), newest], 8 * glm.hidden)
+
+    def load(self, target: Target) -> Mtp:
+        log.info("Drafter: %s, chained to %d drafts", self.label, self.block)
+        return Mtp(target, self.block)

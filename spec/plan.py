@@ -1,0 +1,183 @@
+"""Whether a target and its drafter fit a machine, from their headers alone. docs/memory.md explains each line."""
+
+import logging
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import NamedTuple
+
+from drafter.dspark.load import DSparkBlueprint
+from spec.loop import DEFAULT_BATCH, DEFAULT_CHUNK, DEFAULT_CONTEXT
+from spec.pages import pages_for
+from spec.sources import Sources
+from target.batch import PAGE_SIZE
+from target.capture import KEPT, SPARE_BYTES
+from target.errors import UserError, check_least
+from target.footprint import FLOAT, Footprint, weigh_target
+from target.kernels.matrix import QUANTS
+from target.placement import GIB, Hardware, split
+
+log = logging.getLogger(__name__)
+
+SHORT_CONTEXT = 256  # less is not worth suggesting
+MOST_SUGGESTED = 64  # cards
+
+
+@dataclass(frozen=True)
+class Usage:
+    """How the engine will be used. These are its own options, and whether a baseline runs beside it."""
+
+    context: int | None = None
+    batch_size: int = DEFAULT_BATCH
+    prefill_chunk: int = DEFAULT_CHUNK
+    baseline: bool = False
+
+    def __post_init__(self) -> None:
+        check_least("context", self.context, 2)
+        check_least("batch_size", self.batch_size, 1)
+        check_least("prefill_chunk", self.prefill_chunk, 1)
+
+
+class Device(NamedTuple):
+    layers: range
+    needs: dict[str, int]  # bytes
+
+    @property
+    def total(self) -> int:
+        return sum(self.needs.values())
+
+
+class Plan(NamedTuple):
+    hardware: Hardware
+    context: int
+    devices: list[Device]  # those that hold something
+
+    @property
+    def usable(self) -> int:
+        """On each device."""
+        return max(self.hardware.memory - self.hardware.reserve, 0)
+
+    @property
+    def total(self) -> int:
+        return sum(device.total for device in self.devices)
+
+    @property
+    def shortfall(self) -> int:
+        usable = self.usable
+        return sum(max(device.total - usable, 0) for device in self.devices)
+
+    def verdict(self) -> str:
+        count, label = self.hardware.count, self.hardware.label
+        amounts = f"{amount(self.total)} is needed, and {amount(count * self.usable)} is usable"
+        place = f"{count} x {label}" if count > 1 else label
+        if self.shortfall:
+            return f"It does not fit {place}: {amounts}, so it is {amount(self.shortfall)} short."
+        return f"It fits {place}: {amounts}."
+
+
+def amount(size: int) -> str:
+    return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{size / (1 << 20):.1f} MiB"
+
+
+class Needs:
+    """The footprints of a pair: the target's embedding, layers and head, and the drafter, which joins the head."""
+
+    def __init__(self, sources: Sources) -> None:
+        self.sources = sources
+        self.target = weigh_target(sources.architecture, sources.checkpoint.weights, sources.packing)
+        self.drafter = sources.drafter.footprint(sources.packing) if sources.drafter else Footprint()
+        self.weights = [0, *accumulate(piece.weights for piece in self.target)]
+        self.caches = [0, *accumulate(piece.cache for piece in self.target)]
+        self.drafter_weights = self.drafter.weights
+
+    def plan(self, usage: Usage, hardware: Hardware) -> Plan:
+        architecture, drafter, pieces = self.sources.architecture, self.sources.drafter, len(self.target)
+        context = min(usage.context or DEFAULT_CONTEXT, architecture.context)
+        width, engines = 1 + (drafter.block if drafter else 0), 1 + usage.baseline
+        slots = usage.batch_size * pages_for(context + width) * PAGE_SIZE
+        rows = min(usage.prefill_chunk, usage.batch_size * context) + usage.batch_size * width
+        step = FLOAT * rows * self.target[1].floats
+        logits = FLOAT * usage.batch_size * width * architecture.vocab
+        # The taps are held as the layers give them, then joined, and again as the drafter's input.
+        taps = 3 * FLOAT * rows * architecture.hidden * (drafter.taps if drafter else 0)
+        drafting = with_spares(FLOAT * rows * self.drafter.floats) + with_spares(2 * logits) if drafter else 0
+
+        def needs(run: range) -> dict[str, int]:
+            last = run.stop == pieces
+            return {
+                "target weights": self.weights[run.stop] - self.weights[run.start],
+                "target cache": (self.caches[run.stop] - self.caches[run.start]) * slots * engines,
+                "drafter weights": self.drafter_weights * last,
+                "drafter cache": self.drafter.cache * slots * last,
+                "taps": taps,
+                "workspace": with_spares(step + logits * last) * engines + drafting * last,
+            }
+
+        runs = split(pieces, hardware.count, lambda run: sum(needs(run).values()))
+        layers = range(architecture.depth)
+        return Plan(
+            hardware, context, [Device(layers[max(run.start - 1, 0) : run.stop - 1], needs(run)) for run in runs]
+        )
+
+    def remedies(self, usage: Usage, hardware: Hardware) -> list[str]:
+        """Single changes after which it fits."""
+        plan, found = self.plan(usage, hardware), []
+
+        def short(context: int) -> bool:
+            return self.plan(replace(usage, context=context), hardware).shortfall > 0
+
+        contexts = range(SHORT_CONTEXT, plan.context, SHORT_CONTEXT)
+        if fitting := bisect_left(contexts, True, key=short):
+            found.append(f"context={contexts[fitting - 1]}")
+        found += [name for name, changed in self._lighter() if not Needs(changed).plan(usage, hardware).shortfall]
+        if hardware.card and plan.usable:
+            counts = range(max(hardware.count + 1, plan.total // plan.usable), MOST_SUGGESTED + 1)
+            enough = next((n for n in counts if not self.plan(usage, replace(hardware, count=n)).shortfall), None)
+            found += [f"hardware.count={enough}"] * bool(enough)
+        room = min(hardware.count * plan.usable - plan.total, -plan.shortfall) + self.weights[-1]
+        found += [f"a target whose weights take at most {room / 1e9:,.1f} GB"] * (room > 1e8)
+        return found or ["a machine with more memory"]
+
+    def _lighter(self) -> Iterator[tuple[str, Sources]]:
+        sources, drafter, packing = self.sources, self.sources.drafter, self.sources.packing
+        quants = [] if packing.exact else QUANTS
+        if isinstance(drafter, DSparkBlueprint):
+            yield "drafter.borrow=true", replace(sources, drafter=replace(drafter, borrow=True))
+            yield from ((f"drafter.quant={q}", replace(sources, drafter=replace(drafter, quant=q))) for q in quants)
+        if drafter:
+            yield "drafter=none", replace(sources, drafter=None)
+        yield from ((f"target.quant={q}", replace(sources, packing=packing._replace(quant=q))) for q in quants)
+
+    def advice(self, usage: Usage, hardware: Hardware) -> str:
+        return f"Any one of these would fit: {'; '.join(self.remedies(usage, hardware))}."
+
+
+def with_spares(step: int) -> int:
+    """The largest recorded step, and the others that are kept beside it."""
+    return step + min(SPARE_BYTES, (KEPT - 1) * step)
+
+
+def check_fit(needs: Needs, usage: Usage, overcommit: bool) -> bool:
+    """Whether the weights and one request fit this machine. If not, only `overcommit` lets the run go on.
+
+    Caches take memory only as they fill, so a run that may never fill them gets a warning.
+    """
+    here = Hardware()
+    full, least = needs.plan(usage, here), replace(usage, batch_size=1, context=usage.context or SHORT_CONTEXT)
+    if not full.shortfall:
+        log.info("Memory: at most %s of a usable %s.", amount(full.total), amount(full.usable))
+        return True
+    if not (plan := needs.plan(least, here)).shortfall:
+        log.warning(
+            "If every request fills its context of %d tokens, memory will be %s short. %s",
+            *(full.context, amount(full.shortfall), needs.advice(usage, here)),
+        )
+        return True
+    if not overcommit:
+        raise UserError(
+            f"{needs.sources.label}: {plan.verdict()}\n{needs.advice(least, here)}\n"
+            "task=plan shows every part. overcommit=true runs it anyway, reading weights from disk at each step."
+        )
+    log.warning("%s Weights will be read from disk at each step, so timings will measure the disk.", plan.verdict())
+    return False

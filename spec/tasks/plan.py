@@ -1,0 +1,56 @@
+"""task=plan: what the models will take on each device, and whether they fit."""
+
+from dataclasses import asdict
+
+from spec import results
+from spec.config import Settings
+from spec.load import stored_kinds
+from spec.plan import Needs, Plan, Usage, amount
+from spec.sources import open_sources
+from spec.tasks.common import out_folder, say
+
+CARDS_NOTE = "This is arithmetic on the headers. The engine does not run on cards, so none has confirmed it."
+
+
+def run(settings: Settings) -> None:
+    out, hardware = out_folder(settings), settings.hardware
+    results.check_unused(out)
+    usage = Usage(settings.context, settings.plan.requests, settings.prefill_chunk)
+    sources = open_sources(settings.target, settings.drafter, settings.policy.build(), settings.download)
+    needs = Needs(sources)
+    plan = needs.plan(usage, hardware)
+    results.claim(out, asdict(settings))
+    figures = {
+        "kind": "modelled",
+        "fits": not plan.shortfall,
+        "shortfall_bytes": plan.shortfall,
+        "remedies": needs.remedies(usage, hardware) if plan.shortfall else [],
+        "context": plan.context,
+        "memory_bytes": hardware.memory,
+        "reserve_bytes": hardware.reserve,
+        "devices": [{"layers": list(device.layers), "bytes": device.needs} for device in plan.devices],
+    }
+    results.write_summary(out, asdict(settings), figures)
+
+    stored = f"{needs.weights[-1] / 1e9:,.1f} GB once loaded, stored as {stored_kinds(sources)}"
+    say(f"Target: {sources.label}, {sources.architecture.depth} layers, {stored}")
+    say(f"Drafter: {sources.drafter.label if sources.drafter else 'none'}")
+    say(f"Caches: {usage.batch_size} x {plan.context:,} tokens, in float32\n")
+    say("\n".join([*table(plan), "", plan.verdict()]))
+    if plan.shortfall:
+        say(needs.advice(usage, hardware))
+    for note in sources.architecture.caveats() + [CARDS_NOTE] * hardware.card:
+        say(note)
+
+
+def table(plan: Plan) -> list[str]:
+    devices, hardware = plan.devices, plan.hardware
+    rows = {
+        "": [f"card {n}" if hardware.card else "memory" for n in range(len(devices))],
+        "layers": [f"{device.layers[0]}-{device.layers[-1]}" if device.layers else "none" for device in devices],
+        **{part: [amount(device.needs[part]) for device in devices] for part in devices[0].needs},
+        "total": [amount(device.total) for device in devices],
+        "kept back": [amount(hardware.reserve)] * len(devices),
+        "capacity": [amount(hardware.memory)] * len(devices),
+    }
+    return [f"{name:<16}" + "".join(f"{cell:>13}" for cell in cells) for name, cells in rows.items()]

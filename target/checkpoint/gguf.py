@@ -1,0 +1,169 @@
+"""A GGUF file, presented as the Hugging Face folder that it was made from: the same config keys and tensor names."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from target.checkpoint.config import Config
+from target.checkpoint.hf import Checkpoint
+from target.checkpoint.names import EXPERTS, NAMES
+from target.checkpoint.shards import SHARD, read_shards
+from target.checkpoint.weight import Weight
+
+# config.json's keys, and GGUF's under the architecture's name
+SIZES = {
+    "hidden_size": "embedding_length",
+    "num_attention_heads": "attention.head_count",
+}
+GLM_SIZES = {
+    "q_lora_rank": "attention.q_lora_rank",
+    "qk_rope_head_dim": "rope.dimension_count",
+    "index_n_heads": "attention.indexer.head_count",
+    "index_head_dim": "attention.indexer.key_length",
+    "index_topk": "attention.indexer.top_k",
+    "n_routed_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
+}
+SIGMOID = 2  # as `expert_gating_func`
+GLM_5_2_CONTEXT = 1 << 20
+PORT_FILLER = re.compile(r"output_hc_|blk\.\d+\.(hc_|attn_sinks|ffn_gate_tid2eid)")
+
+
+class GgufCheckpoint(Checkpoint):
+    """The config's `gguf` section tells a model where the file's matrices differ from the original's."""
+
+    def __init__(self, path: Path) -> None:
+        metadata, stored = read_shards(path)
+        self.path, self.metadata = path, Config(metadata, path)
+        self.metadata.require("general.architecture", *NAMES)
+        self.layout = self.metadata.get("general.architecture", str)
+        self.names, keys = NAMES[self.layout], self.metadata.under(f"{self.layout}.")
+        translate = {"glm-dsa": glm, "deepseek4": port, "llama": llama}.get(self.layout, grouped)
+        self.config = Config(common(keys, stored, self.metadata) | translate(keys, stored), path)
+        self.weights = {}
+        for name, weight in stored.items():
+            layer, _, part = name.removeprefix("blk.").partition(".")
+            if part in EXPERTS and len(weight.shape) == 3:
+                prefix = f"{self.names.layers}.{layer}.mlp.experts"
+                self.weights |= {f"{prefix}.{n}.{EXPERTS[part]}": expert for n, expert in enumerate(weight.unbind())}
+            else:
+                self.weights[self.names.from_gguf(name)] = weight
+
+    @property
+    def label(self) -> str:
+        return match[1] if (match := SHARD.fullmatch(self.path.name)) else self.path.stem
+
+    def stored_name(self, name: str) -> str:
+        return self.names.to_gguf(name)
+
+
+def common(keys: Config, stored: dict[str, Weight], metadata: Config) -> dict[str, Any]:
+    keys.require("rope.scaling.type", "none", "linear")
+    rope: dict[str, Any] = {"rope_theta": keys.get("rope.freq_base", float, 10000.0)}
+    factor = keys.get("rope.scaling.factor", float, keys.get("rope.scale_linear", float, 1.0))
+    if keys.get("rope.scaling.type", str, "linear") == "linear" and factor not in (0, 1):
+        rope |= {"rope_type": "linear", "factor": factor}
+    if "rope_freqs.weight" in stored:  # Llama 3's scaling, worked out for each pair
+        factors = stored.pop("rope_freqs.weight").read().flatten().tolist()
+        rope |= {"rope_type": "longrope", "short_factor": factors, "long_factor": factors, "attention_factor": 1.0}
+    table = stored.get("token_embd.weight") or stored.get("markov_w1.weight")
+    tokens = len(metadata.get("tokenizer.ggml.tokens", list, []))
+    return {ours: keys.size(theirs) for ours, theirs in SIZES.items()} | {
+        "num_hidden_layers": keys.size("block_count"),
+        "vocab_size": table.shape[0] if table else keys.size("vocab_size", tokens or None),
+        "rms_norm_eps": keys.get("attention.layer_norm_rms_epsilon", float),
+        "rope_parameters": rope,
+        "tie_word_embeddings": "output.weight" not in stored,
+    }
+
+
+def grouped(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
+    """Qwen3, and the drafters that are built like it."""
+    keys.require("expert_count", 0)
+    heads = keys.size("attention.head_count")
+    dim = keys.size("attention.key_length", keys.size("embedding_length") // heads)
+    for key in ("attention.value_length", "rope.dimension_count"):
+        keys.require(key, dim)
+    return {
+        "model_type": "qwen3",
+        "max_position_embeddings": keys.size("context_length"),
+        "intermediate_size": keys.size("feed_forward_length"),
+        "num_key_value_heads": keys.size("attention.head_count_kv", heads),
+        "head_dim": dim,
+        "attention_bias": "blk.0.attn_q.bias" in stored,
+    }
+
+
+def llama(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
+    """The converter reorders each query and key head so that rotary pairs are neighbours."""
+    return grouped(keys, stored) | {"model_type": "llama", "gguf": {"interleaved": True}}
+
+
+def any_glm(keys: Config) -> dict[str, Any]:
+    keys.require("expert_gating_func", 0, SIGMOID)
+    keys.require("expert_group_count", 0, 1)
+    return {ours: keys.size(theirs) for ours, theirs in GLM_SIZES.items()} | {
+        "model_type": "glm_moe_dsa",
+        "n_shared_experts": keys.size("expert_shared_count", least=0),
+        "routed_scaling_factor": keys.get("expert_weights_scale", float, 1.0),
+        "norm_topk_prob": keys.get("expert_weights_norm", bool, False),
+    }
+
+
+def glm(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
+    mtp, context = keys.size("nextn_predict_layers", 0, least=0), keys.size("context_length")
+    depth = keys.size("block_count", least=mtp + 1) - mtp
+    # Older files copy an indexer onto every layer and do not say which run one. As in llama.cpp, the context then
+    # tells GLM-5.2 from its forerunners, in which all do.
+    sharing: dict[str, Any] = {"index_topk_freq": 4, "index_skip_topk_offset": 3} if context >= GLM_5_2_CONTEXT else {}
+    if "attention.indexer.types" in keys:
+        listed = keys.get("attention.indexer.types", list)[:depth]
+        sharing = {"indexer_types": ["full" if full else "shared" for full in listed]}
+    return (
+        any_glm(keys)
+        | sharing
+        | {
+            "gguf": {"kv_b": "split"},
+            "num_hidden_layers": depth,
+            "num_nextn_predict_layers": mtp,
+            "index_share_for_mtp_iteration": context >= GLM_5_2_CONTEXT,
+            "max_position_embeddings": context,
+            "intermediate_size": keys.size("feed_forward_length"),
+            "first_k_dense_replace": keys.size("leading_dense_block_count", 0, least=0),
+            "kv_lora_rank": keys.size("attention.kv_lora_rank"),
+            "qk_nope_head_dim": keys.size("attention.key_length_mla") - keys.size("rope.dimension_count"),
+            "v_head_dim": keys.size("attention.value_length_mla"),
+        }
+    )
+
+
+def port(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
+    """GLM as the ds4 port dressed it up as DeepSeek-V4. This also takes the disguise off `stored`."""
+    if keys.size("hyper_connection.count", 0, least=0) != 1:
+        raise keys.error("this is DeepSeek-V4 itself. Of 'deepseek4' files, only the ds4 port's GLM-5.2 is supported.")
+    dense, heads = keys.size("hash_layer_count", least=0), keys.size("attention.head_count")
+    rank = keys.size("attention.key_length") - keys.size("rope.dimension_count")
+    for name, weight in list(stored.items()):
+        layer = re.match(r"blk\.(\d+)\.(ffn_(gate|up|down)|exp_probs)", name)
+        if PORT_FILLER.match(name):
+            del stored[name]
+        elif layer and int(layer[1]) < dense:  # a dense MLP poses as the shared expert, beside experts of zeros
+            del stored[name]
+            if "_shexp" in name:
+                stored[name.replace("_shexp", "")] = weight
+        elif name.endswith("attn_kv_a_norm.weight"):
+            stored[name] = replace(weight, shape=(min(rank, weight.shape[-1]),))
+        elif name.endswith("attn_output_a.weight"):
+            stored[name] = replace(weight, shape=(heads, weight.rows // heads, weight.shape[-1]))
+    gate = stored.get("blk.0.ffn_gate.weight")
+    return any_glm(keys) | {
+        "gguf": {"kv_b": "absorbed"},
+        "max_position_embeddings": keys.size("context_length", GLM_5_2_CONTEXT),
+        "intermediate_size": gate.rows if gate else 1,
+        "first_k_dense_replace": dense,
+        "kv_lora_rank": rank,
+        "qk_nope_head_dim": rank,  # the queries come already in the latent's space, and scaled for a head that wide
+        "v_head_dim": keys.size("attention.output_lora_rank"),
+    }

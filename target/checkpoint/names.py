@@ -1,0 +1,98 @@
+"""GGUF's tensor names and Hugging Face's. Models know only the latter."""
+
+import re
+from dataclasses import dataclass
+
+EXPERTS = {f"ffn_{part}_exps.weight": f"{part}_proj.weight" for part in ("gate", "up", "down")}
+
+
+@dataclass(frozen=True)
+class Names:
+    """Each table maps GGUF's name to the other, without `.weight` or `.bias` unless the two differ in that."""
+
+    layers: str  # what stands for `blk`
+    top: dict[str, str]
+    layer: dict[str, str]
+
+    def from_gguf(self, name: str) -> str:
+        """A name that is not in the tables keeps its ending, so that it can be reported."""
+        if match := re.fullmatch(r"blk\.(\d+)\.(.+)", name):
+            return f"{self.layers}.{match[1]}.{rename(match[2], self.layer)}"
+        return rename(name, self.top)
+
+    def to_gguf(self, name: str) -> str:
+        """All of a layer's experts have one name, as GGUF stacks them."""
+        if not (match := re.fullmatch(rf"{re.escape(self.layers)}\.(\d+)\.(.+)", name)):
+            return rename(name, reverse(self.top))
+        if expert := re.fullmatch(r"mlp\.experts\.\d+\.(.+)", match[2]):
+            return f"blk.{match[1]}.{rename(expert[1], reverse(EXPERTS))}"
+        return f"blk.{match[1]}.{rename(match[2], reverse(self.layer))}"
+
+
+def reverse(table: dict[str, str]) -> dict[str, str]:
+    return {theirs: ours for ours, theirs in table.items()}
+
+
+def rename(name: str, table: dict[str, str]) -> str:
+    stem, dot, ending = name.rpartition(".")
+    return table.get(name) or table.get(stem, stem) + dot + ending
+
+
+TOP = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+LAYER = {
+    "attn_norm": "input_layernorm",
+    "attn_output": "self_attn.o_proj",
+    "ffn_norm": "post_attention_layernorm",
+    **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
+}
+GROUPED = {
+    **{f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"},
+    **{f"attn_{part}_norm": f"self_attn.{part}_norm" for part in "qk"},
+}
+LATENT = {
+    "attn_q_a": "self_attn.q_a_proj",
+    "attn_q_a_norm": "self_attn.q_a_layernorm",
+    "attn_q_b": "self_attn.q_b_proj",
+    "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
+    "attn_kv_a_norm": "self_attn.kv_a_layernorm",
+    "attn_k_b": "self_attn.k_b_proj",  # these two are the halves of kv_b_proj, the first transposed
+    "attn_v_b": "self_attn.v_b_proj",
+    "indexer.attn_q_b": "self_attn.indexer.wq_b",
+    "indexer.attn_k": "self_attn.indexer.wk",
+    "indexer.k_norm": "self_attn.indexer.k_norm",
+    "indexer.proj": "self_attn.indexer.weights_proj",
+}
+SPARSE = {
+    "ffn_gate_inp": "mlp.gate",
+    "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
+    **{f"ffn_{part}_shexp": f"mlp.shared_experts.{part}_proj" for part in ("gate", "up", "down")},
+}
+MTP = {
+    "nextn.eh_proj": "eh_proj",
+    "nextn.enorm": "enorm",
+    "nextn.hnorm": "hnorm",
+    "nextn.shared_head_norm": "shared_head.norm",
+}
+PORT = {
+    "attn_kv": "self_attn.kv_a_proj_with_mqa",
+    "attn_output_a": "self_attn.v_b_proj",
+    "attn_output_b": "self_attn.o_proj",
+}
+DRAFTER = {
+    "token_embd": "embed_tokens",
+    "enc.output_norm": "hidden_norm",
+    "output_norm": "norm",
+    "output": "lm_head",
+    "markov_w1": "markov_head.markov_w1",
+    "markov_w2": "markov_head.markov_w2",
+    "conf_proj": "confidence_head.proj",
+}
+
+# By `general.architecture`.
+NAMES = {
+    "glm-dsa": Names("model.layers", TOP, LAYER | LATENT | SPARSE | MTP),
+    "deepseek4": Names("model.layers", TOP, LAYER | LATENT | SPARSE | PORT),
+    "llama": Names("model.layers", TOP, LAYER | GROUPED),
+    "qwen3": Names("model.layers", TOP, LAYER | GROUPED),
+    "dflash": Names("layers", DRAFTER, LAYER | GROUPED),
+}

@@ -1,0 +1,129 @@
+"""The GGUF container: the headers of one file, or of all the shards of a split one.
+
+The `gguf` package has a reader, but it makes several arrays for every string, and GLM's header has half a million.
+"""
+
+import mmap
+import re
+import struct
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gguf
+import numpy as np
+
+from target.checkpoint.kinds import DTYPES, GGML, QUANTIZED, block_of
+from target.checkpoint.weight import File, Weight
+from target.errors import UserError
+
+MAGIC = b"GGUF"
+MAX_HEADER, MAX_ITEMS = 256 << 20, 1 << 22  # GLM-5.2 has 9.4 MB, and 321,649 merges
+SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.IGNORECASE)
+STRING, ARRAY = gguf.GGUFValueType.STRING, gguf.GGUFValueType.ARRAY
+SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+KINDS = {int(number): kind for kind, number in GGML.items() if kind in DTYPES or kind in QUANTIZED}
+
+
+class Header(NamedTuple):
+    metadata: dict[str, Any]
+    weights: dict[str, Weight]
+
+
+class Reader:
+    def __init__(self, data: mmap.mmap) -> None:
+        self.data, self.at = data, len(MAGIC)
+
+    def number(self, form: str) -> Any:
+        (value,) = struct.unpack_from(f"<{form}", self.data, self.at)
+        self.at += struct.calcsize(form)
+        return value
+
+    def count(self, form: str = "Q") -> int:
+        if (count := self.number(form)) > MAX_ITEMS:
+            raise ValueError("a list is too long")
+        return count
+
+    def take(self, size: int) -> bytes:
+        if self.at + size > len(self.data):
+            raise ValueError("a value lies beyond the end")
+        self.at += size
+        return self.data[self.at - size : self.at]
+
+    def string(self) -> str:
+        return self.take(int.from_bytes(self.take(8), "little")).decode(errors="replace")
+
+    def value(self, kind: int) -> Any:
+        if kind != ARRAY:
+            return self.string() if kind == STRING else self.number(SCALARS[kind])
+        kind, count = self.number("I"), self.count()
+        if kind in SCALARS:
+            return np.frombuffer(self.take(count * struct.calcsize(SCALARS[kind])), f"<{SCALARS[kind]}").tolist()
+        return [self.value(kind) for _ in range(count)]
+
+    def tensor(self) -> tuple[str, tuple[int, ...], int, int]:
+        """Its name, shape, type and offset. The file lists the axes from the fastest."""
+        name, shape = self.string(), [self.number("Q") for _ in range(self.count("I"))]
+        return name, tuple(reversed(shape)), self.number("I"), self.number("Q")
+
+
+def read_file(path: Path) -> Header:
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        start = file.read(8)
+        if len(start) < 8 or start[:4] != MAGIC:
+            raise UserError(f"{path} is truncated or is not a GGUF file ({size:,} bytes). Fetch it again.")
+        with mmap.mmap(file.fileno(), min(size, MAX_HEADER), access=mmap.ACCESS_READ) as data:
+            reader = Reader(data)
+            if (version := reader.number("I")) not in (2, 3):
+                raise UserError(f"{path} has GGUF version {version}. Only little-endian versions 2 and 3 are read.")
+            try:
+                tensors, keys = reader.count(), reader.count()
+                metadata = {reader.string(): reader.value(reader.number("I")) for _ in range(keys)}
+                entries = [reader.tensor() for _ in range(tensors)]
+                first = reader.at + -reader.at % range(metadata.get("general.alignment", 32)).stop
+            except (struct.error, ValueError, KeyError, TypeError, ZeroDivisionError, RecursionError) as error:
+                raise UserError(f"{path} is truncated or damaged in its header. Fetch it again.") from error
+
+    source, weights = File(path), {}
+    for name, shape, number, offset in entries:
+        if number not in KINDS:
+            known = next((f" ({kind.upper()})" for kind in GGML if GGML[kind] == number), "")
+            raise UserError(
+                f"{path}: {name} has type {number}{known}, which is unknown as a weight. "
+                "Use a file in one of llama.cpp's own types."
+            )
+        if not shape or not all(shape) or shape[-1] % block_of(KINDS[number])[0]:
+            raise UserError(f"{path}: the shape of {name} does not fit its type. The file is damaged; fetch it again.")
+        weight = weights[name] = Weight(source, first + offset, KINDS[number], shape)
+        if weight.offset + weight.size > size:
+            raise UserError(f"{path} is truncated: it has {size:,} bytes, and {name} lies beyond. Fetch it again.")
+    return Header(metadata, weights)
+
+
+def shard_names(name: str) -> list[str]:
+    """Every shard's file name, from any one's."""
+    if not (match := SHARD.fullmatch(name)) or not 1 <= int(match[2]) <= int(match[3]):
+        return [name]
+    return [f"{name[: match.start(2)]}{n:05}{name[match.end(2) :]}" for n in range(1, int(match[3]) + 1)]
+
+
+def read_shards(path: Path) -> Header:
+    paths = [path.with_name(name) for name in shard_names(path.name)]
+    if absent := [shard for shard in paths if not shard.is_file()]:
+        others = f", and so are {len(absent) - 1} more shards" * (len(absent) > 1)
+        raise UserError(f"{absent[0]} is missing{others}. Fetch all {len(paths)} shards into one folder.")
+    headers = [read_file(shard) for shard in paths]
+    for number, (shard, (metadata, _)) in enumerate(zip(paths, headers, strict=True)):
+        place, count = metadata.get("split.no", 0), metadata.get("split.count") or 1
+        if (place, count) != (number, len(paths)):
+            raise UserError(
+                f"{shard} has split.no {place} and split.count {count}, which do not fit its name. "
+                "Give the shards back their names, which end like -00001-of-00006.gguf."
+            )
+    weights = {name: weight for header in headers for name, weight in header.weights.items()}
+    if (declared := headers[0].metadata.get("split.tensors.count", len(weights))) != len(weights):
+        raise UserError(
+            f"The shards of {path} hold {len(weights)} tensors, not the {declared} that they declare. "
+            "Fetch them all from one upload."
+        )
+    return Header(headers[0].metadata, weights)

@@ -1,0 +1,150 @@
+"""The tokenizer inside a GGUF file, rebuilt with `tokenizers`, and the other way round."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from gguf import TokenType
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
+
+from target.checkpoint.config import Config
+from target.errors import UserError
+from target.tokenizer import Tokenizer
+
+WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+THREE_DIGITS, ONE_DIGIT = WORDS % r"\p{N}{1,3}", WORDS % r"\p{N}"
+# A file only names its pre-tokenizer. For each name: the pattern that cuts words (None for GPT-2's), and whether a
+# word that is in the vocabulary is one token whatever the merges say.
+SPLITS: dict[str, tuple[str | None, bool]] = {
+    **dict.fromkeys(["glm4", "glm5", "llama-bpe", "llama3", "llama-v3", "falcon3"], (THREE_DIGITS, True)),
+    **dict.fromkeys(["chatglm-bpe", "smaug-bpe", "dbrx"], (THREE_DIGITS, False)),
+    **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], (ONE_DIGIT, False)),
+    **dict.fromkeys(["gpt-2", "smollm", "starcoder", "refact"], (None, False)),
+}
+LONE_DIGITS = {"smollm", "starcoder", "refact"}
+GLM_STOPS = {"eos": "<|endoftext|>", "eot": "<|user|>", "eom": "<|observation|>"}
+# Turn ends that converters often leave undeclared. llama.cpp finds them by their text too.
+STOPS = ["<|endoftext|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"]
+SPECIALS = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}
+GLM_TEMPLATE = Path(__file__).with_name("glm.jinja")
+SPACE = "\u2581"  # SentencePiece's
+
+
+class GgufTokenizer(Tokenizer):
+    """A file whose tokenizer cannot be rebuilt still has stop tokens, and runs on token ids."""
+
+    def __init__(self, metadata: Config) -> None:
+        self.path, keys = metadata.path, metadata.under("tokenizer.ggml.")
+        layout, tokens = metadata.get("general.architecture", str), keys.get("tokens", list, [])
+        if layout == "deepseek4":
+            keys = Config(ports_defaults(tokens) | keys.values, keys.path, keys.prefix)
+        kinds = keys.get("token_type", list, [TokenType.NORMAL] * len(tokens))
+        if len(kinds) != len(tokens) or not all(type(token) is str for token in tokens):
+            raise keys.error("its tokens and their types do not pair up. The file is damaged; fetch it again.")
+        ids = {name: keys.size(f"{name}_token_id", -1, least=-1) for name in (*GLM_STOPS, *SPECIALS.values())}
+        ids = {name: id for name, id in ids.items() if id >= 0 and (id < len(tokens) or not tokens)}
+        self.special = {name: tokens[ids[key]] for name, key in SPECIALS.items() if key in ids and tokens}
+
+        glm = layout in ("glm-dsa", "deepseek4")
+        by_text = set(GLM_STOPS.values() if glm else STOPS)
+        named = (id for id, token in enumerate(tokens) if token in by_text and kinds[id] != TokenType.NORMAL)
+        self.stop_ids = frozenset([*named, *(ids[name] for name in GLM_STOPS if name in ids)])
+        supplied = GLM_TEMPLATE.read_text(encoding="utf-8") if layout == "deepseek4" else ""
+        self.source = metadata.get("tokenizer.chat_template", str, supplied)
+        self.backend, self.lack = None, "has no tokenizer. Use a file with one"
+        if tokens:
+            self._build(keys, tokens, kinds, ids.get("bos") if not glm else None)  # GLM's template writes its own
+
+    def _build(self, keys: Config, tokens: list[str], kinds: list[int], bos: int | None) -> None:
+        model, split = keys.get("model", str, "none"), keys.get("pre", str, "default")
+        if model not in ("gpt2", "llama") or (model == "gpt2" and split not in SPLITS):
+            unknown = f"pre-tokenizer '{split}'" if model == "gpt2" else f"tokenizer '{model}'"
+            self.lack = f"has the {unknown}, which is not supported. Use the model's safetensors"
+            return
+        vocab = {token: id for id, token in enumerate(tokens) if kinds[id] != TokenType.UNUSED}
+        try:
+            backend = byte_level(keys, vocab, split) if model == "gpt2" else sentence_piece(keys, vocab)
+        except Exception as error:  # the library raises no narrower type
+            raise keys.error(f"its tokenizer is damaged ({error}). Fetch it again.") from error
+        backend.add_tokens(
+            [
+                AddedToken(token, special=kind != TokenType.USER_DEFINED, normalized=False)
+                for token, kind in zip(tokens, kinds, strict=True)
+                if kind in (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
+            ]
+        )
+        if bos is not None and keys.get("add_bos_token", bool, model == "llama" or split.startswith("llama")):
+            backend.post_processor = processors.TemplateProcessing("bos $A", special_tokens=[("bos", bos)])
+        self.backend = backend
+
+
+def ports_defaults(tokens: list[str]) -> dict[str, Any]:
+    """The ds4 port keeps only tokens and merges. GLM's added tokens follow the rest, from its first stop token on."""
+    first = tokens.index(GLM_STOPS["eos"]) if GLM_STOPS["eos"] in tokens else len(tokens)
+    added = [TokenType.UNUSED if str(token).startswith("<unused_") else TokenType.CONTROL for token in tokens[first:]]
+    return {"model": "gpt2", "pre": "glm4", "token_type": [TokenType.NORMAL] * first + added}
+
+
+def byte_level(keys: Config, vocab: dict[str, int], split: str) -> tokenizers.Tokenizer:
+    pattern, whole_words = SPLITS[split]
+    merges = [tuple(merge.split(" ")) for merge in keys.get("merges", list, [])]
+    backend = tokenizers.Tokenizer(models.BPE(vocab, merges, ignore_merges=whole_words))
+    cuts: list[Any] = [pre_tokenizers.Split(Regex(pattern), "isolated")] if pattern else []
+    cuts += [pre_tokenizers.Digits(individual_digits=True)] * (split in LONE_DIGITS)
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pattern)
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence([*cuts, to_bytes]), decoders.ByteLevel()
+    if pattern == ONE_DIGIT:
+        backend.normalizer = normalizers.NFC()
+    return backend
+
+
+def sentence_piece(keys: Config, vocab: dict[str, int]) -> tokenizers.Tokenizer:
+    """It lists no merges: any two pieces that form a third may merge, the best-scoring result first."""
+    scores = keys.get("scores", list)
+    merges = [
+        (token[:cut], token[cut:])
+        for token in sorted(vocab, key=lambda token: -scores[vocab[token]])
+        for cut in range(1, len(token))
+        if token[:cut] in vocab and token[cut:] in vocab
+    ]
+    backend = tokenizers.Tokenizer(models.BPE(vocab, merges, byte_fallback=True))
+    prefix: list[Any] = [normalizers.Prepend(SPACE)] * keys.get("add_space_prefix", bool, True)
+    backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", len(prefix))]
+    backend.decoder = decoders.Sequence(steps)
+    return backend
+
+
+def as_metadata(tokenizer: Tokenizer, size: int) -> dict[str, Any]:
+    """The keys of a GLM's tokenizer, with its vocabulary padded to `size`."""
+    if tokenizer.backend is None:
+        raise UserError(f"{tokenizer.path} has no tokenizer.json, and a GGUF file needs one. Add it.")
+    backend = tokenizer.backend
+    described = json.loads(backend.to_str())
+    model, cuts = described["model"], (described["pre_tokenizer"] or {}).get("pretokenizers", [{}])
+    found = cuts[0].get("pattern", {}).get("Regex"), model.get("ignore_merges", False)
+    if model["type"] != "BPE" or found[0] != THREE_DIGITS or max(backend.get_vocab().values()) >= size:
+        raise UserError(f"{tokenizer.path}: tokenizer.json is not GLM's kind. Use the one that came with the weights.")
+    tokens, kinds = [f"[PAD{id}]" for id in range(size)], [int(TokenType.UNUSED)] * size
+    for token, id in model["vocab"].items():
+        tokens[id], kinds[id] = token, int(TokenType.NORMAL)
+    for added in described["added_tokens"]:
+        tokens[added["id"]] = added["content"]
+        kinds[added["id"]] = int(TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED)
+
+    # A file has room for three stop ids. GLM's usual ones take their usual keys.
+    usual = [backend.token_to_id(text) for text in GLM_STOPS.values()]
+    stops = sorted(tokenizer.stop_ids, key=lambda id: (usual.index(id) if id in usual else len(usual), id))
+    ids = dict(zip(GLM_STOPS, stops, strict=False)) | {"bos": backend.token_to_id("[gMASK]")}
+    values = {
+        "model": "gpt2",
+        "pre": next(name for name, split in SPLITS.items() if split == found),
+        "tokens": tokens,
+        "token_type": kinds,
+        "merges": [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]],
+        "add_bos_token": False,
+        **{f"{name}_token_id": id for name, id in ids.items() if id is not None},
+    }
+    template = {"tokenizer.chat_template": tokenizer.source} if tokenizer.source else {}
+    return {f"tokenizer.ggml.{key}": value for key, value in values.items()} | template

@@ -1,0 +1,140 @@
+"""Writes a GGUF file tensor by tensor, in little memory, and resumes after any interruption.
+
+Until it is whole the file has another name and no header, so no program can take it for a model.
+"""
+
+import fcntl
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
+from math import prod
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gguf
+import numpy as np
+
+from target.checkpoint.kinds import GGML, row_bytes
+from target.checkpoint.quantize import quantize
+from target.checkpoint.weight import Weight
+from target.errors import UserError
+from target.files import check_space, read_json, write_json
+from target.progress import progress
+
+FORMAT_VERSION = 1  # of the journal
+ALIGNMENT = gguf.GGUF_DEFAULT_ALIGNMENT
+
+
+class Entry(NamedTuple):
+    name: str
+    kind: str
+    shape: tuple[int, ...]
+    sources: Callable[[], Sequence[Weight]]  # whose rows, end to end, are the tensor's
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape[:-1]) * row_bytes(self.kind, self.shape[-1])
+
+
+def padded(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
+def header_of(layout: str, metadata: dict[str, Any], entries: Sequence[Entry]) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        writer = gguf.GGUFWriter(path := Path(folder, "header"), layout)
+        for key, value in metadata.items():
+            unsigned = type(value) is int  # as llama.cpp expects of every size
+            writer.add_key_value(
+                key, value, gguf.GGUFValueType.UINT32 if unsigned else gguf.GGUFValueType.get_type(value)
+            )
+        for entry in entries:
+            writer.add_tensor_info(entry.name, entry.shape, np.dtype(np.float32), entry.size, GGML[entry.kind])
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        writer.close()
+        header = path.read_bytes()
+    return header.ljust(padded(len(header)), b"\0")
+
+
+def unfinished(path: Path) -> tuple[Path, Path]:
+    """The file so far, and the journal that counts its finished tensors."""
+    return path.with_name(f"{path.name}.partial"), path.with_name(f"{path.name}.partial.json")
+
+
+def write_gguf(path: Path, header: bytes, entries: Sequence[Entry], origin: str, threads: int) -> None:
+    """`origin` changes whenever the sources do."""
+    offsets = list(accumulate((padded(entry.size) for entry in entries), initial=len(header)))
+    (partial, journal), job = unfinished(path), hashlib.sha256(header + origin.encode()).hexdigest()
+    done = finished_tensors(path, job, offsets)
+    check_space(path.parent, offsets[-1] - offsets[done], path.name, "Free some space, or choose another `out`.")
+    with open(os.open(partial, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0) as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise UserError(
+                f"Another conversion is writing {partial}. Wait for it, or choose another `out`."
+            ) from error
+        pool = ThreadPoolExecutor(threads)
+        try:
+            with progress("Converting", offsets[-1], offsets[done]) as advance:
+                for number in range(done, len(entries)):
+                    write_json(journal, {"format_version": FORMAT_VERSION, "job": job, "tensors": number})
+                    write_tensor(file.fileno(), offsets[number], entries[number], pool, advance)
+                    file.truncate(offsets[number + 1])
+                    os.fsync(file.fileno())
+            write_at(file.fileno(), header, 0)
+            os.fsync(file.fileno())
+        except OSError as error:
+            raise UserError(f"Cannot write {partial}: {error.strerror}. The same command resumes it.") from error
+        finally:
+            pool.shutdown(cancel_futures=True)
+        partial.rename(path)
+    journal.unlink()
+
+
+def finished_tensors(path: Path, job: str, offsets: list[int]) -> int:
+    partial, journal = unfinished(path)
+    if path.exists():
+        raise UserError(f"{path} exists, and results are never overwritten. Choose another `out`.")
+    if not (journal.exists() and partial.exists()):
+        return 0
+    state = read_json(journal)
+    if (state.get("format_version"), state.get("job")) != (FORMAT_VERSION, job):
+        raise UserError(
+            f"{partial} is an unfinished conversion of other files, or with other settings. "
+            "Repeat its command to finish it, delete it, or choose another `out`."
+        )
+    done = state.get("tensors", 0)
+    return done if done in range(len(offsets)) and partial.stat().st_size >= offsets[done] else 0
+
+
+def write_tensor(file: int, offset: int, entry: Entry, pool: ThreadPoolExecutor, advance: Callable[..., None]) -> None:
+    size, sources = row_bytes(entry.kind, entry.shape[-1]), entry.sources()
+
+    def write(source: Weight, ids: np.ndarray, first: int) -> int:
+        rows = source.read_rows(ids).float().numpy()
+        source.release()
+        if not np.isfinite(rows).all():
+            raise UserError(f"The source of {entry.name} holds NaN or infinity. Fetch the weights again.")
+        write_at(file, quantize(rows, entry.kind).tobytes(), offset + (first + int(ids[0])) * size)
+        return len(ids) * size
+
+    firsts = accumulate((source.rows for source in sources), initial=0)
+    jobs = [
+        pool.submit(write, source, ids, first)
+        for source, first in zip(sources, firsts, strict=False)
+        for ids in source.piece_rows()
+    ]
+    for job in jobs:
+        advance(job.result(), entry.name)
+
+
+def write_at(file: int, data: bytes, offset: int) -> None:
+    while data:
+        written = os.pwrite(file, data, offset)
+        data, offset = data[written:], offset + written

@@ -1,0 +1,60 @@
+"""The memory that a model will take, from its headers alone."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from target.checkpoint.kinds import DTYPES, row_bytes
+from target.checkpoint.weight import Weight
+from target.kernels.matrix import TILE, Packing
+from target.models.decoder import EMBEDDING, Architecture
+from target.models.layers import Pools, under
+
+FLOAT = 4  # bytes of a cached value or an activation
+TABLES = "embed_tokens.weight", "markov_w1.weight"
+UNROUNDED = "mlp.gate.weight", "weights_proj.weight", "confidence_head.proj.weight"
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Of a piece of a model that stays together on one device."""
+
+    mapped: tuple[Weight, ...] = ()  # read where the file has them
+    copied: int = 0  # bytes of the other weights
+    cache: int = 0  # bytes for each token
+    floats: int = 0  # of working memory, for each row
+
+    @property
+    def weights(self) -> int:
+        return self.copied + sum(weight.size + (weight.scales.size if weight.scales else 0) for weight in self.mapped)
+
+
+def weigh(
+    weights: Iterable[tuple[str, Weight]], packing: Packing, pools: Pools | None = None, floats: int = 0
+) -> Footprint:
+    mapped, copied = [], 0
+    for name, weight in weights:
+        kind, inputs = weight.kind, weight.shape[-1]
+        split = name.endswith("kv_b_proj.weight")  # into two stacks, in memory
+        if split and (kind == "fp8" or kind not in DTYPES):
+            kind = "f32"
+        if len(weight.shape) == 1:
+            copied += FLOAT * inputs
+            continue
+        rules = packing._replace(quant="none") if name.endswith(UNROUNDED) else packing
+        copy = None if name.endswith(TABLES) else rules.kind_of_copy(kind, inputs)
+        if copy or split:
+            copied += -(-weight.rows // TILE) * TILE * row_bytes(copy or kind, inputs)
+        else:
+            mapped.append(weight)
+    return Footprint(tuple(mapped), copied, FLOAT * sum(heads * dim for heads, dim in pools or ()), floats)
+
+
+def weigh_target(architecture: Architecture, weights: Mapping[str, Weight], packing: Packing) -> list[Footprint]:
+    """The embedding, each layer, and the head."""
+    floats, embedding = architecture.floats + 5 * architecture.hidden, f"{EMBEDDING}.weight"
+    pieces = [weigh([(embedding, weights[embedding])], packing)]
+    for layer in range(architecture.depth):
+        names = under(f"model.layers.{layer}", architecture.layer_shapes(layer))
+        pieces.append(weigh(((name, weights[name]) for name in names), packing, architecture.pools(layer), floats))
+    head = weigh([("head", weights[f"{architecture.head}.weight"]), ("norm", weights["model.norm.weight"])], packing)
+    return [*pieces, Footprint(copied=head.copied) if architecture.tied else head]

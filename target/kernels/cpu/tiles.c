@@ -1,0 +1,257 @@
+// Matrices repacked into tiles, and their products.
+//
+// A tile is 16 output rows, interleaved so that one vector lane is one output. It is read from memory once and serves
+// every input row from cache. No sum crosses lanes or threads, so a row's bits do not depend on its neighbours.
+#include "product.h"
+
+#define VECTORS (TILE / LANES)
+#define PASS_ROWS (LANES / 2)  // input rows whose sums fit in registers together
+
+// Weights are kept as q + 128, because VNNI multiplies unsigned by signed bytes. `offset` takes the 128 out again.
+typedef struct {
+    uint16_t scale[TILE];
+    uint8_t q[BLOCK / 4][TILE][4];
+} ByteBlock;
+
+// The low nibbles are the first 16 weights, plus 8.
+typedef struct {
+    uint16_t scale[TILE];
+    uint8_t q[BLOCK / 8][TILE][4];
+} NibbleBlock;
+
+#ifdef ISA_VNNI
+typedef int8_t Quant;
+static const int BYTE_OF[4] = {0, 1, 2, 3};
+#else
+typedef int16_t Quant;
+static const int BYTE_OF[4] = {0, 2, 1, 3};  // a mask gives inputs 0 and 1, a shift gives 2 and 3
+#endif
+
+typedef struct {
+    union {
+        Quant q[BLOCK];         // for Q8_0
+        int8_t narrow[BLOCK];  // for Q4_0
+    };
+    float scale;
+    int32_t offset;
+} InputBlock;
+
+INLINE uint16_t to_f16(float x) {
+    float size = fabsf(x);
+    uint32_t bits = u32_at(&size), sign = u32_at(&x) >> 31 << 15;
+    if (size < 0x1p-14f) return sign | lrintf(size * 0x1p24f);
+    return sign | MIN((bits + 0xfff + (bits >> 13 & 1) - (112u << 23)) >> 13, 0x7bff);
+}
+
+// These two write a block as ggml would.
+static void quantize_q8_0(u8 *block, const float *w) {
+    float scale = peak(w, BLOCK) / 127, inverse = inverse_of(scale);
+    int32_t q[BLOCK];
+    for (int i = 0; i < BLOCK; i += LANES) {  // halves round away from zero
+        vf scaled = load(w + i) * inverse;
+        vf half = pick(scaled < 0, splat(-0x1.fffffep-2f), splat(0x1.fffffep-2f));
+        save((float *)q + i, (vf)__builtin_convertvector(scaled + half, vi));
+    }
+    memcpy(block, &(uint16_t){to_f16(scale)}, 2);
+    for (int i = 0; i < BLOCK; i++) block[2 + i] = q[i];
+}
+
+static void quantize_q4_0(u8 *block, const float *w) {
+    int at = 0;
+    for (float top = peak(w, BLOCK); at < BLOCK - 1 && fabsf(w[at]) != top;) at++;
+    float scale = w[at] / -8, inverse = copysignf(inverse_of(fabsf(scale)), scale);
+    memcpy(block, &(uint16_t){to_f16(scale)}, 2);
+    for (int i = 0; i < BLOCK / 2; i++)
+        block[2 + i] = MIN(15, (int)(w[i] * inverse + 8.5f)) | MIN(15, (int)(w[i + 16] * inverse + 8.5f)) << 4;
+}
+
+// Puts `count` weights, from input `first` on, into a lane of a tile of their own type.
+static void place(u8 *tile, i64 kind, int lane, const u8 *data, i64 first, i64 count) {
+    if (kind == Q8_0) {
+        for (ByteBlock *block = (ByteBlock *)tile + first / BLOCK; count > 0; count -= BLOCK, data += 34, block++) {
+            block->scale[lane] = u16_at(data);
+            UNROLL for (int i = 0; i < BLOCK / 4; i++)
+                UNROLL for (int j = 0; j < 4; j++) block->q[i][lane][BYTE_OF[j]] = data[2 + 4 * i + j] + 128;
+        }
+    } else if (kind == Q4_0) {
+        for (NibbleBlock *block = (NibbleBlock *)tile + first / BLOCK; count > 0; count -= BLOCK, data += 18, block++) {
+            block->scale[lane] = u16_at(data);
+            UNROLL for (int i = 0; i < BLOCK / 8; i++) memcpy(block->q[i][lane], data + 2 + 4 * i, 4);
+        }
+    } else if (kind == F32) {
+        for (i64 i = 0; i < count; i++) memcpy(tile + 4 * ((first + i) * TILE + lane), data + 4 * i, 4);
+    } else {
+        for (i64 i = 0; i < count; i++) memcpy(tile + 2 * ((first + i) * TILE + lane), data + 2 * i, 2);
+    }
+}
+
+static void pack_tile(const void *context, i64 index) {
+    const Op *op = context;
+    const Stored *to = (const Stored *)op->view[0].data, *from = (const Stored *)op->view[1].data;
+    i64 first = op->arg[0], count = op->arg[1], inputs = op->arg[2], number = first / TILE + index;
+    u8 *tile = (u8 *)to->data + number * to->row_bytes, blocks[RUN / BLOCK * 34];
+    for (i64 row = MAX(first, number * TILE); row < MIN(first + count, (number + 1) * TILE); row++) {
+        if (from->kind == to->kind) {
+            place(tile, to->kind, row % TILE, from->data + (row - first) * from->row_bytes, 0, inputs);
+            continue;
+        }
+        for (i64 at = 0; at < inputs; at += RUN) {
+            float w[RUN];
+            i64 width = MIN(RUN, inputs - at);
+            widen(w, from, row - first, at, width, inputs, 1);
+            for (i64 b = 0; b < width / BLOCK; b++) {
+                if (to->kind == Q8_0) quantize_q8_0(blocks + 34 * b, w + b * BLOCK);
+                if (to->kind == Q4_0) quantize_q4_0(blocks + 18 * b, w + b * BLOCK);
+            }
+            place(tile, to->kind, row % TILE, to->kind == F32 ? (u8 *)w : blocks, at, width);
+        }
+    }
+}
+
+// tiles <- a matrix of their type, or of any if they are F32, Q8_0 or Q4_0. args: its first row there, its rows, inputs
+void op_pack(const Op *op) {
+    i64 first = op->arg[0], count = op->arg[1];
+    parallel(pack_tile, op, CEIL_DIV(first + count, TILE) - first / TILE);
+}
+
+static void round_blocks(const void *context, i64 index) {
+    const Product *p = context;
+    const float *x = floats(p->x, index / p->x->heads, index % p->x->heads);
+    InputBlock *block = (InputBlock *)(p->rounded + index * p->rounded_bytes);
+    for (i64 b = 0; b < p->inputs / BLOCK; b++, block++, x += BLOCK) {
+        int32_t q[BLOCK];
+        block->scale = peak(x, BLOCK) / 127;
+        block->offset = (p->kind == Q8_0 ? -128 : -8) * round_values(q, x, BLOCK, inverse_of(block->scale));
+        if (p->kind == Q8_0) for (int i = 0; i < BLOCK; i++) block->q[i] = q[i];
+        else for (int i = 0; i < BLOCK; i++) block->narrow[i] = q[i];
+    }
+}
+
+// Where to prefetch during one pass over a tile. The passes share the next tile between them, so that memory stays
+// busy while later rows compute.
+typedef struct {
+    const char *at;
+    i64 step;
+} Ahead;
+
+INLINE void prefetch(Ahead *ahead) {
+    for (i64 i = 0; i < ahead->step; i += 64) __builtin_prefetch(ahead->at + i, 0, 2);
+    ahead->at += ahead->step;
+}
+
+INLINE void pass_q8_0(int n, vf total[][VECTORS], const char *tile, const Row *rows, i64 inputs, Ahead ahead) {
+    for (i64 b = 0; b < inputs / BLOCK; b++) {
+        const ByteBlock *w = (const ByteBlock *)tile + b;
+        const InputBlock *x[PASS_ROWS];
+        vi sum[PASS_ROWS][VECTORS];
+        prefetch(&ahead);
+        UNROLL for (int r = 0; r < n; r++) {
+            x[r] = (const InputBlock *)rows[r].input + b;
+            UNROLL for (int v = 0; v < VECTORS; v++) sum[r][v] = splat_bits(&x[r]->offset);
+        }
+        UNROLL for (int i = 0; i < BLOCK / 4; i++) {
+#ifdef ISA_VNNI
+            UNROLL for (int r = 0; r < n; r++)
+                UNROLL for (int v = 0; v < VECTORS; v++)
+                    sum[r][v] = dot4(sum[r][v], (vi)load(w->q[i][v * LANES]), splat_bits(x[r]->q + 4 * i));
+#else
+            UNROLL for (int half = 0; half < 2; half++) {
+                vi wide[VECTORS];
+                UNROLL for (int v = 0; v < VECTORS; v++) {
+                    vs both = (vs)load(w->q[i][v * LANES]);
+                    wide[v] = (vi)(half ? both >> 8 : both & 0xff);
+                }
+                UNROLL for (int r = 0; r < n; r++)
+                    UNROLL for (int v = 0; v < VECTORS; v++) {
+                        sum[r][v] += dot2(wide[v], splat_bits(x[r]->q + 4 * i + 2 * half));
+                        IN_REGISTER(sum[r][v]);
+                    }
+            }
+#endif
+        }
+        UNROLL for (int v = 0; v < VECTORS; v++) {
+            vf scale = load_f16(w->scale + v * LANES);
+            UNROLL for (int r = 0; r < n; r++)
+                total[r][v] = mul_add(__builtin_convertvector(sum[r][v], vf), scale * x[r]->scale, total[r][v]);
+        }
+    }
+}
+
+// Without VNNI a whole block's products fit in 16 bits, which halves the multiplications.
+INLINE void pass_q4_0(int n, vf total[][VECTORS], const char *tile, const Row *rows, i64 inputs, Ahead ahead) {
+    for (i64 b = 0; b < inputs / BLOCK; b++) {
+        const NibbleBlock *w = (const NibbleBlock *)tile + b;
+        const InputBlock *x[PASS_ROWS];
+        vi sum[PASS_ROWS][VECTORS] = {0};
+        prefetch(&ahead);
+        UNROLL for (int r = 0; r < n; r++) x[r] = (const InputBlock *)rows[r].input + b;
+        UNROLL for (int i = 0; i < BLOCK / 4; i++) {
+            vi q[VECTORS];
+            UNROLL for (int v = 0; v < VECTORS; v++) q[v] = (vi)load(w->q[i / 2][v * LANES]) >> i % 2 * 4 & 0x0f0f0f0f;
+            UNROLL for (int r = 0; r < n; r++)
+                UNROLL for (int v = 0; v < VECTORS; v++) {
+                    sum[r][v] = add_small(sum[r][v], q[v], splat_bits(x[r]->narrow + i / 2 * 4 + i % 2 * 16));
+                    IN_REGISTER(sum[r][v]);
+                }
+        }
+        UNROLL for (int v = 0; v < VECTORS; v++) {
+            vf scale = load_f16(w->scale + v * LANES);
+            UNROLL for (int r = 0; r < n; r++) {
+                vi whole = total_small(sum[r][v]) + splat_bits(&x[r]->offset);
+                total[r][v] = mul_add(__builtin_convertvector(whole, vf), scale * x[r]->scale, total[r][v]);
+            }
+        }
+    }
+}
+
+INLINE void pass_float(int n, int kind, vf total[][VECTORS], const char *tile, const Row *rows, i64 inputs,
+                       Ahead ahead) {
+    for (i64 i = 0; i < inputs; i++) {
+        if (i % BLOCK == 0) prefetch(&ahead);
+        UNROLL for (int v = 0; v < VECTORS; v++) {
+            i64 at = i * TILE + v * LANES;
+            vf w = kind == F32 ? load(tile + 4 * at) : kind == F16 ? load_f16(tile + 2 * at) : load_bf16(tile + 2 * at);
+            UNROLL for (int r = 0; r < n; r++)
+                total[r][v] = mul_add(w, splat(((const float *)rows[r].input)[i]), total[r][v]);
+        }
+    }
+}
+
+INLINE void pass(int n, const Product *p, const char *tile, i64 first, const Row *rows, Ahead ahead) {
+    vf total[PASS_ROWS][VECTORS] = {0};
+    if (p->kind == Q8_0) pass_q8_0(n, total, tile, rows, p->inputs, ahead);
+    else if (p->kind == Q4_0) pass_q4_0(n, total, tile, rows, p->inputs, ahead);
+    else if (p->kind == F16) pass_float(n, F16, total, tile, rows, p->inputs, ahead);
+    else if (p->kind == BF16) pass_float(n, BF16, total, tile, rows, p->inputs, ahead);
+    else pass_float(n, F32, total, tile, rows, p->inputs, ahead);
+    UNROLL for (int r = 0; r < n; r++)
+        UNROLL for (int v = 0; v < VECTORS; v++) {
+            i64 at = first + v * LANES, left = p->outputs - at;
+            if (rows[r].add) total[r][v] += load_some(rows[r].add + at, left, 0);
+            save_some(rows[r].out + at, total[r][v], left);
+        }
+}
+
+static void multiply_tiles(const void *context, i64 index) {
+    const Product *p = context;
+    const Group *group = &p->groups[index / p->tasks_per_group];
+    i64 first = index % p->tasks_per_group * p->tiles_per_task, passes = CEIL_DIV(group->count, PASS_ROWS);
+    i64 tile_bytes = group->matrix->row_bytes, share = tile_bytes / passes, step = CEIL_DIV(share, CEIL_DIV(p->inputs, BLOCK));
+    i64 distance = passes > 1 ? tile_bytes : 4096, even = CEIL_DIV(group->count, passes);
+    for (i64 t = first; t < MIN(first + p->tiles_per_task, p->tiles); t++) {
+        const char *tile = (const char *)group->matrix->data + t * tile_bytes;
+        Ahead ahead = {tile + distance, step};
+        for (i64 row = 0; row < group->count; row += even, ahead.at += share) {
+#define CASE(n) case n: pass(n, p, tile, t * TILE, group->rows + row, ahead); break;
+            switch (MIN(even, group->count - row)) {
+                CASE(1) CASE(2)
+#if PASS_ROWS > 2
+                CASE(3) CASE(4)
+#endif
+#if PASS_ROWS > 4
+                CASE(5) CASE(6) CASE(7) CASE(8)
+#endif
+            }
+        }
+    }
+}

@@ -1,0 +1,109 @@
+"""The plan against the memory that loading really takes."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from spec import Engine, Fixed, Run, UserError
+from spec.plan import Needs, Usage
+from spec.sources import DrafterSettings, TargetSettings, open_sources
+from target import capture, placement
+from target.kernels.matrix import Part
+from target.kernels.select import select_kernels
+from target.placement import GIB, Hardware, split
+from tests.files import as_fp8, tiny
+from tests.support import PAIR
+
+
+def held(thing, seen):
+    """Bytes of the weights that an object holds, whether copied or mapped."""
+    if id(thing) in seen:
+        return 0
+    seen[id(thing)] = thing
+    if isinstance(thing, Part):
+        mapped = [w for weight in thing.weights for w in (weight, weight.scales) if w]
+        return thing.copy.nbytes if thing.copy is not None else sum(weight.size for weight in mapped)
+    if isinstance(thing, torch.Tensor):
+        return thing.nbytes
+    if isinstance(thing, list | tuple):
+        return sum(held(item, seen) for item in thing)
+    skipped = "kernels checkpoint weights architecture glm config target cache pools newest append draft".split()
+    return sum(held(value, seen) for name, value in getattr(thing, "__dict__", {}).items() if name not in skipped)
+
+
+@pytest.mark.parametrize(
+    "name, quant",
+    [("hf", None), ("hf", "q4_0"), ("fp8", None), ("fp8", "q8_0"), ("glm-tiny-q2k.gguf", None), ("pair", "q8_0")],
+)
+def test_the_plan_is_what_a_run_takes(tmp_path, name, quant):
+    if name == "fp8":
+        as_fp8(tiny(), tmp_path / "fp8", tmp_path / "wide")
+    path = {"fp8": tmp_path / "fp8", "pair": PAIR / "target"}.get(name) or tiny(name)
+    drafter = DrafterSettings("dspark", str(PAIR), quant) if name == "pair" else DrafterSettings("mtp")
+    sources = open_sources(TargetSettings(path=str(path), quant=quant), drafter, Fixed(), download=False)
+    options = {"context": 120, "batch_size": 2, "prefill_chunk": 48}
+    (device,) = Needs(sources).plan(Usage(**options), Hardware()).devices
+    engine = Engine.load(path, drafter.path or "mtp", quant=quant, drafter_quant=drafter.quant, **options)
+    engine.generate(list(range(48)), max_new_tokens=20, ignore_eos=True)
+
+    seen = {}
+    assert held(engine.target, seen) == pytest.approx(device.needs["target weights"], rel=0.02)
+    assert held(engine.drafter, seen) == pytest.approx(device.needs["drafter weights"], rel=0.05)
+    assert held(engine.cache, {}) == device.needs["target cache"]
+    own = engine.drafter.cache if name == "pair" else [*engine.drafter.pools, engine.drafter.newest]
+    assert held(own, {}) == device.needs["drafter cache"]
+    largest = max(replay.size for _, replay in engine.forward.recordings.values())
+    rows = 48 + 2 * (1 + engine.k)
+    assert largest <= 4 * rows * Needs(sources).target[1].floats + device.needs["taps"] <= 3 * largest
+
+
+def test_recordings_stay_within_their_budget(monkeypatch):
+    monkeypatch.setattr(capture, "SPARE_BYTES", 100_000)
+    ops = select_kernels()
+    step = capture.Captured(ops, lambda x: ops.add(x, x))
+    for rows in range(1, 30):
+        assert step(np.ones((rows, 256), np.float32)).sum() == 512 * rows
+    assert list(step.recordings) == [((28, 256),), ((29, 256),)]
+
+
+def test_a_split_is_the_best_there_is():
+    rng = random.Random(0)
+    for _ in range(50):
+        sizes, devices = [rng.randint(1, 30) for _ in range(rng.randint(1, 8))], rng.randint(1, 4)
+        runs = split(len(sizes), devices, lambda run, sizes=sizes: sum(sizes[run.start : run.stop]))
+        assert len(runs) <= devices and [piece for run in runs for piece in run] == list(range(len(sizes)))
+        cuts = itertools.combinations_with_replacement(range(len(sizes) + 1), devices - 1)
+        best = min(max(sum(sizes[a:b]) for a, b in itertools.pairwise([0, *cut, len(sizes)])) for cut in cuts)
+        assert max(sum(sizes[run.start : run.stop]) for run in runs) == best
+
+
+@pytest.mark.parametrize("memory, reserve", [(24, 4), (80, 4), (140, 7)])
+def test_a_card_keeps_back_a_twentieth_or_four_gib(memory, reserve):
+    assert Hardware(card=True, memory_gib=memory).reserve == reserve * GIB
+
+
+def test_pitfall_26_a_shortfall_comes_before_loading(monkeypatch, caplog):
+    monkeypatch.setattr(placement, "host_memory", lambda: GIB + GIB // 2)
+    options = {"context": 1 << 19, "batch_size": 1}
+    with pytest.raises(UserError, match=r"(?s)does not fit this machine.* GiB short.*context=(\d+)") as refusal:
+        Engine.load(tiny(), "mtp", **options)
+    fitting = int(str(refusal.value).partition("context=")[2].partition(";")[0].partition(".")[0])
+    assert Engine.load(tiny(), "mtp", context=fitting, batch_size=1) and "short" not in caplog.text
+    with pytest.raises(UserError, match="short"):
+        Engine.load(tiny(), "mtp", context=fitting + 256, batch_size=1)
+    assert Engine.load(tiny(), "mtp", context=fitting, batch_size=2) and "If every request fills" in caplog.text
+    assert Engine.load(tiny(), "mtp", overcommit=True, **options).generate([1], max_new_tokens=2).finish_reason
+
+
+def test_the_command_line(cli, tmp_path, capsys):
+    pair = "task=plan", f"target.path={PAIR / 'target'}", f"drafter.path={PAIR}"
+    assert cli(*pair, "out=o") is None
+    assert "It fits this machine" in capsys.readouterr().out and Run(tmp_path / "o").summary["fits"]
+    assert cli(*pair, "hardware=h200", "hardware.memory_gib=4") is None
+    assert "a machine with more memory" in capsys.readouterr().out
+    assert "h200" in cli(*pair, "hardware=h300")
+    assert "hardware.count" in cli(*pair, "hardware.count=2") + cli(*pair, "hardware=h200", "hardware.count=0")
+    assert "task=plan" in cli(*pair[1:], "hardware=h200")

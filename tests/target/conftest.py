@@ -1,0 +1,25 @@
+from pathlib import Path
+
+import pytest
+
+from target.kernels.cpu import build
+from target.kernels.cpu.ops import CpuKernels
+from target.kernels.select import select_kernels
+from tests.support import TUNED
+
+EMULATED = [f"emulated {name}" for name in ("avx512_vnni", "avx512", "avx2_vnni") if name not in TUNED]
+
+
+@pytest.fixture(params=TUNED + EMULATED, scope="module")
+def ops(request):
+    """Sets that the CPU lacks run through SIMDe, which checks their logic though not their machine code."""
+    if request.param in TUNED:
+        return select_kernels(request.param, threads=3)
+    if not Path("/usr/include/simde").exists():
+        pytest.skip("needs SIMDe's headers (libsimde-dev)")
+    flags = [flag for flag in build.INSTRUCTION_SETS[request.param.split()[1]][1].split() if flag.startswith("-D")]
+    flags += build.AVX2.split() if "avx2" in TUNED else []  # what the CPU has need not be emulated
+    header = Path(__file__).with_name("emulate.h")
+    return CpuKernels(
+        request.param, build.compile_library("program.c", f"{' '.join(flags)} -O1 -w -include '{header}'"), 3
+    )

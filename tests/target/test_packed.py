@@ -1,0 +1,108 @@
+"""Products with weights in every stored type, against their twins and against the `gguf` package's values."""
+
+import copy
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from target.checkpoint.kinds import GGML, QUANTIZED, block_of
+from target.checkpoint.weight import Weight
+from target.kernels.matrix import NATIVE
+from target.kernels.reference import Kernels
+from tests.files import BASE_AT, SCALE_AT, random_matrix
+
+PUBLISHED = "q4_0 q8_0 q2_k q3_k q4_k q5_k q6_k iq2_xxs iq2_xs iq2_s iq3_xxs iq4_xs".split()
+KINDS = [*sorted(QUANTIZED), "f32", "f16", "bf16"]
+
+
+def stored(kind, *shape):
+    """The weight and its values. It starts at an odd address, as a safetensors file may have it."""
+    data = random_matrix(kind.upper(), shape, np.random.default_rng(0)).data()
+    if kind == "q1_0":
+        bits = data[:, 2:, None] >> np.arange(8) & 1
+        values = np.where(bits.reshape(len(data), -1), 1, -1) * data[:, :2].copy().view(np.float16)
+    else:
+        values = gguf.dequantize(data.reshape(np.prod(shape[:-1]), -1), GGML[kind])
+    weight = Weight(np.concatenate([np.zeros(3, np.uint8), data.reshape(-1)]), 3, kind, shape)
+    return weight, torch.from_numpy(values.astype(np.float32)).view(shape)
+
+
+def exact(kernels):
+    kernels = copy.copy(kernels)
+    kernels.exact = True
+    return kernels
+
+
+def inputs(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(1))
+
+
+def close(ours, theirs):
+    torch.testing.assert_close(ours, theirs, atol=5e-5 * float(theirs.std()), rtol=1e-5)
+
+
+def test_every_published_type_is_tuned():
+    assert set(PUBLISHED) <= NATIVE
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_type(ops, kind):
+    width = {1: 1301, 32: 1312}.get(block_of(kind)[0], 1280)  # past one chunk of runs, and ragged where it can be
+    (weight, values), x, add = stored(kind, 37, width), inputs(53, width), inputs(53, 37)
+    x[1], x[2, 300:] = 0, 0
+    for kernels in (exact(ops), exact(Kernels())):
+        matrix = kernels.pack(weight, "none", repack=False)
+        close(kernels.linear(x[:7], matrix, add[:7]), x[:7] @ values.T + add[:7])
+        close(kernels.take(matrix, torch.tensor([36, 0, 5])), values[[36, 0, 5]])
+    for repack in (False, True):
+        matrix = ops.pack(weight, "none", repack)
+        whole = ops.linear(x, matrix, add)
+        close(whole, Kernels().linear(x, Kernels().pack(weight, "none", repack), add))
+        assert (whole - add - x @ values.T).std() < 0.012 * (x @ values.T).std()
+        for rows in (1, 2, 3, 4, 5, 9):
+            assert torch.equal(ops.linear(x[44 : 44 + rows], matrix, add[44 : 44 + rows]), whole[44 : 44 + rows])
+
+
+@pytest.mark.parametrize("kind", PUBLISHED)
+def test_extreme_blocks_do_not_overflow(ops, kind):
+    scale_bytes = [at + n for at in (SCALE_AT.get(kind.upper(), 0), *BASE_AT.get(kind.upper(), ())[:1]) for n in (0, 1)]
+    blocks = random_matrix(kind.upper(), (1, 256), np.random.default_rng(0)).data()
+    for byte in (0x7F, 0x80, 0xFF, 0x00):
+        data = np.full_like(blocks, byte)
+        data[:, scale_bytes] = blocks[:, scale_bytes]
+        weight = Weight(data.reshape(-1), 0, kind, (1, 256))
+        x = torch.tensor([[1.0], [-1.0]]).expand(2, 256).contiguous()
+        for repack in (False, True):
+            torch.testing.assert_close(
+                ops.linear(x, ops.pack(weight, "none", repack)), x @ weight.read().T, atol=1e-4, rtol=1e-4
+            )
+
+
+@pytest.mark.parametrize("kinds", [("iq2_xxs", "iq2_s"), ("q8_0", "q8_0"), ("q4_0", "tq2_0"), ("bf16", "f32")])
+def test_experts_of_mixed_types_in_a_recording(ops, kinds):
+    stacks = [stored(kind, 5, outputs, 256)[0].unbind() for kind, outputs in zip(kinds, (21, 30), strict=True)]
+    x, ids, twin = inputs(9, 1, 256), torch.zeros(9, 3, dtype=torch.int64), Kernels()
+    matrices = ops.join(stacks, "none", repack=True)
+    replay = ops.record(lambda: ops.tanh(ops.grouped(x, matrices, ids).flatten(1)))
+    for seed in range(2):
+        ids.random_(4, generator=torch.Generator().manual_seed(seed))
+        close(replay(), twin.grouped(x, twin.join(stacks, "none", repack=True), ids).flatten(1).tanh())
+
+
+@pytest.mark.parametrize("scale_type", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("tile", [(128, 128), (7, 100)])
+def test_fp8(ops, tile, scale_type):
+    numbers = torch.tensor([n for n in range(256) if n % 128 != 127], dtype=torch.uint8)  # all but the two NaNs
+    data = numbers.repeat(200)[: 131 * 352].view(131, 352).view(torch.float8_e4m3fn)
+    scales = (inputs(-(-131 // tile[0]), -(-352 // tile[1])).abs() / 100).to(scale_type)
+    values = data.float() * torch.kron(scales.float(), torch.ones(tile))[:131, :352]
+    weight, x = (
+        Weight(data.view(torch.uint8).flatten().numpy(), 0, "fp8", (131, 352), Weight.of(scales), tile),
+        inputs(5, 352),
+    )
+    for kernels in (ops, Kernels()):
+        assert torch.equal(kernels.take(kernels.pack(weight, "none"), torch.arange(131)), values)
+        close(kernels.linear(x, kernels.pack(weight, "none")), x @ values.T)
+        close(kernels.linear(x, kernels.pack(weight, "q8_0")), kernels.linear(x, kernels.pack(values, "q8_0")))

@@ -1,0 +1,100 @@
+"""The tokenizer that is rebuilt from a GGUF file, against tokenizer.json."""
+
+import json
+import unicodedata
+from pathlib import Path
+
+import pytest
+import tokenizers
+
+from spec import UserError
+from target.checkpoint.config import Config
+from target.checkpoint.vocabulary import GgufTokenizer
+from target.load import open_checkpoint, read_tokenizer
+from tests import rehearsal
+from tests.files import port_layout, tiny, write_gguf
+
+
+def from_keys(layout="llama", **keys):
+    values = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    return GgufTokenizer(Config(values | {"general.architecture": layout}, Path("model.gguf")))
+
+
+def check_equal(ours, theirs, texts):
+    for text, expected in zip(texts, theirs.encode_batch(texts, add_special_tokens=False), strict=True):
+        assert ours.encode(text) == expected.ids, text
+        assert ours.decode(expected.ids) == theirs.decode(expected.ids, skip_special_tokens=False)
+
+
+def test_llama_cpps_conversion_of_the_golden_tokenizer():
+    ours = read_tokenizer(open_checkpoint(tiny("glm-tiny-q2k.gguf")))
+    check_equal(ours, tokenizers.Tokenizer.from_file(str(tiny() / "tokenizer.json")), rehearsal.strings(10000))
+    assert ours.decode([318, 72]) == ours.decode([72])
+
+
+@pytest.fixture(scope="module")
+def full_size(tmp_path_factory):
+    folder, (keys, _) = (
+        tmp_path_factory.mktemp("vocabulary"),
+        port_layout(rehearsal.real_config(), *rehearsal.vocabulary()),
+    )
+    paths = (
+        write_gguf(folder / "a.gguf", "glm-dsa", rehearsal.glm_keys(), {}),
+        write_gguf(folder / "b.gguf", "deepseek4", keys, {}),
+    )
+    return [read_tokenizer(open_checkpoint(path)) for path in paths]
+
+
+def test_a_vocabulary_of_glms_size(full_size):
+    theirs, texts = rehearsal.tokenizer_json(), rehearsal.strings(10000)
+    for ours in full_size:
+        check_equal(ours, theirs, texts)
+        assert ours.stop_ids == {154820, 154827, 154829}
+        assert ours.chat("Hi")[:3] == [154822, 154824, 154826] and ours.chat("Hi")[-2:] == [154828, 154841]
+    theirs.model.ignore_merges = False
+    assert sum(full_size[0].encode(text) != theirs.encode(text).ids for text in texts[:500]) > 50
+
+
+@pytest.mark.parametrize("thinking", [None, True, False])
+def test_the_supplied_template_writes_what_the_real_one_does(full_size, thinking):
+    turns = [("system", " Be brief.\n"), ("user", "Hi "), ("assistant", "<think>hm</think>\n Hello "), ("user", "More")]
+    messages = [{"role": role, "content": content} for role, content in [*turns, ("assistant", "Plain")]]
+    real, supplied = full_size
+    for first in range(2):
+        for stop in range(2, 6):
+            assert supplied.render(messages[first:stop], thinking) == real.render(messages[first:stop], thinking)
+    with pytest.raises(UserError, match="only text turns"):
+        supplied.render([{"role": "tool", "content": "4"}])
+
+
+@pytest.mark.hub
+def test_smollm2s_tokenizer(smollm2):
+    described = json.loads((smollm2 / "tokenizer.json").read_text())
+    tokens, added = (
+        sorted(described["model"]["vocab"], key=described["model"]["vocab"].get),
+        len(described["added_tokens"]),
+    )
+    kinds = [3] * added + [1] * (len(tokens) - added)
+    ours = from_keys(model="gpt2", pre="smollm", tokens=tokens, token_type=kinds, merges=described["model"]["merges"])
+    check_equal(ours, tokenizers.Tokenizer.from_file(str(smollm2 / "tokenizer.json")), rehearsal.strings(2000))
+
+
+def test_qwens_digits_and_accents():
+    tokens = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "12"]
+    qwen, llama = (from_keys(model="gpt2", pre=pre, tokens=tokens, merges=["1 2"]) for pre in ("qwen2", "llama-bpe"))
+    assert (len(qwen.encode("12")), llama.encode("12")) == (2, [256])
+    assert qwen.encode(unicodedata.normalize("NFD", "é")) == qwen.encode("é")
+
+
+def test_sentence_piece_merges_by_score():
+    tokens = ["<s>", "<0xC3>", "<0xA9>", "\u2581", "a", "b", "c", "ab", "bc", "\u2581a"]
+    scores, kinds = [0.0] * 7 + [-3.0, -1.0, -2.0], [3, 6, 6] + [1] * 7
+    ours = from_keys(model="llama", tokens=tokens, scores=scores, token_type=kinds, bos_token_id=0)
+    assert ours.encode("abc é") == [0, 9, 8, 3, 1, 2] and ours.decode([9, 8, 3, 1, 2]) == "abc é"
+
+
+def test_an_unknown_pre_tokenizer_is_named_and_ids_still_work():
+    ours = from_keys(model="gpt2", pre="tekken", tokens=["a", "b"], eos_token_id=1)
+    assert ours.stop_ids == {1}
+    with pytest.raises(UserError, match=r"pre-tokenizer 'tekken'.*prompt_ids"):
+        ours.encode("a")
