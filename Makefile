@@ -9,7 +9,7 @@ run: .venv/.installed
 	.venv/bin/python -m spec.run +experiment=glm_dspark
 
 test: .venv/.installed-test
-	.venv/bin/python -m pytest
+	.venv/bin/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/.installed-test
 	.venv/bin/ruff check .

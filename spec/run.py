@@ -40,6 +40,16 @@ def to_settings(config: DictConfig) -> Settings:
 
 
 def job(config: DictConfig) -> None:
+    """In a multirun an error is left to Hydra, which lets the other jobs finish and says which one failed."""
+    try:
+        run_task(config)
+    except UserError as error:
+        if HydraConfig.get().mode == RunMode.MULTIRUN:
+            raise
+        sys.exit(f"Error: {error}")
+
+
+def run_task(config: DictConfig) -> None:
     settings, runtime = to_settings(config), HydraConfig.get()
     check_choice("task", settings.task, TASKS)
     if runtime.mode == RunMode.MULTIRUN:

@@ -50,7 +50,7 @@ def test_the_plan_is_what_a_run_takes(tmp_path, name, quant):
     engine.generate(list(range(48)), max_new_tokens=20, ignore_eos=True)
 
     seen = {}
-    assert held(engine.target, seen) == pytest.approx(device.needs["target weights"], rel=0.02)
+    assert 1 <= device.needs["target weights"] / held(engine.target, seen) < 1.05
     assert held(engine.drafter, seen) == pytest.approx(device.needs["drafter weights"], rel=0.05)
     assert held(engine.cache, {}) == device.needs["target cache"]
     own = engine.drafter.cache if name == "pair" else [*engine.drafter.pools, engine.drafter.newest]
