@@ -2,6 +2,10 @@
 NEW_ENOUGH = import sys; sys.exit(sys.version_info < (3, 11))
 PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do $$p -c '$(NEW_ENOUGH)' 2>/dev/null && echo $$p && break; done)
 INSTALL = .venv/bin/python -m pip install --quiet --constraint requirements.lock --editable
+# With an NVIDIA card, a CPU build of torch gives way to the same release built for CUDA.
+TORCH = $(shell sed -n 's/^torch==//p' requirements.lock)
+USE_CARD = if nvidia-smi -L >/dev/null 2>&1 && .venv/bin/python -c 'import sys, torch; sys.exit(bool(torch.version.cuda))'; \
+	then .venv/bin/python -m pip install --quiet --force-reinstall --constraint requirements.lock 'torch===$(TORCH)' || echo 'No CUDA build of torch could be installed.'; fi
 
 .PHONY: run test lint
 
@@ -21,8 +25,10 @@ lint: .venv/.installed-test
 
 .venv/.installed: pyproject.toml requirements.lock | .venv/bin/python
 	$(INSTALL) .
+	@$(USE_CARD)
 	@touch $@
 
 .venv/.installed-test: pyproject.toml requirements.lock | .venv/bin/python
 	$(INSTALL) '.[test]'
+	@$(USE_CARD)
 	@touch $@ .venv/.installed

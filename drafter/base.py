@@ -36,6 +36,7 @@ class Drafter(ABC):
     scratch = 0  # slots from the anchor on that `propose` writes to
     context = sys.maxsize  # drafting ends where those slots would pass this position
     lookahead = 0  # how many following tokens a cached row depends on, which limits the reuse of pages
+    on_device = False  # whether `observe` takes the taps where the target's head is, rather than on the CPU
     confident = False  # whether proposals carry confidences
 
     def allocate(self, pages: int) -> None:  # noqa: B027

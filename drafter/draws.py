@@ -1,6 +1,7 @@
 """How a drafter that has logits draws its tokens."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,9 +31,14 @@ def drawn_from(
     """`Proposal.probabilities` for the text on this line of each position's logits, whose columns are `ids`."""
     if text.sampling.greedy or text.sampling.rule != "ratio":
         return None
-    filters = torch.tensor([text.sampling.filters], dtype=torch.float32)
-    q = np.zeros((len(logits), vocab), np.float32)
-    columns = slice(None) if ids is None else ids.numpy()
-    for row, position in zip(q, logits, strict=True):
-        row[columns] = kernels.distribution(position[line : line + 1], filters)[0].numpy()
-    return torch.from_numpy(q)
+    filters = kernels.put(torch.tensor([text.sampling.filters], dtype=torch.float32))
+    q = kernels.zeros(len(logits), vocab)
+    columns = slice(None) if ids is None else plain(ids)
+    for row, position in zip(plain(q), logits, strict=True):
+        row[columns] = plain(kernels.distribution(position[line : line + 1], filters)[0])
+    return q
+
+
+def plain(tensor: Tensor) -> Any:
+    """On the CPU an array, as torch's threads would compete with the kernels'."""
+    return tensor.numpy() if tensor.is_cpu else tensor

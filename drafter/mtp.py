@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import cast
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from drafter.base import Drafter, Proposal, Text
@@ -17,10 +16,11 @@ from target.checkpoint.hf import Checkpoint
 from target.errors import UserError
 from target.footprint import Footprint, weigh
 from target.kernels.matrix import Packing
-from target.models.decoder import Architecture, Step, Target, allocate
+from target.models.decoder import Architecture, Step, allocate
 from target.models.glm import Glm
 from target.models.layers import Norm
 from target.models.mla import LatentAttention
+from target.models.target import Target
 
 log = logging.getLogger(__name__)
 
@@ -38,35 +38,36 @@ class Mtp(Drafter):
     """
 
     name = "MTP"
-    lookahead = 1
+    lookahead, on_device = 1, True
 
     def __init__(self, target: Target, block: int) -> None:
         self.target, self.kernels, self.glm = target, target.kernels, cast(Glm, target.architecture)
         self.block, self.scratch, self.taps, self.context = block, block - 1, (self.glm.depth,), self.glm.context
         weights = target.weights / "model.layers" / self.glm.depth
         self.layer, self.joint = self.glm.layer(weights, self.glm.depth), weights.matrix("eh_proj")
+        self.embedding, self.frequencies = target.embedding, self.kernels.put(self.glm.rotary.frequencies)
         self.token_norm, self.state_norm, self.norm = (
             Norm(weights / name, self.glm.eps) for name in ("enorm", "hnorm", "shared_head.norm")
         )
 
     def allocate(self, pages: int) -> None:
         self.pools = allocate(self.glm.pools(self.glm.depth), pages, self.kernels)
-        self.newest = torch.empty(pages, self.glm.hidden, dtype=self.kernels.dtype)
+        self.newest = self.kernels.empty(pages, self.glm.hidden)
         self.append, self.draft = Captured(self.kernels, self._append), Captured(self.kernels, self._draft)
 
     def _input(self, tokens: Tensor, states: Tensor) -> Tensor:
         ops = self.kernels
-        embedded = ops.take(self.target.embedding, tokens)
+        embedded = ops.take(self.embedding, tokens)
         return ops.linear(ops.concat([self.token_norm(embedded), self.state_norm(states)]), self.joint)
 
     def _step(self, batch: Batch) -> Step:
-        return Step(batch, self.kernels.angles(batch.positions, self.glm.rotary.frequencies, self.glm.rotary.gain))
+        return Step(batch, self.kernels.angles(batch.positions, self.frequencies, self.glm.rotary.gain))
 
     def observe(self, chunks: Sequence[Chunk], taps: Tensor | None, next_tokens: Sequence[int]) -> None:
         assert taps is not None
         _, positions, slots, reach, pages, last = lay_out([chunk._replace(logits=1) for chunk in chunks])
         fields = np.array(next_tokens, np.int64), positions, slots, reach, pages, last
-        self.append(taps.numpy(), slots[last] // PAGE_SIZE, *fields)
+        self.append(taps, slots[last] // PAGE_SIZE, *fields)
 
     def _append(self, taps: Tensor, last_pages: Tensor, *fields: Tensor) -> None:
         ops, batch = self.kernels, Batch(*fields)
@@ -78,7 +79,7 @@ class Mtp(Drafter):
         _, *rows, pages, _ = lay_out([Chunk([0] * k, len(text.tokens) - 2, text.pages) for text in texts])
         positions, slots, reach = (field.reshape(len(texts), k, *field.shape[1:]).swapaxes(0, 1) for field in rows)
         tokens, logits = self.draft(slots[0] // PAGE_SIZE, positions, slots, reach, pages, *dice(texts, k))
-        drafts = zip(*(token.tolist() for token in tokens), strict=True)
+        drafts = zip(*self.kernels.read(tokens), strict=True)
         return [
             Proposal(list(draft), None, drawn_from(self.kernels, logits, line, text, self.glm.vocab))
             for line, (text, draft) in enumerate(zip(texts, drafts, strict=True))
@@ -115,7 +116,7 @@ class MtpBlueprint:
     checkpoint: Checkpoint
     glm: Glm
     block: int
-    taps = 1
+    taps, borrows_embedding = 1, True
     label = "the target's MTP layer"
 
     @classmethod

@@ -65,7 +65,9 @@ def speedup_chart(points: pd.DataFrame, curves: Curves) -> Figure:
     axes.legend(handles=handles, loc="lower left", fontsize=9, framealpha=1, edgecolor="none")
     target = curves[0]["target"]
     weights = "as stored" if target["quant"] == "none" else target["quant"]
-    ran = f"Weights: {weights}. Kernels: {target['kernels']}, {target['threads']} threads."
+    devices = target.get("devices", ["cpu"])
+    where = f"{target['threads']} threads" if devices == ["cpu"] else plain(", ".join(devices))
+    ran = f"Weights: {weights}. Kernels: {target['kernels']}, {where}."
     cited = "Dotted lines are the ds4 port write-up's measurements, on another model and machine."
     figure.supxlabel("\n".join([f"{ran} {cited}", *caveats(curves)]), fontsize=8, color=GREY)
     return figure

@@ -18,7 +18,7 @@ from target.batch import PAGE_SIZE, Chunk
 from target.errors import UserError
 from target.files import atomic, check_space
 from target.kernels.reference import slots_of
-from target.models.decoder import Target
+from target.models.target import Target
 from target.progress import progress
 from target.sampling import Sampling
 from target.tokenizer import Tokenizer
@@ -96,7 +96,7 @@ class Writer:
         )
         yield self.loop.add(prompt, sampling)
 
-    def write(self, numbers: range, seed: int) -> Iterator[tuple[int, Example]]:
+    def write(self, numbers: Sequence[int], seed: int) -> Iterator[tuple[int, Example]]:
         """Finished conversations, in the order that they end."""
         pending: dict[Request, tuple[int, Conversation]] = {}
         queue = list(reversed(numbers))
@@ -117,16 +117,16 @@ def shard_path(folder: Path, shard: int) -> Path:
     return folder / f"{shard:05}.safetensors"
 
 
-def write_corpus(folder: Path, writer: Writer, conversations: int, seed: int) -> None:
-    """Writes the shards that the folder lacks."""
-    starts = range(0, conversations, SHARD)
-    first = next((start for start in starts if not shard_path(folder, start // SHARD).exists()), conversations)
+def write_corpus(folder: Path, writer: Writer, conversations: int, seed: int, rank: int = 0, ranks: int = 1) -> None:
+    """Writes this rank's share of the shards that the folder lacks."""
+    mine = [number for number in range(conversations) if number // SHARD % ranks == rank]
+    numbers = [number for number in mine if not shard_path(folder, number // SHARD).exists()]
     tokens = writer.answer_tokens + round(fmean([len(prompt) for prompt in writer.prompts] or [PROMPT_TOKENS]))
-    size = (conversations - first) * tokens * writer.recorder.pool[0].nbytes
+    size = ranks * len(numbers) * tokens * writer.recorder.pool[0].nbytes
     check_space(folder, size, "The corpus", "Free some space, or lower train.conversations.")
     open_shards: dict[int, dict[int, Example]] = {}
-    with progress("Writing training text", conversations, first) as advance:
-        for number, example in writer.write(range(first, conversations), seed):
+    with progress("Writing training text", len(mine), len(mine) - len(numbers)) as advance:
+        for number, example in writer.write(numbers, seed):
             shard = number // SHARD
             examples = open_shards.setdefault(shard, {})
             examples[number] = example

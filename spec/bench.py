@@ -4,17 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from spec import metrics
 from spec.loop import Loop
 from spec.pages import pages_for
 from spec.prompts import Job
 from spec.request import Request
 from spec.timing import Arm, Trial, race, warm_up
-from target.batch import Batch, Chunk, lay_out
+from target.batch import Chunk
 from target.errors import UserError, check_least
-from target.models.decoder import Target
+from target.models.target import Target
 from target.progress import progress
 
 LEAST_TRIALS = 5  # for an interval; fewer prompts are repeated
@@ -94,10 +92,7 @@ def mismatch(target: Target, plain: Request, spec: Request) -> dict[str, float]:
     """Where two texts part, and how far apart the two tokens' logits lie there: a near-tie is rounding, not a bug."""
     at = next(i for i, (a, b) in enumerate(zip(plain.tokens, spec.tokens, strict=False)) if a != b)
     pages = pages_for(at)
-    batch = Batch(
-        *(torch.from_numpy(field.copy()) for field in lay_out([Chunk(plain.tokens[:at], 0, range(pages), 1)]))
-    )
-    logits, _ = target.forward(batch, target.allocate(pages))
+    logits = target.logits(Chunk(plain.tokens[:at], 0, range(pages), 1), target.allocate(pages))
     assert logits is not None
     gap = abs(float(logits[0, plain.tokens[at]] - logits[0, spec.tokens[at]]))
     return {"position": at - len(plain.prompt_ids), "logit_gap": gap}

@@ -5,8 +5,11 @@ from typing import Any
 
 from drafter.dspark.recipe import Recipe
 from spec.policy import Fixed, Threshold
+from spec.ranks import Machine
 from spec.sources import DrafterSettings, Preset, TargetSettings
+from target.devices import ARCHITECTURES, check_device
 from target.errors import UserError, check_choice, check_least
+from target.parallel.team import Team
 from target.placement import Hardware
 from target.sampling import Sampling, fresh_seed
 
@@ -49,6 +52,25 @@ class ConvertSettings:
 
 
 @dataclass
+class OffloadSettings:
+    experts: int | None = None
+    layers: int | None = None
+
+
+@dataclass
+class SelftestSettings:
+    architectures: list[str] = field(default_factory=lambda: list(ARCHITECTURES))
+    only: list[str] = field(default_factory=list)
+    slice: bool | None = None
+    logprobs: str | None = None
+
+
+def flatten(settings: dict[str, Any]) -> dict[str, Any]:
+    groups = {group: values for group, values in settings.items() if isinstance(values, dict)}
+    return settings | {f"{group}.{key}": value for group, values in groups.items() for key, value in values.items()}
+
+
+@dataclass
 class Settings:
     task: str = "generate"
     target: TargetSettings = field(default_factory=TargetSettings)
@@ -76,8 +98,11 @@ class Settings:
     plan: PlanSettings = field(default_factory=PlanSettings)
     hardware: Hardware = field(default_factory=Hardware)
     convert: ConvertSettings = field(default_factory=ConvertSettings)
+    selftest: SelftestSettings = field(default_factory=SelftestSettings)
 
     device: str = "auto"
+    split: str = "layers"
+    offload: OffloadSettings = field(default_factory=OffloadSettings)
     kernels: str = "auto"
     threads: int | None = None
     context: int | None = None
@@ -100,7 +125,10 @@ class Settings:
         self.stop = [str(stop) for stop in stops]
         if self.task in ("bench", "sweep"):  # timing starts at the first token
             check_least("max_new_tokens", self.max_new_tokens, 2)
-        check_choice("device", self.device, ["auto", "cpu"])
+        check_device(self.device)
+        check_choice("split", self.split, ["layers", "heads"])
+        for name, count in vars(self.offload).items():
+            check_least(f"offload.{name}", count, 0)
         for name in ("threads", "repeats", "prefill_chunk"):
             check_least(name, getattr(self, name), 1)
         check_least("plan.requests", self.plan.requests, 1)
@@ -112,6 +140,12 @@ class Settings:
             raise UserError("Give only one of prompt, prompt_ids and prompts.")
         self.sampling()
         self.policy.build()
+
+    def machine(self, team: Team | None = None) -> Machine:
+        offload = self.offload.experts, self.offload.layers
+        if team and any(offload):
+            raise UserError("`offload` is for one process. Under torchrun each rank's share stays on its device.")
+        return Machine(self.kernels, self.threads, self.device, self.overcommit, *offload, self.split, team)
 
     def sampling(self) -> Sampling:
         names = "max_new_tokens temperature top_k top_p seed stop stop_ids ignore_eos".split()

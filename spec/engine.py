@@ -11,6 +11,7 @@ from spec.loop import Loop
 from spec.plan import Usage
 from spec.policy import Fixed
 from spec.prompts import Content, Prompt, prepare
+from spec.ranks import Machine
 from spec.request import Request
 from spec.sources import DrafterSettings, Preset, TargetSettings, presets
 from target.sampling import Sampling
@@ -31,6 +32,7 @@ class Engine(Loop):
         threads: int | None = None,
         download: bool = False,
         overcommit: bool = False,
+        device: str = "auto",
         **options: Any,
     ) -> "Engine":
         """`target` is a preset, a folder, a GGUF file or a hub id. `drafter` is "dspark" for the target's usual one,
@@ -48,7 +50,9 @@ class Engine(Loop):
         else:
             named = DrafterSettings("dspark", None if drafter == "dspark" else str(drafter), drafter_quant)
         usage = Usage(**{name: value for name, value in options.items() if name != "share_prefixes"})
-        models = load_models(chosen, named, policy or Fixed(), kernels, threads, download, usage, overcommit)
+        models = load_models(
+            chosen, named, policy or Fixed(), Machine(kernels, threads, device, overcommit), usage, download
+        )
         return cls(*(models._replace(drafter=drafter) if isinstance(drafter, Drafter) else models), **options)
 
     def generate(self, prompt: Content, *, thinking: bool | None = None, **sampling: Any) -> Request:

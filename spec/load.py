@@ -6,21 +6,21 @@ from contextlib import nullcontext
 from typing import NamedTuple
 
 from drafter.base import Drafter
-from spec.plan import Needs, Usage, check_fit
+from spec.placing import place
+from spec.plan import Needs, Usage
 from spec.policy import Fixed
+from spec.ranks import Machine, lead
 from spec.sources import DrafterSettings, Sources, TargetSettings, fetch_drafter, open_sources
 from target.checkpoint.loader import Loader
-from target.footprint import Footprint
 from target.kernels.matrix import NATIVE
-from target.kernels.select import select_kernels
-from target.models.decoder import Target
+from target.load import QUICK_BYTES, page_in
+from target.models.target import Target
 from target.progress import progress
 from target.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 STANDIN_NOTE = "The stand-in is SmolLM2-135M-Instruct in GLM's architecture. Its figures are not GLM-5.2's."
-QUICK_BYTES = 2 << 30  # less than this loads with no progress bar
 
 
 class Models(NamedTuple):
@@ -31,26 +31,24 @@ class Models(NamedTuple):
 
 
 def load_models(
-    target: TargetSettings,
-    drafter: DrafterSettings,
-    policy: Fixed,
-    kernels: str,
-    threads: int | None,
-    download: bool,
-    usage: Usage | None = None,
-    overcommit: bool = False,
+    target: TargetSettings, drafter: DrafterSettings, policy: Fixed, machine: Machine, usage: Usage, download: bool
 ) -> Models:
-    sources, usage = open_sources(target, drafter, policy, download), usage or Usage()
+    sources = open_sources(target, drafter, policy, download)
     if sources.absent:
-        check_fit(Needs(sources), usage, overcommit)
+        if not machine.team:
+            place(Needs(sources), usage, machine)
         sources = fetch_drafter(sources, download)
-    fits = check_fit(needs := Needs(sources), usage, overcommit)
-
-    architecture, (quant, repack, exact) = sources.architecture, sources.packing
-    weights = Loader(sources.checkpoint.weights, select_kernels(kernels, threads, exact), quant, repack)
-    slow = sum(piece.copied for piece in needs.target) > QUICK_BYTES
-    with progress("Packing the target", architecture.depth) if slow else nullcontext(tuple) as advance:
-        model = Target(architecture, sources.checkpoint, weights, advance)
+    needs, architecture = Needs(sources), sources.architecture
+    if machine.team:
+        model, resident = lead(target, sources, usage, machine), False  # each rank reads its own share in
+    else:
+        placing, (quant, repack, exact) = place(needs, usage, machine), sources.packing
+        kernels, places = placing.build(machine, exact, architecture.depth)
+        weights = Loader(sources.checkpoint.weights, kernels, quant, repack)
+        slow = sum(piece.weights if placing.plan else piece.copied for piece in needs.target) > QUICK_BYTES
+        with progress("Loading the target", architecture.depth) if slow else nullcontext(tuple) as advance:
+            model = Target(architecture, sources.checkpoint, weights, advance, places)
+        resident = placing.resident
     model.label = sources.label
     log.info("Target: %s, %s", model.label, describe(sources, model))
     if model.standin:
@@ -60,21 +58,9 @@ def load_models(
     if slow_kinds := sorted({weight.kind for piece in needs.target for weight in piece.mapped} - NATIVE):
         log.warning("No tuned kernel reads %s, so each step expands those weights, slowly.", " or ".join(slow_kinds))
     loaded = sources.drafter.load(model) if sources.drafter else None
-    if fits:
-        page_in([*needs.target, needs.drafter])
+    if resident:
+        page_in(model)
     return Models(model, sources.tokenizer, loaded, sources.policy)
-
-
-def page_in(pieces: list[Footprint]) -> None:
-    """Otherwise whichever timed run first needed an expert would wait for the disk."""
-    weights = [weight for piece in pieces for weight in piece.mapped]
-    total, unshown = sum(weight.size for weight in weights), 0
-    with progress("Reading the weights", total) if total > QUICK_BYTES else nullcontext(int) as advance:
-        for weight in weights:
-            weight.page_in()
-            if (unshown := unshown + weight.size) > total // 500 or weight is weights[-1]:
-                advance(unshown)
-                unshown = 0
 
 
 def stored_kinds(sources: Sources) -> str:
@@ -88,7 +74,9 @@ def stored_kinds(sources: Sources) -> str:
 def describe(sources: Sources, target: Target) -> str:
     stored = f"stored as {stored_kinds(sources)}"
     weights = stored if target.quant == "none" else f"{stored}, floats packed to {target.quant}"
-    kernels = f"{target.kernels.name} kernels on {target.kernels.threads} threads"
+    cards = [str(ops.device) for ops in target.relay.back_ends if ops.device.type != "cpu"]
+    where = " and ".join(sorted(cards)) or f"{target.kernels.threads} threads"
+    kernels = f"{target.kernels.name} kernels on {where}"
     return (
         f"{target.checkpoint.config.get('model_type', str)}, {target.architecture.depth} layers, {weights}, {kernels}"
     )

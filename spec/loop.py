@@ -3,6 +3,7 @@
 import operator
 from collections import deque
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from time import perf_counter
 
 import numpy as np
@@ -17,7 +18,7 @@ from spec.request import Request, Round, Seconds
 from target.batch import PAGE_SIZE, Batch, Chunk, lay_out
 from target.capture import Captured
 from target.errors import UserError, check_least
-from target.models.decoder import Target
+from target.models.target import Target
 from target.sampling import Sampling, Stream
 from target.tokenizer import Tokenizer
 
@@ -54,7 +55,7 @@ class Loop:
             drafter.allocate(pages)
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
-        self.forward = Captured(target.kernels, self._forward)
+        self.forward = Captured(target.relay, self._forward)
 
     @property
     def k(self) -> int:
@@ -115,12 +116,10 @@ class Loop:
         inputs = (*lay_out(chunks), *self._dice(requests, chunks))
         verifying = perf_counter()
         logits, taps, sampled = self.forward(*inputs)
+        self.target.kernels.wait()
         verified = perf_counter()
 
-        samples, row, outcomes = [] if sampled is None else sampled.tolist(), 0, []
-        for request, chunk in zip(requests, chunks, strict=True):
-            rows = slice(row, row := row + chunk.logits)
-            outcomes.append(self._accept(request, chunk, proposals.get(request, NO_DRAFT), samples, logits, rows))
+        outcomes = self._accept(requests, chunks, proposals, logits, sampled)
         observing = perf_counter()
         self._observe(requests, chunks, outcomes, taps)
         observed = perf_counter()
@@ -204,14 +203,27 @@ class Loop:
         return logits, taps, None if logits is None else self.target.kernels.sample(logits, filters, keys)
 
     def _accept(
-        self, request: Request, chunk: Chunk, proposal: Proposal, samples: list[int], logits: Tensor | None, rows: slice
-    ) -> list[int]:
-        """The tokens that a chunk adds to its request. An unfinished prompt adds none."""
-        draft, sampling = list(chunk.tokens[1:]) if request.decoding else [], request.sampling
-        if logits is None or sampling.greedy or sampling.rule == "match" or not draft:
-            return verify.match(draft, samples[rows])
-        q, position = proposal.probabilities, chunk.start + 1
-        return verify.ratio(draft, samples[rows], logits[rows], q, sampling, position, self.target.kernels)
+        self,
+        requests: list[Request],
+        chunks: list[Chunk],
+        proposals: dict[Request, Proposal],
+        logits: Tensor | None,
+        sampled: Tensor | None,
+    ) -> list[list[int]]:
+        """What each chunk adds to its request, from one read of the device. An unfinished prompt adds none."""
+        if logits is None or sampled is None:
+            return [[] for _ in requests]
+        ops, tested = self.target.kernels, {}
+        drafts = [list(chunk.tokens[1:]) * request.decoding for request, chunk in zip(requests, chunks, strict=True)]
+        starts = list(accumulate((chunk.logits for chunk in chunks), initial=0))
+        for request, chunk, draft, row in zip(requests, chunks, drafts, starts, strict=False):
+            if draft and request.sampling.rule == "ratio" and not request.sampling.greedy:
+                q = proposals[request].probabilities
+                tested[row] = verify.ratio(draft, logits[row:], q, request.sampling, chunk.start + 1, ops)
+        samples, *verdicts = ops.read([sampled, *tested.values()])
+        for row, verdict in zip(tested, verdicts, strict=True):
+            samples[row : row + len(verdict)] = verdict
+        return [verify.match(draft, samples[a:b]) for draft, (a, b) in zip(drafts, pairwise(starts), strict=True)]
 
     def _observe(
         self, requests: list[Request], chunks: list[Chunk], outcomes: list[list[int]], taps: Tensor | None
@@ -227,4 +239,5 @@ class Loop:
             row += len(chunk.tokens)
         if taps is not None:
             taps = taps[rows[0]] if len(rows) == 1 else torch.cat([taps[span] for span in rows])
+            taps = taps if self.drafter.on_device else taps.cpu()
         self.drafter.observe(kept, taps, following)

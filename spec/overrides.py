@@ -9,8 +9,9 @@ from typing import Any
 from spec.config import Settings
 from target.errors import UserError, suggestion
 
-PATHS = {"prompts", "out", "target.path", "drafter.path"}
+PATHS = {"prompts", "out", "target.path", "drafter.path", "selftest.logprobs"}
 TEXTS = {"prompt", "stop"}
+CARDS = re.compile(r"cuda:\d+(,\d+)+")  # which Hydra would take for a sweep
 WRAPPED = "hex-text-"  # then the value's bytes, which neither Hydra's grammar nor interpolation can alter
 QUOTED = re.compile(r"""(["'])((?:\\.|(?!\1).)*)\1""", re.DOTALL)
 TAKES_VALUE = {"--config-dir", "-cd", "--config-path", "-cp", "--config-name", "-cn", "--cfg", "-c", "--package", "-p"}
@@ -46,6 +47,8 @@ def protect(arguments: list[str]) -> list[str]:
         if key == "experiment":
             name = "+experiment"
         literal = key in PATHS | TEXTS and equals and value != "null" and not (key == "stop" and is_list(value))
+        if key == "device" and CARDS.fullmatch(value):
+            value = f"'{value}'"
         if literal:
             swept = multirun and key in PATHS and not Path(value).exists() and not QUOTED.fullmatch(value)
             value = ",".join(map(wrap, value.split(",") if swept else [value]))

@@ -2,7 +2,7 @@
 
 import logging
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from spec.pages import pages_for
 from spec.sources import Sources
 from target.batch import PAGE_SIZE
 from target.capture import KEPT, SPARE_BYTES
+from target.checkpoint.weight import Weight
 from target.errors import UserError, check_least
 from target.footprint import FLOAT, Footprint, weigh_target
 from target.kernels.matrix import QUANTS
@@ -39,6 +40,20 @@ class Usage:
         check_least("prefill_chunk", self.prefill_chunk, 1)
 
 
+class Offload(NamedTuple):
+    """What stays on the CPU: the routed experts of this many layers, and this many whole ones, from the first."""
+
+    experts: int
+    layers: int
+
+    def describe(self) -> str:
+        parts = [f"the experts of {self.experts} layers"] * (self.experts > self.layers)
+        return " and ".join([f"{self.layers} whole layers"] * bool(self.layers) + parts)
+
+
+NO_OFFLOAD = Offload(0, 0)
+
+
 class Device(NamedTuple):
     layers: range
     needs: dict[str, int]  # bytes
@@ -52,6 +67,8 @@ class Plan(NamedTuple):
     hardware: Hardware
     context: int
     devices: list[Device]  # those that hold something
+    offload: Offload = NO_OFFLOAD
+    host: int = 0  # the bytes of that
 
     @property
     def usable(self) -> int:
@@ -83,17 +100,23 @@ def amount(size: int) -> str:
 class Needs:
     """The footprints of a pair: the target's embedding, layers and head, and the drafter, which joins the head."""
 
-    def __init__(self, sources: Sources) -> None:
+    def __init__(self, sources: Sources, weights: Mapping[str, Weight] | None = None) -> None:
+        """`weights` stand in for the checkpoint's."""
         self.sources = sources
-        self.target = weigh_target(sources.architecture, sources.checkpoint.weights, sources.packing)
+        self.target = weigh_target(sources.architecture, weights or sources.checkpoint.weights, sources.packing)
         self.drafter = sources.drafter.footprint(sources.packing) if sources.drafter else Footprint()
         self.weights = [0, *accumulate(piece.weights for piece in self.target)]
         self.caches = [0, *accumulate(piece.cache for piece in self.target)]
+        self.experts = [0, *accumulate(piece.experts for piece in self.target)]
         self.drafter_weights = self.drafter.weights
 
-    def plan(self, usage: Usage, hardware: Hardware) -> Plan:
+    def context(self, usage: Usage) -> int:
+        return min(usage.context or DEFAULT_CONTEXT, self.sources.architecture.context)
+
+    def loads(self, usage: Usage, offloaded: int = 0) -> Callable[[range], dict[str, int]]:
+        """What a device needs for a run of pieces, without the experts of the first `offloaded` layers."""
         architecture, drafter, pieces = self.sources.architecture, self.sources.drafter, len(self.target)
-        context = min(usage.context or DEFAULT_CONTEXT, architecture.context)
+        context = self.context(usage)
         width, engines = 1 + (drafter.block if drafter else 0), 1 + usage.baseline
         slots = usage.batch_size * pages_for(context + width) * PAGE_SIZE
         rows = min(usage.prefill_chunk, usage.batch_size * context) + usage.batch_size * width
@@ -104,21 +127,38 @@ class Needs:
         drafting = with_spares(FLOAT * rows * self.drafter.floats) + with_spares(2 * logits) if drafter else 0
 
         def needs(run: range) -> dict[str, int]:
-            last = run.stop == pieces
+            last, away = run.stop == pieces, max(run.start, min(run.stop, 1 + offloaded))
+            weights = self.weights[run.stop] - self.weights[run.start] - self.experts[away] + self.experts[run.start]
+            # A drafter on a later device than the embedding may look tokens up in a copy of it.
+            embedding = self.weights[1] * bool(run.start)
             return {
-                "target weights": self.weights[run.stop] - self.weights[run.start],
+                "target weights": weights,
                 "target cache": (self.caches[run.stop] - self.caches[run.start]) * slots * engines,
-                "drafter weights": self.drafter_weights * last,
+                "drafter weights": (self.drafter_weights + embedding * bool(drafter and drafter.borrows_embedding))
+                * last,
                 "drafter cache": self.drafter.cache * slots * last,
                 "taps": taps,
                 "workspace": with_spares(step + logits * last) * engines + drafting * last,
             }
 
-        runs = split(pieces, hardware.count, lambda run: sum(needs(run).values()))
-        layers = range(architecture.depth)
-        return Plan(
-            hardware, context, [Device(layers[max(run.start - 1, 0) : run.stop - 1], needs(run)) for run in runs]
-        )
+        return needs
+
+    def plan(self, usage: Usage, hardware: Hardware, offload: Offload = NO_OFFLOAD) -> Plan:
+        needs, layers = self.loads(usage, offload.experts), range(self.sources.architecture.depth)
+        pieces = range(offload.layers + bool(offload.layers), len(self.target))  # the embedding goes with layer 0
+        runs = split(len(pieces), hardware.count, lambda run: sum(needs(pieces[run.start : run.stop]).values()))
+        runs = [pieces[run.start : run.stop] for run in runs]
+        devices = [Device(layers[max(run.start - 1, 0) : run.stop - 1], needs(run)) for run in runs]
+        host = sum(needs(range(pieces.start)).values()) + self.experts[1 + offload.experts]
+        return Plan(hardware, self.context(usage), devices, offload, host * (offload != NO_OFFLOAD))
+
+    def offloaded(self, usage: Usage, hardware: Hardware) -> Plan | None:
+        """The plan that fits with the least on the CPU. Experts go first: a token reads few of their bytes."""
+        depth = self.sources.architecture.depth
+        experts = depth * bool(self.experts[-1])
+        steps = [Offload(n, 0) for n in range(1, experts + 1)] + [Offload(experts, n) for n in range(1, depth)]
+        at = bisect_left(steps, True, key=lambda offload: not self.plan(usage, hardware, offload).shortfall)
+        return self.plan(usage, hardware, steps[at]) if at < len(steps) else None
 
     def remedies(self, usage: Usage, hardware: Hardware) -> list[str]:
         """Single changes after which it fits."""
@@ -135,6 +175,8 @@ class Needs:
             counts = range(max(hardware.count + 1, plan.total // plan.usable), MOST_SUGGESTED + 1)
             enough = next((n for n in counts if not self.plan(usage, replace(hardware, count=n)).shortfall), None)
             found += [f"hardware.count={enough}"] * bool(enough)
+            if rest := self.offloaded(usage, hardware):
+                found.append(f"{rest.offload.describe()} on the CPU ({amount(rest.host)}), as a run does unasked")
         room = min(hardware.count * plan.usable - plan.total, -plan.shortfall) + self.weights[-1]
         found += [f"a target whose weights take at most {room / 1e9:,.1f} GB"] * (room > 1e8)
         return found or ["a machine with more memory"]

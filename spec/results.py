@@ -63,7 +63,7 @@ def write_summary(folder: Path, settings: dict[str, Any], figures: dict[str, Any
         **figures,
         "settings": settings,
         "versions": versions(),
-        "hardware": hardware(),
+        "hardware": hardware(figures.get("target", {}).get("devices", ["cpu"])),
     }
     write_json(folder / SUMMARY, summary)
     return summary
@@ -71,16 +71,16 @@ def write_summary(folder: Path, settings: dict[str, Any], figures: dict[str, Any
 
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
-    for package in ("spec", "torch", "numpy", "tokenizers", "hydra-core"):
+    for package in ("spec", "torch", "triton", "numpy", "tokenizers", "hydra-core"):
         found[package] = next((d.version for d in metadata.distributions(name=package)), "not installed")
     return found
 
 
-def hardware() -> dict[str, Any]:
+def hardware(devices: list[str]) -> dict[str, Any]:
     info = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
     return {
-        "device": "cpu",
+        "device": ", ".join(devices),
         "cpu": named[1] if named else platform.processor() or platform.machine(),
         "cores": os.cpu_count(),
         "memory_bytes": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),

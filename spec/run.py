@@ -19,12 +19,13 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 from yaml import YAMLError
 
+from spec import teamwork
 from spec.config import Settings
 from spec.overrides import protect, unknown_key, unwrap
 from target.errors import UserError, check_choice
 
 PACKAGES = "target", "drafter", "spec", "experiments"
-TASKS = dict.fromkeys(["generate", "bench", "plan", "convert"], "spec") | dict.fromkeys(
+TASKS = dict.fromkeys(["generate", "bench", "plan", "convert", "selftest"], "spec") | dict.fromkeys(
     ["sweep", "train"], "experiments"
 )
 
@@ -33,7 +34,7 @@ def to_settings(config: DictConfig) -> Settings:
     """Merging into a fresh schema catches the keys that `+` and experiment files can slip past Hydra."""
     values = OmegaConf.to_container(config, resolve=False)
     settings = cast(Settings, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Settings), cast(dict, values))))
-    for owner in (settings, settings.target, settings.drafter):
+    for owner in (settings, settings.target, settings.drafter, settings.selftest):
         vars(owner).update({name: unwrap(value) for name, value in vars(owner).items()})
     settings.stop = [unwrap(stop) for stop in settings.stop]
     return settings
@@ -46,6 +47,7 @@ def job(config: DictConfig) -> None:
     except UserError as error:
         if HydraConfig.get().mode == RunMode.MULTIRUN:
             raise
+        teamwork.fail(error)
         sys.exit(f"Error: {error}")
 
 
@@ -56,7 +58,7 @@ def run_task(config: DictConfig) -> None:
         settings.out = str(Path(settings.out or runtime.sweep.dir) / str(runtime.job.num))
     if settings.threads:
         torch.set_num_threads(settings.threads)
-    importlib.import_module(f"{TASKS[settings.task]}.tasks.{settings.task}").run(settings)
+    teamwork.run_together(importlib.import_module(f"{TASKS[settings.task]}.tasks.{settings.task}").run, settings)
 
 
 def explain(error: BaseException) -> str:
@@ -92,6 +94,7 @@ def main() -> None:
     try:
         sys.argv[1:] = protect(sys.argv[1:])
         hydra.main(str(Path(__file__).parents[1] / "conf"), "config", version_base="1.3")(job)()
+        teamwork.leave()
     except (UserError, YAMLError) as error:
         sys.exit(f"Error: {error}")
     except (HydraException, OmegaConfBaseException) as error:

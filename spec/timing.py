@@ -40,7 +40,7 @@ class Arm:
 
     def __post_init__(self) -> None:
         # An empty step to spin on. Sleeping kernel threads would make the next draft slower than in the real loop.
-        self.idle = self.loop.target.kernels.record(lambda: None)
+        self.idle = self.loop.target.kernels.keep_awake
 
     def start(self, job: Job, cleanup: ExitStack) -> None:
         self.trials.append(trial := Trial(self.loop.add(job.prompt_ids, job.sampling), job.domain))

@@ -1,4 +1,4 @@
-"""The two acceptance rules. Each returns the accepted drafts followed by the target's own token."""
+"""The two acceptance rules. `ratio` replaces the target's samples, and `match` then cuts the block for both."""
 
 import numpy as np
 import torch
@@ -7,7 +7,7 @@ from torch import Tensor
 from target.kernels.reference import Kernels
 from target.sampling import Sampling, Stream, uniform
 
-NO_RESIDUAL = 1e-8
+UNFILTERED = 1, 0, 1
 
 
 def match(draft: list[int], samples: list[int]) -> list[int]:
@@ -19,25 +19,20 @@ def match(draft: list[int], samples: list[int]) -> list[int]:
 
 
 def ratio(
-    draft: list[int],
-    samples: list[int],
-    logits: Tensor,
-    q: Tensor | None,
-    sampling: Sampling,
-    position: int,
-    kernels: Kernels,
-) -> list[int]:
-    """The paper's test, which keeps the distribution. `position` is the first draft's; q of None means one-hot."""
-    filters = torch.tensor([sampling.filters], dtype=torch.float32)
-    for k, token in enumerate(draft):  # in NumPy, because torch's threads would compete with the kernels'
-        p = kernels.distribution(logits[k : k + 1], filters)[0].numpy()
-        drawn_from = np.eye(1, len(p), token, p.dtype)[0] if q is None else q[k].numpy()
-        coin = uniform(np.array([sampling.key(Stream.COIN, position + k)]), np.zeros(1))[0]
-        if coin * drawn_from[token] < p[token]:
-            continue
-        residual = np.maximum(p - drawn_from, 0)
-        with np.errstate(divide="ignore"):
-            scores = torch.from_numpy(np.log(residual if residual.sum() > NO_RESIDUAL else p))
-        key = torch.tensor([sampling.key(Stream.CORRECTION, position + k)])
-        return [*draft[:k], int(kernels.sample(scores[None], torch.tensor([[1.0, 0, 1]]), key))]
-    return [*draft, samples[len(draft)]]
+    draft: list[int], logits: Tensor, q: Tensor | None, sampling: Sampling, position: int, kernels: Kernels
+) -> Tensor:
+    """The paper's test, which keeps the distribution: each draft that passes it, and a correction for each that fails.
+
+    It all stays on the device. `position` is the first draft's, and a q of None means one-hot.
+    """
+    count, places = len(draft), range(position, position + len(draft))
+    coins = uniform(np.array([sampling.key(Stream.COIN, place) for place in places]), np.zeros(1))
+    keys = [sampling.key(Stream.CORRECTION, place) for place in places]
+    floats = [np.array(value, np.float32) for value in (coins, [sampling.filters] * count, [UNFILTERED] * count)]
+    inputs = (kernels.put(torch.from_numpy(array)) for array in (*floats, np.array(draft), np.array(keys)))
+    chances, filters, unfiltered, tokens, noise = inputs
+    p, q = (
+        kernels.distribution(logits[:count], filters),
+        None if q is None else kernels.put(q[:count].float().contiguous()),
+    )
+    return kernels.sample(kernels.residual(p, q, tokens, chances), unfiltered, noise)

@@ -22,6 +22,7 @@ class Footprint:
     copied: int = 0  # bytes of the other weights
     cache: int = 0  # bytes for each token
     floats: int = 0  # of working memory, for each row
+    experts: int = 0  # how many of the weights' bytes are routed experts'
 
     @property
     def weights(self) -> int:
@@ -31,7 +32,7 @@ class Footprint:
 def weigh(
     weights: Iterable[tuple[str, Weight]], packing: Packing, pools: Pools | None = None, floats: int = 0
 ) -> Footprint:
-    mapped, copied = [], 0
+    mapped, copied, experts = [], 0, 0
     for name, weight in weights:
         kind, inputs = weight.kind, weight.shape[-1]
         split = name.endswith("kv_b_proj.weight")  # into two stacks, in memory
@@ -42,11 +43,13 @@ def weigh(
             continue
         rules = packing._replace(quant="none") if name.endswith(UNROUNDED) else packing
         copy = None if name.endswith(TABLES) else rules.kind_of_copy(kind, inputs)
+        size = -(-weight.rows // TILE) * TILE * row_bytes(copy or kind, inputs) if copy or split else weight.size
         if copy or split:
-            copied += -(-weight.rows // TILE) * TILE * row_bytes(copy or kind, inputs)
+            copied += size
         else:
             mapped.append(weight)
-    return Footprint(tuple(mapped), copied, FLOAT * sum(heads * dim for heads, dim in pools or ()), floats)
+        experts += size * (".experts." in name)
+    return Footprint(tuple(mapped), copied, FLOAT * sum(heads * dim for heads, dim in pools or ()), floats, experts)
 
 
 def weigh_target(architecture: Architecture, weights: Mapping[str, Weight], packing: Packing) -> list[Footprint]:

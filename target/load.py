@@ -1,5 +1,8 @@
 """Loads a target: first the headers and every check, then the bytes."""
 
+import hashlib
+import json
+from contextlib import nullcontext
 from pathlib import Path
 
 from target.checkpoint.gguf import GgufCheckpoint
@@ -7,14 +10,28 @@ from target.checkpoint.hf import Checkpoint
 from target.checkpoint.loader import Loader
 from target.checkpoint.vocabulary import GgufTokenizer
 from target.kernels.reference import Kernels
-from target.models.decoder import Architecture, Target
+from target.models.decoder import Architecture
 from target.models.glm import LATENT_EPS, Glm
 from target.models.llama import Llama
+from target.models.target import Target
+from target.progress import progress
 from target.tokenizer import Tokenizer
+
+QUICK_BYTES = 2 << 30  # less than this loads with no progress bar
+SAMPLED = 16  # tensors whose first bytes go into a fingerprint
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
     return Checkpoint(path) if path.is_dir() else GgufCheckpoint(path)
+
+
+def fingerprint(checkpoint: Checkpoint) -> str:
+    weights = sorted(checkpoint.weights.items())
+    digest = hashlib.sha256(json.dumps(checkpoint.config.values, sort_keys=True).encode())
+    digest.update(repr([(name, weight.kind, weight.shape) for name, weight in weights]).encode())
+    for _, weight in weights[:: max(1, len(weights) // SAMPLED)]:
+        digest.update(weight.bytes.reshape(-1)[:4096].tobytes())
+    return digest.hexdigest()[:16]
 
 
 def read_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
@@ -40,3 +57,16 @@ def load_target(
 ) -> Target:
     weights = Loader(checkpoint.weights, kernels, quant, checkpoint.small)
     return Target(read_architecture(checkpoint, latent_eps), checkpoint, weights)
+
+
+def page_in(target: Target) -> None:
+    """Reads what was left in its file. Otherwise whichever timed run first needed an expert would wait for the disk."""
+    weights = [weight for ops in target.relay.back_ends if isinstance(ops, Kernels) for weight in ops.in_place]
+    weights.sort(key=lambda weight: (id(weight.source), weight.offset))  # as a disk likes it
+    total, unshown = sum(weight.size for weight in weights), 0
+    with progress("Reading the weights", total) if total > QUICK_BYTES else nullcontext(int) as advance:
+        for weight in weights:
+            weight.page_in()
+            if (unshown := unshown + weight.size) > total // 500 or weight is weights[-1]:
+                advance(unshown)
+                unshown = 0

@@ -1,12 +1,19 @@
 import logging
+import os
 import sys
 
 import pytest
+import torch
 
 from spec import UserError, run
 from target.checkpoint.hub import locate
 from target.standin import SOURCE
 from tests.support import missing, save_model
+
+os.environ["TRITON_INTERPRET"] = "1"  # before transformers can import Triton
+if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has one core, and spinning threads would fight over it
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")

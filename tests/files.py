@@ -10,11 +10,10 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file, save_file
 
+from target.checkpoint.kinds import block_of
+from target.checkpoint.synthetic import random_weight
 from tests.support import shared
 
-# Where a block keeps its 16-bit scale, if not first; and its second one, with the ratio that centres its values.
-SCALE_AT = {"Q2_K": 80, "Q3_K": 108, "Q6_K": 208, "TQ1_0": 52, "TQ2_0": 64}
-BASE_AT = {"Q4_1": (2, -7.5), "Q5_1": (2, -15.5), "Q2_K": (82, 1.5), "Q4_K": (2, 7.5), "Q5_K": (2, 15.5)}
 ITEM_BYTES = {"BF16": 2, "F32": 4, "F8_E4M3": 1, "I64": 8, "BOOL": 1}
 
 
@@ -29,43 +28,13 @@ class Packed(NamedTuple):
     data: object  # bytes as an array, or a function that makes them
 
 
-def random_blocks(kind, count, rng, std=1.0):
-    """Valid blocks with every other bit random, whose values have about this spread."""
-    blocks = rng.integers(256, size=(count, gguf.GGML_QUANT_SIZES[Type[kind]][1]), dtype=np.uint8)
-    if kind == "MXFP4":
-        blocks[:, 0] = rng.integers(120, 124, count)
-    elif kind == "NVFP4":
-        blocks[:, :4] = rng.integers(8, 24, (count, 4))
-    else:
-        scales = rng.uniform(0.5, 1.5, count) * rng.choice([-1, 1], count)
-        set_scales(blocks, kind, scales)
-        spread = 1 if kind == "Q1_0" else gguf.dequantize(blocks, Type[kind]).std()
-        set_scales(blocks, kind, scales * std / spread)
-    return blocks
-
-
-def set_scales(blocks, kind, scales):
-    if kind == "IQ1_M":  # a nibble at the top of each of the last four words
-        nibbles = scales.astype(np.float16).view(np.uint16)[:, None] >> np.arange(0, 16, 4) & 15
-        blocks[:, 49::2] = blocks[:, 49::2] & 15 | nibbles << 4
-        return
-    for at, ratio in [(SCALE_AT.get(kind, 0), 1)] + [BASE_AT.get(kind)] * (kind in BASE_AT):
-        blocks[:, at : at + 2] = (scales * ratio).astype(np.float16)[:, None].view(np.uint8)
-
-
 def random_matrix(kind, shape, rng):
-    """Large ones repeat a few thousand blocks, out of step with their rows."""
-
-    def make():
-        std, count = shape[-1] ** -0.5, math.prod(shape) // gguf.GGML_QUANT_SIZES[Type[kind]][0]
-        if kind in ("F32", "F16", "BF16"):
-            pool = gguf.quantize(rng.normal(0, std, min(count, 1_000_003)).astype(np.float32), Type[kind])
-            pool = pool.view(np.uint8).reshape(min(count, 1_000_003), -1)
-        else:
-            pool = random_blocks(kind, min(count, 8191), rng, std)
-        return np.resize(pool, (count, pool.shape[1]))
-
-    return Packed(kind, tuple(shape), make)
+    seed = rng.integers(1 << 30)
+    return Packed(
+        kind,
+        tuple(shape),
+        lambda: random_weight(kind.lower(), tuple(shape), seed).bytes.reshape(-1, block_of(kind.lower())[1]),
+    )
 
 
 def packed(tensor, kind="F32"):

@@ -229,7 +229,7 @@ def random_fill(seed=0):
 
 
 def two_bit_slice(path, experts=16, layers=(0, 3, 4, 5)):
-    """These layers of UD-IQ2_XXS and its MTP layer, with their real types and widths. The last two share an indexer."""
+    """These layers of UD-IQ2_XXS and its MTP layer, in their real types and widths. Half share an indexer."""
     fill, tensors = random_fill(), {}
     for row in table("gguf-ud-iq2_xxs-tensors.tsv"):
         name, shape = row["name"], sizes(row["ne"])[::-1]
@@ -241,7 +241,7 @@ def two_bit_slice(path, experts=16, layers=(0, 3, 4, 5)):
         routed = "_exps" in name or "ffn_gate_inp" in name or "exp_probs" in name
         tensors[name] = fill(row["type"], (experts, *shape[1:]) if routed else shape)
     changes = {".block_count": len(layers) + 1, ".expert_count": experts, ".leading_dense_block_count": 1}
-    changes[".attention.indexer.types"] = [n < 2 for n in range(len(layers))]
+    changes[".attention.indexer.types"] = [n < len(layers) / 2 for n in range(len(layers))]
     return write_gguf(path, "glm-dsa", glm_keys() | changes, tensors)
 
 

@@ -42,6 +42,13 @@ def shared(name):
     return path
 
 
+def llama_cpp_prefix():
+    prefix = Path(os.environ.get("SPEC_LLAMA_CPP") or ROOT / ".venv" / "llama.cpp")
+    if not (prefix / "include" / "llama.h").exists():
+        missing("needs llama.cpp installed in the folder that SPEC_LLAMA_CPP names")
+    return prefix
+
+
 def save_model(folder, family, **overrides):
     """A random model made by transformers, with a byte-level tokenizer. Returns that model."""
     import transformers

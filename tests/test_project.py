@@ -35,7 +35,8 @@ def test_every_setting_is_in_the_manual():
     keys = [
         key
         for key in known_keys()
-        if not key.startswith(internal) and key not in ("train", "sweep", "verify", "plan", "convert")
+        if not key.startswith(internal)
+        and key not in ("train", "sweep", "verify", "plan", "convert", "selftest", "offload")
     ]
     assert [key for key in keys if f"`{key}`" not in manual] == []
 

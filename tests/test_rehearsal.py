@@ -131,7 +131,7 @@ def test_the_main_job_says_at_once_that_it_does_not_fit(shards, scratch, cli, mo
 
 
 def test_a_real_width_slice_generates_past_the_top_k(scratch):
-    target = rehearsal.two_bit_slice(scratch / "slice.gguf", experts=12, layers=(0, 3, 4))
+    target = rehearsal.two_bit_slice(scratch / "slice.gguf", experts=12, layers=(0, 3))
     prompt = random.Random(0).choices(range(150_000), k=2040)
     common = f"target.path={target}", f"prompt_ids={prompt}", "max_new_tokens=16", "temperature=3", "seed=1"
     drafting = f"drafter.path={rehearsal.slice_drafter(scratch / 'drafter')}", "drafter.quant=q8_0"

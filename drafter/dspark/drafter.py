@@ -22,6 +22,8 @@ from target.models.decoder import allocate
 class DSpark(Drafter):
     """The block's own keys go in the slots past the context, where the next committed rows overwrite them."""
 
+    on_device = True
+
     def __init__(self, config: DSparkConfig, weights: Loader, head: Matrix | None = None) -> None:
         self.config, self.kernels = config, weights.kernels
         self.name = "DSpark" if config.markov else "DFlash"
@@ -29,7 +31,7 @@ class DSpark(Drafter):
         self.context, self.confident = config.context, config.confidence
         self.embedding = weights.table("embed_tokens")
         self.backbone, self.chain = Backbone(config, weights), Chain(config, weights, head)
-        self.ids = target_ids(weights["d2t"]) if config.draft_vocab < config.vocab else None
+        self.ids = self.kernels.put(target_ids(weights["d2t"])) if config.draft_vocab < config.vocab else None
         self.sights = list(dict.fromkeys(config.sights))
 
     def allocate(self, pages: int) -> None:
@@ -39,7 +41,7 @@ class DSpark(Drafter):
     def observe(self, chunks: Sequence[Chunk], taps: Tensor | None, next_tokens: Sequence[int]) -> None:
         assert taps is not None
         _, positions, slots, *_ = lay_out(chunks)
-        self.append(taps.numpy(), positions, slots)
+        self.append(taps, positions, slots)
 
     def _append(self, taps: Tensor, positions: Tensor, slots: Tensor) -> None:
         for pools, rows in zip(self.cache, self.backbone.context(taps, positions), strict=True):
@@ -61,8 +63,9 @@ class DSpark(Drafter):
         ]
         _, links = self.draft(tokens, positions, slots, pages, np.array(reaches, np.int64), *dice(texts, k))
 
-        drafts = zip(*(link.token.tolist() for link in links), strict=True)
-        logits = [link.confidence.tolist() for link in links if link.confidence is not None]
+        confidences = [link.confidence for link in links if link.confidence is not None]
+        read = self.kernels.read([*(link.token for link in links), *confidences])
+        drafts, logits = zip(*read[:k], strict=True), read[k:]
         return [
             Proposal(
                 list(draft),

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from drafter.dspark.config import DSparkConfig
@@ -37,7 +36,7 @@ class Chain:
         """Walks k positions of hidden [blocks, slots, hidden]. `choose(position, logits)` gives each one's tokens."""
         ops, config = self.kernels, self.config
         slots: Sequence[Tensor] = hidden.unbind(1)
-        state = torch.zeros(len(anchors), config.rank, dtype=ops.dtype)
+        state = ops.zeros(len(anchors), config.rank * (config.markov == "rnn"))
         if (
             config.markov == "rnn" and not config.anchor_first
         ):  # as speculators trains it: the idle slot moves the state

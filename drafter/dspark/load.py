@@ -19,7 +19,8 @@ from target.checkpoint.weight import File, Weight
 from target.errors import UserError
 from target.footprint import Footprint, weigh
 from target.kernels.matrix import Packing
-from target.models.decoder import Architecture, Target, stored_ends
+from target.models.decoder import Architecture, stored_ends
+from target.models.target import Target
 
 log = logging.getLogger(__name__)
 
@@ -103,6 +104,10 @@ class DSparkBlueprint:
     @property
     def borrowed(self) -> list[str]:
         return [name for name in (EMBEDDING, HEAD) if self.borrow or name not in self.weights]
+
+    @property
+    def borrows_embedding(self) -> bool:
+        return EMBEDDING in self.borrowed
 
     @property
     def repack(self) -> bool:

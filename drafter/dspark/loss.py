@@ -97,6 +97,10 @@ def confidence_loss(link: Link, chance: Tensor) -> Tensor:
 LOSSES = {"paper": paper_terms, "distill": distill_terms}
 
 
+def draft_weights(supervised: Tensor) -> Tensor:
+    return supervised * torch.exp(-torch.arange(supervised.shape[1]) / DECAY)
+
+
 def block_loss(
     name: str, links: list[Link], p: Sequence[Tensor], labels: Tensor, supervised: Tensor
 ) -> dict[str, Tensor]:
@@ -104,7 +108,7 @@ def block_loss(
 
     `labels` [blocks, k] are draft-vocabulary indices, -1 for a token outside it.
     """
-    weights = supervised * torch.exp(-torch.arange(len(links)) / DECAY)
+    weights = draft_weights(supervised)
     terms = [LOSSES[name](link, p[k], labels[:, k]) for k, link in enumerate(links)]
     return {
         term: (torch.stack([draft[term] for draft in terms], 1) * weights).sum() / (weights.sum() + 1e-6)

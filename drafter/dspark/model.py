@@ -24,7 +24,7 @@ class Layer(NamedTuple):
 class Backbone:
     def __init__(self, config: DSparkConfig, weights: Loader) -> None:
         self.config, self.kernels, eps = config, weights.kernels, config.eps
-        self.frequencies = config.rotary.frequencies
+        self.frequencies = self.kernels.put(config.rotary.frequencies)
         self.fc, self.context_norm = weights.matrix("fc"), Norm(weights / "hidden_norm", eps)
         layers = [weights / "layers" / layer for layer in range(len(config.sights))]
         self.layers = [

@@ -1,5 +1,6 @@
 """Trains a DSpark drafter on examples of its target's own text."""
 
+import math
 import random
 from dataclasses import asdict
 from pathlib import Path
@@ -12,7 +13,7 @@ from torch import Tensor
 from drafter.dspark.examples import Example
 from drafter.dspark.formats import as_speculators
 from drafter.dspark.heads import Chain, Link
-from drafter.dspark.loss import Blocks, block_loss, labels_of, teacher_force
+from drafter.dspark.loss import Blocks, block_loss, draft_weights, labels_of, teacher_force
 from drafter.dspark.model import Backbone
 from drafter.dspark.muon import Muon
 from drafter.dspark.recipe import Recipe
@@ -22,7 +23,9 @@ from target.checkpoint.loader import Loader
 from target.errors import UserError
 from target.files import atomic, write_json
 from target.kernels.reference import Kernels
-from target.models.decoder import Target, stored_ends
+from target.models.decoder import stored_ends
+from target.models.target import Target
+from target.parallel.team import Alone
 
 WARM_UP, COOL_DOWN = 0.02, 0.6  # shares of the run; the rate falls linearly to zero over the second
 WEIGHT_DECAY = 0.05
@@ -40,7 +43,8 @@ class Pass(NamedTuple):
 class Trainer:
     """A step depends only on the recipe, the examples and its number, so a resumed run equals an unbroken one."""
 
-    def __init__(self, target: Target, examples: list[Example], recipe: Recipe) -> None:
+    def __init__(self, target: Target, examples: list[Example], recipe: Recipe, team: Alone | None = None) -> None:
+        self.team = team or Alone()
         self.target, self.examples, self.recipe, self.done = target, examples, recipe, 0
         answers = torch.cat([example.tokens[example.prompt :] for example in examples])
         everything = torch.cat([example.tokens for example in examples])
@@ -89,12 +93,12 @@ class Trainer:
             states.append(example.states[example.prompt :, -self.config.hidden :].float())
             rows.append(offset + (chosen[:, None] - example.prompt + torch.arange(k)).clamp(max=len(states[-1]) - 1))
             offset += len(states[-1])
-        normed = Kernels().rms_norm(torch.cat(states), self.target.norm.weight, self.target.norm.eps)
+        normed = Kernels().rms_norm(torch.cat(states), self.target.norm.weight.cpu(), self.target.norm.eps)
         p = (normed @ self.student.head.T).softmax(-1)
         return [p.index_select(0, column) for column in torch.cat(rows).T]
 
-    def step(self) -> float:
-        """One update. Returns its loss."""
+    def backward(self) -> float:
+        """The next batch's loss. Each rank takes some of its examples, and all end with the whole gradient."""
         recipe, count = self.recipe, len(self.examples)
         examples, anchors, rng = [], [], random.Random(f"{recipe.seed} step {self.done}")
         for place in range(self.done * recipe.batch, (self.done + 1) * recipe.batch):
@@ -105,11 +109,28 @@ class Trainer:
         share = BLOCK_SHARES[self.done % len(BLOCK_SHARES)] if recipe.window else 1
         k = max(1, round(share * recipe.block))
 
+        mine = slice(self.team.rank, None, self.team.size)
+        examples, anchors = examples[mine], anchors[mine]
         links, labels, supervised = self._run(examples, anchors, k)
         loss = block_loss(recipe.loss, links, self._teacher(examples, anchors, k), labels, supervised)["loss"]
-        if not loss.isfinite():
-            raise UserError(f"The loss diverged at step {self.done}. Start a new run with a lower train.lr.")
         loss.backward()
+        return self._average(loss.detach(), draft_weights(supervised).sum()) if self.team.size > 1 else loss.item()
+
+    def _average(self, loss: Tensor, weight: Tensor) -> float:
+        """The ranks supervise unequal numbers of drafts, so a plain mean of their means would be wrong."""
+        gradients = [p.grad for p in self.student.parameters.values() if p.grad is not None]
+        together = torch.cat([*(gradient.flatten() for gradient in gradients), loss[None], torch.ones(1)]) * weight
+        self.team.add_up(together)
+        *parts, whole, _ = (together / together[-1]).split([*(gradient.numel() for gradient in gradients), 1, 1])
+        for gradient, part in zip(gradients, parts, strict=True):
+            gradient.copy_(part.view_as(gradient))
+        return whole.item()
+
+    def step(self) -> float:
+        """One update. Returns its loss."""
+        recipe, loss = self.recipe, self.backward()
+        if not math.isfinite(loss):
+            raise UserError(f"The loss diverged at step {self.done}. Start a new run with a lower train.lr.")
         torch.nn.utils.clip_grad_norm_(self.student.parameters.values(), 1.0)
         pace = min((self.done + 1) / (WARM_UP * recipe.steps), 1, (1 - self.done / recipe.steps) / COOL_DOWN)
         for optimizer, rates in zip(self.optimizers, self.rates, strict=True):
@@ -118,7 +139,7 @@ class Trainer:
             optimizer.step()
             optimizer.zero_grad()
         self.done += 1
-        return loss.item()
+        return loss
 
     @torch.no_grad()
     def accepted_length(self, examples: list[Example]) -> float:

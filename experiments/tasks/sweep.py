@@ -19,7 +19,7 @@ from spec.tasks.bench import save_generations
 from spec.tasks.common import about, begin, load_engine, say
 from target.errors import UserError
 from target.files import write_text
-from target.models.decoder import Target
+from target.models.target import Target
 
 log = logging.getLogger(__name__)
 

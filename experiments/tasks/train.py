@@ -4,19 +4,22 @@ import json
 import logging
 import time
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from drafter.dspark.examples import Example
 from drafter.dspark.trainer import Trainer
 from experiments.corpus import Writer, read_corpus, write_corpus
-from spec import results
-from spec.config import Settings
+from spec import results, teamwork
+from spec.config import Settings, flatten
 from spec.prompts import prepare
 from spec.sources import DrafterSettings
 from spec.tasks.common import about, given_prompts, load_engine, out_folder, say
 from target.errors import UserError
 from target.files import read_json, write_text
+from target.load import fingerprint
+from target.parallel.team import Alone
 from target.progress import progress
 from target.standin import SOURCE
 
@@ -31,26 +34,32 @@ DECISIVE = "task target.name target.path target.dtype target.quant prompt prompt
 
 
 def run(settings: Settings) -> None:
-    out, recipe = out_folder(settings), settings.train
-    resuming = can_resume(out, asdict(settings))
-    prompts = given_prompts(settings)
-    engine = load_engine(replace(settings, drafter=DrafterSettings("none")))
+    """Under torchrun the ranks share out the corpus and each batch. They need one folder, which rank 0 fills."""
+    out, recipe, team = out_folder(settings), settings.train, teamwork.team or Alone()
+    if recipe.batch < team.size:
+        raise UserError(f"{team.size} ranks cannot share train.batch={recipe.batch}. Raise it, or start fewer.")
+    resuming = team.attempt(lambda: can_resume(out, asdict(settings)))
+    prompts = team.attempt(lambda: given_prompts(settings))
+    engine = team.attempt(lambda: load_engine(replace(settings, drafter=DrafterSettings("none"))))
+    team.agree({"the model": fingerprint(engine.target.checkpoint), "the prompts": repr(prompts)}, "Give all the same.")
     jobs = prepare(prompts, engine, settings.sampling(), settings.thinking)
     taps = recipe.taps_for(engine.target.architecture)
     writer = Writer(
         engine.target, engine.tokenizer, taps, [job.prompt_ids for job in jobs], recipe.answer_tokens, settings.thinking
     )
-    if not resuming:
-        results.claim(out, asdict(settings))
+    team.attempt(lambda: None if resuming or team.rank else results.claim(out, asdict(settings)))
+    team.agree({f"whether they see {out}": (out / results.SETTINGS).exists()}, "Put `out` on a shared disk.")
     log.info(
         "%s in %s. If it stops, run the same command with out=%s.", "Resuming" if resuming else "Training", out, out
     )
-    write_corpus(out / "corpus", writer, recipe.conversations, recipe.seed)
+    team.attempt(partial(write_corpus, out / "corpus", writer, recipe.conversations, recipe.seed, team.rank, team.size))
     del writer
 
     examples, held_out = split(read_corpus(out / "corpus"))
-    trainer = Trainer(engine.target, examples, recipe)
+    trainer = Trainer(engine.target, examples, recipe, team)
     history = fit(trainer, held_out, out)
+    if team.rank:
+        return
     if not (out / "drafter").exists():
         trainer.export(out / "drafter", source_of(settings, engine.target.standin))
     answers = sum(len(example.tokens) - example.prompt for example in examples)
@@ -63,11 +72,6 @@ def run(settings: Settings) -> None:
 
 def source_of(settings: Settings, standin: bool) -> str:
     return SOURCE if standin else settings.target.path or settings.target.preset.source
-
-
-def flatten(settings: dict[str, Any]) -> dict[str, Any]:
-    groups = {group: values for group, values in settings.items() if isinstance(values, dict)}
-    return settings | {f"{group}.{key}": value for group, values in groups.items() for key, value in values.items()}
 
 
 def can_resume(out: Path, settings: dict[str, Any]) -> bool:
@@ -112,6 +116,8 @@ def fit(trainer: Trainer, held_out: list[Example], out: Path) -> list[dict[str, 
         while trainer.done < steps:
             losses.append(trainer.step())
             loss = sum(losses) / len(losses)
+            if trainer.team.rank:
+                continue
             checking = trainer.done % max(1, steps // CHECKS) == 0 or trainer.done == steps
             if checking:
                 history.append(

@@ -2,17 +2,18 @@
 
 import re
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from spec import results
+from spec import results, teamwork
 from spec.config import Settings
 from spec.engine import Engine
 from spec.load import load_models
 from spec.loop import DEFAULT_BATCH
 from spec.plan import Usage
 from spec.prompts import BUNDLED, Job, Prompt, prepare, read_prompts
+from target.devices import find_devices, name_of
 
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -37,7 +38,11 @@ def load_engine(settings: Settings, **options: Any) -> Engine:
     paired = settings.task in ("bench", "sweep")
     usage = Usage(settings.context, options.get("batch_size", DEFAULT_BATCH), settings.prefill_chunk, paired)
     chosen = settings.target, settings.drafter, settings.policy.build()
-    models = load_models(*chosen, settings.kernels, settings.threads, settings.download, usage, settings.overcommit)
+    machine = settings.machine(teamwork.team)
+    if machine.team and settings.task == "train":  # each rank trains on a whole target of its own
+        device = find_devices(settings.device, settings.kernels, machine.team.local_rank)[0]
+        machine = replace(machine, team=None, device=str(device))
+    models = load_models(*chosen, machine, usage, settings.download)
     return Engine(*models, context=settings.context, prefill_chunk=settings.prefill_chunk, **options)
 
 
@@ -65,6 +70,8 @@ def about(engine: Engine) -> dict[str, Any]:
             "kernels": target.kernels.name,
             "tuned_kernels": target.kernels.tuned,
             "threads": target.kernels.threads,
+            "devices": sorted({name_of(ops.device) for ops in target.relay.back_ends}),
+            "ranks": teamwork.team.size if teamwork.team else 1,
         },
         "drafter": {"name": drafter.name, "block": drafter.block, "taps": list(drafter.taps)} if drafter else None,
         "k": engine.k,

@@ -9,7 +9,7 @@ from spec.plan import Needs, Plan, Usage, amount
 from spec.sources import open_sources
 from spec.tasks.common import out_folder, say
 
-CARDS_NOTE = "This is arithmetic on the headers. The engine does not run on cards, so none has confirmed it."
+CARDS_NOTE = "This is arithmetic on the headers. No card has confirmed it."
 
 
 def run(settings: Settings) -> None:

@@ -37,7 +37,7 @@ class Loader:
         return self.tensors[f"{self.prefix}{name}.weight"]
 
     def vector(self, name: str) -> Tensor:
-        return self[name].to(self.kernels.dtype)
+        return self.kernels.put(self[name].to(self.kernels.dtype))
 
     def bias(self, *names: str) -> Tensor | None:
         return torch.cat([self.vector(f"{name}.bias") for name in names]) if f"{names[0]}.bias" in self else None

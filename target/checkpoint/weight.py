@@ -27,7 +27,7 @@ class File:
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False, weakref_slot=True)
 class Weight:
     source: File | np.ndarray
     offset: int

@@ -29,7 +29,13 @@ class Part:
     rounding: int  # 0 where inputs stay in floats
     copy: Tensor | None = None  # in the layout of the back end that made it
     weights: Sequence[Weight] = ()  # without a copy, these are read where they lie
-    stored: Tensor | None = None  # how native code finds either
+    stored: Tensor | None = None  # what else that back end needs: addresses, a codebook or scales
+    kind: str = ""
+    tile: tuple[int, int] = (0, 0)
+
+    @property
+    def groups(self) -> int:
+        return len(self.weights if self.copy is None else self.copy)
 
 
 Matrix = tuple[Part, ...]  # their outputs end to end

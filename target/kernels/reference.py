@@ -4,8 +4,8 @@ Operations return new tensors and never branch on a value in Python that a back 
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any
+from weakref import WeakSet
 
 import gguf
 import numpy as np
@@ -17,18 +17,10 @@ from target.batch import PAGE_SIZE
 from target.checkpoint.kinds import GGML, QUANTIZED
 from target.checkpoint.weight import Weight, kind_of, read
 from target.kernels.matrix import ROUNDING, Matrix, Packing, Part, Stack
+from target.kernels.relay import Outputs, Recorder, Recording, Relay
 from target.sampling import uniform
 
-Outputs = TypeVar("Outputs")
-
-
-@dataclass(frozen=True)
-class Recording(Generic[Outputs]):
-    replay: Callable[[], Outputs]
-    size: int = 0  # bytes of working memory that it holds
-
-    def __call__(self) -> Outputs:
-        return self.replay()
+NO_RESIDUAL = 1e-8
 
 
 def round_inputs(x: Tensor, block: int) -> Tensor:
@@ -54,15 +46,40 @@ def slots_of(pages: Tensor, positions: Tensor) -> Tensor:
 class Kernels:
     name = "torch"
     tuned = False  # tuned kernels give a row the same bits in any batch; torch does not
-    dtype = torch.float32
+    dtype, device = torch.float32, torch.device("cpu")
+    interpreted = False  # so slow that its times mean nothing
     exact = False  # whether inputs stay in floats on their way through quantized weights
 
-    def __init__(self, dtype: torch.dtype = torch.float32) -> None:
-        self.dtype, self.threads = dtype, torch.get_num_threads()
+    def __init__(self, dtype: torch.dtype = torch.float32, device: torch.device = device) -> None:
+        self.dtype, self.device, self.threads = dtype, device, torch.get_num_threads()
+        self.in_place: WeakSet[Weight] = WeakSet()  # what its matrices read where it lies
+
+    def unguarded(self) -> "Kernels":
+        """The same kernels with nothing to fall back on, for testing them."""
+        return self
+
+    def recorder(self) -> Recorder | None:
+        """None where operations can only run at once."""
+        return None
 
     def record(self, step: Callable[[], Outputs]) -> Recording[Outputs]:
-        """Makes `step` repeatable on new values in the same tensors. Its outputs last until the next repeat."""
-        return Recording(step)
+        return Relay(self).record(step)
+
+    def put(self, tensor: Tensor) -> Tensor:
+        """On the device. A step must not call this: its values would be frozen."""
+        return tensor.to(self.device, non_blocking=self.device.type == "cuda")
+
+    def read(self, tensors: Sequence[Tensor]) -> list[list[Any]]:
+        """On the host. A card does it in one transfer."""
+        return [tensor.tolist() for tensor in tensors]
+
+    def keep_awake(self) -> None:
+        """Stands in for a step, for threads that would otherwise fall asleep."""
+
+    def wait(self) -> None:
+        """Until the device has done all that it was given."""
+        if self.device.type == "mps":
+            torch.mps.synchronize()
 
     def pack(self, weight: Weight | Tensor, quant: str, repack: bool = True) -> Matrix:
         """`weight` is [outputs, inputs], or a stack of such."""
@@ -84,14 +101,15 @@ class Kernels:
 
     def _copy(self, stacks: Sequence[Stack], kind: str) -> Part:
         joined = [torch.cat([round_weights(weight, kind) for weight in parts]) for parts in zip(*stacks, strict=True)]
-        copy = (torch.stack(joined) if len(joined) > 1 else joined[0][None]).to(self.dtype)
+        copy = (torch.stack(joined) if len(joined) > 1 else joined[0][None]).to(self.device, self.dtype)
         return Part(copy.shape[1], copy.shape[2], self._rounding(kind), copy)
 
     def _leave(self, stack: Stack) -> Part:
         (outputs, inputs), first = stack[0].shape, stack[0]
-        if isinstance(first, Tensor) and first.requires_grad:
-            return self._copy([stack], "f32")
-        return Part(outputs, inputs, self._rounding(kind_of(first)), weights=[*map(Weight.of, stack)])
+        if self.device.type != "cpu" or (isinstance(first, Tensor) and first.requires_grad):
+            return self._copy([stack], kind_of(first))
+        self.in_place.update(weights := [*map(Weight.of, stack)])
+        return Part(outputs, inputs, self._rounding(kind_of(first)), weights=weights)
 
     def _product(self, x: Tensor, matrix: Matrix, group: int) -> Tensor:
         products = []
@@ -106,12 +124,16 @@ class Kernels:
         out = self._product(x, matrix, 0)
         return out if add is None else out + add
 
-    def grouped(self, x: Tensor, matrices: Matrix, ids: Tensor | None = None) -> Tensor:
-        """out[row, h] = matrices[ids[row, h]] . x[row, h]. Without ids, h uses matrix h. x may have one h for all."""
-        ids = torch.arange(x.shape[1]).expand(len(x), -1) if ids is None else ids
-        x, out = x.expand(*ids.shape, -1), x.new_empty(*ids.shape, sum(part.outputs for part in matrices))
+    def grouped(self, x: Tensor, matrices: Matrix, ids: Tensor | None = None, first: int | None = None) -> Tensor:
+        """out[row, h] = matrices[ids[row, h]] . x[row, h]. Without ids, h uses matrix h. x may have one h for all.
+
+        Given `first`, the matrices are only those from that id on, and other ids give zeros.
+        """
+        ids = torch.arange(x.shape[1], device=x.device).expand(len(x), -1) if ids is None else ids - (first or 0)
+        x, out = x.expand(*ids.shape, -1), x.new_zeros(*ids.shape, sum(part.outputs for part in matrices))
         for group in ids.unique().tolist():
-            out[ids == group] = self._product(x[ids == group], matrices, group)
+            if 0 <= group < matrices[0].groups:
+                out[ids == group] = self._product(x[ids == group], matrices, group)
         return out
 
     def take(self, table: Tensor | Matrix, ids: Tensor) -> Tensor:
@@ -121,6 +143,12 @@ class Kernels:
         if part.copy is not None:
             return F.embedding(ids, part.copy.squeeze(0))
         return part.weights[0].read_rows(ids.numpy()).to(self.dtype)
+
+    def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
+
+    def zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=self.dtype, device=self.device)
 
     def store(self, pool: Tensor, slots: Tensor, x: Tensor) -> None:
         pool[slots] = x
@@ -177,9 +205,12 @@ class Kernels:
 
     def index(self, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, reach: Tensor, top_k: int) -> Tensor:
         """Each row's top_k positions by the sum over heads of weight * relu(q . key), rising, padded with -1."""
-        selection = torch.full((len(q), top_k), -1)
+        selection = torch.full((len(q), top_k), -1, device=q.device)
         for row, (request, _, stop) in enumerate(reach.tolist()):
-            scores = weights[row] @ (q[row] @ keys[slots_of(pages[request], torch.arange(stop)), 0].T).relu()
+            scores = (
+                weights[row]
+                @ (q[row] @ keys[slots_of(pages[request], torch.arange(stop, device=q.device)), 0].T).relu()
+            )
             best = scores.argsort(descending=True, stable=True)[:top_k]
             selection[row, : len(best)] = best.sort().values
         return selection
@@ -203,10 +234,10 @@ class Kernels:
         out = q.new_empty(*q.shape[:2], values.shape[2])
         for request in reach[:, 0].unique():
             rows = reach[:, 0] == request
-            positions = torch.arange(int(reach[rows, 1].min()), int(reach[rows, 2].max()))
+            positions = torch.arange(int(reach[rows, 1].min()), int(reach[rows, 2].max()), device=q.device)
             seen = (positions >= reach[rows, 1:2]) & (positions < reach[rows, 2:])
             if selection is not None:
-                chosen = torch.zeros(len(seen), len(positions) + 1, dtype=torch.bool)
+                chosen = torch.zeros(len(seen), len(positions) + 1, dtype=torch.bool, device=q.device)
                 seen = chosen.scatter(1, selection[rows] + 1, True)[:, 1:]
             slots = slots_of(pages[request], positions)
             scores = torch.einsum("rkgd,pkd->kgrp", q[rows].unflatten(1, (keys.shape[1], -1)), keys[slots]) * scale
@@ -233,8 +264,19 @@ class Kernels:
 
     def sample(self, logits: Tensor, filters: Tensor, keys: Tensor, ids: Tensor | None = None) -> Tensor:
         """One token a row, by Gumbel noise under that row's key. `ids` names the columns of a reduced vocabulary."""
-        ids = torch.arange(logits.shape[1]) if ids is None else ids
+        ids = torch.arange(logits.shape[1], device=logits.device) if ids is None else ids
         if not filters[:, 0].any():
             return ids[logits.argmax(-1)]
-        noise = -np.log(uniform(keys.numpy()[:, None], ids.numpy()))
-        return ids[(self.distribution(logits, filters) / torch.from_numpy(noise)).argmax(-1)]
+        noise = -np.log(uniform(keys.cpu().numpy()[:, None], ids.cpu().numpy()))
+        return ids[(self.distribution(logits, filters).cpu() / torch.from_numpy(noise)).argmax(-1).to(ids.device)]
+
+    def residual(self, p: Tensor, q: Tensor | None, draft: Tensor, coins: Tensor) -> Tensor:
+        """The ratio rule, as logits to sample: the draft alone if its coin is below p / q, else what p has over q.
+
+        A q of None is one-hot. This reads nothing on the host, so cards use it as it is.
+        """
+        alone = torch.zeros_like(p).scatter(1, draft[:, None], 1)
+        q = alone if q is None else q
+        passed = coins[:, None] * q.gather(1, draft[:, None]) < p.gather(1, draft[:, None])
+        excess = (p - q).clamp(min=0)
+        return torch.where(passed, alone, torch.where(excess.sum(1, keepdim=True) > NO_RESIDUAL, excess, p)).log()

@@ -1,6 +1,10 @@
 """Chooses the fastest kernels that this machine can build and that agree with their twins."""
 
 import logging
+import os
+import sys
+from collections.abc import Callable
+from functools import cache
 
 import gguf
 import torch
@@ -15,18 +19,38 @@ from target.kernels.reference import Kernels
 log = logging.getLogger(__name__)
 
 
-def select_kernels(name: str = "auto", threads: int | None = None, exact: bool = False) -> Kernels:
-    kernels = fastest(name, threads)
+def select_kernels(
+    name: str = "auto", threads: int | None = None, exact: bool = False, device: torch.device = Kernels.device
+) -> Kernels:
+    check_choice("kernels", name, ["auto", "torch", "triton", *INSTRUCTION_SETS])
+    check_least("threads", threads, 1)
+    if name in INSTRUCTION_SETS and device.type != "cpu":
+        raise UserError(f"kernels={name} is for a CPU, and the device is {device.type}. Drop one of the two.")
+    if name == "torch" or device.type == "mps":
+        kernels = Kernels(device=device)
+    elif name == "triton" or device.type == "cuda":
+        kernels = triton_kernels(device, cache(lambda: select_kernels("auto", threads, exact)))
+    else:
+        kernels = cpu_kernels(name, threads)
     kernels.exact = exact
     return kernels
 
 
-def fastest(name: str, threads: int | None) -> Kernels:
-    check_choice("kernels", name, ["auto", "torch", *INSTRUCTION_SETS])
-    check_least("threads", threads, 1)
+def triton_kernels(device: torch.device, host: Callable[[], Kernels]) -> Kernels:
+    """Without a card they run in Triton's interpreter, which shows that they are right and is very slow."""
+    if device.type == "cpu":
+        if "triton.language" in sys.modules and os.environ.get("TRITON_INTERPRET") != "1":
+            raise UserError("Triton is loaded already, so it cannot interpret. Start with TRITON_INTERPRET=1 set.")
+        os.environ["TRITON_INTERPRET"] = "1"
+    try:
+        from target.kernels.cuda.guarded import GuardedKernels
+    except ImportError as error:
+        raise UserError(f"The Triton kernels cannot be loaded ({error}). Install triton, or use device=cpu.") from error
+    return GuardedKernels(device, host)
+
+
+def cpu_kernels(name: str, threads: int | None) -> Kernels:
     threads = threads or torch.get_num_threads()
-    if name == "torch":
-        return Kernels()
     if name != "auto":
         if name not in runnable():
             raise UserError(f"kernels={name}: this CPU lacks those instructions. It runs: {', '.join(runnable())}.")

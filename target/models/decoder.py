@@ -1,11 +1,10 @@
-"""What every target has in common: an embedding, pre-norm layers, and an output head."""
+"""What every architecture has in common: an embedding, pre-norm layers, and an output head."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from target.batch import PAGE_SIZE, Batch
@@ -15,9 +14,9 @@ from target.checkpoint.loader import Loader
 from target.checkpoint.weight import Weight
 from target.kernels.reference import Kernels
 from target.models.layers import Norm, Pools, under
+from target.models.moe import Elsewhere
 from target.models.rotary import Rotary
 
-Cache = list[list[Tensor]]  # for each layer, its pools [slots, heads, dim]
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 
 
@@ -34,20 +33,28 @@ class Step:
 Attention = Callable[[Tensor, Tensor, Step, list[Tensor]], Tensor]  # (x, residual, step, the layer's pools)
 
 
+# Adds every rank's part of a sublayer to the residual. A part is called with what it should add itself to.
+Joined = Callable[[Callable[[Tensor], Tensor], Tensor], Tensor]
+
+
+def whole(part: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    return part(x)
+
+
 class Layer(NamedTuple):
     input_norm: Norm
     attention: Attention
     mlp_norm: Norm
     mlp: Callable[[Tensor, Tensor], Tensor]
 
-    def __call__(self, x: Tensor, step: Step, pools: list[Tensor]) -> Tensor:
-        x = self.attention(self.input_norm(x), x, step, pools)
-        return self.mlp(self.mlp_norm(x), x)
+    def __call__(self, x: Tensor, step: Step, pools: list[Tensor], joined: Joined = whole) -> Tensor:
+        x = joined(lambda residual: self.attention(self.input_norm(x), residual, step, pools), x)
+        return joined(lambda residual: self.mlp(self.mlp_norm(x), residual), x)
 
 
 def allocate(pools: Pools, pages: int, kernels: Kernels) -> list[Tensor]:
-    """Memory is only committed as pages are first written."""
-    return [torch.empty(pages * PAGE_SIZE, *pool, dtype=kernels.dtype) for pool in pools]
+    """Pools [slots, heads, dim]. A CPU's memory is only committed as pages are first written."""
+    return [kernels.empty(pages * PAGE_SIZE, *pool) for pool in pools]
 
 
 class Architecture(ABC):
@@ -75,20 +82,24 @@ class Architecture(ABC):
     def attention(self, weights: Loader, layer: int) -> Attention: ...
 
     @abstractmethod
-    def mlp(self, weights: Loader, layer: int) -> Callable[[Tensor, Tensor], Tensor]: ...
+    def mlp(self, weights: Loader, layer: int, elsewhere: Elsewhere | None) -> Callable[[Tensor, Tensor], Tensor]: ...
 
-    def layer(self, weights: Loader, layer: int) -> Layer:
+    def layer(self, weights: Loader, layer: int, elsewhere: Elsewhere | None = None) -> Layer:
         return Layer(
             Norm(weights / "input_layernorm", self.eps),
             self.attention(weights / "self_attn", layer),
             Norm(weights / "post_attention_layernorm", self.eps),
-            self.mlp(weights / "mlp", layer),
+            self.mlp(weights / "mlp", layer, elsewhere),
         )
 
     @property
     def head(self) -> str:
         """The name of the output head's tensor."""
         return EMBEDDING if self.tied else HEAD
+
+    def selection_into(self, layer: int) -> int:
+        """The width of the selection that this layer takes from one below, or 0."""
+        return 0
 
     def caveats(self) -> list[str]:
         """Where this is not the model that was trained."""
@@ -110,40 +121,3 @@ class Architecture(ABC):
 def stored_ends(checkpoint: Checkpoint, architecture: Architecture) -> tuple[Weight, Weight]:
     """The embedding and the output head as the file has them, for drafters that borrow their rows."""
     return checkpoint.weights[f"{EMBEDDING}.weight"], checkpoint.weights[f"{architecture.head}.weight"]
-
-
-class Target:
-    def __init__(
-        self, architecture: Architecture, checkpoint: Checkpoint, weights: Loader, advance: Callable[[], object] = tuple
-    ) -> None:
-        """`advance` is called after each layer."""
-        self.architecture, self.checkpoint, self.weights = architecture, checkpoint, weights
-        self.kernels, self.quant = weights.kernels, weights.quant
-        self.label = checkpoint.label
-        self.standin = "standin" in checkpoint.config
-        self.embedding = weights.table(EMBEDDING)
-        self.layers = []
-        for layer in range(architecture.depth):
-            self.layers.append(architecture.layer(weights / "model.layers" / layer, layer))
-            advance()
-        self.norm = Norm(weights / "model.norm", architecture.eps)
-        self.head = weights.matrix(architecture.head)
-
-    def allocate(self, pages: int) -> Cache:
-        return [allocate(self.architecture.pools(layer), pages, self.kernels) for layer in range(len(self.layers))]
-
-    def forward(self, batch: Batch, cache: Cache, taps: Sequence[int] = ()) -> tuple[Tensor | None, Tensor | None]:
-        """Logits [batch.logit_rows, vocab] and taps [rows, len(taps) * hidden]; None where none were asked for.
-
-        Tap t is the residual stream after t layers, with no norm.
-        """
-        ops, rotary = self.kernels, self.architecture.rotary
-        step = Step(batch, ops.angles(batch.positions, rotary.frequencies, rotary.gain))
-        x = ops.take(self.embedding, batch.tokens)
-        tapped = {0: x}
-        for depth, (layer, pools) in enumerate(zip(self.layers, cache, strict=True), 1):
-            x = layer(x, step, pools)
-            if depth in taps:
-                tapped[depth] = x
-        logits = ops.linear(self.norm(ops.take(x, batch.logit_rows)), self.head) if len(batch.logit_rows) else None
-        return logits, ops.concat([tapped[tap] for tap in taps]) if taps else None

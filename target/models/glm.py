@@ -8,7 +8,7 @@ from target.checkpoint.loader import Loader
 from target.models.decoder import Architecture
 from target.models.layers import Mlp, Pools, layer_shapes, under
 from target.models.mla import LatentAttention, LatentSizes
-from target.models.moe import Experts, ExpertSizes
+from target.models.moe import Elsewhere, Experts, ExpertSizes
 from target.models.rotary import read_rotary
 
 LATENT_EPS = 1e-5  # as vLLM, SGLang and llama.cpp; transformers uses 1e-6
@@ -50,6 +50,9 @@ class Glm(Architecture):
         """An indexer whose top-k covers the whole context would select every position. MTP's layer has its own."""
         return self.indexer and self.context > self.latent.index_top_k and (layer >= self.depth or self.indexed[layer])
 
+    def selection_into(self, layer: int) -> int:
+        return self.latent.index_top_k if layer and self.runs_indexer(0) and not self.runs_indexer(layer) else 0
+
     def has_experts(self, layer: int) -> bool:
         return layer >= self.depth or self.sparse[layer]
 
@@ -89,5 +92,5 @@ class Glm(Architecture):
     def attention(self, weights: Loader, layer: int) -> LatentAttention:
         return LatentAttention(weights, self.latent, self.runs_indexer(layer))
 
-    def mlp(self, weights: Loader, layer: int) -> Mlp | Experts:
-        return Experts(weights, self.experts) if self.has_experts(layer) else Mlp(weights)
+    def mlp(self, weights: Loader, layer: int, elsewhere: Elsewhere | None) -> Mlp | Experts:
+        return Experts(weights, self.experts, elsewhere) if self.has_experts(layer) else Mlp(weights)

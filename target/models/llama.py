@@ -7,6 +7,7 @@ from target.checkpoint.hf import Shapes
 from target.checkpoint.loader import Loader
 from target.models.decoder import Architecture, Step
 from target.models.layers import Heads, Mlp, Pools, Projections, layer_shapes
+from target.models.moe import Elsewhere
 from target.models.rotary import read_rotary
 
 
@@ -37,5 +38,5 @@ class Llama(Architecture):
     def attention(self, weights: Loader, layer: int) -> GroupedAttention:
         return GroupedAttention(weights, self.heads, self.eps)
 
-    def mlp(self, weights: Loader, layer: int) -> Mlp:
+    def mlp(self, weights: Loader, layer: int, elsewhere: Elsewhere | None) -> Mlp:
         return Mlp(weights)

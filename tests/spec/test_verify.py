@@ -81,7 +81,8 @@ def test_pitfalls_9_and_10_three_tokens(drawn_by):
         keys = [torch.tensor([sampling.key(stream, n) for n in range(4)]) for stream in (Stream.DRAFT, Stream.TARGET)]
         draft = [0] * 3 if q is None else kernels.sample(logits.expand(4, 3), filters, keys[0]).tolist()[:3]
         samples = kernels.sample(p.log().expand(4, 3), filters, keys[1]).tolist()
-        tokens = verify.ratio(draft, samples, p.log().expand(4, 3), q, sampling, 0, kernels)
+        verdicts = verify.ratio(draft, p.log().expand(4, 3), q, sampling, 0, kernels).tolist()
+        tokens = verify.match(draft, verdicts + samples[3:])
         counts.update(tokens)
         accepted += len(tokens) > 1
     assert surprise(counts, dict(enumerate(p.tolist()))) < 4
@@ -96,7 +97,7 @@ def test_a_drafter_that_shares_the_noise_is_accepted_more(monkeypatch):
     engine = Engine.load(PAIR / "target", PAIR)
     shared, texts = accepted()
     monkeypatch.setattr(
-        "drafter.dspark.drafter.noise_key", lambda text, n: text.sampling.key(Stream.DRAFT, len(text.tokens) + n)
+        "drafter.draws.noise_key", lambda text, n: text.sampling.key(Stream.DRAFT, len(text.tokens) + n)
     )
     independent, same_texts = accepted()
     assert shared > 1.5 * independent and texts == same_texts

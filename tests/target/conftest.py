@@ -10,9 +10,18 @@ from tests.support import TUNED
 EMULATED = [f"emulated {name}" for name in ("avx512_vnni", "avx512", "avx2_vnni") if name not in TUNED]
 
 
-@pytest.fixture(params=TUNED + EMULATED, scope="module")
+def pytest_generate_tests(metafunc):
+    if "ops" in metafunc.fixturenames:
+        names = TUNED + EMULATED + ["triton"] * getattr(metafunc.module, "WITH_TRITON", False)
+        metafunc.parametrize("ops", names, indirect=True, scope="module")
+
+
+@pytest.fixture(scope="module")
 def ops(request):
     """Sets that the CPU lacks run through SIMDe, which checks their logic though not their machine code."""
+    if request.param == "triton":
+        pytest.importorskip("triton")
+        return select_kernels("triton").unguarded()
     if request.param in TUNED:
         return select_kernels(request.param, threads=3)
     if not Path("/usr/include/simde").exists():

@@ -6,7 +6,6 @@ import json
 import os
 import shutil
 import subprocess
-from pathlib import Path
 from types import SimpleNamespace
 
 import gguf
@@ -19,7 +18,7 @@ from target.checkpoint import writer
 from target.checkpoint.quantize import quantize
 from target.load import open_checkpoint
 from tests.files import as_fp8, read_gguf, tiny
-from tests.support import ROOT, altered, forward, missing
+from tests.support import ROOT, altered, forward, llama_cpp_prefix
 
 
 @pytest.fixture
@@ -124,9 +123,7 @@ def test_what_cannot_be_converted_is_named_first(convert, cli, tmp_path, monkeyp
 @pytest.fixture(scope="module")
 def llama_cpp(tmp_path_factory):
     """Gives a file's tokens and logits for a text. Widened to float32 first, llama.cpp rounds no activations."""
-    prefix, folder = Path(os.environ.get("SPEC_LLAMA_CPP") or ROOT / ".venv/llama.cpp"), tmp_path_factory.mktemp("peer")
-    if not (prefix / "include" / "llama.h").exists():
-        missing("needs llama.cpp installed in the folder that SPEC_LLAMA_CPP names")
+    prefix, folder = llama_cpp_prefix(), tmp_path_factory.mktemp("peer")
     flags = f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lllama", "-lggml"
     subprocess.run(["cc", ROOT / "tests" / "logits.c", "-o", folder / "logits", *flags], check=True)
 

@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from target.checkpoint.kinds import GGML, QUANTIZED, block_of
+from target.checkpoint.synthetic import BASE_AT, SCALE_AT
 from target.checkpoint.weight import Weight
 from target.kernels.matrix import NATIVE
 from target.kernels.reference import Kernels
-from tests.files import BASE_AT, SCALE_AT, random_matrix
+from tests.files import random_matrix
 
 PUBLISHED = "q4_0 q8_0 q2_k q3_k q4_k q5_k q6_k iq2_xxs iq2_xs iq2_s iq3_xxs iq4_xs".split()
 KINDS = [*sorted(QUANTIZED), "f32", "f16", "bf16"]
@@ -67,7 +68,7 @@ def test_every_type(ops, kind):
 
 @pytest.mark.parametrize("kind", PUBLISHED)
 def test_extreme_blocks_do_not_overflow(ops, kind):
-    scale_bytes = [at + n for at in (SCALE_AT.get(kind.upper(), 0), *BASE_AT.get(kind.upper(), ())[:1]) for n in (0, 1)]
+    scale_bytes = [at + n for at in (SCALE_AT.get(kind, 0), *BASE_AT.get(kind, ())[:1]) for n in (0, 1)]
     blocks = random_matrix(kind.upper(), (1, 256), np.random.default_rng(0)).data()
     for byte in (0x7F, 0x80, 0xFF, 0x00):
         data = np.full_like(blocks, byte)

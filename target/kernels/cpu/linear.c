@@ -5,12 +5,13 @@
 #define TASK_BYTES 32768
 
 // out[row, h] = stored[ids[row, h]] . x[row, h] + add[row, h]. Without `ids`, head h uses matrix h. An `x` with one
-// head serves every h. args: whether the matrices are in tiles; how many inputs share an 8-bit scale, or 0
+// head serves every h. args: whether the matrices are in tiles; how many inputs share an 8-bit scale, or 0; the
+// first matrix's id. An id that names none of them gives zeros.
 void op_linear(const Op *op) {
     const View *out = &op->view[0], *x = &op->view[1], *stored = &op->view[2], *ids = &op->view[3], *add = &op->view[4];
     const Stored *matrices = (const Stored *)stored->data;
     Product p = {.x = x, .kind = matrices->kind, .rounding = op->arg[1], .inputs = x->dim, .outputs = out->dim};
-    i64 tiled = op->arg[0], inputs = x->rows * x->heads, used = 0;
+    i64 tiled = op->arg[0], first = op->arg[2], inputs = x->rows * x->heads, used = 0;
     if (p.rounding) {
         p.rounded_bytes = tiled ? x->dim / BLOCK * sizeof(InputBlock) : CEIL_DIV(x->dim, RUN) * sizeof(InputRun);
         p.rounded = scratch(inputs * p.rounded_bytes);
@@ -21,7 +22,11 @@ void op_linear(const Op *op) {
     Row *next = scratch(out->rows * out->heads * sizeof(Row));
     memset(groups, 0, stored->rows * sizeof(Group));
     for (i64 row = 0; row < out->rows; row++)
-        for (i64 h = 0; h < out->heads; h++) groups[ids->data ? ints(ids, row)[h] : h].count++;
+        for (i64 h = 0; h < out->heads; h++) {
+            i64 g = ids->data ? ints(ids, row)[h] - first : h;
+            if (g >= 0 && g < stored->rows) groups[g].count++;
+            else memset(floats(out, row, h), 0, out->dim * sizeof(float));
+        }
     for (i64 g = 0; g < stored->rows; g++) {
         i64 count = groups[g].count;
         groups[g] = (Group){matrices + g, next, 0};
@@ -29,8 +34,9 @@ void op_linear(const Op *op) {
     }
     for (i64 row = 0; row < out->rows; row++)
         for (i64 h = 0; h < out->heads; h++) {
-            Group *group = &groups[ids->data ? ints(ids, row)[h] : h];
-            i64 head = x->heads > 1 ? h : 0;
+            i64 g = ids->data ? ints(ids, row)[h] - first : h, head = x->heads > 1 ? h : 0;
+            if (g < 0 || g >= stored->rows) continue;
+            Group *group = &groups[g];
             const void *input = floats(x, row, head);
             if (p.rounding) input = p.rounded + (row * x->heads + head) * p.rounded_bytes;
             group->rows[group->count++] = (Row){input, add->data ? floats(add, row, h) : NULL, floats(out, row, h)};

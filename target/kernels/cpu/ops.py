@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,35 +17,51 @@ from target.checkpoint.weight import Weight
 from target.kernels.cpu.program import Program
 from target.kernels.cpu.stored import NUMBERS, in_place, in_tiles
 from target.kernels.matrix import TILE, Matrix, Part, Stack
-from target.kernels.reference import Kernels, Outputs, Recording
+from target.kernels.reference import NO_RESIDUAL, Kernels
+from target.kernels.relay import Recorder
 
 SLAB = 32 << 20
 
 
+class Recorded:
+    """Every stretch of a step goes into one program, so that they share its buffers."""
+
+    rehearses = False
+
+    def __init__(self, kernels: "CpuKernels") -> None:
+        self.kernels, self.program = kernels, Program(kernels.library)
+
+    @property
+    def size(self) -> int:
+        return self.program.size
+
+    def begin(self) -> None:
+        self.kernels.program = self.program
+
+    def end(self) -> Callable[[], object]:
+        kernels, program, self.kernels.program = self.kernels, self.program, None
+        steps = program.cut()
+        return lambda: program.run(steps, kernels.threads)
+
+
 class CpuKernels(Kernels):
-    """Outside `record` an operation runs at once; inside, it joins the program."""
+    """An operation runs at once, unless a step is being recorded; then it joins the program."""
 
     tuned = True
 
     def __init__(self, name: str, library: ctypes.CDLL, threads: int) -> None:
+        super().__init__()
         self.name = name
         self.library = library
         self.threads = threads
         self.program: Program | None = None
         self.slab = torch.empty(0, dtype=torch.uint8)
 
-    def record(self, step: Callable[[], Outputs]) -> Recording[Outputs]:
-        self.program = program = Program(self.library)
-        try:
-            outputs = step()
-        finally:
-            self.program = None
+    def recorder(self) -> Recorder:
+        return Recorded(self)
 
-        def replay() -> Outputs:
-            program.run(self.threads)
-            return outputs
-
-        return Recording(replay, program.size)
+    def keep_awake(self) -> None:
+        self.library.run(None, ctypes.c_int64(0), self.threads)
 
     def _empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.program.empty(*shape, dtype=dtype) if self.program else torch.empty(shape, dtype=dtype)
@@ -53,7 +70,7 @@ class CpuKernels(Kernels):
         program = self.program or Program(self.library)
         program.add(name, (out, *operands), args)
         if not self.program:
-            program.run(self.threads)
+            program.run(program.cut(), self.threads)
         return out
 
     def _weight_memory(self, size: int) -> Tensor:
@@ -83,15 +100,19 @@ class CpuKernels(Kernels):
         part = super()._leave(stack)
         return replace(part, stored=in_place(part.weights)) if all(w.kind in NUMBERS for w in part.weights) else part
 
-    def _multiply(self, out: Tensor, x: Tensor, matrix: Matrix, ids: Tensor | None, add: Tensor | None) -> Tensor:
-        first = 0
+    def _multiply(
+        self, out: Tensor, x: Tensor, matrix: Matrix, ids: Tensor | None, first: int, add: Tensor | None
+    ) -> Tensor:
+        start = 0
         for part in matrix:
-            columns = slice(first, first := first + part.outputs)
+            columns = slice(start, start := start + part.outputs)
             operands = out[..., columns], x, ids, None if add is None else add[..., columns]
             if part.stored is None:
-                self._in_python(self._multiply_untuned, part, *operands)
+                self._in_python(partial(self._multiply_untuned, first), part, *operands)
             else:
-                self._call("linear", *operands[:2], part.stored, *operands[2:], args=[not part.weights, part.rounding])
+                self._call(
+                    "linear", *operands[:2], part.stored, *operands[2:], args=[not part.weights, part.rounding, first]
+                )
                 if self.program:
                     self.program.operands.append(part)
         return out
@@ -102,11 +123,14 @@ class CpuKernels(Kernels):
         else:
             function(part, *tensors)
 
-    def _multiply_untuned(self, part: Part, out: Tensor, x: Tensor, ids: Tensor | None, add: Tensor | None) -> None:
+    def _multiply_untuned(
+        self, first: int, part: Part, out: Tensor, x: Tensor, ids: Tensor | None, add: Tensor | None
+    ) -> None:
         """The twin expands a type that has no kernel, piece by piece. The sums stay native, and so keep their bits."""
         out3, x = (tensor if tensor.ndim == 3 else tensor[:, None] for tensor in (out, x))
-        ids = torch.arange(out3.shape[1]).expand(len(x), -1) if ids is None else ids
-        for group in ids.unique().tolist():
+        ids = torch.arange(out3.shape[1]).expand(len(x), -1) if ids is None else ids - first
+        out.zero_()
+        for group in set(ids.unique().tolist()) & set(range(part.groups)):
             rows = x.expand(*ids.shape, -1)[ids == group]
             pieces = (self.pack(piece.float(), "none", repack=False) for piece in part.weights[group].pieces())
             out3[ids == group] = torch.cat([self.linear(rows, piece) for piece in pieces], 1)
@@ -115,11 +139,11 @@ class CpuKernels(Kernels):
 
     def linear(self, x: Tensor, matrix: Matrix, add: Tensor | None = None) -> Tensor:
         out = self._empty(len(x), sum(part.outputs for part in matrix))
-        return self._multiply(out, x, matrix, None, None if add is None else add.expand_as(out))
+        return self._multiply(out, x, matrix, None, 0, None if add is None else add.expand_as(out))
 
-    def grouped(self, x: Tensor, matrices: Matrix, ids: Tensor | None = None) -> Tensor:
+    def grouped(self, x: Tensor, matrices: Matrix, ids: Tensor | None = None, first: int | None = None) -> Tensor:
         out = self._empty(len(x), x.shape[1] if ids is None else ids.shape[1], sum(part.outputs for part in matrices))
-        return self._multiply(out, x, matrices, ids, None)
+        return self._multiply(out, x, matrices, ids, first or 0, None)
 
     def take(self, table: Tensor | Matrix, ids: Tensor) -> Tensor:
         if isinstance(table, Tensor):
@@ -130,6 +154,9 @@ class CpuKernels(Kernels):
             return self._call("take_stored", out, part.stored, ids)
         self._in_python(lambda part, out, ids: out.copy_(part.weights[0].read_rows(ids.numpy())), part, out, ids)
         return out
+
+    def zeros(self, *shape: int) -> Tensor:
+        return torch.from_numpy(np.zeros(shape, np.float32))
 
     def store(self, pool: Tensor, slots: Tensor, x: Tensor) -> None:
         self._call("store", x, pool, slots)
@@ -201,3 +228,6 @@ class CpuKernels(Kernels):
 
     def distribution(self, logits: Tensor, filters: Tensor) -> Tensor:
         return self._call("distribution", self._empty(*logits.shape), logits, filters)
+
+    def residual(self, p: Tensor, q: Tensor | None, draft: Tensor, coins: Tensor) -> Tensor:
+        return self._call("residual", self._empty(*p.shape), p, q, draft, coins, args=[NO_RESIDUAL])

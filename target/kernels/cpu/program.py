@@ -17,6 +17,8 @@ VIEWS, ARGS = 7, 3
 OP = struct.Struct(f"{1 + 6 * VIEWS}q{ARGS}d")  # `Op` in core.h
 ALIGNMENT = 64
 
+Steps = list[bytearray | Callable[[], object]]  # native calls, and any Python between them
+
 
 def describe(tensor: Tensor | None) -> tuple[int, ...]:
     """A tensor of one to three axes as core.h's `View`."""
@@ -36,7 +38,7 @@ class Program:
 
     def __init__(self, library: ctypes.CDLL) -> None:
         self.library = library
-        self.steps: list[bytearray | Callable[[], object]] = [bytearray()]  # native calls, and any Python between
+        self.steps: Steps = [bytearray()]
         self.free: dict[int, list[np.ndarray]] = defaultdict(list)
         self.buffers: dict[int, np.ndarray] = {}  # by address
         self.operands: list[object] = []  # memory from elsewhere, which must outlive the program
@@ -73,8 +75,13 @@ class Program:
         whole = torch.from_numpy(buffer).view(tensor.dtype)
         return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
-    def run(self, threads: int) -> None:
-        for step in self.steps:
+    def cut(self) -> Steps:
+        """What has been added since the last cut."""
+        steps, self.steps = self.steps, [bytearray()]
+        return steps
+
+    def run(self, steps: Steps, threads: int) -> None:
+        for step in steps:
             if not isinstance(step, bytearray):
                 step()
                 continue

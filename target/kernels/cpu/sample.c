@@ -98,3 +98,19 @@ static void distribution_row(const void *context, i64 row) {
 
 // out <- logits, filters
 void op_distribution(const Op *op) { parallel(distribution_row, op->view, op->view[0].rows); }
+
+static void residual_row(const void *context, i64 row) {
+    const View *v = ((const Op *)context)->view;
+    float *out = floats(v, row, 0), *p = floats(v + 1, row, 0), *q = v[2].data ? floats(v + 2, row, 0) : NULL;
+    i64 n = v->dim, draft = *ints(v + 3, row);
+    if (*floats(v + 4, row, 0) * (q ? q[draft] : 1) < p[draft]) {
+        for (i64 i = 0; i < n; i++) out[i] = i == draft ? 0 : -INFINITY;
+        return;
+    }
+    for (i64 i = 0; i < n; i++) out[i] = MAX(p[i] - (q ? q[i] : i == draft), 0);
+    const float *weights = measure(out, n, 0, 1) > ((const Op *)context)->arg[0] ? out : p;
+    for (i64 i = 0; i < n; i++) out[i] = weights[i] > 0 ? logf(weights[i]) : -INFINITY;
+}
+
+// out <- p, q, draft, coins; args: the least excess that counts
+void op_residual(const Op *op) { parallel(residual_row, op, op->view[0].rows); }

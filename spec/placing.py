@@ -1,0 +1,70 @@
+"""Decides which of this machine's devices holds each part of the target."""
+
+import logging
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from spec.plan import NO_OFFLOAD, Needs, Offload, Plan, Usage, amount, check_fit
+from spec.ranks import Machine
+from target.devices import CPU, describe_cards, find_devices
+from target.errors import UserError
+from target.kernels.reference import Kernels
+from target.kernels.select import select_kernels
+from target.models.target import Places
+from target.placement import Hardware
+
+log = logging.getLogger(__name__)
+
+
+class Placing(NamedTuple):
+    devices: list[torch.device]  # the last has the head and the drafter
+    plan: Plan | None = None  # None where one device holds everything
+    resident: bool = True  # whether what stays on the CPU fits in its memory
+
+    def build(self, machine: Machine, exact: bool, depth: int) -> tuple[Kernels, Places]:
+        """The head's kernels, and everyone else's."""
+        own = [select_kernels(machine.kernels, machine.threads, exact, device) for device in self.devices]
+        if not self.plan:
+            return own[0], Places()
+        host = cache(lambda: select_kernels("auto", machine.threads, exact))
+        layers = {n: kernels for kernels, device in zip(own, self.plan.devices, strict=True) for n in device.layers}
+        experts = {n: host() for n in range(self.plan.offload.experts)}
+        return own[-1], Places({n: layers.get(n) or host() for n in range(depth)}, experts)
+
+
+def place(needs: Needs, usage: Usage, machine: Machine) -> Placing:
+    """As few cards as will hold it. If all of them will not, experts and then whole layers stay on the CPU."""
+    devices, depth = find_devices(machine.device, machine.kernels), needs.sources.architecture.depth
+    asked = Offload(min(machine.offload_experts or 0, depth), min(machine.offload_layers or 0, depth))
+    if devices[0].type != "cuda" and machine.kernels != "triton":
+        if asked != NO_OFFLOAD:
+            raise UserError("`offload` keeps part of a model off the cards, and this run uses none. Drop it.")
+        return Placing(devices, None, check_fit(needs, usage, machine.overcommit))
+
+    cards = describe_cards(devices) if devices[0].type == "cuda" else Hardware(card=True, memory_gib=1 << 20)
+    plans = (needs.plan(usage, replace(cards, count=count), asked) for count in range(1, cards.count + 1))
+    plan = next((plan for plan in plans if not plan.shortfall), None)
+    if plan is None and (machine.offload_experts, machine.offload_layers) == (None, None):
+        plan = needs.offloaded(usage, cards)
+    if plan is None:
+        problem = f"{needs.sources.label}: {needs.plan(usage, cards, asked).verdict()}"
+        if machine.device != "auto" or asked != NO_OFFLOAD or machine.kernels == "triton":
+            raise UserError(f"{problem}\n{needs.advice(usage, cards)}")
+        log.warning("%s Running on the CPU.", problem)
+        return Placing([CPU], None, check_fit(needs, usage, machine.overcommit))
+
+    here = Hardware()
+    short = plan.host - (here.memory - here.reserve)
+    if plan.host and short > 0 and not machine.overcommit:
+        raise UserError(
+            f"{needs.sources.label}: {needs.plan(usage, cards).verdict()}\nThe rest does not fit the CPU's memory "
+            f"either: that is {amount(short)} short.\n{needs.advice(usage, cards)}"
+        )
+    for device, held in zip(devices, plan.devices, strict=False):
+        log.info("Memory: %s holds %d layers in at most %s.", device, len(held.layers), amount(held.total))
+    if plan.offload != NO_OFFLOAD:
+        log.warning("The CPU keeps %s (%s), which slows every step.", plan.offload.describe(), amount(plan.host))
+    return Placing(devices[: len(plan.devices)], plan, short <= 0)

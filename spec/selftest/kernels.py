@@ -1,0 +1,90 @@
+"""Checks and times each kernel on the hardware at hand, and compiles the cards' kernels where there is no card."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from target.checkpoint.synthetic import random_weight
+from target.kernels.cases import REAL, SMALL, Inputs, all_cases, disagreement, selected
+from target.kernels.reference import Kernels
+
+REPEATS = 5
+FLUSH_BYTES = 512 << 20  # more than any cache holds
+ROOT = str(Path(__file__).parents[2])
+
+
+class Clock:
+    """Times recorded calls from cold caches, as a real step finds them."""
+
+    def __init__(self, ops: Kernels) -> None:
+        self.ops, self.ballast = ops, torch.ones(FLUSH_BYTES // 4, device=ops.device)
+
+    def once(self, call: Callable[[], object]) -> float:
+        self.ballast.sum()
+        if self.ops.device.type != "cuda":
+            self.ops.wait()
+            began = perf_counter()
+            call()
+            self.ops.wait()
+            return perf_counter() - began
+        with torch.cuda.device(self.ops.device):
+            start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start.record()
+            call()
+            stop.record()
+            stop.synchronize()
+        return float(start.elapsed_time(stop)) / 1000
+
+    def seconds(self, call: Callable[[], object]) -> float:
+        replay = self.ops.record(call)
+        replay(), replay()
+        return median(self.once(replay) for _ in range(REPEATS))
+
+    def bandwidth(self) -> float:
+        """Bytes a second: the best of several plain sums over a large buffer."""
+        return FLUSH_BYTES / min(self.once(self.ballast.sum) for _ in range(REPEATS))
+
+
+def check(ops: Kernels, only: Sequence[str]) -> Iterator[dict[str, Any]]:
+    for case in selected(all_cases(SMALL), only):
+        yield {"case": case.name, "problem": disagreement(case, ops)}
+    yield {"case": "equal bits", "problem": unequal_bits(ops)}
+
+
+def unequal_bits(ops: Kernels) -> str | None:
+    x, matrix = Inputs(ops).floats(70, 1536), ops.pack(random_weight("q4_k", (70, 1536)), "none")
+    alone = ops.linear(x[:1], matrix)[0]
+    widths = [rows for rows in (8, 70) if not torch.equal(ops.linear(x[:rows], matrix)[0], alone)]
+    return f"a row's bits change in a batch of {widths[0]}" if widths and ops.tuned else None
+
+
+def time_case(clock: Clock, name: str, bandwidth: float) -> dict[str, Any]:
+    """At GLM-5.2's sizes, for one row and for eight."""
+    one, eight = (next(c for c in all_cases(REAL._replace(rows=rows)) if c.name == name) for rows in (1, 8))
+    seconds = [clock.seconds(case.prepare(clock.ops)) for case in (one, eight)]
+    share = one.size / seconds[0] / bandwidth if one.size else None
+    return {"seconds": seconds[0], "bandwidth_share": share, "eight_rows": seconds[1] / seconds[0]}
+
+
+def compile_for(architecture: str, only: Sequence[str]) -> list[dict[str, Any]]:
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    line = [sys.executable, "-m", "target.kernels.cuda.compile", architecture, *only]
+    result = subprocess.run(line, env=environment, cwd=ROOT, capture_output=True, text=True)
+    reports = [json.loads(line) for line in result.stdout.splitlines() if line.startswith("{")]
+    if result.returncode:
+        reports.append({"case": "the compiler", "kernel": "", "problem": result.stderr.strip()[-300:]})
+    return reports
+
+
+def compile_everywhere(architectures: Sequence[str], only: Sequence[str]) -> Iterator[tuple[str, list[dict[str, Any]]]]:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        yield from zip(architectures, pool.map(lambda name: compile_for(name, only), architectures), strict=True)

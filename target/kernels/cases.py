@@ -1,0 +1,218 @@
+"""A call of every kernel operation, at small ragged sizes or at GLM-5.2's. They are checked, timed and compiled."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from target.batch import PAGE_SIZE
+from target.checkpoint.kinds import block_of, row_bytes
+from target.checkpoint.synthetic import random_weight
+from target.checkpoint.weight import Weight
+from target.kernels.matrix import NATIVE
+from target.kernels.reference import Kernels
+
+
+class Sizes(NamedTuple):
+    rows: int
+    hidden: int
+    outputs: int
+    width: int  # of an expert
+    experts: int
+    top_k: int
+    heads: int
+    latent: int
+    rope: int
+    context: int
+    index_top_k: int
+    vocab: int
+
+
+SMALL = Sizes(3, 1024, 21, 19, 5, 2, 18, 40, 8, 150, 70, 1001)
+REAL = Sizes(8, 6144, 16384, 2048, 256, 8, 64, 512, 64, 8192, 2048, 154880)
+PREFILL = REAL._replace(rows=128)
+ROUNDED, FLOAT = 0.03, 2e-4  # the error allowed, as a share of the answer's size, with and without rounded factors
+
+
+class Case(NamedTuple):
+    name: str  # the operation or weight type, then what tells its cases apart
+    rows: int
+    prepare: Callable[[Kernels], Callable[[], Any]]  # makes the inputs on that back end, and returns the call
+    size: int = 0  # bytes that the call must read, where they are many
+    rounds: bool = False
+
+
+class Inputs:
+    """The same numbers for every back end. The meta device gets only their shapes."""
+
+    def __init__(self, ops: Kernels) -> None:
+        self.ops, self.generator = ops, torch.Generator().manual_seed(0)
+
+    def floats(self, *shape: int) -> Tensor:
+        return self.ops.put(torch.randn(shape, generator=self.generator))
+
+    def whole(self, *shape: int) -> Tensor:
+        """Small whole numbers, whose products and sums are exact in any precision."""
+        return self.ops.put(torch.randint(-2, 3, shape, generator=self.generator).float())
+
+    def distinct(self, rows: int, count: int, among: int) -> Tensor:
+        return self.ops.put(torch.rand(rows, among, generator=self.generator).argsort()[:, :count].contiguous())
+
+    def paged(self, rows: int, context: int) -> tuple[Tensor, Tensor, int]:
+        """A page table, the reach of the text's last rows, and the pool's slots."""
+        pages = -(-context // PAGE_SIZE)
+        reach = torch.tensor([[0, 0, context - row] for row in range(rows)])
+        return self.distinct(1, pages, pages), self.ops.put(reach), pages * PAGE_SIZE
+
+
+def case(name: str, s: Sizes, inputs: Callable[[Inputs], tuple[Any, ...]], size: int = 0, rounds: bool = False) -> Case:
+    def prepare(ops: Kernels) -> Callable[[], Any]:
+        arguments, call = inputs(Inputs(ops)), getattr(ops, name.split()[0])
+        return (lambda: call(*arguments) or arguments[0]) if name == "store" else lambda: call(*arguments)
+
+    return Case(name, s.rows, prepare, size, rounds)
+
+
+def matrix_case(kind: str, s: Sizes) -> Iterator[Case]:
+    """Rows that do not fill their last run, where the type allows that."""
+    inputs = s.hidden + (s.hidden < REAL.hidden) * block_of(kind)[0]
+    experts = min(s.experts, 2 * s.top_k)
+
+    def weights(ops: Kernels, *shape: int) -> Weight:
+        return random_weight(kind, shape, hollow=ops.device.type == "meta")
+
+    def dense(ops: Kernels) -> Callable[[], Tensor]:
+        make, matrix = Inputs(ops), ops.pack(weights(ops, s.outputs, inputs), "none", repack=False)
+        x, add = make.floats(s.rows, inputs), make.floats(s.rows, s.outputs)
+        return lambda: ops.linear(x, matrix, add)
+
+    def routed(ops: Kernels) -> Callable[[], Tensor]:
+        stack = [random_weight(kind, (s.width, inputs), seed, ops.device.type == "meta") for seed in range(experts)]
+        make, matrices = Inputs(ops), ops.join([stack], "none", repack=False)
+        x, ids = make.floats(s.rows, 1, inputs), make.distinct(s.rows, s.top_k, experts)
+        return lambda: ops.grouped(x, matrices, ids)
+
+    def rows(ops: Kernels) -> Callable[[], Tensor]:
+        table, ids = (
+            ops.pack(weights(ops, s.width, inputs), "none", repack=False),
+            Inputs(ops).distinct(s.rows, 1, s.width),
+        )
+        return lambda: ops.take(table, ids[:, 0])
+
+    chosen = len(Inputs(Kernels()).distinct(s.rows, s.top_k, experts).unique())
+    yield Case(f"{kind} dense", s.rows, dense, s.outputs * row_bytes(kind, inputs), rounds=True)
+    yield Case(f"{kind} experts", s.rows, routed, chosen * s.width * row_bytes(kind, inputs), rounds=True)
+    yield Case(f"{kind} rows", s.rows, rows)
+
+
+def per_head_cases(s: Sizes) -> Iterator[Case]:
+    """Latent attention's key matrices: one for each head, with rows shorter than a run."""
+
+    def prepare(ops: Kernels) -> Callable[[], Tensor]:
+        matrices = ops.pack(
+            random_weight("q8_0", (s.heads, s.latent, 192), hollow=ops.device.type == "meta"), "none", False
+        )
+        x = Inputs(ops).floats(s.rows, s.heads, 256)[..., :192]
+        return lambda: ops.grouped(x, matrices)
+
+    yield Case("q8_0 heads", s.rows, prepare, s.heads * s.latent * row_bytes("q8_0", 192), rounds=True)
+
+
+def attention_cases(s: Sizes) -> Iterator[Case]:
+    def latent(make: Inputs) -> tuple[Any, ...]:
+        pages, reach, slots = make.paged(s.rows, s.context)
+        pool, selection = (
+            make.floats(slots, 1, s.latent + s.rope),
+            make.distinct(s.rows, s.index_top_k, s.context - s.rows),
+        )
+        q = make.floats(s.rows, s.heads, s.latent + s.rope)
+        return q, pool, pool[..., : s.latent], pages, reach, s.latent**-0.5, selection
+
+    def grouped(make: Inputs) -> tuple[Any, ...]:
+        pages, reach, slots = make.paged(s.rows, s.index_top_k + s.rows)
+        keys, values = (make.floats(slots, s.heads // 2, s.rope) for _ in "kv")
+        return make.floats(s.rows, s.heads, s.rope), keys, values, pages, reach, s.rope**-0.5
+
+    yield case("attention latent", s, latent, 4 * s.index_top_k * (s.latent + s.rope), rounds=True)
+    yield case("attention grouped", s, grouped, 4 * s.index_top_k * s.heads * s.rope, rounds=True)
+
+
+def index_inputs(make: Inputs, s: Sizes) -> tuple[Any, ...]:
+    pages, reach, slots = make.paged(s.rows, s.context)
+    q, weights = make.whole(s.rows, s.heads // 2, 2 * s.rope), make.whole(s.rows, s.heads // 2)
+    return q, weights, make.whole(slots, 1, 2 * s.rope), pages, reach, s.index_top_k
+
+
+def sampling_inputs(make: Inputs, s: Sizes) -> tuple[Tensor, Tensor]:
+    filters = torch.tensor([[1, 0, 0.9], [0, 0, 1], [0.7, 20, 1]]).repeat(s.rows, 1)[: s.rows]
+    return 3 * make.floats(s.rows, s.vocab), make.ops.put(filters)
+
+
+def one(name: str, inputs: Callable[[Inputs, Sizes], tuple[Any, ...]]) -> Callable[[Sizes], list[Case]]:
+    return lambda s: [case(name, s, lambda make: inputs(make, s))]
+
+
+SIMPLE: dict[str, Callable[[Inputs, Sizes], tuple[Any, ...]]] = {
+    "zeros": lambda m, s: (s.rows, s.width),
+    "take": lambda m, s: (m.floats(s.width, s.hidden), m.distinct(1, s.rows, s.width)[0]),
+    "store": lambda m, s: (
+        m.floats(s.width, 2, s.rope),
+        m.distinct(1, s.rows, s.width)[0],
+        m.floats(s.rows, 2, s.rope),
+    ),
+    "concat": lambda m, s: ([m.floats(s.rows, s.heads, s.latent), m.floats(s.rows, s.heads, s.rope)],),
+    "add": lambda m, s: (m.floats(s.rows, s.hidden), m.floats(s.rows, s.hidden)),
+    "swiglu": lambda m, s: (m.floats(s.rows, s.top_k, 2 * s.width),),
+    "blend": lambda m, s: tuple(m.floats(s.rows, s.latent) for _ in range(3)),
+    "tanh": lambda m, s: (m.floats(s.rows, s.latent),),
+    "rms_norm": lambda m, s: (m.floats(s.rows, s.hidden - 8), m.floats(s.hidden - 8), 1e-5),
+    "layer_norm": lambda m, s: (m.floats(s.rows, s.latent), m.floats(s.latent), m.floats(s.latent), 1e-6),
+    "angles": lambda m, s: (m.distinct(1, s.rows, 100_000)[0], m.floats(s.rope // 2).abs() / 4, 1.0),
+    "rope": lambda m, s: (m.floats(s.rows, s.heads, 2 * s.rope), m.floats(s.rows, 2, s.rope // 2), True),
+    "route": lambda m, s: (m.floats(s.rows, s.experts), m.floats(s.experts) / 4, s.top_k, 2.5, True),
+    "mix": lambda m, s: (m.floats(s.rows, s.top_k, s.hidden), m.floats(s.rows, s.top_k), m.floats(s.rows, s.hidden)),
+    "index": index_inputs,
+    "extend": lambda m, s: (m.distinct(s.rows, s.index_top_k, s.context), m.distinct(1, s.rows, 500)[0] + s.context),
+    "distribution": sampling_inputs,
+    "sample": lambda m, s: (*sampling_inputs(m, s), m.distinct(1, s.rows, 500)[0] - 250),
+}
+OPERATIONS: dict[str, Callable[[Sizes], Any]] = {name: one(name, inputs) for name, inputs in SIMPLE.items()}
+OPERATIONS["attention"] = attention_cases
+
+
+def all_cases(s: Sizes) -> Iterator[Case]:
+    for kind in sorted(NATIVE):
+        yield from matrix_case(kind, s)
+    for cases in (per_head_cases, *OPERATIONS.values()):
+        yield from cases(s)
+
+
+def selected(cases: Iterable[Case], only: Sequence[str]) -> list[Case]:
+    """Those of these operations and weight types; with none named, all."""
+    return [case for case in cases if not only or case.name.split()[0] in only]
+
+
+def last_line(error: Exception) -> str:
+    """Triton's errors quote the source first, and end with the reason."""
+    return f"{type(error).__name__}: {(str(error).strip() or '?').splitlines()[-1]}"
+
+
+def disagreement(case: Case, ops: Kernels) -> str | None:
+    """How the back end fails the case, if it does. The twins run on the CPU, and round nothing."""
+    twins = Kernels()
+    twins.exact = True
+    try:
+        results = [case.prepare(kernels)() for kernels in (ops, twins)]
+        ours, theirs = ([r.cpu() for r in (found if isinstance(found, tuple) else [found])] for found in results)
+    except Exception as error:  # Triton, its compilers and the driver share no narrower type
+        return last_line(error)
+    for mine, right in zip(ours, theirs, strict=True):
+        if not right.is_floating_point():
+            if not torch.equal(mine, right):
+                return "it chooses otherwise than its twin"
+            continue
+        worst, scale = float((mine - right).abs().max()), float(right.abs().max())
+        if not worst <= scale * (ROUNDED if case.rounds and not ops.exact else FLOAT):
+            return f"it is {worst:.2g} from its twin, on values of up to {scale:.2g}"
+    return None

@@ -1,0 +1,215 @@
+"""Attention over a paged cache, and the indexer. Lengths come from `reach` on the device, never from the host.
+
+A row's keys are dealt out to a fixed number of splits, a span at a time, so its sums are the same in any batch.
+"""
+
+import triton
+import triton.language as tl
+
+from target.batch import PAGE_SIZE
+from target.kernels.cuda.linear import product
+
+PAGE = tl.constexpr(PAGE_SIZE)
+LOWEST = tl.constexpr(-1e30)
+
+
+@triton.jit
+def slots_of(pages: tl.tensor, positions: tl.tensor, live: tl.tensor) -> tl.tensor:
+    return tl.load(pages + positions // PAGE, live, 0) * PAGE + positions % PAGE
+
+
+@triton.jit(do_not_specialize=["pages_row", "width"])
+def attend(
+    parts: tl.tensor,
+    totals: tl.tensor,
+    q: tl.tensor,
+    q_row: tl.tensor,
+    q_head: tl.tensor,
+    keys: tl.tensor,
+    keys_row: tl.tensor,
+    keys_head: tl.tensor,
+    values: tl.tensor,
+    values_row: tl.tensor,
+    values_head: tl.tensor,
+    pages: tl.tensor,
+    pages_row: tl.tensor,
+    reach: tl.tensor,
+    reach_row: tl.tensor,
+    selection: tl.tensor,
+    width: tl.tensor,
+    scale: tl.tensor,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    VALUE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    SPLITS: tl.constexpr,
+    SPAN: tl.constexpr,
+    PIECE: tl.constexpr,
+    VALUES: tl.constexpr,
+) -> None:
+    """One split of one row, for 16 of the GROUP heads that share a key, and VALUES of their outputs.
+
+    Writes the weighted sums [rows, heads, splits, value], and beside them the top score and the total weight.
+    """
+    row, split = tl.program_id(0), tl.program_id(1) % SPLITS
+    TILES: tl.constexpr = (GROUP + 15) // 16
+    kv, member = tl.program_id(2) // TILES, tl.program_id(2) % TILES * 16 + tl.arange(0, 16)
+    head, columns = kv * GROUP + member, tl.program_id(1) // SPLITS * VALUES + tl.arange(0, VALUES)
+    pages += tl.load(reach + row * reach_row) * pages_row
+    start, stop = tl.load(reach + row * reach_row + 1).to(tl.int32), tl.load(reach + row * reach_row + 2).to(tl.int32)
+    count = stop - start if selection is None else tl.minimum(stop, width)
+
+    top, total = tl.full((16,), LOWEST, tl.float32), tl.zeros((16,), tl.float32)
+    weighted = tl.zeros((16, VALUES), tl.float32)
+    for first in range(split * SPAN, count, SPLITS * SPAN):
+        n = first + tl.arange(0, SPAN)
+        live = n < count
+        positions = start + n if selection is None else tl.load(selection + row * width + n, live, 0)
+        slots, scores = slots_of(pages, positions, live), tl.zeros((16, SPAN), tl.float32)
+        for piece in range(0, DIM, PIECE):
+            at = piece + tl.arange(0, PIECE)
+            query = tl.load(
+                q + row * q_row + head[:, None] * q_head + at[None, :],
+                (member < GROUP)[:, None] & (at < DIM)[None, :],
+                0,
+            )
+            key = tl.load(
+                keys + slots[None, :] * keys_row + kv * keys_head + at[:, None], live[None, :] & (at < DIM)[:, None], 0
+            )
+            scores = product(query, key, scores, PRECISION)
+        scores = tl.where(live[None, :], scores * scale, LOWEST)
+        higher = tl.maximum(top, tl.max(scores, 1))
+        kept, weights = tl.exp(top - higher), tl.exp(scores - higher[:, None])
+        seen = tl.load(
+            values + slots[:, None] * values_row + kv * values_head + columns[None, :],
+            live[:, None] & (columns < VALUE)[None, :],
+            0,
+        )
+        weighted = product(weights, seen, weighted * kept[:, None], PRECISION)
+        top, total = higher, total * kept + tl.sum(weights, 1)
+    place = (row * HEADS + head) * SPLITS + split
+    tl.store(
+        parts + place[:, None] * VALUE + columns[None, :],
+        weighted,
+        (member < GROUP)[:, None] & (columns < VALUE)[None, :],
+    )
+    first_columns = member + tl.program_id(1) // SPLITS * GROUP < GROUP
+    tl.store(totals + 2 * place, top, first_columns)
+    tl.store(totals + 2 * place + 1, total, first_columns)
+
+
+@triton.jit
+def merge(
+    out: tl.tensor,
+    parts: tl.tensor,
+    totals: tl.tensor,
+    pairs: tl.tensor,
+    VALUE: tl.constexpr,
+    SPLITS: tl.constexpr,
+    PAIRS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    pair, columns = tl.program_id(0) * PAIRS + tl.arange(0, PAIRS), tl.arange(0, BLOCK)[None, :]
+    places, live = pair[:, None] * SPLITS + tl.arange(0, SPLITS)[None, :], (pair < pairs)[:, None]
+    top = tl.max(tl.load(totals + 2 * places, live, 0), 1)[:, None]
+    weighted, total = tl.zeros((PAIRS, BLOCK), tl.float32), tl.zeros((PAIRS, 1), tl.float32)
+    for split in tl.static_range(SPLITS):
+        place = pair[:, None] * SPLITS + split
+        weight = tl.exp(tl.load(totals + 2 * place, live, 0) - top)
+        weighted += weight * tl.load(parts + place * VALUE + columns, live & (columns < VALUE), 0)
+        total += weight * tl.load(totals + 2 * place + 1, live, 1)
+    tl.store(out + pair[:, None] * VALUE + columns, weighted / total, live & (columns < VALUE))
+
+
+@triton.jit(do_not_specialize=["pages_row"])
+def score(
+    ranks: tl.tensor,
+    q: tl.tensor,
+    q_row: tl.tensor,
+    q_head: tl.tensor,
+    weights: tl.tensor,
+    keys: tl.tensor,
+    keys_row: tl.tensor,
+    pages: tl.tensor,
+    pages_row: tl.tensor,
+    reach: tl.tensor,
+    reach_row: tl.tensor,
+    heads: tl.tensor,
+    dim: tl.tensor,
+    top_k: tl.tensor,
+    PRECISION: tl.constexpr,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> None:
+    """The indexer's scores, as unsigned integers that sort the same way. A row that keeps everything needs none."""
+    row, positions = tl.program_id(1), tl.program_id(0) * SPAN + tl.arange(0, SPAN)
+    stop = tl.load(reach + row * reach_row + 2)
+    if (stop > top_k) & (tl.program_id(0) * SPAN < stop):
+        live, head, at = positions < stop, tl.arange(0, HEADS), tl.arange(0, DIM)
+        slots = slots_of(pages + tl.load(reach + row * reach_row) * pages_row, positions, live)
+        query = tl.load(
+            q + row * q_row + head[:, None] * q_head + at[None, :], (head < heads)[:, None] & (at < dim)[None, :], 0
+        )
+        key = tl.load(keys + slots[None, :] * keys_row + at[:, None], live[None, :] & (at < dim)[:, None], 0)
+        matches = tl.maximum(product(query, key, tl.zeros((HEADS, SPAN), tl.float32), PRECISION), 0)
+        total = tl.sum(matches * tl.load(weights + row * heads + head, head < heads, 0)[:, None], 0)
+        bits = tl.where(total == 0, 0, total.to(tl.int32, bitcast=True))  # the two zeros tie
+        tl.store(ranks + row * pages_row * PAGE + positions, bits ^ (bits >> 31 | -0x80000000), live)
+
+
+@triton.jit(do_not_specialize=["ranks_row"])
+def select(
+    selection: tl.tensor,
+    ranks: tl.tensor,
+    ranks_row: tl.tensor,
+    reach: tl.tensor,
+    reach_row: tl.tensor,
+    top_k: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A radix selection finds the k-th rank a byte at a time. Those above it and the first ties are then written."""
+    row, lanes, bins = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, 256)
+    stop = tl.load(reach + row * reach_row + 2).to(tl.int32)
+    selection, ranks = selection + row * top_k, ranks + row * ranks_row
+    if stop <= top_k:
+        for first in range(0, top_k, BLOCK):
+            tl.store(
+                selection + first + lanes, tl.where(first + lanes < stop, first + lanes, -1), first + lanes < top_k
+            )
+    else:
+        cutoff, ties = tl.full((), 0, tl.int64), top_k + stop * 0
+        for shift in tl.static_range(24, -8, -8):
+            counts = tl.zeros((256,), tl.int32)
+            for first in range(0, stop, BLOCK):
+                rank = tl.load(ranks + first + lanes, first + lanes < stop, 0).to(tl.uint32, bitcast=True).to(tl.int64)
+                fits = (first + lanes < stop) & (rank >> (shift + 8) == cutoff)
+                # What does not fit is counted in the lowest bin, whose own count decides nothing.
+                counts += tl.histogram(tl.where(fits, rank >> shift & 255, 0).to(tl.int32), 256)
+            digit = tl.max(tl.where(tl.cumsum(counts, 0, reverse=True) >= ties, bins, 0), 0)
+            cutoff, ties = cutoff << 8 | digit, ties - tl.sum(tl.where(bins > digit, counts, 0), 0)
+        written = stop * 0
+        for first in range(0, stop, BLOCK):
+            live = first + lanes < stop
+            rank = tl.load(ranks + first + lanes, live, 0).to(tl.uint32, bitcast=True).to(tl.int64)
+            tie = (live & (rank == cutoff)).to(tl.int32)
+            kept = (live & (rank > cutoff)) | ((tie == 1) & (tl.cumsum(tie, 0) <= ties))
+            tl.store(selection + written + tl.cumsum(kept.to(tl.int32), 0) - 1, first + lanes, kept)
+            written, ties = written + tl.sum(kept.to(tl.int32), 0), ties - tl.sum(tie, 0)
+
+
+@triton.jit
+def extend(
+    out: tl.tensor,
+    selection: tl.tensor,
+    positions: tl.tensor,
+    positions_row: tl.tensor,
+    width: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, at = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    position = tl.load(positions + row * positions_row)
+    count = tl.minimum(position, width)
+    earlier = tl.load(selection + row * width + at, at < count, -1)
+    tl.store(out + row * (width + 1) + at, tl.where(at == count, position, earlier), at <= width)

@@ -1,0 +1,71 @@
+"""Recording launches: as CUDA graphs on a card, and elsewhere as a list that freezes the same things."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+
+    def __call__(self, device: torch.device) -> None:
+        # Triton launches on the current card. Its interpreter computes masked lanes too, which may overflow.
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext(), np.errstate(all="ignore"):
+            self.kernel[self.grid](*self.arguments, **self.options)
+
+
+class Launcher(Protocol):
+    device: torch.device
+    launches: list[Launch] | None
+
+
+class Launches:
+    """Every argument stays as it was recorded, addresses and numbers alike."""
+
+    rehearses = True
+
+    def __init__(self, kernels: Launcher) -> None:
+        self.kernels, self.size = kernels, 0
+
+    def begin(self) -> None:
+        self.kernels.launches = []
+
+    def end(self) -> Callable[[], object]:
+        launches, self.kernels.launches, device = self.kernels.launches or [], None, self.kernels.device
+        outputs = [launch.arguments[0] for launch in launches]
+        self.size += sum({output.data_ptr(): output.nbytes for output in outputs}.values())
+        return lambda: [launch(device) for launch in launches]
+
+
+class Graphs:
+    """The graphs of one step on one card. They replay in the order recorded, so they can share their memory."""
+
+    rehearses = True  # compiling and checking kernels cannot happen inside a capture
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.size = device, 0
+        self.pool, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+
+    def begin(self) -> None:
+        torch.cuda.synchronize(self.device)
+        self.size -= torch.cuda.memory_reserved(self.device)
+        with ExitStack() as stack:
+            stack.enter_context(torch.cuda.device(self.device))
+            stack.enter_context(torch.cuda.stream(self.stream))
+            self.graph = torch.cuda.CUDAGraph()
+            # Other threads, such as NCCL's, go on calling CUDA meanwhile.
+            self.graph.capture_begin(pool=self.pool, capture_error_mode="thread_local")
+            self.capturing = stack.pop_all()
+
+    def end(self) -> Callable[[], object]:
+        with self.capturing, warnings.catch_warnings(action="ignore"):  # an empty graph is harmless
+            self.graph.capture_end()
+        self.size += torch.cuda.memory_reserved(self.device)
+        return self.graph.replay

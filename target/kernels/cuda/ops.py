@@ -1,0 +1,330 @@
+"""The kernel operations, as launches of Triton kernels. None reads a value on the device, or needs a length."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from target.batch import PAGE_SIZE
+from target.checkpoint.kinds import block_of
+from target.checkpoint.weight import Weight
+from target.kernels.cuda import attention, linear, rows, sample
+from target.kernels.cuda.graphs import Graphs, Launch, Launches
+from target.kernels.cuda.upload import book_on, upload
+from target.kernels.matrix import NATIVE, Matrix, Packing, Part, Stack
+from target.kernels.reference import Kernels
+from target.kernels.relay import Recorder
+
+FEW = 16  # rows of the smallest product that tensor cores take
+PROGRAMS = 1024  # that a product should have, to keep a large card's memory busy
+RUN = 256
+ATTENTION_ROWS = 32  # at a time, which bounds the splits' working memory
+
+
+class Tiles(NamedTuple):
+    outputs: int  # of a product with few rows
+    wide_outputs: int  # with many
+    wide_rows: int
+    splits: int  # of a row's keys
+    span: int
+    block: int  # elements of a row
+    heads: int
+
+
+CARD = Tiles(outputs=16, wide_outputs=64, wide_rows=64, splits=16, span=32, block=1024, heads=1)
+# The interpreter takes as long over a large tile as over a small one.
+INTERPRETER = Tiles(outputs=512, wide_outputs=512, wide_rows=64, splits=2, span=32, block=1024, heads=16)
+
+
+def strided(tensor: Tensor | None) -> tuple[Tensor | None, int, int]:
+    """Its row and head strides follow it."""
+    if tensor is None:
+        return None, 0, 0
+    return tensor, tensor.stride(0), tensor.stride(1) if tensor.ndim == 3 and tensor.shape[1] > 1 else 0
+
+
+def heads_of(tensor: Tensor) -> int:
+    return tensor.shape[1] if tensor.ndim == 3 else 1
+
+
+class TritonKernels(Kernels):
+    """Activations and caches are float32. Unless `exact`, the factors of a product are rounded to bfloat16."""
+
+    tuned = True
+
+    def __init__(self, device: torch.device, tiles: Tiles | None = None) -> None:
+        super().__init__(device=device)
+        self.interpreted = device.type == "cpu"
+        self.name = "interpreted triton" if self.interpreted else "triton"
+        self.tiles = tiles or (INTERPRETER if self.interpreted else CARD)
+        self.launches: list[Launch] | None = None  # while this is a list, launches go there instead
+        self.uploaded: weakref.WeakKeyDictionary[Weight, dict[str, Part]] = weakref.WeakKeyDictionary()
+
+    def recorder(self) -> Recorder | None:
+        return Graphs(self.device) if self.device.type == "cuda" else Launches(self)
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        launch = Launch(kernel, grid, arguments, options | {"enable_fp_fusion": True})
+        if self.launches is None:
+            launch(self.device)
+        else:
+            self.launches.append(launch)
+
+    def read(self, tensors: Sequence[Tensor]) -> list[list[Any]]:
+        together = torch.cat([tensor.reshape(-1).view(torch.uint8) for tensor in tensors]).cpu()
+        parts = together.split([tensor.nbytes for tensor in tensors])
+        return [part.clone().view(t.dtype).view(t.shape).tolist() for part, t in zip(parts, tensors, strict=True)]
+
+    def wait(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def _precision(self, kind: str = "bf16") -> str:
+        """Routers are stored in float32 and stay so. The interpreter's bfloat16 is wrong."""
+        return "ieee" if self.exact or self.interpreted or kind == "f32" else "tf32" if kind == "f16" else "bf16"
+
+    def join(self, stacks: Sequence[Stack], quant: str, repack: bool) -> Matrix:
+        weights, kinds = [[*map(Weight.of, stack)] for stack in stacks], []
+        for stack in weights:
+            found = {Packing(quant, False, self.exact).kind_of_copy(w.kind, w.shape[1]) or w.kind for w in stack}
+            kinds.append(found.pop() if len(found) == 1 else "f32")
+        if len(set(kinds)) == 1 and kinds[0] in NATIVE - {"fp8"}:
+            return (self._upload(weights, kinds[0]),)
+        return tuple(self._upload([stack], kind) for stack, kind in zip(weights, kinds, strict=True))
+
+    def _upload(self, stacks: list[list[Weight]], kind: str) -> Part:
+        """A lone matrix goes up once, though it serve as embedding and head, or as the target's and the drafter's."""
+        first = stacks[0][0]
+        known = self.uploaded.setdefault(first, {}) if len(stacks) == len(stacks[0]) == 1 else {}
+        if kind not in known:
+            data, table = upload(stacks, kind, self.device), book_on(kind, self.device)
+            if kind == "fp8":
+                table = self.put(torch.stack([weight.scales.read().float() for weight in stacks[0] if weight.scales]))
+            tile = first.tile if kind == "fp8" else (0, 0)
+            known[kind] = Part(data.shape[1], first.shape[1], 0, data, stored=table, kind=kind, tile=tile)
+        return known[kind]
+
+    @staticmethod
+    def _format(part: Part) -> dict[str, Any]:
+        return {
+            "KIND": part.kind,
+            "SIZE": block_of(part.kind)[1],
+            "TILE_ROWS": part.tile[0],
+            "TILE_COLUMNS": part.tile[1],
+        }
+
+    def _schedule(self, ids: Tensor, groups: int, first: int, size: int) -> tuple[Tensor, int]:
+        pairs = ids.numel()
+        most = min(pairs, groups + pairs // size)
+        tiles = self._each("zeros", self.empty(1, 1 + most * (1 + size), dtype=torch.int32))
+        self.launch(linear.schedule, (pairs,), tiles, ids, pairs, first, groups, size, max(128, next_power_of_2(pairs)))
+        return tiles, most
+
+    def multiply(
+        self, out: Tensor, x: Tensor, part: Part, ids: Tensor | None, first: int | None, add: Tensor | None
+    ) -> None:
+        assert part.copy is not None
+        count, heads, (groups, outputs, row_bytes), precision = (
+            len(x),
+            heads_of(out),
+            part.copy.shape,
+            self._precision(part.kind),
+        )
+        # Few rows choose any one expert, and float32 products have no use for a large tile.
+        wide = count > FEW and ids is None and (precision == "bf16" or self.interpreted)
+        size, width = (self.tiles.wide_rows, self.tiles.wide_outputs) if wide else (FEW, self.tiles.outputs)
+        width = min(width, max(16, next_power_of_2(outputs)))
+        tiles, count_tiles = (
+            (None, cdiv(count, size) * heads) if ids is None else self._schedule(ids, groups, first or 0, size)
+        )
+        runs = cdiv(part.inputs, RUN)
+        segment = RUN * cdiv(runs, max(1, min(runs // 2, PROGRAMS // (cdiv(outputs, 16) * heads))))
+        segments = cdiv(part.inputs, segment) if count <= FEW else 1
+        parts = out if segments == 1 else self.empty(segments * count, heads, outputs)
+        if first is not None:  # some pairs belong to no tile
+            self._each("zeros", parts)
+        table_group = part.stored.stride(0) if part.kind == "fp8" and part.stored is not None else 0
+        self.launch(
+            linear.multiply,
+            (count_tiles, cdiv(outputs, width), segments),
+            *(*strided(parts), count * heads * outputs, *strided(x), *strided(add if segments == 1 else None)[:2]),
+            *(tiles, part.copy, part.stored, table_group, count, heads, outputs, part.inputs, row_bytes, segment),
+            **self._format(part),
+            **dict(PRECISION=precision, WALK=segments == 1, ROWS=size, OUTPUTS=width),
+            **dict(num_warps=8 if wide or precision == "ieee" else 4, num_stages=1, maxnreg=255),
+        )
+        if segments > 1:
+            arguments = *strided(out), parts, count * heads * outputs, *strided(add)[:2], heads, outputs, segments
+            self.launch(
+                linear.add_segments, (count * heads, cdiv(outputs, self.tiles.block)), *arguments, self.tiles.block
+            )
+
+    def _multiply(
+        self, out: Tensor, x: Tensor, matrix: Matrix, ids: Tensor | None, first: int | None, add: Tensor | None
+    ) -> Tensor:
+        start = 0
+        for part in matrix:
+            columns = slice(start, start := start + part.outputs)
+            self.multiply(out[..., columns], x, part, ids, first, None if add is None else add[..., columns])
+        return out
+
+    def linear(self, x: Tensor, matrix: Matrix, add: Tensor | None = None) -> Tensor:
+        out = self.empty(len(x), sum(part.outputs for part in matrix))
+        return self._multiply(out, x, matrix, None, None, None if add is None else add.expand_as(out))
+
+    def grouped(self, x: Tensor, matrices: Matrix, ids: Tensor | None = None, first: int | None = None) -> Tensor:
+        out = self.empty(len(x), x.shape[1] if ids is None else ids.shape[1], sum(part.outputs for part in matrices))
+        return self._multiply(out, x, matrices, ids, first, None)
+
+    def look_up(self, part: Part, ids: Tensor) -> Tensor:
+        assert part.copy is not None
+        out, grid = self.empty(len(ids), part.inputs), (len(ids), cdiv(part.inputs, RUN))
+        arguments = *strided(ids)[:2], part.copy, part.stored, part.inputs, part.copy.shape[2]
+        self.launch(linear.look_up, grid, out, *arguments, **self._format(part), num_warps=1)
+        return out
+
+    def _each(self, op: str, out: Tensor, *operands: Tensor | None, like: Tensor | None = None) -> Tensor:
+        like, padded = out if like is None else like, (*operands, None, None, None)[:3]
+        heads, dim = heads_of(like), like.shape[-1]
+        block = min(self.tiles.block, max(128, next_power_of_2(dim)))
+        arguments = [argument for tensor in (out, *padded) for argument in strided(tensor)]
+        self.launch(rows.each, (len(like) * heads, cdiv(dim, block)), *arguments, heads, dim, op, block)
+        return out
+
+    def zeros(self, *shape: int) -> Tensor:
+        return self._each("zeros", self.empty(*shape)) if all(shape) else self.empty(*shape)
+
+    def take(self, table: Tensor | Matrix, ids: Tensor) -> Tensor:
+        if isinstance(table, Tensor):
+            return self._each("take", self.empty(len(ids), table.shape[1]), table, ids)
+        return self.look_up(table[0], ids)
+
+    def store(self, pool: Tensor, slots: Tensor, x: Tensor) -> None:
+        self._each("store", pool, x, slots, like=x)
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        widths = [part.shape[-1] for part in parts]
+        out = self.empty(*parts[0].shape[:-1], sum(widths))
+        for place, part in zip(out.split(widths, -1), parts, strict=True):
+            self._each("copy", place, part)
+        return out
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._each("add", self.empty(*x.shape), x, y)
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        gate, up = x.chunk(2, -1)
+        return self._each("swiglu", self.empty(*gate.shape), gate, up)
+
+    def blend(self, gate: Tensor, x: Tensor, other: Tensor | None = None) -> Tensor:
+        return self._each("blend", self.empty(*x.shape), gate, x, other)
+
+    def tanh(self, x: Tensor) -> Tensor:
+        return self._each("tanh", self.empty(*x.shape), x)
+
+    def _norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+        out, heads, block = self.empty(*x.shape), heads_of(x), next_power_of_2(x.shape[-1])
+        arguments = *strided(x), weight, bias, heads, x.shape[-1], float(eps), block
+        self.launch(rows.norm, (len(x) * heads,), out, *arguments, num_warps=min(16, max(1, block // 256)))
+        return out
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self._norm(x, weight, None, eps)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return self._norm(x, weight, bias, eps)
+
+    def angles(self, positions: Tensor, frequencies: Tensor, gain: float = 1.0) -> Tensor:
+        pairs = len(frequencies)
+        out, arguments = (
+            self.empty(len(positions), 2, pairs),
+            (*strided(positions)[:2], frequencies, pairs, float(gain)),
+        )
+        self.launch(rows.angles, (len(positions),), out, *arguments, next_power_of_2(pairs), num_warps=1)
+        return out
+
+    def rope(self, x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+        out, (count, heads, dim), together = self.empty(*x.shape), x.shape, self.tiles.heads
+        arguments = *strided(x), angles, heads, dim, angles.shape[2], interleaved, together, next_power_of_2(dim)
+        self.launch(rows.rope, (count, cdiv(heads, together)), out, *arguments, num_warps=1)
+        return out
+
+    def route(self, logits: Tensor, bias: Tensor, top_k: int, scale: float, normalise: bool) -> tuple[Tensor, Tensor]:
+        count, experts = logits.shape
+        ids, weights = self.empty(count, top_k, dtype=torch.int64), self.empty(count, top_k)
+        arguments = logits, bias, experts, top_k, float(scale), normalise, next_power_of_2(experts)
+        self.launch(rows.route, (count,), ids, weights, *arguments, num_warps=1)
+        return ids, weights
+
+    def mix(self, parts: Tensor, weights: Tensor, add: Tensor) -> Tensor:
+        out, (count, top_k, dim), block = self.empty(*add.shape), parts.shape, self.tiles.block
+        self.launch(
+            rows.mix, (count, cdiv(dim, block)), out, *strided(parts), weights, *strided(add)[:2], top_k, dim, block
+        )
+        return out
+
+    def index(self, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, reach: Tensor, top_k: int) -> Tensor:
+        (count, heads, dim), room, span = q.shape, pages.shape[1] * PAGE_SIZE, 2 * self.tiles.span
+        ranks, out = self.empty(count, room, dtype=torch.int32), self.empty(count, top_k, dtype=torch.int64)
+        if room > top_k:
+            tensors = *strided(q), weights, *strided(keys)[:2], pages, pages.shape[1], *strided(reach)[:2]
+            sizes = self._precision("f16"), max(16, next_power_of_2(heads)), max(16, next_power_of_2(dim)), span
+            self.launch(
+                attention.score, (cdiv(room, span), count), ranks, *tensors, heads, dim, top_k, *sizes, num_warps=8
+            )
+        arguments = ranks, room, *strided(reach)[:2], top_k, 2 * self.tiles.block
+        self.launch(attention.select, (count,), out, *arguments, num_warps=16)
+        return out
+
+    def extend(self, selection: Tensor, positions: Tensor) -> Tensor:
+        (count, width), block = selection.shape, self.tiles.block
+        out = self.empty(count, width + 1, dtype=torch.int64)
+        self.launch(
+            attention.extend, (count, cdiv(width + 1, block)), out, selection, *strided(positions)[:2], width, block
+        )
+        return out
+
+    def attention(
+        self,
+        q: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        pages: Tensor,
+        reach: Tensor,
+        scale: float,
+        selection: Tensor | None = None,
+    ) -> Tensor:
+        (count, heads, dim), (_, kv, value), tiles = q.shape, values.shape, self.tiles
+        out, most, group = self.empty(count, heads, value), min(count, ATTENTION_ROWS), heads // kv
+        parts, totals = self.empty(most, heads, tiles.splits, value), self.empty(most, heads, tiles.splits, 2)
+        columns, piece = max(16, min(256, next_power_of_2(value))), max(16, min(64, next_power_of_2(dim)))
+        for start in range(0, count, ATTENTION_ROWS):
+            some, n = slice(start, start + ATTENTION_ROWS), min(ATTENTION_ROWS, count - start)
+            chosen = (None, 0) if selection is None else (selection[some], selection.shape[1])
+            self.launch(
+                attention.attend,
+                (n, tiles.splits * cdiv(value, columns), kv * cdiv(group, 16)),
+                *(parts, totals, *strided(q[some]), *strided(keys), *strided(values)),
+                *(*strided(pages)[:2], *strided(reach[some])[:2], *chosen, float(scale)),
+                *(heads, group, dim, value, self._precision(), tiles.splits, tiles.span, piece, columns),
+                num_warps=4,
+                num_stages=2,
+            )
+            sizes = value, tiles.splits, tiles.heads, next_power_of_2(value)
+            self.launch(attention.merge, (cdiv(n * heads, tiles.heads),), out[some], parts, totals, n * heads, *sizes)
+        return out
+
+    def sample(self, logits: Tensor, filters: Tensor, keys: Tensor, ids: Tensor | None = None) -> Tensor:
+        out = self.empty(len(logits), dtype=torch.int64)
+        arguments = *strided(logits)[:2], filters, keys, ids, logits.shape[1], 2 * self.tiles.block
+        self.launch(sample.sample, (len(logits),), out, *arguments, num_warps=16)
+        return out
+
+    def distribution(self, logits: Tensor, filters: Tensor) -> Tensor:
+        out = self.empty(*logits.shape)
+        arguments = *strided(logits)[:2], filters, logits.shape[1], 2 * self.tiles.block
+        self.launch(sample.distribution, (len(logits),), out, *arguments, num_warps=16)
+        return out

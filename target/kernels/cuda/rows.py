@@ -1,0 +1,178 @@
+"""Operations that treat each row alone. A tensor comes as its address and its row and head strides."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def each(
+    out: tl.tensor,
+    out_row: tl.tensor,
+    out_head: tl.tensor,
+    a: tl.tensor,
+    a_row: tl.tensor,
+    a_head: tl.tensor,
+    b: tl.tensor,
+    b_row: tl.tensor,
+    b_head: tl.tensor,
+    c: tl.tensor,
+    c_row: tl.tensor,
+    c_head: tl.tensor,
+    heads: tl.tensor,
+    dim: tl.tensor,
+    OP: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """For `take` and `store`, b holds the rows of a or of out."""
+    row, head = tl.program_id(0) // heads, tl.program_id(0) % heads
+    at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    live, source, place = at < dim, row, row
+    if OP == "take":
+        source = tl.load(b + row * b_row)
+    if OP == "store":
+        place = tl.load(b + row * b_row)
+    if OP == "zeros":
+        x = tl.zeros((BLOCK,), out.dtype.element_ty)
+    else:
+        x = tl.load(a + source * a_row + head * a_head + at, live, 0)
+    if OP == "tanh":
+        x = 2 * tl.sigmoid(2 * x) - 1
+    if OP == "add" or (OP == "swiglu" or OP == "blend"):
+        y = tl.load(b + row * b_row + head * b_head + at, live, 0)
+        if OP == "add":
+            x += y
+        elif OP == "swiglu":
+            x = x * tl.sigmoid(x) * y
+        elif c is None:
+            x = tl.sigmoid(x) * y
+        else:
+            x = tl.sigmoid(x) * y + (1 - tl.sigmoid(x)) * tl.load(c + row * c_row + head * c_head + at, live, 0)
+    tl.store(out + place * out_row + head * out_head + at, x, live)
+
+
+@triton.jit
+def norm(
+    out: tl.tensor,
+    x: tl.tensor,
+    x_row: tl.tensor,
+    x_head: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    heads: tl.tensor,
+    dim: tl.tensor,
+    eps: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """With a bias it is a layer norm."""
+    pair, at = tl.program_id(0), tl.arange(0, BLOCK)
+    live = at < dim
+    values = tl.load(x + pair // heads * x_row + pair % heads * x_head + at, live, 0)
+    if bias is not None:
+        values = tl.where(live, values - tl.sum(values, 0) / dim, 0)
+    values = values * tl.rsqrt(tl.sum(values * values, 0) / dim + eps) * tl.load(weight + at, live, 0)
+    if bias is not None:
+        values += tl.load(bias + at, live, 0)
+    tl.store(out + pair * dim + at, values, live)
+
+
+@triton.jit
+def angles(
+    out: tl.tensor,
+    positions: tl.tensor,
+    positions_row: tl.tensor,
+    frequencies: tl.tensor,
+    pairs: tl.tensor,
+    gain: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, at = tl.program_id(0), tl.arange(0, BLOCK)
+    angle = tl.load(positions + row * positions_row).to(tl.float32) * tl.load(frequencies + at, at < pairs, 0)
+    # The library's sine keeps a table on the stack. Whole turns come off in 64 bits instead, before a series.
+    wide, turn = angle.to(tl.float64), tl.full((BLOCK,), 6.283185307179586, tl.float64)
+    rest = wide - turn * tl.floor(wide / turn + 0.5)
+    cos, sin = turn * 0 + 1, turn * 0 + 1
+    for n in tl.static_range(22, 0, -2):
+        cos, sin = 1 - cos * rest * rest / (n * (n - 1)), 1 - sin * rest * rest / (n * (n + 1))
+    tl.store(out + 2 * row * pairs + at, cos.to(tl.float32) * gain, at < pairs)
+    tl.store(out + (2 * row + 1) * pairs + at, (sin * rest).to(tl.float32) * gain, at < pairs)
+
+
+@triton.jit
+def rope(
+    out: tl.tensor,
+    x: tl.tensor,
+    x_row: tl.tensor,
+    x_head: tl.tensor,
+    turns: tl.tensor,
+    heads: tl.tensor,
+    dim: tl.tensor,
+    pairs: tl.tensor,
+    INTERLEAVED: tl.constexpr,
+    HEADS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, head, at = (
+        tl.program_id(0),
+        tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None],
+        tl.arange(0, BLOCK)[None, :],
+    )
+    if INTERLEAVED:
+        pair, second, partner = at // 2, at % 2 == 1, at ^ 1
+    else:
+        pair, second, partner = at % pairs, at >= pairs, (at + pairs) % (2 * pairs)
+    live, turned = (head < heads) & (at < dim), at < 2 * pairs
+    x += row * x_row + head * x_head
+    cos, sin = (
+        tl.load(turns + 2 * row * pairs + pair, turned, 1),
+        tl.load(turns + (2 * row + 1) * pairs + pair, turned, 0),
+    )
+    values = tl.load(x + at, live, 0) * cos + tl.load(x + partner, live & turned, 0) * tl.where(second, sin, -sin)
+    tl.store(out + (row * heads + head) * dim + at, values, live)
+
+
+@triton.jit
+def route(
+    ids: tl.tensor,
+    weights: tl.tensor,
+    logits: tl.tensor,
+    bias: tl.tensor,
+    experts: tl.tensor,
+    top_k: tl.tensor,
+    scale: tl.tensor,
+    NORMALISE: tl.constexpr,
+    EXPERTS: tl.constexpr,
+) -> None:
+    row, at = tl.program_id(0), tl.arange(0, EXPERTS)
+    scores = tl.sigmoid(tl.load(logits + row * experts + at, at < experts, 0))
+    ranked = scores + tl.load(bias + at, at < experts, 0)
+    ranked, place = tl.where(ranked == ranked, ranked, -float("inf")), tl.full((EXPERTS,), -1, tl.int32)
+    for k in range(top_k):
+        free = (place < 0) & (at < experts)
+        top = tl.max(tl.where(free, ranked, -float("inf")), 0)
+        place = tl.where(at == tl.min(tl.where(free & (ranked == top), at, EXPERTS), 0), k, place)
+    if NORMALISE:
+        scores = scores / (tl.sum(tl.where(place >= 0, scores, 0), 0) + 1e-20)
+    tl.store(ids + row * top_k + place, at.to(tl.int64), place >= 0)
+    tl.store(weights + row * top_k + place, scores * scale, place >= 0)
+
+
+@triton.jit
+def mix(
+    out: tl.tensor,
+    parts: tl.tensor,
+    parts_row: tl.tensor,
+    parts_head: tl.tensor,
+    weights: tl.tensor,
+    add: tl.tensor,
+    add_row: tl.tensor,
+    count: tl.tensor,
+    dim: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, at = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.load(add + row * add_row + at, at < dim, 0)
+    for k in range(count):
+        total += tl.load(weights + row * count + k) * tl.load(
+            parts + row * parts_row + k * parts_head + at, at < dim, 0
+        )
+    tl.store(out + row * dim + at, total, at < dim)

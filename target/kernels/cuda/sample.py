@@ -1,0 +1,153 @@
+"""Filters and keyed sampling, a program for each row. target/sampling.py describes the noise."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def argmax(logits: tl.tensor, n: tl.tensor, BLOCK: tl.constexpr) -> tuple:
+    """The top logit, and its first place."""
+    lanes = tl.arange(0, BLOCK)
+    tops, places = tl.full((BLOCK,), -float("inf"), tl.float32), tl.zeros((BLOCK,), tl.int32)
+    for first in range(0, n, BLOCK):
+        values = tl.load(logits + first + lanes, first + lanes < n, -float("inf"))
+        places, tops = tl.where(values > tops, first + lanes, places), tl.where(values > tops, values, tops)
+    top = tl.max(tops, 0)
+    return top, tl.min(tl.where(tops == top, places, n - 1), 0)
+
+
+@triton.jit
+def weights_at(logits: tl.tensor, at: tl.tensor, n: tl.tensor, top: tl.tensor, temperature: tl.tensor) -> tl.tensor:
+    return tl.exp((tl.load(logits + at, at < n, -float("inf")) - top) / temperature)
+
+
+@triton.jit
+def measure(
+    logits: tl.tensor, n: tl.tensor, top: tl.tensor, temperature: tl.tensor, floor: tl.tensor, BLOCK: tl.constexpr
+) -> tuple:
+    """The number and the sum of the weights that reach `floor`, given as its bits."""
+    count, mass = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for first in range(0, n, BLOCK):
+        weights = weights_at(logits, first + tl.arange(0, BLOCK), n, top, temperature)
+        reaches = weights.to(tl.int32, bitcast=True) >= floor
+        count, mass = count + reaches.to(tl.float32), mass + tl.where(reaches, weights, 0)
+    return tl.sum(count, 0), tl.sum(mass, 0)
+
+
+@triton.jit
+def bisect(
+    logits: tl.tensor,
+    n: tl.tensor,
+    top: tl.tensor,
+    temperature: tl.tensor,
+    goal: tl.tensor,
+    BY_WEIGHT: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """The highest floor whose weights measure up to the goal."""
+    floor = tl.full((), 0, tl.int32)
+    for step in range(30):
+        trial = floor | (0x20000000 >> step)
+        count, mass = measure(logits, n, top, temperature, trial, BLOCK)
+        floor = tl.where((mass if BY_WEIGHT else count) >= goal, trial, floor)
+    return floor
+
+
+@triton.jit
+def top_k_floor(logits: tl.tensor, n: tl.tensor, top: tl.tensor, filters: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    floor, top_k = tl.full((), 0, tl.int32), tl.load(filters + 1)
+    if (top_k > 0) & (top_k < n):
+        floor = bisect(logits, n, top, tl.load(filters), top_k, False, BLOCK)
+    return floor
+
+
+@triton.jit
+def waiting_time(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    """-log(u) of each token's uniform number. Near 1, where the winners are, a series keeps all its precision."""
+    z = key.to(tl.uint64, bitcast=True) + (tokens + 1).to(tl.uint64) * tl.full((), 0x9E3779B97F4A7C15, tl.uint64)
+    z = (z ^ z >> 30) * tl.full((), 0xBF58476D1CE4E5B9, tl.uint64)
+    z = (z ^ z >> 27) * tl.full((), 0x94D049BB133111EB, tl.uint64)
+    z = ((z ^ z >> 31) >> 12).to(tl.int64)
+    u, v = (z.to(tl.float32) + 0.5) * 2.0**-52, ((0xFFFFFFFFFFFFF - z).to(tl.float32) + 0.5) * 2.0**-52
+    return tl.where(v < 0.03, v * (1 + v * (1 / 2 + v * (1 / 3 + v * (1 / 4 + v / 5)))), -tl.log(u))
+
+
+@triton.jit
+def race(
+    logits: tl.tensor,
+    n: tl.tensor,
+    top: tl.tensor,
+    temperature: tl.tensor,
+    floor: tl.tensor,
+    key: tl.tensor,
+    ids: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> tuple:
+    """The Gumbel maximum among the weights that reach `floor`: its place, and its weight's bits."""
+    records, places = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.int32)
+    held = tl.zeros((BLOCK,), tl.int32)
+    for first in range(0, n, BLOCK):
+        at = first + tl.arange(0, BLOCK)
+        weights = weights_at(logits, at, n, top, temperature)
+        bits = weights.to(tl.int32, bitcast=True)
+        speeds = weights / waiting_time(key, at.to(tl.int64) if ids is None else tl.load(ids + at, at < n, 0))
+        faster = (bits >= floor) & (speeds > records)
+        records, places, held = (
+            tl.where(faster, speeds, records),
+            tl.where(faster, at, places),
+            tl.where(faster, bits, held),
+        )
+    place = tl.min(tl.where(records == tl.max(records, 0), places, n - 1), 0)
+    return place, tl.max(tl.where(places == place, held, 0), 0)
+
+
+@triton.jit
+def sample(
+    out: tl.tensor,
+    logits: tl.tensor,
+    logits_row: tl.tensor,
+    filters: tl.tensor,
+    keys: tl.tensor,
+    ids: tl.tensor,
+    n: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Top-p needs no cutoff. A winner is checked, and one from outside the nucleus rules out all that weigh no more."""
+    row = tl.program_id(0)
+    logits, filters = logits + row * logits_row, filters + 3 * row
+    top, best = argmax(logits, n, BLOCK)
+    temperature, top_p, key = tl.load(filters), tl.load(filters + 2), tl.load(keys + row)
+    if temperature > 0:
+        floor = top_k_floor(logits, n, top, filters, BLOCK)
+        best, bits = race(logits, n, top, temperature, floor, key, ids, BLOCK)
+        if top_p < 1:
+            _, total = measure(logits, n, top, temperature, floor, BLOCK)
+            _, above = measure(logits, n, top, temperature, bits + 1, BLOCK)
+            while (above >= top_p * total) & (above > 0):
+                best, bits = race(logits, n, top, temperature, bits + 1, key, ids, BLOCK)
+                _, above = measure(logits, n, top, temperature, bits + 1, BLOCK)
+    tl.store(out + row, best.to(tl.int64) if ids is None else tl.load(ids + best))
+
+
+@triton.jit
+def distribution(
+    out: tl.tensor, logits: tl.tensor, logits_row: tl.tensor, filters: tl.tensor, n: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    row = tl.program_id(0)
+    out, logits, filters = out + row * n, logits + row * logits_row, filters + 3 * row
+    top, best = argmax(logits, n, BLOCK)
+    temperature, top_p = tl.load(filters), tl.load(filters + 2)
+    if temperature > 0:
+        floor = top_k_floor(logits, n, top, filters, BLOCK)
+        _, total = measure(logits, n, top, temperature, floor, BLOCK)
+        if top_p < 1:
+            floor = tl.maximum(floor, bisect(logits, n, top, temperature, top_p * total, True, BLOCK))
+            _, total = measure(logits, n, top, temperature, floor, BLOCK)
+        for first in range(0, n, BLOCK):
+            at = first + tl.arange(0, BLOCK)
+            weights = weights_at(logits, at, n, top, temperature)
+            tl.store(out + at, tl.where(weights.to(tl.int32, bitcast=True) >= floor, weights / total, 0), at < n)
+    else:
+        for first in range(0, n, BLOCK):
+            at = first + tl.arange(0, BLOCK)
+            tl.store(out + at, (at == best).to(tl.float32), at < n)

@@ -1,0 +1,116 @@
+"""Records a step and replays it. The step may pass from one back end to another, with host work in between."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+log = logging.getLogger(__name__)
+
+Outputs = TypeVar("Outputs")
+
+
+class Recorder(Protocol):
+    """Takes down one back end's part of a step, a stretch at a time, without running it."""
+
+    rehearses: bool  # whether the step must have run once before
+
+    @property
+    def size(self) -> int:
+        """Bytes of working memory."""
+
+    def begin(self) -> None: ...
+
+    def end(self) -> Callable[[], object]: ...
+
+
+class BackEnd(Protocol):
+    device: torch.device
+
+    def recorder(self) -> Recorder | None: ...
+
+
+class Relay:
+    """A step starts and ends on the first back end."""
+
+    def __init__(self, *back_ends: BackEnd) -> None:
+        self.back_ends, self.device = list(dict.fromkeys(back_ends)), back_ends[0].device
+        self.recorders: dict[BackEnd, Recorder] = {}  # while recording
+        self.stretches: list[Callable[[], object]] = []
+        self.current: Recorder | None = None
+
+    def record(self, step: Callable[[], Outputs]) -> "Recording[Outputs]":
+        """Makes `step` repeatable on new values in the same tensors. Its outputs last until the next repeat."""
+        return Recording(self, step)
+
+    def pause(self, work: Callable[[], object] | None, then: BackEnd | None) -> None:
+        """`work` runs on the host at this point of every replay. The operations after it are `then`'s."""
+        if not self.recorders:
+            if work:
+                work()
+            return
+        ending, self.current = self.current, None
+        self.stretches += [stretch for stretch in (ending and ending.end(), work) if stretch]
+        if then:
+            self.recorders[then].begin()
+            self.current = self.recorders[then]
+
+    def send(self, tensors: Sequence[Tensor], to: BackEnd) -> list[Tensor]:
+        """Copies of the tensors on that back end, whose operations come next."""
+        self.pause(None, None)
+        copies = [
+            t if t.device == to.device else torch.empty(t.shape, dtype=t.dtype, device=to.device) for t in tensors
+        ]
+        moves = [(copy, tensor) for copy, tensor in zip(copies, tensors, strict=True) if copy is not tensor]
+        self.pause(lambda: [copy.copy_(tensor) for copy, tensor in moves], to)
+        return copies
+
+    def take_down(self, step: Callable[[], Outputs], recorders: dict[BackEnd, Recorder]) -> Callable[[], Outputs]:
+        self.recorders, self.stretches = recorders, []
+        try:
+            self.pause(None, self.back_ends[0])
+            outputs = step()
+        finally:
+            try:
+                self.pause(None, None)
+            finally:
+                stretches, self.recorders, self.stretches = self.stretches, {}, []
+
+        def replay() -> Outputs:
+            for stretch in stretches:
+                stretch()
+            return outputs
+
+        return replay
+
+
+class Recording(Generic[Outputs]):
+    """Each call does the step's work exactly once, so processes that work together need not record together."""
+
+    def __init__(self, relay: Relay, step: Callable[[], Outputs]) -> None:
+        self.relay, self.step, self.rehearsed = relay, step, False
+        self.replay: Callable[[], Outputs] | None = None
+        self.size = 0  # bytes of working memory that it holds
+        self._record()
+
+    def _record(self) -> None:
+        recorders: dict[BackEnd, Any] = {back_end: back_end.recorder() for back_end in self.relay.back_ends}
+        if not all(recorders.values()):
+            self.replay = self.step
+        elif self.rehearsed or not any(recorder.rehearses for recorder in recorders.values()):
+            try:
+                self.replay = self.relay.take_down(self.step, recorders)
+                self.size = sum(recorder.size for recorder in recorders.values())
+            except RuntimeError as error:
+                if not self.rehearsed:
+                    raise
+                log.warning("A step could not be recorded, and will run more slowly: %s", str(error).partition("\n")[0])
+                self.replay = self.step
+
+    def __call__(self) -> Outputs:
+        if self.replay is None and self.rehearsed:
+            self._record()
+        self.rehearsed = True
+        return (self.replay or self.step)()

@@ -1,0 +1,167 @@
+"""A loaded target: its layers on their devices, and one forward pass through them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from target.batch import Batch, Chunk, lay_out
+from target.checkpoint.hf import Checkpoint
+from target.checkpoint.loader import Loader
+from target.kernels.matrix import Matrix
+from target.kernels.reference import Kernels
+from target.kernels.relay import Relay
+from target.models.decoder import EMBEDDING, Architecture, Step, allocate
+from target.models.layers import Norm
+from target.models.moe import Elsewhere
+
+
+class Cache(list[list[Tensor]]):
+    """The pools of each layer that this process holds."""
+
+    number = 0  # by which other processes know theirs
+
+
+class Flow(NamedTuple):
+    """What passes from one device's layers to the next one's."""
+
+    x: Tensor
+    selection: Tensor | None
+    tapped: dict[int, Tensor]
+
+    def tensors(self) -> list[Tensor]:
+        return [self.x, *self.tapped.values(), *([] if self.selection is None else [self.selection])]
+
+    def on(self, kernels: Kernels, relay: Relay) -> "Flow":
+        x, *rest = relay.send(self.tensors(), kernels)
+        return Flow(x, None if self.selection is None else rest[-1], dict(zip(self.tapped, rest, strict=False)))
+
+
+class Link:
+    """Joins this process's share of the target to the others'. This one is for a process that has it all."""
+
+    leads = True  # whether the head is here
+
+    def layers(self, architecture: Architecture) -> range:
+        return range(architecture.depth)
+
+    def allocated(self, cache: Cache, pages: int) -> None:
+        pass
+
+    def begin(self, target: "Target", batch: Batch, cache: Cache, taps: Sequence[int]) -> Flow | None:
+        """What reaches the first layer here, unless that is the model's first."""
+        return None
+
+    def joined(self, target: "Target", part: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        return part(x)
+
+    def end(self, target: "Target", flow: Flow) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class Places:
+    """By default everything is in this process, on the head's kernels."""
+
+    layers: Mapping[int, Kernels] = field(default_factory=dict)  # the embedding goes with layer 0
+    experts: Mapping[int, Kernels] = field(default_factory=dict)  # the routed ones, by layer
+    link: Link = field(default_factory=Link)
+    share: tuple[Architecture, Loader] | None = None  # this rank's slice of each layer
+
+
+class Stage(NamedTuple):
+    """A run of layers on one back end."""
+
+    kernels: Kernels
+    layers: list[int]
+    frequencies: Tensor
+
+
+class Target:
+    def __init__(
+        self,
+        architecture: Architecture,
+        checkpoint: Checkpoint,
+        weights: Loader,
+        advance: Callable[[], object] = tuple,
+        places: Places | None = None,
+    ) -> None:
+        """The kernels of `weights` get the head, and take the batch. `advance` is called after each layer."""
+        self.architecture, self.checkpoint, self.weights = architecture, checkpoint, weights
+        self.kernels, self.quant = weights.kernels, weights.quant
+        self.label = checkpoint.label
+        self.standin = "standin" in checkpoint.config
+        places = places or Places()
+        self.link, self.relay = places.link, Relay(self.kernels, *places.layers.values(), *places.experts.values())
+        self.share, share = places.share or (architecture, weights)
+        self.held = self.link.layers(architecture)
+        runs = groupby(self.held, lambda layer: places.layers.get(layer, self.kernels))
+        self.stages = [Stage(ops, list(run), ops.put(architecture.rotary.frequencies)) for ops, run in runs]
+        self.layers = []
+        for ops, run, _ in self.stages:
+            for layer in run:
+                there = places.experts.get(layer, ops)
+                elsewhere = None if there is ops else Elsewhere(there, self.relay)
+                self.layers.append(
+                    self.share.layer(replace(share, kernels=ops) / "model.layers" / layer, layer, elsewhere)
+                )
+                advance()
+        if self.held.start == 0:
+            self.entrance = replace(weights, kernels=self.stages[0].kernels).table(EMBEDDING)
+        if self.link.leads:
+            self.norm, self.head = Norm(weights / "model.norm", architecture.eps), weights.matrix(architecture.head)
+
+    @cached_property
+    def embedding(self) -> Matrix:
+        """Beside the head, for a drafter."""
+        return self.weights.table(EMBEDDING)
+
+    def allocate(self, pages: int) -> Cache:
+        cache = Cache(
+            allocate(self.share.pools(n), pages, stage.kernels) for stage in self.stages for n in stage.layers
+        )
+        self.link.allocated(cache, pages)
+        return cache
+
+    def forward(self, batch: Batch, cache: Cache, taps: Sequence[int] = ()) -> tuple[Tensor | None, Tensor | None]:
+        """Logits [batch.logit_rows, vocab] and taps [rows, len(taps) * hidden]; None where none were asked for.
+
+        Tap t is the residual stream after t layers, with no norm.
+        """
+        flow, ops = self.link.begin(self, batch, cache, taps), self.kernels
+        for stage in self.stages:
+            here = batch if stage.kernels is self.kernels else Batch(*self.relay.send(batch, stage.kernels))
+            if flow is None:
+                x = stage.kernels.take(self.entrance, here.tokens)
+                flow = Flow(x, None, {0: x} if 0 in taps else {})
+            elif stage.kernels is not ops:
+                flow = flow.on(stage.kernels, self.relay)
+            flow, ops = self._run(stage, flow, here, cache, taps), stage.kernels
+        assert flow is not None
+        if ops is not self.kernels:
+            flow, ops = flow.on(self.kernels, self.relay), self.kernels
+        self.link.end(self, flow)
+        if not self.link.leads:
+            return None, None
+        wanted = len(batch.logit_rows)
+        logits = ops.linear(self.norm(ops.take(flow.x, batch.logit_rows)), self.head) if wanted else None
+        return logits, ops.concat([flow.tapped[tap] for tap in taps]) if taps else None
+
+    def logits(self, chunk: Chunk, cache: Cache) -> Tensor | None:
+        """One pass that is not recorded."""
+        fields = (self.kernels.put(torch.from_numpy(field.copy())) for field in lay_out([chunk]))
+        return self.forward(Batch(*fields), cache)[0]
+
+    def _run(self, stage: Stage, flow: Flow, batch: Batch, cache: Cache, taps: Sequence[int]) -> Flow:
+        angles = stage.kernels.angles(batch.positions, stage.frequencies, self.architecture.rotary.gain)
+        step, x, tapped = Step(batch, angles, flow.selection), flow.x, dict(flow.tapped)
+        for layer in stage.layers:
+            at = layer - self.held.start
+            x = self.layers[at](x, step, cache[at], partial(self.link.joined, self))
+            if layer + 1 in taps:
+                tapped[layer + 1] = x
+        return Flow(x, step.selection, tapped)

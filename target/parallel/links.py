@@ -1,0 +1,113 @@
+"""How the ranks' shares of a target join up. Rank 0 leads: it has the head, and announces every step."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from itertools import count
+from math import prod
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from target.batch import Batch
+from target.capture import Captured
+from target.models.decoder import Architecture
+from target.models.target import Cache, Flow, Link, Target
+from target.parallel.team import Team
+
+NUMBERS = count()  # of caches
+
+
+class TeamLink(Link):
+    def __init__(self, team: Team, device: torch.device) -> None:
+        self.team, self.leads, self.group = team, team.rank == 0, team.group_for(device)
+        self.dropped: list[int] = []
+
+    def allocated(self, cache: Cache, pages: int) -> None:
+        if self.leads:
+            cache.number = next(NUMBERS)
+            dropped, self.dropped[:] = list(self.dropped), []
+            self.team.tell({"do": "allocate", "cache": cache.number, "pages": pages, "dropped": dropped})
+            weakref.finalize(cache, self.dropped.append, cache.number)
+
+    def begin(self, target: Target, batch: Batch, cache: Cache, taps: Sequence[int]) -> Flow | None:
+        if self.leads:
+            shapes = [list(field.shape) for field in batch]
+            order = {"do": "forward", "cache": cache.number, "taps": list(taps), "shapes": shapes}
+
+            def announce() -> None:
+                self.team.tell(order)
+                dist.broadcast(torch.cat([field.flatten() for field in batch]), 0, self.group)
+
+            target.relay.pause(announce, target.kernels)
+        return None
+
+
+class HeadsLink(TeamLink):
+    """Every rank has a slice of every layer."""
+
+    def joined(self, target: Target, part: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """Each rank adds up all the parts itself, in order, as an all-reduce's order can depend on the batch."""
+        ops = target.kernels
+        mine = part(x if self.leads else ops.zeros(*x.shape))
+        parts = list(ops.empty(self.team.size, *x.shape))
+        target.relay.pause(lambda: dist.all_gather(parts, mine, self.group), ops)
+        total = parts[0]
+        for other in parts[1:]:
+            total = ops.add(total, other)
+        return total
+
+
+class LayersLink(TeamLink):
+    """Each rank has a run of layers. They go in the order 1, 2, ..., 0, so that the leader ends the step."""
+
+    def __init__(self, team: Team, device: torch.device, layers: range) -> None:
+        super().__init__(team, device)
+        self.held = layers
+
+    def layers(self, architecture: Architecture) -> range:
+        return self.held
+
+    def begin(self, target: Target, batch: Batch, cache: Cache, taps: Sequence[int]) -> Flow | None:
+        super().begin(target, batch, cache, taps)
+        if not (start := self.held.start):
+            return None
+        ops, rows, hidden = target.kernels, len(batch.tokens), target.architecture.hidden
+        width = target.architecture.selection_into(start)
+        flow = Flow(
+            ops.empty(rows, hidden),
+            ops.empty(rows, width, dtype=torch.int64) if width else None,
+            {tap: ops.empty(rows, hidden) for tap in sorted(set(taps)) if tap <= start},
+        )
+        tensors, source = flow.tensors(), (self.team.rank - 1) % self.team.size
+        target.relay.pause(lambda: [dist.recv(tensor, source, self.group) for tensor in tensors], ops)
+        return flow
+
+    def end(self, target: Target, flow: Flow) -> None:
+        if not self.leads:
+            needed = target.architecture.selection_into(self.held.stop)
+            tensors = (flow if needed else flow._replace(selection=None)).tensors()
+            to = (self.team.rank + 1) % self.team.size
+            target.relay.pause(lambda: [dist.send(tensor, to, self.group) for tensor in tensors], target.kernels)
+
+
+class Follower:
+    """Does to its share of the target what the leader announces."""
+
+    def __init__(self, target: Target, link: TeamLink) -> None:
+        self.target, self.link = target, link
+        self.caches: dict[int, tuple[Cache, dict[tuple[int, ...], Captured[object]]]] = {}
+
+    def allocate(self, order: dict[str, Any]) -> None:
+        for number in order["dropped"]:
+            self.caches.pop(number, None)
+        self.caches[order["cache"]] = self.target.allocate(order["pages"]), {}
+
+    def forward(self, order: dict[str, Any]) -> None:
+        (cache, steps), taps, sizes = self.caches[order["cache"]], tuple(order["taps"]), [*map(prod, order["shapes"])]
+        together = self.target.kernels.empty(sum(sizes), dtype=torch.int64)
+        dist.broadcast(together, 0, self.link.group)
+        if taps not in steps:
+            steps[taps] = Captured(self.target.relay, lambda *fields: self.target.forward(Batch(*fields), cache, taps))
+        steps[taps](*(field.view(shape) for field, shape in zip(together.split(sizes), order["shapes"], strict=True)))

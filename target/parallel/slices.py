@@ -1,0 +1,74 @@
+"""One rank's slice of every layer: some heads, some experts, and part of each dense MLP's width."""
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from target.checkpoint.kinds import block_of, row_bytes
+from target.checkpoint.weight import Weight
+from target.errors import UserError
+from target.models.decoder import Architecture
+from target.models.glm import Glm
+from target.models.llama import Llama
+
+
+def part_of(count: int, rank: int, ranks: int) -> range:
+    return range(count * rank // ranks, count * (rank + 1) // ranks)
+
+
+def slice_architecture(architecture: Architecture, rank: int, ranks: int) -> Architecture:
+    """Routers, indexers, norms and the latent projections stay whole on every rank."""
+    sliced = copy.copy(architecture)
+    if isinstance(sliced, Glm):
+        latent, experts = sliced.latent, sliced.experts
+        counts, least = {"attention heads": latent.heads}, experts.routed
+        sliced.latent = replace(latent, heads=latent.heads // ranks)
+        sliced.experts = replace(experts, held=part_of(experts.routed, rank, ranks))
+    else:
+        assert isinstance(sliced, Llama)
+        heads = sliced.heads
+        counts, least = {"attention heads": heads.queries, "key-value heads": heads.keys}, ranks
+        sliced.heads = replace(heads, queries=heads.queries // ranks, keys=heads.keys // ranks)
+    for name, count in counts.items():
+        if count % ranks:
+            fitting = [n for n in range(2, min(count, 16) + 1) if count % n == 0]
+            others = f"{' or '.join(map(str, fitting))} processes, or " * bool(fitting)
+            raise UserError(f"split=heads: {ranks} ranks do not divide {count} {name}. Use {others}split=layers.")
+    if least < ranks:
+        raise UserError(f"split=heads: {ranks} ranks cannot share {least} experts. Use fewer, or split=layers.")
+    return sliced
+
+
+BY_ROWS = "q_proj k_proj v_proj q_b_proj kv_b_proj k_b_proj v_b_proj gate_proj up_proj".split()
+BY_COLUMNS = "o_proj", "down_proj"
+
+
+def slice_weight(name: str, weight: Weight, rank: int, ranks: int, hollow: bool = False) -> Weight:
+    """A `hollow` slice has the right type and shape, and reads nothing."""
+    *_, module, kind = name.split(".")
+    if ".experts." in name or module not in (*BY_ROWS, *BY_COLUMNS):
+        return weight
+    if kind == "bias" and module in BY_COLUMNS:  # added once in all
+        return weight if rank == 0 else Weight.of(torch.zeros(weight.shape))
+    axis = int(module in BY_COLUMNS)
+    return narrow(weight, axis, part_of(weight.shape[axis], rank, ranks), hollow)
+
+
+def narrow(weight: Weight, axis: int, kept: range, hollow: bool) -> Weight:
+    """Rows stay in their file. Columns are copied, and become floats if the cut would run through a block."""
+    shape = (*weight.shape[:axis], len(kept), *weight.shape[axis + 1 :])
+    block = weight.tile[axis] if weight.scales else block_of(weight.kind)[0] if axis else 1
+    if kept.start % block or (kept.stop % block and not weight.scales):
+        if hollow:
+            return Weight(weight.source, 0, "f32", shape)
+        return Weight.of(weight.read().narrow(axis, kept.start, len(kept)))
+    if scales := weight.scales:
+        scales = narrow(scales, axis, range(kept.start // block, -(-kept.stop // block)), hollow)
+    if axis == 0 or hollow:
+        offset = weight.offset + kept.start * (weight.size // weight.shape[0]) * (axis == 0)
+        return replace(weight, offset=offset, shape=shape, scales=scales)
+    data = np.array(weight.bytes[:, row_bytes(weight.kind, kept.start) : row_bytes(weight.kind, kept.stop)])
+    weight.release()
+    return replace(weight, source=data.reshape(-1), offset=0, shape=shape, scales=scales)

@@ -1,0 +1,116 @@
+"""Choosing devices and placing layers on them, with cards that are only described."""
+
+import pytest
+import torch
+
+from spec import Engine, Fixed, UserError
+from spec.placing import place
+from spec.plan import Needs, Offload, Usage
+from spec.ranks import Machine
+from spec.sources import DrafterSettings, TargetSettings, open_sources
+from target.checkpoint.loader import Loader
+from target.devices import find_devices
+from target.kernels.select import select_kernels
+from target.models.target import Places, Target
+from target.placement import GIB
+from tests import rehearsal
+from tests.files import tiny
+from tests.support import PAIR
+
+
+@pytest.fixture
+def cards(monkeypatch):
+    def install(gib, *capabilities):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: len(capabilities))
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda number: capabilities[number])
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Card")
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (gib * GIB, gib * GIB))
+
+    return install
+
+
+def test_finding_cards(cards, caplog):
+    cards(24, (7, 5), (8, 6), (9, 0))
+    assert [device.index for device in find_devices()] == [1, 2]
+    assert find_devices("cuda:2,1", local_rank=1) == [torch.device("cuda", 1)]
+    assert find_devices("cuda:0", "torch") == [torch.device("cuda", 0)]
+    assert find_devices(kernels="portable") == find_devices("cpu") == [torch.device("cpu")]
+    for arguments, message in (
+        (["cuda:0"], r"sm_75\) is too old"),
+        (["cuda:3"], "no card 3"),
+        (["cuda", "auto", 3], "fewer"),
+    ):
+        with pytest.raises(UserError, match=message):
+            find_devices(*arguments)
+    cards(24, (6, 1))
+    assert find_devices() == [torch.device("cpu")] and "Running on the CPU: Card (sm_61)" in caplog.text
+
+
+def test_a_device_that_is_not_here_is_named(cli, monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    model = f"target.path={PAIR / 'target'}", "drafter=none", "prompt_ids=[1]"
+    for device, message in (
+        ("cuda", "finds no"),
+        ("cuda:0,1", "device=cuda:0,1: "),
+        ("mps", "Apple"),
+        ("tpu", "Choose"),
+    ):
+        assert message in cli(*model, f"device={device}")
+    assert "this run uses none" in cli(*model, "offload.experts=1") and not list(tmp_path.iterdir())
+
+
+def test_two_bit_glm_on_machines_of_many_sizes(cards, monkeypatch, tmp_path, caplog):
+    settings = TargetSettings(path=str(rehearsal.unsloth(tmp_path)[0]))
+    needs, usage = Needs(open_sources(settings, DrafterSettings("mtp"), Fixed(), False)), Usage(batch_size=1)
+    monkeypatch.setattr("target.placement.host_memory", lambda: 256 * GIB)
+
+    def placed(gib, count, **options):
+        cards(gib, *[(9, 0)] * count)
+        placing = place(needs, usage, Machine(**options))
+        if plan := placing.plan:
+            assert [n for device in plan.devices for n in device.layers] == list(range(plan.offload.layers, 78))
+            assert all(device.total <= (gib - max(4, gib / 20)) * GIB for device in plan.devices)
+            assert plan.host + plan.total >= needs.weights[-1]
+        return len(placing.devices), plan and plan.offload
+
+    assert placed(140, 8) == (2, Offload(0, 0))
+    count, (experts, layers) = placed(96, 2)
+    assert (count, layers) == (2, 0) and 15 < experts < 25 and f"the experts of {experts} layers" in caplog.text
+    with pytest.raises(UserError, match="short"):
+        placed(96, 2, offload_experts=experts - 1)
+    assert placed(16, 1)[1].layers > 0
+    assert placed(6, 1) == (1, None) and "Running on the CPU" in caplog.text
+    with pytest.raises(UserError, match="does not fit Card"):
+        placed(6, 1, device="cuda")
+    monkeypatch.setattr("target.placement.host_memory", lambda: 64 * GIB)
+    with pytest.raises(UserError, match="does not fit the CPU's memory either"):
+        placed(96, 1)
+
+
+def test_a_step_that_crosses_back_ends_gives_the_same_rounds():
+    """Layer 3 shares layer 2's indexer, so the selection crosses too."""
+    whole = Engine.load(tiny("glm-tiny-q2k.gguf"), "mtp")
+    first, second, host = (select_kernels() for _ in range(3))
+    source, places = whole.target, Places({0: host, 1: first, 2: first, 3: second}, {2: host, 3: host})
+    target = Target(source.architecture, source.checkpoint, Loader(source.checkpoint.weights, second), places=places)
+    parted = Engine(target, whole.tokenizer, type(whole.drafter)(target, 3))
+    ours, theirs = (
+        e.generate(range(40), max_new_tokens=20, temperature=9, seed=1, ignore_eos=True) for e in (parted, whole)
+    )
+    assert ours.tokens == theirs.tokens and [r.draft for r in ours.rounds] == [r.draft for r in theirs.rounds]
+
+
+def test_the_twins_make_every_tensor_on_their_own_device():
+    """As they must on Apple's GPU. Here a tensor made on the default device would be a hollow one."""
+    engine = Engine.load(tiny(), "mtp", kernels="torch")
+    expected = engine.generate(range(40), max_new_tokens=3, temperature=1, seed=1).tokens
+    for captured in (engine.forward, engine.drafter.draft, engine.drafter.append):
+
+        def step(*inputs, own=captured.step):
+            with torch.device("meta"):
+                return own(*inputs)
+
+        captured.step = step
+    assert engine.generate(range(40), max_new_tokens=3, temperature=1, seed=1).tokens == expected

@@ -1,0 +1,182 @@
+"""The cards' kernels without a card: interpreted, compiled, and guarded. SPEC_FULL=1 runs the long forms."""
+
+import json
+import os
+
+import pytest
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from spec import Engine, Fixed, Sampling, Threshold
+from spec.selftest.kernels import compile_for
+from target.checkpoint.kinds import GGML
+from target.checkpoint.synthetic import random_weight
+from target.devices import ARCHITECTURES, CPU
+from target.kernels.cases import OPERATIONS, SMALL, Inputs, all_cases, disagreement
+from target.kernels.matrix import NATIVE
+from target.kernels.reference import Kernels
+from target.kernels.select import select_kernels
+from tests.files import tiny
+from tests.support import PAIR
+
+cuda = pytest.importorskip("target.kernels.cuda.ops")
+FULL = bool(os.environ.get("SPEC_FULL"))
+
+
+def exact(kernels):
+    kernels.exact = True
+    return kernels
+
+
+@pytest.mark.parametrize("case", all_cases(SMALL), ids=lambda case: case.name)
+def test_each_kernel_matches_its_twin(case):
+    assert disagreement(case, exact(cuda.TritonKernels(CPU))) is None
+
+
+@pytest.mark.parametrize("rows", [1, 17, 67])
+def test_a_cards_own_tiles(rows):
+    """Segments of a sum, tiles of many rows, and experts that more than one tile of rows chose."""
+    ops, twins, make = cuda.TritonKernels(CPU, cuda.CARD), exact(Kernels()), Inputs(Kernels())
+    stack, x, add = random_weight("q5_0", (3, 35, 1056)), make.floats(rows, 1056), make.floats(rows, 35)
+    ids = make.distinct(rows, 2, 4)
+    for call in (
+        lambda k: k.linear(x, k.pack(stack.unbind()[0], "none"), add),
+        lambda k: k.grouped(x[:34, None], k.pack(stack, "none"), ids[:34], first=1),
+    ):
+        torch.testing.assert_close(call(ops), call(twins), atol=2e-5, rtol=0)
+
+
+def test_attention_over_more_spans_than_splits():
+    sizes = SMALL._replace(rows=1, heads=2, latent=264, context=700, index_top_k=600)
+    assert disagreement(next(OPERATIONS["attention"](sizes)), exact(cuda.TritonKernels(CPU, cuda.CARD))) is None
+
+
+@pytest.mark.parametrize("drafter", [None, "mtp"])
+@pytest.mark.parametrize("name", ["short", "crossing", "long"] if FULL else ["long"])
+def test_golden_tokens(name, drafter):
+    golden = json.loads(tiny("expected.json").read_text())
+    weights, file = ("iq2mix", "glm-tiny-iq2mix-00001-of-00003.gguf") if FULL and not drafter else ("bf16", "hf")
+    expected = golden["weights"][weights][name]["sparse"]["transformers"][: None if FULL else 4]
+    engine = Engine.load(tiny(file), drafter, policy=Fixed(2), kernels="triton", device="cpu", dtype="float32")
+    request = engine.generate(golden["prompts"][name]["ids"], max_new_tokens=len(expected), ignore_eos=True)
+    assert request.token_ids == expected and all(engine.target.kernels.sound.values())
+    assert any(replay.size for _, replay in engine.forward.recordings.values())  # so a frozen list of launches ran
+
+
+def test_dspark_drafts_and_samples_as_on_the_cpu():
+    options = {"policy": Fixed(3), "device": "cpu", "dtype": "float32"}
+    engines = [Engine.load(PAIR / "target", PAIR, kernels=name, **options) for name in ("triton", "auto")]
+    ours, theirs = (
+        e.generate([1, 2, 3], max_new_tokens=7, temperature=1, top_p=0.9, seed=2, rule="ratio") for e in engines
+    )
+    assert ours.tokens == theirs.tokens and [r.draft for r in ours.rounds] == [r.draft for r in theirs.rounds]
+
+
+class Hollow(cuda.TritonKernels):
+    """A card that holds no values, so that reading one is an error. It notes each launch, but for its addresses."""
+
+    def __init__(self):
+        super().__init__(torch.device("meta"))
+        self.log, self.reads = [], 0
+
+    def recorder(self):
+        return None
+
+    def launch(self, kernel, grid, *arguments, **options):
+        assert all(argument.is_meta for argument in arguments if isinstance(argument, Tensor))
+        plain = [(a.shape, a.stride(), a.storage_offset()) if isinstance(a, Tensor) else a for a in arguments]
+        self.log.append((kernel, grid, plain, options))
+
+    def read(self, tensors):
+        self.reads += 1
+        return [torch.ones(tensor.shape, dtype=tensor.dtype).tolist() for tensor in tensors]
+
+
+class OnlyViews(TorchDispatchMode):
+    """Inside a graph, torch may allocate and take views. Anything else could bring a host value in, or take one out."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        assert function.is_view or function is torch.ops.aten.empty.memory_format, function
+        assert "lift_fresh" not in str(function), function
+        return function(*args, **kwargs or {})
+
+
+def hollow_engine(monkeypatch, *arguments, **options):
+    ops = Hollow()
+    monkeypatch.setattr("spec.placing.select_kernels", lambda *_: ops)
+    engine = Engine.load(*arguments, **options)
+    for captured in (engine.forward, *([engine.drafter.draft, engine.drafter.append] if engine.drafter else [])):
+        captured.step = viewed(captured.step)
+    return engine, ops
+
+
+def viewed(step):
+    def guarded(*inputs):
+        with OnlyViews():
+            return step(*inputs)
+
+    return guarded
+
+
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 1, "top_p": 0.9}, {"temperature": 1, "rule": "ratio"}])
+@pytest.mark.parametrize("drafter", [None, "mtp", "dspark"])
+def test_a_round_reads_the_device_twice_and_freezes_no_length(monkeypatch, drafter, sampling):
+    models = (PAIR / "target", PAIR) if drafter == "dspark" else (tiny("glm-tiny-q2k.gguf"), drafter)
+    engine, ops = hollow_engine(monkeypatch, *models, policy=Threshold(threshold=0.1) if drafter == "dspark" else None)
+    request, logs = engine.add([1] * 20, Sampling(max_new_tokens=60, **sampling)), []
+    engine.step()
+    for _ in range(5):  # across a page, and across the indexer's top-k where there is a drafter
+        ops.log, ops.reads = [], 0
+        engine.step()
+        logs.append(ops.log)
+        assert ops.reads == (2 if drafter else 1)
+    assert len(logs[0]) > 50 and all(log == logs[0] for log in logs) and len(request.rounds) == 5
+
+
+def test_that_guard_can_fail(monkeypatch):
+    for fault in (lambda x: x + 1, lambda x: int(x[0, 0]) and x, lambda x: x[: int(torch.tensor(1))]):
+        engine, _ = hollow_engine(monkeypatch, PAIR / "target", None)
+        engine.target.norm = fault
+        with pytest.raises(AssertionError):
+            engine.generate([1])
+
+
+def test_a_faulty_kernel_gives_way_aloud(monkeypatch, caplog):
+    def no_compiler(*_):
+        raise RuntimeError("ptxas fatal")
+
+    monkeypatch.setattr(cuda.TritonKernels, "swiglu", lambda self, x: x.chunk(2, -1)[0])
+    monkeypatch.setattr(cuda.TritonKernels, "multiply", no_compiler)
+    ours, theirs = (Engine.load(PAIR / "target", None, kernels=name, device="cpu") for name in ("triton", "auto"))
+    assert ours.generate([1, 2], max_new_tokens=3).tokens == theirs.generate([1, 2], max_new_tokens=3).tokens
+    assert caplog.text.count("The swiglu kernel is not used") == 1 and "ptxas fatal. The CPU multiplies" in caplog.text
+    assert not ours.target.kernels.tuned and ours.target.kernels.recorder() is None
+
+
+def test_a_type_with_no_kernel_runs_on_the_cpu(caplog):
+    ops, weight, x = select_kernels("triton"), random_weight("tq2_0", (5, 256)), torch.randn(2, 256)
+    matrix = ops.join([[weight], [random_weight("f16", (3, 256))]], "none", False)
+    torch.testing.assert_close(ops.linear(x, matrix)[:, :5], x @ weight.read().T)
+    assert torch.equal(ops.take(matrix[:1], torch.tensor([4])), weight.read()[4:]) and "tq2_0 kernel" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["q8_0", "q4_0"])
+def test_packing_on_the_device_is_ggmls(kind):
+    import gguf
+
+    from target.kernels.cuda.upload import quantize
+
+    rows = torch.randn(16, 64, generator=torch.Generator().manual_seed(0)) * torch.logspace(-5, 2, 16)[:, None]
+    rows[3, :4], rows[5] = torch.tensor([127.0, 0.5, -2.5, 1.5]), 0
+    assert (quantize(rows, kind).numpy() == gguf.quantize(rows.numpy(), GGML[kind])).all()
+
+
+@pytest.mark.parametrize("turn, architecture", list(enumerate(ARCHITECTURES)))
+def test_the_kernels_compile_within_a_cards_limits(turn, architecture):
+    """The short form gives each architecture a quarter of the operations, and one type of each family."""
+    some = [*list(OPERATIONS)[turn :: len(ARCHITECTURES)], ["fp8", "q8_0", "iq2_xxs", "q5_k"][turn]]
+    names = [*OPERATIONS, *NATIVE] if FULL else some
+    reports = compile_for(architecture, names)
+    assert [report for report in reports if report["problem"]] == []
+    assert len(reports) > 8 and all(0 < report["registers"] <= 255 for report in reports)
