@@ -12,7 +12,7 @@ from spec.ranks import Machine
 from target.devices import CPU, describe_cards, find_devices
 from target.errors import UserError
 from target.kernels.reference import Kernels
-from target.kernels.select import select_kernels
+from target.kernels.select import select_kernels, triton_problem
 from target.models.target import Places
 from target.placement import Hardware
 
@@ -39,6 +39,10 @@ def place(needs: Needs, usage: Usage, machine: Machine) -> Placing:
     """As few cards as will hold it. If all of them will not, experts and then whole layers stay on the CPU."""
     devices, depth = find_devices(machine.device, machine.kernels), needs.sources.architecture.depth
     asked = Offload(min(machine.offload_experts or 0, depth), min(machine.offload_layers or 0, depth))
+    unasked = devices[0].type == "cuda" and machine.device == machine.kernels == "auto"
+    if unasked and (problem := triton_problem(devices[0])):
+        log.warning("Running on the CPU, as Triton does not work on this card: %s", problem)
+        devices = [CPU]
     if devices[0].type != "cuda" and machine.kernels != "triton":
         if asked != NO_OFFLOAD:
             raise UserError("`offload` keeps part of a model off the cards, and this run uses none. Drop it.")

@@ -113,7 +113,7 @@ class Needs:
     def context(self, usage: Usage) -> int:
         return min(usage.context or DEFAULT_CONTEXT, self.sources.architecture.context)
 
-    def loads(self, usage: Usage, offloaded: int = 0) -> Callable[[range], dict[str, int]]:
+    def loads(self, usage: Usage, card: bool, offloaded: int = 0) -> Callable[[range], dict[str, int]]:
         """What a device needs for a run of pieces, without the experts of the first `offloaded` layers."""
         architecture, drafter, pieces = self.sources.architecture, self.sources.drafter, len(self.target)
         context = self.context(usage)
@@ -126,6 +126,8 @@ class Needs:
         taps = 3 * FLOAT * rows * architecture.hidden * (drafter.taps if drafter else 0)
         drafting = with_spares(FLOAT * rows * self.drafter.floats) + with_spares(2 * logits) if drafter else 0
 
+        drafter_weights = self.drafter_weights + self.drafter.repeated * card
+
         def needs(run: range) -> dict[str, int]:
             last, away = run.stop == pieces, max(run.start, min(run.stop, 1 + offloaded))
             weights = self.weights[run.stop] - self.weights[run.start] - self.experts[away] + self.experts[run.start]
@@ -134,8 +136,7 @@ class Needs:
             return {
                 "target weights": weights,
                 "target cache": (self.caches[run.stop] - self.caches[run.start]) * slots * engines,
-                "drafter weights": (self.drafter_weights + embedding * bool(drafter and drafter.borrows_embedding))
-                * last,
+                "drafter weights": (drafter_weights + embedding * bool(drafter and drafter.borrows_embedding)) * last,
                 "drafter cache": self.drafter.cache * slots * last,
                 "taps": taps,
                 "workspace": with_spares(step + logits * last) * engines + drafting * last,
@@ -144,7 +145,7 @@ class Needs:
         return needs
 
     def plan(self, usage: Usage, hardware: Hardware, offload: Offload = NO_OFFLOAD) -> Plan:
-        needs, layers = self.loads(usage, offload.experts), range(self.sources.architecture.depth)
+        needs, layers = self.loads(usage, hardware.card, offload.experts), range(self.sources.architecture.depth)
         pieces = range(offload.layers + bool(offload.layers), len(self.target))  # the embedding goes with layer 0
         runs = split(len(pieces), hardware.count, lambda run: sum(needs(pieces[run.start : run.stop]).values()))
         runs = [pieces[run.start : run.stop] for run in runs]

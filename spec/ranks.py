@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any, cast
 
+import torch
+
 from spec.plan import Needs, Usage, amount
 from spec.policy import Fixed
 from spec.sources import DrafterSettings, Preset, Sources, TargetSettings, open_sources
@@ -48,18 +50,18 @@ def sliced(sources: Sources, rank: int, ranks: int, hollow: bool) -> tuple[Sourc
     return replace(sources, architecture=architecture), weights
 
 
-def divide(sources: Sources, usage: Usage, how: str, ranks: int) -> list[dict[str, Any]]:
+def divide(sources: Sources, usage: Usage, how: str, ranks: int, card: bool) -> list[dict[str, Any]]:
     """Each rank's layers, and the bytes that it needs."""
     depth = sources.architecture.depth
     if how == "heads":
-        everything = [Needs(*sliced(sources, rank, ranks, hollow=True)).loads(usage) for rank in range(ranks)]
+        everything = [Needs(*sliced(sources, rank, ranks, hollow=True)).loads(usage, card) for rank in range(ranks)]
         return [
             {"layers": [0, depth], "bytes": sum(needs(range(depth + 1 + (rank == 0))).values())}
             for rank, needs in enumerate(everything)
         ]
     if depth < ranks:
         raise UserError(f"split=layers: {ranks} ranks cannot share {depth} layers. Start fewer processes.")
-    needs = Needs(sources).loads(usage)
+    needs = Needs(sources).loads(usage, card)
 
     def load(layers: range) -> int:
         return sum(needs(range(layers.start + bool(layers.start), layers.stop + 1 + (layers.stop == depth))).values())
@@ -73,7 +75,9 @@ def divide(sources: Sources, usage: Usage, how: str, ranks: int) -> list[dict[st
 
 def lead(settings: TargetSettings, sources: Sources, usage: Usage, machine: Machine) -> Target:
     assert machine.team
-    shares = divide(sources, usage, machine.split, machine.team.size)
+    shares = divide(
+        sources, usage, machine.split, machine.team.size, machine.device != "cpu" and torch.cuda.is_available()
+    )
     machine.team.tell({"do": "load", "target": asdict(settings), "shares": shares})
     return load_share(machine.team.attempt(lambda: sources), shares, machine)
 

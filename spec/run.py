@@ -99,6 +99,8 @@ def main() -> None:
         sys.exit(f"Error: {error}")
     except (HydraException, OmegaConfBaseException) as error:
         sys.exit(f"Error: {explain(error)}")
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        sys.exit(f"Error: out of memory ({str(error)[:120]}). Lower `context` or `prefill_chunk`, or see task=plan.")
     except BrokenPipeError:
         os._exit(1)
     except OSError as error:

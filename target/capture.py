@@ -25,7 +25,7 @@ class Inputs:
     def __init__(self, inputs: Sequence[Input], device: torch.device) -> None:
         sizes = [value.nbytes if isinstance(value, np.ndarray) or device.type == "cpu" else 0 for value in inputs]
         starts = list(accumulate((size + -size % ALIGNMENT for size in sizes), initial=0))
-        self.host = torch.from_numpy(np.empty(starts[-1], np.uint8))
+        self.host = torch.from_numpy(np.empty(starts[-1] + ALIGNMENT, np.uint8))
         self.device = self.host if device.type == "cpu" else torch.empty_like(self.host, device=device)
         self.tensors: list[Tensor] = []
         self.arrays: list[np.ndarray | None] = []

@@ -85,7 +85,8 @@ def test_the_rebuilt_shards_are_the_real_ones_size(shards):
 def test_two_bit_glm_and_each_drafter_fit_two_h200s(shards, scratch, revision, k):
     folder = scratch / "drafter"
     rehearsal.specforge(folder) if revision == "specforge" else rehearsal.drafter(folder, *rehearsal.DRAFTERS[revision])
-    assert inspect(checkpoint := Checkpoint(folder)).block == k
+    checkpoint = Checkpoint(folder)
+    assert inspect(checkpoint).block == k
     if revision == "current":
         assert (len(checkpoint), sum(math.prod(w.shape) for w in checkpoint.weights.values())) == (42, 3_152_730_753)
         assert inspect(checkpoint) == PUBLISHED["RedHatAI/GLM-5.2-speculator.dspark"]
@@ -96,7 +97,10 @@ def test_two_bit_glm_and_each_drafter_fit_two_h200s(shards, scratch, revision, k
         int(row["bytes"]) for row in rows if not row["name"].startswith((*shared, "blk.78."))
     )
     assert found["target cache"] == 2 * 95_232 * (8192 + 16)
-    assert found["drafter weights"] == pytest.approx((folder / "model.safetensors").stat().st_size, rel=1e-3)
+    twice = sum(weight.size for name, weight in checkpoint.weights.items() if "k_proj" in name or "v_proj" in name)
+    borrowed = 535_265_280 * (revision == "specforge")  # the first card has the embedding
+    stored = (folder / "model.safetensors").stat().st_size
+    assert found["drafter weights"] == pytest.approx(stored + twice + borrowed, rel=1e-3)
     assert found["fits"] and all(sum(device["bytes"].values()) <= 133 * GIB for device in found["devices"])
     assert [layer for device in found["devices"] for layer in device["layers"]] == list(range(78))
 

@@ -124,14 +124,13 @@ class DSparkBlueprint:
         pools = config.heads.pools * len(config.sights)
         floats = config.heads.floats + 3 * config.width + 5 * config.hidden + 2 * sum(h * dim for h, dim in pools)
         footprint = weigh(weights, packing, pools, floats)
-        # The context's keys and values have a matrix of their own, which takes memory only if it is a copy.
-        extra = weigh(
-            [item for item in weights if item[0].endswith(("k_proj.weight", "v_proj.weight"))], packing
-        ).copied
+        # The context's keys and values have a matrix of their own.
+        context = weigh([item for item in weights if item[0].endswith(("k_proj.weight", "v_proj.weight"))], packing)
+        extra = context.copied
         if HEAD in self.borrowed and not self.shares_head(target.quant):
             rows = weigh([(HEAD, replace(self.target_head, shape=(config.draft_vocab, config.hidden)))], packing)
             extra += rows.weights if config.draft_vocab < config.vocab else rows.copied
-        return replace(footprint, copied=footprint.copied + extra)
+        return replace(footprint, copied=footprint.copied + extra, repeated=context.weights - context.copied)
 
     def load(self, target: Target) -> DSpark:
         assert self.checkpoint is not None

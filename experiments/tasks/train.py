@@ -40,7 +40,7 @@ def run(settings: Settings) -> None:
         raise UserError(f"{team.size} ranks cannot share train.batch={recipe.batch}. Raise it, or start fewer.")
     resuming = team.attempt(lambda: can_resume(out, asdict(settings)))
     prompts = team.attempt(lambda: given_prompts(settings))
-    engine = team.attempt(lambda: load_engine(replace(settings, drafter=DrafterSettings("none"))))
+    engine = team.attempt(lambda: load_engine(replace(settings, drafter=DrafterSettings("none")), batch_size=1))
     team.agree({"the model": fingerprint(engine.target.checkpoint), "the prompts": repr(prompts)}, "Give all the same.")
     jobs = prepare(prompts, engine, settings.sampling(), settings.thinking)
     taps = recipe.taps_for(engine.target.architecture)

@@ -12,6 +12,7 @@ import torch
 from target.checkpoint.kinds import GGML
 from target.checkpoint.weight import Weight
 from target.errors import UserError, check_choice, check_least
+from target.kernels.cases import OPERATIONS, SMALL, disagreement
 from target.kernels.cpu.build import INSTRUCTION_SETS, BuildError, load_library, runnable
 from target.kernels.cpu.ops import CpuKernels
 from target.kernels.reference import Kernels
@@ -47,6 +48,14 @@ def triton_kernels(device: torch.device, host: Callable[[], Kernels]) -> Kernels
     except ImportError as error:
         raise UserError(f"The Triton kernels cannot be loaded ({error}). Install triton, or use device=cpu.") from error
     return GuardedKernels(device, host)
+
+
+def triton_problem(device: torch.device) -> str | None:
+    """Why Triton cannot run even its simplest kernel on this card, if so."""
+    try:
+        return disagreement(OPERATIONS["add"](SMALL)[0], select_kernels(device=device).unguarded())
+    except UserError as error:
+        return str(error)
 
 
 def cpu_kernels(name: str, threads: int | None) -> Kernels:

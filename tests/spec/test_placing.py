@@ -26,6 +26,7 @@ def cards(monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda number: capabilities[number])
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Card")
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (gib * GIB, gib * GIB))
+        monkeypatch.setattr("spec.placing.triton_problem", lambda _: None)
 
     return install
 
@@ -45,6 +46,12 @@ def test_finding_cards(cards, caplog):
             find_devices(*arguments)
     cards(24, (6, 1))
     assert find_devices() == [torch.device("cpu")] and "Running on the CPU: Card (sm_61)" in caplog.text
+
+
+def test_a_card_that_triton_cannot_use_is_passed_over(cards, monkeypatch, caplog):
+    cards(24, (8, 0))
+    monkeypatch.setattr("spec.placing.triton_problem", lambda _: "Python.h is missing")
+    assert Engine.load(PAIR / "target", None).generate([1], max_new_tokens=2) and "Python.h" in caplog.text
 
 
 def test_a_device_that_is_not_here_is_named(cli, monkeypatch, tmp_path):

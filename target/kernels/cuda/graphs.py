@@ -1,5 +1,6 @@
 """Recording launches: as CUDA graphs on a card, and elsewhere as a list that freezes the same things."""
 
+import gc
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
@@ -59,6 +60,9 @@ class Graphs:
         with ExitStack() as stack:
             stack.enter_context(torch.cuda.device(self.device))
             stack.enter_context(torch.cuda.stream(self.stream))
+            if gc.isenabled():  # freeing an old graph would spoil the capture
+                gc.disable()
+                stack.callback(gc.enable)
             self.graph = torch.cuda.CUDAGraph()
             # Other threads, such as NCCL's, go on calling CUDA meanwhile.
             self.graph.capture_begin(pool=self.pool, capture_error_mode="thread_local")
