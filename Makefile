@@ -13,7 +13,7 @@ run: .venv/.installed
 	.venv/bin/python -m spec.run +experiment=glm_dspark
 
 test: .venv/.installed-test
-	.venv/bin/python -m pytest --numprocesses 2 --dist loadfile
+	.venv/bin/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.installed-test
 	.venv/bin/ruff check .

@@ -116,7 +116,7 @@ class MtpBlueprint:
     checkpoint: Checkpoint
     glm: Glm
     block: int
-    taps, borrows_embedding = 1, True
+    taps, borrows_embedding, confident = 1, True, False
     label = "the target's MTP layer"
 
     @classmethod

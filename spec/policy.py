@@ -1,9 +1,20 @@
 """How many drafts the target verifies."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
-from drafter.base import Drafter, Proposal
+from drafter.base import Proposal
 from target.errors import UserError, check_least
+
+
+class Offer(Protocol):
+    """What a policy must know of a drafter. Its headers tell this before it is loaded."""
+
+    @property
+    def block(self) -> int: ...
+
+    @property
+    def confident(self) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -20,7 +31,7 @@ class Fixed:
             raise UserError(f"policy.k={self.k} is past the drafter's trained block. Use at most policy.k={block}.")
         return block if self.k is None else self.k
 
-    def check(self, drafter: Drafter) -> None:
+    def check(self, drafter: Offer) -> None:
         self.most(drafter.block)
 
     def length(self, proposal: Proposal) -> int:
@@ -41,7 +52,7 @@ class Threshold(Fixed):
         if not 0 <= self.threshold <= 1:
             raise UserError(f"policy.threshold={self.threshold} is out of range. Use a number from 0 to 1.")
 
-    def check(self, drafter: Drafter) -> None:
+    def check(self, drafter: Offer) -> None:
         super().check(drafter)
         if self.threshold and not drafter.confident:
             raise UserError(

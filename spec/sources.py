@@ -121,7 +121,8 @@ def open_sources(target: TargetSettings, drafter: DrafterSettings, policy: Fixed
     if drafter.name == "mtp":
         if drafter.path is not None or drafter.quant not in (None, quant):
             raise UserError("drafter=mtp is a layer of the target. Drop drafter.path and drafter.quant.")
-        return replace(sources, drafter=MtpBlueprint.read(checkpoint, architecture, policy.k))
+        policy.check(mtp := MtpBlueprint.read(checkpoint, architecture, policy.k))
+        return replace(sources, drafter=mtp)
 
     preset = target.preset if target.path is None else recognise(checkpoint, architecture)
     path = drafter.path if drafter.path is not None else str(SHIPPED) if preset.drafter == "shipped" else preset.drafter
@@ -148,7 +149,7 @@ def name_of(path: str, checkpoint: Checkpoint) -> str:
 def read_drafter(path: str, sources: Sources, download: bool, size: int = 0) -> DSparkBlueprint:
     checkpoint = open_checkpoint(locate(path, "drafter.path", download, size))
     blueprint = DSparkBlueprint.read(checkpoint, sources.checkpoint, sources.architecture)
-    sources.policy.most(blueprint.block)
+    sources.policy.check(blueprint)
     return replace(blueprint, label=name_of(path, checkpoint))
 
 

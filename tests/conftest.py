@@ -15,6 +15,13 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has one core, and spinnin
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
+SLOWEST = ["test_rehearsal", "test_kernels", "test_standin", "test_ranks", "test_triton"]
+
+
+def pytest_collection_modifyitems(items):
+    """Workers take whole files, so the long ones start first."""
+    items.sort(key=lambda item: [*SLOWEST, item.path.stem].index(item.path.stem))
+
 
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):

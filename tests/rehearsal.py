@@ -228,7 +228,7 @@ def random_fill(seed=0):
     return lambda kind, shape: random_matrix(kind, shape, rng) if len(shape) > 1 else packed(torch.ones(shape), kind)
 
 
-def two_bit_slice(path, experts=16, layers=(0, 3, 4, 5)):
+def two_bit_slice(path, experts=16, layers=(0, 3, 4, 5), chosen=8):
     """These layers of UD-IQ2_XXS and its MTP layer, in their real types and widths. Half share an indexer."""
     fill, tensors = random_fill(), {}
     for row in table("gguf-ud-iq2_xxs-tensors.tsv"):
@@ -241,6 +241,7 @@ def two_bit_slice(path, experts=16, layers=(0, 3, 4, 5)):
         routed = "_exps" in name or "ffn_gate_inp" in name or "exp_probs" in name
         tensors[name] = fill(row["type"], (experts, *shape[1:]) if routed else shape)
     changes = {".block_count": len(layers) + 1, ".expert_count": experts, ".leading_dense_block_count": 1}
+    changes[".expert_used_count"] = chosen
     changes[".attention.indexer.types"] = [n < len(layers) / 2 for n in range(len(layers))]
     return write_gguf(path, "glm-dsa", glm_keys() | changes, tensors)
 

@@ -23,10 +23,18 @@ ROOT = Path(__file__).parents[1]
 GOLDEN = ROOT / "tests" / "golden" / "drafter"
 PAIR = GOLDEN / "e2e_deepspec"  # a trained drafter, with its target in target/
 TUNED = runnable()
+FULL = bool(os.environ.get("SPEC_FULL"))  # the long forms of the slowest tests
 TEMPLATE = (
     "{% for m in messages %}<|user|>{{ m.content }}{% endfor %}<|bot|>{% if enable_thinking is false %}!{% endif %}"
 )
 STOPS = [256, 257, 258]  # one from each of config.json, generation_config.json and tokenizer_config.json
+LLAMA3 = dict(rope_type="llama3", rope_theta=5e5, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
+DENSE = [
+    ("Llama", {"tie_word_embeddings": True}),
+    ("Llama", {"attention_bias": True, "rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64}}),
+    ("Llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}}),
+    ("Qwen3", {}),
+]
 
 
 def missing(reason):

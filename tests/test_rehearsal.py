@@ -20,7 +20,7 @@ from spec import Run
 from target.checkpoint.hf import Checkpoint
 from target.load import open_checkpoint, read_architecture
 from tests import rehearsal
-from tests.support import ROOT
+from tests.support import FULL, ROOT
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads memory use from /proc")
 
@@ -135,7 +135,7 @@ def test_the_main_job_says_at_once_that_it_does_not_fit(shards, scratch, cli, mo
 
 
 def test_a_real_width_slice_generates_past_the_top_k(scratch):
-    target = rehearsal.two_bit_slice(scratch / "slice.gguf", experts=12, layers=(0, 3))
+    target = rehearsal.two_bit_slice(scratch / "slice.gguf", *((12, (0, 3, 4)) if FULL else (4, (0, 3), 2)))
     prompt = random.Random(0).choices(range(150_000), k=2040)
     common = f"target.path={target}", f"prompt_ids={prompt}", "max_new_tokens=16", "temperature=3", "seed=1"
     drafting = f"drafter.path={rehearsal.slice_drafter(scratch / 'drafter')}", "drafter.quant=q8_0"

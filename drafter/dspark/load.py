@@ -98,6 +98,10 @@ class DSparkBlueprint:
         return self.config.block
 
     @property
+    def confident(self) -> bool:
+        return self.config.confidence
+
+    @property
     def taps(self) -> int:
         return len(self.config.taps)
 

@@ -30,7 +30,7 @@ def held(thing, seen):
         return thing.nbytes
     if isinstance(thing, list | tuple):
         return sum(held(item, seen) for item in thing)
-    skipped = "kernels checkpoint weights architecture glm config target cache pools newest append draft".split()
+    skipped = "kernels relay stages link share checkpoint weights architecture glm config target cache pools newest append draft".split()
     return sum(held(value, seen) for name, value in getattr(thing, "__dict__", {}).items() if name not in skipped)
 
 

@@ -11,7 +11,7 @@ from gguf import GGUFValueType as Value
 from spec import Engine, Run, UserError
 from target.load import open_checkpoint, read_architecture
 from tests.files import Hole, altered_gguf, as_fp8, as_gguf, tiny, tiny_as_port
-from tests.support import TUNED, altered, forward, open_target, save_model
+from tests.support import DENSE, TUNED, altered, forward, open_target, save_model
 
 FILES = {
     "hf": "hf",
@@ -86,18 +86,7 @@ def test_packed_rows_have_the_same_bits_in_any_batch(weights, kernels):
         assert all(map(torch.equal, alone, forward(target, TOKENS, [3], chunk)))
 
 
-LLAMA3 = dict(rope_type="llama3", rope_theta=5e5, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
-
-
-@pytest.mark.parametrize(
-    "family, overrides",
-    [
-        ("Llama", {"tie_word_embeddings": True}),
-        ("Llama", {"attention_bias": True, "rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64}}),
-        ("Llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}}),
-        ("Qwen3", {}),
-    ],
-)
+@pytest.mark.parametrize("family, overrides", DENSE)
 def test_llama_and_qwen3_are_transformers(tmp_path, family, overrides):
     model = save_model(tmp_path / "hf", family, **overrides)
     engine = Engine.load(as_gguf(model, tmp_path / "model.gguf"), None)

@@ -143,8 +143,9 @@ def test_index_at_real_sizes(ops, top_k):
 
 def test_sampling(ops):
     settings = [(0, 0, 1), (1, 0, 1), (0.5, 7, 1), (2, 0, 0.6), (1, 30, 0.8), (1, 1, 1), (1e-4, 0, 1e-6), (1, 9999, 1)]
-    filters, keys = torch.tensor(settings * 8, dtype=torch.float32), torch.randint(-(2**62), 2**62, (64,))
-    logits, ids = torch.randn(64, 1001) * 2, torch.randperm(5000)[:1001]
+    rows = len(settings := settings * (1 if ops.interpreted else 8))
+    filters, keys = torch.tensor(settings, dtype=torch.float32), torch.randint(-(2**62), 2**62, (rows,))
+    logits, ids = torch.randn(rows, 1001) * 2, torch.randperm(5000)[:1001]
     logits[0, [900, 17]] = 50
     logits[1, :500] = -torch.inf
     agree(ops, lambda k: k.distribution(logits, filters))

@@ -13,20 +13,16 @@ from target.kernels.reference import Kernels
 from target.kernels.select import select_kernels
 from target.models.decoder import Step
 from target.models.glm import Glm, indexed_layers
-from tests.support import TUNED, forward, open_target, save_model, shared
+from tests.support import DENSE, TUNED, forward, open_target, save_model, shared
 
 TOKENS = random.Random(0).choices(range(256), k=40)
-LLAMA3 = dict(rope_type="llama3", rope_theta=5e5, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
 
 
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
 @pytest.mark.parametrize(
     "family, overrides",
     [
-        ("Llama", {"tie_word_embeddings": True}),
-        ("Llama", {"attention_bias": True, "rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64}}),
-        ("Llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}}),
-        ("Qwen3", {}),
+        *DENSE,
         ("GlmMoeDsa", {}),  # pitfall 7: the top-k is 8, and the second chunk straddles position 8
         ("GlmMoeDsa", {"norm_topk_prob": False, "n_shared_experts": 2, "index_topk": 256}),
     ],

@@ -1,7 +1,6 @@
 """The cards' kernels without a card: interpreted, compiled, and guarded. SPEC_FULL=1 runs the long forms."""
 
 import json
-import os
 
 import pytest
 import torch
@@ -18,10 +17,9 @@ from target.kernels.matrix import NATIVE
 from target.kernels.reference import Kernels
 from target.kernels.select import select_kernels
 from tests.files import tiny
-from tests.support import PAIR
+from tests.support import FULL, PAIR
 
 cuda = pytest.importorskip("target.kernels.cuda.ops")
-FULL = bool(os.environ.get("SPEC_FULL"))
 
 
 def exact(kernels):
