@@ -11,11 +11,15 @@ from spec import Engine, Fixed, Run, UserError
 from spec.plan import Needs, Usage
 from spec.sources import DrafterSettings, TargetSettings, open_sources
 from target import capture, placement
+from target.checkpoint.weight import Weight
 from target.kernels.matrix import Part
 from target.kernels.select import select_kernels
 from target.placement import GIB, Hardware, split
 from tests.files import as_fp8, tiny
 from tests.support import PAIR
+
+NOT_WEIGHTS = "kernels relay stages link share checkpoint weights architecture glm config target".split()
+NOT_WEIGHTS += "cache pools newest append draft".split()
 
 
 def held(thing, seen):
@@ -25,13 +29,14 @@ def held(thing, seen):
     seen[id(thing)] = thing
     if isinstance(thing, Part):
         mapped = [w for weight in thing.weights for w in (weight, weight.scales) if w]
-        return thing.copy.nbytes if thing.copy is not None else sum(weight.size for weight in mapped)
+        return thing.copy.nbytes if thing.copy is not None else sum(held(weight, seen) for weight in mapped)
+    if isinstance(thing, Weight):
+        return thing.size
     if isinstance(thing, torch.Tensor):
         return thing.nbytes
     if isinstance(thing, list | tuple):
         return sum(held(item, seen) for item in thing)
-    skipped = "kernels relay stages link share checkpoint weights architecture glm config target cache pools newest append draft".split()
-    return sum(held(value, seen) for name, value in getattr(thing, "__dict__", {}).items() if name not in skipped)
+    return sum(held(value, seen) for name, value in getattr(thing, "__dict__", {}).items() if name not in NOT_WEIGHTS)
 
 
 @pytest.mark.parametrize(

@@ -96,6 +96,28 @@ def test_large_downloads_must_be_asked_for(monkeypatch, tmp_path):
     assert set(fetched) == {"config.json", "model-1.safetensors", "model-2.safetensors"}
 
 
+def test_a_gguf_on_the_hub_comes_with_its_shards_if_there_is_room(monkeypatch, tmp_path):
+    shards, asked = [f"Q2/model-0000{n}-of-00002.gguf" for n in (1, 2)], []
+    client = SimpleNamespace(
+        try_to_load_from_cache=lambda *_, **__: None,
+        list_repo_files=lambda _: ["README.md", *shards],
+        hf_hub_url=lambda _, name, revision: name,
+        get_hf_file_metadata=lambda _: SimpleNamespace(size=100),
+        snapshot_download=lambda repo, **options: asked.append((repo, options)) or tmp_path,
+    )
+    monkeypatch.setattr(hub, "hub", client)
+    monkeypatch.setattr(hub, "HF_HUB_CACHE", tmp_path)
+    assert hub.locate(f"owner/name@8bc9ac46/{shards[1]}", "target.path") == tmp_path / shards[0]
+    with pytest.raises(UserError, match=f"Name one, as in target.path=owner/name/{shards[0]}"):
+        hub.locate("owner/name", "target.path")
+    with pytest.raises(UserError, match="does not exist"):
+        hub.locate("folder/model.gguf", "target.path")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=150))
+    with pytest.raises(UserError, match="Free some space"):
+        hub.locate(f"owner/name@main/{shards[0]}", "target.path")
+    assert asked == [("owner/name", {"allow_patterns": shards, "revision": "8bc9ac46"})]
+
+
 def test_a_first_run_with_no_network(tmp_path):
     empty = {"HF_HUB_CACHE": str(tmp_path / "hub"), "SPEC_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "1"}
     result = command("+experiment=glm_dspark", cwd=tmp_path, env=empty)

@@ -310,7 +310,7 @@ class TritonKernels(Kernels):
                 *(parts, totals, *strided(q[some]), *strided(keys), *strided(values)),
                 *(*strided(pages)[:2], *strided(reach[some])[:2], *chosen, float(scale)),
                 *(heads, group, dim, value, self._precision(), tiles.splits, tiles.span, piece, columns),
-                num_warps=4,
+                num_warps=8 if columns > 128 else 4,
                 num_stages=2,
             )
             sizes = value, tiles.splits, tiles.heads, next_power_of_2(value)
