@@ -14,6 +14,8 @@ from target.errors import UserError
 
 log = logging.getLogger(__name__)
 
+MOST_THREADS = 32  # by default, as each holds a piece of a tensor in floats
+
 
 def run(settings: Settings) -> None:
     target, experts = settings.target, settings.convert.experts
@@ -33,5 +35,5 @@ def run(settings: Settings) -> None:
     log.info("Writing %s: %s.", path, ", ".join(f"{size / 1e9:.3g} GB of {kind}" for kind, size in sizes.most_common()))
     if any("_exps" in entry.name and entry.kind != experts for entry in conversion.entries):
         log.warning("Some experts' rows do not fill whole %s blocks, so they get a wider type.", experts)
-    conversion.write(path, settings.threads or torch.get_num_threads())
+    conversion.write(path, settings.threads or min(torch.get_num_threads(), MOST_THREADS))
     say(f"Wrote {path}. Run it with target.path={path}")

@@ -8,7 +8,7 @@ from spec.prompts import BUNDLED
 from target import standin
 from target.checkpoint.hf import Checkpoint
 from target.tokenizer import Tokenizer
-from tests.support import ROOT, forward, open_target, save_model
+from tests.support import FULL, ROOT, forward, open_target, save_model
 
 
 def test_the_construction_takes_its_sizes_from_the_source(tmp_path):
@@ -28,25 +28,33 @@ def test_the_construction_takes_its_sizes_from_the_source(tmp_path):
     torch.testing.assert_close(taps, expected.hidden_states[4][0], atol=0.05, rtol=0)
 
 
+def texts(tokenizer):
+    prose = tokenizer.encode(" ".join(topics[name] for name in sorted(topics))[:120_000])
+    whole = [tokenizer.chat((ROOT / "LICENSE").read_text()), tokenizer.encode(BUNDLED.read_text())]
+    return whole + [prose[start : start + 256] for start in range(0, 20_000, 1000)]
+
+
 @pytest.mark.hub
-def test_logits_and_perplexity(smollm2):
+def test_logits(smollm2):
     from transformers import AutoModelForCausalLM
 
-    tokenizer = Tokenizer(smollm2)
-    # Rounding moves single tokens' losses either way, so telling 1% apart takes thousands of tokens.
-    prose = tokenizer.encode(" ".join(topics[name] for name in sorted(topics))[:120_000])
-    texts = [tokenizer.chat((ROOT / "LICENSE").read_text()), tokenizer.encode(BUNDLED.read_text())]
-    texts += [prose[start : start + 256] for start in range(0, 20_000, 1000)]
     source = AutoModelForCausalLM.from_pretrained(smollm2, dtype=torch.float32)
+    target = open_target(standin.standin_folder())
+    for tokens in texts(Tokenizer(smollm2))[:3]:  # those that start at their beginning
+        with torch.no_grad():
+            assert (forward(target, tokens)[0] - source(torch.tensor([tokens])).logits[0]).abs().max() < 0.02
+
+
+@pytest.mark.hub
+@pytest.mark.skipif(not FULL, reason="takes minutes; set SPEC_FULL=1")
+def test_perplexity(smollm2):
+    """Rounding moves single tokens' losses either way, so telling 1% apart takes thousands of tokens."""
     perplexity = {}
     for quant in ("none", "q8_0"):
         target, losses = open_target(standin.standin_folder(), quant=quant), []
-        for tokens in texts:
+        for tokens in texts(Tokenizer(smollm2)):
             logits, _ = forward(target, tokens)
             losses.append(torch.nn.functional.cross_entropy(logits[:-1], torch.tensor(tokens[1:]), reduction="none"))
-            if quant == "none" and len(losses) <= 3:  # the texts that start at their beginning
-                with torch.no_grad():
-                    assert (logits - source(torch.tensor([tokens])).logits[0]).abs().max() < 0.02
         perplexity[quant] = torch.cat(losses).mean().exp().item()
     assert perplexity["q8_0"] == pytest.approx(perplexity["none"], rel=0.01)
 
