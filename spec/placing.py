@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from spec.plan import NO_OFFLOAD, Needs, Offload, Plan, Usage, amount, check_fit
+from spec.plan import NO_OFFLOAD, Needs, Offload, Plan, Usage, advice, amount, check_fit
 from spec.ranks import Machine
 from target.devices import CPU, describe_cards, find_devices
 from target.errors import UserError
@@ -56,16 +56,15 @@ def place(needs: Needs, usage: Usage, machine: Machine) -> Placing:
     if plan is None:
         problem = f"{needs.sources.label}: {needs.plan(usage, cards, asked).verdict()}"
         if machine.device != "auto" or asked != NO_OFFLOAD or machine.kernels == "triton":
-            raise UserError(f"{problem}\n{needs.advice(usage, cards)}")
+            raise UserError(f"{problem}\n{advice(needs.remedies(usage, cards))}")
         log.warning("%s Running on the CPU.", problem)
         return Placing([CPU], None, check_fit(needs, usage, machine.overcommit))
 
-    here = Hardware()
-    short = plan.host - (here.memory - here.reserve)
-    if plan.host and short > 0 and not machine.overcommit:
+    short = plan.host - Hardware().usable
+    if short > 0 and not machine.overcommit:
         raise UserError(
             f"{needs.sources.label}: {needs.plan(usage, cards).verdict()}\nThe rest does not fit the CPU's memory "
-            f"either: that is {amount(short)} short.\n{needs.advice(usage, cards)}"
+            f"either: that is {amount(short)} short.\n{advice(needs.remedies(usage, cards))}"
         )
     for device, held in zip(devices, plan.devices, strict=False):
         log.info("Memory: %s holds %d layers in at most %s.", device, len(held.layers), amount(held.total))

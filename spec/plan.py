@@ -71,22 +71,17 @@ class Plan(NamedTuple):
     host: int = 0  # the bytes of that
 
     @property
-    def usable(self) -> int:
-        """On each device."""
-        return max(self.hardware.memory - self.hardware.reserve, 0)
-
-    @property
     def total(self) -> int:
         return sum(device.total for device in self.devices)
 
     @property
     def shortfall(self) -> int:
-        usable = self.usable
+        usable = self.hardware.usable
         return sum(max(device.total - usable, 0) for device in self.devices)
 
     def verdict(self) -> str:
         count, label = self.hardware.count, self.hardware.label
-        amounts = f"{amount(self.total)} is needed, and {amount(count * self.usable)} is usable"
+        amounts = f"{amount(self.total)} is needed, and {amount(count * self.hardware.usable)} is usable"
         place = f"{count} x {label}" if count > 1 else label
         if self.shortfall:
             return f"It does not fit {place}: {amounts}, so it is {amount(self.shortfall)} short."
@@ -172,13 +167,13 @@ class Needs:
         if fitting := bisect_left(contexts, True, key=short):
             found.append(f"context={contexts[fitting - 1]}")
         found += [name for name, changed in self._lighter() if not Needs(changed).plan(usage, hardware).shortfall]
-        if hardware.card and plan.usable:
-            counts = range(max(hardware.count + 1, plan.total // plan.usable), MOST_SUGGESTED + 1)
+        if hardware.card and hardware.usable:
+            counts = range(max(hardware.count + 1, plan.total // hardware.usable), MOST_SUGGESTED + 1)
             enough = next((n for n in counts if not self.plan(usage, replace(hardware, count=n)).shortfall), None)
             found += [f"hardware.count={enough}"] * bool(enough)
             if rest := self.offloaded(usage, hardware):
                 found.append(f"{rest.offload.describe()} on the CPU ({amount(rest.host)}), as a run does unasked")
-        room = min(hardware.count * plan.usable - plan.total, -plan.shortfall) + self.weights[-1]
+        room = min(hardware.count * hardware.usable - plan.total, -plan.shortfall) + self.weights[-1]
         found += [f"a target whose weights take at most {room / 1e9:,.1f} GB"] * (room > 1e8)
         return found or ["a machine with more memory"]
 
@@ -192,8 +187,9 @@ class Needs:
             yield "drafter=none", replace(sources, drafter=None)
         yield from ((f"target.quant={q}", replace(sources, packing=packing._replace(quant=q))) for q in quants)
 
-    def advice(self, usage: Usage, hardware: Hardware) -> str:
-        return f"Any one of these would fit: {'; '.join(self.remedies(usage, hardware))}."
+
+def advice(remedies: list[str]) -> str:
+    return f"Any one of these would fit: {'; '.join(remedies)}."
 
 
 def with_spares(step: int) -> int:
@@ -209,17 +205,17 @@ def check_fit(needs: Needs, usage: Usage, overcommit: bool) -> bool:
     here = Hardware()
     full, least = needs.plan(usage, here), replace(usage, batch_size=1, context=usage.context or SHORT_CONTEXT)
     if not full.shortfall:
-        log.info("Memory: at most %s of a usable %s.", amount(full.total), amount(full.usable))
+        log.info("Memory: at most %s of a usable %s.", amount(full.total), amount(here.usable))
         return True
     if not (plan := needs.plan(least, here)).shortfall:
         log.warning(
             "If every request fills its context of %d tokens, memory will be %s short. %s",
-            *(full.context, amount(full.shortfall), needs.advice(usage, here)),
+            *(full.context, amount(full.shortfall), advice(needs.remedies(usage, here))),
         )
         return True
     if not overcommit:
         raise UserError(
-            f"{needs.sources.label}: {plan.verdict()}\n{needs.advice(least, here)}\n"
+            f"{needs.sources.label}: {plan.verdict()}\n{advice(needs.remedies(least, here))}\n"
             "task=plan shows every part. overcommit=true runs it anyway, reading weights from disk at each step."
         )
     log.warning("%s Weights will be read from disk at each step, so timings will measure the disk.", plan.verdict())

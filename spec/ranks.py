@@ -122,7 +122,7 @@ def load_share(sources: Sources, shares: list[dict[str, Any]], machine: Machine)
 
 
 def check_room(needed: int, hardware: Hardware, machine: Machine) -> None:
-    usable = hardware.memory - hardware.reserve
+    usable = hardware.usable
     if needed > usable and (hardware.card or not machine.overcommit):
         raise UserError(
             f"Its share does not fit {hardware.label}: {amount(needed)} is needed, so it is {amount(needed - usable)} "

@@ -51,6 +51,10 @@ class Hardware:
         """Kept back on each device for the driver, the system and Python itself."""
         return max(int(RESERVE_SHARE * self.memory), CARD_RESERVE if self.card else HOST_RESERVE)
 
+    @property
+    def usable(self) -> int:
+        return max(self.memory - self.reserve, 0)
+
 
 def split(pieces: int, devices: int, load: Callable[[range], int]) -> list[range]:
     """Cuts the pieces into at most one run for each device, so that the largest load is as small as can be."""

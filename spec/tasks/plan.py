@@ -5,7 +5,7 @@ from dataclasses import asdict
 from spec import results
 from spec.config import Settings
 from spec.load import stored_kinds
-from spec.plan import Needs, Plan, Usage, amount
+from spec.plan import Needs, Plan, Usage, advice, amount
 from spec.sources import open_sources
 from spec.tasks.common import out_folder, say
 
@@ -19,12 +19,13 @@ def run(settings: Settings) -> None:
     sources = open_sources(settings.target, settings.drafter, settings.policy.build(), settings.download)
     needs = Needs(sources)
     plan = needs.plan(usage, hardware)
+    remedies = needs.remedies(usage, hardware) if plan.shortfall else []
     results.claim(out, asdict(settings))
     figures = {
         "kind": "modelled",
         "fits": not plan.shortfall,
         "shortfall_bytes": plan.shortfall,
-        "remedies": needs.remedies(usage, hardware) if plan.shortfall else [],
+        "remedies": remedies,
         "context": plan.context,
         "memory_bytes": hardware.memory,
         "reserve_bytes": hardware.reserve,
@@ -38,7 +39,7 @@ def run(settings: Settings) -> None:
     say(f"Caches: {usage.batch_size} x {plan.context:,} tokens, in float32\n")
     say("\n".join([*table(plan), "", plan.verdict()]))
     if plan.shortfall:
-        say(needs.advice(usage, hardware))
+        say(advice(remedies))
     for note in sources.architecture.caveats() + [CARDS_NOTE] * hardware.card:
         say(note)
 
