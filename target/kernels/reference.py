@@ -23,12 +23,13 @@ from target.sampling import uniform
 NO_RESIDUAL = 1e-8
 
 
-def round_inputs(x: Tensor, block: int) -> Tensor:
-    """To 8 bits, with a scale for each block. A block of 0 leaves them."""
+def round_inputs(x: Tensor, block: int, paired: bool = False) -> Tensor:
+    """To 8 bits, with a scale for each block. A block of 0 leaves them. If `paired`, sums of neighbours fit too."""
     if not block:
         return x
     blocks = x.unflatten(-1, (-1, block))
-    scale = blocks.abs().amax(-1, keepdim=True) / 127
+    sizes = torch.cat([blocks, blocks[..., 0::2] + blocks[..., 1::2]], -1) if paired else blocks
+    scale = sizes.abs().amax(-1, keepdim=True) / 127
     return ((blocks * torch.where(scale > 1e-30, 1 / scale, 0)).round() * scale).flatten(-2)
 
 
@@ -102,7 +103,7 @@ class Kernels:
     def _copy(self, stacks: Sequence[Stack], kind: str) -> Part:
         joined = [torch.cat([round_weights(weight, kind) for weight in parts]) for parts in zip(*stacks, strict=True)]
         copy = (torch.stack(joined) if len(joined) > 1 else joined[0][None]).to(self.device, self.dtype)
-        return Part(copy.shape[1], copy.shape[2], self._rounding(kind), copy)
+        return Part(copy.shape[1], copy.shape[2], self._rounding(kind), copy, kind=kind)
 
     def _leave(self, stack: Stack) -> Part:
         (outputs, inputs), first = stack[0].shape, stack[0]
@@ -114,7 +115,7 @@ class Kernels:
     def _product(self, x: Tensor, matrix: Matrix, group: int) -> Tensor:
         products = []
         for part in matrix:
-            inputs = round_inputs(x, part.rounding)
+            inputs = round_inputs(x, part.rounding, paired=part.kind == "q8_0")
             pieces = part.weights[group].pieces() if part.copy is None else [part.copy[group]]
             products += [F.linear(inputs, piece.to(self.dtype)) for piece in pieces]
         return torch.cat(products, -1) if len(products) > 1 else products[0]

@@ -19,6 +19,7 @@ typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
 typedef uint16_t vs __attribute__((vector_size(4 * LANES)));
 typedef uint16_t vh __attribute__((vector_size(2 * LANES)));
+typedef uint64_t vq __attribute__((vector_size(4 * LANES)));
 typedef float vf4 __attribute__((vector_size(16)));
 
 // Pins a value in a register here. Otherwise compilers load it again for each use, or regroup an integer sum into
@@ -40,6 +41,7 @@ INLINE vi splat_bits(const void *p) { int32_t x; memcpy(&x, p, 4); return x + (v
 INLINE vf load(const void *p) { vf v; memcpy(&v, p, sizeof v); return v; }
 INLINE void save(float *p, vf v) { memcpy(p, &v, sizeof v); }
 INLINE vf pick(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask & (vi)no)); }
+INLINE vf absolute(vf v) { return (vf)((vi)v & 0x7fffffff); }
 INLINE vu load_u16(const void *p) { vh h; memcpy(&h, p, sizeof h); return __builtin_convertvector(h, vu); }
 
 // The first `left` lanes, the rest being `fill`.
@@ -95,6 +97,7 @@ INLINE vi total_small(vi sum) { return sum; }
 #else
 INLINE vi add_small(vi sum, vi w, vi x) { return (vi)((vs)sum + dot2_bytes(w, x)); }
 INLINE vi total_small(vi sum) { return dot2(sum, 0x10001 + (vi){0}); }
+INLINE vi dot4(vi sum, vi w, vi x) { return sum + total_small((vi)dot2_bytes(w, x)); }
 #endif
 
 INLINE vf4 fold(vf v) {

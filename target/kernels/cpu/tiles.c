@@ -19,19 +19,8 @@ typedef struct {
     uint8_t q[BLOCK / 8][TILE][4];
 } NibbleBlock;
 
-#ifdef ISA_VNNI
-typedef int8_t Quant;
-static const int BYTE_OF[4] = {0, 1, 2, 3};
-#else
-typedef int16_t Quant;
-static const int BYTE_OF[4] = {0, 2, 1, 3};  // a mask gives inputs 0 and 1, a shift gives 2 and 3
-#endif
-
 typedef struct {
-    union {
-        Quant q[BLOCK];         // for Q8_0
-        int8_t narrow[BLOCK];  // for Q4_0
-    };
+    int8_t q[BLOCK];
     float scale;
     int32_t offset;
 } InputBlock;
@@ -71,7 +60,7 @@ static void place(u8 *tile, i64 kind, int lane, const u8 *data, i64 first, i64 c
         for (ByteBlock *block = (ByteBlock *)tile + first / BLOCK; count > 0; count -= BLOCK, data += 34, block++) {
             block->scale[lane] = u16_at(data);
             UNROLL for (int i = 0; i < BLOCK / 4; i++)
-                UNROLL for (int j = 0; j < 4; j++) block->q[i][lane][BYTE_OF[j]] = data[2 + 4 * i + j] + 128;
+                memcpy(block->q[i][lane], &(uint32_t){u32_at(data + 2 + 4 * i) ^ 0x80808080}, 4);
         }
     } else if (kind == Q4_0) {
         for (NibbleBlock *block = (NibbleBlock *)tile + first / BLOCK; count > 0; count -= BLOCK, data += 18, block++) {
@@ -114,16 +103,26 @@ void op_pack(const Op *op) {
     parallel(pack_tile, op, CEIL_DIV(first + count, TILE) - first / TILE);
 }
 
+// The largest size of a value, or of the sum of two neighbours. With that at 127, two products with unsigned bytes fit
+// in 16 bits, where AVX2 adds them. It costs about a quarter of a bit.
+INLINE float pair_peak(const float *x) {
+    vf top = {0};
+    UNROLL for (int i = 0; i < BLOCK; i += LANES) {
+        vf v = load(x + i), sum = v + (vf)((vq)v << 32 | (vq)v >> 32);
+        top = larger(larger(absolute(v), absolute(sum)), top);
+    }
+    return lane_max(top);
+}
+
 static void round_blocks(const void *context, i64 index) {
     const Product *p = context;
     const float *x = floats(p->x, index / p->x->heads, index % p->x->heads);
     InputBlock *block = (InputBlock *)(p->rounded + index * p->rounded_bytes);
     for (i64 b = 0; b < p->inputs / BLOCK; b++, block++, x += BLOCK) {
         int32_t q[BLOCK];
-        block->scale = peak(x, BLOCK) / 127;
+        block->scale = (p->kind == Q8_0 ? pair_peak(x) : peak(x, BLOCK)) / 127;
         block->offset = (p->kind == Q8_0 ? -128 : -8) * round_values(q, x, BLOCK, inverse_of(block->scale));
-        if (p->kind == Q8_0) for (int i = 0; i < BLOCK; i++) block->q[i] = q[i];
-        else for (int i = 0; i < BLOCK; i++) block->narrow[i] = q[i];
+        for (int i = 0; i < BLOCK; i++) block->q[i] = q[i];
     }
 }
 
@@ -150,24 +149,16 @@ INLINE void pass_q8_0(int n, vf total[][VECTORS], const char *tile, const Row *r
             UNROLL for (int v = 0; v < VECTORS; v++) sum[r][v] = splat_bits(&x[r]->offset);
         }
         UNROLL for (int i = 0; i < BLOCK / 4; i++) {
-#ifdef ISA_VNNI
-            UNROLL for (int r = 0; r < n; r++)
-                UNROLL for (int v = 0; v < VECTORS; v++)
-                    sum[r][v] = dot4(sum[r][v], (vi)load(w->q[i][v * LANES]), splat_bits(x[r]->q + 4 * i));
-#else
-            UNROLL for (int half = 0; half < 2; half++) {
-                vi wide[VECTORS];
-                UNROLL for (int v = 0; v < VECTORS; v++) {
-                    vs both = (vs)load(w->q[i][v * LANES]);
-                    wide[v] = (vi)(half ? both >> 8 : both & 0xff);
-                }
-                UNROLL for (int r = 0; r < n; r++)
-                    UNROLL for (int v = 0; v < VECTORS; v++) {
-                        sum[r][v] += dot2(wide[v], splat_bits(x[r]->q + 4 * i + 2 * half));
-                        IN_REGISTER(sum[r][v]);
-                    }
+            vi q[VECTORS];
+            UNROLL for (int v = 0; v < VECTORS; v++) {
+                q[v] = (vi)load(w->q[i][v * LANES]);
+                IN_REGISTER(q[v]);
             }
-#endif
+            UNROLL for (int r = 0; r < n; r++)
+                UNROLL for (int v = 0; v < VECTORS; v++) {
+                    sum[r][v] = dot4(sum[r][v], q[v], splat_bits(x[r]->q + 4 * i));
+                    IN_REGISTER(sum[r][v]);
+                }
         }
         UNROLL for (int v = 0; v < VECTORS; v++) {
             vf scale = load_f16(w->scale + v * LANES);
@@ -190,7 +181,7 @@ INLINE void pass_q4_0(int n, vf total[][VECTORS], const char *tile, const Row *r
             UNROLL for (int v = 0; v < VECTORS; v++) q[v] = (vi)load(w->q[i / 2][v * LANES]) >> i % 2 * 4 & 0x0f0f0f0f;
             UNROLL for (int r = 0; r < n; r++)
                 UNROLL for (int v = 0; v < VECTORS; v++) {
-                    sum[r][v] = add_small(sum[r][v], q[v], splat_bits(x[r]->narrow + i / 2 * 4 + i % 2 * 16));
+                    sum[r][v] = add_small(sum[r][v], q[v], splat_bits(x[r]->q + i / 2 * 4 + i % 2 * 16));
                     IN_REGISTER(sum[r][v]);
                 }
         }
