@@ -2,7 +2,7 @@ defaults:
   - schema
   - target: glm_standin
   - drafter: dspark
-  - policy: fixed
+  - policy: null
   - hardware: local
   - _self_
   - override hydra/job_logging: none

@@ -29,7 +29,7 @@ def drawn_from(
     kernels: Kernels, logits: Sequence[Tensor], line: int, text: Text, vocab: int, ids: Tensor | None = None
 ) -> Tensor | None:
     """`Proposal.probabilities` for the text on this line of each position's logits, whose columns are `ids`."""
-    if text.sampling.greedy or text.sampling.rule != "ratio":
+    if not text.sampling.rejects:
         return None
     filters = kernels.put(torch.tensor([text.sampling.filters], dtype=torch.float32))
     q = kernels.zeros(len(logits), vocab)

@@ -23,7 +23,7 @@ def plain(text: str) -> str:
     return text.replace("$", r"\$")
 
 
-def name(curve: dict[str, Any], k: int) -> str:
+def name(curve: dict[str, Any], k: int | str) -> str:
     return plain(f"{verdict.label(curve)}, K={k}")
 
 
@@ -50,7 +50,8 @@ def speedup_chart(points: pd.DataFrame, curves: Curves) -> Figure:
     for place, (curve, colour) in enumerate(zip(curves, COLOURS, strict=False)):
         draw_curve(axes, points[points["curve"] == verdict.label(curve)], colour)
         crossing = f"break-even {curve['break_even_tps']:.0f} t/s" if curve["break_even_tps"] else "no break-even"
-        label = f"{name(curve, curve['k'])}: measured {curve['speedup']:.2f}x, {crossing}"
+        title = name(curve, "auto" if curve.get("policy") == "auto" else curve["k"])
+        label = f"{title}: measured {curve['speedup']:.2f}x, {crossing}"
         handles.append(Line2D([], [], color=colour, linewidth=4, label=label))
         if speed := curve["break_even_tps"]:
             axes.vlines(speed, 0, 1, colour, "--", linewidth=1)

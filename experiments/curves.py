@@ -11,7 +11,7 @@ from experiments.pricing import Pricing
 from spec import metrics
 from spec.bench import Bench, baseline_of, compare, repeated
 from spec.loop import Loop
-from spec.policy import Fixed
+from spec.policy import Auto, Fixed
 from spec.prompts import Job
 from spec.timing import Arm, race, using, warm_up
 from target.progress import progress
@@ -45,6 +45,12 @@ def timed_point(label: str, plain: Arm, spec: Arm) -> Point:
     speeds: dict[str, Any] = metrics.speeds(plain.trials, spec.trials)
     figures = (speeds[name] for name in ("baseline_tps", "speedup", "speedup_low", "speedup_high"))
     return Point(label, "measured" if plain.stretch == 1 else "paced", *figures)
+
+
+def modelled_line(label: str, pricing: Pricing, timed: list[float], break_even: float | None) -> list[Point]:
+    reached = [*timed, break_even or SLOWEST]
+    line = np.geomspace(min(SLOWEST, *reached), min(1.5 * max(reached), 1 / pricing.h), LINE_POINTS).tolist()
+    return [Point(label, "modelled", tps, pricing.speedup(tps)) for tps in sorted({*line, *timed})]
 
 
 def stretches_for(speeds: Sequence[float], baseline: Loop, job: Job) -> list[float]:
@@ -93,17 +99,16 @@ def sweep_curve(
     pairs = run(f"Timing {label}", [1, *(stretches_for(speeds, baseline, jobs[0]) if speeds else STRETCHES)])
     measured = compare(*pairs[0], len(jobs), costs)
     pricing = Pricing.of(measured)
-    break_even, reason = pricing.break_even()
+    adapts = isinstance(loop.policy, Auto)  # then its rounds change with the speed, and one pricing cannot hold
+    break_even, reason = (None, "policy=auto stops drafting where it would lose") if adapts else pricing.break_even()
     if break_even and not speeds:  # make sure that a paced point lies on each side
         at, paced = pricing.step_at(break_even) / pricing.t, [plain.stretch for plain, _ in pairs[1:]]
         if missing := [at / 2] * (min(paced) > at / 1.2) + [min(at * 1.5, 4)] * (max(paced) < at < 3.5):
             pairs += run(f"Pacing {label} past break-even", missing)
 
     points = [timed_point(label, *pair) for pair in pairs]
-    errors = [abs(point.speedup / pricing.speedup(point.target_tps) - 1) for point in points[1:]]
-    reached = [point.target_tps for point in points] + [break_even or SLOWEST]
-    line = np.geomspace(min(SLOWEST, *reached), min(1.5 * max(reached), 1 / pricing.h), LINE_POINTS).tolist()
-    points += [Point(label, "modelled", tps, pricing.speedup(tps)) for tps in sorted({*line, *reached[: len(points)]})]
+    errors = [abs(point.speedup / pricing.speedup(point.target_tps) - 1) for point in points[1:] if not adapts]
+    points += [] if adapts else modelled_line(label, pricing, [point.target_tps for point in points], break_even)
     figures = {
         "curve": label,
         "break_even_tps": break_even,

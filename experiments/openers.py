@@ -4,8 +4,9 @@ import random
 
 NAMES = (
     "Maria Tom Aisha Ben Chloe Diego Emma Farid Grace Hiro Ivy Jack Kim Leo Nora Omar Priya Sam Tina Victor Adam Bella "
-    "Carlos Dana Elliot Fiona Gordon Hannah Isaac Jasmine Kevin Lucia Martin Naomi Oscar Paula Quentin Rosa Steve Tanya "
-    "Umar Vera Walter Ximena Yusuf Zoe Bridget Colin Denise Edgar Felicity Gustavo Heather Irving Joanna Lorenzo Mike"
+    "Carlos Dana Elliot Fiona Gordon Hannah Isaac Jasmine Kevin Lucia Martin Naomi Oscar Paula Quentin Rosa Steve "
+    "Tanya Umar Vera Walter Ximena Yusuf Zoe Bridget Colin Denise Edgar Felicity Gustavo Heather Irving Joanna "
+    "Lorenzo Mike"
 ).split()
 THINGS = (
     "apples books pencils marbles cookies tickets stickers chairs bottles oranges cards shirts plants boxes coins "

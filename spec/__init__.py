@@ -2,9 +2,9 @@
 
 from drafter.base import Drafter, Proposal
 from spec.engine import Engine
-from spec.policy import Fixed, Threshold
+from spec.policy import Auto, Fixed, Threshold
 from spec.results import Run
 from target.errors import UserError
 from target.sampling import Sampling
 
-__all__ = ["Drafter", "Engine", "Fixed", "Proposal", "Run", "Sampling", "Threshold", "UserError"]
+__all__ = ["Auto", "Drafter", "Engine", "Fixed", "Proposal", "Run", "Sampling", "Threshold", "UserError"]

@@ -55,9 +55,9 @@ def compare(plain_arm: Arm, spec_arm: Arm, prompts: int, costs: dict[int, float]
         raise UserError(
             "Every prompt ended at its first token, so nothing was timed. Raise max_new_tokens, or set ignore_eos=true."
         )
-    sampling = spec[0].request.sampling
+    sampling, policy = spec[0].request.sampling, loop.policy_for([spec[0].request])
     differing = [n for n, (a, b) in enumerate(zip(plain, spec, strict=True)) if a.request.tokens != b.request.tokens]
-    promised = sampling.greedy or sampling.rule == "match"
+    promised = not sampling.rejects
     plain_domains = metrics.by_domain(plain)
     domains = {
         domain: metrics.speeds(plain_domains[domain], trials) | metrics.acceptance(metrics.rounds_of(trials))
@@ -65,7 +65,9 @@ def compare(plain_arm: Arm, spec_arm: Arm, prompts: int, costs: dict[int, float]
     }
     figures = {
         "kind": "measured",
-        "k": loop.k,
+        "k": policy.most(loop.drafter.block) if loop.drafter else 0,
+        "policy": policy.name,
+        "drafter_name": loop.drafter.name if loop.drafter else None,
         "rule": sampling.rule,
         "prompts": prompts,
         "trials": len(spec),

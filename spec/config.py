@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from drafter.dspark.recipe import Recipe
-from spec.policy import Fixed, Threshold
+from spec.policy import Auto, Fixed, Threshold, Usual
 from spec.ranks import Machine
 from spec.sources import DrafterSettings, Preset, TargetSettings
 from target.devices import ARCHITECTURES, check_device
@@ -18,17 +18,20 @@ TOKENS, SWEEP_TOKENS = 128, 48  # a sweep decodes every prompt eight times
 
 @dataclass
 class PolicySettings:
-    name: str = "fixed"
+    name: str | None = None  # by default auto, but fixed if k is given and in a sweep
     k: int | None = None
     threshold: float | None = None
 
     def build(self) -> Fixed:
-        check_choice("policy", self.name, ["fixed", "threshold"])
-        if self.threshold is None:
-            return Fixed(self.k)
-        if self.name == "fixed":
-            raise UserError("policy.threshold has no effect under policy=fixed. Add policy=threshold.")
-        return Threshold(self.k, threshold=self.threshold)
+        if self.name is not None:
+            check_choice("policy", self.name, ["auto", "fixed", "threshold"])
+        if self.threshold is not None:
+            if self.name != "threshold":
+                raise UserError("policy.threshold has no effect under this policy. Add policy=threshold.")
+            return Threshold(self.k, threshold=self.threshold)
+        if self.name is None and self.k is None:
+            return Usual()
+        return Auto(self.k) if self.name == "auto" else Fixed(self.k)
 
 
 @dataclass
@@ -39,6 +42,13 @@ class VerifySettings:
 @dataclass
 class SweepSettings:
     speeds: list[float] = field(default_factory=list)
+
+
+@dataclass
+class PeerSettings:
+    build: str | None = None
+    drafter: str | None = None
+    k: int = 2
 
 
 @dataclass
@@ -86,6 +96,9 @@ class Settings:
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
     seed: int | None = None
     stop: Any = field(default_factory=list)  # one string, or a list
     stop_ids: list[int] = field(default_factory=list)
@@ -94,6 +107,7 @@ class Settings:
 
     repeats: int | None = None
     sweep: SweepSettings = field(default_factory=SweepSettings)
+    peer: PeerSettings = field(default_factory=PeerSettings)
     train: Recipe = field(default_factory=Recipe)
     plan: PlanSettings = field(default_factory=PlanSettings)
     hardware: Hardware = field(default_factory=Hardware)
@@ -119,11 +133,13 @@ class Settings:
             self.train = replace(self.train, seed=self.seed)
         if self.target.path is not None:  # the files speak for themselves
             self.target.name, self.target.preset = "", Preset()
+        if self.policy.name is None and (self.task == "sweep" or self.policy.k is not None):
+            self.policy.name = "fixed"
         if self.max_new_tokens is None:
             self.max_new_tokens = SWEEP_TOKENS if self.task == "sweep" else TOKENS
         stops = [] if self.stop is None else self.stop if isinstance(self.stop, list) else [self.stop]
         self.stop = [str(stop) for stop in stops]
-        if self.task in ("bench", "sweep"):  # timing starts at the first token
+        if self.task in ("bench", "sweep", "peer"):  # timing starts at the first token
             check_least("max_new_tokens", self.max_new_tokens, 2)
         check_device(self.device)
         check_choice("split", self.split, ["layers", "heads"])
@@ -131,6 +147,7 @@ class Settings:
             check_least(f"offload.{name}", count, 0)
         for name in ("threads", "repeats", "prefill_chunk"):
             check_least(name, getattr(self, name), 1)
+        check_least("peer.k", self.peer.k, 1)
         check_least("plan.requests", self.plan.requests, 1)
         if self.task != "plan" and self.hardware != Hardware():
             raise UserError("`hardware` describes a machine for task=plan. Other tasks run on this one, so drop it.")
@@ -149,4 +166,5 @@ class Settings:
 
     def sampling(self) -> Sampling:
         names = "max_new_tokens temperature top_k top_p seed stop stop_ids ignore_eos".split()
+        names += ["repetition_penalty", "frequency_penalty", "presence_penalty"]
         return Sampling(rule=self.verify.rule, **{name: getattr(self, name) for name in names})

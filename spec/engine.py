@@ -9,7 +9,7 @@ from spec.bench import bench
 from spec.load import load_models
 from spec.loop import Loop
 from spec.plan import Usage
-from spec.policy import Fixed
+from spec.policy import Fixed, Usual
 from spec.prompts import Content, Prompt, prepare
 from spec.ranks import Machine
 from spec.request import Request
@@ -36,8 +36,8 @@ class Engine(Loop):
         **options: Any,
     ) -> "Engine":
         """`target` is a preset, a folder, a GGUF file or a hub id. `drafter` is "dspark" for the target's usual one,
-        "mtp", a path or hub id, a `Drafter`, or None for the baseline. `options` are context, batch_size,
-        prefill_chunk and share_prefixes.
+        "mtp", "ngram", "mix", a path or hub id, a `Drafter`, or None for the baseline. `options` are context,
+        batch_size, prefill_chunk and share_prefixes.
         """
         preset = presets().get(target) if isinstance(target, str) else None
         chosen = TargetSettings(
@@ -45,14 +45,13 @@ class Engine(Loop):
         )
         if isinstance(drafter, Drafter) or drafter in (None, "none"):
             named = DrafterSettings("none")
-        elif drafter == "mtp":
-            named = DrafterSettings("mtp", quant=drafter_quant)
+        elif drafter in ("mtp", "ngram", "mix"):
+            named = DrafterSettings(str(drafter), quant=drafter_quant)
         else:
             named = DrafterSettings("dspark", None if drafter == "dspark" else str(drafter), drafter_quant)
         usage = Usage(**{name: value for name, value in options.items() if name != "share_prefixes"})
-        models = load_models(
-            chosen, named, policy or Fixed(), Machine(kernels, threads, device, overcommit), usage, download
-        )
+        policy = policy or (Fixed() if isinstance(drafter, Drafter) else Usual())  # its author wants every draft judged
+        models = load_models(chosen, named, policy, Machine(kernels, threads, device, overcommit), usage, download)
         return cls(*(models._replace(drafter=drafter) if isinstance(drafter, Drafter) else models), **options)
 
     def generate(self, prompt: Content, *, thinking: bool | None = None, **sampling: Any) -> Request:

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from typing import NamedTuple
 
 from drafter.base import Drafter
+from drafter.ngram import Mix
 from spec.placing import place
 from spec.plan import Needs, Usage
 from spec.policy import Fixed
@@ -57,7 +58,9 @@ def load_models(
         log.warning(caveat)
     if slow_kinds := sorted({weight.kind for piece in needs.target for weight in piece.mapped} - NATIVE):
         log.warning("No tuned kernel reads %s, so each step expands those weights, slowly.", " or ".join(slow_kinds))
-    loaded = sources.drafter.load(model) if sources.drafter else None
+    loaded: Drafter | None = sources.drafter.load(model) if sources.drafter else None
+    if loaded and sources.mixed:
+        loaded = Mix(loaded)
     if resident:
         page_in(model)
     return Models(model, sources.tokenizer, loaded, sources.policy)

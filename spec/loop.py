@@ -3,6 +3,7 @@
 import operator
 from collections import deque
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import accumulate, pairwise
 from time import perf_counter
 
@@ -12,9 +13,13 @@ from torch import Tensor
 
 from drafter.base import Drafter, Proposal
 from spec import verify
+from spec.backlog import Backlog
+from spec.costs import Profile, identity_of
 from spec.pages import Pages, pages_for
-from spec.policy import Fixed
+from spec.penalties import penalise
+from spec.policy import Auto, Fixed, Usual
 from spec.request import Request, Round, Seconds
+from spec.scheduler import Scheduler, Steady
 from target.batch import PAGE_SIZE, Batch, Chunk, lay_out
 from target.capture import Captured
 from target.errors import UserError, check_least
@@ -23,7 +28,6 @@ from target.sampling import Sampling, Stream
 from target.tokenizer import Tokenizer
 
 DEFAULT_CONTEXT, DEFAULT_BATCH, DEFAULT_CHUNK = 8192, 8, 128
-NO_DRAFT = Proposal([])
 
 
 class Loop:
@@ -53,6 +57,7 @@ class Loop:
             if not all(0 <= tap <= target.architecture.depth for tap in drafter.taps):
                 raise UserError(f"The drafter taps {drafter.taps}. Use depths from 0 to {target.architecture.depth}.")
             drafter.allocate(pages)
+        self.backlog = Backlog(drafter) if drafter else None
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self.forward = Captured(target.relay, self._forward)
@@ -61,6 +66,10 @@ class Loop:
     def k(self) -> int:
         """The most drafts in a round."""
         return self.policy.most(self.drafter.block) if self.drafter else 0
+
+    @cached_property
+    def scheduler(self) -> Scheduler:
+        return Scheduler(Profile(identity_of(self.target)))
 
     def check(self, prompt_ids: Sequence[int], sampling: Sampling) -> None:
         vocab, window = self.target.architecture.vocab, self.target.architecture.context
@@ -109,19 +118,27 @@ class Loop:
         active = [request for request in self.running if only in (None, request)]
         if not active:
             return []
+        ready = self._ready(active)
+        planner, depth = self._plan(ready)
         drafting = perf_counter()
-        proposals = self._propose(active)
+        proposals = self._propose(ready, depth)
         drafted = perf_counter()
-        requests, chunks = self._schedule(active, proposals)
-        inputs = (*lay_out(chunks), *self._dice(requests, chunks))
+        lengths = planner.lengths(proposals) if proposals else []
+        drafts = {r: p.tokens[: min(length, depth)] for (r, p), length in zip(proposals.items(), lengths, strict=True)}
+        requests, chunks = self._schedule(active, drafts)
+        dice = self._dice(requests, chunks)
+        inputs = (*lay_out(chunks), *dice)
         verifying = perf_counter()
         logits, taps, sampled = self.forward(*inputs)
         self.target.kernels.wait()
         verified = perf_counter()
 
+        if logits is not None and any([request.sampling.penalised for request in requests]):
+            sampled = self._penalise(requests, chunks, logits, dice)
         outcomes = self._accept(requests, chunks, proposals, logits, sampled)
         observing = perf_counter()
-        self._observe(requests, chunks, outcomes, taps)
+        alone = len(ready) == len(requests)  # with no prompt, and no request past the drafter's window
+        self._observe(requests, chunks, outcomes, taps, hold=planner.paused and alone)
         observed = perf_counter()
 
         rounds = [self._commit(*entry) for entry in zip(requests, chunks, outcomes, strict=True)]
@@ -130,6 +147,7 @@ class Loop:
         for request, round in zip(requests, rounds, strict=True):
             if round:
                 request.rounds.append(Round(*round, seconds))
+        planner.learn(proposals, seconds if alone else None)
         return requests
 
     def _admit(self) -> None:
@@ -146,7 +164,8 @@ class Loop:
         taken = request.commit(outcome)
         request.consumed += taken if decoding else len(chunk.tokens)
         if self.share_prefixes and (request.finish_reason or not decoding):
-            self.pages.publish(request.pages, request.tokens[: request.consumed + self.pages.lookahead])
+            whole = self.backlog.observed(request) if self.backlog else request.consumed
+            self.pages.publish(request.pages, request.tokens[: whole + self.pages.lookahead])
         if request.finish_reason:
             self._retire(request)
         # A round that the budget cuts short counts in full, as in the paper.
@@ -156,24 +175,43 @@ class Loop:
     def _retire(self, request: Request) -> None:
         self.running.remove(request)
         self.pages.release(request.pages)
+        if self.backlog:
+            self.backlog.drop(request)
 
-    def _propose(self, active: list[Request]) -> dict[Request, Proposal]:
+    def _ready(self, active: list[Request]) -> list[Request]:
+        """The requests that the drafter can draft for."""
         if not self.drafter or not self.k:
-            return {}
-        scratch = self.drafter.scratch
-        ready = [r for r in active if r.decoding and r.consumed + scratch <= self.drafter.context]
-        for request in ready:
-            self.pages.grow(request.pages, request.consumed + scratch)
-        return dict(zip(ready, self.drafter.propose(ready, self.k), strict=True)) if ready else {}
+            return []
+        last = self.drafter.context - self.drafter.scratch
+        return [request for request in active if request.decoding and request.consumed <= last]
 
-    def _schedule(self, active: list[Request], proposals: dict[Request, Proposal]) -> tuple[list[Request], list[Chunk]]:
+    def policy_for(self, requests: Sequence[Request]) -> Fixed:
+        if isinstance(self.policy, Usual) and any([request.sampling.rejects for request in requests]):
+            return self.policy.under_ratio
+        return self.policy
+
+    def _plan(self, ready: list[Request]) -> tuple[Scheduler | Steady, int]:
+        """Who applies the policy in this step, and how many drafts it asks for."""
+        if not self.drafter or not ready:
+            return Steady(self.policy), 0
+        policy = self.policy_for(ready)
+        planner = self.scheduler if isinstance(policy, Auto) else Steady(policy)
+        return planner, planner.depth(ready, policy.most(self.drafter.block))
+
+    def _propose(self, ready: list[Request], depth: int) -> dict[Request, Proposal]:
+        if not (self.drafter and self.backlog and depth):
+            return {}
+        self.backlog.flush()
+        for request in ready:
+            self.pages.grow(request.pages, request.consumed + self.drafter.scratch)
+        return dict(zip(ready, self.drafter.propose(ready, depth), strict=True))
+
+    def _schedule(self, active: list[Request], drafts: dict[Request, list[int]]) -> tuple[list[Request], list[Chunk]]:
         requests, chunks, budget = [], [], self.prefill_chunk
         for request in active:
             start = request.consumed
             if request.decoding:
-                proposal = proposals.get(request, NO_DRAFT)
-                room = self.context - len(request.tokens) - 1
-                draft = proposal.tokens[: min(self.policy.length(proposal), self.k, room)]
+                draft = drafts.get(request, [])[: self.context - len(request.tokens) - 1]
                 if not all(0 <= token < self.target.architecture.vocab for token in draft):
                     raise UserError(f"The drafter proposed {draft}, outside the target's vocabulary.")
                 tokens, logits = [request.tokens[-1], *draft], 1 + len(draft)
@@ -202,6 +240,17 @@ class Loop:
         logits, taps = self.target.forward(Batch(*batch), self.cache, self.drafter.taps if self.drafter else ())
         return logits, taps, None if logits is None else self.target.kernels.sample(logits, filters, keys)
 
+    def _penalise(
+        self, requests: list[Request], chunks: list[Chunk], logits: Tensor, dice: Sequence[np.ndarray]
+    ) -> Tensor:
+        """Samples again. Penalties stay out of the recorded step, whose shapes would otherwise follow the text."""
+        ops, row = self.target.kernels, 0
+        for request, chunk in zip(requests, chunks, strict=True):
+            if chunk.logits and request.sampling.penalised:
+                penalise(logits[row:], request, chunk.tokens[1:] if request.decoding else (), ops)
+            row += chunk.logits
+        return ops.sample(logits, *(ops.put(torch.from_numpy(array)) for array in dice))
+
     def _accept(
         self,
         requests: list[Request],
@@ -217,7 +266,7 @@ class Loop:
         drafts = [list(chunk.tokens[1:]) * request.decoding for request, chunk in zip(requests, chunks, strict=True)]
         starts = list(accumulate((chunk.logits for chunk in chunks), initial=0))
         for request, chunk, draft, row in zip(requests, chunks, drafts, starts, strict=False):
-            if draft and request.sampling.rule == "ratio" and not request.sampling.greedy:
+            if draft and request.sampling.rejects:
                 q = proposals[request].probabilities
                 tested[row] = verify.ratio(draft, logits[row:], q, request.sampling, chunk.start + 1, ops)
         samples, *verdicts = ops.read([sampled, *tested.values()])
@@ -226,10 +275,14 @@ class Loop:
         return [verify.match(draft, samples[a:b]) for draft, (a, b) in zip(drafts, pairwise(starts), strict=True)]
 
     def _observe(
-        self, requests: list[Request], chunks: list[Chunk], outcomes: list[list[int]], taps: Tensor | None
+        self, requests: list[Request], chunks: list[Chunk], outcomes: list[list[int]], taps: Tensor | None, hold: bool
     ) -> None:
-        if not self.drafter:
+        if not self.backlog:
             return
+        if self.backlog.full or not hold:
+            self.backlog.flush()
+        if hold:
+            return self.backlog.hold(requests, taps)
         kept, rows, following, row = [], [], [], 0
         for request, chunk, outcome in zip(requests, chunks, outcomes, strict=True):
             count = len(outcome) if request.decoding else len(chunk.tokens)
@@ -237,7 +290,4 @@ class Loop:
             following += request.tokens[chunk.start + 1 : chunk.start + 1 + count] + outcome
             rows.append(slice(row, row + count))
             row += len(chunk.tokens)
-        if taps is not None:
-            taps = taps[rows[0]] if len(rows) == 1 else torch.cat([taps[span] for span in rows])
-            taps = taps if self.drafter.on_device else taps.cpu()
-        self.drafter.observe(kept, taps, following)
+        self.backlog.observe(kept, [] if taps is None else [taps[span] for span in rows], following)

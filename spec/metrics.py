@@ -1,7 +1,7 @@
 """The figures of a benchmark, each computed in one place. docs/method.md defines them."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,6 +14,14 @@ DEFINITIONS = {
     "accepted_length": "tokens per round, the target's own token included",
     "acceptance_rate": "accepted drafts over drafts verified",
 }
+
+
+class Timing(Protocol):
+    @property
+    def tokens(self) -> int: ...
+
+    @property
+    def seconds(self) -> float: ...
 
 
 def share(part: float, whole: float) -> float | None:
@@ -50,7 +58,7 @@ def mean_seconds(trials: Sequence[Trial]) -> dict[str, float]:
     return parts
 
 
-def speeds(plain: Sequence[Trial], spec: Sequence[Trial]) -> dict[str, float | None]:
+def speeds(plain: Sequence[Timing], spec: Sequence[Timing]) -> dict[str, float | None]:
     """Pooled speeds, and a 95% bootstrap interval that resamples trials in their pairs."""
     table = np.array([(a.tokens, a.seconds, b.tokens, b.seconds) for a, b in zip(plain, spec, strict=True)])
     table = table[table[:, 0] + table[:, 2] > 0]

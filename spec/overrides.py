@@ -10,6 +10,7 @@ from spec.config import Settings
 from target.errors import UserError, suggestion
 
 PATHS = {"prompts", "out", "target.path", "drafter.path", "selftest.logprobs"}
+PATHS |= {"peer.build", "peer.drafter", "train.start"}
 TEXTS = {"prompt", "stop"}
 CARDS = re.compile(r"cuda:\d+(,\d+)+")  # which Hydra would take for a sweep
 WRAPPED = "hex-text-"  # then the value's bytes, which neither Hydra's grammar nor interpolation can alter

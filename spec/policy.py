@@ -1,6 +1,6 @@
 """How many drafts the target verifies."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from drafter.base import Proposal
@@ -22,6 +22,7 @@ class Fixed:
     """Verifies k drafts a round. With no k, the drafter's whole block."""
 
     k: int | None = None
+    name = "fixed"
 
     def __post_init__(self) -> None:
         check_least("policy.k", self.k, 0)
@@ -46,6 +47,7 @@ class Threshold(Fixed):
     """
 
     threshold: float = 0.5
+    name = "threshold"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -62,3 +64,17 @@ class Threshold(Fixed):
     def length(self, proposal: Proposal) -> int:
         doubts = (i for i, confidence in enumerate(proposal.confidences or ()) if confidence < self.threshold)
         return next(doubts, len(proposal.tokens))
+
+
+@dataclass(frozen=True)
+class Auto(Fixed):
+    """Verifies as many of at most k drafts as pay on this machine, and stops drafting where none do."""
+
+    name = "auto"
+
+
+@dataclass(frozen=True)
+class Usual(Auto):
+    """Where no policy was chosen. Under the ratio rule a seed repeats only if lengths do not depend on the clock."""
+
+    under_ratio: Fixed = field(default_factory=Fixed)

@@ -3,7 +3,6 @@
 import json
 import os
 import platform
-import re
 from datetime import datetime
 from importlib import metadata
 from os import PathLike
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from spec.request import Request
+from target.devices import cpu_name
 from target.errors import UserError
 from target.files import read_json, write_json
 
@@ -77,11 +77,9 @@ def versions() -> dict[str, str]:
 
 
 def hardware(devices: list[str]) -> dict[str, Any]:
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
     return {
         "device": ", ".join(devices),
-        "cpu": named[1] if named else platform.processor() or platform.machine(),
+        "cpu": cpu_name(),
         "cores": os.cpu_count(),
         "memory_bytes": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
         "system": f"{platform.system()} {platform.machine()}",

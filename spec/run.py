@@ -26,7 +26,7 @@ from target.errors import UserError, check_choice
 
 PACKAGES = "target", "drafter", "spec", "experiments"
 TASKS = dict.fromkeys(["generate", "bench", "plan", "convert", "selftest"], "spec") | dict.fromkeys(
-    ["sweep", "train"], "experiments"
+    ["sweep", "train", "peer"], "experiments"
 )
 
 
@@ -34,7 +34,7 @@ def to_settings(config: DictConfig) -> Settings:
     """Merging into a fresh schema catches the keys that `+` and experiment files can slip past Hydra."""
     values = OmegaConf.to_container(config, resolve=False)
     settings = cast(Settings, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Settings), cast(dict, values))))
-    for owner in (settings, settings.target, settings.drafter, settings.selftest):
+    for owner in (settings, settings.target, settings.drafter, settings.selftest, settings.peer, settings.train):
         vars(owner).update({name: unwrap(value) for name, value in vars(owner).items()})
     settings.stop = [unwrap(stop) for stop in settings.stop]
     return settings

@@ -9,7 +9,8 @@ from omegaconf import OmegaConf
 from drafter.dspark.load import SHIPPED, DSparkBlueprint
 from drafter.dspark.published import PUBLISHED
 from drafter.mtp import MtpBlueprint, has_mtp
-from spec.policy import Fixed
+from drafter.ngram import NgramBlueprint
+from spec.policy import Fixed, Usual
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.hub import cached, locate
 from target.errors import UserError, check_choice, check_least
@@ -63,8 +64,9 @@ class Sources:
     tokenizer: Tokenizer
     packing: Packing
     policy: Fixed
-    drafter: DSparkBlueprint | MtpBlueprint | None = None
+    drafter: DSparkBlueprint | MtpBlueprint | NgramBlueprint | None = None
     absent: str | None = None  # the hub id of a drafter that is planned for, and has yet to be fetched
+    mixed: bool = False  # whether lookup goes before the drafter
 
 
 def presets() -> dict[str, Preset]:
@@ -107,7 +109,7 @@ def choose_quants(target: TargetSettings, drafter: DrafterSettings) -> tuple[str
 
 def open_sources(target: TargetSettings, drafter: DrafterSettings, policy: Fixed, download: bool) -> Sources:
     """A published drafter that is not here yet is left `absent`, so that the plan comes before its download."""
-    check_choice("drafter", drafter.name, ["dspark", "mtp", "none"])
+    check_choice("drafter", drafter.name, ["dspark", "mtp", "ngram", "mix", "none"])
     check_least("target.latent_eps", target.latent_eps, 0)
     quant, drafter_quant = choose_quants(target, drafter)
     checkpoint = open_target(target, download)
@@ -115,9 +117,15 @@ def open_sources(target: TargetSettings, drafter: DrafterSettings, policy: Fixed
     packing = Packing(quant, checkpoint.small if target.repack is None else target.repack, target.dtype == "float32")
     label = target.preset.label if target.path is None else name_of(target.path, checkpoint)
     label = presets()["glm_standin"].label if "standin" in checkpoint.config else label
-    sources = Sources(label, checkpoint, architecture, read_tokenizer(checkpoint), packing, policy)
+    sources = Sources(
+        label, checkpoint, architecture, read_tokenizer(checkpoint), packing, policy, mixed=drafter.name == "mix"
+    )
     if drafter.name == "none":
         return sources
+    if drafter.name == "ngram":
+        if drafter.path is not None or drafter.quant is not None:
+            raise UserError("drafter=ngram has no weights. Drop drafter.path and drafter.quant, or use drafter=mix.")
+        return replace(sources, drafter=NgramBlueprint.read(policy.k))
     if drafter.name == "mtp":
         if drafter.path is not None or drafter.quant not in (None, quant):
             raise UserError("drafter=mtp is a layer of the target. Drop drafter.path and drafter.quant.")
@@ -130,10 +138,11 @@ def open_sources(target: TargetSettings, drafter: DrafterSettings, policy: Fixed
         own = "drafter=mtp for its own MTP layer, or " * has_mtp(checkpoint, architecture)
         raise UserError(
             f"No drafter is known for this target. Set drafter.path, train one with task=train, or use {own}"
-            "drafter=none."
+            "drafter=ngram or drafter=none."
         )
-    if drafter.path is None and policy == Fixed():
-        sources = replace(sources, policy=Fixed(preset.k))
+    if drafter.path is None:
+        usual = {Fixed(): Fixed(preset.k), Usual(): Usual(under_ratio=Fixed(preset.k))}
+        sources = replace(sources, policy=next((new for old, new in usual.items() if policy == old), policy))
     if path == preset.drafter and path in PUBLISHED and not Path(path).exists() and not cached(path):
         blueprint, sources = DSparkBlueprint.published(path, checkpoint, architecture), replace(sources, absent=path)
     else:

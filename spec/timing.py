@@ -6,10 +6,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from time import perf_counter
 
+from spec.costs import Profile
 from spec.loop import Loop
 from spec.policy import Fixed
 from spec.prompts import Job
 from spec.request import Request
+from spec.scheduler import Scheduler
 
 TURN, SHORT_TURN = 12, 6  # tokens that an arm decodes before the next takes over, for a pair and for more arms
 COST_SAMPLES = 7
@@ -41,6 +43,7 @@ class Arm:
     def __post_init__(self) -> None:
         # An empty step to spin on. Sleeping kernel threads would make the next draft slower than in the real loop.
         self.idle = self.loop.target.kernels.keep_awake
+        self.scheduler = self.loop.scheduler if self.stretch == 1 else Scheduler(Profile(), self.stretch)
 
     def start(self, job: Job, cleanup: ExitStack) -> None:
         self.trials.append(trial := Trial(self.loop.add(job.prompt_ids, job.sampling), job.domain))
@@ -53,8 +56,12 @@ class Arm:
     def decode_to(self, tokens: int) -> None:
         trial = self.trials[-1]
         request, first, began = trial.request, len(trial.request.rounds), perf_counter()
-        while not request.finish_reason and len(request.tokens) - len(request.prompt_ids) < tokens:
-            self.loop.step(request)
+        own, self.loop.scheduler = self.loop.scheduler, self.scheduler
+        try:
+            while not request.finish_reason and len(request.tokens) - len(request.prompt_ids) < tokens:
+                self.loop.step(request)
+        finally:
+            self.loop.scheduler = own
         if self.stretch != 1:
             self._pace(began, sum(round.seconds.target for round in request.rounds[first:]))
         trial.seconds += (perf_counter() - began) * min(self.stretch, 1)

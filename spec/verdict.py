@@ -23,8 +23,13 @@ def speed_sentence(figures: dict[str, Any]) -> str:
     return (
         f"{label(figures)}: {answer}. Measured {figures['speedup']:.2f}x "
         f"(95% interval {interval(figures)}), {figures['baseline_tps']:.0f} t/s plain "
-        f"and {figures['spec_tps']:.0f} with K={figures['k']}."
+        f"and {figures['spec_tps']:.0f} with {setup(figures)}."
     )
+
+
+def setup(figures: dict[str, Any]) -> str:
+    lengths = f"policy=auto (K up to {figures['k']})" if figures.get("policy") == "auto" else f"K={figures['k']}"
+    return f"{figures['drafter_name']} and {lengths}" if figures.get("drafter_name") else lengths
 
 
 def acceptance_sentence(figures: dict[str, Any]) -> str:

@@ -1,9 +1,11 @@
 """Finds the devices that `device` names."""
 
 import logging
+import platform
 import re
 import shutil
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 
@@ -79,3 +81,9 @@ def describe_cards(devices: list[torch.device]) -> Hardware:
 
 def name_of(device: torch.device) -> str:
     return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device.type
+
+
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    return named[1] if named else platform.processor() or platform.machine()

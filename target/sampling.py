@@ -17,6 +17,7 @@ import numpy as np
 from target.errors import UserError, check_choice, check_least
 
 GREEDY_BELOW = 1e-5
+MOST_PENALTY = 10_000
 
 
 class Stream(IntEnum):
@@ -44,6 +45,9 @@ class Sampling:
     stop_ids: Sequence[int] = ()  # beside the checkpoint's own
     ignore_eos: bool = False  # ignores the checkpoint's stop tokens, not `stop` or `stop_ids`
     rule: str = "match"
+    repetition_penalty: float = 1.0  # divides a positive logit and multiplies a negative one; the prompt counts
+    frequency_penalty: float = 0.0  # is subtracted for each time that the token was generated
+    presence_penalty: float = 0.0  # is subtracted once
 
     def __post_init__(self) -> None:
         check_least("max_new_tokens", self.max_new_tokens, 0)
@@ -54,6 +58,13 @@ class Sampling:
             raise UserError("temperature=inf is out of range. Use a finite number.")
         if not 0 < self.top_p <= 1:
             raise UserError(f"top_p={self.top_p} is out of range. Use a number above 0, and at most 1.")
+        if not 0.01 <= self.repetition_penalty <= MOST_PENALTY:
+            raise UserError(
+                f"repetition_penalty={self.repetition_penalty} is out of range. Use 0.01 to {MOST_PENALTY}; 1 is none."
+            )
+        for name in ("frequency_penalty", "presence_penalty"):
+            if not abs(value := getattr(self, name)) <= MOST_PENALTY:
+                raise UserError(f"{name}={value} is out of range. Use -{MOST_PENALTY} to {MOST_PENALTY}; 0 is none.")
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
         if "" in self.stop:
             raise UserError("stop holds an empty string, which would match at once. Remove it.")
@@ -61,6 +72,15 @@ class Sampling:
     @property
     def greedy(self) -> bool:
         return self.temperature < GREEDY_BELOW
+
+    @property
+    def rejects(self) -> bool:
+        """Whether drafts face the ratio test, so that the text depends on them."""
+        return self.rule == "ratio" and not self.greedy
+
+    @property
+    def penalised(self) -> bool:
+        return self.repetition_penalty != 1 or self.frequency_penalty != 0 or self.presence_penalty != 0
 
     @property
     def filters(self) -> tuple[float, float, float]:

@@ -36,7 +36,7 @@ def test_every_setting_is_in_the_manual():
         key
         for key in known_keys()
         if not key.startswith(internal)
-        and key not in ("train", "sweep", "verify", "plan", "convert", "selftest", "offload")
+        and key not in ("train", "sweep", "verify", "plan", "convert", "selftest", "offload", "peer")
     ]
     assert [key for key in keys if f"`{key}`" not in manual] == []
 

@@ -1,10 +1,14 @@
 """The settings of a training run, and the drafter that they describe."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 from drafter.dspark.config import DSparkConfig, Sight
+from drafter.dspark.load import inspect
 from drafter.dspark.loss import LOSSES
+from target.checkpoint.hf import Checkpoint
+from target.checkpoint.hub import locate
 from target.errors import UserError, check_choice, check_least
+from target.load import open_checkpoint
 from target.models.decoder import Architecture
 from target.models.layers import Heads
 
@@ -31,6 +35,8 @@ class Recipe:
     markov: str = "vanilla"
     rank: int = 64
     draft_vocab: int = 8192
+    scored: int = 0  # how many of those a step scores; 0 for all
+    start: str | None = None  # a drafter of this shape to go on from
     taps: list[int] = field(default_factory=list)  # by default five, spread over the target
     seed: int = 0
 
@@ -38,7 +44,7 @@ class Recipe:
         check_choice("train.loss", self.loss, LOSSES)
         check_choice("train.optimizer", self.optimizer, ["muon", "adamw"])
         check_choice("train.markov", self.markov, ["vanilla", "gated", "rnn", "none"])
-        least = {"conversations": 2, "answer_tokens": 2, "window": 0, "seed": 0, "lr": 0}
+        least = {"conversations": 2, "answer_tokens": 2, "window": 0, "scored": 0, "seed": 0, "lr": 0}
         for name, value in asdict(self).items():
             if isinstance(value, int | float):
                 check_least(f"train.{name}", value, least.get(name, 1))
@@ -73,3 +79,17 @@ class Recipe:
             confidence=True,
             confidence_with_markov=bool(markov),
         )
+
+
+def read_start(path: str, wanted: DSparkConfig) -> tuple[Checkpoint, DSparkConfig]:
+    """The drafter that `train.start` names. Its draft vocabulary and its block may differ from the recipe's."""
+    checkpoint = open_checkpoint(locate(path, "train.start", download=False))
+    config = inspect(checkpoint)
+    free = "format", "context", "draft_vocab", "slots", "mask_token", "target_depth"
+    for name, value in vars(replace(config, **{name: getattr(wanted, name) for name in free})).items():
+        if value != getattr(wanted, name):
+            raise UserError(
+                f"train.start={path} has {name} = {value}, and this run would have {getattr(wanted, name)}. "
+                "Repeat the train.* settings in its config.json."
+            )
+    return checkpoint, config

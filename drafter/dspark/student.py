@@ -7,6 +7,8 @@ from drafter.dspark.config import DSparkConfig
 
 W1, W2 = "markov_head.markov_w1.weight", "markov_head.markov_w2.weight"
 OUTPUTS = ("o_proj.weight", "down_proj.weight")
+ALL = slice(None)
+RIDGE = 1e-3
 
 
 def rms(x: Tensor) -> float:
@@ -22,31 +24,56 @@ class Student:
 
     def __init__(self, config: DSparkConfig, embedding: Tensor, head: Tensor, tap_scale: Tensor, seed: int) -> None:
         """`head` holds the draft vocabulary's rows, and `tap_scale` the usual size of each tap channel."""
-        self.embedding, self.head, self.tap_scale = embedding, head.float(), tap_scale
-        self.embedding_scale = rms(embedding)
+        self.embedding, self.head = embedding, head.float()
         self.centre = embedding.float().mean(0)
         self.spread = rms(embedding - self.centre)
         self.head_features = (self.head - self.head.mean(0)) / self.head.std(0).mean()
-        self.logit_scale = 1.5 / (rms(self.head - self.head.mean(0)) * config.hidden**0.5)
+        logit_scale = 1.5 / (rms(self.head - self.head.mean(0)) * config.hidden**0.5)
         shapes = {name: shape for name, shape in config.shapes().items() if name not in ("d2t", "t2d")}
         if config.markov:
             shapes |= {"w1_basis": (config.rank, config.hidden), "w2_basis": (config.rank, config.hidden)}
         generator = torch.Generator().manual_seed(seed)
         self.parameters = {name: initial(name, shape, generator).requires_grad_() for name, shape in shapes.items()}
+        self.scales: dict[str, Tensor | float] = {"fc.weight": 1 / tap_scale, "norm.weight": logit_scale}
+        self.scales |= {name: rms(embedding) for name in shapes if name.endswith(OUTPUTS)}
 
-    def tensors(self, tokens: Tensor | None = None) -> dict[str, Tensor]:
-        """The checkpoint's tensors. Given `tokens`, only those rows of the first Markov table are right."""
-        tensors = dict(self.parameters)
-        tensors["fc.weight"] = tensors["fc.weight"] / self.tap_scale
-        tensors["norm.weight"] = tensors["norm.weight"] * self.logit_scale
-        tensors |= {name: tensors[name] * self.embedding_scale for name in tensors if name.endswith(OUTPUTS)}
+    def _features(self, tokens: Tensor | slice) -> Tensor:
+        return (self.embedding[tokens] - self.centre) / self.spread
+
+    def tensors(self, tokens: Tensor | None = None, columns: Tensor | slice = ALL) -> dict[str, Tensor]:
+        """The checkpoint's tensors. Given `tokens`, only those rows of the first Markov table are right.
+
+        `columns` picks from the draft vocabulary.
+        """
+        tensors = self.parameters | {name: self.parameters[name] * scale for name, scale in self.scales.items()}
         if W1 in tensors:
             tokens = torch.arange(len(self.embedding)) if tokens is None else tokens
-            features = (self.embedding[tokens] - self.centre) / self.spread
-            tensors[W1] = tensors[W1].index_add(0, tokens, features @ tensors.pop("w1_basis").T)
-            rank = tensors[W2].shape[1]
-            tensors[W2] = (tensors[W2] + self.head_features @ tensors.pop("w2_basis").T) / rank**0.5
+            tensors[W1] = tensors[W1].index_add(0, tokens, self._features(tokens) @ tensors.pop("w1_basis").T)
+            projected = self.head_features[columns] @ tensors.pop("w2_basis").T
+            tensors[W2] = (tensors[W2][columns] + projected) / projected.shape[1] ** 0.5
         return tensors
+
+    @torch.no_grad()
+    def adopt(self, tensors: dict[str, Tensor], columns: Tensor) -> None:
+        """The inverse of `tensors`. `columns` places the other's draft tokens among ours, with -1 for those we lack.
+
+        A draft token that the other lacks starts from the projection that fits the rest.
+        """
+        values = {name: tensor.float() / self.scales.get(name, 1) for name, tensor in tensors.items()}
+        if W1 in values:
+            values["w1_basis"], values[W1] = factor(self._features(ALL), values[W1])
+            known, w2 = columns[columns >= 0], values[W2][columns >= 0] * values[W2].shape[1] ** 0.5
+            values["w2_basis"], free = factor(self.head_features[known], w2)
+            values[W2] = torch.zeros_like(self.parameters[W2]).index_copy(0, known, free)
+        for name, parameter in self.parameters.items():
+            parameter.copy_(values[name])
+
+
+def factor(features: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
+    """The basis by which the features best give the table, and what it leaves."""
+    gram = features.T @ features
+    basis = torch.linalg.solve(gram + RIDGE * gram.diagonal().mean() * torch.eye(len(gram)), features.T @ table)
+    return basis.T, table - features @ basis
 
 
 def initial(name: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:

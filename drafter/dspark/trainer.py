@@ -2,7 +2,7 @@
 
 import math
 import random
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,11 +13,12 @@ from torch import Tensor
 from drafter.dspark.examples import Example
 from drafter.dspark.formats import as_speculators
 from drafter.dspark.heads import Chain, Link
+from drafter.dspark.load import draft_ids
 from drafter.dspark.loss import Blocks, block_loss, draft_weights, labels_of, teacher_force
 from drafter.dspark.model import Backbone
 from drafter.dspark.muon import Muon
-from drafter.dspark.recipe import Recipe
-from drafter.dspark.student import W1, W2, Student
+from drafter.dspark.recipe import Recipe, read_start
+from drafter.dspark.student import ALL, W1, W2, Student
 from target.checkpoint.hf import WEIGHTS
 from target.checkpoint.loader import Loader
 from target.errors import UserError
@@ -32,6 +33,14 @@ WEIGHT_DECAY = 0.05
 # The drafts that successive steps train, as shares of the block. Early drafts decide most of the accepted length,
 # and with causal layers a short block costs less.
 BLOCK_SHARES = (0.3, 0.45, 1.0, 0.3, 0.45, 0.6)
+COMMON_SHARE = 0.7  # of `train.scored`
+
+
+class Scored(NamedTuple):
+    """The part of the draft vocabulary that a step scores."""
+
+    columns: Tensor | slice = ALL
+    offsets: Tensor | float = 0.0  # for each logit, the log of how many tokens it stands for
 
 
 class Pass(NamedTuple):
@@ -51,7 +60,8 @@ class Trainer:
         counts = torch.bincount(torch.cat([answers] * 4 + [everything]), minlength=target.architecture.vocab)
         ranked = counts.argsort(descending=True, stable=True)
         self.config = recipe.config(target.architecture, mask_token=int(ranked[-1]))
-        self.ids = ranked[: self.config.draft_vocab].sort().values
+        self.ids, places = ranked[: self.config.draft_vocab].sort()
+        self.by_count = places.argsort()  # the draft vocabulary's columns, the commonest first
         self.index_of = torch.full_like(counts, -1).index_copy(0, self.ids, torch.arange(len(self.ids)))
         # The first position is an attention sink, far larger than the rest, so it is left out of the scale.
         taps = torch.cat([example.states[1:, : -self.config.hidden] for example in examples[:64]]).float()
@@ -59,8 +69,17 @@ class Trainer:
         embedding, head = stored_ends(target.checkpoint, target.architecture)
         table = embedding.read() if embedding.kind == "bf16" else embedding.read().float()
         self.student = Student(self.config, table, head.read_rows(self.ids.numpy()), tap_scale, recipe.seed)
+        if recipe.start:
+            self._adopt(recipe.start)
         self.optimizers = self._optimizers()
         self.rates = [[group["lr"] for group in optimizer.param_groups] for optimizer in self.optimizers]
+
+    def _adopt(self, start: str) -> None:
+        checkpoint, config = read_start(start, self.config)
+        self.config = replace(self.config, mask_token=config.mask_token)
+        ids = draft_ids(checkpoint, config) if config.draft_vocab < config.vocab else torch.arange(config.vocab)
+        names = self.student.parameters.keys() & checkpoint.weights.keys()
+        self.student.adopt({name: checkpoint[name] for name in names}, self.index_of[ids])
 
     def _optimizers(self) -> list[torch.optim.Optimizer]:
         rest, lr = dict(self.student.parameters), self.recipe.lr
@@ -72,7 +91,19 @@ class Trainer:
         adam = torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=0, fused=True)
         return [adam, Muon(matrices, lr, WEIGHT_DECAY)] if self.recipe.optimizer == "muon" else [adam]
 
-    def _run(self, examples: list[Example], anchors: list[Tensor], k: int) -> Pass:
+    def _choose(self, examples: list[Example], rng: random.Random) -> Scored:
+        """The commonest tokens, those of these examples, and a sample that stands in for the rest."""
+        size, wanted = len(self.ids), self.recipe.scored
+        if not 0 < wanted < size:
+            return Scored()
+        seen = self.index_of[torch.cat([example.tokens for example in examples])]
+        sure = torch.cat([self.by_count[: round(COMMON_SHARE * wanted)], seen[seen >= 0]]).unique()
+        rest = sorted(set(range(size)) - set(sure.tolist()))
+        drawn = rng.sample(rest, min(len(rest), math.ceil((1 - COMMON_SHARE) * wanted)))
+        offsets = [0.0] * len(sure) + [math.log(len(rest) / len(drawn)) for _ in drawn]
+        return Scored(torch.tensor(sure.tolist() + drawn), torch.tensor(offsets))
+
+    def _run(self, examples: list[Example], anchors: list[Tensor], k: int, scored: Scored) -> Pass:
         sequences, tokens, supervised = [], [], []
         for example, chosen in zip(examples, anchors, strict=True):
             answer = torch.arange(len(example.tokens)) >= example.prompt
@@ -81,12 +112,17 @@ class Trainer:
             tokens.append(example.tokens[torch.cat([chosen[:, None], positions], 1)])
             supervised.append(carries)
         blocks = torch.cat(tokens)
-        weights = Loader(self.student.tensors(blocks.unique()) | {"lm_head.weight": self.student.head}, Kernels())
+        head = {"lm_head.weight": self.student.head[scored.columns]}
+        weights = Loader(self.student.tensors(blocks.unique(), scored.columns) | head, Kernels())
         backbone, chain = Backbone(self.config, weights), Chain(self.config, weights)
         links = teacher_force(backbone, chain, self.student.embedding, sequences, blocks)
-        return Pass(links, self.index_of[blocks[:, 1:]], torch.cat(supervised))
+        for link in links:
+            link.logits.add_(scored.offsets)
+        ids = self.ids[scored.columns]
+        index_of = torch.full_like(self.index_of, -1).index_copy(0, ids, torch.arange(len(ids)))
+        return Pass(links, index_of[blocks[:, 1:]], torch.cat(supervised))
 
-    def _teacher(self, examples: list[Example], anchors: list[Tensor], k: int) -> list[Tensor]:
+    def _teacher(self, examples: list[Example], anchors: list[Tensor], k: int, scored: Scored) -> list[Tensor]:
         """For each draft, the target's distribution over the draft vocabulary."""
         states, rows, offset = [], [], 0
         for example, chosen in zip(examples, anchors, strict=True):
@@ -94,7 +130,7 @@ class Trainer:
             rows.append(offset + (chosen[:, None] - example.prompt + torch.arange(k)).clamp(max=len(states[-1]) - 1))
             offset += len(states[-1])
         normed = Kernels().rms_norm(torch.cat(states), self.target.norm.weight.cpu(), self.target.norm.eps)
-        p = (normed @ self.student.head.T).softmax(-1)
+        p = (normed @ self.student.head[scored.columns].T + scored.offsets).softmax(-1)
         return [p.index_select(0, column) for column in torch.cat(rows).T]
 
     def backward(self) -> float:
@@ -109,10 +145,10 @@ class Trainer:
         share = BLOCK_SHARES[self.done % len(BLOCK_SHARES)] if recipe.window else 1
         k = max(1, round(share * recipe.block))
 
-        mine = slice(self.team.rank, None, self.team.size)
-        examples, anchors = examples[mine], anchors[mine]
-        links, labels, supervised = self._run(examples, anchors, k)
-        loss = block_loss(recipe.loss, links, self._teacher(examples, anchors, k), labels, supervised)["loss"]
+        mine, scored = slice(self.team.rank, None, self.team.size), self._choose(examples, rng)
+        batch = examples[mine], anchors[mine], k, scored
+        links, labels, supervised = self._run(*batch)
+        loss = block_loss(recipe.loss, links, self._teacher(*batch), labels, supervised)["loss"]
         loss.backward()
         return self._average(loss.detach(), draft_weights(supervised).sum()) if self.team.size > 1 else loss.item()
 
@@ -147,7 +183,7 @@ class Trainer:
         tokens = rounds = 0
         for example in examples:
             anchors = torch.arange(example.prompt, len(example.tokens) - 1)
-            links, labels, supervised = self._run([example], [anchors], self.config.block)
+            links, labels, supervised = self._run([example], [anchors], self.config.block, Scored())
             right = (torch.stack([link.logits.argmax(-1) for link in links], 1) == labels) & supervised
             accepted, anchor = right.cumprod(1).sum(1).tolist(), 0
             while anchor < len(accepted):

@@ -71,7 +71,9 @@ def second_curve(settings: Settings, target: Target) -> Settings | None:
     if target.standin:
         quant, drafter_quant = choose_quants(settings.target, settings.drafter)
         source = TargetSettings("smollm2", presets()["smollm2"], dtype=settings.target.dtype, quant=quant)
-        return replace(settings, target=source, drafter=replace(settings.drafter, quant=drafter_quant))
+        drafter = replace(settings.drafter, quant=None if settings.drafter.name == "ngram" else drafter_quant)
+        return replace(settings, target=source, drafter=drafter)
     if settings.drafter.name != "mtp" and has_mtp(target.checkpoint, target.architecture):
-        return replace(settings, drafter=DrafterSettings("mtp"), policy=PolicySettings(k=settings.policy.k))
+        policy = "auto" if settings.policy.name == "auto" else "fixed"
+        return replace(settings, drafter=DrafterSettings("mtp"), policy=PolicySettings(policy, settings.policy.k))
     return None

@@ -23,13 +23,18 @@ from target.sampling import uniform
 NO_RESIDUAL = 1e-8
 
 
-def round_inputs(x: Tensor, block: int, paired: bool = False) -> Tensor:
-    """To 8 bits, with a scale for each block. A block of 0 leaves them. If `paired`, sums of neighbours fit too."""
+def round_inputs(x: Tensor, block: int, narrow: bool = False) -> Tensor:
+    """To 8 bits, with a scale for each block. A block of 0 leaves them.
+
+    If `narrow`, the scale also keeps partial sums of products within 16 bits, as cpu/tiles.c explains.
+    """
     if not block:
         return x
-    blocks = x.unflatten(-1, (-1, block))
-    sizes = torch.cat([blocks, blocks[..., 0::2] + blocks[..., 1::2]], -1) if paired else blocks
-    scale = sizes.abs().amax(-1, keepdim=True) / 127
+    sizes = (blocks := x.unflatten(-1, (-1, block))).abs()
+    if narrow:
+        eights = sizes.unflatten(-1, (-1, 2, 2, 2, 2)).sum(-4).sum(-3).sum(-1).flatten(-2)
+        sizes = torch.cat([sizes, (blocks[..., 0::2] + blocks[..., 1::2]).abs(), eights * (127 / 251)], -1)
+    scale = sizes.amax(-1, keepdim=True) / 127
     return ((blocks * torch.where(scale > 1e-30, 1 / scale, 0)).round() * scale).flatten(-2)
 
 
@@ -115,7 +120,7 @@ class Kernels:
     def _product(self, x: Tensor, matrix: Matrix, group: int) -> Tensor:
         products = []
         for part in matrix:
-            inputs = round_inputs(x, part.rounding, paired=part.kind == "q8_0")
+            inputs = round_inputs(x, part.rounding, narrow=part.kind == "q8_0")
             pieces = part.weights[group].pieces() if part.copy is None else [part.copy[group]]
             products += [F.linear(inputs, piece.to(self.dtype)) for piece in pieces]
         return torch.cat(products, -1) if len(products) > 1 else products[0]

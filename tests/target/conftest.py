@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import pytest
@@ -6,8 +7,10 @@ from target.kernels.cpu import build
 from target.kernels.cpu.ops import CpuKernels
 from target.kernels.select import select_kernels
 from tests.support import TUNED
+from tests.target import qemu
 
 EMULATED = [f"emulated {name}" for name in ("avx512_vnni", "avx512", "avx2_vnni") if name not in TUNED]
+EMULATED += ["qemu neon"] * ("neon" not in TUNED)
 
 
 def pytest_generate_tests(metafunc):
@@ -17,7 +20,17 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture(scope="module")
-def ops(request):
+def ops(request, tmp_path_factory):
+    if request.param != "qemu neon":
+        yield in_this_process(request)
+        return
+    if not (shutil.which(qemu.COMPILER) and shutil.which(qemu.QEMU)):
+        pytest.skip("needs qemu-user and gcc-aarch64-linux-gnu")
+    yield (kernels := qemu.Emulated(tmp_path_factory.getbasetemp()))
+    kernels.close()
+
+
+def in_this_process(request):
     """Sets that the CPU lacks run through SIMDe, which checks their logic though not their machine code."""
     if request.param == "triton":
         pytest.importorskip("triton")

@@ -198,7 +198,7 @@ def test_without_a_compiler_it_falls_back_aloud(monkeypatch, tmp_path, caplog, c
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
 @pytest.mark.parametrize("compiler", [compiler for compiler in ("gcc", "clang") if shutil.which(compiler)])
-@pytest.mark.parametrize("name", build.INSTRUCTION_SETS)
+@pytest.mark.parametrize("name", [name for name in build.INSTRUCTION_SETS if name != "neon"])
 def test_every_set_compiles(tmp_path, compiler, name):
     flags = f"{build.COMMON} {build.INSTRUCTION_SETS[name][1]} -O1 -Werror=implicit-function-declaration".split()
     line = [compiler, *flags, "-o", tmp_path / "kernels.so", build.SOURCES / "program.c"]

@@ -74,11 +74,21 @@ def test_extreme_blocks_do_not_overflow(ops, kind):
         data = np.full_like(blocks, byte)
         data[:, scale_bytes] = blocks[:, scale_bytes]
         weight = Weight(data.reshape(-1), 0, kind, (1, 256))
-        x = torch.tensor([[1.0], [-1.0]]).expand(2, 256).contiguous()
+        patterns = [
+            [1],
+            [-1],
+            [1, -1],
+            [1, 1, *[0] * 30],
+            [1, 0],
+            [1, 1, 0, 0],
+            [1, 0, 0, 0, 1, *[0] * 27],
+            [0.51, 0.5],
+        ]
+        x = torch.tensor([pattern * (256 // len(pattern)) for pattern in patterns])
         for repack in (False, True):
-            torch.testing.assert_close(
-                ops.linear(x, ops.pack(weight, "none", repack)), x @ weight.read().T, atol=1e-4, rtol=1e-4
-            )
+            ours, twins = (kernels.linear(x, kernels.pack(weight, "none", repack)) for kernels in (ops, Kernels()))
+            torch.testing.assert_close(ours, twins, atol=1e-4, rtol=1e-4)
+            torch.testing.assert_close(ours[:2], x[:2] @ weight.read().T, atol=1e-4, rtol=0.015)
 
 
 @pytest.mark.parametrize("kinds", [("iq2_xxs", "iq2_s"), ("q8_0", "q8_0"), ("q4_0", "tq2_0"), ("bf16", "f32")])

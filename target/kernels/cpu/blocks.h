@@ -153,8 +153,17 @@ INLINE void unpack_scales(int kind, int size, Unpacked *u, const u8 *b, i64 left
     u->scale_of = from_f16s(scales), u->base_of = from_f16s(bases);
 }
 
+// x86 multiplies unsigned by signed bytes, so there a weight's sign moves to the input. On Arm it stays in q.
+#ifdef ISA_NEON
+INLINE void set_signed(Unpacked *u, int j, bytes values) { u->q[j] = values; }
+INLINE void set_block(Unpacked *u, int j, bytes q, bytes sign) { set_signed(u, j, with_sign(q, sign)); }
+INLINE int signed_at(const Unpacked *u, int i) { return ((const int8_t *)u->q)[i]; }
+#else
 INLINE void set_block(Unpacked *u, int j, bytes q, bytes sign) { u->q[j] = q, u->sign[j] = sign; }
 INLINE void set_signed(Unpacked *u, int j, bytes values) { set_block(u, j, magnitude(values), values); }
+INLINE int signed_at(const Unpacked *u, int i) { int q = ((const u8 *)u->q)[i]; return ((const int8_t *)u->sign)[i] < 0 ? -q : q; }
+#endif
+
 INLINE bytes five_bits(const u8 *p) { return nibbles(p + 4) | field(signs_of(u32_at(p)), 3, 16); }
 
 INLINE bytes iq4_values(const u8 *p) {
@@ -273,10 +282,9 @@ static void widen(float *restrict out, const Stored *m, i64 row, i64 first, i64 
     for (int half = 0; half < count / 16; half++) {
         int j = half / 2, at = half % 2 * 8 + j;
         const u8 *q = (const u8 *)u.q + 16 * half;
-        const int8_t *sign = (const int8_t *)u.sign + 16 * half;
         float scale = family == SMALL ? u.scale_of[j] : u.d * u.scales[at];
         float base = family == SMALL ? u.base_of[j] : family == UNSIGNED ? -u.dmin * u.mins[at] : 0;
         if (family == UNSIGNED) for (int i = 0; i < 16; i++) out[16 * half + i] = scale * q[i] + base;
-        else for (int i = 0; i < 16; i++) out[16 * half + i] = scale * (sign[i] < 0 ? -q[i] : q[i]) + base;
+        else for (int i = 0; i < 16; i++) out[16 * half + i] = scale * signed_at(&u, 16 * half + i) + base;
     }
 }

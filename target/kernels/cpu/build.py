@@ -25,6 +25,7 @@ INSTRUCTION_SETS = {
     "avx512": (4, f"{AVX512} -DISA_AVX512"),
     "avx2_vnni": (2, f"{AVX2} -mavxvnni -DISA_AVX2 -DISA_VNNI"),
     "avx2": (1, f"{AVX2} -DISA_AVX2"),
+    "neon": (16, "-march=armv8.2-a+dotprod -DISA_NEON"),
     "portable": (0, ""),
 }
 

@@ -27,7 +27,7 @@ INLINE bytes field(bytes v, int shift, u8 mask) {
 }
 
 #if LANES > 4 && defined(__AVX2__)
-// Each half of `index` looks in its own half of `table`. An index with its top bit set gives zero.
+// Each half of `index` looks in its own half of `table`. An index is below 16, or has its top bit set and gives zero.
 INLINE bytes lookup(bytes table, bytes index) { return (bytes)_mm256_shuffle_epi8((__m256i)table, (__m256i)index); }
 INLINE bytes twice(const void *p) { return (bytes)_mm256_broadcastsi128_si256(_mm_loadu_si128(p)); }
 INLINE bytes magnitude(bytes v) { return (bytes)_mm256_abs_epi8((__m256i)v); }
@@ -52,21 +52,43 @@ INLINE bytes eight_rows(const uint32_t *table, const uint32_t index[8]) {
                  BLEND(BLEND(ROW(32, 4), ROW(32, 5), 0x20), BLEND(ROW(32, 6), ROW(32, 7), 0x80), 0xc0), 0xf0);
 }
 #else
+#ifdef ISA_NEON
+typedef union {
+    bytes whole;
+    uint8x16_t u8[2];
+    int8x16_t s8[2];
+    int32x4_t s32[2];
+    float32x4_t f32[2];
+} Halves;
+
+// A 32-byte result whose half h is `expression`, as the member `as`.
+#define BY_HALVES(as, expression) ({ Halves out; UNROLL for (int h = 0; h < 2; h++) out.as[h] = expression; out.whole; })
+#define HALF_OF(v, as) ((Halves){(bytes)(v)}.as[h])
+
+INLINE bytes lookup(bytes table, bytes index) { return BY_HALVES(u8, vqtbl1q_u8(HALF_OF(table, u8), HALF_OF(index, u8))); }
+INLINE bytes twice(const void *p) { return BY_HALVES(u8, vld1q_u8(p)); }
+
+// Signed times signed, with each four added.
+INLINE words byte_quads(bytes a, bytes b) {
+    return (words)BY_HALVES(s32, vdotq_s32(vdupq_n_s32(0), HALF_OF(a, s8), HALF_OF(b, s8)));
+}
+
+INLINE vf8 mul_add8(vf8 a, vf8 b, vf8 c) {
+    return (vf8)BY_HALVES(f32, vfmaq_f32(HALF_OF(c, f32), HALF_OF(a, f32), HALF_OF(b, f32)));
+}
+
+INLINE vf8 from_f16s(vh8 v) { return (vf8)BY_HALVES(f32, (float32x4_t)load_f16((const u8 *)&v + 8 * h)); }
+INLINE float from_f16(uint16_t h) { __fp16 x; memcpy(&x, &h, 2); return x; }
+#else
 static __attribute__((noinline)) void look_up(u8 *restrict out, const u8 *table, const u8 *index) {
     for (int i = 0; i < 32; i++) out[i] = index[i] & 0x80 ? 0 : table[(i & 16) + (index[i] & 15)];
 }
 
 INLINE bytes lookup(bytes table, bytes index) { bytes v; look_up((u8 *)&v, (u8 *)&table, (u8 *)&index); return v; }
 INLINE bytes twice(const void *p) { uint64_t a = u64_at(p), b = u64_at((u8 *)p + 8); return (bytes)(quads){a, b, a, b}; }
-INLINE bytes with_sign(bytes x, bytes sign) { bytes one = field(sign, 7, 1); return (x ^ -one) + one; }
-INLINE bytes magnitude(bytes v) { return with_sign(v, v); }
 
 INLINE shorts byte_pairs(bytes u, bytes s) {
     return (shorts)((ushorts)u & 0xff) * ((shorts)((ushorts)s << 8) >> 8) + (shorts)((ushorts)u >> 8) * ((shorts)s >> 8);
-}
-
-INLINE words short_pairs(shorts a, shorts b) {
-    return ((words)((uwords)a << 16) >> 16) * ((words)((uwords)b << 16) >> 16) + ((words)a >> 16) * ((words)b >> 16);
 }
 
 INLINE vf8 mul_add8(vf8 a, vf8 b, vf8 c) { return a * b + c; }
@@ -77,6 +99,14 @@ INLINE vf8 from_f16s(vh8 h) {
 }
 
 INLINE float from_f16(uint16_t h) { return from_f16s((vh8){h})[0]; }
+#endif
+
+INLINE bytes with_sign(bytes x, bytes sign) { bytes minus = (bytes)((chars)sign >> 7); return (x ^ minus) - minus; }
+INLINE bytes magnitude(bytes v) { return with_sign(v, v); }
+
+INLINE words short_pairs(shorts a, shorts b) {
+    return ((words)((uwords)a << 16) >> 16) * ((words)((uwords)b << 16) >> 16) + ((words)a >> 16) * ((words)b >> 16);
+}
 
 INLINE bytes four_rows(const uint64_t *t, const uint32_t i[4]) { return (bytes)(quads){t[i[0]], t[i[1]], t[i[2]], t[i[3]]}; }
 

@@ -49,3 +49,14 @@ void op_linear(const Op *op) {
     p.tasks_per_group = CEIL_DIV(p.tiles, p.tiles_per_task);
     parallel(tiled ? multiply_tiles : multiply_mapped, &p, used * p.tasks_per_group);
 }
+
+static void touch_piece(const void *context, i64 index) {
+    const View *v = context;
+    const u8 *data = (const u8 *)floats(v + 1, index, 0);
+    vf top = {0};
+    for (i64 at = 0; at < v[1].dim * 4; at += 64) prefetch_bytes(data + at + 4096, 64), top = larger(load(data + at), top);
+    *floats(v, index, 0) = lane_max(top);
+}
+
+// out <- x. It reads each of x's cache lines as a product would, and does next to nothing else.
+void op_touch(const Op *op) { parallel(touch_piece, op->view, op->view->rows); }

@@ -46,16 +46,24 @@ INLINE void begin_dot(int family, Dot *dot, const Unpacked *w, const InputRun *x
     IN_MEMORY(*scales);
 }
 
+// Sums of four products of block j, each times its scale, which fills both halves of its word.
+INLINE words scaled_quads(int family, const Unpacked *w, const InputRun *x, int j, shorts scales) {
+#ifdef ISA_NEON
+    return byte_quads(w->q[j], x->q[j]) * ((words)scales >> 16);
+#else
+    return short_pairs(byte_pairs(w->q[j], family == UNSIGNED ? x->q[j] : with_sign(x->q[j], w->sign[j])), scales);
+#endif
+}
+
 INLINE void add_block(int family, Dot *dot, const Unpacked *w, const InputRun *x, const vf8 *scales, int j) {
-    shorts pairs = byte_pairs(w->q[j], family == UNSIGNED ? x->q[j] : with_sign(x->q[j], w->sign[j]));
     if (family == SMALL) {
-        vf8 sums = __builtin_convertvector(short_pairs(pairs, 1 + (shorts){0}), vf8);
+        vf8 sums = __builtin_convertvector(scaled_quads(family, w, x, j, 1 + (shorts){0}), vf8);
         vf8 part = mul_add8(sums, splat8(((const float *)scales)[j]), dot->part);
         IN_REGISTER(part);
         dot->part = dot->other, dot->other = part;
     } else {
         bytes both_bytes = (bytes)((int16_t)(0x0100 + 0x0202 * j) + (shorts){0});
-        words whole = dot->whole + short_pairs(pairs, (shorts)lookup((bytes)w->scales, both_bytes));
+        words whole = dot->whole + scaled_quads(family, w, x, j, (shorts)lookup((bytes)w->scales, both_bytes));
         IN_REGISTER(whole);
         dot->whole = whole;
     }

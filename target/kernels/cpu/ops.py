@@ -5,7 +5,8 @@ import ctypes
 import mmap
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from time import perf_counter
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from target.kernels.reference import NO_RESIDUAL, Kernels
 from target.kernels.relay import Recorder
 
 SLAB = 32 << 20
+PROBE_BYTES, PROBE_PIECE = 1 << 30, 1 << 16  # more than any cache holds
 
 
 class Recorded:
@@ -62,6 +64,18 @@ class CpuKernels(Kernels):
 
     def keep_awake(self) -> None:
         self.library.run(None, ctypes.c_int64(0), self.threads)
+
+    @cached_property
+    def _probe(self) -> Tensor:
+        memory = self._weight_memory(PROBE_BYTES)
+        memory.numpy().fill(1)
+        return memory.view(torch.float32).view(-1, PROBE_PIECE // 4)
+
+    def bandwidth(self) -> float:
+        """Bytes a second that these threads read from memory, in one timing."""
+        probe, began = self._probe, perf_counter()
+        self._call("touch", self._empty(len(probe), 1), probe)
+        return probe.nbytes / (perf_counter() - began)
 
     def _empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.program.empty(*shape, dtype=dtype) if self.program else torch.empty(shape, dtype=dtype)

@@ -10,6 +10,12 @@ int features(void) {
                  __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
     return avx2 | (avx2 && a >> 4 & 1) << 1 | avx512 << 2 | (avx512 && __builtin_cpu_supports("avx512vnni")) << 3;
 }
+#elif defined(__aarch64__) && defined(__APPLE__)
+int features(void) { return 16; }
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+
+int features(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? 16 : 0; }
 #else
 int features(void) { return 0; }
 #endif

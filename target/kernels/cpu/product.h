@@ -27,7 +27,7 @@ typedef struct {
 
 INLINE float peak(const float *x, int count) {
     vf top = {0};
-    for (int i = 0; i < count; i += LANES) top = larger((vf)((vi)load(x + i) & 0x7fffffff), top);
+    for (int i = 0; i < count; i += LANES) top = larger(absolute(load(x + i)), top);
     return lane_max(top);
 }
 

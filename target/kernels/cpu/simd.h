@@ -12,6 +12,8 @@
 #endif
 #if LANES > 4 && !defined(EMULATED)  // the tests emulate the sets that their CPU lacks
 #include <immintrin.h>
+#elif defined(ISA_NEON)
+#include <arm_neon.h>
 #endif
 
 typedef float vf __attribute__((vector_size(4 * LANES)));
@@ -19,7 +21,6 @@ typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
 typedef uint16_t vs __attribute__((vector_size(4 * LANES)));
 typedef uint16_t vh __attribute__((vector_size(2 * LANES)));
-typedef uint64_t vq __attribute__((vector_size(4 * LANES)));
 typedef float vf4 __attribute__((vector_size(16)));
 
 // Pins a value in a register here. Otherwise compilers load it again for each use, or regroup an integer sum into
@@ -43,6 +44,18 @@ INLINE void save(float *p, vf v) { memcpy(p, &v, sizeof v); }
 INLINE vf pick(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask & (vi)no)); }
 INLINE vf absolute(vf v) { return (vf)((vi)v & 0x7fffffff); }
 INLINE vu load_u16(const void *p) { vh h; memcpy(&h, p, sizeof h); return __builtin_convertvector(h, vu); }
+
+// Lane i takes lane i ^ distance.
+INLINE vf across(vf v, int distance) {
+#ifdef __clang__
+    vf other;
+    UNROLL for (int i = 0; i < LANES; i++) other[i] = v[i ^ distance];
+    return other;
+#else
+    static const int32_t lanes[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return __builtin_shuffle(v, (vi)load(lanes) ^ distance);
+#endif
+}
 
 // The first `left` lanes, the rest being `fill`.
 INLINE vf load_some(const float *p, i64 left, float fill) {
@@ -79,6 +92,12 @@ INLINE vs dot2_bytes(vi w, vi x) { return (vs)_mm256_maddubs_epi16((__m256i)w, (
 #ifdef ISA_VNNI
 INLINE vi dot4(vi sum, vi w, vi x) { return (vi)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)w, (__m256i)x); }
 #endif
+#elif defined(ISA_NEON)
+INLINE vf mul_add(vf a, vf b, vf c) { return (vf)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
+INLINE vf larger(vf a, vf b) { return (vf)vmaxnmq_f32((float32x4_t)a, (float32x4_t)b); }
+INLINE vf load_f16(const void *p) { return (vf)vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(p))); }
+INLINE vf load_bf16(const void *p) { return (vf)vshll_n_u16(vreinterpret_u16_u8(vld1_u8(p)), 16); }
+INLINE vi dot4(vi sum, vi w, vi x) { return (vi)vdotq_s32((int32x4_t)sum, (int8x16_t)w, (int8x16_t)x); }
 #else
 INLINE vf mul_add(vf a, vf b, vf c) { return a * b + c; }
 INLINE vf larger(vf a, vf b) { return pick(a > b, a, b); }
@@ -90,14 +109,16 @@ INLINE vs as_signed(vs byte) { return (byte ^ 0x80) - 0x80; }
 INLINE vs dot2_bytes(vi w, vi x) { return ((vs)w & 0xff) * as_signed((vs)x & 0xff) + ((vs)w >> 8) * as_signed((vs)x >> 8); }
 #endif
 
-// Sums of unsigned times signed bytes, four to a lane, which stay within 16 bits until they are totalled.
-#ifdef ISA_VNNI
+// Sums of weight bytes times input bytes, four to a lane. Without a dot product instruction they stay in two 16-bit
+// halves until they are totalled. The weights are unsigned, but for Arm's instruction.
+#if defined(ISA_VNNI) || defined(ISA_NEON)
+#define HALF_SUMS 0
 INLINE vi add_small(vi sum, vi w, vi x) { return dot4(sum, w, x); }
 INLINE vi total_small(vi sum) { return sum; }
 #else
+#define HALF_SUMS 1
 INLINE vi add_small(vi sum, vi w, vi x) { return (vi)((vs)sum + dot2_bytes(w, x)); }
 INLINE vi total_small(vi sum) { return dot2(sum, 0x10001 + (vi){0}); }
-INLINE vi dot4(vi sum, vi w, vi x) { return sum + total_small((vi)dot2_bytes(w, x)); }
 #endif
 
 INLINE vf4 fold(vf v) {
@@ -118,9 +139,8 @@ INLINE vf4 lane_sums(const vf v[4]) {
 }
 
 INLINE float lane_max(vf v) {
-    float top = v[0];
-    UNROLL for (int i = 1; i < LANES; i++) top = MAX(v[i], top);
-    return top;
+    UNROLL for (int distance = LANES / 2; distance; distance /= 2) v = larger(across(v, distance), v);
+    return v[0];
 }
 
 // To the nearest whole number, ties to even, for |x| < 2^22.

@@ -5,9 +5,19 @@
 #include "product.h"
 
 #define VECTORS (TILE / LANES)
-#define PASS_ROWS (LANES / 2)  // input rows whose sums fit in registers together
+#ifdef ISA_NEON
+#define PASS_ROWS 4  // input rows whose sums fit in registers together
+#else
+#define PASS_ROWS (LANES / 2)
+#endif
 
-// Weights are kept as q + 128, because VNNI multiplies unsigned by signed bytes. `offset` takes the 128 out again.
+#ifdef ISA_NEON
+#define BIAS 0
+#else
+#define BIAS 128  // x86 multiplies unsigned by signed bytes
+#endif
+
+// Weights are kept as q + BIAS. The input's `offsets` take that out again.
 typedef struct {
     uint16_t scale[TILE];
     uint8_t q[BLOCK / 4][TILE][4];
@@ -22,7 +32,7 @@ typedef struct {
 typedef struct {
     int8_t q[BLOCK];
     float scale;
-    int32_t offset;
+    int32_t offsets[2];  // for each half of the block, in the form of `add_small`
 } InputBlock;
 
 INLINE uint16_t to_f16(float x) {
@@ -60,7 +70,7 @@ static void place(u8 *tile, i64 kind, int lane, const u8 *data, i64 first, i64 c
         for (ByteBlock *block = (ByteBlock *)tile + first / BLOCK; count > 0; count -= BLOCK, data += 34, block++) {
             block->scale[lane] = u16_at(data);
             UNROLL for (int i = 0; i < BLOCK / 4; i++)
-                memcpy(block->q[i][lane], &(uint32_t){u32_at(data + 2 + 4 * i) ^ 0x80808080}, 4);
+                memcpy(block->q[i][lane], &(uint32_t){u32_at(data + 2 + 4 * i) ^ 0x01010101u * BIAS}, 4);
         }
     } else if (kind == Q4_0) {
         for (NibbleBlock *block = (NibbleBlock *)tile + first / BLOCK; count > 0; count -= BLOCK, data += 18, block++) {
@@ -103,13 +113,26 @@ void op_pack(const Op *op) {
     parallel(pack_tile, op, CEIL_DIV(first + count, TILE) - first / TILE);
 }
 
-// The largest size of a value, or of the sum of two neighbours. With that at 127, two products with unsigned bytes fit
-// in 16 bits, where AVX2 adds them. It costs about a quarter of a bit.
-INLINE float pair_peak(const float *x) {
-    vf top = {0};
-    UNROLL for (int i = 0; i < BLOCK; i += LANES) {
-        vf v = load(x + i), sum = v + (vf)((vq)v << 32 | (vq)v >> 32);
-        top = larger(larger(absolute(v), absolute(sum)), top);
+#define HALF (BLOCK / 2 / LANES)  // vectors in half a block
+
+// The sums over the two sets of eight, in half a block, that share a 16-bit sum: lanes 0 and 2 have them.
+INLINE vf eights(const vf v[HALF]) {
+    vf sum = HALF == 4 ? (v[0] + v[2 % HALF]) + (v[1 % HALF] + v[3 % HALF]) : HALF == 2 ? v[0] + v[1 % HALF] : v[0];
+    UNROLL for (int distance = LANES / 2; distance >= 4; distance /= 2) sum += across(sum, distance);
+    return sum + across(sum, 1);
+}
+
+// Without VNNI, products are added in 16 bits. Two neighbours' saturate unless those inputs add up to at most 128. A
+// sum of eight may wrap on the way, and ends right if the inputs' sizes add up to at most 255. So the scale of a Q8_0
+// input leaves room for both, and for rounding. It is the same on every CPU.
+INLINE float narrow_peak(const float *x) {
+    vf top = {0}, sizes[HALF];
+    UNROLL for (int half = 0; half < 2; half++) {
+        UNROLL for (int i = 0; i < HALF; i++) {
+            vf v = load(x + (half * HALF + i) * LANES);
+            top = larger(larger(sizes[i] = absolute(v), absolute(v + across(v, 1))), top);
+        }
+        top = larger(eights(sizes) * (float)(127.0 / 251), top);
     }
     return lane_max(top);
 }
@@ -117,11 +140,22 @@ INLINE float pair_peak(const float *x) {
 static void round_blocks(const void *context, i64 index) {
     const Product *p = context;
     const float *x = floats(p->x, index / p->x->heads, index % p->x->heads);
-    InputBlock *block = (InputBlock *)(p->rounded + index * p->rounded_bytes);
-    for (i64 b = 0; b < p->inputs / BLOCK; b++, block++, x += BLOCK) {
+    InputBlock *blocks = (InputBlock *)(p->rounded + index * p->rounded_bytes);
+    i64 count = p->inputs / BLOCK, bytes = p->kind == Q8_0;
+    // Two loops, so that no block waits for its scale.
+    for (i64 b = 0; b < count; b++) blocks[b].scale = (bytes ? narrow_peak(x + b * BLOCK) : peak(x + b * BLOCK, BLOCK)) / 127;
+    for (InputBlock *block = blocks; block < blocks + count; block++, x += BLOCK) {
+        float inverse = inverse_of(block->scale);
         int32_t q[BLOCK];
-        block->scale = (p->kind == Q8_0 ? pair_peak(x) : peak(x, BLOCK)) / 127;
-        block->offset = (p->kind == Q8_0 ? -128 : -8) * round_values(q, x, BLOCK, inverse_of(block->scale));
+        UNROLL for (int half = 0; half < 2; half++) {
+            vf whole[HALF];
+            UNROLL for (int i = 0; i < HALF; i++) {
+                whole[i] = nearest(load(x + (half * HALF + i) * LANES) * inverse);
+                save((float *)q + (half * HALF + i) * LANES, (vf)__builtin_convertvector(whole[i], vi));
+            }
+            vu sums = (vu)__builtin_convertvector(eights(whole), vi) * (bytes ? -BIAS : -8);
+            block->offsets[half] = HALF_SUMS ? (sums[0] & 0xffff) | sums[2] << 16 : sums[0] + sums[2];
+        }
         for (int i = 0; i < BLOCK; i++) block->q[i] = q[i];
     }
 }
@@ -138,57 +172,41 @@ INLINE void prefetch(Ahead *ahead) {
     ahead->at += ahead->step;
 }
 
-INLINE void pass_q8_0(int n, vf total[][VECTORS], const char *tile, const Row *rows, i64 inputs, Ahead ahead) {
+// Without VNNI, half a block's products fit in 16 bits for Q8_0, and a whole block's for Q4_0.
+INLINE void pass_blocks(int n, int kind, vf total[][VECTORS], const char *tile, const Row *rows, i64 inputs, Ahead ahead) {
     for (i64 b = 0; b < inputs / BLOCK; b++) {
-        const ByteBlock *w = (const ByteBlock *)tile + b;
+        const ByteBlock *bytes = (const ByteBlock *)tile + b;
+        const NibbleBlock *nibbles = (const NibbleBlock *)tile + b;
         const InputBlock *x[PASS_ROWS];
-        vi sum[PASS_ROWS][VECTORS];
+        vi sum[PASS_ROWS][VECTORS], first[PASS_ROWS][VECTORS];
+        int split = HALF_SUMS && kind == Q8_0;
         prefetch(&ahead);
         UNROLL for (int r = 0; r < n; r++) {
             x[r] = (const InputBlock *)rows[r].input + b;
-            UNROLL for (int v = 0; v < VECTORS; v++) sum[r][v] = splat_bits(&x[r]->offset);
+            vi start = splat_bits(x[r]->offsets), other = splat_bits(x[r]->offsets + 1);
+            if (!split) start = HALF_SUMS ? (vi)((vs)start + (vs)other) : start + other;
+            UNROLL for (int v = 0; v < VECTORS; v++) sum[r][v] = start;
         }
         UNROLL for (int i = 0; i < BLOCK / 4; i++) {
             vi q[VECTORS];
             UNROLL for (int v = 0; v < VECTORS; v++) {
-                q[v] = (vi)load(w->q[i][v * LANES]);
+                if (kind == Q8_0) q[v] = (vi)load(bytes->q[i][v * LANES]);
+                else q[v] = (vi)load(nibbles->q[i / 2][v * LANES]) >> i % 2 * 4 & 0x0f0f0f0f;
                 IN_REGISTER(q[v]);
             }
-            UNROLL for (int r = 0; r < n; r++)
-                UNROLL for (int v = 0; v < VECTORS; v++) {
-                    sum[r][v] = dot4(sum[r][v], q[v], splat_bits(x[r]->q + 4 * i));
-                    IN_REGISTER(sum[r][v]);
-                }
-        }
-        UNROLL for (int v = 0; v < VECTORS; v++) {
-            vf scale = load_f16(w->scale + v * LANES);
-            UNROLL for (int r = 0; r < n; r++)
-                total[r][v] = mul_add(__builtin_convertvector(sum[r][v], vf), scale * x[r]->scale, total[r][v]);
-        }
-    }
-}
-
-// Without VNNI a whole block's products fit in 16 bits, which halves the multiplications.
-INLINE void pass_q4_0(int n, vf total[][VECTORS], const char *tile, const Row *rows, i64 inputs, Ahead ahead) {
-    for (i64 b = 0; b < inputs / BLOCK; b++) {
-        const NibbleBlock *w = (const NibbleBlock *)tile + b;
-        const InputBlock *x[PASS_ROWS];
-        vi sum[PASS_ROWS][VECTORS] = {0};
-        prefetch(&ahead);
-        UNROLL for (int r = 0; r < n; r++) x[r] = (const InputBlock *)rows[r].input + b;
-        UNROLL for (int i = 0; i < BLOCK / 4; i++) {
-            vi q[VECTORS];
-            UNROLL for (int v = 0; v < VECTORS; v++) q[v] = (vi)load(w->q[i / 2][v * LANES]) >> i % 2 * 4 & 0x0f0f0f0f;
-            UNROLL for (int r = 0; r < n; r++)
-                UNROLL for (int v = 0; v < VECTORS; v++) {
-                    sum[r][v] = add_small(sum[r][v], q[v], splat_bits(x[r]->q + i / 2 * 4 + i % 2 * 16));
-                    IN_REGISTER(sum[r][v]);
-                }
-        }
-        UNROLL for (int v = 0; v < VECTORS; v++) {
-            vf scale = load_f16(w->scale + v * LANES);
             UNROLL for (int r = 0; r < n; r++) {
-                vi whole = total_small(sum[r][v]) + splat_bits(&x[r]->offset);
+                vi four = splat_bits(x[r]->q + (kind == Q8_0 ? 4 * i : i / 2 * 4 + i % 2 * 16));
+                UNROLL for (int v = 0; v < VECTORS; v++) {
+                    if (split && i == BLOCK / 8) first[r][v] = total_small(sum[r][v]), sum[r][v] = splat_bits(x[r]->offsets + 1);
+                    sum[r][v] = add_small(sum[r][v], q[v], four);
+                    IN_REGISTER(sum[r][v]);
+                }
+            }
+        }
+        UNROLL for (int v = 0; v < VECTORS; v++) {
+            vf scale = load_f16((kind == Q8_0 ? bytes->scale : nibbles->scale) + v * LANES);
+            UNROLL for (int r = 0; r < n; r++) {
+                vi whole = split ? first[r][v] + total_small(sum[r][v]) : total_small(sum[r][v]);
                 total[r][v] = mul_add(__builtin_convertvector(whole, vf), scale * x[r]->scale, total[r][v]);
             }
         }
@@ -210,8 +228,8 @@ INLINE void pass_float(int n, int kind, vf total[][VECTORS], const char *tile, c
 
 INLINE void pass(int n, const Product *p, const char *tile, i64 first, const Row *rows, Ahead ahead) {
     vf total[PASS_ROWS][VECTORS] = {0};
-    if (p->kind == Q8_0) pass_q8_0(n, total, tile, rows, p->inputs, ahead);
-    else if (p->kind == Q4_0) pass_q4_0(n, total, tile, rows, p->inputs, ahead);
+    if (p->kind == Q8_0) pass_blocks(n, Q8_0, total, tile, rows, p->inputs, ahead);
+    else if (p->kind == Q4_0) pass_blocks(n, Q4_0, total, tile, rows, p->inputs, ahead);
     else if (p->kind == F16) pass_float(n, F16, total, tile, rows, p->inputs, ahead);
     else if (p->kind == BF16) pass_float(n, BF16, total, tile, rows, p->inputs, ahead);
     else pass_float(n, F32, total, tile, rows, p->inputs, ahead);

@@ -1,0 +1,2 @@
+# Lookup where it has a long match, and DSpark elsewhere.
+name: mix

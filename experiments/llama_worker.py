@@ -1,0 +1,65 @@
+"""llama.cpp's library in a process of its own, where its threads and its aborts cannot reach ours.
+
+python llama_worker.py LIBRARY MODEL CONTEXT THREADS
+
+Each line of input is JSON: a position to rewind to, and passes of [tokens, whether every row needs logits]. The answer
+is a line with the seconds of each pass.
+"""
+
+import ctypes
+import json
+import sys
+import time
+from ctypes import c_char_p, c_int32, c_void_p
+from typing import Any
+
+
+class Options(ctypes.Structure):
+    """Either of its parameter structs, whose layouts change between releases. A context's begins with its length."""
+
+    _fields_ = (("words", ctypes.c_uint32 * 256),)
+
+
+class Batch(ctypes.Structure):
+    _fields_ = (
+        ("count", c_int32),
+        *((name, c_void_p) for name in ("tokens", "embeddings", "positions", "sequence_counts", "sequences", "logits")),
+    )
+
+
+def main(path: str, model_path: str, length: str, threads: str) -> None:
+    library = ctypes.CDLL(path)
+
+    def call(name: str, result: Any, *arguments: Any) -> Any:
+        function = getattr(library, name)
+        function.restype = result
+        return function(*arguments)
+
+    call("ggml_backend_load_all", None)
+    call("llama_backend_init", None)
+    options = call("llama_model_default_params", Options)
+    model = c_void_p(call("llama_model_load_from_file", c_void_p, c_char_p(model_path.encode()), options))
+    options = call("llama_context_default_params", Options)
+    options.words[0] = options.words[1] = int(length)  # and the most rows in a call
+    if not (context := c_void_p(model.value and call("llama_init_from_model", c_void_p, model, options))):
+        sys.exit(1)
+    call("llama_set_n_threads", None, context, int(threads), int(threads))
+    memory = c_void_p(call("llama_get_memory", c_void_p, context))
+
+    def run(tokens: list[int], every_row: bool) -> float:
+        ids, flags = (c_int32 * len(tokens))(*tokens), (ctypes.c_int8 * len(tokens))(*[1] * len(tokens))
+        batch = Batch(len(tokens), ctypes.addressof(ids), logits=ctypes.addressof(flags) if every_row else None)
+        began = time.perf_counter()
+        if status := call("llama_decode", c_int32, context, batch):
+            sys.exit(f"llama_decode failed with status {status}")
+        call("llama_synchronize", None, context)
+        return time.perf_counter() - began
+
+    for line in sys.stdin:
+        position, passes = json.loads(line)
+        call("llama_memory_seq_rm", ctypes.c_bool, memory, 0, position, -1)
+        print(json.dumps([run(*entry) for entry in passes]), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,143 @@
+"""This engine beside llama.cpp: one file, the same tokens and threads, taking turns."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from experiments.llama_cpp import LlamaCpp
+from spec import metrics
+from spec.bench import baseline_of, compare
+from spec.loop import Loop
+from spec.pages import pages_for
+from spec.prompts import Job
+from spec.timing import Arm, no_collection, race, warm_up
+from target.batch import Chunk, lay_out
+from target.footprint import weigh, weigh_target
+from target.kernels.cpu.ops import CpuKernels
+from target.kernels.matrix import Packing
+from target.models.glm import Glm
+from target.models.target import Target
+from target.progress import progress
+
+WIDTHS = range(1, 9)
+SETTLE_SECONDS = 0.03  # for one engine's threads to stop spinning before the other's start
+
+
+class Timed(NamedTuple):
+    tokens: int
+    seconds: float
+
+
+Times = dict[str, list[Timed]]  # by measure, one for each trial
+
+
+class Rival(NamedTuple):
+    """llama.cpp's own speculation."""
+
+    drafter: Path
+    k: int
+
+
+def step_bytes(target: Target) -> int:
+    """Of the weights that a one-row step reads."""
+    architecture, packing = target.architecture, Packing(target.quant, target.weights.repack, target.kernels.exact)
+    pieces = weigh_target(architecture, target.checkpoint.weights, packing)[1:-1]
+    pieces.append(weigh([("head", target.checkpoint.weights[f"{architecture.head}.weight"])], packing))
+    idle = 1 - architecture.experts.top_k / architecture.experts.routed if isinstance(architecture, Glm) else 0
+    return round(sum(piece.weights - idle * piece.experts for piece in pieces))
+
+
+class Match:
+    def __init__(self, loop: Loop, peer: LlamaCpp, rival: Rival | None) -> None:
+        self.plain, self.spec, self.peer, self.rival = Arm(baseline_of(loop)), Arm(loop), peer, rival
+        self.ours: Times = defaultdict(list)
+        self.theirs: Times = defaultdict(list)
+        self.bandwidths: list[float] = []
+        self.accepted = 0  # of the rival's drafts
+
+    def _our_widths(self, tokens: Sequence[int], start: int) -> list[float]:
+        """The baseline is idle, so its first pages are free to use. They hold what earlier prompts left."""
+        seconds, pages = [], range(pages_for(start + WIDTHS[-1]))
+        for width in WIDTHS:
+            chunk = Chunk(tokens[:width], start, pages, width)
+            inputs = *lay_out([chunk]), np.zeros((width, 3), np.float32), np.zeros(width, np.int64)
+            began = time.perf_counter()
+            self.plain.loop.forward(*inputs)
+            seconds.append(time.perf_counter() - began)
+        return seconds
+
+    def _text(self) -> tuple[list[int], list[int], list[int]]:
+        """The last trial's prompt, the tokens that it decoded from, and a block of real tokens to verify."""
+        request = self.plain.trials[-1].request
+        block = (request.token_ids + request.prompt_ids * len(WIDTHS))[: WIDTHS[-1]]
+        return request.prompt_ids, request.token_ids[:-1], block
+
+    def our_turn(self, job: Job) -> None:
+        race([self.plain, self.spec] if self.spec.loop.drafter else [self.plain], [job], lambda: None)
+        (prompt, _, block), trial = self._text(), self.plain.trials[-1]
+        self.ours["decode"].append(Timed(trial.tokens, trial.seconds))
+        self.ours["prefill"].append(Timed(len(prompt), trial.prefill_seconds))
+        for width, seconds in zip(WIDTHS, self._our_widths(block, len(prompt)), strict=True):
+            self.ours[f"verify {width}"].append(Timed(width, seconds))
+        if self.spec.trials:
+            self.ours["speculation"].append(Timed(self.spec.trials[-1].tokens, self.spec.trials[-1].seconds))
+        if isinstance(kernels := self.plain.loop.target.kernels, CpuKernels):
+            self.bandwidths.append(kernels.bandwidth())
+
+    def their_turn(self, job: Job) -> None:
+        """It is fed our tokens and samples nothing, which is in its favour."""
+        prompt, decoded, block = self._text()
+        prefill, *steps = self.peer.run(0, [(prompt, False), *(([token], False) for token in decoded)])
+        self.theirs["decode"].append(Timed(len(steps), sum(steps)))
+        self.theirs["prefill"].append(Timed(len(prompt), prefill))
+        for width in WIDTHS:
+            self.theirs[f"verify {width}"].append(Timed(width, *self.peer.run(len(prompt), [(block[:width], True)])))
+        if self.rival:
+            text = self.plain.loop.tokenizer.decode(prompt)
+            tokens, seconds, accepted = self.peer.speculate(
+                self.rival.drafter, text, job.sampling.max_new_tokens, self.rival.k
+            )
+            self.theirs["speculation"].append(Timed(tokens, seconds))
+            self.accepted += accepted
+
+    def play(self, job: Job) -> None:
+        turn: Callable[[Job], None]
+        for turn in (self.our_turn, self.their_turn):
+            time.sleep(SETTLE_SECONDS)
+            with no_collection():
+                turn(job)
+
+
+def ratio(ours: Sequence[Timed], theirs: Sequence[Timed]) -> dict[str, float | None]:
+    speeds = metrics.speeds(theirs, ours)
+    names = {"our_tps": "spec_tps", "peer_tps": "baseline_tps", "ratio": "speedup"}
+    return {new: speeds[old] for new, old in (names | {"low": "speedup_low", "high": "speedup_high"}).items()}
+
+
+def side_by_side(loop: Loop, peer: LlamaCpp, jobs: Sequence[Job], prompts: int, rival: Rival | None) -> dict[str, Any]:
+    with progress("Timing both engines", len(jobs)) as advance:
+        match = Match(loop, peer, rival)
+        costs = warm_up(loop, jobs[0]) if loop.drafter else {}
+        match.play(jobs[0])  # records our steps, and brings its weights in
+        for measured in (match.ours, match.theirs, match.bandwidths, match.plain.trials, match.spec.trials):
+            measured.clear()
+        match.accepted = 0
+        for job in jobs:
+            match.play(job)
+            advance()
+    ours, theirs = match.ours, match.theirs
+    ratios = {measure: ratio(ours[measure], times) for measure, times in theirs.items() if measure in ours}
+    if loop.drafter:
+        ratios["speculation, against its plain decode"] = ratio(ours["speculation"], theirs["decode"])
+    figures: dict[str, Any] = {"kind": "measured", "ratios": ratios, "step_bytes": step_bytes(loop.target)}
+    if match.bandwidths and (speed := ratios["decode"]["our_tps"]):
+        bandwidth = float(np.median(match.bandwidths))
+        figures |= {"bandwidth": bandwidth, "bandwidth_share": figures["step_bytes"] * speed / bandwidth}
+    if rival:
+        tokens = sum(timed.tokens for timed in theirs["speculation"])
+        figures |= {"peer_k": rival.k, "peer_accepted_length": metrics.share(tokens, tokens - match.accepted)}
+    return (compare(match.plain, match.spec, prompts, costs).figures if loop.drafter else {}) | figures

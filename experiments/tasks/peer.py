@@ -1,0 +1,67 @@
+"""task=peer: this engine beside a build of llama.cpp."""
+
+from contextlib import closing
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from experiments.llama_cpp import LlamaCpp, library_in
+from experiments.peers import WIDTHS, Rival, side_by_side
+from spec import results, verdict
+from spec.bench import repeated
+from spec.config import Settings
+from spec.prompts import BUNDLED, prepare, read_prompts
+from spec.tasks.common import about, given_prompts, load_engine, out_folder, say
+from target.errors import UserError
+
+
+def run(settings: Settings) -> None:
+    if settings.peer.build is None:
+        raise UserError("task=peer needs peer.build, the folder of a llama.cpp build.")
+    library_in(build := Path(settings.peer.build).expanduser())
+    model = Path(settings.target.path or "").expanduser()
+    if model.suffix.lower() != ".gguf" or settings.target.quant not in (None, "none"):
+        raise UserError(
+            "task=peer runs both engines on one file. Set target.path to a .gguf file, and no target.quant."
+        )
+    rival = None if settings.peer.drafter is None else Rival(Path(settings.peer.drafter).expanduser(), settings.peer.k)
+    if rival and not settings.sampling().greedy:
+        raise UserError("peer.drafter is compared on greedy text. Drop it, or set temperature=0.")
+    results.check_unused(out := out_folder(settings))
+    prompts = given_prompts(settings) or read_prompts(BUNDLED)
+    engine = load_engine(replace(settings, device="cpu"), batch_size=1)
+    jobs = prepare(prompts, engine, settings.sampling(), settings.thinking)
+    longest = max(len(job.prompt_ids) for job in jobs)
+    if longest + WIDTHS[-1] > engine.context:
+        raise UserError(f"task=peer verifies {WIDTHS[-1]} rows after each prompt. Shorten them, or raise `context`.")
+    context = min(longest + settings.sampling().max_new_tokens, engine.context) + 2 * WIDTHS[-1]
+    with closing(LlamaCpp(build, model, context, engine.target.kernels.threads)) as peer:
+        figures = side_by_side(engine, peer, repeated(jobs, settings.repeats), len(jobs), rival)
+    results.claim(out, asdict(settings))
+    show(results.write_summary(out, asdict(settings), about(engine) | figures))
+    say(f"Results are in {out}")
+
+
+def show(figures: dict[str, Any]) -> None:
+    say(f"{'tokens/s, measured':<40}{'ours':>9}{'llama.cpp':>11}{'ratio':>7}{'95% interval':>14}")
+    ratios = figures["ratios"]
+    for measure, row in ratios.items():
+        if row["ratio"]:
+            interval = f"{row['low']:.2f}-{row['high']:.2f}" if row["low"] else "none"
+            say(f"{measure:<40}{row['our_tps']:>9.1f}{row['peer_tps']:>11.1f}{row['ratio']:>7.2f}{interval:>14}")
+    say("\nVerify cost in one-row steps, from 2 rows on:")
+    for name, key in (("ours", "our_tps"), ("llama.cpp", "peer_tps")):
+        costs = (width * ratios["verify 1"][key] / ratios[f"verify {width}"][key] for width in WIDTHS[1:])
+        say(f"  {name:<10}" + "".join(f"{cost:>6.2f}" for cost in costs))
+    if "bandwidth" in figures:
+        say(
+            f"Our plain decoding reads its weights at {figures['bandwidth_share']:.0%} of the measured memory "
+            f"bandwidth, {figures['bandwidth'] / 1e9:.1f} GB/s."
+        )
+    if figures["drafter"]:
+        sentences = verdict.speed_sentence, verdict.acceptance_sentence, verdict.text_sentence
+        say("\n".join(sentence(figures) for sentence in sentences))
+    if figures.get("peer_accepted_length"):
+        say(f"llama.cpp's accepted length is {figures['peer_accepted_length']:.2f}, with K={figures['peer_k']}.")
+    for caveat in verdict.caveats(figures["target"]):
+        say(caveat)

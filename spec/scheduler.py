@@ -1,0 +1,193 @@
+"""Applies a policy to each step: how deep to draft, how much of that to verify, and what to learn from it."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from drafter.base import Proposal
+from spec.calibration import Calibration
+from spec.costs import Curve, Load, Profile, load_of
+from spec.policy import Fixed
+from spec.request import Request, Seconds
+
+MEMORY, BOLDEST = 40, 0.2  # steps over which a slot's record fades, and the most that one round counts for
+FIRST_ROUNDS = 6  # under a new load, before drafting may pause
+SLACK = 0.99  # drafting pauses when it would reach less than this share of the plain speed
+PROBE_SHARE, LONGEST_PAUSE = 0.005, 256  # of the time, to spend on trying again; in steps
+PROBE_DRAFTS = 2
+EXPLORE, REMEASURE = 8, 256  # steps between whole blocks, and between plain steps
+
+
+def schedule(survivals: Sequence[Sequence[float]], seconds: Callable[[int], float], early_stop: bool) -> list[int]:
+    """The DSpark paper's scheduler: the drafts to verify for each request, given a step's seconds by total drafts.
+
+    It admits drafts in order of their chance. A draft's chance depends on the one before it, so to look past the first
+    that lowers the speed would bias the ratio rule. `match` emits only the target's samples, and allows any cut.
+    """
+    order = sorted(
+        (-chance, place, line) for line, chances in enumerate(survivals) for place, chance in enumerate(chances)
+    )
+    tokens, admitted = float(len(survivals)), 0
+    best = tokens / seconds(0)
+    for count, (minus, _, _) in enumerate(order, 1):
+        tokens -= minus
+        if (speed := tokens / seconds(count)) > best:
+            best, admitted = speed, count
+        elif early_stop:
+            break
+    lengths = [0] * len(survivals)
+    for _, _, line in order[:admitted]:
+        lengths[line] += 1
+    return lengths
+
+
+class Steady:
+    """For the policies that learn nothing."""
+
+    paused = False
+
+    def __init__(self, policy: Fixed) -> None:
+        self.policy = policy
+
+    def depth(self, requests: Sequence[Request], most: int) -> int:
+        return most
+
+    def lengths(self, proposals: Mapping[Request, Proposal]) -> list[int]:
+        return [self.policy.length(proposal) for proposal in proposals.values()]
+
+    def learn(self, proposals: Mapping[Request, Proposal], seconds: Seconds | None) -> None:
+        pass
+
+
+@dataclass
+class Slot:
+    """The recent means of one place in the block, for each request and round that drafted it."""
+
+    verified: float = 0.0
+    accepted: float = 0.0
+    rounds: int = 0
+    step: int = 0  # when it was last drafted
+
+    def add(self, verified: float, accepted: float, step: int) -> None:
+        self.rounds += 1
+        weight = max(min((step - self.step) / MEMORY, BOLDEST), 1 / self.rounds)
+        self.verified += weight * (verified - self.verified)
+        self.accepted += weight * (accepted - self.accepted)
+        self.step = step
+
+
+@dataclass
+class Record:
+    """What has been seen under one load."""
+
+    target: Curve  # with the host's time
+    drafter: Curve = field(default_factory=Curve)
+    slots: dict[int, Slot] = field(default_factory=lambda: defaultdict(Slot))
+    steps: int = 0
+    plain_at: int = 0  # the last step of one row a request
+    probe_at: int = 0  # while drafting is paused, the step that tries again
+
+
+class Scheduler:
+    """policy=auto. `stretch` makes the target seem that many times as slow, as a paced sweep does."""
+
+    def __init__(self, profile: Profile, stretch: float = 1.0) -> None:
+        self.profile, self.stretch = profile, stretch
+        self.records: dict[Load, Record] = {}
+        self.calibrations: dict[tuple[str, float], Calibration] = defaultdict(Calibration)
+        self.paused = self.probing = False
+
+    def _calibration(self, request: Request) -> Calibration:
+        sampling = request.sampling
+        return self.calibrations["ratio" if sampling.rejects else "match", round(sampling.temperature * 4) / 4]
+
+    def depth(self, requests: Sequence[Request], most: int) -> int:
+        """How many drafts to ask for."""
+        load = load_of(len(requests), sum([request.consumed for request in requests]))
+        if load not in self.records:
+            self.records[load] = Record(self.profile.curves.setdefault(load, Curve()))
+        record = self.record = self.records[load]
+        record.steps += 1
+        self.paused, self.probing = record.steps < record.probe_at, record.steps == record.probe_at
+        if self.paused or not record.target.knows(0) or record.steps - record.plain_at > REMEASURE:
+            record.probe_at += self.probing
+            self.drafts, self.probing = 0, False
+            return 0
+        self.verifying, self.drafting = record.target.table(most), record.drafter.table(most)
+        if self.probing:
+            self.drafts = min(PROBE_DRAFTS, most)
+        elif record.steps % EXPLORE == 0 or record.slots[most].rounds < FIRST_ROUNDS:
+            self.drafts = most
+        else:
+            self.drafts = self._best()[1]
+        return self.drafts
+
+    def _best(self) -> tuple[float, int]:
+        """The best speedup that the slots' records promise, and its depth."""
+        verifying, tokens, best = self.verifying, 1.0, (0.0, 1)
+        seconds = verifying[0]
+        for depth in range(1, len(verifying)):
+            slot = self.record.slots[depth]
+            tokens += slot.accepted
+            seconds += slot.verified * (verifying[depth] - verifying[depth - 1])
+            best = max(best, (tokens * verifying[0] / (seconds + self.drafting[depth]), depth))
+        return best
+
+    def lengths(self, proposals: Mapping[Request, Proposal]) -> list[int]:
+        offered = [min(len(proposal.tokens), self.drafts) for proposal in proposals.values()]
+        if self.probing:
+            return offered
+        verifying, count, spent = [*self.verifying, 0.0], len(proposals), self.drafting[self.drafts]
+
+        def seconds(drafts: int) -> float:
+            each, extra = divmod(drafts, count)
+            return spent + verifying[each] + extra / count * (verifying[each + 1] - verifying[each])
+
+        survivals = [self._calibration(request).survival(p)[: self.drafts] for request, p in proposals.items()]
+        lengths = schedule(survivals, seconds, early_stop=any(request.sampling.rejects for request in proposals))
+        if self.record.steps % (2 * EXPLORE) == 0:  # a width that once seemed dear is measured again
+            lengths = [min(length + 1, most) for length, most in zip(lengths, offered, strict=True)]
+        return lengths
+
+    def learn(self, proposals: Mapping[Request, Proposal], seconds: Seconds | None) -> None:
+        """Called once the rounds are committed. A step that also ran a prompt has no `seconds`."""
+        record = self.record
+        if self.paused and record.steps % EXPLORE:
+            return
+        rounds = [request.rounds[-1] for request in proposals]
+        verified = sum([len(round.draft) for round in rounds])
+        if not verified:
+            record.plain_at = record.steps
+        if seconds:
+            record.target.add(verified and verified / len(rounds), seconds.target * self.stretch + seconds.host)
+            self.profile.save()
+        if not rounds:
+            return
+        if seconds and not self.probing:  # a probe's time includes the rows that waited
+            record.drafter.add(self.drafts, seconds.draft + seconds.observe)
+        for request, proposal in proposals.items():
+            if self.probing:
+                self._calibration(request).doubt()
+            self._calibration(request).learn(proposal, verdicts(request, proposal))
+        for place in range(1, self.drafts + 1):
+            sent, kept = sum([len(r.draft) >= place for r in rounds]), sum([r.accepted >= place for r in rounds])
+            record.slots[place].add(sent / len(rounds), kept / len(rounds), record.steps)
+        if record.slots[1].rounds >= FIRST_ROUNDS and self._best()[0] < SLACK:
+            record.probe_at = record.steps + 1 + self._pause()
+
+    def _pause(self) -> int:
+        """In steps. It is a power of two, so that the rows that wait come in few shapes."""
+        drafts, plain = min(PROBE_DRAFTS, len(self.verifying) - 1), self.verifying[0]
+        excess = (self.verifying[drafts] + self.drafting[drafts]) / plain - 1
+        return min(1 << math.ceil(math.log2(max(excess / PROBE_SHARE, 1))), LONGEST_PAUSE)
+
+
+def verdicts(request: Request, proposal: Proposal) -> list[bool]:
+    """Whether each draft that was reached passed. Under `match`, the target's own token judges one more for free."""
+    round = request.rounds[-1]
+    if request.finish_reason:  # the round may have been cut short
+        return []
+    judged = min(round.length, len(round.draft)) if request.sampling.rejects else round.length
+    tokens = request.tokens[len(request.tokens) - round.length :][:judged]
+    return [draft == token for draft, token in zip(proposal.tokens, tokens, strict=False)]
