@@ -116,6 +116,6 @@ def sweep_curve(
         "whole_block": whole_block(loop, jobs),
         "pricing": asdict(pricing),
         "paced_error": max(errors, default=None),
-        "overhead_for_write_up": pricing.overhead_for(WRITE_UP["break_even_tps"]),
+        "overhead_for_write_up": None if adapts else pricing.overhead_for(WRITE_UP["break_even_tps"]),
     }
     return Curve(measured, measured.figures | figures, points)

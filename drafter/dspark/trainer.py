@@ -97,9 +97,10 @@ class Trainer:
         if not 0 < wanted < size:
             return Scored()
         seen = self.index_of[torch.cat([example.tokens for example in examples])]
-        sure = torch.cat([self.by_count[: round(COMMON_SHARE * wanted)], seen[seen >= 0]]).unique()
+        common = int(COMMON_SHARE * wanted)
+        sure = torch.cat([self.by_count[:common], seen[seen >= 0]]).unique()
         rest = sorted(set(range(size)) - set(sure.tolist()))
-        drawn = rng.sample(rest, min(len(rest), math.ceil((1 - COMMON_SHARE) * wanted)))
+        drawn = rng.sample(rest, min(len(rest), wanted - common))
         offsets = [0.0] * len(sure) + [math.log(len(rest) / len(drawn)) for _ in drawn]
         return Scored(torch.tensor(sure.tolist() + drawn), torch.tensor(offsets))
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from drafter.dspark.examples import Example
+from drafter.dspark.recipe import read_start
 from drafter.dspark.trainer import Trainer
 from experiments.corpus import Writer, read_corpus, write_corpus
 from spec import results, teamwork
@@ -44,6 +45,8 @@ def run(settings: Settings) -> None:
     team.agree({"the model": fingerprint(engine.target.checkpoint), "the prompts": repr(prompts)}, "Give all the same.")
     jobs = prepare(prompts, engine, settings.sampling(), settings.thinking)
     taps = recipe.taps_for(engine.target.architecture)
+    if recipe.start:  # before the corpus, which takes long
+        team.attempt(partial(read_start, recipe.start, recipe.config(engine.target.architecture, mask_token=0)))
     writer = Writer(
         engine.target, engine.tokenizer, taps, [job.prompt_ids for job in jobs], recipe.answer_tokens, settings.thinking
     )

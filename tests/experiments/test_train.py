@@ -1,14 +1,17 @@
 import json
+import random
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from drafter.dspark.examples import Example
 from drafter.dspark.muon import orthogonalise
+from drafter.dspark.recipe import Recipe
 from drafter.dspark.trainer import Trainer
 from experiments.corpus import read_corpus
 from experiments.tasks.train import split
-from spec import Engine, Run, metrics
+from spec import Engine, Fixed, Run, metrics
 from tests.support import PAIR, forward, open_target
 
 SMALL = "task=train", "train.layers=2", "train.head_dim=8", "train.mlp=32", "train.rank=16", "train.answer_tokens=40"
@@ -31,7 +34,7 @@ def test_training_learns_and_the_loop_agrees(cli, tmp_path, prompted):
     assert cli(*prompted, "train.steps=100", "train.window=16", "out=o") is None
     log = [json.loads(line) for line in (tmp_path / "o" / "log.jsonl").read_text().splitlines()]
     assert log[-1]["loss"] < 0.7 * log[0]["loss"] and log[-1]["accepted_length"] > max(2, log[0]["accepted_length"])
-    engine = Engine.load(PAIR / "target", tmp_path / "o" / "drafter")
+    engine = Engine.load(PAIR / "target", tmp_path / "o" / "drafter", policy=Fixed())
     _, held_out = split(read_corpus(tmp_path / "o" / "corpus"))
     rounds = [r for e in held_out for r in engine.generate(e.tokens[: e.prompt].tolist(), max_new_tokens=40).rounds]
     assert metrics.acceptance(rounds)["rounds"] == pytest.approx(
@@ -74,9 +77,33 @@ def test_the_target_writes_its_own_prompts(cli, tmp_path, glm):
         logits, taps = forward(open_target(glm), example.tokens[:-1].tolist(), [0, 2, 3])
         assert torch.equal(example.states, taps.bfloat16())
         assert torch.equal(logits.argmax(-1)[example.prompt - 1 :], example.tokens[example.prompt :])
-    assert (
-        Engine.load(glm, tmp_path / "o" / "drafter").generate("Hi", max_new_tokens=5, ignore_eos=True).rounds[0].draft
-    )
+    engine = Engine.load(glm, tmp_path / "o" / "drafter", policy=Fixed())
+    assert engine.generate("Hi", max_new_tokens=5, ignore_eos=True).rounds[0].draft
+
+
+def test_going_on_from_a_drafter(cli, tmp_path, prompted):
+    assert cli(*prompted, "train.steps=30", "train.scored=20", "out=first") is None
+    assert cli(*prompted, "train.steps=1", "train.lr=0", "train.start=first/drafter", "out=same") is None
+    first, same = (load_file(tmp_path / name / "drafter" / "model.safetensors") for name in ("first", "same"))
+    torch.testing.assert_close(first, same)
+    wider = "train.draft_vocab=48", "train.steps=1", "train.lr=0", "train.start=first/drafter"
+    assert cli(*prompted[:-1], *wider, "out=wider") is None
+    assert Run("wider").summary["accepted_length"] > 0.9 * Run("first").summary["accepted_length"] > 1.2
+    assert "has width = 32" in cli(*prompted, "train.mlp=64", "train.start=first/drafter", "out=other")
+    assert not (tmp_path / "other").exists()
+
+
+def test_a_sample_of_the_vocabulary_stands_for_all_of_it():
+    target, tokens = open_target(PAIR / "target"), torch.arange(6).repeat(3)
+    states = forward(target, tokens[:-1].tolist(), [1, target.architecture.depth])[1]
+    examples, rng = [Example(tokens, 2, states)], random.Random(0)
+    trainer = Trainer(target, examples, Recipe(layers=1, taps=[1], scored=20))
+    weights = torch.zeros(48)
+    for _ in range(2000):
+        columns, offsets = trainer._choose(examples, rng)
+        assert len(columns) == 20 and set(range(6)) <= set(columns.tolist())
+        weights[columns] += offsets.exp() / 2000
+    assert (weights - 1).abs().max() < 0.2
 
 
 def test_orthogonalise():

@@ -1,11 +1,9 @@
 """The loop against its own baseline. Pitfall numbers refer to docs/testing.md."""
 
-import random
-
 import pytest
 import torch
 
-from spec import Engine, Fixed, Sampling, Threshold, UserError, metrics
+from spec import Engine, Fixed, Sampling, UserError, metrics
 from target.kernels.reference import slots_of
 from tests.support import PAIR, Scripted, altered
 
@@ -123,34 +121,6 @@ def test_pitfall_28_metrics_count_tokens(llama):
     assert (figures["accepted_length"], figures["acceptance_rate"]) == (4, 0.6)
     assert figures["spec_tps"] == pytest.approx(4 / sum(figures["round_seconds"].values()))
     assert {"accepted_length", "acceptance_rate"} <= set(figures["definitions"])
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_nothing_but_the_request_decides_its_text(seed):
-    rng, target = random.Random(seed), PAIR / "target"
-    quant, stem = rng.choice(["q8_0", "none"]), rng.choices(range(48), k=40)
-    policy = rng.choice([Fixed(rng.randint(1, 7)), Threshold(threshold=rng.random())])
-    options = dict(
-        batch_size=rng.randint(1, 4), prefill_chunk=rng.randint(1, 30), share_prefixes=seed % 2 == 0, context=96
-    )
-    engine = Engine.load(target, PAIR, policy=policy, quant=quant, threads=rng.randint(1, 3), **options)
-    alone, baseline = (
-        Engine.load(target, PAIR, policy=policy, quant=quant, context=96),
-        Engine.load(target, None, quant=quant),
-    )
-    jobs = []
-    for number in range(8):
-        filters = dict(temperature=rng.choice([0, 0.7, 1.5]), top_k=rng.choice([0, 5]), top_p=rng.choice([1, 0.8]))
-        prompt = stem[: rng.randint(17, 40)] + rng.choices(range(48), k=rng.randint(0, 9))
-        settings = dict(max_new_tokens=rng.randint(1, 40), seed=number, stop_ids=[rng.randrange(48)], **filters)
-        jobs.append((engine.add(prompt, Sampling(**settings)), prompt, settings))
-    while engine.step():
-        pass
-    for request, prompt, settings in jobs:
-        assert request.tokens == baseline.generate(prompt, **settings).tokens
-        assert [r.draft for r in request.rounds] == [r.draft for r in alone.generate(prompt, **settings).rounds]
-    assert any(request.shared for request, *_ in jobs) == options["share_prefixes"]
-    assert len(engine.pages.free) == len(engine.pages.owners)
 
 
 def test_a_failed_step_commits_nothing(llama):

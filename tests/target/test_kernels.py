@@ -14,6 +14,7 @@ from spec import UserError
 from target.kernels.cpu import build
 from target.kernels.reference import Kernels
 from target.kernels.select import select_kernels
+from tests.target import qemu
 
 TWINS, EXACT_TWINS = Kernels(), select_kernels("torch", exact=True)
 WITH_TRITON = True
@@ -204,6 +205,16 @@ def test_every_set_compiles(tmp_path, compiler, name):
     line = [compiler, *flags, "-o", tmp_path / "kernels.so", build.SOURCES / "program.c"]
     result = subprocess.run(line, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.skipif(
+    not (shutil.which(qemu.COMPILER) and shutil.which(qemu.QEMU)), reason="needs qemu-user and gcc for Arm"
+)
+def test_an_arm_cpu_without_dot_products_is_told_apart(tmp_path):
+    (tmp_path / "main.c").write_text("int features(void);\nint main(void) { return features(); }\n")
+    probe = qemu.cross_compile(tmp_path / "probe", tmp_path / "main.c", build.SOURCES / "probe.c")
+    masks = [subprocess.run(qemu.emulate(probe, cpu)).returncode for cpu in ("cortex-a53", "neoverse-n1")]
+    assert masks == [0, build.INSTRUCTION_SETS["neon"][0]]
 
 
 def test_an_absent_instruction_set_is_refused(monkeypatch):
