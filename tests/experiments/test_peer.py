@@ -12,14 +12,15 @@ MODEL = "glm-tiny-q2k.gguf"
 
 def test_both_engines_are_timed_on_one_file(cli, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("target.kernels.cpu.ops.PROBE_BYTES", 1 << 20)
+    assert cli("task=convert", f"target.path={tiny()}", "out=m.gguf") is None
     options = "drafter=mtp", "prompt_ids=[1,2,3]", "max_new_tokens=6", "ignore_eos=true", "threads=1", "out=o"
-    assert cli("task=peer", f"peer.build={llama_cpp_prefix()}", f"target.path={tiny(MODEL)}", *options) is None
+    assert cli("task=peer", f"peer.build={llama_cpp_prefix()}", "target.path=m.gguf", *options) is None
     summary = json.loads((tmp_path / "o" / "summary.json").read_text())
     measures = {"decode", "prefill", *(f"verify {n}" for n in range(1, 9)), "speculation, against its plain decode"}
     assert set(summary["ratios"]) == measures and summary["identical"]
     for row in summary["ratios"].values():
         assert row["low"] <= row["ratio"] == pytest.approx(row["our_tps"] / row["peer_tps"])
-    assert 0 < summary["step_bytes"] < tiny(MODEL).stat().st_size
+    assert 0 < summary["step_bytes"] < (tmp_path / "m.gguf").stat().st_size
     assert "of the measured memory bandwidth" in capsys.readouterr().out
 
 

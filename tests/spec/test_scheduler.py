@@ -183,9 +183,12 @@ def test_rows_that_waited_reach_the_drafter_unchanged(monkeypatch, drafter):
 
 def test_only_observed_pages_are_shared(monkeypatch, long):
     engine = Engine.load(long[0], Guesser(long[1], 0), policy=Auto(), share_prefixes=True)
-    _, first = World(monkeypatch, engine, verify=lambda rows, context: rows).run([1, 2], 60)
+    _, first = World(monkeypatch, engine, verify=lambda rows, context: rows).run([1, 2], 52)
     observed = engine.drafter.rows
-    assert observed < 32 and engine.generate(first.tokens, max_new_tokens=1).shared == observed // 16 * 16
+    assert (
+        observed // 16 < first.consumed // 16
+        and engine.generate(first.tokens, max_new_tokens=1).shared == observed // 16 * 16
+    )
 
 
 def test_the_profile_is_cached(monkeypatch, long):

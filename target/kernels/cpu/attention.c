@@ -29,6 +29,16 @@ INLINE float *partial_of(const Attention *a, i64 row, i64 span, i64 head) {
     return a->partial + (((row - a->first) * a->spans + span) * a->out->heads + head) * a->stride;
 }
 
+// A span is scored in SPAN / 4 turns for each key-value head. Each turn fetches its part of the next, in memory's order.
+INLINE void prefetch_slots(const Attention *a, const i64 *slots, i64 turn) {
+    for (i64 heads = a->keys->heads, n = 4 * turn; n < 4 * turn + 4; n++) {
+        i64 slot = slots[(uint32_t)n / (uint32_t)heads], kv = (uint32_t)n % (uint32_t)heads;
+        const float *key = floats(a->keys, slot, kv), *value = floats(a->values, slot, kv);
+        for (i64 i = 0; i < a->q->dim; i += 16) __builtin_prefetch(key + i, 0, 2);
+        for (i64 i = 0; value != key && i < a->out->dim; i += 16) __builtin_prefetch(value + i, 0, 2);
+    }
+}
+
 // Four keys against n heads.
 INLINE void score(int n, float *scores, const float *const *q, const float *const *keys, i64 dim) {
     vf sum[HEADS][4] = {0};
@@ -70,13 +80,15 @@ INLINE void weigh(int n, float *out, i64 stride, const float *weights, const flo
 // The query heads from `head` on that share these keys. The heads are the inner loop, so that each part of a key or
 // value comes into the first-level cache once.
 static void attend_group(const Attention *a, i64 row, i64 span, i64 head, const float *const *keys,
-                         const float *const *values, i64 count) {
+                         const float *const *values, i64 count, const i64 *coming) {
     i64 group = a->q->heads / a->keys->heads, dim = a->out->dim, stride = a->stride, at = 0;
     float *out = partial_of(a, row, span, head), scores[group * SPAN];
     const float *q[group];
     for (i64 h = 0; h < group; h++) q[h] = floats(a->q, row, head + h);
-    for (i64 j = 0; j < count; j += 4)
+    for (i64 j = 0; j < count; j += 4) {
+        if (coming) prefetch_slots(a, coming, head / group * (SPAN / 4) + j / 4);
         for (i64 h = 0; h < group; h += HEADS) UP_TO_THREE(group - h, score, scores + h * SPAN + j, q + h, keys + j, a->q->dim);
+    }
     for (i64 h = 0; h < group; h++) {
         float *mine = scores + h * SPAN;
         for (i64 j = count; j < SPAN; j++) mine[j] = -INFINITY;
@@ -99,24 +111,33 @@ static void attend_group(const Attention *a, i64 row, i64 span, i64 head, const 
     }
 }
 
-static void attend_span(const void *context, i64 index) {
-    const Attention *a = context;
-    i64 row = a->first + index % a->rows, span = index / a->rows;
-    i64 count = MIN(SPAN, keys_seen(a, row) - span * SPAN), slots[SPAN], group = a->q->heads / a->keys->heads;
-    if (count <= 0) return;
+// Returns how many keys the span has. A short one repeats its last slot.
+INLINE i64 find_slots(i64 *slots, const Attention *a, i64 row, i64 span) {
+    i64 count = MIN(SPAN, keys_seen(a, row) - span * SPAN);
     const i64 *reach = ints(a->reach, row);
-    for (i64 j = 0; j < SPAN; j++) {
+    for (i64 j = 0; j < SPAN && count > 0; j++) {
         i64 n = span * SPAN + MIN(j, count - 1);
         i64 position = a->selection->data ? ints(a->selection, row)[n] : reach[START] + n;
         slots[j] = slot_of(a->pages, a->page_size, reach, position);
     }
+    return count;
+}
+
+static void attend_span(const void *context, i64 index) {
+    const Attention *a = context;
+    i64 row = a->first + index % a->rows, span = index / a->rows, slots[SPAN], coming[SPAN];
+    i64 count = find_slots(slots, a, row, span), group = a->q->heads / a->keys->heads;
+    if (count <= 0) return;
+    // Rows of one request mostly share their keys, so the last of them fetches for all.
+    int last = row + 1 == a->first + a->rows || ints(a->reach, row + 1)[REQUEST] != ints(a->reach, row)[REQUEST];
+    int fetches = last && find_slots(coming, a, row, span + 1) > 0;
     for (i64 kv = 0; kv < a->keys->heads; kv++) {
         const float *keys[SPAN], *values[SPAN];
         for (i64 j = 0; j < SPAN; j++) {
             keys[j] = floats(a->keys, slots[j], kv);
             values[j] = floats(a->values, slots[j], kv);
         }
-        attend_group(a, row, span, kv * group, keys, values, count);
+        attend_group(a, row, span, kv * group, keys, values, count, fetches ? coming : NULL);
     }
 }
 

@@ -45,6 +45,6 @@ static void *scratch(size_t bytes);
 
 // As `parallel`, but stays on this thread when `work` (in elements) would not repay waking the others.
 INLINE void spread(Task *task, const void *context, i64 count, i64 work) {
-    if (work >= 8192) parallel(task, context, count);
+    if (work >= 4096) parallel(task, context, count);
     else for (i64 i = 0; i < count; i++) task(context, i);
 }
