@@ -22,7 +22,7 @@ from yaml import YAMLError
 from spec import teamwork
 from spec.config import Settings
 from spec.overrides import protect, unknown_key, unwrap
-from target.errors import UserError, check_choice
+from target.errors import UserError, check_choice, suggestion
 
 PACKAGES = "target", "drafter", "spec", "experiments"
 TASKS = dict.fromkeys(["generate", "bench", "plan", "convert", "selftest"], "spec") | dict.fromkeys(
@@ -66,7 +66,10 @@ def explain(error: BaseException) -> str:
     first = str(error).strip().partition("\n")[0]
     if isinstance(error, MissingConfigException):
         group, _, name = (error.missing_cfg_file or "").rpartition("/")
-        return f"{group}={name} is not available. Choose from: {', '.join(error.options)}." if error.options else first
+        if not error.options:
+            return first
+        near = suggestion(name.lower(), error.options, most=3)
+        return f"{group}={name} is not available.{near} Choose from: {', '.join(error.options)}."
     if isinstance(error, OverrideParseException):
         return (
             f"Cannot parse '{error.override}'. Write a list as key=[1,2], and quote text inside it: 'stop=[\"a b\"]'."

@@ -69,8 +69,12 @@ class Sources:
     mixed: bool = False  # whether lookup goes before the drafter
 
 
+def conf_folder() -> Path:
+    return Path(str(resources.files("conf")))
+
+
 def presets() -> dict[str, Preset]:
-    files = sorted(Path(str(resources.files("conf") / "target")).glob("*.yaml"))
+    files = sorted((conf_folder() / "target").glob("*.yaml"))
     return {file.stem: Preset(**OmegaConf.load(file).preset) for file in files}
 
 

@@ -8,9 +8,9 @@ class UserError(ValueError):
     """Its message names the cause and the remedy; the command line prints it without a traceback."""
 
 
-def suggestion(word: str, choices: Iterable[str]) -> str:
-    near = difflib.get_close_matches(word, list(choices), n=1)
-    return f" Did you mean '{near[0]}'?" if near else ""
+def suggestion(word: str, choices: Iterable[str], most: int = 1) -> str:
+    near = difflib.get_close_matches(word, list(choices), n=most)
+    return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
 
 
 def check_choice(setting: str, value: str, choices: Iterable[str]) -> None:
@@ -22,3 +22,8 @@ def check_choice(setting: str, value: str, choices: Iterable[str]) -> None:
 def check_least(setting: str, value: float | None, least: float) -> None:
     if value is not None and not value >= least:
         raise UserError(f"{setting}={value} is out of range. Use {least} or more.")
+
+
+def check_range(setting: str, value: float | None, least: float, most: float) -> None:
+    if value is not None and not least <= value <= most:
+        raise UserError(f"{setting}={value} is out of range. Use a number from {least:g} to {most:g}.")

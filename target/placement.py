@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from target.errors import UserError, check_least
+from target.errors import UserError, check_least, check_range
 
 GIB = 1 << 30
 RESERVE_SHARE = 0.05
@@ -32,10 +32,16 @@ class Hardware:
     card: bool = False
     memory_gib: float | None = None
     count: int = 1
+    bandwidth_gbs: float | None = None  # these four serve forecasts; they are each card's nominal figures
+    tflops: float | None = None
+    link_gbs: float = 32
+    link_us: float = 10
 
     def __post_init__(self) -> None:
         check_least("hardware.count", self.count, 1)
         check_least("hardware.memory_gib", self.memory_gib, 0.001)
+        for name in ("bandwidth_gbs", "tflops", "link_gbs", "link_us"):
+            check_range(f"hardware.{name}", getattr(self, name), 0 if name == "link_us" else 0.001, 1e9)
         if self.count > MOST_CARDS or self.memory_gib == float("inf"):
             raise UserError(f"Describe at most {MOST_CARDS} cards (hardware.count), each of a finite size.")
         if self.count > 1 and not self.card:

@@ -14,7 +14,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from target.errors import UserError, check_choice, check_least
+from target.errors import UserError, check_choice, check_least, check_range
 
 GREEDY_BELOW = 1e-5
 MOST_PENALTY = 10_000
@@ -58,13 +58,9 @@ class Sampling:
             raise UserError("temperature=inf is out of range. Use a finite number.")
         if not 0 < self.top_p <= 1:
             raise UserError(f"top_p={self.top_p} is out of range. Use a number above 0, and at most 1.")
-        if not 0.01 <= self.repetition_penalty <= MOST_PENALTY:
-            raise UserError(
-                f"repetition_penalty={self.repetition_penalty} is out of range. Use 0.01 to {MOST_PENALTY}; 1 is none."
-            )
+        check_range("repetition_penalty", self.repetition_penalty, 0.01, MOST_PENALTY)
         for name in ("frequency_penalty", "presence_penalty"):
-            if not abs(value := getattr(self, name)) <= MOST_PENALTY:
-                raise UserError(f"{name}={value} is out of range. Use -{MOST_PENALTY} to {MOST_PENALTY}; 0 is none.")
+            check_range(name, getattr(self, name), -MOST_PENALTY, MOST_PENALTY)
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
         if "" in self.stop:
             raise UserError("stop holds an empty string, which would match at once. Remove it.")

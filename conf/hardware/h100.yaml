@@ -2,3 +2,6 @@ name: h100
 label: H100
 card: true
 memory_gib: 79.6
+bandwidth_gbs: 3350
+tflops: 989
+link_gbs: 450

@@ -2,3 +2,6 @@ name: h200
 label: H200
 card: true
 memory_gib: 140
+bandwidth_gbs: 4800
+tflops: 989
+link_gbs: 450

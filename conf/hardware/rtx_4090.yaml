@@ -2,3 +2,6 @@ name: rtx_4090
 label: RTX 4090
 card: true
 memory_gib: 24
+bandwidth_gbs: 1008
+tflops: 165
+link_gbs: 32

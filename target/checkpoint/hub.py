@@ -39,6 +39,23 @@ def locate(path: str, setting: str, download: bool = False, size: int = 0) -> Pa
     return cached(path) or fetch(path, setting, download, size)
 
 
+def locate_header(path: str, setting: str) -> Path:
+    """A config.json or a GGUF file, with no need for weights. Of a hub model it fetches only the config."""
+    local = Path(path).expanduser()
+    if local.is_dir() and (found := gguf_in(local, setting)) != local:
+        return found
+    if local.is_dir() or (local.is_file() and local.suffix.lower() == ".json"):
+        return local / "config.json" if local.is_dir() else local
+    if local.exists() or not HUB_ID.fullmatch(path) or local.suffix == ".gguf":
+        return locate(path, setting)
+    repo, revision, _ = parse(path)
+    known = hub.try_to_load_from_cache(repo, "config.json", **revision)
+    try:
+        return Path(known if isinstance(known, str) else hub.hf_hub_download(repo, "config.json", **revision))
+    except Exception as error:  # as in `fetch`
+        raise UserError(f"{setting}={path} is not on disk, and the hub gave no config.json. Check the name.") from error
+
+
 def gguf_in(folder: Path, setting: str) -> Path:
     """The folder's one GGUF model. With none it is the folder itself, whose missing files are then named."""
     models = sorted({shard_names(file.name)[0] for file in folder.glob("*.gguf")})

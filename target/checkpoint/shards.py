@@ -66,7 +66,7 @@ class Reader:
         return name, tuple(reversed(shape)), self.number("I"), self.number("Q")
 
 
-def read_file(path: Path) -> Header:
+def read_file(path: Path, whole: bool = True) -> Header:
     size = path.stat().st_size
     with path.open("rb") as file:
         start = file.read(8)
@@ -95,7 +95,7 @@ def read_file(path: Path) -> Header:
         if not shape or not all(shape) or shape[-1] % block_of(KINDS[number])[0]:
             raise UserError(f"{path}: the shape of {name} does not fit its type. The file is damaged; fetch it again.")
         weight = weights[name] = Weight(source, first + offset, KINDS[number], shape)
-        if weight.offset + weight.size > size:
+        if whole and weight.offset + weight.size > size:
             raise UserError(f"{path} is truncated: it has {size:,} bytes, and {name} lies beyond. Fetch it again.")
     return Header(metadata, weights)
 
@@ -107,12 +107,13 @@ def shard_names(name: str) -> list[str]:
     return [f"{name[: match.start(2)]}{n:05}{name[match.end(2) :]}" for n in range(1, int(match[3]) + 1)]
 
 
-def read_shards(path: Path) -> Header:
+def read_shards(path: Path, whole: bool = True) -> Header:
+    """Unless `whole`, the files may end after their headers."""
     paths = [path.with_name(name) for name in shard_names(path.name)]
     if absent := [shard for shard in paths if not shard.is_file()]:
         others = f", and so are {len(absent) - 1} more shards" * (len(absent) > 1)
         raise UserError(f"{absent[0]} is missing{others}. Fetch all {len(paths)} shards into one folder.")
-    headers = [read_file(shard) for shard in paths]
+    headers = [read_file(shard, whole) for shard in paths]
     for number, (shard, (metadata, _)) in enumerate(zip(paths, headers, strict=True)):
         place, count = metadata.get("split.no", 0), metadata.get("split.count") or 1
         if (place, count) != (number, len(paths)):

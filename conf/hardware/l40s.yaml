@@ -1,0 +1,7 @@
+name: l40s
+label: L40S
+card: true
+memory_gib: 45
+bandwidth_gbs: 864
+tflops: 362
+link_gbs: 32

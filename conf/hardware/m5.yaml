@@ -1,0 +1,5 @@
+name: m5
+label: M5
+memory_gib: 32
+bandwidth_gbs: 153
+tflops: 8

@@ -1,0 +1,5 @@
+name: strix_halo
+label: Strix Halo
+memory_gib: 128
+bandwidth_gbs: 256
+tflops: 30

@@ -1,0 +1,1 @@
+"""Forecasts of the speedup, from sizes alone."""

@@ -1,0 +1,129 @@
+"""Fits the forecast's constants to published measurements, and scores it on each source without that source.
+
+python -m experiments.forecast.check published-speedups.csv
+"""
+
+import itertools
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from experiments.curves import WRITE_UP
+from experiments.forecast.model import Constants
+from experiments.forecast.published import Row, read_rows
+
+GRID = [
+    Constants(*values)
+    for values in itertools.product((0.3, 0.4, 0.5, 0.7), (0, 0.15, 0.3, 0.5, 0.75), (0, 0.2, 0.4), (0, 0.1, 0.2, 0.3))
+]
+COVERAGE = 0.8
+MISS = 0.2
+
+
+class Score(NamedTuple):
+    row: Row
+    predicted: float
+    covered: bool | None = None
+
+    @property
+    def error(self) -> float:
+        assert self.row.speedup
+        return self.predicted / self.row.speedup - 1
+
+
+def weights(rows: Sequence[Row]) -> np.ndarray:
+    """Each source counts once."""
+    counts = Counter(row.source for row in rows)
+    return np.array([1 / counts[row.source] for row in rows])
+
+
+def quantile(values: Sequence[float] | np.ndarray, weight: np.ndarray, share: float) -> float:
+    order = np.argsort(values)
+    return float(np.asarray(values)[order][np.searchsorted(weight[order].cumsum(), share * weight.sum())])
+
+
+def log_error(row: Row, constants: Constants) -> float:
+    """Of the speedup where the row gives an accepted length, and otherwise of the verify pass's speed."""
+    assert row.forecast
+    forecast = replace(row.forecast, constants=constants)
+    if row.length and row.speedup:
+        return float(np.log(row.length / forecast.round(row.k) / row.speedup))
+    assert row.verify
+    return float(np.log(row.verify * forecast.step / forecast.verify(row.k)))
+
+
+class Check:
+    def __init__(self, rows: list[Row]) -> None:
+        self.timed = [row for row in rows if row.length and row.speedup]
+        # A length that follows from a rate and a guessed K is no use blind.
+        self.rows = [row for row in rows if row.forecast and (row.verify or (row in self.timed and not row.inferred))]
+        self.errors = np.array([[log_error(row, constants) for row in self.rows] for constants in GRID])
+        self.sources = np.array([row.source for row in self.rows])
+        self.scored = np.array([row in self.timed for row in self.rows])
+
+    def fit(self, *without: str) -> int:
+        return int((np.abs(self.errors) @ (weights(self.rows) * ~np.isin(self.sources, without))).argmin())
+
+    def spread(self, *without: str) -> float:
+        """The factor either way that covers most rows, each forecast without its own source."""
+        errors = np.array([self.errors[self.fit(source, *without), n] for n, source in enumerate(self.sources)])
+        kept = self.scored & ~np.isin(self.sources, without)
+        return float(np.exp(np.quantile(np.abs(errors[kept]), COVERAGE)))
+
+    def blind(self) -> list[Score]:
+        scores = []
+        for source in dict.fromkeys(self.sources[self.scored]):
+            errors, spread = self.errors[self.fit(source)], self.spread(source)
+            for n in np.flatnonzero(self.scored & (self.sources == source)):
+                row, factor = self.rows[n], float(np.exp(errors[n]))
+                scores.append(Score(row, (row.speedup or 0) * factor, 1 / spread <= factor <= spread))
+        return scores
+
+    def given_one(self) -> list[Score]:
+        """Each row from each other workload of its set-up. At one K the forecast then needs no constants."""
+        pairs = [(a, b) for a, b in itertools.permutations(self.timed, 2) if a.setup == b.setup]
+        return [Score(row, (row.length or 0) * (known.speedup or 0) / (known.length or 1)) for known, row in pairs]
+
+
+def medians(scores: Sequence[Score]) -> tuple[float, float]:
+    """Of the absolute errors: over rows, and with each source counting once."""
+    errors = np.abs([score.error for score in scores])
+    return float(np.median(errors)), quantile(errors, weights([score.row for score in scores]), 0.5)
+
+
+def rules(scores: Sequence[Score]) -> dict[str, list[Score]]:
+    """The two rules of thumb, on the same rows."""
+
+    def by_speed(row: Row) -> float:
+        return WRITE_UP["fast_speedup" if (row.baseline_tps or 0) > WRITE_UP["break_even_tps"] else "slow_speedup"]
+
+    return {
+        "Speedup = accepted length": [Score(row, row.length or 0) for row, *_ in scores],
+        "The 130 t/s rule": [Score(row, by_speed(row)) for row, *_ in scores],
+    }
+
+
+def main(path: str) -> None:
+    check = Check(read_rows(Path(path)))
+    blind, given = check.blind(), check.given_one()
+    print("| Forecast | Cases | Sources | Median error | With each source counting once |\n|---|---|---|---|---|")
+    for name, scores in ({"Given one timed workload": given, "Blind": blind} | rules(blind)).items():
+        by_row, by_source = medians(scores)
+        print(f"| {name} | {len(scores)} | {len({s.row.source for s in scores})} | {by_row:.1%} | {by_source:.1%} |")
+    print(f"\nThe blind range covers {np.mean([bool(score.covered) for score in blind]):.0%} of rows.")
+    spread = np.exp(np.quantile([abs(np.log1p(score.error)) for score in given], COVERAGE))
+    print(f"On all rows: {GRID[check.fit()]}; the range is a factor of {check.spread():.2f}, or given one {spread:.2f}.")
+    print("\n| Source | Blind miss | K | Published | Forecast | Error |\n|---|---|---|---|---|---|")
+    for score in blind:
+        if abs(score.error) > MISS:
+            row, k = score.row, score.row.k if score.row.k_given else "guessed"
+            print(f"| {row.source} | {row.label} | {k} | {row.speedup:.2f} | {score.predicted:.2f} | {score.error:+.0%} |")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,168 @@
+"""The forecast itself. docs/forecast.md explains each term."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from experiments.forecast.sizes import CACHE_BYTES, Sizes
+from target.placement import Hardware
+
+BANDWIDTH_SHARE = 0.8  # of the nominal figure, that a good kernel reaches
+KNEE = 3  # how sharply a step turns from waiting for memory to waiting for arithmetic
+LAYER_SECONDS = {True: 60e-6, False: 20e-6}  # of launches and small kernels, on a card and elsewhere
+
+
+class Constants(NamedTuple):
+    """Fitted to published measurements by `python -m experiments.forecast.check`."""
+
+    flops_share: float = 0.5  # of the nominal figure, at a few rows
+    waste_growth: float = 0.3  # the share of a step's unexplained time that grows with its work
+    routing_overlap: float = 0.2  # how much less than a whole row's worth of new experts a further row wakes
+    host_share: float = 0.1  # of a plain step, that a round spends on the host
+
+
+class Drafter(NamedTuple):
+    """One pass of a drafter."""
+
+    bytes: float = 0
+    parameters: float = 0
+    depth: int = 0
+    chained: bool = False  # whether each draft takes a pass, rather than all of them one
+
+
+def block_drafter(target: Sizes, bits: float = 16, parameters: float | None = None, depth: int = 5) -> Drafter:
+    """By default a usual DSpark: layers as wide as the target, and five taps. It reads the target's head."""
+    parameters = parameters or (12 * depth + 5) * target.hidden**2
+    return Drafter((parameters * bits + target.head * target.bits) / 8, parameters + target.head, depth)
+
+
+def mtp_drafter(target: Sizes) -> Drafter:
+    share = target.top_k / target.experts
+    parameters = (target.fixed - target.head + share * target.routed) / target.depth + 2 * target.hidden**2
+    size = (target.fixed_bytes - target.head * target.bits / 8 + share * target.routed_bytes) / target.depth
+    return Drafter(size + (2 * target.hidden**2 + target.head) * target.bits / 8, parameters + target.head, 1, True)
+
+
+def model_drafter(sizes: Sizes) -> Drafter:
+    share = sizes.top_k / sizes.experts
+    return Drafter(sizes.fixed_bytes + share * sizes.routed_bytes, sizes.fixed + share * sizes.routed, sizes.depth, True)
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """Times are in seconds. Each measured one, where given, replaces its estimate."""
+
+    target: Sizes
+    drafter: Drafter
+    hardware: Hardware
+    split: str = "layers"
+    requests: int = 1
+    context: int = 1024
+    measured_step: float | None = None
+    measured_k: int = 1  # the K of the next three
+    measured_verify: float | None = None
+    measured_draft: float | None = None
+    measured_round: float | None = None  # in plain steps
+    constants: Constants = Constants()  # noqa: RUF009
+
+    def experts(self, width: int) -> float:
+        """How many distinct ones a layer wakes."""
+        target, rows = self.target, self.requests * (1 + (width - 1) * (1 - self.constants.routing_overlap))
+        return target.experts * (1 - (1 - target.top_k / target.experts) ** rows)
+
+    def bytes(self, width: int) -> float:
+        target = self.target
+        cache = self.requests * min(self.context, target.seen * width) * target.cached * CACHE_BYTES
+        return target.fixed_bytes + target.routed_bytes * self.experts(width) / target.experts + cache
+
+    def _ideal(self, size: float, multiply_adds: float, cards: int = 1) -> float:
+        hardware = self.hardware
+        assert hardware.bandwidth_gbs and hardware.tflops
+        memory = size / (BANDWIDTH_SHARE * hardware.bandwidth_gbs * 1e9)
+        arithmetic = 2 * multiply_adds / (self.constants.flops_share * hardware.tflops * 1e12)
+        return float((memory**KNEE + arithmetic**KNEE) ** (1 / KNEE) / cards)
+
+    def links(self, width: int) -> float:
+        hardware, target = self.hardware, self.target
+        crossings = 2 * target.depth * (hardware.count > 1) if self.split == "heads" else hardware.count - 1
+        size = self.requests * width * target.hidden * CACHE_BYTES
+        return crossings * (hardware.link_us * 1e-6 + size / (hardware.link_gbs * 1e9))
+
+    def ideal(self, width: int) -> float:
+        """What the hardware needs for a pass. Cards that split the layers take turns, and so add no speed."""
+        target = self.target
+        row = target.fixed + target.routed * target.top_k / target.experts
+        row += min(self.context, target.seen) * target.attending
+        cards = self.hardware.count if self.split == "heads" else 1
+        return self._ideal(self.bytes(width), self.requests * width * row, cards)
+
+    @cached_property
+    def latency(self) -> float:
+        return self.links(1) + self.target.depth * LAYER_SECONDS[self.hardware.card]
+
+    @cached_property
+    def step(self) -> float:
+        return self.measured_step or self.ideal(1) + self.latency
+
+    def _real(self, ideal: float, layers: float) -> float:
+        """A plain step's time beyond the ideal is paid for each layer, but for a share that grows with the work."""
+        waste = self.step - self.ideal(1)
+        growing = min(waste, self.constants.waste_growth * max(waste - self.latency, 0))
+        return ideal + growing * ideal / self.ideal(1) + (waste - growing) * layers / self.target.depth
+
+    def _verify(self, k: int) -> float:
+        return self._real(self.ideal(k + 1), self.target.depth) + self.links(k + 1) - self.links(1)
+
+    def _draft(self, k: int) -> float:
+        drafter = self.drafter
+        passes, rows = (k, 1) if drafter.chained else (1, k)
+        cards = self.hardware.count if self.split == "heads" else 1
+        ideal = self._ideal(drafter.bytes, self.requests * rows * drafter.parameters, cards)
+        return passes * self._real(ideal, drafter.depth)
+
+    def verify(self, k: int) -> float:
+        if self.measured_verify is None:
+            return self._verify(k)
+        return self.step + stretched(self._verify(k), self._verify(self.measured_k), self.measured_verify, self.step)
+
+    def draft(self, k: int) -> float:
+        if self.measured_draft is None:
+            return self._draft(k)
+        return stretched(self._draft(k), self._draft(self.measured_k), self.measured_draft, 0)
+
+    def _round(self, k: int) -> float:
+        return (self.verify(k) + self.draft(k)) / self.step + self.constants.host_share * bool(self.drafter.bytes)
+
+    def round(self, k: int) -> float:
+        """In plain steps."""
+        if self.measured_round is None:
+            return self._round(k)
+        return 1 + stretched(self._round(k), self._round(self.measured_k), self.measured_round, 1)
+
+    def given_round(self, k: int, steps: float) -> "Forecast":
+        return replace(self, measured_k=k, measured_round=steps)
+
+    def break_even(self, k: int, length: float) -> tuple[float | None, str | None]:
+        """The plain speed above which it loses, if only the target's time changed, or why there is none."""
+        verify = min(self.verify(k) / self.step, self.round(k))
+        if length <= verify:
+            return None, f"a verify pass costs {verify:.2f} steps and yields {length:.2f} tokens, so any speed loses"
+        if (outside := (self.round(k) - verify) * self.step) <= 1e-12:
+            return None, "drafting costs nothing, so any speed wins"
+        return self.requests * (length - verify) / outside, None
+
+
+def stretched(estimate: float, there: float, measured: float, base: float) -> float:
+    """An estimate's excess over the base, scaled so that it is right at the one place that was measured."""
+    excess = measured - base
+    return excess * (estimate - base) / (there - base) if excess > 0 and there - base > 1e-12 else excess
+
+
+def length_at(k: int, length: float, known_k: int) -> float:
+    """The accepted length at another K, if each draft has the same chance."""
+    low, high = 0.0, 1.0
+    while high - low > 1e-9:
+        chance = (low + high) / 2
+        low, high = (chance, high) if sum(chance**n for n in range(known_k + 1)) < length else (low, chance)
+    return length if k == known_k else math.fsum(low**n for n in range(k + 1))
