@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from target.batch import Chunk
+from target.errors import UserError
 from target.sampling import Sampling
+
+LONGEST_BLOCK = 32  # of a drafter that has no block of its own
 
 
 @dataclass(eq=False)
@@ -48,3 +51,10 @@ class Drafter(ABC):
     @abstractmethod
     def propose(self, texts: Sequence[Text], k: int) -> list[Proposal]:
         """At most k drafts for each text, from the committed text and its sampling settings alone."""
+
+
+def chosen_block(k: int | None, usual: int) -> int:
+    """For a drafter that can go on for any number of drafts."""
+    if k and k > LONGEST_BLOCK:
+        raise UserError(f"policy.k={k} is too long a block for this drafter. Use at most policy.k={LONGEST_BLOCK}.")
+    return k or usual

@@ -33,7 +33,7 @@ def drawn_from(
         return None
     filters = kernels.put(torch.tensor([text.sampling.filters], dtype=torch.float32))
     q = kernels.zeros(len(logits), vocab)
-    columns = slice(None) if ids is None else plain(ids)
+    columns = slice(logits[0].shape[1]) if ids is None else plain(ids)
     for row, position in zip(plain(q), logits, strict=True):
         row[columns] = plain(kernels.distribution(position[line : line + 1], filters)[0])
     return q

@@ -8,7 +8,7 @@ from typing import cast
 import numpy as np
 from torch import Tensor
 
-from drafter.base import Drafter, Proposal, Text
+from drafter.base import Drafter, Proposal, Text, chosen_block
 from drafter.draws import dice, drawn_from
 from target.batch import PAGE_SIZE, Batch, Chunk, lay_out
 from target.capture import Captured
@@ -24,7 +24,7 @@ from target.models.target import Target
 
 log = logging.getLogger(__name__)
 
-USUAL_BLOCK, LONGEST_BLOCK = 3, 32  # the layer is trained for one draft, and each further one is a whole pass
+USUAL_BLOCK = 3  # the layer is trained for one draft, and each further one is a whole pass
 
 
 def has_mtp(checkpoint: Checkpoint, architecture: Architecture) -> bool:
@@ -123,11 +123,9 @@ class MtpBlueprint:
     def read(cls, checkpoint: Checkpoint, architecture: Architecture, k: int | None) -> "MtpBlueprint":
         if not has_mtp(checkpoint, architecture):
             raise UserError(f"drafter=mtp needs GLM's MTP layer, and {checkpoint.path} has none. Use another drafter.")
-        if k and k > LONGEST_BLOCK:
-            raise UserError(f"policy.k={k} is too long a chain for MTP. Use at most policy.k={LONGEST_BLOCK}.")
         glm = cast(Glm, architecture)
         checkpoint.expect(glm.mtp_shapes(), spare=lambda name: True)
-        return cls(checkpoint, glm, k or USUAL_BLOCK)
+        return cls(checkpoint, glm, chosen_block(k, USUAL_BLOCK))
 
     def footprint(self, target: Packing) -> Footprint:
         glm, weights = self.glm, [(name, self.checkpoint.weights[name]) for name in self.glm.mtp_shapes()]

@@ -7,14 +7,13 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
-from drafter.base import Drafter, Proposal, Text
+from drafter.base import Drafter, Proposal, Text, chosen_block
 from target.batch import Chunk
-from target.errors import UserError
 from target.footprint import Footprint
 from target.kernels.matrix import Packing
 from target.models.target import Target
 
-USUAL_BLOCK, LONGEST_BLOCK = 7, 32
+USUAL_BLOCK = 7
 SIZES = (16, 8, 4, 3, 2, 1)  # of the endings that are indexed
 LONGEST_MATCH = 32  # that is told from a longer one
 EVEN_ODDS = 3.0  # a match of n tokens goes on with a chance of about n / (n + this)
@@ -93,15 +92,13 @@ class Mix(Drafter):
 
 @dataclass(frozen=True)
 class NgramBlueprint:
-    block: int
+    k: int | None
     taps, borrows_embedding, confident = 0, False, True
     label = "lookup in the text so far"
 
-    @classmethod
-    def read(cls, k: int | None) -> "NgramBlueprint":
-        if k and k > LONGEST_BLOCK:
-            raise UserError(f"policy.k={k} is too long a block for lookup. Use at most policy.k={LONGEST_BLOCK}.")
-        return cls(k or USUAL_BLOCK)
+    @property
+    def block(self) -> int:
+        return chosen_block(self.k, USUAL_BLOCK)
 
     def footprint(self, target: Packing) -> Footprint:
         return Footprint()

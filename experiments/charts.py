@@ -1,8 +1,10 @@
 """The charts of a sweep. Each takes what a run folder holds, and returns a figure."""
 
+import textwrap
 from typing import Any
 
 import pandas as pd
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -101,6 +103,51 @@ def draw_curve(axes: Axes, points: pd.DataFrame, colour: str) -> None:
             linewidth=1,
         )
         axes.plot(timed["target_tps"], timed["speedup"], marker, color=colour, markersize=size, markerfacecolor=face)
+
+
+def replay_chart(points: pd.DataFrame, table: pd.DataFrame, measured_tps: float, title: str) -> Figure:
+    figure, axes = canvas(
+        f"{plain(title)} (modelled)", "Plain decode speed of the target (tokens/s)", "Speedup", (9, 5)
+    )
+    axes.set_xscale("log")
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.axvline(measured_tps, color=GREY, linestyle=":", label=f"measured speed, {measured_tps:.0f} t/s")
+    crossings, lines = table.set_index("policy")["break_even_tps"].dropna(), points.groupby("curve", sort=False)
+    best = points.loc[points.groupby("target_tps")["speedup"].idxmax()]
+    for place, (curve, line) in enumerate(lines):
+        colour = colormaps["viridis"](0.9 * place / lines.ngroups)
+        crossing = f"break-even {crossings[str(curve)]:.0f} t/s" if curve in crossings else "no break-even"
+        axes.plot(line["target_tps"], line["speedup"], color=colour, label=f"{curve}, {crossing}")
+        axes.plot(*best.loc[best["curve"] == curve, ["target_tps", "speedup"]].to_numpy().T, "o", color=colour, ms=4)
+    axes.plot([], [], "o", color=GREY, ms=4, label="the best K at that speed")
+    figure.legend(loc="outside right center", frameon=False, fontsize=8)
+    return figure
+
+
+def jobs_chart(table: pd.DataFrame, names: dict[str, str]) -> Figure:
+    figure, axes = canvas("Speedup by job, with its interval or range", "Speedup", "", (9, 1.2 + 0.3 * len(table)))
+    places, ends = range(len(table)), table.reindex(columns=["speedup_low", "speedup_high"]).astype(float)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.hlines(places, ends["speedup_low"], ends["speedup_high"], COLOURS[0], linewidth=1)
+    axes.plot(table["speedup"], places, "o", color=COLOURS[0])
+    labels = (
+        f"{textwrap.shorten(names[job], 60)} ({kind})" for job, kind in zip(table["job"], table["kind"], strict=True)
+    )
+    axes.set_yticks(places, [*map(plain, labels)], fontsize=8)
+    axes.set_ylim(len(table) - 0.5, -0.5)
+    return figure
+
+
+def heads_chart(variants: list[dict[str, Any]]) -> Figure:
+    figure, axes = canvas("Acceptance by position (measured)", "Draft", "Share of rounds that keep it", (8, 4))
+    for variant in variants:
+        shares = variant["accepted_by_position"]
+        style = "o--" if variant["head"] == "DFlash" else "o-"
+        axes.plot(range(1, len(shares) + 1), shares, style, ms=3, label=f"{variant['head']}, block {variant['block']}")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.legend(frameon=False, fontsize=8)
+    return figure
 
 
 def position_chart(curves: Curves) -> Figure:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from experiments.curves import WRITE_UP
+from experiments.forecast.bet import SPEEDUP
 from spec import verdict
 
 
@@ -31,3 +32,12 @@ def against_write_up(curve: dict[str, Any]) -> str:
 
 def caveats(curves: list[dict[str, Any]]) -> list[str]:
     return list(dict.fromkeys(note for curve in curves for note in verdict.caveats(curve["target"])))
+
+
+def on_the_bet(bet: dict[str, Any]) -> str:
+    bests = {f"{row['drafter']} on {row['workload']}": max(row["speedups"]) for row in bet["rows"]}
+    reaching = " and ".join(name for name, best in bests.items() if best >= SPEEDUP) or "no workload"
+    return (
+        f"At its best K each workload is forecast to gain from {min(bests.values()):.2f}x to "
+        f"{max(bests.values()):.2f}x, and {SPEEDUP}x is reached by {reaching}."
+    )

@@ -4,15 +4,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from drafter.dspark.recipe import Recipe
+from spec.plugins import instantiate
 from spec.policy import Auto, Fixed, Threshold, Usual
 from spec.ranks import Machine
 from spec.sources import DrafterSettings, Preset, TargetSettings
 from target.devices import ARCHITECTURES, check_device
-from target.errors import UserError, check_choice, check_least
+from target.errors import UserError, check_choice, check_least, check_range
 from target.parallel.team import Team
 from target.placement import Hardware
 from target.sampling import Sampling, fresh_seed
 
+TRAINING = "train", "ablate"
 TOKENS, SWEEP_TOKENS = 128, 48  # a sweep decodes every prompt eight times
 
 
@@ -21,8 +23,12 @@ class PolicySettings:
     name: str | None = None  # by default auto, but fixed if k is given and in a sweep
     k: int | None = None
     threshold: float | None = None
+    _target_: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
 
     def build(self) -> Fixed:
+        if self._target_:
+            return instantiate("policy", self._target_, Fixed, ({} if self.k is None else {"k": self.k}) | self.options)
         if self.name is not None:
             check_choice("policy", self.name, ["auto", "fixed", "threshold"])
         if self.threshold is not None:
@@ -52,6 +58,48 @@ class PeerSettings:
 
 
 @dataclass
+class ReplaySettings:
+    trace: str | None = None
+    thresholds: list[float] = field(default_factory=lambda: [0.2, 0.4, 0.6])
+
+    def __post_init__(self) -> None:
+        for threshold in self.thresholds:
+            check_range("replay.thresholds", threshold, 0, 1)
+
+
+@dataclass
+class AblateSettings:
+    blocks: list[int] = field(default_factory=lambda: [3, 15])  # beside train.block
+
+
+@dataclass
+class PredictSettings:
+    accepted_length: float | None = None
+    k: int | None = None
+    bits: float | None = None
+    expert_bits: float | None = None
+    requests: int = 1
+    context: int = 1024
+    baseline_tps: float | None = None
+    verify_ms: float | None = None
+    draft_ms: float | None = None
+    round_ms: float | None = None
+    timed_speedup: float | None = None
+    timed_length: float | None = None
+    timed_k: int | None = None
+
+    def __post_init__(self) -> None:
+        ranges = dict.fromkeys(["k", "timed_k"], (1.0, 64.0)) | dict.fromkeys(["bits", "expert_bits"], (1, 32))
+        ranges |= dict.fromkeys(["accepted_length", "timed_length", "requests", "context"], (1, 1e9))
+        for name, value in vars(self).items():
+            check_range(f"predict.{name}", value, *ranges.get(name, (0 if name == "draft_ms" else 0.001, 1e9)))
+        if (self.timed_speedup is None) != (self.timed_length is None):
+            raise UserError("A timed workload needs both predict.timed_speedup and predict.timed_length.")
+        if self.baseline_tps is None and (self.verify_ms or self.draft_ms or self.round_ms):
+            raise UserError("Milliseconds say little without the plain speed. Add predict.baseline_tps.")
+
+
+@dataclass
 class PlanSettings:
     requests: int = 1
 
@@ -59,6 +107,7 @@ class PlanSettings:
 @dataclass
 class ConvertSettings:
     experts: str = "q4_k"
+    drafter: str | None = None
 
 
 @dataclass
@@ -108,6 +157,9 @@ class Settings:
     repeats: int | None = None
     sweep: SweepSettings = field(default_factory=SweepSettings)
     peer: PeerSettings = field(default_factory=PeerSettings)
+    replay: ReplaySettings = field(default_factory=ReplaySettings)
+    predict: PredictSettings = field(default_factory=PredictSettings)
+    ablate: AblateSettings = field(default_factory=AblateSettings)
     train: Recipe = field(default_factory=Recipe)
     plan: PlanSettings = field(default_factory=PlanSettings)
     hardware: Hardware = field(default_factory=Hardware)
@@ -128,18 +180,18 @@ class Settings:
     def __post_init__(self) -> None:
         """Fills in the defaults that depend on the run, and refuses bad values before any long work."""
         if self.seed is None:
-            self.seed = self.train.seed if self.task == "train" else fresh_seed()
-        if self.task == "train":
+            self.seed = self.train.seed if self.task in TRAINING else fresh_seed()
+        if self.task in TRAINING:
             self.train = replace(self.train, seed=self.seed)
         if self.target.path is not None:  # the files speak for themselves
             self.target.name, self.target.preset = "", Preset()
         if self.policy.name is None and (self.task == "sweep" or self.policy.k is not None):
             self.policy.name = "fixed"
         if self.max_new_tokens is None:
-            self.max_new_tokens = SWEEP_TOKENS if self.task == "sweep" else TOKENS
+            self.max_new_tokens = SWEEP_TOKENS if self.task in ("sweep", "doctor") else TOKENS
         stops = [] if self.stop is None else self.stop if isinstance(self.stop, list) else [self.stop]
         self.stop = [str(stop) for stop in stops]
-        if self.task in ("bench", "sweep", "peer"):  # timing starts at the first token
+        if self.task in ("bench", "sweep", "peer", "replay", "doctor", "ablate"):  # timing starts at the first token
             check_least("max_new_tokens", self.max_new_tokens, 2)
         check_device(self.device)
         check_choice("split", self.split, ["layers", "heads"])
@@ -149,8 +201,10 @@ class Settings:
             check_least(name, getattr(self, name), 1)
         check_least("peer.k", self.peer.k, 1)
         check_least("plan.requests", self.plan.requests, 1)
-        if self.task != "plan" and self.hardware != Hardware():
-            raise UserError("`hardware` describes a machine for task=plan. Other tasks run on this one, so drop it.")
+        if self.task not in ("plan", "predict") and self.hardware != Hardware():
+            raise UserError(
+                "`hardware` describes a machine for task=plan and task=predict. Others run here, so drop it."
+            )
         for speed in self.sweep.speeds:
             check_least("sweep.speeds", speed, 0.01)
         if sum(source is not None for source in (self.prompt, self.prompt_ids, self.prompts)) > 1:

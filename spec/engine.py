@@ -24,6 +24,7 @@ class Engine(Loop):
         target: str | PathLike[str] = "glm_standin",
         drafter: str | PathLike[str] | Drafter | None = "dspark",
         *,
+        drafter_path: str | PathLike[str] | None = None,
         policy: Fixed | None = None,
         dtype: str = "auto",
         quant: str | None = None,
@@ -36,8 +37,8 @@ class Engine(Loop):
         **options: Any,
     ) -> "Engine":
         """`target` is a preset, a folder, a GGUF file or a hub id. `drafter` is "dspark" for the target's usual one,
-        "mtp", "ngram", "mix", a path or hub id, a `Drafter`, or None for the baseline. `options` are context,
-        batch_size, prefill_chunk and share_prefixes.
+        "mtp", "ngram", "mix", "model" with `drafter_path`, a path or hub id, a `Drafter`, or None for the
+        baseline. `options` are context, batch_size, prefill_chunk and share_prefixes.
         """
         preset = presets().get(target) if isinstance(target, str) else None
         chosen = TargetSettings(
@@ -45,10 +46,10 @@ class Engine(Loop):
         )
         if isinstance(drafter, Drafter) or drafter in (None, "none"):
             named = DrafterSettings("none")
-        elif drafter in ("mtp", "ngram", "mix"):
-            named = DrafterSettings(str(drafter), quant=drafter_quant)
+        elif drafter in ("dspark", "mtp", "ngram", "mix", "model"):
+            named = DrafterSettings(str(drafter), None if drafter_path is None else str(drafter_path), drafter_quant)
         else:
-            named = DrafterSettings("dspark", None if drafter == "dspark" else str(drafter), drafter_quant)
+            named = DrafterSettings("dspark", str(drafter), drafter_quant)
         usage = Usage(**{name: value for name, value in options.items() if name != "share_prefixes"})
         policy = policy or (Fixed() if isinstance(drafter, Drafter) else Usual())  # its author wants every draft judged
         models = load_models(chosen, named, policy, Machine(kernels, threads, device, overcommit), usage, download)

@@ -13,8 +13,12 @@ from spec.policy import Fixed
 from spec.ranks import Machine, lead
 from spec.sources import DrafterSettings, Sources, TargetSettings, fetch_drafter, open_sources
 from target.checkpoint.loader import Loader
+from target.devices import find_devices
+from target.errors import UserError
 from target.kernels.matrix import NATIVE
+from target.kernels.select import select_kernels
 from target.load import QUICK_BYTES, page_in
+from target.models.adapter import Adapted, Foreign
 from target.models.target import Target
 from target.progress import progress
 from target.tokenizer import Tokenizer
@@ -36,34 +40,51 @@ def load_models(
 ) -> Models:
     sources = open_sources(target, drafter, policy, download)
     if sources.absent:
-        if not machine.team:
+        if not machine.team and not isinstance(sources.architecture, Foreign):
             place(Needs(sources), usage, machine)
         sources = fetch_drafter(sources, download)
-    needs, architecture = Needs(sources), sources.architecture
-    if machine.team:
-        model, resident = lead(target, sources, usage, machine), False  # each rank reads its own share in
+    architecture = sources.architecture
+    if isinstance(architecture, Foreign):
+        model, resident = adapt(sources, architecture, machine), False
     else:
-        placing, (quant, repack, exact) = place(needs, usage, machine), sources.packing
-        kernels, places = placing.build(machine, exact, architecture.depth)
-        weights = Loader(sources.checkpoint.weights, kernels, quant, repack)
-        slow = sum(piece.weights if placing.plan else piece.copied for piece in needs.target) > QUICK_BYTES
-        with progress("Loading the target", architecture.depth) if slow else nullcontext(tuple) as advance:
-            model = Target(architecture, sources.checkpoint, weights, advance, places)
-        resident = placing.resident
+        model, resident = load_native(target, sources, machine, usage)
     model.label = sources.label
     log.info("Target: %s, %s", model.label, describe(sources, model))
     if model.standin:
         log.info(STANDIN_NOTE)
     for caveat in architecture.caveats():
         log.warning(caveat)
-    if slow_kinds := sorted({weight.kind for piece in needs.target for weight in piece.mapped} - NATIVE):
-        log.warning("No tuned kernel reads %s, so each step expands those weights, slowly.", " or ".join(slow_kinds))
     loaded: Drafter | None = sources.drafter.load(model) if sources.drafter else None
     if loaded and sources.mixed:
         loaded = Mix(loaded)
     if resident:
         page_in(model)
     return Models(model, sources.tokenizer, loaded, sources.policy)
+
+
+def load_native(target: TargetSettings, sources: Sources, machine: Machine, usage: Usage) -> tuple[Target, bool]:
+    """The target, and whether its weights are to be read in now."""
+    needs, architecture = Needs(sources), sources.architecture
+    if slow_kinds := sorted({weight.kind for piece in needs.target for weight in piece.mapped} - NATIVE):
+        log.warning("No tuned kernel reads %s, so each step expands those weights, slowly.", " or ".join(slow_kinds))
+    if machine.team:
+        return lead(target, sources, usage, machine), False  # each rank reads its own share in
+    placing, (quant, repack, exact) = place(needs, usage, machine), sources.packing
+    kernels, places = placing.build(machine, exact, architecture.depth)
+    weights = Loader(sources.checkpoint.weights, kernels, quant, repack)
+    slow = sum(piece.weights if placing.plan else piece.copied for piece in needs.target) > QUICK_BYTES
+    with progress("Loading the target", architecture.depth) if slow else nullcontext(tuple) as advance:
+        return Target(architecture, sources.checkpoint, weights, advance, places), placing.resident
+
+
+def adapt(sources: Sources, architecture: Foreign, machine: Machine) -> Target:
+    if machine.team or machine.offload_experts or machine.offload_layers:
+        raise UserError(
+            "A target that transformers runs takes one process and one device. Drop torchrun and `offload`."
+        )
+    device = find_devices(machine.device, machine.kernels)[0]
+    kernels = select_kernels(machine.kernels, machine.threads, sources.packing.exact, device)
+    return Adapted(architecture, sources.checkpoint, kernels)
 
 
 def stored_kinds(sources: Sources) -> str:
@@ -79,7 +100,7 @@ def describe(sources: Sources, target: Target) -> str:
     weights = stored if target.quant == "none" else f"{stored}, floats packed to {target.quant}"
     cards = [str(ops.device) for ops in target.relay.back_ends if ops.device.type != "cpu"]
     where = " and ".join(sorted(cards)) or f"{target.kernels.threads} threads"
-    kernels = f"{target.kernels.name} kernels on {where}"
+    kernels = f"{'transformers' if isinstance(target, Adapted) else f'{target.kernels.name} kernels'} on {where}"
     return (
         f"{target.checkpoint.config.get('model_type', str)}, {target.architecture.depth} layers, {weights}, {kernels}"
     )

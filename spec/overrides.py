@@ -10,7 +10,8 @@ from spec.config import Settings
 from target.errors import UserError, suggestion
 
 PATHS = {"prompts", "out", "target.path", "drafter.path", "selftest.logprobs"}
-PATHS |= {"peer.build", "peer.drafter", "train.start"}
+PATHS |= {"peer.build", "peer.drafter", "train.start", "replay.trace", "target.template"}
+OPTIONS = "drafter.options.", "policy.options."  # of a user's own class
 TEXTS = {"prompt", "stop"}
 CARDS = re.compile(r"cuda:\d+(,\d+)+")  # which Hydra would take for a sweep
 WRAPPED = "hex-text-"  # then the value's bytes, which neither Hydra's grammar nor interpolation can alter
@@ -43,7 +44,7 @@ def protect(arguments: list[str]) -> list[str]:
             raise UserError(
                 f"'{argument}' is not key=value. Put quotes around a value with spaces: prompt='two words'."
             )
-        if key not in {*known_keys(), "experiment"} and not key.startswith("hydra"):
+        if key not in {*known_keys(), "experiment"} and not key.startswith(("hydra", *OPTIONS)):
             raise unknown_key(key)
         if key == "experiment":
             name = "+experiment"

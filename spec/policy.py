@@ -22,10 +22,13 @@ class Fixed:
     """Verifies k drafts a round. With no k, the drafter's whole block."""
 
     k: int | None = None
-    name = "fixed"
 
     def __post_init__(self) -> None:
         check_least("policy.k", self.k, 0)
+
+    @property
+    def name(self) -> str:
+        return "auto" if isinstance(self, Usual) else type(self).__name__.lower()
 
     def most(self, block: int) -> int:
         if self.k is not None and self.k > block:
@@ -47,7 +50,6 @@ class Threshold(Fixed):
     """
 
     threshold: float = 0.5
-    name = "threshold"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -69,8 +71,6 @@ class Threshold(Fixed):
 @dataclass(frozen=True)
 class Auto(Fixed):
     """Verifies as many of at most k drafts as pay on this machine, and stops drafting where none do."""
-
-    name = "auto"
 
 
 @dataclass(frozen=True)

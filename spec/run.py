@@ -6,11 +6,15 @@ import io
 import logging
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
 from pathlib import Path
 from typing import cast
 
 import hydra
 import torch
+from hydra.conf import HydraConf
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
@@ -19,14 +23,16 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 from yaml import YAMLError
 
-from spec import teamwork
-from spec.config import Settings
+from spec import results, teamwork
+from spec.config import TRAINING, Settings
 from spec.overrides import protect, unknown_key, unwrap
+from spec.runs import FAILED
 from target.errors import UserError, check_choice, suggestion
+from target.files import write_text
 
 PACKAGES = "target", "drafter", "spec", "experiments"
 TASKS = dict.fromkeys(["generate", "bench", "plan", "convert", "selftest"], "spec") | dict.fromkeys(
-    ["sweep", "train", "peer"], "experiments"
+    ["sweep", "train", "peer", "replay", "predict", "doctor", "ablate"], "experiments"
 )
 
 
@@ -34,31 +40,81 @@ def to_settings(config: DictConfig) -> Settings:
     """Merging into a fresh schema catches the keys that `+` and experiment files can slip past Hydra."""
     values = OmegaConf.to_container(config, resolve=False)
     settings = cast(Settings, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Settings), cast(dict, values))))
-    for owner in (settings, settings.target, settings.drafter, settings.selftest, settings.peer, settings.train):
+    for owner in (
+        settings,
+        settings.target,
+        settings.drafter,
+        settings.selftest,
+        settings.peer,
+        settings.train,
+        settings.replay,
+    ):
         vars(owner).update({name: unwrap(value) for name, value in vars(owner).items()})
     settings.stop = [unwrap(stop) for stop in settings.stop]
     return settings
 
 
 def job(config: DictConfig) -> None:
-    """In a multirun an error is left to Hydra, which lets the other jobs finish and says which one failed."""
+    runtime = HydraConfig.get()
+    own = [source.path for source in runtime.runtime.config_sources if source.provider == "command-line"]
+    sys.path += [path for path in own if path not in sys.path]  # for a user's own drafter or policy
+    if runtime.mode == RunMode.MULTIRUN:
+        return one_of_many(config, runtime)
     try:
-        run_task(config)
+        run_task(to_settings(config))
     except UserError as error:
-        if HydraConfig.get().mode == RunMode.MULTIRUN:
-            raise
         teamwork.fail(error)
         sys.exit(f"Error: {error}")
 
 
-def run_task(config: DictConfig) -> None:
-    settings, runtime = to_settings(config), HydraConfig.get()
+def one_of_many(config: DictConfig, runtime: HydraConf) -> None:
+    """An error is noted and left to Hydra, which lets the other jobs finish."""
+    folder = Path(unwrap(config.out) or runtime.sweep.dir).expanduser()
+    out = folder / str(runtime.job.num)
+    if config.task not in TRAINING:  # which resume
+        results.check_unused(out)
+    try:
+        try:
+            settings = to_settings(config)
+            settings.out = str(out)
+            run_task(settings)
+        except SystemExit as stop:  # which would cancel the remaining jobs
+            raise UserError(str(stop.code)) from stop
+    except Exception as error:
+        overrides = " ".join(
+            f"{key}={unwrap(value)}" for key, _, value in (o.partition("=") for o in runtime.overrides.task)
+        )
+        write_text(folder / f"{out.name}{FAILED}", f"{overrides}\n{error}")
+        raise
+    (folder / f"{out.name}{FAILED}").unlink(missing_ok=True)
+
+
+def run_task(settings: Settings) -> None:
     check_choice("task", settings.task, TASKS)
-    if runtime.mode == RunMode.MULTIRUN:
-        settings.out = str(Path(settings.out or runtime.sweep.dir) / str(runtime.job.num))
     if settings.threads:
         torch.set_num_threads(settings.threads)
     teamwork.run_together(importlib.import_module(f"{TASKS[settings.task]}.tasks.{settings.task}").run, settings)
+
+
+@contextmanager
+def merging(arguments: list[str]) -> Iterator[None]:
+    """After a multirun, even one with failed jobs, writes the table and the report of all its jobs."""
+    if not {"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(arguments) or os.environ.get("RANK", "0") != "0":
+        yield
+        return
+    given = dict(argument.lstrip("+").partition("=")[::2] for argument in arguments)
+    if "hydra.sweep.dir" not in given:
+        given["hydra.sweep.dir"] = f"multirun/{datetime.now():%Y-%m-%d/%H-%M-%S}"
+        arguments.append(f"hydra.sweep.dir={given['hydra.sweep.dir']}")
+    out = given.get("out", "null").partition(",")[0]
+    folder = Path(given["hydra.sweep.dir"] if out == "null" else unwrap(out)).expanduser()
+    before = set(folder.glob(f"*/{results.SUMMARY}")) | set(folder.glob(f"*{FAILED}"))
+    try:
+        yield
+    finally:
+        if (set(folder.glob(f"*/{results.SUMMARY}")) | set(folder.glob(f"*{FAILED}"))) - before:
+            importlib.import_module("experiments.merged").write_merged(folder)
+            print(f"All jobs are in {folder / 'runs.csv'} and {folder / 'report.html'}", file=sys.stderr)
 
 
 def explain(error: BaseException) -> str:
@@ -96,7 +152,8 @@ def main() -> None:
     ConfigStore.instance().store("schema", Settings)
     try:
         sys.argv[1:] = protect(sys.argv[1:])
-        hydra.main(str(Path(__file__).parents[1] / "conf"), "config", version_base="1.3")(job)()
+        with merging(sys.argv):
+            hydra.main(str(Path(__file__).parents[1] / "conf"), "config", version_base="1.3")(job)()
         teamwork.leave()
     except (UserError, YAMLError) as error:
         sys.exit(f"Error: {error}")

@@ -3,21 +3,28 @@
 from dataclasses import dataclass, field, replace
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 from omegaconf import OmegaConf
 
+from drafter.base import Drafter
+from drafter.dspark.corrections import Corrections
 from drafter.dspark.load import SHIPPED, DSparkBlueprint
 from drafter.dspark.published import PUBLISHED
 from drafter.mtp import MtpBlueprint, has_mtp
 from drafter.ngram import NgramBlueprint
+from drafter.small_model import SmallModelBlueprint
+from spec.plugins import OwnBlueprint, instantiate
 from spec.policy import Fixed, Usual
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.hub import cached, locate
 from target.errors import UserError, check_choice, check_least
 from target.kernels.matrix import QUANTS, Packing
-from target.load import open_checkpoint, read_architecture, read_tokenizer
+from target.load import NATIVE, open_checkpoint, read_architecture, read_tokenizer
+from target.models.adapter import Foreign
 from target.models.decoder import Architecture
 from target.models.glm import LATENT_EPS
+from target.placement import Hardware
 from target.standin import standin_folder
 from target.tokenizer import Tokenizer
 
@@ -34,6 +41,7 @@ class Preset:
     quant: str = "none"
     drafter: str | None = None  # a hub id or folder, or `shipped`
     k: int | None = None  # a good K with that drafter
+    sizes: dict[str, int] = field(default_factory=dict)  # from its config.json, for a forecast with no download
 
 
 @dataclass
@@ -46,14 +54,21 @@ class TargetSettings:
     latent_eps: float = LATENT_EPS
     indexer: bool = True
     repack: bool | None = None
+    adapter: bool | None = None
+    template: str | None = None
 
 
 @dataclass
-class DrafterSettings:
+class DrafterSettings(Corrections):
     name: str = "dspark"
     path: str | None = None
     quant: str | None = None
     borrow: bool = False
+    _target_: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+Blueprint = DSparkBlueprint | MtpBlueprint | NgramBlueprint | SmallModelBlueprint | OwnBlueprint
 
 
 @dataclass(frozen=True)
@@ -64,8 +79,9 @@ class Sources:
     tokenizer: Tokenizer
     packing: Packing
     policy: Fixed
-    drafter: DSparkBlueprint | MtpBlueprint | NgramBlueprint | None = None
+    drafter: Blueprint | None = None
     absent: str | None = None  # the hub id of a drafter that is planned for, and has yet to be fetched
+    corrections: Corrections | None = None  # of its config
     mixed: bool = False  # whether lookup goes before the drafter
 
 
@@ -76,6 +92,11 @@ def conf_folder() -> Path:
 def presets() -> dict[str, Preset]:
     files = sorted((conf_folder() / "target").glob("*.yaml"))
     return {file.stem: Preset(**OmegaConf.load(file).preset) for file in files}
+
+
+def hardware_named(name: str, count: int = 1) -> Hardware:
+    values: Any = OmegaConf.load(conf_folder() / "hardware" / f"{name}.yaml")
+    return Hardware(**values, count=count)
 
 
 def recognise(checkpoint: Checkpoint, architecture: Architecture) -> Preset:
@@ -111,47 +132,103 @@ def choose_quants(target: TargetSettings, drafter: DrafterSettings) -> tuple[str
     return quants
 
 
+def choose_architecture(settings: TargetSettings, checkpoint: Checkpoint) -> Architecture:
+    foreign = checkpoint.config.get("model_type", str, NATIVE[0]) not in NATIVE and "fc.weight" not in checkpoint
+    if not (foreign if settings.adapter is None else settings.adapter):
+        return read_architecture(checkpoint, settings.latent_eps, settings.indexer)
+    if checkpoint.path.is_file() or settings.quant not in (None, "none"):
+        raise UserError("A target that transformers runs is a folder of safetensors, and takes no target.quant.")
+    return Foreign(checkpoint, exact=settings.dtype == "float32")
+
+
+def read_template(source: str) -> str:
+    """From a file, or from another checkpoint."""
+    path = Path(source).expanduser()
+    if source == "none":
+        return ""
+    if path.is_file() and path.suffix.lower() != ".gguf":
+        return path.read_text(encoding="utf-8-sig", errors="replace")
+    found = locate(source, "target.template")
+    if template := (Tokenizer(found) if found.is_dir() else read_tokenizer(open_checkpoint(found))).source:
+        return template
+    raise UserError(f"target.template={source} holds no chat template. Give a Jinja file, or `none`.")
+
+
 def open_sources(target: TargetSettings, drafter: DrafterSettings, policy: Fixed, download: bool) -> Sources:
     """A published drafter that is not here yet is left `absent`, so that the plan comes before its download."""
-    check_choice("drafter", drafter.name, ["dspark", "mtp", "ngram", "mix", "none"])
+    if not drafter._target_:
+        check_choice("drafter", drafter.name, ["dspark", "mtp", "ngram", "mix", "model", "none"])
     check_least("target.latent_eps", target.latent_eps, 0)
     quant, drafter_quant = choose_quants(target, drafter)
     checkpoint = open_target(target, download)
-    architecture = read_architecture(checkpoint, target.latent_eps, target.indexer)
+    architecture, tokenizer = choose_architecture(target, checkpoint), read_tokenizer(checkpoint)
+    if target.template is not None:
+        tokenizer.source = read_template(target.template)
     packing = Packing(quant, checkpoint.small if target.repack is None else target.repack, target.dtype == "float32")
     label = target.preset.label if target.path is None else name_of(target.path, checkpoint)
     label = presets()["glm_standin"].label if "standin" in checkpoint.config else label
-    sources = Sources(
-        label, checkpoint, architecture, read_tokenizer(checkpoint), packing, policy, mixed=drafter.name == "mix"
-    )
+    sources = Sources(label, checkpoint, architecture, tokenizer, packing, policy, mixed=drafter.name == "mix")
+    if drafter.name in ("dspark", "mix") and not drafter._target_:
+        return with_dspark(sources, target, drafter, drafter_quant, download)
+    if blueprint := other_drafter(sources, drafter, drafter_quant, download):
+        policy.check(blueprint)
+    return replace(sources, drafter=blueprint)
+
+
+def other_drafter(sources: Sources, drafter: DrafterSettings, quant: str, download: bool) -> Blueprint | None:
+    k = sources.policy.k
+    if drafter._target_:
+        return OwnBlueprint(instantiate("drafter", drafter._target_, Drafter, drafter.options))  # type: ignore[type-abstract]
     if drafter.name == "none":
-        return sources
+        return None
+    if drafter.corrects:
+        raise UserError(f"drafter={drafter.name} has no config to correct. Those settings are for drafter=dspark.")
     if drafter.name == "ngram":
         if drafter.path is not None or drafter.quant is not None:
             raise UserError("drafter=ngram has no weights. Drop drafter.path and drafter.quant, or use drafter=mix.")
-        return replace(sources, drafter=NgramBlueprint.read(policy.k))
+        return NgramBlueprint(k)
     if drafter.name == "mtp":
-        if drafter.path is not None or drafter.quant not in (None, quant):
+        if drafter.path is not None or drafter.quant not in (None, sources.packing.quant):
             raise UserError("drafter=mtp is a layer of the target. Drop drafter.path and drafter.quant.")
-        policy.check(mtp := MtpBlueprint.read(checkpoint, architecture, policy.k))
-        return replace(sources, drafter=mtp)
+        return MtpBlueprint.read(sources.checkpoint, sources.architecture, k)
+    if drafter.path is None:
+        raise UserError("drafter=model needs drafter.path, a small model with the target's vocabulary.")
+    checkpoint = open_checkpoint(locate(drafter.path, "drafter.path", download))
+    blueprint = SmallModelBlueprint.read(checkpoint, sources.architecture, sources.tokenizer, k, quant)
+    return replace(blueprint, label=name_of(drafter.path, checkpoint))
 
-    preset = target.preset if target.path is None else recognise(checkpoint, architecture)
-    path = drafter.path if drafter.path is not None else str(SHIPPED) if preset.drafter == "shipped" else preset.drafter
+
+def preset_of(target: TargetSettings, checkpoint: Checkpoint, architecture: Architecture) -> Preset:
+    return target.preset if target.path is None else recognise(checkpoint, architecture)
+
+
+def dspark_path(
+    target: TargetSettings, drafter: DrafterSettings, checkpoint: Checkpoint, architecture: Architecture
+) -> str:
+    usual = preset_of(target, checkpoint, architecture).drafter
+    path = drafter.path if drafter.path is not None else str(SHIPPED) if usual == "shipped" else usual
     if path is None:
         own = "drafter=mtp for its own MTP layer, or " * has_mtp(checkpoint, architecture)
         raise UserError(
             f"No drafter is known for this target. Set drafter.path, train one with task=train, or use {own}"
             "drafter=ngram or drafter=none."
         )
-    if drafter.path is None:
-        usual = {Fixed(): Fixed(preset.k), Usual(): Usual(under_ratio=Fixed(preset.k))}
-        sources = replace(sources, policy=next((new for old, new in usual.items() if policy == old), policy))
+    return path
+
+
+def with_dspark(
+    sources: Sources, target: TargetSettings, drafter: DrafterSettings, quant: str, download: bool
+) -> Sources:
+    pair = sources.checkpoint, sources.architecture
+    preset, path, policy = preset_of(target, *pair), dspark_path(target, drafter, *pair), sources.policy
+    if drafter.path is None and policy in (Fixed(), Usual()):
+        policy = Fixed(preset.k) if policy == Fixed() else Usual(under_ratio=Fixed(preset.k))
+    sources = replace(sources, policy=policy, corrections=drafter)
     if path == preset.drafter and path in PUBLISHED and not Path(path).exists() and not cached(path):
-        blueprint, sources = DSparkBlueprint.published(path, checkpoint, architecture), replace(sources, absent=path)
+        blueprint, sources = DSparkBlueprint.published(path, *pair), replace(sources, absent=path)
     else:
         blueprint = read_drafter(path, sources, download)
-    return replace(sources, drafter=replace(blueprint, quant=drafter_quant, borrow=drafter.borrow))
+    return replace(sources, drafter=replace(blueprint, quant=quant, borrow=drafter.borrow))
 
 
 def name_of(path: str, checkpoint: Checkpoint) -> str:
@@ -161,7 +238,7 @@ def name_of(path: str, checkpoint: Checkpoint) -> str:
 
 def read_drafter(path: str, sources: Sources, download: bool, size: int = 0) -> DSparkBlueprint:
     checkpoint = open_checkpoint(locate(path, "drafter.path", download, size))
-    blueprint = DSparkBlueprint.read(checkpoint, sources.checkpoint, sources.architecture)
+    blueprint = DSparkBlueprint.read(checkpoint, sources.checkpoint, sources.architecture, sources.corrections)
     sources.policy.check(blueprint)
     return replace(blueprint, label=name_of(path, checkpoint))
 

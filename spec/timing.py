@@ -53,13 +53,16 @@ class Arm:
             self.loop.step(trial.request)
         trial.prefill_seconds = perf_counter() - began
 
+    def step(self, request: Request) -> None:
+        self.loop.step(request)
+
     def decode_to(self, tokens: int) -> None:
         trial = self.trials[-1]
         request, first, began = trial.request, len(trial.request.rounds), perf_counter()
         own, self.loop.scheduler = self.loop.scheduler, self.scheduler
         try:
             while not request.finish_reason and len(request.tokens) - len(request.prompt_ids) < tokens:
-                self.loop.step(request)
+                self.step(request)
         finally:
             self.loop.scheduler = own
         if self.stretch != 1:

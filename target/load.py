@@ -18,6 +18,7 @@ from target.progress import progress
 from target.tokenizer import Tokenizer
 
 QUICK_BYTES = 2 << 30  # less than this loads with no progress bar
+NATIVE = "glm_moe_dsa", "llama", "qwen3"
 SAMPLED = 16  # tensors whose first bytes go into a fingerprint
 
 
@@ -42,7 +43,7 @@ def read_architecture(checkpoint: Checkpoint, latent_eps: float = LATENT_EPS, in
     config = checkpoint.config
     if "fc.weight" in checkpoint:
         raise config.error("this is a drafter, not a target. Give it as drafter.path.")
-    config.require("model_type", "glm_moe_dsa", "llama", "qwen3")
+    config.require("model_type", *NATIVE)
     for key in ("num_hidden_layers", "n_routed_experts"):
         if config.size(key, 0, least=0) > len(checkpoint):
             raise config.error(f"'{key}' exceeds the number of tensors. Take config and weights from one model.")

@@ -36,18 +36,29 @@ def test_every_setting_is_in_the_manual():
         key
         for key in known_keys()
         if not key.startswith(internal)
-        and key not in ("train", "sweep", "verify", "plan", "convert", "selftest", "offload", "peer")
+        and key
+        not in (
+            "train",
+            "sweep",
+            "verify",
+            "plan",
+            "convert",
+            "selftest",
+            "offload",
+            "peer",
+            "replay",
+            "predict",
+            "ablate",
+        )
     ]
     assert [key for key in keys if f"`{key}`" not in manual] == []
 
 
 @pytest.mark.hub
 def test_the_manuals_examples_run(smollm2, capsys):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.DOTALL)
-    assert len(examples) == 2
-    for example in examples:
-        exec(example, {})
-        assert len(capsys.readouterr().out) > 10
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.DOTALL)
+    exec(example, {})
+    assert len(capsys.readouterr().out) > 10
 
 
 def test_the_wheel_is_whole_and_runs_elsewhere(tmp_path):
@@ -80,3 +91,19 @@ def test_notebooks_run_on_the_bundled_run(tmp_path, monkeypatch, request, name):
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": str(folder)}}).execute()
     kinds = {kind for cell in notebook.cells for output in cell.get("outputs", []) for kind in output.get("data", {})}
     assert {"image/png", "text/html"} <= kinds
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["forecast", "drafters", "new_drafter"])
+def test_the_other_notebooks_cells_run(monkeypatch, smollm2, name):
+    """In this process, as a kernel takes long to start."""
+    import matplotlib.pyplot as plt
+
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    plt.switch_backend("agg")
+    cells, names = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", 4).cells, {}
+    for cell in cells:
+        if cell.cell_type == "code":
+            exec(cell.source, names)
+    assert plt.gca().has_data()
+    plt.close("all")

@@ -6,3 +6,20 @@ preset:
   model_type: glm_moe_dsa
   shape: [6144, 78, 154880]
   drafter: RedHatAI/GLM-5.2-speculator.dspark
+  sizes:
+    hidden_size: 6144
+    num_hidden_layers: 78
+    vocab_size: 154880
+    intermediate_size: 12288
+    num_attention_heads: 64
+    q_lora_rank: 2048
+    kv_lora_rank: 512
+    qk_nope_head_dim: 192
+    qk_rope_head_dim: 64
+    v_head_dim: 256
+    index_topk: 2048
+    first_k_dense_replace: 3
+    moe_intermediate_size: 2048
+    n_routed_experts: 256
+    n_shared_experts: 1
+    num_experts_per_tok: 8

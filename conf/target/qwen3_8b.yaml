@@ -6,3 +6,10 @@ preset:
   model_type: qwen3
   shape: [4096, 36, 151936]
   drafter: deepseek-ai/dspark_qwen3_8b_block7
+  sizes:
+    hidden_size: 4096
+    num_hidden_layers: 36
+    vocab_size: 151936
+    intermediate_size: 12288
+    num_attention_heads: 32
+    num_key_value_heads: 8

@@ -7,3 +7,10 @@ preset:
   quant: q8_0
   drafter: shipped
   k: 2
+  sizes:
+    hidden_size: 576
+    num_hidden_layers: 30
+    vocab_size: 49152
+    intermediate_size: 1536
+    num_attention_heads: 9
+    num_key_value_heads: 3

@@ -41,6 +41,7 @@ class DSparkConfig:
     rank: int
     confidence: bool
     confidence_with_markov: bool
+    mapping: str = "offsets"  # what d2t holds; see `Corrections`
 
     @property
     def hidden(self) -> int:

@@ -25,10 +25,13 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
 
 
 def read_config(checkpoint: Checkpoint) -> DSparkConfig:
-    """`architectures` does not tell the formats apart, so their own keys do."""
-    config = checkpoint.config
     if isinstance(checkpoint, GgufCheckpoint) and checkpoint.layout == "dflash":
         return dflash_gguf(checkpoint)
+    return read_json_config(checkpoint.config)
+
+
+def read_json_config(config: Config) -> DSparkConfig:
+    """`architectures` does not tell the formats apart, so their own keys do."""
     check_backbone(config)
     if "speculators_model_type" in config:
         return speculators(config)
@@ -74,7 +77,7 @@ def dflash_gguf(checkpoint: GgufCheckpoint) -> DSparkConfig:
     window, depth = keys.size("attention.sliding_window", 0, least=0), len(config.sights)
     slides = keys.items("attention.sliding_window_pattern", bool, [True] * depth, depth) if window else [False] * depth
     sights = (Sight(window if sliding else None, keys.get("attention.causal", bool, sliding)) for sliding in slides)
-    return replace(config, sights=tuple(sights))
+    return replace(config, sights=tuple(sights), mapping="ids")
 
 
 def deepspec(config: Config) -> DSparkConfig:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from drafter.dspark.config import DSparkConfig
+from drafter.dspark.corrections import Corrections
 from drafter.dspark.drafter import DSpark, target_ids
 from drafter.dspark.formats import read_config
 from drafter.dspark.published import PUBLISHED
@@ -28,24 +29,29 @@ SHIPPED = Path(__file__).with_name("shipped")  # for SmolLM2-135M-Instruct and t
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 
 
-def inspect(checkpoint: Checkpoint) -> DSparkConfig:
+def inspect(checkpoint: Checkpoint, corrections: Corrections | None = None) -> DSparkConfig:
     """Every check that needs no target and, but for the vocabulary map, no weights."""
-    config = read_config(checkpoint)
+    config = (corrections or Corrections()).apply(read_config(checkpoint))
     own = {name: shape for name, shape in config.borrowable().items() if name in checkpoint}
     shapes = {name: shape for name, shape in config.shapes().items() if name != "t2d" or config.format != "GGUF"}
     checkpoint.expect(shapes | own, spare=lambda name: name in ("d2t", "t2d"))
     if config.draft_vocab < config.vocab:
         ids = draft_ids(checkpoint, config)
         if config.format != "GGUF" and not torch.equal(ids.sort().values, checkpoint["t2d"].nonzero()[:, 0]):
-            raise UserError(f"{checkpoint.path}: d2t and t2d name different tokens. d2t must hold offsets, not ids.")
-        if ids.min() < 0 or ids.max() >= config.vocab or len(ids.unique()) < len(ids):
+            raise UserError(
+                f"{checkpoint.path}: d2t and t2d name different tokens. d2t must hold offsets, not ids. "
+                "task=doctor finds the setting that reads it."
+            )
+        if len(ids) != config.draft_vocab or ids.min() < 0 or ids.max() >= config.vocab or len(ids.unique()) < len(ids):
             raise UserError(f"{checkpoint.path}: d2t must hold distinct target ids in a GGUF file. Convert it again.")
     return config
 
 
 def draft_ids(checkpoint: Checkpoint, config: DSparkConfig) -> torch.Tensor:
     """The target's id for each token of a reduced vocabulary."""
-    return checkpoint["d2t"].long() if config.format == "GGUF" else target_ids(checkpoint["d2t"])
+    if config.mapping == "t2d":
+        return checkpoint["t2d"].nonzero()[:, 0]
+    return checkpoint["d2t"].long() if config.mapping == "ids" else target_ids(checkpoint["d2t"])
 
 
 def check_pair(config: DSparkConfig, target: Architecture, name: str) -> None:
@@ -80,8 +86,14 @@ class DSparkBlueprint:
     borrow: bool = False  # whether the target's embedding and head replace the file's own
 
     @classmethod
-    def read(cls, checkpoint: Checkpoint, target: Checkpoint, architecture: Architecture) -> "DSparkBlueprint":
-        config = inspect(checkpoint)
+    def read(
+        cls,
+        checkpoint: Checkpoint,
+        target: Checkpoint,
+        architecture: Architecture,
+        corrections: Corrections | None = None,
+    ) -> "DSparkBlueprint":
+        config = inspect(checkpoint, corrections)
         check_pair(config, architecture, str(checkpoint.path))
         return cls(checkpoint.label, config, checkpoint.weights, stored_ends(target, architecture)[1], checkpoint)
 

@@ -85,7 +85,7 @@ def read_start(path: str, wanted: DSparkConfig) -> tuple[Checkpoint, DSparkConfi
     """The drafter that `train.start` names. Its draft vocabulary and its block may differ from the recipe's."""
     checkpoint = open_checkpoint(locate(path, "train.start", download=False))
     config = inspect(checkpoint)
-    free = "format", "context", "draft_vocab", "slots", "mask_token", "target_depth"
+    free = "format", "context", "draft_vocab", "slots", "mask_token", "target_depth", "mapping"
     for name, value in vars(replace(config, **{name: getattr(wanted, name) for name in free})).items():
         if value != getattr(wanted, name):
             raise UserError(

@@ -49,6 +49,14 @@ class Pass(NamedTuple):
     supervised: Tensor  # [blocks, k]
 
 
+def rounds_along(runs: list[int]) -> int:
+    """How many rounds a text takes, given the drafts accepted at each of its anchors."""
+    at = rounds = 0
+    while at < len(runs):
+        at, rounds = at + 1 + runs[at], rounds + 1
+    return rounds
+
+
 class Trainer:
     """A step depends only on the recipe, the examples and its number, so a resumed run equals an unbroken one."""
 
@@ -117,8 +125,7 @@ class Trainer:
         weights = Loader(self.student.tensors(blocks.unique(), scored.columns) | head, Kernels())
         backbone, chain = Backbone(self.config, weights), Chain(self.config, weights)
         links = teacher_force(backbone, chain, self.student.embedding, sequences, blocks)
-        for link in links:
-            link.logits.add_(scored.offsets)
+        links = [link._replace(logits=link.logits + scored.offsets) for link in links]
         ids = self.ids[scored.columns]
         index_of = torch.full_like(self.index_of, -1).index_copy(0, ids, torch.arange(len(ids)))
         return Pass(links, index_of[blocks[:, 1:]], torch.cat(supervised))
@@ -130,7 +137,7 @@ class Trainer:
             states.append(example.states[example.prompt :, -self.config.hidden :].float())
             rows.append(offset + (chosen[:, None] - example.prompt + torch.arange(k)).clamp(max=len(states[-1]) - 1))
             offset += len(states[-1])
-        normed = Kernels().rms_norm(torch.cat(states), self.target.norm.weight.cpu(), self.target.norm.eps)
+        normed = self.target.normed(torch.cat(states))
         p = (normed @ self.student.head[scored.columns].T + scored.offsets).softmax(-1)
         return [p.index_select(0, column) for column in torch.cat(rows).T]
 
@@ -186,10 +193,7 @@ class Trainer:
             anchors = torch.arange(example.prompt, len(example.tokens) - 1)
             links, labels, supervised = self._run([example], [anchors], self.config.block, Scored())
             right = (torch.stack([link.logits.argmax(-1) for link in links], 1) == labels) & supervised
-            accepted, anchor = right.cumprod(1).sum(1).tolist(), 0
-            while anchor < len(accepted):
-                anchor, rounds = anchor + accepted[anchor] + 1, rounds + 1
-            tokens += len(accepted)
+            tokens, rounds = tokens + len(anchors), rounds + rounds_along(right.cumprod(1).sum(1).tolist())
         return tokens / rounds
 
     def save_state(self, path: Path) -> None:

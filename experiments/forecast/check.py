@@ -117,12 +117,16 @@ def main(path: str) -> None:
         print(f"| {name} | {len(scores)} | {len({s.row.source for s in scores})} | {by_row:.1%} | {by_source:.1%} |")
     print(f"\nThe blind range covers {np.mean([bool(score.covered) for score in blind]):.0%} of rows.")
     spread = np.exp(np.quantile([abs(np.log1p(score.error)) for score in given], COVERAGE))
-    print(f"On all rows: {GRID[check.fit()]}; the range is a factor of {check.spread():.2f}, or given one {spread:.2f}.")
+    print(
+        f"On all rows: {GRID[check.fit()]}; the range is a factor of {check.spread():.2f}, or given one {spread:.2f}."
+    )
     print("\n| Source | Blind miss | K | Published | Forecast | Error |\n|---|---|---|---|---|---|")
     for score in blind:
         if abs(score.error) > MISS:
             row, k = score.row, score.row.k if score.row.k_given else "guessed"
-            print(f"| {row.source} | {row.label} | {k} | {row.speedup:.2f} | {score.predicted:.2f} | {score.error:+.0%} |")
+            print(
+                f"| {row.source} | {row.label} | {k} | {row.speedup:.2f} | {score.predicted:.2f} | {score.error:+.0%} |"
+            )
 
 
 if __name__ == "__main__":

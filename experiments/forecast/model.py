@@ -1,7 +1,7 @@
 """The forecast itself. docs/forecast.md explains each term."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -16,10 +16,10 @@ LAYER_SECONDS = {True: 60e-6, False: 20e-6}  # of launches and small kernels, on
 class Constants(NamedTuple):
     """Fitted to published measurements by `python -m experiments.forecast.check`."""
 
-    flops_share: float = 0.5  # of the nominal figure, at a few rows
+    flops_share: float = 0.3  # of the nominal figure, at a few rows
     waste_growth: float = 0.3  # the share of a step's unexplained time that grows with its work
-    routing_overlap: float = 0.2  # how much less than a whole row's worth of new experts a further row wakes
-    host_share: float = 0.1  # of a plain step, that a round spends on the host
+    routing_overlap: float = 0  # how much less than a whole row's worth of new experts a further row wakes
+    host_share: float = 0.2  # of a plain step, that a round spends on the host
 
 
 class Drafter(NamedTuple):
@@ -31,9 +31,9 @@ class Drafter(NamedTuple):
     chained: bool = False  # whether each draft takes a pass, rather than all of them one
 
 
-def block_drafter(target: Sizes, bits: float = 16, parameters: float | None = None, depth: int = 5) -> Drafter:
-    """By default a usual DSpark: layers as wide as the target, and five taps. It reads the target's head."""
-    parameters = parameters or (12 * depth + 5) * target.hidden**2
+def usual_drafter(target: Sizes, bits: float = 16, depth: int = 5) -> Drafter:
+    """A DSpark whose layers are as wide as the target, with five taps. It reads the target's head."""
+    parameters = (12 * depth + 5) * target.hidden**2
     return Drafter((parameters * bits + target.head * target.bits) / 8, parameters + target.head, depth)
 
 
@@ -46,7 +46,9 @@ def mtp_drafter(target: Sizes) -> Drafter:
 
 def model_drafter(sizes: Sizes) -> Drafter:
     share = sizes.top_k / sizes.experts
-    return Drafter(sizes.fixed_bytes + share * sizes.routed_bytes, sizes.fixed + share * sizes.routed, sizes.depth, True)
+    return Drafter(
+        sizes.fixed_bytes + share * sizes.routed_bytes, sizes.fixed + share * sizes.routed, sizes.depth, True
+    )
 
 
 @dataclass(frozen=True)
@@ -139,9 +141,6 @@ class Forecast:
         if self.measured_round is None:
             return self._round(k)
         return 1 + stretched(self._round(k), self._round(self.measured_k), self.measured_round, 1)
-
-    def given_round(self, k: int, steps: float) -> "Forecast":
-        return replace(self, measured_k=k, measured_round=steps)
 
     def break_even(self, k: int, length: float) -> tuple[float | None, str | None]:
         """The plain speed above which it loses, if only the target's time changed, or why there is none."""

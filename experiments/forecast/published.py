@@ -5,12 +5,9 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from omegaconf import OmegaConf
-
-from experiments.forecast.model import Drafter, Forecast, block_drafter, model_drafter, mtp_drafter
+from experiments.forecast.model import Drafter, Forecast, model_drafter, mtp_drafter, usual_drafter
 from experiments.forecast.sizes import Sizes
-from spec.sources import conf_folder
-from target.placement import Hardware
+from spec.sources import hardware_named
 
 # Layers, hidden size, thousands of tokens, and billions of weights that a step always reads; then for a mixture,
 # billions in routed experts, their number, and how many a token takes. All but GLM-5.2's are estimates from the name.
@@ -55,16 +52,12 @@ def number(text: str) -> float | None:
     return float(text) if text else None
 
 
-def hardware_named(name: str, count: int = 1) -> Hardware:
-    return Hardware(**OmegaConf.load(conf_folder() / "hardware" / f"{name}.yaml"), count=count)
-
-
 def drafter_named(name: str, target: Sizes) -> Drafter:
     if "lookup" in name:
         return Drafter()
     if "model" in name:
         return model_drafter(SMALL_DRAFTER)
-    return mtp_drafter(target) if re.match("MTP|EAGLE", name) else block_drafter(target, 4.5 if "W4" in name else 16)
+    return mtp_drafter(target) if re.match("MTP|EAGLE", name) else usual_drafter(target, 4.5 if "W4" in name else 16)
 
 
 def forecast_of(row: dict[str, str], step: float | None) -> Forecast | None:

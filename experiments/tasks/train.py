@@ -32,6 +32,7 @@ SAVE_SECONDS = 120
 STATE, LOG = "state.safetensors", "log.jsonl"
 # A resumed run must repeat these, and every train.* setting.
 DECISIVE = "task target.name target.path target.dtype target.quant prompt prompt_ids prompts thinking".split()
+DECISIVE += ["target.template"]
 
 
 def run(settings: Settings) -> None:
@@ -70,6 +71,7 @@ def run(settings: Settings) -> None:
     accepted = history[-1]["accepted_length"]
     say(f"Accepted length {accepted:.2f} with {recipe.block} drafts, on {len(held_out)} held-out conversations.")
     say(f"Use it with drafter.path={out / 'drafter'} drafter.quant=q8_0, and find its best policy.k with task=bench.")
+    say(f"For llama.cpp, task=convert convert.drafter=q8_0 drafter.path={out / 'drafter'} writes it as GGUF.")
     say(f"The corpus in {out / 'corpus'} is no longer needed.")
 
 
@@ -106,7 +108,7 @@ def split(corpus: list[Example]) -> tuple[list[Example], list[Example]]:
     return training, [usable[prompts.index(prompt)] for prompt in kept]
 
 
-def fit(trainer: Trainer, held_out: list[Example], out: Path) -> list[dict[str, float]]:
+def fit(trainer: Trainer, held_out: list[Example], out: Path, checks: int = CHECKS) -> list[dict[str, float]]:
     steps, history = trainer.recipe.steps, []
     if (out / STATE).exists():
         trainer.load_state(out / STATE)
@@ -121,7 +123,7 @@ def fit(trainer: Trainer, held_out: list[Example], out: Path) -> list[dict[str, 
             loss = sum(losses) / len(losses)
             if trainer.team.rank:
                 continue
-            checking = trainer.done % max(1, steps // CHECKS) == 0 or trainer.done == steps
+            checking = trainer.done % max(1, steps // checks) == 0 or trainer.done == steps
             if checking:
                 history.append(
                     {"step": trainer.done, "loss": loss, "accepted_length": trainer.accepted_length(held_out)}

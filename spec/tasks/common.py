@@ -35,7 +35,7 @@ def given_prompts(settings: Settings) -> list[Prompt]:
 
 
 def load_engine(settings: Settings, **options: Any) -> Engine:
-    paired = settings.task in ("bench", "sweep", "peer")
+    paired = settings.task in ("bench", "sweep", "peer", "replay", "ablate")
     usage = Usage(settings.context, options.get("batch_size", DEFAULT_BATCH), settings.prefill_chunk, paired)
     chosen = settings.target, settings.drafter, settings.policy.build()
     machine = settings.machine(teamwork.team)

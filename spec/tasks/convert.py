@@ -1,4 +1,4 @@
-"""task=convert: a GLM's safetensors as one GGUF file. The same command resumes."""
+"""task=convert: a GLM's safetensors, or a drafter, as one GGUF file. The same command resumes."""
 
 import logging
 from collections import Counter
@@ -6,8 +6,11 @@ from pathlib import Path
 
 import torch
 
+from drafter.dspark.export import export_gguf
+from drafter.dspark.load import DSparkBlueprint
 from spec.config import Settings
-from spec.sources import name_of, open_target
+from spec.policy import Fixed
+from spec.sources import fetch_drafter, name_of, open_sources, open_target
 from spec.tasks.common import say
 from target.convert import Conversion
 from target.errors import UserError
@@ -18,6 +21,29 @@ MOST_THREADS = 32  # by default, as each holds a piece of a tensor in floats
 
 
 def run(settings: Settings) -> None:
+    threads = settings.threads or min(torch.get_num_threads(), MOST_THREADS)
+    if settings.convert.drafter is None:
+        convert_target(settings, threads)
+    else:
+        convert_drafter(settings, settings.convert.drafter, threads)
+
+
+def file_for(settings: Settings, name: str, kind: str) -> Path:
+    out = Path(settings.out or "runs").expanduser()
+    return out if out.suffix.lower() == ".gguf" else out / f"{name}-{kind.upper()}.gguf"
+
+
+def convert_drafter(settings: Settings, kind: str, threads: int) -> None:
+    sources = open_sources(settings.target, settings.drafter, Fixed(), settings.download)
+    sources = fetch_drafter(sources, settings.download) if sources.absent else sources
+    if not isinstance(sources.drafter, DSparkBlueprint):
+        raise UserError("convert.drafter writes a DSpark or DFlash drafter. Use drafter=dspark.")
+    path = file_for(settings, "drafter", kind)
+    export_gguf(sources.drafter, sources.tokenizer, kind, path, threads)
+    say(f"Wrote {path}. Run it with drafter.path={path}, or as llama.cpp's draft model.")
+
+
+def convert_target(settings: Settings, threads: int) -> None:
     target, experts = settings.target, settings.convert.experts
     if target.quant is not None:
         raise UserError("target.quant packs a model on loading. For task=convert, set convert.experts instead.")
@@ -26,8 +52,7 @@ def run(settings: Settings) -> None:
     source = open_target(target, settings.download)
     name = target.preset.label if target.path is None else name_of(target.path, source)
     conversion = Conversion(source, name, experts)
-    out = Path(settings.out or "runs").expanduser()
-    path = out if out.suffix.lower() == ".gguf" else out / f"{name}-{experts.upper()}.gguf"
+    path = file_for(settings, name, experts)
 
     sizes: Counter[str] = Counter()
     for entry in conversion.entries:
@@ -35,5 +60,5 @@ def run(settings: Settings) -> None:
     log.info("Writing %s: %s.", path, ", ".join(f"{size / 1e9:.3g} GB of {kind}" for kind, size in sizes.most_common()))
     if any("_exps" in entry.name and entry.kind != experts for entry in conversion.entries):
         log.warning("Some experts' rows do not fill whole %s blocks, so they get a wider type.", experts)
-    conversion.write(path, settings.threads or min(torch.get_num_threads(), MOST_THREADS))
+    conversion.write(path, threads)
     say(f"Wrote {path}. Run it with target.path={path}")

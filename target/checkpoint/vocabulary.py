@@ -35,7 +35,7 @@ class GgufTokenizer(Tokenizer):
     """A file whose tokenizer cannot be rebuilt still has stop tokens, and runs on token ids."""
 
     def __init__(self, metadata: Config) -> None:
-        self.path, keys = metadata.path, metadata.under("tokenizer.ggml.")
+        self.metadata, self.path, keys = metadata, metadata.path, metadata.under("tokenizer.ggml.")
         layout, tokens = metadata.get("general.architecture", str), keys.get("tokens", list, [])
         if layout == "deepseek4":
             keys = Config(ports_defaults(tokens) | keys.values, keys.path, keys.prefix)
@@ -117,15 +117,30 @@ def sentence_piece(keys: Config, vocab: dict[str, int]) -> tokenizers.Tokenizer:
 
 
 def as_metadata(tokenizer: Tokenizer, size: int) -> dict[str, Any]:
-    """The keys of a GLM's tokenizer, with its vocabulary padded to `size`."""
+    """A byte-level tokenizer's keys, with its vocabulary padded to `size`."""
+    if isinstance(tokenizer, GgufTokenizer):
+        return {key: value for key, value in tokenizer.metadata.values.items() if key.startswith("tokenizer.")}
     if tokenizer.backend is None:
         raise UserError(f"{tokenizer.path} has no tokenizer.json, and a GGUF file needs one. Add it.")
     backend = tokenizer.backend
     described = json.loads(backend.to_str())
-    model, cuts = described["model"], (described["pre_tokenizer"] or {}).get("pretokenizers", [{}])
+    model, first = described["model"], described["pre_tokenizer"] or {}
+    cuts = first.get("pretokenizers") or [first]
     found = cuts[0].get("pattern", {}).get("Regex"), model.get("ignore_merges", False)
-    if model["type"] != "BPE" or found[0] != THREE_DIGITS or max(backend.get_vocab().values()) >= size:
-        raise UserError(f"{tokenizer.path}: tokenizer.json is not GLM's kind. Use the one that came with the weights.")
+    lone_digits = cuts[0].get("individual_digits", False)
+    pre = next(
+        (name for name, split in SPLITS.items() if split == found and (name in LONE_DIGITS) == lone_digits), None
+    )
+    if (
+        model["type"] != "BPE"
+        or cuts[-1].get("type") != "ByteLevel"
+        or not pre
+        or max(backend.get_vocab().values()) >= size
+    ):
+        raise UserError(
+            f"{tokenizer.path}: tokenizer.json is not of GLM's kind, or another that can be written as GGUF. "
+            "Use the one that came with the weights."
+        )
     tokens, kinds = [f"[PAD{id}]" for id in range(size)], [int(TokenType.UNUSED)] * size
     for token, id in model["vocab"].items():
         tokens[id], kinds[id] = token, int(TokenType.NORMAL)
@@ -136,10 +151,11 @@ def as_metadata(tokenizer: Tokenizer, size: int) -> dict[str, Any]:
     # A file has room for three stop ids. GLM's usual ones take their usual keys.
     usual = [backend.token_to_id(text) for text in GLM_STOPS.values()]
     stops = sorted(tokenizer.stop_ids, key=lambda id: (usual.index(id) if id in usual else len(usual), id))
-    ids = dict(zip(GLM_STOPS, stops, strict=False)) | {"bos": backend.token_to_id("[gMASK]")}
+    start = "[gMASK]" if backend.token_to_id("[gMASK]") else str(tokenizer.special.get("bos_token"))
+    ids = dict(zip(GLM_STOPS, stops, strict=False)) | {"bos": backend.token_to_id(start)}
     values = {
         "model": "gpt2",
-        "pre": next(name for name, split in SPLITS.items() if split == found),
+        "pre": pre,
         "tokens": tokens,
         "token_type": kinds,
         "merges": [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]],

@@ -117,6 +117,9 @@ def write_tensor(file: int, offset: int, entry: Entry, pool: ThreadPoolExecutor,
     size, sources = row_bytes(entry.kind, entry.shape[-1]), entry.sources()
 
     def write(source: Weight, ids: np.ndarray, first: int) -> int:
+        if entry.kind == "i64":
+            write_at(file, source.bytes[ids].tobytes(), offset + (first + int(ids[0])) * size)
+            return len(ids) * size
         rows = source.read_rows(ids).float().numpy()
         source.release()
         if not np.isfinite(rows).all():

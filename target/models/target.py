@@ -151,6 +151,10 @@ class Target:
         logits = ops.linear(self.norm(ops.take(flow.x, batch.logit_rows)), self.head) if wanted else None
         return logits, ops.concat([flow.tapped[tap] for tap in taps]) if taps else None
 
+    def normed(self, states: Tensor) -> Tensor:
+        """What the head reads, from the last tap, on the CPU."""
+        return Kernels().rms_norm(states, self.norm.weight.cpu(), self.norm.eps)
+
     def logits(self, chunk: Chunk, cache: Cache) -> Tensor | None:
         """One pass that is not recorded."""
         fields = (self.kernels.put(torch.from_numpy(field.copy())) for field in lay_out([chunk]))

@@ -92,3 +92,12 @@ def test_the_shipped_drafter_is_what_the_default_recipe_makes():
     assert (config.format, len(config.sights), config.block, config.confidence) == ("speculators", 5, 7, True)
     assert sum(file.stat().st_size for file in SHIPPED.iterdir()) <= 25_000_000
     assert json.loads((SHIPPED / "config.json").read_text())["spec"]["training"] == asdict(Recipe())
+
+
+@pytest.mark.hub
+def test_an_exported_drafter_drafts_the_same(cli, smollm2):
+    assert cli("task=convert", "target=smollm2", "convert.drafter=f32", "out=d.gguf") is None
+    engines = (Engine.load("smollm2", path, drafter_quant="q8_0", policy=Fixed(7)) for path in ("dspark", "d.gguf"))
+    shipped, exported = ([r.draft for r in e.generate("Name a river.", max_new_tokens=12).rounds] for e in engines)
+    assert shipped == exported
+    assert "never overwritten" in cli("task=convert", "target=smollm2", "convert.drafter=f32", "out=d.gguf")

@@ -110,3 +110,18 @@ def test_orthogonalise():
     matrix = torch.randn(60, 20, generator=torch.Generator().manual_seed(0)) * torch.linspace(1, 10, 20)
     u, _, vh = torch.linalg.svd(matrix, full_matrices=False)
     assert torch.linalg.matrix_norm(orthogonalise(matrix) - u @ vh, 2) < 0.35
+
+
+def test_the_papers_ablations(cli, tmp_path, glm):
+    (tmp_path / "p.txt").write_text("One\nTwo\n")
+    small = *SMALL[1:-1], "train.answer_tokens=12", "train.conversations=6", "train.steps=2", "train.block=3"
+    arguments = "+experiment=paper", f"target.path={glm}", *small, "ablate.blocks=[2]", "prompts=p.txt", "out=o"
+    assert cli(*arguments, "max_new_tokens=12", "ignore_eos=true") is None
+    summary = Run("o").summary
+    variants = [(v["head"], v["block"], len(v["accepted_by_position"])) for v in summary["variants"]]
+    assert variants == [(head, 3, 3) for head in ("DFlash", "vanilla", "gated", "rnn")] + [
+        ("DFlash", 2, 2),
+        ("vanilla", 2, 2),
+    ]
+    assert len(summary["calibration"]) == 3 and summary["scheduling"][-1]["policy"] == "auto"
+    assert "5.33 (GSM8K)" in (tmp_path / "o" / "report.html").read_text()

@@ -1,0 +1,76 @@
+"""A DSpark or DFlash drafter as a `dflash` GGUF file, which llama.cpp runs."""
+
+from pathlib import Path
+from typing import Any
+
+import gguf
+
+from drafter.dspark.config import DSparkConfig
+from drafter.dspark.load import EMBEDDING, HEAD, DSparkBlueprint, draft_ids
+from target.checkpoint.kinds import block_of
+from target.checkpoint.names import NAMES
+from target.checkpoint.vocabulary import as_metadata
+from target.checkpoint.weight import Weight
+from target.checkpoint.writer import Entry, header_of, write_gguf
+from target.errors import UserError, check_choice
+from target.load import fingerprint
+from target.tokenizer import Tokenizer
+
+LAYOUT = "dflash"
+FILE_TYPES = {"q8_0": gguf.LlamaFileType.MOSTLY_Q8_0, "f16": gguf.LlamaFileType.MOSTLY_F16}
+FILE_TYPES |= {"f32": gguf.LlamaFileType.ALL_F32}
+
+
+def sizes_of(config: DSparkConfig) -> dict[str, Any]:
+    heads, sliding = config.heads, [sight for sight in config.sights if sight.window]
+    inexpressible = {
+        f"a {config.markov} Markov head": config.markov not in (None, "vanilla"),
+        "anchor-first slots with no Markov head": config.anchor_first and not config.markov,
+        "attention biases": heads.biased,
+        "rotary pairs that are neighbours": heads.interleaved,
+        "a window that ends at each slot, or is not causal": any(s.trailing or not s.causal for s in sliding),
+    }
+    if features := [feature for feature, present in inexpressible.items() if present]:
+        raise UserError(f"A {LAYOUT} GGUF file cannot hold {' or '.join(features)}. Use the drafter's folder as it is.")
+    window = {
+        "attention.sliding_window": sliding[0].window if sliding else None,
+        "attention.sliding_window_pattern": [bool(sight.window) for sight in config.sights],
+    }
+    return (window if sliding else {}) | {
+        "block_count": len(config.sights),
+        "context_length": config.context,
+        "embedding_length": config.hidden,
+        "feed_forward_length": config.width,
+        "attention.head_count": heads.queries,
+        "attention.head_count_kv": heads.keys,
+        "attention.key_length": heads.dim,
+        "attention.value_length": heads.dim,
+        "attention.layer_norm_rms_epsilon": config.eps,
+        "rope.freq_base": float(config.theta),
+        "block_size": config.slots,
+        "target_layers": list(config.taps),
+        "sample_from_anchor": config.anchor_first,
+        "has_confidence_head": config.confidence,
+    }
+
+
+def export_gguf(drafter: DSparkBlueprint, tokenizer: Tokenizer, kind: str, path: Path, threads: int) -> None:
+    """llama.cpp borrows the target's head only for a whole vocabulary, so a reduced one gets its rows."""
+    check_choice("convert.drafter", kind, FILE_TYPES)
+    assert drafter.checkpoint
+    config, own = drafter.config, {EMBEDDING, HEAD} - set(drafter.borrowed)
+    weights = {name: drafter.weights[name] for name in [*config.shapes(), *sorted(own)] if name not in ("d2t", "t2d")}
+    if config.draft_vocab < config.vocab:
+        ids = draft_ids(drafter.checkpoint, config)
+        weights |= {"d2t": Weight.of(ids)} | ({} if HEAD in own else {HEAD: drafter.target_head.gather(ids.numpy())})
+
+    def entry(name: str, weight: Weight) -> Entry:
+        packs = len(weight.shape) == 2 and weight.shape[1] % block_of(kind)[0] == 0 and "confidence" not in name
+        stored = "i64" if name == "d2t" else kind if packs else "f32"
+        return Entry(NAMES[LAYOUT].to_gguf(name), stored, weight.shape, lambda: [weight])
+
+    entries = [entry(*item) for item in weights.items()]
+    metadata: dict[str, Any] = {"general.name": drafter.label, "general.file_type": int(FILE_TYPES[kind])}
+    metadata |= {f"{LAYOUT}.{key}": value for key, value in sizes_of(config).items()}
+    metadata |= as_metadata(tokenizer, config.vocab) | {"tokenizer.ggml.mask_token_id": config.mask_token}
+    write_gguf(path, header_of(LAYOUT, metadata, entries), entries, fingerprint(drafter.checkpoint), threads)

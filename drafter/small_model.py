@@ -1,0 +1,128 @@
+"""A small model with the target's vocabulary, which writes its drafts one pass at a time."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from drafter.base import Drafter, Proposal, Text, chosen_block
+from drafter.draws import dice, drawn_from
+from target.batch import Batch, Chunk, lay_out
+from target.capture import Captured
+from target.checkpoint.hf import Checkpoint
+from target.checkpoint.loader import Loader
+from target.errors import UserError
+from target.footprint import Footprint, weigh_target
+from target.kernels.matrix import Packing
+from target.load import read_architecture, read_tokenizer
+from target.models.decoder import Architecture
+from target.models.target import Target
+from target.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+USUAL_BLOCK = 4
+MOST_PADDING = 1024  # ids by which two vocabularies may differ at their ends
+
+
+class SmallModel(Drafter):
+    """It keeps its own cache in the engine's pages. Drafting fills rows that observing need not run again."""
+
+    name = "small model"
+
+    def __init__(self, model: Target, block: int, vocab: int) -> None:
+        self.model, self.kernels, self.vocab = model, model.kernels, vocab
+        self.block, self.scratch, self.context = block, block, model.architecture.context
+        self.common = min(vocab, model.architecture.vocab)
+        self.drafted: dict[int, Chunk] = {}  # by the id of their request's page list
+
+    def allocate(self, pages: int) -> None:
+        self.cache = self.model.allocate(pages)
+        self.append, self.draft = Captured(self.kernels, self._append), Captured(self.kernels, self._draft)
+
+    def _known(self, tokens: Sequence[int]) -> list[int]:
+        return [token if token < self.common else 0 for token in tokens]
+
+    def observe(self, chunks: Sequence[Chunk], taps: Tensor | None, next_tokens: Sequence[int]) -> None:
+        drafted, self.drafted, missing = self.drafted, {}, []
+        for tokens, start, pages, _ in chunks:
+            tokens, held = self._known(tokens)[: max(self.context - start, 0)], drafted.get(id(pages))
+            rows = held.tokens if held and held.start == start else []
+            same = next((n for n, token in enumerate(tokens) if n >= len(rows) or token != rows[n]), len(tokens))
+            missing += [Chunk(tokens[same:], start + same, pages)] * (same < len(tokens))
+        if missing:
+            self.append(*lay_out(missing))
+
+    def _append(self, *fields: Tensor) -> None:
+        self.model.forward(Batch(*fields), self.cache)
+
+    def propose(self, texts: Sequence[Text], k: int) -> list[Proposal]:
+        anchors = self._known([text.tokens[-1] for text in texts])
+        _, *rows, pages, _ = lay_out([Chunk([0] * k, len(text.tokens) - 1, text.pages) for text in texts])
+        fields = (field.reshape(len(texts), k, *field.shape[1:]).swapaxes(0, 1) for field in rows)
+        tokens, logits = self.draft(np.array(anchors), *fields, pages, np.arange(len(texts)), *dice(texts, k))
+        drafts = [list(draft) for draft in zip(*self.kernels.read(tokens), strict=True)]
+        self.drafted = {
+            id(text.pages): Chunk([anchor, *draft[:-1]], len(text.tokens) - 1, text.pages)
+            for text, anchor, draft in zip(texts, anchors, drafts, strict=True)
+        }
+        return [
+            Proposal(draft, None, drawn_from(self.kernels, logits, line, text, self.vocab))
+            for line, (text, draft) in enumerate(zip(texts, drafts, strict=True))
+        ]
+
+    def _draft(self, anchors: Tensor, *inputs: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        (positions, slots, reach, pages, every, filters, keys), tokens, logits = inputs, [anchors], []
+        for n in range(len(keys)):
+            whole, _ = self.model.forward(Batch(tokens[-1], positions[n], slots[n], reach[n], pages, every), self.cache)
+            assert whole is not None
+            logits.append(whole[:, : self.common])
+            tokens.append(self.kernels.sample(logits[-1], filters, keys[n]))
+        return tokens[1:], logits
+
+
+def check_vocabularies(ours: Tokenizer, theirs: Tokenizer, sizes: tuple[int, int]) -> None:
+    """They may differ in padding, and in tokens that only one has."""
+    if abs(sizes[0] - sizes[1]) > MOST_PADDING:
+        problem = f"it has {sizes[0]:,} tokens, and the target {sizes[1]:,}"
+    elif ours.backend and theirs.backend:
+        mine, other = ({id: token for token, id in t.backend.get_vocab().items()} for t in (ours, theirs) if t.backend)
+        different = (id for id in sorted(mine.keys() & other.keys()) if mine[id] != other[id])
+        if (id := next((id for id in different if "[PAD" not in mine[id] + other[id]), None)) is None:
+            return
+        problem = f"its token {id} is {mine[id]!r}, and the target's is {other[id]!r}"
+    else:
+        return
+    raise UserError(f"{ours.path} has another vocabulary: {problem}. Use a small model of the target's family.")
+
+
+@dataclass(frozen=True)
+class SmallModelBlueprint:
+    label: str
+    checkpoint: Checkpoint
+    architecture: Architecture
+    block: int
+    quant: str
+    taps, borrows_embedding, confident = 0, False, False
+
+    @classmethod
+    def read(
+        cls, checkpoint: Checkpoint, target: Architecture, tokenizer: Tokenizer, k: int | None, quant: str
+    ) -> "SmallModelBlueprint":
+        architecture = read_architecture(checkpoint)
+        check_vocabularies(read_tokenizer(checkpoint), tokenizer, (architecture.vocab, target.vocab))
+        return cls(checkpoint.label, checkpoint, architecture, chosen_block(k, USUAL_BLOCK), quant)
+
+    def footprint(self, target: Packing) -> Footprint:
+        packing = Packing(self.quant, self.checkpoint.small, target.exact)
+        pieces = weigh_target(self.architecture, self.checkpoint.weights, packing)
+        mapped = tuple(weight for piece in pieces for weight in piece.mapped)
+        copied, cache = sum(piece.copied for piece in pieces), sum(piece.cache for piece in pieces)
+        return Footprint(mapped, copied, cache, pieces[1].floats)
+
+    def load(self, target: Target) -> SmallModel:
+        log.info("Drafter: the small model %s, for %d drafts", self.label, self.block)
+        weights = Loader(self.checkpoint.weights, target.kernels, self.quant, self.checkpoint.small)
+        return SmallModel(Target(self.architecture, self.checkpoint, weights), self.block, target.architecture.vocab)

@@ -1,0 +1,78 @@
+"""The DSpark paper's ablations, worked out from traces."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from experiments.replay import outcomes, replay
+from experiments.trace import Trace
+from spec import metrics
+from spec.policy import Fixed
+
+BINS = 20
+TEMPERATURES = np.geomspace(0.25, 4, 41)
+THRESHOLD = 0.4
+# Cited from the paper: Qwen3 targets, 1.3M conversations, temperature 1.
+PAPER = {
+    "heads": "On Qwen3-8B with 7 drafts the paper has DFlash at 5.33 (GSM8K), 4.36 (MBPP) and 3.11 (MT-Bench), and "
+    "DSpark at 6.17, 5.16 and 3.72.",
+    "blocks": "The paper's gain over DFlash on math, code and chat is 16, 15 and 18% with 7 drafts, and 30, 26 and 22% "
+    "with 15.",
+    "calibration": "In the paper, one temperature for each place cuts the calibration error from 3-8% to about 1%.",
+    "scheduler": "In the paper, a threshold lifts the share of drafts accepted from 76.9, 67.6 and 45.7% (math, code, "
+    "chat) to 92.5, 92.0 and 95.7%.",
+}
+
+
+def acceptance(trace: Trace) -> dict[str, Any]:
+    """Of whole blocks, overall and by domain."""
+    rounds, figures = replay(trace, Fixed()), {}
+    for domain in sorted({text.domain for text in trace.texts}):
+        own = (found for text, found in zip(trace.texts, rounds, strict=True) if text.domain == domain)
+        figures[domain] = metrics.acceptance([*chain(*own)])["accepted_length"]
+    overall = metrics.acceptance([*chain(*rounds)])
+    return {key: overall[key] for key in ("accepted_length", "accepted_by_position")} | {"domains": figures}
+
+
+def judged(trace: Trace, texts: slice) -> tuple[np.ndarray, np.ndarray]:
+    """For each whole block, its confidences' logits and whether each draft survives, [blocks, drafts]."""
+    blocks = [
+        (proposal.confidences, np.equal(proposal.tokens, truth))
+        for text in trace.texts[texts]
+        for at, proposal in enumerate(text.proposals, 1)
+        if len(truth := text.token_ids[at : at + trace.block]) == len(proposal.tokens) == trace.block
+    ]
+    confidences, right = (np.array(part, float).reshape(-1, trace.block) for part in zip(*blocks, strict=True))
+    confidences = confidences.clip(1e-6, 1 - 1e-6)
+    return np.log(confidences / (1 - confidences)), right.cumprod(1)
+
+
+def calibration_error(chances: np.ndarray, outcomes: np.ndarray) -> float:
+    bins = np.minimum((chances * BINS).astype(int), BINS - 1)
+    return float(np.abs(np.bincount(bins, chances - outcomes, BINS)).sum() / len(chances))
+
+
+def survival(logits: np.ndarray, temperatures: Sequence[float]) -> np.ndarray:
+    """Of the last place that has a temperature."""
+    return np.prod(1 / (1 + np.exp(-logits[:, : len(temperatures)] / np.array(temperatures))), 1)
+
+
+def calibration(trace: Trace) -> list[dict[str, float]]:
+    """The paper's sequential temperature scaling, fitted on every other prompt and scored on the rest."""
+    (logits, survived), (other, happened) = judged(trace, slice(0, None, 2)), judged(trace, slice(1, None, 2))
+    fitted: list[float] = []
+    rows = []
+    for place in range(trace.block):
+        errors = [calibration_error(survival(logits, [*fitted, t]), survived[:, place]) for t in TEMPERATURES]
+        fitted.append(float(TEMPERATURES[np.argmin(errors)]))
+        raw, scaled = (
+            calibration_error(survival(other, ts), happened[:, place]) for ts in ([1.0] * len(fitted), fitted)
+        )
+        rows.append({"draft": place + 1, "temperature": fitted[-1], "raw_error": raw, "scaled_error": scaled})
+    return rows
+
+
+def scheduling(trace: Trace) -> list[dict[str, Any]]:
+    return [outcome.figures() for outcome in outcomes(trace, [THRESHOLD])]

@@ -1,0 +1,118 @@
+"""Finds why a DSpark drafter's drafts fail, by trying the usual corrections on the target's own text."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from drafter.base import Drafter, Text
+from drafter.dspark.config import DSparkConfig
+from drafter.dspark.examples import Example
+from drafter.dspark.trainer import rounds_along
+from experiments.corpus import Recorder
+from spec.loop import Loop
+from spec.pages import pages_for
+from spec.prompts import Job
+from spec.sources import DrafterSettings
+from target.batch import Chunk
+from target.models.target import Target
+from target.sampling import Sampling
+from target.tokenizer import Tokenizer
+
+SHIFTS = (-1, 1, -2, 2)
+MAPS = "ids", "offsets", "t2d"
+THETAS = (1e4, 1e5, 5e5, 1e6, 8e6)
+RUN = 8  # neighbouring anchors are alike, so this many count as one sample
+LEAST_GAIN, SIGMAS = 0.05, 3.0  # in accepted drafts, for a correction to count
+POOR = 1.25  # an accepted length that no working drafter stays under
+OWN_KEYS = {"DeepSpec": "target_layer_ids", "z-lab": "target_layer_ids", "SpecForge": "target_layer_ids"}
+OWN_KEYS |= {"GGUF": "target_layers"}
+
+
+class Suspect(NamedTuple):
+    fault: str
+    setting: str
+    value: Any
+
+    @property
+    def override(self) -> str:
+        if isinstance(self.value, list):
+            return f"'{self.setting}=[{','.join(map(str, self.value))}]'"
+        return f"{self.setting}={str(self.value).lower() if isinstance(self.value, bool) else self.value}"
+
+    def applied(self, settings: Any) -> Any:
+        return replace(settings, **{self.setting.rpartition(".")[2]: self.value})
+
+
+class Score(NamedTuple):
+    length: float  # the accepted length of whole blocks
+    runs: np.ndarray  # drafts accepted at each anchor
+
+    def beats(self, other: "Score") -> bool:
+        """By more than chance. Both are of one text, so their anchors pair up."""
+        gains = self.runs - other.runs
+        samples = gains[: len(gains) // RUN * RUN].reshape(-1, RUN).mean(1)
+        noise = samples.std() / np.sqrt(len(samples)) if len(samples) > 1 else np.inf
+        return bool(gains.mean() > max(LEAST_GAIN * other.runs.mean(), SIGMAS * noise))
+
+
+def nearby_taps(taps: Sequence[int], depth: int) -> list[int]:
+    """Those that any suspect can ask for."""
+    return sorted({min(max(tap + shift, 0), depth) for tap in taps for shift in (0, *SHIFTS)})
+
+
+def drafter_suspects(config: DSparkConfig, settings: DrafterSettings, target: Target, quant: str) -> Iterator[Suspect]:
+    yield Suspect("slot layout", "drafter.sample_from_anchor", not config.anchor_first)
+    own = f" (`{OWN_KEYS[config.format]}` in this format)" if config.format in OWN_KEYS else ""
+    for taps in ([tap + shift for tap in config.taps] for shift in SHIFTS):
+        if min(taps) >= 0 and max(taps) <= target.architecture.depth:
+            yield Suspect(f"tap offset{own}", "drafter.aux_hidden_state_layer_ids", taps)
+    if len(config.taps) > 1:
+        yield Suspect(f"tap order{own}", "drafter.aux_hidden_state_layer_ids", list(config.taps[::-1]))
+    yield Suspect("rotary layout", "drafter.rope_interleave", not config.heads.interleaved)
+    yield from (Suspect("rotary base", "drafter.rope_theta", theta) for theta in THETAS if theta != config.theta)
+    if sliding := [sight for sight in config.sights if sight.window]:
+        yield Suspect("attention mask", "drafter.sliding_window_non_causal", sliding[0].causal)
+    if config.draft_vocab < config.vocab:
+        yield from (Suspect("vocabulary map", "drafter.d2t", form) for form in MAPS if form != config.mapping)
+    yield Suspect("embedding and head", "drafter.borrow", not settings.borrow)
+    if quant != "none":
+        yield Suspect("quantization", "drafter.quant", "none")
+
+
+class Witness:
+    """The target's greedy answers with their hidden states, so that each suspect costs only the drafter's time."""
+
+    def __init__(self, target: Target, tokenizer: Tokenizer, jobs: Sequence[Job], taps: list[int]) -> None:
+        self.target, self.taps, recorder = target, taps, Recorder(taps, target.architecture.hidden)
+        context = max(len(job.prompt_ids) + job.sampling.max_new_tokens for job in jobs)
+        loop = Loop(target, tokenizer, recorder, context=context, batch_size=len(jobs))
+        for job in jobs:
+            loop.add(
+                job.prompt_ids, Sampling(max_new_tokens=job.sampling.max_new_tokens, ignore_eos=job.sampling.ignore_eos)
+            )
+        self.examples: list[Example] = []
+        while stepped := loop.step():
+            self.examples += [recorder.example(request) for request in stepped if request.finish_reason]
+
+    def _runs(self, drafter: Drafter, example: Example) -> list[int]:
+        tokens, columns = example.tokens.tolist(), [self.taps.index(tap) for tap in drafter.taps]
+        states = example.states.unflatten(1, (len(self.taps), -1))[:, columns].flatten(1).float()
+        pages, seen, runs = list(range(pages_for(len(tokens) + drafter.scratch))), 0, []
+        for anchor in range(example.prompt, min(len(tokens) - 1, drafter.context - drafter.scratch + 1)):
+            taps = self.target.kernels.put(states[seen:anchor])
+            drafter.observe([Chunk(tokens[seen:anchor], seen, pages)], taps, tokens[seen + 1 : anchor + 1])
+            (proposal,) = drafter.propose(
+                [Text(tokens[: (seen := anchor) + 1], pages, Sampling(seed=0))], drafter.block
+            )
+            right = [draft == token for draft, token in zip(proposal.tokens, tokens[anchor + 1 :], strict=False)]
+            runs.append([*right, False].index(False))
+        return runs
+
+    def score(self, drafter: Drafter) -> Score:
+        drafter.allocate(pages_for(max(len(example.tokens) for example in self.examples) + drafter.scratch))
+        texts = [self._runs(drafter, example) for example in self.examples]
+        runs = np.array([*chain(*texts)])
+        return Score(len(runs) / sum(map(rounds_along, texts)) if len(runs) else 1.0, runs)

@@ -1,0 +1,232 @@
+"""From a user's question to the forecast's figures, with their range and assumptions."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from drafter.dspark.config import DSparkConfig
+from drafter.dspark.formats import read_config, read_json_config
+from drafter.dspark.load import SHIPPED
+from drafter.dspark.published import PUBLISHED
+from experiments.forecast.model import (
+    BANDWIDTH_SHARE,
+    Constants,
+    Drafter,
+    Forecast,
+    length_at,
+    model_drafter,
+    mtp_drafter,
+    usual_drafter,
+)
+from experiments.forecast.sizes import BITS, Sizes, from_config, read_sizes
+from spec.config import Settings
+from spec.sources import presets
+from target.checkpoint.config import Config
+from target.checkpoint.hub import locate_header
+from target.devices import cpu_name
+from target.errors import UserError
+from target.files import read_json
+from target.kernels.cpu.ops import CpuKernels
+from target.kernels.select import select_kernels
+from target.load import open_checkpoint
+from target.placement import Hardware
+
+# The range is a factor either way. The first and last covered 80% of published rows; the middle one is a guess.
+BLIND, PARTLY_TIMED, TIMED = 1.33, 1.15, 1.04
+USUAL_K, LONGEST_MTP = 7, 7
+# Accepted lengths at USUAL_K where the user gives none: low, usual and high. They are assumptions.
+LENGTHS = {
+    "dspark": (2.2, 3.5, 5.5),
+    "mix": (2.2, 3.5, 5.5),
+    "mtp": (2, 3, 4),
+    "model": (1.8, 2.3, 4),
+    "ngram": (1.1, 1.5, 2),
+}
+CHECKED_K, CHECKED_CONTEXT, CHECKED_TPS = 15, 4096, (8, 101)
+
+
+def target_sizes(settings: Settings) -> Sizes:
+    target, asked = settings.target, settings.predict
+    if target.path is None:
+        sizes = from_config(Config(dict(target.preset.sizes), Path(f"target={target.name}")))
+    else:
+        sizes = read_sizes(target.path, "target.path")
+    quant = target.quant or target.preset.quant
+    packed = BITS.get(quant) if sizes.bits >= 16 else None
+    return sizes.with_bits(asked.bits or packed, asked.expert_bits)
+
+
+def dspark_config(settings: Settings, target: Sizes) -> DSparkConfig | None:
+    shape = [target.hidden, target.depth, target.vocab]
+    usual = next((preset.drafter for preset in presets().values() if list(preset.shape) == shape), None)
+    path = settings.drafter.path or (str(SHIPPED) if usual == "shipped" else usual)
+    if path is None or path in PUBLISHED:
+        return PUBLISHED.get(path or "")
+    file = locate_header(path, "drafter.path")
+    return (
+        read_json_config(Config(read_json(file), file))
+        if file.suffix == ".json"
+        else read_config(open_checkpoint(file))
+    )
+
+
+def sized_drafter(config: DSparkConfig, target: Sizes, bits: float = 16) -> Drafter:
+    matrices = [shape for name, shape in config.shapes().items() if len(shape) == 2 and "markov_w1" not in name]
+    own, head = sum(map(math.prod, matrices)), config.draft_vocab * config.hidden
+    return Drafter((own * bits + head * target.bits) / 8, own + head, len(config.sights))
+
+
+def choose_drafter(settings: Settings, target: Sizes) -> tuple[Drafter, int, str]:
+    """The drafter, its most drafts, and what was assumed of it."""
+    chosen = settings.drafter
+    bits = BITS.get(chosen.quant or ("none" if chosen.path else settings.target.preset.quant))
+    if chosen.name not in LENGTHS or chosen._target_:
+        raise UserError(f"task=predict needs a drafter that it can size. Choose from: {', '.join(LENGTHS)}.")
+    if chosen.name == "ngram":
+        return Drafter(), USUAL_K, "lookup, which costs nothing"
+    if chosen.name == "mtp":
+        return mtp_drafter(target), LONGEST_MTP, "MTP: one layer and the head for each draft"
+    if chosen.name == "model":
+        if chosen.path is None:
+            raise UserError("drafter=model needs drafter.path, the small model or its config.json.")
+        return model_drafter(read_sizes(chosen.path, "drafter.path").with_bits(bits)), USUAL_K, "a pass for each draft"
+    if config := dspark_config(settings, target):
+        return sized_drafter(config, target, bits or 16), config.block, f"DSpark, {len(config.sights)} layers"
+    return usual_drafter(target, bits or 16), USUAL_K, "a usual DSpark, five layers as wide as the target"
+
+
+def with_speeds(hardware: Hardware, threads: int | None) -> Hardware:
+    """This machine's CPU is measured."""
+    if hardware.bandwidth_gbs and hardware.tflops:
+        return hardware
+    local = hardware.name == "local" and not (hardware.card or hardware.bandwidth_gbs or hardware.tflops)
+    if not local or not isinstance(kernels := select_kernels("auto", threads), CpuKernels):
+        raise UserError("task=predict needs hardware.bandwidth_gbs and hardware.tflops. Give both, or name a preset.")
+    x, matrix = torch.ones(8, 4096), kernels.pack(torch.ones(4096, 4096), "q8_0")
+    product = kernels.record(lambda: kernels.linear(x, matrix))
+    seconds, bandwidth = min(timed(product) for _ in range(9)), max(kernels.bandwidth() for _ in range(3))
+    return replace(
+        hardware,
+        label=f"{cpu_name()}, {kernels.threads} threads (measured)",
+        bandwidth_gbs=bandwidth / BANDWIDTH_SHARE / 1e9,
+        tflops=2 * x.numel() * 4096 / seconds / Constants().flops_share / 1e12,
+    )
+
+
+def timed(work: Callable[[], object]) -> float:
+    began = perf_counter()
+    work()
+    return perf_counter() - began
+
+
+def measured_into(forecast: Forecast, settings: Settings, k: int) -> tuple[Forecast, float]:
+    """With the user's timings, and the range that they leave."""
+    asked = settings.predict
+    step = forecast.requests / asked.baseline_tps if asked.baseline_tps else None
+    verify, draft = (None if ms is None else ms / 1e3 for ms in (asked.verify_ms, asked.draft_ms))
+    timed_k = asked.timed_k or k
+    forecast = replace(forecast, measured_step=step, measured_k=timed_k, measured_verify=verify, measured_draft=draft)
+    if asked.timed_speedup and asked.timed_length:
+        check_length("predict.timed_length", asked.timed_length, timed_k)
+        forecast = replace(forecast, measured_round=asked.timed_length / asked.timed_speedup)
+    elif asked.round_ms:
+        forecast = replace(forecast, measured_round=asked.round_ms / 1e3 / forecast.step)
+    if forecast.measured_round and timed_k == k:
+        return forecast, TIMED
+    return forecast, PARTLY_TIMED if forecast.measured_round or verify else BLIND
+
+
+def check_length(setting: str, length: float, k: int) -> None:
+    if length > k + 1:
+        raise UserError(f"{setting}={length:g} is above K + 1 = {k + 1}, the most that a round gives. Set predict.k.")
+
+
+def outside(forecast: Forecast, k: int, block: int) -> list[str]:
+    hardware, target, speed = forecast.hardware, forecast.target, forecast.requests / forecast.step
+    checked = {
+        f"K above {CHECKED_K}": k > CHECKED_K,
+        "several requests at once": forecast.requests > 1,
+        f"a context above {CHECKED_CONTEXT:,} tokens": forecast.context > CHECKED_CONTEXT,
+        "a CPU": hardware.name.startswith(("cpu", "local")) and not hardware.card,
+        "a plain speed outside {} to {} t/s".format(*CHECKED_TPS): not CHECKED_TPS[0] <= speed <= CHECKED_TPS[1],
+        "a target of under a billion weights": target.fixed + target.routed < 1e9,
+    }
+    notes = [f"This is outside the checked range: {what}." for what, applies in checked.items() if applies]
+    if target.fixed_bytes + target.routed_bytes > hardware.count * hardware.usable:
+        notes.append("The weights do not fit this hardware's memory. The forecast assumes that they do.")
+    return notes + [f"K={k} is past this drafter's block of {block}."] * (k > block)
+
+
+def by_k(forecast: Forecast, ks: Sequence[int], length: float, known_k: int) -> list[dict[str, float]]:
+    return [
+        {
+            "k": k,
+            "accepted_length": length_at(k, length, known_k),
+            "experts": forecast.experts(k + 1),
+            "verify_bytes": forecast.bytes(k + 1),
+            "verify_steps": forecast.verify(k) / forecast.step,
+            "draft_steps": forecast.draft(k) / forecast.step,
+            "round_steps": forecast.round(k),
+            "speedup": length_at(k, length, known_k) / forecast.round(k),
+        }
+        for k in ks
+    ]
+
+
+def answer(settings: Settings) -> dict[str, Any]:
+    asked, target = settings.predict, target_sizes(settings)
+    drafter, block, described = choose_drafter(settings, target)
+    k = asked.k or settings.policy.k or block
+    if asked.accepted_length:
+        check_length("predict.accepted_length", asked.accepted_length, k)
+        lengths = [asked.accepted_length] * 3
+    elif asked.timed_length:
+        lengths = [length_at(k, asked.timed_length, asked.timed_k or k)] * 3
+    else:
+        lengths = [length_at(k, length, USUAL_K) for length in LENGTHS[settings.drafter.name]]
+    hardware = with_speeds(settings.hardware, settings.threads)
+    forecast = Forecast(target, drafter, hardware, settings.split, asked.requests, asked.context)
+    forecast, spread = measured_into(forecast, settings, k)
+    low, speedup, high = (length / forecast.round(k) for length in lengths)
+    table = by_k(forecast, range(1, max(k, block) + 1), lengths[1], k)
+    best, (break_even, reason) = max(table, key=lambda row: row["speedup"]), forecast.break_even(k, lengths[1])
+    return {
+        "kind": "modelled",
+        "k": k,
+        "accepted_length": lengths[1],
+        "speedup": speedup,
+        "speedup_low": low / spread,
+        "speedup_high": high * spread,
+        "best_k": best["k"],
+        "best_speedup": best["speedup"],
+        "break_even_tps": break_even,
+        "break_even_reason": reason,
+        "baseline_tps": asked.requests / forecast.step,
+        "step_bytes": forecast.bytes(1),
+        "by_k": table,
+        "assumptions": assumptions(forecast, described, lengths),
+        "warnings": outside(forecast, k, block),
+    }
+
+
+def assumptions(forecast: Forecast, drafter: str, lengths: Sequence[float]) -> list[str]:
+    target, hardware = forecast.target, forecast.hardware
+    experts = f", and {target.top_k} of {target.experts} experts at {target.expert_bits:.3g}" * bool(target.routed)
+    cards = f"{hardware.count} x {hardware.label}, split by {forecast.split}" if hardware.count > 1 else hardware.label
+    timings = {"step": "plain speed", "verify": "verify pass", "draft": "draft", "round": "whole round"}
+    given = [name for key, name in timings.items() if getattr(forecast, f"measured_{key}") is not None]
+    length = f"The accepted length is assumed, from {lengths[0]:.1f} to {lengths[2]:.1f}; give predict.accepted_length."
+    return [
+        f"A plain step reads {forecast.bytes(1) / 1e9:.3g} GB: weights at {target.bits:.3g} bits{experts}, "
+        f"and the cache of {forecast.requests} x {forecast.context:,} tokens.",
+        f"Hardware: {cards}; {hardware.bandwidth_gbs:,.0f} GB/s and {hardware.tflops:.3g} TFLOP/s nominal.",
+        f"Drafter: {drafter}; {forecast.drafter.bytes / 1e9:.3g} GB a pass.",
+        f"Your timings give the {', '.join(given)}. The rest is estimated." if given else "Every time is estimated.",
+        *[length] * (lengths[0] != lengths[2]),
+        "At other K, each draft is taken to have the same chance. The engine reads each weight once for all rows.",
+    ]

@@ -1,0 +1,107 @@
+"""task=ablate: trains a drafter for each of the paper's ablations on one corpus. The same command resumes."""
+
+import logging
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from drafter.dspark.load import load_dspark
+from drafter.dspark.trainer import Trainer
+from experiments import ablation, charts
+from experiments.corpus import Writer, read_corpus, write_corpus
+from experiments.page import Section, png, write_page
+from experiments.tasks.train import can_resume, fit, source_of, split
+from experiments.trace import Trace, record
+from spec import results
+from spec.config import Settings
+from spec.loop import Loop
+from spec.prompts import BUNDLED, prepare, read_prompts
+from spec.sources import DrafterSettings
+from spec.tasks.common import about, given_prompts, load_engine, out_folder, say
+from spec.verdict import caveats
+from target.checkpoint.hf import Checkpoint
+from target.errors import UserError
+
+log = logging.getLogger(__name__)
+
+HEADS = {"DFlash": "none", "vanilla": "vanilla", "gated": "gated", "rnn": "rnn"}
+MAIN = "vanilla"  # which is also trained at the other blocks, beside DFlash, and is calibrated and scheduled
+
+
+def run(settings: Settings) -> None:
+    out, recipe, began = out_folder(settings), settings.train, time.monotonic()
+    if recipe.start or settings.sampling().rejects:
+        raise UserError("task=ablate trains from nothing, and replays. Drop train.start and verify.rule=ratio.")
+    resuming, prompts = can_resume(out, asdict(settings)), given_prompts(settings) or read_prompts(BUNDLED)
+    if len(prompts) < 2:
+        raise UserError("task=ablate calibrates on half of the prompts, so it needs at least two.")
+    variants = {(name, recipe.block): replace(recipe, markov=markov) for name, markov in HEADS.items()}
+    for block in settings.ablate.blocks:
+        variants |= {(name, block): replace(recipe, markov=HEADS[name], block=block) for name in ("DFlash", MAIN)}
+    engine = load_engine(replace(settings, drafter=DrafterSettings("none")), batch_size=1)
+    target, jobs = engine.target, prepare(prompts, engine, settings.sampling(), settings.thinking)
+    taps = recipe.taps_for(target.architecture)
+    writer = Writer(target, engine.tokenizer, taps, [], recipe.answer_tokens, settings.thinking)
+    if not resuming:
+        results.claim(out, asdict(settings))
+    log.info("Training %d drafters in %s. If it stops, run the same command with out=%s.", len(variants), out, out)
+    write_corpus(out / "corpus", writer, recipe.conversations, recipe.seed)
+    examples, held_out = split(read_corpus(out / "corpus"))
+    traces = {}
+    for (name, block), variant in variants.items():
+        folder = out / f"{name}-{block}"
+        if not (folder / "drafter").exists():
+            fit(trainer := Trainer(target, examples, variant), held_out, folder, checks=1)
+            trainer.export(folder / "drafter", source_of(settings, target.standin))
+        if not (folder / "trace.json").exists():
+            drafter = load_dspark(Checkpoint(folder / "drafter"), target, target.quant)
+            loop = Loop(target, engine.tokenizer, drafter, context=settings.context, batch_size=1)
+            record(loop, jobs).save(folder / "trace.json")
+        traces[name, block] = Trace.read(folder / "trace.json")
+    figures = {
+        "variants": [{"head": name, "block": block} | ablation.acceptance(t) for (name, block), t in traces.items()],
+        "calibration": ablation.calibration(traces[MAIN, recipe.block]),
+        "scheduling": ablation.scheduling(traces[MAIN, recipe.block]),
+        "paper": ablation.PAPER,
+        "minutes": (time.monotonic() - began) / 60,
+    }
+    report(results.write_summary(out, asdict(settings), about(engine) | figures), out)
+
+
+def report(summary: dict[str, Any], out: Path) -> None:
+    recipe, paper, variants = summary["settings"]["train"], summary["paper"], summary["variants"]
+    table = pd.DataFrame(
+        [{key: v[key] for key in ("head", "block", "accepted_length")} | v["domains"] for v in variants]
+    )
+    dflash = table[table["head"] == "DFlash"].set_index("block")["accepted_length"]
+    table["over DFlash"] = table["accepted_length"] / table["block"].map(dflash)
+    scale = (
+        f"Measured. Each drafter had {recipe['steps']} steps on {recipe['conversations']} conversations and one seed, "
+        "so small differences are noise."
+    )
+    heads, blocks = table[table["block"] == recipe["block"]], table[table["head"].isin(["DFlash", MAIN])]
+    calibration = pd.DataFrame(summary["calibration"]).set_index(["draft", "temperature"]).mul(100).add_suffix(", %")
+    sections = [
+        Section("Markov heads", " ".join([scale, *caveats(summary["target"]), paper["heads"]]), table=heads),
+        Section("Block size", paper["blocks"], table=blocks.sort_values("block", kind="stable")),
+        Section("Acceptance by position", "Measured, with whole blocks.", png(charts.heads_chart(variants))),
+        Section(
+            "Calibration",
+            f"Measured on prompts kept from the fit. {paper['calibration']}",
+            table=calibration.reset_index(),
+        ),
+        Section(
+            "The scheduler against fixed K",
+            f"Speedups are modelled. {paper['scheduler']}",
+            table=pd.DataFrame(summary["scheduling"]),
+        ),
+    ]
+    write_page(out / "report.html", f"The DSpark paper's ablations on {summary['target']['label']}", sections)
+    for section in sections:
+        if section.table is not None:
+            cells = section.table.to_string(index=False, float_format="{:.2f}".format, na_rep="-")
+            say(f"\n{section.title}\n{cells}\n{section.text}")
+    say(f"\nIt took {summary['minutes']:.0f} minutes. The report is {out / 'report.html'}")

@@ -1,0 +1,73 @@
+"""task=replay: every K and threshold at every target speed, from one pass of the target."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from experiments import charts
+from experiments.curves import SLOWEST, Point
+from experiments.page import Section, png, write_page
+from experiments.replay import outcomes
+from experiments.trace import Trace, record
+from spec import results
+from spec.config import Settings
+from spec.policy import Usual
+from spec.sources import DrafterSettings, open_sources
+from spec.tasks.common import about, begin, out_folder, say
+from target.errors import UserError
+from target.files import write_bytes, write_text
+from target.load import fingerprint
+
+TRACE = "trace.json"
+SPEEDS = 40
+
+
+def stored_trace(settings: Settings, path: Path) -> Trace:
+    trace = Trace.read(path / TRACE if path.is_dir() else path)
+    sources = open_sources(settings.target, DrafterSettings("none"), Usual(), settings.download)
+    if trace.target["fingerprint"] != fingerprint(sources.checkpoint):
+        raise UserError(
+            f"replay.trace={path} is from another model, {trace.target.get('label')}, and the target is "
+            f"{sources.label}. Name the trace's own target, or record a new trace."
+        )
+    return trace
+
+
+def run(settings: Settings) -> None:
+    if settings.drafter.name == "none" or settings.sampling().rejects:
+        raise UserError("task=replay needs a drafter, and verify.rule=match, under which the text is the target's own.")
+    chosen, ran = settings.policy.build(), {}
+    if settings.replay.trace is None:
+        engine, jobs, out = begin(settings, batch_size=1)
+        (trace := record(engine, jobs)).save(out / TRACE)
+        ran = about(engine)
+    else:
+        results.check_unused(out := out_folder(settings))
+        chosen.check(trace := stored_trace(settings, Path(settings.replay.trace).expanduser()))
+        results.claim(out, asdict(settings))
+    named = settings.policy.name == "threshold" or settings.policy._target_
+    found = outcomes(trace, settings.replay.thresholds, *[chosen] * bool(named))
+    fixed, table = found[: trace.block], pd.DataFrame([outcome.figures() for outcome in found])
+    plain, host = 1 / sum(trace.step), fixed[0].pricing.h
+    top = max([plain, *table["break_even_tps"].dropna()])
+    speeds = settings.sweep.speeds or np.geomspace(min(SLOWEST, plain), min(1.5 * top, 0.99 / host), SPEEDS).tolist()
+    speeds = sorted({plain, *(speed for speed in speeds if speed < 1 / host)})
+    points = pd.DataFrame([Point(o.name, "modelled", tps, o.pricing.speedup(tps)) for o in fixed for tps in speeds])
+    best_ks = [{"target_tps": tps, "k": max(fixed, key=lambda o: o.pricing.speedup(tps)).policy.k} for tps in speeds]
+    best = max(fixed, key=lambda outcome: outcome.figures()["speedup"])
+    figures = {"kind": "modelled", "baseline_tps": plain, "best_k": best.policy.k, "best_k_by_speed": best_ks}
+    figures |= {key: value for key, value in best.figures().items() if key != "policy"}
+    results.write_summary(out, asdict(settings), ran | figures | {"policies": [o.figures() for o in found]})
+    write_text(out / results.SWEEP, points.to_csv(index=False))
+
+    title = f"{trace.target['label']} with {trace.drafter}"
+    verdict = (
+        f"Modelled from exact rounds and measured costs. At the measured {plain:.0f} t/s the best K is "
+        f"{best.policy.k}, for {figures['speedup']:.2f}x. The auto row is a simulation of its scheduler."
+    )
+    chart = png(charts.replay_chart(points, table, plain, title))
+    write_bytes(out / "speedup.png", chart)
+    write_page(out / "report.html", title, [Section("Every K, at every speed", verdict, chart, table)])
+    say(f"{table.to_string(index=False, float_format='{:.2f}'.format, na_rep='-')}\n\n{verdict}\nResults are in {out}")

@@ -1,0 +1,158 @@
+"""A trace: the target's text with the drafter's proposal at every position, and what each kind of round costs."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+
+from drafter.base import Proposal
+from spec.bench import baseline_of
+from spec.loop import Loop
+from spec.policy import Fixed
+from spec.prompts import Job
+from spec.request import Request, Seconds
+from spec.timing import Arm, race, using, warm_up
+from target.errors import UserError
+from target.files import read_json, write_text
+from target.load import fingerprint
+from target.progress import progress
+
+FORMAT_VERSION = 1
+TIMED_PROMPTS, LEAST_ROUNDS = 12, 8  # the second for each K
+STALL = 2  # a time this many times the median is a recording or an interruption
+
+
+@dataclass(frozen=True)
+class TracedText:
+    prompt_ids: list[int]
+    token_ids: list[int]  # they go on past a budget's end, as far as the last round can look
+    end: int  # how many of them the request keeps
+    finish_reason: str
+    domain: str
+    proposals: list[Proposal]  # the n-th has token_ids[n] as its anchor
+
+
+@dataclass(frozen=True)
+class Trace:
+    target: dict[str, str]  # its label and fingerprint
+    drafter: str
+    block: int
+    confident: bool
+    context: int
+    texts: list[TracedText]
+    step: Seconds  # the baseline's
+    rounds: list[Seconds]  # by K, from 0
+
+    def save(self, path: Path) -> None:
+        write_text(path, json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}))
+
+    @classmethod
+    def read(cls, path: Path) -> "Trace":
+        stored = read_json(path)
+        if (version := stored.pop("format_version", None)) != FORMAT_VERSION:
+            raise UserError(
+                f"{path} is no trace of format version {FORMAT_VERSION} (it has {version}). Check the path."
+            )
+        try:
+            texts = [TracedText(**t | {"proposals": [Proposal(**p) for p in t["proposals"]]}) for t in stored["texts"]]
+            step, *rounds = (Seconds(*map(float, seconds)) for seconds in (stored["step"], *stored["rounds"]))
+            stored.update(texts=texts, step=step, rounds=rounds)
+            trace = cls(**stored)
+            sound = all(text.end <= min(len(text.token_ids), len(text.proposals) + 1) for text in texts)
+            if not (sound and len(rounds) == trace.block + 1 and step.target > 0 and trace.target["fingerprint"]):
+                raise ValueError
+        except (TypeError, KeyError, ValueError) as error:
+            raise UserError(f"The trace {path} is damaged. Record it again with task=replay.") from error
+        return trace
+
+
+@dataclass(frozen=True)
+class Watching(Fixed):
+    """Drafts the whole block and verifies none of it."""
+
+    seen: list[Proposal] = field(default_factory=list)
+
+    def length(self, proposal: Proposal) -> int:
+        self.seen.append(Proposal(proposal.tokens, proposal.confidences))
+        return 0
+
+
+def trace_text(loop: Loop, job: Job) -> TracedText:
+    """The traced request never stops by itself. A second one takes its tokens, and says where the real one would."""
+    sampling, block = job.sampling, loop.drafter.block if loop.drafter else 0
+    if sampling.rejects:
+        raise UserError("Replay is exact only under verify.rule=match, where the text does not depend on the drafts.")
+    real = Request(job.prompt_ids, sampling, loop.tokenizer, loop.context)
+    endless = replace(sampling, max_new_tokens=sampling.max_new_tokens + block, ignore_eos=True, stop=(), stop_ids=())
+    request = loop.add(job.prompt_ids, endless)
+    try:
+        with using(loop, watching := Watching()):
+            while not request.finish_reason and real.finish_reason != "stop":
+                loop.step(request)
+                if request.decoding and not real.finish_reason:
+                    real.commit(request.tokens[-1:])
+    finally:
+        loop.abort(request)
+    proposals = watching.seen + [Proposal([])] * (len(request.token_ids) - len(watching.seen))  # past its window
+    end = len(real.token_ids)
+    return TracedText(job.prompt_ids, request.token_ids, end, str(real.finish_reason), job.domain, proposals[:end])
+
+
+class Cycling(Arm):
+    """Takes each K in turn, so that the machine's drift falls on all alike."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.depths: list[int] = []
+
+    def step(self, request: Request) -> None:
+        assert self.loop.drafter
+        self.depths.append(len(self.depths) % (self.loop.drafter.block + 1))
+        with using(self.loop, Fixed(self.depths[-1])):
+            self.loop.step(request)
+
+
+def usual(seconds: Sequence[float]) -> float:
+    return fmean(np.minimum(seconds, STALL * np.median(seconds)))
+
+
+def by_count(counts: Sequence[int], seconds: Sequence[float], block: int) -> list[float]:
+    """A count that never came up takes its neighbours' time."""
+    seen = sorted(set(counts))
+    means = [usual([s for count, s in zip(counts, seconds, strict=True) if count == at]) for at in seen]
+    return list(np.interp(range(block + 1), seen, means).tolist())
+
+
+def measure_costs(loop: Loop, jobs: Sequence[Job], block: int) -> tuple[Seconds, list[Seconds]]:
+    plain, cycling = Arm(baseline_of(loop)), Cycling(loop)
+    for arm in (plain, cycling):
+        warm_up(arm.loop, jobs[0])
+    sample = jobs[:: -(-len(jobs) // TIMED_PROMPTS)]
+    with progress("Timing each K", LEAST_ROUNDS * (block + 1)) as advance:
+        while (before := len(cycling.depths)) < LEAST_ROUNDS * (block + 1):
+            race([plain, cycling], sample, lambda: None)
+            if len(cycling.depths) == before:
+                raise UserError("Every prompt ended at its first token. Raise max_new_tokens, or set ignore_eos=true.")
+            advance(len(cycling.depths) - before)
+    steps, rounds = ([round for trial in arm.trials for round in trial.request.rounds] for arm in (plain, cycling))
+    drafting, *others = zip(*(round.seconds for round in rounds), strict=True)
+    verified = [len(round.draft) for round in rounds]
+    columns = by_count(cycling.depths, drafting, block), *(by_count(verified, part, block) for part in others)
+    step = Seconds(*map(usual, zip(*(step.seconds for step in steps), strict=True)))
+    return step, [Seconds(*row) for row in zip(*columns, strict=True)]
+
+
+def record(loop: Loop, jobs: Sequence[Job]) -> Trace:
+    drafter, texts = loop.drafter, []
+    if not drafter:
+        raise UserError("A trace needs a drafter. Drop drafter=none.")
+    with progress("Tracing", len(jobs)) as advance:
+        for job in jobs:
+            texts.append(trace_text(loop, job))
+            advance()
+    target = {"label": loop.target.label, "fingerprint": fingerprint(loop.target.checkpoint)}
+    costs = measure_costs(loop, jobs, drafter.block)
+    return Trace(target, drafter.name, drafter.block, drafter.confident, loop.context, texts, *costs)

@@ -1,0 +1,145 @@
+"""Any causal model of transformers as a target. Its keys and values live in our pages, so that they can rewind."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from target.batch import PAGE_SIZE, Batch
+from target.checkpoint.hf import Checkpoint, Shapes
+from target.checkpoint.loader import Loader
+from target.checkpoint.weight import Weight
+from target.errors import UserError
+from target.kernels.cases import last_line
+from target.kernels.reference import Kernels, slots_of
+from target.kernels.relay import Relay
+from target.models.decoder import EMBEDDING, HEAD, Architecture
+from target.models.layers import Pools
+from target.models.target import Cache, Target
+
+NO_WINDOW = 1 << 20
+PROBE, PROBE_ERROR = 6, 0.05  # tokens; the share of the logits' spread by which a rewound pass may differ
+NOTE = "The target runs in transformers. Its slow baseline flatters the speedup, and a near-tie may change the text."
+
+Past = Sequence[tuple[Tensor, Tensor]]  # each layer's keys and values, [rows, heads, dim]
+
+
+def read_model(checkpoint: Checkpoint, exact: bool) -> Any:
+    """Only from safetensors, and never with the checkpoint's own code."""
+    kind = checkpoint.config.get("model_type", str)
+    try:
+        transformers = importlib.import_module("transformers")
+    except ImportError as error:
+        raise checkpoint.config.error(
+            f"'model_type' is {kind!r}, which runs only through transformers. Install it: pip install 'spec[adapter]'."
+        ) from error
+    dtype = "auto" if torch.cuda.is_available() and not exact else torch.float32
+    options = {"use_safetensors": True, "trust_remote_code": False, "local_files_only": True}
+    try:
+        model, found = transformers.AutoModelForCausalLM.from_pretrained(
+            checkpoint.path, dtype=dtype, output_loading_info=True, **options
+        )
+    except Exception as error:  # transformers raises every type
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise checkpoint.config.error(f"transformers cannot load this {kind!r} as a causal model: {reason}") from error
+    if missing := sorted(found["missing_keys"]):
+        raise checkpoint.config.error(
+            f"this {kind!r} model lacks {missing[0]}. Take config and weights from one model."
+        )
+    return model.eval().requires_grad_(False)
+
+
+class Foreign(Architecture):
+    """Creating one also shows the checkpoint's embedding and head under the names that drafters know."""
+
+    def __init__(self, checkpoint: Checkpoint, exact: bool) -> None:
+        self.model = model = read_model(checkpoint, exact)
+        self.cache_class = importlib.import_module("transformers").DynamicCache
+        ends = {EMBEDDING: model.get_input_embeddings().weight, HEAD: model.get_output_embeddings().weight}
+        checkpoint.weights |= {f"{name}.weight": Weight.of(tensor) for name, tensor in ends.items()}
+        self.vocab, self.hidden = ends[HEAD].shape
+        self.context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or NO_WINDOW
+        self.tied, self.floats = False, 0
+        try:
+            self.depth, self.layers = self._probe()
+        except Exception as error:  # a model that wants another kind of cache fails in its own way
+            raise checkpoint.config.error(
+                f"the cache of a {model.config.model_type!r} model cannot rewind, as it is not just keys and values "
+                f"({last_line(error)}). Speculation needs a model with attention in every layer."
+            ) from error
+
+    def _probe(self) -> tuple[int, list[Pools]]:
+        """A pass from half of the keys and values must equal the pass that made them."""
+        tokens, half = torch.arange(1, PROBE + 1), PROBE // 2
+        whole, states, past = self.run(tokens, [])
+        rewound = self.run(tokens[half:], [(keys[:half], values[:half]) for keys, values in past])[0]
+        if getattr(self.model, "_is_stateful", False) or (rewound - whole[half:]).std() > PROBE_ERROR * whole.std():
+            raise ValueError("it keeps other state")
+        return len(states) - 1, [[(part.shape[1], part.shape[2]) for part in layer] for layer in past]
+
+    def run(self, tokens: Tensor, past: Past) -> tuple[Tensor, list[Tensor], Past]:
+        """The logits, the hidden states, and the keys and values of these rows."""
+        cache, start = self.cache_class(), len(past[0][0]) if past else 0
+        for layer, parts in enumerate(past if start else []):
+            cache.update(*(part.transpose(0, 1)[None] for part in parts), layer)
+        seen = tokens.new_ones(1, start + len(tokens))
+        out = self.model(
+            tokens[None], attention_mask=seen, past_key_values=cache, use_cache=True, output_hidden_states=True
+        )
+        rows = [(n.keys[0, :, start:].transpose(0, 1), n.values[0, :, start:].transpose(0, 1)) for n in cache.layers]
+        return out.logits[0].float(), [state[0].float() for state in out.hidden_states], rows
+
+    def pools(self, layer: int) -> Pools:
+        return self.layers[layer]
+
+    def caveats(self) -> list[str]:
+        return [NOTE]
+
+    def layer_shapes(self, layer: int) -> Shapes:
+        raise UserError("The memory of a model that transformers runs cannot be planned, nor the model split.")
+
+    def attention(self, *_: object) -> NoReturn:
+        raise NotImplementedError("transformers runs the layers")
+
+    mlp: Callable[..., NoReturn] = attention
+
+
+class Adapted(Target):
+    """The kernels sample and draft. The forward pass reads values, so it is never recorded."""
+
+    architecture: Foreign
+
+    def __init__(self, architecture: Foreign, checkpoint: Checkpoint, kernels: Kernels) -> None:
+        self.architecture, self.checkpoint, self.kernels = architecture, checkpoint, kernels
+        self.weights, self.quant = Loader(checkpoint.weights, kernels, repack=False), "none"
+        self.label, self.standin, self.stages = checkpoint.label, False, []
+        self.relay = Relay(Kernels(device=kernels.device))
+        self.head = self.weights.matrix(HEAD)
+        architecture.model.to(kernels.device)
+
+    def allocate(self, pages: int) -> Cache:
+        dtype = self.architecture.model.dtype
+        layers = self.architecture.layers
+        return Cache([self.kernels.empty(pages * PAGE_SIZE, *pool, dtype=dtype) for pool in pools] for pools in layers)
+
+    def normed(self, states: Tensor) -> Tensor:
+        """transformers gives its last hidden state after the final norm."""
+        return states
+
+    def forward(self, batch: Batch, cache: Cache, taps: Sequence[int] = ()) -> tuple[Tensor | None, Tensor | None]:
+        logits, tapped = [], []
+        for line, pages in enumerate(batch.pages):
+            rows = batch.reach[:, 0] == line
+            earlier = slots_of(pages, torch.arange(int(batch.positions[rows][0]), device=pages.device))
+            found, states, fresh = self.architecture.run(
+                batch.tokens[rows], [(k[earlier], v[earlier]) for k, v in cache]
+            )
+            for pools, parts in zip(cache, fresh, strict=True):
+                for pool, part in zip(pools, parts, strict=True):
+                    pool[batch.slots[rows]] = part
+            logits.append(found)
+            tapped += [torch.cat([states[tap] for tap in taps], 1)] if taps else []
+        wanted = torch.cat(logits)[batch.logit_rows] if len(batch.logit_rows) else None
+        return wanted, torch.cat(tapped) if taps else None

@@ -1,0 +1,89 @@
+import json
+import random
+
+import pytest
+
+from experiments.ablation import calibration
+from experiments.replay import outcomes, replay
+from experiments.trace import Trace, TracedText, record
+from spec import Engine, Fixed, Proposal, Run, Sampling, Threshold
+from spec.prompts import Job
+from tests.files import tiny
+from tests.spec.test_scheduler import World
+from tests.support import PAIR, altered
+
+
+@pytest.mark.parametrize("temperature", [0, 0.9])
+@pytest.mark.parametrize("drafter", ["dspark", "narrow", "ngram", "mtp"])
+def test_replay_gives_the_live_rounds(tmp_path, drafter, temperature):
+    """The texts end by their budget, by a stop token and at the context's edge."""
+    paths = {"dspark": PAIR, "narrow": altered(PAIR, tmp_path / "narrow", {"max_position_embeddings": 24})}
+    target = tiny("glm-tiny-q2k.gguf") if drafter == "mtp" else PAIR / "target"
+    engine, rng = Engine.load(target, paths.get(drafter, drafter), policy=Fixed(), context=48), random.Random(0)
+    jobs = []
+    for number in range(9):
+        stops = rng.sample(range(48), 6 * (number % 3 == 0))
+        limits = dict(max_new_tokens=[30, rng.randint(1, 25), 60][number % 3], stop_ids=stops, ignore_eos=True)
+        sampling = Sampling(temperature=temperature, seed=number, top_k=8, presence_penalty=number % 2 / 4, **limits)
+        jobs.append(Job(rng.choices(range(48), k=rng.randint(1, 12)), sampling, "all"))
+    record(engine, jobs).save(tmp_path / "trace.json")
+    trace = Trace.read(tmp_path / "trace.json")
+    thresholds = [Threshold(k, threshold=t) for k in (3, None) for t in (0.2, 0.5, 0.8) if trace.confident]
+    for engine.policy in [*map(Fixed, range(trace.block + 1)), *thresholds]:
+        live = [engine.add(job.prompt_ids, job.sampling) for job in jobs]
+        while engine.step():
+            pass
+        for request, rounds in zip(live, replay(trace, engine.policy), strict=True):
+            assert [round[:3] for round in rounds] == [round[:3] for round in request.rounds]
+    assert drafter == "mtp" or {request.finish_reason for request in live} == {"stop", "length"}
+
+
+def test_the_price_is_the_measured_speedup(monkeypatch):
+    engine = Engine.load(PAIR / "target", PAIR, policy=Fixed())
+    world = World(monkeypatch, engine)
+    monkeypatch.setattr("spec.timing.perf_counter", lambda: world.now)
+    baseline = Engine.load(PAIR / "target", None)
+    world.charge(baseline, "forward", lambda *_: 1)
+    for module in ("experiments.trace", "spec.bench"):
+        monkeypatch.setattr(f"{module}.baseline_of", lambda loop: baseline)
+    prompts = [[1, 2, 3], [9], [40, 4]]
+    trace = record(engine, [Job(prompt, Sampling(max_new_tokens=60), "all") for prompt in prompts])
+    for outcome in outcomes(trace, [0.5])[:-1]:
+        engine.policy = outcome.policy
+        measured = engine.bench(prompts, repeats=1, max_new_tokens=60)["speedup"]
+        assert outcome.figures()["speedup"] == pytest.approx(measured, rel=0.01)
+
+
+def test_the_task(cli, tmp_path, llama):
+    target = f"target.path={PAIR / 'target'}"
+    assert cli("task=replay", target, f"drafter.path={PAIR}", "prompt_ids=[1,2]", "max_new_tokens=30", "out=a") is None
+    assert cli("task=replay", target, "replay.trace=a", "replay.thresholds=[0.9]", "sweep.speeds=[5]", "out=b") is None
+    first, second = Run("a"), Run("b")
+    assert first.summary["policies"][:7] == second.summary["policies"][:7]
+    assert [row["policy"] for row in second.summary["policies"][7:]] == ["threshold 0.9", "auto"]
+    slow = second.sweep.query("target_tps == 5")
+    assert f"K={second.summary['best_k_by_speed'][0]['k']}" == slow.loc[slow["speedup"].idxmax(), "curve"]
+    assert set(slow["kind"]) == {"modelled"} and (tmp_path / "b" / "speedup.png").exists()
+
+    assert "from another model" in cli("task=replay", f"target.path={llama}", "replay.trace=a", "out=c")
+    assert "verify.rule=match" in cli("task=replay", target, "temperature=1", "verify.rule=ratio", "out=c")
+    stored = json.loads((tmp_path / "a" / "trace.json").read_text())
+    for damage, word in (({"rounds": []}, "damaged"), ({"texts": [3]}, "damaged"), ({"format_version": 2}, "version")):
+        (tmp_path / "bad.json").write_text(json.dumps(stored | damage))
+        assert word in cli("task=replay", target, "replay.trace=bad.json", "out=c")
+    assert not (tmp_path / "c").exists()
+
+
+def test_a_released_trace_still_opens():
+    rounds = replay(Trace.read(PAIR.parents[1] / "trace-v1.json"), Fixed(3))
+    assert sum(round.length for round in rounds[0]) >= 11 and any(round.accepted for round in rounds[0])
+
+
+def test_temperature_scaling_finds_an_overconfident_head():
+    rng, texts = random.Random(0), []
+    for _ in range(2):
+        logits = [rng.gauss(0, 1.5) for _ in range(4000)]
+        proposals = [Proposal([int(rng.random() < 1 / (1 + 2.718**-z))], [1 / (1 + 2.718 ** (-2 * z))]) for z in logits]
+        texts.append(TracedText([0], [1] * 4001, 4001, "length", "all", proposals))
+    (row,) = calibration(Trace({}, "", 1, True, 9999, texts, None, []))
+    assert row["temperature"] == pytest.approx(2, rel=0.15) and row["scaled_error"] < 0.03 < 0.07 < row["raw_error"]
