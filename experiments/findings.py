@@ -35,9 +35,13 @@ def caveats(curves: list[dict[str, Any]]) -> list[str]:
 
 
 def on_the_bet(bet: dict[str, Any]) -> str:
-    bests = {f"{row['drafter']} on {row['workload']}": max(row["speedups"]) for row in bet["rows"]}
-    reaching = " and ".join(name for name, best in bests.items() if best >= SPEEDUP) or "no workload"
+    usual = {f"{row['drafter']} on {row['workload']}": max(row["speedups"]) for row in bet["rows"]}
+    steep = dict(zip(usual, (row["steep"] for row in bet["rows"]), strict=True))
+
+    def reaching(bests: dict[str, float]) -> str:
+        return ", ".join(name for name, best in bests.items() if best >= SPEEDUP) or "no workload"
+
     return (
-        f"At its best K each workload is forecast to gain from {min(bests.values()):.2f}x to "
-        f"{max(bests.values()):.2f}x, and {SPEEDUP}x is reached by {reaching}."
+        f"At their best K, these reach it: {reaching(usual)}. That takes most of the port's slow step to be overhead, "
+        f"which more rows share. If instead its time grows with the bytes read, only these do: {reaching(steep)}."
     )

@@ -55,18 +55,19 @@ def compare(plain_arm: Arm, spec_arm: Arm, prompts: int, costs: dict[int, float]
         raise UserError(
             "Every prompt ended at its first token, so nothing was timed. Raise max_new_tokens, or set ignore_eos=true."
         )
-    sampling, policy = spec[0].request.sampling, loop.policy_for([spec[0].request])
+    sampling = spec[0].request.sampling
     differing = [n for n, (a, b) in enumerate(zip(plain, spec, strict=True)) if a.request.tokens != b.request.tokens]
     promised = not sampling.rejects
-    plain_domains = metrics.by_domain(plain)
+    kept = spec[-prompts:]  # the last pass, which is saved; under policy=auto the passes' rounds differ
+    plain_domains, kept_domains = metrics.by_domain(plain), metrics.by_domain(kept)
     domains = {
-        domain: metrics.speeds(plain_domains[domain], trials) | metrics.acceptance(metrics.rounds_of(trials))
+        domain: metrics.speeds(plain_domains[domain], trials) | acceptance(kept_domains[domain], trials)
         for domain, trials in metrics.by_domain(spec).items()
     }
     figures = {
         "kind": "measured",
-        "k": policy.most(loop.drafter.block) if loop.drafter else 0,
-        "policy": policy.name,
+        "k": loop.k,
+        "policy": loop.policy.name,
         "drafter_name": loop.drafter.name if loop.drafter else None,
         "rule": sampling.rule,
         "prompts": prompts,
@@ -74,7 +75,7 @@ def compare(plain_arm: Arm, spec_arm: Arm, prompts: int, costs: dict[int, float]
         **metrics.speeds(plain, spec),
         "prefill_tps": metrics.prefill_tps(plain),
         "spec_prefill_tps": metrics.prefill_tps(spec),
-        **metrics.acceptance(metrics.rounds_of(spec)),
+        **acceptance(kept, spec),
         "identical": not differing,
         "mismatches": [
             {"prompt": n, **mismatch(loop.target, plain[n].request, spec[n].request)}
@@ -88,6 +89,10 @@ def compare(plain_arm: Arm, spec_arm: Arm, prompts: int, costs: dict[int, float]
         "definitions": metrics.DEFINITIONS,
     }
     return Bench(plain, spec, figures)
+
+
+def acceptance(kept: Sequence[Trial], timed: Sequence[Trial]) -> dict[str, Any]:
+    return metrics.acceptance(metrics.rounds_of(kept)) | {"rounds": len(metrics.rounds_of(timed))}
 
 
 def mismatch(target: Target, plain: Request, spec: Request) -> dict[str, float]:

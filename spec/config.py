@@ -5,7 +5,7 @@ from typing import Any
 
 from drafter.dspark.recipe import Recipe
 from spec.plugins import instantiate
-from spec.policy import Auto, Fixed, Threshold, Usual
+from spec.policy import Auto, Fixed, Threshold
 from spec.ranks import Machine
 from spec.sources import DrafterSettings, Preset, TargetSettings
 from target.devices import ARCHITECTURES, check_device
@@ -20,7 +20,7 @@ TOKENS, SWEEP_TOKENS = 128, 48  # a sweep decodes every prompt eight times
 
 @dataclass
 class PolicySettings:
-    name: str | None = None  # by default auto, but fixed if k is given and in a sweep
+    name: str | None = None  # `Settings` chooses the default
     k: int | None = None
     threshold: float | None = None
     _target_: str | None = None
@@ -29,14 +29,11 @@ class PolicySettings:
     def build(self) -> Fixed:
         if self._target_:
             return instantiate("policy", self._target_, Fixed, ({} if self.k is None else {"k": self.k}) | self.options)
-        if self.name is not None:
-            check_choice("policy", self.name, ["auto", "fixed", "threshold"])
+        check_choice("policy", self.name or "fixed", ["auto", "fixed", "threshold"])
         if self.threshold is not None:
             if self.name != "threshold":
                 raise UserError("policy.threshold has no effect under this policy. Add policy=threshold.")
             return Threshold(self.k, threshold=self.threshold)
-        if self.name is None and self.k is None:
-            return Usual()
         return Auto(self.k) if self.name == "auto" else Fixed(self.k)
 
 
@@ -185,8 +182,6 @@ class Settings:
             self.train = replace(self.train, seed=self.seed)
         if self.target.path is not None:  # the files speak for themselves
             self.target.name, self.target.preset = "", Preset()
-        if self.policy.name is None and (self.task == "sweep" or self.policy.k is not None):
-            self.policy.name = "fixed"
         if self.max_new_tokens is None:
             self.max_new_tokens = SWEEP_TOKENS if self.task in ("sweep", "doctor") else TOKENS
         stops = [] if self.stop is None else self.stop if isinstance(self.stop, list) else [self.stop]
@@ -209,7 +204,9 @@ class Settings:
             check_least("sweep.speeds", speed, 0.01)
         if sum(source is not None for source in (self.prompt, self.prompt_ids, self.prompts)) > 1:
             raise UserError("Give only one of prompt, prompt_ids and prompts.")
-        self.sampling()
+        # Under the ratio test a seed repeats only if the lengths do, and auto's follow the clock.
+        steady = self.sampling().rejects or self.task == "sweep" or self.policy.k is not None
+        self.policy.name = self.policy.name or ("fixed" if steady else "auto")
         self.policy.build()
 
     def machine(self, team: Team | None = None) -> Machine:

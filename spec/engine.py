@@ -9,7 +9,7 @@ from spec.bench import bench
 from spec.load import load_models
 from spec.loop import Loop
 from spec.plan import Usage
-from spec.policy import Fixed, Usual
+from spec.policy import Fixed
 from spec.prompts import Content, Prompt, prepare
 from spec.ranks import Machine
 from spec.request import Request
@@ -51,8 +51,9 @@ class Engine(Loop):
         else:
             named = DrafterSettings("dspark", str(drafter), drafter_quant)
         usage = Usage(**{name: value for name, value in options.items() if name != "share_prefixes"})
-        policy = policy or (Fixed() if isinstance(drafter, Drafter) else Usual())  # its author wants every draft judged
-        models = load_models(chosen, named, policy, Machine(kernels, threads, device, overcommit), usage, download)
+        models = load_models(
+            chosen, named, policy or Fixed(), Machine(kernels, threads, device, overcommit), usage, download
+        )
         return cls(*(models._replace(drafter=drafter) if isinstance(drafter, Drafter) else models), **options)
 
     def generate(self, prompt: Content, *, thinking: bool | None = None, **sampling: Any) -> Request:

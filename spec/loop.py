@@ -17,7 +17,7 @@ from spec.backlog import Backlog
 from spec.costs import Profile, identity_of
 from spec.pages import Pages, pages_for
 from spec.penalties import penalise
-from spec.policy import Auto, Fixed, Usual
+from spec.policy import Auto, Fixed
 from spec.request import Request, Round, Seconds
 from spec.scheduler import Scheduler, Steady
 from target.batch import PAGE_SIZE, Batch, Chunk, lay_out
@@ -185,18 +185,10 @@ class Loop:
         last = self.drafter.context - self.drafter.scratch
         return [request for request in active if request.decoding and request.consumed <= last]
 
-    def policy_for(self, requests: Sequence[Request]) -> Fixed:
-        if isinstance(self.policy, Usual) and any([request.sampling.rejects for request in requests]):
-            return self.policy.under_ratio
-        return self.policy
-
     def _plan(self, ready: list[Request]) -> tuple[Scheduler | Steady, int]:
         """Who applies the policy in this step, and how many drafts it asks for."""
-        if not self.drafter or not ready:
-            return Steady(self.policy), 0
-        policy = self.policy_for(ready)
-        planner = self.scheduler if isinstance(policy, Auto) else Steady(policy)
-        return planner, planner.depth(ready, policy.most(self.drafter.block))
+        planner = self.scheduler if ready and isinstance(self.policy, Auto) else Steady(self.policy)
+        return planner, planner.depth(ready, self.k) if ready else 0
 
     def _propose(self, ready: list[Request], depth: int) -> dict[Request, Proposal]:
         if not (self.drafter and self.backlog and depth):

@@ -1,6 +1,6 @@
 """How many drafts the target verifies."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Protocol
 
 from drafter.base import Proposal
@@ -28,7 +28,7 @@ class Fixed:
 
     @property
     def name(self) -> str:
-        return "auto" if isinstance(self, Usual) else type(self).__name__.lower()
+        return type(self).__name__.lower()
 
     def most(self, block: int) -> int:
         if self.k is not None and self.k > block:
@@ -71,10 +71,3 @@ class Threshold(Fixed):
 @dataclass(frozen=True)
 class Auto(Fixed):
     """Verifies as many of at most k drafts as pay on this machine, and stops drafting where none do."""
-
-
-@dataclass(frozen=True)
-class Usual(Auto):
-    """Where no policy was chosen. Under the ratio rule a seed repeats only if lengths do not depend on the clock."""
-
-    under_ratio: Fixed = field(default_factory=Fixed)

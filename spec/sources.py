@@ -15,7 +15,7 @@ from drafter.mtp import MtpBlueprint, has_mtp
 from drafter.ngram import NgramBlueprint
 from drafter.small_model import SmallModelBlueprint
 from spec.plugins import OwnBlueprint, instantiate
-from spec.policy import Fixed, Usual
+from spec.policy import Fixed
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.hub import cached, locate
 from target.errors import UserError, check_choice, check_least
@@ -221,8 +221,8 @@ def with_dspark(
 ) -> Sources:
     pair = sources.checkpoint, sources.architecture
     preset, path, policy = preset_of(target, *pair), dspark_path(target, drafter, *pair), sources.policy
-    if drafter.path is None and policy in (Fixed(), Usual()):
-        policy = Fixed(preset.k) if policy == Fixed() else Usual(under_ratio=Fixed(preset.k))
+    if drafter.path is None and policy == Fixed():
+        policy = Fixed(preset.k)
     sources = replace(sources, policy=policy, corrections=drafter)
     if path == preset.drafter and path in PUBLISHED and not Path(path).exists() and not cached(path):
         blueprint, sources = DSparkBlueprint.published(path, *pair), replace(sources, absent=path)

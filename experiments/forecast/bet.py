@@ -6,7 +6,7 @@ from typing import Any
 
 from drafter.dspark.published import PUBLISHED
 from experiments.forecast.answer import BLIND, by_k, sized_drafter
-from experiments.forecast.model import Forecast, mtp_drafter
+from experiments.forecast.model import Constants, Forecast, mtp_drafter
 from experiments.forecast.sizes import from_config
 from spec.sources import hardware_named, presets
 from target.checkpoint.config import Config
@@ -39,5 +39,7 @@ def bet() -> dict[str, Any]:
         needed[name] = [SPEEDUP * forecast.round(k) for k in KS]
         for workload, measured in WORKLOADS[name].items():
             speedups = [row["speedup"] for row in by_k(forecast, KS, *measured)]
-            rows.append({"drafter": name, "workload": workload, "speedups": speedups})
+            steep = by_k(replace(forecast, constants=Constants(waste_growth=1)), KS, *measured)
+            best = max(row["speedup"] for row in steep)  # if a pass's whole time grows with its bytes
+            rows.append({"drafter": name, "workload": workload, "speedups": speedups, "steep": best})
     return {"kind": "modelled", "k": list(KS), "rows": rows, "needed_lengths": needed, "range_factor": BLIND}

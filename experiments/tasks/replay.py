@@ -13,7 +13,7 @@ from experiments.replay import outcomes
 from experiments.trace import Trace, record
 from spec import results
 from spec.config import Settings
-from spec.policy import Usual
+from spec.policy import Fixed
 from spec.sources import DrafterSettings, open_sources
 from spec.tasks.common import about, begin, out_folder, say
 from target.errors import UserError
@@ -26,7 +26,7 @@ SPEEDS = 40
 
 def stored_trace(settings: Settings, path: Path) -> Trace:
     trace = Trace.read(path / TRACE if path.is_dir() else path)
-    sources = open_sources(settings.target, DrafterSettings("none"), Usual(), settings.download)
+    sources = open_sources(settings.target, DrafterSettings("none"), Fixed(), settings.download)
     if trace.target["fingerprint"] != fingerprint(sources.checkpoint):
         raise UserError(
             f"replay.trace={path} is from another model, {trace.target.get('label')}, and the target is "

@@ -25,7 +25,7 @@ def run(settings: Settings) -> None:
 
 
 def save_generations(out: Path, measured: Bench) -> None:
-    for trial in measured.spec[: measured.figures["prompts"]]:
+    for trial in measured.spec[-measured.figures["prompts"] :]:
         results.append_generation(out, trial.request, trial.domain)
 
 

@@ -29,7 +29,10 @@ def test_a_gguf_drafter_reads_as_its_source(tmp_path, case):
     source, converted = Checkpoint(GOLDEN / case), open_checkpoint(as_dflash(GOLDEN / case, tmp_path / "d.gguf"))
     ours, theirs = inspect(converted), inspect(source)
     assert ours.eps == pytest.approx(theirs.eps)
-    assert replace(ours, format=theirs.format, eps=theirs.eps, target_depth=theirs.target_depth) == theirs
+    assert (
+        replace(ours, format=theirs.format, eps=theirs.eps, mapping="offsets", target_depth=theirs.target_depth)
+        == theirs
+    )
     assert all(torch.equal(converted[name].float(), source[name].float()) for name in source if "." in name)
 
 

@@ -1,5 +1,6 @@
 """Faults are planted in sound drafters' files. The doctor must name each, and its override must restore the pair."""
 
+import json
 import shlex
 
 import pytest
@@ -87,11 +88,11 @@ def test_pitfall_16_and_the_template_on_the_shipped_drafter(cli, tmp_path, smoll
     taps = json.loads((SHIPPED / "config.json").read_text())["aux_hidden_state_layer_ids"]
     shifted = {"aux_hidden_state_layer_ids": [tap + (fault == "tap offset") for tap in taps]}
     (tmp_path / "p.jsonl").write_text(
-        "".join(BUNDLED.read_text().splitlines(True)[:: 2 if fault == "tap offset" else 4])
+        "".join(BUNDLED.read_text().splitlines(True)[:: 1 if fault == "tap offset" else 4])
     )
     thought = "{% if enable_thinking is not false %}" + "\u0e02\u0e2d\u0e07" * 8 + "{% endif %}"
     (tmp_path / "t.jinja").write_text(Tokenizer(smollm2).source + thought * (fault == "template"))
-    options = "prompts=p.jsonl", "max_new_tokens=40", "target.quant=q8_0", "target.template=t.jinja", "ignore_eos=true"
+    options = "prompts=p.jsonl", "target.quant=q8_0", "target.template=t.jinja", "ignore_eos=true"
     problem, summary = doctor(cli, smollm2, altered(SHIPPED, tmp_path / "d", shifted), "drafter.quant=q8_0", *options)
     listed = ",".join(map(str, taps))
     expected = {

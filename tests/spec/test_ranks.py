@@ -16,7 +16,7 @@ from spec import Run
 from target.checkpoint.synthetic import random_weight
 from target.parallel.slices import narrow
 from tests.files import tiny
-from tests.support import PAIR, ROOT, altered, command, save_model
+from tests.support import FULL, PAIR, ROOT, altered, command, save_model
 
 TRAINING = "task=train", "train.conversations=70", "train.answer_tokens=6", "train.draft_vocab=64", "train.batch=5"
 
@@ -67,17 +67,17 @@ def pair(tmp_path_factory):
 
 
 def rounds(folder):
-    runs = [Run(job).generations.iloc[0] for job in sorted(folder.iterdir())]
+    runs = [Run(job).generations.iloc[0] for job in sorted(folder.glob("[0-9]*"))]
     return [(run["token_ids"], [(round["draft"], round["accepted"]) for round in run["rounds"]]) for run in runs]
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [2, 3] if FULL else [3])
 def test_both_splits_give_one_processs_rounds(cli, pair, tmp_path, ranks):
     (tmp_path / "conf" / "drafter").mkdir(parents=True)
     (tmp_path / "conf" / "drafter" / "trained.yaml").write_text(f"name: dspark\npath: {pair[1]}")
     jobs = "--multirun", "--config-dir", "conf", "split=layers,heads", "drafter=mtp,trained", "temperature=0,4"
     common = *jobs, f"target.path={pair[0]}", "target.dtype=float32", "prompt_ids=[5,6,7,8,9]", "prefill_chunk=3"
-    common += "max_new_tokens=20", "ignore_eos=true", "seed=1", "hydra.sweep.dir=hydra"
+    common += "policy=fixed", "max_new_tokens=20", "ignore_eos=true", "seed=1", "hydra.sweep.dir=hydra"
     assert cli(*common, "out=one") is None
     succeed(start(ranks, *common, "out=many", cwd=tmp_path))
     expected = rounds(tmp_path / "one")

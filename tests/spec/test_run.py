@@ -64,7 +64,7 @@ def test_hydras_own_quotes_stops_and_thinking(cli, llama):
         ("top_p=0", "top_p"),
         ("threads=0", "threads"),
         ("task=gnerate", "Choose from: generate"),
-        ("policy=best", "Choose from: fixed, threshold"),
+        ("policy=best", "Choose from: auto, fixed, threshold"),
         ("+experiment=glm", "glm_dspark"),
         ("verify.rule=loose", "verify.rule"),
         ("policy.k=8", "trained block"),
