@@ -108,6 +108,8 @@ def merging(arguments: list[str]) -> Iterator[None]:
         arguments.append(f"hydra.sweep.dir={given['hydra.sweep.dir']}")
     out = given.get("out", "null").partition(",")[0]
     folder = Path(given["hydra.sweep.dir"] if out == "null" else unwrap(out)).expanduser()
+    if (folder / results.SETTINGS).exists():  # a single run's folder, with a report of its own
+        raise results.used(folder)
     before = set(folder.glob(f"*/{results.SUMMARY}")) | set(folder.glob(f"*{FAILED}"))
     try:
         yield

@@ -115,3 +115,4 @@ def test_a_failed_job_costs_no_other(cli, tmp_path):
     assert "2 of 3 jobs" in page and "data:image/png" in page and (tmp_path / "many" / "runs.csv").exists()
     assert "already in use" in cli("--multirun", "task=bench", *TINY, "drafter=ngram", "policy.k=1", "out=many")
     assert (tmp_path / "many" / "report.html").read_text() == page
+    assert "already in use" in cli("--multirun", *TINY, "drafter=ngram", "policy.k=1", "out=many/0")

@@ -50,7 +50,7 @@ def test_attention_over_more_spans_than_splits():
     assert disagreement(next(OPERATIONS["attention"](sizes)), exact(cuda.TritonKernels(CPU, cuda.CARD))) is None
 
 
-@pytest.mark.parametrize("drafter", [None, "mtp"])
+@pytest.mark.parametrize("drafter", [None, "mtp"] if FULL else ["mtp"])
 @pytest.mark.parametrize("name", ["short", "crossing", "long"] if FULL else ["short"])
 def test_golden_tokens(name, drafter):
     golden = json.loads(tiny("expected.json").read_text())
