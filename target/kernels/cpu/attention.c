@@ -16,8 +16,9 @@ typedef struct {
     float scale, *partial;  // [rows, spans, heads, stride]: the weighted sum, top score, total weight
 } Attention;
 
+// The page size is a power of two.
 INLINE i64 slot_of(const View *pages, i64 page_size, const i64 *reach, uint32_t position) {
-    return ints(pages, reach[REQUEST])[position / (uint32_t)page_size] * page_size + position % (uint32_t)page_size;
+    return ints(pages, reach[REQUEST])[position >> __builtin_ctzll(page_size)] * page_size + (position & (page_size - 1));
 }
 
 INLINE i64 keys_seen(const Attention *a, i64 row) {
@@ -77,6 +78,23 @@ INLINE void weigh(int n, float *out, i64 stride, const float *weights, const flo
         UNROLL for (int k = 0; k < 4; k++) save(out + h * stride + at + k * LANES, sum[h][k]);
 }
 
+#define VECTORS_IN_SPAN (SPAN / LANES)
+#define EACH_VECTOR UNROLL for (int j = 0; j < VECTORS_IN_SPAN; j++)
+
+// e^x for x <= 0, as 2^n times a polynomial in the rest, to 2e-7. It is 0 from about -88 down. The vectors go in
+// step, so that none waits for its own last result.
+INLINE void decay(vf x[VECTORS_IN_SPAN]) {
+    static const float terms[] = {9.6755413e-3f, 5.5507133e-2f, 2.4022120e-1f, 6.9314697e-1f, 1.0000001f};
+    const float shift = 0x1.8p23f + 127;  // leaves n + 127 in the lowest bits
+    vf series[VECTORS_IN_SPAN], power[VECTORS_IN_SPAN];
+    EACH_VECTOR {
+        vf twos = larger(x[j] * 1.44269504f, splat(-127)), shifted = twos + shift;
+        x[j] = twos - (shifted - shift), power[j] = (vf)((vu)shifted << 23), series[j] = splat(1.3276472e-3f);
+    }
+    UNROLL for (int i = 0; i < 5; i++) EACH_VECTOR series[j] = mul_add(series[j], x[j], splat(terms[i]));
+    EACH_VECTOR x[j] = series[j] * power[j];
+}
+
 // The query heads from `head` on that share these keys. The heads are the inner loop, so that each part of a key or
 // value comes into the first-level cache once.
 static void attend_group(const Attention *a, i64 row, i64 span, i64 head, const float *const *keys,
@@ -90,16 +108,14 @@ static void attend_group(const Attention *a, i64 row, i64 span, i64 head, const 
         for (i64 h = 0; h < group; h += HEADS) UP_TO_THREE(group - h, score, scores + h * SPAN + j, q + h, keys + j, a->q->dim);
     }
     for (i64 h = 0; h < group; h++) {
-        float *mine = scores + h * SPAN;
-        for (i64 j = count; j < SPAN; j++) mine[j] = -INFINITY;
-        float top = largest(mine, SPAN);
-        vf total = {0};
-        for (int j = 0; j < SPAN; j += LANES) {
-            vf weight = exponential((load(mine + j) - top) * a->scale);
-            save(mine + j, weight);
-            total += weight;
-        }
-        out[h * stride + dim] = top;
+        for (i64 j = count; j < SPAN; j++) scores[h * SPAN + j] = -INFINITY;
+        out[h * stride + dim] = largest(scores + h * SPAN, SPAN);
+    }
+    for (i64 h = 0; h < group; h++) {
+        vf weights[VECTORS_IN_SPAN], total = {0}, top = splat(out[h * stride + dim]);
+        EACH_VECTOR weights[j] = (load(scores + h * SPAN + j * LANES) - top) * a->scale;
+        decay(weights);
+        EACH_VECTOR save(scores + h * SPAN + j * LANES, weights[j]), total += weights[j];
         out[h * stride + dim + 1] = lane_sum(total);
     }
     for (; at + 4 * LANES <= dim; at += 4 * LANES)
@@ -112,7 +128,7 @@ static void attend_group(const Attention *a, i64 row, i64 span, i64 head, const 
 }
 
 // Returns how many keys the span has. A short one repeats its last slot.
-INLINE i64 find_slots(i64 *slots, const Attention *a, i64 row, i64 span) {
+INLINE i64 find_slots(i64 *restrict slots, const Attention *a, i64 row, i64 span) {
     i64 count = MIN(SPAN, keys_seen(a, row) - span * SPAN);
     const i64 *reach = ints(a->reach, row);
     for (i64 j = 0; j < SPAN && count > 0; j++) {
@@ -131,13 +147,12 @@ static void attend_span(const void *context, i64 index) {
     // Rows of one request mostly share their keys, so the last of them fetches for all.
     int last = row + 1 == a->first + a->rows || ints(a->reach, row + 1)[REQUEST] != ints(a->reach, row)[REQUEST];
     int fetches = last && find_slots(coming, a, row, span + 1) > 0;
+    const float *keys[SPAN], *values[SPAN];
+    i64 key_step = a->keys->head_stride / sizeof(float), value_step = a->values->head_stride / sizeof(float);
+    for (i64 j = 0; j < SPAN; j++) keys[j] = floats(a->keys, slots[j], 0), values[j] = floats(a->values, slots[j], 0);
     for (i64 kv = 0; kv < a->keys->heads; kv++) {
-        const float *keys[SPAN], *values[SPAN];
-        for (i64 j = 0; j < SPAN; j++) {
-            keys[j] = floats(a->keys, slots[j], kv);
-            values[j] = floats(a->values, slots[j], kv);
-        }
         attend_group(a, row, span, kv * group, keys, values, count, fetches ? coming : NULL);
+        for (i64 j = 0; j < SPAN; j++) keys[j] += key_step, values[j] += value_step;
     }
 }
 
@@ -145,16 +160,22 @@ static void merge_spans(const void *context, i64 index) {
     const Attention *a = context;
     i64 row = a->first + index / a->out->heads, head = index % a->out->heads, dim = a->out->dim;
     i64 spans = CEIL_DIV(keys_seen(a, row), SPAN);
-    float *out = floats(a->out, row, head), top = -INFINITY, total = 0;
-    for (i64 s = 0; s < spans; s++) top = MAX(partial_of(a, row, s, head)[dim], top);
-    memset(out, 0, dim * sizeof(float));
-    for (i64 s = 0; s < spans; s++) {
-        const float *part = partial_of(a, row, s, head);
-        float weight = expf((part[dim] - top) * a->scale);
-        total += weight * part[dim + 1];
-        accumulate(out, weight, part, dim);
+    float *out = floats(a->out, row, head), *parts = partial_of(a, row, 0, head), top = -INFINITY, total = 0;
+    i64 step = a->out->heads * a->stride;
+    for (i64 s = 0; s < spans; s++) top = MAX(parts[s * step + dim], top);
+    for (float *part = parts; part < parts + spans * step; part += step) {  // its top score becomes its weight
+        part[dim] = expf((part[dim] - top) * a->scale);
+        total += part[dim] * part[dim + 1];
     }
-    for (i64 i = 0; i < dim; i++) out[i] *= 1 / total;
+    for (i64 i = 0; i < dim; i += 2 * LANES) {  // the stride is padded, so the last vectors may reach past `dim`
+        vf low = {0}, high = {0};
+        for (const float *part = parts; part < parts + spans * step; part += step) {
+            low = mul_add(splat(part[dim]), load(part + i), low);
+            high = mul_add(splat(part[dim]), load(part + i + LANES), high);
+        }
+        save_some(out + i, low * (1 / total), dim - i);
+        save_some(out + i + LANES, high * (1 / total), dim - i - LANES);
+    }
 }
 
 // out <- q, keys, values, pages, reach, selection; args: page size, scale
@@ -162,7 +183,7 @@ void op_attention(const Op *op) {
     const View *v = op->view;
     Attention a = {v, v + 1, v + 2, v + 3, v + 4, v + 5, v + 6, .page_size = op->arg[0], .scale = op->arg[1], .spans = 1};
     for (i64 row = 0; row < a.q->rows; row++) a.spans = MAX(a.spans, CEIL_DIV(keys_seen(&a, row), SPAN));
-    a.stride = CEIL_DIV(a.out->dim + 2, 16) * 16;
+    a.stride = CEIL_DIV(a.out->dim, 2 * LANES) * 2 * LANES + 16;
     i64 per_row = a.spans * a.out->heads * a.stride, together = MAX(1, SCRATCH_FLOATS / per_row);
     a.partial = scratch(together * per_row * sizeof(float));
     for (; a.first < a.q->rows; a.first += together) {

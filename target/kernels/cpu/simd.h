@@ -132,10 +132,16 @@ INLINE float lane_sum(vf v) { vf4 s = fold(v); return (s[0] + s[1]) + (s[2] + s[
 
 // The lane sums of four vectors at once.
 INLINE vf4 lane_sums(const vf v[4]) {
+#if LANES == 8 && !defined(EMULATED)
+    vf low = (vf)_mm256_unpacklo_ps(v[0], v[1]) + (vf)_mm256_unpackhi_ps(v[0], v[1]);
+    vf high = (vf)_mm256_unpacklo_ps(v[2], v[3]) + (vf)_mm256_unpackhi_ps(v[2], v[3]);
+    return fold((vf)_mm256_shuffle_ps(low, high, 0x44) + (vf)_mm256_shuffle_ps(low, high, 0xee));
+#else
     vf4 a = fold(v[0]), b = fold(v[1]), c = fold(v[2]), d = fold(v[3]);
     vf4 ab = (vf4){a[0], a[2], b[0], b[2]} + (vf4){a[1], a[3], b[1], b[3]};
     vf4 cd = (vf4){c[0], c[2], d[0], d[2]} + (vf4){c[1], c[3], d[1], d[3]};
     return (vf4){ab[0], ab[2], cd[0], cd[2]} + (vf4){ab[1], ab[3], cd[1], cd[3]};
+#endif
 }
 
 INLINE float lane_max(vf v) {
