@@ -60,6 +60,7 @@ class Loop:
         self.backlog = Backlog(drafter) if drafter else None
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
+        self.unbilled = 0.0  # seconds that the last step spent after its clock was read, which count in the next
         self.forward = Captured(target.relay, self._forward)
 
     @property
@@ -113,7 +114,7 @@ class Loop:
         Given `only`, the others wait. Requests change only after every model call has succeeded: cache rows past
         `consumed` mean nothing.
         """
-        began = perf_counter()
+        began = perf_counter() - self.unbilled
         self._admit()
         active = [request for request in self.running if only in (None, request)]
         if not active:
@@ -143,11 +144,12 @@ class Loop:
 
         rounds = [self._commit(*entry) for entry in zip(requests, chunks, outcomes, strict=True)]
         parts = drafted - drafting, verified - verifying, observed - observing
-        seconds = Seconds(*parts, perf_counter() - began - sum(parts))
+        seconds = Seconds(*parts, (ended := perf_counter()) - began - sum(parts))
         for request, round in zip(requests, rounds, strict=True):
             if round:
                 request.rounds.append(Round(*round, seconds))
         planner.learn(proposals, seconds if alone else None)
+        self.unbilled = perf_counter() - ended
         return requests
 
     def _admit(self) -> None:

@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import datetime
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import cast
 
@@ -23,12 +23,10 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 from yaml import YAMLError
 
-from spec import results, teamwork
+from spec import multirun, results, teamwork
 from spec.config import TRAINING, Settings
 from spec.overrides import protect, unknown_key, unwrap
-from spec.runs import FAILED
 from target.errors import UserError, check_choice, suggestion
-from target.files import write_text
 
 PACKAGES = "target", "drafter", "spec", "experiments"
 TASKS = dict.fromkeys(["generate", "bench", "plan", "convert", "selftest"], "spec") | dict.fromkeys(
@@ -40,15 +38,7 @@ def to_settings(config: DictConfig) -> Settings:
     """Merging into a fresh schema catches the keys that `+` and experiment files can slip past Hydra."""
     values = OmegaConf.to_container(config, resolve=False)
     settings = cast(Settings, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Settings), cast(dict, values))))
-    for owner in (
-        settings,
-        settings.target,
-        settings.drafter,
-        settings.selftest,
-        settings.peer,
-        settings.train,
-        settings.replay,
-    ):
+    for owner in (settings, *filter(is_dataclass, vars(settings).values())):
         vars(owner).update({name: unwrap(value) for name, value in vars(owner).items()})
     settings.stop = [unwrap(stop) for stop in settings.stop]
     return settings
@@ -68,25 +58,13 @@ def job(config: DictConfig) -> None:
 
 
 def one_of_many(config: DictConfig, runtime: HydraConf) -> None:
-    """An error is noted and left to Hydra, which lets the other jobs finish."""
-    folder = Path(unwrap(config.out) or runtime.sweep.dir).expanduser()
-    out = folder / str(runtime.job.num)
+    out = Path(unwrap(config.out) or runtime.sweep.dir).expanduser() / str(runtime.job.num)
     if config.task not in TRAINING:  # which resume
         results.check_unused(out)
-    try:
-        try:
-            settings = to_settings(config)
-            settings.out = str(out)
-            run_task(settings)
-        except SystemExit as stop:  # which would cancel the remaining jobs
-            raise UserError(str(stop.code)) from stop
-    except Exception as error:
-        overrides = " ".join(
-            f"{key}={unwrap(value)}" for key, _, value in (o.partition("=") for o in runtime.overrides.task)
-        )
-        write_text(folder / f"{out.name}{FAILED}", f"{overrides}\n{error}")
-        raise
-    (folder / f"{out.name}{FAILED}").unlink(missing_ok=True)
+    with multirun.noting_failure(out, runtime.overrides.task):
+        settings = to_settings(config)
+        settings.out = str(out)
+        run_task(settings)
 
 
 def run_task(settings: Settings) -> None:
@@ -97,24 +75,13 @@ def run_task(settings: Settings) -> None:
 
 
 @contextmanager
-def merging(arguments: list[str]) -> Iterator[None]:
-    """After a multirun, even one with failed jobs, writes the table and the report of all its jobs."""
-    if not {"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(arguments) or os.environ.get("RANK", "0") != "0":
-        yield
-        return
-    given = dict(argument.lstrip("+").partition("=")[::2] for argument in arguments)
-    if "hydra.sweep.dir" not in given:
-        given["hydra.sweep.dir"] = f"multirun/{datetime.now():%Y-%m-%d/%H-%M-%S}"
-        arguments.append(f"hydra.sweep.dir={given['hydra.sweep.dir']}")
-    out = given.get("out", "null").partition(",")[0]
-    folder = Path(given["hydra.sweep.dir"] if out == "null" else unwrap(out)).expanduser()
-    if (folder / results.SETTINGS).exists():  # a single run's folder, with a report of its own
-        raise results.used(folder)
-    before = set(folder.glob(f"*/{results.SUMMARY}")) | set(folder.glob(f"*{FAILED}"))
+def merging(folder: Path | None) -> Iterator[None]:
+    """After a multirun, even one with failed jobs, writes the table and the report of them all."""
+    before = multirun.ended_jobs(folder) if folder else set()
     try:
         yield
     finally:
-        if (set(folder.glob(f"*/{results.SUMMARY}")) | set(folder.glob(f"*{FAILED}"))) - before:
+        if folder and multirun.ended_jobs(folder) - before:
             importlib.import_module("experiments.merged").write_merged(folder)
             print(f"All jobs are in {folder / 'runs.csv'} and {folder / 'report.html'}", file=sys.stderr)
 
@@ -154,7 +121,7 @@ def main() -> None:
     ConfigStore.instance().store("schema", Settings)
     try:
         sys.argv[1:] = protect(sys.argv[1:])
-        with merging(sys.argv):
+        with merging(multirun.shared_folder(sys.argv)):
             hydra.main(str(Path(__file__).parents[1] / "conf"), "config", version_base="1.3")(job)()
         teamwork.leave()
     except (UserError, YAMLError) as error:

@@ -16,7 +16,7 @@ from drafter.dspark.published import PUBLISHED
 from experiments.forecast.model import (
     BANDWIDTH_SHARE,
     Constants,
-    Drafter,
+    DrafterSizes,
     Forecast,
     length_at,
     model_drafter,
@@ -75,20 +75,20 @@ def dspark_config(settings: Settings, target: Sizes) -> DSparkConfig | None:
     )
 
 
-def sized_drafter(config: DSparkConfig, target: Sizes, bits: float = 16) -> Drafter:
+def sized_drafter(config: DSparkConfig, target: Sizes, bits: float = 16) -> DrafterSizes:
     matrices = [shape for name, shape in config.shapes().items() if len(shape) == 2 and "markov_w1" not in name]
     own, head = sum(map(math.prod, matrices)), config.draft_vocab * config.hidden
-    return Drafter((own * bits + head * target.bits) / 8, own + head, len(config.sights))
+    return DrafterSizes((own * bits + head * target.bits) / 8, own + head, len(config.sights))
 
 
-def choose_drafter(settings: Settings, target: Sizes) -> tuple[Drafter, int, str]:
+def choose_drafter(settings: Settings, target: Sizes) -> tuple[DrafterSizes, int, str]:
     """The drafter, its most drafts, and what was assumed of it."""
     chosen = settings.drafter
     bits = BITS.get(chosen.quant or ("none" if chosen.path else settings.target.preset.quant))
     if chosen.name not in LENGTHS or chosen._target_:
         raise UserError(f"task=predict needs a drafter that it can size. Choose from: {', '.join(LENGTHS)}.")
     if chosen.name == "ngram":
-        return Drafter(), USUAL_K, "lookup, which costs nothing"
+        return DrafterSizes(), USUAL_K, "lookup, which costs nothing"
     if chosen.name == "mtp":
         return mtp_drafter(target), LONGEST_MTP, "MTP: one layer and the head for each draft"
     if chosen.name == "model":

@@ -22,7 +22,7 @@ class Constants(NamedTuple):
     host_share: float = 0.2  # of a plain step, that a round spends on the host
 
 
-class Drafter(NamedTuple):
+class DrafterSizes(NamedTuple):
     """One pass of a drafter."""
 
     bytes: float = 0
@@ -31,22 +31,24 @@ class Drafter(NamedTuple):
     chained: bool = False  # whether each draft takes a pass, rather than all of them one
 
 
-def usual_drafter(target: Sizes, bits: float = 16, depth: int = 5) -> Drafter:
+def usual_drafter(target: Sizes, bits: float = 16, depth: int = 5) -> DrafterSizes:
     """A DSpark whose layers are as wide as the target, with five taps. It reads the target's head."""
     parameters = (12 * depth + 5) * target.hidden**2
-    return Drafter((parameters * bits + target.head * target.bits) / 8, parameters + target.head, depth)
+    return DrafterSizes((parameters * bits + target.head * target.bits) / 8, parameters + target.head, depth)
 
 
-def mtp_drafter(target: Sizes) -> Drafter:
+def mtp_drafter(target: Sizes) -> DrafterSizes:
     share = target.top_k / target.experts
     parameters = (target.fixed - target.head + share * target.routed) / target.depth + 2 * target.hidden**2
     size = (target.fixed_bytes - target.head * target.bits / 8 + share * target.routed_bytes) / target.depth
-    return Drafter(size + (2 * target.hidden**2 + target.head) * target.bits / 8, parameters + target.head, 1, True)
+    return DrafterSizes(
+        size + (2 * target.hidden**2 + target.head) * target.bits / 8, parameters + target.head, 1, True
+    )
 
 
-def model_drafter(sizes: Sizes) -> Drafter:
+def model_drafter(sizes: Sizes) -> DrafterSizes:
     share = sizes.top_k / sizes.experts
-    return Drafter(
+    return DrafterSizes(
         sizes.fixed_bytes + share * sizes.routed_bytes, sizes.fixed + share * sizes.routed, sizes.depth, True
     )
 
@@ -56,7 +58,7 @@ class Forecast:
     """Times are in seconds. Each measured one, where given, replaces its estimate."""
 
     target: Sizes
-    drafter: Drafter
+    drafter: DrafterSizes
     hardware: Hardware
     split: str = "layers"
     requests: int = 1

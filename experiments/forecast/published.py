@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from experiments.forecast.model import Drafter, Forecast, model_drafter, mtp_drafter, usual_drafter
+from experiments.forecast.model import DrafterSizes, Forecast, model_drafter, mtp_drafter, usual_drafter
 from experiments.forecast.sizes import Sizes
 from spec.sources import hardware_named
 
@@ -52,9 +52,9 @@ def number(text: str) -> float | None:
     return float(text) if text else None
 
 
-def drafter_named(name: str, target: Sizes) -> Drafter:
+def drafter_named(name: str, target: Sizes) -> DrafterSizes:
     if "lookup" in name:
-        return Drafter()
+        return DrafterSizes()
     if "model" in name:
         return model_drafter(SMALL_DRAFTER)
     return mtp_drafter(target) if re.match("MTP|EAGLE", name) else usual_drafter(target, 4.5 if "W4" in name else 16)
