@@ -33,6 +33,7 @@ def acceptance(rounds: Sequence[Round]) -> dict[str, Any]:
     return {
         "rounds": len(rounds),
         "accepted_length": share(sum(round.length for round in rounds), len(rounds)),
+        "drafting_share": share(sum(bool(round.draft) for round in rounds), len(rounds)),
         "acceptance_rate": share(sum(round.accepted for round in rounds), sum(len(round.draft) for round in rounds)),
         # Of the rounds that sent draft k to the target, the share that kept it.
         "accepted_by_position": [

@@ -34,13 +34,19 @@ def setup(figures: dict[str, Any]) -> str:
 
 def acceptance_sentence(figures: dict[str, Any]) -> str:
     if figures["acceptance_rate"] is None:
-        return "No draft was sent to the target."
-    if figures["acceptance_rate"] == 0:
-        return "No draft was accepted. Check that the drafter was trained for this target."
-    return (
-        f"Accepted length {figures['accepted_length']:.2f} (tokens per round, the target's own included); "
-        f"acceptance rate {figures['acceptance_rate']:.2f} (accepted drafts over drafts verified)."
-    )
+        found = "No draft was sent to the target."
+    elif figures["acceptance_rate"] == 0:
+        found = "No draft was accepted. Check that the drafter was trained for this target, or run task=doctor."
+    else:
+        found = (
+            f"Accepted length {figures['accepted_length']:.2f} (tokens per round, the target's own included); "
+            f"acceptance rate {figures['acceptance_rate']:.2f} (accepted drafts over drafts verified)."
+        )
+    if figures.get("policy") == "auto" and figures["k"] and (figures["drafting_share"] or 0) < 0.5:
+        found += (
+            " Most rounds verified nothing, as it would not have paid. policy=fixed shows the drafter's own figures."
+        )
+    return found
 
 
 def text_sentence(figures: dict[str, Any]) -> str:

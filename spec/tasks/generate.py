@@ -25,7 +25,11 @@ def run(settings: Settings) -> None:
         rounds += request.rounds
         tokens += len(request.token_ids[1:])
     speed = metrics.share(tokens, sum(sum(round.seconds) for round in rounds))
-    figures = about(engine) | {"rule": settings.verify.rule, "decode_tps": speed} | metrics.acceptance(rounds)
+    figures = (
+        about(engine)
+        | {"rule": settings.verify.rule, "policy": engine.policy.name, "decode_tps": speed}
+        | metrics.acceptance(rounds)
+    )
     results.write_summary(out, asdict(settings), figures)
     if speed:
         log.info(

@@ -81,7 +81,18 @@ def test_pitfall_20_a_packed_drafter_borrows_from_a_quantized_target(cli, tmp_pa
         f"drafter.quant={quant}",
         "drafter.borrow=true",
     )
-    assert cli("task=bench", f"target.path={target}", *options, f"prompt_ids={PROMPT}", "repeats=1", "out=o") is None
+    assert (
+        cli(
+            "task=bench",
+            "policy=fixed",
+            f"target.path={target}",
+            *options,
+            f"prompt_ids={PROMPT}",
+            "repeats=1",
+            "out=o",
+        )
+        is None
+    )
     summary, whole = Run(tmp_path / "o").summary, Engine.load(PAIR / "target", PAIR).bench([PROMPT], repeats=1)
     assert summary["identical"] and summary["accepted_length"] > 0.7 * whole["accepted_length"] > 1.5
 

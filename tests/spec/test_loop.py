@@ -116,7 +116,7 @@ def test_pitfall_28_metrics_count_tokens(llama):
     request = engine.add(PROMPT, Sampling(max_new_tokens=41, ignore_eos=True))
     assert "".join(engine.follow(request)) == request.text
     expected = {"rounds": 10, "accepted_length": 4, "acceptance_rate": 0.6, "accepted_by_position": [1, 1, 1, 0, 0]}
-    assert metrics.acceptance(request.rounds) == expected
+    assert metrics.acceptance(request.rounds) == expected | {"drafting_share": 1}
     figures = engine.bench([PROMPT], max_new_tokens=41, ignore_eos=True)
     assert (figures["accepted_length"], figures["acceptance_rate"]) == (4, 0.6)
     assert figures["spec_tps"] == pytest.approx(4 / sum(figures["round_seconds"].values()))

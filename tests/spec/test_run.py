@@ -130,7 +130,17 @@ def test_bench_by_domain_with_a_seed_for_each_prompt(cli, tmp_path, capsys):
     lines = [json.dumps({"prompt_ids": [1, 2], "category": domain}) for domain in ("a", "b", "b")]
     (tmp_path / "p.jsonl").write_text("\n".join(lines))
     assert (
-        cli(*PAIRED, "task=bench", "prompts=p.jsonl", "temperature=2", "seed=7", "max_new_tokens=30", "out=o") is None
+        cli(
+            *PAIRED,
+            "task=bench",
+            "policy=fixed",
+            "prompts=p.jsonl",
+            "temperature=2",
+            "seed=7",
+            "max_new_tokens=30",
+            "out=o",
+        )
+        is None
     )
     summary, generations = Run("o").summary, Run("o").generations
     assert summary["identical"] and set(summary["domains"]) == {"a", "b"} and summary["prefill_tps"] > 0
