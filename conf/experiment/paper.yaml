@@ -1,5 +1,5 @@
 # @package _global_
-# The DSpark paper's ablations at our scale. The budget is half an hour on two cores; raise train.steps and
+# The DSpark paper's ablations at our scale. The budget is 15 minutes on two cores; raise train.steps and
 # train.conversations to spend more.
 defaults:
   - override /target: smollm2
@@ -7,9 +7,10 @@ defaults:
 task: ablate
 max_new_tokens: 64
 train:
-  conversations: 512
+  conversations: 384
   answer_tokens: 96
-  steps: 200
+  layers: 2
+  steps: 120
   batch: 4
   anchors: 48
   draft_vocab: 4096
