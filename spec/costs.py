@@ -7,6 +7,7 @@ import logging
 import math
 import time
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 FIRST_SAMPLES = 3  # of which the least counts, as a width's first steps also record it
 HOPE = 0.03  # a row that has not been measured is priced at this share of a step, so that it gets tried
-OUTLIER, PACE_RATE, POINT_RATE = 0.25, 0.2, 0.06
+OUTLIER, PACE_RATE, POINT_RATE = 0.25, 0.3, 0.04
 SHORT_CONTEXT = 256
 SAVE_SECONDS = 10
 
@@ -51,7 +52,10 @@ class Curve:
         return self.points[min(known)] * (1 + drafts) / (1 + min(known)) if known else 0.0
 
     def table(self, most: int) -> list[float]:
-        return [self.pace * self._point(drafts) for drafts in range(most + 1)]
+        """Smoothed and never falling, as a scheduler would otherwise seek out the dips that noise leaves."""
+        raw = [self.pace * self._point(drafts) for drafts in range(most + 1)]
+        inner = [(a + 2 * b + c) / 4 for a, b, c in zip(raw, raw[1:], raw[2:], strict=False)]
+        return list(accumulate([raw[0], *inner, raw[-1]][: len(raw)], max))
 
     def add(self, drafts: float, seconds: float) -> None:
         """`drafts` is the mean over a step's requests. The nearest whole number takes the sample."""

@@ -16,7 +16,7 @@ FIRST_ROUNDS = 6  # under a new load, before drafting may pause
 SLACK = 0.99  # drafting pauses when it would reach less than this share of the plain speed
 PROBE_SHARE, LONGEST_PAUSE = 0.005, 256  # of the time, to spend on trying again; in steps
 PROBE_DRAFTS = 2
-EXPLORE, REMEASURE = 8, 256  # steps between whole blocks, and between plain steps
+REVISE, EXPLORE, REMEASURE = 4, 12, 256  # steps between plans, between whole blocks, and between plain steps
 
 
 def schedule(survivals: Sequence[Sequence[float]], seconds: Callable[[int], float], early_stop: bool) -> list[int]:
@@ -84,6 +84,9 @@ class Record:
     target: Curve  # with the host's time
     drafter: Curve = field(default_factory=Curve)
     slots: dict[int, Slot] = field(default_factory=lambda: defaultdict(Slot))
+    verifying: list[float] = field(default_factory=list)  # the two curves and the best depth, as last revised
+    drafting: list[float] = field(default_factory=list)
+    depth: int = 1
     steps: int = 0
     plain_at: int = 0  # the last step of one row a request
     probe_at: int = 0  # while drafting is paused, the step that tries again
@@ -96,7 +99,7 @@ class Scheduler:
         self.profile, self.stretch = profile, stretch
         self.records: dict[Load, Record] = {}
         self.calibrations: dict[tuple[str, float], Calibration] = defaultdict(Calibration)
-        self.paused = self.probing = False
+        self.paused = self.probing = self.revising = False
 
     def _calibration(self, request: Request) -> Calibration:
         sampling = request.sampling
@@ -114,31 +117,35 @@ class Scheduler:
             record.probe_at += self.probing
             self.drafts, self.probing = 0, False
             return 0
-        self.verifying, self.drafting = record.target.table(most), record.drafter.table(most)
+        # Python runs slowly on the caches that a step leaves, so a settled plan is revised only now and then.
+        settled = record.slots[most].rounds >= FIRST_ROUNDS
+        self.revising = self.probing or not settled or record.steps % REVISE == 0 or len(record.verifying) != most + 1
+        if self.revising:
+            record.verifying, record.drafting = record.target.table(most), record.drafter.table(most)
         if self.probing:
             self.drafts = min(PROBE_DRAFTS, most)
-        elif record.steps % EXPLORE == 0 or record.slots[most].rounds < FIRST_ROUNDS:
+        elif record.steps % EXPLORE == 0 or not settled:
             self.drafts = most
         else:
-            self.drafts = self._best()[1]
+            self.drafts = min(record.depth, most)
         return self.drafts
 
     def _best(self) -> tuple[float, int]:
         """The best speedup that the slots' records promise, and its depth."""
-        verifying, tokens, best = self.verifying, 1.0, (0.0, 1)
+        verifying, tokens, best = self.record.verifying, 1.0, (0.0, 1)
         seconds = verifying[0]
         for depth in range(1, len(verifying)):
             slot = self.record.slots[depth]
             tokens += slot.accepted
             seconds += slot.verified * (verifying[depth] - verifying[depth - 1])
-            best = max(best, (tokens * verifying[0] / (seconds + self.drafting[depth]), depth))
+            best = max(best, (tokens * verifying[0] / (seconds + self.record.drafting[depth]), depth))
         return best
 
     def lengths(self, proposals: Mapping[Request, Proposal]) -> list[int]:
         offered = [min(len(proposal.tokens), self.drafts) for proposal in proposals.values()]
         if self.probing:
             return offered
-        verifying, count, spent = [*self.verifying, 0.0], len(proposals), self.drafting[self.drafts]
+        verifying, count, spent = [*self.record.verifying, 0.0], len(proposals), self.record.drafting[self.drafts]
 
         def seconds(drafts: int) -> float:
             each, extra = divmod(drafts, count)
@@ -146,7 +153,7 @@ class Scheduler:
 
         survivals = [self._calibration(request).survival(p)[: self.drafts] for request, p in proposals.items()]
         lengths = schedule(survivals, seconds, early_stop=any(request.sampling.rejects for request in proposals))
-        if self.record.steps % (2 * EXPLORE) == 0:  # a width that once seemed dear is measured again
+        if self.record.steps % EXPLORE == 0:  # a width that once seemed dear is measured again
             lengths = [min(length + 1, most) for length, most in zip(lengths, offered, strict=True)]
         return lengths
 
@@ -173,13 +180,15 @@ class Scheduler:
         for place in range(1, self.drafts + 1):
             sent, kept = sum([len(r.draft) >= place for r in rounds]), sum([r.accepted >= place for r in rounds])
             record.slots[place].add(sent / len(rounds), kept / len(rounds), record.steps)
-        if record.slots[1].rounds >= FIRST_ROUNDS and self._best()[0] < SLACK:
-            record.probe_at = record.steps + 1 + self._pause()
+        if self.revising:
+            speedup, record.depth = self._best()
+            if record.slots[1].rounds >= FIRST_ROUNDS and speedup < SLACK:
+                record.probe_at = record.steps + 1 + self._pause()
 
     def _pause(self) -> int:
         """In steps. It is a power of two, so that the rows that wait come in few shapes."""
-        drafts, plain = min(PROBE_DRAFTS, len(self.verifying) - 1), self.verifying[0]
-        excess = (self.verifying[drafts] + self.drafting[drafts]) / plain - 1
+        drafts, plain = min(PROBE_DRAFTS, len(self.record.verifying) - 1), self.record.verifying[0]
+        excess = (self.record.verifying[drafts] + self.record.drafting[drafts]) / plain - 1
         return min(1 << math.ceil(math.log2(max(excess / PROBE_SHARE, 1))), LONGEST_PAUSE)
 
 

@@ -6,7 +6,7 @@ preset:
   shape: [576, 30, 49152]
   quant: q8_0
   drafter: shipped
-  k: 2
+  k: 3
   sizes:
     hidden_size: 576
     num_hidden_layers: 30
