@@ -1,5 +1,5 @@
 # @package _global_
-# The DSpark paper's ablations at our scale. The budget is 15 minutes on two cores; raise train.steps and
+# The DSpark paper's ablations at our scale. The budget is about 15 minutes on two cores; raise train.steps and
 # train.conversations to spend more.
 defaults:
   - override /target: smollm2
