@@ -10,7 +10,7 @@ from torch import Tensor
 
 from drafter.base import Drafter, Proposal, Text, chosen_block
 from drafter.draws import dice, drawn_from
-from target.batch import PAGE_SIZE, Batch, Chunk, lay_out
+from target.batch import PAGE_SIZE, Batch, Chunk, lay_out, lay_out_chain
 from target.capture import Captured
 from target.checkpoint.hf import Checkpoint
 from target.errors import UserError
@@ -76,8 +76,7 @@ class Mtp(Drafter):
         ops.store(self.newest, last_pages, ops.take(x, batch.logit_rows))
 
     def propose(self, texts: Sequence[Text], k: int) -> list[Proposal]:
-        _, *rows, pages, _ = lay_out([Chunk([0] * k, len(text.tokens) - 2, text.pages) for text in texts])
-        positions, slots, reach = (field.reshape(len(texts), k, *field.shape[1:]).swapaxes(0, 1) for field in rows)
+        positions, slots, reach, pages = lay_out_chain([(len(text.tokens) - 2, text.pages) for text in texts], k)
         tokens, logits = self.draft(slots[0] // PAGE_SIZE, positions, slots, reach, pages, *dice(texts, k))
         drafts = zip(*self.kernels.read(tokens), strict=True)
         return [

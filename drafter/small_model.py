@@ -9,7 +9,7 @@ from torch import Tensor
 
 from drafter.base import Drafter, Proposal, Text, chosen_block
 from drafter.draws import dice, drawn_from
-from target.batch import Batch, Chunk, lay_out
+from target.batch import Batch, Chunk, lay_out, lay_out_chain
 from target.capture import Captured
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.loader import Loader
@@ -60,9 +60,8 @@ class SmallModel(Drafter):
 
     def propose(self, texts: Sequence[Text], k: int) -> list[Proposal]:
         anchors = self._known([text.tokens[-1] for text in texts])
-        _, *rows, pages, _ = lay_out([Chunk([0] * k, len(text.tokens) - 1, text.pages) for text in texts])
-        fields = (field.reshape(len(texts), k, *field.shape[1:]).swapaxes(0, 1) for field in rows)
-        tokens, logits = self.draft(np.array(anchors), *fields, pages, np.arange(len(texts)), *dice(texts, k))
+        fields = lay_out_chain([(len(text.tokens) - 1, text.pages) for text in texts], k)
+        tokens, logits = self.draft(np.array(anchors), *fields, np.arange(len(texts)), *dice(texts, k))
         drafts = [list(draft) for draft in zip(*self.kernels.read(tokens), strict=True)]
         self.drafted = {
             id(text.pages): Chunk([anchor, *draft[:-1]], len(text.tokens) - 1, text.pages)

@@ -44,3 +44,9 @@ def lay_out(chunks: Sequence[Chunk]) -> list[np.ndarray]:
         logit_rows += range(len(rows) - logits, len(rows))
     flat = np.array(rows, np.int64)
     return [flat[:, 0], flat[:, 1], flat[:, 2], flat[:, 3:], table, np.array(logit_rows, np.int64)]
+
+
+def lay_out_chain(starts: Sequence[tuple[int, Sequence[int]]], k: int) -> list[np.ndarray]:
+    """For k passes of one row each, from each (position, pages): positions, slots and reach by pass, then the table."""
+    _, *rows, table, _ = lay_out([Chunk([0] * k, start, pages) for start, pages in starts])
+    return [*(field.reshape(len(starts), k, *field.shape[1:]).swapaxes(0, 1) for field in rows), table]

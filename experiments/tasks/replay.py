@@ -49,17 +49,18 @@ def run(settings: Settings) -> None:
         results.claim(out, asdict(settings))
     named = settings.policy.name == "threshold" or settings.policy._target_
     found = outcomes(trace, settings.replay.thresholds, *[chosen] * bool(named))
-    fixed, table = found[: trace.block], pd.DataFrame([outcome.figures() for outcome in found])
+    fixed, rows = found[: trace.block], [outcome.figures() for outcome in found]
+    table = pd.DataFrame(rows)
     plain, host = 1 / sum(trace.step), fixed[0].pricing.h
     top = max([plain, *table["break_even_tps"].dropna()])
     speeds = settings.sweep.speeds or np.geomspace(min(SLOWEST, plain), min(1.5 * top, 0.99 / host), SPEEDS).tolist()
     speeds = sorted({plain, *(speed for speed in speeds if speed < 1 / host)})
     points = pd.DataFrame([Point(o.name, "modelled", tps, o.pricing.speedup(tps)) for o in fixed for tps in speeds])
     best_ks = [{"target_tps": tps, "k": max(fixed, key=lambda o: o.pricing.speedup(tps)).policy.k} for tps in speeds]
-    best = max(fixed, key=lambda outcome: outcome.figures()["speedup"])
+    best, best_row = max(zip(fixed, rows, strict=False), key=lambda pair: pair[1]["speedup"])
     figures = {"kind": "modelled", "baseline_tps": plain, "best_k": best.policy.k, "best_k_by_speed": best_ks}
-    figures |= {key: value for key, value in best.figures().items() if key != "policy"}
-    results.write_summary(out, asdict(settings), ran | figures | {"policies": [o.figures() for o in found]})
+    figures |= {key: value for key, value in best_row.items() if key != "policy"}
+    results.write_summary(out, asdict(settings), ran | figures | {"policies": rows})
     write_text(out / results.SWEEP, points.to_csv(index=False))
 
     title = f"{trace.target['label']} with {trace.drafter}"
