@@ -10,7 +10,10 @@ from target.checkpoint.hub import locate
 from target.standin import SOURCE
 from tests.support import missing, save_model
 
-os.environ["TRITON_INTERPRET"] = "1"  # before transformers can import Triton
+if not os.environ.get("SPEC_CARD"):
+    collect_ignore = ["test_card.py"]
+    os.environ["TRITON_INTERPRET"] = "1"  # before transformers can import Triton
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has one core, and spinning threads would fight over it
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)

@@ -110,9 +110,10 @@ def forward(target, tokens, taps=(), chunk=None):
     for start in range(0, len(tokens), chunk or len(tokens)):
         part = tokens[start : start + (chunk or len(tokens))]
         fields = lay_out([Chunk(part, start, pages, len(part))])
-        outputs.append(target.forward(Batch(*(torch.from_numpy(field.copy()) for field in fields)), cache, taps))
+        batch = Batch(*(target.kernels.put(torch.from_numpy(field.copy())) for field in fields))
+        outputs.append(target.forward(batch, cache, taps))
     logits, tapped = zip(*outputs, strict=True)
-    return torch.cat(logits), torch.cat(tapped) if taps else None
+    return torch.cat(logits).cpu(), torch.cat(tapped).cpu() if taps else None
 
 
 class Scripted(Drafter):
