@@ -13,20 +13,24 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodF
 from experiments.curves import WRITE_UP
 from experiments.findings import caveats
 from spec import verdict
+from target.errors import printable
 
 Curves = list[dict[str, Any]]
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7"]
+MOST_DOMAINS = 10  # in a chart, which takes the largest; the table has all
 GREY = "#666666"
 PARTS = {"target": "target", "draft": "drafting", "observe": "drafter's context", "host": "host"}
 
 
-def plain(text: str) -> str:
-    """Matplotlib reads text between dollar signs as mathematics."""
-    return text.replace("$", r"\$")
+def plain(text: str, most: int = 80) -> str:
+    """Matplotlib reads text between dollar signs as mathematics, and hides labels that start with an underscore."""
+    line = " ".join(printable(text).split())
+    line = line if len(line) <= most else f"{line[: most // 2]}\u2026{line[-most // 2 + 1 :]}"
+    return " " * line.startswith("_") + line.replace("$", r"\$")
 
 
 def name(curve: dict[str, Any], k: int | str) -> str:
-    return plain(f"{verdict.label(curve)}, K={k}")
+    return f"{plain(verdict.label(curve), 40)}, K={k}"
 
 
 def canvas(title: str, x: str, y: str, size: tuple[float, float] = (6, 3.6)) -> tuple[Figure, Axes]:
@@ -163,7 +167,9 @@ def position_chart(curves: Curves) -> Figure:
 
 def domain_chart(curves: Curves) -> Figure:
     figure, axes = canvas("Accepted length by domain (measured)", "", "Tokens per round")
-    domains, width = list(curves[0]["domains"]), 0.8 / len(curves)
+    rounds, width = {domain: row["rounds"] for domain, row in curves[0]["domains"].items()}, 0.8 / len(curves)
+    domains = sorted(sorted(rounds, key=lambda domain: -rounds[domain])[:MOST_DOMAINS])
+    slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if len("".join(domains)) > 40 else {}
     for place, (curve, colour) in enumerate(zip(curves, COLOURS, strict=False)):
         lengths = [curve["whole_block"]["domains"][domain]["accepted_length"] or 0 for domain in domains]
         places = [n - 0.4 + width * (place + 0.5) for n in range(len(domains))]
@@ -172,7 +178,7 @@ def domain_chart(curves: Curves) -> Figure:
             fmt="%.2f",
             fontsize=8,
         )
-    axes.set_xticks(range(len(domains)), [plain(domain) for domain in domains])
+    axes.set_xticks(range(len(domains)), [plain(domain, 20) for domain in domains], **slant)
     axes.margins(y=0.35)
     axes.legend(frameon=False, loc="upper left")
     return figure
@@ -183,7 +189,7 @@ def cost_chart(curves: Curves) -> Figure:
     for curve, colour in zip(curves, COLOURS, strict=False):
         costs = curve["verify_costs"]
         steps = [cost["seconds"] / costs[0]["seconds"] for cost in costs]
-        axes.plot([cost["width"] for cost in costs], steps, "o-", color=colour, label=plain(verdict.label(curve)))
+        axes.plot([cost["width"] for cost in costs], steps, "o-", color=colour, label=plain(verdict.label(curve), 30))
     axes.set_ylim(bottom=0)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.legend(frameon=False)
@@ -198,7 +204,9 @@ def time_chart(curves: Curves) -> Figure:
         widths = [curve[f"{kind}_seconds"][part] * 1e3 for curve, kind in bars]
         axes.barh(range(len(bars)), widths, left=ends, color=colour, label=label)
         ends = [end + width for end, width in zip(ends, widths, strict=True)]
-    labels = [plain(verdict.label(curve)) + ("\nplain step" if kind == "step" else "\nround") for curve, kind in bars]
+    labels = [
+        plain(verdict.label(curve), 30) + ("\nplain step" if kind == "step" else "\nround") for curve, kind in bars
+    ]
     axes.set_yticks(range(len(bars)), labels, fontsize=8)
     axes.invert_yaxis()
     figure.legend(loc="outside lower center", ncols=4, frameon=False, fontsize=8)

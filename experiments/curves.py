@@ -9,7 +9,8 @@ import numpy as np
 
 from experiments.pricing import Pricing
 from spec import metrics
-from spec.bench import Bench, baseline_of, compare, repeated
+from spec.bench import Bench, baseline_of, compare, repeated, saving
+from spec.journal import NO_JOURNAL, Journal
 from spec.loop import Loop
 from spec.policy import Auto, Fixed
 from spec.prompts import Job
@@ -69,11 +70,11 @@ def stretches_for(speeds: Sequence[float], baseline: Loop, job: Job) -> list[flo
     return [(1 / speed - h) / t for speed in speeds if 1 / speed > 1.1 * h]
 
 
-def whole_block(loop: Loop, jobs: Sequence[Job]) -> dict[str, Any]:
+def whole_block(loop: Loop, jobs: Sequence[Job], journal: Journal, label: str) -> dict[str, Any]:
     """Acceptance when every draft is verified, which a short K or a threshold would hide. It is not timed."""
     arm = Arm(loop)
     with using(loop, Fixed()), progress("Verifying whole blocks", len(jobs)) as advance:
-        race([arm], jobs, advance)
+        race([arm], jobs, advance, journal, f"Whole blocks of {label}")
         k = loop.k
     domains = {
         domain: metrics.acceptance(metrics.rounds_of(trials))
@@ -83,20 +84,32 @@ def whole_block(loop: Loop, jobs: Sequence[Job]) -> dict[str, Any]:
 
 
 def sweep_curve(
-    loop: Loop, jobs: Sequence[Job], speeds: Sequence[float], repeats: int | None, suffix: str = ""
+    loop: Loop,
+    jobs: Sequence[Job],
+    speeds: Sequence[float],
+    repeats: int | None,
+    suffix: str = "",
+    journal: Journal = NO_JOURNAL,
+    saves: bool = False,
 ) -> Curve:
-    """All speeds take turns in one race. `loop` must run one request more at once than there are paced speeds."""
+    """All speeds take turns in one race. `loop` must run one request more at once than there are paced speeds.
+
+    The curve that `saves` gives the run its generations.
+    """
     label, baseline, trials = loop.target.label + suffix, baseline_of(loop), repeated(jobs, repeats)
 
     def run(title: str, stretches: Sequence[float]) -> list[tuple[Arm, Arm]]:
         pairs = [(Arm(baseline, stretch), Arm(loop, stretch)) for stretch in stretches]
         with progress(title, len(trials)) as advance:
-            race([arm for pair in pairs for arm in pair], trials, advance)
+            kept = journal if saves and stretches[0] == 1 else NO_JOURNAL
+            saved = saving(pairs[0][1], jobs, len(trials), kept, advance)
+            race([arm for pair in pairs for arm in pair], trials, saved, journal, title)
         return pairs
 
     warm_up(baseline, jobs[0])
     costs = warm_up(loop, jobs[0])
-    pairs = run(f"Timing {label}", [1, *(stretches_for(speeds, baseline, jobs[0]) if speeds else STRETCHES)])
+    stretches = journal.once(label, lambda: stretches_for(speeds, baseline, jobs[0])) if speeds else STRETCHES
+    pairs = run(f"Timing {label}", [1, *stretches])
     measured = compare(*pairs[0], len(jobs), costs)
     pricing = Pricing.of(measured)
     adapts = isinstance(loop.policy, Auto)  # then its rounds change with the speed, and one pricing cannot hold
@@ -113,7 +126,7 @@ def sweep_curve(
         "curve": label,
         "break_even_tps": break_even,
         "break_even_reason": reason,
-        "whole_block": whole_block(loop, jobs),
+        "whole_block": whole_block(loop, jobs, journal, label),
         "pricing": asdict(pricing),
         "paced_error": max(errors, default=None),
         "overhead_for_write_up": None if adapts else pricing.overhead_for(WRITE_UP["break_even_tps"]),

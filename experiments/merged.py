@@ -4,9 +4,9 @@ from pathlib import Path
 
 from experiments import charts
 from experiments.page import Section, png, write_page
+from spec.results import write_table
 from spec.runs import Runs
 from spec.verdict import caveats
-from target.files import write_text
 
 SHOWN = "kind baseline_tps spec_tps decode_tps speedup speedup_low speedup_high accepted_length best_k".split()
 SHOWN += ["break_even_tps", "identical", "fits", "sound"]
@@ -15,7 +15,7 @@ SHOWN += ["break_even_tps", "identical", "fits", "sound"]
 def write_merged(folder: Path) -> None:
     runs = Runs(folder)
     table, varied = runs.table, runs.varied
-    write_text(folder / "runs.csv", table.to_csv(index=False))
+    write_table(folder / "runs.csv", table)
     names = {job: ", ".join(f"{key}={value}" for key, value in keys.items()) for job, keys in varied.items()}
     done = table[table["job"].isin(runs.runs)]
     columns = ["job", *next(iter(varied.values()), {}), *(key for key in SHOWN if key in done)]

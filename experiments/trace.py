@@ -3,20 +3,23 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
 from drafter.base import Proposal
 from spec.bench import baseline_of
+from spec.journal import NO_JOURNAL, Journal
 from spec.loop import Loop
 from spec.policy import Fixed
 from spec.prompts import Job
 from spec.request import Request, Seconds
 from spec.timing import Arm, race, using, warm_up
 from target.errors import UserError
-from target.files import read_json, write_text
+from target.files import ANY_SIZE, read_json, write_text
 from target.load import fingerprint
 from target.progress import progress
 
@@ -33,6 +36,10 @@ class TracedText:
     finish_reason: str
     domain: str
     proposals: list[Proposal]  # the n-th has token_ids[n] as its anchor
+
+    @classmethod
+    def of(cls, stored: dict[str, Any]) -> "TracedText":
+        return replace(cls(**stored), proposals=[Proposal(**proposal) for proposal in stored["proposals"]])
 
 
 @dataclass(frozen=True)
@@ -51,13 +58,13 @@ class Trace:
 
     @classmethod
     def read(cls, path: Path) -> "Trace":
-        stored = read_json(path)
+        stored = read_json(path, most=ANY_SIZE)
         if (version := stored.pop("format_version", None)) != FORMAT_VERSION:
             raise UserError(
                 f"{path} is no trace of format version {FORMAT_VERSION} (it has {version}). Check the path."
             )
         try:
-            texts = [TracedText(**t | {"proposals": [Proposal(**p) for p in t["proposals"]]}) for t in stored["texts"]]
+            texts = [*map(TracedText.of, stored["texts"])]
             step, *rounds = (Seconds(*map(float, seconds)) for seconds in (stored["step"], *stored["rounds"]))
             stored.update(texts=texts, step=step, rounds=rounds)
             trace = cls(**stored)
@@ -145,13 +152,17 @@ def measure_costs(loop: Loop, jobs: Sequence[Job], block: int) -> tuple[Seconds,
     return step, [Seconds(*row) for row in zip(*columns, strict=True)]
 
 
-def record(loop: Loop, jobs: Sequence[Job]) -> Trace:
+def record(loop: Loop, jobs: Sequence[Job], journal: Journal = NO_JOURNAL) -> Trace:
     drafter, texts = loop.drafter, []
     if not drafter:
         raise UserError("A trace needs a drafter. Drop drafter=none.")
+
+    def stored_trace(job: Job) -> dict[str, Any]:
+        return asdict(trace_text(loop, job))
+
     with progress("Tracing", len(jobs)) as advance:
-        for job in jobs:
-            texts.append(trace_text(loop, job))
+        for number, job in enumerate(jobs):
+            texts.append(TracedText.of(journal.once(f"trace {number}", partial(stored_trace, job))))
             advance()
     target = {"label": loop.target.label, "fingerprint": fingerprint(loop.target.checkpoint)}
     costs = measure_costs(loop, jobs, drafter.block)

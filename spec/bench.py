@@ -1,10 +1,11 @@
 """Speculation against the baseline: the same loop, kernels and prompts, in pairs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from spec import metrics
+from spec.journal import NO_JOURNAL, Journal
 from spec.loop import Loop
 from spec.pages import pages_for
 from spec.prompts import Job
@@ -26,8 +27,8 @@ class Bench:
 
 
 def baseline_of(loop: Loop) -> Loop:
-    options = {name: getattr(loop, name) for name in ("context", "batch_size", "prefill_chunk", "share_prefixes")}
-    return Loop(loop.target, loop.tokenizer, **options)
+    names = "context", "batch_size", "prefill_chunk", "cache_tokens", "share_prefixes"
+    return Loop(loop.target, loop.tokenizer, **{name: getattr(loop, name) for name in names})
 
 
 def repeated(jobs: Sequence[Job], repeats: int | None) -> list[Job]:
@@ -37,7 +38,20 @@ def repeated(jobs: Sequence[Job], repeats: int | None) -> list[Job]:
     return list(jobs) * (repeats or -(-LEAST_TRIALS // len(jobs)))
 
 
-def bench(loop: Loop, jobs: Sequence[Job], repeats: int | None = None) -> Bench:
+def saving(
+    arm: Arm, jobs: Sequence[Job], trials: int, journal: Journal, advance: Callable[[], None]
+) -> Callable[[], None]:
+    """An `advance` for a race, which also saves the arm's generations of the last pass as they finish."""
+
+    def save() -> None:
+        if (number := len(arm.trials) - 1 - (trials - len(jobs))) >= 0:
+            journal.save_generation(number, arm.trials[-1].request, jobs[number])
+        advance()
+
+    return save
+
+
+def bench(loop: Loop, jobs: Sequence[Job], repeats: int | None = None, journal: Journal = NO_JOURNAL) -> Bench:
     """With no drafter both arms are the baseline, which shows the machine's noise."""
     if loop.running or loop.waiting:
         raise UserError("The engine has unfinished requests, which would spoil the timing. Finish or abort them.")
@@ -45,7 +59,7 @@ def bench(loop: Loop, jobs: Sequence[Job], repeats: int | None = None) -> Bench:
     with progress("Timing", len(trials)) as advance:
         warm_up(plain.loop, jobs[0])
         costs = warm_up(loop, jobs[0])
-        race([plain, spec], trials, advance)
+        race([plain, spec], trials, saving(spec, jobs, len(trials), journal, advance), journal)
     return compare(plain, spec, len(jobs), costs)
 
 

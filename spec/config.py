@@ -121,6 +121,36 @@ class SelftestSettings:
     logprobs: str | None = None
 
 
+@dataclass
+class ServerSettings:
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str | None = None
+    name: str | None = None
+    requests: int = 32
+    queue: int = 256
+    cache_tokens: int = 16384
+    drain_seconds: float = 60.0
+
+    def __post_init__(self) -> None:
+        check_range("server.port", self.port, 0, 65535)
+        for name, least in {"requests": 1, "queue": 0, "cache_tokens": 1, "drain_seconds": 0}.items():
+            check_least(f"server.{name}", getattr(self, name), least)
+        if "" in (self.host, self.api_key):
+            raise UserError(
+                "server.host, server.api_key and SPEC_API_KEY cannot be empty. Give a value, or leave them out."
+            )
+
+
+@dataclass
+class TrafficSettings:
+    clients: list[int] = field(default_factory=lambda: [1, 8, 32])
+
+    def __post_init__(self) -> None:
+        for clients in self.clients or [0]:
+            check_range("traffic.clients", clients, 1, 1024)
+
+
 def flatten(settings: dict[str, Any]) -> dict[str, Any]:
     groups = {group: values for group, values in settings.items() if isinstance(values, dict)}
     return settings | {f"{group}.{key}": value for group, values in groups.items() for key, value in values.items()}
@@ -162,6 +192,8 @@ class Settings:
     hardware: Hardware = field(default_factory=Hardware)
     convert: ConvertSettings = field(default_factory=ConvertSettings)
     selftest: SelftestSettings = field(default_factory=SelftestSettings)
+    server: ServerSettings = field(default_factory=ServerSettings)
+    traffic: TrafficSettings = field(default_factory=TrafficSettings)
 
     device: str = "auto"
     split: str = "layers"
@@ -176,18 +208,19 @@ class Settings:
 
     def __post_init__(self) -> None:
         """Fills in the defaults that depend on the run, and refuses bad values before any long work."""
-        if self.seed is None:
+        serves, self.seeded = self.task == "serve", self.seed is not None
+        if self.seed is None and not serves:  # where each request gets its own
             self.seed = self.train.seed if self.task in TRAINING else fresh_seed()
-        if self.task in TRAINING:
+        if self.task in TRAINING and self.seed is not None:
             self.train = replace(self.train, seed=self.seed)
         if self.target.path is not None:  # the files speak for themselves
             self.target.name, self.target.preset = "", Preset()
-        if self.max_new_tokens is None:
+        if self.max_new_tokens is None and not serves:
             self.max_new_tokens = SWEEP_TOKENS if self.task in ("sweep", "doctor") else TOKENS
         stops = [] if self.stop is None else self.stop if isinstance(self.stop, list) else [self.stop]
         self.stop = [str(stop) for stop in stops]
-        if self.task in ("bench", "sweep", "peer", "replay", "doctor", "ablate"):  # timing starts at the first token
-            check_least("max_new_tokens", self.max_new_tokens, 2)
+        if self.task in ("bench", "sweep", "peer", "replay", "doctor", "ablate", "traffic"):
+            check_least("max_new_tokens", self.max_new_tokens, 2)  # timing starts at the first token
         check_device(self.device)
         check_choice("split", self.split, ["layers", "heads"])
         for name, count in vars(self.offload).items():
@@ -202,8 +235,12 @@ class Settings:
             )
         for speed in self.sweep.speeds:
             check_least("sweep.speeds", speed, 0.01)
-        if sum(source is not None for source in (self.prompt, self.prompt_ids, self.prompts)) > 1:
+        if (sources := sum(source is not None for source in (self.prompt, self.prompt_ids, self.prompts))) > 1:
             raise UserError("Give only one of prompt, prompt_ids and prompts.")
+        if serves and (sources or self.max_new_tokens == 0):
+            raise UserError("task=serve answers its clients. Drop prompt, prompt_ids, prompts and max_new_tokens=0.")
+        if not serves:
+            self.server.api_key = None  # so that it is not recorded
         # Under the ratio test a seed repeats only if the lengths do, and auto's follow the clock.
         steady = self.sampling().rejects or self.task == "sweep" or self.policy.k is not None
         self.policy.name = self.policy.name or ("fixed" if steady else "auto")
@@ -218,4 +255,6 @@ class Settings:
     def sampling(self) -> Sampling:
         names = "max_new_tokens temperature top_k top_p seed stop stop_ids ignore_eos".split()
         names += ["repetition_penalty", "frequency_penalty", "presence_penalty"]
-        return Sampling(rule=self.verify.rule, **{name: getattr(self, name) for name in names})
+        return Sampling(
+            rule=self.verify.rule, **{name: value for name in names if (value := getattr(self, name)) is not None}
+        )

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 FIRST_SAMPLES = 3  # of which the least counts, as a width's first steps also record it
 HOPE = 0.03  # a row that has not been measured is priced at this share of a step, so that it gets tried
+TREND = 0.7  # or, if that is more, at this share of what the measured rows cost
 OUTLIER, PACE_RATE, POINT_RATE = 0.25, 0.3, 0.04
 SHORT_CONTEXT = 256
 SAVE_SECONDS = 10
@@ -48,7 +49,9 @@ class Curve:
             return self.points[drafts]
         known = [at for at in self.points if self.knows(at)]
         if below := [at for at in known if at < drafts]:
-            return self.points[max(below)] * (1 + HOPE * (drafts - max(below)))
+            first, last = min(below), max(below)
+            slope = (self.points[last] - self.points[first]) / max(last - first, 1)
+            return self.points[last] + max(HOPE * self.points[last], TREND * slope) * (drafts - last)
         return self.points[min(known)] * (1 + drafts) / (1 + min(known)) if known else 0.0
 
     def table(self, most: int) -> list[float]:

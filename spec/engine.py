@@ -38,7 +38,7 @@ class Engine(Loop):
     ) -> "Engine":
         """`target` is a preset, a folder, a GGUF file or a hub id. `drafter` is "dspark" for the target's usual one,
         "mtp", "ngram", "mix", "model" with `drafter_path`, a path or hub id, a `Drafter`, or None for the
-        baseline. `options` are context, batch_size, prefill_chunk and share_prefixes.
+        baseline. `options` are context, batch_size, prefill_chunk, cache_tokens and share_prefixes.
         """
         preset = presets().get(target) if isinstance(target, str) else None
         chosen = TargetSettings(
@@ -58,14 +58,16 @@ class Engine(Loop):
 
     def generate(self, prompt: Content, *, thinking: bool | None = None, **sampling: Any) -> Request:
         """Runs one prompt to its end. A prompt is text, chat messages or token ids; see `Sampling` for the rest."""
-        request = self.add(Prompt(prompt).ids(self.tokenizer, thinking), Sampling(**sampling))
+        request = self.add(Prompt(prompt).ids(self.tokenizer, thinking, self.context), Sampling(**sampling))
         for _ in self.follow(request):
             pass
         return request
 
     def stream(self, prompt: Content, *, thinking: bool | None = None, **sampling: Any) -> Iterator[str]:
         """As `generate`, but yields the text piece by piece."""
-        yield from self.follow(self.add(Prompt(prompt).ids(self.tokenizer, thinking), Sampling(**sampling)))
+        yield from self.follow(
+            self.add(Prompt(prompt).ids(self.tokenizer, thinking, self.context), Sampling(**sampling))
+        )
 
     def follow(self, request: Request) -> Iterator[str]:
         """Steps until the request ends, yielding its new text. Leaving early aborts it."""

@@ -13,21 +13,23 @@ from torch import Tensor
 
 from drafter.base import Drafter, Proposal
 from spec import verify
-from spec.backlog import Backlog
+from spec.backlog import Backlog, rows_of
 from spec.costs import Profile, identity_of
-from spec.pages import Pages, pages_for
+from spec.logprobs import Logprob, score
+from spec.pages import Pages, pages_for, pool_size
 from spec.penalties import penalise
 from spec.policy import Auto, Fixed
 from spec.request import Request, Round, Seconds
 from spec.scheduler import Scheduler, Steady
 from target.batch import PAGE_SIZE, Batch, Chunk, lay_out
 from target.capture import Captured
-from target.errors import UserError, check_least
+from target.errors import TooLong, UserError, check_least
 from target.models.target import Target
 from target.sampling import Sampling, Stream
 from target.tokenizer import Tokenizer
 
 DEFAULT_CONTEXT, DEFAULT_BATCH, DEFAULT_CHUNK = 8192, 8, 128
+HEADROOM = 64  # slots that every request must be able to grow by before another joins
 
 
 class Loop:
@@ -41,6 +43,7 @@ class Loop:
         context: int | None = None,
         batch_size: int = DEFAULT_BATCH,
         prefill_chunk: int = DEFAULT_CHUNK,
+        cache_tokens: int | None = None,
         share_prefixes: bool = False,
     ) -> None:
         check_least("context", context, 2)
@@ -49,8 +52,8 @@ class Loop:
         self.target, self.tokenizer, self.drafter, self.policy = target, tokenizer, drafter, policy or Fixed()
         self.context = min(context or DEFAULT_CONTEXT, target.architecture.context)
         self.batch_size, self.prefill_chunk, self.share_prefixes = batch_size, prefill_chunk, share_prefixes
-        # Every running request can grow to the full context, so none ever waits for a page.
-        pages = batch_size * pages_for(self.context + (drafter.scratch if drafter else 0))
+        self.cache_tokens, self.scratch = cache_tokens, drafter.scratch if drafter else 0
+        pages = pool_size(self.context, self.scratch, batch_size, cache_tokens)
         self.pages, self.cache = Pages(pages, drafter.lookahead if drafter else 0), target.allocate(pages)
         if drafter:
             self.policy.check(drafter)
@@ -81,7 +84,7 @@ class Loop:
                 raise UserError(f"{setting} holds {outside[0]}, which this model lacks. Its ids are 0 to {vocab - 1}.")
         if len(prompt_ids) >= self.context:
             more = f", or raise `context` (at most {window})" if self.context < window else ""
-            raise UserError(
+            raise TooLong(
                 f"The prompt has {len(prompt_ids)} tokens, which leaves no room in a context of {self.context}. "
                 f"Shorten it{more}."
             )
@@ -115,6 +118,7 @@ class Loop:
         `consumed` mean nothing.
         """
         began = perf_counter() - self.unbilled
+        self._make_room()
         self._admit()
         active = [request for request in self.running if only in (None, request)]
         if not active:
@@ -128,21 +132,26 @@ class Loop:
         drafts = {r: p.tokens[: min(length, depth)] for (r, p), length in zip(proposals.items(), lengths, strict=True)}
         requests, chunks = self._schedule(active, drafts)
         dice = self._dice(requests, chunks)
-        inputs = (*lay_out(chunks), *dice)
+        inputs = (*lay_out(chunks, self.batch_size if len(chunks) > 1 else 1), *dice)
         verifying = perf_counter()
         logits, taps, sampled = self.forward(*inputs)
         self.target.kernels.wait()
         verified = perf_counter()
 
+        unpenalised = self._unpenalised(requests, chunks, logits)
         if logits is not None and any([request.sampling.penalised for request in requests]):
             sampled = self._penalise(requests, chunks, logits, dice)
         outcomes = self._accept(requests, chunks, proposals, logits, sampled)
+        scores = [
+            score(unpenalised[request], outcome, request.sampling.logprobs or 0) if request in unpenalised else []
+            for request, outcome in zip(requests, outcomes, strict=True)
+        ]
         observing = perf_counter()
         alone = len(ready) == len(requests)  # with no prompt, and no request past the drafter's window
         self._observe(requests, chunks, outcomes, taps, hold=planner.paused and alone)
         observed = perf_counter()
 
-        rounds = [self._commit(*entry) for entry in zip(requests, chunks, outcomes, strict=True)]
+        rounds = [self._commit(*entry) for entry in zip(requests, chunks, outcomes, scores, strict=True)]
         parts = drafted - drafting, verified - verifying, observed - observing
         seconds = Seconds(*parts, (ended := perf_counter()) - began - sum(parts))
         for request, round in zip(requests, rounds, strict=True):
@@ -152,22 +161,46 @@ class Loop:
         self.unbilled = perf_counter() - ended
         return requests
 
+    def _wanted(self, request: Request, ahead: int = 0) -> int:
+        """The pages that it lacks for its whole prompt, its next round, and `ahead` slots more."""
+        slots = len(request.tokens) + max(self.k, self.scratch) + ahead
+        return max(pages_for(min(slots, self.context + self.scratch)) - len(request.pages), 0)
+
+    def _make_room(self) -> None:
+        """The newest requests give up their pages, and later run their text again as a prompt."""
+        while self.cache_tokens and sum(map(self._wanted, self.running)) > len(self.pages.free):
+            self._publish(request := self.running[-1])
+            self._retire(request)
+            request.pages, request.consumed, request.given = [], 0, len(request.tokens)
+            self.waiting.appendleft(request)
+
     def _admit(self) -> None:
         while self.waiting and len(self.running) < self.batch_size:
-            request = self.waiting.popleft()
+            request = self.waiting[0]
             if self.share_prefixes:  # the last token is always run, for its logits
                 request.pages = self.pages.share(request.tokens[: len(request.tokens) - 1 + self.pages.lookahead])
-                request.consumed = request.shared = len(request.pages) * PAGE_SIZE
-            self.running.append(request)
+            if sum(self._wanted(one, HEADROOM) for one in (*self.running, request)) > len(self.pages.free):
+                self.pages.release(request.pages)
+                request.pages = []
+                return
+            request.consumed = len(request.pages) * PAGE_SIZE
+            request.shared = request.shared if request.token_ids else request.consumed
+            self.running.append(self.waiting.popleft())
 
-    def _commit(self, request: Request, chunk: Chunk, outcome: list[int]) -> tuple[list[int], int, int] | None:
-        """Returns the round's draft, accepted count and length. A chunk of the prompt is no round."""
-        decoding = request.decoding
-        taken = request.commit(outcome)
-        request.consumed += taken if decoding else len(chunk.tokens)
-        if self.share_prefixes and (request.finish_reason or not decoding):
+    def _publish(self, request: Request) -> None:
+        if self.share_prefixes:
             whole = self.backlog.observed(request) if self.backlog else request.consumed
             self.pages.publish(request.pages, request.tokens[: whole + self.pages.lookahead])
+
+    def _commit(
+        self, request: Request, chunk: Chunk, outcome: list[int], scores: list[Logprob]
+    ) -> tuple[list[int], int, int] | None:
+        """Returns the round's draft, accepted count and length. A chunk of the prompt is no round."""
+        decoding = request.decoding
+        taken = request.commit(outcome, scores)
+        request.consumed += taken if decoding else len(chunk.tokens)
+        if request.finish_reason or not decoding:
+            self._publish(request)
         if request.finish_reason:
             self._retire(request)
         # A round that the budget cuts short counts in full, as in the paper.
@@ -234,6 +267,16 @@ class Loop:
         logits, taps = self.target.forward(Batch(*batch), self.cache, self.drafter.taps if self.drafter else ())
         return logits, taps, None if logits is None else self.target.kernels.sample(logits, filters, keys)
 
+    @staticmethod
+    def _unpenalised(requests: list[Request], chunks: list[Chunk], logits: Tensor | None) -> dict[Request, np.ndarray]:
+        """A copy of the logits of each request that keeps log-probabilities."""
+        copies, row = {}, 0
+        for request, chunk in zip(requests, chunks, strict=True):
+            if logits is not None and request.sampling.logprobs is not None:
+                copies[request] = logits[row : row + chunk.logits].cpu().numpy().copy()
+            row += chunk.logits
+        return copies
+
     def _penalise(
         self, requests: list[Request], chunks: list[Chunk], logits: Tensor, dice: Sequence[np.ndarray]
     ) -> Tensor:
@@ -277,11 +320,12 @@ class Loop:
             self.backlog.flush()
         if hold:
             return self.backlog.hold(requests, taps)
-        kept, rows, following, row = [], [], [], 0
+        rows: list[int] = []
+        kept, following, row = [], [], 0
         for request, chunk, outcome in zip(requests, chunks, outcomes, strict=True):
             count = len(outcome) if request.decoding else len(chunk.tokens)
             kept.append(Chunk(chunk.tokens[:count], chunk.start, chunk.pages))
             following += request.tokens[chunk.start + 1 : chunk.start + 1 + count] + outcome
-            rows.append(slice(row, row + count))
+            rows += range(row, row + count)
             row += len(chunk.tokens)
-        self.backlog.observe(kept, [] if taps is None else [taps[span] for span in rows], following)
+        self.backlog.observe(kept, None if taps is None else rows_of(taps, rows), following)

@@ -1,6 +1,8 @@
 """The figures of a benchmark, each computed in one place. docs/method.md defines them."""
 
 from collections.abc import Sequence
+from itertools import groupby
+from operator import attrgetter
 from typing import Any, Protocol
 
 import numpy as np
@@ -48,7 +50,8 @@ def rounds_of(trials: Sequence[Trial]) -> list[Round]:
 
 
 def by_domain(trials: Sequence[Trial]) -> dict[str, list[Trial]]:
-    return {name: [trial for trial in trials if trial.domain == name] for name in sorted({t.domain for t in trials})}
+    domain = attrgetter("domain")
+    return {name: list(group) for name, group in groupby(sorted(trials, key=domain), domain)}
 
 
 def mean_seconds(trials: Sequence[Trial]) -> dict[str, float]:
@@ -71,7 +74,8 @@ def speeds(plain: Sequence[Timing], spec: Sequence[Timing]) -> dict[str, float |
         "speedup_high": None,
     }
     if len(table) > 1 and figures["speedup"]:
-        sums = np.random.default_rng(0).multinomial(len(table), [1 / len(table)] * len(table), RESAMPLES) @ table
+        rng, odds = np.random.default_rng(0), [1 / len(table)] * len(table)
+        sums = np.concatenate([rng.multinomial(len(table), odds, RESAMPLES // 20) @ table for _ in range(20)])
         sums = sums[sums.all(1)]
         ratios = sums[:, 2] * sums[:, 1] / (sums[:, 3] * sums[:, 0])
         figures["speedup_low"], figures["speedup_high"] = np.percentile(ratios, [2.5, 97.5]).tolist()

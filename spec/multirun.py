@@ -30,8 +30,10 @@ def shared_folder(arguments: list[str]) -> Path | None:
     return folder
 
 
-def ended_jobs(folder: Path) -> set[Path]:
-    return {*folder.glob(f"*/{results.SUMMARY}"), *folder.glob(f"*{FAILED}")}
+def ended_jobs(folder: Path) -> set[tuple[Path, int]]:
+    """With the time, as a job that resumes writes its summary again."""
+    files = *folder.glob(f"*/{results.SUMMARY}"), *folder.glob(f"*{FAILED}")
+    return {(file, file.stat().st_mtime_ns) for file in files}
 
 
 @contextmanager

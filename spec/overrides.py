@@ -12,7 +12,7 @@ from target.errors import UserError, suggestion
 PATHS = {"prompts", "out", "target.path", "drafter.path", "selftest.logprobs"}
 PATHS |= {"peer.build", "peer.drafter", "train.start", "replay.trace", "target.template"}
 OPTIONS = "drafter.options.", "policy.options."  # of a user's own class
-TEXTS = {"prompt", "stop"}
+TEXTS = {"prompt", "stop", "server.api_key", "server.name", "server.host"}
 CARDS = re.compile(r"cuda:\d+(,\d+)+")  # which Hydra would take for a sweep
 WRAPPED = "hex-text-"  # then the value's bytes, which neither Hydra's grammar nor interpolation can alter
 QUOTED = re.compile(r"""(["'])((?:\\.|(?!\1).)*)\1""", re.DOTALL)

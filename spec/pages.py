@@ -11,6 +11,12 @@ def pages_for(slots: int) -> int:
     return -(-slots // PAGE_SIZE)
 
 
+def pool_size(context: int, scratch: int, requests: int, tokens: int | None) -> int:
+    """Pages for that many tokens in all. It is never too few for one whole request, nor more than all can fill."""
+    each = pages_for(context + scratch)
+    return requests * each if tokens is None else max(each, min(pages_for(tokens), requests * each))
+
+
 def prefix_keys(tokens: Sequence[int], lookahead: int) -> Iterator[bytes]:
     """For each full page, a name for its tokens, all before them, and `lookahead` more."""
     digest = hashlib.blake2b(digest_size=16)

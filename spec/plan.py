@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from drafter.dspark.load import DSparkBlueprint
 from spec.loop import DEFAULT_BATCH, DEFAULT_CHUNK, DEFAULT_CONTEXT
-from spec.pages import pages_for
+from spec.pages import pool_size
 from spec.sources import Sources
 from target.batch import PAGE_SIZE
-from target.capture import KEPT, SPARE_BYTES
+from target.capture import SPARE_BYTES
 from target.checkpoint.weight import Weight
 from target.errors import UserError, check_least
 from target.footprint import FLOAT, Footprint, weigh_target
@@ -33,11 +33,13 @@ class Usage:
     batch_size: int = DEFAULT_BATCH
     prefill_chunk: int = DEFAULT_CHUNK
     baseline: bool = False
+    cache_tokens: int | None = None
 
     def __post_init__(self) -> None:
         check_least("context", self.context, 2)
         check_least("batch_size", self.batch_size, 1)
         check_least("prefill_chunk", self.prefill_chunk, 1)
+        check_least("cache_tokens", self.cache_tokens, 1)
 
 
 class Offload(NamedTuple):
@@ -113,7 +115,7 @@ class Needs:
         architecture, drafter, pieces = self.sources.architecture, self.sources.drafter, len(self.target)
         context = self.context(usage)
         width, engines = 1 + (drafter.block if drafter else 0), 1 + usage.baseline
-        slots = usage.batch_size * pages_for(context + width) * PAGE_SIZE
+        slots = pool_size(context, width, usage.batch_size, usage.cache_tokens) * PAGE_SIZE
         rows = min(usage.prefill_chunk, usage.batch_size * context) + usage.batch_size * width
         step = FLOAT * rows * self.target[1].floats
         logits = FLOAT * usage.batch_size * width * architecture.vocab
@@ -194,16 +196,17 @@ def advice(remedies: list[str]) -> str:
 
 def with_spares(step: int) -> int:
     """The largest recorded step, and the others that are kept beside it."""
-    return step + min(SPARE_BYTES, (KEPT - 1) * step)
+    return step + min(SPARE_BYTES, 31 * step)
 
 
 def check_fit(needs: Needs, usage: Usage, overcommit: bool) -> bool:
     """Whether the weights and one request fit this machine. If not, only `overcommit` lets the run go on.
 
-    Caches take memory only as they fill, so a run that may never fill them gets a warning.
+    Caches take memory only as they fill, so a run that may never fill them gets a warning. A server takes its whole.
     """
     here = Hardware()
-    full, least = needs.plan(usage, here), replace(usage, batch_size=1, context=usage.context or SHORT_CONTEXT)
+    full = needs.plan(usage, here)
+    least = usage if usage.cache_tokens else replace(usage, batch_size=1, context=usage.context or SHORT_CONTEXT)
     if not full.shortfall:
         log.info("Memory: at most %s of a usable %s.", amount(full.total), amount(here.usable))
         return True

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from drafter.base import Text
+from spec.logprobs import Logprob
 from spec.stream import TextStream
 from target.sampling import Sampling
 from target.tokenizer import Tokenizer
@@ -30,7 +31,9 @@ class Request(Text):
         super().__init__(list(prompt_ids), [], sampling)
         self.prompt_ids = prompt_ids
         self.rounds: list[Round] = []
+        self.logprobs: list[Logprob] = []  # of each new token, if the sampling asks for them
         self.finish_reason: str | None = None  # stop, length or abort
+        self.given = len(prompt_ids)  # tokens that run as a prompt: all so far, once it has had to give up its pages
         self.consumed = 0  # tokens whose rows are in the caches
         self.shared = 0  # how many of those an earlier request left there
         self.limit = min(len(prompt_ids) + sampling.max_new_tokens, context)
@@ -49,12 +52,13 @@ class Request(Text):
 
     @property
     def decoding(self) -> bool:
-        return len(self.tokens) > len(self.prompt_ids)
+        return len(self.tokens) > self.given
 
-    def commit(self, tokens: Sequence[int]) -> int:
+    def commit(self, tokens: Sequence[int], logprobs: Sequence[Logprob] = ()) -> int:
         """Appends tokens until one ends the request, and returns how many it took."""
         for count, token in enumerate(tokens, 1):
             self.tokens.append(token)
+            self.logprobs += logprobs[count - 1 : count]
             if token in self.stop_ids or self.stream.push(token):
                 self.finish("stop")
             elif len(self.tokens) == self.limit:

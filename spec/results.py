@@ -3,22 +3,28 @@
 import json
 import os
 import platform
+import re
 from datetime import datetime
 from importlib import metadata
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from spec.request import Request
+from spec.loop import Loop
+from spec.prompts import Job
+from spec.request import Request, Round, Seconds
 from target.devices import cpu_name
 from target.errors import UserError
-from target.files import read_json, write_json
+from target.files import ANY_SIZE, read_json, write_json, write_text
 
 if TYPE_CHECKING:
     import pandas as pd
 
 FORMAT_VERSION = 1
 SETTINGS, SUMMARY, GENERATIONS, SWEEP = "settings.json", "summary.json", "generations.jsonl", "sweep.csv"
+JOURNAL = "unfinished.jsonl"
+# A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first.
+FORMULA = re.compile(r"'*\s*[=+\-@\t\r]")
 
 
 def default_out(task: str) -> str:
@@ -49,12 +55,34 @@ def claim(folder: Path, settings: dict[str, Any]) -> None:
     write_json(folder / SETTINGS, {"format_version": FORMAT_VERSION, "settings": settings})
 
 
-def append_generation(folder: Path, request: Request, domain: str) -> None:
+def generation(request: Request, domain: str, turn: int = 0) -> dict[str, Any]:
     rounds = [round._asdict() | {"seconds": round.seconds._asdict()} for round in request.rounds]
     record = {name: getattr(request, name) for name in ("prompt_ids", "token_ids", "text", "finish_reason")}
-    record |= {"domain": domain, "seed": request.sampling.seed, "rule": request.sampling.rule, "rounds": rounds}
-    with (folder / GENERATIONS).open("ab", buffering=0) as file:
-        file.write(json.dumps(record).encode() + b"\n")
+    sampling = request.sampling
+    return record | {"domain": domain, "turn": turn, "seed": sampling.seed, "rule": sampling.rule, "rounds": rounds}
+
+
+def restored(record: dict[str, Any], job: Job, loop: Loop) -> Request:
+    """The finished request that a generation was made from."""
+    request = Request(job.prompt_ids, job.sampling, loop.tokenizer, loop.context)
+    try:
+        request.commit(record["token_ids"])
+        request.finish(record["finish_reason"])
+        request.rounds = [Round(**round | {"seconds": Seconds(**round["seconds"])}) for round in record["rounds"]]
+        if record["prompt_ids"] != job.prompt_ids:
+            raise ValueError
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(
+            "The finished prompts in `out` are not this run's, or are damaged. Choose a new folder."
+        ) from error
+    return request
+
+
+def write_table(path: Path, table: "pd.DataFrame") -> None:
+    def inert(cell: Any) -> Any:
+        return f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell
+
+    write_text(path, table.map(inert).to_csv(index=False))
 
 
 def write_summary(folder: Path, settings: dict[str, Any], figures: dict[str, Any]) -> dict[str, Any]:
@@ -91,7 +119,7 @@ class Run:
 
     def __init__(self, folder: str | PathLike[str]) -> None:
         self.folder = Path(folder)
-        self.summary = read_json(self.folder / SUMMARY)
+        self.summary = read_json(self.folder / SUMMARY, most=ANY_SIZE)
         if (version := self.summary.get("format_version")) != FORMAT_VERSION:
             raise UserError(
                 f"{self.folder} has format version {version}, and this release reads {FORMAT_VERSION}. Upgrade."
@@ -131,4 +159,7 @@ class Run:
         """A row for each point of the chart."""
         import pandas as pd
 
-        return pd.read_csv(self._file(SWEEP), dtype={"curve": str})
+        def name(cell: str) -> str:
+            return cell[1:] if cell.startswith("'") and FORMULA.match(cell) else cell
+
+        return pd.read_csv(self._file(SWEEP), converters={"curve": name})

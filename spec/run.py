@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import is_dataclass
 from pathlib import Path
-from typing import cast
+from typing import NoReturn, cast
 
 import hydra
 import torch
@@ -26,11 +26,12 @@ from yaml import YAMLError
 from spec import multirun, results, teamwork
 from spec.config import TRAINING, Settings
 from spec.overrides import protect, unknown_key, unwrap
-from target.errors import UserError, check_choice, suggestion
+from spec.tasks.common import differences
+from target.errors import UserError, check_choice, printable, suggestion
 
 PACKAGES = "target", "drafter", "spec", "experiments"
-TASKS = dict.fromkeys(["generate", "bench", "plan", "convert", "selftest"], "spec") | dict.fromkeys(
-    ["sweep", "train", "peer", "replay", "predict", "doctor", "ablate"], "experiments"
+TASKS = dict.fromkeys(["generate", "bench", "plan", "convert", "selftest", "serve"], "spec") | dict.fromkeys(
+    ["sweep", "train", "peer", "replay", "predict", "doctor", "ablate", "traffic"], "experiments"
 )
 
 
@@ -54,12 +55,14 @@ def job(config: DictConfig) -> None:
         run_task(to_settings(config))
     except UserError as error:
         teamwork.fail(error)
-        sys.exit(f"Error: {error}")
+        stop(error)
 
 
 def one_of_many(config: DictConfig, runtime: HydraConf) -> None:
     out = Path(unwrap(config.out) or runtime.sweep.dir).expanduser() / str(runtime.job.num)
-    if config.task not in TRAINING:  # which resume
+    if config.task not in TRAINING and not (out / results.JOURNAL).exists():  # those resume
+        if (out / results.SUMMARY).exists() and not differences(to_settings(config), out):
+            return print(f"Job {runtime.job.num} has already finished.", file=sys.stderr)
         results.check_unused(out)
     with multirun.noting_failure(out, runtime.overrides.task):
         settings = to_settings(config)
@@ -83,7 +86,9 @@ def merging(folder: Path | None) -> Iterator[None]:
     finally:
         if folder and multirun.ended_jobs(folder) - before:
             importlib.import_module("experiments.merged").write_merged(folder)
-            print(f"All jobs are in {folder / 'runs.csv'} and {folder / 'report.html'}", file=sys.stderr)
+            print(printable(f"All jobs are in {folder / 'runs.csv'} and {folder / 'report.html'}"), file=sys.stderr)
+    if folder and before and multirun.ended_jobs(folder) == before:
+        raise results.used(folder)
 
 
 def explain(error: BaseException) -> str:
@@ -108,10 +113,20 @@ def explain(error: BaseException) -> str:
     return str(error).strip()
 
 
+class Printable(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+def stop(problem: object) -> NoReturn:
+    sys.exit(printable(f"Error: {problem}"))
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a character must not end the run
         sys.stdout.reconfigure(errors="replace")
     handler = logging.StreamHandler()
+    handler.setFormatter(Printable())
     for package in PACKAGES:
         logging.getLogger(package).addHandler(handler)
         logging.getLogger(package).setLevel(logging.INFO)
@@ -125,15 +140,15 @@ def main() -> None:
             hydra.main(str(Path(__file__).parents[1] / "conf"), "config", version_base="1.3")(job)()
         teamwork.leave()
     except (UserError, YAMLError) as error:
-        sys.exit(f"Error: {error}")
+        stop(error)
     except (HydraException, OmegaConfBaseException) as error:
-        sys.exit(f"Error: {explain(error)}")
+        stop(explain(error))
     except (torch.OutOfMemoryError, MemoryError) as error:
-        sys.exit(f"Error: out of memory ({str(error)[:120]}). Lower `context` or `prefill_chunk`, or see task=plan.")
+        stop(f"out of memory ({str(error)[:120]}). Lower `context` or `prefill_chunk`, or see task=plan.")
     except BrokenPipeError:
         os._exit(1)
     except OSError as error:
-        sys.exit(f"Error: {error}. Check that path, its permissions and the free space.")
+        stop(f"{error}. Check that path, its permissions and the free space.")
     except KeyboardInterrupt:
         print("\nInterrupted.", file=sys.stderr)
         sys.exit(130)

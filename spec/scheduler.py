@@ -13,17 +13,23 @@ from spec.request import Request, Seconds
 
 MEMORY, BOLDEST = 40, 0.2  # steps over which a slot's record fades, and the most that one round counts for
 FIRST_ROUNDS = 6  # under a new load, before drafting may pause
-SLACK = 0.99  # drafting pauses when it would reach less than this share of the plain speed
+# Drafting pauses when it would reach less than this share of the plain speed. For many requests it must gain, as their
+# steps come in more shapes, and the curves leave out the time to record those.
+SLACK, CROWDED_SLACK = 0.99, 1.06
 PROBE_SHARE, LONGEST_PAUSE = 0.005, 256  # of the time, to spend on trying again; in steps
-PROBE_DRAFTS = 2
+PROBE_DRAFTS, FIRST_PAUSE = 2, 64
+FEW, ROW_STEP = 8, 4  # past that many rows, a step's rows come in multiples, as each new width must be recorded
 REVISE, EXPLORE, REMEASURE = 4, 12, 256  # steps between plans, between whole blocks, and between plain steps
 
 
-def schedule(survivals: Sequence[Sequence[float]], seconds: Callable[[int], float], early_stop: bool) -> list[int]:
+def schedule(
+    survivals: Sequence[Sequence[float]], seconds: Callable[[int], float], early_stop: bool, multiple: int = 1
+) -> list[int]:
     """The DSpark paper's scheduler: the drafts to verify for each request, given a step's seconds by total drafts.
 
     It admits drafts in order of their chance. A draft's chance depends on the one before it, so to look past the first
     that lowers the speed would bias the ratio rule. `match` emits only the target's samples, and allows any cut.
+    Then it can also keep to cuts whose rows are a `multiple`.
     """
     order = sorted(
         (-chance, place, line) for line, chances in enumerate(survivals) for place, chance in enumerate(chances)
@@ -32,6 +38,8 @@ def schedule(survivals: Sequence[Sequence[float]], seconds: Callable[[int], floa
     best = tokens / seconds(0)
     for count, (minus, _, _) in enumerate(order, 1):
         tokens -= minus
+        if not early_stop and (rows := len(survivals) + count) > FEW and rows % multiple:
+            continue
         if (speed := tokens / seconds(count)) > best:
             best, admitted = speed, count
         elif early_stop:
@@ -100,6 +108,7 @@ class Scheduler:
         self.records: dict[Load, Record] = {}
         self.calibrations: dict[tuple[str, float], Calibration] = defaultdict(Calibration)
         self.paused = self.probing = self.revising = False
+        self.spacing = 1
 
     def _calibration(self, request: Request) -> Calibration:
         sampling = request.sampling
@@ -110,21 +119,26 @@ class Scheduler:
         load = load_of(len(requests), sum([request.consumed for request in requests]))
         if load not in self.records:
             self.records[load] = Record(self.profile.curves.setdefault(load, Curve()))
+            if self.paused and len(requests) > 4:  # a crowd passes through many loads, too briefly to try each
+                self.records[load].probe_at = FIRST_PAUSE
         record = self.record = self.records[load]
         record.steps += 1
+        self.spacing = -(-len(requests) // 4)  # many requests teach as much in fewer steps
         self.paused, self.probing = record.steps < record.probe_at, record.steps == record.probe_at
         if self.paused or not record.target.knows(0) or record.steps - record.plain_at > REMEASURE:
             record.probe_at += self.probing
             self.drafts, self.probing = 0, False
             return 0
         # Python runs slowly on the caches that a step leaves, so a settled plan is revised only now and then.
-        settled = record.slots[most].rounds >= FIRST_ROUNDS
+        settled = record.slots[most].rounds * len(requests) >= FIRST_ROUNDS
         self.revising = self.probing or not settled or record.steps % REVISE == 0 or len(record.verifying) != most + 1
         if self.revising:
             record.verifying, record.drafting = record.target.table(most), record.drafter.table(most)
         if self.probing:
-            self.drafts = min(PROBE_DRAFTS, most)
-        elif record.steps % EXPLORE == 0 or not settled:
+            self.drafts = min(PROBE_DRAFTS if self.spacing == 1 else 1, most)
+        elif len(requests) > 2 and not record.target.knows(1):  # whole blocks for many could cost many steps
+            self.drafts, self.revising = 1, True
+        elif record.steps % (EXPLORE * self.spacing) == 0 or not settled:
             self.drafts = most
         else:
             self.drafts = min(record.depth, most)
@@ -152,8 +166,9 @@ class Scheduler:
             return spent + verifying[each] + extra / count * (verifying[each + 1] - verifying[each])
 
         survivals = [self._calibration(request).survival(p)[: self.drafts] for request, p in proposals.items()]
-        lengths = schedule(survivals, seconds, early_stop=any(request.sampling.rejects for request in proposals))
-        if self.record.steps % EXPLORE == 0:  # a width that once seemed dear is measured again
+        early_stop = any(request.sampling.rejects for request in proposals)
+        lengths = schedule(survivals, seconds, early_stop, ROW_STEP if count > 1 else 1)
+        if self.record.steps % (EXPLORE * self.spacing) == 0:  # a width that once seemed dear is measured again
             lengths = [min(length + 1, most) for length, most in zip(lengths, offered, strict=True)]
         return lengths
 
@@ -182,7 +197,11 @@ class Scheduler:
             record.slots[place].add(sent / len(rounds), kept / len(rounds), record.steps)
         if self.revising:
             speedup, record.depth = self._best()
-            if record.slots[1].rounds >= FIRST_ROUNDS and speedup < SLACK:
+            if (
+                record.slots[1].rounds * len(rounds) >= FIRST_ROUNDS
+                and record.slots[1].rounds > 2
+                and speedup < (SLACK if self.spacing == 1 else CROWDED_SLACK)
+            ):
                 record.probe_at = record.steps + 1 + self._pause()
 
     def _pause(self) -> int:

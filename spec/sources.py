@@ -19,6 +19,7 @@ from spec.policy import Fixed
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.hub import cached, locate
 from target.errors import UserError, check_choice, check_least
+from target.files import read_bytes
 from target.kernels.matrix import QUANTS, Packing
 from target.load import NATIVE, open_checkpoint, read_architecture, read_tokenizer
 from target.models.adapter import Foreign
@@ -147,7 +148,7 @@ def read_template(source: str) -> str:
     if source == "none":
         return ""
     if path.is_file() and path.suffix.lower() != ".gguf":
-        return path.read_text(encoding="utf-8-sig", errors="replace")
+        return read_bytes(path).decode("utf-8-sig", "replace").replace("\r\n", "\n")
     found = locate(source, "target.template")
     if template := (Tokenizer(found) if found.is_dir() else read_tokenizer(open_checkpoint(found))).source:
         return template

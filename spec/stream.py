@@ -7,24 +7,41 @@ from tokenizers.decoders import DecodeStream
 from target.tokenizer import Tokenizer
 
 
+def unfinished(text: str, marks: Sequence[str]) -> int:
+    """How many characters at the text's end may be the start of one of the marks."""
+    return max((n for mark in marks for n in range(1, len(mark)) if text.endswith(mark[:n])), default=0)
+
+
 class TextStream:
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
         self.tokenizer, self.stops = tokenizer, stops
         self.decoder = DecodeStream(skip_special_tokens=False)
         self.tokens: list[int] = []
+        self.starts: list[int] = []  # where in the text each token begins
+        self.held = 0  # tokens at the end that have given no text yet
         self.decoded = ""
-        self.closed = False
+        self.closed = self.stopped = False
 
     def push(self, token: int) -> bool:
         """Whether this token completes a stop string. If so, the text ends just before that string."""
+        self.starts.append(len(self.decoded) + self._characters_before(token))
         self.tokens.append(token)
         start = max(0, len(self.decoded) - max(map(len, self.stops), default=0))
         self.decoded += (piece := self._piece(token))
+        self.held = 0 if piece else self.held + 1
         # The decoder holds back a token that ends inside a character, but its start may complete a stop string.
-        text = self.decoded if piece or not self.stops else self.tokenizer.decode(self.tokens)
+        text = self.decoded + (self.tokenizer.decode(self.tokens[-self.held :]) if self.held and self.stops else "")
         if found := [at for stop in self.stops if (at := text.find(stop, start)) >= 0]:
-            self.decoded, self.closed = text[: min(found)], True
+            self.decoded, self.closed, self.stopped = text[: min(found)], True, True
         return self.closed
+
+    def _characters_before(self, token: int) -> int:
+        """Among those that the decoder holds back. The token may go on with the last of them."""
+        if not (self.held and self.tokenizer.backend):
+            return 0
+        held = self.tokens[-self.held :]
+        before, after = self.tokenizer.decode(held), self.tokenizer.decode([*held, token])
+        return max(min(len(before) - (not after.startswith(before)), len(after) - 1), 0)
 
     def _piece(self, token: int) -> str:
         if not (backend := self.tokenizer.backend):
@@ -44,5 +61,4 @@ class TextStream:
         """All that is certain to stay."""
         if self.closed:
             return self.decoded
-        held = (n for stop in self.stops for n in range(1, len(stop)) if self.decoded.endswith(stop[:n]))
-        return self.decoded[: len(self.decoded) - max(held, default=0)]
+        return self.decoded[: len(self.decoded) - unfinished(self.decoded, self.stops)]

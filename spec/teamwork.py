@@ -1,5 +1,6 @@
 """Runs a task under torchrun."""
 
+import signal
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
@@ -7,11 +8,12 @@ from dataclasses import asdict
 from spec import results
 from spec.config import Settings, flatten
 from spec.ranks import follow
-from target.errors import UserError
+from target.errors import UserError, printable
 from target.parallel.team import LOST_SECONDS, Team, launched
 
 # These may differ from one machine to the next. Rank 0's seed and folder serve all.
-OWN = "seed out threads device kernels prompts target.path drafter.path".split()
+OWN = "seed out threads device kernels prompts target.path drafter.path server.api_key".split()
+STOPS = signal.SIGTERM, signal.SIGINT
 
 team: Team | None = None  # as torch.distributed's own group, there is one for the process
 
@@ -29,6 +31,8 @@ def run_together(task: Callable[[Settings], None], settings: Settings) -> None:
             settings.out = team.tell(settings.out or results.default_out(settings.task))
             task(settings)
         elif team.rank:
+            for number in STOPS * (settings.task == "serve"):  # torchrun signals every rank, and rank 0 must drain
+                signal.signal(number, signal.SIG_IGN)
             follow(settings.target, settings.machine(team), settings.download)
         else:
             lead(team, task, settings)
@@ -57,6 +61,6 @@ def leave() -> None:
 def fail(error: UserError) -> None:
     """torchrun stops every rank once one exits, so each says why first, and then waits for the others."""
     if team:
-        print(f"Error on rank {team.rank}: {error}", file=sys.stderr, flush=True)
+        print(printable(f"Error on rank {team.rank}: {error}"), file=sys.stderr, flush=True)
         team.leave(LOST_SECONDS)
         sys.exit(1)

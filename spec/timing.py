@@ -5,8 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from time import perf_counter
+from typing import Any
 
+from spec import results
 from spec.costs import Profile
+from spec.journal import NO_JOURNAL, Journal
 from spec.loop import Loop
 from spec.policy import Fixed
 from spec.prompts import Job
@@ -30,6 +33,15 @@ class Trial:
     def tokens(self) -> int:
         """The first new token comes from the prompt's pass, so it is not counted."""
         return max(len(self.request.token_ids) - 1, 0)
+
+    def stored(self) -> list[Any]:
+        return [results.generation(self.request, self.domain), self.request.shared, self.prefill_seconds, self.seconds]
+
+    @classmethod
+    def of(cls, stored: list[Any], job: Job, loop: Loop) -> "Trial":
+        request = results.restored(stored[0], job, loop)
+        request.shared = stored[1]
+        return cls(request, job.domain, *stored[2:])
 
 
 @dataclass
@@ -101,16 +113,28 @@ def using(loop: Loop, policy: Fixed) -> Iterator[None]:
         loop.policy = own
 
 
-def race(arms: Sequence[Arm], jobs: Sequence[Job], advance: Callable[[], None]) -> None:
+def heat(arms: Sequence[Arm], job: Job, number: int) -> None:
+    with no_collection(), ExitStack() as started:
+        for arm in arms:
+            arm.start(job, started)
+        turn = 0
+        while not all(arm.trials[-1].request.finish_reason for arm in arms):
+            turn += 1
+            for arm in arms if (turn + number) % 2 else reversed(arms):
+                arm.decode_to(turn * (TURN if len(arms) <= 2 else SHORT_TURN))
+
+
+def race(
+    arms: Sequence[Arm], jobs: Sequence[Job], advance: Callable[[], None], journal: Journal = NO_JOURNAL, name: str = ""
+) -> None:
+    """Each job's trials go in the journal together, so that a resumed race still has whole pairs."""
     for number, job in enumerate(jobs):
-        with no_collection(), ExitStack() as started:
-            for arm in arms:
-                arm.start(job, started)
-            turn = 0
-            while not all(arm.trials[-1].request.finish_reason for arm in arms):
-                turn += 1
-                for arm in arms if (turn + number) % 2 else reversed(arms):
-                    arm.decode_to(turn * (TURN if len(arms) <= 2 else SHORT_TURN))
+        if earlier := journal.earlier.get(key := f"{name} {number}"):
+            for arm, stored in zip(arms, earlier, strict=True):
+                arm.trials.append(Trial.of(stored, job, arm.loop))
+        else:
+            heat(arms, job, number)
+            journal.note(key, [arm.trials[-1].stored() for arm in arms])
         advance()
 
 

@@ -30,10 +30,10 @@ class Batch(NamedTuple):
     logit_rows: Tensor  # [rows that need logits]
 
 
-def lay_out(chunks: Sequence[Chunk]) -> list[np.ndarray]:
-    """The fields of a causal `Batch`, on the host."""
+def lay_out(chunks: Sequence[Chunk], lines: int = 0) -> list[np.ndarray]:
+    """The fields of a causal `Batch`, on the host. The page table has at least that many `lines`."""
     width = -(-max(len(chunk.pages) for chunk in chunks) // TABLE_STEP) * TABLE_STEP
-    table = np.zeros((len(chunks), width), np.int64)
+    table = np.zeros((max(len(chunks), lines), width), np.int64)
     rows: list[tuple[int, ...]] = []
     logit_rows: list[int] = []
     for line, (tokens, start, pages, logits) in enumerate(chunks):

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from target.kernels.reference import Kernels
-from target.kernels.relay import Outputs, Recording, Relay
+from target.kernels.relay import Outputs, Recording, Relay, Shared
 
-KEPT = 32  # recordings
-SPARE_BYTES = 128 << 20  # the most working memory that they hold beside the newest one's
+KEPT = 256  # recordings
+SPARE_BYTES = 128 << 20  # the most memory that they hold beside the newest one's
 ALIGNMENT = 16
 
 Input = np.ndarray | Tensor  # on the host, or on the device already
@@ -54,12 +54,13 @@ class Captured(Generic[Outputs]):
         self.kernels = kernels
         self.step = step
         self.recordings: OrderedDict[object, tuple[Inputs, Recording[Outputs]]] = OrderedDict()
+        self.shared: Shared = {}
 
     def __call__(self, *values: Input) -> Outputs:
         shapes = tuple([value.shape for value in values])
         if shapes not in self.recordings:
             new = Inputs(values, self.kernels.device)
-            self.recordings[shapes] = new, self.kernels.record(lambda: self.step(*new.tensors))
+            self.recordings[shapes] = new, self.kernels.record(lambda: self.step(*new.tensors), self.shared)
         self.recordings.move_to_end(shapes)
         inputs, replay = self.recordings[shapes]
         inputs.fill(values)
@@ -69,7 +70,8 @@ class Captured(Generic[Outputs]):
         return outputs
 
     def _trim(self) -> None:
-        sizes = [replay.size + sum(t.nbytes for t in inputs.tensors) for inputs, replay in self.recordings.values()]
-        while len(sizes) > KEPT or sum(sizes[:-1]) > SPARE_BYTES:
+        sizes = [replay.held + sum(t.nbytes for t in inputs.tensors) for inputs, replay in self.recordings.values()]
+        spare = sum(sizes[:-1])
+        while len(self.recordings) > KEPT or spare > SPARE_BYTES:
             self.recordings.popitem(last=False)
-            del sizes[0]
+            spare -= sizes.pop(0)

@@ -1,11 +1,23 @@
 """The error for mistakes that a user can put right."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class UserError(ValueError):
     """Its message names the cause and the remedy; the command line prints it without a traceback."""
+
+
+class TooLong(UserError):
+    """The text does not fit the context."""
+
+
+def printable(text: str) -> str:
+    """Without the characters by which a model's text or a file's name could steer a terminal."""
+    return CONTROL.sub("\ufffd", text)
 
 
 def suggestion(word: str, choices: Iterable[str], most: int = 1) -> str:

@@ -1,5 +1,6 @@
 """Where cached things live, and reading and writing files safely."""
 
+import fcntl
 import json
 import os
 import shutil
@@ -10,6 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from target.errors import UserError
+
+MOST_BYTES = 256 << 20  # of a config, an index or a template
+ANY_SIZE = 1 << 50  # for users' own results
 
 
 def cache_folder() -> Path:
@@ -26,13 +30,50 @@ def atomic(path: Path) -> Iterator[Path]:
         yield partial
         partial.replace(path)
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.unlink(missing_ok=True)
+        remove(partial)
+
+
+@contextmanager
+def locked(folder: Path, wait: bool = True) -> Iterator[None]:
+    """Keeps other processes out, and clears away what a killed one left half written. A lock dies with its holder."""
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except BlockingIOError as error:
+            raise UserError(f"{folder} is already in use by a running job. Choose another folder.") from error
+        except OSError:
+            pass  # some shared disks have no locks
+        else:
+            for partial in folder.glob(".partial-????????-*"):
+                remove(partial)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    path.unlink(missing_ok=True)
+
+
+def append_line(path: Path, value: Any) -> None:
+    """As JSON. A full disk leaves the file as it was."""
+    line = memoryview(json.dumps(value).encode() + b"\n")
+    with path.open("ab", buffering=0) as file:
+        end = file.tell()
+        try:
+            while line:
+                line = line[file.write(line) :]
+        except BaseException:
+            file.truncate(end)
+            raise
 
 
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")  # a file's name may not be Unicode
 
 
 def write_bytes(path: Path, data: bytes) -> None:
@@ -44,11 +85,26 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_bytes(path: Path, most: int = MOST_BYTES) -> bytes:
+    data = bytearray()
     try:
-        value = json.loads(path.read_bytes())
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size  # which a pipe does not know
+            while max(size, len(data)) <= most and (piece := file.read(1 << 20)):
+                data += piece
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path, or fetch the file again.") from error
+    if max(size, len(data)) > most:
+        raise UserError(
+            f"{path} is larger than {most >> 20:,} MiB, the most for such a file. Check the path, or split it."
+        )
+    return bytes(data)
+
+
+def read_json(path: Path, most: int = MOST_BYTES) -> dict[str, Any]:
+    data = read_bytes(path, most)
+    try:
+        value = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON ({error}). Repair it or fetch it again.") from error
     if not isinstance(value, dict):

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+from target.errors import printable
+
 LOG_SECONDS = 30
 
 
@@ -16,6 +18,7 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., No
 
     Without a terminal it prints a line now and then.
     """
+    title = printable(title)
     console = Console(stderr=True, force_jupyter=False, markup=False, highlight=False)
     columns = (TextColumn("{task.description}", markup=False), BarColumn(24), TaskProgressColumn())
     tail = (TimeRemainingColumn(elapsed_when_finished=True), TextColumn("{task.fields[note]}", markup=False))

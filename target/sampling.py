@@ -9,7 +9,7 @@ import hashlib
 import math
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
 import numpy as np
@@ -48,11 +48,13 @@ class Sampling:
     repetition_penalty: float = 1.0  # divides a positive logit and multiplies a negative one; the prompt counts
     frequency_penalty: float = 0.0  # is subtracted for each time that the token was generated
     presence_penalty: float = 0.0  # is subtracted once
+    logprobs: int | None = None  # keeps each new token's log-probability, and those of this many likeliest
 
     def __post_init__(self) -> None:
         check_least("max_new_tokens", self.max_new_tokens, 0)
         check_least("temperature", self.temperature, 0)
         check_least("top_k", self.top_k, 0)
+        check_least("logprobs", self.logprobs, 0)
         check_choice("verify.rule", self.rule, ["match", "ratio"])
         if math.isinf(self.temperature):
             raise UserError("temperature=inf is out of range. Use a finite number.")
@@ -80,8 +82,12 @@ class Sampling:
 
     @property
     def filters(self) -> tuple[float, float, float]:
-        """As the sampling kernels take them."""
-        return 0.0 if self.greedy else self.temperature, self.top_k, self.top_p
+        """As the sampling kernels take them, in float32."""
+        return 0.0 if self.greedy else min(self.temperature, 1e30), min(self.top_k, 2**30), max(self.top_p, 1e-30)
+
+    def derived(self, number: int) -> "Sampling":
+        """For one of several texts. The first keeps the seed, and each other derives its own."""
+        return replace(self, seed=self.key(Stream.PROMPT, number) % 2**31) if number else self
 
     def key(self, stream: Stream, position: int) -> int:
         digest = hashlib.blake2b(b"%d %d %d" % (self.seed, stream, position), digest_size=8).digest()

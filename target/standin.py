@@ -14,7 +14,7 @@ from torch import Tensor
 from target.checkpoint.hf import INDEX, Checkpoint
 from target.checkpoint.hub import locate
 from target.checkpoint.loader import Loader
-from target.files import atomic, cache_folder, check_space, write_json
+from target.files import atomic, cache_folder, check_space, locked, write_json
 from target.kernels.reference import Kernels
 from target.models.decoder import EMBEDDING
 from target.models.llama import Llama
@@ -35,14 +35,12 @@ def standin_folder() -> Path:
     """The stand-in in the user's cache, built on first use."""
     folder = cache_folder() / f"glm-standin-v{FORMAT_VERSION}"
     if not folder.exists():
-        source = Checkpoint(locate(SOURCE, "target.path"))
-        check_space(folder.parent, DISK_BYTES, "The stand-in", "Free some space, or set SPEC_CACHE.")
-        try:
-            with atomic(folder) as partial:
-                build(source, partial)
-        except OSError:
-            if not folder.exists():  # otherwise another run finished it first
-                raise
+        with locked(folder.parent):
+            if not folder.exists():  # unless another run built it meanwhile
+                source = Checkpoint(locate(SOURCE, "target.path"))
+                check_space(folder.parent, DISK_BYTES, "The stand-in", "Free some space, or set SPEC_CACHE.")
+                with atomic(folder) as partial:
+                    build(source, partial)
     return folder
 
 

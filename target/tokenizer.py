@@ -1,33 +1,25 @@
 """A checkpoint's tokenizer, chat template and stop tokens."""
 
-import json
+import re
 from collections.abc import Mapping, Sequence
-from datetime import datetime
-from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
 import tokenizers
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from gguf.vocab import bytes_to_unicode
 
-from target.errors import UserError
-from target.files import read_json
+from target import template
+from target.errors import TooLong, UserError
+from target.files import read_bytes, read_json
 
 Messages = Sequence[Mapping[str, Any]]
+LONGEST_TOKEN = 64  # characters, on average over a prompt
+BYTES = {character: byte for byte, character in bytes_to_unicode().items()}  # as byte-level vocabularies spell them
 
 
 def optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
-
-
-def refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML, which templates do not expect."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
 class Tokenizer:
@@ -70,46 +62,58 @@ class Tokenizer:
     def _read_source(self, declared: Any) -> str:
         """The chat template's text."""
         if (file := self.path / "chat_template.jinja").exists():
-            return file.read_text(encoding="utf-8", errors="replace")
+            return read_bytes(file).decode(errors="replace").replace("\r\n", "\n")
         if isinstance(declared, list):
             named = {entry.get("name"): entry.get("template") for entry in declared if isinstance(entry, dict)}
             declared = named.get("default")
+        if not isinstance(declared, str | None):
+            raise UserError(f"{self.path}: 'chat_template' in tokenizer_config.json should be text. Correct it.")
         return declared or ""
 
-    @cached_property
-    def template(self) -> jinja2.Template | None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = to_json
-        environment.globals.update(raise_exception=refuse, strftime_now=lambda form: datetime.now().strftime(form))
-        return environment.from_string(self.source) if self.source else None
-
-    def render(self, prompt: str | Messages, thinking: bool | None = None) -> str:
+    def render(
+        self, prompt: str | Messages, thinking: bool | None = None, variables: Mapping[str, Any] | None = None
+    ) -> str:
         """The prompt as the model expects it. A model with no chat template gets the bare text."""
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        options = {} if thinking is None else {"enable_thinking": thinking}
+        variables = dict(variables or {}) | ({} if thinking is None else {"enable_thinking": thinking})
         try:
-            if self.template is None:
+            if not self.source:
                 return "\n".join(str(message["content"]) for message in messages)
-            return self.template.render(messages=messages, add_generation_prompt=True, **self.special, **options)
-        except (jinja2.TemplateError, TypeError, KeyError) as error:
+            given = {"messages": messages, "add_generation_prompt": True}
+            return template.render(self.source, variables | self.special | given)
+        except (jinja2.TemplateError, TypeError, KeyError, RecursionError) as error:
             raise UserError(
-                f"The chat template in {self.path} failed: {error}. Repair it, or give prompt_ids."
+                f"The chat template of {self.path.name} failed: {error}. Change the messages or target.template."
             ) from error
 
     def chat(self, prompt: str | Messages, thinking: bool | None = None) -> list[int]:
         return self.encode(self.render(prompt, thinking))
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, context: int | None = None, bare: bool = False) -> list[int]:
+        """Text that could never fit `context` is refused unread. `bare` text has not been through the template."""
         if self.backend is None:
             raise UserError(f"{self.path} {self.lack}, or give token ids with prompt_ids=[...].")
+        if context and len(text) > LONGEST_TOKEN * context:
+            raise TooLong(
+                f"The prompt has {len(text):,} characters, far more than a context of {context} holds. Shorten it."
+            )
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise UserError("The prompt is not valid Unicode. Save or type it as UTF-8.") from error
-        # A template writes its own start tokens.
-        return list(self.backend.encode(text, add_special_tokens=self.template is None).ids)
+        try:  # A template writes its own start tokens. Only the batch form lets other threads run meanwhile.
+            return list(self.backend.encode_batch_fast([text], add_special_tokens=bare or not self.source)[0].ids)
+        except Exception as error:  # the library raises no narrower type
+            raise UserError(f"The tokenizer of {self.path.name} cannot read the prompt: {error}") from error
+
+    def bytes_of(self, token: int) -> bytes:
+        """They may be only a part of a character."""
+        text, piece = self.decode([token]), (self.backend and self.backend.id_to_token(token)) or ""
+        if "\ufffd" not in text:
+            return (" " * (piece.startswith("\u2581") and not text.startswith(" ")) + text).encode()
+        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return bytes(BYTES[character] for character in piece) if set(piece) <= BYTES.keys() else text.encode()
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode(list(ids), skip_special_tokens=False) if self.backend else ""

@@ -32,25 +32,8 @@ def test_imports_run_one_way(package):
 def test_every_setting_is_in_the_manual():
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     internal = ("target.name", "target.preset", "drafter.name", "policy.name", "hardware.name")
-    keys = [
-        key
-        for key in known_keys()
-        if not key.startswith(internal)
-        and key
-        not in (
-            "train",
-            "sweep",
-            "verify",
-            "plan",
-            "convert",
-            "selftest",
-            "offload",
-            "peer",
-            "replay",
-            "predict",
-            "ablate",
-        )
-    ]
+    groups = {key.partition(".")[0] for key in known_keys() if "." in key} - {"target", "drafter", "policy", "hardware"}
+    keys = [key for key in known_keys() if not key.startswith(internal) and key not in groups]
     assert [key for key in keys if f"`{key}`" not in manual] == []
 
 

@@ -18,6 +18,8 @@ from target.checkpoint.loader import Loader
 from target.kernels.matrix import Matrix
 from target.models.decoder import allocate
 
+FEW = 8
+
 
 class DSpark(Drafter):
     """The block's own keys go in the slots past the context, where the next committed rows overwrite them."""
@@ -41,7 +43,10 @@ class DSpark(Drafter):
     def observe(self, chunks: Sequence[Chunk], taps: Tensor | None, next_tokens: Sequence[int]) -> None:
         assert taps is not None
         _, positions, slots, *_ = lay_out(chunks)
-        self.append(taps, positions, slots)
+        cut = len(taps) // FEW * FEW  # in two parts, so that few shapes have to be recorded
+        for part in (slice(cut), slice(cut, None)):
+            if len(positions[part]):
+                self.append(taps[part], positions[part], slots[part])
 
     def _append(self, taps: Tensor, positions: Tensor, slots: Tensor) -> None:
         for pools, rows in zip(self.cache, self.backbone.context(taps, positions), strict=True):

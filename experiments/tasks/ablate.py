@@ -18,7 +18,8 @@ from experiments.trace import Trace, record
 from spec import results
 from spec.config import Settings
 from spec.loop import Loop
-from spec.prompts import BUNDLED, prepare, read_prompts
+from spec.prompt_files import BUNDLED, read_prompts
+from spec.prompts import prepare
 from spec.sources import DrafterSettings
 from spec.tasks.common import about, given_prompts, load_engine, out_folder, say
 from spec.verdict import caveats

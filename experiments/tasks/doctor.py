@@ -14,7 +14,8 @@ from experiments.doctor import POOR, Score, Suspect, Witness, drafter_suspects, 
 from spec import results
 from spec.config import Settings
 from spec.engine import Engine
-from spec.prompts import BUNDLED, Prompt, prepare, read_prompts
+from spec.prompt_files import BUNDLED, read_prompts
+from spec.prompts import Prompt, prepare
 from spec.sources import DrafterSettings, choose_quants, dspark_path
 from spec.tasks.common import given_prompts, load_engine, out_folder, say
 from target.checkpoint.hub import locate

@@ -10,7 +10,8 @@ from experiments.peers import WIDTHS, Rival, side_by_side
 from spec import results, verdict
 from spec.bench import repeated
 from spec.config import Settings
-from spec.prompts import BUNDLED, prepare, read_prompts
+from spec.prompt_files import BUNDLED, read_prompts
+from spec.prompts import prepare
 from spec.tasks.common import about, given_prompts, load_engine, out_folder, say
 from target.errors import UserError
 

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,9 +16,9 @@ from spec import results
 from spec.config import Settings
 from spec.policy import Fixed
 from spec.sources import DrafterSettings, open_sources
-from spec.tasks.common import about, begin, out_folder, say
+from spec.tasks.common import about, out_folder, resumable, say
 from target.errors import UserError
-from target.files import write_bytes, write_text
+from target.files import write_bytes
 from target.load import fingerprint
 
 TRACE = "trace.json"
@@ -38,17 +39,20 @@ def stored_trace(settings: Settings, path: Path) -> Trace:
 def run(settings: Settings) -> None:
     if settings.drafter.name == "none" or settings.sampling().rejects:
         raise UserError("task=replay needs a drafter, and verify.rule=match, under which the text is the target's own.")
-    chosen, ran = settings.policy.build(), {}
     if settings.replay.trace is None:
-        engine, jobs, out = begin(settings, batch_size=1)
-        (trace := record(engine, jobs)).save(out / TRACE)
-        ran = about(engine)
+        with resumable(settings, batch_size=1) as start:
+            (trace := record(start.engine, start.jobs(settings.thinking), start.journal)).save(start.out / TRACE)
+            price(settings, trace, start.out, about(start.engine))
     else:
         results.check_unused(out := out_folder(settings))
-        chosen.check(trace := stored_trace(settings, Path(settings.replay.trace).expanduser()))
+        settings.policy.build().check(trace := stored_trace(settings, Path(settings.replay.trace).expanduser()))
         results.claim(out, asdict(settings))
+        price(settings, trace, out, {})
+
+
+def price(settings: Settings, trace: Trace, out: Path, ran: dict[str, Any]) -> None:
     named = settings.policy.name == "threshold" or settings.policy._target_
-    found = outcomes(trace, settings.replay.thresholds, *[chosen] * bool(named))
+    found = outcomes(trace, settings.replay.thresholds, *[settings.policy.build()] * bool(named))
     fixed, rows = found[: trace.block], [outcome.figures() for outcome in found]
     table = pd.DataFrame(rows)
     plain, host = 1 / sum(trace.step), fixed[0].pricing.h
@@ -61,7 +65,7 @@ def run(settings: Settings) -> None:
     figures = {"kind": "modelled", "baseline_tps": plain, "best_k": best.policy.k, "best_k_by_speed": best_ks}
     figures |= {key: value for key, value in best_row.items() if key != "policy"}
     results.write_summary(out, asdict(settings), ran | figures | {"policies": rows})
-    write_text(out / results.SWEEP, points.to_csv(index=False))
+    results.write_table(out / results.SWEEP, points)
 
     title = f"{trace.target['label']} with {trace.drafter}"
     verdict = (

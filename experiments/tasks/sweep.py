@@ -15,10 +15,8 @@ from experiments.report import write_report
 from spec import results
 from spec.config import PolicySettings, Settings
 from spec.sources import DrafterSettings, TargetSettings, choose_quants, presets
-from spec.tasks.bench import save_generations
-from spec.tasks.common import about, begin, load_engine, say
+from spec.tasks.common import Start, about, load_engine, resumable, say
 from target.errors import UserError
-from target.files import write_text
 from target.models.target import Target
 
 log = logging.getLogger(__name__)
@@ -29,41 +27,44 @@ def run(settings: Settings) -> None:
         raise UserError(
             "task=sweep needs drafts to compare with the baseline. For the baseline alone, use task=generate."
         )
-    speeds = settings.sweep.speeds
     # Paced runs reuse the prompt's cache rows, which saves time and leaves decoding as it is.
-    options: dict[str, Any] = {"batch_size": 1 + len(speeds or STRETCHES), "share_prefixes": True}
-    engine, jobs, out = begin(settings, **options)
+    options: dict[str, Any] = {"batch_size": 1 + len(settings.sweep.speeds or STRETCHES), "share_prefixes": True}
+    with resumable(settings, **options) as start:
+        curves = sweep(settings, start, options)
+        write_report(results.Run(start.out))
+    for curve in curves:
+        say("\n" + "\n  ".join(findings.findings(curve)))
+    say("\n".join(["", findings.against_write_up(curves[0]), *findings.caveats(curves)]))
+    say(f"The chart is {start.out / 'speedup.png'}, and the report is {start.out / 'report.html'}")
+
+
+def sweep(settings: Settings, start: Start, options: dict[str, Any]) -> list[dict[str, Any]]:
+    jobs = start.jobs(settings.thinking)
     curves: list[dict[str, Any]] = []
     points: list[Point] = []
 
     def add_curve(suffix: str = "") -> None:
-        """Saves as it goes, so that a later failure loses nothing."""
-        curve = sweep_curve(engine, jobs, speeds, settings.repeats, suffix)
+        engine = start.engine
+        curve = sweep_curve(engine, jobs, settings.sweep.speeds, settings.repeats, suffix, start.journal, not curves)
         if not curves:
-            save_generations(out, curve.measured)
             first = curve.measured.spec[0].request
             say(f"{engine.target.label} wrote: {textwrap.shorten(first.text or str(first.token_ids), 300)}\n")
         curves.append(about(engine) | curve.figures)
         points.extend(curve.points)
-        write_text(out / results.SWEEP, pd.DataFrame(points).to_csv(index=False))
-        results.write_summary(out, asdict(settings), curves[0] | {"curves": curves, "write_up": WRITE_UP})
+        results.write_table(start.out / results.SWEEP, pd.DataFrame(points))
+        results.write_summary(start.out, asdict(settings), curves[0] | {"curves": curves, "write_up": WRITE_UP})
 
     add_curve()
-    if second := second_curve(settings, engine.target):
-        del engine
+    if second := second_curve(settings, start.engine.target):
+        del start.engine
         gc.collect()
         try:
-            engine = load_engine(second, **options)
+            start.engine = load_engine(second, **options)
         except UserError as error:
             log.warning("The chart has no second curve. %s", error)
         else:
             add_curve(" with MTP" * (second.drafter.name == "mtp"))
-    write_report(results.Run(out))
-
-    for curve in curves:
-        say("\n" + "\n  ".join(findings.findings(curve)))
-    say("\n".join(["", findings.against_write_up(curves[0]), *findings.caveats(curves)]))
-    say(f"The chart is {out / 'speedup.png'}, and the report is {out / 'report.html'}")
+    return curves
 
 
 def second_curve(settings: Settings, target: Target) -> Settings | None:

@@ -14,7 +14,7 @@ from drafter.dspark.trainer import Trainer
 from experiments.corpus import Writer, read_corpus, write_corpus
 from spec import results, teamwork
 from spec.config import Settings, flatten
-from spec.prompts import prepare
+from spec.prompts import first_turns
 from spec.sources import DrafterSettings
 from spec.tasks.common import about, given_prompts, load_engine, out_folder, say
 from target.errors import UserError
@@ -44,7 +44,7 @@ def run(settings: Settings) -> None:
     prompts = team.attempt(lambda: given_prompts(settings))
     engine = team.attempt(lambda: load_engine(replace(settings, drafter=DrafterSettings("none")), batch_size=1))
     team.agree({"the model": fingerprint(engine.target.checkpoint), "the prompts": repr(prompts)}, "Give all the same.")
-    jobs = prepare(prompts, engine, settings.sampling(), settings.thinking)
+    jobs = first_turns(prompts, engine, settings.sampling(), settings.thinking)
     taps = recipe.taps_for(engine.target.architecture)
     if recipe.start:  # before the corpus, which takes long
         team.attempt(partial(read_start, recipe.start, recipe.config(engine.target.architecture, mask_token=0)))
@@ -84,7 +84,7 @@ def can_resume(out: Path, settings: dict[str, Any]) -> bool:
         results.check_unused(out)
         return False
     earlier, now = flatten(read_json(out / results.SETTINGS).get("settings", {})), flatten(settings)
-    decisive = [key for key in earlier if key in DECISIVE or key.startswith("train.")]
+    decisive = [key for key in earlier if key in DECISIVE or key.startswith(("train.", "ablate."))]
     if changed := [key for key in decisive if earlier[key] != now.get(key)]:
         raise UserError(
             f"out={out} holds an unfinished run whose `{changed[0]}` differs. "

@@ -1,32 +1,25 @@
 """task=bench: the baseline against speculation."""
 
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from spec import results, verdict
-from spec.bench import Bench, bench
+from spec.bench import bench
 from spec.config import Settings
-from spec.tasks.common import about, begin, say
+from spec.tasks.common import about, resumable, say
 
 
 def run(settings: Settings) -> None:
-    engine, jobs, out = begin(settings, batch_size=1)
-    measured = bench(engine, jobs, settings.repeats)
-    save_generations(out, measured)
-    figures = results.write_summary(out, asdict(settings), about(engine) | measured.figures)
+    with resumable(settings, batch_size=1) as start:
+        measured = bench(start.engine, start.jobs(settings.thinking), settings.repeats, start.journal)
+        figures = results.write_summary(start.out, asdict(settings), about(start.engine) | measured.figures)
     say(f"{'domain':<16}{'plain t/s':>10}{'spec t/s':>10}{'speedup':>9}{'95% interval':>14}{'accepted length':>17}")
     for domain, row in figures["domains"].items():
         if row["speedup"]:
             say(table_row(domain, row))
     sentences = verdict.speed_sentence, verdict.acceptance_sentence, verdict.text_sentence
     say("\n".join(["", *(sentence(figures) for sentence in sentences), *verdict.caveats(figures["target"])]))
-    say(f"Results are in {out}")
-
-
-def save_generations(out: Path, measured: Bench) -> None:
-    for trial in measured.spec[-measured.figures["prompts"] :]:
-        results.append_generation(out, trial.request, trial.domain)
+    say(f"Results are in {start.out}")
 
 
 def table_row(domain: str, row: dict[str, Any]) -> str:

@@ -5,34 +5,50 @@ from dataclasses import asdict
 
 from spec import metrics, results
 from spec.config import Settings
+from spec.engine import Engine
+from spec.journal import Journal
+from spec.prompts import Job, converse
 from spec.request import Round
-from spec.tasks.common import about, begin, say
+from spec.tasks.common import about, resumable, say
 from spec.verdict import acceptance_sentence
 
 log = logging.getLogger(__name__)
 
 
-def run(settings: Settings) -> None:
-    engine, jobs, out = begin(settings, bundled=1, batch_size=1)
-    rounds: list[Round] = []
-    tokens = 0
-    for job in jobs:
-        request = engine.add(job.prompt_ids, job.sampling)
+class Writer:
+    """Answers jobs in order, from the journal as far as that goes."""
+
+    def __init__(self, engine: Engine, journal: Journal) -> None:
+        self.engine, self.journal, self.count = engine, journal, 0
+        self.rounds: list[Round] = []
+        self.tokens, self.text = 0, ""
+
+    def answer(self, job: Job) -> None:
+        engine, earlier = self.engine, self.journal.generations
+        if self.count < len(earlier):
+            request = results.restored(earlier[self.count], job, engine)
+        else:
+            request = engine.add(job.prompt_ids, job.sampling)
         for piece in engine.follow(request):
             say(piece, end="")
+        self.journal.save_generation(self.count, request, job)
         say("" if engine.tokenizer.backend else str(request.token_ids))
-        results.append_generation(out, request, job.domain)
-        rounds += request.rounds
-        tokens += len(request.token_ids[1:])
-    speed = metrics.share(tokens, sum(sum(round.seconds) for round in rounds))
-    figures = (
-        about(engine)
-        | {"rule": settings.verify.rule, "policy": engine.policy.name, "decode_tps": speed}
-        | metrics.acceptance(rounds)
-    )
-    results.write_summary(out, asdict(settings), figures)
+        self.rounds += request.rounds
+        self.count, self.tokens, self.text = self.count + 1, self.tokens + len(request.token_ids[1:]), request.text
+
+
+def run(settings: Settings) -> None:
+    with resumable(settings, bundled=1, batch_size=1) as start:
+        engine, writer = start.engine, Writer(start.engine, start.journal)
+        for prompt, first in zip(start.prompts, start.firsts, strict=True):
+            for job in converse(prompt, first, engine, settings.thinking, lambda _: writer.text):
+                writer.answer(job)
+        speed = metrics.share(writer.tokens, sum(sum(round.seconds) for round in writer.rounds))
+        figures = {"rule": settings.verify.rule, "policy": engine.policy.name, "decode_tps": speed}
+        figures |= metrics.acceptance(writer.rounds)
+        summary = results.write_summary(start.out, asdict(settings), about(engine) | figures)
     if speed:
         log.info(
-            "Measured %.0f t/s, with no warm-up. %s", speed, acceptance_sentence(figures) if engine.drafter else ""
+            "Measured %.0f t/s, with no warm-up. %s", speed, acceptance_sentence(summary) if engine.drafter else ""
         )
-    log.info("Results are in %s", out)
+    log.info("Results are in %s", start.out)

@@ -17,7 +17,7 @@ from target.batch import PAGE_SIZE
 from target.checkpoint.kinds import GGML, QUANTIZED
 from target.checkpoint.weight import Weight, kind_of, read
 from target.kernels.matrix import ROUNDING, Matrix, Packing, Part, Stack
-from target.kernels.relay import Outputs, Recorder, Recording, Relay
+from target.kernels.relay import Outputs, Recorder, Recording, Relay, Shared
 from target.sampling import uniform
 
 NO_RESIDUAL = 1e-8
@@ -54,6 +54,7 @@ class Kernels:
     tuned = False  # tuned kernels give a row the same bits in any batch; torch does not
     dtype, device = torch.float32, torch.device("cpu")
     interpreted = False  # so slow that its times mean nothing
+    claims = False  # whether a cache takes its memory at once, as on a card, and not as its pages are first written
     exact = False  # whether inputs stay in floats on their way through quantized weights
 
     def __init__(self, dtype: torch.dtype = torch.float32, device: torch.device = device) -> None:
@@ -64,12 +65,12 @@ class Kernels:
         """The same kernels with nothing to fall back on, for testing them."""
         return self
 
-    def recorder(self) -> Recorder | None:
+    def recorder(self, shared: list[Any]) -> Recorder | None:
         """None where operations can only run at once."""
         return None
 
-    def record(self, step: Callable[[], Outputs]) -> Recording[Outputs]:
-        return Relay(self).record(step)
+    def record(self, step: Callable[[], Outputs], shared: Shared | None = None) -> Recording[Outputs]:
+        return Relay(self).record(step, shared)
 
     def put(self, tensor: Tensor) -> Tensor:
         """On the device. A step must not call this: its values would be frozen."""

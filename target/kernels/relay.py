@@ -21,6 +21,10 @@ class Recorder(Protocol):
     def size(self) -> int:
         """Bytes of working memory."""
 
+    @property
+    def held(self) -> int:
+        """Bytes that no other recording shares."""
+
     def begin(self) -> None: ...
 
     def end(self) -> Callable[[], object]: ...
@@ -29,7 +33,11 @@ class Recorder(Protocol):
 class BackEnd(Protocol):
     device: torch.device
 
-    def recorder(self) -> Recorder | None: ...
+    def recorder(self, shared: list[Any]) -> Recorder | None:
+        """It may keep memory in `shared`, for the other recordings that are given that list."""
+
+
+Shared = dict[BackEnd, list[Any]]
 
 
 class Relay:
@@ -41,9 +49,12 @@ class Relay:
         self.stretches: list[Callable[[], object]] = []
         self.current: Recorder | None = None
 
-    def record(self, step: Callable[[], Outputs]) -> "Recording[Outputs]":
-        """Makes `step` repeatable on new values in the same tensors. Its outputs last until the next repeat."""
-        return Recording(self, step)
+    def record(self, step: Callable[[], Outputs], shared: Shared | None = None) -> "Recording[Outputs]":
+        """Makes `step` repeatable on new values in the same tensors.
+
+        Its outputs last until the next repeat, or that of any recording with the same `shared`.
+        """
+        return Recording(self, step, {} if shared is None else shared)
 
     def pause(self, work: Callable[[], object] | None, then: BackEnd | None) -> None:
         """`work` runs on the host at this point of every replay. The operations after it are `then`'s."""
@@ -89,20 +100,23 @@ class Relay:
 class Recording(Generic[Outputs]):
     """Each call does the step's work exactly once, so processes that work together need not record together."""
 
-    def __init__(self, relay: Relay, step: Callable[[], Outputs]) -> None:
-        self.relay, self.step, self.rehearsed = relay, step, False
+    def __init__(self, relay: Relay, step: Callable[[], Outputs], shared: Shared) -> None:
+        self.relay, self.step, self.shared, self.rehearsed = relay, step, shared, False
         self.replay: Callable[[], Outputs] | None = None
-        self.size = 0  # bytes of working memory that it holds
+        self.size = self.held = 0  # as a recorder's
         self._record()
 
     def _record(self) -> None:
-        recorders: dict[BackEnd, Any] = {back_end: back_end.recorder() for back_end in self.relay.back_ends}
+        recorders: dict[BackEnd, Any] = {
+            back_end: back_end.recorder(self.shared.setdefault(back_end, [])) for back_end in self.relay.back_ends
+        }
         if not all(recorders.values()):
             self.replay = self.step
         elif self.rehearsed or not any(recorder.rehearses for recorder in recorders.values()):
             try:
                 self.replay = self.relay.take_down(self.step, recorders)
                 self.size = sum(recorder.size for recorder in recorders.values())
+                self.held = sum(recorder.held for recorder in recorders.values())
             except RuntimeError as error:
                 if not self.rehearsed:
                     raise

@@ -130,7 +130,7 @@ class Adapted(Target):
 
     def forward(self, batch: Batch, cache: Cache, taps: Sequence[int] = ()) -> tuple[Tensor | None, Tensor | None]:
         logits, tapped = [], []
-        for line, pages in enumerate(batch.pages):
+        for line, pages in enumerate(batch.pages[: int(batch.reach[-1, 0]) + 1]):
             rows = batch.reach[:, 0] == line
             earlier = slots_of(pages, torch.arange(int(batch.positions[rows][0]), device=pages.device))
             found, states, fresh = self.architecture.run(

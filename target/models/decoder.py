@@ -53,8 +53,9 @@ class Layer(NamedTuple):
 
 
 def allocate(pools: Pools, pages: int, kernels: Kernels) -> list[Tensor]:
-    """Pools [slots, heads, dim]. A CPU's memory is only committed as pages are first written."""
-    return [kernels.empty(pages * PAGE_SIZE, *pool) for pool in pools]
+    """Pools [slots, heads, dim]."""
+    made = [kernels.empty(pages * PAGE_SIZE, *pool) for pool in pools]
+    return [pool.zero_() for pool in made] if kernels.claims else made
 
 
 class Architecture(ABC):

@@ -17,9 +17,7 @@ from target.errors import UserError
 T = TypeVar("T")
 
 BEAT_SECONDS, LOST_SECONDS = 0.5, 20
-PATIENCE = timedelta(
-    days=30
-)  # a rank may wait long for another to load or to time things; the heartbeat finds the dead
+PATIENCE = timedelta(days=3650)  # a rank may wait long for another, as in an idle server; the heartbeat finds the dead
 FRAME = 256  # bytes that most messages fit in
 LOST = "A rank has died or cannot be reached, so this one stops. Finished results are on disk."
 
@@ -69,7 +67,8 @@ class Team(Alone):
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.local_rank = int(os.environ.get("LOCAL_RANK", self.rank))
         self.cards: Any = None
-        self.leaving = False
+        self.leaving = self.lost = False
+        self.last_words: Callable[[], None] = lambda: None  # before the process ends for a lost rank
         self.pulse = dist.new_group(backend="gloo", timeout=timedelta(seconds=LOST_SECONDS))
         self.heart = threading.Thread(target=self._beat, daemon=True)
         self.heart.start()
@@ -82,6 +81,8 @@ class Team(Alone):
                 dist.all_reduce(leaving, group=self.pulse)
             except RuntimeError:
                 print(f"Error on rank {self.rank}: {LOST}", file=sys.stderr, flush=True)
+                self.lost = True
+                self.last_words()
                 os._exit(1)
             if int(leaving) == self.size:
                 return
@@ -98,6 +99,8 @@ class Team(Alone):
     def outlive(self) -> None:
         """After a failed collective: if a rank is lost, the heartbeat says so and this never returns."""
         self.heart.join(4 * BEAT_SECONDS)
+        if self.lost:
+            self.heart.join()
 
     def group_for(self, device: torch.device) -> Any:
         """Every rank must first ask at the same point."""

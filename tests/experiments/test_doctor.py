@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from drafter.dspark.load import SHIPPED
 from spec import Run
-from spec.prompts import BUNDLED
+from spec.prompt_files import BUNDLED
 from target.tokenizer import Tokenizer
 from tests.support import GOLDEN, PAIR, altered
 

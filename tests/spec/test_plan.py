@@ -71,7 +71,8 @@ def test_recordings_stay_within_their_budget(monkeypatch):
     step = capture.Captured(ops, lambda x: ops.add(x, x))
     for rows in range(1, 30):
         assert step(np.ones((rows, 256), np.float32)).sum() == 512 * rows
-    assert list(step.recordings) == [((28, 256),), ((29, 256),)]
+    assert list(step.recordings) == [((rows, 256),) for rows in (26, 27, 28, 29)]
+    assert len({replay().data_ptr() for _, replay in step.recordings.values()}) == 1  # they share their working memory
 
 
 def test_a_split_is_the_best_there_is():

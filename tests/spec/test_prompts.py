@@ -3,7 +3,7 @@ import json
 import pytest
 
 from spec import UserError
-from spec.prompts import read_prompts
+from spec.prompt_files import read_prompts
 
 RECORDS = [
     {"category": " Math", "turns": ["Zoë, 1+1?\u2028", "And then?"]},

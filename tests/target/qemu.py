@@ -66,7 +66,7 @@ class Emulated(ops.CpuKernels):
         self.patch.undo()
         self.server.communicate()
 
-    def recorder(self):
+    def recorder(self, shared):
         return None
 
     def _call(self, name, *tensors, args=()):

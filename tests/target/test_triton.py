@@ -78,7 +78,7 @@ class Hollow(cuda.TritonKernels):
         super().__init__(torch.device("meta"))
         self.log, self.reads = [], 0
 
-    def recorder(self):
+    def recorder(self, shared):
         return None
 
     def launch(self, kernel, grid, *arguments, **options):
@@ -149,7 +149,7 @@ def test_a_faulty_kernel_gives_way_aloud(monkeypatch, caplog):
     ours, theirs = (Engine.load(PAIR / "target", None, kernels=name, device="cpu") for name in ("triton", "auto"))
     assert ours.generate([1, 2], max_new_tokens=3).tokens == theirs.generate([1, 2], max_new_tokens=3).tokens
     assert caplog.text.count("The swiglu kernel is not used") == 1 and "ptxas fatal. The CPU multiplies" in caplog.text
-    assert not ours.target.kernels.tuned and ours.target.kernels.recorder() is None
+    assert not ours.target.kernels.tuned and ours.target.kernels.recorder([]) is None
 
 
 def test_a_type_with_no_kernel_runs_on_the_cpu(caplog):

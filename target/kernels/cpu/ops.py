@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,8 +31,8 @@ class Recorded:
 
     rehearses = False
 
-    def __init__(self, kernels: "CpuKernels") -> None:
-        self.kernels, self.program = kernels, Program(kernels.library)
+    def __init__(self, kernels: "CpuKernels", slabs: list[np.ndarray]) -> None:
+        self.kernels, self.program, self.held = kernels, Program(kernels.library, slabs), 0
 
     @property
     def size(self) -> int:
@@ -43,6 +44,7 @@ class Recorded:
     def end(self) -> Callable[[], object]:
         kernels, program, self.kernels.program = self.kernels, self.program, None
         steps = program.cut()
+        self.held += sum(len(step) for step in steps if isinstance(step, bytearray))
         return lambda: program.run(steps, kernels.threads)
 
 
@@ -59,8 +61,8 @@ class CpuKernels(Kernels):
         self.program: Program | None = None
         self.slab = torch.empty(0, dtype=torch.uint8)
 
-    def recorder(self) -> Recorder:
-        return Recorded(self)
+    def recorder(self, shared: list[Any]) -> Recorder:
+        return Recorded(self, shared)
 
     def keep_awake(self) -> None:
         self.library.run(None, ctypes.c_int64(0), self.threads)

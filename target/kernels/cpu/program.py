@@ -15,7 +15,7 @@ from torch import Tensor
 
 VIEWS, ARGS = 7, 3
 OP = struct.Struct(f"{1 + 6 * VIEWS}q{ARGS}d")  # `Op` in core.h
-ALIGNMENT = 64
+ALIGNMENT, SLAB = 64, 32 << 20
 
 Steps = list[bytearray | Callable[[], object]]  # native calls, and any Python between them
 
@@ -34,10 +34,14 @@ def describe(tensor: Tensor | None) -> tuple[int, ...]:
 
 
 class Program:
-    """Operations run in the order recorded, so a buffer is free for reuse as soon as Python drops its last view."""
+    """Operations run in the order recorded, so a buffer is free for reuse as soon as Python drops its last view.
 
-    def __init__(self, library: ctypes.CDLL) -> None:
-        self.library = library
+    Buffers are cut from `slabs`. Programs that never need each other's values can have the same ones.
+    """
+
+    def __init__(self, library: ctypes.CDLL, slabs: list[np.ndarray] | None = None) -> None:
+        self.library, self.slabs = library, [] if slabs is None else slabs
+        self.taken: dict[int, int] = defaultdict(int)  # bytes of each slab
         self.steps: Steps = [bytearray()]
         self.free: dict[int, list[np.ndarray]] = defaultdict(list)
         self.buffers: dict[int, np.ndarray] = {}  # by address
@@ -52,12 +56,20 @@ class Program:
         if self.free[size]:
             buffer = self.free[size].pop()
         else:
-            memory = np.empty(size + ALIGNMENT, np.uint8)
-            buffer = memory[-memory.ctypes.data % ALIGNMENT :][:size]
+            buffer = self._cut(size)
             self.buffers[buffer.ctypes.data] = buffer
         lease = buffer[:]
         weakref.finalize(lease, self.free[size].append, buffer)
         return torch.from_numpy(lease).view(dtype).view(shape)
+
+    def _cut(self, size: int) -> np.ndarray:
+        room = size + ALIGNMENT - size % ALIGNMENT
+        n = next((n for n, slab in enumerate(self.slabs) if self.taken[n] + room <= len(slab)), len(self.slabs))
+        if n == len(self.slabs):  # the system commits only what is written
+            memory = np.empty(max(SLAB, 1 << room.bit_length()), np.uint8)
+            self.slabs.append(memory[-memory.ctypes.data % ALIGNMENT :])
+        self.taken[n] += room
+        return self.slabs[n][self.taken[n] - room :][:size]
 
     def add(self, name: str, tensors: Sequence[Tensor | None], args: Sequence[float]) -> None:
         address = ctypes.c_void_p.from_buffer(getattr(self.library, f"op_{name}")).value

@@ -35,6 +35,8 @@ class Launches:
     def __init__(self, kernels: Launcher) -> None:
         self.kernels, self.size = kernels, 0
 
+    held = property(lambda self: self.size)
+
     def begin(self) -> None:
         self.kernels.launches = []
 
@@ -53,6 +55,8 @@ class Graphs:
     def __init__(self, device: torch.device) -> None:
         self.device, self.size = device, 0
         self.pool, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+
+    held = property(lambda self: self.size)
 
     def begin(self) -> None:
         torch.cuda.synchronize(self.device)

@@ -32,8 +32,8 @@ class GuardedKernels(TritonKernels):
         for name in OPERATIONS:
             setattr(self, name, self._guard(name, getattr(self, name)))
 
-    def recorder(self) -> Recorder | None:
-        return super().recorder() if all(self.sound.values()) else None
+    def recorder(self, shared: list[Any]) -> Recorder | None:
+        return super().recorder(shared) if all(self.sound.values()) else None
 
     def unguarded(self) -> Kernels:
         plain = TritonKernels(self.device)

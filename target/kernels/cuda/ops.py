@@ -63,7 +63,7 @@ class TritonKernels(Kernels):
         self.launches: list[Launch] | None = None  # while this is a list, launches go there instead
         self.uploaded: weakref.WeakKeyDictionary[Weight, dict[str, Part]] = weakref.WeakKeyDictionary()
 
-    def recorder(self) -> Recorder | None:
+    def recorder(self, shared: list[Any]) -> Recorder | None:
         return Graphs(self.device) if self.device.type == "cuda" else Launches(self)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:

@@ -1,0 +1,174 @@
+"""The routes."""
+
+import asyncio
+import hmac
+import json
+from collections.abc import AsyncIterator
+from contextlib import ExitStack
+from typing import Any
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from spec.server.order import take_order
+from spec.server.protocol import MOST_BODY_BYTES, ApiError, Chat, Completion, Options, parse
+from spec.server.replies import ChatReply, CompletionReply
+from spec.server.service import READY, Seat, Service
+from spec.server.worker import Ticket, Update
+
+BODY_SECONDS = 60
+GONE = 499  # by custom, the status of a request whose client has left
+HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+
+
+def as_json(value: Any, status: int = 200) -> Response:
+    """In ASCII, as an error may quote text that is not valid Unicode."""
+    return Response(json.dumps(value), status, HEADERS.get(status), "application/json")
+
+
+async def read_body(request: Request) -> bytes:
+    body, declared = bytearray(), request.headers.get("content-length", "")
+    large = ApiError(413, f"The body is larger than {MOST_BODY_BYTES >> 20} MiB.")
+    if declared.isdecimal() and int(declared) > MOST_BODY_BYTES:
+        raise large
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for piece in request.stream():
+                body += piece
+                if len(body) > MOST_BODY_BYTES:
+                    raise large
+    except TimeoutError as error:
+        raise ApiError(408, f"The body did not arrive within {BODY_SECONDS} seconds.") from error
+    except ClientDisconnect as error:
+        raise ApiError(GONE, "The client has left.") from error
+    return bytes(body)
+
+
+class Answer(Response):
+    """One request, from its seat to its last byte. However it ends, its jobs end with it."""
+
+    def __init__(self, service: Service, asked: Options) -> None:
+        super().__init__()
+        self.service, self.asked = service, asked
+        self.news: asyncio.Queue[Update | ApiError] = asyncio.Queue()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        service, asked = self.service, self.asked
+        events = asyncio.get_running_loop()
+
+        def deliver(news: Update | ApiError) -> None:
+            events.call_soon_threadsafe(self.news.put_nowait, news)
+
+        with ExitStack() as ending:
+            seat = Seat(asked.n * (len(asked.prompt) if isinstance(asked, Completion) else 1), deliver)
+            ending.callback(service.seats.discard, seat)
+            service.admit(seat)
+            loop = service.worker.loop
+            order = await asyncio.to_thread(take_order, asked, loop, service.defaults)
+            service.worker.submit(ticket := Ticket(order.jobs, asked.stream, deliver))
+            ending.callback(service.worker.cancel, ticket)
+            ending.callback(asyncio.create_task(self._watch(receive)).cancel)
+            reply = (ChatReply if isinstance(asked, Chat) else CompletionReply)(service.name, order, loop.tokenizer)
+            updates = self._updates(len(order.jobs))
+            if asked.stream:
+                await self._stream(reply, updates, send)
+            else:
+                await as_json(reply.whole([update async for update in updates]))(scope, receive, send)
+
+    async def _watch(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self.news.put_nowait(ApiError(GONE, "The client has left."))
+
+    async def _updates(self, choices: int) -> AsyncIterator[Update]:
+        while choices:
+            if isinstance(news := await self.news.get(), ApiError):
+                raise news
+            choices -= bool(news.finished)
+            yield news
+
+    async def _stream(self, reply: CompletionReply, updates: AsyncIterator[Update], send: Send) -> None:
+        async def emit(*events: Any) -> None:
+            body = "".join(f"data: {json.dumps(event)}\n\n" for event in events).encode()
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+
+        counts = self.asked.stream_options.include_usage
+        more = {"usage": None} if counts else {}
+        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        try:
+            await emit(*(reply.chunk([piece], **more) for piece in reply.opening()))
+            async for update in updates:
+                await emit(*(reply.chunk([piece], **more) for piece in reply.pieces(update)))
+            if counts:
+                await emit(reply.chunk([], usage=reply.usage()))
+        except ApiError as error:
+            self.service.meters.errors.labels(error.status).inc()
+            await emit(error.body)
+        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+
+
+def make_app(service: Service) -> FastAPI:
+    app = FastAPI(openapi_url=None, redirect_slashes=False)  # the generated pages would need the network
+
+    @app.exception_handler(ApiError)
+    @app.exception_handler(HTTPException)
+    @app.exception_handler(Exception)
+    async def refuse(request: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path[:200]}")
+        if not isinstance(error, ApiError):
+            error = ApiError(500, "The server failed. Its log has the cause.")
+        service.meters.errors.labels(error.status).inc()
+        return as_json(error.body, error.status)
+
+    async def check_key(request: Request) -> None:
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        key = service.settings.api_key
+        if key and not (scheme.lower() == "bearer" and hmac.compare_digest(given.encode("latin-1"), key.encode())):
+            raise ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
+
+    def model_called(name: str | None) -> dict[str, Any]:
+        service.check_ready()
+        if name not in (None, service.name):
+            raise ApiError(
+                404, f"There is no such model. This server has '{service.name}'.", "model", "model_not_found"
+            )
+        return {"id": service.name, "object": "model", "created": service.created, "owned_by": "spec"}
+
+    async def answer(form: type[Options], request: Request) -> Response:
+        asked = await asyncio.to_thread(parse, form, await read_body(request))
+        model_called(asked.model)
+        return Answer(service, asked)
+
+    keyed = APIRouter(dependencies=[Depends(check_key)])
+
+    @keyed.post("/v1/chat/completions")
+    async def chat(request: Request) -> Response:
+        return await answer(Chat, request)
+
+    @keyed.post("/v1/completions")
+    async def completion(request: Request) -> Response:
+        return await answer(Completion, request)
+
+    @keyed.get("/v1/models")
+    async def models() -> Response:
+        return as_json({"object": "list", "data": [model_called(None)]})
+
+    @keyed.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        return as_json(model_called(name))
+
+    @keyed.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.meters.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        return as_json({"status": (state := service.state)}, 200 if state == READY else 503)
+
+    app.include_router(keyed)
+    return app

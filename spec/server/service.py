@@ -1,0 +1,97 @@
+"""A server's life: it listens while the model loads, serves, and drains."""
+
+import asyncio
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import uvicorn
+
+from spec.config import ServerSettings
+from spec.loop import Loop
+from spec.server.meters import Meters
+from spec.server.order import Defaults
+from spec.server.protocol import ApiError
+from spec.server.worker import Worker
+from target.errors import UserError
+
+LOADING, READY, DRAINING, FAILED = "loading", "ready", "draining", "failed"
+CLOSING_SECONDS = 2  # for the last replies to leave
+
+
+@dataclass(eq=False)
+class Seat:
+    """A request that has been let in."""
+
+    choices: int
+    interrupt: Callable[[ApiError], object]  # from any thread
+
+
+class Service:
+    """The engine runs on the thread that calls `work`, and HTTP on another."""
+
+    worker: Worker  # once it is ready
+
+    def __init__(self, settings: ServerSettings, defaults: Defaults) -> None:
+        self.settings, self.defaults, self.meters = settings, defaults, Meters()
+        self.state, self.name, self.created = LOADING, settings.name or "", int(time.time())
+        self.seats: set[Seat] = set()
+        self.deadline = float("inf")  # of draining
+        self.meters.ready.set_function(lambda: self.state == READY)
+
+    def check_ready(self) -> None:
+        if self.state != READY:
+            raise ApiError(503, f"The server takes no requests now. Its state is: {self.state}.", code=self.state)
+
+    def admit(self, seat: Seat) -> None:
+        self.seats.add(seat)  # before the check, so that a drain cannot miss it
+        self.check_ready()
+        room = self.settings.requests + self.settings.queue
+        if seat.choices > room:
+            raise ApiError(400, f"This server holds at most {room} choices at once. Ask for fewer.", "n")
+        if sum(other.choices for other in self.seats) > room:
+            raise ApiError(429, "The queue is full. Try again shortly.", code="queue_full")
+
+    def open(self, loop: Loop) -> None:
+        self.worker, self.name, self.state = Worker(loop, self.meters), self.name or loop.target.label, READY
+
+    def work(self) -> None:
+        """Until it has drained."""
+        self.worker.run(lambda: self.state == DRAINING and (not self.seats or time.monotonic() > self.deadline))
+
+    def drain(self) -> None:
+        """A second call ends the wait."""
+        if self.state != FAILED:
+            self.deadline = time.monotonic() + self.settings.drain_seconds * (self.state == READY)
+            self.state = DRAINING
+
+    def fail(self, reason: str) -> None:
+        self.state = FAILED
+        for seat in self.seats.copy():
+            seat.interrupt(ApiError(503, reason, code=FAILED))
+
+    @contextmanager
+    def listening(self, app: Any) -> Iterator[str]:
+        """Yields the address."""
+        host, port = self.settings.host, self.settings.port
+        try:
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            listener = socket.create_server((host, port), family=family, backlog=2048)
+        except (OSError, UnicodeError, TypeError) as error:
+            raise UserError(f"Cannot listen on {host}:{port}: {error}. Change server.port or server.host.") from error
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        quiet: dict[str, Any] = {"log_config": None, "log_level": "error", "access_log": False, "lifespan": "off"}
+        server = uvicorn.Server(uvicorn.Config(app, **quiet, timeout_graceful_shutdown=CLOSING_SECONDS))
+        thread = threading.Thread(target=lambda: asyncio.run(server.serve([listener])), daemon=True)
+        thread.start()
+        try:
+            yield f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        finally:
+            self.fail("The server stopped before this request finished.")
+            server.should_exit = True
+            thread.join(2 * CLOSING_SECONDS)
+            listener.close()

@@ -1,0 +1,204 @@
+"""The API's options, refusals and limits, on a server in this process."""
+
+import json
+import random
+import threading
+
+import pytest
+import torch
+
+from spec import Engine, Sampling
+from spec.server.protocol import MOST_BODY_BYTES
+from tests.damage import mutated
+from tests.serving import CHAT, COMPLETIONS, events, eventually, in_process
+from tests.support import FULL, Scripted
+
+HELLO = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 30, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def alone(llama):
+    return Engine.load(llama, None)
+
+
+@pytest.fixture(scope="module")
+def client(llama, alone):
+    drafter = Scripted(alone.generate("Hi", max_new_tokens=99, ignore_eos=True).tokens, 5, right=3)
+    with in_process(Engine.load(llama, drafter, share_prefixes=True), name="m", api_key="sécret") as client:
+        client.key = "sécret".encode().decode("latin-1")
+        yield client
+
+
+def test_usage_counts_drafts(client):
+    usage = client(CHAT, HELLO | {"max_tokens": 41})[1]["usage"]
+    assert [usage[f"{name}_tokens"] for name in ("prompt", "completion", "drafted", "accepted")] == [4, 41, 50, 30]
+
+
+def test_logprobs_are_transformers(client, llama, alone):
+    from transformers import AutoModelForCausalLM
+
+    asked = HELLO | {"logprobs": True, "top_logprobs": 3, "temperature": 2, "frequency_penalty": 2, "seed": 1}
+    (choice,) = client(CHAT, asked)[1]["choices"]
+    ids, entries = choice["token_ids"], choice["logprobs"]["content"]
+    with torch.no_grad():
+        logits = AutoModelForCausalLM.from_pretrained(llama)(torch.tensor([alone.tokenizer.chat("Hi") + ids])).logits
+    expected = logits[0, 3:-1].log_softmax(-1)
+    assert [entry["logprob"] for entry in entries] == pytest.approx(expected[range(30), ids].tolist(), abs=1e-3)
+    tops = torch.tensor([[top["logprob"] for top in entry["top_logprobs"]] for entry in entries])
+    torch.testing.assert_close(tops, expected.topk(3).values, atol=1e-3, rtol=0)
+    assert b"".join(bytes(entry["bytes"]) for entry in entries).decode(errors="replace") == choice["message"]["content"]
+    chunks = [chunk["choices"][0]["logprobs"] for chunk in client(CHAT, asked | {"stream": True})[1]]
+    assert [entry for chunk in chunks if chunk for entry in chunk["content"]] == entries
+
+
+def test_pitfall_2_logprobs_end_where_the_text_does(client, alone):
+    text = alone.generate("Hi", max_new_tokens=30, ignore_eos=True).text
+    at = next(n for n in range(5, 25) if text[n : n + 2].isascii() and text.find(text[n : n + 2]) == n)
+    asked = {"prompt": alone.tokenizer.chat("Hi"), "max_tokens": 30, "ignore_eos": True, "logprobs": 1}
+    (whole,) = client(COMPLETIONS, asked | {"stop": text[at : at + 2]})[1]["choices"]
+    pieces = [c["choices"][0] for c in client(COMPLETIONS, asked | {"stop": [text[at : at + 2]], "stream": True})[1]]
+    assert whole["text"] == "".join(piece["text"] for piece in pieces) == text[:at] and whole["finish_reason"] == "stop"
+    assert whole["logprobs"]["tokens"] == [token for piece in pieces for token in piece["logprobs"]["tokens"]]
+    assert (
+        max(whole["logprobs"]["text_offset"]) < at and len(whole["logprobs"]["tokens"]) == len(whole["token_ids"]) - 2
+    )
+
+
+def test_several_prompts_and_choices(client, alone):
+    reply = client(COMPLETIONS, {"prompt": ["a", [5, 6]], "n": 2, "temperature": 1, "seed": 3, "ignore_eos": True})[1]
+    prompts = [alone.tokenizer.encode("a")] * 2 + [[5, 6]] * 2
+    for n, (choice, prompt) in enumerate(zip(reply["choices"], prompts, strict=True)):
+        seed = Sampling(seed=3).derived(n).seed
+        expected = alone.generate(prompt, max_new_tokens=16, temperature=1, seed=seed, ignore_eos=True)
+        assert (choice["index"], choice["text"]) == (n, expected.text)
+    assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (3, 64)
+
+
+def test_a_fresh_seed_is_told(client):
+    first, second = (client(CHAT, HELLO | {"temperature": 1})[1] for _ in range(2))
+    assert first["choices"] != second["choices"]
+    assert client(CHAT, HELLO | {"temperature": 1, "seed": first["seed"]})[1]["choices"] == first["choices"]
+
+
+def test_options_that_ask_for_nothing(client):
+    idle = {"n": 1, "logit_bias": {}, "response_format": {"type": "text"}, "tools": None, "user": "u", "top_k": -1}
+    parts = {"messages": [{"role": "user", "content": [{"type": "text", "text": letter} for letter in "Hi"]}]}
+    assert client(CHAT, HELLO | idle | parts)[1]["choices"] == client(CHAT, HELLO)[1]["choices"]
+
+
+def nested(depth):
+    return b'{"messages": ' + b"[" * depth + b"]" * depth + b"}"
+
+
+REFUSALS = [
+    (b"", 400, "not valid JSON"),
+    (b"\xff{}", 400, "not valid JSON"),
+    (b'{"temperature": NaN}', 400, "NaN"),
+    (b"[]", 400, "JSON object"),
+    (nested(70), 400, "nested more than 64"),
+    (nested(1_000_000), 400, "nested more than 64"),
+    ({"model": "gpt"}, 404, "has 'm'"),
+    ({"messages": []}, 400, "`messages`"),
+    ({"messages": [{"role": "king", "content": ""}]}, 400, "messages[0].role"),
+    ({"messages": [{"role": "user"}]}, 400, "messages[0].content"),
+    ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "messages[0].content[0].type"),
+    ({"messages": [{"role": "user", "content": "\ud800"}]}, 400, "Unicode"),
+    ({"messages": [{"role": "user", "content": "a" * 300}]}, 400, "context of 256"),
+    ({"messages": [{"role": "user", "content": "a" * 3_000_000}]}, 400, "3,000,015 characters"),
+    ({"max_tokens": 253}, 400, "would pass the context"),
+    ({"max_tokens": 0}, 400, "max_tokens"),
+    ({"max_completion_tokens": 5}, 400, "differ"),
+    ({"temperature": "1"}, 400, "temperature"),
+    ({"top_p": 0}, 400, "top_p"),
+    ({"stop": [""]}, 400, "stop"),
+    ({"stop": ["a"] * 17}, 400, "stop"),
+    ({"stop_token_ids": [264]}, 400, "264"),
+    ({"top_logprobs": 2}, 400, "needs `logprobs`"),
+    ({"logit_bias": {"1": 5}}, 400, "`logit_bias` is not supported"),
+    ({"mirostat": 1}, 400, "`mirostat` is not supported"),
+    ({"reasoning_effort": "high"}, 400, "`reasoning_effort` is not supported"),
+    ({"chat_template_kwargs": {"mood": 1}}, 400, "mood"),
+    ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "`tools` is not supported"),
+]
+
+
+@pytest.mark.parametrize("change, status, message", REFUSALS, ids=range(len(REFUSALS)))
+def test_refusals(client, change, status, message):
+    found, reply = client(CHAT, change if isinstance(change, bytes) else HELLO | {"stream": True} | change)
+    assert found == status and message in reply["error"]["message"]
+    assert set(reply["error"]) == {"message", "type", "param", "code"}
+
+
+def test_refusals_before_the_body(client):
+    for path, body, headers, status in [
+        ("/v1/embeddings", {}, {}, 404),
+        (CHAT, None, {}, 405),
+        (CHAT, HELLO, {"Authorization": "Bearer secret"}, 401),
+        ("/metrics", None, {"Authorization": ""}, 401),
+        (CHAT, b"", {"Content-Length": str(MOST_BODY_BYTES + 1)}, 413),
+        (CHAT, b"%x\r\n%s\r\n" % (1 << 20, b" " * (1 << 20)) * 17, {"Transfer-Encoding": "chunked"}, 413),
+    ]:
+        found, reply = client(path, body, headers)
+        assert found == status and reply["error"]["message"]
+    assert client("/health", None, {"Authorization": ""}) == (200, {"status": "ready"})
+
+
+def test_damaged_requests(client):
+    rng, statuses, expected = random.Random(0), set(), client(CHAT, HELLO)[1]["choices"]
+    options = {"max_tokens": 3, "temperature": 1, "top_p": 0.5, "top_k": 3, "seed": 1, "stop": ["a"], "n": 1}
+    options |= {"stop_token_ids": [1], "repetition_penalty": 1.1, "stream_options": {"include_usage": True}}
+    forms = [
+        (
+            CHAT,
+            HELLO | options | {"logprobs": True, "top_logprobs": 1, "chat_template_kwargs": {"enable_thinking": False}},
+        ),
+        (COMPLETIONS, options | {"prompt": ["a", [1, 2]], "logprobs": 1}),
+    ]
+    for _ in range(5000 if FULL else 400):
+        path, body = rng.choice(forms)
+        status, reply = client(path, body := json.dumps(mutated(body, rng)).encode())
+        assert status in (200, 400) and ("choices" if status == 200 else "error") in reply, body
+        statuses.add(status)
+    assert statuses == {200, 400} and client(CHAT, HELLO)[1]["choices"] == expected
+
+
+class Gated(Engine):
+    """Takes a step only when the test lets it."""
+
+    gate = None
+
+    def step(self, only=None):
+        return super().step(only) if self.gate.acquire(timeout=0.01) else []
+
+
+def test_a_full_queue_and_dropped_connections(llama):
+    engine = Gated.load(llama, None, batch_size=1)
+    engine.gate = threading.Semaphore(0)
+    with in_process(engine, queue=1) as client:
+        with client.sending(CHAT, HELLO), client.sending(CHAT, HELLO | {"stream": True}):
+            eventually(lambda: len(engine.waiting) == 2)
+            engine.gate.release()
+            eventually(lambda: client.meters()["spec_pages_used"] == 1)
+            status, reply = client(CHAT, HELLO)
+            assert (status, reply["error"]["type"]) == (429, "rate_limit_error")
+        eventually(lambda: not (engine.running or engine.waiting or any(engine.pages.owners)))  # with no further step
+        engine.gate.release(1000)
+        assert client(CHAT, HELLO)[0] == 200
+
+
+def test_a_failed_step_ends_only_its_requests(llama):
+    engine = Engine.load(llama, drafter := Scripted([0] * 99, 2))
+    with in_process(engine) as client:
+        drafter.propose = lambda *_: 1 / 0
+        assert client(CHAT, HELLO)[0] == 500 and "error" in client(CHAT, HELLO | {"stream": True})[1][-1]
+        del drafter.propose
+        assert client(CHAT, HELLO)[0] == 200 and not any(engine.pages.owners)
+
+
+def test_a_drain_that_runs_out_of_time_says_so(llama):
+    engine = Gated.load(llama, None)
+    engine.gate = threading.Semaphore(0)
+    with (server := in_process(engine)) as client, client.sending(CHAT, HELLO | {"stream": True}) as call:
+        response = call.getresponse()
+        server.__exit__(None, None, None)
+        assert "stopped before" in list(events(response))[-1]["error"]["message"]
