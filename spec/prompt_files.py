@@ -5,6 +5,7 @@ import csv
 import io
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -22,6 +23,7 @@ OTHERS = "category", "domain", "system"
 ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
 SEPARATORS, NO_SEPARATOR = ",\t;|", "\0"
 HEADER_LINES = 30  # within which a table's header lies
+FENCED = re.compile(r"```\w*(\n.*\n)```", re.DOTALL)
 SPACE = re.compile(r"\s*")
 
 Records = Iterator[tuple[str, Any]]  # each with its origin
@@ -32,6 +34,8 @@ def read_prompts(path: Path) -> list[Prompt]:
     if suffix in (".xlsx", ".xls", ".ods", ".parquet"):
         raise UserError(f"prompts={path}: {suffix} files are not read. Save it as CSV in UTF-8, or as JSON Lines.")
     text = read_text(path)
+    if suffix != ".txt" and (fenced := FENCED.fullmatch(text.rstrip())):  # as pasted from a chat
+        text = fenced[1]
     opening = text.lstrip()[:100]
     if suffix in (".csv", ".tsv"):
         records = table(text, path, SEPARATORS)
@@ -58,8 +62,12 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n").lstrip("\ufeff")
 
 
+def folded(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).strip().lower()
+
+
 def key_of(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().lower())
+    return re.sub(r"[\s-]+", "_", folded(name))
 
 
 def json_records(text: str, path: Path) -> Records:
@@ -146,7 +154,7 @@ def fields_of(record: Any) -> dict[str, Any]:
 
 def parse(record: Any, origin: str) -> Prompt:
     fields = fields_of(record)
-    domain = str(fields.get("category") or fields.get("domain") or "").strip().lower() or "all"
+    domain = folded(str(fields.get("category") or fields.get("domain") or "")) or "all"
     system = [{"role": "system", "content": text}] if isinstance(text := fields.get("system"), str) and text else []
     match fields:
         case {"prompt": str(first)} | {"turns": str(first)}:
@@ -159,6 +167,8 @@ def parse(record: Any, origin: str) -> Prompt:
             return Prompt(system * (messages[0]["role"] != "system") + messages, domain, origin)
         case {"conversations": [*listed]}:
             messages = [message_of(entry, origin) for entry in listed]
+            if unknown := {message["role"] for message in messages} - {"system", "user", "assistant"}:
+                raise UserError(f"{origin} has the speaker {min(unknown)!r:.40}. Use 'system', 'human' and 'gpt'.")
             system = [message for message in messages if message["role"] == "system"] or system
             turns = [message["content"] for message in messages if message["role"] == "user"]
         case {"prompt_ids": [*ids]} if all(type(token) is int for token in ids):

@@ -162,4 +162,4 @@ class Run:
         def name(cell: str) -> str:
             return cell[1:] if cell.startswith("'") and FORMULA.match(cell) else cell
 
-        return pd.read_csv(self._file(SWEEP), converters={"curve": name})
+        return pd.read_csv(self._file(SWEEP), converters={"curve": name}, keep_default_na=False, na_values=[""])

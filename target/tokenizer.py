@@ -56,7 +56,7 @@ class Tokenizer:
             declared = optional_json(path).get("eos_token_id")
             ids += declared if isinstance(declared, list) else [declared]
         if self.backend and self.special.get("eos_token"):
-            ids.append(self.backend.token_to_id(str(self.special["eos_token"])))
+            ids.append(self.backend.token_to_id(str(self.special["eos_token"]).encode(errors="replace").decode()))
         return frozenset(token for token in ids if isinstance(token, int))
 
     def _read_source(self, declared: Any) -> str:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from target.errors import UserError
 
 T = TypeVar("T")
+LARGEST = 3e38
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,9 @@ class Config:
         value: Any = self.values[key] if key in self else default
         if value is None:
             raise self.error(f"'{self.prefix}{key}' is missing. Restore it from the model's published config.")
-        if kind is float and type(value) is int:
+        if kind is float and type(value) in (int, float):
+            if not abs(value) < LARGEST:
+                raise self.error(f"'{self.prefix}{key}' is {value!r:.20}, which float32 cannot hold. Correct it.")
             value = float(value)
         if type(value) is not kind:
             raise self.error(f"'{self.prefix}{key}' should be of type {kind.__name__}, not {value!r:.60}. Correct it.")

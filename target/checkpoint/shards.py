@@ -17,7 +17,8 @@ from target.checkpoint.weight import File, Weight
 from target.errors import UserError
 
 MAGIC = b"GGUF"
-MAX_HEADER, MAX_ITEMS = 256 << 20, 1 << 22  # GLM-5.2 has 9.4 MB, and 321,649 merges
+MAX_HEADER, MAX_ITEMS = 256 << 20, 1 << 22  # in all its lists; GLM-5.2 has 9.4 MB, and under a million items
+MAX_STACKED = 1 << 19  # matrices in all of a model's stacks; GLM-5.2 has about 70,000
 SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.IGNORECASE)
 STRING, ARRAY = gguf.GGUFValueType.STRING, gguf.GGUFValueType.ARRAY
 SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
@@ -31,7 +32,7 @@ class Header(NamedTuple):
 
 class Reader:
     def __init__(self, data: mmap.mmap) -> None:
-        self.data, self.at = data, len(MAGIC)
+        self.data, self.at, self.items = data, len(MAGIC), 0
 
     def number(self, form: str) -> Any:
         (value,) = struct.unpack_from(f"<{form}", self.data, self.at)
@@ -39,8 +40,9 @@ class Reader:
         return value
 
     def count(self, form: str = "Q") -> int:
-        if (count := self.number(form)) > MAX_ITEMS:
-            raise ValueError("a list is too long")
+        self.items += (count := self.number(form))
+        if self.items > MAX_ITEMS:
+            raise ValueError("the lists are too long")
         return count
 
     def take(self, size: int) -> bytes:
@@ -122,6 +124,8 @@ def read_shards(path: Path, whole: bool = True) -> Header:
                 "Give the shards back their names, which end like -00001-of-00006.gguf."
             )
     weights = {name: weight for header in headers for name, weight in header.weights.items()}
+    if sum(weight.shape[0] for weight in weights.values() if len(weight.shape) == 3) > MAX_STACKED:
+        raise UserError(f"{path} stacks more than {MAX_STACKED:,} matrices. The file is damaged; fetch it again.")
     if (declared := headers[0].metadata.get("split.tensors.count", len(weights))) != len(weights):
         raise UserError(
             f"The shards of {path} hold {len(weights)} tensors, not the {declared} that they declare. "

@@ -71,6 +71,8 @@ class Architecture(ABC):
         self.vocab = config.size("vocab_size")
         self.context = config.size("max_position_embeddings")
         self.eps = config.get("rms_norm_eps", float)
+        if self.eps < 0:
+            raise config.error(f"'rms_norm_eps' is {self.eps}, and should be 0 or more. Correct it.")
         self.tied = config.get("tie_word_embeddings", bool, False)
 
     @abstractmethod

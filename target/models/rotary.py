@@ -8,6 +8,8 @@ from torch import Tensor
 
 from target.checkpoint.config import Config
 
+WIDEST = 1 << 16
+
 
 @dataclass(frozen=True)
 class Rotary:
@@ -27,6 +29,16 @@ def rope_settings(config: Config) -> Config:
 
 
 def read_rotary(config: Config, dim: int) -> Rotary:
+    if dim > WIDEST:
+        raise config.error(
+            f"rotary heads of width {dim!r:.20} are past the limit of {WIDEST:,}. Correct the head size."
+        )
+    if not (rotary := scaled_rotary(config, dim)).frequencies.isfinite().all():
+        raise config.error("its rotary settings give no finite frequencies. Correct 'rope_theta' or the factors.")
+    return rotary
+
+
+def scaled_rotary(config: Config, dim: int) -> Rotary:
     rope = rope_settings(config)
     rope.require("rope_type", "default", "linear", "llama3", "longrope")
     for section in (config, rope):

@@ -103,3 +103,11 @@ def test_an_exported_drafter_drafts_the_same(cli, smollm2):
     shipped, exported = ([r.draft for r in e.generate("Name a river.", max_new_tokens=12).rounds] for e in engines)
     assert shipped == exported
     assert "never overwritten" in cli("task=convert", "target=smollm2", "convert.drafter=f32", "out=d.gguf")
+
+
+def test_pitfall_19_other_padding_is_refused_by_name(tmp_path):
+    """drafter=model takes it. A DSpark drafter is trained on one target's own head."""
+    embedding = load_file(PAIR / "target" / "model.safetensors")["model.embed_tokens.weight"]
+    padded = {name: torch.cat([embedding, embedding[:16]]) for name in ("model.embed_tokens.weight", "lm_head.weight")}
+    with pytest.raises(UserError, match="its vocabulary is 48, and the target's is 64"):
+        Engine.load(altered(PAIR / "target", tmp_path / "target", {"vocab_size": 64}, padded), PAIR)

@@ -3,7 +3,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from spec import Engine, metrics
+from spec import Engine, Sampling, metrics
+from spec.bench import bench
+from spec.prompts import Job
 from spec.verdict import acceptance_sentence, caveats
 from tests.support import PAIR, Scripted, forward
 
@@ -29,6 +31,18 @@ def test_a_changed_text_is_reported_with_its_place(llama, monkeypatch):
     gap = (logits[text.tokens[5]] - logits[text.tokens[5] ^ 1]).item()
     assert not figures["identical"]
     assert figures["mismatches"] == [{"prompt": 0, "position": 3, "logit_gap": pytest.approx(gap)}]
+
+
+def test_pitfall_27_an_easy_domain_cannot_hide_a_hard_one(llama):
+    """Each has its own figures and interval, from paired repeats on the target's own text."""
+    text, sampling = Engine.load(llama, None).generate([1], max_new_tokens=99, ignore_eos=True), {"ignore_eos": True}
+    jobs = [Job([n], Sampling(max_new_tokens=17, **sampling), name) for n, name in ((1, "easy"), (2, "hard"))]
+    figures = bench(Engine.load(llama, Scripted(text.tokens, 3)), jobs).figures
+    easy, hard = figures["domains"].values()
+    assert (
+        easy["accepted_length"] == 4 > figures["accepted_length"] > hard["accepted_length"] and figures["trials"] == 6
+    )
+    assert all(row["speedup_low"] <= row["speedup"] <= row["speedup_high"] for row in (easy, hard, figures))
 
 
 def test_bench_measures_every_width():

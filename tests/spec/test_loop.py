@@ -5,6 +5,7 @@ import torch
 
 from spec import Engine, Fixed, Sampling, UserError, metrics
 from target.kernels.reference import slots_of
+from tests.files import tiny
 from tests.support import PAIR, Scripted, altered
 
 PROMPT = [5, 9, 200, 31, 7]
@@ -157,3 +158,29 @@ def test_leaving_a_stream_frees_its_pages(llama):
 def test_bad_prompts(llama, prompt):
     with pytest.raises(UserError, match="prompt"):
         Engine.load(llama, None).generate(prompt)
+
+
+@pytest.mark.parametrize("drafter", ["dspark", "mtp"])
+def test_pitfall_21_cold_chunked_and_cached_prompts_draft_alike(drafter):
+    models, prompt = (
+        (PAIR / "target", PAIR) if drafter == "dspark" else (tiny("glm-tiny-q2k.gguf"), "mtp"),
+        [*range(40)],
+    )
+    cold, chunked = Engine.load(*models, share_prefixes=True), Engine.load(*models, prefill_chunk=4)
+    requests = [engine.generate(prompt, max_new_tokens=20, ignore_eos=True) for engine in (cold, chunked, cold)]
+    drafts = [[round.draft for round in request.rounds] for request in requests]
+    assert drafts[0] == drafts[1] == drafts[2] and all(drafts[0]) and [r.shared for r in requests] == [0, 0, 32]
+
+
+@pytest.mark.parametrize("share", [False, True])
+@pytest.mark.parametrize("drafter", [None, PAIR])
+def test_requests_that_give_up_their_pages_lose_nothing(drafter, share):
+    tight = Engine.load(PAIR / "target", drafter, context=256, cache_tokens=300, share_prefixes=share, prefill_chunk=50)
+    sampling = dict(max_new_tokens=200, temperature=1, seed=1, frequency_penalty=0.1, logprobs=2)
+    requests = [tight.add([n] * 10, Sampling(**sampling)) for n in range(4)]
+    while tight.step():
+        pass
+    assert sum(request.given > 10 for request in requests) > 1 and not any(tight.pages.owners)
+    for request in requests:
+        alone = Engine.load(PAIR / "target", None).generate(request.prompt_ids, **sampling)
+        assert (request.tokens, request.logprobs) == (alone.tokens, alone.logprobs)

@@ -146,6 +146,22 @@ def test_it_tries_again(monkeypatch, long):
     assert changing.run([1, 2], 250)[0] > 2.5
 
 
+def test_pitfall_23_a_slow_target_is_no_promise(monkeypatch, long):
+    """Its rows cost nearly a step each, as with experts read from disk. The curve is learnt on the real tokens."""
+    slow = world(monkeypatch, long, 0.5, verify=lambda rows, context: 100 * (0.1 + 0.9 * rows))
+    slow.run([1, 2], 60)
+    assert 0.98 < slow.run([1, 2], 180)[0] < 1
+    assert slow.engine.scheduler.profile.curves[0, 0].points[1] == pytest.approx(190)
+    slow.engine.policy = Fixed(3)
+    assert slow.run([1, 2], 100)[0] < 0.6
+
+
+def test_a_crowd_that_gains_goes_on_drafting(monkeypatch, long):
+    worlds = (world(monkeypatch, long, 0.8, p, verify=lambda rows, _: 1 + rows / 200) for p in (Auto(), Fixed(7)))
+    (speedup, request), (best, _) = (roomy.run([1, 2], 200, count=16) for roomy in worlds)
+    assert speedup > 0.85 * best > 1.5 and request.tokens == long[1][:202], (speedup, best)
+
+
 def test_pitfall_25_the_gain_reverses_with_depth(monkeypatch, long):
     deep = world(monkeypatch, long, 0.8, verify=lambda rows, context: rows if context > 1000 else 1 + 0.05 * rows)
     for _ in range(2):

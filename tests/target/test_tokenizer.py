@@ -32,3 +32,24 @@ def test_a_bad_template_is_named(llama, tmp_path, source):
     (altered(llama, tmp_path / "model") / "chat_template.jinja").write_text(source)
     with pytest.raises(UserError, match="chat template"):
         Tokenizer(tmp_path / "model").chat("Hi")
+
+
+@pytest.mark.parametrize(
+    "source, message",
+    [
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "takes over"),
+        ("{{ 9 ** (9 ** 9) > 0 }}", "takes over"),
+        ("{{ 'a' | center(10 ** 11) }}", "memory|takes over"),
+        ("{{ 'a' * 70000000 }}", "writes over"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
+        ("{{ 1 / 0 }}", "division"),
+    ],
+)
+def test_a_template_has_limits(llama, monkeypatch, source, message):
+    tokenizer = Tokenizer(llama)
+    sound, tokenizer.source = tokenizer.source, source
+    with monkeypatch.context() as patch, pytest.raises(UserError, match=message):
+        patch.setattr("target.template.MOST_SECONDS", 0.3 if message == "takes over" else 5)
+        tokenizer.render("Hi")
+    tokenizer.source = sound
+    assert tokenizer.render("Hi") == "<|user|>Hi<|bot|>"

@@ -1,0 +1,144 @@
+"""Nothing is lost to Ctrl-C, a kill or a full disk, and two runs do not spoil each other."""
+
+import json
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from spec import Run
+from spec.journal import Journal
+from spec.loop import Loop
+from target import standin
+from target.files import locked
+from tests.serving import eventually
+from tests.support import PAIR, ROOT
+
+COMMON = f"target.path={PAIR / 'target'}", f"drafter.path={PAIR}", "prompts=p.jsonl", "max_new_tokens=12"
+COMMON += "temperature=1", "policy=fixed", "repeats=1"
+
+
+def write_prompts(folder, count):
+    (folder / "p.jsonl").write_text("".join(json.dumps({"prompt_ids": [1, n % 48]}) + "\n" for n in range(count)))
+
+
+def texts(folder):
+    return Run(folder).generations[["prompt_ids", "token_ids", "seed"]].to_numpy().tolist()
+
+
+def interrupted(cli, monkeypatch, *arguments, at):
+    """Ctrl-C comes as the prompt [1, at] starts. Returns the prompts that were run, for later calls too."""
+    seen, add = [], Loop.add
+
+    def watched(self, ids, sampling):
+        if ids[1] == at and "Ctrl-C" not in seen:
+            seen.append("Ctrl-C")
+            raise KeyboardInterrupt
+        seen.append(ids[1])
+        return add(self, ids, sampling)
+
+    monkeypatch.setattr(Loop, "add", watched)
+    assert cli(*arguments) == 130
+    return seen
+
+
+@pytest.mark.parametrize("task", ["generate", "bench", "sweep"])
+def test_ctrl_c(cli, monkeypatch, tmp_path, caplog, task):
+    write_prompts(tmp_path, 5)
+    line = *COMMON, f"task={task}", "sweep.speeds=[900]", "out=o"
+    seen = interrupted(cli, monkeypatch, *line, at=3)
+    kept, before = (tmp_path / "o" / "generations.jsonl").read_bytes(), len(seen)
+    assert kept.count(b"\n") == 3 and "run the same command with out=o" in caplog.text
+    assert "`top_k` differs" in cli(*line, "top_k=3")
+    with locked(tmp_path / "o"):
+        assert "in use by a running job" in cli(*line)
+    write_prompts(tmp_path, 6)
+    assert "the prompts have changed" in cli(*line)
+    write_prompts(tmp_path, 5)
+
+    assert cli(*line) is None
+    assert seen[before:].count(2) == (task == "sweep")  # its untimed pass had not begun
+    assert (tmp_path / "o" / "generations.jsonl").read_bytes().startswith(kept)
+    assert cli(*COMMON, f"seed={Run('o').summary['settings']['seed']}", "out=whole") is None
+    assert texts("o") == texts("whole") and Run("o").summary.get("trials", 5) == 5
+    assert "already in use" in cli(*line) and not (tmp_path / "o" / "unfinished.jsonl").exists()
+
+
+def test_a_trace_resumes(cli, monkeypatch, tmp_path):
+    write_prompts(tmp_path, 3)
+    interrupted(cli, monkeypatch, *COMMON, "task=replay", "seed=1", "out=o", at=2)
+    assert cli(*COMMON, "task=replay", "seed=1", "out=o") is cli(*COMMON, "task=replay", "seed=1", "out=w") is None
+    ours, whole = (json.loads((tmp_path / name / "trace.json").read_text())["texts"] for name in "ow")
+    assert ours == whole
+
+
+def test_a_multirun_goes_on_from_its_unfinished_job(cli, monkeypatch, tmp_path):
+    line = "--multirun", *COMMON[:2], "prompt_ids=[1,2],[1,3],[1,4]", "out=o"
+    seen = interrupted(cli, monkeypatch, *line, at=3)
+    assert cli(*line) is None and seen == [2, "Ctrl-C", 3, 4]
+    assert (tmp_path / "o" / "runs.csv").read_text().count("\n") == 4 and "already in use" in cli(*line)
+
+
+@pytest.mark.parametrize("fault", ["kill", "full disk"])
+def test_a_process_that_dies(cli, tmp_path, fault):
+    def small_disk():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+
+    write_prompts(tmp_path, 150)
+    assert cli(*COMMON, "seed=1", "out=whole") is None
+    line, file = (
+        [sys.executable, "-B", "-m", "spec.run", *COMMON, "seed=1", "out=o"],
+        tmp_path / "o" / "generations.jsonl",
+    )
+    options = {"env": os.environ | {"PYTHONPATH": str(ROOT)}, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    with subprocess.Popen(line, preexec_fn=small_disk if fault == "full disk" else None, **options) as process:
+        if fault == "kill":
+            eventually(lambda: file.exists() and file.stat().st_size, seconds=100)
+            process.kill()
+        errors = process.communicate()[1]
+    if fault == "kill":
+        file.write_bytes(file.read_bytes() + b'{"prompt_ids": [1,')
+        (tmp_path / "o" / ".partial-01234567-summary.json").write_text("{")
+    else:
+        assert b"free space" in errors and b"Traceback" not in errors and file.read_bytes().endswith(b"}\n")
+    assert process.returncode and cli(*COMMON, "seed=1", "out=o") is None
+    assert texts("o") == texts("whole") and len(os.listdir("o")) == 3
+
+
+def test_an_unfinished_run_of_a_release_still_resumes(tmp_path):
+    """Never regenerate this journal: it stands for those that users have."""
+    (tmp_path / "unfinished.jsonl").write_text('{"format_version": 1, "facts": {"a": "b"}}\n["answer 0", "Hi"]\n')
+    (journal := Journal(tmp_path)).begin({"a": "b", "newer": "c"})
+    assert journal.once("answer 0", lambda: "other") == "Hi"
+
+
+def test_two_first_runs_build_the_stand_in_once(monkeypatch, tmp_path, llama):
+    both, builds = threading.Barrier(2), []
+
+    def build(source, folder):
+        builds.append(folder.mkdir())
+        threading.Event().wait(0.2)
+        (folder / "whole").touch()
+
+    monkeypatch.setenv("SPEC_CACHE", str(tmp_path))
+    monkeypatch.setattr(standin, "locate", lambda *_: llama)
+    monkeypatch.setattr(standin, "build", build)
+    (tmp_path / ".partial-01234567-glm-standin-v1").mkdir()  # as a killed build leaves it
+    with ThreadPoolExecutor(2) as pool:
+        found = list(pool.map(lambda _: (both.wait(), (standin.standin_folder() / "whole").exists())[1], range(2)))
+    assert found == [True, True] and len(builds) == 1 and os.listdir(tmp_path) == ["glm-standin-v1"]
+
+
+@pytest.mark.hub
+def test_once_set_up_it_needs_no_network(cli, monkeypatch, smollm2):
+    tried = []
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *address, **_: tried.append(address) or [])
+    monkeypatch.setattr(socket.socket, "connect", lambda self, address: tried.append(address))
+    assert cli("target=smollm2", "max_new_tokens=2") is None and not tried

@@ -1,0 +1,120 @@
+"""Damaged checkpoints and configs run or are refused, within caps on time and memory.
+
+The work happens in another process, so that a crash is a failure here. With SPEC_FULL there are many more cases, and
+the native kernels are built with AddressSanitizer.
+"""
+
+import json
+import os
+import random
+import resource
+import shutil
+import signal
+import struct
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from spec import Engine, Sampling, UserError
+from tests.damage import mutated, scrambled
+from tests.files import tiny
+from tests.support import FULL, PAIR, ROOT, altered
+
+SECONDS, MEMORY = 20, 3 << 30  # for each case, and for the process
+
+
+def damage(file, rng):
+    data = file.read_bytes()
+    if file.suffix == ".json" and rng.random() < 0.9:
+        return json.dumps(mutated(json.loads(data), rng)).encode()
+    end = 8 + int.from_bytes(data[:8], "little") if file.suffix == ".safetensors" else 14_000
+    if file.suffix == ".safetensors" and rng.random() < 0.5:
+        header = json.dumps(mutated(json.loads(data[8:end]), rng)).encode()
+        return len(header).to_bytes(8, "little") + header + data[end:]
+    return scrambled(data, rng, rng.choice([end, end, 1500, None]))
+
+
+def outcome(target, drafter, rng):
+    """If it loads, its drafter must still leave its text alone."""
+    try:
+        engine = Engine.load(target, drafter, context=64, batch_size=2)
+        ids = engine.tokenizer.chat("Hi") if engine.tokenizer.backend else [1, 2, 3]
+        sampling = dict(max_new_tokens=6, temperature=rng.choice([0, 1]), top_p=0.9, seed=1)
+        engine.add([1] * 36, Sampling(**sampling))
+        ours = engine.generate(ids, **sampling)
+        assert ours.tokens == Engine(engine.target, engine.tokenizer, context=64).generate(ids, **sampling).tokens
+    except UserError as error:
+        assert len(str(error)) < 3000
+        return "refused"
+    return "ran"
+
+
+def try_cases(folder, llama, seeds):
+    for name, source in {"glm": tiny(), "llama": llama, "pair": PAIR}.items():
+        shutil.copytree(source, folder / name, copy_function=shutil.copyfile)
+        (folder / name).chmod(0o755)
+    shutil.copyfile(tiny("glm-tiny-q2k.gguf"), packed := folder / "glm.gguf")
+    models = [(packed, "mtp", [packed]), (folder / "llama", "ngram", [*(folder / "llama").iterdir()])]
+    for target, drafter, home in ((folder / "glm", "mtp", "glm"), (folder / "pair/target", folder / "pair", "pair")):
+        models.append((target, drafter, [folder / home / name for name in ("config.json", "model.safetensors")]))
+    counts = Counter()
+    for seed in seeds:
+        rng = random.Random(seed)
+        target, drafter, files = rng.choice(models)
+        file = rng.choice(sorted(files) + [file for file in files if file.name == "config.json"] * 2)
+        print(seed, file, file=sys.stderr, flush=True)
+        data = damage(file, rng)
+        sound = file.rename(folder / "sound")  # it may still be mapped
+        file.write_bytes(data)
+        signal.alarm(SECONDS)
+        counts[outcome(target, drafter, rng)] += 1
+        sound.replace(file)
+    print(json.dumps(counts))
+
+
+@pytest.mark.parametrize(
+    "config, message",
+    [
+        ({"rms_norm_eps": 10**400}, "float32 cannot hold"),
+        ({"rms_norm_eps": float("nan")}, "float32 cannot hold"),
+        ({"rms_norm_eps": -1}, "0 or more"),
+        ({"head_dim": 2**31}, "past the limit"),
+        ({"rope_parameters": {"rope_theta": 0}}, "no finite frequencies"),
+    ],
+)
+def test_numbers_that_could_only_give_noise(llama, tmp_path, config, message):
+    with pytest.raises(UserError, match=message):
+        Engine.load(altered(llama, tmp_path / "model", config), None)
+
+
+def test_a_header_of_many_long_lists(tmp_path):
+    numbers = struct.pack("<QIIQ", 0, 9, 0, 3 << 20) + bytes(3 << 20)
+    (tmp_path / "a.gguf").write_bytes(b"GGUF" + struct.pack("<IQQ", 3, 0, 2) + 2 * numbers)
+    with pytest.raises(UserError, match="damaged in its header"):
+        Engine.load(tmp_path / "a.gguf", None)
+
+
+def sanitized():
+    runtime = subprocess.run(["gcc", "-print-file-name=libasan.so"], capture_output=True, text=True).stdout.strip()
+    runtime += (
+        " " + subprocess.run(["gcc", "-print-file-name=libstdc++.so"], capture_output=True, text=True).stdout.strip()
+    )
+    return {"CC": "gcc -fsanitize=address", "LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
+
+
+def test_damaged_checkpoints(tmp_path, llama):
+    tiny()
+    line = [sys.executable, "-m", "tests.test_damage", tmp_path, llama, "0", "3000" if FULL else "250"]
+    environment = os.environ | (sanitized() if FULL else {})
+    result = subprocess.run(line, cwd=ROOT, env=environment, capture_output=True, text=True, errors="replace")
+    assert result.returncode == 0, result.stderr[-3000:]
+    assert min(json.loads(result.stdout.splitlines()[-1])[name] for name in ("ran", "refused")) > 40
+
+
+if __name__ == "__main__":
+    if "LD_PRELOAD" not in os.environ and sys.platform == "linux":  # the sanitizer reserves far more
+        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
+    try_cases(Path(sys.argv[1]), Path(sys.argv[2]), range(*map(int, sys.argv[3:])))
