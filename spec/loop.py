@@ -1,7 +1,6 @@
 """The block-K verify loop. With no drafter it is the baseline."""
 
 import operator
-from collections import deque
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -16,12 +15,13 @@ from spec import verify
 from spec.backlog import Backlog, rows_of
 from spec.costs import Profile, identity_of
 from spec.logprobs import Logprob, score
-from spec.pages import Pages, pages_for, pool_size
+from spec.pages import Pages, pool_size
 from spec.penalties import penalise
 from spec.policy import Auto, Fixed
 from spec.request import Request, Round, Seconds
+from spec.roster import Roster
 from spec.scheduler import Scheduler, Steady
-from target.batch import PAGE_SIZE, Batch, Chunk, lay_out
+from target.batch import Batch, Chunk, lay_out
 from target.capture import Captured
 from target.errors import TooLong, UserError, check_least
 from target.models.target import Target
@@ -29,7 +29,6 @@ from target.sampling import Sampling, Stream
 from target.tokenizer import Tokenizer
 
 DEFAULT_CONTEXT, DEFAULT_BATCH, DEFAULT_CHUNK = 8192, 8, 128
-HEADROOM = 64  # slots that every request must be able to grow by before another joins
 
 
 class Loop:
@@ -52,8 +51,8 @@ class Loop:
         self.target, self.tokenizer, self.drafter, self.policy = target, tokenizer, drafter, policy or Fixed()
         self.context = min(context or DEFAULT_CONTEXT, target.architecture.context)
         self.batch_size, self.prefill_chunk, self.share_prefixes = batch_size, prefill_chunk, share_prefixes
-        self.cache_tokens, self.scratch = cache_tokens, drafter.scratch if drafter else 0
-        pages = pool_size(self.context, self.scratch, batch_size, cache_tokens)
+        self.cache_tokens, scratch = cache_tokens, drafter.scratch if drafter else 0
+        pages = pool_size(self.context, scratch, batch_size, cache_tokens)
         self.pages, self.cache = Pages(pages, drafter.lookahead if drafter else 0), target.allocate(pages)
         if drafter:
             self.policy.check(drafter)
@@ -61,8 +60,9 @@ class Loop:
                 raise UserError(f"The drafter taps {drafter.taps}. Use depths from 0 to {target.architecture.depth}.")
             drafter.allocate(pages)
         self.backlog = Backlog(drafter) if drafter else None
-        self.waiting: deque[Request] = deque()
-        self.running: list[Request] = []
+        round_slots = max(drafter.block, scratch) if drafter else 0
+        self.roster = Roster(self.pages, self.backlog, batch_size, round_slots, self.context + scratch, share_prefixes)
+        self.waiting, self.running = self.roster.waiting, self.roster.running
         self.unbilled = 0.0  # seconds that the last step spent after its clock was read, which count in the next
         self.forward = Captured(target.relay, self._forward)
 
@@ -107,7 +107,7 @@ class Loop:
         if request in self.waiting:
             self.waiting.remove(request)
         elif request in self.running:
-            self._retire(request)
+            self.roster.retire(request)
         if not request.finish_reason:
             request.finish("abort")
 
@@ -118,8 +118,9 @@ class Loop:
         `consumed` mean nothing.
         """
         began = perf_counter() - self.unbilled
-        self._make_room()
-        self._admit()
+        if self.cache_tokens:  # otherwise every request can fill its context
+            self.roster.make_room()
+        self.roster.admit()
         active = [request for request in self.running if only in (None, request)]
         if not active:
             return []
@@ -161,37 +162,6 @@ class Loop:
         self.unbilled = perf_counter() - ended
         return requests
 
-    def _wanted(self, request: Request, ahead: int = 0) -> int:
-        """The pages that it lacks for its whole prompt, its next round, and `ahead` slots more."""
-        slots = len(request.tokens) + max(self.k, self.scratch) + ahead
-        return max(pages_for(min(slots, self.context + self.scratch)) - len(request.pages), 0)
-
-    def _make_room(self) -> None:
-        """The newest requests give up their pages, and later run their text again as a prompt."""
-        while self.cache_tokens and sum(map(self._wanted, self.running)) > len(self.pages.free):
-            self._publish(request := self.running[-1])
-            self._retire(request)
-            request.pages, request.consumed, request.given = [], 0, len(request.tokens)
-            self.waiting.appendleft(request)
-
-    def _admit(self) -> None:
-        while self.waiting and len(self.running) < self.batch_size:
-            request = self.waiting[0]
-            if self.share_prefixes:  # the last token is always run, for its logits
-                request.pages = self.pages.share(request.tokens[: len(request.tokens) - 1 + self.pages.lookahead])
-            if sum(self._wanted(one, HEADROOM) for one in (*self.running, request)) > len(self.pages.free):
-                self.pages.release(request.pages)
-                request.pages = []
-                return
-            request.consumed = len(request.pages) * PAGE_SIZE
-            request.shared = request.shared if request.token_ids else request.consumed
-            self.running.append(self.waiting.popleft())
-
-    def _publish(self, request: Request) -> None:
-        if self.share_prefixes:
-            whole = self.backlog.observed(request) if self.backlog else request.consumed
-            self.pages.publish(request.pages, request.tokens[: whole + self.pages.lookahead])
-
     def _commit(
         self, request: Request, chunk: Chunk, outcome: list[int], scores: list[Logprob]
     ) -> tuple[list[int], int, int] | None:
@@ -200,18 +170,12 @@ class Loop:
         taken = request.commit(outcome, scores)
         request.consumed += taken if decoding else len(chunk.tokens)
         if request.finish_reason or not decoding:
-            self._publish(request)
+            self.roster.publish(request)
         if request.finish_reason:
-            self._retire(request)
+            self.roster.retire(request)
         # A round that the budget cuts short counts in full, as in the paper.
         length = taken if request.finish_reason == "stop" else len(outcome)
         return (list(chunk.tokens[1:]), min(len(outcome) - 1, length), length) if decoding else None
-
-    def _retire(self, request: Request) -> None:
-        self.running.remove(request)
-        self.pages.release(request.pages)
-        if self.backlog:
-            self.backlog.drop(request)
 
     def _ready(self, active: list[Request]) -> list[Request]:
         """The requests that the drafter can draft for."""

@@ -1,5 +1,6 @@
 """One generation, from prompt to finish."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -39,6 +40,8 @@ class Request(Text):
         self.limit = min(len(prompt_ids) + sampling.max_new_tokens, context)
         self.stop_ids = {*sampling.stop_ids, *(() if sampling.ignore_eos else tokenizer.stop_ids)}
         self.stream = TextStream(tokenizer, sampling.stop)
+        self._tally: Counter[int] = Counter()
+        self._tallied = len(prompt_ids)
 
     @property
     def token_ids(self) -> list[int]:
@@ -53,6 +56,13 @@ class Request(Text):
     @property
     def decoding(self) -> bool:
         return len(self.tokens) > self.given
+
+    def tally(self) -> Counter[int]:
+        """For each token of the whole text, how often it was generated."""
+        self._tally = self._tally or Counter(dict.fromkeys(self.prompt_ids, 0))
+        self._tally.update(self.tokens[self._tallied :])
+        self._tallied = len(self.tokens)
+        return self._tally
 
     def commit(self, tokens: Sequence[int], logprobs: Sequence[Logprob] = ()) -> int:
         """Appends tokens until one ends the request, and returns how many it took."""

@@ -37,6 +37,13 @@ def used(folder: Path) -> UserError:
     )
 
 
+def unfinished(folder: Path, setting: str) -> UserError:
+    return UserError(
+        f"out={folder} is already in use, by an unfinished run whose `{setting}` differs. "
+        f"Repeat the settings in its {SETTINGS} to resume it, or choose a new folder."
+    )
+
+
 def check_unused(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise used(folder)

@@ -11,7 +11,7 @@ from spec.costs import Curve, Load, Profile, load_of
 from spec.policy import Fixed
 from spec.request import Request, Seconds
 
-MEMORY, BOLDEST = 40, 0.2  # steps over which a slot's record fades, and the most that one round counts for
+MEMORY, BOLDEST = 40, 0.2  # steps over which a place's record fades, and the most that one round counts for
 FIRST_ROUNDS = 6  # under a new load, before drafting may pause
 # Drafting pauses when it would reach less than this share of the plain speed. For many requests it must gain, as their
 # steps come in more shapes, and the curves leave out the time to record those.
@@ -69,7 +69,7 @@ class Steady:
 
 
 @dataclass
-class Slot:
+class Place:
     """The recent means of one place in the block, for each request and round that drafted it."""
 
     verified: float = 0.0
@@ -91,7 +91,7 @@ class Record:
 
     target: Curve  # with the host's time
     drafter: Curve = field(default_factory=Curve)
-    slots: dict[int, Slot] = field(default_factory=lambda: defaultdict(Slot))
+    places: dict[int, Place] = field(default_factory=lambda: defaultdict(Place))
     verifying: list[float] = field(default_factory=list)  # the two curves and the best depth, as last revised
     drafting: list[float] = field(default_factory=list)
     depth: int = 1
@@ -130,7 +130,7 @@ class Scheduler:
             self.drafts, self.probing = 0, False
             return 0
         # Python runs slowly on the caches that a step leaves, so a settled plan is revised only now and then.
-        settled = record.slots[most].rounds * len(requests) >= FIRST_ROUNDS
+        settled = record.places[most].rounds * len(requests) >= FIRST_ROUNDS
         self.revising = self.probing or not settled or record.steps % REVISE == 0 or len(record.verifying) != most + 1
         if self.revising:
             record.verifying, record.drafting = record.target.table(most), record.drafter.table(most)
@@ -145,13 +145,13 @@ class Scheduler:
         return self.drafts
 
     def _best(self) -> tuple[float, int]:
-        """The best speedup that the slots' records promise, and its depth."""
+        """The best speedup that the places' records promise, and its depth."""
         verifying, tokens, best = self.record.verifying, 1.0, (0.0, 1)
         seconds = verifying[0]
         for depth in range(1, len(verifying)):
-            slot = self.record.slots[depth]
-            tokens += slot.accepted
-            seconds += slot.verified * (verifying[depth] - verifying[depth - 1])
+            place = self.record.places[depth]
+            tokens += place.accepted
+            seconds += place.verified * (verifying[depth] - verifying[depth - 1])
             best = max(best, (tokens * verifying[0] / (seconds + self.record.drafting[depth]), depth))
         return best
 
@@ -194,12 +194,12 @@ class Scheduler:
             self._calibration(request).learn(proposal, verdicts(request, proposal))
         for place in range(1, self.drafts + 1):
             sent, kept = sum([len(r.draft) >= place for r in rounds]), sum([r.accepted >= place for r in rounds])
-            record.slots[place].add(sent / len(rounds), kept / len(rounds), record.steps)
+            record.places[place].add(sent / len(rounds), kept / len(rounds), record.steps)
         if self.revising:
             speedup, record.depth = self._best()
             if (
-                record.slots[1].rounds * len(rounds) >= FIRST_ROUNDS
-                and record.slots[1].rounds > 2
+                record.places[1].rounds * len(rounds) >= FIRST_ROUNDS
+                and record.places[1].rounds > 2
                 and speedup < (SLACK if self.spacing == 1 else CROWDED_SLACK)
             ):
                 record.probe_at = record.steps + 1 + self._pause()

@@ -134,7 +134,8 @@ def race(
                 arm.trials.append(Trial.of(stored, job, arm.loop))
         else:
             heat(arms, job, number)
-            journal.note(key, [arm.trials[-1].stored() for arm in arms])
+            if journal.folder:
+                journal.note(key, [arm.trials[-1].stored() for arm in arms])
         advance()
 
 

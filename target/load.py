@@ -7,7 +7,6 @@ from pathlib import Path
 
 from target.checkpoint.gguf import GgufCheckpoint
 from target.checkpoint.hf import Checkpoint
-from target.checkpoint.loader import Loader
 from target.checkpoint.vocabulary import GgufTokenizer
 from target.kernels.reference import Kernels
 from target.models.decoder import Architecture
@@ -51,13 +50,6 @@ def read_architecture(checkpoint: Checkpoint, latent_eps: float = LATENT_EPS, in
     architecture = Glm(config, latent_eps, indexer) if glm else Llama(config)
     checkpoint.expect(architecture.shapes(), architecture.spare)
     return architecture
-
-
-def load_target(
-    checkpoint: Checkpoint, kernels: Kernels, quant: str = "none", latent_eps: float = LATENT_EPS
-) -> Target:
-    weights = Loader(checkpoint.weights, kernels, quant, checkpoint.small)
-    return Target(read_architecture(checkpoint, latent_eps), checkpoint, weights)
 
 
 def page_in(target: Target) -> None:

@@ -15,9 +15,12 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from spec import Drafter, Proposal
 from target.batch import Batch, Chunk, lay_out
 from target.checkpoint.hf import Checkpoint
+from target.checkpoint.loader import Loader
 from target.kernels.cpu.build import runnable
 from target.kernels.select import select_kernels
-from target.load import load_target
+from target.load import read_architecture
+from target.models.glm import LATENT_EPS
+from target.models.target import Target
 
 ROOT = Path(__file__).parents[1]
 GOLDEN = ROOT / "tests" / "golden" / "drafter"
@@ -99,8 +102,9 @@ def altered(source, folder, config=None, tensors=None):
     return folder
 
 
-def open_target(folder, kernels="auto", **options):
-    return load_target(Checkpoint(folder), select_kernels(kernels) if isinstance(kernels, str) else kernels, **options)
+def open_target(folder, kernels="auto", quant="none", latent_eps=LATENT_EPS):
+    checkpoint, kernels = Checkpoint(folder), select_kernels(kernels) if isinstance(kernels, str) else kernels
+    return Target(read_architecture(checkpoint, latent_eps), checkpoint, Loader(checkpoint.weights, kernels, quant))
 
 
 def forward(target, tokens, taps=(), chunk=None):

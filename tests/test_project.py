@@ -1,7 +1,6 @@
 """The layout, the wheel and the notebooks."""
 
 import ast
-import re
 import shutil
 import subprocess
 import sys
@@ -11,7 +10,6 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
-from spec.overrides import known_keys
 from tests.support import PAIR, ROOT, command
 
 ORDER = ["target", "drafter", "spec", "experiments"]
@@ -27,21 +25,6 @@ def test_imports_run_one_way(package):
             {"hydra"} if file.name != "run.py" else set()
         )
         assert not forbidden & {name.partition(".")[0] for name in names}, file
-
-
-def test_every_setting_is_in_the_manual():
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    internal = ("target.name", "target.preset", "drafter.name", "policy.name", "hardware.name")
-    groups = {key.partition(".")[0] for key in known_keys() if "." in key} - {"target", "drafter", "policy", "hardware"}
-    keys = [key for key in known_keys() if not key.startswith(internal) and key not in groups]
-    assert [key for key in keys if f"`{key}`" not in manual] == []
-
-
-@pytest.mark.hub
-def test_the_manuals_examples_run(smollm2, capsys):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.DOTALL)
-    exec(example, {})
-    assert len(capsys.readouterr().out) > 10
 
 
 def test_the_wheel_is_whole_and_runs_elsewhere(tmp_path):

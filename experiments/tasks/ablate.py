@@ -13,7 +13,7 @@ from drafter.dspark.trainer import Trainer
 from experiments import ablation, charts
 from experiments.corpus import Writer, read_corpus, write_corpus
 from experiments.page import Section, png, write_page
-from experiments.tasks.train import can_resume, fit, source_of, split
+from experiments.tasks.train import can_resume_training, fit, source_of, split
 from experiments.trace import Trace, record
 from spec import results
 from spec.config import Settings
@@ -36,7 +36,7 @@ def run(settings: Settings) -> None:
     out, recipe, began = out_folder(settings), settings.train, time.monotonic()
     if recipe.start or settings.sampling().rejects:
         raise UserError("task=ablate trains from nothing, and replays. Drop train.start and verify.rule=ratio.")
-    resuming, prompts = can_resume(out, asdict(settings)), given_prompts(settings) or read_prompts(BUNDLED)
+    resuming, prompts = can_resume_training(out, asdict(settings)), given_prompts(settings) or read_prompts(BUNDLED)
     if len(prompts) < 2:
         raise UserError("task=ablate calibrates on half of the prompts, so it needs at least two.")
     variants = {(name, recipe.block): replace(recipe, markov=markov) for name, markov in HEADS.items()}

@@ -14,6 +14,7 @@ from drafter.dspark.trainer import Trainer
 from experiments.corpus import Writer, read_corpus, write_corpus
 from spec import results, teamwork
 from spec.config import Settings, flatten
+from spec.journal import first_change
 from spec.prompts import first_turns
 from spec.sources import DrafterSettings
 from spec.tasks.common import about, given_prompts, load_engine, out_folder, say
@@ -40,7 +41,7 @@ def run(settings: Settings) -> None:
     out, recipe, team = out_folder(settings), settings.train, teamwork.team or Alone()
     if recipe.batch < team.size:
         raise UserError(f"{team.size} ranks cannot share train.batch={recipe.batch}. Raise it, or start fewer.")
-    resuming = team.attempt(lambda: can_resume(out, asdict(settings)))
+    resuming = team.attempt(lambda: can_resume_training(out, asdict(settings)))
     prompts = team.attempt(lambda: given_prompts(settings))
     engine = team.attempt(lambda: load_engine(replace(settings, drafter=DrafterSettings("none")), batch_size=1))
     team.agree({"the model": fingerprint(engine.target.checkpoint), "the prompts": repr(prompts)}, "Give all the same.")
@@ -79,17 +80,16 @@ def source_of(settings: Settings, standin: bool) -> str:
     return SOURCE if standin else settings.target.path or settings.target.preset.source
 
 
-def can_resume(out: Path, settings: dict[str, Any]) -> bool:
+def can_resume_training(out: Path, settings: dict[str, Any]) -> bool:
     if not (out / results.SETTINGS).exists() or (out / results.SUMMARY).exists():
         results.check_unused(out)
         return False
-    earlier, now = flatten(read_json(out / results.SETTINGS).get("settings", {})), flatten(settings)
-    decisive = [key for key in earlier if key in DECISIVE or key.startswith(("train.", "ablate."))]
-    if changed := [key for key in decisive if earlier[key] != now.get(key)]:
-        raise UserError(
-            f"out={out} holds an unfinished run whose `{changed[0]}` differs. "
-            f"Repeat the settings in its {results.SETTINGS} to resume it, or choose a new folder."
-        )
+    earlier = flatten(read_json(out / results.SETTINGS).get("settings", {}))
+    decisive = {
+        key: value for key, value in earlier.items() if key in DECISIVE or key.startswith(("train.", "ablate."))
+    }
+    if changed := first_change(decisive, settings):
+        raise results.unfinished(out, changed)
     return True
 
 

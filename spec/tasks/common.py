@@ -20,7 +20,7 @@ from spec.plan import Usage
 from spec.prompt_files import BUNDLED, read_prompts
 from spec.prompts import Job, Prompt, answer_of, every_turn, first_turns
 from target.devices import cpu_name, find_devices, name_of
-from target.errors import UserError, printable
+from target.errors import printable
 from target.files import locked, read_json
 from target.kernels.reference import Kernels
 from target.load import fingerprint
@@ -93,10 +93,7 @@ def can_resume(settings: Settings, out: Path) -> bool:
     if not (out / results.JOURNAL).exists():
         results.check_unused(out)
     elif changed := differences(settings, out):
-        raise UserError(
-            f"out={out} is already in use, by an unfinished run whose `{changed}` differs. "
-            f"Repeat the settings in its {results.SETTINGS} to resume it, or choose a new folder."
-        )
+        raise results.unfinished(out, changed)
     return (out / results.JOURNAL).exists()
 
 
