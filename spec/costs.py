@@ -21,7 +21,6 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 FIRST_SAMPLES = 3  # of which the least counts, as a width's first steps also record it
 HOPE = 0.03  # a row that has not been measured is priced at this share of a step, so that it gets tried
-TREND = 0.7  # or, if that is more, at this share of what the measured rows cost
 OUTLIER, PACE_RATE, POINT_RATE = 0.25, 0.3, 0.04
 SHORT_CONTEXT = 256
 SAVE_SECONDS = 10
@@ -44,19 +43,22 @@ class Curve:
     def knows(self, drafts: int) -> bool:
         return self.samples.get(drafts, 0) >= FIRST_SAMPLES
 
-    def _point(self, drafts: int) -> float:
+    def _point(self, drafts: int, trend: float = 0) -> float:
         if self.knows(drafts):
             return self.points[drafts]
         known = [at for at in self.points if self.knows(at)]
         if below := [at for at in known if at < drafts]:
             first, last = min(below), max(below)
             slope = (self.points[last] - self.points[first]) / max(last - first, 1)
-            return self.points[last] + max(HOPE * self.points[last], TREND * slope) * (drafts - last)
+            return self.points[last] + max(HOPE * self.points[last], trend * slope) * (drafts - last)
         return self.points[min(known)] * (1 + drafts) / (1 + min(known)) if known else 0.0
 
-    def table(self, most: int) -> list[float]:
-        """Smoothed and never falling, as a scheduler would otherwise seek out the dips that noise leaves."""
-        raw = [self.pace * self._point(drafts) for drafts in range(most + 1)]
+    def table(self, most: int, trend: float = 0) -> list[float]:
+        """Smoothed and never falling, as a scheduler would otherwise seek out the dips that noise leaves.
+
+        Rows past those measured cost at least `trend` times as much as they.
+        """
+        raw = [self.pace * self._point(drafts, trend) for drafts in range(most + 1)]
         inner = [(a + 2 * b + c) / 4 for a, b, c in zip(raw, raw[1:], raw[2:], strict=False)]
         return list(accumulate([raw[0], *inner, raw[-1]][: len(raw)], max))
 

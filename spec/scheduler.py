@@ -19,6 +19,7 @@ SLACK, CROWDED_SLACK = 0.99, 1.06
 PROBE_SHARE, LONGEST_PAUSE = 0.005, 256  # of the time, to spend on trying again; in steps
 PROBE_DRAFTS, FIRST_PAUSE = 2, 64
 FEW, ROW_STEP = 8, 4  # past that many rows, a step's rows come in multiples, as each new width must be recorded
+TREND = 0.7  # for many requests a width that is too dear costs too much to try
 REVISE, EXPLORE, REMEASURE = 4, 12, 256  # steps between plans, between whole blocks, and between plain steps
 
 
@@ -133,7 +134,10 @@ class Scheduler:
         settled = record.places[most].rounds * len(requests) >= FIRST_ROUNDS
         self.revising = self.probing or not settled or record.steps % REVISE == 0 or len(record.verifying) != most + 1
         if self.revising:
-            record.verifying, record.drafting = record.target.table(most), record.drafter.table(most)
+            record.verifying, record.drafting = (
+                record.target.table(most, TREND * (len(requests) > 2)),
+                record.drafter.table(most),
+            )
         if self.probing:
             self.drafts = min(PROBE_DRAFTS if self.spacing == 1 else 1, most)
         elif len(requests) > 2 and not record.target.knows(1):  # whole blocks for many could cost many steps

@@ -17,8 +17,11 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+import torch
 
 from spec import Engine, Sampling, UserError
+from target.kernels.cpu.ops import CpuKernels
+from target.kernels.cpu.program import Program
 from target.kernels.select import select_kernels
 from tests.damage import mutated, scrambled
 from tests.files import tiny
@@ -116,7 +119,19 @@ def test_damaged_checkpoints(tmp_path, llama):
     assert min(json.loads(result.stdout.splitlines()[-1])[name] for name in ("ran", "refused")) > 40
 
 
+@pytest.mark.skipif(not FULL, reason="SPEC_FULL builds the sanitized kernels")
+def test_the_sanitizer_sees_a_read_past_the_end():
+    code = (
+        "import torch; from target.kernels.select import *; select_kernels().take(torch.ones(4, 16), torch.tensor([4]))"
+    )
+    result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=os.environ | sanitized(), capture_output=True)
+    assert b"heap-buffer-overflow" in result.stderr
+
+
 if __name__ == "__main__":
-    if "LD_PRELOAD" not in os.environ and sys.platform == "linux":  # the sanitizer reserves far more
+    if "LD_PRELOAD" in os.environ:  # the sanitizer guards only whole allocations, and reserves far more than the cap
+        Program._cut = lambda self, size: torch.empty(max(size, 1), dtype=torch.uint8).numpy()[:size]
+        CpuKernels._weight_memory = lambda self, size: torch.zeros(size, dtype=torch.uint8)
+    elif sys.platform == "linux":
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
     try_cases(Path(sys.argv[1]), Path(sys.argv[2]), range(*map(int, sys.argv[3:])))
