@@ -14,6 +14,7 @@ from target.kernels.relay import Outputs, Recording, Relay, Shared
 
 KEPT = 256  # recordings
 SPARE_BYTES = 128 << 20  # the most memory that they hold beside the newest one's
+CARD_SHARES = 8  # times as much on a card, which keeps gigabytes back and takes long to record
 ALIGNMENT = 16
 
 Input = np.ndarray | Tensor  # on the host, or on the device already
@@ -72,6 +73,8 @@ class Captured(Generic[Outputs]):
     def _trim(self) -> None:
         sizes = [replay.held + sum(t.nbytes for t in inputs.tensors) for inputs, replay in self.recordings.values()]
         spare = sum(sizes[:-1])
-        while len(self.recordings) > KEPT or spare > SPARE_BYTES:
+        while len(self.recordings) > KEPT or spare > SPARE_BYTES * (
+            CARD_SHARES if self.kernels.device.type == "cuda" else 1
+        ):
             self.recordings.popitem(last=False)
             spare -= sizes.pop(0)

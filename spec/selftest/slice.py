@@ -26,7 +26,7 @@ from target.models.target import Target
 from target.sampling import Sampling
 
 DEPTH, REAL_DEPTH = 4, 78  # one layer in four runs an indexer, as in the real model
-CHUNK, ROUNDS = 128, 6
+ROUNDS = 6
 SIZES = {
     **dict(hidden_size=6144, vocab_size=154880, intermediate_size=12288, max_position_embeddings=1 << 20),
     **dict(num_attention_heads=64, q_lora_rank=2048, kv_lora_rank=512, qk_nope_head_dim=192, qk_rope_head_dim=64),
@@ -74,15 +74,15 @@ def random_weights(shapes: Shapes, kinds: dict[str, str]) -> dict[str, Weight]:
 def time_slice(ops: Kernels, bandwidth: float) -> dict[str, Any]:
     """A CPU gets fewer experts and a shorter prompt, to finish in reasonable time."""
     card = ops.device.type == "cuda"
-    checkpoint, chunks = Slice(256 if card else 16), 17 if card else 3
+    checkpoint, (chunks, chunk) = Slice(256 if card else 16), (6, 512) if card else (3, 128)
     target = Target(checkpoint.architecture, checkpoint, Loader(checkpoint.weights, ops, repack=False))
     config = replace(PUBLISHED["RedHatAI/GLM-5.2-speculator.dspark"], taps=tuple(range(DEPTH + 1)))
     weights = random_weights(config.shapes(), {"": "q8_0"})
     weights["embed_tokens.weight"] = checkpoint.weights["model.embed_tokens.weight"]
     drafter = DSpark(config, Loader(weights, ops, repack=False), target.head)
     tokenizer = GgufTokenizer(Config({"general.architecture": "glm-dsa"}, checkpoint.path))
-    loop = Loop(target, tokenizer, drafter, context=4096, batch_size=1, prefill_chunk=CHUNK)
-    request, prefills = loop.add(range(chunks * CHUNK), Sampling(max_new_tokens=1000)), []
+    loop = Loop(target, tokenizer, drafter, context=4096, batch_size=1, prefill_chunk=chunk)
+    request, prefills = loop.add(range(chunks * chunk), Sampling(max_new_tokens=1000)), []
     while not request.decoding:
         began = perf_counter()
         loop.step()
@@ -95,10 +95,11 @@ def time_slice(ops: Kernels, bandwidth: float) -> dict[str, Any]:
     step = median(seconds.target for seconds in plain)
     return {
         "experts": checkpoint.architecture.experts.routed,
-        "context": chunks * CHUNK,
+        "context": chunks * chunk,
+        "prefill_chunk": chunk,
         "decode_seconds": step,
         "bandwidth_share": checkpoint.step_bytes() / step / bandwidth,
         "eight_rows": median(seconds.target for seconds in drafting) / step,
-        "extrapolated_prefill_tps": CHUNK / (median(prefills[1:]) * REAL_DEPTH / DEPTH),
+        "extrapolated_prefill_tps": chunk / (median(prefills[1:]) * REAL_DEPTH / DEPTH),
         "draft_seconds": median(seconds.draft for seconds in drafting),
     }

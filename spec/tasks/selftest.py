@@ -92,7 +92,8 @@ def try_back_end(guarded: Kernels, options: SelftestSettings, timed: bool) -> Re
             "The aims are for an H200.\n"
             f"  decode reads at {found['bandwidth_share']:.0%} of bandwidth (aim: 50%)\n"
             f"  8 rows cost {found['eight_rows']:.2f} steps (aim: 1.15 for the dense kernels above)\n"
-            f"  prefill, extrapolated to 78 layers: {found['extrapolated_prefill_tps']:.1f} t/s (aim: 700)\n"
+            f"  prefill in chunks of {found['prefill_chunk']}, extrapolated to 78 layers: "
+            f"{found['extrapolated_prefill_tps']:.1f} t/s (aim: 700)\n"
             f"  a draft of the published size, in Q8_0: {found['draft_seconds'] * 1e3:.1f} ms (aim: 2)"
         )
     return report

@@ -13,7 +13,7 @@ from target.checkpoint.kinds import GGML
 from target.checkpoint.synthetic import random_weight
 from target.devices import ARCHITECTURES, CPU
 from target.kernels.cases import OPERATIONS, SMALL, Inputs, all_cases, disagreement
-from target.kernels.matrix import NATIVE
+from target.kernels.matrix import NATIVE, ROUNDING
 from target.kernels.reference import Kernels
 from target.kernels.select import select_kernels
 from tests.files import tiny
@@ -46,7 +46,7 @@ def test_a_cards_own_tiles(rows):
 
 
 def test_attention_over_more_spans_than_splits():
-    sizes = SMALL._replace(rows=1, heads=2, latent=264, context=700, index_top_k=600)
+    sizes = SMALL._replace(rows=1, heads=2, latent=264, context=2300, index_top_k=2200)
     assert disagreement(next(OPERATIONS["attention"](sizes)), exact(cuda.TritonKernels(CPU, cuda.CARD))) is None
 
 
@@ -178,3 +178,11 @@ def test_the_kernels_compile_within_a_cards_limits(turn, architecture):
     reports = compile_for(architecture, names)
     assert [report for report in reports if report["problem"]] == []
     assert len(reports) > 8 and all(0 < report["registers"] <= 255 for report in reports)
+
+
+@pytest.mark.parametrize("kind", sorted(ROUNDING))
+def test_blocks_come_back_from_their_bands(kind):
+    from target.kernels.cuda.upload import download, upload
+
+    stack = random_weight(kind, (2, 11, 512)).unbind()
+    assert (download(upload([stack], kind, CPU), kind, 11).numpy() == [weight.bytes for weight in stack]).all()

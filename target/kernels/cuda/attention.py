@@ -8,6 +8,7 @@ import triton.language as tl
 
 from target.batch import PAGE_SIZE
 from target.kernels.cuda.linear import product
+from target.kernels.cuda.overlap import take_turn
 
 PAGE = tl.constexpr(PAGE_SIZE)
 LOWEST = tl.constexpr(-1e30)
@@ -47,27 +48,29 @@ def attend(
     SPAN: tl.constexpr,
     PIECE: tl.constexpr,
     VALUES: tl.constexpr,
+    MEMBERS: tl.constexpr,
 ) -> None:
-    """One split of one row, for 16 of the GROUP heads that share a key, and VALUES of their outputs.
+    """One split of one row, for MEMBERS of the GROUP heads that share a key, and VALUES of their outputs.
 
     Writes the weighted sums [rows, heads, splits, value], and beside them the top score and the total weight.
     """
+    take_turn()
     row, split = tl.program_id(0), tl.program_id(1) % SPLITS
-    TILES: tl.constexpr = (GROUP + 15) // 16
-    kv, member = tl.program_id(2) // TILES, tl.program_id(2) % TILES * 16 + tl.arange(0, 16)
+    TILES: tl.constexpr = (GROUP + MEMBERS - 1) // MEMBERS
+    kv, member = tl.program_id(2) // TILES, tl.program_id(2) % TILES * MEMBERS + tl.arange(0, MEMBERS)
     head, columns = kv * GROUP + member, tl.program_id(1) // SPLITS * VALUES + tl.arange(0, VALUES)
     pages += tl.load(reach + row * reach_row) * pages_row
     start, stop = tl.load(reach + row * reach_row + 1).to(tl.int32), tl.load(reach + row * reach_row + 2).to(tl.int32)
     count = stop - start if selection is None else tl.minimum(stop, width)
 
-    top, total = tl.full((16,), LOWEST, tl.float32), tl.zeros((16,), tl.float32)
-    weighted = tl.zeros((16, VALUES), tl.float32)
+    top, total = tl.full((MEMBERS,), LOWEST, tl.float32), tl.zeros((MEMBERS,), tl.float32)
+    weighted = tl.zeros((MEMBERS, VALUES), tl.float32)
     for first in range(split * SPAN, count, SPLITS * SPAN):
         n = first + tl.arange(0, SPAN)
         live = n < count
         positions = start + n if selection is None else tl.load(selection + row * width + n, live, 0)
-        slots, scores = slots_of(pages, positions, live), tl.zeros((16, SPAN), tl.float32)
-        for piece in range(0, DIM, PIECE):
+        slots, scores = slots_of(pages, positions, live), tl.zeros((MEMBERS, SPAN), tl.float32)
+        for piece in tl.static_range(0, DIM, PIECE):
             at = piece + tl.arange(0, PIECE)
             query = tl.load(
                 q + row * q_row + head[:, None] * q_head + at[None, :],
@@ -99,7 +102,7 @@ def attend(
     tl.store(totals + 2 * place + 1, total, first_columns)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["pairs"])
 def merge(
     out: tl.tensor,
     parts: tl.tensor,
@@ -110,16 +113,15 @@ def merge(
     PAIRS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    pair, columns = tl.program_id(0) * PAIRS + tl.arange(0, PAIRS), tl.arange(0, BLOCK)[None, :]
+    take_turn()
+    pair, columns = tl.program_id(0) * PAIRS + tl.arange(0, PAIRS), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     places, live = pair[:, None] * SPLITS + tl.arange(0, SPLITS)[None, :], (pair < pairs)[:, None]
-    top = tl.max(tl.load(totals + 2 * places, live, 0), 1)[:, None]
-    weighted, total = tl.zeros((PAIRS, BLOCK), tl.float32), tl.zeros((PAIRS, 1), tl.float32)
-    for split in tl.static_range(SPLITS):
-        place = pair[:, None] * SPLITS + split
-        weight = tl.exp(tl.load(totals + 2 * place, live, 0) - top)
-        weighted += weight * tl.load(parts + place * VALUE + columns, live & (columns < VALUE), 0)
-        total += weight * tl.load(totals + 2 * place + 1, live, 1)
-    tl.store(out + pair[:, None] * VALUE + columns, weighted / total, live & (columns < VALUE))
+    wanted = live & (columns < VALUE)[None, :]
+    sums = tl.load(parts + places[:, :, None] * VALUE + columns[None, None, :], wanted[:, None, :], 0)
+    tops = tl.load(totals + 2 * places, live, 0)
+    weights = tl.exp(tops - tl.max(tops, 1)[:, None])
+    total = tl.sum(weights * tl.load(totals + 2 * places + 1, live, 1), 1)[:, None]
+    tl.store(out + pair[:, None] * VALUE + columns[None, :], tl.sum(weights[:, :, None] * sums, 1) / total, wanted)
 
 
 @triton.jit(do_not_specialize=["pages_row"])
@@ -144,6 +146,7 @@ def score(
     SPAN: tl.constexpr,
 ) -> None:
     """The indexer's scores, as unsigned integers that sort the same way. A row that keeps everything needs none."""
+    take_turn()
     row, positions = tl.program_id(1), tl.program_id(0) * SPAN + tl.arange(0, SPAN)
     stop = tl.load(reach + row * reach_row + 2)
     if (stop > top_k) & (tl.program_id(0) * SPAN < stop):
@@ -170,6 +173,7 @@ def select(
     BLOCK: tl.constexpr,
 ) -> None:
     """A radix selection finds the k-th rank a byte at a time. Those above it and the first ties are then written."""
+    take_turn()
     row, lanes, bins = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, 256)
     stop = tl.load(reach + row * reach_row + 2).to(tl.int32)
     selection, ranks = selection + row * top_k, ranks + row * ranks_row
@@ -208,6 +212,7 @@ def extend(
     width: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
+    take_turn()
     row, at = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     position = tl.load(positions + row * positions_row)
     count = tl.minimum(position, width)

@@ -1,232 +1,219 @@
-"""Reads 256 weights of each of some rows as floats, from any tuned type. cpu/blocks.h describes the same layouts.
+"""Decodes GGUF's block types, 256 weights of each of some rows at a time. cpu/blocks.h describes the same layouts.
 
-A block type is unpacked eight weights at a time, as two words of signed bytes with a scale and a base. `p` [rows, 1]
-points at the 256 weights, and `g` [1, 32] numbers the groups of eight: block `j` holds groups 4j to 4j + 3.
+The blocks lie in bands, as upload.py describes. Tensors here are [u, b, a, rows, t], for the eight weights from
+64t + 32u + 16b + 8a on: each of a row's four threads has one t. So `j = 2t + u` numbers the blocks of 32, and
+`at = 2b + a` the eights in one. An address names only the axes that it depends on, so no thread loads a word twice.
+
+A decoder gives each eight as two words of unsigned bytes, a scale, and a base or eight signs. `p` points at the row's
+first word of the block, and `d` is the block's scale where that lies apart.
 """
 
 import triton
 import triton.language as tl
 
-RUN = tl.constexpr(256)
+from target.kernels.cuda import upload
+
+BAND = tl.constexpr(upload.BAND)
 NIBBLES = tl.constexpr(0x0F0F0F0F)
 
 
 @triton.jit
-def byte(p: tl.tensor) -> tl.tensor:
-    return tl.load(p).to(tl.int32)
+def load(p: tl.tensor) -> tl.tensor:
+    """Triton deals a flat tensor to its threads in order, so the last axes get threads and the others registers."""
+    return tl.reshape(tl.load(tl.reshape(p, (p.numel,))), p.shape)
 
 
 @triton.jit
-def short(p: tl.tensor) -> tl.tensor:
-    return tl.load(p.to(tl.pointer_type(tl.uint16))).to(tl.int32)
+def word(p: tl.tensor, n: tl.tensor) -> tl.tensor:
+    return load((p + 4 * BAND * n).to(tl.pointer_type(tl.int32)))
 
 
 @triton.jit
-def half(p: tl.tensor) -> tl.tensor:
-    return tl.load(p.to(tl.pointer_type(tl.float16))).to(tl.float32)
+def words(p: tl.tensor, n: tl.tensor, shift: tl.tensor, MASK: tl.constexpr) -> tuple:
+    return word(p, n) >> shift & MASK, word(p, n + 1) >> shift & MASK
 
 
 @triton.jit
-def word(p: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """Blocks of SIZE bytes keep their words aligned only if that is a multiple of four."""
-    return tl.load(p.to(tl.pointer_type(tl.int32))) if SIZE % 4 == 0 else short(p) | short(p + 2) << 16
+def byte(bits: tl.tensor, n: tl.tensor) -> tl.tensor:
+    return bits >> 8 * n & 255
 
 
 @triton.jit
-def words(p: tl.tensor, shift: tl.tensor, MASK: tl.constexpr, SIZE: tl.constexpr) -> tuple:
-    return word(p, SIZE) >> shift & MASK, word(p + 4, SIZE) >> shift & MASK
+def half(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def entry(book: tl.tensor, row: tl.tensor) -> tuple:
+    both = load(book.to(tl.pointer_type(tl.int64)) + row)
+    return both.to(tl.int32), (both >> 32).to(tl.int32)
 
 
 @triton.jit
 def iq4_levels(book: tl.tensor, q: tl.tensor) -> tl.tensor:
     """The book has the two levels of each pair of nibbles."""
     q = q | q >> 4
-    return tl.load(book + (q & 255)) | tl.load(book + (q >> 16 & 255)) << 16
+    return load(book + byte(q, 0)) | load(book + byte(q, 2)) << 16
 
 
 @triton.jit
-def small_blocks(p: tl.tensor, g: tl.tensor, book: tl.tensor, KIND: tl.constexpr, SIZE: tl.constexpr) -> tuple:
-    b, at = p + (g >> 2) * SIZE, g & 3
-    scale = half(b)
-    base = scale * 0
+def small_blocks(
+    p: tl.tensor, d: tl.tensor, axes: tl.tuple, book: tl.tensor, KIND: tl.constexpr, SIZE: tl.constexpr
+) -> tuple:
+    _, _, b, a = axes
     if KIND == "q8_0":
-        low, high = word(b + 2 + 8 * at, SIZE), word(b + 6 + 8 * at, SIZE)
+        low, high = word(p, 4 * b + 2 * a) ^ -0x7F7F7F80, word(p, 4 * b + 2 * a + 1) ^ -0x7F7F7F80  # plus 128
     else:
-        low, high = words(b + (SIZE - 16) + 8 * (at & 1), 4 * (at >> 1), NIBBLES, SIZE)
+        low, high = words(p, SIZE // 4 - 4 + 2 * a, 4 * b, NIBBLES)
     if KIND == "q5_0" or KIND == "q5_1":
-        fifth = byte(b + (SIZE - 20) + at)  # the product puts each bit in a byte of its own
+        fifth = byte(word(p, SIZE // 4 - 5), 2 * b + a)  # the product puts each bit in a byte of its own
         low |= ((fifth & 15) * 0x204081 & 0x01010101) << 4
         high |= ((fifth >> 4) * 0x204081 & 0x01010101) << 4
     if KIND == "iq4_nl":
         low, high = iq4_levels(book, low), iq4_levels(book, high)
-    elif KIND == "q4_1" or KIND == "q5_1":
-        base = half(b + 2)
-    elif KIND == "q4_0":
-        base = -8 * scale
-    elif KIND == "q5_0":
-        base = -16 * scale
+    if KIND == "q4_1" or KIND == "q5_1":
+        both = word(p, 0)
+        scale, base = half(both), half(both >> 16)
+    else:
+        scale, base = d, d * (-8 if KIND == "q4_0" else -16 if KIND == "q5_0" else -128)
     return low, high, scale, base
 
 
 @triton.jit
-def k_blocks(p: tl.tensor, g: tl.tensor, KIND: tl.constexpr, SIZE: tl.constexpr) -> tuple:
-    j, at, i = g >> 2, 8 * (g & 3), g >> 1
+def k_blocks(p: tl.tensor, d: tl.tensor, axes: tl.tuple, KIND: tl.constexpr, SIZE: tl.constexpr) -> tuple:
+    t, u, b, a = axes
+    j, n = 2 * t + u, 4 * b + 2 * a
     if KIND == "q2_k":
-        low, high = words(p + 16 + (j >> 2) * 32 + at, 2 * (j & 3), 0x03030303, SIZE)
-        s = byte(p + i)
-        scale, base = half(p + 80) * (s & 15), -half(p + 82) * (s >> 4)
+        low, high = words(p, 4 + 8 * (t >> 1) + n, 2 * (j & 3), 0x03030303)
+        s, both = byte(word(p, t), 2 * u + b), word(p, 20)
+        scale, base = half(both) * (s & 15), -half(both >> 16) * (s >> 4)
     elif KIND == "q3_k":
-        low, high = words(p + 32 + (j >> 2) * 32 + at, 2 * (j & 3), 0x03030303, SIZE)
-        top_low, top_high = words(p + at, j, 0x01010101, SIZE)
+        low, high = words(p, 8 + 8 * (t >> 1) + n, 2 * (j & 3), 0x03030303)
+        top_low, top_high = words(p, n, j, 0x01010101)
         low, high = low | top_low << 2, high | top_high << 2
-        s = (byte(p + 96 + (i & 7)) >> 4 * (i >> 3) & 15) | (byte(p + 104 + (i & 3)) >> 2 * (i >> 2) & 3) << 4
-        scale = half(p + 108) * (s - 32)
+        s = (word(p, 24 + (t & 1)) >> 4 * (t >> 1) & NIBBLES) | (word(p, 26) >> 2 * t & 0x03030303) << 4
+        scale = d * (byte(s, 2 * u + b) - 32)
         base = -4 * scale
     elif KIND == "q6_k":
-        low, high = words(p + (j >> 2) * 64 + (j & 1) * 32 + at, 2 * (j & 2), NIBBLES, SIZE)
-        top_low, top_high = words(p + 128 + (j >> 2) * 32 + at, 2 * (j & 3), 0x03030303, SIZE)
+        low, high = words(p, 16 * (t >> 1) + 8 * u + n, 4 * (t & 1), NIBBLES)
+        top_low, top_high = words(p, 32 + 8 * (t >> 1) + n, 2 * (j & 3), 0x03030303)
         low, high = low | top_low << 4, high | top_high << 4
-        scale = half(p + 208) * (byte(p + 192 + i) << 24 >> 24)
+        scale = d * (byte(word(p, 48 + t), 2 * u + b) << 24 >> 24)
         base = -32 * scale
     else:
-        low, high = words(p + (SIZE - 128) + (j >> 1) * 32 + at, 4 * (j & 1), NIBBLES, SIZE)
+        low, high = words(p, SIZE // 4 - 32 + 8 * t + n, 4 * u, NIBBLES)
         if KIND == "q5_k":
-            top_low, top_high = words(p + 16 + at, j, 0x01010101, SIZE)
+            top_low, top_high = words(p, 4 + n, j, 0x01010101)
             low, high = low | top_low << 4, high | top_high << 4
-        s, m, rest = byte(p + 4 + (j & 3)), byte(p + 8 + (j & 3)), byte(p + 12 + (j & 3))
-        scale = half(p) * tl.where(j < 4, s & 63, rest & 15 | s >> 6 << 4)
-        base = -half(p + 2) * tl.where(j < 4, m & 63, rest >> 4 | m >> 6 << 4)
+        both, s, m, rest = word(p, 0), word(p, 1), word(p, 2), word(p, 3)
+        s = tl.where(t < 2, s & 0x3F3F3F3F, rest & NIBBLES | s >> 2 & 0x30303030)
+        m = tl.where(t < 2, m & 0x3F3F3F3F, rest >> 4 & NIBBLES | m >> 2 & 0x30303030)
+        scale, base = half(both) * byte(s, j & 3), -half(both >> 16) * byte(m, j & 3)
     return low, high, scale, base
 
 
 @triton.jit
-def even_signs(seven: tl.tensor) -> tl.tensor:
-    return seven | (0x6996 >> ((seven ^ seven >> 4) & 15) & 1) << 7
+def even_signs(sevens: tl.tensor) -> tl.tensor:
+    """Gives the seven bits in each byte an eighth, which makes their count even."""
+    odd = sevens ^ sevens << 4
+    odd ^= odd << 2
+    return sevens | (odd ^ odd << 1) & -0x7F7F7F80
 
 
 @triton.jit
-def codebook_blocks(p: tl.tensor, g: tl.tensor, book: tl.tensor, KIND: tl.constexpr, SIZE: tl.constexpr) -> tuple:
-    """These also give a sign bit for each weight. A row of the book is one word for IQ3, and else two."""
-    j, at = g >> 2, g & 3
+def spread(extra: tl.tensor) -> tl.tensor:
+    """Four fields of seven bits, each in a byte."""
+    return extra & 0x7F | extra << 1 & 0x7F00 | extra << 2 & 0x7F0000 | extra << 3 & 0x7F000000
+
+
+@triton.jit
+def codebook_blocks(p: tl.tensor, d: tl.tensor, axes: tl.tuple, book: tl.tensor, KIND: tl.constexpr) -> tuple:
+    """These give signs. A row of the book is one word for IQ3, and else two."""
+    t, u, b, a = axes
+    j, at = 2 * t + u, 2 * b + a
     if KIND == "iq3_xxs" or KIND == "iq3_s":
-        both = short(p + 2 + 2 * g)
-        first, second = both & 255, both >> 8
+        rows = word(p, 2 * j + b)
+        first, second = byte(rows, 2 * a), byte(rows, 2 * a + 1)
         if KIND == "iq3_xxs":
-            extra = word(p + 66 + 4 * j, SIZE)
-            signs, scale = even_signs(extra >> 7 * at & 127), half(p) * 0.25 * (2 * (extra >> 28 & 15) + 1)
+            extra = word(p, 16 + j)
+            signs, scale = byte(even_signs(spread(extra)), at), d * 0.25 * (2 * (extra >> 28 & 15) + 1)
         else:
-            extra = byte(p + 66 + j) >> 2 * at
+            extra = byte(word(p, 16 + (t >> 1)), j & 3) >> 2 * at
             first, second = first | (extra & 1) << 8, second | (extra & 2) << 7
-            signs, scale = byte(p + 74 + g), half(p) * (2 * (byte(p + 106 + (j >> 1)) >> 4 * (j & 1) & 15) + 1)
+            signs, scale = byte(word(p, 18 + j), at), d * (2 * (word(p, 26) >> 4 * j & 15) + 1)
+        low, high = load(book + first), load(book + second)
     else:
         if KIND == "iq2_xxs":
-            extra = word(p + 6 + 8 * j, SIZE)
-            row, signs, s = byte(p + 2 + 8 * j + at), even_signs(extra >> 7 * at & 127), extra >> 28
+            extra = word(p, 2 * j + 1)
+            row, signs, s = byte(word(p, 2 * j), at), byte(even_signs(spread(extra)), at), extra >> 28
         elif KIND == "iq2_xs":
-            extra = short(p + 2 + 2 * g)
-            row, signs, s = extra & 511, even_signs(extra >> 9), byte(p + 66 + j) >> 2 * (at & 2)
+            extra = word(p, 2 * j + b)
+            row, signs = extra >> 16 * a & 511, byte(even_signs(extra >> 9 & 0x7F007F), 2 * a)
+            s = byte(word(p, 16 + (t >> 1)), j & 3) >> 4 * b
         else:
-            row = byte(p + 2 + g) | (byte(p + 66 + j) >> 2 * at & 3) << 8
-            signs, s = byte(p + 34 + g), byte(p + 74 + j) >> 2 * (at & 2)
-        first, second, scale = 2 * row, 2 * row + 1, half(p) * 0.125 * (2 * (s & 15) + 1)
-    return tl.load(book + first), tl.load(book + second), scale, signs
+            row = byte(word(p, j), at) | (byte(word(p, 16 + (t >> 1)), j & 3) >> 2 * at & 3) << 8
+            signs, s = byte(word(p, 8 + j), at), byte(word(p, 18 + (t >> 1)), j & 3) >> 4 * b
+        low, high = entry(book, row)
+        scale = d * 0.125 * (2 * (s & 15) + 1)
+    return low, high, scale, signs
 
 
 @triton.jit
-def other_blocks(p: tl.tensor, g: tl.tensor, book: tl.tensor, KIND: tl.constexpr, SIZE: tl.constexpr) -> tuple:
-    j, at = g >> 2, g & 3
+def other_blocks(p: tl.tensor, d: tl.tensor, axes: tl.tuple, book: tl.tensor, KIND: tl.constexpr) -> tuple:
+    t, u, b, a = axes
+    j, at = 2 * t + u, 2 * b + a
     if KIND == "iq4_xs":
-        low, high = words(p + 8 + 16 * j + 8 * (at & 1), 4 * (at >> 1), NIBBLES, SIZE)
-        low, high = iq4_levels(book, low), iq4_levels(book, high)
-        scale = half(p) * (((byte(p + 4 + (j >> 1)) >> 4 * (j & 1) & 15) | (short(p + 2) >> 2 * j & 3) << 4) - 32)
-        base = scale * 0
+        low, high = words(p, 2 + 4 * j + 2 * a, 4 * b, NIBBLES)
+        low, high, head = iq4_levels(book, low), iq4_levels(book, high), word(p, 0)
+        scale = half(head) * (((word(p, 1) >> 4 * j & 15) | (head >> 16 + 2 * j & 3) << 4) - 32)
+        base = -128 * scale
     else:
         if KIND == "iq1_s":
-            extra = short(p + 34 + 2 * j)
-            row, negative = byte(p + 2 + g) | (extra >> 3 * at & 7) << 8, extra >> 15
-            scale = half(p) * (2 * (extra >> 12 & 7) + 1)
+            extra = word(p, 8 + t) >> 16 * u
+            row, negative = byte(word(p, j), at) | (extra >> 3 * at & 7) << 8, extra >> 15 & 1
+            scale = d * (2 * (extra >> 12 & 7) + 1)
         else:
-            extra = byte(p + 32 + (g >> 1)) >> 4 * (g & 1)
-            row, negative = byte(p + g) | (extra & 7) << 8, extra >> 3 & 1
-            d = short(p + 48) >> 12 | short(p + 50) >> 12 << 4 | short(p + 52) >> 12 << 8 | short(p + 54) >> 12 << 12
-            s = short(p + 48 + 2 * (g >> 3)) >> 3 * (g >> 1 & 3) & 7
-            scale = d.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * (2 * s + 1)
-        low, high, base = tl.load(book + 2 * row), tl.load(book + 2 * row + 1), scale * (0.125 - 0.25 * negative)
+            extra, one, two = word(p, 8 + t) >> 4 * (4 * u + at), word(p, 12), word(p, 13)
+            row, negative = byte(word(p, j), at) | (extra & 7) << 8, extra >> 3 & 1
+            nibbles = one >> 12 & 15 | one >> 24 & 0xF0 | two >> 4 & 0xF00 | two >> 16 & 0xF000
+            scale = half(nibbles) * (2 * (tl.where(t < 2, one, two) >> 16 * (t & 1) + 3 * (2 * u + b) & 7) + 1)
+        low, high = entry(book, row)
+        base = scale * (-0.875 - 0.25 * negative)  # the book's levels are raised by one
     return low, high, scale, base
 
 
-@triton.jit
-def value(q: tl.tensor, scale: tl.tensor, extra: tl.tensor, N: tl.constexpr, SIGNS: tl.constexpr) -> tl.tensor:
-    """Weight N of each group. `extra` is the groups' signs or their bases."""
-    whole = (q << (24 - N % 4 * 8) >> 24).to(tl.float32)
-    if SIGNS:
-        weight = ((whole * scale).to(tl.int32, bitcast=True) ^ (extra >> N << 31)).to(tl.float32, bitcast=True)
-    else:
-        weight = whole * scale + extra
-    return weight
+@triton.constexpr_function
+def has_signs(kind: str) -> bool:
+    return kind.startswith(("iq2", "iq3"))
 
 
 @triton.jit
-def pair(
-    low: tl.tensor, high: tl.tensor, scale: tl.tensor, extra: tl.tensor, N: tl.constexpr, SIGNS: tl.constexpr
-) -> tl.tensor:
-    return tl.join(value(low, scale, extra, N, SIGNS), value(high, scale, extra, N + 4, SIGNS))
-
-
-@triton.jit
-def unpack(
+def decode(
     data: tl.tensor,
-    table: tl.tensor,
+    book: tl.tensor,
     rows: tl.tensor,
     first: tl.tensor,
     inputs: tl.tensor,
     row_bytes: tl.tensor,
     KIND: tl.constexpr,
     SIZE: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
-    TILE_COLUMNS: tl.constexpr,
-) -> tl.tensor:
-    """[rows, RUN] from input `first` on. Past the row's end it is finite, and means nothing.
-
-    SIZE is the bytes of a block. `table` is the type's codebook, or FP8's scales.
-    """
-    start = data + rows[:, None].to(tl.int64) * row_bytes
-    at = first + tl.arange(0, RUN)[None, :]
-    if KIND == "fp8":  # the top of a 16-bit float whose exponent lacks a bit; older cards have no FP8 type
-        bits = tl.load(start + at, at < inputs, 0).to(tl.int32)
-        bits = (bits & 128) << 8 | (bits & 127) << 7
-        across = tl.cdiv(inputs, TILE_COLUMNS)
-        scales = table + rows[:, None] // TILE_ROWS * across
-        if TILE_COLUMNS == RUN // 2:
-            column = first // TILE_COLUMNS
-            scale = tl.where(
-                at < first + TILE_COLUMNS,
-                tl.load(scales + column),
-                tl.load(scales + tl.minimum(column + 1, across - 1)),
-            )
-        else:
-            scale = tl.load(scales + tl.minimum(at // TILE_COLUMNS, across - 1))
-        weights = bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * (scale * 256)
-    elif KIND == "f32" or KIND == "f16" or KIND == "bf16":
-        typed = data.to(tl.pointer_type(tl.float32 if KIND == "f32" else tl.float16 if KIND == "f16" else tl.bfloat16))
-        weights = tl.load(typed + rows[:, None].to(tl.int64) * inputs + at, at < inputs, 0).to(tl.float32)
+) -> tuple:
+    """From input `first` on. SIZE is the bytes of a block. Past the row's end, its last block repeats."""
+    two = tl.arange(0, 2)
+    t, u = tl.reshape(tl.arange(0, 4), (1, 1, 1, 1, 4)), tl.reshape(two, (2, 1, 1, 1, 1))
+    axes = t, u, tl.reshape(two, (1, 2, 1, 1, 1)), tl.reshape(two, (1, 1, 2, 1, 1))
+    rows = rows[None, None, None, :, None]
+    block = tl.minimum(first // 32 + 2 * t + u, inputs // 32 - 1) if SIZE <= 34 else first // 256 + 0 * t
+    start, member = data + (rows // BAND * BAND).to(tl.int64) * row_bytes + block * (BAND * SIZE), rows % BAND
+    p, d = start + 4 * member, 0.0
+    if SIZE % 4:
+        d = load((start + BAND * (SIZE - 2) + 2 * member).to(tl.pointer_type(tl.float16))).to(tl.float32)
+    if SIZE <= 34:
+        low, high, scale, extra = small_blocks(p, d, axes, book, KIND, SIZE)
+    elif has_signs(KIND):
+        low, high, scale, extra = codebook_blocks(p, d, axes, book, KIND)
+    elif KIND == "iq4_xs" or (KIND == "iq1_s" or KIND == "iq1_m"):
+        low, high, scale, extra = other_blocks(p, d, axes, book, KIND)
     else:
-        g = tl.arange(0, RUN // 8)[None, :]
-        SMALL: tl.constexpr = SIZE <= 34
-        SIGNS: tl.constexpr = (KIND == "iq2_xxs" or KIND == "iq2_xs") or (
-            KIND == "iq2_s" or (KIND == "iq3_xxs" or KIND == "iq3_s")
-        )
-        if SMALL:
-            p, g = start + first // 32 * SIZE, tl.minimum(g, (inputs - first) // 8 - 1)
-            low, high, scale, extra = small_blocks(p, g, table, KIND, SIZE)
-        elif SIGNS:
-            low, high, scale, extra = codebook_blocks(start + first // RUN * SIZE, g, table, KIND, SIZE)
-        elif KIND == "iq4_xs" or (KIND == "iq1_s" or KIND == "iq1_m"):
-            low, high, scale, extra = other_blocks(start + first // RUN * SIZE, g, table, KIND, SIZE)
-        else:
-            low, high, scale, extra = k_blocks(start + first // RUN * SIZE, g, KIND, SIZE)
-        # Joining keeps a group's eight weights in one thread's registers.
-        even = tl.join(pair(low, high, scale, extra, 0, SIGNS), pair(low, high, scale, extra, 2, SIGNS))
-        odd = tl.join(pair(low, high, scale, extra, 1, SIGNS), pair(low, high, scale, extra, 3, SIGNS))
-        weights = tl.reshape(tl.join(even, odd), (rows.shape[0], RUN))
-    return weights
+        low, high, scale, extra = k_blocks(p, d, axes, KIND, SIZE)
+    return low, high, scale, extra

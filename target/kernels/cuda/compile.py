@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 from target.devices import ARCHITECTURES
 from target.kernels.cases import PREFILL, REAL, all_cases, selected
 from target.kernels.cuda.graphs import Launch
-from target.kernels.cuda.ops import TritonKernels
+from target.kernels.cuda.ops import TritonKernels, tiles_for
 
 
 class AbsentCard:
@@ -55,7 +55,7 @@ def resources(compiled: Any) -> dict[str, Any]:
 
 
 def compile_all(architecture: str, only: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
-    ops, seen = TritonKernels(torch.device("meta")), set()
+    ops, seen = TritonKernels(torch.device("meta"), tiles_for(ARCHITECTURES[architecture])), set()
     for case in (case for sizes in (REAL._replace(rows=1), REAL, PREFILL) for case in selected(all_cases(sizes), only)):
         ops.launches = []
         case.prepare(ops)()

@@ -48,13 +48,14 @@ class Launches:
 
 
 class Graphs:
-    """The graphs of one step on one card. They replay in the order recorded, so they can share their memory."""
+    """The graphs of one step on one card. Steps that share memory have one pool, whose blocks belong to one stream."""
 
     rehearses = True  # compiling and checking kernels cannot happen inside a capture
 
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.size = device, 0
-        self.pool, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+    def __init__(self, device: torch.device, shared: list[Any]) -> None:
+        self.device, self.size, self.shared = device, 0, shared
+        shared += [] if shared else [torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)]
+        self.pool, self.stream = shared[:2]
 
     held = property(lambda self: self.size)
 
@@ -76,4 +77,5 @@ class Graphs:
         with self.capturing, warnings.catch_warnings(action="ignore"):  # an empty graph is harmless
             self.graph.capture_end()
         self.size += torch.cuda.memory_reserved(self.device)
+        self.shared[2:] = [self.graph]  # a pool cannot be used again once its last graph has gone
         return self.graph.replay

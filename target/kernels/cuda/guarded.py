@@ -11,6 +11,7 @@ from torch import Tensor
 from target.checkpoint.weight import Weight, kind_of
 from target.kernels.cases import OPERATIONS, SMALL, disagreement, last_line, matrix_case
 from target.kernels.cuda.ops import TritonKernels
+from target.kernels.cuda.upload import download
 from target.kernels.matrix import NATIVE, Matrix, Part, Stack
 from target.kernels.reference import Kernels
 from target.kernels.relay import Recorder
@@ -91,7 +92,7 @@ class GuardedKernels(TritonKernels):
     def _host_matrix(self, part: Part) -> Matrix:
         if id(part) not in self.on_host:
             weights = list(part.weights)
-            for n, data in enumerate(() if part.copy is None else part.copy.cpu()):
+            for n, data in enumerate(() if part.copy is None else download(part.copy, part.kind, part.outputs)):
                 scales = Weight.of(part.stored[n].cpu()) if part.kind == "fp8" and part.stored is not None else None
                 weights.append(
                     Weight(data.numpy().reshape(-1), 0, part.kind, (part.outputs, part.inputs), scales, part.tile)

@@ -7,12 +7,18 @@ rows give each segment a program of its own, to fill the card; many rows walk th
 import triton
 import triton.language as tl
 
-from target.kernels.cuda.blocks import RUN, unpack
+from target.kernels.cuda.blocks import BAND
+from target.kernels.cuda.overlap import prefetch, take_turn
+from target.kernels.cuda.unpack import RUN, SHRUNK, unpack_blocks, unpack_floats
+
+# Triton's choice. With another, the products would be the same and the threads would exchange their weights.
+HAND = tl.constexpr(4 if triton.__version__.startswith(("3.6.", "3.7.")) else 2)
+AHEAD = tl.constexpr(2)  # runs that a program prefetches
 
 
 @triton.jit
 def product(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """total + a . b, summed in float32. PRECISION is that of the factors: bf16, tf32 or ieee."""
+    """total + a . b, summed in float32. PRECISION is that of the factors: bf16, tf32, tf32x3 or ieee."""
     if PRECISION == "bf16":
         total = tl.dot(a.to(tl.bfloat16), b.to(tl.bfloat16), total)
     else:
@@ -34,6 +40,7 @@ def schedule(
 
     `tiles` comes as zeros, and becomes their count, then for each its matrix and its pairs plus one.
     """
+    take_turn()
     pair, everyone = tl.program_id(0), tl.arange(0, PAIRS)
     mine = tl.load(ids + pair)
     same = tl.load(ids + everyone, everyone < pairs, -1) == mine
@@ -45,7 +52,25 @@ def schedule(
         tl.store(tile + 1 + place, everyone + 1, same & (place >= 0) & (place < ROWS))
 
 
-@triton.jit(do_not_specialize=["count", "out_segment"])
+@triton.jit
+def dealt(run: tl.tensor) -> tl.tensor:
+    """Tensor cores want a row's inputs dealt to four threads a hand at a time, but each has decoded 64 in a row.
+
+    A sum may take its terms in any order, so both factors take that one, and no weight leaves its register.
+    """
+    return tl.reshape(tl.permute(tl.reshape(run, (run.shape[0], 4, 64 // HAND, HAND)), (0, 2, 1, 3)), run.shape)
+
+
+@triton.jit
+def fetch_run(bands: tl.tensor, first: tl.tensor, stop: tl.tensor, SIZE: tl.constexpr) -> None:
+    """Prefetches the run from input `first` of each band, if it starts before `stop`."""
+    WEIGHTS: tl.constexpr = 32 if SIZE <= 34 else RUN
+    BYTES: tl.constexpr = BAND * SIZE * (RUN // WEIGHTS)
+    at = first // RUN * BYTES + 128 * tl.arange(0, 16 if BYTES < 2400 else 32)[None, :]
+    prefetch(bands[:, None] + at, at < tl.minimum(first + RUN, stop) // WEIGHTS * (BAND * SIZE))
+
+
+@triton.jit(do_not_specialize=["count", "out_segment", "first_group"])
 def multiply(
     out: tl.tensor,
     out_row: tl.tensor,
@@ -57,7 +82,11 @@ def multiply(
     add: tl.tensor,
     add_row: tl.tensor,
     tiles: tl.tensor,
+    ids: tl.tensor,
+    first_group: tl.tensor,
+    groups: tl.tensor,
     data: tl.tensor,
+    data_group: tl.tensor,
     table: tl.tensor,
     table_group: tl.tensor,
     count: tl.tensor,
@@ -74,10 +103,12 @@ def multiply(
     WALK: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> None:
-    """out[row, h] = matrix . x[row, h] + add[row]. The matrix is the tile's, or without `tiles` the h-th."""
+    """out[row, h] = matrix . x[row, h] + add[row]. The matrix is the tile's, or a lone row's ids[h], or the h-th."""
     tile, lanes = tl.program_id(0), tl.arange(0, ROWS)
     if tiles is not None:
+        take_turn()
         if tile >= tl.load(tiles):
             return
         group, pairs = tl.load(tiles + 1 + tile * (1 + ROWS)), tl.load(tiles + 2 + tile * (1 + ROWS) + lanes) - 1
@@ -85,21 +116,53 @@ def multiply(
     else:
         group, row = tile % heads, tile // heads * ROWS + lanes
         live, head = row < count, group + lanes * 0
-    columns = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
-    within = tl.minimum(columns, outputs - 1)
-    data += group.to(tl.int64) * outputs * row_bytes
+        if ids is not None:
+            take_turn()
+            group = (tl.load(ids + tile) - first_group).to(tl.int32)
+            if (group < 0) | (group >= groups):
+                return
+    corner, n = tl.program_id(1) * OUTPUTS, tl.arange(0, OUTPUTS)
+    columns, start = corner + n, tl.program_id(2) * segment
+    stop = inputs if WALK else tl.minimum(start + segment, inputs)
+    data += group.to(tl.int64) * data_group
     if table is not None:
         table += group * table_group
-    x += (row * x_row + head * x_head)[None, :]
+    BLOCKS: tl.constexpr = SIZE > 4
+    if BLOCKS:
+        # A warp decodes the two bands that it multiplies.
+        within = tl.minimum(corner + n % (OUTPUTS // 2) // 8 * 16 + n // (OUTPUTS // 2) * 8 + n % 8, outputs - 1)
+        bands = tl.minimum(corner + BAND * tl.arange(0, OUTPUTS // BAND), (outputs - 1) // BAND * BAND)
+        bands = data + bands.to(tl.int64) * row_bytes
+        for run in tl.static_range(AHEAD):
+            fetch_run(bands, start + run * RUN, stop, SIZE)
+    else:
+        within = tl.minimum(columns, outputs - 1)
+    if tiles is None and ids is None:
+        take_turn()
+    x += (row * x_row + head * x_head)[:, None]
 
-    total, start = tl.zeros((OUTPUTS, ROWS), tl.float32), tl.program_id(2) * segment
-    for opening in range(start, inputs if WALK else start + 1, segment):
-        part = tl.zeros((OUTPUTS, ROWS), tl.float32)
-        for first in range(opening, tl.minimum(opening + segment, inputs), RUN):
-            at = tl.multiple_of(first, RUN) + tl.arange(0, RUN)[:, None]
-            weights = unpack(data, table, within, first, inputs, row_bytes, KIND, SIZE, TILE_ROWS, TILE_COLUMNS)
-            part = product(weights, tl.load(x + at, live[None, :] & (at < inputs), 0), part, PRECISION)
-        total += part
+    WARPS: tl.constexpr = OUTPUTS // 16
+    SHAPE: tl.constexpr = (WARPS, 16, ROWS) if BLOCKS else (OUTPUTS, ROWS)
+    total = tl.zeros(SHAPE, tl.float32)
+    for opening in range(start, stop, segment):
+        part = tl.zeros(SHAPE, tl.float32)
+        for first in range(opening, tl.minimum(opening + segment, inputs), STEP):
+            at = tl.multiple_of(first, STEP) + tl.arange(0, STEP)[None, :]
+            values = tl.load(x + at, live[:, None] & (at < inputs), 0)
+            if BLOCKS:
+                fetch_run(bands, first + AHEAD * RUN, stop, SIZE)
+                weights = unpack_blocks(data, table, within, first, inputs, row_bytes, KIND, SIZE, PRECISION == "bf16")
+                weights = tl.permute(tl.reshape(dealt(weights), (2, WARPS, 8, RUN)), (1, 0, 2, 3))
+                if PRECISION == "bf16":  # as impure, so that they are narrowed before the threads share them
+                    asm: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;"
+                    values = tl.inline_asm_elementwise(asm, "=r,f,f", [values], tl.bfloat16, False, 2)
+                values = tl.broadcast_to(tl.trans(dealt(values))[None], (WARPS, RUN, ROWS))
+                part = product(tl.reshape(weights, (WARPS, 16, RUN)), values, part, PRECISION)
+            else:
+                weights = unpack_floats(data, table, within, first, inputs, KIND, TILE_ROWS, TILE_COLUMNS, STEP)
+                part = product(weights, tl.trans(values), part, PRECISION)
+        total += part * (1 / SHRUNK) if BLOCKS and PRECISION == "bf16" else part
+    total = tl.reshape(total, (OUTPUTS, ROWS))
     written = live[None, :] & (columns < outputs)[:, None]
     if add is not None:
         total += tl.load(add + row[None, :] * add_row + columns[:, None], written, 0)
@@ -118,12 +181,13 @@ def add_segments(
     add_row: tl.tensor,
     heads: tl.tensor,
     outputs: tl.tensor,
-    segments: tl.tensor,
+    SEGMENTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    take_turn()
     pair, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total, live = tl.zeros((BLOCK,), tl.float32), columns < outputs
-    for segment in range(segments):
+    for segment in tl.static_range(SEGMENTS):
         total += tl.load(parts + segment * parts_segment + pair * outputs + columns, live, 0)
     if add is not None:
         total += tl.load(add + pair // heads * add_row + columns, live, 0)
@@ -144,8 +208,12 @@ def look_up(
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
 ) -> None:
+    take_turn()
     row, first = tl.program_id(0), tl.program_id(1) * RUN
     wanted = tl.load(ids + row * ids_row + tl.arange(0, 1))
-    values = unpack(data, table, wanted, first, inputs, row_bytes, KIND, SIZE, TILE_ROWS, TILE_COLUMNS)
+    if SIZE > 4:
+        values = unpack_blocks(data, table, wanted, first, inputs, row_bytes, KIND, SIZE, False)
+    else:
+        values = unpack_floats(data, table, wanted, first, inputs, KIND, TILE_ROWS, TILE_COLUMNS, RUN.value)
     at = first + tl.arange(0, RUN)[None, :]
     tl.store(out + row * inputs + at, values, at < inputs)

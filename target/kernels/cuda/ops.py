@@ -9,7 +9,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from target.batch import PAGE_SIZE
-from target.checkpoint.kinds import block_of
+from target.checkpoint.kinds import QUANTIZED, block_of
 from target.checkpoint.weight import Weight
 from target.kernels.cuda import attention, linear, rows, sample
 from target.kernels.cuda.graphs import Graphs, Launch, Launches
@@ -18,25 +18,44 @@ from target.kernels.matrix import NATIVE, Matrix, Packing, Part, Stack
 from target.kernels.reference import Kernels
 from target.kernels.relay import Recorder
 
-FEW = 16  # rows of the smallest product that tensor cores take
-PROGRAMS = 1024  # that a product should have, to keep a large card's memory busy
+FEW = 16  # rows of a product that waits for its weights, and not for its arithmetic
 RUN = 256
+PROGRAMS = 512  # that a product should have, to keep a large card's memory busy
 ATTENTION_ROWS = 32  # at a time, which bounds the splits' working memory
+SPAN = 64  # keys at a time
+ROOMY = {
+    "q4_1",
+    "q5_0",
+    "q5_1",
+    "q2_k",
+    "q3_k",
+    "q6_k",
+    "iq4_nl",
+    "iq4_xs",
+    "iq1_m",
+    "iq3_s",
+}  # types that need more registers
 
 
 class Tiles(NamedTuple):
     outputs: int  # of a product with few rows
     wide_outputs: int  # with many
     wide_rows: int
+    step: int  # inputs at a time, of a matrix of floats
     splits: int  # of a row's keys
-    span: int
     block: int  # elements of a row
     heads: int
+    members: int = 64  # heads that share one read of their keys
 
 
-CARD = Tiles(outputs=16, wide_outputs=64, wide_rows=64, splits=16, span=32, block=1024, heads=1)
+CARD = Tiles(outputs=64, wide_outputs=128, wide_rows=32, step=64, splits=32, block=1024, heads=1)  # chosen on an H200
 # The interpreter takes as long over a large tile as over a small one.
-INTERPRETER = Tiles(outputs=512, wide_outputs=512, wide_rows=64, splits=2, span=32, block=1024, heads=16)
+INTERPRETER = Tiles(outputs=512, wide_outputs=512, wide_rows=64, step=RUN, splits=2, block=1024, heads=16)
+
+
+def tiles_for(shared_bytes: int) -> Tiles:
+    """For a card that gives a program this much shared memory."""
+    return CARD if shared_bytes > 140_000 else CARD._replace(members=16)
 
 
 def strided(tensor: Tensor | None) -> tuple[Tensor | None, int, int]:
@@ -59,15 +78,18 @@ class TritonKernels(Kernels):
         super().__init__(device=device)
         self.interpreted = device.type == "cpu"
         self.name = "interpreted triton" if self.interpreted else "triton"
-        self.tiles = tiles or (INTERPRETER if self.interpreted else CARD)
+        card = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+        usual = tiles_for(card.shared_memory_per_multiprocessor) if card else INTERPRETER if self.interpreted else CARD
+        self.tiles = tiles or usual
+        self.overlaps = card is not None and card.major >= 9
         self.launches: list[Launch] | None = None  # while this is a list, launches go there instead
         self.uploaded: weakref.WeakKeyDictionary[Weight, dict[str, Part]] = weakref.WeakKeyDictionary()
 
     def recorder(self, shared: list[Any]) -> Recorder | None:
-        return Graphs(self.device) if self.device.type == "cuda" else Launches(self)
+        return Graphs(self.device, shared) if self.device.type == "cuda" else Launches(self)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-        launch = Launch(kernel, grid, arguments, options | {"enable_fp_fusion": True})
+        launch = Launch(kernel, grid, arguments, options | {"enable_fp_fusion": True, "launch_pdl": self.overlaps})
         if self.launches is None:
             launch(self.device)
         else:
@@ -83,8 +105,8 @@ class TritonKernels(Kernels):
             torch.cuda.synchronize(self.device)
 
     def _precision(self, kind: str = "bf16") -> str:
-        """Routers are stored in float32 and stay so. The interpreter's bfloat16 is wrong."""
-        return "ieee" if self.exact or self.interpreted or kind == "f32" else "tf32" if kind == "f16" else "bf16"
+        """Routers are float32, whose precision three products keep. The interpreter's bfloat16 is wrong."""
+        return "ieee" if self.exact or self.interpreted else {"f32": "tf32x3", "f16": "tf32"}.get(kind, "bf16")
 
     def join(self, stacks: Sequence[Stack], quant: str, repack: bool) -> Matrix:
         weights, kinds = [[*map(Weight.of, stack)] for stack in stacks], []
@@ -104,7 +126,9 @@ class TritonKernels(Kernels):
             if kind == "fp8":
                 table = self.put(torch.stack([weight.scales.read().float() for weight in stacks[0] if weight.scales]))
             tile = first.tile if kind == "fp8" else (0, 0)
-            known[kind] = Part(data.shape[1], first.shape[1], 0, data, stored=table, kind=kind, tile=tile)
+            known[kind] = Part(
+                sum(stack[0].rows for stack in stacks), first.shape[1], 0, data, stored=table, kind=kind, tile=tile
+            )
         return known[kind]
 
     @staticmethod
@@ -127,21 +151,23 @@ class TritonKernels(Kernels):
         self, out: Tensor, x: Tensor, part: Part, ids: Tensor | None, first: int | None, add: Tensor | None
     ) -> None:
         assert part.copy is not None
-        count, heads, (groups, outputs, row_bytes), precision = (
-            len(x),
-            heads_of(out),
-            part.copy.shape,
-            self._precision(part.kind),
-        )
-        # Few rows choose any one expert, and float32 products have no use for a large tile.
-        wide = count > FEW and ids is None and (precision == "bf16" or self.interpreted)
-        size, width = (self.tiles.wide_rows, self.tiles.wide_outputs) if wide else (FEW, self.tiles.outputs)
-        width = min(width, max(16, next_power_of_2(outputs)))
-        tiles, count_tiles = (
-            (None, cdiv(count, size) * heads) if ids is None else self._schedule(ids, groups, first or 0, size)
-        )
+        count, heads, outputs, tiling = len(x), heads_of(out), part.outputs, self.tiles
+        precision, blocks = self._precision(part.kind), part.kind in QUANTIZED
+        cores = precision != "ieee" or self.interpreted  # float32 products have no use for a large tile
+        # Few rows choose any one expert.
+        share = count if ids is None else min(count, 2 * ids.numel() // part.groups)
+        wide = cores and share > FEW
+        # With floats, a narrower tile would take other instructions, and so other bits.
+        narrow = share <= FEW // 2 and blocks and not self.interpreted
+        size = tiling.wide_rows if wide else FEW // 2 if narrow else FEW
+        width = tiling.wide_outputs if wide else tiling.outputs if cores else 16
+        width = min(width, max(16, next_power_of_2(outputs))) if self.interpreted else width
+        tiles, count_tiles = None, cdiv(count, size) * heads
+        if ids is not None and count > 1:
+            (tiles, count_tiles), ids = self._schedule(ids, part.groups, first or 0, size), None
+        roomy = part.kind in ROOMY or (part.kind == "q5_k" and tiles is not None)
         runs = cdiv(part.inputs, RUN)
-        segment = RUN * cdiv(runs, max(1, min(runs // 2, PROGRAMS // (cdiv(outputs, 16) * heads))))
+        segment = RUN * cdiv(runs, max(1, min(runs // 2, PROGRAMS // (cdiv(outputs, 64) * heads))))
         segments = cdiv(part.inputs, segment) if count <= FEW else 1
         parts = out if segments == 1 else self.empty(segments * count, heads, outputs)
         if first is not None:  # some pairs belong to no tile
@@ -151,10 +177,13 @@ class TritonKernels(Kernels):
             linear.multiply,
             (count_tiles, cdiv(outputs, width), segments),
             *(*strided(parts), count * heads * outputs, *strided(x), *strided(add if segments == 1 else None)[:2]),
-            *(tiles, part.copy, part.stored, table_group, count, heads, outputs, part.inputs, row_bytes, segment),
+            *(tiles, ids, first or 0, part.groups, part.copy, part.copy.stride(0), part.stored, table_group),
+            *(count, heads, outputs, part.inputs, part.copy.shape[2], segment),
             **self._format(part),
             **dict(PRECISION=precision, WALK=segments == 1, ROWS=size, OUTPUTS=width),
-            **dict(num_warps=8 if wide or precision == "ieee" else 4, num_stages=1, maxnreg=255),
+            **dict(STEP=RUN if blocks or not cores else tiling.step),
+            **dict(num_warps=min(8, width // 16) if cores else 8, num_stages=1 if blocks else 3),
+            maxnreg=(168 if roomy else 128) if narrow and cores else 255,
         )
         if segments > 1:
             arguments = *strided(out), parts, count * heads * outputs, *strided(add)[:2], heads, outputs, segments
@@ -262,12 +291,12 @@ class TritonKernels(Kernels):
     def mix(self, parts: Tensor, weights: Tensor, add: Tensor) -> Tensor:
         out, (count, top_k, dim), block = self.empty(*add.shape), parts.shape, self.tiles.block
         self.launch(
-            rows.mix, (count, cdiv(dim, block)), out, *strided(parts), weights, *strided(add)[:2], top_k, dim, block
+            rows.mix, (count, cdiv(dim, block)), out, *strided(parts), weights, *strided(add)[:2], dim, top_k, block
         )
         return out
 
     def index(self, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, reach: Tensor, top_k: int) -> Tensor:
-        (count, heads, dim), room, span = q.shape, pages.shape[1] * PAGE_SIZE, 2 * self.tiles.span
+        (count, heads, dim), room, span = q.shape, pages.shape[1] * PAGE_SIZE, SPAN
         ranks, out = self.empty(count, room, dtype=torch.int32), self.empty(count, top_k, dtype=torch.int64)
         if room > top_k:
             tensors = *strided(q), weights, *strided(keys)[:2], pages, pages.shape[1], *strided(reach)[:2]
@@ -300,27 +329,34 @@ class TritonKernels(Kernels):
         (count, heads, dim), (_, kv, value), tiles = q.shape, values.shape, self.tiles
         out, most, group = self.empty(count, heads, value), min(count, ATTENTION_ROWS), heads // kv
         parts, totals = self.empty(most, heads, tiles.splits, value), self.empty(most, heads, tiles.splits, 2)
-        columns, piece = max(16, min(256, next_power_of_2(value))), max(16, min(64, next_power_of_2(dim)))
+        columns, piece = (
+            max(16, min(256, next_power_of_2(value))),
+            max(16, min(64, next_power_of_2(dim))),
+        )
+        members = max(16, min(tiles.members, next_power_of_2(group)))
         for start in range(0, count, ATTENTION_ROWS):
             some, n = slice(start, start + ATTENTION_ROWS), min(ATTENTION_ROWS, count - start)
             chosen = (None, 0) if selection is None else (selection[some], selection.shape[1])
             self.launch(
                 attention.attend,
-                (n, tiles.splits * cdiv(value, columns), kv * cdiv(group, 16)),
+                (n, tiles.splits * cdiv(value, columns), kv * cdiv(group, members)),
                 *(parts, totals, *strided(q[some]), *strided(keys), *strided(values)),
                 *(*strided(pages)[:2], *strided(reach[some])[:2], *chosen, float(scale)),
-                *(heads, group, dim, value, self._precision(), tiles.splits, tiles.span, piece, columns),
+                *(heads, group, dim, value, self._precision(), tiles.splits, SPAN, piece, columns, members),
                 num_warps=8 if columns > 128 else 4,
-                num_stages=2,
+                num_stages=1,
             )
-            sizes = value, tiles.splits, tiles.heads, next_power_of_2(value)
-            self.launch(attention.merge, (cdiv(n * heads, tiles.heads),), out[some], parts, totals, n * heads, *sizes)
+            grid, sizes = (
+                (cdiv(n * heads, tiles.heads), cdiv(value, columns)),
+                (value, tiles.splits, tiles.heads, columns),
+            )
+            self.launch(attention.merge, grid, out[some], parts, totals, n * heads, *sizes)
         return out
 
     def sample(self, logits: Tensor, filters: Tensor, keys: Tensor, ids: Tensor | None = None) -> Tensor:
         out = self.empty(len(logits), dtype=torch.int64)
         arguments = *strided(logits)[:2], filters, keys, ids, logits.shape[1], 2 * self.tiles.block
-        self.launch(sample.sample, (len(logits),), out, *arguments, num_warps=16)
+        self.launch(sample.sample, (len(logits),), out, *arguments, num_warps=16, maxnreg=128)
         return out
 
     def distribution(self, logits: Tensor, filters: Tensor) -> Tensor:

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from target.kernels.cuda.overlap import take_turn
+
 
 @triton.jit
 def each(
@@ -24,6 +26,7 @@ def each(
     BLOCK: tl.constexpr,
 ) -> None:
     """For `take` and `store`, b holds the rows of a or of out."""
+    take_turn()
     row, head = tl.program_id(0) // heads, tl.program_id(0) % heads
     at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     live, source, place = at < dim, row, row
@@ -64,6 +67,7 @@ def norm(
     BLOCK: tl.constexpr,
 ) -> None:
     """With a bias it is a layer norm."""
+    take_turn()
     pair, at = tl.program_id(0), tl.arange(0, BLOCK)
     live = at < dim
     values = tl.load(x + pair // heads * x_row + pair % heads * x_head + at, live, 0)
@@ -85,6 +89,7 @@ def angles(
     gain: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
+    take_turn()
     row, at = tl.program_id(0), tl.arange(0, BLOCK)
     angle = tl.load(positions + row * positions_row).to(tl.float32) * tl.load(frequencies + at, at < pairs, 0)
     # The library's sine keeps a table on the stack. Whole turns come off in 64 bits instead, before a series.
@@ -111,6 +116,7 @@ def rope(
     HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    take_turn()
     row, head, at = (
         tl.program_id(0),
         tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None],
@@ -142,6 +148,7 @@ def route(
     NORMALISE: tl.constexpr,
     EXPERTS: tl.constexpr,
 ) -> None:
+    take_turn()
     row, at = tl.program_id(0), tl.arange(0, EXPERTS)
     scores = tl.sigmoid(tl.load(logits + row * experts + at, at < experts, 0))
     ranked = scores + tl.load(bias + at, at < experts, 0)
@@ -165,14 +172,15 @@ def mix(
     weights: tl.tensor,
     add: tl.tensor,
     add_row: tl.tensor,
-    count: tl.tensor,
     dim: tl.tensor,
+    TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    take_turn()
     row, at = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.load(add + row * add_row + at, at < dim, 0)
-    for k in range(count):
-        total += tl.load(weights + row * count + k) * tl.load(
+    for k in tl.static_range(TOP_K):
+        total += tl.load(weights + row * TOP_K + k) * tl.load(
             parts + row * parts_row + k * parts_head + at, at < dim, 0
         )
     tl.store(out + row * dim + at, total, at < dim)

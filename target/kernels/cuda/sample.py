@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from target.kernels.cuda.overlap import take_turn
+
 
 @triton.jit
 def argmax(logits: tl.tensor, n: tl.tensor, BLOCK: tl.constexpr) -> tuple:
@@ -113,9 +115,10 @@ def sample(
     BLOCK: tl.constexpr,
 ) -> None:
     """Top-p needs no cutoff. A winner is checked, and one from outside the nucleus rules out all that weigh no more."""
+    take_turn()
     row = tl.program_id(0)
     logits, filters = logits + row * logits_row, filters + 3 * row
-    top, best = argmax(logits, n, BLOCK)
+    top, best = argmax(logits, n, 4 * BLOCK)
     temperature, top_p, key = tl.load(filters), tl.load(filters + 2), tl.load(keys + row)
     if temperature > 0:
         floor = top_k_floor(logits, n, top, filters, BLOCK)
@@ -133,9 +136,10 @@ def sample(
 def distribution(
     out: tl.tensor, logits: tl.tensor, logits_row: tl.tensor, filters: tl.tensor, n: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
+    take_turn()
     row = tl.program_id(0)
     out, logits, filters = out + row * n, logits + row * logits_row, filters + 3 * row
-    top, best = argmax(logits, n, BLOCK)
+    top, best = argmax(logits, n, 4 * BLOCK)
     temperature, top_p = tl.load(filters), tl.load(filters + 2)
     if temperature > 0:
         floor = top_k_floor(logits, n, top, filters, BLOCK)

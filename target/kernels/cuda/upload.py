@@ -1,4 +1,8 @@
-"""Puts a stack of matrices on a card, in GGUF's own blocks, a piece at a time."""
+"""Puts a stack of matrices on a card, a piece at a time.
+
+Floats lie row by row. Blocks keep their bits, and lie in bands of eight rows: word 0 of each row's block, then word 1,
+and so on, so that a warp's loads are aligned and contiguous. Two bytes left over are the scale, and the scales go last.
+"""
 
 import functools
 
@@ -7,19 +11,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from target.checkpoint.kinds import row_bytes
+from target.checkpoint.kinds import QUANTIZED, block_of, row_bytes
 from target.checkpoint.weight import Weight
 from target.kernels.cpu.stored import codebook
+
+BAND = 8
+PIECE_BYTES = 32 << 20
+SCALE_LAST = "q3_k", "q6_k"
 
 
 @functools.cache
 def book_on(kind: str, device: torch.device) -> Tensor | None:
-    """As words. IQ4's has the levels of two nibbles in each."""
+    """As words of bytes that are never negative. IQ4's has the levels of two nibbles in each."""
     if kind.startswith("iq4"):
-        levels = np.array(gguf.quants.IQ4_NL.kvalues, np.int32) & 255
+        levels = np.array(gguf.quants.IQ4_NL.kvalues, np.int32) + 128
         return torch.from_numpy((levels[:, None] << 8 | levels).reshape(-1)).to(device)
     book = codebook(kind)
-    return None if book is None else torch.from_numpy(book.reshape(-1).view(np.int32)).to(device)
+    return None if book is None else torch.from_numpy((book - min(book.min(), 0)).reshape(-1).view(np.int32)).to(device)
 
 
 def quantize(rows: Tensor, kind: str) -> Tensor:
@@ -36,11 +44,40 @@ def quantize(rows: Tensor, kind: str) -> Tensor:
     return torch.cat([scale.half().view(torch.uint8), q], 1).view(len(rows), -1)
 
 
+def band_order(kind: str, device: torch.device) -> Tensor:
+    """For each 16-bit word of a band's block: its row, and its place in that row's block."""
+    halves = block_of(kind)[1] // 2
+    places = torch.arange(BAND * halves, device=device).view(BAND, halves)
+    places = places.roll(-1, 1) if halves % 2 and kind not in SCALE_LAST else places
+    words, scales = places.split([halves - halves % 2, halves % 2], 1)
+    return torch.cat([words.unflatten(1, (-1, 2)).transpose(0, 1).flatten(), scales.flatten()])
+
+
+def interleave(data: Tensor, kind: str) -> None:
+    order = band_order(kind, data.device)
+    bands = data.view(torch.int16).view(-1, BAND, data.shape[-1] // block_of(kind)[1], len(order) // BAND)
+    for some in bands.split(max(1, PIECE_BYTES // bands[0].nbytes)):
+        some.copy_(some.transpose(1, 2).flatten(2)[..., order].view_as(some))
+
+
+def download(data: Tensor, kind: str, rows: int) -> Tensor:
+    """What `upload` made, on the host and as the file had it."""
+    data = data.cpu()
+    if kind in QUANTIZED:
+        order = band_order(kind, data.device).argsort()
+        blocks = data.view(torch.int16).view(len(data), data.shape[1] // BAND, -1, len(order))[..., order]
+        data = blocks.unflatten(3, (BAND, -1)).transpose(2, 3).contiguous().view(torch.uint8).view(data.shape)
+    return data[:, :rows].contiguous()
+
+
 def upload(stacks: list[list[Weight]], kind: str, device: torch.device) -> Tensor:
     """[matrices, the stacks' rows end to end, row bytes]"""
-    shape = len(stacks[0]), sum(stack[0].rows for stack in stacks), row_bytes(kind, stacks[0][0].shape[1])
+    outputs, banded = sum(stack[0].rows for stack in stacks), kind in QUANTIZED
+    shape = len(stacks[0]), outputs + -outputs % BAND * banded, row_bytes(kind, stacks[0][0].shape[1])
     data = torch.empty(shape, dtype=torch.uint8, device=device)
-    for matrix, weights in zip(data, zip(*stacks, strict=True), strict=True) if device.type != "meta" else ():
+    if device.type == "meta":
+        return data
+    for matrix, weights in zip(data[:, :outputs], zip(*stacks, strict=True), strict=True):
         for rows, weight in zip(matrix.split([weight.rows for weight in weights]), weights, strict=True):
             for ids in weight.piece_rows():
                 if weight.kind == kind:
@@ -50,4 +87,6 @@ def upload(stacks: list[list[Weight]], kind: str, device: torch.device) -> Tenso
                     piece = floats.view(torch.uint8) if kind == "f32" else quantize(floats, kind)
                 rows[ids[0] : ids[-1] + 1] = piece
             weight.release()
+    if banded:
+        interleave(data, kind)
     return data
