@@ -141,6 +141,9 @@ class ServerSettings:
                 "server.host, server.api_key and SPEC_API_KEY cannot be empty. Give a value, or leave them out."
             )
 
+    def engine_options(self) -> dict[str, Any]:
+        return {"batch_size": self.requests, "cache_tokens": self.cache_tokens}
+
 
 @dataclass
 class TrafficSettings:

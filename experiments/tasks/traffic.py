@@ -102,8 +102,7 @@ def load_figures(heats: dict[str, list[Heat]]) -> dict[str, Any]:
 
 
 def run(settings: Settings) -> None:
-    pool = {"batch_size": settings.server.requests, "cache_tokens": settings.server.cache_tokens}
-    with resumable(settings, **pool) as start, ExitStack() as servers:
+    with resumable(settings, **settings.server.engine_options()) as start, ExitStack() as servers:
         jobs, loads = start.jobs(settings.thinking), []
         loops = {"plain": baseline_of(start.engine), "spec": start.engine}
         arms = {name: servers.enter_context(served(loop, settings)) for name, loop in loops.items()}

@@ -92,9 +92,10 @@ def differences(settings: Settings, out: Path) -> str | None:
 def can_resume(settings: Settings, out: Path) -> bool:
     if not (out / results.JOURNAL).exists():
         results.check_unused(out)
-    elif changed := differences(settings, out):
+        return False
+    if changed := differences(settings, out):
         raise results.unfinished(out, changed)
-    return (out / results.JOURNAL).exists()
+    return True
 
 
 @contextmanager
@@ -127,15 +128,10 @@ def facts_of(start: Start, timed: bool) -> dict[str, Any]:
         digest.update(ascii((job.prompt_ids, job.domain, prompt.later)).encode())
     facts = {"the prompts have": digest.hexdigest(), "the target has": fingerprint(target.checkpoint)}
     facts["the drafter has"] = repr(about(start.engine)["drafter"])
-    return facts | (
-        {
-            "the machine has": repr(
-                [cpu_name(), target.kernels.name, target.kernels.threads, name_of(target.kernels.device)]
-            )
-        }
-        if timed
-        else {}
-    )
+    if timed:
+        kernels = target.kernels
+        facts["the machine has"] = repr([cpu_name(), kernels.name, kernels.threads, name_of(kernels.device)])
+    return facts
 
 
 def about(engine: Engine) -> dict[str, Any]:

@@ -57,8 +57,7 @@ def run(settings: Settings) -> None:
 
 def load_for_serving(settings: Settings) -> Engine:
     """With a first text done, so that a step has crossed every rank."""
-    pool = {"batch_size": settings.server.requests, "cache_tokens": settings.server.cache_tokens}
-    engine = load_engine(settings, **pool, share_prefixes=True)
+    engine = load_engine(settings, **settings.server.engine_options(), share_prefixes=True)
     engine.check([0], settings.sampling())
     with using(engine, Fixed(engine.k)):  # policy=auto must not learn from this text
         engine.generate([0] * min(WARM_PROMPT, engine.context // 2), max_new_tokens=WARM_TOKENS, ignore_eos=True)
