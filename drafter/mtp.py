@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 import numpy as np
@@ -14,7 +14,7 @@ from target.batch import PAGE_SIZE, Batch, Chunk, lay_out, lay_out_chain
 from target.capture import Captured
 from target.checkpoint.hf import Checkpoint
 from target.errors import UserError
-from target.footprint import Footprint, weigh
+from target.footprint import FLOAT, Footprint, weigh
 from target.kernels.matrix import Packing
 from target.models.decoder import Architecture, Step, allocate
 from target.models.glm import Glm
@@ -128,8 +128,8 @@ class MtpBlueprint:
 
     def footprint(self, target: Packing) -> Footprint:
         glm, weights = self.glm, [(name, self.checkpoint.weights[name]) for name in self.glm.mtp_shapes()]
-        newest = (1, glm.hidden // PAGE_SIZE)
-        return weigh(weights, target, [*glm.pools(glm.depth), newest], 8 * glm.hidden)
+        layer, newest = weigh(weights, target, glm.pools(glm.depth), 8 * glm.hidden), FLOAT * glm.hidden // PAGE_SIZE
+        return replace(layer, cache=layer.cache + newest)
 
     def load(self, target: Target) -> Mtp:
         log.info("Drafter: %s, chained to %d drafts", self.label, self.block)

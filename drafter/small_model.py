@@ -115,7 +115,7 @@ class SmallModelBlueprint:
         return cls(checkpoint.label, checkpoint, architecture, chosen_block(k, USUAL_BLOCK), quant)
 
     def footprint(self, target: Packing) -> Footprint:
-        packing = Packing(self.quant, self.checkpoint.small, target.exact)
+        packing = target._replace(quant=self.quant)
         pieces = weigh_target(self.architecture, self.checkpoint.weights, packing)
         mapped = tuple(weight for piece in pieces for weight in piece.mapped)
         copied, cache = sum(piece.copied for piece in pieces), sum(piece.cache for piece in pieces)
@@ -123,5 +123,5 @@ class SmallModelBlueprint:
 
     def load(self, target: Target) -> SmallModel:
         log.info("Drafter: the small model %s, for %d drafts", self.label, self.block)
-        weights = Loader(self.checkpoint.weights, target.kernels, self.quant, self.checkpoint.small)
+        weights = Loader(self.checkpoint.weights, target.kernels, self.quant, target.weights.repack)
         return SmallModel(Target(self.architecture, self.checkpoint, weights), self.block, target.architecture.vocab)

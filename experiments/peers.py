@@ -19,7 +19,6 @@ from target.batch import Chunk, lay_out
 from target.footprint import weigh, weigh_target
 from target.kernels.cpu.ops import CpuKernels
 from target.kernels.matrix import Packing
-from target.models.glm import Glm
 from target.models.target import Target
 from target.progress import progress
 
@@ -47,7 +46,7 @@ def step_bytes(target: Target) -> int:
     architecture, packing = target.architecture, Packing(target.quant, target.weights.repack, target.kernels.exact)
     pieces = weigh_target(architecture, target.checkpoint.weights, packing)[1:-1]
     pieces.append(weigh([("head", target.checkpoint.weights[f"{architecture.head}.weight"])], packing))
-    idle = 1 - architecture.experts.top_k / architecture.experts.routed if isinstance(architecture, Glm) else 0
+    idle = 1 - architecture.experts.top_k / architecture.experts.routed if architecture.experts else 0
     return round(sum(piece.weights - idle * piece.experts for piece in pieces))
 
 

@@ -7,7 +7,7 @@ from drafter.dspark.recipe import Recipe
 from spec.plugins import instantiate
 from spec.policy import Auto, Fixed, Threshold
 from spec.ranks import Machine
-from spec.sources import DrafterSettings, Preset, TargetSettings
+from spec.sources import DrafterSettings, Preset, TargetSettings, choose_cache
 from target.devices import ARCHITECTURES, check_device
 from target.errors import UserError, check_choice, check_least, check_range
 from target.parallel.team import Team
@@ -40,6 +40,11 @@ class PolicySettings:
 @dataclass
 class VerifySettings:
     rule: str = "match"
+
+
+@dataclass
+class CacheSettings:
+    dtype: str = "auto"
 
 
 @dataclass
@@ -166,6 +171,7 @@ class Settings:
     drafter: DrafterSettings = field(default_factory=DrafterSettings)
     policy: PolicySettings = field(default_factory=PolicySettings)
     verify: VerifySettings = field(default_factory=VerifySettings)
+    cache: CacheSettings = field(default_factory=CacheSettings)
 
     prompt: str | None = None
     prompt_ids: list[int] | None = None
@@ -225,6 +231,7 @@ class Settings:
         if self.task in ("bench", "sweep", "peer", "replay", "doctor", "ablate", "traffic"):
             check_least("max_new_tokens", self.max_new_tokens, 2)  # timing starts at the first token
         check_device(self.device)
+        choose_cache(self.target, self.cache.dtype)
         check_choice("split", self.split, ["layers", "heads"])
         for name, count in vars(self.offload).items():
             check_least(f"offload.{name}", count, 0)

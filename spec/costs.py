@@ -14,6 +14,7 @@ from typing import Any
 from target.devices import cpu_name, name_of
 from target.errors import UserError
 from target.files import cache_folder, read_json, write_json
+from target.kernels.source import source_digest
 from target.models.target import Target
 
 log = logging.getLogger(__name__)
@@ -82,7 +83,8 @@ def identity_of(target: Target) -> dict[str, Any]:
     weights = target.checkpoint.weights.values()
     return {
         "cpu": cpu_name(),
-        "kernels": [target.kernels.name, target.kernels.threads, target.kernels.exact],
+        "kernels": [target.kernels.name, target.kernels.threads, target.kernels.exact, target.kernels.cache],
+        "source": source_digest(),
         "devices": [name_of(ops.device) for ops in target.relay.back_ends],
         "layers": [len(stage.layers) for stage in target.stages],
         "target": [target.label, target.quant, target.weights.repack, sum(weight.size for weight in weights)],

@@ -34,6 +34,7 @@ class Engine(Loop):
         download: bool = False,
         overcommit: bool = False,
         device: str = "auto",
+        cache_dtype: str = "auto",
         **options: Any,
     ) -> "Engine":
         """`target` is a preset, a folder, a GGUF file or a hub id. `drafter` is "dspark" for the target's usual one,
@@ -52,7 +53,13 @@ class Engine(Loop):
             named = DrafterSettings("dspark", str(drafter), drafter_quant)
         usage = Usage(**{name: value for name, value in options.items() if name != "share_prefixes"})
         models = load_models(
-            chosen, named, policy or Fixed(), Machine(kernels, threads, device, overcommit), usage, download
+            chosen,
+            named,
+            policy or Fixed(),
+            Machine(kernels, threads, device, overcommit),
+            usage,
+            download,
+            cache_dtype,
         )
         return cls(*(models._replace(drafter=drafter) if isinstance(drafter, Drafter) else models), **options)
 

@@ -11,6 +11,7 @@ from spec.placing import place
 from spec.plan import Needs, Usage
 from spec.policy import Fixed
 from spec.ranks import Machine, lead
+from spec.repacking import affordable
 from spec.sources import DrafterSettings, Sources, TargetSettings, fetch_drafter, open_sources
 from target.checkpoint.loader import Loader
 from target.devices import find_devices
@@ -36,12 +37,18 @@ class Models(NamedTuple):
 
 
 def load_models(
-    target: TargetSettings, drafter: DrafterSettings, policy: Fixed, machine: Machine, usage: Usage, download: bool
+    target: TargetSettings,
+    drafter: DrafterSettings,
+    policy: Fixed,
+    machine: Machine,
+    usage: Usage,
+    download: bool,
+    cache: str = "auto",
 ) -> Models:
-    sources = open_sources(target, drafter, policy, download)
+    sources = open_sources(target, drafter, policy, download, cache)
     if sources.absent:
         if not machine.team and not isinstance(sources.architecture, Foreign):
-            place(Needs(sources), usage, machine)
+            place(sources, usage, machine)
         sources = fetch_drafter(sources, download)
     architecture = sources.architecture
     if isinstance(architecture, Foreign):
@@ -64,15 +71,16 @@ def load_models(
 
 def load_native(target: TargetSettings, sources: Sources, machine: Machine, usage: Usage) -> tuple[Target, bool]:
     """The target, and whether its weights are to be read in now."""
-    needs, architecture = Needs(sources), sources.architecture
+    needs, architecture = Needs(sources.repacked(False)), sources.architecture
     if slow_kinds := sorted({weight.kind for piece in needs.target for weight in piece.mapped} - NATIVE):
         log.warning("No tuned kernel reads %s, so each step expands those weights, slowly.", " or ".join(slow_kinds))
     if machine.team:
         return lead(target, sources, usage, machine), False  # each rank reads its own share in
-    placing, (quant, repack, exact) = place(needs, usage, machine), sources.packing
-    kernels, places = placing.build(machine, exact, architecture.depth)
-    weights = Loader(sources.checkpoint.weights, kernels, quant, repack)
-    slow = sum(piece.weights if placing.plan else piece.copied for piece in needs.target) > QUICK_BYTES
+    placing = place(sources, usage, machine)
+    kernels, places = placing.build(machine, sources.packing, architecture.depth)
+    repack = affordable(placing.repack, sources, kernels)
+    weights = Loader(sources.checkpoint.weights, kernels, sources.packing.quant, repack)
+    slow = sum(piece.weights if placing.plan or repack else piece.copied for piece in needs.target) > QUICK_BYTES
     with progress("Loading the target", architecture.depth) if slow else nullcontext(tuple) as advance:
         return Target(architecture, sources.checkpoint, weights, advance, places), placing.resident
 
@@ -83,7 +91,7 @@ def adapt(sources: Sources, architecture: Foreign, machine: Machine) -> Target:
             "A target that transformers runs takes one process and one device. Drop torchrun and `offload`."
         )
     device = find_devices(machine.device, machine.kernels)[0]
-    kernels = select_kernels(machine.kernels, machine.threads, sources.packing.exact, device)
+    kernels = select_kernels(machine.kernels, machine.threads, sources.packing.exact, device, sources.packing.cache)
     return Adapted(architecture, sources.checkpoint, kernels)
 
 

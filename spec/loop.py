@@ -108,6 +108,7 @@ class Loop:
             self.waiting.remove(request)
         elif request in self.running:
             self.roster.retire(request)
+            self.target.check_cache()
         if not request.finish_reason:
             request.finish("abort")
 
@@ -173,6 +174,7 @@ class Loop:
             self.roster.publish(request)
         if request.finish_reason:
             self.roster.retire(request)
+            self.target.check_cache()
         # A round that the budget cuts short counts in full, as in the paper.
         length = taken if request.finish_reason == "stop" else len(outcome)
         return (list(chunk.tokens[1:]), min(len(outcome) - 1, length), length) if decoding else None

@@ -41,6 +41,11 @@ class Usage:
         check_least("prefill_chunk", self.prefill_chunk, 1)
         check_least("cache_tokens", self.cache_tokens, 1)
 
+    @property
+    def least(self) -> "Usage":
+        """What a run cannot do without. Caches take memory only as they fill, but a server takes its whole."""
+        return self if self.cache_tokens else replace(self, batch_size=1, context=self.context or SHORT_CONTEXT)
+
 
 class Offload(NamedTuple):
     """What stays on the CPU: the routed experts of this many layers, and this many whole ones, from the first."""
@@ -185,6 +190,8 @@ class Needs:
         if isinstance(drafter, DSparkBlueprint):
             yield "drafter.borrow=true", replace(sources, drafter=replace(drafter, borrow=True))
             yield from ((f"drafter.quant={q}", replace(sources, drafter=replace(drafter, quant=q))) for q in quants)
+        if packing.cache == "f32" and not packing.exact:
+            yield "cache.dtype=auto", replace(sources, packing=packing._replace(cache="auto"))
         if drafter:
             yield "drafter=none", replace(sources, drafter=None)
         yield from ((f"target.quant={q}", replace(sources, packing=packing._replace(quant=q))) for q in quants)
@@ -202,11 +209,10 @@ def with_spares(step: int) -> int:
 def check_fit(needs: Needs, usage: Usage, overcommit: bool) -> bool:
     """Whether the weights and one request fit this machine. If not, only `overcommit` lets the run go on.
 
-    Caches take memory only as they fill, so a run that may never fill them gets a warning. A server takes its whole.
+    A run that may never fill its caches gets a warning.
     """
     here = Hardware()
-    full = needs.plan(usage, here)
-    least = usage if usage.cache_tokens else replace(usage, batch_size=1, context=usage.context or SHORT_CONTEXT)
+    full, least = needs.plan(usage, here), usage.least
     if not full.shortfall:
         log.info("Memory: at most %s of a usable %s.", amount(full.total), amount(here.usable))
         return True

@@ -11,10 +11,12 @@ import torch
 
 from spec.plan import Needs, Usage, amount
 from spec.policy import Fixed
+from spec.repacking import CHOICES, affordable, choose_repack, room_on
 from spec.sources import DrafterSettings, Preset, Sources, TargetSettings, open_sources
 from target.checkpoint.loader import Loader
 from target.devices import describe_cards, find_devices
 from target.errors import UserError
+from target.kernels.matrix import Repack
 from target.kernels.select import select_kernels
 from target.load import fingerprint, page_in
 from target.models.layers import under
@@ -51,49 +53,64 @@ def sliced(sources: Sources, rank: int, ranks: int, hollow: bool) -> tuple[Sourc
 
 
 def divide(sources: Sources, usage: Usage, how: str, ranks: int, card: bool) -> list[dict[str, Any]]:
-    """Each rank's layers, and the bytes that it needs."""
+    """Each rank's layers, and the bytes that it needs under each choice of repacking."""
     depth = sources.architecture.depth
+    choices = {str(repack): sources.repacked(repack) for repack in (False, *CHOICES)}
     if how == "heads":
-        everything = [Needs(*sliced(sources, rank, ranks, hollow=True)).loads(usage, card) for rank in range(ranks)]
+
+        def share(sources: Sources, rank: int) -> int:
+            needs = Needs(*sliced(sources, rank, ranks, hollow=True)).loads(usage, card)
+            return sum(needs(range(depth + 1 + (rank == 0))).values())
+
         return [
-            {"layers": [0, depth], "bytes": sum(needs(range(depth + 1 + (rank == 0))).values())}
-            for rank, needs in enumerate(everything)
+            {"layers": [0, depth], "bytes": {name: share(choice, rank) for name, choice in choices.items()}}
+            for rank in range(ranks)
         ]
     if depth < ranks:
         raise UserError(f"split=layers: {ranks} ranks cannot share {depth} layers. Start fewer processes.")
-    needs = Needs(sources).loads(usage, card)
+    needs = {name: Needs(choice).loads(usage, card) for name, choice in choices.items()}
 
-    def load(layers: range) -> int:
-        return sum(needs(range(layers.start + bool(layers.start), layers.stop + 1 + (layers.stop == depth))).values())
+    def load(layers: range, name: str = str(False)) -> int:
+        pieces = range(layers.start + bool(layers.start), layers.stop + 1 + (layers.stop == depth))
+        return sum(needs[name](pieces).values())
 
     runs = split(depth, ranks, load)
     while len(runs) < ranks:
         longest = max(runs, key=len)
         runs[runs.index(longest) : runs.index(longest) + 1] = longest[: len(longest) // 2], longest[len(longest) // 2 :]
-    return [{"layers": [run.start, run.stop], "bytes": load(run)} for run in (runs[-1], *runs[:-1])]
+    return [
+        {"layers": [run.start, run.stop], "bytes": {name: load(run, name) for name in choices}}
+        for run in (runs[-1], *runs[:-1])
+    ]
 
 
 def lead(settings: TargetSettings, sources: Sources, usage: Usage, machine: Machine) -> Target:
     assert machine.team
-    shares = divide(
-        sources, usage, machine.split, machine.team.size, machine.device != "cpu" and torch.cuda.is_available()
-    )
-    machine.team.tell({"do": "load", "target": asdict(settings), "shares": shares})
+    card = machine.device != "cpu" and torch.cuda.is_available()
+    shares = divide(sources, usage, machine.split, machine.team.size, card)
+    machine.team.tell({"do": "load", "target": asdict(settings), "cache": sources.packing.cache, "shares": shares})
     return load_share(machine.team.attempt(lambda: sources), shares, machine)
 
 
 def load_share(sources: Sources, shares: list[dict[str, Any]], machine: Machine) -> Target:
     """Every rank calls this at once. Whatever is wrong on one is raised on all, before any weight is loaded."""
-    team, (quant, repack, exact) = machine.team, sources.packing
+    team, (quant, repack, exact, cache) = machine.team, sources.packing
     assert team
     (device,) = team.attempt(lambda: find_devices(machine.device, machine.kernels, team.local_rank))
-    kernels = team.attempt(lambda: select_kernels(machine.kernels, machine.threads, exact, device))
+    kernels = team.attempt(lambda: select_kernels(machine.kernels, machine.threads, exact, device, cache))
     # Ranks that each choose experts and positions for themselves must compute the same bits.
     facts = {"the model": fingerprint(sources.checkpoint), "the device": device.type}
     team.agree(facts | {"the kernels": kernels.name if machine.split == "heads" else ""}, "Give every rank the same.")
     places = team.gather([socket.gethostname(), str(device)])
-    needed = sum(share["bytes"] for share, place in zip(shares, places, strict=True) if place == places[team.rank])
-    team.attempt(lambda: check_room(needed, describe_cards([device]) if device.type == "cuda" else Hardware(), machine))
+    here = [share["bytes"] for share, place in zip(shares, places, strict=True) if place == places[team.rank]]
+
+    def needed(repack: Repack) -> int:
+        return sum(sizes[str(repack)] for sizes in here)
+
+    hardware = team.attempt(lambda: describe_cards([device]) if device.type == "cuda" else Hardware())
+    team.attempt(lambda: check_room(needed(False), hardware, machine))
+    repack = repack and not hardware.card and affordable(choose_repack(needed, room_on(hardware)), sources, kernels)
+    repack = max(team.gather(repack), key=[*CHOICES, False].index)  # the layout decides the bits, so all take one
 
     weights = Loader(sources.checkpoint.weights, kernels, quant, repack)
     layers = range(*shares[team.rank]["layers"])
@@ -116,7 +133,7 @@ def load_share(sources: Sources, shares: list[dict[str, Any]], machine: Machine)
         team.size,
         what,
         device,
-        amount(shares[team.rank]["bytes"]),
+        amount(shares[team.rank]["bytes"][str(repack)]),
     )
     return target
 
@@ -143,7 +160,9 @@ def follow(own: TargetSettings, machine: Machine, download: bool) -> None:
         settings = TargetSettings(**order["target"] | {"preset": Preset(**order["target"]["preset"])})
         settings.path = settings.path and own.path
         try:
-            sources = team.attempt(partial(open_sources, settings, DrafterSettings("none"), Fixed(), download))
+            sources = team.attempt(
+                partial(open_sources, settings, DrafterSettings("none"), Fixed(), download, order["cache"])
+            )
             target = load_share(sources, order["shares"], machine)
         except UserError:
             continue  # the leader has it too, and either stops with it or goes on without that model

@@ -1,5 +1,6 @@
 """From names and paths to a target and a drafter whose headers have passed every check. No weight is read."""
 
+import logging
 from dataclasses import dataclass, field, replace
 from importlib import resources
 from pathlib import Path
@@ -18,9 +19,9 @@ from spec.plugins import OwnBlueprint, instantiate
 from spec.policy import Fixed
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.hub import cached, locate
-from target.errors import UserError, check_choice, check_least
+from target.errors import Unsupported, UserError, check_choice, check_least
 from target.files import read_bytes
-from target.kernels.matrix import QUANTS, Packing
+from target.kernels.matrix import CACHE_BYTES, QUANTS, Packing, Repack
 from target.load import NATIVE, open_checkpoint, read_architecture, read_tokenizer
 from target.models.adapter import Foreign
 from target.models.decoder import Architecture
@@ -28,6 +29,10 @@ from target.models.glm import LATENT_EPS
 from target.placement import Hardware
 from target.standin import standin_folder
 from target.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+ADAPTED = "qwen2", "qwen3_moe", "granitemoe"  # with a feature that the engine lacks, these still run in transformers
 
 
 @dataclass
@@ -41,6 +46,7 @@ class Preset:
     shape: list[int] = field(default_factory=list)  # hidden size, layers and vocabulary, to recognise its files by
     quant: str = "none"
     drafter: str | None = None  # a hub id or folder, or `shipped`
+    small_model: str | None = None  # a hub id or folder for drafter=model
     k: int | None = None  # a good K with that drafter
     sizes: dict[str, int] = field(default_factory=dict)  # from its config.json, for a forecast with no download
 
@@ -84,6 +90,9 @@ class Sources:
     absent: str | None = None  # the hub id of a drafter that is planned for, and has yet to be fetched
     corrections: Corrections | None = None  # of its config
     mixed: bool = False  # whether lookup goes before the drafter
+
+    def repacked(self, repack: Repack) -> "Sources":
+        return replace(self, packing=self.packing._replace(repack=repack))
 
 
 def conf_folder() -> Path:
@@ -133,11 +142,26 @@ def choose_quants(target: TargetSettings, drafter: DrafterSettings) -> tuple[str
     return quants
 
 
+def choose_cache(target: TargetSettings, cache: str) -> str:
+    check_choice("cache.dtype", cache, list(CACHE_BYTES))
+    if target.dtype != "float32":
+        return cache
+    if cache not in ("auto", "f32"):
+        raise UserError(f"cache.dtype={cache} rounds, and target.dtype=float32 asks for no rounding. Drop one.")
+    return "f32"
+
+
 def choose_architecture(settings: TargetSettings, checkpoint: Checkpoint) -> Architecture:
     foreign = checkpoint.config.get("model_type", str, NATIVE[0]) not in NATIVE and "fc.weight" not in checkpoint
+    adaptable = checkpoint.path.is_dir() and settings.quant in (None, "none")
     if not (foreign if settings.adapter is None else settings.adapter):
-        return read_architecture(checkpoint, settings.latent_eps, settings.indexer)
-    if checkpoint.path.is_file() or settings.quant not in (None, "none"):
+        try:
+            return read_architecture(checkpoint, settings.latent_eps, settings.indexer)
+        except Unsupported as error:
+            if not adaptable or settings.adapter is not None or checkpoint.config.values["model_type"] not in ADAPTED:
+                raise
+            log.warning("%s It runs in transformers instead.", error)
+    if not adaptable:
         raise UserError("A target that transformers runs is a folder of safetensors, and takes no target.quant.")
     return Foreign(checkpoint, exact=settings.dtype == "float32")
 
@@ -155,17 +179,21 @@ def read_template(source: str) -> str:
     raise UserError(f"target.template={source} holds no chat template. Give a Jinja file, or `none`.")
 
 
-def open_sources(target: TargetSettings, drafter: DrafterSettings, policy: Fixed, download: bool) -> Sources:
+def open_sources(
+    target: TargetSettings, drafter: DrafterSettings, policy: Fixed, download: bool, cache: str = "auto"
+) -> Sources:
     """A published drafter that is not here yet is left `absent`, so that the plan comes before its download."""
     if not drafter._target_:
         check_choice("drafter", drafter.name, ["dspark", "mtp", "ngram", "mix", "model", "none"])
     check_least("target.latent_eps", target.latent_eps, 0)
-    quant, drafter_quant = choose_quants(target, drafter)
+    (quant, drafter_quant), stored = choose_quants(target, drafter), choose_cache(target, cache)
     checkpoint = open_target(target, download)
     architecture, tokenizer = choose_architecture(target, checkpoint), read_tokenizer(checkpoint)
+    if isinstance(architecture, Foreign) and cache != "auto":
+        raise UserError("A target that transformers runs keeps its cache in the model's own type. Drop cache.dtype.")
     if target.template is not None:
         tokenizer.source = read_template(target.template)
-    packing = Packing(quant, checkpoint.small if target.repack is None else target.repack, target.dtype == "float32")
+    packing = Packing(quant, target.repack is not False, target.dtype == "float32", stored)
     label = target.preset.label if target.path is None else name_of(target.path, checkpoint)
     label = presets()["glm_standin"].label if "standin" in checkpoint.config else label
     sources = Sources(label, checkpoint, architecture, tokenizer, packing, policy, mixed=drafter.name == "mix")

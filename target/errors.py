@@ -11,6 +11,10 @@ class UserError(ValueError):
     """Its message names the cause and the remedy; the command line prints it without a traceback."""
 
 
+class Unsupported(UserError):
+    """A checkpoint asks for a feature that the engine lacks."""
+
+
 class TooLong(UserError):
     """The text does not fit the context."""
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from target.checkpoint.kinds import DTYPES, row_bytes
+from target.checkpoint.kinds import DTYPES
 from target.checkpoint.weight import Weight
-from target.kernels.matrix import TILE, Packing
+from target.kernels.matrix import CACHE_BYTES, TILE, Packing, tile_bytes
 from target.models.decoder import EMBEDDING, Architecture
 from target.models.layers import Pools, under
 
-FLOAT = 4  # bytes of a cached value or an activation
+FLOAT = 4  # bytes of an activation
 TABLES = "embed_tokens.weight", "markov_w1.weight"
 UNROUNDED = "mlp.gate.weight", "weights_proj.weight", "confidence_head.proj.weight"
 
@@ -44,13 +44,14 @@ def weigh(
             continue
         rules = packing._replace(quant="none") if name.endswith(UNROUNDED) else packing
         copy = None if name.endswith(TABLES) else rules.kind_of_copy(kind, inputs)
-        size = -(-weight.rows // TILE) * TILE * row_bytes(copy or kind, inputs) if copy or split else weight.size
+        size = -(-weight.rows // TILE) * tile_bytes(copy or kind, inputs) if copy or split else weight.size
         if copy or split:
             copied += size
         else:
             mapped.append(weight)
         experts += size * (".experts." in name)
-    return Footprint(tuple(mapped), copied, FLOAT * sum(heads * dim for heads, dim in pools or ()), floats, experts)
+    cache = CACHE_BYTES[packing.cache] * sum(heads * dim for heads, dim in pools or ())
+    return Footprint(tuple(mapped), copied, cache, floats, experts)
 
 
 def weigh_target(architecture: Architecture, weights: Mapping[str, Weight], packing: Packing) -> list[Footprint]:

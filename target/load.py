@@ -9,15 +9,19 @@ from target.checkpoint.gguf import GgufCheckpoint
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.vocabulary import GgufTokenizer
 from target.kernels.reference import Kernels
-from target.models.decoder import Architecture
+from target.models.decoder import EMBEDDING, Architecture
 from target.models.glm import LATENT_EPS, Glm
+from target.models.granite import GraniteMoe
 from target.models.llama import Llama
+from target.models.moe import EXPERT_COUNTS
+from target.models.qwen import Qwen2, Qwen3, Qwen3Moe
 from target.models.target import Target
 from target.progress import progress
 from target.tokenizer import Tokenizer
 
 QUICK_BYTES = 2 << 30  # less than this loads with no progress bar
-NATIVE = "glm_moe_dsa", "llama", "qwen3"
+GROUPED = {"llama": Llama, "qwen2": Qwen2, "qwen3": Qwen3, "qwen3_moe": Qwen3Moe, "granitemoe": GraniteMoe}
+NATIVE = "glm_moe_dsa", *GROUPED
 SAMPLED = 16  # tensors whose first bytes go into a fingerprint
 
 
@@ -43,11 +47,11 @@ def read_architecture(checkpoint: Checkpoint, latent_eps: float = LATENT_EPS, in
     if "fc.weight" in checkpoint:
         raise config.error("this is a drafter, not a target. Give it as drafter.path.")
     config.require("model_type", *NATIVE)
-    for key in ("num_hidden_layers", "n_routed_experts"):
+    for key in ("num_hidden_layers", "n_routed_experts", *EXPERT_COUNTS):
         if config.size(key, 0, least=0) > len(checkpoint):
             raise config.error(f"'{key}' exceeds the number of tensors. Take config and weights from one model.")
-    glm = config.get("model_type", str) == "glm_moe_dsa"
-    architecture = Glm(config, latent_eps, indexer) if glm else Llama(config)
+    family = GROUPED.get(config.get("model_type", str))
+    architecture = family(config) if family else Glm(config, latent_eps, indexer)
     checkpoint.expect(architecture.shapes(), architecture.spare)
     return architecture
 
@@ -55,6 +59,11 @@ def read_architecture(checkpoint: Checkpoint, latent_eps: float = LATENT_EPS, in
 def page_in(target: Target) -> None:
     """Reads what was left in its file. Otherwise whichever timed run first needed an expert would wait for the disk."""
     weights = [weight for ops in target.relay.back_ends if isinstance(ops, Kernels) for weight in ops.in_place]
+    if target.architecture.tied and target.link.leads and target.head[0].copy is not None:
+        table = target.checkpoint.weights[
+            f"{EMBEDDING}.weight"
+        ]  # the head's copy has its bytes, and a step reads a row
+        weights = [weight for weight in weights if weight is not table]
     weights.sort(key=lambda weight: (id(weight.source), weight.offset))  # as a disk likes it
     total, unshown = sum(weight.size for weight in weights), 0
     with progress("Reading the weights", total) if total > QUICK_BYTES else nullcontext(int) as advance:

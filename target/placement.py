@@ -1,6 +1,7 @@
 """The memory of a machine's devices, and which layers go on each."""
 
 import os
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,6 +22,14 @@ def host_memory() -> int:
         with suppress(OSError, ValueError):
             sizes.append(int(Path(file).read_text()))
     return min(sizes)
+
+
+def free_host_memory() -> int:
+    """What the system could give now without swapping. Only Linux says."""
+    if sys.platform != "linux":
+        return host_memory()
+    sizes = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+    return int(sizes["MemAvailable:"]) << 10
 
 
 @dataclass

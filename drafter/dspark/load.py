@@ -125,17 +125,13 @@ class DSparkBlueprint:
     def borrows_embedding(self) -> bool:
         return EMBEDDING in self.borrowed
 
-    @property
-    def repack(self) -> bool:
-        return self.checkpoint is not None and self.checkpoint.small
-
     def shares_head(self, target_quant: str) -> bool:
         """Whether the target's loaded head serves as it is."""
         same = self.quant == target_quant or self.target_head.kind in QUANTIZED
         return HEAD in self.borrowed and self.config.draft_vocab == self.config.vocab and same
 
     def footprint(self, target: Packing) -> Footprint:
-        config, packing = self.config, Packing(self.quant, self.repack, target.exact)
+        config, packing = self.config, target._replace(quant=self.quant)
         weights = [(name, weight) for name, weight in self.weights.items() if name not in self.borrowed]
         pools = config.heads.pools * len(config.sights)
         floats = config.heads.floats + 3 * config.width + 5 * config.hidden + 2 * sum(h * dim for h, dim in pools)
@@ -163,7 +159,7 @@ class DSparkBlueprint:
         weights |= {name: weight for name, weight in ((EMBEDDING, embedding), (HEAD, head)) if name in self.borrowed}
         log.info("Drafter: %s", describe(config, self.quant, self.borrowed))
         shared = target.head if self.shares_head(target.quant) else None
-        return DSpark(config, Loader(weights, target.kernels, self.quant, self.repack), shared)
+        return DSpark(config, Loader(weights, target.kernels, self.quant, target.weights.repack), shared)
 
 
 def load_dspark(checkpoint: Checkpoint, target: Target, quant: str = "none") -> DSpark:

@@ -6,8 +6,10 @@ from spec import results
 from spec.config import Settings
 from spec.load import stored_kinds
 from spec.plan import Needs, Plan, Usage, advice, amount
+from spec.repacking import repacked_for
 from spec.sources import open_sources
 from spec.tasks.common import out_folder, say
+from target.kernels.matrix import CACHE_BYTES
 
 CARDS_NOTE = "This is arithmetic on the headers. No card has confirmed it."
 
@@ -16,8 +18,10 @@ def run(settings: Settings) -> None:
     out, hardware = out_folder(settings), settings.hardware
     results.check_unused(out)
     usage = Usage(settings.context, settings.plan.requests, settings.prefill_chunk)
-    sources = open_sources(settings.target, settings.drafter, settings.policy.build(), settings.download)
-    needs = Needs(sources)
+    sources = open_sources(
+        settings.target, settings.drafter, settings.policy.build(), settings.download, settings.cache.dtype
+    )
+    needs = Needs(repacked_for(sources, usage, hardware))
     plan = needs.plan(usage, hardware)
     remedies = needs.remedies(usage, hardware) if plan.shortfall else []
     results.claim(out, asdict(settings))
@@ -36,7 +40,7 @@ def run(settings: Settings) -> None:
     stored = f"{needs.weights[-1] / 1e9:,.1f} GB once loaded, stored as {stored_kinds(sources)}"
     say(f"Target: {sources.label}, {sources.architecture.depth} layers, {stored}")
     say(f"Drafter: {sources.drafter.label if sources.drafter else 'none'}")
-    say(f"Caches: {usage.batch_size} x {plan.context:,} tokens, in float32\n")
+    say(f"Caches: {usage.batch_size} x {plan.context:,} tokens, in {8 * CACHE_BYTES[sources.packing.cache]} bits\n")
     say("\n".join([*table(plan), "", plan.verdict()]))
     if plan.shortfall:
         say(advice(remedies))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from target.errors import UserError
+from target.errors import Unsupported, UserError
 
 T = TypeVar("T")
 LARGEST = 3e38
@@ -64,4 +64,5 @@ class Config:
         """Refuses a feature that would otherwise be ignored in silence."""
         if key in self and self.values[key] not in supported:
             works = " or ".join(map(repr, supported)) or "leaving it out"
-            raise self.error(f"'{self.prefix}{key}' is {self.values[key]!r}, which is not supported. Only {works} is.")
+            found = f"'{self.prefix}{key}' is {self.values[key]!r}"
+            raise Unsupported(f"{self.path}: {found}, which is not supported. Only {works} is.")

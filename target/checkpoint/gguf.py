@@ -40,7 +40,7 @@ class GgufCheckpoint(Checkpoint):
         self.metadata.require("general.architecture", *NAMES)
         self.layout = self.metadata.get("general.architecture", str)
         self.names, keys = NAMES[self.layout], self.metadata.under(f"{self.layout}.")
-        translate = {"glm-dsa": glm, "deepseek4": port, "llama": llama}.get(self.layout, grouped)
+        translate = TRANSLATIONS[self.layout]
         self.config = Config(common(keys, stored, self.metadata) | translate(keys, stored), path)
         self.weights = {}
         for name, weight in stored.items():
@@ -80,14 +80,12 @@ def common(keys: Config, stored: dict[str, Weight], metadata: Config) -> dict[st
 
 
 def grouped(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
-    """Qwen3, and the drafters that are built like it."""
-    keys.require("expert_count", 0)
+    """What every family with grouped-query attention has."""
     heads = keys.size("attention.head_count")
     dim = keys.size("attention.key_length", keys.size("embedding_length") // heads)
     for key in ("attention.value_length", "rope.dimension_count"):
         keys.require(key, dim)
     return {
-        "model_type": "qwen3",
         "max_position_embeddings": keys.size("context_length"),
         "intermediate_size": keys.size("feed_forward_length"),
         "num_key_value_heads": keys.size("attention.head_count_kv", heads),
@@ -96,9 +94,45 @@ def grouped(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
     }
 
 
+def qwen3(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
+    """Qwen3, and the drafters that are built like it."""
+    keys.require("expert_count", 0)
+    return grouped(keys, stored) | {"model_type": "qwen3"}
+
+
+def qwen2(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
+    return qwen3(keys, stored) | {"model_type": "qwen2"}
+
+
 def llama(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
     """The converter reorders each query and key head so that rotary pairs are neighbours."""
-    return grouped(keys, stored) | {"model_type": "llama", "gguf": {"interleaved": True}}
+    return qwen3(keys, stored) | {"model_type": "llama", "gguf": {"interleaved": True}}
+
+
+def mixture(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
+    """llama.cpp always normalises these families' routing weights, and their files have no key for that."""
+    keys.require("expert_weights_scale", 0, 1)
+    counts = {"num_local_experts": keys.size("expert_count"), "num_experts_per_tok": keys.size("expert_used_count")}
+    return grouped(keys, stored) | counts | {"norm_topk_prob": True}
+
+
+def qwen3_moe(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
+    width = keys.size("expert_feed_forward_length", keys.size("feed_forward_length") // keys.size("expert_used_count"))
+    return mixture(keys, stored) | {"model_type": "qwen3_moe", "moe_intermediate_size": width}
+
+
+def granite_moe(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
+    """Its heads are reordered as Llama's are. A scale of 0 means the usual one."""
+    keys.require("rope.scaling.finetuned", True)  # Granite's switch for rotary positions
+    config = mixture(keys, stored)
+    return config | {
+        "model_type": "granitemoe",
+        "gguf": {"interleaved": True},
+        "attention_multiplier": keys.get("attention.scale", float, 0.0) or config["head_dim"] ** -0.5,
+        "embedding_multiplier": keys.get("embedding_scale", float, 0.0) or 1.0,
+        "residual_multiplier": keys.get("residual_scale", float, 0.0) or 1.0,
+        "logits_scaling": keys.get("logit_scale", float),
+    }
 
 
 def any_glm(keys: Config) -> dict[str, Any]:
@@ -167,3 +201,16 @@ def port(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
         "qk_nope_head_dim": rank,  # the queries come already in the latent's space, and scaled for a head that wide
         "v_head_dim": keys.size("attention.output_lora_rank"),
     }
+
+
+# By `general.architecture`.
+TRANSLATIONS = {
+    "glm-dsa": glm,
+    "deepseek4": port,
+    "llama": llama,
+    "qwen2": qwen2,
+    "qwen3": qwen3,
+    "qwen3moe": qwen3_moe,
+    "granitemoe": granite_moe,
+    "dflash": qwen3,
+}

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from target.checkpoint.config import Config
 from target.checkpoint.kinds import FLOATS, QUANTIZED
+from target.checkpoint.stacks import unstacked
 from target.checkpoint.weight import File, Weight
 from target.errors import UserError
 from target.files import read_json
@@ -18,7 +19,6 @@ Shapes = dict[str, tuple[int, ...]]
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 MAX_HEADER = 100_000_000  # the format's own limit
-SMALL_BYTES = 1 << 30
 KINDS = {name: name.lower() for name in "F64 F32 F16 BF16 I64 I32 BOOL".split()} | {"F8_E4M3": "fp8"}
 SCALES = "_scale_inv"  # despite the name, FP8 values are multiplied by these
 
@@ -91,15 +91,11 @@ class Checkpoint(Mapping[str, Tensor]):
             )
         self.weights = {name: weight for file in files for name, weight in read_header(folder / file).items()}
         attach_scales(self.weights, self.config)
+        self.weights = unstacked(self.weights)
 
     @property
     def label(self) -> str:
         return self.path.absolute().name
-
-    @property
-    def small(self) -> bool:
-        """Whether a repacked copy costs little. It does not depend on free memory, so that the bits do not."""
-        return sum(weight.size for weight in self.weights.values()) <= SMALL_BYTES
 
     def stored_name(self, name: str) -> str:
         return name

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from target.checkpoint.weight import Weight, read
-from target.kernels.matrix import Matrix, Stack
+from target.kernels.matrix import Matrix, Repack, Stack
 from target.kernels.reference import Kernels
 
 
@@ -16,7 +16,7 @@ class Loader:
     tensors: Mapping[str, Weight | Tensor]
     kernels: Kernels
     quant: str = "none"
-    repack: bool = True  # whether matrices may be copied into a faster layout
+    repack: Repack = True  # whether matrices may be copied into a faster layout
     prefix: str = ""
 
     def __truediv__(self, name: str | int) -> "Loader":

@@ -93,6 +93,9 @@ NAMES = {
     "glm-dsa": Names("model.layers", TOP, LAYER | LATENT | SPARSE | MTP),
     "deepseek4": Names("model.layers", TOP, LAYER | LATENT | SPARSE | PORT),
     "llama": Names("model.layers", TOP, LAYER | GROUPED),
+    "qwen2": Names("model.layers", TOP, LAYER | GROUPED),
     "qwen3": Names("model.layers", TOP, LAYER | GROUPED),
+    "qwen3moe": Names("model.layers", TOP, LAYER | GROUPED | SPARSE),
+    "granitemoe": Names("model.layers", TOP, LAYER | GROUPED | SPARSE),
     "dflash": Names("layers", DRAFTER, LAYER | GROUPED),
 }

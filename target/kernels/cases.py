@@ -56,6 +56,11 @@ class Inputs:
         """Small whole numbers, whose products and sums are exact in any precision."""
         return self.ops.put(torch.randint(-2, 3, shape, generator=self.generator).float())
 
+    def cached(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Values that any type of cache holds exactly. They come in the back end's type, unless another is named."""
+        values = (torch.randn(shape, generator=self.generator) * 32).round() / 32
+        return self.ops.put(values.to(dtype or self.ops.cache_dtype))
+
     def distinct(self, rows: int, count: int, among: int) -> Tensor:
         return self.ops.put(torch.rand(rows, among, generator=self.generator).argsort()[:, :count].contiguous())
 
@@ -123,7 +128,7 @@ def attention_cases(s: Sizes) -> Iterator[Case]:
     def latent(make: Inputs) -> tuple[Any, ...]:
         pages, reach, slots = make.paged(s.rows, s.context)
         pool, selection = (
-            make.floats(slots, 1, s.latent + s.rope),
+            make.cached(slots, 1, s.latent + s.rope),
             make.distinct(s.rows, s.index_top_k, s.context - s.rows),
         )
         q = make.floats(s.rows, s.heads, s.latent + s.rope)
@@ -131,17 +136,22 @@ def attention_cases(s: Sizes) -> Iterator[Case]:
 
     def grouped(make: Inputs) -> tuple[Any, ...]:
         pages, reach, slots = make.paged(s.rows, s.index_top_k + s.rows)
-        keys, values = (make.floats(slots, s.heads // 2, s.rope) for _ in "kv")
+        keys, values = (make.cached(slots, s.heads // 2, s.rope) for _ in "kv")
         return make.floats(s.rows, s.heads, s.rope), keys, values, pages, reach, s.rope**-0.5
 
-    yield case("attention latent", s, latent, 4 * s.index_top_k * (s.latent + s.rope), rounds=True)
-    yield case("attention grouped", s, grouped, 4 * s.index_top_k * s.heads * s.rope, rounds=True)
+    yield case("attention latent", s, latent, 2 * s.index_top_k * (s.latent + s.rope), rounds=True)
+    yield case("attention grouped", s, grouped, 2 * s.index_top_k * s.heads * s.rope, rounds=True)
+
+
+def route_cases(s: Sizes) -> Iterator[Case]:
+    yield case("route sigmoid", s, lambda m: (m.floats(s.rows, s.experts), m.floats(s.experts) / 4, s.top_k, 2.5, True))
+    yield case("route softmax", s, lambda m: (m.floats(s.rows, s.experts), None, s.top_k, 0.5, False))
 
 
 def index_inputs(make: Inputs, s: Sizes) -> tuple[Any, ...]:
     pages, reach, slots = make.paged(s.rows, s.context)
     q, weights = make.whole(s.rows, s.heads // 2, 2 * s.rope), make.whole(s.rows, s.heads // 2)
-    return q, weights, make.whole(slots, 1, 2 * s.rope), pages, reach, s.index_top_k
+    return q, weights, make.whole(slots, 1, 2 * s.rope).to(make.ops.cache_dtype), pages, reach, s.index_top_k
 
 
 def sampling_inputs(make: Inputs, s: Sizes) -> tuple[Tensor, Tensor]:
@@ -157,12 +167,13 @@ SIMPLE: dict[str, Callable[[Inputs, Sizes], tuple[Any, ...]]] = {
     "zeros": lambda m, s: (s.rows, s.width),
     "take": lambda m, s: (m.floats(s.width, s.hidden), m.distinct(1, s.rows, s.width)[0]),
     "store": lambda m, s: (
-        m.floats(s.width, 2, s.rope),
+        m.cached(s.width, 2, s.rope),
         m.distinct(1, s.rows, s.width)[0],
-        m.floats(s.rows, 2, s.rope),
+        m.cached(s.rows, 2, s.rope, dtype=torch.float32),
     ),
     "concat": lambda m, s: ([m.floats(s.rows, s.heads, s.latent), m.floats(s.rows, s.heads, s.rope)],),
     "add": lambda m, s: (m.floats(s.rows, s.hidden), m.floats(s.rows, s.hidden)),
+    "scale": lambda m, s: (m.floats(s.rows, s.hidden), 0.22),
     "swiglu": lambda m, s: (m.floats(s.rows, s.top_k, 2 * s.width),),
     "blend": lambda m, s: tuple(m.floats(s.rows, s.latent) for _ in range(3)),
     "tanh": lambda m, s: (m.floats(s.rows, s.latent),),
@@ -170,7 +181,6 @@ SIMPLE: dict[str, Callable[[Inputs, Sizes], tuple[Any, ...]]] = {
     "layer_norm": lambda m, s: (m.floats(s.rows, s.latent), m.floats(s.latent), m.floats(s.latent), 1e-6),
     "angles": lambda m, s: (m.distinct(1, s.rows, 100_000)[0], m.floats(s.rope // 2).abs() / 4, 1.0),
     "rope": lambda m, s: (m.floats(s.rows, s.heads, 2 * s.rope), m.floats(s.rows, 2, s.rope // 2), True),
-    "route": lambda m, s: (m.floats(s.rows, s.experts), m.floats(s.experts) / 4, s.top_k, 2.5, True),
     "mix": lambda m, s: (m.floats(s.rows, s.top_k, s.hidden), m.floats(s.rows, s.top_k), m.floats(s.rows, s.hidden)),
     "index": index_inputs,
     "extend": lambda m, s: (m.distinct(s.rows, s.index_top_k, s.context), m.distinct(1, s.rows, 500)[0] + s.context),
@@ -178,7 +188,7 @@ SIMPLE: dict[str, Callable[[Inputs, Sizes], tuple[Any, ...]]] = {
     "sample": lambda m, s: (*sampling_inputs(m, s), m.distinct(1, s.rows, 500)[0] - 250),
 }
 OPERATIONS: dict[str, Callable[[Sizes], Any]] = {name: one(name, inputs) for name, inputs in SIMPLE.items()}
-OPERATIONS["attention"] = attention_cases
+OPERATIONS |= {"attention": attention_cases, "route": route_cases}
 
 
 def all_cases(s: Sizes) -> Iterator[Case]:

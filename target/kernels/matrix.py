@@ -2,21 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from target.checkpoint.kinds import FLOATS, block_of
+from target.checkpoint.kinds import FLOATS, block_of, row_bytes
 from target.checkpoint.weight import Weight
 
 TILE = 16  # outputs that a repacked copy keeps together
 QUANTS = ["q8_0", "q4_0"]  # what floats can be packed to on loading
-SMALL_BLOCKS = "q4_0 q4_1 q5_0 q5_1 q8_0 iq4_nl".split()
+SMALL_BLOCKS = "q4_0 q4_1 q5_0 q5_1 q8_0 iq4_nl mxfp4".split()
 LARGE_BLOCKS = "q2_k q3_k q4_k q5_k q6_k iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s iq4_xs".split()
-# The types with tuned kernels, and how many inputs share an 8-bit scale on their way through one, as in ggml.
+# The types with tuned kernels, and how many inputs share an 8-bit scale on their way through one in place, as in ggml.
 ROUNDING = dict.fromkeys(SMALL_BLOCKS, 32) | dict.fromkeys(LARGE_BLOCKS, 256)
 NATIVE = {"f32", "f16", "bf16", "fp8", *ROUNDING}
+COPY_ROUNDING = 32  # the same for a copy of any of them
+# A copy of a codebook type holds the weights that were looked up. These are its bytes for 256, as cpu/tiles.h has them.
+LOOKED_UP = {"iq1_s": 106, "iq2_xxs": 106, "iq1_m": 110, "iq2_xs": 110, "iq2_s": 110, "iq3_xxs": 138, "iq3_s": 138}
+NARROW = {"q8_0", "iq4_nl", "iq4_xs", *LOOKED_UP}  # whose copies need headroom in their inputs
+CACHE_BYTES = {"auto": 2, "f32": 4, "f16": 2, "bf16": 2}  # of a value, by cache.dtype
 
+Repack = bool | Literal["compact"]  # `compact` leaves the codebook types, whose copies are larger, in their file
 Stack = Sequence[Weight | Tensor]  # matrices of one shape, of which each input row picks some
 
 
@@ -41,15 +47,25 @@ class Part:
 Matrix = tuple[Part, ...]  # their outputs end to end
 
 
+def tile_bytes(kind: str, inputs: int) -> int:
+    """Of the copy of TILE rows."""
+    run = (LOOKED_UP | {"iq4_xs": 138}).get(kind)
+    return TILE * (inputs // 256 * run if run else row_bytes(kind, inputs))
+
+
 class Packing(NamedTuple):
+    """The forms in which weights and the KV cache are held."""
+
     quant: str
-    repack: bool  # whether matrices may be copied into a faster layout
+    repack: Repack  # whether matrices may be copied into a faster layout
     exact: bool  # whether inputs stay in floats, which the copies of quantized matrices do not allow
+    cache: str = "f32"
 
     def kind_of_copy(self, kind: str, inputs: int) -> str | None:
         """The type that a matrix is copied into on loading, or None if it stays in its file."""
         if kind in FLOATS and self.quant != "none" and inputs % block_of(self.quant)[0] == 0:
             return self.quant
-        if self.repack and (kind in ("f32", "f16", "bf16") or (kind in QUANTS and not self.exact)):
+        copyable = kind in ("f32", "f16", "bf16") or (kind in ROUNDING and not self.exact)
+        if copyable and self.repack and not (self.repack == "compact" and kind in LOOKED_UP):
             return kind
         return "f32" if kind == "f64" else None

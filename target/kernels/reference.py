@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from target.batch import PAGE_SIZE
-from target.checkpoint.kinds import GGML, QUANTIZED
+from target.checkpoint.kinds import DTYPES, GGML, QUANTIZED
 from target.checkpoint.weight import Weight, kind_of, read
-from target.kernels.matrix import ROUNDING, Matrix, Packing, Part, Stack
+from target.kernels.matrix import COPY_ROUNDING, NARROW, ROUNDING, Matrix, Packing, Part, Repack, Stack
 from target.kernels.relay import Outputs, Recorder, Recording, Relay, Shared
 from target.sampling import uniform
 
@@ -56,10 +56,12 @@ class Kernels:
     interpreted = False  # so slow that its times mean nothing
     claims = False  # whether a cache takes its memory at once, as on a card, and not as its pages are first written
     exact = False  # whether inputs stay in floats on their way through quantized weights
+    cache = "f32"  # the type of the KV cache's pools
 
     def __init__(self, dtype: torch.dtype = torch.float32, device: torch.device = device) -> None:
         self.dtype, self.device, self.threads = dtype, device, torch.get_num_threads()
         self.in_place: WeakSet[Weight] = WeakSet()  # what its matrices read where it lies
+        self.clipped = torch.zeros(1, dtype=torch.int32, device=device)  # set when `store` has to clip a value
 
     def unguarded(self) -> "Kernels":
         """The same kernels with nothing to fall back on, for testing them."""
@@ -88,11 +90,11 @@ class Kernels:
         if self.device.type == "mps":
             torch.mps.synchronize()
 
-    def pack(self, weight: Weight | Tensor, quant: str, repack: bool = True) -> Matrix:
+    def pack(self, weight: Weight | Tensor, quant: str, repack: Repack = True) -> Matrix:
         """`weight` is [outputs, inputs], or a stack of such."""
         return self.join([weight.unbind() if len(weight.shape) == 3 else [weight]], quant, repack)
 
-    def join(self, stacks: Sequence[Stack], quant: str, repack: bool) -> Matrix:
+    def join(self, stacks: Sequence[Stack], quant: str, repack: Repack) -> Matrix:
         """One matrix whose outputs are those of each stack in turn. Copies of one type merge into one part."""
         packing, kinds = Packing(quant, repack, self.exact), []
         for stack in stacks:
@@ -103,25 +105,27 @@ class Kernels:
             return (self._copy(stacks, kinds[0]),)
         return tuple(self._copy([s], kind) if kind else self._leave(s) for s, kind in zip(stacks, kinds, strict=True))
 
-    def _rounding(self, kind: str) -> int:
-        return 0 if self.exact else ROUNDING.get(kind, 0)
+    def _rounding(self, kind: str, copied: bool) -> int:
+        if self.exact or kind not in ROUNDING:
+            return 0
+        return COPY_ROUNDING if copied else ROUNDING[kind]
 
     def _copy(self, stacks: Sequence[Stack], kind: str) -> Part:
         joined = [torch.cat([round_weights(weight, kind) for weight in parts]) for parts in zip(*stacks, strict=True)]
         copy = (torch.stack(joined) if len(joined) > 1 else joined[0][None]).to(self.device, self.dtype)
-        return Part(copy.shape[1], copy.shape[2], self._rounding(kind), copy, kind=kind)
+        return Part(copy.shape[1], copy.shape[2], self._rounding(kind, copied=True), copy, kind=kind)
 
     def _leave(self, stack: Stack) -> Part:
         (outputs, inputs), first = stack[0].shape, stack[0]
         if self.device.type != "cpu" or (isinstance(first, Tensor) and first.requires_grad):
             return self._copy([stack], kind_of(first))
         self.in_place.update(weights := [*map(Weight.of, stack)])
-        return Part(outputs, inputs, self._rounding(kind_of(first)), weights=weights)
+        return Part(outputs, inputs, self._rounding(kind_of(first), copied=False), weights=weights)
 
     def _product(self, x: Tensor, matrix: Matrix, group: int) -> Tensor:
         products = []
         for part in matrix:
-            inputs = round_inputs(x, part.rounding, narrow=part.kind == "q8_0")
+            inputs = round_inputs(x, part.rounding, narrow=part.kind in NARROW)
             pieces = part.weights[group].pieces() if part.copy is None else [part.copy[group]]
             products += [F.linear(inputs, piece.to(self.dtype)) for piece in pieces]
         return torch.cat(products, -1) if len(products) > 1 else products[0]
@@ -157,8 +161,21 @@ class Kernels:
     def zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=self.dtype, device=self.device)
 
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return self.dtype if self.cache == "f32" else DTYPES[self.cache]
+
+    def pool(self, slots: int, heads: int, dim: int) -> Tensor:
+        """Memory for cached keys or values."""
+        return self.empty(slots, heads, dim, dtype=self.cache_dtype)
+
     def store(self, pool: Tensor, slots: Tensor, x: Tensor) -> None:
-        pool[slots] = x
+        """A value that is too large for a 16-bit pool becomes the largest that fits, and sets `clipped`."""
+        if pool.dtype.itemsize == 2:
+            limit = torch.finfo(pool.dtype).max
+            self.clipped |= (x.abs() > limit).any()
+            x = x.clamp(-limit, limit)
+        pool[slots] = x.to(pool.dtype)
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         """Along the last axis."""
@@ -166,6 +183,9 @@ class Kernels:
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
@@ -199,10 +219,15 @@ class Kernels:
     def tanh(self, x: Tensor) -> Tensor:
         return x.tanh()
 
-    def route(self, logits: Tensor, bias: Tensor, top_k: int, scale: float, normalise: bool) -> tuple[Tensor, Tensor]:
-        """Expert ids and weights [rows, top_k]. The bias chooses but does not weigh; ties take the lowest id."""
-        scores = logits.sigmoid()
-        ids = (scores + bias).argsort(dim=-1, descending=True, stable=True)[:, :top_k]
+    def route(
+        self, logits: Tensor, bias: Tensor | None, top_k: int, scale: float, normalise: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Expert ids and weights [rows, top_k]. Ties take the lowest id.
+
+        With a bias, which chooses but does not weigh, the scores are sigmoids. Without one they are a softmax.
+        """
+        scores = logits.softmax(-1) if bias is None else logits.sigmoid()
+        ids = (logits if bias is None else scores + bias).argsort(dim=-1, descending=True, stable=True)[:, :top_k]
         weights = scores.gather(1, ids)
         return ids, weights / (weights.sum(-1, keepdim=True) + 1e-20 if normalise else 1) * scale
 
@@ -214,10 +239,8 @@ class Kernels:
         """Each row's top_k positions by the sum over heads of weight * relu(q . key), rising, padded with -1."""
         selection = torch.full((len(q), top_k), -1, device=q.device)
         for row, (request, _, stop) in enumerate(reach.tolist()):
-            scores = (
-                weights[row]
-                @ (q[row] @ keys[slots_of(pages[request], torch.arange(stop, device=q.device)), 0].T).relu()
-            )
+            seen = keys[slots_of(pages[request], torch.arange(stop, device=q.device)), 0].to(q.dtype)
+            scores = weights[row] @ (q[row] @ seen.T).relu()
             best = scores.argsort(descending=True, stable=True)[:top_k]
             selection[row, : len(best)] = best.sort().values
         return selection
@@ -247,9 +270,10 @@ class Kernels:
                 chosen = torch.zeros(len(seen), len(positions) + 1, dtype=torch.bool, device=q.device)
                 seen = chosen.scatter(1, selection[rows] + 1, True)[:, 1:]
             slots = slots_of(pages[request], positions)
-            scores = torch.einsum("rkgd,pkd->kgrp", q[rows].unflatten(1, (keys.shape[1], -1)), keys[slots]) * scale
+            grouped = q[rows].unflatten(1, (keys.shape[1], -1))
+            scores = torch.einsum("rkgd,pkd->kgrp", grouped, keys[slots].to(q.dtype)) * scale
             weights = scores.masked_fill(~seen, -torch.inf).softmax(-1)
-            out[rows] = torch.einsum("kgrp,pkd->rkgd", weights, values[slots]).flatten(1, 2)
+            out[rows] = torch.einsum("kgrp,pkd->rkgd", weights, values[slots].to(q.dtype)).flatten(1, 2)
         return out
 
     def distribution(self, logits: Tensor, filters: Tensor) -> Tensor:

@@ -1,10 +1,10 @@
 """Chooses the fastest kernels that this machine can build and that agree with their twins."""
 
+import functools
 import logging
 import os
 import sys
 from collections.abc import Callable
-from functools import cache
 
 import gguf
 import torch
@@ -21,7 +21,11 @@ log = logging.getLogger(__name__)
 
 
 def select_kernels(
-    name: str = "auto", threads: int | None = None, exact: bool = False, device: torch.device = Kernels.device
+    name: str = "auto",
+    threads: int | None = None,
+    exact: bool = False,
+    device: torch.device = Kernels.device,
+    cache: str = "f32",
 ) -> Kernels:
     check_choice("kernels", name, ["auto", "torch", "triton", *INSTRUCTION_SETS])
     check_least("threads", threads, 1)
@@ -30,10 +34,12 @@ def select_kernels(
     if name == "torch" or device.type == "mps":
         kernels = Kernels(device=device)
     elif name == "triton" or device.type == "cuda":
-        kernels = triton_kernels(device, cache(lambda: select_kernels("auto", threads, exact)))
+        kernels = triton_kernels(device, functools.cache(lambda: select_kernels("auto", threads, exact)))
     else:
         kernels = cpu_kernels(name, threads)
     kernels.exact = exact
+    # A GPU rounds keys and values to bfloat16 for its products anyway.
+    kernels.cache = cache if cache != "auto" else "bf16" if device.type == "cuda" else "f16"
     return kernels
 
 
@@ -81,8 +87,8 @@ def checked(name: str, threads: int) -> CpuKernels:
     kernels, twins = CpuKernels(name, load_library(name), threads), Kernels()
     x, weight = torch.randn(2, 19, 64, generator=torch.Generator().manual_seed(0))
     blocks = Weight(gguf.quantize(weight.numpy(), GGML["q4_0"]).reshape(-1), 0, "q4_0", tuple(weight.shape))
-    for source, quant in ((weight, "q8_0"), (blocks, "none")):
-        ours, theirs = (ops.linear(x, ops.pack(source, quant, repack=False)) for ops in (kernels, twins))
+    for source, quant, repack in ((weight, "q8_0", False), (blocks, "none", False), (blocks, "none", True)):
+        ours, theirs = (ops.linear(x, ops.pack(source, quant, repack)) for ops in (kernels, twins))
         if not torch.allclose(ours, theirs, atol=1e-3):
             raise BuildError(f"The {name} kernels disagree with their torch twins. Try another compiler with CC.")
     return kernels

@@ -113,10 +113,10 @@ class Adapted(Target):
 
     def __init__(self, architecture: Foreign, checkpoint: Checkpoint, kernels: Kernels) -> None:
         self.architecture, self.checkpoint, self.kernels = architecture, checkpoint, kernels
-        self.weights, self.quant = Loader(checkpoint.weights, kernels, repack=False), "none"
+        self.weights, self.quant = Loader(checkpoint.weights, kernels), "none"
         self.label, self.standin, self.stages = checkpoint.label, False, []
         self.relay = Relay(Kernels(device=kernels.device))
-        self.head = self.weights.matrix(HEAD)
+        self.head = self.weights.table(HEAD)
         architecture.model.to(kernels.device)
 
     def allocate(self, pages: int) -> Cache:

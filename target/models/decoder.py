@@ -14,7 +14,7 @@ from target.checkpoint.loader import Loader
 from target.checkpoint.weight import Weight
 from target.kernels.reference import Kernels
 from target.models.layers import Norm, Pools, under
-from target.models.moe import Elsewhere
+from target.models.moe import Elsewhere, ExpertSizes
 from target.models.rotary import Rotary
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
@@ -54,7 +54,7 @@ class Layer(NamedTuple):
 
 def allocate(pools: Pools, pages: int, kernels: Kernels) -> list[Tensor]:
     """Pools [slots, heads, dim]."""
-    made = [kernels.empty(pages * PAGE_SIZE, *pool) for pool in pools]
+    made = [kernels.pool(pages * PAGE_SIZE, *pool) for pool in pools]
     return [pool.zero_() for pool in made] if kernels.claims else made
 
 
@@ -63,6 +63,8 @@ class Architecture(ABC):
 
     rotary: Rotary
     floats: int  # of working memory in a layer's attention and MLP, for each row
+    experts: ExpertSizes | None = None
+    embedding_scale = logit_scale = 1.0
 
     def __init__(self, config: Config) -> None:
         config.require("hidden_act", "silu")

@@ -1,4 +1,4 @@
-"""The parts that Llama, Qwen3, GLM and the DSpark backbone share."""
+"""The parts that the model families and the DSpark backbone share."""
 
 from dataclasses import dataclass
 
@@ -57,6 +57,9 @@ class Heads:
     normed: bool  # Qwen3 norms each query and key head
     biased: bool
     interleaved: bool = False  # rotary pairs are neighbours
+    out_unbiased: bool = False  # Qwen2 biases only the queries, keys and values
+    scale: float | None = None  # of the scores, if not one over the root of `dim`
+    out_scale: float = 1.0
 
     @classmethod
     def read(cls, config: Config, normed: bool) -> "Heads":
@@ -84,6 +87,8 @@ class Heads:
         shapes: Shapes = {f"{name}.weight": shape for name, shape in matrices.items()}
         if self.biased:
             shapes |= {f"{name}.bias": shape[:1] for name, shape in matrices.items()}
+            if self.out_unbiased:
+                del shapes["o_proj.bias"]
         if self.normed:
             shapes |= {"q_norm.weight": (self.dim,), "k_norm.weight": (self.dim,)}
         return shapes
@@ -93,7 +98,11 @@ class Projections:
     """Grouped-query attention on either side of the softmax. The caller decides what the queries see."""
 
     def __init__(self, weights: Loader, heads: Heads, eps: float) -> None:
-        self.kernels, self.heads, self.scale = weights.kernels, heads, heads.dim**-0.5
+        self.kernels, self.heads, self.scale = (
+            weights.kernels,
+            heads,
+            heads.dim**-0.5 if heads.scale is None else heads.scale,
+        )
         self.qkv, self.qkv_bias = (
             weights.matrix("q_proj", "k_proj", "v_proj"),
             weights.bias("q_proj", "k_proj", "v_proj"),
@@ -114,7 +123,8 @@ class Projections:
         return self.turn(q, self.q_norm, angles), self.turn(k, self.k_norm, angles), v
 
     def merge(self, attended: Tensor, residual: Tensor) -> Tensor:
-        ops = self.kernels
-        if self.out_bias is None:
+        ops, scale = self.kernels, self.heads.out_scale
+        if self.out_bias is None and scale == 1:
             return ops.linear(attended.flatten(1), self.out, residual)
-        return ops.add(ops.linear(attended.flatten(1), self.out, self.out_bias), residual)
+        out = ops.linear(attended.flatten(1), self.out, self.out_bias)
+        return ops.add(out if scale == 1 else ops.scale(out, scale), residual)

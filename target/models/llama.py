@@ -1,4 +1,4 @@
-"""Llama and Qwen3."""
+"""Llama, and the base of every family with grouped-query attention (GQA)."""
 
 from torch import Tensor
 
@@ -7,7 +7,7 @@ from target.checkpoint.hf import Shapes
 from target.checkpoint.loader import Loader
 from target.models.decoder import Architecture, Step
 from target.models.layers import Heads, Mlp, Pools, Projections, layer_shapes
-from target.models.moe import Elsewhere
+from target.models.moe import Elsewhere, Experts, ExpertSizes
 from target.models.rotary import read_rotary
 
 
@@ -24,13 +24,25 @@ class Llama(Architecture):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         config.require("use_sliding_window", False)
-        self.heads = Heads.read(config, normed=config.get("model_type", str) == "qwen3")
+        self.heads, self.experts = self.read_heads(config), self.read_experts(config)
         self.width = config.size("intermediate_size")
         self.rotary = read_rotary(config, self.heads.dim)
-        self.floats = self.heads.floats + 3 * self.width
+        self.floats = self.heads.floats + max(3 * self.width, self.experts.floats if self.experts else 0)
+
+    def read_heads(self, config: Config) -> Heads:
+        return Heads.read(config, normed=False)
+
+    def read_experts(self, config: Config) -> ExpertSizes | None:
+        return None
+
+    def experts_of(self, layer: int) -> ExpertSizes | None:
+        """None for a dense layer."""
+        return self.experts
 
     def layer_shapes(self, layer: int) -> Shapes:
-        return layer_shapes(self.hidden, self.heads.shapes(), Mlp.shapes(self.hidden, self.width))
+        experts = self.experts_of(layer)
+        mlp = experts.shapes() if experts else Mlp.shapes(self.hidden, self.width)
+        return layer_shapes(self.hidden, self.heads.shapes(), mlp)
 
     def pools(self, layer: int) -> Pools:
         return self.heads.pools
@@ -38,5 +50,6 @@ class Llama(Architecture):
     def attention(self, weights: Loader, layer: int) -> GroupedAttention:
         return GroupedAttention(weights, self.heads, self.eps)
 
-    def mlp(self, weights: Loader, layer: int, elsewhere: Elsewhere | None) -> Mlp:
-        return Mlp(weights)
+    def mlp(self, weights: Loader, layer: int, elsewhere: Elsewhere | None) -> Mlp | Experts:
+        experts = self.experts_of(layer)
+        return Experts(weights, experts, elsewhere) if experts else Mlp(weights)

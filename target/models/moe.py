@@ -1,4 +1,4 @@
-"""A mixture of experts with a sigmoid router and a shared expert."""
+"""A mixture of experts and its router, with any shared expert."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -12,6 +12,8 @@ from target.kernels.reference import Kernels
 from target.kernels.relay import Relay
 from target.models.layers import Mlp, under
 
+EXPERT_COUNTS = "num_local_experts", "num_experts"  # transformers reads either key
+
 
 @dataclass(frozen=True)
 class ExpertSizes:
@@ -22,21 +24,16 @@ class ExpertSizes:
     top_k: int
     scale: float
     normalise: bool
+    sigmoid: bool  # whether the router takes sigmoids and chooses with a bias, or takes a softmax
     held: range | None = None  # where the experts are shared out, this process's
 
     @classmethod
-    def read(cls, config: Config) -> "ExpertSizes":
-        config.require("scoring_func", "sigmoid")
-        config.require("n_group", 1)
+    def softmax(cls, config: Config, width_key: str, scale: float, normalise: bool) -> "ExpertSizes":
+        """A mixture with a softmax router and no shared expert."""
         top_k = config.size("num_experts_per_tok")
+        routed = config.size(next((key for key in EXPERT_COUNTS if key in config), EXPERT_COUNTS[0]), least=top_k)
         return cls(
-            config.size("hidden_size"),
-            config.size("moe_intermediate_size"),
-            config.size("n_routed_experts", least=top_k),
-            config.size("n_shared_experts", least=0),
-            top_k,
-            config.get("routed_scaling_factor", float),
-            config.get("norm_topk_prob", bool, True),
+            config.size("hidden_size"), config.size(width_key), routed, 0, top_k, scale, normalise, sigmoid=False
         )
 
     @property
@@ -45,7 +42,9 @@ class ExpertSizes:
         return self.top_k * self.hidden + 3 * self.width * (self.top_k + self.shared) + 2 * self.routed
 
     def shapes(self) -> Shapes:
-        shapes: Shapes = {"gate.weight": (self.routed, self.hidden), "gate.e_score_correction_bias": (self.routed,)}
+        shapes: Shapes = {"gate.weight": (self.routed, self.hidden)}
+        if self.sigmoid:
+            shapes["gate.e_score_correction_bias"] = (self.routed,)
         for expert in self.held or range(self.routed):
             shapes |= under(f"experts.{expert}", Mlp.shapes(self.hidden, self.width))
         if self.shared:
@@ -61,10 +60,12 @@ class Elsewhere(NamedTuple):
 
 
 class Experts:
+    chosen: list[Tensor] | None = None  # while this is a list, it gains the ids that the router chooses
+
     def __init__(self, weights: Loader, sizes: ExpertSizes, elsewhere: Elsewhere | None = None) -> None:
         self.kernels, self.sizes, self.elsewhere = weights.kernels, sizes, elsewhere
         self.router = weights.unrounded.matrix("gate")
-        self.bias = weights.vector("gate.e_score_correction_bias")
+        self.bias = weights.vector("gate.e_score_correction_bias") if sizes.sigmoid else None
         self.shared = Mlp(weights / "shared_experts") if sizes.shared else None
         weights = replace(weights, kernels=elsewhere.kernels) if elsewhere else weights
         experts = [weights / "experts" / expert for expert in sizes.held or range(sizes.routed)]
@@ -74,6 +75,8 @@ class Experts:
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
         ops, sizes = self.kernels, self.sizes
         ids, weights = ops.route(ops.linear(x, self.router), self.bias, sizes.top_k, sizes.scale, sizes.normalise)
+        if self.chosen is not None:
+            self.chosen.append(ids)
         residual = self.shared(x, residual) if self.shared else residual
         if not self.elsewhere:
             return self._routed(ops, x, ids, weights, residual)

@@ -1,6 +1,8 @@
 """A loaded target: its layers on their devices, and one forward pass through them."""
 
-from collections.abc import Callable, Mapping, Sequence
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import groupby
@@ -17,7 +19,14 @@ from target.kernels.reference import Kernels
 from target.kernels.relay import Relay
 from target.models.decoder import EMBEDDING, Architecture, Step, allocate
 from target.models.layers import Norm
-from target.models.moe import Elsewhere
+from target.models.moe import Elsewhere, Experts
+
+log = logging.getLogger(__name__)
+
+CLIPPED = (
+    "A key or value was too large for the 16-bit KV cache and was clipped, so the text may be wrong. "
+    "Use cache.dtype=f32, or bf16 for the same range in half the memory."
+)
 
 
 class Cache(list[list[Tensor]]):
@@ -82,6 +91,8 @@ class Stage(NamedTuple):
 
 
 class Target:
+    clipped = False  # whether the cache has ever had to clip a value
+
     def __init__(
         self,
         architecture: Architecture,
@@ -114,6 +125,7 @@ class Target:
             self.entrance = replace(weights, kernels=self.stages[0].kernels).table(EMBEDDING)
         if self.link.leads:
             self.norm, self.head = Norm(weights / "model.norm", architecture.eps), weights.matrix(architecture.head)
+            self.norm.weight = self.norm.weight * architecture.logit_scale
 
     @cached_property
     def embedding(self) -> Matrix:
@@ -127,6 +139,30 @@ class Target:
         self.link.allocated(cache, pages)
         return cache
 
+    def check_cache(self) -> None:
+        """Warns if a value has been clipped since the last call. This reads the device, so it is not for every step."""
+        for ops in self.relay.back_ends:
+            if isinstance(ops, Kernels) and ops.cache != "f32" and ops.read([ops.clipped]) != [[0]]:
+                ops.clipped.zero_()
+                self.clipped = True
+                log.warning(CLIPPED)
+
+    def caveats(self) -> list[str]:
+        return self.architecture.caveats() + ([CLIPPED] if self.clipped else [])
+
+    @contextmanager
+    def routing(self) -> Iterator[list[list[Tensor]]]:
+        """For each layer of experts here, a list that gains the ids [rows, top_k] of each unrecorded pass."""
+        mixtures = [layer.mlp for layer in self.layers if isinstance(layer.mlp, Experts)]
+        chosen: list[list[Tensor]] = [[] for _ in mixtures]
+        try:
+            for mixture, ids in zip(mixtures, chosen, strict=True):
+                mixture.chosen = ids
+            yield chosen
+        finally:
+            for mixture in mixtures:
+                mixture.chosen = None
+
     def forward(self, batch: Batch, cache: Cache, taps: Sequence[int] = ()) -> tuple[Tensor | None, Tensor | None]:
         """Logits [batch.logit_rows, vocab] and taps [rows, len(taps) * hidden]; None where none were asked for.
 
@@ -137,6 +173,8 @@ class Target:
             here = batch if stage.kernels is self.kernels else Batch(*self.relay.send(batch, stage.kernels))
             if flow is None:
                 x = stage.kernels.take(self.entrance, here.tokens)
+                if self.architecture.embedding_scale != 1:
+                    x = stage.kernels.scale(x, self.architecture.embedding_scale)
                 flow = Flow(x, None, {0: x} if 0 in taps else {})
             elif stage.kernels is not ops:
                 flow = flow.on(stage.kernels, self.relay)

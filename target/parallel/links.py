@@ -111,3 +111,4 @@ class Follower:
         if taps not in steps:
             steps[taps] = Captured(self.target.relay, lambda *fields: self.target.forward(Batch(*fields), cache, taps))
         steps[taps](*(field.view(shape) for field, shape in zip(together.split(sizes), order["shapes"], strict=True)))
+        self.target.check_cache()

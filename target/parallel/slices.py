@@ -22,22 +22,25 @@ def slice_architecture(architecture: Architecture, rank: int, ranks: int) -> Arc
     """Routers, indexers, norms and the latent projections stay whole on every rank."""
     sliced = copy.copy(architecture)
     if isinstance(sliced, Glm):
-        latent, experts = sliced.latent, sliced.experts
-        counts, least = {"attention heads": latent.heads}, experts.routed
+        latent = sliced.latent
+        counts = {"attention heads": latent.heads}
         sliced.latent = replace(latent, heads=latent.heads // ranks)
-        sliced.experts = replace(experts, held=part_of(experts.routed, rank, ranks))
     else:
         assert isinstance(sliced, Llama)
         heads = sliced.heads
-        counts, least = {"attention heads": heads.queries, "key-value heads": heads.keys}, ranks
+        counts = {"attention heads": heads.queries, "key-value heads": heads.keys}
         sliced.heads = replace(heads, queries=heads.queries // ranks, keys=heads.keys // ranks)
     for name, count in counts.items():
         if count % ranks:
             fitting = [n for n in range(2, min(count, 16) + 1) if count % n == 0]
             others = f"{' or '.join(map(str, fitting))} processes, or " * bool(fitting)
             raise UserError(f"split=heads: {ranks} ranks do not divide {count} {name}. Use {others}split=layers.")
-    if least < ranks:
-        raise UserError(f"split=heads: {ranks} ranks cannot share {least} experts. Use fewer, or split=layers.")
+    if experts := sliced.experts:
+        if experts.routed < ranks:
+            raise UserError(
+                f"split=heads: {ranks} ranks cannot share {experts.routed} experts. Use fewer, or split=layers."
+            )
+        sliced.experts = replace(experts, held=part_of(experts.routed, rank, ranks))
     return sliced
 
 

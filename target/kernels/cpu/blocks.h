@@ -16,7 +16,7 @@ enum {
 // name, ggml's number for it, family, bytes in a run
 #define BLOCK_KINDS(X)                                                                                      \
     X(Q4_0, 2, SMALL, 144) X(Q4_1, 3, SMALL, 160) X(Q5_0, 6, SMALL, 176) X(Q5_1, 7, SMALL, 192)             \
-    X(Q8_0, 8, SMALL, 272) X(IQ4_NL, 20, SMALL, 144)                                                        \
+    X(Q8_0, 8, SMALL, 272) X(IQ4_NL, 20, SMALL, 144) X(MXFP4, 39, SMALL, 136)                               \
     X(Q2_K, 10, UNSIGNED, 84) X(Q3_K, 11, UNSIGNED, 110) X(Q4_K, 12, UNSIGNED, 144)                         \
     X(Q5_K, 13, UNSIGNED, 176) X(Q6_K, 14, UNSIGNED, 210)                                                   \
     X(IQ1_S, 19, SIGNED, 50) X(IQ1_M, 29, SIGNED, 56) X(IQ2_XXS, 16, SIGNED, 66) X(IQ2_XS, 17, SIGNED, 74)  \
@@ -70,7 +70,17 @@ INLINE void set_sign_bits(Unpacked *u, bytes sevens) {
     u->sign_bits[1] = (bytes)(quads){all[2], all[3], all[2], all[3]};
 }
 
-// The codebook types store s for a scale of 2s + 1, and divide d by a power of two.
+// The power of two that a type's stored scale is multiplied by.
+INLINE float unit_of(int kind) {
+    switch (kind) {
+    case IQ1_S: case IQ1_M: case IQ2_XXS: case IQ2_XS: case IQ2_S: return 0.125f;
+    case IQ3_XXS: return 0.25f;
+    case MXFP4: return 0.5f;
+    }
+    return 1;
+}
+
+// The codebook types store s for a scale of 2s + 1.
 INLINE void set_odd_scales(Unpacked *u, uint64_t even, uint64_t odd, uint16_t d, float unit) {
     u->scales = 2 * from_halves(even, odd) + 1, u->d = from_f16(d) * unit;
 }
@@ -118,14 +128,14 @@ INLINE void unpack_scales(int kind, int size, Unpacked *u, const u8 *b, i64 left
     case IQ1_S:
         s = 0;
         EACH_BLOCK s |= (uint64_t)(b[35 + 2 * j] >> 4 & 7) << 8 * j;
-        return set_odd_scales(u, s, s, u16_at(b), 0.125f);
+        return set_odd_scales(u, s, s, u16_at(b), unit_of(kind));
     case IQ1_M:  // its d lies in the top nibbles of the scales' four words
         t = u64_at(b + 48), s = (t & 0x003f003f003f003fULL) | (t << 2 & 0x3f003f003f003f00ULL);
         t = (t >> 12 & 15) | (t >> 24 & 0xf0) | (t >> 36 & 0xf00) | (t >> 48 & 0xf000);
-        return set_odd_scales(u, s & EACH_BYTE(7), s >> 3 & EACH_BYTE(7), t, 0.125f);
+        return set_odd_scales(u, s & EACH_BYTE(7), s >> 3 & EACH_BYTE(7), t, unit_of(kind));
     case IQ2_XXS: {
         uwords x = (uwords)bytes_at(b + 2), y = (uwords)bytes_at(b + 34);
-        return set_from_words(u, (uwords){x[1], x[3], x[5], x[7], y[1], y[3], y[5], y[7]}, u16_at(b), 0.125f);
+        return set_from_words(u, (uwords){x[1], x[3], x[5], x[7], y[1], y[3], y[5], y[7]}, u16_at(b), unit_of(kind));
     }
     case IQ2_XS: {
         bytes high = (bytes)(0x0f0d0b0907050301ULL + (quads){0});
@@ -134,16 +144,22 @@ INLINE void unpack_scales(int kind, int size, Unpacked *u, const u8 *b, i64 left
     }  // fall through
     case IQ2_S:
         s = u64_at(b + size - 8);
-        return set_odd_scales(u, s & EACH_BYTE(15), s >> 4 & EACH_BYTE(15), u16_at(b), 0.125f);
-    case IQ3_XXS: return set_from_words(u, (uwords)bytes_at(b + 66), u16_at(b), 0.25f);
+        return set_odd_scales(u, s & EACH_BYTE(15), s >> 4 & EACH_BYTE(15), u16_at(b), unit_of(kind));
+    case IQ3_XXS: return set_from_words(u, (uwords)bytes_at(b + 66), u16_at(b), unit_of(kind));
     case IQ3_S:
         s = spread_nibbles(u32_at(b + 106));
-        return set_odd_scales(u, s, s, u16_at(b), 1);
+        return set_odd_scales(u, s, s, u16_at(b), unit_of(kind));
     case IQ4_XS:
         t = spread_nibbles(u16_at(b + 2));  // two scales' top bits in each byte
         s = spread_nibbles(u32_at(b + 4)) | spread_nibbles((t & 0x03030303) | (t << 2 & 0x30303030)) << 4;
         u->scales = from_halves(s, s) - 32, u->d = from_f16(u16_at(b));
         return;
+    case MXFP4: {  // its scale is a float's exponent
+        uwords exponents;
+        EACH_BLOCK exponents[j] = *small_block(b, size, j, left);
+        u->scale_of = (vf8)(exponents << 23) * unit_of(kind), u->base_of = (vf8){0};
+        return;
+    }
     }
     vh8 scales = {0}, bases = {0};
     EACH_BLOCK {
@@ -157,19 +173,19 @@ INLINE void unpack_scales(int kind, int size, Unpacked *u, const u8 *b, i64 left
 #ifdef ISA_NEON
 INLINE void set_signed(Unpacked *u, int j, bytes values) { u->q[j] = values; }
 INLINE void set_block(Unpacked *u, int j, bytes q, bytes sign) { set_signed(u, j, with_sign(q, sign)); }
-INLINE int signed_at(const Unpacked *u, int i) { return ((const int8_t *)u->q)[i]; }
+INLINE bytes signed_block(const Unpacked *u, int j) { return u->q[j]; }
 #else
 INLINE void set_block(Unpacked *u, int j, bytes q, bytes sign) { u->q[j] = q, u->sign[j] = sign; }
 INLINE void set_signed(Unpacked *u, int j, bytes values) { set_block(u, j, magnitude(values), values); }
-INLINE int signed_at(const Unpacked *u, int i) { int q = ((const u8 *)u->q)[i]; return ((const int8_t *)u->sign)[i] < 0 ? -q : q; }
+INLINE bytes signed_block(const Unpacked *u, int j) { return with_sign(u->q[j], u->sign[j]); }
 #endif
 
 INLINE bytes five_bits(const u8 *p) { return nibbles(p + 4) | field(signs_of(u32_at(p)), 3, 16); }
 
-INLINE bytes iq4_values(const u8 *p) {
-    static const int8_t levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
-    return lookup(twice(levels), nibbles(p));
-}
+static const int8_t IQ4_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+static const int8_t FP4_LEVELS[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};  // E2M1, doubled
+
+INLINE bytes levels_at(const int8_t *levels, const u8 *p) { return lookup(twice(levels), nibbles(p)); }
 
 // The 1-bit types add 1/8 or -1/8 to a codebook of -1, 0 and 1. Eight times that is whole.
 INLINE bytes ternary(bytes rows, quads negative) { return field(rows, -3, 0xf8) + ((bytes)-negative | 1); }
@@ -190,8 +206,9 @@ INLINE void unpack_block(int kind, int size, Unpacked *u, const u8 *b, i64 left,
     case Q5_0: return set_signed(u, j, five_bits(small + 2) - 16);
     case Q5_1: return set_signed(u, j, five_bits(small + 4));
     case Q8_0: return set_signed(u, j, bytes_at(small + 2));
-    case IQ4_NL: return set_signed(u, j, iq4_values(small + 2));
-    case IQ4_XS: return set_signed(u, j, iq4_values(b + 8 + 16 * j));
+    case IQ4_NL: return set_signed(u, j, levels_at(IQ4_LEVELS, small + 2));
+    case MXFP4: return set_signed(u, j, levels_at(FP4_LEVELS, small + 1));
+    case IQ4_XS: return set_signed(u, j, levels_at(IQ4_LEVELS, b + 8 + 16 * j));
     case Q2_K: u->q[j] = field(bytes_at(b + 16 + j / 4 * 32), j % 4 * 2, 3); return;
     case Q3_K: u->q[j] = field(bytes_at(b + 32 + j / 4 * 32), j % 4 * 2, 3) | field(bytes_at(b), j - 2, 4); return;
     case Q4_K: u->q[j] = field(bytes_at(b + 16 + j / 2 * 32), j % 2 * 4, 15); return;
@@ -281,10 +298,10 @@ static void widen(float *restrict out, const Stored *m, i64 row, i64 first, i64 
     int family = unpack_runs(&u, m, row, first, count, ahead);
     for (int half = 0; half < count / 16; half++) {
         int j = half / 2, at = half % 2 * 8 + j;
-        const u8 *q = (const u8 *)u.q + 16 * half;
+        bytes block = family == UNSIGNED ? u.q[j] : signed_block(&u, j);  // an unsigned q is below 64
+        const int8_t *q = (const int8_t *)&block + half % 2 * 16;
         float scale = family == SMALL ? u.scale_of[j] : u.d * u.scales[at];
         float base = family == SMALL ? u.base_of[j] : family == UNSIGNED ? -u.dmin * u.mins[at] : 0;
-        if (family == UNSIGNED) for (int i = 0; i < 16; i++) out[16 * half + i] = scale * q[i] + base;
-        else for (int i = 0; i < 16; i++) out[16 * half + i] = scale * signed_at(&u, 16 * half + i) + base;
+        for (int i = 0; i < 16; i++) out[16 * half + i] = scale * q[i] + base;
     }
 }

@@ -11,8 +11,10 @@
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 #ifdef __clang__  // which would otherwise unroll before it has inlined, and so before it knows the count
 #define UNROLL _Pragma("clang loop unroll(full)")
+#define NO_UNROLL _Pragma("clang loop unroll(disable)")
 #else
 #define UNROLL _Pragma("GCC unroll 16")
+#define NO_UNROLL _Pragma("GCC unroll 1")
 #endif
 
 typedef int64_t i64;
@@ -39,6 +41,7 @@ INLINE i64 *ints(const View *v, i64 row) { return (i64 *)(v->data + row * v->row
 // Runs task(context, 0..count-1) on the pool. Tasks own disjoint outputs, so no result depends on who ran what.
 typedef void Task(const void *context, i64 index);
 static void parallel(Task *task, const void *context, i64 count);
+static int thread_count(void);
 
 // Memory that lasts until the running operation returns. Tasks must not call it.
 static void *scratch(size_t bytes);

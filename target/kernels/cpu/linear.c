@@ -1,5 +1,6 @@
 // Matrix products: groups the input rows by matrix, so that each matrix is read once, and shares out the work.
 #include "mapped.c"
+#include "pack.c"
 #include "tiles.c"
 
 #define TASK_BYTES 32768

@@ -14,11 +14,10 @@ import torch
 from torch import Tensor
 
 from target.batch import PAGE_SIZE
-from target.checkpoint.kinds import row_bytes
-from target.checkpoint.weight import Weight
+from target.checkpoint.weight import Weight, kind_of
 from target.kernels.cpu.program import Program
 from target.kernels.cpu.stored import NUMBERS, in_place, in_tiles
-from target.kernels.matrix import TILE, Matrix, Part, Stack
+from target.kernels.matrix import TILE, Matrix, Part, Stack, tile_bytes
 from target.kernels.reference import NO_RESIDUAL, Kernels
 from target.kernels.relay import Recorder
 
@@ -101,7 +100,7 @@ class CpuKernels(Kernels):
 
     def _copy(self, stacks: Sequence[Stack], kind: str) -> Part:
         groups, inputs, outputs = len(stacks[0]), stacks[0][0].shape[1], sum(stack[0].shape[0] for stack in stacks)
-        shape = groups, -(-outputs // TILE), TILE * row_bytes(kind, inputs)
+        shape = groups, -(-outputs // TILE), tile_bytes(kind, inputs)
         tiles = self._weight_memory(shape[0] * shape[1] * shape[2]).view(shape)
         stored, first = in_tiles(tiles, kind), 0
         for stack in stacks:
@@ -110,7 +109,7 @@ class CpuKernels(Kernels):
                 self._call("pack", matrix, in_place([source]), args=[first, weight.rows, inputs])
                 weight.release()
             first += stack[0].shape[0]
-        return Part(outputs, inputs, self._rounding(kind), tiles, stored=stored)
+        return Part(outputs, inputs, self._rounding(kind, copied=True), tiles, stored=stored)
 
     def _leave(self, stack: Stack) -> Part:
         part = super()._leave(stack)
@@ -174,8 +173,15 @@ class CpuKernels(Kernels):
     def zeros(self, *shape: int) -> Tensor:
         return torch.from_numpy(np.zeros(shape, np.float32))
 
+    def pool(self, slots: int, heads: int, dim: int) -> Tensor:
+        """Each head's slots lie together, as attention reads them. Huge pages would commit megabytes for each head."""
+        memory = mmap.mmap(-1, slots * heads * dim * self.cache_dtype.itemsize, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(AttributeError, OSError):
+            memory.madvise(mmap.MADV_NOHUGEPAGE)
+        return torch.frombuffer(memory, dtype=self.cache_dtype).view(heads, slots, dim).transpose(0, 1)
+
     def store(self, pool: Tensor, slots: Tensor, x: Tensor) -> None:
-        self._call("store", x, pool, slots)
+        self._call("store", x, pool, slots, self.clipped, args=[NUMBERS[kind_of(pool)]])
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         widths = [part.shape[-1] for part in parts]
@@ -186,6 +192,9 @@ class CpuKernels(Kernels):
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return self._call("add", self._empty(*x.shape), x, y)
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return self._call("scale", self._empty(*x.shape), x, args=[factor])
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self._call("rms_norm", self._empty(*x.shape), x, weight, args=[eps])
@@ -210,7 +219,9 @@ class CpuKernels(Kernels):
     def tanh(self, x: Tensor) -> Tensor:
         return self._call("tanh", self._empty(*x.shape), x)
 
-    def route(self, logits: Tensor, bias: Tensor, top_k: int, scale: float, normalise: bool) -> tuple[Tensor, Tensor]:
+    def route(
+        self, logits: Tensor, bias: Tensor | None, top_k: int, scale: float, normalise: bool
+    ) -> tuple[Tensor, Tensor]:
         ids, weights = self._empty(len(logits), top_k, dtype=torch.int64), self._empty(len(logits), top_k)
         self._call("route", self._empty(*logits.shape), ids, weights, logits, bias, args=[scale, normalise])
         return ids, weights
@@ -220,7 +231,7 @@ class CpuKernels(Kernels):
 
     def index(self, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, reach: Tensor, top_k: int) -> Tensor:
         out = self._empty(len(q), top_k, dtype=torch.int64)
-        return self._call("index", out, q, weights, keys, pages, reach, args=[PAGE_SIZE])
+        return self._call("index", out, q, weights, keys, pages, reach, args=[PAGE_SIZE, NUMBERS[kind_of(keys)]])
 
     def extend(self, selection: Tensor, positions: Tensor) -> Tensor:
         out = self._empty(len(selection), selection.shape[1] + 1, dtype=torch.int64)
@@ -236,8 +247,8 @@ class CpuKernels(Kernels):
         scale: float,
         selection: Tensor | None = None,
     ) -> Tensor:
-        out = self._empty(*q.shape[:2], values.shape[2])
-        return self._call("attention", out, q, keys, values, pages, reach, selection, args=[PAGE_SIZE, scale])
+        out, args = self._empty(*q.shape[:2], values.shape[2]), [PAGE_SIZE, scale, NUMBERS[kind_of(keys)]]
+        return self._call("attention", out, q, keys, values, pages, reach, selection, args=args)
 
     def sample(self, logits: Tensor, filters: Tensor, keys: Tensor, ids: Tensor | None = None) -> Tensor:
         return self._call("sample", self._empty(len(logits), dtype=torch.int64), logits, filters, keys, ids)

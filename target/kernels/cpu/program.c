@@ -6,6 +6,7 @@
 #include <time.h>
 
 #include "attention.c"
+#include "indexer.c"
 #include "linear.c"
 #include "rows.c"
 #include "sample.c"
@@ -90,6 +91,8 @@ static void announce(void) {
     pool.jobs++;
     if (pool.sleepers) wake_workers();
 }
+
+static int thread_count(void) { return pool.threads; }
 
 static void parallel(Task *task, const void *context, i64 count) {
     int threads = pool.threads;

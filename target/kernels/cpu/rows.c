@@ -21,15 +21,14 @@ EACH_ROW(copy) {
     for (i64 h = 0; h < v->heads; h++) memcpy(floats(v, row, h), floats(v + 1, row, h), v->dim * sizeof(float));
 }
 
-// x -> pool, slots
-EACH_ROW(store) {
-    for (i64 h = 0; h < v->heads; h++)
-        memcpy(floats(v + 1, *ints(v + 2, row), h), floats(v, row, h), v->dim * sizeof(float));
-}
-
 // out <- x, y
 EACH_ROW(add) {
     for (i64 i = 0; i < v->dim; i++) floats(v, row, 0)[i] = floats(v + 1, row, 0)[i] + floats(v + 2, row, 0)[i];
+}
+
+// out <- x; args: factor
+EACH_ROW(scale) {
+    for (i64 i = 0; i < v->dim; i++) floats(v, row, 0)[i] = floats(v + 1, row, 0)[i] * (float)arg[0];
 }
 
 // out <- x, weight; args: epsilon
@@ -99,19 +98,24 @@ EACH_ROW(tanh) {
     for (i64 i = 0; i < v->dim; i++) floats(v, row, 0)[i] = tanhf(floats(v + 1, row, 0)[i]);
 }
 
-// scores (work space), ids, weights <- logits, bias; args: scale, whether to normalise
+// scores (work space), ids, weights <- logits, bias; args: scale, whether to normalise. No bias means a softmax.
 EACH_ROW(route) {
     float *scores = floats(v, row, 0), *weights = floats(v + 2, row, 0), *logits = floats(v + 3, row, 0), total = 0;
     i64 *ids = ints(v + 1, row), n = v->dim;
-    for (i64 e = 0; e < n; e += LANES)
-        save_some(scores + e, sigmoid(load_some(logits + e, n - e, 0)) + load_some(floats(v + 4, 0, 0) + e, n - e, 0), n - e);
+    const float *bias = v[4].data ? floats(v + 4, 0, 0) : NULL, top = largest(logits, n);
+    vf all = {0};
+    for (i64 e = 0; e < n; e += LANES) {
+        vf some = load_some(logits + e, n - e, -INFINITY);
+        if (!bias) all += exponential(some - top);
+        save_some(scores + e, bias ? sigmoid(some) + load_some(bias + e, n - e, 0) : some, n - e);
+    }
     for (i64 k = 0; k < v[1].dim; k++) {
         i64 best = 0;
         for (i64 e = 1; e < n; e++)
             if (scores[e] > scores[best]) best = e;
         scores[best] = -INFINITY;
         ids[k] = best;
-        total += weights[k] = sigmoid(splat(logits[best]))[0];
+        total += weights[k] = bias ? sigmoid(splat(logits[best]))[0] : exponential(splat(logits[best] - top))[0] / lane_sum(all);
     }
     for (i64 k = 0; k < v[1].dim; k++) weights[k] = weights[k] / (arg[1] ? total + 1e-20f : 1) * (float)arg[0];
 }

@@ -20,6 +20,7 @@ typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
 typedef uint16_t vs __attribute__((vector_size(4 * LANES)));
+typedef uint8_t vb __attribute__((vector_size(4 * LANES)));
 typedef uint16_t vh __attribute__((vector_size(2 * LANES)));
 typedef float vf4 __attribute__((vector_size(16)));
 
@@ -57,19 +58,25 @@ INLINE vf across(vf v, int distance) {
 #endif
 }
 
+static __attribute__((noinline)) vf load_few(const float *p, i64 left, float fill) {
+    vf v = splat(fill);
+    if (left > 0) memcpy(&v, p, left * sizeof(float));
+    return v;
+}
+
+static __attribute__((noinline)) void save_few(float *p, vf v, i64 left) {
+    if (left > 0) memcpy(p, &v, left * sizeof(float));
+}
+
 // The first `left` lanes, the rest being `fill`.
 INLINE vf load_some(const float *p, i64 left, float fill) {
     if (__builtin_expect(left >= LANES, 1)) return load(p);
-    float lanes[LANES];
-    for (int i = 0; i < LANES; i++) lanes[i] = i < left ? p[i] : fill;
-    return load(lanes);
+    return load_few(p, left, fill);
 }
 
 INLINE void save_some(float *p, vf v, i64 left) {
     if (__builtin_expect(left >= LANES, 1)) return save(p, v);
-    float lanes[LANES];
-    save(lanes, v);
-    for (int i = 0; i < left; i++) p[i] = lanes[i];
+    save_few(p, v, left);
 }
 
 #if defined(ISA_AVX512)
@@ -77,6 +84,8 @@ INLINE vf mul_add(vf a, vf b, vf c) { return (vf)_mm512_fmadd_ps((__m512)a, (__m
 INLINE vf larger(vf a, vf b) { return (vf)_mm512_max_ps((__m512)a, (__m512)b); }
 INLINE vf load_f16(const void *p) { return (vf)_mm512_cvtph_ps(_mm256_loadu_si256(p)); }
 INLINE vf load_bf16(const void *p) { return (vf)((vu)_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)) << 16); }
+INLINE vi load_i8(const void *p) { return (vi)_mm512_cvtepi8_epi32(_mm_loadu_si128(p)); }
+INLINE vi look_up_bytes(vi table, vi index) { return (vi)_mm512_shuffle_epi8((__m512i)table, (__m512i)index); }
 INLINE vi dot2(vi a, vi b) { return (vi)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 INLINE vs dot2_bytes(vi w, vi x) { return (vs)_mm512_maddubs_epi16((__m512i)w, (__m512i)x); }
 #ifdef ISA_VNNI
@@ -87,6 +96,8 @@ INLINE vf mul_add(vf a, vf b, vf c) { return (vf)_mm256_fmadd_ps((__m256)a, (__m
 INLINE vf larger(vf a, vf b) { return (vf)_mm256_max_ps((__m256)a, (__m256)b); }
 INLINE vf load_f16(const void *p) { return (vf)_mm256_cvtph_ps(_mm_loadu_si128(p)); }
 INLINE vf load_bf16(const void *p) { return (vf)((vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(p)) << 16); }
+INLINE vi load_i8(const void *p) { return (vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64(p)); }
+INLINE vi look_up_bytes(vi table, vi index) { return (vi)_mm256_shuffle_epi8((__m256i)table, (__m256i)index); }
 INLINE vi dot2(vi a, vi b) { return (vi)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 INLINE vs dot2_bytes(vi w, vi x) { return (vs)_mm256_maddubs_epi16((__m256i)w, (__m256i)x); }
 #ifdef ISA_VNNI
@@ -97,17 +108,32 @@ INLINE vf mul_add(vf a, vf b, vf c) { return (vf)vfmaq_f32((float32x4_t)c, (floa
 INLINE vf larger(vf a, vf b) { return (vf)vmaxnmq_f32((float32x4_t)a, (float32x4_t)b); }
 INLINE vf load_f16(const void *p) { return (vf)vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(p))); }
 INLINE vf load_bf16(const void *p) { return (vf)vshll_n_u16(vreinterpret_u16_u8(vld1_u8(p)), 16); }
+INLINE vi load_i8(const void *p) { return (vi)vmovl_s16(vget_low_s16(vmovl_s8(vget_low_s8((int8x16_t)splat_bits(p))))); }
+INLINE vi look_up_bytes(vi table, vi index) { return (vi)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)index); }
 INLINE vi dot4(vi sum, vi w, vi x) { return (vi)vdotq_s32((int32x4_t)sum, (int8x16_t)w, (int8x16_t)x); }
 #else
 INLINE vf mul_add(vf a, vf b, vf c) { return a * b + c; }
 INLINE vf larger(vf a, vf b) { return pick(a > b, a, b); }
 INLINE vf load_f16(const void *p) { vu h = load_u16(p); return (vf)((h & 0x8000) << 16 | (h & 0x7fff) << 13) * 0x1p112f; }
 INLINE vf load_bf16(const void *p) { return (vf)(load_u16(p) << 16); }
+INLINE vi load_i8(const void *p) { const int8_t *b = p; return (vi){b[0], b[1], b[2], b[3]}; }
+static __attribute__((noinline)) vi look_up_bytes(vi table, vi index) {
+    vb found;
+    for (int i = 0; i < 16; i++) found[i] = ((vb)table)[((vb)index)[i]];
+    return (vi)found;
+}
 INLINE vi low_half(vi a) { return (vi)((vu)a << 16) >> 16; }
 INLINE vi dot2(vi a, vi b) { return low_half(a) * low_half(b) + (a >> 16) * (b >> 16); }
 INLINE vs as_signed(vs byte) { return (byte ^ 0x80) - 0x80; }
 INLINE vs dot2_bytes(vi w, vi x) { return ((vs)w & 0xff) * as_signed((vs)x & 0xff) + ((vs)w >> 8) * as_signed((vs)x >> 8); }
 #endif
+
+// 16 bytes plus a bias, as the table of `look_up_bytes`.
+INLINE vi byte_table(const int8_t *entries, uint8_t bias) {
+    vb table;
+    UNROLL for (int i = 0; i < LANES / 4; i++) memcpy((char *)&table + 16 * i, entries, 16);
+    return (vi)(table + bias);
+}
 
 // Sums of weight bytes times input bytes, four to a lane. Without a dot product instruction they stay in two 16-bit
 // halves until they are totalled. The weights are unsigned, but for Arm's instruction.
@@ -120,6 +146,56 @@ INLINE vi total_small(vi sum) { return sum; }
 INLINE vi add_small(vi sum, vi w, vi x) { return (vi)((vs)sum + dot2_bytes(w, x)); }
 INLINE vi total_small(vi sum) { return dot2(sum, 0x10001 + (vi){0}); }
 #endif
+
+// Within each 16 bytes, the low or high halves of a and b in turn, by values of `size` 2 or 4. `load_sixteens` takes
+// those 16 bytes from every `step`-th of the rows.
+#if defined(ISA_AVX512) || defined(ISA_AVX2)
+#if LANES == 16
+#define UNPACKED(half, bits) (vi)_mm512_unpack##half##_epi##bits((__m512i)a, (__m512i)b)
+#else
+#define UNPACKED(half, bits) (vi)_mm256_unpack##half##_epi##bits((__m256i)a, (__m256i)b)
+#endif
+INLINE vi interleave(vi a, vi b, int size, int high) {
+    return size == 2 ? high ? UNPACKED(hi, 16) : UNPACKED(lo, 16) : high ? UNPACKED(hi, 32) : UNPACKED(lo, 32);
+}
+
+INLINE vi load_sixteens(const uint8_t *const *rows, int step, i64 at) {
+#define SIXTEEN(n) _mm_loadu_si128((const void *)(rows[(n) * step] + at))
+    __m256i low = _mm256_inserti128_si256(_mm256_castsi128_si256(SIXTEEN(0)), SIXTEEN(1), 1);
+#if LANES == 16
+    __m256i high = _mm256_inserti128_si256(_mm256_castsi128_si256(SIXTEEN(2)), SIXTEEN(3), 1);
+    return (vi)_mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1);
+#else
+    return (vi)low;
+#endif
+}
+#else
+#ifdef __clang__
+#define SHUFFLE(type, ...) (vi)__builtin_shufflevector((type)a, (type)b, __VA_ARGS__)
+#else
+#define SHUFFLE(type, ...) (vi)__builtin_shuffle((type)a, (type)b, (type){__VA_ARGS__})
+#endif
+INLINE vi interleave(vi a, vi b, int size, int high) {
+    if (size == 2) return high ? SHUFFLE(vs, 4, 12, 5, 13, 6, 14, 7, 15) : SHUFFLE(vs, 0, 8, 1, 9, 2, 10, 3, 11);
+    return high ? SHUFFLE(vi, 2, 6, 3, 7) : SHUFFLE(vi, 0, 4, 1, 5);
+}
+
+INLINE vi load_sixteens(const uint8_t *const *rows, int step, i64 at) { return (vi)load(*rows + at); }
+#endif
+
+// The bits of the nearest 16-bit floats, with ties to even. What is too large becomes the largest finite value.
+INLINE vu to_f16s(vf x) {
+    vf size = pick(absolute(x) > 65504.f, splat(65504), absolute(x));
+    vu bits = (vu)size, normal = (bits + 0xfff + (bits >> 13 & 1) - (112u << 23)) >> 13;
+    vu subnormal = (vu)(size + 0.5f) - (vu)splat(0.5f);  // a half's last place is 2^-24
+    vf rounded = pick(size < 0x1p-14f, (vf)subnormal, (vf)normal);
+    return (vu)pick(x == x, rounded, (vf)(0x7e00 + (vu){0})) | (vu)x >> 31 << 15;
+}
+
+INLINE vu to_bf16s(vf x) {
+    vu bits = (vu)pick(absolute(x) > 0x1.fep127f, splat(0x1.fep127f), absolute(x));
+    return (vu)pick(x == x, (vf)((bits + 0x7fff + (bits >> 16 & 1)) >> 16), (vf)(0x7fc0 + (vu){0})) | (vu)x >> 31 << 15;
+}
 
 INLINE vf4 fold(vf v) {
     vf4 part[LANES / 4];

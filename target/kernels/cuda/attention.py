@@ -78,8 +78,10 @@ def attend(
                 0,
             )
             key = tl.load(
-                keys + slots[None, :] * keys_row + kv * keys_head + at[:, None], live[None, :] & (at < DIM)[:, None], 0
-            )
+                keys + slots[None, :] * keys_row + kv * keys_head + at[:, None],
+                live[None, :] & (at < DIM)[:, None],
+                0.0,
+            ).to(tl.float32)
             scores = product(query, key, scores, PRECISION)
         scores = tl.where(live[None, :], scores * scale, LOWEST)
         higher = tl.maximum(top, tl.max(scores, 1))
@@ -87,8 +89,8 @@ def attend(
         seen = tl.load(
             values + slots[:, None] * values_row + kv * values_head + columns[None, :],
             live[:, None] & (columns < VALUE)[None, :],
-            0,
-        )
+            0.0,
+        ).to(tl.float32)
         weighted = product(weights, seen, weighted * kept[:, None], PRECISION)
         top, total = higher, total * kept + tl.sum(weights, 1)
     place = (row * HEADS + head) * SPLITS + split
@@ -155,7 +157,9 @@ def score(
         query = tl.load(
             q + row * q_row + head[:, None] * q_head + at[None, :], (head < heads)[:, None] & (at < dim)[None, :], 0
         )
-        key = tl.load(keys + slots[None, :] * keys_row + at[:, None], live[None, :] & (at < dim)[:, None], 0)
+        key = tl.load(keys + slots[None, :] * keys_row + at[:, None], live[None, :] & (at < dim)[:, None], 0.0).to(
+            tl.float32
+        )
         matches = tl.maximum(product(query, key, tl.zeros((HEADS, SPAN), tl.float32), PRECISION), 0)
         total = tl.sum(matches * tl.load(weights + row * heads + head, head < heads, 0)[:, None], 0)
         bits = tl.where(total == 0, 0, total.to(tl.int32, bitcast=True))  # the two zeros tie

@@ -69,7 +69,7 @@ def small_blocks(
         fifth = byte(word(p, SIZE // 4 - 5), 2 * b + a)  # the product puts each bit in a byte of its own
         low |= ((fifth & 15) * 0x204081 & 0x01010101) << 4
         high |= ((fifth >> 4) * 0x204081 & 0x01010101) << 4
-    if KIND == "iq4_nl":
+    if KIND == "iq4_nl" or KIND == "mxfp4":
         low, high = iq4_levels(book, low), iq4_levels(book, high)
     if KIND == "q4_1" or KIND == "q5_1":
         both = word(p, 0)
@@ -206,7 +206,9 @@ def decode(
     block = tl.minimum(first // 32 + 2 * t + u, inputs // 32 - 1) if SIZE <= 34 else first // 256 + 0 * t
     start, member = data + (rows // BAND * BAND).to(tl.int64) * row_bytes + block * (BAND * SIZE), rows % BAND
     p, d = start + 4 * member, 0.0
-    if SIZE % 4:
+    if KIND == "mxfp4":  # a float's exponent, for levels that are doubled
+        d = (load(start + BAND * (SIZE - 1) + member).to(tl.int32) << 23).to(tl.float32, bitcast=True) * 0.5
+    elif SIZE % 4:
         d = load((start + BAND * (SIZE - 2) + 2 * member).to(tl.pointer_type(tl.float16))).to(tl.float32)
     if SIZE <= 34:
         low, high, scale, extra = small_blocks(p, d, axes, book, KIND, SIZE)

@@ -56,6 +56,7 @@ def resources(compiled: Any) -> dict[str, Any]:
 
 def compile_all(architecture: str, only: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
     ops, seen = TritonKernels(torch.device("meta"), tiles_for(ARCHITECTURES[architecture])), set()
+    ops.cache = "bf16"
     for case in (case for sizes in (REAL._replace(rows=1), REAL, PREFILL) for case in selected(all_cases(sizes), only)):
         ops.launches = []
         case.prepare(ops)()

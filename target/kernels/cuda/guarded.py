@@ -12,7 +12,7 @@ from target.checkpoint.weight import Weight, kind_of
 from target.kernels.cases import OPERATIONS, SMALL, disagreement, last_line, matrix_case
 from target.kernels.cuda.ops import TritonKernels
 from target.kernels.cuda.upload import download
-from target.kernels.matrix import NATIVE, Matrix, Part, Stack
+from target.kernels.matrix import NATIVE, Matrix, Part, Repack, Stack
 from target.kernels.reference import Kernels
 from target.kernels.relay import Recorder
 
@@ -28,6 +28,7 @@ class GuardedKernels(TritonKernels):
     def __init__(self, device: torch.device, host: Callable[[], Kernels]) -> None:
         super().__init__(device)
         self.host, self.twins = host, Kernels(device=device)
+        self.twins.clipped = self.clipped
         self.sound: dict[str, bool] = {}  # by operation or weight type
         self.on_host: dict[int, tuple[Part, Matrix]] = {}
         for name in OPERATIONS:
@@ -38,7 +39,7 @@ class GuardedKernels(TritonKernels):
 
     def unguarded(self) -> Kernels:
         plain = TritonKernels(self.device)
-        plain.exact = self.exact
+        plain.exact, plain.cache = self.exact, self.cache
         return plain
 
     def _passes(self, name: str) -> bool:
@@ -79,7 +80,7 @@ class GuardedKernels(TritonKernels):
 
         return guarded
 
-    def join(self, stacks: Sequence[Stack], quant: str, repack: bool) -> Matrix:
+    def join(self, stacks: Sequence[Stack], quant: str, repack: Repack) -> Matrix:
         if all(kind_of(weight) in NATIVE | {"f64"} for stack in stacks for weight in stack):
             return super().join(stacks, quant, repack)
         if len(stacks) > 1:

@@ -14,7 +14,7 @@ from target.checkpoint.weight import Weight
 from target.kernels.cuda import attention, linear, rows, sample
 from target.kernels.cuda.graphs import Graphs, Launch, Launches
 from target.kernels.cuda.upload import book_on, upload
-from target.kernels.matrix import NATIVE, Matrix, Packing, Part, Stack
+from target.kernels.matrix import NATIVE, Matrix, Packing, Part, Repack, Stack
 from target.kernels.reference import Kernels
 from target.kernels.relay import Recorder
 
@@ -31,6 +31,7 @@ ROOMY = {
     "q3_k",
     "q6_k",
     "iq4_nl",
+    "mxfp4",
     "iq4_xs",
     "iq1_m",
     "iq3_s",
@@ -70,7 +71,7 @@ def heads_of(tensor: Tensor) -> int:
 
 
 class TritonKernels(Kernels):
-    """Activations and caches are float32. Unless `exact`, the factors of a product are rounded to bfloat16."""
+    """Activations are float32. Unless `exact`, the factors of a product are rounded to bfloat16."""
 
     tuned = True
 
@@ -108,7 +109,7 @@ class TritonKernels(Kernels):
         """Routers are float32, whose precision three products keep. The interpreter's bfloat16 is wrong."""
         return "ieee" if self.exact or self.interpreted else {"f32": "tf32x3", "f16": "tf32"}.get(kind, "bf16")
 
-    def join(self, stacks: Sequence[Stack], quant: str, repack: bool) -> Matrix:
+    def join(self, stacks: Sequence[Stack], quant: str, repack: Repack) -> Matrix:
         weights, kinds = [[*map(Weight.of, stack)] for stack in stacks], []
         for stack in weights:
             found = {Packing(quant, False, self.exact).kind_of_copy(w.kind, w.shape[1]) or w.kind for w in stack}
@@ -215,12 +216,14 @@ class TritonKernels(Kernels):
         self.launch(linear.look_up, grid, out, *arguments, **self._format(part), num_warps=1)
         return out
 
-    def _each(self, op: str, out: Tensor, *operands: Tensor | None, like: Tensor | None = None) -> Tensor:
+    def _each(
+        self, op: str, out: Tensor, *operands: Tensor | None, like: Tensor | None = None, factor: float = 1.0
+    ) -> Tensor:
         like, padded = out if like is None else like, (*operands, None, None, None)[:3]
         heads, dim = heads_of(like), like.shape[-1]
         block = min(self.tiles.block, max(128, next_power_of_2(dim)))
         arguments = [argument for tensor in (out, *padded) for argument in strided(tensor)]
-        self.launch(rows.each, (len(like) * heads, cdiv(dim, block)), *arguments, heads, dim, op, block)
+        self.launch(rows.each, (len(like) * heads, cdiv(dim, block)), *arguments, heads, dim, factor, op, block)
         return out
 
     def zeros(self, *shape: int) -> Tensor:
@@ -232,7 +235,7 @@ class TritonKernels(Kernels):
         return self.look_up(table[0], ids)
 
     def store(self, pool: Tensor, slots: Tensor, x: Tensor) -> None:
-        self._each("store", pool, x, slots, like=x)
+        self._each("store", pool, x, slots, self.clipped, like=x)
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         widths = [part.shape[-1] for part in parts]
@@ -243,6 +246,9 @@ class TritonKernels(Kernels):
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return self._each("add", self.empty(*x.shape), x, y)
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return self._each("scale", self.empty(*x.shape), x, factor=float(factor))
 
     def swiglu(self, x: Tensor) -> Tensor:
         gate, up = x.chunk(2, -1)
@@ -281,7 +287,9 @@ class TritonKernels(Kernels):
         self.launch(rows.rope, (count, cdiv(heads, together)), out, *arguments, num_warps=1)
         return out
 
-    def route(self, logits: Tensor, bias: Tensor, top_k: int, scale: float, normalise: bool) -> tuple[Tensor, Tensor]:
+    def route(
+        self, logits: Tensor, bias: Tensor | None, top_k: int, scale: float, normalise: bool
+    ) -> tuple[Tensor, Tensor]:
         count, experts = logits.shape
         ids, weights = self.empty(count, top_k, dtype=torch.int64), self.empty(count, top_k)
         arguments = logits, bias, experts, top_k, float(scale), normalise, next_power_of_2(experts)

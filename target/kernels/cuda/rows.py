@@ -7,6 +7,22 @@ from target.kernels.cuda.overlap import take_turn
 
 
 @triton.jit
+def narrowed(x: tl.tensor, clipped: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """To the nearest finite 16-bit value. The interpreter cuts a bfloat16 short, so that is rounded on its bits."""
+    limit = 65504.0 if tl.float16 == TYPE else 3.3895313892515355e38
+    large = tl.abs(x) > limit
+    tl.store(clipped + tl.zeros(x.shape, tl.int32), 1, large)
+    x = tl.where(large, tl.where(x < 0, -limit, limit), x)
+    if tl.bfloat16 == TYPE:
+        bits = x.to(tl.int32, bitcast=True)
+        bits = tl.where(x == x, bits + 0x7FFF + (bits >> 16 & 1) >> 16, 0x7FC0)
+        result = bits.to(tl.int16).to(tl.bfloat16, bitcast=True)
+    else:
+        result = x.to(tl.float16)
+    return result
+
+
+@triton.jit
 def each(
     out: tl.tensor,
     out_row: tl.tensor,
@@ -22,10 +38,11 @@ def each(
     c_head: tl.tensor,
     heads: tl.tensor,
     dim: tl.tensor,
+    factor: tl.tensor,
     OP: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """For `take` and `store`, b holds the rows of a or of out."""
+    """For `take` and `store`, b holds the rows of a or of out. For `store`, c is the flag of a clipped value."""
     take_turn()
     row, head = tl.program_id(0) // heads, tl.program_id(0) % heads
     at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -38,6 +55,10 @@ def each(
         x = tl.zeros((BLOCK,), out.dtype.element_ty)
     else:
         x = tl.load(a + source * a_row + head * a_head + at, live, 0)
+    if OP == "store" and out.dtype.element_ty != tl.float32:
+        x = narrowed(x, c, out.dtype.element_ty)
+    if OP == "scale":
+        x *= factor
     if OP == "tanh":
         x = 2 * tl.sigmoid(2 * x) - 1
     if OP == "add" or (OP == "swiglu" or OP == "blend"):
@@ -150,8 +171,13 @@ def route(
 ) -> None:
     take_turn()
     row, at = tl.program_id(0), tl.arange(0, EXPERTS)
-    scores = tl.sigmoid(tl.load(logits + row * experts + at, at < experts, 0))
-    ranked = scores + tl.load(bias + at, at < experts, 0)
+    ranked = tl.load(logits + row * experts + at, at < experts, -float("inf"))
+    if bias is None:
+        scores = tl.exp(ranked - tl.max(ranked, 0))
+        scores /= tl.sum(scores, 0)
+    else:
+        scores = tl.sigmoid(ranked)
+        ranked = scores + tl.load(bias + at, at < experts, 0)
     ranked, place = tl.where(ranked == ranked, ranked, -float("inf")), tl.full((EXPERTS,), -1, tl.int32)
     for k in range(top_k):
         free = (place < 0) & (at < experts)

@@ -1,7 +1,7 @@
 """Puts a stack of matrices on a card, a piece at a time.
 
 Floats lie row by row. Blocks keep their bits, and lie in bands of eight rows: word 0 of each row's block, then word 1,
-and so on, so that a warp's loads are aligned and contiguous. Two bytes left over are the scale, and the scales go last.
+and so on, so that a warp's loads are aligned and contiguous. The bytes left over are the scale, and the scales go last.
 """
 
 import functools
@@ -22,9 +22,9 @@ SCALE_LAST = "q3_k", "q6_k"
 
 @functools.cache
 def book_on(kind: str, device: torch.device) -> Tensor | None:
-    """As words of bytes that are never negative. IQ4's has the levels of two nibbles in each."""
-    if kind.startswith("iq4"):
-        levels = np.array(gguf.quants.IQ4_NL.kvalues, np.int32) + 128
+    """As words of bytes that are never negative. IQ4's and MXFP4's have the levels of two nibbles in each."""
+    if kind.startswith("iq4") or kind == "mxfp4":
+        levels = np.array((gguf.quants.MXFP4 if kind == "mxfp4" else gguf.quants.IQ4_NL).kvalues, np.int32) + 128
         return torch.from_numpy((levels[:, None] << 8 | levels).reshape(-1)).to(device)
     book = codebook(kind)
     return None if book is None else torch.from_numpy((book - min(book.min(), 0)).reshape(-1).view(np.int32)).to(device)
@@ -44,18 +44,23 @@ def quantize(rows: Tensor, kind: str) -> Tensor:
     return torch.cat([scale.half().view(torch.uint8), q], 1).view(len(rows), -1)
 
 
+def unit_of(kind: str) -> torch.dtype:
+    """The widest pieces in which a block can be moved."""
+    return torch.uint8 if block_of(kind)[1] % 2 else torch.int16
+
+
 def band_order(kind: str, device: torch.device) -> Tensor:
-    """For each 16-bit word of a band's block: its row, and its place in that row's block."""
-    halves = block_of(kind)[1] // 2
-    places = torch.arange(BAND * halves, device=device).view(BAND, halves)
-    places = places.roll(-1, 1) if halves % 2 and kind not in SCALE_LAST else places
-    words, scales = places.split([halves - halves % 2, halves % 2], 1)
-    return torch.cat([words.unflatten(1, (-1, 2)).transpose(0, 1).flatten(), scales.flatten()])
+    """For each unit of a band's block: its row, and its place in that row's block."""
+    units, in_word = (size // unit_of(kind).itemsize for size in (block_of(kind)[1], 4))
+    places = torch.arange(BAND * units, device=device).view(BAND, units)
+    places = places.roll(-1, 1) if units % in_word and kind not in SCALE_LAST else places
+    words, scales = places.split([units - units % in_word, units % in_word], 1)
+    return torch.cat([words.unflatten(1, (-1, in_word)).transpose(0, 1).flatten(), scales.flatten()])
 
 
 def interleave(data: Tensor, kind: str) -> None:
     order = band_order(kind, data.device)
-    bands = data.view(torch.int16).view(-1, BAND, data.shape[-1] // block_of(kind)[1], len(order) // BAND)
+    bands = data.view(unit_of(kind)).view(-1, BAND, data.shape[-1] // block_of(kind)[1], len(order) // BAND)
     for some in bands.split(max(1, PIECE_BYTES // bands[0].nbytes)):
         some.copy_(some.transpose(1, 2).flatten(2)[..., order].view_as(some))
 
@@ -65,7 +70,7 @@ def download(data: Tensor, kind: str, rows: int) -> Tensor:
     data = data.cpu()
     if kind in QUANTIZED:
         order = band_order(kind, data.device).argsort()
-        blocks = data.view(torch.int16).view(len(data), data.shape[1] // BAND, -1, len(order))[..., order]
+        blocks = data.view(unit_of(kind)).view(len(data), data.shape[1] // BAND, -1, len(order))[..., order]
         data = blocks.unflatten(3, (BAND, -1)).transpose(2, 3).contiguous().view(torch.uint8).view(data.shape)
     return data[:, :rows].contiguous()
 

@@ -1,0 +1,16 @@
+name: smollm2_1_7b
+preset:
+  label: SmolLM2-1.7B
+  source: HuggingFaceTB/SmolLM2-1.7B-Instruct
+  gigabytes: 3.4
+  model_type: llama
+  shape: [2048, 24, 49152]
+  quant: q8_0
+  small_model: HuggingFaceTB/SmolLM2-135M-Instruct
+  sizes:
+    hidden_size: 2048
+    num_hidden_layers: 24
+    vocab_size: 49152
+    intermediate_size: 8192
+    num_attention_heads: 32
+    num_key_value_heads: 32

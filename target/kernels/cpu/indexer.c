@@ -1,0 +1,81 @@
+// The indexer, which chooses the positions that attention sees. A key is read once for a request's rows and all heads.
+#include "keys.h"
+
+#define INDEX_ROWS 32  // that are scored together
+
+typedef struct {
+    const View *selection, *q, *weights, *keys, *pages, *reach;
+    i64 page_size, kind, first_row, rows, stop, stride;
+    float *scores;  // [rows, stride]
+} Indexer;
+
+static void index_part(const void *context, i64 part) {
+    const Indexer *x = context;
+    const i64 *pages = ints(x->pages, ints(x->reach, x->first_row)[REQUEST]);
+    i64 heads = x->q->heads, count = MIN(PART, x->stop - part * PART);
+    Scoring s;
+    s.dim = x->q->dim, s.kind = x->kind;
+    for (i64 n = 0; n < PART + SPAN; n++)
+        s.keys[n] = (const u8 *)floats(x->keys, slot_of(pages, x->page_size, MIN(part * PART + n, x->stop - 1)), 0);
+    Coming after = coming_rows(s.keys + PART, SPAN, s.dim * size_of(s.kind), calls_for(heads, SPAN));
+    for (i64 first = 0; first < x->rows * heads; first += QUERIES) {
+        s.count = MIN(QUERIES, x->rows * heads - first);
+        for (i64 q = 0; q < s.count; q++) s.queries[q] = floats(x->q, x->first_row + (first + q) / heads, (first + q) % heads);
+        score_keys(&s, 0, count, after);
+        for (i64 q = 0; q < s.count; q++) {
+            i64 row = (first + q) / heads, head = (first + q) % heads;
+            float *sums = x->scores + row * x->stride + part * PART, weight = floats(x->weights, x->first_row + row, 0)[head];
+            for (i64 i = 0; i < count; i += LANES)
+                save(sums + i, mul_add(splat(weight), larger(load(s.scores[q] + i), (vf){0}), head ? load(sums + i) : (vf){0}));
+        }
+    }
+}
+
+INLINE i64 count_at_least(const uint32_t *ranks, i64 n, uint32_t floor) {
+    uint32_t count = 0;
+    for (i64 i = 0; i < n; i++) count += ranks[i] >= floor;
+    return count;
+}
+
+static void select_row(const void *context, i64 row) {
+    const Indexer *x = context;
+    i64 n = ints(x->reach, x->first_row + row)[STOP], top_k = x->selection->dim, *out = ints(x->selection, x->first_row + row);
+    if (n <= top_k) {
+        for (i64 i = 0; i < top_k; i++) out[i] = i < n ? i : -1;
+        return;
+    }
+    uint32_t *ranks = (uint32_t *)(x->scores + row * x->stride), cutoff = 0;  // integers that sort as the scores do
+    for (i64 i = 0; i < n; i++) ranks[i] = ranks[i] >> 31 ? ~ranks[i] : ranks[i] | 1u << 31;
+    for (uint32_t bit = 1u << 31; bit; bit >>= 1)
+        if (count_at_least(ranks, n, cutoff | bit) >= top_k) cutoff |= bit;
+    i64 ties = top_k;
+    for (i64 i = 0; i < n; i++) ties -= ranks[i] > cutoff;
+    for (i64 i = 0; i < n; i++)
+        if (ranks[i] > cutoff || (ranks[i] == cutoff && ties-- > 0)) *out++ = i;
+}
+
+// selection <- q, head weights, keys, pages, reach; args: page size, the cache's type. Positions rise; ties take the lowest.
+void op_index(const Op *op) {
+    const View *v = op->view;
+    Indexer x = {v, v + 1, v + 2, v + 3, v + 4, v + 5, .page_size = op->arg[0], .kind = op->arg[1]};
+    x.stride = CEIL_DIV(x.pages->dim * x.page_size, PART) * PART;
+    x.scores = scratch(MIN(v->rows, INDEX_ROWS) * x.stride * sizeof(float));
+    for (; x.first_row < v->rows; x.first_row += x.rows) {
+        for (x.rows = x.stop = 0; x.rows < MIN(INDEX_ROWS, v->rows - x.first_row); x.rows++) {
+            const i64 *reach = ints(x.reach, x.first_row + x.rows);
+            if (reach[REQUEST] != ints(x.reach, x.first_row)[REQUEST]) break;
+            x.stop = MAX(x.stop, reach[STOP]);
+        }
+        if (x.stop > v->dim) parallel(index_part, &x, CEIL_DIV(x.stop, PART));
+        spread(select_row, &x, x.rows, x.rows * x.stop);
+    }
+}
+
+// out <- selection, positions: the selection with the row's own position after it
+void op_extend(const Op *op) {
+    const View *v = op->view;
+    for (i64 row = 0; row < v->rows; row++) {
+        i64 position = *ints(v + 2, row), count = MIN(position, v[1].dim);
+        for (i64 i = 0; i < v->dim; i++) ints(v, row)[i] = i < count ? ints(v + 1, row)[i] : i == count ? position : -1;
+    }
+}

@@ -1,0 +1,160 @@
+// Products of many queries with the keys or values of a paged cache, which attention and the indexer share.
+//
+// Keys are transposed a span at a time, so that one vector lane is one key. Then scores and weighted values are the
+// same product, no sum crosses lanes, and a query's bits do not depend on the other queries.
+#pragma once
+#include "blocks.h"
+
+#define SPAN 64     // keys that are read together
+#define PART 256    // keys in a task, counted from position 0
+#define COLUMNS 64  // values of each key that are read together
+#define QUERIES 64  // the most that one product takes
+#define WIDE (4 * LANES)
+#define WIDEN_FROM 16  // queries, which then share one conversion to floats
+#if LANES == 16 || defined(ISA_NEON)
+#define PASS_QUERIES 6  // whose sums fit in registers together
+#else
+#define PASS_QUERIES 3
+#endif
+
+enum { REQUEST, START, STOP };  // the columns of `reach`
+
+typedef const u8 *const *Rows;
+
+// The page size is a power of two.
+INLINE i64 slot_of(const i64 *pages, i64 page_size, uint32_t position) {
+    return pages[position >> __builtin_ctzll(page_size)] * page_size + (position & (page_size - 1));
+}
+
+INLINE i64 size_of(int kind) { return kind == F32 ? 4 : 2; }
+
+INLINE vf load_as(int kind, const u8 *p, i64 at) {
+    return kind == F32 ? load(p + 4 * at) : kind == F16 ? load_f16(p + 2 * at) : load_bf16(p + 2 * at);
+}
+
+// The rows that the next span reads. They are prefetched a few at a time, so that memory stays busy during a product.
+typedef struct {
+    Rows next, stop;
+    i64 bytes, each;
+} Coming;
+
+// `calls` of `add_rows` come before these rows are read.
+INLINE Coming coming_rows(Rows rows, i64 count, i64 bytes, i64 calls) {
+    return (Coming){rows, rows + MAX(count, 0), bytes, CEIL_DIV(8, calls)};
+}
+
+INLINE i64 calls_for(i64 queries, i64 width) { return CEIL_DIV(queries, PASS_QUERIES) * CEIL_DIV(width, WIDE); }
+
+// out[q][0..WIDE) = the sum over j of factors[q][j] * rows[j][at..], for j from `first` to `stop`, in that order.
+typedef struct {
+    float *const *out;
+    const float *const *factors;
+    Rows rows;
+    i64 out_at, factor_at, row_at, first, stop;
+    int adds;  // to what `out` holds
+} Sums;
+
+INLINE void add_rows(int n, int kind, const Sums *s, i64 query, Coming *coming) {
+    vf sum[PASS_QUERIES][4];
+    const float *factors[PASS_QUERIES];
+    Rows rows = s->rows;
+    UNROLL for (int q = 0; q < n; q++) {
+        factors[q] = s->factors[query + q] + s->factor_at;
+        UNROLL for (int v = 0; v < 4; v++) sum[q][v] = s->adds ? load(s->out[query + q] + s->out_at + v * LANES) : (vf){0};
+    }
+    for (i64 j = s->first, stop = s->stop, at = s->row_at; j < stop;) {
+        for (i64 i = 0; i < coming->each && coming->next < coming->stop; i++) prefetch_bytes(*coming->next++, coming->bytes);
+        NO_UNROLL for (i64 end = MIN(j + SPAN / 8, stop); j < end; j++) {
+            vf factor[PASS_QUERIES];
+            UNROLL for (int q = 0; q < n; q++) factor[q] = splat(factors[q][j]);
+            UNROLL for (int v = 0; v < 4; v++) {
+                vf value = load_as(kind, rows[j], at + v * LANES);
+                IN_REGISTER(value);
+                UNROLL for (int q = 0; q < n; q++) sum[q][v] = mul_add(factor[q], value, sum[q][v]);
+            }
+        }
+    }
+    UNROLL for (int q = 0; q < n; q++)
+        UNROLL for (int v = 0; v < 4; v++) save(s->out[query + q] + s->out_at + v * LANES, sum[q][v]);
+}
+
+// `width` outputs of the queries from `query` to `stop`. The rows and the outputs are padded to a multiple of WIDE.
+static void add_products(int kind, Sums s, i64 query, i64 stop, i64 width, Coming *coming) {
+    i64 even = CEIL_DIV(stop - query, CEIL_DIV(stop - query, PASS_QUERIES));
+#define ADD_ROWS(n, kind) case n: if (n <= PASS_QUERIES) add_rows(MIN(n, PASS_QUERIES), kind, &s, q, coming); break;
+#define ADD_KIND(kind)                                                                                                 \
+    case kind:                                                                                                         \
+        switch (MIN(even, stop - q)) {                                                                                 \
+            ADD_ROWS(1, kind) ADD_ROWS(2, kind) ADD_ROWS(3, kind) ADD_ROWS(4, kind) ADD_ROWS(5, kind) ADD_ROWS(6, kind) \
+        }                                                                                                              \
+        break;
+    for (; width > 0; width -= WIDE, s.out_at += WIDE, s.row_at += WIDE)
+        for (i64 q = query; q < stop; q += even) switch (kind) { ADD_KIND(F32) ADD_KIND(F16) ADD_KIND(BF16) }
+}
+
+// A square of SPAN x COLUMNS values, and where its rows begin.
+typedef struct {
+    _Alignas(64) float values[SPAN * COLUMNS];
+    const u8 *rows[SPAN];
+} Square;
+
+INLINE void lay_rows(Square *square, int kind) {
+    for (int j = 0; j < SPAN; j++) square->rows[j] = (const u8 *)square->values + j * COLUMNS * size_of(kind);
+}
+
+// `width` values of each row from `at` on, as floats, and then zeros.
+static void widen_rows(Square *out, int kind, Rows rows, i64 count, i64 at, i64 width) {
+    for (i64 j = 0; j < count; j++) {
+        u8 padded[4 * COLUMNS];
+        const u8 *row = rows[j] + at * size_of(kind);
+        if (width < COLUMNS) row = memcpy(memset(padded, 0, sizeof padded), row, width * size_of(kind));
+        UNROLL for (int i = 0; i < COLUMNS; i += LANES) save(out->values + j * COLUMNS + i, load_as(kind, row, i));
+    }
+}
+
+// out[i][j] = keys[j][at + i], in values of `size` bytes. Each 16 bytes of a vector transpose a small square.
+INLINE void transpose(int size, u8 *out, Rows keys, i64 at, i64 width) {
+    const int side = 16 / size, rounds = size == 2 ? 3 : 2;
+    for (i64 j = 0; j < SPAN; j += side * LANES / 4)
+        for (i64 i = 0; i + side <= width; i += side) {
+            vi v[8], mixed[8];
+            UNROLL for (int k = 0; k < side; k++) v[k] = load_sixteens(keys + j + k, side, (at + i) * size);
+            UNROLL for (int round = 0; round < rounds; round++) {
+                UNROLL for (int k = 0; k < side; k++) mixed[k] = interleave(v[k / 2], v[k / 2 + side / 2], size, k % 2);
+                UNROLL for (int k = 0; k < side; k++) v[k] = mixed[k];
+            }
+            UNROLL for (int k = 0; k < side; k++) save((float *)(out + ((i + k) * SPAN + j) * size), (vf)v[k]);
+        }
+    for (i64 i = width / side * side; i < width; i++)
+        for (i64 j = 0; j < SPAN; j++) memcpy(out + (i * SPAN + j) * size, keys[j] + (at + i) * size, size);
+}
+
+// What one task works in.
+typedef struct {
+    _Alignas(64) float scores[QUERIES][PART];
+    Square stored, widened;
+    const float *queries[QUERIES];
+    float *score_rows[QUERIES];
+    const u8 *keys[PART + SPAN];  // with the first of the next part
+    i64 count, dim;               // of the queries
+    int kind;
+} Scoring;
+
+// Scores the keys from `first` to `stop`, and prefetches `after` during the last span. Whole spans must be readable.
+static void score_keys(Scoring *s, i64 first, i64 stop, Coming after) {
+    int widens = s->kind != F32 && s->count >= WIDEN_FROM;
+    lay_rows(&s->stored, s->kind), lay_rows(&s->widened, F32);
+    for (i64 q = 0; q < s->count; q++) s->score_rows[q] = s->scores[q];
+    for (i64 span = first / SPAN * SPAN; span < stop; span += SPAN) {
+        i64 calls = calls_for(s->count, SPAN) * CEIL_DIV(s->dim, COLUMNS), bytes = s->dim * size_of(s->kind);
+        Coming coming = span + SPAN < stop ? coming_rows(s->keys + span + SPAN, SPAN, bytes, calls) : after;
+        for (i64 at = 0; at < s->dim; at += COLUMNS) {
+            i64 width = MIN(COLUMNS, s->dim - at);
+            if (s->kind == F32) transpose(4, (u8 *)s->stored.values, s->keys + span, at, width);
+            else transpose(2, (u8 *)s->stored.values, s->keys + span, at, width);
+            if (widens) widen_rows(&s->widened, s->kind, s->stored.rows, width, 0, SPAN);
+            Sums sums = {s->score_rows, s->queries, (widens ? &s->widened : &s->stored)->rows, span, at, 0, 0, width, at > 0};
+            add_products(widens ? F32 : s->kind, sums, 0, s->count, MIN(SPAN, stop - span), &coming);
+        }
+    }
+}
