@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from experiments.best_k import speedups_by_k
 from experiments.pricing import Pricing
 from spec import metrics
 from spec.bench import Bench, baseline_of, compare, repeated, saving
@@ -14,7 +15,7 @@ from spec.journal import NO_JOURNAL, Journal
 from spec.loop import Loop
 from spec.policy import Auto, Fixed
 from spec.prompts import Job
-from spec.timing import Arm, race, using, warm_up
+from spec.timing import Arm, Trial, race, time_widths, using, verify_costs, warm_up
 from target.progress import progress
 
 log = logging.getLogger(__name__)
@@ -70,17 +71,17 @@ def stretches_for(speeds: Sequence[float], baseline: Loop, job: Job) -> list[flo
     return [(1 / speed - h) / t for speed in speeds if 1 / speed > 1.1 * h]
 
 
-def whole_block(loop: Loop, jobs: Sequence[Job], journal: Journal, label: str) -> dict[str, Any]:
-    """Acceptance when every draft is verified, which a short K or a threshold would hide. It is not timed."""
+def whole_block(loop: Loop, jobs: Sequence[Job], journal: Journal, label: str) -> list[Trial]:
+    """An untimed pass that verifies every draft. It shows the acceptance that a short K or a threshold would hide."""
     arm = Arm(loop)
     with using(loop, Fixed()), progress("Verifying whole blocks", len(jobs)) as advance:
         race([arm], jobs, advance, journal, f"Whole blocks of {label}")
-        k = loop.k
-    domains = {
-        domain: metrics.acceptance(metrics.rounds_of(trials))
-        for domain, trials in metrics.by_domain(arm.trials).items()
-    }
-    return {"k": k, **metrics.acceptance(metrics.rounds_of(arm.trials)), "domains": domains}
+    return arm.trials
+
+
+def acceptance_of(trials: Sequence[Trial]) -> dict[str, Any]:
+    domains = {name: metrics.acceptance(metrics.rounds_of(some)) for name, some in metrics.by_domain(trials).items()}
+    return metrics.acceptance(metrics.rounds_of(trials)) | {"domains": domains}
 
 
 def sweep_curve(
@@ -91,10 +92,11 @@ def sweep_curve(
     suffix: str = "",
     journal: Journal = NO_JOURNAL,
     saves: bool = False,
+    finds_k: bool = False,
 ) -> Curve:
     """All speeds take turns in one race. `loop` must run one request more at once than there are paced speeds.
 
-    The curve that `saves` gives the run its generations.
+    The curve that `saves` gives the run its generations. One that `finds_k` leaves the loop with that K as its policy.
     """
     label, baseline, trials = loop.target.label + suffix, baseline_of(loop), repeated(jobs, repeats)
 
@@ -106,11 +108,17 @@ def sweep_curve(
             race([arm for pair in pairs for arm in pair], trials, saved, journal, title)
         return pairs
 
+    whole = whole_block(loop, jobs, journal, label)
     warm_up(baseline, jobs[0])
-    costs = warm_up(loop, jobs[0])
+    widths, by_k = time_widths(loop, jobs[0]), []
+    if finds_k:
+        by_k = journal.once(f"K of {label}", lambda: speedups_by_k([trial.request for trial in whole], widths))
+    if by_k:
+        loop.policy = Fixed(1 + by_k.index(max(by_k)))
+        log.info("K=%d suits this pair best, of 1 to %d. policy.k sets another.", loop.k, len(by_k))
     stretches = journal.once(label, lambda: stretches_for(speeds, baseline, jobs[0])) if speeds else STRETCHES
     pairs = run(f"Timing {label}", [1, *stretches])
-    measured = compare(*pairs[0], len(jobs), costs)
+    measured = compare(*pairs[0], len(jobs), verify_costs(widths))
     pricing = Pricing.of(measured)
     adapts = isinstance(loop.policy, Auto)  # then its rounds change with the speed, and one pricing cannot hold
     break_even, reason = (None, "policy=auto stops drafting where it would lose") if adapts else pricing.break_even()
@@ -126,7 +134,8 @@ def sweep_curve(
         "curve": label,
         "break_even_tps": break_even,
         "break_even_reason": reason,
-        "whole_block": whole_block(loop, jobs, journal, label),
+        "whole_block": {"k": loop.drafter.block if loop.drafter else 0, **acceptance_of(whole)},
+        "modelled_speedup_by_k": {str(k): speedup for k, speedup in enumerate(by_k, 1)},
         "pricing": asdict(pricing),
         "paced_error": max(errors, default=None),
         "overhead_for_write_up": None if adapts else pricing.overhead_for(WRITE_UP["break_even_tps"]),

@@ -16,7 +16,11 @@ def findings(curve: dict[str, Any]) -> list[str]:
         crossing = f"There is no break-even: {curve['break_even_reason']}."
     if curve["paced_error"] is not None:
         crossing += f" Paced points lie within {curve['paced_error']:.1%} of the model."
-    return [verdict.speed_sentence(curve), verdict.acceptance_sentence(curve), crossing, verdict.text_sentence(curve)]
+    found = [verdict.speed_sentence(curve), verdict.acceptance_sentence(curve), crossing, verdict.text_sentence(curve)]
+    if by_k := curve.get("modelled_speedup_by_k"):
+        listed = ", ".join(f"{speedup:.2f}" for speedup in by_k.values())
+        found.insert(1, f"K={curve['k']} suits this pair best. The modelled speedups for K from 1 up are {listed}.")
+    return found
 
 
 def against_write_up(curve: dict[str, Any]) -> str:

@@ -10,6 +10,7 @@ from spec.loop import Loop
 from spec.pages import pages_for
 from spec.prompts import Job
 from spec.request import Request
+from spec.routing import distinct_experts
 from spec.timing import Arm, Trial, race, warm_up
 from target.batch import Chunk
 from target.errors import UserError, check_least
@@ -60,7 +61,11 @@ def bench(loop: Loop, jobs: Sequence[Job], repeats: int | None = None, journal: 
         warm_up(plain.loop, jobs[0])
         costs = warm_up(loop, jobs[0])
         race([plain, spec], trials, saving(spec, jobs, len(trials), journal, advance), journal)
-    return compare(plain, spec, len(jobs), costs)
+    measured = compare(plain, spec, len(jobs), costs)
+    if loop.target.architecture.experts:
+        answers = [trial.request for trial in plain.trials[: len(jobs)]]
+        measured.figures["distinct_experts"] = distinct_experts(loop.target, answers, loop.k)
+    return measured
 
 
 def compare(plain_arm: Arm, spec_arm: Arm, prompts: int, costs: dict[int, float]) -> Bench:

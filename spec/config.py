@@ -16,6 +16,7 @@ from target.sampling import Sampling, fresh_seed
 
 TRAINING = "train", "ablate"
 TOKENS, SWEEP_TOKENS = 128, 48  # a sweep decodes every prompt eight times
+SWEEP_CHAIN = 8  # the longest K that a sweep considers for a chained drafter
 
 
 @dataclass
@@ -255,6 +256,8 @@ class Settings:
         steady = self.sampling().rejects or self.task == "sweep" or self.policy.k is not None
         self.policy.name = self.policy.name or ("fixed" if steady else "auto")
         self.policy.build()
+        if self.task == "sweep" and self.drafter.chain is None and not self.sampling().rejects:
+            self.drafter.chain = SWEEP_CHAIN if self.policy.build() == Fixed() else None
 
     def machine(self, team: Team | None = None) -> Machine:
         offload = self.offload.experts, self.offload.layers

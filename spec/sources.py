@@ -8,7 +8,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from drafter.base import Drafter
+from drafter.base import LONGEST_BLOCK, Drafter
 from drafter.dspark.corrections import Corrections
 from drafter.dspark.load import SHIPPED, DSparkBlueprint
 from drafter.dspark.published import PUBLISHED
@@ -19,7 +19,7 @@ from spec.plugins import OwnBlueprint, instantiate
 from spec.policy import Fixed
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.hub import cached, locate
-from target.errors import Unsupported, UserError, check_choice, check_least
+from target.errors import Unsupported, UserError, check_choice, check_least, check_range
 from target.files import read_bytes
 from target.kernels.matrix import CACHE_BYTES, QUANTS, Packing, Repack
 from target.load import NATIVE, open_checkpoint, read_architecture, read_tokenizer
@@ -47,6 +47,7 @@ class Preset:
     quant: str = "none"
     drafter: str | None = None  # a hub id or folder, or `shipped`
     small_model: str | None = None  # a hub id or folder for drafter=model
+    without_dspark: str | None = None  # what drafts when `drafter` names none: `model` or `ngram`
     k: int | None = None  # a good K with that drafter
     sizes: dict[str, int] = field(default_factory=dict)  # from its config.json, for a forecast with no download
 
@@ -71,6 +72,7 @@ class DrafterSettings(Corrections):
     path: str | None = None
     quant: str | None = None
     borrow: bool = False
+    chain: int | None = None  # the block of MTP or a small model, where policy.k gives none
     _target_: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
 
@@ -185,6 +187,7 @@ def open_sources(
     """A published drafter that is not here yet is left `absent`, so that the plan comes before its download."""
     if not drafter._target_:
         check_choice("drafter", drafter.name, ["dspark", "mtp", "ngram", "mix", "model", "none"])
+    check_range("drafter.chain", drafter.chain, 1, LONGEST_BLOCK)
     check_least("target.latent_eps", target.latent_eps, 0)
     (quant, drafter_quant), stored = choose_quants(target, drafter), choose_cache(target, cache)
     checkpoint = open_target(target, download)
@@ -197,11 +200,25 @@ def open_sources(
     label = target.preset.label if target.path is None else name_of(target.path, checkpoint)
     label = presets()["glm_standin"].label if "standin" in checkpoint.config else label
     sources = Sources(label, checkpoint, architecture, tokenizer, packing, policy, mixed=drafter.name == "mix")
+    drafter = usual_drafter(drafter, preset_of(target, checkpoint, architecture), packing.exact)
+    drafter_quant = drafter.quant or drafter_quant
     if drafter.name in ("dspark", "mix") and not drafter._target_:
         return with_dspark(sources, target, drafter, drafter_quant, download)
     if blueprint := other_drafter(sources, drafter, drafter_quant, download):
         policy.check(blueprint)
     return replace(sources, drafter=blueprint)
+
+
+def usual_drafter(drafter: DrafterSettings, preset: Preset, exact: bool) -> DrafterSettings:
+    """Fills in what the preset says of a target that has no DSpark drafter."""
+    if drafter.path is not None or drafter._target_:
+        return drafter
+    if drafter.name == "dspark" and preset.without_dspark:
+        log.info("No DSpark drafter is known for %s, so this uses drafter=%s.", preset.label, preset.without_dspark)
+        drafter = replace(drafter, name=preset.without_dspark)
+    if drafter.name == "model" and preset.small_model:
+        return replace(drafter, path=preset.small_model, quant=drafter.quant or ("none" if exact else "q8_0"))
+    return drafter
 
 
 def other_drafter(sources: Sources, drafter: DrafterSettings, quant: str, download: bool) -> Blueprint | None:
@@ -219,11 +236,11 @@ def other_drafter(sources: Sources, drafter: DrafterSettings, quant: str, downlo
     if drafter.name == "mtp":
         if drafter.path is not None or drafter.quant not in (None, sources.packing.quant):
             raise UserError("drafter=mtp is a layer of the target. Drop drafter.path and drafter.quant.")
-        return MtpBlueprint.read(sources.checkpoint, sources.architecture, k)
+        return MtpBlueprint.read(sources.checkpoint, sources.architecture, k or drafter.chain)
     if drafter.path is None:
         raise UserError("drafter=model needs drafter.path, a small model with the target's vocabulary.")
     checkpoint = open_checkpoint(locate(drafter.path, "drafter.path", download))
-    blueprint = SmallModelBlueprint.read(checkpoint, sources.architecture, sources.tokenizer, k, quant)
+    blueprint = SmallModelBlueprint.read(checkpoint, sources.architecture, sources.tokenizer, k or drafter.chain, quant)
     return replace(blueprint, label=name_of(drafter.path, checkpoint))
 
 

@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from statistics import median_high
 from time import perf_counter
 from typing import Any
 
@@ -13,7 +14,7 @@ from spec.journal import NO_JOURNAL, Journal
 from spec.loop import Loop
 from spec.policy import Fixed
 from spec.prompts import Job
-from spec.request import Request
+from spec.request import Request, Seconds
 from spec.scheduler import Scheduler
 
 TURN, SHORT_TURN = 12, 6  # tokens that an arm decodes before the next takes over, for a pair and for more arms
@@ -139,8 +140,8 @@ def race(
         advance()
 
 
-def warm_up(loop: Loop, job: Job) -> dict[int, float]:
-    """Runs real rounds of every width in turn, which records them. Returns each width's median target seconds."""
+def time_widths(loop: Loop, job: Job) -> dict[int, list[Seconds]]:
+    """Runs real rounds of every width in turn. The first of each records its step, and is left out."""
     widths = 1 + (loop.drafter.block if loop.drafter else 0)
     steps = widths * (COST_SAMPLES + 1)
     sampling = replace(job.sampling, max_new_tokens=steps * widths + 1, ignore_eos=True, stop=(), stop_ids=())
@@ -151,7 +152,17 @@ def warm_up(loop: Loop, job: Job) -> dict[int, float]:
                 loop.step(request)
     finally:
         loop.abort(request)
-    seconds: dict[int, list[float]] = {}
+    seconds: dict[int, list[Seconds]] = {}
     for round in request.rounds:
-        seconds.setdefault(len(round.draft) + 1, []).append(round.seconds.target)
-    return {width: sorted(times[1:])[(len(times) - 1) // 2] for width, times in sorted(seconds.items()) if times[1:]}
+        seconds.setdefault(len(round.draft) + 1, []).append(round.seconds)
+    return {width: times[1:] for width, times in sorted(seconds.items()) if times[1:]}
+
+
+def verify_costs(widths: dict[int, list[Seconds]]) -> dict[int, float]:
+    """Each width's median target seconds."""
+    return {width: median_high(seconds.target for seconds in times) for width, times in widths.items()}
+
+
+def warm_up(loop: Loop, job: Job) -> dict[int, float]:
+    """Records the step of every width, and returns their costs."""
+    return verify_costs(time_widths(loop, job))

@@ -3,20 +3,21 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from target.errors import printable
 
-LOG_SECONDS = 30
+FIRST_LOG_SECONDS, LOG_SECONDS = 2, 30
 
 
 @contextmanager
 def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
     """Yields `advance(steps=1, note="")`. It draws only when called, so no thread competes with a measurement.
 
-    Without a terminal it prints a line now and then.
+    Without a terminal it prints a line with the time left, soon after the start and then every half minute.
     """
     title = printable(title)
     console = Console(stderr=True, force_jupyter=False, markup=False, highlight=False)
@@ -24,13 +25,16 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., No
     tail = (TimeRemainingColumn(elapsed_when_finished=True), TextColumn("{task.fields[note]}", markup=False))
     with Progress(*columns, *tail, console=console, auto_refresh=False, redirect_stdout=False) as bar:
         task = bar.add_task(title, total=total, completed=done, note="")
-        logged = time.monotonic()
+        began = time.monotonic()
+        due = began + FIRST_LOG_SECONDS
 
         def advance(steps: int = 1, note: str = "") -> None:
-            nonlocal logged
+            nonlocal due
             bar.update(task, advance=steps, note=note, refresh=True)
-            if not console.is_terminal and time.monotonic() - logged > LOG_SECONDS:
-                logged = time.monotonic()
-                console.print(f"{title}: {bar.tasks[0].percentage:.0f}% {note}", soft_wrap=True)
+            now, completed = time.monotonic(), bar.tasks[0].completed
+            if not console.is_terminal and now > due and done < completed < total:
+                due = now + LOG_SECONDS
+                left = timedelta(seconds=round((now - began) * (total - completed) / (completed - done)))
+                console.print(f"{title}: {completed / total:.0%}, {left} left. {note}".rstrip(), soft_wrap=True)
 
         yield advance

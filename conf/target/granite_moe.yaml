@@ -6,6 +6,7 @@ preset:
   model_type: granitemoe
   shape: [1024, 24, 49155]
   quant: q8_0
+  without_dspark: ngram
   sizes:
     hidden_size: 1024
     num_hidden_layers: 24

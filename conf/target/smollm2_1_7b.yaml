@@ -7,6 +7,7 @@ preset:
   shape: [2048, 24, 49152]
   quant: q8_0
   small_model: HuggingFaceTB/SmolLM2-135M-Instruct
+  without_dspark: model
   sizes:
     hidden_size: 2048
     num_hidden_layers: 24

@@ -4,19 +4,24 @@ import gc
 import logging
 import textwrap
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from drafter.mtp import has_mtp
+from drafter.ngram import Ngram
 from experiments import findings
 from experiments.curves import STRETCHES, WRITE_UP, Point, sweep_curve
 from experiments.report import write_report
 from spec import results
-from spec.config import PolicySettings, Settings
+from spec.config import PolicySettings, Settings, flatten
+from spec.engine import Engine
+from spec.policy import Fixed
 from spec.sources import DrafterSettings, TargetSettings, choose_quants, presets
-from spec.tasks.common import Start, about, load_engine, resumable, say
+from spec.tasks.common import Start, about, load_engine, out_folder, resumable, say
 from target.errors import UserError
+from target.files import read_json
 from target.models.target import Target
 
 log = logging.getLogger(__name__)
@@ -29,6 +34,8 @@ def run(settings: Settings) -> None:
         )
     # Paced runs reuse the prompt's cache rows, which saves time and leaves decoding as it is.
     options: dict[str, Any] = {"batch_size": 1 + len(settings.sweep.speeds or STRETCHES), "share_prefixes": True}
+    if began_at_usual_k(out_folder(settings)):
+        settings.drafter.chain = None
     with resumable(settings, **options) as start:
         curves = sweep(settings, start, options)
         write_report(results.Run(start.out))
@@ -38,6 +45,19 @@ def run(settings: Settings) -> None:
     say(f"The chart is {start.out / 'speedup.png'}, and the report is {start.out / 'report.html'}")
 
 
+def began_at_usual_k(out: Path) -> bool:
+    """Whether `out` holds an unfinished sweep by a release that looked for no K. It must end at the K that it had."""
+    if not (out / results.JOURNAL).exists():
+        return False
+    return "drafter.chain" not in flatten(read_json(out / results.SETTINGS).get("settings", {}))
+
+
+def finds_k(settings: Settings, engine: Engine) -> bool:
+    """Only where neither the user nor a preset gave one. Lookup drafts what it finds, whatever K allows."""
+    free = settings.drafter.chain is not None and engine.policy == Fixed() and not settings.sampling().rejects
+    return free and not isinstance(engine.drafter, Ngram)
+
+
 def sweep(settings: Settings, start: Start, options: dict[str, Any]) -> list[dict[str, Any]]:
     jobs = start.jobs(settings.thinking)
     curves: list[dict[str, Any]] = []
@@ -45,7 +65,8 @@ def sweep(settings: Settings, start: Start, options: dict[str, Any]) -> list[dic
 
     def add_curve(suffix: str = "") -> None:
         engine = start.engine
-        curve = sweep_curve(engine, jobs, settings.sweep.speeds, settings.repeats, suffix, start.journal, not curves)
+        arguments = settings.sweep.speeds, settings.repeats, suffix, start.journal
+        curve = sweep_curve(engine, jobs, *arguments, saves=not curves, finds_k=finds_k(settings, engine))
         if not curves:
             first = curve.measured.spec[0].request
             say(f"{engine.target.label} wrote: {textwrap.shorten(first.text or str(first.token_ids), 300)}\n")
@@ -76,5 +97,9 @@ def second_curve(settings: Settings, target: Target) -> Settings | None:
         return replace(settings, target=source, drafter=drafter)
     if settings.drafter.name != "mtp" and has_mtp(target.checkpoint, target.architecture):
         policy = "auto" if settings.policy.name == "auto" else "fixed"
-        return replace(settings, drafter=DrafterSettings("mtp"), policy=PolicySettings(policy, settings.policy.k))
+        return replace(
+            settings,
+            drafter=DrafterSettings("mtp", chain=settings.drafter.chain),
+            policy=PolicySettings(policy, settings.policy.k),
+        )
     return None

@@ -19,6 +19,9 @@ def run(settings: Settings) -> None:
             say(table_row(domain, row))
     sentences = verdict.speed_sentence, verdict.acceptance_sentence, verdict.text_sentence
     say("\n".join(["", *(sentence(figures) for sentence in sentences), *verdict.caveats(figures["target"])]))
+    if counts := figures.get("distinct_experts"):
+        listed = ", ".join(f"{counts[width]:.1f} for {width}" for width in ("1", "2", "4", "8") if width in counts)
+        say(f"Distinct experts in a layer, by rows verified: {listed}.")
     say(f"Results are in {start.out}")
 
 

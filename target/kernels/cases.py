@@ -1,6 +1,7 @@
 """A call of every kernel operation, at small ragged sizes or at GLM-5.2's. They are checked, timed and compiled."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -87,14 +88,14 @@ def matrix_case(kind: str, s: Sizes) -> Iterator[Case]:
     def weights(ops: Kernels, *shape: int) -> Weight:
         return random_weight(kind, shape, hollow=ops.device.type == "meta")
 
-    def dense(ops: Kernels) -> Callable[[], Tensor]:
-        make, matrix = Inputs(ops), ops.pack(weights(ops, s.outputs, inputs), "none", repack=False)
+    def dense(ops: Kernels, repack: bool = True) -> Callable[[], Tensor]:
+        make, matrix = Inputs(ops), ops.pack(weights(ops, s.outputs, inputs), "none", repack)
         x, add = make.floats(s.rows, inputs), make.floats(s.rows, s.outputs)
         return lambda: ops.linear(x, matrix, add)
 
     def routed(ops: Kernels) -> Callable[[], Tensor]:
         stack = [random_weight(kind, (s.width, inputs), seed, ops.device.type == "meta") for seed in range(experts)]
-        make, matrices = Inputs(ops), ops.join([stack], "none", repack=False)
+        make, matrices = Inputs(ops), ops.join([stack], "none", repack=True)
         x, ids = make.floats(s.rows, 1, inputs), make.distinct(s.rows, s.top_k, experts)
         return lambda: ops.grouped(x, matrices, ids)
 
@@ -107,6 +108,7 @@ def matrix_case(kind: str, s: Sizes) -> Iterator[Case]:
 
     chosen = len(Inputs(Kernels()).distinct(s.rows, s.top_k, experts).unique())
     yield Case(f"{kind} dense", s.rows, dense, s.outputs * row_bytes(kind, inputs), rounds=True)
+    yield Case(f"{kind} mapped", s.rows, partial(dense, repack=False), s.outputs * row_bytes(kind, inputs), rounds=True)
     yield Case(f"{kind} experts", s.rows, routed, chosen * s.width * row_bytes(kind, inputs), rounds=True)
     yield Case(f"{kind} rows", s.rows, rows)
 

@@ -6,11 +6,6 @@
 
 #define SCRATCH_FLOATS (1 << 22)
 
-// Positions, or with a selection places in it.
-typedef struct {
-    i64 first, stop;
-} Range;
-
 // Consecutive rows that read the same keys, as far as each of them reads.
 typedef struct {
     i64 row, rows, longest;  // the row that reads furthest
@@ -44,32 +39,27 @@ INLINE float *tally_of(const Attention *a, float *partial) { return partial + a-
 
 #define EACH_OF_FOUR UNROLL for (int j = 0; j < 4; j++)
 
-// e^x for x <= 0, as 2^n times a polynomial in the rest, to 2e-7. It is 0 from about -88 down. The vectors go in
-// step, so that none waits for its own last result.
-INLINE void decay(vf x[4]) {
+// 2^x for x <= 0, as 2^n times a polynomial in the rest, to 2e-7. It is 0 from about -127 down.
+INLINE vf decay(vf x) {
     static const float terms[] = {9.6755413e-3f, 5.5507133e-2f, 2.4022120e-1f, 6.9314697e-1f, 1.0000001f};
     const float shift = 0x1.8p23f + 127;  // leaves n + 127 in the lowest bits
-    vf series[4], power[4];
-    EACH_OF_FOUR {
-        vf twos = larger(x[j] * 1.44269504f, splat(-127)), shifted = twos + shift;
-        x[j] = twos - (shifted - shift), power[j] = (vf)((vu)shifted << 23), series[j] = splat(1.3276472e-3f);
-    }
-    UNROLL for (int i = 0; i < 5; i++) EACH_OF_FOUR series[j] = mul_add(series[j], x[j], splat(terms[i]));
-    EACH_OF_FOUR x[j] = series[j] * power[j];
+    x = larger(x, splat(-127));
+    vf shifted = x + shift, rest = x - (shifted - shift), series = splat(1.3276472e-3f);
+    UNROLL for (int i = 0; i < 5; i++) series = mul_add(series, rest, splat(terms[i]));
+    return series * (vf)((vu)shifted << 23);
 }
 
 // Turns the scores in the range into weights, and keeps the top score and the total weight.
-INLINE void soften(float *scores, Range range, float scale, float *tally) {
+static __attribute__((noinline)) void soften(float *scores, Range range, float scale, float *tally) {
     i64 first = range.first / WIDE * WIDE, stop = CEIL_DIV(range.stop, WIDE) * WIDE;
     for (i64 at = first; at < range.first; at++) scores[at] = -INFINITY;
     for (i64 at = range.stop; at < stop; at++) scores[at] = -INFINITY;
     vf tops[4], weights[4], total = {0};
     EACH_OF_FOUR tops[j] = splat(-INFINITY);
     for (i64 at = first; at < stop; at += WIDE) EACH_OF_FOUR tops[j] = larger(load(scores + at + j * LANES), tops[j]);
-    float top = lane_max(larger(larger(tops[0], tops[1]), larger(tops[2], tops[3])));
+    float top = lane_max(larger(larger(tops[0], tops[1]), larger(tops[2], tops[3]))), twos = scale * 1.44269504f;
     for (i64 at = first; at < stop; at += WIDE) {
-        EACH_OF_FOUR weights[j] = (load(scores + at + j * LANES) - top) * scale;
-        decay(weights);
+        EACH_OF_FOUR weights[j] = decay((load(scores + at + j * LANES) - top) * twos);
         EACH_OF_FOUR save(scores + at + j * LANES, weights[j]);
         total += (weights[0] + weights[1]) + (weights[2] + weights[3]);
     }
@@ -81,7 +71,7 @@ static void weigh_values(Scoring *s, Rows values, i64 dim, float *const *out, co
     for (i64 span = all.first / SPAN * SPAN; span < all.stop; span += SPAN) {
         Coming coming = after;
         if (span + SPAN < all.stop)
-            coming = coming_rows(values + span + SPAN, SPAN, dim * size_of(s->kind), calls_for(s->count, dim));
+            coming = coming_rows(values + span + SPAN, dim * size_of(s->kind), calls_for(s->count, dim));
         for (i64 at = 0; at < dim; at += COLUMNS) {
             i64 width = MIN(COLUMNS, dim - at);
             int widens = width % WIDE || (s->kind != F32 && s->count >= WIDEN_FROM);
@@ -125,20 +115,21 @@ static void attend_part(const void *context, i64 index) {
     }
     if (!s.count) return;
 
-    // Where a span reaches past the keys, it repeats the nearest one.
-    const u8 *values[PART + SPAN];
+    const u8 *values[PART];
     const i64 *pages = ints(a->pages, ints(a->reach, sharers->row)[REQUEST]);
     const i64 *selected = a->selection->data ? ints(a->selection, sharers->longest) : NULL;
-    i64 last = range_of(a, sharers->longest).stop - part * PART - 1, first = all.first / SPAN * SPAN;
-    for (i64 n = first, stop = last < PART ? CEIL_DIV(all.stop, SPAN) * SPAN : PART + SPAN; n < stop; n++) {
-        i64 place = part * PART + MIN(MAX(n, all.first), last);
-        i64 slot = slot_of(pages, a->page_size, selected ? selected[place] : place);
-        s.keys[n] = (const u8 *)floats(a->keys, slot, kv), values[n] = (const u8 *)floats(a->values, slot, kv);
-    }
+    i64 start = part * PART, first = all.first / SPAN * SPAN;
+    Range held = {start + all.first, range_of(a, sharers->longest).stop};
+    Range wanted = {start + first, start + CEIL_DIV(all.stop, SPAN) * SPAN};
+    i64 following = all.stop == PART && held.stop > wanted.stop ? SPAN : 0;  // keys of the next part, to prefetch
+    find_rows(values + first, a->values, kv, pages, a->page_size, selected, wanted, held);
+    wanted.stop += following;
+    find_rows(s.keys + first, a->keys, kv, pages, a->page_size, selected, wanted, held);
+
     i64 dim = a->out->dim, size = size_of(s.kind), calls = calls_for(s.count, SPAN);
-    score_keys(&s, all.first, all.stop, coming_rows(values + first, SPAN, dim * size, calls));
+    score_keys(&s, all.first, all.stop, coming_rows(values + first, dim * size, calls));
     for (i64 q = 0; q < s.count; q++) soften(s.scores[q], ranges[q], a->scale, tally_of(a, out[q]));
-    weigh_values(&s, values, dim, out, ranges, all, coming_rows(s.keys + PART, last < PART ? 0 : SPAN, s.dim * size, calls));
+    weigh_values(&s, values, dim, out, ranges, all, coming_rows(following ? s.keys + PART : NULL, s.dim * size, calls));
 }
 
 static void merge_parts(const void *context, i64 index) {

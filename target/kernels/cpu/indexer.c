@@ -15,9 +15,8 @@ static void index_part(const void *context, i64 part) {
     i64 heads = x->q->heads, count = MIN(PART, x->stop - part * PART);
     Scoring s;
     s.dim = x->q->dim, s.kind = x->kind;
-    for (i64 n = 0; n < PART + SPAN; n++)
-        s.keys[n] = (const u8 *)floats(x->keys, slot_of(pages, x->page_size, MIN(part * PART + n, x->stop - 1)), 0);
-    Coming after = coming_rows(s.keys + PART, SPAN, s.dim * size_of(s.kind), calls_for(heads, SPAN));
+    find_rows(s.keys, x->keys, 0, pages, x->page_size, NULL, (Range){part * PART, (part + 1) * PART + SPAN}, (Range){0, x->stop});
+    Coming after = coming_rows(s.keys + PART, s.dim * size_of(s.kind), calls_for(heads, SPAN));
     for (i64 first = 0; first < x->rows * heads; first += QUERIES) {
         s.count = MIN(QUERIES, x->rows * heads - first);
         for (i64 q = 0; q < s.count; q++) s.queries[q] = floats(x->q, x->first_row + (first + q) / heads, (first + q) % heads);

@@ -21,9 +21,29 @@ enum { REQUEST, START, STOP };  // the columns of `reach`
 
 typedef const u8 *const *Rows;
 
+// Positions, or with a selection places in it.
+typedef struct {
+    i64 first, stop;
+} Range;
+
 // The page size is a power of two.
 INLINE i64 slot_of(const i64 *pages, i64 page_size, uint32_t position) {
     return pages[position >> __builtin_ctzll(page_size)] * page_size + (position & (page_size - 1));
+}
+
+// Where one head of a pool keeps the `wanted` positions, or those selected there. Places outside `held`
+// repeat the nearest one within, so that whole spans can be read.
+static void find_rows(const u8 **rows, const View *pool, i64 head, const i64 *pages, i64 page_size, const i64 *selected,
+                      Range wanted, Range held) {
+    const u8 *base = (const u8 *)floats(pool, 0, head);
+    i64 stride = pool->row_stride, at = MAX(wanted.first, held.first), stop = MIN(wanted.stop, held.stop);
+    const u8 **out = rows + (at - wanted.first), **first = out;
+    while (at < stop) {
+        const u8 *row = base + slot_of(pages, page_size, selected ? selected[at] : at) * stride;
+        for (i64 end = selected ? at + 1 : MIN((at | (page_size - 1)) + 1, stop); at < end; at++, row += stride) *out++ = row;
+    }
+    for (const u8 **before = rows; before < first; before++) *before = *first;
+    for (const u8 *last = out[-1]; at < wanted.stop; at++) *out++ = last;
 }
 
 INLINE i64 size_of(int kind) { return kind == F32 ? 4 : 2; }
@@ -32,15 +52,17 @@ INLINE vf load_as(int kind, const u8 *p, i64 at) {
     return kind == F32 ? load(p + 4 * at) : kind == F16 ? load_f16(p + 2 * at) : load_bf16(p + 2 * at);
 }
 
-// The rows that the next span reads. They are prefetched a few at a time, so that memory stays busy during a product.
+// The rows of the next span. They are prefetched a few at a time during a product, so that memory stays busy.
 typedef struct {
     Rows next, stop;
-    i64 bytes, each;
+    i64 bytes, each;  // of a row; rows in each of a call's TURNS, a power of two
 } Coming;
 
-// `calls` of `add_rows` come before these rows are read.
-INLINE Coming coming_rows(Rows rows, i64 count, i64 bytes, i64 calls) {
-    return (Coming){rows, rows + MAX(count, 0), bytes, CEIL_DIV(8, calls)};
+#define TURNS 8
+
+// `calls` of `add_rows` come before these rows are read. They are a whole span, or null.
+INLINE Coming coming_rows(Rows rows, i64 bytes, i64 calls) {
+    return (Coming){rows, rows ? rows + SPAN : NULL, bytes, SPAN / TURNS >> (63 - __builtin_clzll(MIN(calls, SPAN / TURNS)))};
 }
 
 INLINE i64 calls_for(i64 queries, i64 width) { return CEIL_DIV(queries, PASS_QUERIES) * CEIL_DIV(width, WIDE); }
@@ -54,28 +76,40 @@ typedef struct {
     int adds;  // to what `out` holds
 } Sums;
 
+INLINE void add_multiples(int n, int kind, vf sum[][4], const float *const *factors, i64 j, const u8 *row) {
+    vf factor[PASS_QUERIES];
+    __asm__("" : "+r"(row));  // or each load would take an index, which costs an operation
+    UNROLL for (int q = 0; q < n; q++) factor[q] = splat(factors[q][j]);
+    UNROLL for (int v = 0; v < 4; v++) {
+        vf value = load_as(kind, row, v * LANES);
+        IN_REGISTER(value);
+        UNROLL for (int q = 0; q < n; q++) sum[q][v] = mul_add(factor[q], value, sum[q][v]);
+    }
+}
+
 INLINE void add_rows(int n, int kind, const Sums *s, i64 query, Coming *coming) {
     vf sum[PASS_QUERIES][4];
     const float *factors[PASS_QUERIES];
+    float *out[PASS_QUERIES];
     Rows rows = s->rows;
     UNROLL for (int q = 0; q < n; q++) {
-        factors[q] = s->factors[query + q] + s->factor_at;
-        UNROLL for (int v = 0; v < 4; v++) sum[q][v] = s->adds ? load(s->out[query + q] + s->out_at + v * LANES) : (vf){0};
+        factors[q] = s->factors[query + q] + s->factor_at, out[q] = s->out[query + q] + s->out_at;
+        UNROLL for (int v = 0; v < 4; v++) sum[q][v] = (vf){0};
     }
-    for (i64 j = s->first, stop = s->stop, at = s->row_at; j < stop;) {
-        for (i64 i = 0; i < coming->each && coming->next < coming->stop; i++) prefetch_bytes(*coming->next++, coming->bytes);
-        NO_UNROLL for (i64 end = MIN(j + SPAN / 8, stop); j < end; j++) {
-            vf factor[PASS_QUERIES];
-            UNROLL for (int q = 0; q < n; q++) factor[q] = splat(factors[q][j]);
-            UNROLL for (int v = 0; v < 4; v++) {
-                vf value = load_as(kind, rows[j], at + v * LANES);
-                IN_REGISTER(value);
-                UNROLL for (int q = 0; q < n; q++) sum[q][v] = mul_add(factor[q], value, sum[q][v]);
-            }
+    if (s->adds) UNROLL for (int q = 0; q < n; q++) UNROLL for (int v = 0; v < 4; v++) sum[q][v] = load(out[q] + v * LANES);
+    i64 j = s->first, at = s->row_at * size_of(kind);
+    if (s->stop - j == SPAN && coming->next != coming->stop) {
+        Rows next = coming->next;
+        for (i64 bytes = coming->bytes, each = coming->each; j < SPAN;) {
+            for (Rows stop = next + each; next < stop; next++)
+                for (i64 i = 0; i < bytes; i += 128) prefetch_bytes(*next + i, 128);
+            NO_UNROLL for (int i = 0; i < SPAN / TURNS; i++, j++) add_multiples(n, kind, sum, factors, j, rows[j] + at);
         }
+        coming->next = next;
     }
+    for (i64 stop = s->stop; j < stop; j++) add_multiples(n, kind, sum, factors, j, rows[j] + at);
     UNROLL for (int q = 0; q < n; q++)
-        UNROLL for (int v = 0; v < 4; v++) save(s->out[query + q] + s->out_at + v * LANES, sum[q][v]);
+        UNROLL for (int v = 0; v < 4; v++) save(out[q] + v * LANES, sum[q][v]);
 }
 
 // `width` outputs of the queries from `query` to `stop`. The rows and the outputs are padded to a multiple of WIDE.
@@ -147,7 +181,7 @@ static void score_keys(Scoring *s, i64 first, i64 stop, Coming after) {
     for (i64 q = 0; q < s->count; q++) s->score_rows[q] = s->scores[q];
     for (i64 span = first / SPAN * SPAN; span < stop; span += SPAN) {
         i64 calls = calls_for(s->count, SPAN) * CEIL_DIV(s->dim, COLUMNS), bytes = s->dim * size_of(s->kind);
-        Coming coming = span + SPAN < stop ? coming_rows(s->keys + span + SPAN, SPAN, bytes, calls) : after;
+        Coming coming = span + SPAN < stop ? coming_rows(s->keys + span + SPAN, bytes, calls) : after;
         for (i64 at = 0; at < s->dim; at += COLUMNS) {
             i64 width = MIN(COLUMNS, s->dim - at);
             if (s->kind == F32) transpose(4, (u8 *)s->stored.values, s->keys + span, at, width);
