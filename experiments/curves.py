@@ -92,11 +92,11 @@ def sweep_curve(
     suffix: str = "",
     journal: Journal = NO_JOURNAL,
     saves: bool = False,
-    finds_k: bool = False,
+    most_k: int | None = None,
 ) -> Curve:
     """All speeds take turns in one race. `loop` must run one request more at once than there are paced speeds.
 
-    The curve that `saves` gives the run its generations. One that `finds_k` leaves the loop with that K as its policy.
+    The curve that `saves` gives the run its generations. Given `most_k`, it leaves the best K as the loop's policy.
     """
     label, baseline, trials = loop.target.label + suffix, baseline_of(loop), repeated(jobs, repeats)
 
@@ -108,11 +108,11 @@ def sweep_curve(
             race([arm for pair in pairs for arm in pair], trials, saved, journal, title)
         return pairs
 
-    whole = whole_block(loop, jobs, journal, label)
+    whole = whole_block(loop, jobs, journal, label) if most_k else []
     warm_up(baseline, jobs[0])
     widths, by_k = time_widths(loop, jobs[0]), []
-    if finds_k:
-        by_k = journal.once(f"K of {label}", lambda: speedups_by_k([trial.request for trial in whole], widths))
+    if whole:
+        by_k = journal.once(f"K of {label}", lambda: speedups_by_k([t.request for t in whole], widths)[:most_k])
     if by_k:
         loop.policy = Fixed(1 + by_k.index(max(by_k)))
         log.info("K=%d suits this pair best, of 1 to %d. policy.k sets another.", loop.k, len(by_k))
@@ -127,6 +127,7 @@ def sweep_curve(
         if missing := [at / 2] * (min(paced) > at / 1.2) + [min(at * 1.5, 4)] * (max(paced) < at < 3.5):
             pairs += run(f"Pacing {label} past break-even", missing)
 
+    whole = whole or whole_block(loop, jobs, journal, label)
     points = [timed_point(label, *pair) for pair in pairs]
     errors = [abs(point.speedup / pricing.speedup(point.target_tps) - 1) for point in points[1:] if not adapts]
     points += [] if adapts else modelled_line(label, pricing, [point.target_tps for point in points], break_even)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from drafter.base import LONGEST_BLOCK
 from drafter.dspark.recipe import Recipe
 from spec.plugins import instantiate
 from spec.policy import Auto, Fixed, Threshold
@@ -16,7 +17,7 @@ from target.sampling import Sampling, fresh_seed
 
 TRAINING = "train", "ablate"
 TOKENS, SWEEP_TOKENS = 128, 48  # a sweep decodes every prompt eight times
-SWEEP_CHAIN = 8  # the longest K that a sweep considers for a chained drafter
+MOST_K = 8
 
 
 @dataclass
@@ -51,6 +52,7 @@ class CacheSettings:
 @dataclass
 class SweepSettings:
     speeds: list[float] = field(default_factory=list)
+    most_k: int | None = None  # the sweep finds the best K up to this one
 
 
 @dataclass
@@ -252,12 +254,22 @@ class Settings:
             raise UserError("task=serve answers its clients. Drop prompt, prompt_ids, prompts and max_new_tokens=0.")
         if not serves:
             self.server.api_key = None  # so that it is not recorded
+        self.settle_most_k()
         # Under the ratio test a seed repeats only if the lengths do, and auto's follow the clock.
         steady = self.sampling().rejects or self.task == "sweep" or self.policy.k is not None
         self.policy.name = self.policy.name or ("fixed" if steady else "auto")
         self.policy.build()
-        if self.task == "sweep" and self.drafter.chain is None and not self.sampling().rejects:
-            self.drafter.chain = SWEEP_CHAIN if self.policy.build() == Fixed() else None
+
+    def settle_most_k(self) -> None:
+        """A sweep finds its K unless a policy is given, or the text depends on K, as it does under the ratio test."""
+        check_range("sweep.most_k", self.sweep.most_k, 1, LONGEST_BLOCK)
+        finds = self.task == "sweep" and not self.sampling().rejects
+        if self.sweep.most_k is None:
+            self.sweep.most_k = MOST_K if finds and self.policy == PolicySettings() else None
+        elif not finds or self.policy.build() != Fixed():
+            raise UserError(
+                "sweep.most_k is for a sweep that finds its own K. Drop it, or drop `policy` and verify.rule."
+            )
 
     def machine(self, team: Team | None = None) -> Machine:
         offload = self.offload.experts, self.offload.layers

@@ -44,11 +44,12 @@ def load_models(
     usage: Usage,
     download: bool,
     cache: str = "auto",
+    chain: int | None = None,
 ) -> Models:
-    sources = open_sources(target, drafter, policy, download, cache)
+    sources = open_sources(target, drafter, policy, download, cache, chain)
     if sources.absent:
         if not machine.team and not isinstance(sources.architecture, Foreign):
-            place(sources, usage, machine)
+            place(Needs(sources), usage, machine)
         sources = fetch_drafter(sources, download)
     architecture = sources.architecture
     if isinstance(architecture, Foreign):
@@ -76,7 +77,7 @@ def load_native(target: TargetSettings, sources: Sources, machine: Machine, usag
         log.warning("No tuned kernel reads %s, so each step expands those weights, slowly.", " or ".join(slow_kinds))
     if machine.team:
         return lead(target, sources, usage, machine), False  # each rank reads its own share in
-    placing = place(sources, usage, machine)
+    placing = place(Needs(sources), usage, machine)
     kernels, places = placing.build(machine, sources.packing, architecture.depth)
     repack = affordable(placing.repack, sources, kernels)
     weights = Loader(sources.checkpoint.weights, kernels, sources.packing.quant, repack)

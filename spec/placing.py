@@ -45,8 +45,9 @@ def on_cpu(sources: Sources, usage: Usage, machine: Machine, devices: list[torch
     return Placing(devices, None, check_fit(Needs(sources), usage, machine.overcommit), sources.packing.repack)
 
 
-def place(sources: Sources, usage: Usage, machine: Machine) -> Placing:
+def place(needs: Needs, usage: Usage, machine: Machine) -> Placing:
     """As few cards as will hold it. If all of them will not, experts and then whole layers stay on the CPU."""
+    sources = needs.sources
     devices, depth = find_devices(machine.device, machine.kernels), sources.architecture.depth
     asked = Offload(min(machine.offload_experts or 0, depth), min(machine.offload_layers or 0, depth))
     unasked = devices[0].type == "cuda" and machine.device == machine.kernels == "auto"

@@ -8,7 +8,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from drafter.base import LONGEST_BLOCK, Drafter
+from drafter.base import Drafter
 from drafter.dspark.corrections import Corrections
 from drafter.dspark.load import SHIPPED, DSparkBlueprint
 from drafter.dspark.published import PUBLISHED
@@ -19,7 +19,7 @@ from spec.plugins import OwnBlueprint, instantiate
 from spec.policy import Fixed
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.hub import cached, locate
-from target.errors import Unsupported, UserError, check_choice, check_least, check_range
+from target.errors import Unsupported, UserError, check_choice, check_least
 from target.files import read_bytes
 from target.kernels.matrix import CACHE_BYTES, QUANTS, Packing, Repack
 from target.load import NATIVE, open_checkpoint, read_architecture, read_tokenizer
@@ -72,7 +72,6 @@ class DrafterSettings(Corrections):
     path: str | None = None
     quant: str | None = None
     borrow: bool = False
-    chain: int | None = None  # the block of MTP or a small model, where policy.k gives none
     _target_: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
 
@@ -182,12 +181,19 @@ def read_template(source: str) -> str:
 
 
 def open_sources(
-    target: TargetSettings, drafter: DrafterSettings, policy: Fixed, download: bool, cache: str = "auto"
+    target: TargetSettings,
+    drafter: DrafterSettings,
+    policy: Fixed,
+    download: bool,
+    cache: str = "auto",
+    chain: int | None = None,
 ) -> Sources:
-    """A published drafter that is not here yet is left `absent`, so that the plan comes before its download."""
+    """A published drafter that is not here yet is left `absent`, so that the plan comes before its download.
+
+    `chain` is the block of MTP or a small model, where the policy has no K.
+    """
     if not drafter._target_:
         check_choice("drafter", drafter.name, ["dspark", "mtp", "ngram", "mix", "model", "none"])
-    check_range("drafter.chain", drafter.chain, 1, LONGEST_BLOCK)
     check_least("target.latent_eps", target.latent_eps, 0)
     (quant, drafter_quant), stored = choose_quants(target, drafter), choose_cache(target, cache)
     checkpoint = open_target(target, download)
@@ -204,7 +210,7 @@ def open_sources(
     drafter_quant = drafter.quant or drafter_quant
     if drafter.name in ("dspark", "mix") and not drafter._target_:
         return with_dspark(sources, target, drafter, drafter_quant, download)
-    if blueprint := other_drafter(sources, drafter, drafter_quant, download):
+    if blueprint := other_drafter(sources, drafter, drafter_quant, download, chain):
         policy.check(blueprint)
     return replace(sources, drafter=blueprint)
 
@@ -221,7 +227,9 @@ def usual_drafter(drafter: DrafterSettings, preset: Preset, exact: bool) -> Draf
     return drafter
 
 
-def other_drafter(sources: Sources, drafter: DrafterSettings, quant: str, download: bool) -> Blueprint | None:
+def other_drafter(
+    sources: Sources, drafter: DrafterSettings, quant: str, download: bool, chain: int | None
+) -> Blueprint | None:
     k = sources.policy.k
     if drafter._target_:
         return OwnBlueprint(instantiate("drafter", drafter._target_, Drafter, drafter.options))  # type: ignore[type-abstract]
@@ -236,11 +244,11 @@ def other_drafter(sources: Sources, drafter: DrafterSettings, quant: str, downlo
     if drafter.name == "mtp":
         if drafter.path is not None or drafter.quant not in (None, sources.packing.quant):
             raise UserError("drafter=mtp is a layer of the target. Drop drafter.path and drafter.quant.")
-        return MtpBlueprint.read(sources.checkpoint, sources.architecture, k or drafter.chain)
+        return MtpBlueprint.read(sources.checkpoint, sources.architecture, k or chain)
     if drafter.path is None:
         raise UserError("drafter=model needs drafter.path, a small model with the target's vocabulary.")
     checkpoint = open_checkpoint(locate(drafter.path, "drafter.path", download))
-    blueprint = SmallModelBlueprint.read(checkpoint, sources.architecture, sources.tokenizer, k or drafter.chain, quant)
+    blueprint = SmallModelBlueprint.read(checkpoint, sources.architecture, sources.tokenizer, k or chain, quant)
     return replace(blueprint, label=name_of(drafter.path, checkpoint))
 
 

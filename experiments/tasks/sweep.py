@@ -35,7 +35,7 @@ def run(settings: Settings) -> None:
     # Paced runs reuse the prompt's cache rows, which saves time and leaves decoding as it is.
     options: dict[str, Any] = {"batch_size": 1 + len(settings.sweep.speeds or STRETCHES), "share_prefixes": True}
     if began_at_usual_k(out_folder(settings)):
-        settings.drafter.chain = None
+        settings.sweep.most_k = None
     with resumable(settings, **options) as start:
         curves = sweep(settings, start, options)
         write_report(results.Run(start.out))
@@ -49,13 +49,12 @@ def began_at_usual_k(out: Path) -> bool:
     """Whether `out` holds an unfinished sweep by a release that looked for no K. It must end at the K that it had."""
     if not (out / results.JOURNAL).exists():
         return False
-    return "drafter.chain" not in flatten(read_json(out / results.SETTINGS).get("settings", {}))
+    return "sweep.most_k" not in flatten(read_json(out / results.SETTINGS).get("settings", {}))
 
 
-def finds_k(settings: Settings, engine: Engine) -> bool:
-    """Only where neither the user nor a preset gave one. Lookup drafts what it finds, whatever K allows."""
-    free = settings.drafter.chain is not None and engine.policy == Fixed() and not settings.sampling().rejects
-    return free and not isinstance(engine.drafter, Ngram)
+def most_k(settings: Settings, engine: Engine) -> int | None:
+    """None where a preset gave K. Lookup drafts what it finds, whatever K allows."""
+    return settings.sweep.most_k if engine.policy == Fixed() and not isinstance(engine.drafter, Ngram) else None
 
 
 def sweep(settings: Settings, start: Start, options: dict[str, Any]) -> list[dict[str, Any]]:
@@ -66,7 +65,7 @@ def sweep(settings: Settings, start: Start, options: dict[str, Any]) -> list[dic
     def add_curve(suffix: str = "") -> None:
         engine = start.engine
         arguments = settings.sweep.speeds, settings.repeats, suffix, start.journal
-        curve = sweep_curve(engine, jobs, *arguments, saves=not curves, finds_k=finds_k(settings, engine))
+        curve = sweep_curve(engine, jobs, *arguments, saves=not curves, most_k=most_k(settings, engine))
         if not curves:
             first = curve.measured.spec[0].request
             say(f"{engine.target.label} wrote: {textwrap.shorten(first.text or str(first.token_ids), 300)}\n")
@@ -97,9 +96,5 @@ def second_curve(settings: Settings, target: Target) -> Settings | None:
         return replace(settings, target=source, drafter=drafter)
     if settings.drafter.name != "mtp" and has_mtp(target.checkpoint, target.architecture):
         policy = "auto" if settings.policy.name == "auto" else "fixed"
-        return replace(
-            settings,
-            drafter=DrafterSettings("mtp", chain=settings.drafter.chain),
-            policy=PolicySettings(policy, settings.policy.k),
-        )
+        return replace(settings, drafter=DrafterSettings("mtp"), policy=PolicySettings(policy, settings.policy.k))
     return None

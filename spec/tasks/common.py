@@ -58,7 +58,7 @@ def load_engine(settings: Settings, **options: Any) -> Engine:
     if machine.team and settings.task == "train":  # each rank trains on a whole target of its own
         device = find_devices(settings.device, settings.kernels, machine.team.local_rank)[0]
         machine = replace(machine, team=None, device=str(device))
-    models = load_models(*chosen, machine, usage, settings.download, settings.cache.dtype)
+    models = load_models(*chosen, machine, usage, settings.download, settings.cache.dtype, settings.sweep.most_k)
     for ops in cast(list[Kernels], models.target.relay.back_ends):
         ops.claims = usage.cache_tokens is not None  # so that a server's memory stays flat
     return Engine(*models, context=settings.context, prefill_chunk=settings.prefill_chunk, **options)

@@ -5,9 +5,10 @@ import pytest
 
 from experiments.curves import sweep_curve
 from experiments.pricing import Pricing
-from spec import Engine, Run, Sampling
+from spec import Engine, Fixed, Run, Sampling
 from spec.prompts import Job
 from target.capture import Captured
+from target.progress import progress
 from tests.support import PAIR, Scripted
 
 
@@ -25,9 +26,9 @@ def test_no_crossing_has_a_reason(tau, o, reason):
     assert speed is None and reason in why
 
 
-@pytest.mark.parametrize("speeds, draft", [([], 0.004), ([], 0.0005), ([20, 300], 0.004)])
-def test_a_sweep_recovers_known_costs(llama, monkeypatch, speeds, draft):
-    """On a simulated clock a pass costs 10 ms plus 2 for each extra row, and a round yields three tokens."""
+@pytest.fixture
+def tick(monkeypatch):
+    """Moves a simulated clock, on which a pass costs 10 ms plus 2 for each extra row."""
     clock = SimpleNamespace(now=0.0)
 
     def tick(seconds=2e-6):
@@ -37,6 +38,12 @@ def test_a_sweep_recovers_known_costs(llama, monkeypatch, speeds, draft):
     for module in ("spec.loop", "spec.timing"):
         monkeypatch.setattr(f"{module}.perf_counter", tick)
     monkeypatch.setattr("spec.loop.Captured", lambda kernels, step: priced(kernels, step, tick))
+    return tick
+
+
+@pytest.mark.parametrize("speeds, draft", [([], 0.004), ([], 0.0005), ([20, 300], 0.004)])
+def test_a_sweep_recovers_known_costs(llama, tick, speeds, draft):
+    """A round yields three tokens."""
     sampling = Sampling(max_new_tokens=13, ignore_eos=True)
     drafter = Scripted(Engine.load(llama, None).generate([1], max_new_tokens=200, ignore_eos=True).tokens, 3, right=2)
     propose = drafter.propose
@@ -51,6 +58,53 @@ def test_a_sweep_recovers_known_costs(llama, monkeypatch, speeds, draft):
         assert [point.target_tps for point in paced] == pytest.approx(speeds, rel=0.01)
     else:
         assert min(point.speedup for point in paced) < 1 < max(point.speedup for point in paced)
+
+
+@pytest.mark.parametrize("draft, most_k, best", [(0.001, 8, 5), (0.001, 3, 2), (0.012, 8, 1)])
+def test_a_sweep_finds_the_k_that_measures_best(llama, tick, draft, most_k, best):
+    """Every sixth token is drafted wrongly, and each draft has its cost."""
+    tokens = Engine.load(llama, None).generate([1], max_new_tokens=400, ignore_eos=True).tokens
+    drafter = Scripted([token ^ (n % 6 == 1) for n, token in enumerate(tokens)], 8)
+    propose = drafter.propose
+    drafter.propose = lambda texts, k: tick(draft * k) and propose(texts, k)
+    engine, sampling = Engine.load(llama, drafter), {"max_new_tokens": 61, "ignore_eos": True}
+    curve = sweep_curve(engine, [Job([1], Sampling(**sampling), "all")], [50], repeats=1, most_k=most_k)
+    assert engine.policy == Fixed(best) and curve.figures["k"] == best
+
+    measured = {}
+    for k in range(1, most_k + 1):
+        engine.policy = Fixed(k)
+        measured[str(k)] = engine.bench([[1]], repeats=1, **sampling)["speedup"]
+    assert curve.figures["modelled_speedup_by_k"] == pytest.approx(measured, rel=0.03)
+    assert max(measured, key=measured.get) == str(best)
+
+
+def test_the_job_says_which_k_it_found_unless_one_is_given(cli, capsys):
+    line = (
+        "+experiment=glm_dspark",
+        f"target.path={PAIR / 'target'}",
+        "drafter=model",
+        f"drafter.path={PAIR / 'target'}",
+    )
+    line += "prompt_ids=[1,2]", "max_new_tokens=20", "repeats=1", "sweep.speeds=[900]"
+    assert cli(*line, "sweep.most_k=6", "out=found") is None
+    summary = Run("found").summary
+    by_k = summary["modelled_speedup_by_k"]
+    assert list(by_k) == list("123456") and max(by_k, key=by_k.get) == str(summary["k"])
+    assert f"K={summary['k']} " in capsys.readouterr().out
+    assert cli(*line, "policy.k=3", "out=given") is None
+    assert Run("given").summary["k"] == 3 and not Run("given").summary["modelled_speedup_by_k"]
+    assert "finds its own K" in cli(*line, "policy.k=3", "sweep.most_k=6")
+    assert "sweep.most_k" in cli(*line, "sweep.most_k=0")
+
+
+def test_a_log_shows_the_time_left(monkeypatch, capsys):
+    clock = SimpleNamespace(monotonic=iter([0, 1, 10, 20, 50, 60]).__next__)
+    monkeypatch.setattr("target.progress.time", clock)
+    with progress("Timing", 5) as advance:
+        for _ in range(5):
+            advance()
+    assert capsys.readouterr().err.splitlines()[:2] == ["Timing: 40%, 0:00:15 left.", "Timing: 80%, 0:00:12 left."]
 
 
 def priced(kernels, step, tick):

@@ -70,6 +70,18 @@ def test_ctrl_c(cli, monkeypatch, tmp_path, caplog, task):
     assert "already in use" in cli(*line) and not (tmp_path / "o" / "unfinished.jsonl").exists()
 
 
+def test_a_sweep_begun_by_a_release_that_found_no_k_ends_at_its_own(cli, monkeypatch, tmp_path):
+    write_prompts(tmp_path, 3)
+    line = COMMON[0], "drafter=model", f"drafter.path={PAIR / 'target'}", *COMMON[2:4], "task=sweep", "repeats=1"
+    line += "sweep.speeds=[900]", "out=o"
+    interrupted(cli, monkeypatch, *line, "policy=fixed", at=2)
+    stored = json.loads((path := tmp_path / "o" / "settings.json").read_text())
+    del stored["settings"]["sweep"]["most_k"], stored["settings"]["cache"]
+    path.write_text(json.dumps(stored))
+    assert cli(*line) is None
+    assert Run("o").summary["k"] == 4 and not Run("o").summary["modelled_speedup_by_k"]
+
+
 def test_a_trace_resumes(cli, monkeypatch, tmp_path):
     write_prompts(tmp_path, 3)
     interrupted(cli, monkeypatch, *COMMON, "task=replay", "seed=1", "out=o", at=2)
