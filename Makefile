@@ -7,13 +7,18 @@ TORCH = $(shell sed -n 's/^torch==//p' requirements.lock)
 USE_CARD = if nvidia-smi -L >/dev/null 2>&1 && .venv/bin/python -c 'import sys, torch; sys.exit(bool(torch.version.cuda))'; \
 	then .venv/bin/python -m pip install --quiet --force-reinstall --constraint requirements.lock 'torch===$(TORCH)' || echo 'No CUDA build of torch could be installed.'; fi
 
-.PHONY: run test test-card lint
+PYTEST = .venv/bin/python -m pytest --numprocesses 2 --no-loadscope-reorder
+
+.PHONY: run test test-slow test-card lint
 
 run: .venv/.installed
 	.venv/bin/python -m spec.run +experiment=glm_dspark
 
 test: .venv/.installed-test
-	.venv/bin/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) --dist loadfile $(if $(SPEC_FULL),,-m 'not slow')
+
+test-slow: .venv/.installed-test
+	$(PYTEST) --dist worksteal -m slow
 
 test-card: .venv/.installed-test
 	SPEC_CARD=1 .venv/bin/python -m pytest tests/test_card.py --numprocesses auto --maxprocesses 12

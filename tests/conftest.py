@@ -8,6 +8,7 @@ import torch
 from spec import UserError, run
 from target.checkpoint.hub import locate
 from target.standin import SOURCE
+from tests import sanitizer
 from tests.support import missing, save_model
 
 if not os.environ.get("SPEC_CARD"):
@@ -17,6 +18,8 @@ if not os.environ.get("SPEC_CARD"):
 if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has one core, and spinning threads would fight over it
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+if sanitizer.ACTIVE:
+    sanitizer.allocate_apart()
 
 SLOWEST = ["test_rehearsal", "test_kernels", "test_standin", "test_ranks", "test_triton"]
 

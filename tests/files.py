@@ -247,6 +247,18 @@ GGUF_NAMES = {
 }
 
 
+FAMILY_KEYS = {
+    "head_dim": ".attention.value_length",
+    "num_local_experts": ".expert_count",
+    "num_experts_per_tok": ".expert_used_count",
+    "moe_intermediate_size": ".expert_feed_forward_length",
+    "embedding_multiplier": ".embedding_scale",
+    "residual_multiplier": ".residual_scale",
+    "attention_multiplier": ".attention.scale",
+    "logits_scaling": ".logit_scale",
+}
+
+
 def gguf_tensors(tensors):
     """Llama's, Qwen3's or a drafter's, renamed."""
     renamed = {}
@@ -280,19 +292,26 @@ def grouped_keys(config):
 
 
 def as_gguf(model, path):
-    """A transformers Llama or Qwen3, laid out as llama.cpp's converter does it."""
+    """A transformers model with grouped attention, laid out as llama.cpp's converter does it."""
     config, tensors = model.config.to_dict(), dict(model.state_dict())
     dim, rope = config["head_dim"], config["rope_parameters"]
     if config["tie_word_embeddings"]:
         del tensors["lm_head.weight"]
     for name, tensor in tensors.items():
-        if config["model_type"] == "llama" and ("q_proj" in name or "k_proj" in name):
+        if config["model_type"] in ("llama", "granitemoe") and ("q_proj" in name or "k_proj" in name):
             tensors[name] = tensor.unflatten(0, (-1, 2, dim // 2)).transpose(1, 2).flatten(0, 2)
     if rope["rope_type"] == "llama3":
         tensors["rope_freqs.weight"] = (
             rope["rope_theta"] ** -(torch.arange(0, dim, 2) / dim) / model.model.rotary_emb.inv_freq
         )
-    return write_gguf(path, config["model_type"], grouped_keys(config), gguf_tensors(tensors))
+    for name in [name for name in tensors if name.endswith("experts.gate_up_proj")]:
+        block, layer = name.removesuffix("experts.gate_up_proj"), name.split(".")[2]
+        router = next(other for other in tensors if other.startswith(block) and "experts" not in other)
+        stacks = *tensors.pop(name).chunk(2, 1), tensors.pop(f"{block}experts.down_proj"), tensors.pop(router)
+        parts = "gate_exps", "up_exps", "down_exps", "gate_inp"
+        tensors |= {f"blk.{layer}.ffn_{part}.weight": stack for part, stack in zip(parts, stacks, strict=True)}
+    keys = grouped_keys(config) | {key: config[name] for name, key in FAMILY_KEYS.items() if name in config}
+    return write_gguf(path, config["model_type"].replace("_", ""), keys, gguf_tensors(tensors))
 
 
 def as_dflash(folder, path):

@@ -26,7 +26,6 @@ ROOT = Path(__file__).parents[1]
 GOLDEN = ROOT / "tests" / "golden" / "drafter"
 PAIR = GOLDEN / "e2e_deepspec"  # a trained drafter, with its target in target/
 TUNED = runnable()
-FULL = bool(os.environ.get("SPEC_FULL"))  # the long forms of the slowest tests
 TEMPLATE = (
     "{% for m in messages %}<|user|>{{ m.content }}{% endfor %}<|bot|>{% if enable_thinking is false %}!{% endif %}"
 )
@@ -38,6 +37,14 @@ DENSE = [
     ("Llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}}),
     ("Qwen3", {}),
 ]
+QWEN3_MOE = dict(num_experts=6, num_experts_per_tok=3, moe_intermediate_size=32, norm_topk_prob=True)
+GRANITE = dict(num_local_experts=6, num_experts_per_tok=3, intermediate_size=32, head_dim=16)
+GRANITE |= dict(embedding_multiplier=3.0, residual_multiplier=0.6, attention_multiplier=0.125, logits_scaling=2.0)
+
+
+def slow(*values):
+    """Parameters that make a test one of the slow ones."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def missing(reason):

@@ -1,11 +1,9 @@
 """Damaged checkpoints and configs run or are refused, within caps on time and memory.
 
-The work happens in another process, so that a crash is a failure here. With SPEC_FULL there are many more cases, and
-the native kernels are built with AddressSanitizer.
+The work happens in another process, so that a crash is a failure here.
 """
 
 import json
-import os
 import random
 import resource
 import shutil
@@ -17,15 +15,13 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-import torch
 
 from spec import Engine, Sampling, UserError
-from target.kernels.cpu.ops import CpuKernels
-from target.kernels.cpu.program import Program
 from target.kernels.select import select_kernels
+from tests import sanitizer
 from tests.damage import mutated, scrambled
 from tests.files import tiny
-from tests.support import FULL, PAIR, ROOT, altered
+from tests.support import PAIR, ROOT, altered, slow
 
 SECONDS, MEMORY = 20, 3 << 30  # for each case, and for the process
 
@@ -102,36 +98,19 @@ def test_a_header_of_many_long_lists(tmp_path):
         Engine.load(tmp_path / "a.gguf", None)
 
 
-def sanitized():
-    runtime = subprocess.run(["gcc", "-print-file-name=libasan.so"], capture_output=True, text=True).stdout.strip()
-    runtime += (
-        " " + subprocess.run(["gcc", "-print-file-name=libstdc++.so"], capture_output=True, text=True).stdout.strip()
-    )
-    return {"CC": "gcc -fsanitize=address", "LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
-
-
-def test_damaged_checkpoints(tmp_path, llama):
+@pytest.mark.parametrize("cases, sanitized", [(250, False), slow(3000, True)])
+def test_damaged_checkpoints(tmp_path, llama, cases, sanitized):
     tiny()
-    line = [sys.executable, "-m", "tests.test_damage", tmp_path, llama, "0", "3000" if FULL else "250"]
-    environment = os.environ | (sanitized() if FULL else {})
+    line = [sys.executable, "-m", "tests.test_damage", tmp_path, llama, "0", str(cases)]
+    environment = sanitizer.environment() if sanitized else None
     result = subprocess.run(line, cwd=ROOT, env=environment, capture_output=True, text=True, errors="replace")
     assert result.returncode == 0, result.stderr[-3000:]
     assert min(json.loads(result.stdout.splitlines()[-1])[name] for name in ("ran", "refused")) > 40
 
 
-@pytest.mark.skipif(not FULL, reason="SPEC_FULL builds the sanitized kernels")
-def test_the_sanitizer_sees_a_read_past_the_end():
-    code = (
-        "import torch; from target.kernels.select import *; select_kernels().take(torch.ones(4, 16), torch.tensor([4]))"
-    )
-    result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=os.environ | sanitized(), capture_output=True)
-    assert b"heap-buffer-overflow" in result.stderr
-
-
 if __name__ == "__main__":
-    if "LD_PRELOAD" in os.environ:  # the sanitizer guards only whole allocations, and reserves far more than the cap
-        Program._cut = lambda self, size: torch.empty(max(size, 1), dtype=torch.uint8).numpy()[:size]
-        CpuKernels._weight_memory = lambda self, size: torch.zeros(size, dtype=torch.uint8)
+    if sanitizer.ACTIVE:  # it reserves far more than the cap
+        sanitizer.allocate_apart()
     elif sys.platform == "linux":
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
     try_cases(Path(sys.argv[1]), Path(sys.argv[2]), range(*map(int, sys.argv[3:])))

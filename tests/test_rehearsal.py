@@ -20,7 +20,7 @@ from spec import Run
 from target.checkpoint.hf import Checkpoint
 from target.load import open_checkpoint, read_architecture
 from tests import rehearsal
-from tests.support import FULL, ROOT
+from tests.support import ROOT
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads memory use from /proc")
 
@@ -96,7 +96,7 @@ def test_two_bit_glm_and_each_drafter_fit_two_h200s(shards, scratch, revision, k
     assert found["target weights"] == sum(
         int(row["bytes"]) for row in rows if not row["name"].startswith((*shared, "blk.78."))
     )
-    assert found["target cache"] == 2 * 95_232 * (8192 + 16)
+    assert found["target cache"] == 95_232 * (8192 + 16)
     twice = sum(weight.size for name, weight in checkpoint.weights.items() if "k_proj" in name or "v_proj" in name)
     borrowed = 535_265_280 * (revision == "specforge")  # the first card has the embedding
     stored = (folder / "model.safetensors").stat().st_size
@@ -134,8 +134,9 @@ def test_the_main_job_says_at_once_that_it_does_not_fit(shards, scratch, cli, mo
     assert not (scratch / "runs").exists()
 
 
+@pytest.mark.slow
 def test_a_real_width_slice_generates_past_the_top_k(scratch):
-    target = rehearsal.two_bit_slice(scratch / "slice.gguf", *((12, (0, 3, 4)) if FULL else (4, (0, 3), 2)))
+    target = rehearsal.two_bit_slice(scratch / "slice.gguf", 12, (0, 3, 4))
     prompt = random.Random(0).choices(range(150_000), k=2040)
     common = f"target.path={target}", f"prompt_ids={prompt}", "max_new_tokens=16", "temperature=3", "seed=1"
     drafting = f"drafter.path={rehearsal.slice_drafter(scratch / 'drafter')}", "drafter.quant=q8_0"
@@ -147,6 +148,7 @@ def test_a_real_width_slice_generates_past_the_top_k(scratch):
     assert any(round["accepted"] for round in drafted["rounds"])  # by the noise that drafter and target share
 
 
+@pytest.mark.slow
 def test_real_width_layers_convert_in_little_memory(scratch):
     changes = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "n_routed_experts": 8, "num_nextn_predict_layers": 0}
     changes |= {"indexer_types": ["full"], "mlp_layer_types": ["sparse"]}

@@ -16,7 +16,7 @@ from target.checkpoint.config import Config
 from target.load import open_checkpoint
 from tests.files import tiny
 from tests.rehearsal import real
-from tests.support import FULL, shared
+from tests.support import shared, slow
 
 GLM = "task=predict", "target=glm_5_2", "hardware=h200", "hardware.count=2", "predict.bits=2.6"
 
@@ -90,9 +90,10 @@ def test_measured_figures_replace_estimates(predict):
     assert parts["best_speedup"] == parts["by_k"][parts["best_k"] - 1]["speedup"] >= parts["speedup"]
 
 
-def test_presets_and_drafters_give_an_orderly_answer(predict):
+@pytest.mark.parametrize("stride", [4, slow(1)])
+def test_presets_and_drafters_give_an_orderly_answer(predict, stride):
     rng = random.Random(0)
-    for file in sorted((conf_folder() / "hardware").glob("[!l]*.yaml"))[:: 1 if FULL else 4]:
+    for file in sorted((conf_folder() / "hardware").glob("[!l]*.yaml"))[::stride]:
         choices = f"target={rng.choice(list(presets()))}", f"drafter={rng.choice(['dspark', 'mtp', 'ngram'])}"
         summary = predict("task=predict", f"hardware={file.stem}", *choices, f"predict.requests={rng.choice([1, 32])}")
         rounds = [row["round_steps"] for row in summary["by_k"]]

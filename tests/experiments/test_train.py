@@ -74,7 +74,7 @@ def test_the_target_writes_its_own_prompts(cli, tmp_path, glm):
     examples = read_corpus(tmp_path / "o" / "corpus")
     assert len({tuple(example.tokens.tolist()) for example in examples}) == 6
     for example in examples:
-        logits, taps = forward(open_target(glm), example.tokens[:-1].tolist(), [0, 2, 3])
+        logits, taps = forward(Engine.load(glm, None).target, example.tokens[:-1].tolist(), [0, 2, 3])
         assert torch.equal(example.states, taps.bfloat16())
         assert torch.equal(logits.argmax(-1)[example.prompt - 1 :], example.tokens[example.prompt :])
     engine = Engine.load(glm, tmp_path / "o" / "drafter", policy=Fixed())

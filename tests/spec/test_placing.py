@@ -79,7 +79,7 @@ def test_two_bit_glm_on_machines_of_many_sizes(cards, monkeypatch, tmp_path, cap
         if plan := placing.plan:
             assert [n for device in plan.devices for n in device.layers] == list(range(plan.offload.layers, 78))
             assert all(device.total <= (gib - max(4, gib / 20)) * GIB for device in plan.devices)
-            assert plan.host + plan.total >= needs.weights[-1]
+            assert plan.host + plan.total >= Needs(needs.sources.repacked(False)).weights[-1]
         return len(placing.devices), plan and plan.offload
 
     assert placed(140, 8) == (2, Offload(0, 0))
@@ -99,7 +99,7 @@ def test_two_bit_glm_on_machines_of_many_sizes(cards, monkeypatch, tmp_path, cap
 def test_a_step_that_crosses_back_ends_gives_the_same_rounds():
     """Layer 3 shares layer 2's indexer, so the selection crosses too."""
     whole = Engine.load(tiny("glm-tiny-q2k.gguf"), "mtp")
-    first, second, host = (select_kernels() for _ in range(3))
+    first, second, host = (select_kernels(cache="f16") for _ in range(3))
     source, places = whole.target, Places({0: host, 1: first, 2: first, 3: second}, {2: host, 3: host})
     target = Target(source.architecture, source.checkpoint, Loader(source.checkpoint.weights, second), places=places)
     parted = Engine(target, whole.tokenizer, type(whole.drafter)(target, 3))

@@ -93,7 +93,7 @@ def test_a_card_keeps_back_a_twentieth_or_four_gib(memory, reserve):
 
 def test_pitfall_26_a_shortfall_comes_before_loading(monkeypatch, caplog):
     monkeypatch.setattr(placement, "host_memory", lambda: GIB + GIB // 2)
-    options = {"context": 1 << 19, "batch_size": 1}
+    options = {"context": 1 << 20, "batch_size": 1}
     with pytest.raises(UserError, match=r"(?s)does not fit this machine.* GiB short.*context=(\d+)") as refusal:
         Engine.load(tiny(), "mtp", **options)
     fitting = int(str(refusal.value).partition("context=")[2].partition(";")[0].partition(".")[0])

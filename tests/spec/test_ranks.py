@@ -16,7 +16,7 @@ from spec import Run
 from target.checkpoint.synthetic import random_weight
 from target.parallel.slices import narrow
 from tests.files import tiny
-from tests.support import FULL, PAIR, ROOT, altered, command, save_model
+from tests.support import GRANITE, PAIR, ROOT, altered, command, save_model, slow
 
 TRAINING = "task=train", "train.conversations=70", "train.answer_tokens=6", "train.draft_vocab=64", "train.batch=5"
 
@@ -71,7 +71,7 @@ def rounds(folder):
     return [(run["token_ids"], [(round["draft"], round["accepted"]) for round in run["rounds"]]) for run in runs]
 
 
-@pytest.mark.parametrize("ranks", [2, 3] if FULL else [3])
+@pytest.mark.parametrize("ranks", [slow(2), 3])
 def test_both_splits_give_one_processs_rounds(cli, pair, tmp_path, ranks):
     (tmp_path / "conf" / "drafter").mkdir(parents=True)
     (tmp_path / "conf" / "drafter" / "trained.yaml").write_text(f"name: dspark\npath: {pair[1]}")
@@ -107,6 +107,15 @@ def test_torchrun_benchmarks_a_dense_target_by_heads(tmp_path):
     )
     summary = Run(tmp_path / "o").summary
     assert summary["identical"] and summary["accepted_length"] > 2 and summary["target"]["ranks"] == 2
+
+
+def test_a_mixture_with_grouped_attention_splits_by_heads(cli, tmp_path):
+    save_model(tmp_path / "model", "GraniteMoe", **GRANITE)
+    line = "target.path=model", "drafter=ngram", "target.dtype=float32", "prompt_ids=[5,6,7,5,6]", "temperature=2"
+    line += "max_new_tokens=20", "ignore_eos=true", "seed=1"
+    succeed(start(2, *line, "split=heads", "out=two", cwd=tmp_path))
+    assert cli(*line, "out=one") is None
+    assert Run("two").generations["token_ids"][0] == Run("one").generations["token_ids"][0]
 
 
 @pytest.mark.parametrize(

@@ -216,6 +216,8 @@ def test_the_profile_is_cached(monkeypatch, long):
     assert world(monkeypatch, long, 0.9).run([1, 2], 20)[1].rounds[0].draft
     other = Engine.load(long[0], None, threads=5)
     assert not Profile(identity_of(other.target)).curves
+    monkeypatch.setattr("spec.costs.source_digest", lambda: "of other kernels")
+    assert not Profile(identity_of(first.engine.target)).curves
 
 
 STORED = {"format_version": 1, "identity": {"cpu": "this"}, "curves": [{"load": [0, 0], "seconds": {"1": 0.5}}]}

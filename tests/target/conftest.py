@@ -1,12 +1,15 @@
 import shutil
+import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
 from target.kernels.cpu import build
 from target.kernels.cpu.ops import CpuKernels
 from target.kernels.select import select_kernels
-from tests.support import TUNED
+from tests.support import ROOT, TUNED, llama_cpp_prefix
 from tests.target import qemu
 
 EMULATED = [f"emulated {name}" for name in ("avx512_vnni", "avx512", "avx2_vnni") if name not in TUNED]
@@ -45,3 +48,30 @@ def in_this_process(request):
     return CpuKernels(
         request.param, build.compile_library("program.c", f"{' '.join(flags)} -O1 -w -include '{header}'"), 3
     )
+
+
+@pytest.fixture(scope="session")
+def llama_cpp(tmp_path_factory):
+    """Gives a file's tokens and logits for a text. Widened to float32 first, llama.cpp rounds no activations."""
+    prefix, folder = llama_cpp_prefix(), tmp_path_factory.mktemp("peer")
+    flags = f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lllama", "-lggml"
+    subprocess.run(["cc", ROOT / "tests" / "logits.c", "-o", folder / "logits", *flags], check=True)
+
+    def run(path, text, widen):
+        if widen:
+            line = [
+                prefix / "bin" / "llama-quantize",
+                "--allow-requantize",
+                "--pure",
+                path,
+                folder / "wide.gguf",
+                "F32",
+            ]
+            subprocess.run(line, check=True, capture_output=True)
+        line = [folder / "logits", folder / "wide.gguf" if widen else path, folder / "out", text]
+        result = subprocess.run(line, capture_output=True, text=True, cwd=prefix / "bin")
+        assert result.returncode == 0, result.stderr[-2000:]
+        count, *words = np.fromfile(folder / "out", np.int32)
+        return np.array(words[:count]).tolist(), torch.tensor(np.array(words[count:]).view(np.float32)).view(count, -1)
+
+    return run

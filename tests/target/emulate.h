@@ -16,8 +16,16 @@
 #undef _mm512_madd_epi16
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtepu16_epi32
+#undef _mm512_cvtepi8_epi32
+#undef _mm512_dpbusd_epi32
 #undef _mm256_dpbusd_avx_epi32
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm512_cvtph_ps(x) HALVES(simde__m512, simde_mm256_cvtph_ps, x)
 #define _mm512_cvtepu16_epi32(x) HALVES(simde__m512i, simde_mm256_cvtepu16_epi32, x)
-#define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#define _mm512_cvtepi8_epi32(x) HALVES(simde__m512i, simde_mm256_cvtepi16_epi32, simde_mm256_cvtepi8_epi16(x))
+
+// Inlined at each of their thousands of uses, these would take minutes to compile.
+#define OUT_OF_LINE(name, type, simde) \
+    static __attribute__((noinline)) type name(type sum, type w, type x) { return simde(sum, w, x); }
+OUT_OF_LINE(_mm512_dpbusd_epi32, simde__m512i, simde_mm512_dpbusd_epi32)
+OUT_OF_LINE(_mm256_dpbusd_avx_epi32, simde__m256i, simde_mm256_dpbusd_epi32)

@@ -5,7 +5,6 @@ import fcntl
 import json
 import os
 import shutil
-import subprocess
 from types import SimpleNamespace
 
 import gguf
@@ -18,7 +17,7 @@ from target.checkpoint import writer
 from target.checkpoint.quantize import quantize
 from target.load import open_checkpoint
 from tests.files import as_fp8, read_gguf, tiny
-from tests.support import ROOT, altered, forward, llama_cpp_prefix
+from tests.support import altered, forward
 
 
 @pytest.fixture
@@ -118,33 +117,6 @@ def test_what_cannot_be_converted_is_named_first(convert, cli, tmp_path, monkeyp
     assert not list(tmp_path.rglob("*.partial*"))
     broken = altered(tiny(), tmp_path / "nan", tensors={"model.norm.weight": torch.full((256,), torch.nan)})
     assert "output_norm.weight holds NaN" in convert("out=o", source=broken)
-
-
-@pytest.fixture(scope="module")
-def llama_cpp(tmp_path_factory):
-    """Gives a file's tokens and logits for a text. Widened to float32 first, llama.cpp rounds no activations."""
-    prefix, folder = llama_cpp_prefix(), tmp_path_factory.mktemp("peer")
-    flags = f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lllama", "-lggml"
-    subprocess.run(["cc", ROOT / "tests" / "logits.c", "-o", folder / "logits", *flags], check=True)
-
-    def run(path, text, widen):
-        if widen:
-            line = [
-                prefix / "bin" / "llama-quantize",
-                "--allow-requantize",
-                "--pure",
-                path,
-                folder / "wide.gguf",
-                "F32",
-            ]
-            subprocess.run(line, check=True, capture_output=True)
-        line = [folder / "logits", folder / "wide.gguf" if widen else path, folder / "out", text]
-        result = subprocess.run(line, capture_output=True, text=True, cwd=prefix / "bin")
-        assert result.returncode == 0, result.stderr[-2000:]
-        count, *words = np.fromfile(folder / "out", np.int32)
-        return np.array(words[:count]).tolist(), torch.tensor(np.array(words[count:]).view(np.float32)).view(count, -1)
-
-    return run
 
 
 @pytest.mark.parametrize("experts", ["q2_k", "q4_k", "q8_0"])

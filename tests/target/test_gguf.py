@@ -62,7 +62,7 @@ def test_golden_dense_cases(cli, tmp_path, weights):
 
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
 def test_the_ports_layout_is_the_dense_model(tmp_path, caplog, kernels):
-    engine = Engine.load(path := tiny_as_port(tmp_path / "port.gguf"), None, kernels=kernels)
+    engine = Engine.load(path := tiny_as_port(tmp_path / "port.gguf"), None, kernels=kernels, cache_dtype="f32")
     check_golden(engine, golden("bf16", "dense"))
     assert "no indexer. Up to 32 tokens" in caplog.text
     assert engine.tokenizer.stop_ids == {307, 311, 313}
@@ -89,7 +89,7 @@ def test_packed_rows_have_the_same_bits_in_any_batch(weights, kernels):
 @pytest.mark.parametrize("family, overrides", DENSE)
 def test_llama_and_qwen3_are_transformers(tmp_path, family, overrides):
     model = save_model(tmp_path / "hf", family, **overrides)
-    engine = Engine.load(as_gguf(model, tmp_path / "model.gguf"), None)
+    engine = Engine.load(as_gguf(model, tmp_path / "model.gguf"), None, cache_dtype="f32")
     with torch.no_grad():
         torch.testing.assert_close(
             forward(engine.target, TOKENS)[0], model(torch.tensor([TOKENS])).logits[0], atol=3e-4, rtol=0
@@ -101,7 +101,7 @@ def test_llama_and_qwen3_are_transformers(tmp_path, family, overrides):
 @pytest.mark.parametrize("tile, scale_type", [((128, 128), torch.float32), ((48, 40), torch.bfloat16)])
 def test_fp8_is_its_widened_copy(tmp_path, tile, scale_type):
     as_fp8(tiny(), tmp_path / "fp8", tmp_path / "wide", tile, scale_type)
-    ours, wide = (Engine.load(tmp_path / name, "mtp") for name in ("fp8", "wide"))
+    ours, wide = (Engine.load(tmp_path / name, "mtp", cache_dtype="f32") for name in ("fp8", "wide"))
     torch.testing.assert_close(
         forward(ours.target, TOKENS[:30])[0], forward(wide.target, TOKENS[:30])[0], atol=1e-3, rtol=0
     )

@@ -14,18 +14,17 @@ from spec import UserError
 from target.kernels.cpu import build
 from target.kernels.reference import Kernels
 from target.kernels.select import select_kernels
-from tests.support import FULL, TUNED
+from tests.support import TUNED
 from tests.target import qemu
 
 TWINS, EXACT_TWINS = Kernels(), select_kernels("torch", exact=True)
 WITH_TRITON = True
-# The other tests build the sets that this CPU runs. The short form gives clang three.
+# The other tests build the sets that this CPU runs, with gcc.
 BUILDS = [
     (compiler, name)
     for compiler in filter(shutil.which, ("gcc", "clang"))
     for name in build.INSTRUCTION_SETS
-    if name != "neon"
-    and (FULL or (name not in TUNED if compiler == "gcc" else name in ("avx512_vnni", "avx2", "portable")))
+    if name != "neon" and (compiler == "clang" or name not in TUNED)
 ]
 
 
@@ -207,6 +206,7 @@ def test_without_a_compiler_it_falls_back_aloud(monkeypatch, tmp_path, caplog, c
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
+@pytest.mark.slow
 @pytest.mark.parametrize("compiler, name", BUILDS)
 def test_every_set_compiles(tmp_path, compiler, name):
     flags = f"{build.COMMON} {build.INSTRUCTION_SETS[name][1]} -O1 -Werror=implicit-function-declaration".split()

@@ -14,7 +14,7 @@ from target.kernels.matrix import NATIVE
 from target.kernels.reference import Kernels
 from tests.files import random_matrix
 
-PUBLISHED = "q4_0 q8_0 q2_k q3_k q4_k q5_k q6_k iq2_xxs iq2_xs iq2_s iq3_xxs iq4_xs".split()
+PUBLISHED = "q4_0 q8_0 q2_k q3_k q4_k q5_k q6_k iq2_xxs iq2_xs iq2_s iq3_xxs iq4_xs mxfp4".split()
 KINDS = [*sorted(QUANTIZED), "f32", "f16", "bf16"]
 
 
@@ -91,7 +91,9 @@ def test_extreme_blocks_do_not_overflow(ops, kind):
             torch.testing.assert_close(ours[:2], x[:2] @ weight.read().T, atol=1e-4, rtol=0.015)
 
 
-@pytest.mark.parametrize("kinds", [("iq2_xxs", "iq2_s"), ("q8_0", "q8_0"), ("q4_0", "tq2_0"), ("bf16", "f32")])
+@pytest.mark.parametrize(
+    "kinds", [("iq2_xxs", "iq2_s"), ("q4_k", "q6_k"), ("q8_0", "q8_0"), ("q4_0", "tq2_0"), ("bf16", "f32")]
+)
 def test_experts_of_mixed_types_in_a_recording(ops, kinds):
     stacks = [stored(kind, 5, outputs, 256)[0].unbind() for kind, outputs in zip(kinds, (21, 30), strict=True)]
     x, ids, twin = inputs(9, 1, 256), torch.zeros(9, 3, dtype=torch.int64), Kernels()
@@ -100,6 +102,7 @@ def test_experts_of_mixed_types_in_a_recording(ops, kinds):
     for seed in range(2):
         ids.random_(4, generator=torch.Generator().manual_seed(seed))
         close(replay(), twin.grouped(x, twin.join(stacks, "none", repack=True), ids).flatten(1).tanh())
+    assert torch.equal(ops.grouped(x[4:5], matrices, ids[4:5]), ops.grouped(x, matrices, ids)[4:5])
 
 
 @pytest.mark.parametrize("scale_type", [torch.float32, torch.bfloat16, torch.float16])

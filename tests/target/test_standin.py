@@ -8,7 +8,7 @@ from spec.prompt_files import BUNDLED
 from target import standin
 from target.checkpoint.hf import Checkpoint
 from target.tokenizer import Tokenizer
-from tests.support import FULL, ROOT, forward, open_target, save_model
+from tests.support import ROOT, forward, open_target, save_model
 
 
 def test_the_construction_takes_its_sizes_from_the_source(tmp_path):
@@ -46,7 +46,7 @@ def test_logits(smollm2):
 
 
 @pytest.mark.hub
-@pytest.mark.skipif(not FULL, reason="takes minutes; set SPEC_FULL=1")
+@pytest.mark.slow
 def test_perplexity(smollm2):
     """Rounding moves single tokens' losses either way, so telling 1% apart takes thousands of tokens."""
     perplexity = {}

@@ -1,4 +1,4 @@
-"""The cards' kernels without a card: interpreted, compiled, and guarded. SPEC_FULL=1 runs the long forms."""
+"""The GPU's kernels without a GPU: interpreted, compiled, and guarded."""
 
 import json
 
@@ -17,7 +17,7 @@ from target.kernels.matrix import NATIVE, ROUNDING
 from target.kernels.reference import Kernels
 from target.kernels.select import select_kernels
 from tests.files import tiny
-from tests.support import FULL, PAIR
+from tests.support import PAIR, slow
 
 cuda = pytest.importorskip("target.kernels.cuda.ops")
 
@@ -50,12 +50,17 @@ def test_attention_over_more_spans_than_splits():
     assert disagreement(next(OPERATIONS["attention"](sizes)), exact(cuda.TritonKernels(CPU, cuda.CARD))) is None
 
 
-@pytest.mark.parametrize("drafter", [None, "mtp"] if FULL else ["mtp"])
-@pytest.mark.parametrize("name", ["short", "crossing", "long"] if FULL else ["short"])
-def test_golden_tokens(name, drafter):
+@pytest.mark.parametrize(
+    "name, drafter, tokens",
+    [
+        ("short", "mtp", 3),
+        *(slow(name, drafter, None) for name in ("short", "crossing", "long") for drafter in (None, "mtp")),
+    ],
+)
+def test_golden_tokens(name, drafter, tokens):
     golden = json.loads(tiny("expected.json").read_text())
-    weights, file = ("iq2mix", "glm-tiny-iq2mix-00001-of-00003.gguf") if FULL and not drafter else ("bf16", "hf")
-    expected = golden["weights"][weights][name]["sparse"]["transformers"][: None if FULL else 3]
+    weights, file = ("iq2mix", "glm-tiny-iq2mix-00001-of-00003.gguf") if not drafter else ("bf16", "hf")
+    expected = golden["weights"][weights][name]["sparse"]["transformers"][:tokens]
     engine = Engine.load(tiny(file), drafter, policy=Fixed(2), kernels="triton", device="cpu", dtype="float32")
     request = engine.generate(golden["prompts"][name]["ids"], max_new_tokens=len(expected), ignore_eos=True)
     assert request.token_ids == expected and all(engine.target.kernels.sound.values())
@@ -170,11 +175,12 @@ def test_packing_on_the_device_is_ggmls(kind):
     assert (quantize(rows, kind).numpy() == gguf.quantize(rows.numpy(), GGML[kind])).all()
 
 
+@pytest.mark.parametrize("whole", [False, slow(True)])
 @pytest.mark.parametrize("turn, architecture", list(enumerate(ARCHITECTURES)))
-def test_the_kernels_compile_within_a_cards_limits(turn, architecture):
+def test_the_kernels_compile_within_a_cards_limits(turn, architecture, whole):
     """The short form gives each architecture a quarter of the operations, and one type of each family."""
     some = [*list(OPERATIONS)[turn :: len(ARCHITECTURES)], ["fp8", "q8_0", "iq2_xxs", "q5_k"][turn]]
-    names = [*OPERATIONS, *NATIVE] if FULL else some
+    names = [*OPERATIONS, *NATIVE] if whole else some
     reports = compile_for(architecture, names)
     assert [report for report in reports if report["problem"]] == []
     assert len(reports) > 8 and all(0 < report["registers"] <= 255 for report in reports)

@@ -140,12 +140,18 @@ static jmp_buf out_of_memory;
 
 static void *scratch(size_t bytes) {
     __typeof__(buffers[0]) *buffer = &buffers[buffers_taken++];
+#ifdef __SANITIZE_ADDRESS__  // which guards only the end of an allocation
+    size_t room = bytes;
+    buffer->bytes = 0;
+#else
+    size_t room = 2 * bytes;
+#endif
     if (bytes > buffer->bytes) {
         free(buffer->data);
         buffer->data = NULL;
         buffer->bytes = 0;
-        if (posix_memalign(&buffer->data, 128, 2 * bytes)) longjmp(out_of_memory, 1);
-        buffer->bytes = 2 * bytes;
+        if (posix_memalign(&buffer->data, 128, room)) longjmp(out_of_memory, 1);
+        buffer->bytes = room;
     }
     return buffer->data;
 }

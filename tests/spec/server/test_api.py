@@ -11,20 +11,22 @@ from spec import Engine, Sampling
 from spec.server.protocol import MOST_BODY_BYTES
 from tests.damage import mutated
 from tests.serving import CHAT, COMPLETIONS, events, eventually, in_process
-from tests.support import FULL, Scripted
+from tests.support import Scripted, slow
 
 HELLO = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 30, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
 def alone(llama):
-    return Engine.load(llama, None)
+    return Engine.load(llama, None, dtype="float32")
 
 
 @pytest.fixture(scope="module")
 def client(llama, alone):
     drafter = Scripted(alone.generate("Hi", max_new_tokens=99, ignore_eos=True).tokens, 5, right=3)
-    with in_process(Engine.load(llama, drafter, share_prefixes=True), name="m", api_key="sécret") as client:
+    with in_process(
+        Engine.load(llama, drafter, dtype="float32", share_prefixes=True), name="m", api_key="sécret"
+    ) as client:
         client.key = "sécret".encode().decode("latin-1")
         yield client
 
@@ -143,7 +145,8 @@ def test_refusals_before_the_body(client):
     assert client("/health", None, {"Authorization": ""}) == (200, {"status": "ready"})
 
 
-def test_damaged_requests(client):
+@pytest.mark.parametrize("requests", [400, slow(5000)])
+def test_damaged_requests(client, requests):
     rng, statuses, expected = random.Random(0), set(), client(CHAT, HELLO)[1]["choices"]
     options = {"max_tokens": 3, "temperature": 1, "top_p": 0.5, "top_k": 3, "seed": 1, "stop": ["a"], "n": 1}
     options |= {"stop_token_ids": [1], "repetition_penalty": 1.1, "stream_options": {"include_usage": True}}
@@ -154,7 +157,7 @@ def test_damaged_requests(client):
         ),
         (COMPLETIONS, options | {"prompt": ["a", [1, 2]], "logprobs": 1}),
     ]
-    for _ in range(5000 if FULL else 400):
+    for _ in range(requests):
         path, body = rng.choice(forms)
         status, reply = client(path, body := json.dumps(mutated(body, rng)).encode())
         assert status in (200, 400) and ("choices" if status == 200 else "error") in reply, body

@@ -16,7 +16,7 @@ from spec.sources import DrafterSettings, TargetSettings
 from spec.tasks.serve import load_for_serving
 from tests.serving import CHAT, COMPLETIONS, await_ready, events, eventually, started, taken_port
 from tests.spec.test_ranks import finish, start
-from tests.support import FULL, PAIR, altered
+from tests.support import PAIR, altered, slow
 
 QUESTION = "Name three rivers in Europe, with a flag for each."
 
@@ -76,14 +76,15 @@ def test_the_official_client_gets_the_command_lines_text(cli, smollm2, tmp_path)
     assert not any("k3y" in file.read_text() for file in (tmp_path / "s").iterdir())
 
 
-def test_a_soak(tmp_path):
-    """32 clients send 500 requests. The cache is small, so requests also wait for pages and give them up."""
+@pytest.mark.parametrize("requests", [500, slow(5000)])
+def test_a_soak(tmp_path, requests):
+    """32 clients send them. The cache is small, so requests also wait for pages and give them up."""
     letters = Tokenizer(models.WordLevel({chr(0x4E00 + n): n for n in range(48)}, chr(0x4E00)))
     letters.decoder = decoders.Fuse()
     letters.save(str((target := altered(PAIR / "target", tmp_path / "target")) / "tokenizer.json"))
     alone, rng, plans = Engine.load(target, None), random.Random(0), []
     openings = [rng.choices(range(48), k=40) for _ in range(3)]
-    for _ in range(5000 if FULL else 500):
+    for _ in range(requests):
         body = {"prompt": rng.choice(openings)[: rng.randint(0, 40)] + rng.choices(range(48), k=rng.randint(1, 60))}
         body |= {"max_tokens": rng.choice([1, 9, 30, 120]), "temperature": rng.choice([0, 1]), "seed": rng.randrange(9)}
         body |= {"presence_penalty": rng.choice([0, 0, 0, 1]), "logprobs": rng.choice([None, 0])}

@@ -1,0 +1,54 @@
+"""What is copied into tiles, as memory gets short."""
+
+import pytest
+
+from spec import Engine, Fixed, Run
+from spec.plan import Needs, Usage
+from spec.sources import DrafterSettings, TargetSettings, open_sources
+from target.placement import HOST_RESERVE, Hardware
+from tests.files import tiny
+
+MIXED = "glm-tiny-iq2mix-00001-of-00003.gguf"
+OPTIONS = {"context": 64, "batch_size": 1}
+
+
+def needed(repack):
+    sources = open_sources(TargetSettings(path=str(tiny(MIXED))), DrafterSettings("mtp"), Fixed(), download=False)
+    return Needs(sources.repacked(repack)).plan(Usage(**OPTIONS), Hardware()).total
+
+
+def mapped_kinds(engine):
+    return {weight.kind for weight in engine.target.kernels.in_place if weight.shape[0] != 320}  # but the embedding
+
+
+@pytest.mark.parametrize("limit", ["total", "free"])
+def test_what_does_not_fit_stays_mapped_and_is_named(monkeypatch, caplog, limit):
+    def load(room, **options):
+        if limit == "total":
+            monkeypatch.setattr("target.placement.host_memory", lambda: room + HOST_RESERVE)
+        else:
+            monkeypatch.setattr("spec.repacking.free_host_memory", lambda: room)
+        engine = Engine.load(tiny(MIXED), "mtp", **OPTIONS, **options)
+        assert engine.bench([[1, 2, 3]], repeats=1, max_new_tokens=8, ignore_eos=True)["identical"]
+        return mapped_kinds(engine)
+
+    assert needed(True) > needed("compact")
+    assert not load(needed(True)) and "mapped file" not in caplog.text
+    codebooks = load(needed(True) - 1)
+    assert "iq2_xxs" in codebooks and all(kind.startswith(("iq2", "iq3")) for kind in codebooks)
+    assert "Repacking the IQ1, IQ2 and IQ3 matrices would need" in caplog.text
+    assert load(needed("compact") // 2, overcommit=True) > codebooks
+    assert "Repacking the matrices would need" in caplog.text
+
+
+def test_it_can_be_turned_off(cli, caplog):
+    line = f"target.path={tiny(MIXED)}", "drafter=none", "prompt_ids=[1]", "max_new_tokens=2"
+    assert cli(*line, "out=on") is None and cli(*line, "target.repack=false", "out=off") is None
+    assert [Run(name).summary["target"]["repack"] for name in ("on", "off")] == [True, False]
+    assert "mapped file" not in caplog.text
+
+
+def test_the_torch_kernels_do_not_expand_a_large_model(monkeypatch):
+    assert not mapped_kinds(Engine.load(tiny(MIXED), None, kernels="torch"))
+    monkeypatch.setattr("spec.repacking.MOST_EXPANDED", 1000)
+    assert mapped_kinds(Engine.load(tiny(MIXED), None, kernels="torch"))
