@@ -63,7 +63,7 @@ class Curve:
         inner = [(a + 2 * b + c) / 4 for a, b, c in zip(raw, raw[1:], raw[2:], strict=False)]
         return list(accumulate([raw[0], *inner, raw[-1]][: len(raw)], max))
 
-    def add(self, drafts: float, seconds: float) -> None:
+    def add(self, drafts: float, seconds: float, rate: float = POINT_RATE) -> None:
         """`drafts` is the mean over a step's requests. The nearest whole number takes the sample."""
         at = round(drafts)
         if not self.knows(at):
@@ -75,7 +75,7 @@ class Curve:
             expected += abs(drafts - at) * (self._point(at + (1 if drafts > at else -1)) - expected)
         error = max(-OUTLIER, min(math.log(seconds / (self.pace * expected)), OUTLIER))
         self.pace *= math.exp(PACE_RATE * error)
-        self.points[at] *= math.exp(POINT_RATE * error)
+        self.points[at] *= math.exp(rate * error)
 
 
 def identity_of(target: Target) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from drafter.base import Proposal
 from spec.calibration import Calibration
-from spec.costs import Curve, Load, Profile, load_of
+from spec.costs import POINT_RATE, Curve, Load, Profile, load_of
 from spec.policy import Fixed
 from spec.request import Request, Seconds
 
@@ -19,8 +19,11 @@ SLACK, CROWDED_SLACK = 0.99, 1.06
 PROBE_SHARE, LONGEST_PAUSE = 0.005, 256  # of the time, to spend on trying again; in steps
 PROBE_DRAFTS, FIRST_PAUSE = 2, 64
 FEW, ROW_STEP = 8, 4  # past that many rows, a step's rows come in multiples, as each new width must be recorded
-TREND = 0.7  # for many requests a width that is too dear costs too much to try
+TREND, LONG = 0.7, 4  # for many requests, or from 2,048 tokens on, a width that is too dear costs too much to try
 REVISE, EXPLORE, REMEASURE = 4, 12, 256  # steps between plans, between whole blocks, and between plain steps
+# Below this speedup, a cost that is a little out decides wrongly, and a plain step loses next to nothing. So one comes
+# every few steps, and the curve's shape follows them at this rate.
+CLOSE, CLOSE_REMEASURE, CLOSE_RATE = 1.15, 3, 0.2
 
 
 def schedule(
@@ -96,6 +99,7 @@ class Record:
     verifying: list[float] = field(default_factory=list)  # the two curves and the best depth, as last revised
     drafting: list[float] = field(default_factory=list)
     depth: int = 1
+    close: bool = False  # whether drafting barely pays
     steps: int = 0
     plain_at: int = 0  # the last step of one row a request
     probe_at: int = 0  # while drafting is paused, the step that tries again
@@ -103,6 +107,8 @@ class Record:
 
 class Scheduler:
     """policy=auto. `stretch` makes the target seem that many times as slow, as a paced sweep does."""
+
+    record: Record  # of the last step's load
 
     def __init__(self, profile: Profile, stretch: float = 1.0) -> None:
         self.profile, self.stretch = profile, stretch
@@ -120,13 +126,16 @@ class Scheduler:
         load = load_of(len(requests), sum([request.consumed for request in requests]))
         if load not in self.records:
             self.records[load] = Record(self.profile.curves.setdefault(load, Curve()))
-            if self.paused and len(requests) > 4:  # a crowd passes through many loads, too briefly to try each
+            # A crowd passes through many loads, too briefly to try each. A longer context makes no draft cheaper.
+            grown = self.records.get((load[0], load[1] - 1))
+            if self.paused and (len(requests) > 4 or grown is self.record):
                 self.records[load].probe_at = FIRST_PAUSE
-        record = self.record = self.records[load]
+        self.record = record = self.records[load]
         record.steps += 1
         self.spacing = -(-len(requests) // 4)  # many requests teach as much in fewer steps
         self.paused, self.probing = record.steps < record.probe_at, record.steps == record.probe_at
-        if self.paused or not record.target.knows(0) or record.steps - record.plain_at > REMEASURE:
+        due = record.steps - record.plain_at > (CLOSE_REMEASURE if record.close and not self.probing else REMEASURE)
+        if self.paused or not record.target.knows(0) or due:
             record.probe_at += self.probing
             self.drafts, self.probing = 0, False
             return 0
@@ -135,7 +144,7 @@ class Scheduler:
         self.revising = self.probing or not settled or record.steps % REVISE == 0 or len(record.verifying) != most + 1
         if self.revising:
             record.verifying, record.drafting = (
-                record.target.table(most, TREND * (len(requests) > 2)),
+                record.target.table(most, TREND * (len(requests) > 2 or load[1] >= LONG)),
                 record.drafter.table(most),
             )
         if self.probing:
@@ -186,7 +195,8 @@ class Scheduler:
         if not verified:
             record.plain_at = record.steps
         if seconds:
-            record.target.add(verified and verified / len(rounds), seconds.target * self.stretch + seconds.host)
+            rate = CLOSE_RATE if record.close and not self.paused else POINT_RATE
+            record.target.add(verified and verified / len(rounds), seconds.target * self.stretch + seconds.host, rate)
             self.profile.save()
         if not rounds:
             return
@@ -201,6 +211,7 @@ class Scheduler:
             record.places[place].add(sent / len(rounds), kept / len(rounds), record.steps)
         if self.revising:
             speedup, record.depth = self._best()
+            record.close = len(rounds) == 1 and speedup < CLOSE
             if (
                 record.places[1].rounds * len(rounds) >= FIRST_ROUNDS
                 and record.places[1].rounds > 2

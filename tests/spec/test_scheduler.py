@@ -171,6 +171,18 @@ def test_pitfall_25_the_gain_reverses_with_depth(monkeypatch, long):
     assert deep.run(long[1][:1050], 50)[0] < 0.7
 
 
+def test_a_paused_text_stays_paused_as_it_grows_into_the_next_load(monkeypatch, long):
+    _, request = world(monkeypatch, long, 0).run(long[1][:440], 110)
+    assert any(round.draft for round in request.rounds[:30]) and not any(r.draft for r in request.rounds[72:])
+
+
+def test_where_drafting_barely_pays_it_notices_that_rows_have_become_dear(monkeypatch, long):
+    marginal = world(monkeypatch, long, 0.5, verify=lambda rows, context: 1 + 0.25 * (rows - 1))
+    marginal.run([1, 2], 100)
+    marginal.verify = lambda rows, context: 1 + 0.9 * (rows - 1)
+    assert marginal.run([1, 2], 240)[0] > 0.94
+
+
 def test_pitfall_25_the_gain_reverses_with_load(monkeypatch, long):
     busy = world(monkeypatch, long, 0.8, verify=lambda rows, context: max(1, rows / 6))
     for _ in range(2):
