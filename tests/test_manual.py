@@ -44,6 +44,7 @@ def shrunk(line, model, drafter):
     model = tiny() if task == "convert" else model
     small = [*SMALL, f"target.path={model}", *BY_TASK.get(task, ())]
     small += [f"drafter.path={drafter}"] * ("drafter" not in given and "baseline" not in str(line))
+    small += [f"drafter.path={model}"] * (given.get("drafter") == "model")
     small += ["drafter=mtp,ngram"] * ("--multirun" in given) + ["prompts=null"] * ("prompt" in given)
     small += [f"peer.build={llama_cpp_prefix()}", "peer.drafter=null"] if task == "peer" else []
     given |= dict(word.partition("=")[::2] for word in small)

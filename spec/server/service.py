@@ -1,6 +1,7 @@
 """A server's life: it listens while the model loads, serves, and drains."""
 
 import asyncio
+import logging
 import socket
 import threading
 import time
@@ -84,6 +85,7 @@ class Service:
         except (OSError, UnicodeError, TypeError) as error:
             raise UserError(f"Cannot listen on {host}:{port}: {error}. Change server.port or server.host.") from error
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        logging.getLogger("asyncio").setLevel(logging.ERROR)  # it warns of writes to a client that has just left
         quiet: dict[str, Any] = {"log_config": None, "log_level": "error", "access_log": False, "lifespan": "off"}
         server = uvicorn.Server(uvicorn.Config(app, **quiet, timeout_graceful_shutdown=CLOSING_SECONDS))
         thread = threading.Thread(target=lambda: asyncio.run(server.serve([listener])), daemon=True)

@@ -45,6 +45,7 @@ def test_experts_stacked_as_transformers_holds_them(tmp_path, family, overrides)
 
 @pytest.mark.parametrize("family, overrides", FAMILIES)
 def test_a_gguf_file_agrees_with_transformers_and_llama_cpp(tmp_path, llama_cpp, family, overrides):
+    overrides = overrides | ({"head_dim": 16} if family == "Qwen2" else {})  # llama.cpp's heads fill the hidden size
     model = save_model(tmp_path / "hf", family, vocab_size=320, **overrides)
     borrowed = {key: value for key, value in read_gguf(tiny("glm-tiny-q2k.gguf"))[1].items() if "tokenizer" in key}
     path = altered_gguf(as_gguf(model, tmp_path / "bare.gguf"), tmp_path / "model.gguf", borrowed)
