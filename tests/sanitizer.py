@@ -9,12 +9,14 @@ from target.kernels.cpu.ops import CpuKernels
 from target.kernels.cpu.program import Program
 
 ACTIVE = "libasan" in os.environ.get("LD_PRELOAD", "")
+# With its checks inline, the unrolled kernels take minutes to compile.
+COMPILER = "gcc -fsanitize=address --param asan-instrumentation-with-call-threshold=0"
 
 
 def environment():
     lines = (["gcc", f"-print-file-name={name}.so"] for name in ("libasan", "libstdc++"))
     runtime = " ".join(subprocess.check_output(line, text=True).strip() for line in lines)
-    return os.environ | {"CC": "gcc -fsanitize=address", "LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
+    return os.environ | {"CC": COMPILER, "LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
 
 
 def allocate_apart():
