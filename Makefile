@@ -2,14 +2,17 @@
 NEW_ENOUGH = import sys; sys.exit(sys.version_info < (3, 11))
 PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do $$p -c '$(NEW_ENOUGH)' 2>/dev/null && echo $$p && break; done)
 INSTALL = .venv/bin/python -m pip install --quiet --constraint requirements.lock --editable
-# With an NVIDIA card, a CPU build of torch gives way to the same release built for CUDA.
+# With an NVIDIA GPU, a CPU build of torch gives way to the same release built for CUDA.
 TORCH = $(shell sed -n 's/^torch==//p' requirements.lock)
-USE_CARD = if nvidia-smi -L >/dev/null 2>&1 && .venv/bin/python -c 'import sys, torch; sys.exit(bool(torch.version.cuda))'; \
+USE_GPU = if nvidia-smi -L >/dev/null 2>&1 && .venv/bin/python -c 'import sys, torch; sys.exit(bool(torch.version.cuda))'; \
 	then .venv/bin/python -m pip install --quiet --force-reinstall --constraint requirements.lock 'torch===$(TORCH)' || echo 'No CUDA build of torch could be installed.'; fi
+
+# The releases of Triton that CUDA builds of torch 2.11 and 2.13 pin. The slow tests run the kernels under each.
+TRITONS = $(if $(filter Linux,$(shell uname)),.venv/triton-3.6.0 .venv/triton-3.7.1)
 
 PYTEST = .venv/bin/python -m pytest --numprocesses 2 --no-loadscope-reorder
 
-.PHONY: run test test-slow test-card lint
+.PHONY: run test test-slow test-gpu test-card lint
 
 run: .venv/.installed
 	.venv/bin/python -m spec.run +experiment=glm_dspark
@@ -17,11 +20,11 @@ run: .venv/.installed
 test: .venv/.installed-test
 	$(PYTEST) --dist loadfile $(if $(SPEC_FULL),,-m 'not slow')
 
-test-slow: .venv/.installed-test
+test-slow: .venv/.installed-test $(TRITONS)
 	$(PYTEST) --dist worksteal -m slow
 
-test-card: .venv/.installed-test
-	SPEC_CARD=1 .venv/bin/python -m pytest tests/test_card.py --numprocesses auto --maxprocesses 12
+test-gpu test-card: .venv/.installed-test
+	SPEC_GPU=1 .venv/bin/python -m pytest tests/test_gpu.py --numprocesses auto --maxprocesses 6
 
 lint: .venv/.installed-test
 	.venv/bin/ruff check .
@@ -31,12 +34,15 @@ lint: .venv/.installed-test
 .venv/bin/python:
 	$(or $(PYTHON),$(error Python 3.11 or newer is needed. Install it, or name it with PYTHON=...)) -m venv .venv
 
+.venv/triton-%: | .venv/bin/python
+	.venv/bin/python -m pip install --quiet --no-deps --target $@ triton==$*
+
 .venv/.installed: pyproject.toml requirements.lock | .venv/bin/python
 	$(INSTALL) .
-	@$(USE_CARD)
+	@$(USE_GPU)
 	@touch $@
 
 .venv/.installed-test: pyproject.toml requirements.lock | .venv/bin/python
 	$(INSTALL) '.[test]'
-	@$(USE_CARD)
+	@$(USE_GPU)
 	@touch $@ .venv/.installed

@@ -41,6 +41,7 @@ class Drafter(ABC):
     lookahead = 0  # how many following tokens a cached row depends on, which limits the reuse of pages
     on_device = False  # whether `observe` takes the taps where the target's head is, rather than on the CPU
     confident = False  # whether proposals carry confidences
+    captures = False  # for the built-in drafters: whether their steps are graphs, captured before the first request
 
     def allocate(self, pages: int) -> None:  # noqa: B027
         """Makes a cache of this many pages, if the drafter keeps one. The engine decides who owns each."""

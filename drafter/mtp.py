@@ -11,7 +11,7 @@ from torch import Tensor
 from drafter.base import Drafter, Proposal, Text, chosen_block
 from drafter.draws import dice, drawn_from
 from target.batch import PAGE_SIZE, Batch, Chunk, lay_out, lay_out_chain
-from target.capture import Captured
+from target.capture import captured
 from target.checkpoint.hf import Checkpoint
 from target.errors import UserError
 from target.footprint import FLOAT, Footprint, weigh
@@ -21,6 +21,7 @@ from target.models.glm import Glm
 from target.models.layers import Norm
 from target.models.mla import LatentAttention
 from target.models.target import Target
+from target.padding import pad_requests, pad_rows
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ class Mtp(Drafter):
 
     def __init__(self, target: Target, block: int) -> None:
         self.target, self.kernels, self.glm = target, target.kernels, cast(Glm, target.architecture)
+        self.captures = self.kernels.pads
         self.block, self.scratch, self.taps, self.context = block, block - 1, (self.glm.depth,), self.glm.context
         weights = target.weights / "model.layers" / self.glm.depth
         self.layer, self.joint = self.glm.layer(weights, self.glm.depth), weights.matrix("eh_proj")
@@ -53,7 +55,7 @@ class Mtp(Drafter):
     def allocate(self, pages: int) -> None:
         self.pools = allocate(self.glm.pools(self.glm.depth), pages, self.kernels)
         self.newest = self.kernels.empty(pages, self.glm.hidden)
-        self.append, self.draft = Captured(self.kernels, self._append), Captured(self.kernels, self._draft)
+        self.append, self.draft = captured(self.kernels, self._append), captured(self.kernels, self._draft)
 
     def _input(self, tokens: Tensor, states: Tensor) -> Tensor:
         ops = self.kernels
@@ -67,7 +69,8 @@ class Mtp(Drafter):
         assert taps is not None
         _, positions, slots, reach, pages, last = lay_out([chunk._replace(logits=1) for chunk in chunks])
         fields = np.array(next_tokens, np.int64), positions, slots, reach, pages, last
-        self.append(taps, slots[last] // PAGE_SIZE, *fields)
+        inputs = [taps, slots[last] // PAGE_SIZE, *fields]
+        self.append(*(pad_rows(inputs) if self.captures else inputs))
 
     def _append(self, taps: Tensor, last_pages: Tensor, *fields: Tensor) -> None:
         ops, batch = self.kernels, Batch(*fields)
@@ -76,12 +79,13 @@ class Mtp(Drafter):
         ops.store(self.newest, last_pages, ops.take(x, batch.logit_rows))
 
     def propose(self, texts: Sequence[Text], k: int) -> list[Proposal]:
-        positions, slots, reach, pages = lay_out_chain([(len(text.tokens) - 2, text.pages) for text in texts], k)
-        tokens, logits = self.draft(slots[0] // PAGE_SIZE, positions, slots, reach, pages, *dice(texts, k))
+        lines = pad_requests(texts) if self.captures else texts
+        positions, slots, reach, pages = lay_out_chain([(len(text.tokens) - 2, text.pages) for text in lines], k)
+        tokens, logits = self.draft(slots[0] // PAGE_SIZE, positions, slots, reach, pages, *dice(lines, k))
         drafts = zip(*self.kernels.read(tokens), strict=True)
         return [
             Proposal(list(draft), None, drawn_from(self.kernels, logits, line, text, self.glm.vocab))
-            for line, (text, draft) in enumerate(zip(texts, drafts, strict=True))
+            for line, (text, draft) in enumerate(zip(texts, drafts, strict=False))
         ]
 
     def _draft(

@@ -76,6 +76,7 @@ class Mix(Drafter):
         self.other, self.lookup, self.name = other, Ngram(), f"n-gram + {other.name}"
         self.block, self.taps, self.scratch, self.context = other.block, other.taps, other.scratch, other.context
         self.lookahead, self.on_device, self.confident = other.lookahead, other.on_device, other.confident
+        self.captures = other.captures
 
     def allocate(self, pages: int) -> None:
         self.other.allocate(pages)

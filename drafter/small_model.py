@@ -10,7 +10,7 @@ from torch import Tensor
 from drafter.base import Drafter, Proposal, Text, chosen_block
 from drafter.draws import dice, drawn_from
 from target.batch import Batch, Chunk, lay_out, lay_out_chain
-from target.capture import Captured
+from target.capture import captured
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.loader import Loader
 from target.errors import UserError
@@ -19,6 +19,7 @@ from target.kernels.matrix import Packing
 from target.load import read_architecture, read_tokenizer
 from target.models.decoder import Architecture
 from target.models.target import Target
+from target.padding import pad_requests, pad_rows
 from target.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -34,13 +35,14 @@ class SmallModel(Drafter):
 
     def __init__(self, model: Target, block: int, vocab: int) -> None:
         self.model, self.kernels, self.vocab = model, model.kernels, vocab
+        self.captures = self.kernels.pads
         self.block, self.scratch, self.context = block, block, model.architecture.context
         self.common = min(vocab, model.architecture.vocab)
         self.drafted: dict[int, Chunk] = {}  # by the id of their request's page list
 
     def allocate(self, pages: int) -> None:
         self.cache = self.model.allocate(pages)
-        self.append, self.draft = Captured(self.kernels, self._append), Captured(self.kernels, self._draft)
+        self.append, self.draft = captured(self.kernels, self._append), captured(self.kernels, self._draft)
 
     def _known(self, tokens: Sequence[int]) -> list[int]:
         return [token if token < self.common else 0 for token in tokens]
@@ -53,23 +55,24 @@ class SmallModel(Drafter):
             same = next((n for n, token in enumerate(tokens) if n >= len(rows) or token != rows[n]), len(tokens))
             missing += [Chunk(tokens[same:], start + same, pages)] * (same < len(tokens))
         if missing:
-            self.append(*lay_out(missing))
+            self.append(*(pad_rows(lay_out(missing)) if self.captures else lay_out(missing)))
 
     def _append(self, *fields: Tensor) -> None:
         self.model.forward(Batch(*fields), self.cache)
 
     def propose(self, texts: Sequence[Text], k: int) -> list[Proposal]:
-        anchors = self._known([text.tokens[-1] for text in texts])
-        fields = lay_out_chain([(len(text.tokens) - 1, text.pages) for text in texts], k)
-        tokens, logits = self.draft(np.array(anchors), *fields, np.arange(len(texts)), *dice(texts, k))
+        lines = pad_requests(texts) if self.captures else texts
+        anchors = self._known([text.tokens[-1] for text in lines])
+        fields = lay_out_chain([(len(text.tokens) - 1, text.pages) for text in lines], k)
+        tokens, logits = self.draft(np.array(anchors), *fields, np.arange(len(lines)), *dice(lines, k))
         drafts = [list(draft) for draft in zip(*self.kernels.read(tokens), strict=True)]
         self.drafted = {
             id(text.pages): Chunk([anchor, *draft[:-1]], len(text.tokens) - 1, text.pages)
-            for text, anchor, draft in zip(texts, anchors, drafts, strict=True)
+            for text, anchor, draft in zip(texts, anchors, drafts, strict=False)
         }
         return [
             Proposal(draft, None, drawn_from(self.kernels, logits, line, text, self.vocab))
-            for line, (text, draft) in enumerate(zip(texts, drafts, strict=True))
+            for line, (text, draft) in enumerate(zip(texts, drafts, strict=False))
         ]
 
     def _draft(self, anchors: Tensor, *inputs: Tensor) -> tuple[list[Tensor], list[Tensor]]:

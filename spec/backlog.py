@@ -15,6 +15,11 @@ from target.batch import Chunk
 MOST_ROWS, ROWS_EACH = 64, 16  # in all, or for each request if that is more
 
 
+def most_rows(requests: int) -> int:
+    """That go in together."""
+    return max(MOST_ROWS, ROWS_EACH * requests) + requests
+
+
 @dataclass
 class Waiting:
     start: int

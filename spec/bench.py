@@ -8,6 +8,7 @@ from spec import metrics
 from spec.journal import NO_JOURNAL, Journal
 from spec.loop import Loop
 from spec.pages import pages_for
+from spec.precompile import precompile
 from spec.prompts import Job
 from spec.request import Request
 from spec.routing import distinct_experts
@@ -29,7 +30,8 @@ class Bench:
 
 def baseline_of(loop: Loop) -> Loop:
     names = "context", "batch_size", "prefill_chunk", "cache_tokens", "share_prefixes"
-    return Loop(loop.target, loop.tokenizer, **{name: getattr(loop, name) for name in names})
+    precompile(baseline := Loop(loop.target, loop.tokenizer, **{name: getattr(loop, name) for name in names}))
+    return baseline
 
 
 def repeated(jobs: Sequence[Job], repeats: int | None) -> list[Job]:

@@ -213,7 +213,7 @@ class Settings:
     kernels: str = "auto"
     threads: int | None = None
     context: int | None = None
-    prefill_chunk: int = 128
+    prefill_chunk: int | None = None
     out: str | None = None
     download: bool = False
     overcommit: bool = False

@@ -10,10 +10,11 @@ from spec.load import load_models
 from spec.loop import Loop
 from spec.plan import Usage
 from spec.policy import Fixed
+from spec.precompile import precompile
 from spec.prompts import Content, Prompt, prepare
 from spec.ranks import Machine
 from spec.request import Request
-from spec.sources import DrafterSettings, Preset, TargetSettings, presets
+from spec.sources import DrafterSettings, Preset, TargetSettings, open_sources, presets
 from target.sampling import Sampling
 
 
@@ -52,16 +53,11 @@ class Engine(Loop):
         else:
             named = DrafterSettings("dspark", str(drafter), drafter_quant)
         usage = Usage(**{name: value for name, value in options.items() if name != "share_prefixes"})
-        models = load_models(
-            chosen,
-            named,
-            policy or Fixed(),
-            Machine(kernels, threads, device, overcommit),
-            usage,
-            download,
-            cache_dtype,
-        )
-        return cls(*(models._replace(drafter=drafter) if isinstance(drafter, Drafter) else models), **options)
+        sources = open_sources(chosen, named, policy or Fixed(), download, cache_dtype)
+        models = load_models(chosen, sources, Machine(kernels, threads, device, overcommit), usage, download)
+        engine = cls(*(models._replace(drafter=drafter) if isinstance(drafter, Drafter) else models), **options)
+        precompile(engine)
+        return engine
 
     def generate(self, prompt: Content, *, thinking: bool | None = None, **sampling: Any) -> Request:
         """Runs one prompt to its end. A prompt is text, chat messages or token ids; see `Sampling` for the rest."""

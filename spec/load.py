@@ -12,7 +12,7 @@ from spec.plan import Needs, Usage
 from spec.policy import Fixed
 from spec.ranks import Machine, lead
 from spec.repacking import affordable
-from spec.sources import DrafterSettings, Sources, TargetSettings, fetch_drafter, open_sources
+from spec.sources import Sources, TargetSettings, fetch_drafter
 from target.checkpoint.loader import Loader
 from target.devices import find_devices
 from target.errors import UserError
@@ -36,17 +36,7 @@ class Models(NamedTuple):
     policy: Fixed
 
 
-def load_models(
-    target: TargetSettings,
-    drafter: DrafterSettings,
-    policy: Fixed,
-    machine: Machine,
-    usage: Usage,
-    download: bool,
-    cache: str = "auto",
-    chain: int | None = None,
-) -> Models:
-    sources = open_sources(target, drafter, policy, download, cache, chain)
+def load_models(target: TargetSettings, sources: Sources, machine: Machine, usage: Usage, download: bool) -> Models:
     if sources.absent:
         if not machine.team and not isinstance(sources.architecture, Foreign):
             place(Needs(sources), usage, machine)
@@ -107,8 +97,8 @@ def stored_kinds(sources: Sources) -> str:
 def describe(sources: Sources, target: Target) -> str:
     stored = f"stored as {stored_kinds(sources)}"
     weights = stored if target.quant == "none" else f"{stored}, floats packed to {target.quant}"
-    cards = [str(ops.device) for ops in target.relay.back_ends if ops.device.type != "cpu"]
-    where = " and ".join(sorted(cards)) or f"{target.kernels.threads} threads"
+    gpus = [str(ops.device) for ops in target.relay.back_ends if ops.device.type != "cpu"]
+    where = " and ".join(sorted(gpus)) or f"{target.kernels.threads} threads"
     kernels = f"{'transformers' if isinstance(target, Adapted) else f'{target.kernels.name} kernels'} on {where}"
     return (
         f"{target.checkpoint.config.get('model_type', str)}, {target.architecture.depth} layers, {weights}, {kernels}"

@@ -22,13 +22,16 @@ from spec.request import Request, Round, Seconds
 from spec.roster import Roster
 from spec.scheduler import Scheduler, Steady
 from target.batch import Batch, Chunk, lay_out
-from target.capture import Captured
+from target.capture import captured
 from target.errors import TooLong, UserError, check_least
 from target.models.target import Target
+from target.padding import pad_rows, padded
 from target.sampling import Sampling, Stream
 from target.tokenizer import Tokenizer
 
-DEFAULT_CONTEXT, DEFAULT_BATCH, DEFAULT_CHUNK = 8192, 8, 128
+DEFAULT_CONTEXT, DEFAULT_BATCH = 8192, 8
+
+Verified = tuple[Tensor | None, Tensor | None, Tensor | None]  # logits, taps and samples
 
 
 class Loop:
@@ -41,7 +44,7 @@ class Loop:
         *,
         context: int | None = None,
         batch_size: int = DEFAULT_BATCH,
-        prefill_chunk: int = DEFAULT_CHUNK,
+        prefill_chunk: int | None = None,
         cache_tokens: int | None = None,
         share_prefixes: bool = False,
     ) -> None:
@@ -50,7 +53,9 @@ class Loop:
         check_least("prefill_chunk", prefill_chunk, 1)
         self.target, self.tokenizer, self.drafter, self.policy = target, tokenizer, drafter, policy or Fixed()
         self.context = min(context or DEFAULT_CONTEXT, target.architecture.context)
-        self.batch_size, self.prefill_chunk, self.share_prefixes = batch_size, prefill_chunk, share_prefixes
+        self.batch_size, self.share_prefixes = batch_size, share_prefixes
+        self.prefill_chunk = prefill_chunk or target.kernels.prefill_chunk
+        self.verify_rows = batch_size * (1 + (drafter.block if drafter else 0))  # the most in a step
         self.cache_tokens, scratch = cache_tokens, drafter.scratch if drafter else 0
         pages = pool_size(self.context, scratch, batch_size, cache_tokens)
         self.pages, self.cache = Pages(pages, drafter.lookahead if drafter else 0), target.allocate(pages)
@@ -64,7 +69,7 @@ class Loop:
         self.roster = Roster(self.pages, self.backlog, batch_size, round_slots, self.context + scratch, share_prefixes)
         self.waiting, self.running = self.roster.waiting, self.roster.running
         self.unbilled = 0.0  # seconds that the last step spent after its clock was read, which count in the next
-        self.forward = Captured(target.relay, self._forward)
+        self.forward = captured(target.relay, self._forward)
 
     @property
     def k(self) -> int:
@@ -134,9 +139,9 @@ class Loop:
         drafts = {r: p.tokens[: min(length, depth)] for (r, p), length in zip(proposals.items(), lengths, strict=True)}
         requests, chunks = self._schedule(active, drafts)
         dice = self._dice(requests, chunks)
-        inputs = (*lay_out(chunks, self.batch_size if len(chunks) > 1 else 1), *dice)
+        fields = lay_out(chunks, self.batch_size if len(chunks) > 1 else 1)
         verifying = perf_counter()
-        logits, taps, sampled = self.forward(*inputs)
+        logits, taps, sampled = self.run_target(fields, dice)
         self.target.kernels.wait()
         verified = perf_counter()
 
@@ -226,9 +231,21 @@ class Loop:
             sampling, stop = request.sampling, chunk.start + len(chunk.tokens) + 1
             filters += [sampling.filters] * chunk.logits
             keys += [0 if sampling.greedy else sampling.key(Stream.TARGET, p) for p in range(stop - chunk.logits, stop)]
-        return np.array(filters, np.float32), np.array(keys, np.int64)
+        return np.array(filters, np.float32).reshape(-1, 3), np.array(keys, np.int64)
 
-    def _forward(self, *inputs: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    def run_target(self, fields: Sequence[np.ndarray], dice: Sequence[np.ndarray]) -> Verified:
+        """On a GPU the rows are padded, and their count alone decides the step's shape."""
+        if not self.target.relay.pads:
+            return self.forward(*fields, *dice)
+        (*by_row, logit_rows), rows = fields, len(fields[0])
+        by_row, wanted = pad_rows(by_row), len(logit_rows)
+        sampling = (padded(field, min(len(by_row[0]), self.verify_rows)) for field in (logit_rows, *dice))
+        logits, taps, sampled = self.forward(*by_row, *sampling)
+        assert logits is not None and sampled is not None
+        taps = None if taps is None else taps[:rows]
+        return (logits[:wanted], taps, sampled[:wanted]) if wanted else (None, taps, None)
+
+    def _forward(self, *inputs: Tensor) -> Verified:
         *batch, filters, keys = inputs
         logits, taps = self.target.forward(Batch(*batch), self.cache, self.drafter.taps if self.drafter else ())
         return logits, taps, None if logits is None else self.target.kernels.sample(logits, filters, keys)

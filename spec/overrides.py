@@ -13,7 +13,7 @@ PATHS = {"prompts", "out", "target.path", "drafter.path", "selftest.logprobs"}
 PATHS |= {"peer.build", "peer.drafter", "train.start", "replay.trace", "target.template"}
 OPTIONS = "drafter.options.", "policy.options."  # of a user's own class
 TEXTS = {"prompt", "stop", "server.api_key", "server.name", "server.host"}
-CARDS = re.compile(r"cuda:\d+(,\d+)+")  # which Hydra would take for a sweep
+GPUS = re.compile(r"cuda:\d+(,\d+)+")  # which Hydra would take for a sweep
 WRAPPED = "hex-text-"  # then the value's bytes, which neither Hydra's grammar nor interpolation can alter
 QUOTED = re.compile(r"""(["'])((?:\\.|(?!\1).)*)\1""", re.DOTALL)
 TAKES_VALUE = {"--config-dir", "-cd", "--config-path", "-cp", "--config-name", "-cn", "--cfg", "-c", "--package", "-p"}
@@ -49,7 +49,7 @@ def protect(arguments: list[str]) -> list[str]:
         if key == "experiment":
             name = "+experiment"
         literal = key in PATHS | TEXTS and equals and value != "null" and not (key == "stop" and is_list(value))
-        if key == "device" and CARDS.fullmatch(value):
+        if key == "device" and GPUS.fullmatch(value):
             value = f"'{value}'"
         if literal:
             swept = multirun and key in PATHS and not Path(value).exists() and not QUOTED.fullmatch(value)

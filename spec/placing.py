@@ -3,21 +3,21 @@
 import logging
 from dataclasses import replace
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
-from spec.plan import NO_OFFLOAD, Needs, Offload, Plan, Usage, advice, amount, check_fit
+from spec.plan import NO_OFFLOAD, Needs, Offload, Plan, Usage, advice, check_fit
 from spec.ranks import Machine
 from spec.repacking import choose_repack, repacked_for, room_on
 from spec.sources import Sources
-from target.devices import CPU, describe_cards, find_devices
+from target.devices import CPU, ON_CPU, Gpus, describe_gpus, find_devices
 from target.errors import UserError
 from target.kernels.matrix import Packing, Repack
 from target.kernels.reference import Kernels
 from target.kernels.select import select_kernels, triton_problem
 from target.models.target import Places
-from target.placement import Hardware
+from target.placement import Hardware, amount
 
 log = logging.getLogger(__name__)
 
@@ -45,45 +45,57 @@ def on_cpu(sources: Sources, usage: Usage, machine: Machine, devices: list[torch
     return Placing(devices, None, check_fit(Needs(sources), usage, machine.overcommit), sources.packing.repack)
 
 
+def working_gpus(devices: list[torch.device], machine: Machine) -> Gpus:
+    gpus = describe_gpus(devices)
+    if gpus.usable and machine.device == machine.kernels == "auto" and (problem := triton_problem(gpus.devices[-1])):
+        raise UserError(f"Triton does not work on {gpus.label}: {problem}")
+    return gpus
+
+
 def place(needs: Needs, usage: Usage, machine: Machine) -> Placing:
-    """As few cards as will hold it. If all of them will not, experts and then whole layers stay on the CPU."""
+    """As few GPUs as will hold it. If all of them will not, experts and then whole layers stay on the CPU."""
     sources = needs.sources
     devices, depth = find_devices(machine.device, machine.kernels), sources.architecture.depth
     asked = Offload(min(machine.offload_experts or 0, depth), min(machine.offload_layers or 0, depth))
-    unasked = devices[0].type == "cuda" and machine.device == machine.kernels == "auto"
-    if unasked and (problem := triton_problem(devices[0])):
-        log.warning("Running on the CPU, as Triton does not work on this card: %s", problem)
-        devices = [CPU]
+    gpus = Gpus(card=True, memory_gib=1 << 20, free={CPU: Hardware(card=True, memory_gib=1 << 20)})  # the interpreter
+    if devices[0].type == "cuda":
+        try:
+            gpus = working_gpus(devices, machine)
+        except UserError as error:
+            if (machine.device, machine.kernels) != ("auto", "auto"):
+                raise
+            log.warning("%s: %s", ON_CPU, error)
+            devices = [CPU]
     if devices[0].type != "cuda" and machine.kernels != "triton":
         if asked != NO_OFFLOAD:
-            raise UserError("`offload` keeps part of a model off the cards, and this run uses none. Drop it.")
+            raise UserError("`offload` keeps part of a model off the GPUs, and this run uses none. Drop it.")
         return on_cpu(sources, usage, machine, devices)
 
     needs = Needs(sources.repacked(False))
-    cards = describe_cards(devices) if devices[0].type == "cuda" else Hardware(card=True, memory_gib=1 << 20)
-    plans = (needs.plan(usage, replace(cards, count=count), asked) for count in range(1, cards.count + 1))
+    plans = (needs.plan(usage, replace(gpus, count=count), asked) for count in range(1, gpus.count + 1))
     plan = next((plan for plan in plans if not plan.shortfall), None)
-    if plan is None and (machine.offload_experts, machine.offload_layers) == (None, None):
-        plan = needs.offloaded(usage, cards)
+    if plan is None and (machine.offload_experts, machine.offload_layers) == (None, None) and not gpus.shared:
+        plan = needs.offloaded(usage, gpus)
     if plan is None:
-        problem = f"{sources.label}: {needs.plan(usage, cards, asked).verdict()}"
+        problem = f"{sources.label}: {needs.plan(usage, gpus, asked).verdict()}"
         if machine.device != "auto" or asked != NO_OFFLOAD or machine.kernels == "triton":
-            raise UserError(f"{problem}\n{advice(needs.remedies(usage, cards))}")
-        log.warning("%s Running on the CPU.", problem)
+            raise UserError(f"{problem}\n{advice(needs.remedies(usage, gpus))}")
+        log.warning("%s %s.", problem, ON_CPU)
         return on_cpu(sources, usage, machine, [CPU])
 
     short = plan.host - Hardware().usable
     if short > 0 and not machine.overcommit:
         raise UserError(
-            f"{sources.label}: {needs.plan(usage, cards).verdict()}\nThe rest does not fit the CPU's memory "
-            f"either: that is {amount(short)} short.\n{advice(needs.remedies(usage, cards))}"
+            f"{sources.label}: {needs.plan(usage, gpus).verdict()}\nThe rest does not fit the CPU's memory "
+            f"either: that is {amount(short)} short.\n{advice(needs.remedies(usage, gpus))}"
         )
-    for device, held in zip(devices, plan.devices, strict=False):
+    devices = cast(Gpus, plan.hardware).devices[-len(plan.devices) :]
+    for device, held in zip(devices, plan.devices, strict=True):
         log.info("Memory: %s holds %d layers in at most %s.", device, len(held.layers), amount(held.total))
     repack = sources.packing.repack
     if (offload := plan.offload) != NO_OFFLOAD:
         log.warning("The CPU keeps %s (%s), which slows every step.", offload.describe(), amount(plan.host))
         repack = repack and choose_repack(
-            lambda choice: Needs(sources.repacked(choice)).plan(usage, cards, offload).host, room_on(Hardware())
+            lambda choice: Needs(sources.repacked(choice)).plan(usage, gpus, offload).host, room_on(Hardware())
         )
-    return Placing(devices[: len(plan.devices)], plan, short <= 0, repack)
+    return Placing(devices, plan, short <= 0, repack)

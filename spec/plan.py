@@ -8,21 +8,23 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from drafter.dspark.load import DSparkBlueprint
-from spec.loop import DEFAULT_BATCH, DEFAULT_CHUNK, DEFAULT_CONTEXT
+from spec.loop import DEFAULT_BATCH, DEFAULT_CONTEXT
 from spec.pages import pool_size
 from spec.sources import Sources
-from target.batch import PAGE_SIZE
+from target.batch import CPU_CHUNK, GPU_CHUNK, PAGE_SIZE, TABLE_STEP
 from target.capture import SPARE_BYTES
 from target.checkpoint.weight import Weight
 from target.errors import UserError, check_least
 from target.footprint import FLOAT, Footprint, weigh_target
 from target.kernels.matrix import QUANTS
-from target.placement import GIB, Hardware, split
+from target.models.glm import Glm
+from target.padding import bucket
+from target.placement import Hardware, amount, split
 
 log = logging.getLogger(__name__)
 
 SHORT_CONTEXT = 256  # less is not worth suggesting
-MOST_SUGGESTED = 64  # cards
+MOST_SUGGESTED = 64  # GPUs
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Usage:
 
     context: int | None = None
     batch_size: int = DEFAULT_BATCH
-    prefill_chunk: int = DEFAULT_CHUNK
+    prefill_chunk: int | None = None
     baseline: bool = False
     cache_tokens: int | None = None
 
@@ -83,20 +85,16 @@ class Plan(NamedTuple):
 
     @property
     def shortfall(self) -> int:
-        usable = self.hardware.usable
-        return sum(max(device.total - usable, 0) for device in self.devices)
+        rooms = self.hardware.rooms[-len(self.devices) :]
+        return sum(max(device.total - room, 0) for device, room in zip(self.devices, rooms, strict=True))
 
     def verdict(self) -> str:
         count, label = self.hardware.count, self.hardware.label
-        amounts = f"{amount(self.total)} is needed, and {amount(count * self.hardware.usable)} is usable"
+        amounts = f"{amount(self.total)} is needed, and {amount(sum(self.hardware.rooms))} is usable"
         place = f"{count} x {label}" if count > 1 else label
         if self.shortfall:
             return f"It does not fit {place}: {amounts}, so it is {amount(self.shortfall)} short."
         return f"It fits {place}: {amounts}."
-
-
-def amount(size: int) -> str:
-    return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{size / (1 << 20):.1f} MiB"
 
 
 class Needs:
@@ -115,20 +113,24 @@ class Needs:
     def context(self, usage: Usage) -> int:
         return min(usage.context or DEFAULT_CONTEXT, self.sources.architecture.context)
 
-    def loads(self, usage: Usage, card: bool, offloaded: int = 0) -> Callable[[range], dict[str, int]]:
+    def loads(self, usage: Usage, gpu: bool, offloaded: int = 0) -> Callable[[range], dict[str, int]]:
         """What a device needs for a run of pieces, without the experts of the first `offloaded` layers."""
         architecture, drafter, pieces = self.sources.architecture, self.sources.drafter, len(self.target)
         context = self.context(usage)
         width, engines = 1 + (drafter.block if drafter else 0), 1 + usage.baseline
         slots = pool_size(context, width, usage.batch_size, usage.cache_tokens) * PAGE_SIZE
-        rows = min(usage.prefill_chunk, usage.batch_size * context) + usage.batch_size * width
+        chunk = usage.prefill_chunk or (GPU_CHUNK if gpu else CPU_CHUNK)
+        rows = min(chunk, usage.batch_size * context) + usage.batch_size * width
+        rows = bucket(rows) if gpu else rows
         step = FLOAT * rows * self.target[1].floats
+        if gpu and isinstance(architecture, Glm) and architecture.runs_indexer(0):
+            step += FLOAT * rows * (context + TABLE_STEP * PAGE_SIZE)  # the indexer's score of every position
         logits = FLOAT * usage.batch_size * width * architecture.vocab
         # The taps are held as the layers give them, then joined, and again as the drafter's input.
         taps = 3 * FLOAT * rows * architecture.hidden * (drafter.taps if drafter else 0)
         drafting = with_spares(FLOAT * rows * self.drafter.floats) + with_spares(2 * logits) if drafter else 0
 
-        drafter_weights = self.drafter_weights + self.drafter.repeated * card
+        drafter_weights = self.drafter_weights + self.drafter.repeated * gpu
 
         def needs(run: range) -> dict[str, int]:
             last, away = run.stop == pieces, max(run.start, min(run.stop, 1 + offloaded))
@@ -149,7 +151,7 @@ class Needs:
     def plan(self, usage: Usage, hardware: Hardware, offload: Offload = NO_OFFLOAD) -> Plan:
         needs, layers = self.loads(usage, hardware.card, offload.experts), range(self.sources.architecture.depth)
         pieces = range(offload.layers + bool(offload.layers), len(self.target))  # the embedding goes with layer 0
-        runs = split(len(pieces), hardware.count, lambda run: sum(needs(pieces[run.start : run.stop]).values()))
+        runs = split(len(pieces), hardware.rooms, lambda run: sum(needs(pieces[run.start : run.stop]).values()))
         runs = [pieces[run.start : run.stop] for run in runs]
         devices = [Device(layers[max(run.start - 1, 0) : run.stop - 1], needs(run)) for run in runs]
         host = sum(needs(range(pieces.start)).values()) + self.experts[1 + offload.experts]
@@ -180,7 +182,7 @@ class Needs:
             found += [f"hardware.count={enough}"] * bool(enough)
             if rest := self.offloaded(usage, hardware):
                 found.append(f"{rest.offload.describe()} on the CPU ({amount(rest.host)}), as a run does unasked")
-        room = min(hardware.count * hardware.usable - plan.total, -plan.shortfall) + self.weights[-1]
+        room = min(sum(hardware.rooms) - plan.total, -plan.shortfall) + self.weights[-1]
         found += [f"a target whose weights take at most {room / 1e9:,.1f} GB"] * (room > 1e8)
         return found or ["a machine with more memory"]
 

@@ -3,28 +3,30 @@
 import gc
 import logging
 import socket
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any, cast
 
 import torch
 
-from spec.plan import Needs, Usage, amount
+from spec.plan import Needs, Usage
 from spec.policy import Fixed
 from spec.repacking import CHOICES, affordable, choose_repack, room_on
 from spec.sources import DrafterSettings, Preset, Sources, TargetSettings, open_sources
 from target.checkpoint.loader import Loader
-from target.devices import describe_cards, find_devices
+from target.devices import describe_gpus, find_devices
 from target.errors import UserError
 from target.kernels.matrix import Repack
 from target.kernels.select import select_kernels
-from target.load import fingerprint, page_in
+from target.load import QUICK_BYTES, fingerprint, page_in
 from target.models.layers import under
 from target.models.target import Places, Target
 from target.parallel.links import Follower, HeadsLink, LayersLink, TeamLink
 from target.parallel.slices import slice_architecture, slice_weight
 from target.parallel.team import Team
-from target.placement import Hardware, split
+from target.placement import Hardware, amount, split
+from target.progress import progress
 
 log = logging.getLogger(__name__)
 
@@ -52,14 +54,14 @@ def sliced(sources: Sources, rank: int, ranks: int, hollow: bool) -> tuple[Sourc
     return replace(sources, architecture=architecture), weights
 
 
-def divide(sources: Sources, usage: Usage, how: str, ranks: int, card: bool) -> list[dict[str, Any]]:
+def divide(sources: Sources, usage: Usage, how: str, ranks: int, gpu: bool) -> list[dict[str, Any]]:
     """Each rank's layers, and the bytes that it needs under each choice of repacking."""
     depth = sources.architecture.depth
     choices = {str(repack): sources.repacked(repack) for repack in (False, *CHOICES)}
     if how == "heads":
 
         def share(sources: Sources, rank: int) -> int:
-            needs = Needs(*sliced(sources, rank, ranks, hollow=True)).loads(usage, card)
+            needs = Needs(*sliced(sources, rank, ranks, hollow=True)).loads(usage, gpu)
             return sum(needs(range(depth + 1 + (rank == 0))).values())
 
         return [
@@ -68,13 +70,13 @@ def divide(sources: Sources, usage: Usage, how: str, ranks: int, card: bool) -> 
         ]
     if depth < ranks:
         raise UserError(f"split=layers: {ranks} ranks cannot share {depth} layers. Start fewer processes.")
-    needs = {name: Needs(choice).loads(usage, card) for name, choice in choices.items()}
+    needs = {name: Needs(choice).loads(usage, gpu) for name, choice in choices.items()}
 
     def load(layers: range, name: str = str(False)) -> int:
         pieces = range(layers.start + bool(layers.start), layers.stop + 1 + (layers.stop == depth))
         return sum(needs[name](pieces).values())
 
-    runs = split(depth, ranks, load)
+    runs = split(depth, [0] * ranks, load)
     while len(runs) < ranks:
         longest = max(runs, key=len)
         runs[runs.index(longest) : runs.index(longest) + 1] = longest[: len(longest) // 2], longest[len(longest) // 2 :]
@@ -86,8 +88,8 @@ def divide(sources: Sources, usage: Usage, how: str, ranks: int, card: bool) -> 
 
 def lead(settings: TargetSettings, sources: Sources, usage: Usage, machine: Machine) -> Target:
     assert machine.team
-    card = machine.device != "cpu" and torch.cuda.is_available()
-    shares = divide(sources, usage, machine.split, machine.team.size, card)
+    gpu = machine.device != "cpu" and torch.cuda.is_available()
+    shares = divide(sources, usage, machine.split, machine.team.size, gpu)
     machine.team.tell({"do": "load", "target": asdict(settings), "cache": sources.packing.cache, "shares": shares})
     return load_share(machine.team.attempt(lambda: sources), shares, machine)
 
@@ -107,7 +109,7 @@ def load_share(sources: Sources, shares: list[dict[str, Any]], machine: Machine)
     def needed(repack: Repack) -> int:
         return sum(sizes[str(repack)] for sizes in here)
 
-    hardware = team.attempt(lambda: describe_cards([device]) if device.type == "cuda" else Hardware())
+    hardware = team.attempt(lambda: describe_gpus([device]) if device.type == "cuda" else Hardware())
     team.attempt(lambda: check_room(needed(False), hardware, machine))
     repack = repack and not hardware.card and affordable(choose_repack(needed, room_on(hardware)), sources, kernels)
     repack = max(team.gather(repack), key=[*CHOICES, False].index)  # the layout decides the bits, so all take one
@@ -121,7 +123,9 @@ def load_share(sources: Sources, shares: list[dict[str, Any]], machine: Machine)
         if machine.split == "heads":
             mine, tensors = sliced(sources, team.rank, team.size, hollow=False)
             share = mine.architecture, replace(weights, tensors=tensors)
-        return Target(sources.architecture, sources.checkpoint, weights, places=Places(link=link, share=share))
+        slow = shares[team.rank]["bytes"][str(repack)] > QUICK_BYTES
+        with progress(f"Loading rank {team.rank}", len(layers)) if slow else nullcontext(tuple) as advance:
+            return Target(sources.architecture, sources.checkpoint, weights, advance, Places(link=link, share=share))
 
     target = team.attempt(load)
     if not machine.overcommit:

@@ -5,11 +5,11 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from spec.plan import Needs, Usage, amount
+from spec.plan import Needs, Usage
 from spec.sources import Sources
 from target.kernels.matrix import Repack
 from target.kernels.reference import Kernels
-from target.placement import Hardware, free_host_memory
+from target.placement import Hardware, amount, free_host_memory
 
 log = logging.getLogger(__name__)
 

@@ -27,7 +27,7 @@ from spec import multirun, results, teamwork
 from spec.config import TRAINING, Settings
 from spec.overrides import protect, unknown_key, unwrap
 from spec.tasks.common import differences
-from target.errors import UserError, check_choice, printable, suggestion
+from target.errors import DeviceLost, UserError, check_choice, printable, suggestion
 
 PACKAGES = "target", "drafter", "spec", "experiments"
 TASKS = dict.fromkeys(["generate", "bench", "plan", "convert", "selftest", "serve"], "spec") | dict.fromkeys(
@@ -145,6 +145,10 @@ def main() -> None:
         stop(explain(error))
     except (torch.OutOfMemoryError, MemoryError) as error:
         stop(f"out of memory ({str(error)[:120]}). Lower `context` or `prefill_chunk`, or see task=plan.")
+    except RuntimeError as error:
+        if "CUDA" not in str(error):  # torch, Triton and NCCL share no type for the driver's errors
+            raise
+        stop(DeviceLost.of(error))
     except BrokenPipeError:
         os._exit(1)
     except OSError as error:

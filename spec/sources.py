@@ -46,6 +46,7 @@ class Preset:
     shape: list[int] = field(default_factory=list)  # hidden size, layers and vocabulary, to recognise its files by
     quant: str = "none"
     drafter: str | None = None  # a hub id or folder, or `shipped`
+    drafter_quant: str | None = None  # of that drafter, if not as the target's
     small_model: str | None = None  # a hub id or folder for drafter=model
     without_dspark: str | None = None  # what drafts when `drafter` names none: `model` or `ngram`
     k: int | None = None  # a good K with that drafter
@@ -277,6 +278,8 @@ def with_dspark(
     preset, path, policy = preset_of(target, *pair), dspark_path(target, drafter, *pair), sources.policy
     if drafter.path is None and policy == Fixed():
         policy = Fixed(preset.k)
+    if drafter.path is None and drafter.quant is None and not sources.packing.exact:
+        quant = preset.drafter_quant or quant
     sources = replace(sources, policy=policy, corrections=drafter)
     if path == preset.drafter and path in PUBLISHED and not Path(path).exists() and not cached(path):
         blueprint, sources = DSparkBlueprint.published(path, *pair), replace(sources, absent=path)

@@ -8,6 +8,11 @@ from torch import Tensor
 
 PAGE_SIZE = 16  # slots in a page
 TABLE_STEP = 64  # page tables widen in steps, so that a recorded step serves many context lengths
+CPU_CHUNK, GPU_CHUNK = 128, 512  # prompt tokens in a step. Either wakes nearly all of GLM-5.2's experts.
+
+
+class PageTable(np.ndarray):
+    """Marks the page table among a step's inputs, as a GPU keeps it between steps."""
 
 
 class Chunk(NamedTuple):
@@ -43,7 +48,7 @@ def lay_out(chunks: Sequence[Chunk], lines: int = 0) -> list[np.ndarray]:
             rows.append((token, position, slot, line, 0, position + 1))
         logit_rows += range(len(rows) - logits, len(rows))
     flat = np.array(rows, np.int64)
-    return [flat[:, 0], flat[:, 1], flat[:, 2], flat[:, 3:], table, np.array(logit_rows, np.int64)]
+    return [flat[:, 0], flat[:, 1], flat[:, 2], flat[:, 3:], table.view(PageTable), np.array(logit_rows, np.int64)]
 
 
 def lay_out_chain(starts: Sequence[tuple[int, Sequence[int]]], k: int) -> list[np.ndarray]:

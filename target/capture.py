@@ -1,20 +1,27 @@
 """Records a step once for each shape of its inputs, and replays it."""
 
+import logging
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import Generic
+from typing import Generic, cast
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from target.batch import PageTable
+from target.buffers import Buffer, ResidentTable
 from target.kernels.reference import Kernels
 from target.kernels.relay import Outputs, Recording, Relay, Shared
 
+log = logging.getLogger(__name__)
+
 KEPT = 256  # recordings
 SPARE_BYTES = 128 << 20  # the most memory that they hold beside the newest one's
-CARD_SHARES = 8  # times as much on a card, which keeps gigabytes back and takes long to record
+GRAPH_SPARE_BYTES = 1 << 30  # the same for a GPU's graphs, beside the largest one's
+LARGE_OUTPUT = 64 << 10  # bytes from which an output leaves the graph pool
 ALIGNMENT = 16
 
 Input = np.ndarray | Tensor  # on the host, or on the device already
@@ -23,20 +30,21 @@ Input = np.ndarray | Tensor  # on the host, or on the device already
 class Inputs:
     """The tensors that a recording reads. The host's arrays lie in one buffer, so one transfer takes them all."""
 
-    def __init__(self, inputs: Sequence[Input], device: torch.device) -> None:
-        sizes = [value.nbytes if isinstance(value, np.ndarray) or device.type == "cpu" else 0 for value in inputs]
+    def __init__(self, inputs: Sequence[Input], device: torch.device, shared: Buffer) -> None:
+        """What is on a GPU already gets its place in `shared`."""
+        hosted = [isinstance(value, np.ndarray) or device.type == "cpu" for value in inputs]
+        sizes = [value.nbytes if on_host else 0 for value, on_host in zip(inputs, hosted, strict=True)]
         starts = list(accumulate((size + -size % ALIGNMENT for size in sizes), initial=0))
         self.host = torch.from_numpy(np.empty(starts[-1] + ALIGNMENT, np.uint8))
         self.device = self.host if device.type == "cpu" else torch.empty_like(self.host, device=device)
+        places = iter(shared.cut([cast(Tensor, v) for v, on_host in zip(inputs, hosted, strict=True) if not on_host]))
         self.tensors: list[Tensor] = []
         self.arrays: list[np.ndarray | None] = []
-        for value, start, size in zip(inputs, starts, sizes, strict=False):
+        for value, start, size, on_host in zip(inputs, starts, sizes, hosted, strict=False):
             dtype = value.dtype if isinstance(value, Tensor) else torch.from_numpy(np.empty(0, value.dtype)).dtype
             host, there = (buffer[start : start + size].view(dtype) for buffer in (self.host, self.device))
-            self.arrays.append(host.view(value.shape).numpy() if size else None)
-            self.tensors.append(
-                there.view(value.shape) if size else torch.empty(value.shape, dtype=dtype, device=device)
-            )
+            self.arrays.append(host.view(value.shape).numpy() if on_host else None)
+            self.tensors.append(there.view(value.shape) if on_host else next(places))
 
     def fill(self, inputs: Sequence[Input]) -> None:
         for array, tensor, value in zip(self.arrays, self.tensors, inputs, strict=True):
@@ -51,30 +59,81 @@ class Inputs:
 class Captured(Generic[Outputs]):
     """`step` takes tensors and calls only kernel operations. Its outputs last until the next call."""
 
-    def __init__(self, kernels: Kernels | Relay, step: Callable[..., Outputs]) -> None:
-        self.kernels = kernels
-        self.step = step
+    def __init__(self, relay: Relay, step: Callable[..., Outputs]) -> None:
+        self.relay, self.step = relay, step
         self.recordings: OrderedDict[object, tuple[Inputs, Recording[Outputs]]] = OrderedDict()
         self.shared: Shared = {}
+        self.inputs = Buffer(relay.device)
+        self.hits = self.misses = 0  # calls that only replayed, and the others
 
     def __call__(self, *values: Input) -> Outputs:
         shapes = tuple([value.shape for value in values])
         if shapes not in self.recordings:
-            new = Inputs(values, self.kernels.device)
-            self.recordings[shapes] = new, self.kernels.record(lambda: self.step(*new.tensors), self.shared)
+            new = Inputs(values, self.relay.device, self.inputs)
+            self.recordings[shapes] = new, self.relay.record(lambda: self._run(new.tensors), self.shared)
         self.recordings.move_to_end(shapes)
         inputs, replay = self.recordings[shapes]
         inputs.fill(values)
         fresh, outputs = not replay.rehearsed or replay.replay is None, replay()
+        self.hits, self.misses = self.hits + (not fresh), self.misses + fresh
         if fresh:
             self._trim()
         return outputs
 
+    def _run(self, tensors: list[Tensor]) -> Outputs:
+        return self.step(*tensors)
+
     def _trim(self) -> None:
         sizes = [replay.held + sum(t.nbytes for t in inputs.tensors) for inputs, replay in self.recordings.values()]
         spare = sum(sizes[:-1])
-        while len(self.recordings) > KEPT or spare > SPARE_BYTES * (
-            CARD_SHARES if self.kernels.device.type == "cuda" else 1
-        ):
+        while len(self.recordings) > KEPT or spare > SPARE_BYTES:
             self.recordings.popitem(last=False)
             spare -= sizes.pop(0)
+
+
+class CapturedGraphs(Captured[Outputs]):
+    """On a GPU, the graphs of a step share one page table and one buffer for their large outputs.
+
+    So none keeps memory of its own, and their pool stays near the size of the largest step.
+    """
+
+    def __init__(self, relay: Relay, step: Callable[..., Outputs]) -> None:
+        super().__init__(relay, step)
+        self.kernels, self.outputs = cast(Kernels, relay.back_ends[0]), Buffer(relay.device)
+        self.table, self.table_at = ResidentTable((0, 0), relay.device), -1
+
+    def __call__(self, *values: Input) -> Outputs:
+        for self.table_at, table in [(at, value) for at, value in enumerate(values) if isinstance(value, PageTable)]:
+            if (shape := tuple(map(max, table.shape, self.table.host.shape))) != self.table.host.shape:
+                self.table = ResidentTable(shape, self.relay.device)
+                self._drop_all()
+            self.table.update(table)
+        others = [value for value in values if not isinstance(value, PageTable)]
+        if self.kernels.listing is None:
+            return super().__call__(*others)
+        return self.relay.dry_run(lambda: self._run(Inputs(others, self.relay.device, self.inputs).tensors))
+
+    def _run(self, tensors: list[Tensor]) -> Outputs:
+        if self.table_at >= 0:
+            tensors = [*tensors[: self.table_at], self.table.tensor, *tensors[self.table_at :]]
+        leaves, tree = tree_flatten(self.step(*tensors))
+        large = [at for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.nbytes >= LARGE_OUTPUT]
+        for at, place in zip(large, self.outputs.cut([leaves[at] for at in large]), strict=True):
+            leaves[at] = self.kernels.copy(place, leaves[at])
+        return cast(Outputs, tree_unflatten(leaves, tree))
+
+    def _trim(self) -> None:
+        """Dropping one graph would return nothing from the pool, so all go together."""
+        sizes = [replay.held for _, replay in self.recordings.values()]
+        if len(sizes) > KEPT or sum(sizes) - max(sizes) > GRAPH_SPARE_BYTES:
+            log.warning("A step's %d graphs have outgrown their memory, and will be captured again.", len(sizes))
+            self._drop_all()
+
+    def _drop_all(self) -> None:
+        self.recordings.clear()
+        self.shared = {}
+
+
+def captured(kernels: Kernels | Relay, step: Callable[..., Outputs]) -> Captured[Outputs]:
+    relay = kernels if isinstance(kernels, Relay) else Relay(kernels)
+    return CapturedGraphs(relay, step) if relay.pads else Captured(relay, step)

@@ -4,20 +4,22 @@ import logging
 import platform
 import re
 import shutil
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
 from target.errors import UserError
-from target.placement import GIB, Hardware
+from target.placement import GIB, Hardware, free_host_memory
 
 log = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
-OLDEST = 8, 0  # the first cards whose tensor cores take bfloat16
-# Those that the kernels are compiled for without a card, and the most shared memory that a program may take there.
+OLDEST = 8, 0  # the first GPUs whose tensor cores take bfloat16
+# Those that the kernels are compiled for without a GPU, and the most shared memory that a program may take there.
 ARCHITECTURES = {"sm_80": 166_912, "sm_89": 101_376, "sm_90": 232_448, "sm_120": 101_376}
+ON_CPU = "Running on the CPU, whose memory is typically 10 to 50 times slower"
 NAMES = re.compile(r"auto|cpu|mps|cuda(:\d+(,\d+)*)?")
 
 
@@ -27,7 +29,7 @@ def check_device(device: str) -> None:
 
 
 def find_devices(device: str = "auto", kernels: str = "auto", local_rank: int | None = None) -> list[torch.device]:
-    """The cards, or else the one other device. Under torchrun, each process takes one card."""
+    """The GPUs, or else the one other device. Under torchrun, each process takes one GPU."""
     check_device(device)
     if device == "mps":
         if not torch.backends.mps.is_available():
@@ -36,27 +38,27 @@ def find_devices(device: str = "auto", kernels: str = "auto", local_rank: int | 
     if device == "cpu" or (device == "auto" and kernels not in ("auto", "triton")):
         return [CPU]
     try:
-        return cards(device, kernels, local_rank)
-    except UserError as error:
+        return gpus(device, kernels, local_rank)
+    except (UserError, RuntimeError) as error:
         if device != "auto":
             raise UserError(f"device={device}: {error} Or use device=cpu.") from error
         if torch.cuda.is_available() or shutil.which("nvidia-smi"):
-            log.warning("Running on the CPU: %s", error)
+            log.warning("%s: %s", ON_CPU, error)
         return [CPU]
 
 
-def cards(device: str, kernels: str, local_rank: int | None) -> list[torch.device]:
+def gpus(device: str, kernels: str, local_rank: int | None) -> list[torch.device]:
     if not torch.cuda.is_available():
         if torch.version.cuda is None:
-            raise UserError("this torch is built without CUDA, so it finds no card. Install a CUDA build of torch.")
-        raise UserError("torch finds no NVIDIA card. Check the driver and CUDA_VISIBLE_DEVICES.")
+            raise UserError("this torch is built without CUDA, so it finds no GPU. Install a CUDA build of torch.")
+        raise UserError("torch finds no NVIDIA GPU. Check the driver and CUDA_VISIBLE_DEVICES.")
     present = torch.cuda.device_count()
     numbers = list(dict.fromkeys(map(int, re.findall(r"\d+", device)))) or list(range(present))
     if max(numbers) >= present:
-        raise UserError(f"there is no card {max(numbers)}. Name cards from 0 to {present - 1}.")
+        raise UserError(f"there is no GPU {max(numbers)}. Name GPUs from 0 to {present - 1}.")
     if local_rank is not None:
         if local_rank >= len(numbers):
-            raise UserError(f"each process needs a card, and this machine has {len(numbers)}. Start fewer processes.")
+            raise UserError(f"each process needs a GPU, and this machine has {len(numbers)}. Start fewer processes.")
         numbers = [numbers[local_rank]]
     if kernels != "torch":
         if find_spec("triton") is None:
@@ -72,11 +74,44 @@ def cards(device: str, kernels: str, local_rank: int | None) -> list[torch.devic
     return [torch.device("cuda", number) for number in numbers]
 
 
-def describe_cards(devices: list[torch.device]) -> Hardware:
-    """As like cards, each with the memory that the fullest has left. What this process has cached counts as free."""
+@dataclass
+class Gpus(Hardware):
+    """This machine's GPUs, each with the memory that it has free. `count` takes that many of the roomiest."""
+
+    free: dict[torch.device, Hardware] = field(default_factory=dict)
+    shared: bool = False  # whether their memory is the host's
+
+    @property
+    def devices(self) -> list[torch.device]:
+        """The roomiest comes last, as it gets the head and the drafter. Those within a GiB keep their order."""
+        roomiest = sorted(self.free, key=lambda device: -(self.free[device].memory // GIB))[: self.count]
+        return sorted(roomiest, key=lambda device: self.free[device].memory // GIB)
+
+    @property
+    def rooms(self) -> list[int]:
+        """Any that this machine lacks are like its roomiest."""
+        own = [self.free[device].usable for device in self.devices]
+        return own + [self.usable] * (self.count - len(own))
+
+
+def describe_gpus(devices: list[torch.device]) -> Gpus:
+    """What this process has cached counts as free. A GPU that does not answer is left out."""
     torch.cuda.empty_cache()
-    free = min(torch.cuda.mem_get_info(device)[0] for device in devices)
-    return Hardware("cuda", torch.cuda.get_device_name(devices[0]), True, max(free / GIB, 0.001), len(devices))
+    free, shared, problems = {}, False, []
+    for device in devices:
+        try:
+            shared = bool(torch.cuda.get_device_properties(device).is_integrated)
+            # Where memory is shared, CUDA counts the page cache as used.
+            size = free_host_memory() if shared else torch.cuda.mem_get_info(device)[0]
+            free[device] = Hardware("cuda", torch.cuda.get_device_name(device), True, max(size / GIB, 0.001))
+        except RuntimeError as error:
+            problems.append(f"{device} is full or does not answer ({str(error).strip().splitlines()[0]}).")
+    if not free:
+        raise UserError(f"{' '.join(problems)} nvidia-smi shows what is using it.")
+    for problem in problems:
+        log.warning("%s It is left out.", problem)
+    roomiest = max(free.values(), key=lambda gpu: gpu.memory)
+    return Gpus("cuda", roomiest.label, True, roomiest.memory_gib, len(free), free=free, shared=shared)
 
 
 def name_of(device: torch.device) -> str:

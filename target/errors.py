@@ -15,6 +15,18 @@ class Unsupported(UserError):
     """A checkpoint asks for a feature that the engine lacks."""
 
 
+class DeviceLost(UserError):
+    """A GPU has failed, and this process cannot use it again."""
+
+    @classmethod
+    def of(cls, error: Exception) -> "DeviceLost":
+        reason = str(error).strip().partition("\n")[0]
+        return cls(
+            f"The GPU has failed ({reason}), and this process cannot use it again. Check nvidia-smi, and run again. "
+            "If it recurs, task=selftest writes a report, and device=cpu avoids the GPU."
+        )
+
+
 class TooLong(UserError):
     """The text does not fit the context."""
 

@@ -23,7 +23,7 @@ class Footprint:
     cache: int = 0  # bytes for each token
     floats: int = 0  # of working memory, for each row
     experts: int = 0  # how many of the weights' bytes are routed experts'
-    repeated: int = 0  # bytes that serve twice where they lie, and that a card therefore holds twice
+    repeated: int = 0  # bytes that serve twice where they lie, and that a GPU therefore holds twice
 
     @property
     def weights(self) -> int:

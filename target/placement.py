@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +12,13 @@ from target.errors import UserError, check_least, check_range
 
 GIB = 1 << 30
 RESERVE_SHARE = 0.05
-CARD_RESERVE, HOST_RESERVE = 4 * GIB, GIB // 2
-MOST_CARDS = 1024
+LEAST_GPU_RESERVE, GPU_RESERVE, HOST_RESERVE = GIB, 4 * GIB, GIB // 2
+MOST_GPUS = 1024
 LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"  # a container's
+
+
+def amount(size: int) -> str:
+    return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{size / (1 << 20):.1f} MiB"
 
 
 def host_memory() -> int:
@@ -34,14 +39,14 @@ def free_host_memory() -> int:
 
 @dataclass
 class Hardware:
-    """`count` like cards, or a computer's own memory. With no size, this computer's."""
+    """`count` like GPUs, or a computer's own memory. With no size, this computer's."""
 
     name: str = "local"
     label: str = "this machine"
     card: bool = False
     memory_gib: float | None = None
     count: int = 1
-    bandwidth_gbs: float | None = None  # these four serve forecasts; they are each card's nominal figures
+    bandwidth_gbs: float | None = None  # these four serve forecasts; they are each GPU's nominal figures
     tflops: float | None = None
     link_gbs: float = 32
     link_us: float = 10
@@ -51,10 +56,10 @@ class Hardware:
         check_least("hardware.memory_gib", self.memory_gib, 0.001)
         for name in ("bandwidth_gbs", "tflops", "link_gbs", "link_us"):
             check_range(f"hardware.{name}", getattr(self, name), 0 if name == "link_us" else 0.001, 1e9)
-        if self.count > MOST_CARDS or self.memory_gib == float("inf"):
-            raise UserError(f"Describe at most {MOST_CARDS} cards (hardware.count), each of a finite size.")
+        if self.count > MOST_GPUS or self.memory_gib == float("inf"):
+            raise UserError(f"Describe at most {MOST_GPUS} GPUs (hardware.count), each of a finite size.")
         if self.count > 1 and not self.card:
-            raise UserError("hardware.count counts cards. Name one too, as in hardware=h200 hardware.count=2.")
+            raise UserError("hardware.count counts GPUs. Name one too, as in hardware=h200 hardware.count=2.")
 
     @property
     def memory(self) -> int:
@@ -64,25 +69,36 @@ class Hardware:
     @property
     def reserve(self) -> int:
         """Kept back on each device for the driver, the system and Python itself."""
-        return max(int(RESERVE_SHARE * self.memory), CARD_RESERVE if self.card else HOST_RESERVE)
+        least = max(LEAST_GPU_RESERVE, min(GPU_RESERVE, self.memory // 4)) if self.card else HOST_RESERVE
+        return max(int(RESERVE_SHARE * self.memory), least)
 
     @property
     def usable(self) -> int:
         return max(self.memory - self.reserve, 0)
 
+    @property
+    def rooms(self) -> list[int]:
+        """What is usable on each device."""
+        return [self.usable] * self.count
 
-def split(pieces: int, devices: int, load: Callable[[range], int]) -> list[range]:
-    """Cuts the pieces into at most one run for each device, so that the largest load is as small as can be."""
 
-    def runs(limit: int) -> list[range]:
-        found = [range(pieces - 1, pieces)]
-        for piece in reversed(range(pieces - 1)):
-            wider = range(piece, found[0].stop)
-            found = [wider, *found[1:]] if load(wider) <= limit else [range(piece, piece + 1), *found]
-        return found
+def split(pieces: int, rooms: Sequence[int], load: Callable[[range], int]) -> list[range]:
+    """Cuts the pieces into runs for the last devices, at most one each, so that the fullest has the most left."""
+    handicaps = [max(rooms) - room for room in reversed(rooms)]
 
-    low, high = max(load(range(piece, piece + 1)) for piece in range(pieces)), load(range(pieces))
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (low, middle) if len(runs(middle)) <= devices else (middle + 1, high)
-    return runs(high)
+    def runs(limit: int) -> list[range] | None:
+        found: list[range] = []
+        stop = pieces
+        for handicap in handicaps:
+            start = stop
+            while start and load(range(start - 1, stop)) + handicap <= limit:
+                start -= 1
+            if start == stop:
+                return None
+            found, stop = [range(start, stop), *found], start
+            if not stop:
+                return found
+        return None
+
+    limits = range(load(range(pieces)) + handicaps[0] + 1)
+    return runs(bisect_left(limits, True, key=lambda limit: bool(runs(limit)))) or []

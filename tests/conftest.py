@@ -11,8 +11,8 @@ from target.standin import SOURCE
 from tests import sanitizer
 from tests.support import missing, save_model
 
-if not os.environ.get("SPEC_CARD"):
-    collect_ignore = ["test_card.py"]
+if not (os.environ.get("SPEC_GPU") or os.environ.get("SPEC_CARD")):
+    collect_ignore = ["test_gpu.py"]
     os.environ["TRITON_INTERPRET"] = "1"  # before transformers can import Triton
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has one core, and spinning threads would fight over it

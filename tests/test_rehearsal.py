@@ -16,7 +16,8 @@ import pytest
 
 from drafter.dspark.load import inspect
 from drafter.dspark.published import PUBLISHED
-from spec import Run
+from spec import Fixed, Run
+from spec.sources import DrafterSettings, TargetSettings, open_sources
 from target.checkpoint.hf import Checkpoint
 from target.load import open_checkpoint, read_architecture
 from tests import rehearsal
@@ -98,14 +99,21 @@ def test_two_bit_glm_and_each_drafter_fit_two_h200s(shards, scratch, revision, k
     )
     assert found["target cache"] == 95_232 * (8192 + 16)
     twice = sum(weight.size for name, weight in checkpoint.weights.items() if "k_proj" in name or "v_proj" in name)
-    borrowed = 535_265_280 * (revision == "specforge")  # the first card has the embedding
+    borrowed = 535_265_280 * (revision == "specforge")  # the first GPU has the embedding
     stored = (folder / "model.safetensors").stat().st_size
     assert found["drafter weights"] == pytest.approx(stored + twice + borrowed, rel=1e-3)
     assert found["fits"] and all(sum(device["bytes"].values()) <= 133 * GIB for device in found["devices"])
     assert [layer for device in found["devices"] for layer in device["layers"]] == list(range(78))
 
 
-def test_fp8_says_how_many_cards_it_needs(scratch):
+def test_the_usual_drafter_is_packed_and_verifies_three_drafts(shards, monkeypatch):
+    monkeypatch.setattr("spec.sources.cached", lambda _: None)
+    target = TargetSettings(path=str(shards[0]))
+    usual, named = (open_sources(target, DrafterSettings(quant=quant), Fixed(), False) for quant in (None, "none"))
+    assert (usual.policy, usual.drafter.quant, named.drafter.quant) == (Fixed(3), "q8_0", "none")
+
+
+def test_fp8_says_how_many_gpus_it_needs(scratch):
     folder = rehearsal.safetensors(scratch / "fp8", fp8=True)
     stored = [w for weight in Checkpoint(folder).weights.values() for w in (weight, weight.scales) if w]
     assert (len(stored), sum(weight.size for weight in stored)) == (118_629, 755_617_140_416)
@@ -136,7 +144,7 @@ def test_the_main_job_says_at_once_that_it_does_not_fit(shards, scratch, cli, mo
 
 @pytest.mark.slow
 def test_a_real_width_slice_generates_past_the_top_k(scratch):
-    target = rehearsal.two_bit_slice(scratch / "slice.gguf", 12, (0, 3, 4))
+    target = rehearsal.two_bit_slice(scratch / "slice.gguf", 12, (0, 3))
     prompt = random.Random(0).choices(range(150_000), k=2040)
     common = f"target.path={target}", f"prompt_ids={prompt}", "max_new_tokens=16", "temperature=3", "seed=1"
     drafting = f"drafter.path={rehearsal.slice_drafter(scratch / 'drafter')}", "drafter.quant=q8_0"

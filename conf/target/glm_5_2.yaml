@@ -6,6 +6,8 @@ preset:
   model_type: glm_moe_dsa
   shape: [6144, 78, 154880]
   drafter: RedHatAI/GLM-5.2-speculator.dspark
+  drafter_quant: q8_0
+  k: 3
   sizes:
     hidden_size: 6144
     num_hidden_layers: 78

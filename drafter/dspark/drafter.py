@@ -13,10 +13,11 @@ from drafter.dspark.config import DSparkConfig
 from drafter.dspark.heads import Chain, Link
 from drafter.dspark.model import Backbone
 from target.batch import Chunk, lay_out
-from target.capture import Captured
+from target.capture import captured
 from target.checkpoint.loader import Loader
 from target.kernels.matrix import Matrix
 from target.models.decoder import allocate
+from target.padding import pad_requests, pad_rows
 
 FEW = 8
 
@@ -28,6 +29,7 @@ class DSpark(Drafter):
 
     def __init__(self, config: DSparkConfig, weights: Loader, head: Matrix | None = None) -> None:
         self.config, self.kernels = config, weights.kernels
+        self.captures = self.kernels.pads
         self.name = "DSpark" if config.markov else "DFlash"
         self.block, self.taps, self.scratch = config.block, config.taps, config.slots
         self.context, self.confident = config.context, config.confidence
@@ -38,11 +40,14 @@ class DSpark(Drafter):
 
     def allocate(self, pages: int) -> None:
         self.cache = [allocate(self.config.heads.pools, pages, self.kernels) for _ in self.config.sights]
-        self.append, self.draft = Captured(self.kernels, self._append), Captured(self.kernels, self._draft)
+        self.append, self.draft = captured(self.kernels, self._append), captured(self.kernels, self._draft)
 
     def observe(self, chunks: Sequence[Chunk], taps: Tensor | None, next_tokens: Sequence[int]) -> None:
         assert taps is not None
         _, positions, slots, *_ = lay_out(chunks)
+        if self.captures:
+            self.append(*pad_rows([taps, positions, slots]))
+            return
         cut = len(taps) // FEW * FEW  # in two parts, so that few shapes have to be recorded
         for part in (slice(cut), slice(cut, None)):
             if len(positions[part]):
@@ -56,7 +61,8 @@ class DSpark(Drafter):
     def propose(self, texts: Sequence[Text], k: int) -> list[Proposal]:
         config, width = self.config, self.config.slots_for(k)
         masks = [config.mask_token] * (width - 1)
-        chunks = [Chunk([text.tokens[-1], *masks], len(text.tokens) - 1, text.pages) for text in texts]
+        lines = pad_requests(texts) if self.captures else texts
+        chunks = [Chunk([text.tokens[-1], *masks], len(text.tokens) - 1, text.pages) for text in lines]
         tokens, positions, slots, _, pages, _ = lay_out(chunks)
         reaches = [
             [
@@ -66,7 +72,7 @@ class DSpark(Drafter):
             ]
             for sight in self.sights
         ]
-        _, links = self.draft(tokens, positions, slots, pages, np.array(reaches, np.int64), *dice(texts, k))
+        _, links = self.draft(tokens, positions, slots, pages, np.array(reaches, np.int64), *dice(lines, k))
 
         confidences = [link.confidence for link in links if link.confidence is not None]
         read = self.kernels.read([*(link.token for link in links), *confidences])
@@ -77,7 +83,7 @@ class DSpark(Drafter):
                 [0.5 + 0.5 * math.tanh(logit[line][0] / 2) for logit in logits] or None,
                 drawn_from(self.kernels, [link.logits for link in links], line, text, config.vocab, self.ids),
             )
-            for line, (text, draft) in enumerate(zip(texts, drafts, strict=True))
+            for line, (text, draft) in enumerate(zip(texts, drafts, strict=False))
         ]
 
     def _draft(
@@ -90,7 +96,7 @@ class DSpark(Drafter):
         filters: Tensor,
         keys: Tensor,
     ) -> tuple[Tensor, list[Link]]:
-        ops, blocks = self.kernels, len(pages)
+        ops, blocks = self.kernels, len(filters)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             (key_pool, value_pool), reach = self.cache[layer], reaches[self.sights.index(self.config.sights[layer])]

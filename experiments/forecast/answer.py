@@ -217,14 +217,14 @@ def answer(settings: Settings) -> dict[str, Any]:
 def assumptions(forecast: Forecast, drafter: str, lengths: Sequence[float]) -> list[str]:
     target, hardware = forecast.target, forecast.hardware
     experts = f", and {target.top_k} of {target.experts} experts at {target.expert_bits:.3g}" * bool(target.routed)
-    cards = f"{hardware.count} x {hardware.label}, split by {forecast.split}" if hardware.count > 1 else hardware.label
+    gpus = f"{hardware.count} x {hardware.label}, split by {forecast.split}" if hardware.count > 1 else hardware.label
     timings = {"step": "plain speed", "verify": "verify pass", "draft": "draft", "round": "whole round"}
     given = [name for key, name in timings.items() if getattr(forecast, f"measured_{key}") is not None]
     length = f"The accepted length is assumed, from {lengths[0]:.1f} to {lengths[2]:.1f}; give predict.accepted_length."
     return [
         f"A plain step reads {forecast.bytes(1) / 1e9:.3g} GB: weights at {target.bits:.3g} bits{experts}, "
         f"and the cache of {forecast.requests} x {forecast.context:,} tokens.",
-        f"Hardware: {cards}; {hardware.bandwidth_gbs:,.0f} GB/s and {hardware.tflops:.3g} TFLOP/s nominal.",
+        f"Hardware: {gpus}; {hardware.bandwidth_gbs:,.0f} GB/s and {hardware.tflops:.3g} TFLOP/s nominal.",
         f"Drafter: {drafter}; {forecast.drafter.bytes / 1e9:.3g} GB a pass.",
         f"Your timings give the {', '.join(given)}. The rest is estimated." if given else "Every time is estimated.",
         *[length] * (lengths[0] != lengths[2]),

@@ -10,7 +10,7 @@ from target.placement import Hardware
 
 BANDWIDTH_SHARE = 0.8  # of the nominal figure, that a good kernel reaches
 KNEE = 3  # how sharply a step turns from waiting for memory to waiting for arithmetic
-LAYER_SECONDS = {True: 60e-6, False: 20e-6}  # of launches and small kernels, on a card and elsewhere
+LAYER_SECONDS = {True: 60e-6, False: 20e-6}  # of launches and small kernels, on a GPU and elsewhere
 
 
 class Constants(NamedTuple):
@@ -80,12 +80,12 @@ class Forecast:
         cache = self.requests * min(self.context, target.seen * width) * target.cached * CACHE_BYTES
         return target.fixed_bytes + target.routed_bytes * self.experts(width) / target.experts + cache
 
-    def _ideal(self, size: float, multiply_adds: float, cards: int = 1) -> float:
+    def _ideal(self, size: float, multiply_adds: float, gpus: int = 1) -> float:
         hardware = self.hardware
         assert hardware.bandwidth_gbs and hardware.tflops
         memory = size / (BANDWIDTH_SHARE * hardware.bandwidth_gbs * 1e9)
         arithmetic = 2 * multiply_adds / (self.constants.flops_share * hardware.tflops * 1e12)
-        return float((memory**KNEE + arithmetic**KNEE) ** (1 / KNEE) / cards)
+        return float((memory**KNEE + arithmetic**KNEE) ** (1 / KNEE) / gpus)
 
     def links(self, width: int) -> float:
         hardware, target = self.hardware, self.target
@@ -94,12 +94,12 @@ class Forecast:
         return crossings * (hardware.link_us * 1e-6 + size / (hardware.link_gbs * 1e9))
 
     def ideal(self, width: int) -> float:
-        """What the hardware needs for a pass. Cards that split the layers take turns, and so add no speed."""
+        """What the hardware needs for a pass. GPUs that split the layers take turns, and so add no speed."""
         target = self.target
         row = target.fixed + target.routed * target.top_k / target.experts
         row += min(self.context, target.seen) * target.attending
-        cards = self.hardware.count if self.split == "heads" else 1
-        return self._ideal(self.bytes(width), self.requests * width * row, cards)
+        gpus = self.hardware.count if self.split == "heads" else 1
+        return self._ideal(self.bytes(width), self.requests * width * row, gpus)
 
     @cached_property
     def latency(self) -> float:
@@ -121,8 +121,8 @@ class Forecast:
     def _draft(self, k: int) -> float:
         drafter = self.drafter
         passes, rows = (k, 1) if drafter.chained else (1, k)
-        cards = self.hardware.count if self.split == "heads" else 1
-        ideal = self._ideal(drafter.bytes, self.requests * rows * drafter.parameters, cards)
+        gpus = self.hardware.count if self.split == "heads" else 1
+        ideal = self._ideal(drafter.bytes, self.requests * rows * drafter.parameters, gpus)
         return passes * self._real(ideal, drafter.depth)
 
     def verify(self, k: int) -> float:

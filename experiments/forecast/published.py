@@ -70,8 +70,8 @@ def forecast_of(row: dict[str, str], step: float | None) -> Forecast | None:
     routed, experts, top_k = mixture or (0, 1, 1)
     shape = int(depth), int(hidden), int(1000 * vocab)
     target = Sizes(*shape, fixed * 1e9, stored, routed * 1e9, stored, int(experts), int(top_k))
-    cards = re.match(r"(\d+)x ", row["hardware"])
-    hardware = hardware_named(machine, int(cards[1]) if cards else 1)
+    gpus = re.match(r"(\d+)x ", row["hardware"])
+    hardware = hardware_named(machine, int(gpus[1]) if gpus else 1)
     return Forecast(target, drafter_named(row["drafter"], target), hardware, "heads", measured_step=step)
 
 

@@ -3,11 +3,13 @@
 import gc
 import logging
 import textwrap
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import torch
 
 from drafter.mtp import has_mtp
 from drafter.ngram import Ngram
@@ -18,8 +20,9 @@ from spec import results
 from spec.config import PolicySettings, Settings, flatten
 from spec.engine import Engine
 from spec.policy import Fixed
+from spec.precompile import precompile
 from spec.sources import DrafterSettings, TargetSettings, choose_quants, presets
-from spec.tasks.common import Start, about, load_engine, out_folder, resumable, say
+from spec.tasks.common import Start, about, load_engine, out_folder, resumable, say, sources_of
 from target.errors import UserError
 from target.files import read_json
 from target.models.target import Target
@@ -76,15 +79,35 @@ def sweep(settings: Settings, start: Start, options: dict[str, Any]) -> list[dic
 
     add_curve()
     if second := second_curve(settings, start.engine.target):
-        del start.engine
-        gc.collect()
         try:
-            start.engine = load_engine(second, **options)
+            load_second(start, second, options)
         except UserError as error:
             log.warning("The chart has no second curve. %s", error)
         else:
             add_curve(" with MTP" * (second.drafter.name == "mtp"))
     return curves
+
+
+def load_second(start: Start, second: Settings, options: dict[str, Any]) -> None:
+    """A target on GPUs stays there for its MTP layer, if that fits where the first drafter was."""
+    target, context = start.engine.target, start.engine.context
+    del start.engine
+    gc.collect()
+    if second.drafter.name == "mtp" and not target.standin and target.kernels.pads:
+        with suppress(torch.OutOfMemoryError):
+            start.engine = engine_on(target, second, context=context, **options)
+            return
+    del target
+    gc.collect()
+    start.engine = load_engine(second, start.prompts, **options)
+
+
+def engine_on(target: Target, settings: Settings, **options: Any) -> Engine:
+    sources = sources_of(settings)
+    drafter = sources.drafter.load(target) if sources.drafter else None
+    engine = Engine(target, sources.tokenizer, drafter, sources.policy, prefill_chunk=settings.prefill_chunk, **options)
+    precompile(engine)
+    return engine
 
 
 def second_curve(settings: Settings, target: Target) -> Settings | None:

@@ -1,4 +1,4 @@
-"""Checks and times each kernel on the hardware at hand, and compiles the cards' kernels where there is no card."""
+"""Checks and times each kernel on the hardware at hand, and compiles the GPUs' kernels where there is no GPU."""
 
 import json
 import os
@@ -6,13 +6,15 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 from statistics import median
 from time import perf_counter
-from typing import Any
+from typing import Any, cast
 
 import torch
 
+from spec.selftest.widths import cases_by_width, check_widths
 from target.checkpoint.synthetic import random_weight
 from target.kernels.cases import REAL, SMALL, Inputs, all_cases, disagreement, selected
 from target.kernels.reference import Kernels
@@ -25,8 +27,8 @@ ROOT = str(Path(__file__).parents[2])
 class Clock:
     """Times recorded calls from cold caches, as a real step finds them."""
 
-    def __init__(self, ops: Kernels) -> None:
-        self.ops, self.ballast = ops, torch.ones(FLUSH_BYTES // 4, device=ops.device)
+    def __init__(self, ops: Kernels, repeats: int = REPEATS) -> None:
+        self.ops, self.repeats, self.ballast = ops, repeats, torch.ones(FLUSH_BYTES // 4, device=ops.device)
 
     def once(self, call: Callable[[], object]) -> float:
         self.ballast.sum()
@@ -47,7 +49,7 @@ class Clock:
     def seconds(self, call: Callable[[], object]) -> float:
         replay = self.ops.record(call)
         replay(), replay()
-        return median(self.once(replay) for _ in range(REPEATS))
+        return median(self.once(replay) for _ in range(self.repeats))
 
     def bandwidth(self) -> float:
         """Bytes a second: the best of several plain sums over a large buffer."""
@@ -55,8 +57,15 @@ class Clock:
 
 
 def check(ops: Kernels, only: Sequence[str]) -> Iterator[dict[str, Any]]:
-    for case in selected(all_cases(SMALL), only):
-        yield {"case": case.name, "problem": disagreement(case, ops)}
+    """On a GPU, real sizes and other widths compile to other programs, so it is checked at those too."""
+    small, real = selected(all_cases(SMALL), only), {}
+    if ops.pads and not ops.interpreted:
+        from target.kernels.cuda.compile import list_cases
+
+        ops.compile(list_cases(cast(Any, ops), chain(small, *cases_by_width(REAL, only))))
+        real = {name: problem() for name, problem in check_widths(ops, only)}
+    for case in small:
+        yield {"case": case.name, "problem": disagreement(case, ops) or real.get(case.name)}
     yield {"case": "equal bits", "problem": unequal_bits(ops)}
 
 

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from spec.loop import DEFAULT_CHUNK
 from spec.pages import pages_for
-from target.batch import Chunk
+from target.batch import CPU_CHUNK, Chunk
 from target.errors import UserError
 from target.models.target import Target
 from target.tokenizer import Tokenizer
@@ -49,8 +48,8 @@ def compare(target: Target, tokenizer: Tokenizer, saved: Saved) -> dict[str, Any
     cache = target.allocate(len(pages))
     for text, rows in zip(saved.tokens.tolist(), saved.rows, strict=True):
         tokens, first = (start + text[len(start) :])[:-1], length // 2
-        for at in range(0, len(tokens), DEFAULT_CHUNK):
-            piece = tokens[at : at + DEFAULT_CHUNK]
+        for at in range(0, len(tokens), CPU_CHUNK):
+            piece = tokens[at : at + CPU_CHUNK]
             wanted = rows[max(at - first, 0) : max(at + len(piece) - first, 0)]
             logits = target.logits(Chunk(piece, at, pages, len(wanted)), cache)
             if logits is not None:

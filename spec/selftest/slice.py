@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 
+from drafter.dspark.config import DSparkConfig
 from drafter.dspark.drafter import DSpark
 from drafter.dspark.published import PUBLISHED
 from spec.loop import Loop
 from spec.policy import Fixed
+from spec.precompile import precompile
 from spec.timing import using
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Checkpoint, Shapes
@@ -27,12 +29,13 @@ from target.sampling import Sampling
 
 DEPTH, REAL_DEPTH = 4, 78  # one layer in four runs an indexer, as in the real model
 ROUNDS = 6
+DRAFTER = replace(PUBLISHED["RedHatAI/GLM-5.2-speculator.dspark"], taps=tuple(range(DEPTH + 1)))
 SIZES = {
     **dict(hidden_size=6144, vocab_size=154880, intermediate_size=12288, max_position_embeddings=1 << 20),
     **dict(num_attention_heads=64, q_lora_rank=2048, kv_lora_rank=512, qk_nope_head_dim=192, qk_rope_head_dim=64),
     **dict(v_head_dim=256, index_n_heads=32, index_head_dim=128, index_topk=2048, rms_norm_eps=1e-5),
     **dict(moe_intermediate_size=2048, num_experts_per_tok=8, n_shared_experts=1, routed_scaling_factor=2.5),
-    **dict(num_hidden_layers=DEPTH, first_k_dense_replace=0, indexer_types=["full"] + ["shared"] * (DEPTH - 1)),
+    "first_k_dense_replace": 0,
     "gguf": {"kv_b": "split"},
 }
 # UD-IQ2_XXS's types, by the first of these that a tensor's name holds.
@@ -48,10 +51,21 @@ KINDS = {
 
 
 class Slice(Checkpoint):
-    def __init__(self, experts: int) -> None:
-        self.path, self.config = Path("slice"), Config(SIZES | {"n_routed_experts": experts}, Path("slice"))
+    def __init__(self, experts: int, depth: int = DEPTH, sizes: dict[str, Any] = SIZES, hollow: bool = False) -> None:
+        indexers = ["shared" if layer % DEPTH else "full" for layer in range(depth)]
+        values = sizes | {"n_routed_experts": experts, "num_hidden_layers": depth, "indexer_types": indexers}
+        self.path, self.config, self.hollow = Path("slice"), Config(values, Path("slice")), hollow
         self.architecture = Glm(self.config)
-        self.weights = random_weights(self.architecture.shapes(), KINDS)
+        self.weights = random_weights(self.architecture.shapes(), KINDS, hollow)
+
+    def loop(self, target: Target, drafter: DSparkConfig | None = None, **options: Any) -> Loop:
+        tokenizer = GgufTokenizer(Config({"general.architecture": "glm-dsa"}, self.path))
+        if drafter is None:
+            return Loop(target, tokenizer, **options)
+        weights = random_weights(drafter.shapes(), {"": "q8_0"}, self.hollow)
+        weights["embed_tokens.weight"] = self.weights["model.embed_tokens.weight"]
+        loaded = DSpark(drafter, Loader(weights, target.kernels, repack=False), target.head)
+        return Loop(target, tokenizer, loaded, **options)
 
     def step_bytes(self) -> int:
         """What one token reads."""
@@ -60,11 +74,11 @@ class Slice(Checkpoint):
         return int(sum(size * (chosen if ".experts." in name else 1) for name, size in read.items()))
 
 
-def random_weights(shapes: Shapes, kinds: dict[str, str]) -> dict[str, Weight]:
-    """Matrices repeat every so often, to spare the host's memory. A card gets a copy of each."""
+def random_weights(shapes: Shapes, kinds: dict[str, str], hollow: bool) -> dict[str, Weight]:
+    """Matrices repeat every so often, to spare the host's memory. A GPU gets a copy of each."""
     made = cache(random_weight)
     return {
-        name: replace(made(next(kinds[part] for part in kinds if part in name), shape, n % 61))
+        name: replace(made(next(kinds[part] for part in kinds if part in name), shape, n % 61, hollow))
         if len(shape) > 1
         else Weight.of(torch.ones(shape))
         for n, (name, shape) in enumerate(shapes.items())
@@ -73,15 +87,10 @@ def random_weights(shapes: Shapes, kinds: dict[str, str]) -> dict[str, Weight]:
 
 def time_slice(ops: Kernels, bandwidth: float) -> dict[str, Any]:
     """A CPU gets fewer experts and a shorter prompt, to finish in reasonable time."""
-    card = ops.device.type == "cuda"
-    checkpoint, (chunks, chunk) = Slice(256 if card else 16), (6, 512) if card else (3, 128)
+    gpu = ops.device.type == "cuda"
+    checkpoint, (chunks, chunk) = Slice(256 if gpu else 16), (6, 512) if gpu else (3, 128)
     target = Target(checkpoint.architecture, checkpoint, Loader(checkpoint.weights, ops, repack=False))
-    config = replace(PUBLISHED["RedHatAI/GLM-5.2-speculator.dspark"], taps=tuple(range(DEPTH + 1)))
-    weights = random_weights(config.shapes(), {"": "q8_0"})
-    weights["embed_tokens.weight"] = checkpoint.weights["model.embed_tokens.weight"]
-    drafter = DSpark(config, Loader(weights, ops, repack=False), target.head)
-    tokenizer = GgufTokenizer(Config({"general.architecture": "glm-dsa"}, checkpoint.path))
-    loop = Loop(target, tokenizer, drafter, context=4096, batch_size=1, prefill_chunk=chunk)
+    precompile(loop := checkpoint.loop(target, DRAFTER, context=4096, batch_size=1, prefill_chunk=chunk))
     request, prefills = loop.add(range(chunks * chunk), Sampling(max_new_tokens=1000)), []
     while not request.decoding:
         began = perf_counter()
@@ -90,7 +99,7 @@ def time_slice(ops: Kernels, bandwidth: float) -> dict[str, Any]:
     for k in [0] * ROUNDS + [7] * ROUNDS:
         with using(loop, Fixed(k)):
             loop.step()
-    # The first two steps of each shape compile and record.
+    # On a CPU the first step of each shape records it.
     plain, drafting = ([r.seconds for r in request.rounds[first + 2 : first + ROUNDS]] for first in (0, ROUNDS))
     step = median(seconds.target for seconds in plain)
     return {

@@ -96,6 +96,7 @@ class Worker:
                 self.meters.finished.labels("abort").inc()
 
     def _fail(self, error: Exception) -> None:
+        self.loop.target.check_devices()
         if teamwork.team:  # whose ranks are now out of step
             raise error
         log.error("A step failed, and its requests with it: %r", error)

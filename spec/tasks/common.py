@@ -3,24 +3,29 @@
 import hashlib
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import Any, cast
 
+import torch
+
 from spec import results, teamwork
 from spec.config import Settings
+from spec.context import context_for
 from spec.engine import Engine
 from spec.journal import Journal, first_change
 from spec.load import load_models
 from spec.loop import DEFAULT_BATCH
 from spec.plan import Usage
+from spec.precompile import precompile
 from spec.prompt_files import BUNDLED, read_prompts
 from spec.prompts import Job, Prompt, answer_of, every_turn, first_turns
+from spec.sources import Sources, open_sources, preset_of
 from target.devices import cpu_name, find_devices, name_of
-from target.errors import printable
+from target.errors import DeviceLost, printable
 from target.files import locked, read_json
 from target.kernels.reference import Kernels
 from target.load import fingerprint
@@ -44,24 +49,29 @@ def given_prompts(settings: Settings) -> list[Prompt]:
     return [Prompt(content) for content in (settings.prompt, settings.prompt_ids) if content is not None]
 
 
-def load_engine(settings: Settings, **options: Any) -> Engine:
+def sources_of(settings: Settings) -> Sources:
+    chosen = settings.target, settings.drafter, settings.policy.build()
+    return open_sources(*chosen, settings.download, settings.cache.dtype, settings.sweep.most_k)
+
+
+def load_engine(settings: Settings, prompts: Sequence[Prompt] = (), **options: Any) -> Engine:
+    """`prompts` are all that it will be given, where those are known."""
+    sources, context = sources_of(settings), settings.context
+    if settings.task in ("bench", "sweep") and prompts and settings.device != "cpu" and torch.cuda.is_available():
+        context = context or context_for(prompts, sources.tokenizer, settings.thinking, settings.max_new_tokens or 0)
     paired = settings.task in ("bench", "sweep", "peer", "replay", "ablate", "traffic")
     usage = Usage(
-        settings.context,
-        options.get("batch_size", DEFAULT_BATCH),
-        settings.prefill_chunk,
-        paired,
-        options.get("cache_tokens"),
+        context, options.get("batch_size", DEFAULT_BATCH), settings.prefill_chunk, paired, options.get("cache_tokens")
     )
-    chosen = settings.target, settings.drafter, settings.policy.build()
     machine = settings.machine(teamwork.team)
     if machine.team and settings.task == "train":  # each rank trains on a whole target of its own
         device = find_devices(settings.device, settings.kernels, machine.team.local_rank)[0]
         machine = replace(machine, team=None, device=str(device))
-    models = load_models(*chosen, machine, usage, settings.download, settings.cache.dtype, settings.sweep.most_k)
+    models = load_models(settings.target, sources, machine, usage, settings.download)
     for ops in cast(list[Kernels], models.target.relay.back_ends):
         ops.claims = usage.cache_tokens is not None  # so that a server's memory stays flat
-    return Engine(*models, context=settings.context, prefill_chunk=settings.prefill_chunk, **options)
+    precompile(engine := Engine(*models, context=context, prefill_chunk=settings.prefill_chunk, **options))
+    return engine
 
 
 @dataclass
@@ -82,11 +92,27 @@ class Start:
 
 
 def differences(settings: Settings, out: Path) -> str | None:
-    """The first setting that is not as in that run. A seed that was not given becomes that run's."""
+    """The first setting that is not as in that run. A seed or a chunk that was not given becomes that run's."""
     earlier = read_json(out / results.SETTINGS).get("settings", {})
     if not settings.seeded:
         settings.seed = earlier.get("seed")
+    settings.prefill_chunk = settings.prefill_chunk or earlier.get("prefill_chunk")
     return first_change(earlier, asdict(settings))
+
+
+def as_begun(settings: Settings, out: Path) -> Settings:
+    """A run begun before presets could pack their drafters took GLM-5.2's as stored, at its whole block.
+
+    Naming that drafter gives the same today.
+    """
+    begun = read_json(out / results.SETTINGS)["settings"]["target"]["preset"]
+    if "drafter_quant" in begun or settings.drafter.path or settings.drafter.name not in ("dspark", "mix"):
+        return settings
+    sources = sources_of(settings)
+    preset = preset_of(settings.target, sources.checkpoint, sources.architecture)
+    if not preset.drafter_quant or settings.drafter._target_:
+        return settings
+    return replace(settings, drafter=replace(settings.drafter, path=preset.drafter))
 
 
 def can_resume(settings: Settings, out: Path) -> bool:
@@ -103,7 +129,9 @@ def resumable(settings: Settings, bundled: int | None = None, **options: Any) ->
     """Claims `out` only after every check, so that a refused run leaves nothing behind."""
     resuming = can_resume(settings, out := out_folder(settings))
     prompts = given_prompts(settings) or read_prompts(BUNDLED)[:bundled]
-    start = Start(load_engine(settings, **options), prompts, [], out, Journal(out))
+    engine = load_engine(as_begun(settings, out) if resuming else settings, prompts, **options)
+    start, settings.prefill_chunk = Start(engine, prompts, [], out, Journal(out)), engine.prefill_chunk
+    del engine  # a sweep frees it before it loads another
     start.firsts = first_turns(prompts, start.engine, settings.sampling(), settings.thinking)
     if not resuming:
         results.claim(out, asdict(settings))
@@ -115,7 +143,7 @@ def resumable(settings: Settings, bundled: int | None = None, **options: Any) ->
             log.info("Resuming the run in %s", out)
         try:
             yield start
-        except (KeyboardInterrupt, OSError):
+        except (KeyboardInterrupt, OSError, RuntimeError, DeviceLost):
             log.warning("\nWhat had finished is kept. To resume, run the same command with out=%s", out)
             raise
         (out / results.JOURNAL).unlink()

@@ -5,13 +5,14 @@ from dataclasses import asdict
 from spec import results
 from spec.config import Settings
 from spec.load import stored_kinds
-from spec.plan import Needs, Plan, Usage, advice, amount
+from spec.plan import Needs, Plan, Usage, advice
 from spec.repacking import repacked_for
 from spec.sources import open_sources
 from spec.tasks.common import out_folder, say
 from target.kernels.matrix import CACHE_BYTES
+from target.placement import amount
 
-CARDS_NOTE = "This is arithmetic on the headers. No card has confirmed it."
+GPUS_NOTE = "This is arithmetic on the headers. No GPU has confirmed it."
 
 
 def run(settings: Settings) -> None:
@@ -44,14 +45,14 @@ def run(settings: Settings) -> None:
     say("\n".join([*table(plan), "", plan.verdict()]))
     if plan.shortfall:
         say(advice(remedies))
-    for note in sources.architecture.caveats() + [CARDS_NOTE] * hardware.card:
+    for note in sources.architecture.caveats() + [GPUS_NOTE] * hardware.card:
         say(note)
 
 
 def table(plan: Plan) -> list[str]:
     devices, hardware = plan.devices, plan.hardware
     rows = {
-        "": [f"card {n}" if hardware.card else "memory" for n in range(len(devices))],
+        "": [f"GPU {n}" if hardware.card else "memory" for n in range(len(devices))],
         "layers": [f"{device.layers[0]}-{device.layers[-1]}" if device.layers else "none" for device in devices],
         **{part: [amount(device.needs[part]) for device in devices] for part in devices[0].needs},
         "total": [amount(device.total) for device in devices],

@@ -38,7 +38,7 @@ def run(settings: Settings) -> None:
         ops = select_kernels(settings.kernels, settings.threads, device=device)
         report["back_ends"].append(try_back_end(ops, options, timed=device == devices[0]))
     if devices[0].type != "cuda":
-        without_a_card(report, options, interpret=settings.kernels != "triton")
+        without_a_gpu(report, options, interpret=settings.kernels != "triton")
     if saved:
         engine = load_engine(replace(settings, drafter=DrafterSettings("none")), batch_size=1)
         report["logprobs"] = found = logprobs.compare(engine.target, engine.tokenizer, saved)
@@ -99,14 +99,14 @@ def try_back_end(guarded: Kernels, options: SelftestSettings, timed: bool) -> Re
     return report
 
 
-def without_a_card(report: Report, options: SelftestSettings, interpret: bool) -> None:
+def without_a_gpu(report: Report, options: SelftestSettings, interpret: bool) -> None:
     if find_spec("triton") is None:
-        say("\nTriton is not installed, so the cards' kernels are neither interpreted nor compiled.")
+        say("\nTriton is not installed, so the GPUs' kernels are neither interpreted nor compiled.")
         return
     if interpret:
         report["back_ends"].append(try_back_end(select_kernels("triton", device=CPU), options, timed=False))
     if options.architectures:
-        say(f"\nNo card is in use, so nothing below has run on one. Compiling for {', '.join(options.architectures)}.")
+        say(f"\nNo GPU is in use, so nothing below has run on one. Compiling for {', '.join(options.architectures)}.")
     for architecture, compiled in kernels.compile_everywhere(options.architectures, options.only):
         report["compiled"][architecture], sound = compiled, [entry for entry in compiled if not entry["problem"]]
         most = {key: max((entry[key] for entry in sound), default=0) for key in ("registers", "shared")}

@@ -15,12 +15,14 @@ from spec.server.order import Defaults
 from spec.server.service import Service
 from spec.tasks.common import about, load_engine, out_folder
 from spec.timing import using
+from target.errors import DeviceLost
 
 log = logging.getLogger(__name__)
 
 WARM_PROMPT, WARM_TOKENS = 40, 24
 LOST = "A rank has died or cannot be reached, so the server is stopping."
-LINGER_SECONDS = 5  # after a rank is lost, so that clients and probes hear of it
+BROKEN = "The GPU has failed, so the server is stopping."
+LINGER_SECONDS = 5  # after a rank or a GPU is lost, so that clients and probes hear of it
 
 
 def run(settings: Settings) -> None:
@@ -46,7 +48,8 @@ def run(settings: Settings) -> None:
         log.info("Ready: the model '%s' is at %s/v1", service.name, address)
         try:
             service.work()
-        except RuntimeError:
+        except (RuntimeError, DeviceLost):
+            check_devices(engine, service)
             if teamwork.team:
                 service.fail(LOST)
                 teamwork.team.outlive()
@@ -62,6 +65,16 @@ def load_for_serving(settings: Settings) -> Engine:
     with using(engine, Fixed(engine.k)):  # policy=auto must not learn from this text
         engine.generate([0] * min(WARM_PROMPT, engine.context // 2), max_new_tokens=WARM_TOKENS, ignore_eos=True)
     return engine
+
+
+def check_devices(engine: Engine, service: Service) -> None:
+    """A CUDA error spoils every later call, so only a new process can serve again."""
+    try:
+        engine.target.check_devices()
+    except DeviceLost:
+        service.fail(BROKEN)
+        time.sleep(LINGER_SECONDS)
+        raise
 
 
 def lose_a_rank(service: Service) -> None:

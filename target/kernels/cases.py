@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import count
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,7 +35,10 @@ class Sizes(NamedTuple):
 SMALL = Sizes(3, 1024, 21, 19, 5, 2, 18, 40, 8, 150, 70, 1001)
 REAL = Sizes(8, 6144, 16384, 2048, 256, 8, 64, 512, 64, 8192, 2048, 154880)
 PREFILL = REAL._replace(rows=128)
+LAST = 8  # positions at the end of a text, which the rows take in turn
+WIDTHS = 1, 8, 9, 16, 17, 33, 128  # on each side of every change of tile
 ROUNDED, FLOAT = 0.03, 2e-4  # the error allowed, as a share of the answer's size, with and without rounded factors
+CUTOFF = 0.005  # the same for a distribution, as rounding may move one token of many across the top-p cutoff
 
 
 class Case(NamedTuple):
@@ -45,30 +50,35 @@ class Case(NamedTuple):
 
 
 class Inputs:
-    """The same numbers for every back end. The meta device gets only their shapes."""
+    """The same numbers for every back end, and the same first rows for any count of rows."""
 
     def __init__(self, ops: Kernels) -> None:
-        self.ops, self.generator = ops, torch.Generator().manual_seed(0)
+        self.ops, self.generators = ops, map(np.random.default_rng, count(1))
+
+    def _normal(self, shape: tuple[int, ...]) -> Tensor:
+        if self.ops.device.type == "meta":
+            return torch.empty(shape, device="meta")
+        return torch.from_numpy(next(self.generators).standard_normal(shape, np.float32))
 
     def floats(self, *shape: int) -> Tensor:
-        return self.ops.put(torch.randn(shape, generator=self.generator))
+        return self.ops.put(self._normal(shape))
 
     def whole(self, *shape: int) -> Tensor:
         """Small whole numbers, whose products and sums are exact in any precision."""
-        return self.ops.put(torch.randint(-2, 3, shape, generator=self.generator).float())
+        return self.ops.put(self._normal(shape).round().clamp(-2, 2))
 
     def cached(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Values that any type of cache holds exactly. They come in the back end's type, unless another is named."""
-        values = (torch.randn(shape, generator=self.generator) * 32).round() / 32
+        values = (self._normal(shape) * 32).round() / 32
         return self.ops.put(values.to(dtype or self.ops.cache_dtype))
 
     def distinct(self, rows: int, count: int, among: int) -> Tensor:
-        return self.ops.put(torch.rand(rows, among, generator=self.generator).argsort()[:, :count].contiguous())
+        return self.ops.put(self._normal((rows, among)).argsort(stable=True)[:, :count].contiguous())
 
     def paged(self, rows: int, context: int) -> tuple[Tensor, Tensor, int]:
         """A page table, the reach of the text's last rows, and the pool's slots."""
         pages = -(-context // PAGE_SIZE)
-        reach = torch.tensor([[0, 0, context - row] for row in range(rows)])
+        reach = torch.tensor([[0, 0, context - row % LAST] for row in range(rows)])
         return self.distinct(1, pages, pages), self.ops.put(reach), pages * PAGE_SIZE
 
 
@@ -131,13 +141,13 @@ def attention_cases(s: Sizes) -> Iterator[Case]:
         pages, reach, slots = make.paged(s.rows, s.context)
         pool, selection = (
             make.cached(slots, 1, s.latent + s.rope),
-            make.distinct(s.rows, s.index_top_k, s.context - s.rows),
+            make.distinct(s.rows, s.index_top_k, s.context - LAST),
         )
         q = make.floats(s.rows, s.heads, s.latent + s.rope)
         return q, pool, pool[..., : s.latent], pages, reach, s.latent**-0.5, selection
 
     def grouped(make: Inputs) -> tuple[Any, ...]:
-        pages, reach, slots = make.paged(s.rows, s.index_top_k + s.rows)
+        pages, reach, slots = make.paged(s.rows, s.index_top_k + LAST)
         keys, values = (make.cached(slots, s.heads // 2, s.rope) for _ in "kv")
         return make.floats(s.rows, s.heads, s.rope), keys, values, pages, reach, s.rope**-0.5
 
@@ -210,21 +220,40 @@ def last_line(error: Exception) -> str:
     return f"{type(error).__name__}: {(str(error).strip() or '?').splitlines()[-1]}"
 
 
-def disagreement(case: Case, ops: Kernels) -> str | None:
-    """How the back end fails the case, if it does. The twins run on the CPU, and round nothing."""
+def exact_twins() -> Kernels:
+    """They run on the CPU, and round nothing."""
     twins = Kernels()
     twins.exact = True
+    return twins
+
+
+def outputs_of(result: Tensor | tuple[Tensor, ...]) -> list[Tensor]:
+    return [tensor.cpu() for tensor in (result if isinstance(result, tuple) else [result])]
+
+
+def difference(found: Any, right: Any, tolerance: float) -> str | None:
+    """How a result departs from its twin's. Each row is held to its own size, so that a large one hides no other."""
+    for ours, theirs in zip(outputs_of(found), outputs_of(right), strict=True):
+        if not theirs.is_floating_point():
+            if not torch.equal(ours, theirs):
+                return "it chooses otherwise than its twin"
+        elif theirs.numel():
+            ours, theirs = (torch.atleast_2d(tensor).flatten(1).float() for tensor in (ours, theirs))
+            errors, sizes = (ours - theirs).abs().amax(1), theirs.abs().amax(1)
+            for row in (~(errors <= tolerance * sizes)).nonzero().flatten().tolist():
+                return f"it is {errors[row]:.2g} from its twin, on values of up to {sizes[row]:.2g}"
+    return None
+
+
+def tolerance_for(case: Case, ops: Kernels) -> float:
+    if ops.exact:
+        return FLOAT
+    return ROUNDED if case.rounds else CUTOFF if case.name == "distribution" else FLOAT
+
+
+def disagreement(case: Case, ops: Kernels) -> str | None:
+    """How the back end fails the case, if it does."""
     try:
-        results = [case.prepare(kernels)() for kernels in (ops, twins)]
-        ours, theirs = ([r.cpu() for r in (found if isinstance(found, tuple) else [found])] for found in results)
+        return difference(case.prepare(ops)(), case.prepare(exact_twins())(), tolerance_for(case, ops))
     except Exception as error:  # Triton, its compilers and the driver share no narrower type
         return last_line(error)
-    for mine, right in zip(ours, theirs, strict=True):
-        if not right.is_floating_point():
-            if not torch.equal(mine, right):
-                return "it chooses otherwise than its twin"
-            continue
-        worst, scale = float((mine - right).abs().max()), float(right.abs().max())
-        if not worst <= scale * (ROUNDED if case.rounds and not ops.exact else FLOAT):
-            return f"it is {worst:.2g} from its twin, on values of up to {scale:.2g}"
-    return None

@@ -3,7 +3,8 @@
 Operations return new tensors and never branch on a value in Python that a back end would have to record.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakSet
 
@@ -13,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from target.batch import PAGE_SIZE
+from target.batch import CPU_CHUNK, PAGE_SIZE
 from target.checkpoint.kinds import DTYPES, GGML, QUANTIZED
 from target.checkpoint.weight import Weight, kind_of, read
 from target.kernels.matrix import COPY_ROUNDING, NARROW, ROUNDING, Matrix, Packing, Part, Repack, Stack
@@ -54,9 +55,13 @@ class Kernels:
     tuned = False  # tuned kernels give a row the same bits in any batch; torch does not
     dtype, device = torch.float32, torch.device("cpu")
     interpreted = False  # so slow that its times mean nothing
-    claims = False  # whether a cache takes its memory at once, as on a card, and not as its pages are first written
+    claims = False  # whether a cache takes its memory at once, as on a GPU, and not as its pages are first written
     exact = False  # whether inputs stay in floats on their way through quantized weights
     cache = "f32"  # the type of the KV cache's pools
+    prefill_chunk = CPU_CHUNK
+    pads = False  # whether steps are padded to a few shapes, as each is a graph
+    architecture = ""  # of a GPU, as sm_90
+    listing: set[str] | None = None  # while this is a set, kernels are noted in it and not launched
 
     def __init__(self, dtype: torch.dtype = torch.float32, device: torch.device = device) -> None:
         self.dtype, self.device, self.threads = dtype, device, torch.get_num_threads()
@@ -79,7 +84,7 @@ class Kernels:
         return tensor.to(self.device, non_blocking=self.device.type == "cuda")
 
     def read(self, tensors: Sequence[Tensor]) -> list[list[Any]]:
-        """On the host. A card does it in one transfer."""
+        """On the host. A GPU does it in one transfer."""
         return [tensor.tolist() for tensor in tensors]
 
     def keep_awake(self) -> None:
@@ -89,6 +94,12 @@ class Kernels:
         """Until the device has done all that it was given."""
         if self.device.type == "mps":
             torch.mps.synchronize()
+
+    def check_device(self) -> None:
+        """Raises `DeviceLost` if the device has stopped working."""
+
+    def compile(self, listed: Collection[str]) -> None:
+        """The kernels of a `listing`."""
 
     def pack(self, weight: Weight | Tensor, quant: str, repack: Repack = True) -> Matrix:
         """`weight` is [outputs, inputs], or a stack of such."""
@@ -176,6 +187,9 @@ class Kernels:
             self.clipped |= (x.abs() > limit).any()
             x = x.clamp(-limit, limit)
         pool[slots] = x.to(pool.dtype)
+
+    def copy(self, out: Tensor, x: Tensor) -> Tensor:
+        return out.copy_(x)
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         """Along the last axis."""
@@ -304,10 +318,29 @@ class Kernels:
     def residual(self, p: Tensor, q: Tensor | None, draft: Tensor, coins: Tensor) -> Tensor:
         """The ratio rule, as logits to sample: the draft alone if its coin is below p / q, else what p has over q.
 
-        A q of None is one-hot. This reads nothing on the host, so cards use it as it is.
+        A q of None is one-hot. This reads nothing on the host, so GPUs use it as it is.
         """
         alone = torch.zeros_like(p).scatter(1, draft[:, None], 1)
         q = alone if q is None else q
         passed = coins[:, None] * q.gather(1, draft[:, None]) < p.gather(1, draft[:, None])
         excess = (p - q).clamp(min=0)
         return torch.where(passed, alone, torch.where(excess.sum(1, keepdim=True) > NO_RESIDUAL, excess, p)).log()
+
+
+@contextmanager
+def compiling(back_ends: Sequence[Kernels]) -> Iterator[bool]:
+    """In the block, GPUs only list their kernels, and values mean nothing. All that is listed then compiles at once.
+
+    It yields false, and lists nothing, where a twin would compute on those values, or there is nothing to compile.
+    """
+    listed: dict[Kernels, set[str]] = {ops: set() for ops in back_ends if ops.pads and not ops.interpreted}
+    listed = listed if all(ops.tuned for ops in back_ends) else {}
+    try:
+        for ops, kernels in listed.items():
+            ops.listing = kernels
+        yield bool(listed)
+    finally:
+        for ops in listed:
+            ops.listing = None
+    for architecture, ops in {ops.architecture: ops for ops in listed}.items():
+        ops.compile({kernel for other in listed if other.architecture == architecture for kernel in listed[other]})

@@ -7,6 +7,8 @@ from typing import Any, Generic, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from target.buffers import Buffer
+
 log = logging.getLogger(__name__)
 
 Outputs = TypeVar("Outputs")
@@ -32,9 +34,23 @@ class Recorder(Protocol):
 
 class BackEnd(Protocol):
     device: torch.device
+    pads: bool
+    listing: set[str] | None
 
     def recorder(self, shared: list[Any]) -> Recorder | None:
         """It may keep memory in `shared`, for the other recordings that are given that list."""
+
+
+class Idle:
+    """For a back end that only lists its kernels."""
+
+    rehearses, size, held = False, 0, 0
+
+    def begin(self) -> None:
+        pass
+
+    def end(self) -> Callable[[], object]:
+        return tuple
 
 
 Shared = dict[BackEnd, list[Any]]
@@ -45,6 +61,8 @@ class Relay:
 
     def __init__(self, *back_ends: BackEnd) -> None:
         self.back_ends, self.device = list(dict.fromkeys(back_ends)), back_ends[0].device
+        self.pads = back_ends[0].pads
+        self.buffers = {back_end.device: Buffer(back_end.device) for back_end in back_ends}  # for host work
         self.recorders: dict[BackEnd, Recorder] = {}  # while recording
         self.stretches: list[Callable[[], object]] = []
         self.current: Recorder | None = None
@@ -68,15 +86,37 @@ class Relay:
             self.recorders[then].begin()
             self.current = self.recorders[then]
 
-    def send(self, tensors: Sequence[Tensor], to: BackEnd) -> list[Tensor]:
-        """Copies of the tensors on that back end, whose operations come next."""
-        self.pause(None, None)
-        copies = [
-            t if t.device == to.device else torch.empty(t.shape, dtype=t.dtype, device=to.device) for t in tensors
-        ]
-        moves = [(copy, tensor) for copy, tensor in zip(copies, tensors, strict=True) if copy is not tensor]
-        self.pause(lambda: [copy.copy_(tensor) for copy, tensor in moves], to)
-        return copies
+    def staged(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The current back end's tensors, for the next host work. What that holds must not lie in a graph pool."""
+        if tensors[0].is_cpu:
+            return list(tensors)
+        places = self.buffers[tensors[0].device].cut(tensors)
+        return [place.copy_(tensor) for place, tensor in zip(places, tensors, strict=True)]
+
+    def unstaged(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """What host work has written, out of the way of the next."""
+        return [tensor if tensor.is_cpu else tensor.clone() for tensor in tensors]
+
+    def send(self, tensors: Sequence[Tensor], to: BackEnd, inputs: bool = False) -> list[Tensor]:
+        """Copies of the tensors on that back end, whose operations come next. The CPU's last until it is sent more.
+
+        They are the current back end's, or else the step's `inputs`.
+        """
+        if tensors[0].device == to.device:
+            self.pause(None, to)
+            return list(tensors)
+        leaving, arriving = list(tensors) if inputs else self.staged(tensors), self.buffers[to.device].cut(tensors)
+        self.pause(lambda: [copy.copy_(tensor) for copy, tensor in zip(arriving, leaving, strict=True)], to)
+        return self.unstaged(arriving)
+
+    def dry_run(self, step: Callable[[], Outputs]) -> Outputs:
+        """Goes through the step with no kernel and no host work run. The outputs hold no values."""
+        outputs: list[Outputs] = []
+        recorders: dict[BackEnd, Any] = {
+            back_end: back_end.recorder([]) if back_end.listing is None else Idle() for back_end in self.back_ends
+        }
+        self.take_down(lambda: outputs.append(step()), recorders)
+        return outputs[0]
 
     def take_down(self, step: Callable[[], Outputs], recorders: dict[BackEnd, Recorder]) -> Callable[[], Outputs]:
         self.recorders, self.stretches = recorders, []

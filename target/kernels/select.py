@@ -44,7 +44,7 @@ def select_kernels(
 
 
 def triton_kernels(device: torch.device, host: Callable[[], Kernels]) -> Kernels:
-    """Without a card they run in Triton's interpreter, which shows that they are right and is very slow."""
+    """Without a GPU they run in Triton's interpreter, which shows that they are right and is very slow."""
     if device.type == "cpu":
         if "triton.language" in sys.modules and os.environ.get("TRITON_INTERPRET") != "1":
             raise UserError("Triton is loaded already, so it cannot interpret. Start with TRITON_INTERPRET=1 set.")
@@ -57,7 +57,7 @@ def triton_kernels(device: torch.device, host: Callable[[], Kernels]) -> Kernels
 
 
 def triton_problem(device: torch.device) -> str | None:
-    """Why Triton cannot run even its simplest kernel on this card, if so."""
+    """Why Triton cannot run even its simplest kernel on this GPU, if so."""
     try:
         return disagreement(OPERATIONS["add"](SMALL)[0], select_kernels(device=device).unguarded())
     except UserError as error:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -46,7 +46,10 @@ class Flow(NamedTuple):
         return [self.x, *self.tapped.values(), *([] if self.selection is None else [self.selection])]
 
     def on(self, kernels: Kernels, relay: Relay) -> "Flow":
-        x, *rest = relay.send(self.tensors(), kernels)
+        return self.holding(relay.send(self.tensors(), kernels))
+
+    def holding(self, tensors: Sequence[Tensor]) -> "Flow":
+        x, *rest = tensors
         return Flow(x, None if self.selection is None else rest[-1], dict(zip(self.tapped, rest, strict=False)))
 
 
@@ -92,6 +95,7 @@ class Stage(NamedTuple):
 
 class Target:
     clipped = False  # whether the cache has ever had to clip a value
+    varying: str | None = None  # how a row's bits were found to depend on the batch
 
     def __init__(
         self,
@@ -148,7 +152,12 @@ class Target:
                 log.warning(CLIPPED)
 
     def caveats(self) -> list[str]:
-        return self.architecture.caveats() + ([CLIPPED] if self.clipped else [])
+        return self.architecture.caveats() + [CLIPPED] * self.clipped + ([self.varying] if self.varying else [])
+
+    def check_devices(self) -> None:
+        """Raises `DeviceLost` if one has stopped working."""
+        for ops in (self.kernels, *self.relay.back_ends):
+            cast(Kernels, ops).check_device()
 
     @contextmanager
     def routing(self) -> Iterator[list[list[Tensor]]]:
@@ -170,7 +179,9 @@ class Target:
         """
         flow, ops = self.link.begin(self, batch, cache, taps), self.kernels
         for stage in self.stages:
-            here = batch if stage.kernels is self.kernels else Batch(*self.relay.send(batch, stage.kernels))
+            here = (
+                batch if stage.kernels is self.kernels else Batch(*self.relay.send(batch, stage.kernels, inputs=True))
+            )
             if flow is None:
                 x = stage.kernels.take(self.entrance, here.tokens)
                 if self.architecture.embedding_scale != 1:

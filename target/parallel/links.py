@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from target.batch import Batch
-from target.capture import Captured
+from target.capture import Captured, captured
+from target.kernels.reference import compiling
 from target.models.decoder import Architecture
 from target.models.target import Cache, Flow, Link, Target
 from target.parallel.team import Team
@@ -51,7 +52,8 @@ class HeadsLink(TeamLink):
         """Each rank adds up all the parts itself, in order, as an all-reduce's order can depend on the batch."""
         ops = target.kernels
         mine = part(x if self.leads else ops.zeros(*x.shape))
-        parts = list(ops.empty(self.team.size, *x.shape))
+        mine, gathered = target.relay.staged([mine, ops.empty(self.team.size, *x.shape)])
+        parts = list(gathered)
         target.relay.pause(lambda: dist.all_gather(parts, mine, self.group), ops)
         total = parts[0]
         for other in parts[1:]:
@@ -75,19 +77,19 @@ class LayersLink(TeamLink):
             return None
         ops, rows, hidden = target.kernels, len(batch.tokens), target.architecture.hidden
         width = target.architecture.selection_into(start)
-        flow = Flow(
+        shapes = Flow(
             ops.empty(rows, hidden),
             ops.empty(rows, width, dtype=torch.int64) if width else None,
             {tap: ops.empty(rows, hidden) for tap in sorted(set(taps)) if tap <= start},
         )
-        tensors, source = flow.tensors(), (self.team.rank - 1) % self.team.size
+        tensors, source = target.relay.staged(shapes.tensors()), (self.team.rank - 1) % self.team.size
         target.relay.pause(lambda: [dist.recv(tensor, source, self.group) for tensor in tensors], ops)
-        return flow
+        return shapes.holding(target.relay.unstaged(tensors))
 
     def end(self, target: Target, flow: Flow) -> None:
         if not self.leads:
             needed = target.architecture.selection_into(self.held.stop)
-            tensors = (flow if needed else flow._replace(selection=None)).tensors()
+            tensors = target.relay.staged((flow if needed else flow._replace(selection=None)).tensors())
             to = (self.team.rank + 1) % self.team.size
             target.relay.pause(lambda: [dist.send(tensor, to, self.group) for tensor in tensors], target.kernels)
 
@@ -109,6 +111,11 @@ class Follower:
         together = self.target.kernels.empty(sum(sizes), dtype=torch.int64)
         dist.broadcast(together, 0, self.link.group)
         if taps not in steps:
-            steps[taps] = Captured(self.target.relay, lambda *fields: self.target.forward(Batch(*fields), cache, taps))
-        steps[taps](*(field.view(shape) for field, shape in zip(together.split(sizes), order["shapes"], strict=True)))
+            steps[taps] = captured(self.target.relay, lambda *fields: self.target.forward(Batch(*fields), cache, taps))
+        fields = [field.view(shape) for field, shape in zip(together.split(sizes), order["shapes"], strict=True)]
+        if tuple(field.shape for field in fields) not in steps[taps].recordings:
+            with compiling([self.target.kernels]) as lists:
+                if lists:
+                    steps[taps](*fields)
+        steps[taps](*fields)
         self.target.check_cache()

@@ -60,13 +60,13 @@ class Alone:
 
 
 class Team(Alone):
-    """Messages are JSON, over gloo. Tensors on cards go over NCCL."""
+    """Messages are JSON, over gloo. Tensors on GPUs go over NCCL."""
 
     def __init__(self) -> None:
         dist.init_process_group("gloo", timeout=PATIENCE)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.local_rank = int(os.environ.get("LOCAL_RANK", self.rank))
-        self.cards: Any = None
+        self.gpus: Any = None
         self.leaving = self.lost = False
         self.last_words: Callable[[], None] = lambda: None  # before the process ends for a lost rank
         self.pulse = dist.new_group(backend="gloo", timeout=timedelta(seconds=LOST_SECONDS))
@@ -104,10 +104,10 @@ class Team(Alone):
 
     def group_for(self, device: torch.device) -> Any:
         """Every rank must first ask at the same point."""
-        if device.type == "cuda" and self.cards is None:
+        if device.type == "cuda" and self.gpus is None:
             torch.cuda.set_device(device)
-            self.cards = dist.new_group(backend="nccl", timeout=PATIENCE)
-        return self.cards if device.type == "cuda" else None
+            self.gpus = dist.new_group(backend="nccl", timeout=PATIENCE)
+        return self.gpus if device.type == "cuda" else None
 
     def tell(self, message: Any = None, source: int = 0) -> Any:
         """The source's message, on every rank."""

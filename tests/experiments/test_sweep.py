@@ -7,7 +7,7 @@ from experiments.curves import sweep_curve
 from experiments.pricing import Pricing
 from spec import Engine, Fixed, Run, Sampling
 from spec.prompts import Job
-from target.capture import Captured
+from target.capture import captured
 from target.progress import progress
 from tests.support import PAIR, Scripted
 
@@ -37,7 +37,7 @@ def tick(monkeypatch):
 
     for module in ("spec.loop", "spec.timing"):
         monkeypatch.setattr(f"{module}.perf_counter", tick)
-    monkeypatch.setattr("spec.loop.Captured", lambda kernels, step: priced(kernels, step, tick))
+    monkeypatch.setattr("spec.loop.captured", lambda kernels, step: priced(kernels, step, tick))
     return tick
 
 
@@ -108,8 +108,8 @@ def test_a_log_shows_the_time_left(monkeypatch, capsys):
 
 
 def priced(kernels, step, tick):
-    captured = Captured(kernels, step)
-    return lambda tokens, *rest: tick(0.008 + 0.002 * len(tokens)) and captured(tokens, *rest)
+    run = captured(kernels, step)
+    return lambda tokens, *rest: tick(0.008 + 0.002 * len(tokens)) and run(tokens, *rest)
 
 
 def test_the_files_of_a_sweep(cli, tmp_path):

@@ -68,7 +68,7 @@ def test_the_plan_is_what_a_run_takes(tmp_path, name, quant):
 def test_recordings_stay_within_their_budget(monkeypatch):
     monkeypatch.setattr(capture, "SPARE_BYTES", 100_000)
     ops = select_kernels()
-    step = capture.Captured(ops, lambda x: ops.add(x, x))
+    step = capture.captured(ops, lambda x: ops.add(x, x))
     for rows in range(1, 30):
         assert step(np.ones((rows, 256), np.float32)).sum() == 512 * rows
     assert list(step.recordings) == [((rows, 256),) for rows in (26, 27, 28, 29)]
@@ -79,16 +79,24 @@ def test_a_split_is_the_best_there_is():
     rng = random.Random(0)
     for _ in range(50):
         sizes, devices = [rng.randint(1, 30) for _ in range(rng.randint(1, 8))], rng.randint(1, 4)
-        runs = split(len(sizes), devices, lambda run, sizes=sizes: sum(sizes[run.start : run.stop]))
+        runs = split(len(sizes), [0] * devices, lambda run, sizes=sizes: sum(sizes[run.start : run.stop]))
         assert len(runs) <= devices and [piece for run in runs for piece in run] == list(range(len(sizes)))
         cuts = itertools.combinations_with_replacement(range(len(sizes) + 1), devices - 1)
         best = min(max(sum(sizes[a:b]) for a, b in itertools.pairwise([0, *cut, len(sizes)])) for cut in cuts)
         assert max(sum(sizes[run.start : run.stop]) for run in runs) == best
 
 
-@pytest.mark.parametrize("memory, reserve", [(24, 4), (80, 4), (140, 7)])
-def test_a_card_keeps_back_a_twentieth_or_four_gib(memory, reserve):
+@pytest.mark.parametrize("memory, reserve", [(2, 1), (8, 2), (24, 4), (80, 4), (140, 7)])
+def test_what_a_gpu_keeps_back(memory, reserve):
     assert Hardware(card=True, memory_gib=memory).reserve == reserve * GIB
+
+
+def test_a_gpus_plan_counts_the_indexers_scores():
+    needs = Needs(open_sources(TargetSettings(path=str(tiny())), DrafterSettings("none"), Fixed(), False))
+    short, long = (
+        needs.plan(Usage(context, 1), Hardware(card=True)).devices[0].needs for context in (1 << 17, 1 << 18)
+    )
+    assert long["workspace"] - short["workspace"] == 4 * 640 * (1 << 17)  # a chunk and a round are padded to 640 rows
 
 
 def test_pitfall_26_a_shortfall_comes_before_loading(monkeypatch, caplog):
@@ -108,7 +116,7 @@ def test_the_command_line(cli, tmp_path, capsys):
     pair = "task=plan", f"target.path={PAIR / 'target'}", f"drafter.path={PAIR}"
     assert cli(*pair, "out=o") is None
     assert "It fits this machine" in capsys.readouterr().out and Run(tmp_path / "o").summary["fits"]
-    assert cli(*pair, "hardware=h200", "hardware.memory_gib=4") is None
+    assert cli(*pair, "hardware=h200", "hardware.memory_gib=1") is None
     assert "a machine with more memory" in capsys.readouterr().out
     assert "h200" in cli(*pair, "hardware=h300")
     assert "hardware.count" in cli(*pair, "hardware.count=2") + cli(*pair, "hardware=h200", "hardware.count=0")

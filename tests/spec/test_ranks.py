@@ -96,7 +96,14 @@ def test_torchrun_benchmarks_a_dense_target_by_heads(tmp_path):
         "--nproc-per-node",
         "2",
     ]
-    options = "task=bench", "split=heads", f"target.path={PAIR / 'target'}", f"drafter.path={PAIR}", "prompt_ids=[1,2]"
+    options = (
+        "task=bench",
+        "policy=fixed",
+        "split=heads",
+        f"target.path={PAIR / 'target'}",
+        f"drafter.path={PAIR}",
+        "prompt_ids=[1,2]",
+    )
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     subprocess.run(
         [*line, "-m", "spec.run", *options, "repeats=1", "max_new_tokens=30", "out=o"],

@@ -12,9 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from spec import Run
+from spec import Engine, Run
 from spec.journal import Journal
 from spec.loop import Loop
+from spec.sources import Preset
 from target import standin
 from target.files import locked
 from tests.serving import eventually
@@ -80,6 +81,38 @@ def test_a_sweep_begun_by_a_release_that_found_no_k_ends_at_its_own(cli, monkeyp
     path.write_text(json.dumps(stored))
     assert cli(*line) is None
     assert Run("o").summary["k"] == 4 and not Run("o").summary["modelled_speedup_by_k"]
+
+
+def test_a_presets_k_and_packing_do_not_change_a_run_begun_without_them(cli, monkeypatch, tmp_path, caplog):
+    def publish(**more):
+        preset = Preset(model_type="qwen3", shape=[32, 6, 48], drafter=str(PAIR), **more)
+        monkeypatch.setattr("spec.sources.presets", lambda: {"pair": preset, "glm_standin": Preset()})
+
+    write_prompts(tmp_path, 3)
+    line = COMMON[0], *COMMON[2:], "task=bench"
+    publish()
+    interrupted(cli, monkeypatch, *line, "out=o", at=2)
+    stored = json.loads((path := tmp_path / "o" / "settings.json").read_text())
+    del stored["settings"]["target"]["preset"]["drafter_quant"]
+    path.write_text(json.dumps(stored))
+    publish(k=1, drafter_quant="q8_0")
+    assert cli(*line, "out=o") is None and "packed to q8_0" not in caplog.text
+    assert cli(*line, "out=new") is None and "packed to q8_0" in caplog.text
+    assert Run("o").summary["k"] > Run("new").summary["k"] == 1
+
+
+def test_a_gpu_that_breaks_leaves_the_finished_prompts(cli, monkeypatch, tmp_path, caplog):
+    def step(self, *arguments, own=Engine.step):
+        if any(request.prompt_ids == [1, 2] for request in self.running):
+            raise RuntimeError("CUDA error: unspecified launch failure\nSearch for the cause.")
+        return own(self, *arguments)
+
+    write_prompts(tmp_path, 4)
+    with monkeypatch.context() as broken:
+        broken.setattr(Engine, "step", step)
+        assert "The GPU has failed (CUDA error: unspecified launch failure)" in cli(*COMMON, "out=o")
+    assert "is kept" in caplog.text and (tmp_path / "o" / "generations.jsonl").read_text().count("\n") == 2
+    assert cli(*COMMON, "out=o") is None and len(texts("o")) == 4
 
 
 def test_a_trace_resumes(cli, monkeypatch, tmp_path):

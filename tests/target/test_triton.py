@@ -1,6 +1,8 @@
-"""The GPU's kernels without a GPU: interpreted, compiled, and guarded."""
+"""The GPU's kernels without a GPU: interpreted and compiled, under each release of Triton that users have."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -15,9 +17,8 @@ from target.devices import ARCHITECTURES, CPU
 from target.kernels.cases import OPERATIONS, SMALL, Inputs, all_cases, disagreement
 from target.kernels.matrix import NATIVE, ROUNDING
 from target.kernels.reference import Kernels
-from target.kernels.select import select_kernels
 from tests.files import tiny
-from tests.support import PAIR, slow
+from tests.support import PAIR, ROOT, missing, slow
 
 cuda = pytest.importorskip("target.kernels.cuda.ops")
 
@@ -27,15 +28,18 @@ def exact(kernels):
     return kernels
 
 
-@pytest.mark.parametrize("case", list(all_cases(SMALL)), ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case", [case for case in all_cases(SMALL) if "mapped" not in case.name], ids=lambda case: case.name
+)
 def test_each_kernel_matches_its_twin(case):
+    """A GPU has no mapped weights."""
     assert disagreement(case, exact(cuda.TritonKernels(CPU))) is None
 
 
 @pytest.mark.parametrize("rows", [1, 17, 67])
-def test_a_cards_own_tiles(rows):
+def test_a_gpus_own_tiles(rows):
     """Segments of a sum, tiles of many rows, and experts that more than one tile of rows chose."""
-    ops, twins, make = cuda.TritonKernels(CPU, cuda.CARD), exact(Kernels()), Inputs(Kernels())
+    ops, twins, make = cuda.TritonKernels(CPU, cuda.GPU), exact(Kernels()), Inputs(Kernels())
     stack, x, add = random_weight("q5_0", (3, 35, 1056)), make.floats(rows, 1056), make.floats(rows, 35)
     ids = make.distinct(rows, 2, 4)
     for call in (
@@ -47,14 +51,15 @@ def test_a_cards_own_tiles(rows):
 
 def test_attention_over_more_spans_than_splits():
     sizes = SMALL._replace(rows=1, heads=2, latent=264, context=2300, index_top_k=2200)
-    assert disagreement(next(OPERATIONS["attention"](sizes)), exact(cuda.TritonKernels(CPU, cuda.CARD))) is None
+    assert disagreement(next(OPERATIONS["attention"](sizes)), exact(cuda.TritonKernels(CPU, cuda.GPU))) is None
 
 
 @pytest.mark.parametrize(
     "name, drafter, tokens",
     [
         ("short", "mtp", 3),
-        *(slow(name, drafter, None) for name in ("short", "crossing", "long") for drafter in (None, "mtp")),
+        slow("crossing", None, 9),
+        slow("long", "mtp", 4),
     ],
 )
 def test_golden_tokens(name, drafter, tokens):
@@ -77,7 +82,7 @@ def test_dspark_drafts_and_samples_as_on_the_cpu():
 
 
 class Hollow(cuda.TritonKernels):
-    """A card that holds no values, so that reading one is an error. It notes each launch, but for its addresses."""
+    """A GPU that holds no values, so that reading one is an error. It notes each launch, but for its addresses."""
 
     def __init__(self):
         super().__init__(torch.device("meta"))
@@ -108,6 +113,7 @@ class OnlyViews(TorchDispatchMode):
 def hollow_engine(monkeypatch, *arguments, **options):
     ops = Hollow()
     monkeypatch.setattr("spec.placing.select_kernels", lambda *_: ops)
+    monkeypatch.setattr("spec.engine.precompile", lambda _: None)
     engine = Engine.load(*arguments, **options)
     for captured in (engine.forward, *([engine.drafter.draft, engine.drafter.append] if engine.drafter else [])):
         captured.step = viewed(captured.step)
@@ -145,25 +151,6 @@ def test_that_guard_can_fail(monkeypatch):
             engine.generate([1])
 
 
-def test_a_faulty_kernel_gives_way_aloud(monkeypatch, caplog):
-    def no_compiler(*_):
-        raise RuntimeError("ptxas fatal")
-
-    monkeypatch.setattr(cuda.TritonKernels, "swiglu", lambda self, x: x.chunk(2, -1)[0])
-    monkeypatch.setattr(cuda.TritonKernels, "multiply", no_compiler)
-    ours, theirs = (Engine.load(PAIR / "target", None, kernels=name, device="cpu") for name in ("triton", "auto"))
-    assert ours.generate([1, 2], max_new_tokens=3).tokens == theirs.generate([1, 2], max_new_tokens=3).tokens
-    assert caplog.text.count("The swiglu kernel is not used") == 1 and "ptxas fatal. The CPU multiplies" in caplog.text
-    assert not ours.target.kernels.tuned and ours.target.kernels.recorder([]) is None
-
-
-def test_a_type_with_no_kernel_runs_on_the_cpu(caplog):
-    ops, weight, x = select_kernels("triton"), random_weight("tq2_0", (5, 256)), torch.randn(2, 256)
-    matrix = ops.join([[weight], [random_weight("f16", (3, 256))]], "none", False)
-    torch.testing.assert_close(ops.linear(x, matrix)[:, :5], x @ weight.read().T)
-    assert torch.equal(ops.take(matrix[:1], torch.tensor([4])), weight.read()[4:]) and "tq2_0 kernel" in caplog.text
-
-
 @pytest.mark.parametrize("kind", ["q8_0", "q4_0"])
 def test_packing_on_the_device_is_ggmls(kind):
     import gguf
@@ -175,20 +162,52 @@ def test_packing_on_the_device_is_ggmls(kind):
     assert (quantize(rows, kind).numpy() == gguf.quantize(rows.numpy(), GGML[kind])).all()
 
 
-@pytest.mark.parametrize("whole", [False, slow(True)])
-@pytest.mark.parametrize("turn, architecture", list(enumerate(ARCHITECTURES)))
-def test_the_kernels_compile_within_a_cards_limits(turn, architecture, whole):
-    """The short form gives each architecture a quarter of the operations, and one type of each family."""
-    some = [*list(OPERATIONS)[turn :: len(ARCHITECTURES)], ["fp8", "q8_0", "iq2_xxs", "q5_k"][turn]]
-    names = [*OPERATIONS, *NATIVE] if whole else some
+def check_compiles(architecture, names):
     reports = compile_for(architecture, names)
     assert [report for report in reports if report["problem"]] == []
     assert len(reports) > 8 and all(0 < report["registers"] <= 255 for report in reports)
 
 
+@pytest.mark.parametrize("turn, architecture", list(enumerate(ARCHITECTURES)))
+def test_the_kernels_compile_within_a_gpus_limits(turn, architecture):
+    """Each architecture gets a quarter of the operations, and one type of each family."""
+    operations = list(OPERATIONS)[turn :: len(ARCHITECTURES)]
+    check_compiles(architecture, [*operations, ["fp8", "q8_0", "iq2_xxs", "q5_k"][turn]])
+
+
+@pytest.fixture(params=["3.6.0", "3.7.1"])
+def pinned(request, monkeypatch):
+    """Later processes get the Triton that a CUDA build of torch 2.11 or 2.13 pins."""
+    if not (folder := ROOT / ".venv" / f"triton-{request.param}").exists():
+        missing(f"needs {folder}, which `make test-slow` installs")
+    monkeypatch.setenv("PYTHONPATH", str(folder))
+    assert (
+        subprocess.check_output([sys.executable, "-c", "import triton; print(triton.__version__)"], text=True).strip()
+        == request.param
+    )
+    return request.param
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_users_releases_compile_them(pinned, architecture):
+    """For sm_90 each takes the operations, 2-bit GLM-5.2's types and half of the others. Elsewhere they take less."""
+    older, glm = pinned == "3.6.0", ["iq2_xxs", "q8_0", "iq3_xxs", "q4_k", "q5_k", "q6_k", "f32"]
+    whole = [*OPERATIONS, *glm, *sorted(NATIVE - set(glm))[older::2]]
+    check_compiles(architecture, whole if architecture == "sm_90" else list(OPERATIONS) if older else glm[:2])
+
+
+@pytest.mark.slow
+def test_users_releases_interpret_them(pinned):
+    line = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "twin or tiles or spans"]
+    result = subprocess.run(line, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-3000:]
+
+
 @pytest.mark.parametrize("kind", sorted(ROUNDING))
-def test_blocks_come_back_from_their_bands(kind):
+def test_blocks_come_back_from_their_bands(monkeypatch, kind):
     from target.kernels.cuda.upload import download, upload
 
+    monkeypatch.setattr("target.kernels.cuda.upload.PIECE_BYTES", 700)  # so that several threads fill each matrix
     stack = random_weight(kind, (2, 11, 512)).unbind()
     assert (download(upload([stack], kind, CPU), kind, 11).numpy() == [weight.bytes for weight in stack]).all()

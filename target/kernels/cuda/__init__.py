@@ -1,1 +1,1 @@
-"""Triton kernels for NVIDIA cards. Triton reads TRITON_INTERPRET when it is imported, so import these late."""
+"""Triton kernels for NVIDIA GPUs. Triton reads TRITON_INTERPRET when it is imported, so import these late."""

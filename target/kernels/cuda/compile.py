@@ -1,4 +1,4 @@
-"""Compiles every kernel at GLM-5.2's sizes for a card that need not be here, and reports what each takes.
+"""Compiles every kernel at GLM-5.2's sizes for a GPU that need not be here, and reports what each takes.
 
     python -m target.kernels.cuda.compile sm_90 [OPERATION ...]
 
@@ -10,38 +10,32 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
 from target.devices import ARCHITECTURES
-from target.kernels.cases import PREFILL, REAL, all_cases, selected
-from target.kernels.cuda.graphs import Launch
+from target.kernels.cases import PREFILL, REAL, Case, all_cases, selected
 from target.kernels.cuda.ops import TritonKernels, tiles_for
+from target.kernels.cuda.workers import compile_launch
 
 
-class AbsentCard:
-    """Stands in for Triton's driver, so that arguments are bound and specialised just as for a real launch."""
-
-    def __init__(self, architecture: str) -> None:
-        self.target = GPUTarget("cuda", int(architecture.removeprefix("sm_")), 32)
-
-    def get_current_target(self) -> GPUTarget:
-        return self.target
-
-    def get_current_device(self) -> int:
-        return int(self.target.arch)  # Triton keeps its compiled kernels by device
-
-    def get_current_stream(self, device: int) -> int:
-        return 0
+def absent_kernels(architecture: str) -> TritonKernels:
+    """They make the launches that a GPU of that architecture would, on tensors that hold no values."""
+    ops = TritonKernels(torch.device("meta"), tiles_for(ARCHITECTURES[architecture]))
+    ops.architecture, ops.overlaps, ops.cache = architecture, int(architecture.removeprefix("sm_")) >= 90, "bf16"
+    return ops
 
 
-def compile_launch(launch: Launch, architecture: str) -> Any:
-    triton.runtime.driver.set_active(AbsentCard(architecture))
-    return launch.kernel.run(*launch.arguments, grid=launch.grid, warmup=True, **launch.options)
+def list_cases(ops: TritonKernels, cases: Iterable[Case]) -> set[str]:
+    """The kernels that they launch on that GPU, found on tensors that hold no values."""
+    hollow = TritonKernels(torch.device("meta"), ops.tiles)
+    hollow.exact, hollow.cache, hollow.overlaps, hollow.listing = ops.exact, ops.cache, ops.overlaps, set()
+    for case in cases:
+        case.prepare(hollow)()
+    return hollow.listing
 
 
 def resources(compiled: Any) -> dict[str, Any]:
@@ -55,8 +49,7 @@ def resources(compiled: Any) -> dict[str, Any]:
 
 
 def compile_all(architecture: str, only: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
-    ops, seen = TritonKernels(torch.device("meta"), tiles_for(ARCHITECTURES[architecture])), set()
-    ops.cache = "bf16"
+    ops, seen = absent_kernels(architecture), set()
     for case in (case for sizes in (REAL._replace(rows=1), REAL, PREFILL) for case in selected(all_cases(sizes), only)):
         ops.launches = []
         case.prepare(ops)()

@@ -1,4 +1,4 @@
-"""Recording launches: as CUDA graphs on a card, and elsewhere as a list that freezes the same things."""
+"""Recording launches: as CUDA graphs on a GPU, and elsewhere as a list that freezes the same things."""
 
 import gc
 import warnings
@@ -17,7 +17,7 @@ class Launch(NamedTuple):
     options: dict[str, Any]
 
     def __call__(self, device: torch.device) -> None:
-        # Triton launches on the current card. Its interpreter computes masked lanes too, which may overflow.
+        # Triton launches on the current GPU. Its interpreter computes masked lanes too, which may overflow.
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext(), np.errstate(all="ignore"):
             self.kernel[self.grid](*self.arguments, **self.options)
 
@@ -48,7 +48,7 @@ class Launches:
 
 
 class Graphs:
-    """The graphs of one step on one card. Steps that share memory have one pool, whose blocks belong to one stream."""
+    """The graphs of one step on one GPU. Steps that share memory have one pool, whose blocks belong to one stream."""
 
     rehearses = True  # compiling and checking kernels cannot happen inside a capture
 
@@ -56,11 +56,14 @@ class Graphs:
         self.device, self.size, self.shared = device, 0, shared
         shared += [] if shared else [torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)]
         self.pool, self.stream = shared[:2]
+        self.graph: Any = None
 
     held = property(lambda self: self.size)
 
     def begin(self) -> None:
         torch.cuda.synchronize(self.device)
+        if self.graph is None:  # the pool cannot use what the plain run of this step has left in the allocator
+            torch.cuda.empty_cache()
         self.size -= torch.cuda.memory_reserved(self.device)
         with ExitStack() as stack:
             stack.enter_context(torch.cuda.device(self.device))

@@ -1,26 +1,42 @@
-"""A safe first run: each kernel is held to its twin on this card before its first use, and gives way if it fails."""
+"""A safe first run: each new kind of call is held to its twin on this GPU, and a kernel that fails gives way."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial, wraps
-from typing import Any
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary, finalize
 
 import torch
 from torch import Tensor
+from triton import next_power_of_2
 
 from target.checkpoint.weight import Weight, kind_of
-from target.kernels.cases import OPERATIONS, SMALL, disagreement, last_line, matrix_case
-from target.kernels.cuda.ops import TritonKernels
+from target.errors import UserError
+from target.kernels.cases import last_line
+from target.kernels.cuda.ops import TritonKernels, heads_of
+from target.kernels.cuda.trials import (
+    ARGUMENTS,
+    BRIEF,
+    THOROUGH,
+    Sample,
+    layout,
+    try_look_up,
+    try_operation,
+    try_product,
+)
 from target.kernels.cuda.upload import download
 from target.kernels.matrix import NATIVE, Matrix, Part, Repack, Stack
 from target.kernels.reference import Kernels
 from target.kernels.relay import Recorder
+from target.placement import amount, free_host_memory
 
 log = logging.getLogger(__name__)
 
+Result = TypeVar("Result")
+
 
 class GuardedKernels(TritonKernels):
-    """An operation that fails runs as its twin on the card. Matrices of a type that fails are multiplied on the CPU.
+    """An operation that fails runs as its twin on the GPU. Matrices of a type that fails are multiplied on the CPU.
 
     Either way steps are no longer recorded, as both read values on the host.
     """
@@ -29,60 +45,90 @@ class GuardedKernels(TritonKernels):
         super().__init__(device)
         self.host, self.twins = host, Kernels(device=device)
         self.twins.clipped = self.clipped
+        self.thorough = not self.interpreted  # otherwise only a kernel's first call is tried
         self.sound: dict[str, bool] = {}  # by operation or weight type
+        self.tried: set[Hashable] = set()
+        self.samples: dict[Hashable, Sample] = {}
+        self.parts: WeakValueDictionary[int, Part] = WeakValueDictionary()
         self.on_host: dict[int, tuple[Part, Matrix]] = {}
-        for name in OPERATIONS:
+        for name in ARGUMENTS:
             setattr(self, name, self._guard(name, getattr(self, name)))
 
     def recorder(self, shared: list[Any]) -> Recorder | None:
         return super().recorder(shared) if all(self.sound.values()) else None
 
-    def unguarded(self) -> Kernels:
-        plain = TritonKernels(self.device)
-        plain.exact, plain.cache = self.exact, self.cache
+    def unguarded(self) -> TritonKernels:
+        plain = TritonKernels(self.device, self.tiles)
+        plain.exact, plain.cache, plain.overlaps = self.exact, self.cache, self.overlaps
         return plain
 
-    def _passes(self, name: str) -> bool:
-        if name not in self.sound:
-            plain = self.unguarded()
-            cases = OPERATIONS[name](SMALL) if name in OPERATIONS else matrix_case(name, SMALL)
-            self.sound[name] = True
-            if problem := next(filter(None, (disagreement(case, plain) for case in cases)), None):
-                self._give_up(name, problem)
-        return self.sound[name]
-
     def _give_up(self, name: str, problem: str) -> None:
+        self.check_device()
         self.sound[name], self.tuned = False, False
-        instead = "Its torch twin runs" if name in OPERATIONS else "The CPU multiplies those weights"
+        failure, instead = f"The {name} kernel is not used on {self.device}: {problem}.", "Its torch twin runs instead"
+        if name not in ARGUMENTS:
+            size = sum(part.copy.nbytes for part in self.parts.values() if part.kind == name and part.copy is not None)
+            if size > (free := free_host_memory()):
+                raise UserError(
+                    f"{failure} The CPU cannot take over, as those weights are {amount(size)} and {amount(free)} of "
+                    "its memory is free. Use device=cpu, or another type of weights. task=selftest writes a report."
+                )
+            instead = "The CPU multiplies those weights instead" + f", from a copy of {amount(size)}" * bool(size)
         log.warning(
-            "The %s kernel is not used on %s: %s. %s instead, which is slow. task=selftest writes a report.",
-            *(name, self.device, problem, instead),
+            "%s %s. No step is a graph now, so expect it to take several times as long. task=selftest writes a report.",
+            *(failure, instead),
         )
 
-    def _attempt(self, name: str, fast: Callable[[], Any], slow: Callable[[], Any]) -> Any:
-        """The real sizes compile other code than the check's, so that can still fail."""
-        if self._passes(name):
+    def _trial(self, trial: Callable[[TritonKernels], str | None]) -> str | None:
+        return trial(self.unguarded())
+
+    def _attempt(
+        self,
+        name: str,
+        signature: tuple[Hashable, ...],
+        trial: Callable[[TritonKernels], str | None],
+        fast: Callable[[], Result],
+        slow: Callable[[], Result],
+    ) -> Result:
+        """A step runs plainly before it is recorded, so no trial falls inside a graph."""
+        if self.listing is not None:
+            return fast()
+        if self.sound.setdefault(name, True):
+            key = name, signature if self.thorough else signature[0]
             try:
-                return fast()
+                problem = None if key in self.tried else self._trial(trial)
+                self.tried.add(key)
+                if not problem:
+                    return fast()
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # Triton, its compilers and the driver share no narrower type
-                self._give_up(name, last_line(error))
+                if self.capturing:  # the recording fails, and the step then runs plainly
+                    raise
+                problem = last_line(error)
+            self._give_up(name, problem)
         return slow()
 
     def _guard(self, name: str, fast: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(fast)
-        def guarded(*arguments: Any, **options: Any) -> Any:
+        def guarded(*arguments: Any) -> Any:
             if name == "take" and not isinstance(arguments[0], Tensor):
-                return fast(*arguments, **options)
-            slow = getattr(self.twins, name)
-            return self._attempt(name, partial(fast, *arguments, **options), partial(slow, *arguments, **options))
+                return fast(*arguments)
+            return self._attempt(
+                name,
+                (name, layout(arguments[name == "zeros" :])),
+                lambda ops: try_operation(ops, name, arguments, THOROUGH if self.thorough else BRIEF),
+                partial(fast, *arguments),
+                partial(getattr(self.twins, name), *arguments),
+            )
 
         return guarded
 
     def join(self, stacks: Sequence[Stack], quant: str, repack: Repack) -> Matrix:
         if all(kind_of(weight) in NATIVE | {"f64"} for stack in stacks for weight in stack):
-            return super().join(stacks, quant, repack)
+            matrix = super().join(stacks, quant, repack)
+            self.parts.update({id(part): part for part in matrix})
+            return matrix
         if len(stacks) > 1:
             return tuple(part for stack in stacks for part in self.join([stack], quant, repack))
         kind, (outputs, inputs) = kind_of(stacks[0][0]), stacks[0][0].shape
@@ -101,6 +147,13 @@ class GuardedKernels(TritonKernels):
             self.on_host[id(part)] = part, self.host().join([weights], "none", repack=False)
         return self.on_host[id(part)][1]
 
+    def _sample(self, part: Part, routed: bool) -> Sample:
+        """Read once for all the tiles that a matrix is tried with."""
+        if (key := (id(part), routed)) not in self.samples:
+            self.samples[key] = Sample.of(part, routed)
+            finalize(part, self.samples.pop, key)
+        return self.samples[key]
+
     def multiply(
         self, out: Tensor, x: Tensor, part: Part, ids: Tensor | None, first: int | None, add: Tensor | None
     ) -> None:
@@ -111,10 +164,25 @@ class GuardedKernels(TritonKernels):
             else:
                 out.copy_(host.grouped(x.cpu(), matrix, None if ids is None else ids.cpu(), first))
 
-        self._attempt(part.kind, partial(super().multiply, out, x, part, ids, first, add), on_host)
+        def trial(ops: TritonKernels) -> str | None:
+            return try_product(ops, self._sample(part, ids is not None), out, x, part, ids, first, add)
+
+        pairs = None if ids is None else ids.numel()
+        tiling = self.tiling(part, len(x), heads_of(out), pairs)
+        # `schedule` has a program for each power of two.
+        rows = len(x) == 1, len(x) > tiling.rows, pairs and next_power_of_2(pairs)
+        signature = "multiply", sizes_of(part), layout([out, x, ids, first, add]), tiling, rows
+        self._attempt(part.kind, signature, trial, partial(super().multiply, out, x, part, ids, first, add), on_host)
 
     def look_up(self, part: Part, ids: Tensor) -> Tensor:
-        def on_host() -> Tensor:
-            return self.put(self.host().take(self._host_matrix(part), ids.cpu()))
+        return self._attempt(
+            part.kind,
+            ("look_up", sizes_of(part), layout(ids)),
+            lambda ops: try_look_up(ops, self._sample(part, False), part, ids),
+            partial(super().look_up, part, ids),
+            lambda: self.put(self.host().take(self._host_matrix(part), ids.cpu())),
+        )
 
-        return self._attempt(part.kind, partial(super().look_up, part, ids), on_host)
+
+def sizes_of(part: Part) -> Hashable:
+    return part.groups, part.outputs, part.inputs, part.tile

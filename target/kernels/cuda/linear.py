@@ -1,7 +1,7 @@
 """Products with packed matrices. Up to a tile of input rows share one read of the weights.
 
 Each output is summed in segments whose bounds depend only on the matrix, and the segments are added in order. A few
-rows give each segment a program of its own, to fill the card; many rows walk them in one. The sums are the same.
+rows give each segment a program of its own, to fill the GPU; many rows walk them in one. The sums are the same.
 """
 
 import triton

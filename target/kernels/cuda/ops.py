@@ -1,41 +1,32 @@
 """The kernel operations, as launches of Triton kernels. None reads a value on the device, or needs a length."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from target.batch import PAGE_SIZE
+from target.batch import CPU_CHUNK, GPU_CHUNK, PAGE_SIZE
 from target.checkpoint.kinds import QUANTIZED, block_of
 from target.checkpoint.weight import Weight
+from target.errors import DeviceLost
 from target.kernels.cuda import attention, linear, rows, sample
 from target.kernels.cuda.graphs import Graphs, Launch, Launches
+from target.kernels.cuda.interpreter import mend_interpreter
+from target.kernels.cuda.specialization import specialization_of
 from target.kernels.cuda.upload import book_on, upload
+from target.kernels.cuda.workers import compile_in_parallel
 from target.kernels.matrix import NATIVE, Matrix, Packing, Part, Repack, Stack
 from target.kernels.reference import Kernels
 from target.kernels.relay import Recorder
 
 FEW = 16  # rows of a product that waits for its weights, and not for its arithmetic
 RUN = 256
-PROGRAMS = 512  # that a product should have, to keep a large card's memory busy
 ATTENTION_ROWS = 32  # at a time, which bounds the splits' working memory
 SPAN = 64  # keys at a time
-ROOMY = {
-    "q4_1",
-    "q5_0",
-    "q5_1",
-    "q2_k",
-    "q3_k",
-    "q6_k",
-    "iq4_nl",
-    "mxfp4",
-    "iq4_xs",
-    "iq1_m",
-    "iq3_s",
-}  # types that need more registers
+ROOMY = "q4_1 q5_0 q5_1 q2_k q3_k q6_k iq4_nl mxfp4 iq4_xs iq1_m iq3_s".split()  # types that need more registers
 
 
 class Tiles(NamedTuple):
@@ -47,16 +38,29 @@ class Tiles(NamedTuple):
     block: int  # elements of a row
     heads: int
     members: int = 64  # heads that share one read of their keys
+    programs: int = 512  # that a product should have, to keep a large GPU's memory busy
 
 
-CARD = Tiles(outputs=64, wide_outputs=128, wide_rows=32, step=64, splits=32, block=1024, heads=1)  # chosen on an H200
+class Tiling(NamedTuple):
+    """Of one product."""
+
+    rows: int
+    outputs: int
+    step: int
+    segment: int  # inputs
+    segments: int  # that have programs of their own
+    warps: int
+    registers: int
+
+
+GPU = Tiles(outputs=64, wide_outputs=128, wide_rows=32, step=64, splits=32, block=1024, heads=1)  # chosen on an H200
 # The interpreter takes as long over a large tile as over a small one.
 INTERPRETER = Tiles(outputs=512, wide_outputs=512, wide_rows=64, step=RUN, splits=2, block=1024, heads=16)
 
 
 def tiles_for(shared_bytes: int) -> Tiles:
-    """For a card that gives a program this much shared memory."""
-    return CARD if shared_bytes > 140_000 else CARD._replace(members=16)
+    """For a GPU that gives a program this much shared memory."""
+    return GPU if shared_bytes > 140_000 else GPU._replace(members=16)
 
 
 def strided(tensor: Tensor | None) -> tuple[Tensor | None, int, int]:
@@ -73,16 +77,20 @@ def heads_of(tensor: Tensor) -> int:
 class TritonKernels(Kernels):
     """Activations are float32. Unless `exact`, the factors of a product are rounded to bfloat16."""
 
-    tuned = True
+    tuned = pads = True
 
     def __init__(self, device: torch.device, tiles: Tiles | None = None) -> None:
         super().__init__(device=device)
         self.interpreted = device.type == "cpu"
         self.name = "interpreted triton" if self.interpreted else "triton"
-        card = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
-        usual = tiles_for(card.shared_memory_per_multiprocessor) if card else INTERPRETER if self.interpreted else CARD
+        gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+        usual = tiles_for(gpu.shared_memory_per_multiprocessor) if gpu else INTERPRETER if self.interpreted else GPU
         self.tiles = tiles or usual
-        self.overlaps = card is not None and card.major >= 9
+        self.overlaps = gpu is not None and gpu.major >= 9
+        self.architecture = f"sm_{gpu.major}{gpu.minor}" if gpu else ""
+        self.prefill_chunk = CPU_CHUNK if self.interpreted else GPU_CHUNK
+        if self.interpreted:
+            mend_interpreter()
         self.launches: list[Launch] | None = None  # while this is a list, launches go there instead
         self.uploaded: weakref.WeakKeyDictionary[Weight, dict[str, Part]] = weakref.WeakKeyDictionary()
 
@@ -91,10 +99,19 @@ class TritonKernels(Kernels):
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         launch = Launch(kernel, grid, arguments, options | {"enable_fp_fusion": True, "launch_pdl": self.overlaps})
-        if self.launches is None:
-            launch(self.device)
-        else:
+        if self.listing is not None:
+            self.listing.add(specialization_of(launch))
+        elif self.launches is not None:
             self.launches.append(launch)
+        else:
+            launch(self.device)
+
+    def compile(self, listed: Collection[str]) -> None:
+        compile_in_parallel(listed, self.architecture)
+
+    @property
+    def capturing(self) -> bool:
+        return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
     def read(self, tensors: Sequence[Tensor]) -> list[list[Any]]:
         together = torch.cat([tensor.reshape(-1).view(torch.uint8) for tensor in tensors]).cpu()
@@ -104,6 +121,12 @@ class TritonKernels(Kernels):
     def wait(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
+
+    def check_device(self) -> None:
+        try:
+            self.wait()
+        except RuntimeError as error:
+            raise DeviceLost.of(error) from error
 
     def _precision(self, kind: str = "bf16") -> str:
         """Routers are float32, whose precision three products keep. The interpreter's bfloat16 is wrong."""
@@ -148,43 +171,53 @@ class TritonKernels(Kernels):
         self.launch(linear.schedule, (pairs,), tiles, ids, pairs, first, groups, size, max(128, next_power_of_2(pairs)))
         return tiles, most
 
+    def tiling(self, part: Part, count: int, heads: int, pairs: int | None) -> Tiling:
+        """`pairs` are the (row, choice) pairs, where rows choose their matrices."""
+        tiles, blocks = self.tiles, part.kind in QUANTIZED
+        cores = self._precision(part.kind) != "ieee" or self.interpreted  # float32 has no use for a large tile
+        # Few rows choose any one expert.
+        share = count if pairs is None else min(count, 2 * pairs // part.groups)
+        wide = cores and share > FEW
+        # With floats, a narrower tile would take other instructions, and so other bits.
+        narrow = share <= FEW // 2 and blocks and not self.interpreted
+        width = tiles.wide_outputs if wide else tiles.outputs if cores else 16
+        width = min(width, max(16, next_power_of_2(part.outputs))) if self.interpreted else width
+        roomy = part.kind in ROOMY or (part.kind == "q5_k" and pairs is not None and count > 1)
+        runs = cdiv(part.inputs, RUN)
+        segment = RUN * cdiv(runs, max(1, min(runs // 2, tiles.programs // (cdiv(part.outputs, 64) * heads))))
+        return Tiling(
+            rows=tiles.wide_rows if wide else FEW // 2 if narrow else FEW,
+            outputs=width,
+            step=RUN if blocks or not cores else tiles.step,
+            segment=segment,
+            segments=cdiv(part.inputs, segment) if count <= FEW else 1,
+            warps=min(8, width // 16) if cores else 8,
+            registers=(168 if roomy else 128) if narrow and cores else 255,
+        )
+
     def multiply(
         self, out: Tensor, x: Tensor, part: Part, ids: Tensor | None, first: int | None, add: Tensor | None
     ) -> None:
         assert part.copy is not None
-        count, heads, outputs, tiling = len(x), heads_of(out), part.outputs, self.tiles
-        precision, blocks = self._precision(part.kind), part.kind in QUANTIZED
-        cores = precision != "ieee" or self.interpreted  # float32 products have no use for a large tile
-        # Few rows choose any one expert.
-        share = count if ids is None else min(count, 2 * ids.numel() // part.groups)
-        wide = cores and share > FEW
-        # With floats, a narrower tile would take other instructions, and so other bits.
-        narrow = share <= FEW // 2 and blocks and not self.interpreted
-        size = tiling.wide_rows if wide else FEW // 2 if narrow else FEW
-        width = tiling.wide_outputs if wide else tiling.outputs if cores else 16
-        width = min(width, max(16, next_power_of_2(outputs))) if self.interpreted else width
-        tiles, count_tiles = None, cdiv(count, size) * heads
+        count, heads, outputs = len(x), heads_of(out), part.outputs
+        tiling = self.tiling(part, count, heads, None if ids is None else ids.numel())
+        tiles, count_tiles, segments = None, cdiv(count, tiling.rows) * heads, tiling.segments
         if ids is not None and count > 1:
-            (tiles, count_tiles), ids = self._schedule(ids, part.groups, first or 0, size), None
-        roomy = part.kind in ROOMY or (part.kind == "q5_k" and tiles is not None)
-        runs = cdiv(part.inputs, RUN)
-        segment = RUN * cdiv(runs, max(1, min(runs // 2, PROGRAMS // (cdiv(outputs, 64) * heads))))
-        segments = cdiv(part.inputs, segment) if count <= FEW else 1
+            (tiles, count_tiles), ids = self._schedule(ids, part.groups, first or 0, tiling.rows), None
         parts = out if segments == 1 else self.empty(segments * count, heads, outputs)
         if first is not None:  # some pairs belong to no tile
             self._each("zeros", parts)
         table_group = part.stored.stride(0) if part.kind == "fp8" and part.stored is not None else 0
         self.launch(
             linear.multiply,
-            (count_tiles, cdiv(outputs, width), segments),
+            (count_tiles, cdiv(outputs, tiling.outputs), segments),
             *(*strided(parts), count * heads * outputs, *strided(x), *strided(add if segments == 1 else None)[:2]),
             *(tiles, ids, first or 0, part.groups, part.copy, part.copy.stride(0), part.stored, table_group),
-            *(count, heads, outputs, part.inputs, part.copy.shape[2], segment),
+            *(count, heads, outputs, part.inputs, part.copy.shape[2], tiling.segment),
             **self._format(part),
-            **dict(PRECISION=precision, WALK=segments == 1, ROWS=size, OUTPUTS=width),
-            **dict(STEP=RUN if blocks or not cores else tiling.step),
-            **dict(num_warps=min(8, width // 16) if cores else 8, num_stages=1 if blocks else 3),
-            maxnreg=(168 if roomy else 128) if narrow and cores else 255,
+            **dict(PRECISION=self._precision(part.kind), WALK=segments == 1),
+            **dict(ROWS=tiling.rows, OUTPUTS=tiling.outputs, STEP=tiling.step),
+            **dict(num_warps=tiling.warps, num_stages=1 if part.kind in QUANTIZED else 3, maxnreg=tiling.registers),
         )
         if segments > 1:
             arguments = *strided(out), parts, count * heads * outputs, *strided(add)[:2], heads, outputs, segments
@@ -236,6 +269,9 @@ class TritonKernels(Kernels):
 
     def store(self, pool: Tensor, slots: Tensor, x: Tensor) -> None:
         self._each("store", pool, x, slots, self.clipped, like=x)
+
+    def copy(self, out: Tensor, x: Tensor) -> Tensor:
+        return self._each("copy", out, x)
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         widths = [part.shape[-1] for part in parts]

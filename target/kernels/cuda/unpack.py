@@ -77,7 +77,7 @@ def unpack_floats(
 ) -> tl.tensor:
     """[rows, WIDTH], with zeros past the row's end."""
     start, at = rows[:, None].to(tl.int64) * inputs, first + tl.arange(0, WIDTH)[None, :]
-    if KIND == "fp8":  # the top of a 16-bit float whose exponent lacks a bit; older cards have no FP8 type
+    if KIND == "fp8":  # the top of a 16-bit float whose exponent lacks a bit; older GPUs have no FP8 type
         bits = tl.load(data + start + at, at < inputs, 0).to(tl.int32)
         bits = (bits & 128) << 8 | (bits & 127) << 7
         across = tl.cdiv(inputs, TILE_COLUMNS)

@@ -1,10 +1,13 @@
-"""Puts a stack of matrices on a card, a piece at a time.
+"""Puts a stack of matrices on a GPU, a piece at a time.
 
 Floats lie row by row. Blocks keep their bits, and lie in bands of eight rows: word 0 of each row's block, then word 1,
 and so on, so that a warp's loads are aligned and contiguous. The bytes left over are the scale, and the scales go last.
 """
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from itertools import chain
 
 import gguf
 import numpy as np
@@ -12,11 +15,13 @@ import torch
 from torch import Tensor
 
 from target.checkpoint.kinds import QUANTIZED, block_of, row_bytes
-from target.checkpoint.weight import Weight
+from target.checkpoint.weight import PIECE, Weight
 from target.kernels.cpu.stored import codebook
+from target.kernels.matrix import Part
 
 BAND = 8
 PIECE_BYTES = 32 << 20
+READERS = 8
 SCALE_LAST = "q3_k", "q6_k"
 
 
@@ -75,23 +80,47 @@ def download(data: Tensor, kind: str, rows: int) -> Tensor:
     return data[:, :rows].contiguous()
 
 
+def read_back(part: Part, group: int, rows: range) -> Tensor:
+    """Those rows of one matrix, as floats on the host. They start at a band."""
+    assert part.copy is not None
+    data = download(part.copy[group : group + 1, rows.start : rows.stop + -rows.stop % BAND], part.kind, len(rows))
+    values = Weight(data.numpy().reshape(-1), 0, part.kind, (len(rows), part.inputs)).read().float()
+    if part.kind != "fp8" or part.stored is None:
+        return values
+    scales = part.stored[group].cpu()[torch.tensor(rows) // part.tile[0]]
+    return values * scales.repeat_interleave(part.tile[1], 1)[:, : part.inputs]
+
+
+def send(rows: Tensor, weight: Weight, first: int, kind: str) -> None:
+    """Fills `rows` from the weight's, from `first` on. It goes through pinned memory, which the GPU reads directly."""
+    ids = np.arange(first, first + len(rows))
+    source = weight.bytes[first : first + len(rows)] if weight.kind == kind else weight.read_rows(ids)
+    with torch.cuda.device(rows.device) if rows.is_cuda else nullcontext():
+        if isinstance(source, Tensor):
+            floats = (source.pin_memory() if rows.is_cuda else source).to(rows.device).float()
+            rows.copy_(floats.view(torch.uint8) if kind == "f32" else quantize(floats, kind))
+        else:
+            pinned = torch.empty(source.shape, dtype=torch.uint8, pin_memory=rows.is_cuda)
+            pinned.numpy()[:] = source
+            rows.copy_(pinned)
+
+
 def upload(stacks: list[list[Weight]], kind: str, device: torch.device) -> Tensor:
-    """[matrices, the stacks' rows end to end, row bytes]"""
+    """[matrices, the stacks' rows end to end, row bytes]. Several threads read the file, as one cannot fill the bus."""
     outputs, banded = sum(stack[0].rows for stack in stacks), kind in QUANTIZED
     shape = len(stacks[0]), outputs + -outputs % BAND * banded, row_bytes(kind, stacks[0][0].shape[1])
     data = torch.empty(shape, dtype=torch.uint8, device=device)
     if device.type == "meta":
         return data
+    pieces = []
     for matrix, weights in zip(data[:, :outputs], zip(*stacks, strict=True), strict=True):
         for rows, weight in zip(matrix.split([weight.rows for weight in weights]), weights, strict=True):
-            for ids in weight.piece_rows():
-                if weight.kind == kind:
-                    piece = torch.from_numpy(weight.bytes[ids])
-                else:
-                    floats = weight.read_rows(ids).to(device).float()
-                    piece = floats.view(torch.uint8) if kind == "f32" else quantize(floats, kind)
-                rows[ids[0] : ids[-1] + 1] = piece
-            weight.release()
+            step = max(1, PIECE_BYTES // weight.row_bytes if weight.kind == kind else PIECE // weight.shape[-1])
+            pieces += [(rows[first : first + step], weight, first, kind) for first in range(0, weight.rows, step)]
+    with ThreadPoolExecutor(READERS) as readers:
+        list(readers.map(lambda piece: send(*piece), pieces))
+    for weight in chain(*stacks):
+        weight.release()
     if banded:
         interleave(data, kind)
     return data

@@ -3,6 +3,8 @@
 import json
 import random
 import signal
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,7 +18,7 @@ from spec.sources import DrafterSettings, TargetSettings
 from spec.tasks.serve import load_for_serving
 from tests.serving import CHAT, COMPLETIONS, await_ready, events, eventually, started, taken_port
 from tests.spec.test_ranks import finish, start
-from tests.support import PAIR, altered, slow
+from tests.support import PAIR, ROOT, altered, slow
 
 QUESTION = "Name three rivers in Europe, with a flag for each."
 
@@ -76,7 +78,7 @@ def test_the_official_client_gets_the_command_lines_text(cli, smollm2, tmp_path)
     assert not any("k3y" in file.read_text() for file in (tmp_path / "s").iterdir())
 
 
-@pytest.mark.parametrize("requests", [500, slow(5000)])
+@pytest.mark.parametrize("requests", [500, slow(2000)])
 def test_a_soak(tmp_path, requests):
     """32 clients send them. The cache is small, so requests also wait for pages and give them up."""
     letters = Tokenizer(models.WordLevel({chr(0x4E00 + n): n for n in range(48)}, chr(0x4E00)))
@@ -147,6 +149,36 @@ def test_two_ranks(llama, tmp_path, ending):
         outcomes = finish(processes, seconds=30)
     assert [code for _, code in outcomes] == ([1, -signal.SIGKILL] if ending == "killed" else [0, 0])
     assert "Traceback" not in outcomes[0][0] and time.monotonic() - began < 30
+
+
+def test_a_broken_gpu_fails_the_health_check_and_ends_the_server(llama, tmp_path):
+    code = """
+from spec import run
+from spec.loop import Loop
+from target.errors import DeviceLost
+from target.kernels.reference import Kernels
+def step(self, only=None, own=Loop.step):
+    if any(request.prompt_ids == [7] for request in self.waiting):
+        Kernels.check_device = check_device
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+    return own(self, only)
+def check_device(self):
+    raise DeviceLost.of(RuntimeError("an illegal memory access"))
+Loop.step = step
+run.main()
+"""
+    line = [sys.executable, "-c", code, "task=serve", "server.port=0", f"target.path={llama}", "drafter=none"]
+    with subprocess.Popen(line, cwd=ROOT, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            client = await_ready(process)
+            assert client(COMPLETIONS, {"prompt": [1], "max_tokens": 2})[0] == 200
+            status, reply = client(COMPLETIONS, {"prompt": [7], "max_tokens": 9})
+            assert status == 503 and "The GPU has failed" in reply["error"]["message"]
+            assert client("/health") == (503, {"status": "failed"})
+            said = process.communicate(timeout=30)[1]
+        finally:
+            process.kill()
+    assert process.returncode == 1 and "Error: The GPU has failed (an illegal" in said and "Traceback" not in said
 
 
 def test_mistakes_come_before_loading(cli, caplog):

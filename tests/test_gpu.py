@@ -1,5 +1,9 @@
-"""The CUDA path on a real card. Only `make test-card` collects this file."""
+"""The CUDA path on a real GPU. Only `make test-gpu` and the GPU check collect this file.
 
+The check's rehearsal runs the same tests on the CPU's kernels.
+"""
+
+import os
 import random
 
 import pytest
@@ -14,44 +18,47 @@ from tests.files import tiny
 from tests.support import PAIR, forward
 from tests.target.test_gguf import FILES, check_golden, golden
 
-CARD = torch.device("cuda", 0)
+DEVICE = "cpu" if os.environ.get("SPEC_GPU") == "rehearse" else "cuda:0"
 TOKENS = random.Random(0).choices(range(256), k=80)
 
 
-def card(exact=False):
-    return select_kernels(exact=exact, device=CARD).unguarded()
+def gpu(exact=False):
+    return select_kernels(exact=exact, device=torch.device(DEVICE)).unguarded()
 
 
 def recorded(engine):
-    return all(engine.target.kernels.sound.values()) and any(
-        replay.replay not in (None, replay.step) for _, replay in engine.forward.recordings.values()
+    return (
+        engine.target.kernels.tuned
+        and not engine.target.varying
+        and any(replay.replay not in (None, replay.step) for _, replay in engine.forward.recordings.values())
     )
 
 
 @pytest.mark.parametrize("case", list(all_cases(SMALL)), ids=lambda case: case.name)
 def test_each_kernel_matches_its_twin(case):
-    assert disagreement(case, card()) is None
+    assert disagreement(case, gpu()) is None
 
 
 @pytest.mark.parametrize("kind", sorted(NATIVE))
 def test_a_product_has_the_same_bits_in_any_batch(kind):
-    ops, weight = card(), random_weight(kind, (200, 2560))
+    ops, weight = gpu(), random_weight(kind, (200, 2560))
     x, matrix = Inputs(ops).floats(150, 2560), ops.pack(weight, "none")
     whole = ops.linear(x, matrix)
-    torch.testing.assert_close(whole.cpu(), x.cpu() @ weight.read().float().T, atol=0.03, rtol=0)
+    right, share = x.cpu() @ weight.read().float().T, 0.06 if DEVICE == "cpu" else 0.03  # a CPU's inputs have 8 bits
+    torch.testing.assert_close(whole.cpu(), right, atol=share * float(right.std()), rtol=0)
     for rows in (1, 12):
         assert torch.equal(ops.linear(x[:rows], matrix), whole[:rows])
 
 
 @pytest.mark.parametrize("weights", ["hf", "iq2mix", "q2k"])
 def test_golden_tokens(weights):
-    engine = Engine.load(tiny(FILES[weights]), None, dtype="float32", device="cuda", prefill_chunk=20)
+    engine = Engine.load(tiny(FILES[weights]), None, dtype="float32", device=DEVICE, prefill_chunk=20)
     check_golden(engine, golden(weights, "sparse"))
     assert recorded(engine)
 
 
 def test_a_step_has_the_same_bits_in_any_batch():
-    target = Engine.load(tiny(FILES["iq2mix"]), None, device="cuda").target
+    target = Engine.load(tiny(FILES["iq2mix"]), None, device=DEVICE).target
     alone = forward(target, TOKENS, [3], chunk=1)
     for chunk in (5, 13, 80):
         assert all(map(torch.equal, alone, forward(target, TOKENS, [3], chunk)))
@@ -63,7 +70,7 @@ def test_the_drafter_never_changes_the_text(drafter):
     samplings = [Sampling(max_new_tokens=40, ignore_eos=True, temperature=t, top_p=0.9, seed=1) for t in (0, 1)]
     texts = []
     for source, policy in ((None, None), (named, Fixed(3)), (named, Auto())):
-        engine = Engine.load(path, source, policy=policy, device="cuda")
+        engine = Engine.load(path, source, policy=policy, device=DEVICE)
         requests = [engine.add([1, 2, 3 + n], sampling) for n, sampling in enumerate(samplings)]
         while engine.step():
             pass
@@ -73,7 +80,7 @@ def test_the_drafter_never_changes_the_text(drafter):
 
 
 def test_the_ratio_rule_samples_as_on_the_cpu():
-    engines = [Engine.load(PAIR / "target", PAIR, policy=Fixed(3), device=d, dtype="float32") for d in ("cuda", "cpu")]
+    engines = [Engine.load(PAIR / "target", PAIR, policy=Fixed(3), device=d, dtype="float32") for d in (DEVICE, "cpu")]
     ours, theirs = (e.generate([1, 2, 3], max_new_tokens=20, temperature=1, seed=2, rule="ratio") for e in engines)
     assert ours.tokens == theirs.tokens and [r.draft for r in ours.rounds] == [r.draft for r in theirs.rounds]
 
@@ -81,7 +88,7 @@ def test_the_ratio_rule_samples_as_on_the_cpu():
 @pytest.mark.parametrize("offload", ["experts", "layers"])
 def test_offloading_keeps_the_golden_tokens(cli, tmp_path, offload):
     prompt, expected = golden("hf", "sparse")[0]
-    options = "target.dtype=float32", "drafter=mtp", "ignore_eos=true", "device=cuda", f"offload.{offload}=2"
+    options = "target.dtype=float32", "drafter=mtp", "ignore_eos=true", f"device={DEVICE}", f"offload.{offload}=2"
     inputs = f"prompt_ids={prompt['ids']}", f"max_new_tokens={len(expected['transformers'])}"
     assert cli(f"target.path={tiny()}", *options, *inputs, "out=run") is None
     assert Run(tmp_path / "run").generations["token_ids"][0] == expected["transformers"]

@@ -1,0 +1,70 @@
+"""Holds kernels to their twins at real sizes, on each side of every change of tile, and compares a row's bits."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+
+import torch
+
+from target.kernels.cases import (
+    REAL,
+    WIDTHS,
+    Case,
+    Sizes,
+    all_cases,
+    difference,
+    exact_twins,
+    last_line,
+    outputs_of,
+    selected,
+    tolerance_for,
+)
+from target.kernels.reference import Kernels
+
+AHEAD = 6  # twins at work at once. At real sizes each expands 100M weights or more.
+
+
+def cases_by_width(sizes: Sizes, only: Sequence[str], widths: Sequence[int] = WIDTHS) -> list[Sequence[Case]]:
+    """Each case at every width, the widest first. A GPU has no mapped weights."""
+    lists = [selected(all_cases(sizes._replace(rows=rows)), only) for rows in sorted(widths, reverse=True)]
+    return [cases for cases in zip(*lists, strict=True) if not cases[0].name.endswith("mapped")]
+
+
+def twins_of(case: Case) -> list[torch.Tensor]:
+    return outputs_of(case.prepare(exact_twins())())
+
+
+def first_problem(ops: Kernels, cases: Sequence[Case], right: list[torch.Tensor]) -> str | None:
+    """A case with fewer rows has the first rows of the widest, so one result of the twin serves all."""
+    widest: list[torch.Tensor] = []
+    for case in cases:
+        try:
+            found = outputs_of(case.prepare(ops)())
+        except Exception as error:  # Triton, its compilers and the driver share no narrower type
+            return f"at {case.rows} rows, {last_line(error)}"
+        widest = widest or found
+        if case.name == "store":  # whose result is a pool
+            expected = alike = twins_of(case)
+        else:
+            expected, alike = ([tensor[: case.rows] for tensor in tensors] for tensors in (right, widest))
+        if problem := difference(tuple(found), tuple(expected), tolerance_for(case, ops)):
+            return f"at {case.rows} rows, {problem}"
+        if not all(map(torch.equal, found, alike)):
+            return f"a row's bits depend on the batch: they differ between {case.rows} and {cases[0].rows} rows"
+    return None
+
+
+def check_widths(
+    ops: Kernels, only: Sequence[str] = (), sizes: Sizes = REAL, widths: Sequence[int] = WIDTHS
+) -> Iterator[tuple[str, Callable[[], str | None]]]:
+    """Yields each case's name, and a call that returns its problem."""
+
+    def problem(cases: Sequence[Case], right: Future[list[torch.Tensor]]) -> str | None:
+        return first_problem(ops, cases, right.result())
+
+    pool = ThreadPoolExecutor(AHEAD)
+    try:
+        started = [(cases, pool.submit(twins_of, cases[0])) for cases in cases_by_width(sizes, only, widths)]
+        yield from ((cases[0].name, partial(problem, cases, right)) for cases, right in started)
+    finally:
+        pool.shutdown(cancel_futures=True)

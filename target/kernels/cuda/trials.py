@@ -1,0 +1,218 @@
+"""Tries a call of a kernel against its twin, on random values with the real call's sizes, types and strides.
+
+So the program that is tried is the one that will run.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from target.batch import PAGE_SIZE
+from target.kernels.cases import CUTOFF, FLOAT, ROUNDED, difference, exact_twins
+from target.kernels.cuda.ops import TritonKernels
+from target.kernels.cuda.upload import read_back
+from target.kernels.matrix import Part
+
+SPAN = 128  # outputs at each end of a matrix that are compared, which is the widest tile
+EXPERTS = 8  # among which a trial's rows choose
+
+
+class Extent(NamedTuple):
+    rows: int
+    context: int
+
+
+THOROUGH = Extent(33, 2600)  # past one round of attention's rows and of its splits, and past GLM-5.2's top-k
+BRIEF = Extent(3, 150)  # for the interpreter
+
+
+def layout(value: Any) -> Any:
+    """What of an argument can change the program or its arithmetic, apart from the number of rows."""
+    if isinstance(value, Tensor):
+        return value.shape[1:], value.stride(), value.dtype, value.data_ptr() % 16 == 0
+    return tuple(map(layout, value)) if isinstance(value, list | tuple) else value
+
+
+class Maker:
+    def __init__(self, device: torch.device, extent: Extent) -> None:
+        self.device, self.rows, self.context = device, *extent
+        self.generator = torch.Generator().manual_seed(0)
+
+    def like(self, real: Tensor, values: Tensor) -> Tensor:
+        """The values, laid out as `real` is. Where that repeats one row, they do too."""
+        offset, strides = real.data_ptr() % 16 // real.itemsize, real.stride()
+        size = offset + 1 + sum((length - 1) * stride for length, stride in zip(values.shape, strides, strict=True))
+        memory = torch.zeros(size, dtype=real.dtype)
+        own = values[tuple(slice(None if stride else 1) for stride in strides)]
+        memory.as_strided(own.shape, strides, offset).copy_(own)
+        return memory.to(self.device).as_strided(values.shape, strides, offset)
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator)
+
+    def order(self, count: int) -> Tensor:
+        return torch.randperm(count, generator=self.generator)
+
+    def floats(self, real: Any, rows: int | None = None, spread: float = 1) -> Any:
+        """Values that any type of cache holds exactly. What is not a tensor stays as it is."""
+        if not isinstance(real, Tensor):
+            return real
+        return self.like(real, (spread * self.normal(rows or self.rows, *real.shape[1:])).bfloat16().half())
+
+    def whole(self, real: Tensor, rows: int | None = None) -> Tensor:
+        """Small whole numbers, whose products and sums are exact in any precision."""
+        return self.like(real, self.normal(rows or self.rows, *real.shape[1:]).round())
+
+    def ids(self, real: Tensor, among: int) -> Tensor:
+        return self.like(real, self.order(among)[: self.rows])
+
+    def paged(self, pages: Tensor, reach: Tensor, windows: bool) -> tuple[Tensor, Tensor, int]:
+        """A page table of two lines, rows that reach from all of its context to one position, and the pool's slots."""
+        used = min(pages.shape[1], -(-self.context // PAGE_SIZE))
+        table = torch.zeros(2, pages.shape[1], dtype=torch.int64)
+        table[:, :used] = torch.stack([self.order(used), self.order(used)])
+        row = torch.arange(self.rows)
+        stops = 1 + (used * PAGE_SIZE - 1) * (1 - (row / (self.rows - 1)) ** 2)
+        reaches = torch.stack([row % 2, stops.long() // 3 * (row % 3 == 1) * windows, stops.long()], 1)
+        return self.like(pages, table), self.like(reach, reaches), used * PAGE_SIZE
+
+    def selection(self, real: Tensor, stops: Tensor) -> Tensor:
+        chosen = torch.full((self.rows, real.shape[1]), -1)
+        for line, stop in zip(chosen, stops.tolist(), strict=True):
+            line[: min(stop, len(line))] = self.order(stop)[: len(line)].sort().values
+        return self.like(real, chosen)
+
+    def filters(self, real: Tensor) -> Tensor:
+        return self.like(real, torch.tensor([[1, 0, 0.9], [0, 0, 1], [0.7, 20, 1]]).repeat(self.rows, 1)[: self.rows])
+
+
+def by_row(make: Maker, *arguments: Any) -> Sequence[Any]:
+    return [make.floats(argument) for argument in arguments]
+
+
+def first_by_row(make: Maker, x: Tensor, *rest: Any) -> Sequence[Any]:
+    return make.floats(x), *rest
+
+
+def route(make: Maker, logits: Tensor, bias: Tensor | None, *rest: Any) -> Sequence[Any]:
+    """The experts' ranks are evenly spaced, so that no rounding can reorder them."""
+    experts = logits.shape[1]
+    ranks = 0.3 + 0.65 * torch.stack([make.order(experts) for _ in range(make.rows)]) / experts
+    if bias is None:
+        return make.like(logits, 8 * ranks), None, *rest
+    offsets = make.order(experts) / (4 * experts)
+    return make.like(logits, (ranks - offsets).logit()), make.like(bias, offsets), *rest
+
+
+def index(
+    make: Maker, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, reach: Tensor, top_k: int
+) -> Sequence[Any]:
+    pages, reach, slots = make.paged(pages, reach, windows=False)
+    return make.whole(q), make.whole(weights), make.whole(keys, slots), pages, reach, top_k
+
+
+def extend(make: Maker, selection: Tensor, positions: Tensor) -> Sequence[Any]:
+    stops = torch.linspace(1, 2 * selection.shape[1], make.rows).long()
+    return make.selection(selection, stops), make.like(positions, stops)
+
+
+def attention(
+    make: Maker,
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    pages: Tensor,
+    reach: Tensor,
+    scale: float,
+    selection: Tensor | None = None,
+) -> Sequence[Any]:
+    pages, reach, slots = make.paged(pages, reach, windows=selection is None)
+    chosen = None if selection is None else make.selection(selection, reach[:, 2])
+    q = make.floats(q, spread=1.5 / (scale * q.shape[2] ** 0.5))  # so that the weights are far from even
+    return q, make.floats(keys, slots), make.floats(values, slots), pages, reach, scale, chosen
+
+
+def sample(make: Maker, logits: Tensor, filters: Tensor, keys: Tensor, ids: Tensor | None = None) -> Sequence[Any]:
+    return *distribution(make, logits, filters), make.ids(keys, 500), ids
+
+
+def distribution(make: Maker, logits: Tensor, filters: Tensor) -> Sequence[Any]:
+    make.rows = 3  # one for each kind of filter
+    return make.like(logits, 3 * make.normal(3, logits.shape[1])), make.filters(filters)
+
+
+ARGUMENTS: dict[str, Callable[..., Sequence[Any]]] = {
+    **dict.fromkeys(["add", "scale", "swiglu", "blend", "tanh", "rope", "mix", "copy"], by_row),
+    **dict.fromkeys(["rms_norm", "layer_norm"], first_by_row),
+    **{function.__name__: function for function in (route, index, extend, attention, sample, distribution)},
+    "zeros": lambda make, rows, *shape: (make.rows, *shape),
+    "concat": lambda make, parts: [by_row(make, *parts)],
+    "angles": lambda make, positions, *rest: (make.ids(positions, 100_000), *rest),
+    "take": lambda make, table, ids: (make.floats(table, 40), make.ids(ids, 40)),
+    "store": lambda make, pool, slots, x: (make.floats(pool, 40), make.ids(slots, 40), make.floats(x)),
+}
+
+
+def try_operation(ops: TritonKernels, name: str, real: Sequence[Any], extent: Extent) -> str | None:
+    """How it fails, if it does."""
+    ours = ARGUMENTS[name](Maker(ops.device, extent), *real)
+    theirs = tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), ours)
+    found, right = getattr(ops, name)(*ours), getattr(exact_twins(), name)(*theirs)
+    if name == "store":
+        found, right = ours[0], theirs[0]
+    tolerances = {"attention": FLOAT if ops.exact else ROUNDED, "distribution": CUTOFF}
+    return difference(found, right, tolerances.get(name, FLOAT))
+
+
+class Sample(NamedTuple):
+    """Some weights of a part, as floats on the host."""
+
+    groups: list[int]
+    outputs: list[int]
+    weights: Tensor  # [groups, outputs, inputs]
+
+    @classmethod
+    def of(cls, part: Part, routed: bool) -> "Sample":
+        groups = torch.linspace(0, part.groups - 1, EXPERTS if routed else part.groups).round().long().unique().tolist()
+        spans = [range(at, min(at + SPAN, part.outputs)) for at in sorted({0, (part.outputs - 1) // SPAN * SPAN})]
+        weights = [torch.cat([read_back(part, group, span) for span in spans]) for group in groups]
+        return cls(groups, [output for span in spans for output in span], torch.stack(weights))
+
+
+def try_product(
+    ops: TritonKernels,
+    sample: Sample,
+    out: Tensor,
+    x: Tensor,
+    part: Part,
+    ids: Tensor | None,
+    first: int | None,
+    add: Tensor | None,
+) -> str | None:
+    """With the real count of rows, as that chooses the tile."""
+    make = Maker(ops.device, Extent(len(x), 0))
+    out, x, add = make.like(out, torch.full(out.shape, torch.nan)), make.floats(x), make.floats(add)
+    picks = None
+    if ids is not None:
+        choices = torch.tensor(sample.groups + [part.groups] * (first is not None))  # the last is another rank's
+        picks = torch.randint(len(choices), ids.shape, generator=make.generator)
+        ids = make.like(ids, choices[picks] + (first or 0))
+    ops.multiply(out, x, part, ids, first, add)
+    if not out.isfinite().all():
+        return "some of its outputs are not numbers"
+    twins = exact_twins()
+    matrices = (Part(len(sample.outputs), part.inputs, 0, sample.weights),)
+    if out.ndim == 2:
+        right = twins.linear(x.cpu(), matrices, None if add is None else add[:, sample.outputs].cpu())
+    else:
+        right = twins.grouped(x.cpu(), matrices, picks)
+    return difference(out[..., sample.outputs].flatten(), right.flatten(), FLOAT if ops.exact else ROUNDED)
+
+
+def try_look_up(ops: TritonKernels, sample: Sample, part: Part, ids: Tensor) -> str | None:
+    picks = [0, len(sample.outputs) // 2, -1]
+    ids = Maker(ops.device, BRIEF).like(ids, torch.tensor(sample.outputs)[picks])
+    return difference(ops.look_up(part, ids), sample.weights[0, picks], FLOAT)
