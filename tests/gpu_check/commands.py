@@ -1,0 +1,158 @@
+"""Stages that run the real command lines."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+from importlib.util import find_spec
+
+from tests.gpu_check.stage import NotRun
+from tests.gpu_check.stages import ROOT
+
+PAIR = ROOT / "tests/golden/drafter/e2e_deepspec"
+
+
+def run(setup, name, *arguments, launcher=()):
+    """Returns the run's folder."""
+    out = setup.scratch / f"{setup.name}-{name}"
+    line = [sys.executable, *launcher, "-m", "spec.run", *map(str, arguments), f"out={out}"]
+    with subprocess.Popen(line, stderr=subprocess.PIPE, text=True, errors="replace") as process:
+        errors = []
+        for said in process.stderr:
+            errors.append(said)
+            print(said, end="")
+    if lacking := re.search(r"ModuleNotFoundError: No module named '(\w+)", "".join(errors)):
+        raise ModuleNotFoundError(name=lacking[1])
+    if process.returncode:
+        raise RuntimeError(next((said for said in errors if said.startswith("Error")), "".join(errors[-1:])))
+    return out
+
+
+def summary_of(out):
+    return json.loads((out / "summary.json").read_text())
+
+
+def target_problem(setup, target):
+    if not target["tuned_kernels"]:
+        return "a kernel gave way to its twin, as log.txt says"
+    if not setup.rehearsal and not all(device.startswith("cuda") for device in target["devices"]):
+        return f"it ran on {target['devices']}"
+    return " ".join(target["caveats"])
+
+
+def sweep(setup, name, *arguments):
+    brief = setup.sized([], ["max_new_tokens=4", "repeats=1", "sweep.speeds=[50]"])
+    out = run(setup, name, "+experiment=glm_dspark", f"device={setup.device}", "ignore_eos=true", *arguments, *brief)
+    summary = summary_of(out)
+    if not (out / "report.html").exists():
+        raise RuntimeError("it wrote no report")
+    return summary, target_problem(setup, summary["target"]) or (not summary["identical"] and "the text differs")
+
+
+def pair(setup):
+    """The main job on the tiny trained pair, whose drafts are often accepted."""
+
+    def problem():
+        summary, found = sweep(
+            setup, "run", f"target.path={PAIR / 'target'}", f"drafter.path={PAIR}", "prompt_ids=[1,2]"
+        )
+        setup.note(accepted_length=summary["accepted_length"])
+        return found
+
+    setup.check("the main job on the tiny pair", problem)
+
+
+def job(setup):
+    """Drafts for random weights are rejected, so this gives costs and no speedup."""
+    from tests.gpu_check.serving import random_smollm2
+
+    def problem():
+        models = f"target.path={random_smollm2(setup)}", "target.quant=q8_0", "drafter.quant=q8_0"
+        summary, found = sweep(setup, "run", *models, *setup.sized([], ["prompt_ids=[1,2]"]))
+        figures = {name: summary[name] for name in ("baseline_tps", "prefill_tps", "verify_costs", "round_seconds")}
+        setup.note(
+            **figures, headline=f"SmolLM2-135M's shapes, random weights: {summary['baseline_tps']:.0f} t/s plain"
+        )
+        return found
+
+    setup.check("the main job in SmolLM2's shapes", problem)
+
+
+def training(setup):
+    def problem():
+        recipe = f"steps={setup.sized(20, 2)} conversations=20 answer_tokens=8 batch=2 draft_vocab=64 layers=1"
+        target = f"target.path={setup.golden() / 'hf'}", f"device={setup.device}"
+        out = run(setup, "run", "task=train", *target, *(f"train.{setting}" for setting in recipe.split()))
+        losses = [json.loads(line).get("loss") for line in (out / "log.jsonl").read_text().splitlines()]
+        setup.note(losses=(losses := [loss for loss in losses if loss is not None]))
+        return not (losses and all(0 <= loss < 1e3 for loss in losses)) and f"its losses are {losses}"
+
+    setup.check("training", problem)
+
+
+def gpus(setup):
+    import torch
+
+    from tests.gpu_check.model import across_two
+
+    if not setup.rehearsal and torch.cuda.device_count() < 2:
+        raise NotRun("it needs two GPUs")
+    golden = json.loads((setup.golden() / "expected.json").read_text())
+    prompt, expected = (
+        golden["prompts"]["crossing"]["ids"],
+        golden["weights"]["bf16"]["crossing"]["sparse"]["transformers"],
+    )
+
+    def ranks(split):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        torchrun = (
+            "-m",
+            "torch.distributed.run",
+            "--nproc-per-node=2",
+            "--master-addr=127.0.0.1",
+            f"--master-port={port}",
+        )
+        model = f"target.path={setup.golden() / 'hf'}", "target.dtype=float32", "drafter=mtp", "prefill_chunk=16"
+        text = f"prompt_ids={prompt}", f"max_new_tokens={len(expected)}", "ignore_eos=true"
+        where = f"device={setup.sized('cuda', 'cpu')}", f"split={split}"
+        out = run(setup, split, *model, *text, *where, launcher=torchrun)
+        tokens = json.loads((out / "generations.jsonl").read_text())["token_ids"]
+        return target_problem(setup, summary_of(out)["target"]) or (tokens != expected and "the golden tokens differ")
+
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    setup.check("layers on two GPUs", lambda: across_two(setup))
+    for split in ("layers", "heads"):
+        setup.check(f"two ranks, split={split}", lambda split=split: ranks(split))
+
+
+class Reporter:
+    """A pytest plugin."""
+
+    def __init__(self, setup):
+        self.setup = setup
+
+    def pytest_runtest_logstart(self, nodeid):
+        self.setup.starting(nodeid.partition("::")[2])
+
+    def pytest_runtest_logreport(self, report):
+        if report.when == "call" or not report.passed:
+            crash = getattr(report.longrepr, "reprcrash", None)
+            problem = None if report.passed else (crash.message if crash else str(report.longrepr))[:300]
+            self.setup.note(check=report.nodeid.partition("::")[2], problem=problem)
+
+
+def tests(setup):
+    import pytest
+    import safetensors  # noqa: F401
+
+    import spec  # noqa: F401, so that a missing package is named here, and not inside pytest
+
+    setup.golden()
+    os.environ |= {"SPEC_GPU": setup.sized("1", "rehearse"), "SPEC_NO_SKIPS": "1"}
+    options = setup.sized(["--numprocesses=6"] * bool(find_spec("xdist")), ["-k", "not offloading"])
+    code = pytest.main(["tests/test_gpu.py", "-q", "-p", "no:cacheprovider", *options], [Reporter(setup)])
+    if code not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
+        raise RuntimeError(f"pytest ended with {code!r}")

@@ -1,0 +1,56 @@
+"""Stages on the kernels alone."""
+
+from itertools import chain
+from time import perf_counter
+
+import torch
+
+from spec import results
+from spec.selftest.kernels import Clock
+from spec.selftest.widths import cases_by_width, check_widths
+from target.devices import name_of
+from target.kernels.cases import OPERATIONS, REAL, SMALL, WIDTHS, all_cases, disagreement, selected
+
+# Those of GLM-5.2's releases and of its usual GGUF files.
+GLM_KINDS = "iq2_xxs iq3_xxs q2_k q4_k q5_k q6_k q8_0 fp8 bf16 f32".split()
+TINY = SMALL._replace(hidden=512, width=40, heads=2)
+
+
+def extent(setup):
+    """The operations and types, the sizes, and the widths."""
+    return setup.sized(([*GLM_KINDS, *OPERATIONS], REAL, WIDTHS), (["iq2_xxs", *OPERATIONS], TINY, (1, 17)))
+
+
+def versions(setup):
+    ops = setup.kernels().unguarded()
+    gpus = [name_of(torch.device("cuda", number)) for number in range(torch.cuda.device_count())]
+    setup.starting("the bandwidth")
+    found, bandwidth = results.versions() | {"cuda": torch.version.cuda}, Clock(ops).bandwidth()
+    listed = ", ".join(f"{name} {found[name]}" for name in ("python", "torch", "triton"))
+    setup.note(
+        versions=found,
+        hardware=results.hardware(gpus or ["cpu"]),
+        free_bytes=None if setup.rehearsal else torch.cuda.mem_get_info(ops.device)[0],
+        bandwidth=bandwidth,
+        headline=f"{', '.join(gpus) or 'no GPU'}, reading {bandwidth / 1e9:,.0f} GB/s; {listed}",
+    )
+    setup.check("the simplest kernel", lambda: disagreement(OPERATIONS["add"](SMALL)[0], ops))
+
+
+def compile_all(setup):
+    """What `tests` and `references` launch. The engines of the later stages compile their own, as a user's does."""
+    from target.kernels.cuda.compile import absent_kernels, list_cases
+    from target.kernels.cuda.workers import compile_in_parallel
+
+    ops = absent_kernels("sm_90") if setup.rehearsal else setup.kernels().unguarded()
+    only, sizes, widths = extent(setup)
+    cases = chain(all_cases(SMALL), *cases_by_width(sizes, only, widths))
+    listed, began = list_cases(ops, selected(cases, setup.sized([], ["rope", "mix"]))), perf_counter()
+    setup.check("compiling", lambda: (failed := compile_in_parallel(listed, ops.architecture)) and f"{failed} failed")
+    seconds = perf_counter() - began
+    setup.note(kernels=len(listed), compile_seconds=seconds, headline=f"{len(listed)} kernels in {seconds:.0f} s")
+
+
+def references(setup):
+    for name, problem in check_widths(setup.kernels().unguarded(), *extent(setup)):
+        setup.check(name, problem)
