@@ -15,9 +15,9 @@ from target.batch import Chunk
 MOST_ROWS, ROWS_EACH = 64, 16  # in all, or for each request if that is more
 
 
-def most_rows(requests: int) -> int:
-    """That go in together."""
-    return max(MOST_ROWS, ROWS_EACH * requests) + requests
+def full_at(requests: int) -> int:
+    """Rows. The step that fills it may add one more for each request."""
+    return max(MOST_ROWS, ROWS_EACH * requests)
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Backlog:
 
     @property
     def full(self) -> bool:
-        return self.rows >= max(MOST_ROWS, ROWS_EACH * len(self.waiting))
+        return self.rows >= full_at(len(self.waiting))
 
     def hold(self, requests: Sequence[Request], taps: Tensor | None) -> None:
         """Keeps the one row that each request is about to commit."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from drafter.base import Drafter, Text
 from spec import verify
-from spec.backlog import most_rows
+from spec.backlog import full_at
 from spec.loop import Loop
 from spec.pages import pages_for
 from target.batch import Chunk, lay_out
@@ -40,7 +40,7 @@ class Shapes:
         self.pages = list(range(pages_for(loop.context + (loop.drafter.scratch if loop.drafter else 0))))
         others = loop.verify_rows - loop.verify_rows // loop.batch_size  # the rounds beside a chunk of a prompt
         self.most_rows = min(max(loop.prefill_chunk + others, loop.verify_rows), loop.batch_size * loop.context)
-        self.logits: dict[int, list[float]] = {}  # of the watched position, by width
+        self.logits: dict[int, np.ndarray] = {}  # of the watched position, by width
 
     def verify(self, rows: int) -> None:
         loop, count = self.loop, min(rows, self.loop.context)
@@ -51,7 +51,7 @@ class Shapes:
         dice = np.array([Sampling().filters], np.float32), np.zeros(1, np.int64)
         logits, _, _ = loop.run_target([*pad_rows(fields, rows), np.array([watched - start])], dice)
         assert logits is not None
-        self.logits[rows] = self.ops.read([logits[0]])[0]
+        self.logits[rows] = np.array(self.ops.read([logits[0]])[0], np.float32)
 
     def ratio(self, row: int) -> None:
         """The rule runs outside the graphs. Its logits may start at any row, and so be aligned or not."""
@@ -74,7 +74,7 @@ class Shapes:
         if drafter:
             yield from (partial(self.ratio, row) for row in range(2))
         if drafter and drafter.captures and drafter.context > drafter.scratch:
-            most = min(max(self.most_rows, most_rows(loop.batch_size)), loop.batch_size * loop.context)
+            most = min(max(self.most_rows, full_at(loop.batch_size) + loop.batch_size), loop.batch_size * loop.context)
             yield from (partial(self.observe, drafter, min(rows, most)) for rows in buckets(most))
             counts = {min(1 << power, loop.batch_size) for power in range(loop.batch_size.bit_length() + 1)}
             for requests in sorted(counts, reverse=True):
@@ -82,7 +82,7 @@ class Shapes:
             yield partial(self.observe, drafter, 1)  # after which it remembers no draft
 
     def varying(self) -> str | None:
-        alone = np.array(self.logits[1])
+        alone = self.logits[1]
         widths = [rows for rows, logits in self.logits.items() if not np.array_equal(logits, alone, equal_nan=True)]
         if not widths:
             return None

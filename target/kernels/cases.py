@@ -37,6 +37,7 @@ REAL = Sizes(8, 6144, 16384, 2048, 256, 8, 64, 512, 64, 8192, 2048, 154880)
 PREFILL = REAL._replace(rows=128)
 LAST = 8  # positions at the end of a text, which the rows take in turn
 WIDTHS = 1, 8, 9, 16, 17, 33, 128  # on each side of every change of tile
+FILTERS = (1, 0, 0.9), (0, 0, 1), (0.7, 20, 1)  # top-p, greedy and top-k
 ROUNDED, FLOAT = 0.03, 2e-4  # the error allowed, as a share of the answer's size, with and without rounded factors
 CUTOFF = 0.005  # the same for a distribution, as rounding may move one token of many across the top-p cutoff
 
@@ -167,7 +168,7 @@ def index_inputs(make: Inputs, s: Sizes) -> tuple[Any, ...]:
 
 
 def sampling_inputs(make: Inputs, s: Sizes) -> tuple[Tensor, Tensor]:
-    filters = torch.tensor([[1, 0, 0.9], [0, 0, 1], [0.7, 20, 1]]).repeat(s.rows, 1)[: s.rows]
+    filters = torch.tensor(FILTERS).repeat(s.rows, 1)[: s.rows]
     return 3 * make.floats(s.rows, s.vocab), make.ops.put(filters)
 
 

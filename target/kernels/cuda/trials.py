@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from target.batch import PAGE_SIZE
-from target.kernels.cases import CUTOFF, FLOAT, ROUNDED, difference, exact_twins
+from target.kernels.cases import CUTOFF, FILTERS, FLOAT, ROUNDED, difference, exact_twins
 from target.kernels.cuda.ops import TritonKernels
 from target.kernels.cuda.upload import read_back
 from target.kernels.matrix import Part
@@ -85,9 +85,6 @@ class Maker:
             line[: min(stop, len(line))] = self.order(stop)[: len(line)].sort().values
         return self.like(real, chosen)
 
-    def filters(self, real: Tensor) -> Tensor:
-        return self.like(real, torch.tensor([[1, 0, 0.9], [0, 0, 1], [0.7, 20, 1]]).repeat(self.rows, 1)[: self.rows])
-
 
 def by_row(make: Maker, *arguments: Any) -> Sequence[Any]:
     return [make.floats(argument) for argument in arguments]
@@ -140,8 +137,8 @@ def sample(make: Maker, logits: Tensor, filters: Tensor, keys: Tensor, ids: Tens
 
 
 def distribution(make: Maker, logits: Tensor, filters: Tensor) -> Sequence[Any]:
-    make.rows = 3  # one for each kind of filter
-    return make.like(logits, 3 * make.normal(3, logits.shape[1])), make.filters(filters)
+    make.rows = len(FILTERS)
+    return make.like(logits, 3 * make.normal(make.rows, logits.shape[1])), make.like(filters, torch.tensor(FILTERS))
 
 
 ARGUMENTS: dict[str, Callable[..., Sequence[Any]]] = {
