@@ -3,6 +3,7 @@ defaults:
   - target: glm_standin
   - drafter: dspark
   - policy: null
+  - verify: match
   - hardware: local
   - _self_
   - override hydra/job_logging: none

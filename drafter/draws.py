@@ -13,13 +13,13 @@ from target.sampling import Stream
 
 
 def noise_key(text: Text, position: int) -> int:
-    """Under `match` the drafter shares the target's noise; under `ratio` it must not."""
+    """A drafter that shares the target's noise tends to pick its token. Rejection sampling needs independent noise."""
     sampling = text.sampling
-    stream = Stream.TARGET if sampling.rule == "match" else Stream.DRAFT
+    stream = Stream.TARGET if text.shares_noise else Stream.DRAFT
     return 0 if sampling.greedy else sampling.key(stream, len(text.tokens) + position)
 
 
-def dice(texts: Sequence[Text], k: int) -> tuple[np.ndarray, np.ndarray]:
+def sampling_inputs(texts: Sequence[Text], k: int) -> tuple[np.ndarray, np.ndarray]:
     """Filters [texts, 3] and noise keys [k, texts], for `Kernels.sample`."""
     keys = [[noise_key(text, position) for text in texts] for position in range(k)]
     return np.array([text.sampling.filters for text in texts], np.float32), np.array(keys, np.int64)
@@ -29,7 +29,7 @@ def drawn_from(
     kernels: Kernels, logits: Sequence[Tensor], line: int, text: Text, vocab: int, ids: Tensor | None = None
 ) -> Tensor | None:
     """`Proposal.probabilities` for the text on this line of each position's logits, whose columns are `ids`."""
-    if not text.sampling.rejects:
+    if not text.needs_probabilities:
         return None
     filters = kernels.put(torch.tensor([text.sampling.filters], dtype=torch.float32))
     q = kernels.zeros(len(logits), vocab)

@@ -3,36 +3,34 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 from torch import Tensor
 
-from drafter.base import Drafter, Proposal, Text, chosen_block
-from drafter.draws import dice, drawn_from
-from target.batch import PAGE_SIZE, Batch, Chunk, lay_out, lay_out_chain
+from drafter.base import Text, chosen_block
+from drafter.chain import ChainDrafter
+from drafter.spec import DrafterSpec
+from target.batch import PAGE_SIZE, Batch, Chunk, lay_out
+from target.cache import allocate
 from target.capture import captured
 from target.checkpoint.hf import Checkpoint
 from target.errors import UserError
 from target.footprint import FLOAT, Footprint, weigh
 from target.kernels.matrix import Packing
-from target.models.decoder import Architecture, Step, allocate
+from target.models.decoder import Architecture, Step
 from target.models.glm import Glm
 from target.models.layers import Norm
 from target.models.mla import LatentAttention
 from target.models.target import Target
-from target.padding import pad_requests, pad_rows
+from target.padding import pad_rows
 
 log = logging.getLogger(__name__)
 
 USUAL_BLOCK = 3  # the layer is trained for one draft, and each further one is a whole pass
 
 
-def has_mtp(checkpoint: Checkpoint, architecture: Architecture) -> bool:
-    return isinstance(architecture, Glm) and architecture.has_mtp(checkpoint)
-
-
-class Mtp(Drafter):
+class Mtp(ChainDrafter):
     """Row i joins the target's final state at position i with token i + 1, and predicts token i + 2.
 
     Observing only fills the cache. The newest row's input waits in `newest`, by page, for the first draft.
@@ -43,7 +41,7 @@ class Mtp(Drafter):
 
     def __init__(self, target: Target, block: int) -> None:
         self.target, self.kernels, self.glm = target, target.kernels, cast(Glm, target.architecture)
-        self.captures = self.kernels.pads
+        self.captures, self.vocab = self.kernels.pads, self.glm.vocab
         self.block, self.scratch, self.taps, self.context = block, block - 1, (self.glm.depth,), self.glm.context
         weights = target.weights / "model.layers" / self.glm.depth
         self.layer, self.joint = self.glm.layer(weights, self.glm.depth), weights.matrix("eh_proj")
@@ -67,8 +65,8 @@ class Mtp(Drafter):
 
     def observe(self, chunks: Sequence[Chunk], taps: Tensor | None, next_tokens: Sequence[int]) -> None:
         assert taps is not None
-        _, positions, slots, reach, pages, last = lay_out([chunk._replace(logits=1) for chunk in chunks])
-        fields = np.array(next_tokens, np.int64), positions, slots, reach, pages, last
+        _, positions, slots, ranges, pages, last = lay_out([chunk._replace(logits=1) for chunk in chunks])
+        fields = np.array(next_tokens, np.int64), positions, slots, ranges, pages, last
         inputs = [taps, slots[last] // PAGE_SIZE, *fields]
         self.append(*(pad_rows(inputs) if self.captures else inputs))
 
@@ -78,57 +76,38 @@ class Mtp(Drafter):
         cast(LatentAttention, self.layer.attention).remember(self.layer.input_norm(x), self._step(batch), self.pools)
         ops.store(self.newest, last_pages, ops.take(x, batch.logit_rows))
 
-    def propose(self, texts: Sequence[Text], k: int) -> list[Proposal]:
-        lines = pad_requests(texts) if self.captures else texts
-        positions, slots, reach, pages = lay_out_chain([(len(text.tokens) - 2, text.pages) for text in lines], k)
-        tokens, logits = self.draft(slots[0] // PAGE_SIZE, positions, slots, reach, pages, *dice(lines, k))
-        drafts = zip(*self.kernels.read(tokens), strict=True)
-        return [
-            Proposal(list(draft), None, drawn_from(self.kernels, logits, line, text, self.glm.vocab))
-            for line, (text, draft) in enumerate(zip(texts, drafts, strict=False))
-        ]
+    def first_input(self, text: Text) -> int:
+        """Returns the page of the newest row, whose input is already made."""
+        return text.pages[(len(text.tokens) - 2) // PAGE_SIZE]
 
-    def _draft(
-        self,
-        last_pages: Tensor,
-        positions: Tensor,
-        slots: Tensor,
-        reach: Tensor,
-        pages: Tensor,
-        filters: Tensor,
-        keys: Tensor,
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        ops, tokens, logits, selection = self.kernels, [], [], None
-        x, unused = ops.take(self.newest, last_pages), last_pages[:0]
-        for n in range(len(keys)):
-            step = self._step(Batch(unused, positions[n], slots[n], reach[n], pages, unused))
-            if selection is not None and self.glm.mtp_shares_index:  # the first draft's choice, and the rows since
-                step.selection, step.indexes = ops.extend(selection, positions[n]), False
-            state, selection = self.norm(self.layer(x, step, self.pools)), step.selection
-            logits.append(ops.linear(state, self.target.head))
-            tokens.append(ops.sample(logits[-1], filters, keys[n]))
-            if n + 1 < len(keys):
-                x = self._input(tokens[-1], state)
-        return tokens, logits
+    def run_pass(self, batch: Batch, carried: Any) -> tuple[Tensor, Any]:
+        ops, (state, selection) = self.kernels, carried or (None, None)
+        x = ops.take(self.newest, batch.tokens) if state is None else self._input(batch.tokens, state)
+        step = self._step(batch)
+        if selection is not None and self.glm.mtp_shares_index:  # the first draft's choice, and the rows since
+            step.selection, step.indexes = ops.extend(selection, batch.positions), False
+        state = self.norm(self.layer(x, step, self.pools))
+        return ops.linear(state, self.target.head), (state, step.selection)
 
 
 @dataclass(frozen=True)
-class MtpBlueprint:
-    """What the headers say of the MTP layer. It is part of the target, and is packed as the target is."""
+class MtpSpec(DrafterSpec):
+    """The MTP layer is part of the target, and is packed as the target is."""
 
     checkpoint: Checkpoint
     glm: Glm
-    block: int
-    taps, borrows_embedding, confident = 1, True, False
-    label = "the target's MTP layer"
 
     @classmethod
-    def read(cls, checkpoint: Checkpoint, architecture: Architecture, k: int | None) -> "MtpBlueprint":
-        if not has_mtp(checkpoint, architecture):
+    def read(cls, checkpoint: Checkpoint, architecture: Architecture, k: int | None) -> "MtpSpec":
+        if not architecture.has_mtp(checkpoint):
             raise UserError(f"drafter=mtp needs GLM's MTP layer, and {checkpoint.path} has none. Use another drafter.")
         glm = cast(Glm, architecture)
         checkpoint.expect(glm.mtp_shapes(), spare=lambda name: True)
-        return cls(checkpoint, glm, chosen_block(k, USUAL_BLOCK))
+        return cls(checkpoint, glm, label="the target's MTP layer", block=chosen_block(k, USUAL_BLOCK), taps=1)
+
+    @property
+    def borrows_embedding(self) -> bool:
+        return True
 
     def footprint(self, target: Packing) -> Footprint:
         glm, weights = self.glm, [(name, self.checkpoint.weights[name]) for name in self.glm.mtp_shapes()]

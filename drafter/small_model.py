@@ -4,12 +4,12 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 from torch import Tensor
 
-from drafter.base import Drafter, Proposal, Text, chosen_block
-from drafter.draws import dice, drawn_from
-from target.batch import Batch, Chunk, lay_out, lay_out_chain
+from drafter.base import Proposal, Text, chosen_block
+from drafter.chain import ChainDrafter
+from drafter.spec import DrafterSpec
+from target.batch import Batch, Chunk, lay_out
 from target.capture import captured
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.loader import Loader
@@ -19,7 +19,7 @@ from target.kernels.matrix import Packing
 from target.load import read_architecture, read_tokenizer
 from target.models.decoder import Architecture
 from target.models.target import Target
-from target.padding import pad_requests, pad_rows
+from target.padding import pad_rows
 from target.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ USUAL_BLOCK = 4
 MOST_PADDING = 1024  # ids by which two vocabularies may differ at their ends
 
 
-class SmallModel(Drafter):
+class SmallModel(ChainDrafter):
     """It keeps its own cache in the engine's pages. Drafting fills rows that observing need not run again."""
 
     name = "small model"
@@ -53,36 +53,29 @@ class SmallModel(Drafter):
             tokens, held = self._known(tokens)[: max(self.context - start, 0)], drafted.get(id(pages))
             rows = held.tokens if held and held.start == start else []
             same = next((n for n, token in enumerate(tokens) if n >= len(rows) or token != rows[n]), len(tokens))
-            missing += [Chunk(tokens[same:], start + same, pages)] * (same < len(tokens))
+            if same < len(tokens):
+                missing.append(Chunk(tokens[same:], start + same, pages))
         if missing:
             self.append(*(pad_rows(lay_out(missing)) if self.captures else lay_out(missing)))
 
     def _append(self, *fields: Tensor) -> None:
         self.model.forward(Batch(*fields), self.cache)
 
-    def propose(self, texts: Sequence[Text], k: int) -> list[Proposal]:
-        lines = pad_requests(texts) if self.captures else texts
-        anchors = self._known([text.tokens[-1] for text in lines])
-        fields = lay_out_chain([(len(text.tokens) - 1, text.pages) for text in lines], k)
-        tokens, logits = self.draft(np.array(anchors), *fields, np.arange(len(lines)), *dice(lines, k))
-        drafts = [list(draft) for draft in zip(*self.kernels.read(tokens), strict=True)]
-        self.drafted = {
-            id(text.pages): Chunk([anchor, *draft[:-1]], len(text.tokens) - 1, text.pages)
-            for text, anchor, draft in zip(texts, anchors, drafts, strict=False)
-        }
-        return [
-            Proposal(draft, None, drawn_from(self.kernels, logits, line, text, self.vocab))
-            for line, (text, draft) in enumerate(zip(texts, drafts, strict=False))
-        ]
+    def first_input(self, text: Text) -> int:
+        return self._known(text.tokens[-1:])[0]
 
-    def _draft(self, anchors: Tensor, *inputs: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        (positions, slots, reach, pages, every, filters, keys), tokens, logits = inputs, [anchors], []
-        for n in range(len(keys)):
-            whole, _ = self.model.forward(Batch(tokens[-1], positions[n], slots[n], reach[n], pages, every), self.cache)
-            assert whole is not None
-            logits.append(whole[:, : self.common])
-            tokens.append(self.kernels.sample(logits[-1], filters, keys[n]))
-        return tokens[1:], logits
+    def run_pass(self, batch: Batch, carried: None) -> tuple[Tensor, None]:
+        logits, _ = self.model.forward(batch, self.cache)
+        assert logits is not None
+        return logits[:, : self.common], None
+
+    def propose(self, texts: Sequence[Text], k: int) -> list[Proposal]:
+        proposals = super().propose(texts, k)
+        self.drafted = {
+            id(text.pages): Chunk([self.first_input(text), *proposal.tokens[:-1]], len(text.tokens) - 1, text.pages)
+            for text, proposal in zip(texts, proposals, strict=True)
+        }
+        return proposals
 
 
 def check_vocabularies(ours: Tokenizer, theirs: Tokenizer, sizes: tuple[int, int]) -> None:
@@ -101,21 +94,20 @@ def check_vocabularies(ours: Tokenizer, theirs: Tokenizer, sizes: tuple[int, int
 
 
 @dataclass(frozen=True)
-class SmallModelBlueprint:
-    label: str
+class SmallModelSpec(DrafterSpec):
+    """The headers of a small model whose vocabulary fits the target's."""
+
     checkpoint: Checkpoint
     architecture: Architecture
-    block: int
     quant: str
-    taps, borrows_embedding, confident = 0, False, False
 
     @classmethod
     def read(
         cls, checkpoint: Checkpoint, target: Architecture, tokenizer: Tokenizer, k: int | None, quant: str
-    ) -> "SmallModelBlueprint":
+    ) -> "SmallModelSpec":
         architecture = read_architecture(checkpoint)
         check_vocabularies(read_tokenizer(checkpoint), tokenizer, (architecture.vocab, target.vocab))
-        return cls(checkpoint.label, checkpoint, architecture, chosen_block(k, USUAL_BLOCK), quant)
+        return cls(checkpoint, architecture, quant, label=checkpoint.label, block=chosen_block(k, USUAL_BLOCK))
 
     def footprint(self, target: Packing) -> Footprint:
         packing = target._replace(quant=self.quant)

@@ -8,8 +8,8 @@ import numpy as np
 
 from experiments.replay import outcomes, replay
 from experiments.trace import Trace
-from spec import metrics
-from spec.policy import Fixed
+from spec.bench import metrics
+from spec.policy.base import Fixed
 
 BINS = 20
 TEMPERATURES = np.geomspace(0.25, 4, 41)

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 from statistics import fmean, median
 
-from spec.costs import FIRST_SAMPLES, Curve
-from spec.request import Request, Seconds
+from spec.engine.request import Request
+from spec.engine.round import Seconds
+from spec.policy.costs import FIRST_SAMPLES, Curve
 
 
 def stretches(request: Request) -> Iterator[int]:

@@ -9,13 +9,14 @@ import numpy as np
 
 from experiments.best_k import speedups_by_k
 from experiments.pricing import Pricing
-from spec import metrics
-from spec.bench import Bench, baseline_of, compare, repeated, saving
-from spec.journal import NO_JOURNAL, Journal
-from spec.loop import Loop
-from spec.policy import Auto, Fixed
-from spec.prompts import Job
-from spec.timing import Arm, Trial, race, time_widths, using, verify_costs, warm_up
+from spec.bench import metrics
+from spec.bench.paired import Bench, baseline_of, compare, repeated, saving
+from spec.bench.timing import Arm, Trial, time_jobs, time_widths, verify_costs, warm_up
+from spec.engine.loop import Loop
+from spec.policy.base import Fixed
+from spec.prompts.records import Job
+from spec.results.journal import NO_JOURNAL, Journal
+from spec.verify import rule_for
 from target.progress import progress
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,7 @@ def modelled_line(label: str, pricing: Pricing, timed: list[float], break_even: 
 def stretches_for(speeds: Sequence[float], baseline: Loop, job: Job) -> list[float]:
     """A short plain run gives t and h, and with them the stretch that each speed needs."""
     pilot = Arm(baseline)
-    race([pilot], [job], lambda: None)
+    time_jobs([pilot], [job], lambda: None)
     if not pilot.trials[0].tokens:
         return []
     seconds = metrics.mean_seconds(pilot.trials)
@@ -73,9 +74,9 @@ def stretches_for(speeds: Sequence[float], baseline: Loop, job: Job) -> list[flo
 
 def whole_block(loop: Loop, jobs: Sequence[Job], journal: Journal, label: str) -> list[Trial]:
     """An untimed pass that verifies every draft. It shows the acceptance that a short K or a threshold would hide."""
-    arm = Arm(loop)
-    with using(loop, Fixed()), progress("Verifying whole blocks", len(jobs)) as advance:
-        race([arm], jobs, advance, journal, f"Whole blocks of {label}")
+    arm = Arm(loop, policy=Fixed())
+    with progress("Verifying whole blocks", len(jobs)) as advance:
+        time_jobs([arm], jobs, advance, journal, f"Whole blocks of {label}")
     return arm.trials
 
 
@@ -98,14 +99,15 @@ def sweep_curve(
 
     The curve that `saves` gives the run its generations. Given `most_k`, it leaves the best K as the loop's policy.
     """
-    label, baseline, trials = loop.target.label + suffix, baseline_of(loop), repeated(jobs, repeats)
+    label = loop.target.label + suffix + (" (lossy)" if rule_for(jobs[0].sampling).lossy else "")
+    baseline, trials = baseline_of(loop), repeated(jobs, repeats)
 
     def run(title: str, stretches: Sequence[float]) -> list[tuple[Arm, Arm]]:
         pairs = [(Arm(baseline, stretch), Arm(loop, stretch)) for stretch in stretches]
         with progress(title, len(trials)) as advance:
             kept = journal if saves and stretches[0] == 1 else NO_JOURNAL
             saved = saving(pairs[0][1], jobs, len(trials), kept, advance)
-            race([arm for pair in pairs for arm in pair], trials, saved, journal, title)
+            time_jobs([arm for pair in pairs for arm in pair], trials, saved, journal, title)
         return pairs
 
     whole = whole_block(loop, jobs, journal, label) if most_k else []
@@ -120,8 +122,9 @@ def sweep_curve(
     pairs = run(f"Timing {label}", [1, *stretches])
     measured = compare(*pairs[0], len(jobs), verify_costs(widths))
     pricing = Pricing.of(measured)
-    adapts = isinstance(loop.policy, Auto)  # then its rounds change with the speed, and one pricing cannot hold
-    break_even, reason = (None, "policy=auto stops drafting where it would lose") if adapts else pricing.break_even()
+    adapts = loop.policy.adapts  # then its rounds change with the speed, and one pricing cannot hold
+    adapting = f"policy={loop.policy.name} changes its rounds with the target's speed"
+    break_even, reason = (None, adapting) if adapts else pricing.break_even()
     if break_even and not speeds:  # make sure that a paced point lies on each side
         at, paced = pricing.step_at(break_even) / pricing.t, [plain.stretch for plain, _ in pairs[1:]]
         if missing := [at / 2] * (min(paced) > at / 1.2) + [min(at * 1.5, 4)] * (max(paced) < at < 3.5):

@@ -9,13 +9,13 @@ import numpy as np
 
 from drafter.base import Drafter, Text
 from drafter.dspark.config import DSparkConfig
-from drafter.dspark.examples import Example
 from drafter.dspark.trainer import rounds_along
-from experiments.corpus import Recorder
-from spec.loop import Loop
-from spec.pages import pages_for
-from spec.prompts import Job
-from spec.sources import DrafterSettings
+from drafter.registry import DrafterSettings
+from drafter.train.examples import Example
+from experiments.training.corpus import Recorder
+from spec.engine.loop import Loop
+from spec.engine.pages import pages_for
+from spec.prompts.records import Job
 from target.batch import Chunk
 from target.models.target import Target
 from target.sampling import Sampling
@@ -31,7 +31,7 @@ OWN_KEYS = {"DeepSpec": "target_layer_ids", "z-lab": "target_layer_ids", "SpecFo
 OWN_KEYS |= {"GGUF": "target_layers"}
 
 
-class Suspect(NamedTuple):
+class Candidate(NamedTuple):
     fault: str
     setting: str
     value: Any
@@ -63,26 +63,28 @@ def nearby_taps(taps: Sequence[int], depth: int) -> list[int]:
     return sorted({min(max(tap + shift, 0), depth) for tap in taps for shift in (0, *SHIFTS)})
 
 
-def drafter_suspects(config: DSparkConfig, settings: DrafterSettings, target: Target, quant: str) -> Iterator[Suspect]:
-    yield Suspect("slot layout", "drafter.sample_from_anchor", not config.anchor_first)
+def drafter_candidates(
+    config: DSparkConfig, settings: DrafterSettings, target: Target, quant: str
+) -> Iterator[Candidate]:
+    yield Candidate("slot layout", "drafter.sample_from_anchor", not config.anchor_first)
     own = f" (`{OWN_KEYS[config.format]}` in this format)" if config.format in OWN_KEYS else ""
     for taps in ([tap + shift for tap in config.taps] for shift in SHIFTS):
         if min(taps) >= 0 and max(taps) <= target.architecture.depth:
-            yield Suspect(f"tap offset{own}", "drafter.aux_hidden_state_layer_ids", taps)
+            yield Candidate(f"tap offset{own}", "drafter.aux_hidden_state_layer_ids", taps)
     if len(config.taps) > 1:
-        yield Suspect(f"tap order{own}", "drafter.aux_hidden_state_layer_ids", list(config.taps[::-1]))
-    yield Suspect("rotary layout", "drafter.rope_interleave", not config.heads.interleaved)
-    yield from (Suspect("rotary base", "drafter.rope_theta", theta) for theta in THETAS if theta != config.theta)
-    if sliding := [sight for sight in config.sights if sight.window]:
-        yield Suspect("attention mask", "drafter.sliding_window_non_causal", sliding[0].causal)
+        yield Candidate(f"tap order{own}", "drafter.aux_hidden_state_layer_ids", list(config.taps[::-1]))
+    yield Candidate("rotary layout", "drafter.rope_interleave", not config.heads.interleaved)
+    yield from (Candidate("rotary base", "drafter.rope_theta", theta) for theta in THETAS if theta != config.theta)
+    if sliding := [mask for mask in config.masks if mask.window]:
+        yield Candidate("attention mask", "drafter.sliding_window_non_causal", sliding[0].causal)
     if config.draft_vocab < config.vocab:
-        yield from (Suspect("vocabulary map", "drafter.d2t", form) for form in MAPS if form != config.mapping)
-    yield Suspect("embedding and head", "drafter.borrow", not settings.borrow)
+        yield from (Candidate("vocabulary map", "drafter.d2t", form) for form in MAPS if form != config.mapping)
+    yield Candidate("embedding and head", "drafter.borrow", not settings.borrow)
     if quant != "none":
-        yield Suspect("quantization", "drafter.quant", "none")
+        yield Candidate("quantization", "drafter.quant", "none")
 
 
-class Witness:
+class RecordedAnswers:
     """The target's greedy answers with their hidden states, so that each suspect costs only the drafter's time."""
 
     def __init__(self, target: Target, tokenizer: Tokenizer, jobs: Sequence[Job], taps: list[int]) -> None:

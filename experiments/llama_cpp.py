@@ -35,7 +35,7 @@ def library_in(build: Path) -> Path:
     return library
 
 
-def last_words(output: str) -> str:
+def on_lost(output: str) -> str:
     lines = output.strip().splitlines() or ["no message"]
     return next((line for line in lines if re.search("error|assert", line, re.IGNORECASE)), lines[-1]).strip()
 
@@ -66,9 +66,7 @@ class LlamaCpp:
             print(json.dumps([position, passes]), file=self.worker.stdin, flush=True)
         if not (answer := self.worker.stdout.readline()):
             self.log.seek(0)
-            raise UserError(
-                f"llama.cpp cannot run {self.model}: {last_words(self.log.read())}\nTry another peer.build."
-            )
+            raise UserError(f"llama.cpp cannot run {self.model}: {on_lost(self.log.read())}\nTry another peer.build.")
         return list(json.loads(answer))
 
     def speculate(self, drafter: Path, prompt: str, tokens: int, k: int) -> Speculated:
@@ -82,5 +80,5 @@ class LlamaCpp:
         result = subprocess.run(line, capture_output=True, text=True, errors="replace")
         found = re.search(r"decoded +(\d+) tokens in +([\d.]+) seconds.*n_accept += (\d+)", result.stderr, re.DOTALL)
         if result.returncode or not found:
-            raise UserError(f"llama.cpp cannot speculate with peer.drafter={drafter}: {last_words(result.stderr)}")
+            raise UserError(f"llama.cpp cannot speculate with peer.drafter={drafter}: {on_lost(result.stderr)}")
         return Speculated(int(found[1]), float(found[2]), int(found[3]))

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from experiments.llama_cpp import LlamaCpp
-from spec import metrics
-from spec.bench import baseline_of, compare
-from spec.loop import Loop
-from spec.pages import pages_for
-from spec.prompts import Job
-from spec.timing import Arm, no_collection, race, warm_up
+from spec.bench import metrics
+from spec.bench.paired import baseline_of, compare
+from spec.bench.timing import Arm, no_collection, time_jobs, warm_up
+from spec.engine.loop import Loop
+from spec.engine.pages import pages_for
+from spec.prompts.records import Job
 from target.batch import Chunk, lay_out
 from target.footprint import weigh, weigh_target
 from target.kernels.cpu.ops import CpuKernels
@@ -34,7 +34,7 @@ class Timed(NamedTuple):
 Times = dict[str, list[Timed]]  # by measure, one for each trial
 
 
-class Rival(NamedTuple):
+class PeerDrafter(NamedTuple):
     """llama.cpp's own speculation."""
 
     drafter: Path
@@ -50,9 +50,9 @@ def step_bytes(target: Target) -> int:
     return round(sum(piece.weights - idle * piece.experts for piece in pieces))
 
 
-class Match:
-    def __init__(self, loop: Loop, peer: LlamaCpp, rival: Rival | None) -> None:
-        self.plain, self.spec, self.peer, self.rival = Arm(baseline_of(loop)), Arm(loop), peer, rival
+class Comparison:
+    def __init__(self, loop: Loop, peer: LlamaCpp, peer_drafter: PeerDrafter | None) -> None:
+        self.plain, self.spec, self.peer, self.peer_drafter = Arm(baseline_of(loop)), Arm(loop), peer, peer_drafter
         self.ours: Times = defaultdict(list)
         self.theirs: Times = defaultdict(list)
         self.bandwidths: list[float] = []
@@ -76,7 +76,7 @@ class Match:
         return request.prompt_ids, request.token_ids[:-1], block
 
     def our_turn(self, job: Job) -> None:
-        race([self.plain, self.spec] if self.spec.loop.drafter else [self.plain], [job], lambda: None)
+        time_jobs([self.plain, self.spec] if self.spec.loop.drafter else [self.plain], [job], lambda: None)
         (prompt, _, block), trial = self._text(), self.plain.trials[-1]
         self.ours["decode"].append(Timed(trial.tokens, trial.seconds))
         self.ours["prefill"].append(Timed(len(prompt), trial.prefill_seconds))
@@ -95,15 +95,15 @@ class Match:
         self.theirs["prefill"].append(Timed(len(prompt), prefill))
         for width in WIDTHS:
             self.theirs[f"verify {width}"].append(Timed(width, *self.peer.run(len(prompt), [(block[:width], True)])))
-        if self.rival:
+        if self.peer_drafter:
             text = self.plain.loop.tokenizer.decode(prompt)
             tokens, seconds, accepted = self.peer.speculate(
-                self.rival.drafter, text, job.sampling.max_new_tokens, self.rival.k
+                self.peer_drafter.drafter, text, job.sampling.max_new_tokens, self.peer_drafter.k
             )
             self.theirs["speculation"].append(Timed(tokens, seconds))
             self.accepted += accepted
 
-    def play(self, job: Job) -> None:
+    def time_both(self, job: Job) -> None:
         turn: Callable[[Job], None]
         for turn in (self.our_turn, self.their_turn):
             time.sleep(SETTLE_SECONDS)
@@ -117,26 +117,37 @@ def ratio(ours: Sequence[Timed], theirs: Sequence[Timed]) -> dict[str, float | N
     return {new: speeds[old] for new, old in (names | {"low": "speedup_low", "high": "speedup_high"}).items()}
 
 
-def side_by_side(loop: Loop, peer: LlamaCpp, jobs: Sequence[Job], prompts: int, rival: Rival | None) -> dict[str, Any]:
+def side_by_side(
+    loop: Loop, peer: LlamaCpp, jobs: Sequence[Job], prompts: int, peer_drafter: PeerDrafter | None
+) -> dict[str, Any]:
     with progress("Timing both engines", len(jobs)) as advance:
-        match = Match(loop, peer, rival)
+        comparison = Comparison(loop, peer, peer_drafter)
         costs = warm_up(loop, jobs[0]) if loop.drafter else {}
-        match.play(jobs[0])  # records our steps, and brings its weights in
-        for measured in (match.ours, match.theirs, match.bandwidths, match.plain.trials, match.spec.trials):
+        comparison.time_both(jobs[0])  # records our steps, and brings its weights in
+        for measured in (
+            comparison.ours,
+            comparison.theirs,
+            comparison.bandwidths,
+            comparison.plain.trials,
+            comparison.spec.trials,
+        ):
             measured.clear()
-        match.accepted = 0
+        comparison.accepted = 0
         for job in jobs:
-            match.play(job)
+            comparison.time_both(job)
             advance()
-    ours, theirs = match.ours, match.theirs
+    ours, theirs = comparison.ours, comparison.theirs
     ratios = {measure: ratio(ours[measure], times) for measure, times in theirs.items() if measure in ours}
     if loop.drafter:
         ratios["speculation, against its plain decode"] = ratio(ours["speculation"], theirs["decode"])
     figures: dict[str, Any] = {"kind": "measured", "ratios": ratios, "step_bytes": step_bytes(loop.target)}
-    if match.bandwidths and (speed := ratios["decode"]["our_tps"]):
-        bandwidth = float(np.median(match.bandwidths))
+    if comparison.bandwidths and (speed := ratios["decode"]["our_tps"]):
+        bandwidth = float(np.median(comparison.bandwidths))
         figures |= {"bandwidth": bandwidth, "bandwidth_share": figures["step_bytes"] * speed / bandwidth}
-    if rival:
+    if peer_drafter:
         tokens = sum(timed.tokens for timed in theirs["speculation"])
-        figures |= {"peer_k": rival.k, "peer_accepted_length": metrics.share(tokens, tokens - match.accepted)}
-    return (compare(match.plain, match.spec, prompts, costs).figures if loop.drafter else {}) | figures
+        figures |= {
+            "peer_k": peer_drafter.k,
+            "peer_accepted_length": metrics.share(tokens, tokens - comparison.accepted),
+        }
+    return (compare(comparison.plain, comparison.spec, prompts, costs).figures if loop.drafter else {}) | figures

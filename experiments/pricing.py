@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from spec.bench import Bench
+from spec.bench.paired import Bench
 
 
 @dataclass(frozen=True)

@@ -6,54 +6,72 @@ from itertools import chain
 from statistics import fmean
 from typing import Any, cast
 
-from drafter.base import Proposal, Text
+from drafter.base import Drafter, Proposal, Text
 from experiments.pricing import Pricing
 from experiments.trace import Trace, TracedText
-from spec import metrics, verify
-from spec.costs import Profile
-from spec.policy import Auto, Fixed, Threshold
-from spec.request import Request, Round, Seconds
-from spec.scheduler import Scheduler, Steady
+from spec.bench import metrics
+from spec.engine.request import Request
+from spec.engine.round import Round, Seconds
+from spec.engine.step import NO_DRAFTS
+from spec.policy.applied import AppliedPolicy
+from spec.policy.auto import Auto
+from spec.policy.base import Fixed, Policy, Threshold
+from spec.verify import Match, Rule, first_mismatch
 from target.sampling import Sampling
 
 
 @dataclass(eq=False)
 class Replayed(Text):
-    """As much of a request as a scheduler reads."""
+    """As much of a request as a planner may read."""
 
-    consumed: int = 0
+    prompt_ids: list[int] = field(default_factory=list)
+    proposals: Sequence[Proposal] = ()  # the n-th has new token n as its anchor
     finish_reason: str | None = None
     rounds: list[Round] = field(default_factory=list)
+    rule: Rule = field(default_factory=Match)
+    decoding = True
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.tokens[len(self.prompt_ids) :]
 
 
-def replay_text(trace: Trace, text: TracedText, planner: Scheduler | Steady, most: int) -> list[Round]:
-    replayed, at = Replayed([*text.prompt_ids, *text.token_ids[:1]], [], Sampling(seed=0)), 1
+class TracedDrafter(Drafter):
+    """Gives the proposals that a trace recorded."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.name, self.block, self.confident = trace.drafter, trace.block, trace.confident
+
+    def propose(self, texts: Sequence[Text], k: int) -> list[Proposal]:
+        return [text.proposals[len(text.token_ids) - 1].prefix(k) for text in cast(Sequence[Replayed], texts)]
+
+
+def replay_text(trace: Trace, text: TracedText, drafter: Drafter, policy: AppliedPolicy) -> list[Round]:
+    tokens, at = [*text.prompt_ids, *text.token_ids[:1]], 1
+    replayed = Replayed(tokens, [], Sampling(seed=0), prompt_ids=text.prompt_ids, proposals=text.proposals)
     request = cast(Request, replayed)
     while at < text.end:
-        replayed.consumed, whole = len(replayed.tokens) - 1, text.proposals[at - 1]
-        depth = planner.depth([request], most)
-        proposal = Proposal(whole.tokens[:depth], whole.confidences and whole.confidences[:depth])
-        proposals = {request: proposal} if depth else {}
-        length = planner.lengths(proposals)[0] if depth else 0
-        draft = proposal.tokens[:length][: trace.context - len(replayed.tokens) - 1]
-        outcome = verify.match(draft, [*text.token_ids[at : at + len(draft) + 1], -1, -1])
+        depth = policy.depth([request])
+        proposals = {request: drafter.propose([request], depth)[0]} if depth else {}
+        draft = policy.select(proposals).get(request, NO_DRAFTS).tokens[: trace.context - len(tokens) - 1]
+        accepted = first_mismatch(draft, [*text.token_ids[at : at + len(draft) + 1], -1, -1])
+        outcome = [*draft[: accepted.count], accepted.bonus]
         if at + len(outcome) >= text.end:
             replayed.finish_reason = text.finish_reason
         kept = min(len(outcome), text.end - at) if text.finish_reason == "stop" else len(outcome)
         seconds = trace.rounds[len(draft)]._replace(draft=trace.rounds[depth].draft)
-        seconds = Seconds(0, seconds.target, 0, seconds.host) if planner.paused else seconds
-        replayed.rounds.append(Round(draft, min(len(outcome) - 1, kept), kept, seconds))
-        replayed.tokens += outcome
+        seconds = Seconds(0, seconds.target, 0, seconds.host) if policy.paused else seconds
+        replayed.rounds.append(Round(draft, min(accepted.count, kept), kept, seconds))
+        tokens += outcome
         at += len(outcome)
-        planner.learn(proposals, seconds)
+        policy.learn(proposals, seconds)
     return replayed.rounds
 
 
-def replay(trace: Trace, policy: Fixed) -> list[list[Round]]:
-    """Each text's rounds. They are exact, but under policy=auto, whose live choices follow the clock."""
-    policy.check(trace)
-    planner = Scheduler(Profile()) if isinstance(policy, Auto) else Steady(policy)
-    return [replay_text(trace, text, planner, policy.most(trace.block)) for text in trace.texts]
+def replay(trace: Trace, policy: Policy) -> list[list[Round]]:
+    """Returns each text's rounds. They are exact, unless the policy's live choices follow the clock."""
+    applied = AppliedPolicy(policy, drafter := TracedDrafter(trace))
+    return [replay_text(trace, text, drafter, applied) for text in trace.texts]
 
 
 def price(trace: Trace, rounds: Sequence[Round]) -> Pricing:
@@ -64,15 +82,12 @@ def price(trace: Trace, rounds: Sequence[Round]) -> Pricing:
 
 @dataclass(frozen=True)
 class Outcome:
-    policy: Fixed
+    """A policy's rounds on a trace, and their price."""
+
+    name: str
+    policy: Policy
     rounds: list[Round]
     pricing: Pricing
-
-    @property
-    def name(self) -> str:
-        if isinstance(self.policy, Threshold):
-            return f"threshold {self.policy.threshold:g}"
-        return f"K={self.policy.k}" if type(self.policy) is Fixed else self.policy.name
 
     def figures(self) -> dict[str, Any]:
         pricing, (break_even, _) = self.pricing, self.pricing.break_even()
@@ -80,13 +95,17 @@ class Outcome:
             "policy": self.name,
             **{key: metrics.acceptance(self.rounds)[key] for key in ("accepted_length", "acceptance_rate")},
             "speedup": pricing.speedup(1 / (pricing.t + pricing.h)),
-            "break_even_tps": None if isinstance(self.policy, Auto) else break_even,
+            "break_even_tps": None if self.policy.adapts else break_even,
         }
 
 
-def outcomes(trace: Trace, thresholds: Sequence[float], *others: Fixed) -> list[Outcome]:
-    """Of every K first, then each threshold, policy=auto, and the others."""
-    policies = [Fixed(k) for k in range(1, trace.block + 1)]
+def outcomes(trace: Trace, thresholds: Sequence[float], *others: Policy) -> list[Outcome]:
+    """Replays every K, each threshold, policy=auto, and those of the other policies that have a name of their own."""
+    policies: list[Policy] = [Fixed(k) for k in range(1, trace.block + 1)]
     policies += [Threshold(threshold=threshold) for threshold in thresholds if trace.confident]
-    replayed = ((policy, [*chain(*replay(trace, policy))]) for policy in dict.fromkeys([*policies, Auto(), *others]))
-    return [Outcome(policy, rounds, price(trace, rounds)) for policy, rounds in replayed]
+    named = {policy.label(trace.block): policy for policy in (*policies, Auto())}
+    for policy in others:
+        if policy.most(trace.block):
+            named.setdefault(policy.label(trace.block), policy)
+    replayed = ((name, policy, [*chain(*replay(trace, policy))]) for name, policy in named.items())
+    return [Outcome(name, policy, rounds, price(trace, rounds)) for name, policy, rounds in replayed]

@@ -1,23 +1,27 @@
 """A trace: the target's text with the drafter's proposal at every position, and what each kind of round costs."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from drafter.base import Proposal
-from spec.bench import baseline_of
-from spec.journal import NO_JOURNAL, Journal
-from spec.loop import Loop
-from spec.policy import Fixed
-from spec.prompts import Job
-from spec.request import Request, Seconds
-from spec.timing import Arm, race, using, warm_up
+from spec.bench.paired import baseline_of
+from spec.bench.timing import Arm, fixed_at, time_jobs, warm_up
+from spec.engine.loop import Loop
+from spec.engine.request import Request
+from spec.engine.round import Seconds
+from spec.engine.step import NO_DRAFTS
+from spec.policy.applied import AppliedPolicy
+from spec.policy.base import Fixed, Planner
+from spec.prompts.records import Job
+from spec.results.journal import NO_JOURNAL, Journal
+from spec.verify import rule_for
 from target.errors import UserError
 from target.files import ANY_SIZE, read_json, write_text
 from target.load import fingerprint
@@ -80,30 +84,38 @@ class Trace:
 class Watching(Fixed):
     """Drafts the whole block and verifies none of it."""
 
-    seen: list[Proposal] = field(default_factory=list)
+    def planner(self) -> Planner:
+        return Watcher()
 
-    def length(self, proposal: Proposal) -> int:
-        self.seen.append(Proposal(proposal.tokens, proposal.confidences))
-        return 0
+
+class Watcher(Planner):
+    """Keeps every proposal."""
+
+    def __init__(self) -> None:
+        self.seen: list[Proposal] = []
+
+    def select(self, proposals: Mapping[Request, Proposal]) -> list[Proposal]:
+        self.seen += [Proposal(proposal.tokens, proposal.confidences) for proposal in proposals.values()]
+        return [NO_DRAFTS for _ in proposals]
 
 
 def trace_text(loop: Loop, job: Job) -> TracedText:
     """The traced request never stops by itself. A second one takes its tokens, and says where the real one would."""
     sampling, block = job.sampling, loop.drafter.block if loop.drafter else 0
-    if sampling.rejects:
+    if not rule_for(sampling).keeps_text:
         raise UserError("Replay is exact only under verify.rule=match, where the text does not depend on the drafts.")
-    real = Request(job.prompt_ids, sampling, loop.tokenizer, loop.context)
+    real, watching = job.request(loop), AppliedPolicy(Watching(), loop.drafter)
     endless = replace(sampling, max_new_tokens=sampling.max_new_tokens + block, ignore_eos=True, stop=(), stop_ids=())
     request = loop.add(job.prompt_ids, endless)
     try:
-        with using(loop, watching := Watching()):
-            while not request.finish_reason and real.finish_reason != "stop":
-                loop.step(request)
-                if request.decoding and not real.finish_reason:
-                    real.commit(request.tokens[-1:])
+        while not request.finish_reason and real.finish_reason != "stop":
+            loop.step(request, watching)
+            if request.decoding and not real.finish_reason:
+                real.commit(request.tokens[-1:])
     finally:
         loop.abort(request)
-    proposals = watching.seen + [Proposal([])] * (len(request.token_ids) - len(watching.seen))  # past its window
+    seen = cast(Watcher, watching.planner).seen
+    proposals = seen + [NO_DRAFTS] * (len(request.token_ids) - len(seen))  # past the drafter's context
     end = len(real.token_ids)
     return TracedText(job.prompt_ids, request.token_ids, end, str(real.finish_reason), job.domain, proposals[:end])
 
@@ -118,8 +130,7 @@ class Cycling(Arm):
     def step(self, request: Request) -> None:
         assert self.loop.drafter
         self.depths.append(len(self.depths) % (self.loop.drafter.block + 1))
-        with using(self.loop, Fixed(self.depths[-1])):
-            self.loop.step(request)
+        self.loop.step(request, fixed_at(self.depths[-1], self.loop))
 
 
 def usual(seconds: Sequence[float]) -> float:
@@ -140,7 +151,7 @@ def measure_costs(loop: Loop, jobs: Sequence[Job], block: int) -> tuple[Seconds,
     sample = jobs[:: -(-len(jobs) // TIMED_PROMPTS)]
     with progress("Timing each K", LEAST_ROUNDS * (block + 1)) as advance:
         while (before := len(cycling.depths)) < LEAST_ROUNDS * (block + 1):
-            race([plain, cycling], sample, lambda: None)
+            time_jobs([plain, cycling], sample, lambda: None)
             if len(cycling.depths) == before:
                 raise UserError("Every prompt ended at its first token. Raise max_new_tokens, or set ignore_eos=true.")
             advance(len(cycling.depths) - before)

@@ -1,11 +1,54 @@
-"""Speculative decoding. docs/python.md describes these names, which are the public interface."""
+"""Speculative decoding. docs/python.md and docs/extending.md describe these names, which are the public interface."""
 
-from drafter.base import Drafter, Proposal
-from spec.engine import Engine
-from spec.policy import Auto, Fixed, Threshold
-from spec.results import Run
-from spec.runs import Runs
-from target.errors import UserError
-from target.sampling import Sampling
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["Auto", "Drafter", "Engine", "Fixed", "Proposal", "Run", "Runs", "Sampling", "Threshold", "UserError"]
+if TYPE_CHECKING:
+    from drafter.base import Drafter, Proposal
+    from spec.api import Engine
+    from spec.policy.auto import Auto
+    from spec.policy.base import Fixed, Planner, Policy, Threshold
+    from spec.results.read import Run, Runs
+    from spec.verify import Accepted, Rule
+    from target.errors import UserError
+    from target.sampling import Sampling
+
+__all__ = [
+    "Accepted",
+    "Auto",
+    "Drafter",
+    "Engine",
+    "Fixed",
+    "Planner",
+    "Policy",
+    "Proposal",
+    "Rule",
+    "Run",
+    "Runs",
+    "Sampling",
+    "Threshold",
+    "UserError",
+]
+
+_MODULES = {
+    "drafter.base": ("Drafter", "Proposal"),
+    "spec.api": ("Engine",),
+    "spec.policy.auto": ("Auto",),
+    "spec.policy.base": ("Fixed", "Planner", "Policy", "Threshold"),
+    "spec.results.read": ("Run", "Runs"),
+    "spec.verify": ("Accepted", "Rule"),
+    "target.errors": ("UserError",),
+    "target.sampling": ("Sampling",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Imports each name at its first use, so that reading a run loads neither torch nor any model."""
+    for module, names in _MODULES.items():
+        if name in names:
+            return resolve_name(f"{module}:{name}")
+    raise AttributeError(f"module 'spec' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

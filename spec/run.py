@@ -23,16 +23,20 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 from yaml import YAMLError
 
-from spec import multirun, results, teamwork
-from spec.config import TRAINING, Settings
-from spec.overrides import protect, unknown_key, unwrap
-from spec.tasks.common import differences
-from target.errors import DeviceLost, UserError, check_choice, printable, suggestion
+from spec.cli import multirun
+from spec.cli.overrides import protect, unknown_key, unwrap
+from spec.cli.settings import Settings
+from spec.cli.task import TASKS, task_help
+from spec.cli.torchrun import Launch
+from spec.loading.plugins import raised_by
+from spec.results import folder as results
+from spec.results.format import JOURNAL, SUMMARY
+from spec.tasks.resume import differences
+from target.errors import DeviceLost, UserError, printable, suggestion
+
+log = logging.getLogger("spec.run")
 
 PACKAGES = "target", "drafter", "spec", "experiments"
-TASKS = dict.fromkeys(["generate", "bench", "plan", "convert", "selftest", "serve"], "spec") | dict.fromkeys(
-    ["sweep", "train", "peer", "replay", "predict", "doctor", "ablate", "traffic"], "experiments"
-)
 
 
 def to_settings(config: DictConfig) -> Settings:
@@ -45,36 +49,56 @@ def to_settings(config: DictConfig) -> Settings:
     return settings
 
 
-def job(config: DictConfig) -> None:
+class PluginFailed(Exception):
+    """Carries an exception from a user's own class past the handlers that would drop its traceback."""
+
+
+def job(config: DictConfig, launch: Launch) -> None:
     runtime = HydraConfig.get()
     own = [source.path for source in runtime.runtime.config_sources if source.provider == "command-line"]
-    sys.path += [path for path in own if path not in sys.path]  # for a user's own drafter or policy
+    sys.path += [path for path in own if path not in sys.path]  # for a user's own classes
     if runtime.mode == RunMode.MULTIRUN:
-        return one_of_many(config, runtime)
+        with keeping_tracebacks(config):
+            return one_of_many(config, runtime, launch)
     try:
-        run_task(to_settings(config))
+        with keeping_tracebacks(config):
+            run_task(to_settings(config), launch)
     except UserError as error:
-        teamwork.fail(error)
+        launch.fail(error)
         stop(error)
 
 
-def one_of_many(config: DictConfig, runtime: HydraConf) -> None:
+@contextmanager
+def keeping_tracebacks(config: DictConfig) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        named = (OmegaConf.select(config, f"{group}._target_") for group in ("drafter", "policy", "verify"))
+        if raised_by(error, [str(name) for name in named if name]):
+            raise PluginFailed(f"A plug-in raised {error!r}. Its traceback is above.") from error
+        raise
+
+
+def one_of_many(config: DictConfig, runtime: HydraConf, launch: Launch) -> None:
     out = Path(unwrap(config.out) or runtime.sweep.dir).expanduser() / str(runtime.job.num)
-    if config.task not in TRAINING and not (out / results.JOURNAL).exists():  # those resume
-        if (out / results.SUMMARY).exists() and not differences(to_settings(config), out):
+    if not (config.task in TASKS and TASKS[config.task].trains) and not (out / JOURNAL).exists():  # those resume
+        if (out / SUMMARY).exists() and not differences(to_settings(config), out):
             return print(f"Job {runtime.job.num} has already finished.", file=sys.stderr)
         results.check_unused(out)
     with multirun.noting_failure(out, runtime.overrides.task):
         settings = to_settings(config)
         settings.out = str(out)
-        run_task(settings)
+        run_task(settings, launch)
 
 
-def run_task(settings: Settings) -> None:
-    check_choice("task", settings.task, TASKS)
+def run_task(settings: Settings, launch: Launch) -> None:
+    if settings.verify._target_ and not settings.kind.verifies:
+        log.warning("task=%s applies no acceptance rule, so verify._target_ has no effect.", settings.task)
     if settings.threads:
         torch.set_num_threads(settings.threads)
-    teamwork.run_together(importlib.import_module(f"{TASKS[settings.task]}.tasks.{settings.task}").run, settings)
+    launch.run(importlib.import_module(settings.kind.module).run, settings)
 
 
 @contextmanager
@@ -85,7 +109,7 @@ def merging(folder: Path | None) -> Iterator[None]:
         yield
     finally:
         if folder and multirun.ended_jobs(folder) - before:
-            importlib.import_module("experiments.merged").write_merged(folder)
+            importlib.import_module("experiments.report.merged").write_merged(folder)
             print(printable(f"All jobs are in {folder / 'runs.csv'} and {folder / 'report.html'}"), file=sys.stderr)
     if folder and before and multirun.ended_jobs(folder) == before:
         raise results.used(folder)
@@ -130,15 +154,22 @@ def main() -> None:
     for package in PACKAGES:
         logging.getLogger(package).addHandler(handler)
         logging.getLogger(package).setLevel(logging.INFO)
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors reach the handlers below
+    os.environ.update(HYDRA_FULL_ERROR="1", OC_CAUSE="1")  # so that errors reach the handlers below, with their causes
     if sys.version_info >= (3, 14):  # its argparse refuses the lazy help texts of Hydra 1.3
         argparse.ArgumentParser._check_help = lambda *_: None
     ConfigStore.instance().store("schema", Settings)
+    launch = Launch()
+
+    def launched_job(config: DictConfig) -> None:
+        job(config, launch)
+
+    if {"-h", "--help"} & set(sys.argv):
+        print(task_help())
     try:
         sys.argv[1:] = protect(sys.argv[1:])
         with merging(multirun.shared_folder(sys.argv)):
-            hydra.main(str(Path(__file__).parents[1] / "conf"), "config", version_base="1.3")(job)()
-        teamwork.leave()
+            hydra.main(str(Path(__file__).parents[1] / "conf"), "config", version_base="1.3")(launched_job)()
+        launch.leave()
     except (UserError, YAMLError) as error:
         stop(error)
     except (HydraException, OmegaConfBaseException) as error:

@@ -1,38 +1,131 @@
-"""The two acceptance rules. `ratio` replaces the target's samples, and `match` then cuts the block for both."""
+"""Acceptance rules, which decide how many of a round's drafts are kept and which token follows them."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from target.errors import UserError, shown
 from target.kernels.reference import Kernels
-from target.sampling import Sampling, Stream, uniform
+from target.sampling import RULE_NAMES, Sampling, Stream, uniform
+
+if TYPE_CHECKING:
+    from spec.engine.step import Entry
 
 UNFILTERED = 1, 0, 1
 
 
-def match(draft: list[int], samples: list[int]) -> list[int]:
-    """Only the target's own samples are ever emitted, so the drafter cannot change the text."""
-    accepted = 0
-    while accepted < len(draft) and draft[accepted] == samples[accepted]:
-        accepted += 1
-    return samples[: accepted + 1]
+@dataclass(slots=True)
+class Accepted:
+    """A rule's decision: the first `count` drafts are kept, and the `bonus` token follows them."""
+
+    count: int
+    bonus: int
 
 
-def ratio(
+class Rule(ABC):
+    """Judges the drafts of one request in one round. A round with no drafts takes the target's sample unasked.
+
+    A rule is labelled lossy unless it claims to keep the text or the distribution.
+    """
+
+    keeps_text = False  # whether it emits only the target's own samples, which the engine checks
+    keeps_distribution = False  # whether its tokens are distributed as the target's
+    shares_noise = True  # whether drafters may sample with the target's noise
+    needs_probabilities = False  # whether drafters should give the distributions that they drew from
+    allows_lookahead = False  # whether a policy may look at later drafts when it decides to verify one
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+    @property
+    def lossy(self) -> bool:
+        return not (self.keeps_text or self.keeps_distribution)
+
+    def for_sampling(self, sampling: Sampling) -> "Rule":
+        """Returns the rule that a request with these settings gets."""
+        return self
+
+    def launch(self, entry: "Entry", logits: Tensor, ops: Kernels) -> Tensor | None:
+        """Does any work that needs the logits [drafts + 1, vocab], on their device. Row n predicts draft n."""
+        return None
+
+    @abstractmethod
+    def accept(self, entry: "Entry", samples: list[int], tested: Any) -> Accepted:
+        """Decides on the host, from the target's sample for each row, and from what `launch` returned, as a list."""
+
+
+class Match(Rule):
+    """Keeps the drafts that equal the target's own samples, so the drafter cannot change the text."""
+
+    keeps_text = keeps_distribution = allows_lookahead = True
+
+    def accept(self, entry: "Entry", samples: list[int], tested: None) -> Accepted:
+        return first_mismatch(entry.draft, samples)
+
+
+class Ratio(Rule):
+    """Rejection sampling, as in the DSpark paper: a draft passes with chance p/q, or is replaced from the residual."""
+
+    keeps_distribution = needs_probabilities = True
+    shares_noise = False
+
+    def for_sampling(self, sampling: Sampling) -> Rule:
+        return Match() if sampling.greedy else self
+
+    def launch(self, entry: "Entry", logits: Tensor, ops: Kernels) -> Tensor:
+        return ratio_test(entry.draft, logits, entry.proposal.probabilities, entry.sampling, entry.position, ops)
+
+    def accept(self, entry: "Entry", samples: list[int], tested: list[int]) -> Accepted:
+        return first_mismatch(entry.draft, [*tested, samples[-1]])
+
+
+RULES = dict(zip(RULE_NAMES, (Match(), Ratio()), strict=True))
+
+
+def named_rule(sampling: Sampling) -> Rule:
+    """Returns the rule that results name."""
+    if not isinstance(sampling.rule, str | Rule):
+        raise UserError(
+            f"rule={shown(sampling.rule)} is no rule. Give {' or '.join(RULES)}, or an instance of spec.Rule."
+        )
+    return RULES[sampling.rule] if isinstance(sampling.rule, str) else sampling.rule
+
+
+def rule_for(sampling: Sampling) -> Rule:
+    """Returns the rule that judges the drafts."""
+    return named_rule(sampling).for_sampling(sampling)
+
+
+def rule_labels(sampling: Sampling) -> dict[str, Any]:
+    """Returns what every result says of its rule."""
+    return {"rule": named_rule(sampling).name, "lossy": rule_for(sampling).lossy}
+
+
+def first_mismatch(draft: list[int], tokens: list[int]) -> Accepted:
+    count = 0
+    while count < len(draft) and draft[count] == tokens[count]:
+        count += 1
+    return Accepted(count, tokens[count])
+
+
+def ratio_test(
     draft: list[int], logits: Tensor, q: Tensor | None, sampling: Sampling, position: int, kernels: Kernels
 ) -> Tensor:
-    """The paper's test, which keeps the distribution: each draft that passes it, and a correction for each that fails.
+    """Returns, on the device, each draft that passes and a correction for each that fails.
 
-    It all stays on the device. `position` is the first draft's, and a q of None means one-hot.
+    `position` is the first draft's, and a q of None means one-hot.
     """
-    count, places = len(draft), range(position, position + len(draft))
-    coins = uniform(np.array([sampling.key(Stream.COIN, place) for place in places]), np.zeros(1))
-    keys = [sampling.key(Stream.CORRECTION, place) for place in places]
+    count, positions = len(draft), range(position, position + len(draft))
+    coins = uniform(np.array([sampling.key(Stream.COIN, at) for at in positions]), np.zeros(1))
+    keys = [sampling.key(Stream.CORRECTION, at) for at in positions]
     floats = [np.array(value, np.float32) for value in (coins, [sampling.filters] * count, [UNFILTERED] * count)]
     inputs = (kernels.put(torch.from_numpy(array)) for array in (*floats, np.array(draft), np.array(keys)))
     chances, filters, unfiltered, tokens, noise = inputs
-    p, q = (
-        kernels.distribution(logits[:count], filters),
-        None if q is None else kernels.put(q[:count].float().contiguous()),
-    )
+    p = kernels.distribution(logits[:count], filters)
+    q = None if q is None else kernels.put(q[:count].detach().float().contiguous())
     return kernels.sample(kernels.residual(p, q, tokens, chances), unfiltered, noise)

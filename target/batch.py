@@ -11,6 +11,10 @@ TABLE_STEP = 64  # page tables widen in steps, so that a recorded step serves ma
 CPU_CHUNK, GPU_CHUNK = 128, 512  # prompt tokens in a step. Either wakes nearly all of GLM-5.2's experts.
 
 
+def slot_at(pages: Sequence[int], position: int) -> int:
+    return pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
+
+
 class PageTable(np.ndarray):
     """Marks the page table among a step's inputs, as a GPU keeps it between steps."""
 
@@ -23,6 +27,11 @@ class Chunk(NamedTuple):
     pages: Sequence[int]  # the request's pages, which cover the chunk
     logits: int = 0  # how many of the last rows need logits
 
+    @property
+    def slots(self) -> list[int]:
+        """The cache slot of each token."""
+        return [slot_at(self.pages, position) for position in range(self.start, self.start + len(self.tokens))]
+
 
 class Batch(NamedTuple):
     """Any number of chunks end to end, as int64 tensors on the device."""
@@ -30,7 +39,7 @@ class Batch(NamedTuple):
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows]
     slots: Tensor  # [rows], where each row's cache entry goes
-    reach: Tensor  # [rows, 3]: the row's line in `pages`, and the start and stop of the positions that it sees
+    ranges: Tensor  # [rows, 3]: the row's line in `pages`, and the start and stop of the positions that it sees
     pages: Tensor  # [chunks, width]
     logit_rows: Tensor  # [rows that need logits]
 

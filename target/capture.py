@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from target.batch import PageTable
 from target.buffers import Buffer, ResidentTable
+from target.kernels.piecewise import Outputs, PiecewiseCapture, Recording, Shared
 from target.kernels.reference import Kernels
-from target.kernels.relay import Outputs, Recording, Relay, Shared
 
 log = logging.getLogger(__name__)
 
@@ -59,22 +59,22 @@ class Inputs:
 class Captured(Generic[Outputs]):
     """`step` takes tensors and calls only kernel operations. Its outputs last until the next call."""
 
-    def __init__(self, relay: Relay, step: Callable[..., Outputs]) -> None:
-        self.relay, self.step = relay, step
+    def __init__(self, piecewise: PiecewiseCapture, step: Callable[..., Outputs]) -> None:
+        self.piecewise, self.step = piecewise, step
         self.recordings: OrderedDict[object, tuple[Inputs, Recording[Outputs]]] = OrderedDict()
         self.shared: Shared = {}
-        self.inputs = Buffer(relay.device)
+        self.inputs = Buffer(piecewise.device)
         self.hits = self.misses = 0  # calls that only replayed, and the others
 
     def __call__(self, *values: Input) -> Outputs:
         shapes = tuple([value.shape for value in values])
         if shapes not in self.recordings:
-            new = Inputs(values, self.relay.device, self.inputs)
-            self.recordings[shapes] = new, self.relay.record(lambda: self._run(new.tensors), self.shared)
+            new = Inputs(values, self.piecewise.device, self.inputs)
+            self.recordings[shapes] = new, self.piecewise.record(lambda: self._run(new.tensors), self.shared)
         self.recordings.move_to_end(shapes)
         inputs, replay = self.recordings[shapes]
         inputs.fill(values)
-        fresh, outputs = not replay.rehearsed or replay.replay is None, replay()
+        fresh, outputs = not replay.warmed_up or replay.replay is None, replay()
         self.hits, self.misses = self.hits + (not fresh), self.misses + fresh
         if fresh:
             self._trim()
@@ -97,21 +97,21 @@ class CapturedGraphs(Captured[Outputs]):
     So none keeps memory of its own, and their pool stays near the size of the largest step.
     """
 
-    def __init__(self, relay: Relay, step: Callable[..., Outputs]) -> None:
-        super().__init__(relay, step)
-        self.kernels, self.outputs = cast(Kernels, relay.back_ends[0]), Buffer(relay.device)
-        self.table, self.table_at = ResidentTable((0, 0), relay.device), -1
+    def __init__(self, piecewise: PiecewiseCapture, step: Callable[..., Outputs]) -> None:
+        super().__init__(piecewise, step)
+        self.kernels, self.outputs = cast(Kernels, piecewise.back_ends[0]), Buffer(piecewise.device)
+        self.table, self.table_at = ResidentTable((0, 0), piecewise.device), -1
 
     def __call__(self, *values: Input) -> Outputs:
         for self.table_at, table in [(at, value) for at, value in enumerate(values) if isinstance(value, PageTable)]:
             if (shape := tuple(map(max, table.shape, self.table.host.shape))) != self.table.host.shape:
-                self.table = ResidentTable(shape, self.relay.device)
+                self.table = ResidentTable(shape, self.piecewise.device)
                 self._drop_all()
             self.table.update(table)
         others = [value for value in values if not isinstance(value, PageTable)]
         if self.kernels.listing is None:
             return super().__call__(*others)
-        return self.relay.dry_run(lambda: self._run(Inputs(others, self.relay.device, self.inputs).tensors))
+        return self.piecewise.dry_run(lambda: self._run(Inputs(others, self.piecewise.device, self.inputs).tensors))
 
     def _run(self, tensors: list[Tensor]) -> Outputs:
         if self.table_at >= 0:
@@ -134,6 +134,6 @@ class CapturedGraphs(Captured[Outputs]):
         self.shared = {}
 
 
-def captured(kernels: Kernels | Relay, step: Callable[..., Outputs]) -> Captured[Outputs]:
-    relay = kernels if isinstance(kernels, Relay) else Relay(kernels)
-    return CapturedGraphs(relay, step) if relay.pads else Captured(relay, step)
+def captured(kernels: Kernels | PiecewiseCapture, step: Callable[..., Outputs]) -> Captured[Outputs]:
+    piecewise = kernels if isinstance(kernels, PiecewiseCapture) else PiecewiseCapture(kernels)
+    return CapturedGraphs(piecewise, step) if piecewise.pads else Captured(piecewise, step)

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import reprlib
 from collections.abc import Iterable
 
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -29,6 +30,18 @@ class DeviceLost(UserError):
 
 class TooLong(UserError):
     """The text does not fit the context."""
+
+
+def mistake_of(plugin: object, problem: str) -> UserError:
+    """Returns the error for a drafter, policy or rule that has broken its contract."""
+    return UserError(f"{type(plugin).__name__} {problem}")
+
+
+def shown(value: object) -> str:
+    """Abbreviates a value that a plug-in returned, for an error message."""
+    if shape := getattr(value, "shape", None):
+        return f"an array of shape {list(shape)}"
+    return reprlib.repr(value)
 
 
 def printable(text: str) -> str:

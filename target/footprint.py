@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from target.cache import Pools
 from target.checkpoint.kinds import DTYPES
 from target.checkpoint.weight import Weight
 from target.kernels.matrix import CACHE_BYTES, TILE, Packing, tile_bytes
 from target.models.decoder import EMBEDDING, Architecture
-from target.models.layers import Pools, under
+from target.models.layers import under
 
 FLOAT = 4  # bytes of an activation
 TABLES = "embed_tokens.weight", "markov_w1.weight"

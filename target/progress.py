@@ -38,3 +38,13 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., No
                 console.print(f"{title}: {completed / total:.0%}, {left} left. {note}".rstrip(), soft_wrap=True)
 
         yield advance
+
+
+@contextmanager
+def no_progress() -> Iterator[Callable[..., None]]:
+    """Stands in for `progress` where the work is too quick to need a bar."""
+    yield do_nothing
+
+
+def do_nothing(*_: object) -> None:
+    pass

@@ -11,6 +11,7 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from target.errors import UserError, check_choice, check_least, check_range
 
 GREEDY_BELOW = 1e-5
 MOST_PENALTY = 10_000
+RULE_NAMES = "match", "ratio"
 
 
 class Stream(IntEnum):
@@ -44,7 +46,7 @@ class Sampling:
     stop: Sequence[str] = ()
     stop_ids: Sequence[int] = ()  # beside the checkpoint's own
     ignore_eos: bool = False  # ignores the checkpoint's stop tokens, not `stop` or `stop_ids`
-    rule: str = "match"
+    rule: Any = "match"  # one of RULE_NAMES, or a `spec.Rule`
     repetition_penalty: float = 1.0  # divides a positive logit and multiplies a negative one; the prompt counts
     frequency_penalty: float = 0.0  # is subtracted for each time that the token was generated
     presence_penalty: float = 0.0  # is subtracted once
@@ -55,7 +57,8 @@ class Sampling:
         check_least("temperature", self.temperature, 0)
         check_least("top_k", self.top_k, 0)
         check_least("logprobs", self.logprobs, 0)
-        check_choice("verify.rule", self.rule, ["match", "ratio"])
+        if isinstance(self.rule, str):
+            check_choice("verify.rule", self.rule, RULE_NAMES)
         if math.isinf(self.temperature):
             raise UserError("temperature=inf is out of range. Use a finite number.")
         if not 0 < self.top_p <= 1:
@@ -70,11 +73,6 @@ class Sampling:
     @property
     def greedy(self) -> bool:
         return self.temperature < GREEDY_BELOW
-
-    @property
-    def rejects(self) -> bool:
-        """Whether drafts face the ratio test, so that the text depends on them."""
-        return self.rule == "ratio" and not self.greedy
 
     @property
     def penalised(self) -> bool:

@@ -16,7 +16,9 @@ import torch
 import triton
 from torch import Tensor
 
-from spec import Auto, Sampling, placing, precompile, run
+from spec import Auto, Sampling, run
+from spec.engine import precompile
+from spec.loading import device_map as device_map
 from spec.selftest.slice import DRAFTER, Slice
 from target import capture
 from target.checkpoint.loader import Loader
@@ -58,7 +60,7 @@ class Pool:
 
 
 class Graph:
-    rehearses, size = True, 0
+    needs_warm_up, size = True, 0
     held = property(lambda self: self.size)
 
     def __init__(self, gpu, shared):
@@ -146,7 +148,7 @@ if __name__ == "__main__":
     if sys.argv[1] == "server":
         server()
     else:
-        placing.select_kernels = lambda *_: ModelledGpu()
+        device_map.select_kernels = lambda *_: ModelledGpu()
         sys.argv += ["device=cpu", "kernels=triton"]
         run.main()
     spare = max(pool.reserved - pool.largest for pool in Seen.pools)

@@ -54,14 +54,14 @@ def real_config(name="config.json"):
     return json.loads(real(name).read_text())
 
 
-def splitter():
+def parser():
     return Tokenizer.from_file(str(tiny() / "tokenizer.json")).pre_tokenizer
 
 
 @functools.cache
 def vocabulary():
     """As many tokens and merges as GLM's. They are the substrings of generated words, and some have no merge."""
-    tokens, cut = dict.fromkeys(sorted(pre_tokenizers.ByteLevel.alphabet())), splitter()
+    tokens, cut = dict.fromkeys(sorted(pre_tokenizers.ByteLevel.alphabet())), parser()
     for word in (word for text in strings(60000, seed=1) for word, _ in cut.pre_tokenize_str(text)):
         tokens |= dict.fromkeys(word[a : a + n] for n in range(2, 15) for a in range(min(len(word), 16) - n + 1))
         if len(tokens) >= ORDINARY:
@@ -79,7 +79,7 @@ def tokenizer_json():
     tokens, merges = vocabulary()
     ids = {token: id for id, token in enumerate(tokens[:ORDINARY])}
     tokenizer = Tokenizer(models.BPE(ids, [tuple(merge.split(" ")) for merge in merges], ignore_merges=True))
-    tokenizer.pre_tokenizer, tokenizer.decoder = splitter(), decoders.ByteLevel()
+    tokenizer.pre_tokenizer, tokenizer.decoder = parser(), decoders.ByteLevel()
     tokenizer.add_tokens([AddedToken(t, special="think" not in t, normalized=False) for t in tokens[ORDINARY:][:36]])
     return tokenizer
 

@@ -14,10 +14,10 @@ from contextlib import closing, contextmanager
 from prometheus_client.parser import text_string_to_metric_families
 
 from spec import Sampling
-from spec.config import ServerSettings
 from spec.server.app import make_app
-from spec.server.order import Defaults
+from spec.server.parsing import Defaults
 from spec.server.service import Service
+from spec.server.settings import ServerSettings
 from tests.support import ROOT
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -50,7 +50,7 @@ class Client:
                 return response.status, list(events(response))
             return response.status, json.load(response)
 
-    def meters(self):
+    def metrics(self):
         with self.sending("/metrics") as connection:
             families = text_string_to_metric_families(connection.getresponse().read().decode())
         return {" ".join([s.name, *s.labels.values()]): s.value for family in families for s in family.samples}
@@ -73,8 +73,8 @@ def eventually(check, seconds=30):
 
 
 @contextmanager
-def in_process(engine, **settings):
-    service = Service(ServerSettings(port=0, requests=engine.batch_size, **settings), Defaults(Sampling()))
+def in_process(engine, sampling=None, **settings):
+    service = Service(ServerSettings(port=0, requests=engine.batch_size, **settings), Defaults(sampling or Sampling()))
     with service.listening(make_app(service)) as address:
         service.open(engine)
         (thread := threading.Thread(target=service.work)).start()

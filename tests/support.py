@@ -60,6 +60,11 @@ def shared(name):
     return path
 
 
+def methods(name):
+    """A golden case of the other drafting methods."""
+    return Path(os.environ.get("SPEC_METHOD_CASES") or GOLDEN.with_name("methods")) / name
+
+
 def llama_cpp_prefix():
     prefix = Path(os.environ.get("SPEC_LLAMA_CPP") or ROOT / ".venv" / "llama.cpp")
     if not (prefix / "include" / "llama.h").exists():

@@ -35,7 +35,7 @@ def recorded(engine):
 
 
 @pytest.mark.parametrize("case", list(all_cases(SMALL)), ids=lambda case: case.name)
-def test_each_kernel_matches_its_twin(case):
+def test_each_kernel_matches_its_reference(case):
     assert disagreement(case, gpu()) is None
 
 

@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from spec import Engine
-from spec.overrides import known_keys
+from spec.cli.overrides import known_keys
 from spec.server.service import Service
 from tests.files import tiny
 from tests.serving import in_process

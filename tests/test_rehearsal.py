@@ -16,8 +16,10 @@ import pytest
 
 from drafter.dspark.load import inspect
 from drafter.dspark.published import PUBLISHED
-from spec import Fixed, Run
-from spec.sources import DrafterSettings, TargetSettings, open_sources
+from drafter.registry import DrafterSettings
+from spec import Run
+from spec.loading.options import TargetSettings
+from spec.loading.resolve import resolve
 from target.checkpoint.hf import Checkpoint
 from target.load import open_checkpoint, read_architecture
 from tests import rehearsal
@@ -107,10 +109,10 @@ def test_two_bit_glm_and_each_drafter_fit_two_h200s(shards, scratch, revision, k
 
 
 def test_the_usual_drafter_is_packed_and_verifies_three_drafts(shards, monkeypatch):
-    monkeypatch.setattr("spec.sources.cached", lambda _: None)
+    monkeypatch.setattr("drafter.registry.cached", lambda _: None)
     target = TargetSettings(path=str(shards[0]))
-    usual, named = (open_sources(target, DrafterSettings(quant=quant), Fixed(), False) for quant in (None, "none"))
-    assert (usual.policy, usual.drafter.quant, named.drafter.quant) == (Fixed(3), "q8_0", "none")
+    usual, named = (resolve(target, DrafterSettings(quant=quant)) for quant in (None, "none"))
+    assert (usual.usual_k, usual.drafter.quant, named.drafter.quant) == (3, "q8_0", "none")
 
 
 def test_fp8_says_how_many_gpus_it_needs(scratch):
@@ -134,7 +136,7 @@ def test_the_main_job_says_at_once_that_it_does_not_fit(shards, scratch, cli, mo
     message = cli("+experiment=glm_dspark", f"target.path={shards[0]}")
     assert "GLM-5.2-UD-IQ2_XXS: It does not fit" in message and "GiB short" in message and "at most" in message
     monkeypatch.setattr("target.placement.host_memory", lambda: 512 * GIB)
-    monkeypatch.setattr("spec.sources.cached", lambda _: None)
+    monkeypatch.setattr("drafter.registry.cached", lambda _: None)
     assert "RedHatAI/GLM-5.2-speculator.dspark is larger than 2 GB" in cli(
         "+experiment=glm_dspark", f"target.path={shards[0]}"
     )

@@ -3,19 +3,20 @@
 from dataclasses import dataclass
 
 from target.checkpoint.hf import Shapes
-from target.models.layers import Heads, Mlp, layer_shapes, under
+from target.models.gqa import Heads
+from target.models.layers import Mlp, layer_shapes, under
 from target.models.rotary import Rotary
 
 
 @dataclass(frozen=True)
-class Sight:
+class AttentionMask:
     """What a layer's slots see. The default is the whole context and the whole block."""
 
     window: int | None = None
     causal: bool = False  # a slot sees no later slot
     trailing: bool = False  # the window ends at the slot, not at the anchor
 
-    def reach(self, anchor: int, slot: int, slots: int) -> tuple[int, int]:
+    def attention_range(self, anchor: int, slot: int, slots: int) -> tuple[int, int]:
         """The start and stop of the positions seen. Slot s lies at position anchor + s."""
         start = 0 if self.window is None else anchor - self.window + (slot + 1) * self.trailing
         return min(max(start, 0), anchor), anchor + (slot + 1 if self.causal else slots)
@@ -26,7 +27,7 @@ class DSparkConfig:
     format: str
     heads: Heads
     width: int
-    sights: tuple[Sight, ...]  # one for each layer
+    masks: tuple[AttentionMask, ...]  # one for each layer
     eps: float
     theta: float
     context: int
@@ -62,7 +63,7 @@ class DSparkConfig:
 
     def slots_for(self, k: int) -> int:
         """Later slots can be left out only if no layer looks at them."""
-        return k + self.first_slot if all(sight.causal for sight in self.sights) else self.slots
+        return k + self.first_slot if all(mask.causal for mask in self.masks) else self.slots
 
     def borrowable(self) -> Shapes:
         """Tensors that a file may leave to the target."""
@@ -75,7 +76,7 @@ class DSparkConfig:
             "hidden_norm.weight": (hidden,),
             "norm.weight": (hidden,),
         }
-        for layer in range(len(self.sights)):
+        for layer in range(len(self.masks)):
             shapes |= under(
                 f"layers.{layer}", layer_shapes(hidden, self.heads.shapes(), Mlp.shapes(hidden, self.width))
             )

@@ -34,8 +34,8 @@ class Corrections:
         if self.rope_interleave is not None:
             config = replace(config, heads=replace(config.heads, interleaved=self.rope_interleave))
         if (open_ahead := self.sliding_window_non_causal) is not None:
-            sights = (replace(sight, causal=not open_ahead) if sight.window else sight for sight in config.sights)
-            config = replace(config, sights=tuple(sights))
+            masks = (replace(mask, causal=not open_ahead) if mask.window else mask for mask in config.masks)
+            config = replace(config, masks=tuple(masks))
         if self.d2t is not None:
             check_choice("drafter.d2t", self.d2t, ["offsets", "ids", *["t2d"] * (config.format != "GGUF")])
             config = replace(config, mapping=self.d2t)

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from drafter.base import Drafter, Proposal, Text
-from drafter.draws import dice, drawn_from
+from drafter.draws import drawn_from, sampling_inputs
 from drafter.dspark.config import DSparkConfig
 from drafter.dspark.heads import Chain, Link
 from drafter.dspark.model import Backbone
 from target.batch import Chunk, lay_out
+from target.cache import allocate
 from target.capture import captured
 from target.checkpoint.loader import Loader
 from target.kernels.matrix import Matrix
-from target.models.decoder import allocate
 from target.padding import pad_requests, pad_rows
 
 FEW = 8
@@ -36,10 +36,10 @@ class DSpark(Drafter):
         self.embedding = weights.table("embed_tokens")
         self.backbone, self.chain = Backbone(config, weights), Chain(config, weights, head)
         self.ids = self.kernels.put(target_ids(weights["d2t"])) if config.draft_vocab < config.vocab else None
-        self.sights = list(dict.fromkeys(config.sights))
+        self.masks = list(dict.fromkeys(config.masks))
 
     def allocate(self, pages: int) -> None:
-        self.cache = [allocate(self.config.heads.pools, pages, self.kernels) for _ in self.config.sights]
+        self.cache = [allocate(self.config.heads.pools, pages, self.kernels) for _ in self.config.masks]
         self.append, self.draft = captured(self.kernels, self._append), captured(self.kernels, self._draft)
 
     def observe(self, chunks: Sequence[Chunk], taps: Tensor | None, next_tokens: Sequence[int]) -> None:
@@ -60,19 +60,21 @@ class DSpark(Drafter):
 
     def propose(self, texts: Sequence[Text], k: int) -> list[Proposal]:
         config, width = self.config, self.config.slots_for(k)
-        masks = [config.mask_token] * (width - 1)
+        fillers = [config.mask_token] * (width - 1)
         lines = pad_requests(texts) if self.captures else texts
-        chunks = [Chunk([text.tokens[-1], *masks], len(text.tokens) - 1, text.pages) for text in lines]
+        chunks = [Chunk([text.tokens[-1], *fillers], len(text.tokens) - 1, text.pages) for text in lines]
         tokens, positions, slots, _, pages, _ = lay_out(chunks)
-        reaches = [
+        mask_ranges = [
             [
-                (line, *sight.reach(chunk.start, slot, width))
+                (line, *mask.attention_range(chunk.start, slot, width))
                 for line, chunk in enumerate(chunks)
                 for slot in range(width)
             ]
-            for sight in self.sights
+            for mask in self.masks
         ]
-        _, links = self.draft(tokens, positions, slots, pages, np.array(reaches, np.int64), *dice(lines, k))
+        _, links = self.draft(
+            tokens, positions, slots, pages, np.array(mask_ranges, np.int64), *sampling_inputs(lines, k)
+        )
 
         confidences = [link.confidence for link in links if link.confidence is not None]
         read = self.kernels.read([*(link.token for link in links), *confidences])
@@ -92,17 +94,17 @@ class DSpark(Drafter):
         positions: Tensor,
         slots: Tensor,
         pages: Tensor,
-        reaches: Tensor,
+        mask_ranges: Tensor,
         filters: Tensor,
         keys: Tensor,
     ) -> tuple[Tensor, list[Link]]:
         ops, blocks = self.kernels, len(filters)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            (key_pool, value_pool), reach = self.cache[layer], reaches[self.sights.index(self.config.sights[layer])]
+            (key_pool, value_pool), ranges = self.cache[layer], mask_ranges[self.masks.index(self.config.masks[layer])]
             ops.store(key_pool, slots, k)
             ops.store(value_pool, slots, v)
-            return ops.attention(q, key_pool, value_pool, pages, reach, self.config.heads.dim**-0.5)
+            return ops.attention(q, key_pool, value_pool, pages, ranges, self.config.heads.dim**-0.5)
 
         def choose(position: int, logits: Tensor) -> Tensor:
             return ops.sample(logits, filters, keys[position], self.ids)

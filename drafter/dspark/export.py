@@ -6,7 +6,7 @@ from typing import Any
 import gguf
 
 from drafter.dspark.config import DSparkConfig
-from drafter.dspark.load import EMBEDDING, HEAD, DSparkBlueprint, draft_ids
+from drafter.dspark.load import EMBEDDING, HEAD, DSparkSpec, draft_ids
 from target.checkpoint.kinds import block_of
 from target.checkpoint.names import NAMES
 from target.checkpoint.vocabulary import as_metadata
@@ -22,7 +22,7 @@ FILE_TYPES |= {"f32": gguf.LlamaFileType.ALL_F32}
 
 
 def sizes_of(config: DSparkConfig) -> dict[str, Any]:
-    heads, sliding = config.heads, [sight for sight in config.sights if sight.window]
+    heads, sliding = config.heads, [mask for mask in config.masks if mask.window]
     inexpressible = {
         f"a {config.markov} Markov head": config.markov not in (None, "vanilla"),
         "anchor-first slots with no Markov head": config.anchor_first and not config.markov,
@@ -34,10 +34,10 @@ def sizes_of(config: DSparkConfig) -> dict[str, Any]:
         raise UserError(f"A {LAYOUT} GGUF file cannot hold {' or '.join(features)}. Use the drafter's folder as it is.")
     window = {
         "attention.sliding_window": sliding[0].window if sliding else None,
-        "attention.sliding_window_pattern": [bool(sight.window) for sight in config.sights],
+        "attention.sliding_window_pattern": [bool(mask.window) for mask in config.masks],
     }
     return (window if sliding else {}) | {
-        "block_count": len(config.sights),
+        "block_count": len(config.masks),
         "context_length": config.context,
         "embedding_length": config.hidden,
         "feed_forward_length": config.width,
@@ -54,7 +54,7 @@ def sizes_of(config: DSparkConfig) -> dict[str, Any]:
     }
 
 
-def export_gguf(drafter: DSparkBlueprint, tokenizer: Tokenizer, kind: str, path: Path, threads: int) -> None:
+def export_gguf(drafter: DSparkSpec, tokenizer: Tokenizer, kind: str, path: Path, threads: int) -> None:
     """llama.cpp borrows the target's head only for a whole vocabulary, so a reduced one gets its rows."""
     check_choice("convert.drafter", kind, FILE_TYPES)
     assert drafter.checkpoint

@@ -4,11 +4,11 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from drafter.dspark.config import DSparkConfig, Sight
+from drafter.dspark.config import AttentionMask, DSparkConfig
 from target.checkpoint.config import Config
 from target.checkpoint.gguf import GgufCheckpoint
 from target.checkpoint.hf import Checkpoint
-from target.models.layers import Heads
+from target.models.gqa import Heads
 from target.models.rotary import rope_settings
 
 FORMAT_VERSION = 1  # of the `spec` section, which only drafters trained here have
@@ -73,17 +73,23 @@ def dflash_gguf(checkpoint: GgufCheckpoint) -> DSparkConfig:
         "confidence_head_with_markov": confidence is not None and confidence.shape[-1] > backbone.size("hidden_size"),
     }
     anchor_first = markov is not None and keys.get("sample_from_anchor", bool, True)
-    config = assemble("GGUF", Config(top, keys.path), backbone, keys.items("target_layers", int), anchor_first, Sight())
-    window, depth = keys.size("attention.sliding_window", 0, least=0), len(config.sights)
+    config = assemble(
+        "GGUF", Config(top, keys.path), backbone, keys.items("target_layers", int), anchor_first, AttentionMask()
+    )
+    window, depth = keys.size("attention.sliding_window", 0, least=0), len(config.masks)
     slides = keys.items("attention.sliding_window_pattern", bool, [True] * depth, depth) if window else [False] * depth
-    sights = (Sight(window if sliding else None, keys.get("attention.causal", bool, sliding)) for sliding in slides)
-    return replace(config, sights=tuple(sights), mapping="ids")
+    masks = (
+        AttentionMask(window if sliding else None, keys.get("attention.causal", bool, sliding)) for sliding in slides
+    )
+    return replace(config, masks=tuple(masks), mapping="ids")
 
 
 def deepspec(config: Config) -> DSparkConfig:
     config.require("model_type", "qwen3")
     taps = [layer + 1 for layer in config.items("target_layer_ids", int)]
-    return assemble("DeepSpec", config, config, taps, anchor_first=True, sliding=Sight(causal=True, trailing=True))
+    return assemble(
+        "DeepSpec", config, config, taps, anchor_first=True, sliding=AttentionMask(causal=True, trailing=True)
+    )
 
 
 def z_lab(config: Config) -> DSparkConfig:
@@ -95,7 +101,7 @@ def z_lab(config: Config) -> DSparkConfig:
     else:
         count, depth = config.size("num_hidden_layers"), config.size("num_target_layers")
         layers = [round(1 + i * (depth - 4) / (count - 1)) for i in range(count)] if count > 1 else [depth // 2]
-    sliding = Sight(causal=merged.get("causal", bool, True), trailing=True)
+    sliding = AttentionMask(causal=merged.get("causal", bool, True), trailing=True)
     specforge = "projector_type" in merged  # its DSpark shares this format, and predicts from the anchor's slot
     name = "SpecForge" if specforge else "z-lab"
     return assemble(name, merged, merged, [layer + 1 for layer in layers], anchor_first=specforge, sliding=sliding)
@@ -113,12 +119,12 @@ def speculators(config: Config) -> DSparkConfig:
         config.section("transformer_layer_config"),
         config.items("aux_hidden_state_layer_ids", int),
         anchor_first=config.get("sample_from_anchor", bool, False),  # files from before the key are all fill-in
-        sliding=Sight(causal=not config.get("sliding_window_non_causal", bool, False)),
+        sliding=AttentionMask(causal=not config.get("sliding_window_non_causal", bool, False)),
     )
 
 
 def assemble(
-    name: str, top: Config, backbone: Config, taps: list[int], anchor_first: bool, sliding: Sight
+    name: str, top: Config, backbone: Config, taps: list[int], anchor_first: bool, sliding: AttentionMask
 ) -> DSparkConfig:
     rope = rope_settings(backbone)
     rope.require("rope_type", "default")
@@ -136,7 +142,7 @@ def assemble(
         format=name,
         heads=Heads.read(backbone, normed=True),
         width=backbone.size("intermediate_size"),
-        sights=read_sights(backbone, sliding),
+        masks=read_sights(backbone, sliding),
         eps=backbone.get("rms_norm_eps", float),
         theta=rope.get("rope_theta", float),
         context=backbone.size("max_position_embeddings"),
@@ -157,21 +163,21 @@ def assemble(
     return config
 
 
-def read_sights(config: Config, sliding: Sight) -> tuple[Sight, ...]:
+def read_sights(config: Config, sliding: AttentionMask) -> tuple[AttentionMask, ...]:
     depth = config.size("num_hidden_layers")
     if "layer_types" not in config:
-        return (Sight(),) * depth
+        return (AttentionMask(),) * depth
     window = config.size("sliding_window") if config.get("use_sliding_window", bool, False) else None
-    windowed = Sight(window, sliding.causal, sliding.trailing)
+    windowed = AttentionMask(window, sliding.causal, sliding.trailing)
     kinds = config.flags("layer_types", "sliding_attention", "full_attention", depth)
-    return tuple(windowed if slides else Sight() for slides in kinds)
+    return tuple(windowed if slides else AttentionMask() for slides in kinds)
 
 
 def as_speculators(
     config: DSparkConfig, target: str, architectures: list[str], training: dict[str, Any]
 ) -> dict[str, Any]:
     """The config.json of a drafter trained here, whose layers are all alike."""
-    heads, sight = config.heads, config.sights[0]
+    heads, mask = config.heads, config.masks[0]
     method = {
         "proposal_type": "greedy",
         "speculative_tokens": config.block,
@@ -192,7 +198,7 @@ def as_speculators(
         "num_target_layers": config.target_depth,
         "block_size": config.slots,
         "sample_from_anchor": config.anchor_first,
-        "sliding_window_non_causal": not sight.causal,
+        "sliding_window_non_causal": not mask.causal,
         "mask_token_id": config.mask_token,
         "draft_vocab_size": config.draft_vocab,
         "markov_rank": config.rank,
@@ -204,7 +210,7 @@ def as_speculators(
             "vocab_size": config.vocab,
             "hidden_size": config.hidden,
             "intermediate_size": config.width,
-            "num_hidden_layers": len(config.sights),
+            "num_hidden_layers": len(config.masks),
             "num_attention_heads": heads.queries,
             "num_key_value_heads": heads.keys,
             "head_dim": heads.dim,
@@ -213,9 +219,9 @@ def as_speculators(
             "rms_norm_eps": config.eps,
             "max_position_embeddings": config.context,
             "rope_parameters": {"rope_type": "default", "rope_theta": config.theta},
-            "layer_types": ["sliding_attention" if sight.window else "full_attention"] * len(config.sights),
-            "use_sliding_window": sight.window is not None,
-            "sliding_window": sight.window,
+            "layer_types": ["sliding_attention" if mask.window else "full_attention"] * len(config.masks),
+            "use_sliding_window": mask.window is not None,
+            "sliding_window": mask.window,
         },
         "spec": {"format_version": FORMAT_VERSION, "training": training},
     }

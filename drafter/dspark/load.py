@@ -1,18 +1,21 @@
 """Checks a drafter against its target, weighs it, and loads it."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from drafter.base import Drafter
 from drafter.dspark.config import DSparkConfig
 from drafter.dspark.corrections import Corrections
 from drafter.dspark.drafter import DSpark, target_ids
 from drafter.dspark.formats import read_config
 from drafter.dspark.published import PUBLISHED
+from drafter.lookup import Mix
+from drafter.spec import DrafterSpec
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.kinds import QUANTIZED
 from target.checkpoint.loader import Loader
@@ -74,16 +77,16 @@ def check_pair(config: DSparkConfig, target: Architecture, name: str) -> None:
 
 
 @dataclass(frozen=True)
-class DSparkBlueprint:
+class DSparkSpec(DrafterSpec):
     """What the headers say of a drafter that fits its target, and how it is to be loaded."""
 
-    label: str
     config: DSparkConfig
     weights: Mapping[str, Weight]
     target_head: Weight
     checkpoint: Checkpoint | None  # None for a drafter that is not on this machine
     quant: str = "none"
     borrow: bool = False  # whether the target's embedding and head replace the file's own
+    with_lookup: bool = False  # whether lookup goes first, as in drafter=mix
 
     @classmethod
     def read(
@@ -92,30 +95,25 @@ class DSparkBlueprint:
         target: Checkpoint,
         architecture: Architecture,
         corrections: Corrections | None = None,
-    ) -> "DSparkBlueprint":
+    ) -> "DSparkSpec":
         config = inspect(checkpoint, corrections)
         check_pair(config, architecture, str(checkpoint.path))
-        return cls(checkpoint.label, config, checkpoint.weights, stored_ends(target, architecture)[1], checkpoint)
+        return cls.of(checkpoint.label, config, checkpoint.weights, stored_ends(target, architecture)[1], checkpoint)
 
     @classmethod
-    def published(cls, repo: str, target: Checkpoint, architecture: Architecture) -> "DSparkBlueprint":
+    def published(cls, repo: str, target: Checkpoint, architecture: Architecture) -> "DSparkSpec":
         config = PUBLISHED[repo]
         shapes = config.shapes() | config.borrowable()
         weights = {name: Weight(File(Path(repo)), 0, "bf16", shape) for name, shape in shapes.items()}
         label = f"{repo} (not downloaded; planned from its published sizes)"
-        return cls(label, config, weights, stored_ends(target, architecture)[1], None)
+        return cls.of(label, config, weights, stored_ends(target, architecture)[1], None)
 
-    @property
-    def block(self) -> int:
-        return self.config.block
-
-    @property
-    def confident(self) -> bool:
-        return self.config.confidence
-
-    @property
-    def taps(self) -> int:
-        return len(self.config.taps)
+    @classmethod
+    def of(
+        cls, label: str, config: DSparkConfig, weights: Mapping[str, Weight], head: Weight, files: Checkpoint | None
+    ) -> "DSparkSpec":
+        block, confident, taps = config.block, config.confidence, len(config.taps)
+        return cls(config, weights, head, files, label=label, block=block, confident=confident, taps=taps)
 
     @property
     def borrowed(self) -> list[str]:
@@ -133,7 +131,7 @@ class DSparkBlueprint:
     def footprint(self, target: Packing) -> Footprint:
         config, packing = self.config, target._replace(quant=self.quant)
         weights = [(name, weight) for name, weight in self.weights.items() if name not in self.borrowed]
-        pools = config.heads.pools * len(config.sights)
+        pools = config.heads.pools * len(config.masks)
         floats = config.heads.floats + 3 * config.width + 5 * config.hidden + 2 * sum(h * dim for h, dim in pools)
         footprint = weigh(weights, packing, pools, floats)
         # The context's keys and values have a matrix of their own.
@@ -144,7 +142,14 @@ class DSparkBlueprint:
             extra += rows.weights if config.draft_vocab < config.vocab else rows.copied
         return replace(footprint, copied=footprint.copied + extra, repeated=context.weights - context.copied)
 
-    def load(self, target: Target) -> DSpark:
+    def lighter(self, quants: Sequence[str]) -> dict[str, DrafterSpec]:
+        packed: dict[str, DrafterSpec] = {f"drafter.quant={quant}": replace(self, quant=quant) for quant in quants}
+        return {"drafter.borrow=true": replace(self, borrow=True), **packed}
+
+    def load(self, target: Target) -> Drafter:
+        return Mix(self.load_alone(target)) if self.with_lookup else self.load_alone(target)
+
+    def load_alone(self, target: Target) -> DSpark:
         assert self.checkpoint is not None
         config, weights = self.config, dict(self.weights)
         embedding, head = stored_ends(target.checkpoint, target.architecture)
@@ -163,7 +168,7 @@ class DSparkBlueprint:
 
 
 def load_dspark(checkpoint: Checkpoint, target: Target, quant: str = "none") -> DSpark:
-    return replace(DSparkBlueprint.read(checkpoint, target.checkpoint, target.architecture), quant=quant).load(target)
+    return replace(DSparkSpec.read(checkpoint, target.checkpoint, target.architecture), quant=quant).load_alone(target)
 
 
 def alike(ours: Weight, theirs: Weight) -> bool:
@@ -174,10 +179,10 @@ def alike(ours: Weight, theirs: Weight) -> bool:
 
 
 def describe(config: DSparkConfig, quant: str, borrowed: list[str]) -> str:
-    windows = [sight.window for sight in config.sights if sight.window]
+    windows = [mask.window for mask in config.masks if mask.window]
     facts = [
         f"{'DSpark' if config.markov else 'DFlash'} in the {config.format} format",
-        f"{len(config.sights)} layers" + (f" ({len(windows)} sliding over {windows[0]})" if windows else ""),
+        f"{len(config.masks)} layers" + (f" ({len(windows)} sliding over {windows[0]})" if windows else ""),
         f"taps {list(config.taps)}",
         f"{'anchor-first' if config.anchor_first else 'fill-in'} layout with {config.block} drafts",
         f"{config.markov} Markov head of rank {config.rank}" if config.markov else "no Markov head",

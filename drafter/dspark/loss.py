@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from drafter.dspark.config import Sight
+from drafter.dspark.config import AttentionMask
 from drafter.dspark.heads import Chain, Link
 from drafter.dspark.model import Backbone
 
@@ -29,14 +29,16 @@ def labels_of(tokens: Tensor, mask: Tensor, anchors: Tensor, k: int) -> tuple[Te
 
 
 def attend_sequence(
-    sight: Sight, anchors: Tensor, q: Tensor, block: Sequence[Tensor], context: Sequence[Tensor]
+    mask: AttentionMask, anchors: Tensor, q: Tensor, block: Sequence[Tensor], context: Sequence[Tensor]
 ) -> Tensor:
     """Every block of a sequence at once. q and the block's keys and values are [blocks, slots, heads, dim]."""
     slots, rows = q.shape[1], len(context[0])
     q = (q * q.shape[-1] ** -0.5).unflatten(2, (context[0].shape[1], -1))
-    reach = torch.tensor([[sight.reach(anchor, slot, slots) for slot in range(slots)] for anchor in anchors.tolist()])
+    ranges = torch.tensor(
+        [[mask.attention_range(anchor, slot, slots) for slot in range(slots)] for anchor in anchors.tolist()]
+    )
     behind, ahead = torch.arange(rows), anchors[:, None, None] + torch.arange(slots)
-    seen = torch.cat([(behind >= reach[..., :1]) & (behind < anchors[:, None, None]), ahead < reach[..., 1:]], -1)
+    seen = torch.cat([(behind >= ranges[..., :1]) & (behind < anchors[:, None, None]), ahead < ranges[..., 1:]], -1)
     scores = [torch.einsum("bskgd,pkd->kgbsp", q, context[0]), torch.einsum("bskgd,btkd->kgbst", q, block[0])]
     far, near = (torch.cat(scores, -1) + torch.where(seen, 0.0, -torch.inf)).softmax(-1).split([rows, slots], -1)
     out = torch.einsum("kgbsp,pkd->bskgd", far, context[1]) + torch.einsum("kgbst,btkd->bskgd", near, block[1])
@@ -57,7 +59,7 @@ def teacher_force(
         ]
         return torch.cat(
             [
-                attend_sequence(config.sights[layer], sequence.anchors, q, (k, v), context)
+                attend_sequence(config.masks[layer], sequence.anchors, q, (k, v), context)
                 for sequence, q, k, v, *context in zip(sequences, *parts, strict=True)
             ]
         )

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from drafter.dspark.config import DSparkConfig
 from target.checkpoint.loader import Loader
-from target.models.layers import Mlp, Norm, Projections
+from target.models.gqa import Projections
+from target.models.layers import Mlp, Norm
 
 # (layer, queries, the block's keys, the block's values) -> attended values. Drafting reads a paged cache here, and
 # training reads whole sequences.
@@ -26,7 +27,7 @@ class Backbone:
         self.config, self.kernels, eps = config, weights.kernels, config.eps
         self.frequencies = self.kernels.put(config.rotary.frequencies)
         self.fc, self.context_norm = weights.matrix("fc"), Norm(weights / "hidden_norm", eps)
-        layers = [weights / "layers" / layer for layer in range(len(config.sights))]
+        layers = [weights / "layers" / layer for layer in range(len(config.masks))]
         self.layers = [
             Layer(
                 Norm(layer / "input_layernorm", eps),

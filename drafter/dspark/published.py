@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from drafter.dspark.config import DSparkConfig, Sight
-from target.models.layers import Heads
+from drafter.dspark.config import AttentionMask, DSparkConfig
+from target.models.gqa import Heads
 
 COMMON: dict[str, Any] = {
     "width": 12288,
@@ -17,7 +17,7 @@ PUBLISHED = {
     "RedHatAI/GLM-5.2-speculator.dspark": DSparkConfig(
         format="speculators",
         heads=Heads(6144, 64, 64, 64, normed=True, biased=False),
-        sights=(Sight(2048, causal=True),) * 3,
+        masks=(AttentionMask(2048, causal=True),) * 3,
         eps=1e-5,
         theta=8e6,
         context=1 << 20,
@@ -31,7 +31,7 @@ PUBLISHED = {
     "deepseek-ai/dspark_qwen3_8b_block7": DSparkConfig(
         format="DeepSpec",
         heads=Heads(4096, 32, 8, 128, normed=True, biased=False),
-        sights=(Sight(),) * 5,
+        masks=(AttentionMask(),) * 5,
         eps=1e-6,
         theta=1e6,
         context=40960,

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass, field, replace
 
-from drafter.dspark.config import DSparkConfig, Sight
+from drafter.dspark.config import AttentionMask, DSparkConfig
 from drafter.dspark.load import inspect
 from drafter.dspark.loss import LOSSES
 from target.checkpoint.hf import Checkpoint
@@ -10,7 +10,7 @@ from target.checkpoint.hub import locate
 from target.errors import UserError, check_choice, check_least
 from target.load import open_checkpoint
 from target.models.decoder import Architecture
-from target.models.layers import Heads
+from target.models.gqa import Heads
 
 
 @dataclass
@@ -63,7 +63,7 @@ class Recipe:
             format="speculators",
             heads=Heads(target.hidden, self.heads, self.kv_heads, self.head_dim, normed=True, biased=False),
             width=self.mlp,
-            sights=(Sight(self.window, causal=True) if self.window else Sight(),) * self.layers,
+            masks=(AttentionMask(self.window, causal=True) if self.window else AttentionMask(),) * self.layers,
             eps=1e-6,
             theta=10000.0,
             context=target.context,

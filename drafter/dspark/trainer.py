@@ -7,18 +7,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
-from drafter.dspark.examples import Example
 from drafter.dspark.formats import as_speculators
 from drafter.dspark.heads import Chain, Link
 from drafter.dspark.load import draft_ids
 from drafter.dspark.loss import Blocks, block_loss, draft_weights, labels_of, teacher_force
 from drafter.dspark.model import Backbone
-from drafter.dspark.muon import Muon
 from drafter.dspark.recipe import Recipe, read_start
 from drafter.dspark.student import ALL, W1, W2, Student
+from drafter.train.examples import Example
+from drafter.train.optimizer import Muon
+from drafter.train.schedule import Schedule
+from drafter.train.state import read_state, write_state
 from target.checkpoint.hf import WEIGHTS
 from target.checkpoint.loader import Loader
 from target.errors import UserError
@@ -26,9 +28,8 @@ from target.files import atomic, write_json
 from target.kernels.reference import Kernels
 from target.models.decoder import stored_ends
 from target.models.target import Target
-from target.parallel.team import Alone
+from target.parallel.group import SingleProcess
 
-WARM_UP, COOL_DOWN = 0.02, 0.6  # shares of the run; the rate falls linearly to zero over the second
 WEIGHT_DECAY = 0.05
 # The drafts that successive steps train, as shares of the block. Early drafts decide most of the accepted length,
 # and with causal layers a short block costs less.
@@ -60,8 +61,10 @@ def rounds_along(runs: list[int]) -> int:
 class Trainer:
     """A step depends only on the recipe, the examples and its number, so a resumed run equals an unbroken one."""
 
-    def __init__(self, target: Target, examples: list[Example], recipe: Recipe, team: Alone | None = None) -> None:
-        self.team = team or Alone()
+    def __init__(
+        self, target: Target, examples: list[Example], recipe: Recipe, group: SingleProcess | None = None
+    ) -> None:
+        self.group = group or SingleProcess()
         self.target, self.examples, self.recipe, self.done = target, examples, recipe, 0
         answers = torch.cat([example.tokens[example.prompt :] for example in examples])
         everything = torch.cat([example.tokens for example in examples])
@@ -80,7 +83,7 @@ class Trainer:
         if recipe.start:
             self._adopt(recipe.start)
         self.optimizers = self._optimizers()
-        self.rates = [[group["lr"] for group in optimizer.param_groups] for optimizer in self.optimizers]
+        self.schedule = Schedule(self.optimizers, recipe.steps)
 
     def _adopt(self, start: str) -> None:
         checkpoint, config = read_start(start, self.config)
@@ -153,18 +156,18 @@ class Trainer:
         share = BLOCK_SHARES[self.done % len(BLOCK_SHARES)] if recipe.window else 1
         k = max(1, round(share * recipe.block))
 
-        mine, scored = slice(self.team.rank, None, self.team.size), self._choose(examples, rng)
+        mine, scored = slice(self.group.rank, None, self.group.size), self._choose(examples, rng)
         batch = examples[mine], anchors[mine], k, scored
         links, labels, supervised = self._run(*batch)
         loss = block_loss(recipe.loss, links, self._teacher(*batch), labels, supervised)["loss"]
         loss.backward()
-        return self._average(loss.detach(), draft_weights(supervised).sum()) if self.team.size > 1 else loss.item()
+        return self._average(loss.detach(), draft_weights(supervised).sum()) if self.group.size > 1 else loss.item()
 
     def _average(self, loss: Tensor, weight: Tensor) -> float:
         """The ranks supervise unequal numbers of drafts, so a plain mean of their means would be wrong."""
         gradients = [p.grad for p in self.student.parameters.values() if p.grad is not None]
         together = torch.cat([*(gradient.flatten() for gradient in gradients), loss[None], torch.ones(1)]) * weight
-        self.team.add_up(together)
+        self.group.all_reduce(together)
         *parts, whole, _ = (together / together[-1]).split([*(gradient.numel() for gradient in gradients), 1, 1])
         for gradient, part in zip(gradients, parts, strict=True):
             gradient.copy_(part.view_as(gradient))
@@ -172,16 +175,11 @@ class Trainer:
 
     def step(self) -> float:
         """One update. Returns its loss."""
-        recipe, loss = self.recipe, self.backward()
+        loss = self.backward()
         if not math.isfinite(loss):
             raise UserError(f"The loss diverged at step {self.done}. Start a new run with a lower train.lr.")
         torch.nn.utils.clip_grad_norm_(self.student.parameters.values(), 1.0)
-        pace = min((self.done + 1) / (WARM_UP * recipe.steps), 1, (1 - self.done / recipe.steps) / COOL_DOWN)
-        for optimizer, rates in zip(self.optimizers, self.rates, strict=True):
-            for group, rate in zip(optimizer.param_groups, rates, strict=True):
-                group["lr"] = rate * pace
-            optimizer.step()
-            optimizer.zero_grad()
+        self.schedule.step(self.done)
         self.done += 1
         return loss
 
@@ -197,22 +195,10 @@ class Trainer:
         return tokens / rounds
 
     def save_state(self, path: Path) -> None:
-        state = {"done": torch.tensor(self.done)}
-        for name, parameter in self.student.parameters.items():
-            state[f"{name}/value"] = parameter.detach()
-            for optimizer in self.optimizers:
-                state |= {f"{name}/{key}": value for key, value in optimizer.state.get(parameter, {}).items()}
-        with atomic(path) as partial:
-            save_file(state, partial, {"format_version": "1"})
+        write_state(path, self.done, self.student.parameters, self.optimizers)
 
     def load_state(self, path: Path) -> None:
-        state = {key: value.clone() for key, value in load_file(path).items()}
-        self.done = int(state["done"])
-        owners = {id(p): o for o in self.optimizers for group in o.param_groups for p in group["params"]}
-        for name, parameter in self.student.parameters.items():
-            saved = {key.removeprefix(f"{name}/"): value for key, value in state.items() if key.startswith(f"{name}/")}
-            parameter.data = saved.pop("value")
-            owners[id(parameter)].state[parameter] = saved
+        self.done = read_state(path, self.student.parameters, self.optimizers)
 
     @torch.no_grad()
     def export(self, folder: Path, target_name: str) -> None:

@@ -11,8 +11,8 @@ import torch
 
 from drafter.dspark.config import DSparkConfig
 from drafter.dspark.formats import read_config, read_json_config
-from drafter.dspark.load import SHIPPED
 from drafter.dspark.published import PUBLISHED
+from drafter.registry import DrafterChoice
 from experiments.forecast.model import (
     BANDWIDTH_SHARE,
     Constants,
@@ -23,15 +23,17 @@ from experiments.forecast.model import (
     mtp_drafter,
     usual_drafter,
 )
-from experiments.forecast.sizes import BITS, Sizes, from_config, read_sizes
-from spec.config import Settings
-from spec.sources import presets
+from experiments.forecast.sizes import Sizes, from_config, read_sizes
+from spec.cli.settings import Settings
+from spec.loading.options import choose_drafter, choose_packing, presets, recognise
 from target.checkpoint.config import Config
 from target.checkpoint.hub import locate_header
+from target.checkpoint.kinds import row_bytes
 from target.devices import cpu_name
 from target.errors import UserError
 from target.files import read_json
 from target.kernels.cpu.ops import CpuKernels
+from target.kernels.matrix import CACHE_BYTES
 from target.kernels.select import select_kernels
 from target.load import open_checkpoint
 from target.placement import Hardware
@@ -56,48 +58,61 @@ def target_sizes(settings: Settings) -> Sizes:
         sizes = from_config(Config(dict(target.preset.sizes), Path(f"target={target.name}")))
     else:
         sizes = read_sizes(target.path, "target.path")
-    quant = target.quant or target.preset.quant
-    packed = BITS.get(quant) if sizes.bits >= 16 else None
-    return sizes.with_bits(asked.bits or packed, asked.expert_bits)
+    packing = choose_packing(target, settings.cache.dtype)
+    packed = bits_of(packing.quant) if sizes.bits >= 16 else None
+    return replace(sizes.with_bits(asked.bits or packed, asked.expert_bits), cache_bytes=CACHE_BYTES[packing.cache])
 
 
-def dspark_config(settings: Settings, target: Sizes) -> DSparkConfig | None:
-    shape = [target.hidden, target.depth, target.vocab]
-    usual = next((preset.drafter for preset in presets().values() if list(preset.shape) == shape), None)
-    path = settings.drafter.path or (str(SHIPPED) if usual == "shipped" else usual)
-    if path is None or path in PUBLISHED:
-        return PUBLISHED.get(path or "")
+def bits_of(quant: str) -> float | None:
+    """Returns the bits for each weight, scales included, or None for weights that stay as stored."""
+    return None if quant == "none" else 8 * row_bytes(quant, 256) / 256
+
+
+def dspark_config(path: str) -> DSparkConfig:
+    if path in PUBLISHED:
+        return PUBLISHED[path]
     file = locate_header(path, "drafter.path")
-    return (
-        read_json_config(Config(read_json(file), file))
-        if file.suffix == ".json"
-        else read_config(open_checkpoint(file))
-    )
+    if file.suffix == ".json":
+        return read_json_config(Config(read_json(file), file))
+    return read_config(open_checkpoint(file))
 
 
 def sized_drafter(config: DSparkConfig, target: Sizes, bits: float = 16) -> DrafterSizes:
     matrices = [shape for name, shape in config.shapes().items() if len(shape) == 2 and "markov_w1" not in name]
     own, head = sum(map(math.prod, matrices)), config.draft_vocab * config.hidden
-    return DrafterSizes((own * bits + head * target.bits) / 8, own + head, len(config.sights))
+    return DrafterSizes((own * bits + head * target.bits) / 8, own + head, len(config.masks))
 
 
-def choose_drafter(settings: Settings, target: Sizes) -> tuple[DrafterSizes, int, str]:
-    """The drafter, its most drafts, and what was assumed of it."""
-    chosen = settings.drafter
-    bits = BITS.get(chosen.quant or ("none" if chosen.path else settings.target.preset.quant))
-    if chosen.name not in LENGTHS or chosen._target_:
+def drafter_choice(settings: Settings, target: Sizes) -> DrafterChoice:
+    """Returns the drafter that a run with these settings would load."""
+    if settings.drafter.name not in LENGTHS or settings.drafter._target_:
         raise UserError(f"task=predict needs a drafter that it can size. Choose from: {', '.join(LENGTHS)}.")
-    if chosen.name == "ngram":
+    shape = target.hidden, target.depth, target.vocab
+    preset = settings.target.preset if settings.target.path is None else recognise(shape)
+    return choose_drafter(settings.target, settings.drafter, preset)
+
+
+def drafter_sizes(choice: DrafterChoice, target: Sizes) -> tuple[DrafterSizes, int, str]:
+    """Returns the drafter's sizes, its most drafts, and what was assumed of it."""
+    bits = bits_of(choice.quant)
+    if choice.kind == "ngram":
         return DrafterSizes(), USUAL_K, "lookup, which costs nothing"
-    if chosen.name == "mtp":
+    if choice.kind == "mtp":
         return mtp_drafter(target), LONGEST_MTP, "MTP: one layer and the head for each draft"
-    if chosen.name == "model":
-        if chosen.path is None:
+    if choice.kind == "model":
+        if choice.path is None:
             raise UserError("drafter=model needs drafter.path, the small model or its config.json.")
-        return model_drafter(read_sizes(chosen.path, "drafter.path").with_bits(bits)), USUAL_K, "a pass for each draft"
-    if config := dspark_config(settings, target):
-        return sized_drafter(config, target, bits or 16), config.block, f"DSpark, {len(config.sights)} layers"
-    return usual_drafter(target, bits or 16), USUAL_K, "a usual DSpark, five layers as wide as the target"
+        return model_drafter(small_sizes(choice.path).with_bits(bits)), USUAL_K, "a pass for each draft"
+    if choice.path is None:
+        return usual_drafter(target, bits or 16), USUAL_K, "a usual DSpark, five layers as wide as the target"
+    config = dspark_config(choice.path)
+    return sized_drafter(config, target, bits or 16), config.block, f"DSpark, {len(config.masks)} layers"
+
+
+def small_sizes(path: str) -> Sizes:
+    """A model that has a preset needs no download."""
+    preset = next((preset for preset in presets().values() if preset.source == path), None)
+    return from_config(Config(dict(preset.sizes), Path(path))) if preset else read_sizes(path, "drafter.path")
 
 
 def with_speeds(hardware: Hardware, threads: int | None) -> Hardware:
@@ -180,7 +195,7 @@ def by_k(forecast: Forecast, ks: Sequence[int], length: float, known_k: int) -> 
 
 def answer(settings: Settings) -> dict[str, Any]:
     asked, target = settings.predict, target_sizes(settings)
-    drafter, block, described = choose_drafter(settings, target)
+    drafter, block, described = drafter_sizes(choice := drafter_choice(settings, target), target)
     k = asked.k or settings.policy.k or block
     if asked.accepted_length:
         check_length("predict.accepted_length", asked.accepted_length, k)
@@ -188,7 +203,7 @@ def answer(settings: Settings) -> dict[str, Any]:
     elif asked.timed_length:
         lengths = [length_at(k, asked.timed_length, asked.timed_k or k)] * 3
     else:
-        lengths = [length_at(k, length, USUAL_K) for length in LENGTHS[settings.drafter.name]]
+        lengths = [length_at(k, length, USUAL_K) for length in LENGTHS[choice.kind]]
     hardware = with_speeds(settings.hardware, settings.threads)
     forecast = Forecast(target, drafter, hardware, settings.split, asked.requests, asked.context)
     forecast, spread = measured_into(forecast, settings, k)

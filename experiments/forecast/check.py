@@ -63,23 +63,23 @@ class Check:
         # A length that follows from a rate and a guessed K is no use blind.
         self.rows = [row for row in rows if row.forecast and (row.verify or (row in self.timed and not row.inferred))]
         self.errors = np.array([[log_error(row, constants) for row in self.rows] for constants in GRID])
-        self.sources = np.array([row.source for row in self.rows])
+        self.resolved = np.array([row.source for row in self.rows])
         self.scored = np.array([row in self.timed for row in self.rows])
 
     def fit(self, *without: str) -> int:
-        return int((np.abs(self.errors) @ (weights(self.rows) * ~np.isin(self.sources, without))).argmin())
+        return int((np.abs(self.errors) @ (weights(self.rows) * ~np.isin(self.resolved, without))).argmin())
 
     def spread(self, *without: str) -> float:
         """The factor either way that covers most rows, each forecast without its own source."""
-        errors = np.array([self.errors[self.fit(source, *without), n] for n, source in enumerate(self.sources)])
-        kept = self.scored & ~np.isin(self.sources, without)
+        errors = np.array([self.errors[self.fit(source, *without), n] for n, source in enumerate(self.resolved)])
+        kept = self.scored & ~np.isin(self.resolved, without)
         return float(np.exp(np.quantile(np.abs(errors[kept]), COVERAGE)))
 
     def blind(self) -> list[Score]:
         scores = []
-        for source in dict.fromkeys(self.sources[self.scored]):
+        for source in dict.fromkeys(self.resolved[self.scored]):
             errors, spread = self.errors[self.fit(source)], self.spread(source)
-            for n in np.flatnonzero(self.scored & (self.sources == source)):
+            for n in np.flatnonzero(self.scored & (self.resolved == source)):
                 row, factor = self.rows[n], float(np.exp(errors[n]))
                 scores.append(Score(row, (row.speedup or 0) * factor, 1 / spread <= factor <= spread))
         return scores

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from experiments.forecast.sizes import CACHE_BYTES, Sizes
+from experiments.forecast.sizes import Sizes
 from target.placement import Hardware
 
+LINK_BYTES = 2  # for each value that crosses between GPUs, as most engines send them
 BANDWIDTH_SHARE = 0.8  # of the nominal figure, that a good kernel reaches
 KNEE = 3  # how sharply a step turns from waiting for memory to waiting for arithmetic
 LAYER_SECONDS = {True: 60e-6, False: 20e-6}  # of launches and small kernels, on a GPU and elsewhere
@@ -77,7 +78,7 @@ class Forecast:
 
     def bytes(self, width: int) -> float:
         target = self.target
-        cache = self.requests * min(self.context, target.seen * width) * target.cached * CACHE_BYTES
+        cache = self.requests * min(self.context, target.seen * width) * target.cached * target.cache_bytes
         return target.fixed_bytes + target.routed_bytes * self.experts(width) / target.experts + cache
 
     def _ideal(self, size: float, multiply_adds: float, gpus: int = 1) -> float:
@@ -90,7 +91,7 @@ class Forecast:
     def links(self, width: int) -> float:
         hardware, target = self.hardware, self.target
         crossings = 2 * target.depth * (hardware.count > 1) if self.split == "heads" else hardware.count - 1
-        size = self.requests * width * target.hidden * CACHE_BYTES
+        size = self.requests * width * target.hidden * LINK_BYTES
         return crossings * (hardware.link_us * 1e-6 + size / (hardware.link_gbs * 1e9))
 
     def ideal(self, width: int) -> float:

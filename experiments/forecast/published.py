@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from experiments.forecast.model import DrafterSizes, Forecast, model_drafter, mtp_drafter, usual_drafter
 from experiments.forecast.sizes import Sizes
-from spec.sources import hardware_named
+from spec.loading.options import hardware_named
 
 # Layers, hidden size, thousands of tokens, and billions of weights that a step always reads; then for a mixture,
 # billions in routed experts, their number, and how many a token takes. All but GLM-5.2's are estimates from the name.

@@ -10,8 +10,6 @@ from target.checkpoint.hub import locate_header
 from target.checkpoint.shards import read_shards
 from target.files import read_json
 
-CACHE_BYTES = 2  # of a cached value, as most engines have it
-BITS = {"q8_0": 8.5, "q4_0": 4.5}
 GROUP_BITS = 0.5  # for the scales of an integer format
 # The names that families give to one size.
 HIDDEN, DEPTH, HEADS = ("hidden_size", "n_embd"), ("num_hidden_layers", "n_layer"), ("num_attention_heads", "n_head")
@@ -32,6 +30,7 @@ class Sizes:
     experts: int = 1
     top_k: int = 1
     cached: float = 0  # values for each token of context
+    cache_bytes: int = 2  # for each of those
     attending: float = 0  # multiply-adds of a row for each token of context
     seen: float = math.inf  # the most tokens that a row attends to
 

@@ -10,21 +10,23 @@ import pandas as pd
 
 from drafter.dspark.load import load_dspark
 from drafter.dspark.trainer import Trainer
-from experiments import ablation, charts
-from experiments.corpus import Writer, read_corpus, write_corpus
-from experiments.page import Section, png, write_page
+from drafter.registry import DrafterSettings
+from experiments import ablation
+from experiments.report import charts
+from experiments.report.page import Section, png, write_page
 from experiments.tasks.train import can_resume_training, fit, source_of, split
 from experiments.trace import Trace, record
-from spec import results
-from spec.config import Settings
-from spec.loop import Loop
-from spec.prompt_files import BUNDLED, read_prompts
-from spec.prompts import prepare
-from spec.sources import DrafterSettings
+from experiments.training.corpus import Writer, read_corpus, write_corpus
+from spec.bench.verdict import caveats
+from spec.cli.settings import Settings
+from spec.engine.loop import Loop
+from spec.prompts.files import BUNDLED, read_prompts
+from spec.prompts.records import prepare
+from spec.results import folder as results
 from spec.tasks.common import about, given_prompts, load_engine, out_folder, say
-from spec.verdict import caveats
 from target.checkpoint.hf import Checkpoint
 from target.errors import UserError
+from target.parallel.group import ProcessGroup
 
 log = logging.getLogger(__name__)
 
@@ -32,17 +34,17 @@ HEADS = {"DFlash": "none", "vanilla": "vanilla", "gated": "gated", "rnn": "rnn"}
 MAIN = "vanilla"  # which is also trained at the other blocks, beside DFlash, and is calibrated and scheduled
 
 
-def run(settings: Settings) -> None:
+def run(settings: Settings, group: ProcessGroup | None) -> None:
     out, recipe, began = out_folder(settings), settings.train, time.monotonic()
-    if recipe.start or settings.sampling().rejects:
-        raise UserError("task=ablate trains from nothing, and replays. Drop train.start and verify.rule=ratio.")
+    if recipe.start or not settings.keeps_text:
+        raise UserError("task=ablate trains from nothing, and replays. Drop train.start, and use verify.rule=match.")
     resuming, prompts = can_resume_training(out, asdict(settings)), given_prompts(settings) or read_prompts(BUNDLED)
     if len(prompts) < 2:
         raise UserError("task=ablate calibrates on half of the prompts, so it needs at least two.")
     variants = {(name, recipe.block): replace(recipe, markov=markov) for name, markov in HEADS.items()}
     for block in settings.ablate.blocks:
         variants |= {(name, block): replace(recipe, markov=HEADS[name], block=block) for name in ("DFlash", MAIN)}
-    engine = load_engine(replace(settings, drafter=DrafterSettings("none")), batch_size=1)
+    engine = load_engine(replace(settings, drafter=DrafterSettings("none")), group, batch_size=1)
     target, jobs = engine.target, prepare(prompts, engine, settings.sampling(), settings.thinking)
     taps = recipe.taps_for(target.architecture)
     writer = Writer(target, engine.tokenizer, taps, [], recipe.answer_tokens, settings.thinking)
@@ -69,7 +71,7 @@ def run(settings: Settings) -> None:
         "paper": ablation.PAPER,
         "minutes": (time.monotonic() - began) / 60,
     }
-    report(results.write_summary(out, asdict(settings), about(engine) | figures), out)
+    report(results.write_summary(out, asdict(settings), about(engine, settings) | figures), out)
 
 
 def report(summary: dict[str, Any], out: Path) -> None:
@@ -86,7 +88,7 @@ def report(summary: dict[str, Any], out: Path) -> None:
     heads, blocks = table[table["block"] == recipe["block"]], table[table["head"].isin(["DFlash", MAIN])]
     calibration = pd.DataFrame(summary["calibration"]).set_index(["draft", "temperature"]).mul(100).add_suffix(", %")
     sections = [
-        Section("Markov heads", " ".join([scale, *caveats(summary["target"]), paper["heads"]]), table=heads),
+        Section("Markov heads", " ".join([scale, *caveats(summary), paper["heads"]]), table=heads),
         Section("Block size", paper["blocks"], table=blocks.sort_values("block", kind="stable")),
         Section("Acceptance by position", "Measured, with whole blocks.", png(charts.heads_chart(variants))),
         Section(

@@ -9,18 +9,21 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from drafter.dspark.formats import read_config
-from drafter.dspark.load import DSparkBlueprint
-from experiments.doctor import POOR, Score, Suspect, Witness, drafter_suspects, nearby_taps
-from spec import results
-from spec.config import Settings
-from spec.engine import Engine
-from spec.prompt_files import BUNDLED, read_prompts
-from spec.prompts import Prompt, prepare
-from spec.sources import DrafterSettings, choose_quants, dspark_path
+from drafter.dspark.load import DSparkSpec
+from drafter.registry import DSPARK_KINDS, DrafterChoice, DrafterSettings, dspark_path
+from experiments.doctor import POOR, Candidate, RecordedAnswers, Score, drafter_candidates, nearby_taps
+from spec.api import Engine
+from spec.cli.settings import Settings
+from spec.loading.options import choose_drafter
+from spec.loading.resolve import preset_of
+from spec.prompts.files import BUNDLED, read_prompts
+from spec.prompts.records import Prompt, prepare
+from spec.results import folder as results
 from spec.tasks.common import given_prompts, load_engine, out_folder, say
 from target.checkpoint.hub import locate
 from target.errors import UserError
 from target.load import open_checkpoint, read_tokenizer
+from target.parallel.group import ProcessGroup
 from target.progress import progress
 
 MOST_FAULTS = 3
@@ -38,18 +41,26 @@ def quiet() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-class Patient:
+class DrafterCheck:
     """A target with its text, and the drafter's files."""
 
-    def __init__(self, settings: Settings, engine: Engine | None = None) -> None:
-        self.settings = settings
-        self.engine = engine = engine or load_engine(replace(settings, drafter=DrafterSettings("none")), batch_size=1)
+    def __init__(self, settings: Settings, group: ProcessGroup | None, engine: Engine | None = None) -> None:
+        self.settings, self.group = settings, group
+        self.engine = engine = engine or load_engine(
+            replace(settings, drafter=DrafterSettings("none")), group, batch_size=1
+        )
         target = engine.target
-        path = dspark_path(settings.target, settings.drafter, target.checkpoint, target.architecture)
+        path = dspark_path(self.choice(settings.drafter), target.checkpoint, target.architecture)
         self.checkpoint = open_checkpoint(locate(path, "drafter.path", settings.download))
         self.config = settings.drafter.apply(read_config(self.checkpoint))
         jobs = prepare(self._prompts(), engine, settings.sampling(), settings.thinking)
-        self.witness = Witness(target, engine.tokenizer, jobs, nearby_taps(self.config.taps, target.architecture.depth))
+        self.answers = RecordedAnswers(
+            target, engine.tokenizer, jobs, nearby_taps(self.config.taps, target.architecture.depth)
+        )
+
+    def choice(self, drafter: DrafterSettings) -> DrafterChoice:
+        chosen, target = self.settings.target, self.engine.target
+        return choose_drafter(chosen, drafter, preset_of(chosen, target.checkpoint, target.architecture))
 
     def _prompts(self) -> list[Prompt]:
         if given := given_prompts(self.settings):
@@ -60,66 +71,69 @@ class Patient:
         return [Prompt(rng.choices(ids, k=MADE_UP_TOKENS)) for _ in range(MADE_UP_PROMPTS)]
 
     def score(self, drafter: DrafterSettings) -> Score | UserError:
-        target, quant = self.engine.target, choose_quants(self.settings.target, drafter)[1]
+        target, quant = self.engine.target, self.choice(drafter).quant
         try:
-            blueprint = DSparkBlueprint.read(self.checkpoint, target.checkpoint, target.architecture, drafter)
+            spec = DSparkSpec.read(self.checkpoint, target.checkpoint, target.architecture, drafter)
         except UserError as error:
             return error
-        if not set(blueprint.config.taps) <= set(self.witness.taps):
+        if not set(spec.config.taps) <= set(self.answers.taps):
             return UserError("Those taps were not recorded.")
-        return self.witness.score(replace(blueprint, quant=quant, borrow=drafter.borrow).load(target))
+        return self.answers.score(replace(spec, quant=quant, borrow=drafter.borrow).load(target))
 
-    def suspects(self, drafter: DrafterSettings) -> list[Suspect]:
-        config, quant = drafter.apply(read_config(self.checkpoint)), choose_quants(self.settings.target, drafter)[1]
-        return list(drafter_suspects(config, drafter, self.engine.target, quant))
+    def candidates(self, drafter: DrafterSettings) -> list[Candidate]:
+        config, quant = drafter.apply(read_config(self.checkpoint)), self.choice(drafter).quant
+        return list(drafter_candidates(config, drafter, self.engine.target, quant))
 
-    def text_suspects(self) -> Iterator[tuple[Suspect, "Patient"]]:
+    def text_candidates(self) -> Iterator[tuple[Candidate, "DrafterCheck"]]:
         """These change the target's text, so each runs the target again."""
         settings, engine, tokenizer = self.settings, self.engine, self.engine.tokenizer
-        suspects = []
+        candidates = []
         if tokenizer.backend and settings.prompt_ids is None:
             for thinking in (False, True):
                 if tokenizer.render("?", thinking) != tokenizer.render("?", settings.thinking):
                     yield (
-                        Suspect("template", "thinking", thinking),
-                        Patient(replace(settings, thinking=thinking), engine),
+                        Candidate("template", "thinking", thinking),
+                        DrafterCheck(replace(settings, thinking=thinking), self.group, engine),
                     )
             if read_tokenizer(self.checkpoint).source not in ("", tokenizer.source):
-                suspects.append(Suspect("template", "target.template", str(self.checkpoint.path)))
-            suspects += [Suspect("template", "target.template", "none")] * bool(tokenizer.source)
-        suspects += [Suspect("quantization", "target.quant", "none")] * (engine.target.quant != "none")
-        for suspect in suspects:
-            yield suspect, Patient(replace(settings, target=suspect.applied(settings.target)))
+                candidates.append(Candidate("template", "target.template", str(self.checkpoint.path)))
+            candidates += [Candidate("template", "target.template", "none")] * bool(tokenizer.source)
+        candidates += [Candidate("quantization", "target.quant", "none")] * (engine.target.quant != "none")
+        for candidate in candidates:
+            yield candidate, DrafterCheck(replace(settings, target=candidate.applied(settings.target)), self.group)
 
 
-def examine(patient: Patient) -> dict[str, Any]:
-    faults: list[Suspect] = []
-    drafter, tried = patient.settings.drafter, []
-    first = score = patient.score(drafter)
+def examine(check: DrafterCheck) -> dict[str, Any]:
+    faults: list[Candidate] = []
+    drafter, tried = check.settings.drafter, []
+    first = score = check.score(drafter)
     if isinstance(first, Score) and len(first.runs) < LEAST_ANCHORS:
         raise UserError("The answers are too short to judge by. Give more prompts, or set ignore_eos=true.")
     for _ in range(MOST_FAULTS):
-        suspects, scores = patient.suspects(drafter), []
-        with progress("Trying the usual suspects", len(suspects)) as advance:
-            for suspect in suspects:
-                if isinstance(found := patient.score(suspect.applied(drafter)), Score):
-                    scores.append((suspect, found))
+        candidates, scores = check.candidates(drafter), []
+        with progress("Trying the usual suspects", len(candidates)) as advance:
+            for candidate in candidates:
+                if isinstance(found := check.score(candidate.applied(drafter)), Score):
+                    scores.append((candidate, found))
                 advance()
-        tried += [{"override": suspect.override, "accepted_length": found.length} for suspect, found in scores]
+        tried += [{"override": candidate.override, "accepted_length": found.length} for candidate, found in scores]
         better = [pair for pair in scores if not isinstance(score, Score) or pair[1].beats(score)]
         if not better:
             break
-        suspect, score = max(better, key=lambda pair: pair[1].runs.mean())
-        drafter, faults = suspect.applied(drafter), [*(f for f in faults if f.setting != suspect.setting), suspect]
+        candidate, score = max(better, key=lambda pair: pair[1].runs.mean())
+        drafter, faults = (
+            candidate.applied(drafter),
+            [*(f for f in faults if f.setting != candidate.setting), candidate],
+        )
     if not isinstance(score, Score):
         raise score
     if score.length < POOR:
-        patient.settings = replace(patient.settings, drafter=drafter)
-        for suspect, other in patient.text_suspects():
+        check.settings = replace(check.settings, drafter=drafter)
+        for candidate, other in check.text_candidates():
             if isinstance(found := other.score(drafter), Score):
-                tried.append({"override": suspect.override, "accepted_length": found.length})
+                tried.append({"override": candidate.override, "accepted_length": found.length})
                 if found.length - 1 > max(2 * (score.length - 1), POOR - 1):
-                    score, faults = found, [*faults, suspect]
+                    score, faults = found, [*faults, candidate]
                     break
     return {
         "sound": not faults and score.length >= POOR,
@@ -130,13 +144,13 @@ def examine(patient: Patient) -> dict[str, Any]:
     }
 
 
-def run(settings: Settings) -> None:
-    if settings.drafter.name not in ("dspark", "mix") or settings.drafter._target_:
+def run(settings: Settings, group: ProcessGroup | None) -> None:
+    if settings.drafter.name not in DSPARK_KINDS or settings.drafter._target_:
         raise UserError("task=doctor examines DSpark and DFlash drafters. Use drafter=dspark, and set drafter.path.")
     results.check_unused(out := out_folder(settings))
-    patient = Patient(settings)
+    check = DrafterCheck(settings, group)
     with quiet():
-        figures = examine(patient)
+        figures = examine(check)
     results.claim(out, asdict(settings))
     results.write_summary(out, asdict(settings), {"kind": "measured"} | figures)
     before, after = figures["accepted_length"], figures["corrected_length"]

@@ -6,17 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from experiments.llama_cpp import LlamaCpp, library_in
-from experiments.peers import WIDTHS, Rival, side_by_side
-from spec import results, verdict
-from spec.bench import repeated
-from spec.config import Settings
-from spec.prompt_files import BUNDLED, read_prompts
-from spec.prompts import prepare
+from experiments.peers import WIDTHS, PeerDrafter, side_by_side
+from spec.bench import verdict
+from spec.bench.paired import repeated
+from spec.cli.settings import Settings
+from spec.prompts.files import BUNDLED, read_prompts
+from spec.prompts.records import prepare
+from spec.results import folder as results
 from spec.tasks.common import about, given_prompts, load_engine, out_folder, say
 from target.errors import UserError
+from target.parallel.group import ProcessGroup
 
 
-def run(settings: Settings) -> None:
+def run(settings: Settings, group: ProcessGroup | None) -> None:
     if settings.peer.build is None:
         raise UserError("task=peer needs peer.build, the folder of a llama.cpp build.")
     library_in(build := Path(settings.peer.build).expanduser())
@@ -25,21 +27,25 @@ def run(settings: Settings) -> None:
         raise UserError(
             "task=peer runs both engines on one file. Set target.path to a .gguf file, and no target.quant."
         )
-    rival = None if settings.peer.drafter is None else Rival(Path(settings.peer.drafter).expanduser(), settings.peer.k)
-    if rival and not settings.sampling().greedy:
+    peer_drafter = (
+        None
+        if settings.peer.drafter is None
+        else PeerDrafter(Path(settings.peer.drafter).expanduser(), settings.peer.k)
+    )
+    if peer_drafter and not settings.sampling().greedy:
         raise UserError("peer.drafter is compared on greedy text. Drop it, or set temperature=0.")
     results.check_unused(out := out_folder(settings))
     prompts = given_prompts(settings) or read_prompts(BUNDLED)
-    engine = load_engine(replace(settings, device="cpu"), batch_size=1)
+    engine = load_engine(replace(settings, device="cpu"), group, batch_size=1)
     jobs = prepare(prompts, engine, settings.sampling(), settings.thinking)
     longest = max(len(job.prompt_ids) for job in jobs)
     if longest + WIDTHS[-1] > engine.context:
         raise UserError(f"task=peer verifies {WIDTHS[-1]} rows after each prompt. Shorten them, or raise `context`.")
     context = min(longest + settings.sampling().max_new_tokens, engine.context) + 2 * WIDTHS[-1]
     with closing(LlamaCpp(build, model, context, engine.target.kernels.threads)) as peer:
-        figures = side_by_side(engine, peer, repeated(jobs, settings.repeats), len(jobs), rival)
+        figures = side_by_side(engine, peer, repeated(jobs, settings.repeats), len(jobs), peer_drafter)
     results.claim(out, asdict(settings))
-    show(results.write_summary(out, asdict(settings), about(engine) | figures))
+    show(results.write_summary(out, asdict(settings), about(engine, settings) | figures))
     say(f"Results are in {out}")
 
 
@@ -64,5 +70,5 @@ def show(figures: dict[str, Any]) -> None:
         say("\n".join(sentence(figures) for sentence in sentences))
     if figures.get("peer_accepted_length"):
         say(f"llama.cpp's accepted length is {figures['peer_accepted_length']:.2f}, with K={figures['peer_k']}.")
-    for caveat in verdict.caveats(figures["target"]):
+    for caveat in verdict.caveats(figures):
         say(caveat)

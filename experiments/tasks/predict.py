@@ -3,15 +3,16 @@
 from dataclasses import asdict
 
 from experiments.forecast.answer import answer
-from spec import results
-from spec.config import Settings
+from spec.cli.settings import Settings
+from spec.results import folder as results
 from spec.tasks.common import out_folder, say
+from target.parallel.group import ProcessGroup
 
 COLUMNS = {"accepted_length": "accepted", "verify_steps": "verify", "draft_steps": "draft", "round_steps": "round"}
 COLUMNS |= {"speedup": "speedup"}
 
 
-def run(settings: Settings) -> None:
+def run(settings: Settings, group: ProcessGroup | None) -> None:
     results.check_unused(out := out_folder(settings))
     figures = answer(settings)
     results.claim(out, asdict(settings))

@@ -7,19 +7,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from experiments import charts
 from experiments.curves import SLOWEST, Point
-from experiments.page import Section, png, write_page
-from experiments.replay import outcomes
+from experiments.replay import TracedDrafter, outcomes
+from experiments.report import charts
+from experiments.report.page import Section, png, write_page
 from experiments.trace import Trace, record
-from spec import results
-from spec.config import Settings
-from spec.policy import Fixed
-from spec.sources import DrafterSettings, open_sources
-from spec.tasks.common import about, out_folder, resumable, say
+from spec.cli.settings import Settings
+from spec.loading.resolve import resolve
+from spec.results import folder as results
+from spec.results.format import SWEEP
+from spec.tasks.common import about, out_folder, say
+from spec.tasks.resume import resumable
 from target.errors import UserError
 from target.files import write_bytes
 from target.load import fingerprint
+from target.parallel.group import ProcessGroup
 
 TRACE = "trace.json"
 SPEEDS = 40
@@ -27,32 +29,32 @@ SPEEDS = 40
 
 def stored_trace(settings: Settings, path: Path) -> Trace:
     trace = Trace.read(path / TRACE if path.is_dir() else path)
-    sources = open_sources(settings.target, DrafterSettings("none"), Fixed(), settings.download)
-    if trace.target["fingerprint"] != fingerprint(sources.checkpoint):
+    resolved = resolve(settings.target, None, settings.download)
+    if trace.target["fingerprint"] != fingerprint(resolved.checkpoint):
         raise UserError(
             f"replay.trace={path} is from another model, {trace.target.get('label')}, and the target is "
-            f"{sources.label}. Name the trace's own target, or record a new trace."
+            f"{resolved.label}. Name the trace's own target, or record a new trace."
         )
     return trace
 
 
-def run(settings: Settings) -> None:
-    if settings.drafter.name == "none" or settings.sampling().rejects:
+def run(settings: Settings, group: ProcessGroup | None) -> None:
+    if settings.drafter.name == "none" or not settings.keeps_text:
         raise UserError("task=replay needs a drafter, and verify.rule=match, under which the text is the target's own.")
     if settings.replay.trace is None:
-        with resumable(settings, batch_size=1) as start:
+        with resumable(settings, group, batch_size=1) as start:
             (trace := record(start.engine, start.jobs(settings.thinking), start.journal)).save(start.out / TRACE)
-            price(settings, trace, start.out, about(start.engine))
+            price(settings, trace, start.out, about(start.engine, settings))
     else:
         results.check_unused(out := out_folder(settings))
-        settings.policy.build().check(trace := stored_trace(settings, Path(settings.replay.trace).expanduser()))
+        trace = stored_trace(settings, Path(settings.replay.trace).expanduser())
+        settings.policy.build().check(TracedDrafter(trace))
         results.claim(out, asdict(settings))
         price(settings, trace, out, {})
 
 
 def price(settings: Settings, trace: Trace, out: Path, ran: dict[str, Any]) -> None:
-    named = settings.policy.name == "threshold" or settings.policy._target_
-    found = outcomes(trace, settings.replay.thresholds, *[settings.policy.build()] * bool(named))
+    found = outcomes(trace, settings.replay.thresholds, settings.policy.build())
     fixed, rows = found[: trace.block], [outcome.figures() for outcome in found]
     table = pd.DataFrame(rows)
     plain, host = 1 / sum(trace.step), fixed[0].pricing.h
@@ -65,12 +67,12 @@ def price(settings: Settings, trace: Trace, out: Path, ran: dict[str, Any]) -> N
     figures = {"kind": "modelled", "baseline_tps": plain, "best_k": best.policy.k, "best_k_by_speed": best_ks}
     figures |= {key: value for key, value in best_row.items() if key != "policy"}
     results.write_summary(out, asdict(settings), ran | figures | {"policies": rows})
-    results.write_table(out / results.SWEEP, points)
+    results.write_table(out / SWEEP, points)
 
     title = f"{trace.target['label']} with {trace.drafter}"
     verdict = (
         f"Modelled from exact rounds and measured costs. At the measured {plain:.0f} t/s the best K is "
-        f"{best.policy.k}, for {figures['speedup']:.2f}x. The auto row is a simulation of its scheduler."
+        f"{best.policy.k}, for {figures['speedup']:.2f}x. The auto row is a simulation of its planner."
     )
     chart = png(charts.replay_chart(points, table, plain, title))
     write_bytes(out / "speedup.png", chart)

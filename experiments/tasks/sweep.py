@@ -11,26 +11,28 @@ from typing import Any
 import pandas as pd
 import torch
 
-from drafter.mtp import has_mtp
-from drafter.ngram import Ngram
-from experiments import findings
+from drafter.lookup import Ngram
+from drafter.registry import DrafterSettings
 from experiments.curves import STRETCHES, WRITE_UP, Point, sweep_curve
-from experiments.report import write_report
-from spec import results
-from spec.config import PolicySettings, Settings, flatten
-from spec.engine import Engine
-from spec.policy import Fixed
-from spec.precompile import precompile
-from spec.sources import DrafterSettings, TargetSettings, choose_quants, presets
-from spec.tasks.common import Start, about, load_engine, out_folder, resumable, say, sources_of
+from experiments.report import findings
+from experiments.report.sweep import write_report
+from spec.api import Engine
+from spec.cli.settings import PolicySettings, Settings
+from spec.loading.options import Preset, TargetSettings, choose_drafter, presets
+from spec.results import folder as results
+from spec.results.format import JOURNAL, SETTINGS, SWEEP, flatten
+from spec.results.read import Run
+from spec.tasks.common import about, load_engine, out_folder, say
+from spec.tasks.resume import Start, resumable
 from target.errors import UserError
 from target.files import read_json
 from target.models.target import Target
+from target.parallel.group import ProcessGroup
 
 log = logging.getLogger(__name__)
 
 
-def run(settings: Settings) -> None:
+def run(settings: Settings, group: ProcessGroup | None) -> None:
     if settings.drafter.name == "none" or settings.policy.k == 0:
         raise UserError(
             "task=sweep needs drafts to compare with the baseline. For the baseline alone, use task=generate."
@@ -39,9 +41,9 @@ def run(settings: Settings) -> None:
     options: dict[str, Any] = {"batch_size": 1 + len(settings.sweep.speeds or STRETCHES), "share_prefixes": True}
     if began_at_usual_k(out_folder(settings)):
         settings.sweep.most_k = None
-    with resumable(settings, **options) as start:
-        curves = sweep(settings, start, options)
-        write_report(results.Run(start.out))
+    with resumable(settings, group, **options) as start:
+        curves = sweep(settings, group, start, options)
+        write_report(Run(start.out))
     for curve in curves:
         say("\n" + "\n  ".join(findings.findings(curve)))
     say("\n".join(["", findings.against_write_up(curves[0]), *findings.caveats(curves)]))
@@ -50,17 +52,19 @@ def run(settings: Settings) -> None:
 
 def began_at_usual_k(out: Path) -> bool:
     """Whether `out` holds an unfinished sweep by a release that looked for no K. It must end at the K that it had."""
-    if not (out / results.JOURNAL).exists():
+    if not (out / JOURNAL).exists():
         return False
-    return "sweep.most_k" not in flatten(read_json(out / results.SETTINGS).get("settings", {}))
+    return "sweep.most_k" not in flatten(read_json(out / SETTINGS).get("settings", {}))
 
 
 def most_k(settings: Settings, engine: Engine) -> int | None:
     """None where a preset gave K. Lookup drafts what it finds, whatever K allows."""
-    return settings.sweep.most_k if engine.policy == Fixed() and not isinstance(engine.drafter, Ngram) else None
+    return settings.sweep.most_k if engine.policy.leaves_k and not isinstance(engine.drafter, Ngram) else None
 
 
-def sweep(settings: Settings, start: Start, options: dict[str, Any]) -> list[dict[str, Any]]:
+def sweep(
+    settings: Settings, group: ProcessGroup | None, start: Start, options: dict[str, Any]
+) -> list[dict[str, Any]]:
     jobs = start.jobs(settings.thinking)
     curves: list[dict[str, Any]] = []
     points: list[Point] = []
@@ -72,15 +76,15 @@ def sweep(settings: Settings, start: Start, options: dict[str, Any]) -> list[dic
         if not curves:
             first = curve.measured.spec[0].request
             say(f"{engine.target.label} wrote: {textwrap.shorten(first.text or str(first.token_ids), 300)}\n")
-        curves.append(about(engine) | curve.figures)
+        curves.append(about(engine, settings) | curve.figures)
         points.extend(curve.points)
-        results.write_table(start.out / results.SWEEP, pd.DataFrame(points))
+        results.write_table(start.out / SWEEP, pd.DataFrame(points))
         results.write_summary(start.out, asdict(settings), curves[0] | {"curves": curves, "write_up": WRITE_UP})
 
     add_curve()
     if second := second_curve(settings, start.engine.target):
         try:
-            load_second(start, second, options)
+            load_second(start, second, group, options)
         except UserError as error:
             log.warning("The chart has no second curve. %s", error)
         else:
@@ -88,36 +92,29 @@ def sweep(settings: Settings, start: Start, options: dict[str, Any]) -> list[dic
     return curves
 
 
-def load_second(start: Start, second: Settings, options: dict[str, Any]) -> None:
+def load_second(start: Start, second: Settings, group: ProcessGroup | None, options: dict[str, Any]) -> None:
     """A target on GPUs stays there for its MTP layer, if that fits where the first drafter was."""
     target, context = start.engine.target, start.engine.context
     del start.engine
     gc.collect()
     if second.drafter.name == "mtp" and not target.standin and target.kernels.pads:
         with suppress(torch.OutOfMemoryError):
-            start.engine = engine_on(target, second, context=context, **options)
+            start.engine = load_engine(second, group, target=target, context=context, **options)
             return
     del target
     gc.collect()
-    start.engine = load_engine(second, start.prompts, **options)
-
-
-def engine_on(target: Target, settings: Settings, **options: Any) -> Engine:
-    sources = sources_of(settings)
-    drafter = sources.drafter.load(target) if sources.drafter else None
-    engine = Engine(target, sources.tokenizer, drafter, sources.policy, prefill_chunk=settings.prefill_chunk, **options)
-    precompile(engine)
-    return engine
+    start.engine = load_engine(second, group, start.prompts, **options)
 
 
 def second_curve(settings: Settings, target: Target) -> Settings | None:
     """The stand-in is shown beside its dense source, and DSpark beside its rival, the target's own MTP layer."""
     if target.standin:
-        quant, drafter_quant = choose_quants(settings.target, settings.drafter)
+        quant, drafter_quant = target.quant, choose_drafter(settings.target, settings.drafter, Preset()).quant
         source = TargetSettings("smollm2", presets()["smollm2"], dtype=settings.target.dtype, quant=quant)
         drafter = replace(settings.drafter, quant=None if settings.drafter.name == "ngram" else drafter_quant)
         return replace(settings, target=source, drafter=drafter)
-    if settings.drafter.name != "mtp" and has_mtp(target.checkpoint, target.architecture):
-        policy = "auto" if settings.policy.name == "auto" else "fixed"
-        return replace(settings, drafter=DrafterSettings("mtp"), policy=PolicySettings(policy, settings.policy.k))
+    if settings.drafter.name != "mtp" and target.architecture.has_mtp(target.checkpoint):
+        built = settings.policy.build()
+        policy = PolicySettings("fixed", built.k) if built.needs_confidences else settings.policy
+        return replace(settings, drafter=DrafterSettings("mtp"), policy=policy)
     return None

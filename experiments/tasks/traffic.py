@@ -13,23 +13,26 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from experiments import clients as client_program
-from spec import metrics, results, verdict
-from spec.bench import LEAST_TRIALS, baseline_of, repeated
-from spec.config import Settings
-from spec.engine import Engine
-from spec.loop import Loop
-from spec.prompts import Job
+from spec.api import Engine
+from spec.bench import metrics, verdict
+from spec.bench.paired import LEAST_TRIALS, baseline_of, repeated
+from spec.cli.settings import Settings
+from spec.engine.loop import Loop
+from spec.prompts.records import Job
+from spec.results import folder as results
 from spec.server.app import make_app
-from spec.server.order import Defaults
+from spec.server.parsing import Defaults
 from spec.server.service import Service
-from spec.tasks.common import Start, about, resumable, say
+from spec.tasks.common import about, say
+from spec.tasks.resume import Start, resumable
 from target.errors import UserError
+from target.parallel.group import ProcessGroup
 from target.progress import progress
 
 REQUESTS_EACH = 2  # in a heat of several clients
 
 
-class Heat(NamedTuple):
+class Burst(NamedTuple):
     seconds: float  # from the first request to the last token
     answers: list[list[Any]]  # each one's text and tokens
 
@@ -38,7 +41,7 @@ class Heat(NamedTuple):
         return sum(tokens for _, tokens in self.answers)
 
 
-Arm = Callable[[Sequence[Job], int], Heat]  # runs those jobs with that many clients
+Arm = Callable[[Sequence[Job], int], Burst]  # runs those jobs with that many clients
 
 
 @contextmanager
@@ -52,57 +55,57 @@ def served(loop: Loop, settings: Settings) -> Iterator[Arm]:
         service.listening(make_app(service)) as address,
     ):
 
-        def arm(jobs: Sequence[Job], clients: int) -> Heat:
+        def arm(jobs: Sequence[Job], clients: int) -> Burst:
             assert program.stdout
             bodies = [{"prompt": job.prompt_ids, "seed": job.sampling.seed} for job in jobs]
             print(json.dumps([int(address.rpartition(":")[2]), clients, bodies]), file=program.stdin, flush=True)
             service.worker.run((reply := reader.submit(program.stdout.readline)).done)
             if not reply.result():
                 raise UserError("The clients failed. Their error is above.")
-            return Heat(*json.loads(reply.result()))
+            return Burst(*json.loads(reply.result()))
 
         service.open(loop)
         yield arm
 
 
 def in_the_library(engine: Engine) -> Arm:
-    def arm(jobs: Sequence[Job], clients: int) -> Heat:
+    def arm(jobs: Sequence[Job], clients: int) -> Burst:
         began, answers = perf_counter(), []
         for job in jobs:
             request = engine.add(job.prompt_ids, job.sampling)
             answers.append(["".join(engine.follow(request)), len(request.token_ids)])
-        return Heat(perf_counter() - began, answers)
+        return Burst(perf_counter() - began, answers)
 
     return arm
 
 
-def race(arms: dict[str, Arm], groups: list[list[Job]], clients: int, start: Start) -> dict[str, list[Heat]]:
+def time_bursts(arms: dict[str, Arm], groups: list[list[Job]], clients: int, start: Start) -> dict[str, list[Burst]]:
     """The arms take turns in alternating order, after a heat each that is not counted."""
 
-    def heat(number: int) -> dict[str, Heat]:
+    def burst(number: int) -> dict[str, Burst]:
         return {name: arms[name](groups[number], clients) for name in list(arms)[:: 1 if number % 2 else -1]}
 
-    heats = []
+    bursts = []
     with progress(f"Timing {clients} at once", len(groups)) as advance:
-        heat(-1)
+        burst(-1)
         for number in range(len(groups)):
-            heats.append(start.journal.once(f"{clients} {number}", partial(heat, number)))
+            bursts.append(start.journal.once(f"{clients} {number}", partial(burst, number)))
             advance()
-    return {name: [Heat(*heat[name]) for heat in heats] for name in arms}
+    return {name: [Burst(*burst[name]) for burst in bursts] for name in arms}
 
 
-def load_figures(heats: dict[str, list[Heat]]) -> dict[str, Any]:
-    texts = [[heat.answers for heat in arm] for arm in heats.values()]
-    figures: dict[str, Any] = metrics.speeds(heats["plain"], heats["spec"])
-    figures |= {"heats": len(heats["plain"]), "identical": all(text == texts[0] for text in texts)}
-    if "library" in heats:
+def load_figures(bursts: dict[str, list[Burst]]) -> dict[str, Any]:
+    texts = [[burst.answers for burst in arm] for arm in bursts.values()]
+    figures: dict[str, Any] = metrics.speeds(bursts["plain"], bursts["spec"])
+    figures |= {"heats": len(bursts["plain"]), "identical": all(text == texts[0] for text in texts)}
+    if "library" in bursts:
         keys = "library_tps", "server_tps", "share", "share_low", "share_high"
-        figures["library"] = dict(zip(keys, metrics.speeds(heats["library"], heats["spec"]).values(), strict=True))
+        figures["library"] = dict(zip(keys, metrics.speeds(bursts["library"], bursts["spec"]).values(), strict=True))
     return figures
 
 
-def run(settings: Settings) -> None:
-    with resumable(settings, **settings.server.engine_options()) as start, ExitStack() as servers:
+def run(settings: Settings, group: ProcessGroup | None) -> None:
+    with resumable(settings, group, **settings.server.engine_options()) as start, ExitStack() as servers:
         jobs, loads = start.jobs(settings.thinking), []
         loops = {"plain": baseline_of(start.engine), "spec": start.engine}
         arms = {name: servers.enter_context(served(loop, settings)) for name, loop in loops.items()}
@@ -113,8 +116,12 @@ def run(settings: Settings) -> None:
                 endless = cycle(jobs)
                 groups = [[*islice(endless, REQUESTS_EACH * clients)] for _ in range(settings.repeats or LEAST_TRIALS)]
             entered = arms | ({"library": in_the_library(start.engine)} if clients == 1 else {})
-            loads.append({"clients": clients} | load_figures(race(entered, groups, clients, start)))
-        figures = about(start.engine) | {"kind": "measured", "policy": start.engine.policy.name, "loads": loads}
+            loads.append({"clients": clients} | load_figures(time_bursts(entered, groups, clients, start)))
+        figures = about(start.engine, settings) | {
+            "kind": "measured",
+            "policy": start.engine.policy.name,
+            "loads": loads,
+        }
         results.write_summary(start.out, asdict(settings), figures)
     show(figures)
     say(f"Results are in {start.out}")
@@ -129,5 +136,5 @@ def show(figures: dict[str, Any]) -> None:
     for found in (load["library"] for load in figures["loads"] if "library" in load):
         interval = f" (95% interval {found['share_low']:.3f}-{found['share_high']:.3f})" if found["share_low"] else ""
         say(f"With one client the server reaches {found['share']:.3f} of the library's speed{interval}.")
-    for caveat in verdict.caveats(figures["target"]):
+    for caveat in verdict.caveats(figures):
         say(caveat)

@@ -8,20 +8,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from drafter.dspark.examples import Example
 from drafter.dspark.recipe import read_start
 from drafter.dspark.trainer import Trainer
-from experiments.corpus import Writer, read_corpus, write_corpus
-from spec import results, teamwork
-from spec.config import Settings, flatten
-from spec.journal import first_change
-from spec.prompts import first_turns
-from spec.sources import DrafterSettings
+from drafter.registry import DrafterSettings
+from drafter.train.examples import Example
+from experiments.training.corpus import Writer, read_corpus, write_corpus
+from spec.cli.settings import Settings
+from spec.prompts.records import first_turns
+from spec.results import folder as results
+from spec.results.format import SETTINGS, SUMMARY, flatten
+from spec.results.journal import first_change
 from spec.tasks.common import about, given_prompts, load_engine, out_folder, say
 from target.errors import UserError
 from target.files import read_json, write_text
 from target.load import fingerprint
-from target.parallel.team import Alone
+from target.parallel.group import ProcessGroup, SingleProcess
 from target.progress import progress
 from target.standin import SOURCE
 
@@ -36,39 +37,45 @@ DECISIVE = "task target.name target.path target.dtype target.quant prompt prompt
 DECISIVE += ["target.template"]
 
 
-def run(settings: Settings) -> None:
+def run(settings: Settings, group: ProcessGroup | None) -> None:
     """Under torchrun the ranks share out the corpus and each batch. They need one folder, which rank 0 fills."""
-    out, recipe, team = out_folder(settings), settings.train, teamwork.team or Alone()
-    if recipe.batch < team.size:
-        raise UserError(f"{team.size} ranks cannot share train.batch={recipe.batch}. Raise it, or start fewer.")
-    resuming = team.attempt(lambda: can_resume_training(out, asdict(settings)))
-    prompts = team.attempt(lambda: given_prompts(settings))
-    engine = team.attempt(lambda: load_engine(replace(settings, drafter=DrafterSettings("none")), batch_size=1))
-    team.agree({"the model": fingerprint(engine.target.checkpoint), "the prompts": repr(prompts)}, "Give all the same.")
+    out, recipe, ranks = out_folder(settings), settings.train, group or SingleProcess()
+    if recipe.batch < ranks.size:
+        raise UserError(f"{ranks.size} ranks cannot share train.batch={recipe.batch}. Raise it, or start fewer.")
+    resuming = ranks.attempt(lambda: can_resume_training(out, asdict(settings)))
+    prompts = ranks.attempt(lambda: given_prompts(settings))
+    engine = ranks.attempt(lambda: load_engine(replace(settings, drafter=DrafterSettings("none")), group, batch_size=1))
+    ranks.agree(
+        {"the model": fingerprint(engine.target.checkpoint), "the prompts": repr(prompts)}, "Give all the same."
+    )
     jobs = first_turns(prompts, engine, settings.sampling(), settings.thinking)
     taps = recipe.taps_for(engine.target.architecture)
     if recipe.start:  # before the corpus, which takes long
-        team.attempt(partial(read_start, recipe.start, recipe.config(engine.target.architecture, mask_token=0)))
+        ranks.attempt(partial(read_start, recipe.start, recipe.config(engine.target.architecture, mask_token=0)))
     writer = Writer(
         engine.target, engine.tokenizer, taps, [job.prompt_ids for job in jobs], recipe.answer_tokens, settings.thinking
     )
-    team.attempt(lambda: None if resuming or team.rank else results.claim(out, asdict(settings)))
-    team.agree({f"whether they see {out}": (out / results.SETTINGS).exists()}, "Put `out` on a shared disk.")
+    ranks.attempt(lambda: None if resuming or ranks.rank else results.claim(out, asdict(settings)))
+    ranks.agree({f"whether they see {out}": (out / SETTINGS).exists()}, "Put `out` on a shared disk.")
     log.info(
         "%s in %s. If it stops, run the same command with out=%s.", "Resuming" if resuming else "Training", out, out
     )
-    team.attempt(partial(write_corpus, out / "corpus", writer, recipe.conversations, recipe.seed, team.rank, team.size))
+    ranks.attempt(
+        partial(write_corpus, out / "corpus", writer, recipe.conversations, recipe.seed, ranks.rank, ranks.size)
+    )
     del writer
 
     examples, held_out = split(read_corpus(out / "corpus"))
-    trainer = Trainer(engine.target, examples, recipe, team)
+    trainer = Trainer(engine.target, examples, recipe, ranks)
     history = fit(trainer, held_out, out)
-    if team.rank:
+    if ranks.rank:
         return
     if not (out / "drafter").exists():
         trainer.export(out / "drafter", source_of(settings, engine.target.standin))
     answers = sum(len(example.tokens) - example.prompt for example in examples)
-    results.write_summary(out, asdict(settings), about(engine) | history[-1] | {"training_tokens": answers})
+    ran = about(engine, settings)
+    ran["target"]["ranks"] = ranks.size
+    results.write_summary(out, asdict(settings), ran | history[-1] | {"training_tokens": answers})
     accepted = history[-1]["accepted_length"]
     say(f"Accepted length {accepted:.2f} with {recipe.block} drafts, on {len(held_out)} held-out conversations.")
     say(f"Use it with drafter.path={out / 'drafter'} drafter.quant=q8_0, and find its best policy.k with task=bench.")
@@ -81,10 +88,10 @@ def source_of(settings: Settings, standin: bool) -> str:
 
 
 def can_resume_training(out: Path, settings: dict[str, Any]) -> bool:
-    if not (out / results.SETTINGS).exists() or (out / results.SUMMARY).exists():
+    if not (out / SETTINGS).exists() or (out / SUMMARY).exists():
         results.check_unused(out)
         return False
-    earlier = flatten(read_json(out / results.SETTINGS).get("settings", {}))
+    earlier = flatten(read_json(out / SETTINGS).get("settings", {}))
     decisive = {
         key: value for key, value in earlier.items() if key in DECISIVE or key.startswith(("train.", "ablate."))
     }
@@ -121,7 +128,7 @@ def fit(trainer: Trainer, held_out: list[Example], out: Path, checks: int = CHEC
         while trainer.done < steps:
             losses.append(trainer.step())
             loss = sum(losses) / len(losses)
-            if trainer.team.rank:
+            if trainer.group.rank:
                 continue
             checking = trainer.done % max(1, steps // checks) == 0 or trainer.done == steps
             if checking:

@@ -66,10 +66,10 @@ def check(ops: Kernels, only: Sequence[str]) -> Iterator[dict[str, Any]]:
         real = {name: problem() for name, problem in check_widths(ops, only)}
     for case in small:
         yield {"case": case.name, "problem": disagreement(case, ops) or real.get(case.name)}
-    yield {"case": "equal bits", "problem": unequal_bits(ops)}
+    yield {"case": "equal bits", "problem": batch_dependence(ops)}
 
 
-def unequal_bits(ops: Kernels) -> str | None:
+def batch_dependence(ops: Kernels) -> str | None:
     x, matrix = Inputs(ops).floats(70, 1536), ops.pack(random_weight("q4_k", (70, 1536)), "none")
     alone = ops.linear(x[:1], matrix)[0]
     widths = [rows for rows in (8, 70) if not torch.equal(ops.linear(x[:rows], matrix)[0], alone)]

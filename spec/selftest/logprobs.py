@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from spec.pages import pages_for
+from spec.engine.pages import pages_for
 from target.batch import CPU_CHUNK, Chunk
 from target.errors import UserError
 from target.models.target import Target

@@ -12,10 +12,9 @@ import torch
 from drafter.dspark.config import DSparkConfig
 from drafter.dspark.drafter import DSpark
 from drafter.dspark.published import PUBLISHED
-from spec.loop import Loop
-from spec.policy import Fixed
-from spec.precompile import precompile
-from spec.timing import using
+from spec.bench.timing import fixed_at
+from spec.engine.loop import Loop
+from spec.engine.precompile import precompile
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Checkpoint, Shapes
 from target.checkpoint.loader import Loader
@@ -97,8 +96,7 @@ def time_slice(ops: Kernels, bandwidth: float) -> dict[str, Any]:
         loop.step()
         prefills.append(perf_counter() - began)
     for k in [0] * ROUNDS + [7] * ROUNDS:
-        with using(loop, Fixed(k)):
-            loop.step()
+        loop.step(policy=fixed_at(k, loop))
     # On a CPU the first step of each shape records it.
     plain, drafting = ([r.seconds for r in request.rounds[first + 2 : first + ROUNDS]] for first in (0, ROUNDS))
     step = median(seconds.target for seconds in plain)

@@ -13,7 +13,7 @@ from target.kernels.cases import (
     Sizes,
     all_cases,
     difference,
-    exact_twins,
+    exact_reference,
     last_line,
     outputs_of,
     selected,
@@ -30,8 +30,8 @@ def cases_by_width(sizes: Sizes, only: Sequence[str], widths: Sequence[int] = WI
     return [cases for cases in zip(*lists, strict=True) if not cases[0].name.endswith("mapped")]
 
 
-def twins_of(case: Case) -> list[torch.Tensor]:
-    return outputs_of(case.prepare(exact_twins())())
+def reference_outputs(case: Case) -> list[torch.Tensor]:
+    return outputs_of(case.prepare(exact_reference())())
 
 
 def first_problem(ops: Kernels, cases: Sequence[Case], right: list[torch.Tensor]) -> str | None:
@@ -44,7 +44,7 @@ def first_problem(ops: Kernels, cases: Sequence[Case], right: list[torch.Tensor]
             return f"at {case.rows} rows, {last_line(error)}"
         widest = widest or found
         if case.name == "store":  # whose result is a pool
-            expected = alike = twins_of(case)
+            expected = alike = reference_outputs(case)
         else:
             expected, alike = ([tensor[: case.rows] for tensor in tensors] for tensors in (right, widest))
         if problem := difference(tuple(found), tuple(expected), tolerance_for(case, ops)):
@@ -64,7 +64,7 @@ def check_widths(
 
     pool = ThreadPoolExecutor(AHEAD)
     try:
-        started = [(cases, pool.submit(twins_of, cases[0])) for cases in cases_by_width(sizes, only, widths)]
+        started = [(cases, pool.submit(reference_outputs, cases[0])) for cases in cases_by_width(sizes, only, widths)]
         yield from ((cases[0].name, partial(problem, cases, right)) for cases, right in started)
     finally:
         pool.shutdown(cancel_futures=True)

@@ -13,11 +13,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from spec.server.order import take_order
+from spec.server.parsing import parse_request
 from spec.server.protocol import MOST_BODY_BYTES, ApiError, Chat, Completion, Options, parse
 from spec.server.replies import ChatReply, CompletionReply
-from spec.server.service import READY, Seat, Service
-from spec.server.worker import Ticket, Update
+from spec.server.service import READY, Admission, Service
+from spec.server.worker import Handle, Update
 
 BODY_SECONDS = 60
 GONE = 499  # by custom, the status of a request whose client has left
@@ -64,16 +64,16 @@ class Answer(Response):
             events.call_soon_threadsafe(self.news.put_nowait, news)
 
         with ExitStack() as ending:
-            seat = Seat(asked.n * (len(asked.prompt) if isinstance(asked, Completion) else 1), deliver)
-            ending.callback(service.seats.discard, seat)
-            service.admit(seat)
+            admission = Admission(asked.n * (len(asked.prompt) if isinstance(asked, Completion) else 1), deliver)
+            ending.callback(service.admissions.discard, admission)
+            service.admit(admission)
             loop = service.worker.loop
-            order = await asyncio.to_thread(take_order, asked, loop, service.defaults)
-            service.worker.submit(ticket := Ticket(order.jobs, asked.stream, deliver))
-            ending.callback(service.worker.cancel, ticket)
+            parsed = await asyncio.to_thread(parse_request, asked, loop, service.defaults)
+            service.worker.submit(handle := Handle(parsed.jobs, asked.stream, deliver))
+            ending.callback(service.worker.cancel, handle)
             ending.callback(asyncio.create_task(self._watch(receive)).cancel)
-            reply = (ChatReply if isinstance(asked, Chat) else CompletionReply)(service.name, order, loop.tokenizer)
-            updates = self._updates(len(order.jobs))
+            reply = (ChatReply if isinstance(asked, Chat) else CompletionReply)(service.name, parsed, loop.tokenizer)
+            updates = self._updates(len(parsed.jobs))
             if asked.stream:
                 await self._stream(reply, updates, send)
             else:
@@ -106,7 +106,7 @@ class Answer(Response):
             if counts:
                 await emit(reply.chunk([], usage=reply.usage()))
         except ApiError as error:
-            self.service.meters.errors.labels(error.status).inc()
+            self.service.metrics.errors.labels(error.status).inc()
             await emit(error.body)
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
@@ -122,7 +122,7 @@ def make_app(service: Service) -> FastAPI:
             error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path[:200]}")
         if not isinstance(error, ApiError):
             error = ApiError(500, "The server failed. Its log has the cause.")
-        service.meters.errors.labels(error.status).inc()
+        service.metrics.errors.labels(error.status).inc()
         return as_json(error.body, error.status)
 
     async def check_key(request: Request) -> None:
@@ -164,7 +164,7 @@ def make_app(service: Service) -> FastAPI:
 
     @keyed.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(service.meters.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:

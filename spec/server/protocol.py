@@ -9,7 +9,7 @@ MOST_BODY_BYTES, MOST_DEPTH, MOST_KEYS, MOST_MESSAGES = 16 << 20, 64, 10_000, 10
 MOST_CHOICES, MOST_LOGPROBS, MOST_STOPS, LONGEST_STOP = 128, 20, 16, 256
 CONSTRAINED = "as decoding is never constrained here"
 # Options that are taken only with a value that asks for nothing: those values, and why no other.
-IDLE: dict[str, tuple[list[Any], str]] = {
+NO_OP_VALUES: dict[str, tuple[list[Any], str]] = {
     "response_format": ([{"type": "text"}], CONSTRAINED),
     "parallel_tool_calls": ([True], CONSTRAINED),
     "logit_bias": ([{}], "as logits take no bias here"),
@@ -180,7 +180,7 @@ def load_json(text: bytes | str, param: str | None = None) -> dict[str, Any]:
 
 def parse(form: type[Form], body: bytes) -> Form:
     given = load_json(body)
-    for name, (values, reason) in IDLE.items():
+    for name, (values, reason) in NO_OP_VALUES.items():
         if given.pop(name, None) not in (None, *values):
             raise unsupported(name, f" except as {json.dumps(values[0])}, {reason}")
     try:

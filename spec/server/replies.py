@@ -5,11 +5,11 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from spec.logprobs import Logprob
-from spec.request import Request
-from spec.server.fields import CALLS, CONTENT, Call, Splitter
-from spec.server.order import Order
+from spec.engine.request import Logprob, Request
+from spec.server.output_parser import CALLS, CONTENT, Call, OutputParser
+from spec.server.parsing import ParsedRequest
 from spec.server.worker import Update
+from spec.verify import rule_labels
 from target.tokenizer import Tokenizer
 
 Json = dict[str, Any]
@@ -30,10 +30,12 @@ def extend(whole: Json, more: Json) -> None:
 class CompletionReply:
     prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, model: str, order: Order, tokenizer: Tokenizer) -> None:
-        self.order, self.tokenizer = order, tokenizer
+    def __init__(self, model: str, parsed: ParsedRequest, tokenizer: Tokenizer) -> None:
+        self.parsed, self.tokenizer = parsed, tokenizer
         self.head = {"id": f"{self.prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
-        self.head["seed"] = order.jobs[0].sampling.seed
+        self.head["seed"] = parsed.jobs[0].sampling.seed
+        if (labels := rule_labels(parsed.jobs[0].sampling))["lossy"]:
+            self.head |= labels
         self.finished: dict[int, Request] = {}
 
     def opening(self) -> list[Json]:
@@ -43,7 +45,7 @@ class CompletionReply:
         """What an update adds to its choice, as a stream has it."""
         if update.finished:
             self.finished[update.choice] = update.finished
-        scored = self.order.jobs[update.choice].sampling.logprobs is not None
+        scored = self.parsed.jobs[update.choice].sampling.logprobs is not None
         logprobs = self._logprobs(update) if scored else None
         yield from ({"index": update.choice, **piece} for piece in self._pieces(update, logprobs))
 
@@ -71,7 +73,7 @@ class CompletionReply:
         requests = [self.finished[index] for index in sorted(self.finished)]
         rounds = [round for request in requests for round in request.rounds]
         drafted, accepted = sum(len(round.draft) for round in rounds), sum(round.accepted for round in rounds)
-        prompt, new = self.order.prompt_tokens, sum(len(request.token_ids) for request in requests)
+        prompt, new = self.parsed.prompt_tokens, sum(len(request.token_ids) for request in requests)
         repeats = sum(len(request.prompt_ids) for request in requests) // prompt
         return {
             "prompt_tokens": prompt,
@@ -90,7 +92,7 @@ class CompletionReply:
         return self.head | {"object": self.chunk_kind, "choices": choices, **more}
 
     def whole(self, updates: list[Update]) -> Json:
-        choices: list[Json] = [{} for _ in self.order.jobs]
+        choices: list[Json] = [{} for _ in self.parsed.jobs]
         for piece in (*self.opening(), *(piece for update in updates for piece in self.pieces(update))):
             extend(choices[piece["index"]], piece)
         return self.head | {"object": self.kind, "choices": [*map(self._joined, choices)], "usage": self.usage()}
@@ -102,18 +104,18 @@ class CompletionReply:
 class ChatReply(CompletionReply):
     prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, model: str, order: Order, tokenizer: Tokenizer) -> None:
-        super().__init__(model, order, tokenizer)
-        self.splitters = [Splitter(order.thinks, order.thinking, order.read_call) for _ in order.jobs]
-        self.calls = [0] * len(order.jobs)
+    def __init__(self, model: str, parsed: ParsedRequest, tokenizer: Tokenizer) -> None:
+        super().__init__(model, parsed, tokenizer)
+        self.parsers = [OutputParser(parsed.thinks, parsed.thinking, parsed.read_call) for _ in parsed.jobs]
+        self.calls = [0] * len(parsed.jobs)
 
     def opening(self) -> list[Json]:
         start = {"delta": {"role": "assistant", CONTENT: ""}, "logprobs": None, "finish_reason": None}
-        return [{"index": index, **start} for index in range(len(self.order.jobs))]
+        return [{"index": index, **start} for index in range(len(self.parsed.jobs))]
 
     def _pieces(self, update: Update, logprobs: Json | None) -> Iterator[Json]:
         delta: Json = {}
-        for field, value in self.splitters[update.choice].feed(update.text, last=bool(update.finished)):
+        for field, value in self.parsers[update.choice].feed(update.text, last=bool(update.finished)):
             extend(delta, {field: [self._call(update.choice, value)] if isinstance(value, Call) else value})
         if delta or logprobs:
             yield {"delta": delta, "logprobs": logprobs, "finish_reason": None}

@@ -12,11 +12,11 @@ from typing import Any
 
 import uvicorn
 
-from spec.config import ServerSettings
-from spec.loop import Loop
-from spec.server.meters import Meters
-from spec.server.order import Defaults
+from spec.engine.loop import Loop
+from spec.server.metrics import Metrics
+from spec.server.parsing import Defaults
 from spec.server.protocol import ApiError
+from spec.server.settings import ServerSettings
 from spec.server.worker import Worker
 from target.errors import UserError
 
@@ -25,7 +25,7 @@ CLOSING_SECONDS = 2  # for the last replies to leave
 
 
 @dataclass(eq=False)
-class Seat:
+class Admission:
     """A request that has been let in."""
 
     choices: int
@@ -38,31 +38,31 @@ class Service:
     worker: Worker  # once it is ready
 
     def __init__(self, settings: ServerSettings, defaults: Defaults) -> None:
-        self.settings, self.defaults, self.meters = settings, defaults, Meters()
+        self.settings, self.defaults, self.metrics = settings, defaults, Metrics()
         self.state, self.name, self.created = LOADING, settings.name or "", int(time.time())
-        self.seats: set[Seat] = set()
+        self.admissions: set[Admission] = set()
         self.deadline = float("inf")  # of draining
-        self.meters.ready.set_function(lambda: self.state == READY)
+        self.metrics.ready.set_function(lambda: self.state == READY)
 
     def check_ready(self) -> None:
         if self.state != READY:
             raise ApiError(503, f"The server takes no requests now. Its state is: {self.state}.", code=self.state)
 
-    def admit(self, seat: Seat) -> None:
-        self.seats.add(seat)  # before the check, so that a drain cannot miss it
+    def admit(self, admission: Admission) -> None:
+        self.admissions.add(admission)  # before the check, so that a drain cannot miss it
         self.check_ready()
         room = self.settings.requests + self.settings.queue
-        if seat.choices > room:
+        if admission.choices > room:
             raise ApiError(400, f"This server holds at most {room} choices at once. Ask for fewer.", "n")
-        if sum(other.choices for other in self.seats) > room:
+        if sum(other.choices for other in self.admissions) > room:
             raise ApiError(429, "The queue is full. Try again shortly.", code="queue_full")
 
     def open(self, loop: Loop) -> None:
-        self.worker, self.name, self.state = Worker(loop, self.meters), self.name or loop.target.label, READY
+        self.worker, self.name, self.state = Worker(loop, self.metrics), self.name or loop.target.label, READY
 
     def work(self) -> None:
         """Until it has drained."""
-        self.worker.run(lambda: self.state == DRAINING and (not self.seats or time.monotonic() > self.deadline))
+        self.worker.run(lambda: self.state == DRAINING and (not self.admissions or time.monotonic() > self.deadline))
 
     def drain(self) -> None:
         """A second call ends the wait."""
@@ -72,8 +72,8 @@ class Service:
 
     def fail(self, reason: str) -> None:
         self.state = FAILED
-        for seat in self.seats.copy():
-            seat.interrupt(ApiError(503, reason, code=FAILED))
+        for admission in self.admissions.copy():
+            admission.interrupt(ApiError(503, reason, code=FAILED))
 
     @contextmanager
     def listening(self, app: Any) -> Iterator[str]:

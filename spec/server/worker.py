@@ -8,13 +8,12 @@ from queue import Empty, SimpleQueue
 from time import perf_counter
 from typing import NamedTuple
 
-from spec import teamwork
-from spec.logprobs import Logprob
-from spec.loop import Loop
-from spec.prompts import Job
-from spec.request import Request
-from spec.server.meters import Meters
+from spec.engine.loop import Loop
+from spec.engine.request import Logprob, Request
+from spec.prompts.records import Job
+from spec.server.metrics import Metrics
 from spec.server.protocol import ApiError
+from target.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +29,7 @@ class Update(NamedTuple):
 
 
 @dataclass(eq=False)
-class Ticket:
+class Handle:
     """One client's jobs."""
 
     jobs: list[Job]
@@ -44,7 +43,7 @@ class Ticket:
 class Choice:
     """How much of a request has been delivered and counted."""
 
-    ticket: Ticket
+    handle: Handle
     index: int
     characters: int = 0
     logprobs: int = 0
@@ -53,24 +52,24 @@ class Choice:
 
 
 class Worker:
-    def __init__(self, loop: Loop, meters: Meters) -> None:
-        self.loop, self.meters = loop, meters
-        self.inbox: SimpleQueue[tuple[Callable[[Ticket], None], Ticket]] = SimpleQueue()
+    def __init__(self, loop: Loop, metrics: Metrics) -> None:
+        self.loop, self.metrics = loop, metrics
+        self.inbox: SimpleQueue[tuple[Callable[[Handle], None], Handle]] = SimpleQueue()
         self.choices: dict[Request, Choice] = {}
-        meters.watch(loop)
+        metrics.watch(loop)
 
-    def submit(self, ticket: Ticket) -> None:
-        self.inbox.put((self._add, ticket))
+    def submit(self, handle: Handle) -> None:
+        self.inbox.put((self._add, handle))
 
-    def cancel(self, ticket: Ticket) -> None:
-        self.inbox.put((self._abort, ticket))
+    def cancel(self, handle: Handle) -> None:
+        self.inbox.put((self._abort, handle))
 
     def run(self, done: Callable[[], bool]) -> None:
         while not done():
             self._read_inbox()
             try:
                 advanced = self.loop.step()
-            except Exception as error:  # a step commits nothing if it fails, so those who wait can still be served
+            except Exception as error:  # a failed step leaves the loop usable, so the queue can still be served
                 self._fail(error)
             else:
                 for request in advanced:
@@ -79,39 +78,39 @@ class Worker:
     def _read_inbox(self) -> None:
         try:
             while True:
-                action, ticket = self.inbox.get(block=not self.choices, timeout=IDLE_SECONDS)
-                action(ticket)
+                action, handle = self.inbox.get(block=not self.choices, timeout=IDLE_SECONDS)
+                action(handle)
         except Empty:
             pass
 
-    def _add(self, ticket: Ticket) -> None:
-        for index, job in enumerate(ticket.jobs):
-            ticket.requests.append(request := self.loop.add(job.prompt_ids, job.sampling))
-            self.choices[request] = Choice(ticket, index)
+    def _add(self, handle: Handle) -> None:
+        for index, job in enumerate(handle.jobs):
+            handle.requests.append(request := self.loop.add(job.prompt_ids, job.sampling))
+            self.choices[request] = Choice(handle, index)
 
-    def _abort(self, ticket: Ticket) -> None:
-        for request in ticket.requests:
+    def _abort(self, handle: Handle) -> None:
+        for request in handle.requests:
             if self.choices.pop(request, None):
                 self.loop.abort(request)
-                self.meters.finished.labels("abort").inc()
+                self.metrics.finished.labels("abort").inc()
 
     def _fail(self, error: Exception) -> None:
         self.loop.target.check_devices()
-        if teamwork.team:  # whose ranks are now out of step
+        if self.loop.target.link.ranks > 1:  # they are now out of step
             raise error
-        log.error("A step failed, and its requests with it: %r", error)
-        for ticket in {self.choices[request].ticket for request in self.loop.running}:
-            self._abort(ticket)
-            ticket.deliver(ApiError(500, f"A step of the model failed: {str(error)[:200]}"))
+        log.error("A step failed, and its requests with it: %r", error, exc_info=not isinstance(error, UserError))
+        for handle in {choice.handle for request, choice in self.choices.items() if request not in self.loop.waiting}:
+            self._abort(handle)
+            handle.deliver(ApiError(500, f"A step of the model failed: {str(error)[:200]}"))
 
     def _report(self, request: Request, choice: Choice) -> None:
-        ticket, finished = choice.ticket, bool(request.finish_reason)
+        handle, finished = choice.handle, bool(request.finish_reason)
         tokens = len(request.tokens) - len(request.prompt_ids)
-        self.meters.count(request, choice.tokens, choice.rounds, perf_counter() - ticket.arrived)
+        self.metrics.count(request, choice.tokens, choice.rounds, perf_counter() - handle.arrived)
         choice.tokens, choice.rounds = tokens, len(request.rounds)
         if finished:
             del self.choices[request]
-        elif not ticket.streams or len(request.text) == choice.characters:
+        elif not handle.streams or len(request.text) == choice.characters:
             return
         text, starts = request.text, request.stream.starts
         # A stop string's own tokens stay out, as a stop token does.
@@ -119,4 +118,4 @@ class Worker:
         new = slice(choice.logprobs, shown)
         news = text[choice.characters :], request.logprobs[new], starts[new]
         choice.characters, choice.logprobs = len(text), shown
-        ticket.deliver(Update(choice.index, *news, request if finished else None))
+        handle.deliver(Update(choice.index, *news, request if finished else None))

@@ -3,22 +3,25 @@
 from dataclasses import asdict
 from typing import Any
 
-from spec import results, verdict
-from spec.bench import bench
-from spec.config import Settings
-from spec.tasks.common import about, resumable, say
+from spec.bench import verdict
+from spec.bench.paired import bench
+from spec.cli.settings import Settings
+from spec.results import folder as results
+from spec.tasks.common import about, say
+from spec.tasks.resume import resumable
+from target.parallel.group import ProcessGroup
 
 
-def run(settings: Settings) -> None:
-    with resumable(settings, batch_size=1) as start:
+def run(settings: Settings, group: ProcessGroup | None) -> None:
+    with resumable(settings, group, batch_size=1) as start:
         measured = bench(start.engine, start.jobs(settings.thinking), settings.repeats, start.journal)
-        figures = results.write_summary(start.out, asdict(settings), about(start.engine) | measured.figures)
+        figures = results.write_summary(start.out, asdict(settings), about(start.engine, settings) | measured.figures)
     say(f"{'domain':<16}{'plain t/s':>10}{'spec t/s':>10}{'speedup':>9}{'95% interval':>14}{'accepted length':>17}")
     for domain, row in figures["domains"].items():
         if row["speedup"]:
             say(table_row(domain, row))
     sentences = verdict.speed_sentence, verdict.acceptance_sentence, verdict.text_sentence
-    say("\n".join(["", *(sentence(figures) for sentence in sentences), *verdict.caveats(figures["target"])]))
+    say("\n".join(["", *(sentence(figures) for sentence in sentences), *verdict.caveats(figures)]))
     if counts := figures.get("distinct_experts"):
         listed = ", ".join(f"{counts[width]:.1f} for {width}" for width in ("1", "2", "4", "8") if width in counts)
         say(f"Distinct experts in a layer, by rows verified: {listed}.")

@@ -7,20 +7,20 @@ from pathlib import Path
 import torch
 
 from drafter.dspark.export import export_gguf
-from drafter.dspark.load import DSparkBlueprint
-from spec.config import Settings
-from spec.policy import Fixed
-from spec.sources import fetch_drafter, name_of, open_sources, open_target
+from drafter.dspark.load import DSparkSpec
+from spec.cli.settings import Settings
+from spec.loading.resolve import open_target, resolve
 from spec.tasks.common import say
-from target.convert import Conversion
 from target.errors import UserError
+from target.load import conversion_of, label_of
+from target.parallel.group import ProcessGroup
 
 log = logging.getLogger(__name__)
 
 MOST_THREADS = 32  # by default, as each holds a piece of a tensor in floats
 
 
-def run(settings: Settings) -> None:
+def run(settings: Settings, group: ProcessGroup | None) -> None:
     threads = settings.threads or min(torch.get_num_threads(), MOST_THREADS)
     if settings.convert.drafter is None:
         convert_target(settings, threads)
@@ -34,12 +34,11 @@ def file_for(settings: Settings, name: str, kind: str) -> Path:
 
 
 def convert_drafter(settings: Settings, kind: str, threads: int) -> None:
-    sources = open_sources(settings.target, settings.drafter, Fixed(), settings.download)
-    sources = fetch_drafter(sources, settings.download) if sources.absent else sources
-    if not isinstance(sources.drafter, DSparkBlueprint):
+    resolved = resolve(settings.target, settings.drafter, settings.download).fetched()
+    if not isinstance(resolved.drafter, DSparkSpec):
         raise UserError("convert.drafter writes a DSpark or DFlash drafter. Use drafter=dspark.")
     path = file_for(settings, "drafter", kind)
-    export_gguf(sources.drafter, sources.tokenizer, kind, path, threads)
+    export_gguf(resolved.drafter, resolved.tokenizer, kind, path, threads)
     say(f"Wrote {path}. Run it with drafter.path={path}, or as llama.cpp's draft model.")
 
 
@@ -50,8 +49,8 @@ def convert_target(settings: Settings, threads: int) -> None:
     if target.preset.source == "standin":
         raise UserError("task=convert needs a model. Set target.path to a folder with a GLM's safetensors.")
     source = open_target(target, settings.download)
-    name = target.preset.label if target.path is None else name_of(target.path, source)
-    conversion = Conversion(source, name, experts)
+    name = target.preset.label if target.path is None else label_of(target.path, source)
+    conversion = conversion_of(source, name, experts)
     path = file_for(settings, name, experts)
 
     sizes: Counter[str] = Counter()

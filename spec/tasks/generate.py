@@ -3,14 +3,17 @@
 import logging
 from dataclasses import asdict
 
-from spec import metrics, results
-from spec.config import Settings
-from spec.engine import Engine
-from spec.journal import Journal
-from spec.prompts import Job, converse
-from spec.request import Round
-from spec.tasks.common import about, resumable, say
-from spec.verdict import acceptance_sentence
+from spec.api import Engine
+from spec.bench import metrics
+from spec.bench.verdict import acceptance_sentence
+from spec.cli.settings import Settings
+from spec.engine.round import Round
+from spec.prompts.records import Job, converse
+from spec.results import folder as results
+from spec.results.journal import Journal
+from spec.tasks.common import about, say
+from spec.tasks.resume import resumable
+from target.parallel.group import ProcessGroup
 
 log = logging.getLogger(__name__)
 
@@ -26,27 +29,27 @@ class Writer:
     def answer(self, job: Job) -> None:
         engine, earlier = self.engine, self.journal.generations
         if self.count < len(earlier):
-            request = results.restored(earlier[self.count], job, engine)
+            request = results.restored(earlier[self.count], job.request(engine))
         else:
             request = engine.add(job.prompt_ids, job.sampling)
         for piece in engine.follow(request):
             say(piece, end="")
-        self.journal.save_generation(self.count, request, job)
+        self.journal.save_generation(self.count, request, job.domain, job.turn)
         say("" if engine.tokenizer.backend else str(request.token_ids))
         self.rounds += request.rounds
         self.count, self.tokens, self.text = self.count + 1, self.tokens + len(request.token_ids[1:]), request.text
 
 
-def run(settings: Settings) -> None:
-    with resumable(settings, bundled=1, batch_size=1) as start:
+def run(settings: Settings, group: ProcessGroup | None) -> None:
+    with resumable(settings, group, bundled=1, batch_size=1) as start:
         engine, writer = start.engine, Writer(start.engine, start.journal)
         for prompt, first in zip(start.prompts, start.firsts, strict=True):
             for job in converse(prompt, first, engine, settings.thinking, lambda _: writer.text):
                 writer.answer(job)
         speed = metrics.share(writer.tokens, sum(sum(round.seconds) for round in writer.rounds))
-        figures = {"rule": settings.verify.rule, "policy": engine.policy.name, "decode_tps": speed}
+        figures = {"policy": engine.policy.name, "adaptive": engine.policy.adapts, "decode_tps": speed}
         figures |= metrics.acceptance(writer.rounds)
-        summary = results.write_summary(start.out, asdict(settings), about(engine) | figures)
+        summary = results.write_summary(start.out, asdict(settings), about(engine, settings) | figures)
     if speed:
         log.info(
             "Measured %.0f t/s, with no warm-up. %s", speed, acceptance_sentence(summary) if engine.drafter else ""

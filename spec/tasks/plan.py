@@ -2,29 +2,30 @@
 
 from dataclasses import asdict
 
-from spec import results
-from spec.config import Settings
-from spec.load import stored_kinds
-from spec.plan import Needs, Plan, Usage, advice
-from spec.repacking import repacked_for
-from spec.sources import open_sources
-from spec.tasks.common import out_folder, say
+from spec.cli.settings import Settings
+from spec.engine.options import EngineOptions
+from spec.loading.load import stored_kinds
+from spec.loading.memory import MemoryEstimate, Plan, advice
+from spec.loading.repacking import repacked_for
+from spec.results import folder as results
+from spec.tasks.common import out_folder, resolve_settings, say
 from target.kernels.matrix import CACHE_BYTES
+from target.parallel.group import ProcessGroup
 from target.placement import amount
 
 GPUS_NOTE = "This is arithmetic on the headers. No GPU has confirmed it."
 
 
-def run(settings: Settings) -> None:
+def run(settings: Settings, group: ProcessGroup | None) -> None:
     out, hardware = out_folder(settings), settings.hardware
     results.check_unused(out)
-    usage = Usage(settings.context, settings.plan.requests, settings.prefill_chunk)
-    sources = open_sources(
-        settings.target, settings.drafter, settings.policy.build(), settings.download, settings.cache.dtype
-    )
-    needs = Needs(repacked_for(sources, usage, hardware))
-    plan = needs.plan(usage, hardware)
-    remedies = needs.remedies(usage, hardware) if plan.shortfall else []
+    options = EngineOptions(settings.context, settings.plan.requests, settings.prefill_chunk)
+    resolved = resolve_settings(settings)
+    if resolved.drafter and not resolved.drafter.fetch:
+        settings.policy.build().check(resolved.drafter)
+    estimate = repacked_for(MemoryEstimate(resolved), options, hardware)
+    plan = estimate.plan(options, hardware)
+    remedies = estimate.remedies(options, hardware) if plan.shortfall else []
     results.claim(out, asdict(settings))
     figures = {
         "kind": "modelled",
@@ -38,14 +39,14 @@ def run(settings: Settings) -> None:
     }
     results.write_summary(out, asdict(settings), figures)
 
-    stored = f"{needs.weights[-1] / 1e9:,.1f} GB once loaded, stored as {stored_kinds(sources)}"
-    say(f"Target: {sources.label}, {sources.architecture.depth} layers, {stored}")
-    say(f"Drafter: {sources.drafter.label if sources.drafter else 'none'}")
-    say(f"Caches: {usage.batch_size} x {plan.context:,} tokens, in {8 * CACHE_BYTES[sources.packing.cache]} bits\n")
+    stored = f"{estimate.weights[-1] / 1e9:,.1f} GB once loaded, stored as {stored_kinds(resolved)}"
+    say(f"Target: {resolved.label}, {resolved.architecture.depth} layers, {stored}")
+    say(f"Drafter: {resolved.drafter.label if resolved.drafter else 'none'}")
+    say(f"Caches: {options.batch_size} x {plan.context:,} tokens, in {8 * CACHE_BYTES[resolved.packing.cache]} bits\n")
     say("\n".join([*table(plan), "", plan.verdict()]))
     if plan.shortfall:
         say(advice(remedies))
-    for note in sources.architecture.caveats() + [GPUS_NOTE] * hardware.card:
+    for note in resolved.architecture.caveats() + [GPUS_NOTE] * hardware.card:
         say(note)
 
 

@@ -5,22 +5,24 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from spec import results
-from spec.config import SelftestSettings, Settings
+from drafter.registry import DrafterSettings
+from spec.cli.settings import SelftestSettings, Settings
+from spec.results import folder as results
+from spec.results.format import SUMMARY
 from spec.selftest import kernels, logprobs
 from spec.selftest.slice import time_slice
-from spec.sources import DrafterSettings
 from spec.tasks.common import load_engine, out_folder, say
 from target.devices import ARCHITECTURES, CPU, find_devices, name_of
 from target.errors import UserError, check_choice
 from target.kernels.cases import SMALL, all_cases
 from target.kernels.reference import Kernels
 from target.kernels.select import select_kernels
+from target.parallel.group import ProcessGroup
 
 Report = dict[str, Any]
 
 
-def run(settings: Settings) -> None:
+def run(settings: Settings, group: ProcessGroup | None) -> None:
     options, out = settings.selftest, out_folder(settings)
     for architecture in options.architectures:
         check_choice("selftest.architectures", architecture, ARCHITECTURES)
@@ -40,7 +42,7 @@ def run(settings: Settings) -> None:
     if devices[0].type != "cuda":
         without_a_gpu(report, options, interpret=settings.kernels != "triton")
     if saved:
-        engine = load_engine(replace(settings, drafter=DrafterSettings("none")), batch_size=1)
+        engine = load_engine(replace(settings, drafter=DrafterSettings("none")), group, batch_size=1)
         report["logprobs"] = found = logprobs.compare(engine.target, engine.tokenizer, saved)
         say(
             f"\n{engine.target.label} against llama.cpp, on {found['tokens']} tokens: mean KL divergence "
@@ -53,9 +55,7 @@ def run(settings: Settings) -> None:
     )
     results.write_summary(out, asdict(settings), report | {"problems": problems})
     if problems:
-        raise UserError(
-            f"{problems} checks failed. Please report them, with the output above or {out / results.SUMMARY}."
-        )
+        raise UserError(f"{problems} checks failed. Please report them, with the output above or {out / SUMMARY}.")
     say(f"\nEvery check passed. Results are in {out}")
 
 

@@ -6,16 +6,18 @@ import signal
 import time
 from dataclasses import asdict, replace
 
-from spec import results, teamwork
-from spec.config import Settings
-from spec.engine import Engine
-from spec.policy import Fixed
+from spec.api import Engine
+from spec.bench.timing import fixed_at
+from spec.cli.settings import Settings
+from spec.cli.torchrun import STOPS
+from spec.results import folder as results
 from spec.server.app import make_app
-from spec.server.order import Defaults
+from spec.server.parsing import Defaults
 from spec.server.service import Service
 from spec.tasks.common import about, load_engine, out_folder
-from spec.timing import using
 from target.errors import DeviceLost
+from target.parallel.group import ProcessGroup
+from target.sampling import Sampling
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +27,7 @@ BROKEN = "The GPU has failed, so the server is stopping."
 LINGER_SECONDS = 5  # after a rank or a GPU is lost, so that clients and probes hear of it
 
 
-def run(settings: Settings) -> None:
+def run(settings: Settings, group: ProcessGroup | None) -> None:
     key = settings.server.api_key
     options = replace(settings.server, api_key=os.environ.get("SPEC_API_KEY") if key is None else key)
     settings.server.api_key = None  # so that it is not recorded
@@ -33,16 +35,16 @@ def run(settings: Settings) -> None:
     if out:
         results.check_unused(out)
     service = Service(options, Defaults(settings.sampling(), settings.max_new_tokens, settings.seed, settings.thinking))
-    if teamwork.team:
-        teamwork.team.last_words = lambda: lose_a_rank(service)
+    if group:
+        group.on_lost = lambda: lose_a_rank(service)
     with service.listening(make_app(service)) as address:
         log.info("Listening at %s", address)
         if not options.api_key and options.host not in ("127.0.0.1", "::1", "localhost"):
             log.warning("Anyone who can reach %s can use the model. Set SPEC_API_KEY.", options.host)
-        engine = load_for_serving(settings)
+        engine = load_for_serving(settings, group)
         if out:
             results.claim(out, asdict(settings))
-        for number in teamwork.STOPS:
+        for number in STOPS:
             signal.signal(number, lambda *_: service.drain())
         service.open(engine)
         log.info("Ready: the model '%s' is at %s/v1", service.name, address)
@@ -50,20 +52,22 @@ def run(settings: Settings) -> None:
             service.work()
         except (RuntimeError, DeviceLost):
             check_devices(engine, service)
-            if teamwork.team:
+            if group:
                 service.fail(LOST)
-                teamwork.team.outlive()
+                group.check_lost()
             raise
     if out:
-        results.write_summary(out, asdict(settings), about(engine))
+        results.write_summary(out, asdict(settings), about(engine, settings))
 
 
-def load_for_serving(settings: Settings) -> Engine:
-    """With a first text done, so that a step has crossed every rank."""
-    engine = load_engine(settings, **settings.server.engine_options(), share_prefixes=True)
+def load_for_serving(settings: Settings, group: ProcessGroup | None = None) -> Engine:
+    """Loads the engine and runs one text, so that a step has crossed every rank. The policy does not learn from it."""
+    engine = load_engine(settings, group, **settings.server.engine_options(), share_prefixes=True)
     engine.check([0], settings.sampling())
-    with using(engine, Fixed(engine.k)):  # policy=auto must not learn from this text
-        engine.generate([0] * min(WARM_PROMPT, engine.context // 2), max_new_tokens=WARM_TOKENS, ignore_eos=True)
+    sampling = Sampling(max_new_tokens=WARM_TOKENS, ignore_eos=True)
+    engine.add([0] * min(WARM_PROMPT, engine.context // 2), sampling)
+    while engine.step(policy=fixed_at(engine.k, engine)):
+        pass
     return engine
 
 

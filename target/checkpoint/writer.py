@@ -47,6 +47,8 @@ def header_of(layout: str, metadata: dict[str, Any], entries: Sequence[Entry]) -
     with tempfile.TemporaryDirectory() as folder:
         writer = gguf.GGUFWriter(path := Path(folder, "header"), layout)
         for key, value in metadata.items():
+            if value == []:  # which `gguf` cannot write, as it has no item to take the type from
+                continue
             unsigned = type(value) is int  # as llama.cpp expects of every size
             writer.add_key_value(
                 key, value, gguf.GGUFValueType.UINT32 if unsigned else gguf.GGUFValueType.get_type(value)

@@ -79,8 +79,8 @@ class Inputs:
     def paged(self, rows: int, context: int) -> tuple[Tensor, Tensor, int]:
         """A page table, the reach of the text's last rows, and the pool's slots."""
         pages = -(-context // PAGE_SIZE)
-        reach = torch.tensor([[0, 0, context - row % LAST] for row in range(rows)])
-        return self.distinct(1, pages, pages), self.ops.put(reach), pages * PAGE_SIZE
+        ranges = torch.tensor([[0, 0, context - row % LAST] for row in range(rows)])
+        return self.distinct(1, pages, pages), self.ops.put(ranges), pages * PAGE_SIZE
 
 
 def case(name: str, s: Sizes, inputs: Callable[[Inputs], tuple[Any, ...]], size: int = 0, rounds: bool = False) -> Case:
@@ -139,18 +139,18 @@ def per_head_cases(s: Sizes) -> Iterator[Case]:
 
 def attention_cases(s: Sizes) -> Iterator[Case]:
     def latent(make: Inputs) -> tuple[Any, ...]:
-        pages, reach, slots = make.paged(s.rows, s.context)
+        pages, ranges, slots = make.paged(s.rows, s.context)
         pool, selection = (
             make.cached(slots, 1, s.latent + s.rope),
             make.distinct(s.rows, s.index_top_k, s.context - LAST),
         )
         q = make.floats(s.rows, s.heads, s.latent + s.rope)
-        return q, pool, pool[..., : s.latent], pages, reach, s.latent**-0.5, selection
+        return q, pool, pool[..., : s.latent], pages, ranges, s.latent**-0.5, selection
 
     def grouped(make: Inputs) -> tuple[Any, ...]:
-        pages, reach, slots = make.paged(s.rows, s.index_top_k + LAST)
+        pages, ranges, slots = make.paged(s.rows, s.index_top_k + LAST)
         keys, values = (make.cached(slots, s.heads // 2, s.rope) for _ in "kv")
-        return make.floats(s.rows, s.heads, s.rope), keys, values, pages, reach, s.rope**-0.5
+        return make.floats(s.rows, s.heads, s.rope), keys, values, pages, ranges, s.rope**-0.5
 
     yield case("attention latent", s, latent, 2 * s.index_top_k * (s.latent + s.rope), rounds=True)
     yield case("attention grouped", s, grouped, 2 * s.index_top_k * s.heads * s.rope, rounds=True)
@@ -162,9 +162,9 @@ def route_cases(s: Sizes) -> Iterator[Case]:
 
 
 def index_inputs(make: Inputs, s: Sizes) -> tuple[Any, ...]:
-    pages, reach, slots = make.paged(s.rows, s.context)
+    pages, ranges, slots = make.paged(s.rows, s.context)
     q, weights = make.whole(s.rows, s.heads // 2, 2 * s.rope), make.whole(s.rows, s.heads // 2)
-    return q, weights, make.whole(slots, 1, 2 * s.rope).to(make.ops.cache_dtype), pages, reach, s.index_top_k
+    return q, weights, make.whole(slots, 1, 2 * s.rope).to(make.ops.cache_dtype), pages, ranges, s.index_top_k
 
 
 def sampling_inputs(make: Inputs, s: Sizes) -> tuple[Tensor, Tensor]:
@@ -221,11 +221,11 @@ def last_line(error: Exception) -> str:
     return f"{type(error).__name__}: {(str(error).strip() or '?').splitlines()[-1]}"
 
 
-def exact_twins() -> Kernels:
+def exact_reference() -> Kernels:
     """They run on the CPU, and round nothing."""
-    twins = Kernels()
-    twins.exact = True
-    return twins
+    reference = Kernels()
+    reference.exact = True
+    return reference
 
 
 def outputs_of(result: Tensor | tuple[Tensor, ...]) -> list[Tensor]:
@@ -255,6 +255,6 @@ def tolerance_for(case: Case, ops: Kernels) -> float:
 def disagreement(case: Case, ops: Kernels) -> str | None:
     """How the back end fails the case, if it does."""
     try:
-        return difference(case.prepare(ops)(), case.prepare(exact_twins())(), tolerance_for(case, ops))
+        return difference(case.prepare(ops)(), case.prepare(exact_reference())(), tolerance_for(case, ops))
     except Exception as error:  # Triton, its compilers and the driver share no narrower type
         return last_line(error)

@@ -18,7 +18,7 @@ from target.batch import CPU_CHUNK, PAGE_SIZE
 from target.checkpoint.kinds import DTYPES, GGML, QUANTIZED
 from target.checkpoint.weight import Weight, kind_of, read
 from target.kernels.matrix import COPY_ROUNDING, NARROW, ROUNDING, Matrix, Packing, Part, Repack, Stack
-from target.kernels.relay import Outputs, Recorder, Recording, Relay, Shared
+from target.kernels.piecewise import Outputs, PiecewiseCapture, Recorder, Recording, Shared
 from target.sampling import uniform
 
 NO_RESIDUAL = 1e-8
@@ -77,7 +77,7 @@ class Kernels:
         return None
 
     def record(self, step: Callable[[], Outputs], shared: Shared | None = None) -> Recording[Outputs]:
-        return Relay(self).record(step, shared)
+        return PiecewiseCapture(self).record(step, shared)
 
     def put(self, tensor: Tensor) -> Tensor:
         """On the device. A step must not call this: its values would be frozen."""
@@ -249,10 +249,10 @@ class Kernels:
         """add + the sum over k of weights[row, k] * parts[row, k]"""
         return add + (weights[..., None] * parts).sum(1)
 
-    def index(self, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, reach: Tensor, top_k: int) -> Tensor:
+    def index(self, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, ranges: Tensor, top_k: int) -> Tensor:
         """Each row's top_k positions by the sum over heads of weight * relu(q . key), rising, padded with -1."""
         selection = torch.full((len(q), top_k), -1, device=q.device)
-        for row, (request, _, stop) in enumerate(reach.tolist()):
+        for row, (request, _, stop) in enumerate(ranges.tolist()):
             seen = keys[slots_of(pages[request], torch.arange(stop, device=q.device)), 0].to(q.dtype)
             scores = weights[row] @ (q[row] @ seen.T).relu()
             best = scores.argsort(descending=True, stable=True)[:top_k]
@@ -270,16 +270,16 @@ class Kernels:
         keys: Tensor,
         values: Tensor,
         pages: Tensor,
-        reach: Tensor,
+        ranges: Tensor,
         scale: float,
         selection: Tensor | None = None,
     ) -> Tensor:
         """q [rows, heads, dim] over pools [slots, kv heads, dim], within `reach` or at the selected positions."""
         out = q.new_empty(*q.shape[:2], values.shape[2])
-        for request in reach[:, 0].unique():
-            rows = reach[:, 0] == request
-            positions = torch.arange(int(reach[rows, 1].min()), int(reach[rows, 2].max()), device=q.device)
-            seen = (positions >= reach[rows, 1:2]) & (positions < reach[rows, 2:])
+        for request in ranges[:, 0].unique():
+            rows = ranges[:, 0] == request
+            positions = torch.arange(int(ranges[rows, 1].min()), int(ranges[rows, 2].max()), device=q.device)
+            seen = (positions >= ranges[rows, 1:2]) & (positions < ranges[rows, 2:])
             if selection is not None:
                 chosen = torch.zeros(len(seen), len(positions) + 1, dtype=torch.bool, device=q.device)
                 seen = chosen.scatter(1, selection[rows] + 1, True)[:, 1:]

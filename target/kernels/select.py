@@ -84,11 +84,11 @@ def cpu_kernels(name: str, threads: int | None) -> Kernels:
 
 def checked(name: str, threads: int) -> CpuKernels:
     """The kernels are compiled on the user's machine, so try the ones that differ most between instruction sets."""
-    kernels, twins = CpuKernels(name, load_library(name), threads), Kernels()
+    kernels, reference = CpuKernels(name, load_library(name), threads), Kernels()
     x, weight = torch.randn(2, 19, 64, generator=torch.Generator().manual_seed(0))
     blocks = Weight(gguf.quantize(weight.numpy(), GGML["q4_0"]).reshape(-1), 0, "q4_0", tuple(weight.shape))
     for source, quant, repack in ((weight, "q8_0", False), (blocks, "none", False), (blocks, "none", True)):
-        ours, theirs = (ops.linear(x, ops.pack(source, quant, repack)) for ops in (kernels, twins))
+        ours, theirs = (ops.linear(x, ops.pack(source, quant, repack)) for ops in (kernels, reference))
         if not torch.allclose(ours, theirs, atol=1e-3):
             raise BuildError(f"The {name} kernels disagree with their torch twins. Try another compiler with CC.")
     return kernels

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from target.batch import PAGE_SIZE, Batch
+from target.cache import Cache, Pools
 from target.checkpoint.hf import Checkpoint, Shapes
 from target.checkpoint.loader import Loader
 from target.checkpoint.weight import Weight
 from target.errors import UserError
 from target.kernels.cases import last_line
+from target.kernels.piecewise import PiecewiseCapture
 from target.kernels.reference import Kernels, slots_of
-from target.kernels.relay import Relay
 from target.models.decoder import EMBEDDING, HEAD, Architecture
-from target.models.layers import Pools
-from target.models.target import Cache, Target
+from target.models.target import Link, Target
 
 NO_WINDOW = 1 << 20
 PROBE, PROBE_ERROR = 6, 0.05  # tokens; the share of the logits' spread by which a rewound pass may differ
@@ -53,6 +53,8 @@ def read_model(checkpoint: Checkpoint, exact: bool) -> Any:
 
 class Foreign(Architecture):
     """Creating one also shows the checkpoint's embedding and head under the names that drafters know."""
+
+    native = False
 
     def __init__(self, checkpoint: Checkpoint, exact: bool) -> None:
         self.model = model = read_model(checkpoint, exact)
@@ -104,18 +106,22 @@ class Foreign(Architecture):
         raise NotImplementedError("transformers runs the layers")
 
     mlp: Callable[..., NoReturn] = attention
+    split_heads: Callable[..., NoReturn] = attention
 
 
 class Adapted(Target):
     """The kernels sample and draft. The forward pass reads values, so it is never recorded."""
 
     architecture: Foreign
+    runs_on = "transformers"
 
-    def __init__(self, architecture: Foreign, checkpoint: Checkpoint, kernels: Kernels) -> None:
+    def __init__(self, architecture: Architecture, checkpoint: Checkpoint, kernels: Kernels) -> None:
+        assert isinstance(architecture, Foreign)
         self.architecture, self.checkpoint, self.kernels = architecture, checkpoint, kernels
         self.weights, self.quant = Loader(checkpoint.weights, kernels), "none"
         self.label, self.standin, self.stages = checkpoint.label, False, []
-        self.relay = Relay(Kernels(device=kernels.device))
+        self.link = Link()
+        self.piecewise = PiecewiseCapture(Kernels(device=kernels.device))
         self.head = self.weights.table(HEAD)
         architecture.model.to(kernels.device)
 
@@ -128,10 +134,12 @@ class Adapted(Target):
         """transformers gives its last hidden state after the final norm."""
         return states
 
+    final_norm = normed
+
     def forward(self, batch: Batch, cache: Cache, taps: Sequence[int] = ()) -> tuple[Tensor | None, Tensor | None]:
         logits, tapped = [], []
-        for line, pages in enumerate(batch.pages[: int(batch.reach[-1, 0]) + 1]):
-            rows = batch.reach[:, 0] == line
+        for line, pages in enumerate(batch.pages[: int(batch.ranges[-1, 0]) + 1]):
+            rows = batch.ranges[:, 0] == line
             earlier = slots_of(pages, torch.arange(int(batch.positions[rows][0]), device=pages.device))
             found, states, fresh = self.architecture.run(
                 batch.tokens[rows], [(k[earlier], v[earlier]) for k, v in cache]

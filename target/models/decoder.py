@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from target.batch import PAGE_SIZE, Batch
+from target.batch import Batch
+from target.cache import Pools
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Checkpoint, Shapes
 from target.checkpoint.loader import Loader
 from target.checkpoint.weight import Weight
-from target.kernels.reference import Kernels
-from target.models.layers import Norm, Pools, under
-from target.models.moe import Elsewhere, ExpertSizes
+from target.models.layers import Norm, under
+from target.models.moe import ExpertOffload, ExpertSizes
 from target.models.rotary import Rotary
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
@@ -52,12 +52,6 @@ class Layer(NamedTuple):
         return joined(lambda residual: self.mlp(self.mlp_norm(x), residual), x)
 
 
-def allocate(pools: Pools, pages: int, kernels: Kernels) -> list[Tensor]:
-    """Pools [slots, heads, dim]."""
-    made = [kernels.pool(pages * PAGE_SIZE, *pool) for pool in pools]
-    return [pool.zero_() for pool in made] if kernels.claims else made
-
-
 class Architecture(ABC):
     """A family's sizes, as its config gives them, and how to build its layers."""
 
@@ -65,6 +59,8 @@ class Architecture(ABC):
     floats: int  # of working memory in a layer's attention and MLP, for each row
     experts: ExpertSizes | None = None
     embedding_scale = logit_scale = 1.0
+    native = True  # whether it runs on our kernels, and so can be planned, packed and split
+    scores_positions = False  # whether a row scores every earlier position in memory, as an indexer does
 
     def __init__(self, config: Config) -> None:
         config.require("hidden_act", "silu")
@@ -77,6 +73,15 @@ class Architecture(ABC):
             raise config.error(f"'rms_norm_eps' is {self.eps}, and should be 0 or more. Correct it.")
         self.tied = config.get("tie_word_embeddings", bool, False)
 
+    @classmethod
+    def read(cls, config: Config, latent_eps: float, indexer: bool) -> "Architecture":
+        """A family without latent attention has no use for the two options."""
+        return cls(config)
+
+    @abstractmethod
+    def split_heads(self, ranks: int) -> dict[str, int]:
+        """Keeps one rank's share of the heads, for tensor parallelism. Returns the counts that were divided."""
+
     @abstractmethod
     def layer_shapes(self, layer: int) -> Shapes: ...
 
@@ -87,14 +92,14 @@ class Architecture(ABC):
     def attention(self, weights: Loader, layer: int) -> Attention: ...
 
     @abstractmethod
-    def mlp(self, weights: Loader, layer: int, elsewhere: Elsewhere | None) -> Callable[[Tensor, Tensor], Tensor]: ...
+    def mlp(self, weights: Loader, layer: int, offload: ExpertOffload | None) -> Callable[[Tensor, Tensor], Tensor]: ...
 
-    def layer(self, weights: Loader, layer: int, elsewhere: Elsewhere | None = None) -> Layer:
+    def layer(self, weights: Loader, layer: int, offload: ExpertOffload | None = None) -> Layer:
         return Layer(
             Norm(weights / "input_layernorm", self.eps),
             self.attention(weights / "self_attn", layer),
             Norm(weights / "post_attention_layernorm", self.eps),
-            self.mlp(weights / "mlp", layer, elsewhere),
+            self.mlp(weights / "mlp", layer, offload),
         )
 
     @property
@@ -105,6 +110,9 @@ class Architecture(ABC):
     def selection_into(self, layer: int) -> int:
         """The width of the selection that this layer takes from one below, or 0."""
         return 0
+
+    def has_mtp(self, checkpoint: Checkpoint) -> bool:
+        return False
 
     def caveats(self) -> list[str]:
         """Where this is not the model that was trained."""

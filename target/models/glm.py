@@ -1,14 +1,16 @@
 """GlmMoeDsa, the architecture of GLM-5.2."""
 
 import re
+from dataclasses import replace
 
+from target.cache import Pools
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Checkpoint, Shapes
 from target.checkpoint.loader import Loader
 from target.models.decoder import Architecture
-from target.models.layers import Mlp, Pools, layer_shapes, under
+from target.models.layers import Mlp, layer_shapes, under
 from target.models.mla import LatentAttention, LatentSizes
-from target.models.moe import Elsewhere, Experts, ExpertSizes
+from target.models.moe import ExpertOffload, Experts, ExpertSizes
 from target.models.rotary import read_rotary
 
 LATENT_EPS = 1e-5  # as vLLM, SGLang and llama.cpp; transformers uses 1e-6
@@ -58,11 +60,21 @@ class Glm(Architecture):
         if not self.indexed[0]:
             raise config.error("layer 0 shares an indexer, but none lies below it. Correct 'indexer_types'.")
         self.indexer = indexer and self.latent.kv_b != "absorbed"  # the ds4 port's files have none
+        self.scores_positions = self.runs_indexer(0)
         self.floats = self.latent.floats + self.experts.floats + 3 * self.width
         if "mlp_layer_types" in config:
             self.sparse = config.flags("mlp_layer_types", "sparse", "dense", self.depth)
         else:
             self.sparse = [layer >= config.size("first_k_dense_replace", least=0) for layer in range(self.depth)]
+
+    @classmethod
+    def read(cls, config: Config, latent_eps: float, indexer: bool) -> "Glm":
+        return cls(config, latent_eps, indexer)
+
+    def split_heads(self, ranks: int) -> dict[str, int]:
+        heads = self.latent.heads
+        self.latent = replace(self.latent, heads=heads // ranks)
+        return {"attention heads": heads}
 
     def runs_indexer(self, layer: int) -> bool:
         """An indexer whose top-k covers the whole context would select every position. MTP's layer has its own."""
@@ -110,5 +122,5 @@ class Glm(Architecture):
     def attention(self, weights: Loader, layer: int) -> LatentAttention:
         return LatentAttention(weights, self.latent, self.runs_indexer(layer))
 
-    def mlp(self, weights: Loader, layer: int, elsewhere: Elsewhere | None) -> Mlp | Experts:
-        return Experts(weights, self.experts, elsewhere) if self.has_experts(layer) else Mlp(weights)
+    def mlp(self, weights: Loader, layer: int, offload: ExpertOffload | None) -> Mlp | Experts:
+        return Experts(weights, self.experts, offload) if self.has_experts(layer) else Mlp(weights)

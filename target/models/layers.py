@@ -1,14 +1,9 @@
-"""The parts that the model families and the DSpark backbone share."""
-
-from dataclasses import dataclass
+"""The norm and the MLP, which every model family and drafter shares."""
 
 from torch import Tensor
 
-from target.checkpoint.config import Config
 from target.checkpoint.hf import Shapes
 from target.checkpoint.loader import Loader
-
-Pools = list[tuple[int, int]]  # heads and dim of each pool that a layer caches in
 
 
 def under(prefix: str, shapes: Shapes) -> Shapes:
@@ -44,87 +39,3 @@ class Mlp:
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
         ops = self.kernels
         return ops.linear(ops.swiglu(ops.linear(x, self.gate_up)), self.down, residual)
-
-
-@dataclass(frozen=True)
-class Heads:
-    """The sizes of grouped-query attention."""
-
-    hidden: int
-    queries: int
-    keys: int
-    dim: int
-    normed: bool  # Qwen3 norms each query and key head
-    biased: bool
-    interleaved: bool = False  # rotary pairs are neighbours
-    out_unbiased: bool = False  # Qwen2 biases only the queries, keys and values
-    scale: float | None = None  # of the scores, if not one over the root of `dim`
-    out_scale: float = 1.0
-
-    @classmethod
-    def read(cls, config: Config, normed: bool) -> "Heads":
-        hidden, queries = config.size("hidden_size"), config.size("num_attention_heads")
-        keys, dim = config.size("num_key_value_heads", queries), config.size("head_dim", hidden // queries)
-        if dim % 2:
-            raise config.error(f"rotary heads of width {dim} cannot be paired. Correct 'head_dim'.")
-        if queries % keys:
-            raise config.error(f"{queries} attention heads cannot share {keys} key-value heads. Correct the counts.")
-        interleaved = config.section("gguf").get("interleaved", bool, False)
-        return cls(hidden, queries, keys, dim, normed, config.get("attention_bias", bool, False), interleaved)
-
-    @property
-    def pools(self) -> Pools:
-        return [(self.keys, self.dim)] * 2
-
-    @property
-    def floats(self) -> int:
-        """Of working memory, for each row."""
-        return (4 * self.queries + 4 * self.keys) * self.dim
-
-    def shapes(self) -> Shapes:
-        q, kv = (self.queries * self.dim, self.hidden), (self.keys * self.dim, self.hidden)
-        matrices = {"q_proj": q, "k_proj": kv, "v_proj": kv, "o_proj": q[::-1]}
-        shapes: Shapes = {f"{name}.weight": shape for name, shape in matrices.items()}
-        if self.biased:
-            shapes |= {f"{name}.bias": shape[:1] for name, shape in matrices.items()}
-            if self.out_unbiased:
-                del shapes["o_proj.bias"]
-        if self.normed:
-            shapes |= {"q_norm.weight": (self.dim,), "k_norm.weight": (self.dim,)}
-        return shapes
-
-
-class Projections:
-    """Grouped-query attention on either side of the softmax. The caller decides what the queries see."""
-
-    def __init__(self, weights: Loader, heads: Heads, eps: float) -> None:
-        self.kernels, self.heads, self.scale = (
-            weights.kernels,
-            heads,
-            heads.dim**-0.5 if heads.scale is None else heads.scale,
-        )
-        self.qkv, self.qkv_bias = (
-            weights.matrix("q_proj", "k_proj", "v_proj"),
-            weights.bias("q_proj", "k_proj", "v_proj"),
-        )
-        self.out, self.out_bias = weights.matrix("o_proj"), weights.bias("o_proj")
-        self.q_norm, self.k_norm = (
-            Norm(weights / name, eps) if heads.normed else None for name in ("q_norm", "k_norm")
-        )
-
-    def turn(self, x: Tensor, norm: Norm | None, angles: Tensor) -> Tensor:
-        return self.kernels.rope(norm(x) if norm else x, angles, self.heads.interleaved)
-
-    def split(self, x: Tensor, angles: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries, keys and values, each [rows, heads, dim]."""
-        heads = self.heads
-        qkv = self.kernels.linear(x, self.qkv, self.qkv_bias).unflatten(1, (-1, heads.dim))
-        q, k, v = qkv.split([heads.queries, heads.keys, heads.keys], 1)
-        return self.turn(q, self.q_norm, angles), self.turn(k, self.k_norm, angles), v
-
-    def merge(self, attended: Tensor, residual: Tensor) -> Tensor:
-        ops, scale = self.kernels, self.heads.out_scale
-        if self.out_bias is None and scale == 1:
-            return ops.linear(attended.flatten(1), self.out, residual)
-        out = ops.linear(attended.flatten(1), self.out, self.out_bias)
-        return ops.add(out if scale == 1 else ops.scale(out, scale), residual)

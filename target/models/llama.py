@@ -1,23 +1,16 @@
 """Llama, and the base of every family with grouped-query attention (GQA)."""
 
-from torch import Tensor
+from dataclasses import replace
 
+from target.cache import Pools
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Shapes
 from target.checkpoint.loader import Loader
-from target.models.decoder import Architecture, Step
-from target.models.layers import Heads, Mlp, Pools, Projections, layer_shapes
-from target.models.moe import Elsewhere, Experts, ExpertSizes
+from target.models.decoder import Architecture
+from target.models.gqa import GroupedAttention, Heads
+from target.models.layers import Mlp, layer_shapes
+from target.models.moe import ExpertOffload, Experts, ExpertSizes
 from target.models.rotary import read_rotary
-
-
-class GroupedAttention(Projections):
-    def __call__(self, x: Tensor, residual: Tensor, step: Step, pools: list[Tensor]) -> Tensor:
-        ops, batch, (keys, values) = self.kernels, step.batch, pools
-        q, k, v = self.split(x, step.angles)
-        ops.store(keys, batch.slots, k)
-        ops.store(values, batch.slots, v)
-        return self.merge(ops.attention(q, keys, values, batch.pages, batch.reach, self.scale), residual)
 
 
 class Llama(Architecture):
@@ -39,6 +32,11 @@ class Llama(Architecture):
         """None for a dense layer."""
         return self.experts
 
+    def split_heads(self, ranks: int) -> dict[str, int]:
+        heads = self.heads
+        self.heads = replace(heads, queries=heads.queries // ranks, keys=heads.keys // ranks)
+        return {"attention heads": heads.queries, "key-value heads": heads.keys}
+
     def layer_shapes(self, layer: int) -> Shapes:
         experts = self.experts_of(layer)
         mlp = experts.shapes() if experts else Mlp.shapes(self.hidden, self.width)
@@ -50,6 +48,6 @@ class Llama(Architecture):
     def attention(self, weights: Loader, layer: int) -> GroupedAttention:
         return GroupedAttention(weights, self.heads, self.eps)
 
-    def mlp(self, weights: Loader, layer: int, elsewhere: Elsewhere | None) -> Mlp | Experts:
+    def mlp(self, weights: Loader, layer: int, offload: ExpertOffload | None) -> Mlp | Experts:
         experts = self.experts_of(layer)
-        return Experts(weights, experts, elsewhere) if experts else Mlp(weights)
+        return Experts(weights, experts, offload) if experts else Mlp(weights)

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from target.cache import Pools
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Shapes
 from target.checkpoint.loader import Loader
 from target.checkpoint.weight import read
 from target.kernels.matrix import Matrix
 from target.models.decoder import Step
-from target.models.layers import Norm, Pools
+from target.models.layers import Norm
 
 INDEX_NORM_EPS = 1e-6
 
@@ -110,7 +111,7 @@ class Indexer:
         ops, sizes, batch = self.kernels, self.sizes, step.batch
         q = ops.linear(q_latent, self.query).unflatten(1, (sizes.index_heads, -1))
         q = ops.rope(q, step.angles, sizes.index_interleaved)
-        return ops.index(q, ops.linear(x, self.head_weights), pool, batch.pages, batch.reach, sizes.index_top_k)
+        return ops.index(q, ops.linear(x, self.head_weights), pool, batch.pages, batch.ranges, sizes.index_top_k)
 
 
 class LatentAttention:
@@ -149,5 +150,5 @@ class LatentAttention:
         q = ops.concat([q_nope, ops.rope(q_rope, step.angles, sizes.interleaved)])
         scale = (sizes.nope + sizes.rope) ** -0.5  # of the real head, not of the cache row
         values = rows[..., : self.value[0].inputs]
-        attended = ops.attention(q, rows, values, batch.pages, batch.reach, scale, step.selection)
+        attended = ops.attention(q, rows, values, batch.pages, batch.ranges, scale, step.selection)
         return ops.linear(ops.grouped(attended, self.value).flatten(1), self.out, residual)

@@ -8,8 +8,8 @@ from torch import Tensor
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Shapes
 from target.checkpoint.loader import Loader
+from target.kernels.piecewise import PiecewiseCapture
 from target.kernels.reference import Kernels
-from target.kernels.relay import Relay
 from target.models.layers import Mlp, under
 
 EXPERT_COUNTS = "num_local_experts", "num_experts"  # transformers reads either key
@@ -52,22 +52,22 @@ class ExpertSizes:
         return shapes
 
 
-class Elsewhere(NamedTuple):
+class ExpertOffload(NamedTuple):
     """Another back end, for the routed experts."""
 
     kernels: Kernels
-    relay: Relay
+    piecewise: PiecewiseCapture
 
 
 class Experts:
     chosen: list[Tensor] | None = None  # while this is a list, it gains the ids that the router chooses
 
-    def __init__(self, weights: Loader, sizes: ExpertSizes, elsewhere: Elsewhere | None = None) -> None:
-        self.kernels, self.sizes, self.elsewhere = weights.kernels, sizes, elsewhere
+    def __init__(self, weights: Loader, sizes: ExpertSizes, offload: ExpertOffload | None = None) -> None:
+        self.kernels, self.sizes, self.offload = weights.kernels, sizes, offload
         self.router = weights.unrounded.matrix("gate")
         self.bias = weights.vector("gate.e_score_correction_bias") if sizes.sigmoid else None
         self.shared = Mlp(weights / "shared_experts") if sizes.shared else None
-        weights = replace(weights, kernels=elsewhere.kernels) if elsewhere else weights
+        weights = replace(weights, kernels=offload.kernels) if offload else weights
         experts = [weights / "experts" / expert for expert in sizes.held or range(sizes.routed)]
         gate, up, down = ([expert.weight(f"{part}_proj") for expert in experts] for part in ("gate", "up", "down"))
         self.gate_up, self.down = weights.join(gate, up), weights.join(down)
@@ -78,10 +78,10 @@ class Experts:
         if self.chosen is not None:
             self.chosen.append(ids)
         residual = self.shared(x, residual) if self.shared else residual
-        if not self.elsewhere:
+        if not self.offload:
             return self._routed(ops, x, ids, weights, residual)
-        there, relay = self.elsewhere
-        return relay.send([self._routed(there, *relay.send([x, ids, weights, residual], there))], ops)[0]
+        there, piecewise = self.offload
+        return piecewise.send([self._routed(there, *piecewise.send([x, ids, weights, residual], there))], ops)[0]
 
     def _routed(self, ops: Kernels, x: Tensor, ids: Tensor, weights: Tensor, residual: Tensor) -> Tensor:
         first = self.sizes.held.start if self.sizes.held else None

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from target.checkpoint.config import Config
-from target.models.layers import Heads
+from target.models.gqa import Heads
 from target.models.llama import Llama
 from target.models.moe import ExpertSizes
 

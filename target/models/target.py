@@ -11,15 +11,17 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from target.batch import Batch, Chunk, lay_out
+from target.batch import PAGE_SIZE, Batch, Chunk, lay_out
+from target.cache import Cache, allocate
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.loader import Loader
 from target.kernels.matrix import Matrix
+from target.kernels.piecewise import PiecewiseCapture
 from target.kernels.reference import Kernels
-from target.kernels.relay import Relay
-from target.models.decoder import EMBEDDING, Architecture, Step, allocate
+from target.models.decoder import EMBEDDING, Architecture, Step
 from target.models.layers import Norm
-from target.models.moe import Elsewhere, Experts
+from target.models.moe import ExpertOffload, Experts
+from target.progress import do_nothing
 
 log = logging.getLogger(__name__)
 
@@ -27,12 +29,6 @@ CLIPPED = (
     "A key or value was too large for the 16-bit KV cache and was clipped, so the text may be wrong. "
     "Use cache.dtype=f32, or bf16 for the same range in half the memory."
 )
-
-
-class Cache(list[list[Tensor]]):
-    """The pools of each layer that this process holds."""
-
-    number = 0  # by which other processes know theirs
 
 
 class Flow(NamedTuple):
@@ -45,8 +41,8 @@ class Flow(NamedTuple):
     def tensors(self) -> list[Tensor]:
         return [self.x, *self.tapped.values(), *([] if self.selection is None else [self.selection])]
 
-    def on(self, kernels: Kernels, relay: Relay) -> "Flow":
-        return self.holding(relay.send(self.tensors(), kernels))
+    def on(self, kernels: Kernels, piecewise: PiecewiseCapture) -> "Flow":
+        return self.holding(piecewise.send(self.tensors(), kernels))
 
     def holding(self, tensors: Sequence[Tensor]) -> "Flow":
         x, *rest = tensors
@@ -57,6 +53,7 @@ class Link:
     """Joins this process's share of the target to the others'. This one is for a process that has it all."""
 
     leads = True  # whether the head is here
+    ranks = 1
 
     def layers(self, architecture: Architecture) -> range:
         return range(architecture.depth)
@@ -102,7 +99,7 @@ class Target:
         architecture: Architecture,
         checkpoint: Checkpoint,
         weights: Loader,
-        advance: Callable[[], object] = tuple,
+        advance: Callable[[], object] = do_nothing,
         places: Places | None = None,
     ) -> None:
         """The kernels of `weights` get the head, and take the batch. `advance` is called after each layer."""
@@ -111,7 +108,10 @@ class Target:
         self.label = checkpoint.label
         self.standin = "standin" in checkpoint.config
         places = places or Places()
-        self.link, self.relay = places.link, Relay(self.kernels, *places.layers.values(), *places.experts.values())
+        self.link, self.piecewise = (
+            places.link,
+            PiecewiseCapture(self.kernels, *places.layers.values(), *places.experts.values()),
+        )
         self.share, share = places.share or (architecture, weights)
         self.held = self.link.layers(architecture)
         runs = groupby(self.held, lambda layer: places.layers.get(layer, self.kernels))
@@ -120,9 +120,9 @@ class Target:
         for ops, run, _ in self.stages:
             for layer in run:
                 there = places.experts.get(layer, ops)
-                elsewhere = None if there is ops else Elsewhere(there, self.relay)
+                offload = None if there is ops else ExpertOffload(there, self.piecewise)
                 self.layers.append(
-                    self.share.layer(replace(share, kernels=ops) / "model.layers" / layer, layer, elsewhere)
+                    self.share.layer(replace(share, kernels=ops) / "model.layers" / layer, layer, offload)
                 )
                 advance()
         if self.held.start == 0:
@@ -130,6 +130,14 @@ class Target:
         if self.link.leads:
             self.norm, self.head = Norm(weights / "model.norm", architecture.eps), weights.matrix(architecture.head)
             self.norm.weight = self.norm.weight * architecture.logit_scale
+
+    @property
+    def runs_on(self) -> str:
+        return f"{self.kernels.name} kernels"
+
+    def final_norm(self, states: Tensor) -> Tensor:
+        """Turns the last tap into what the head reads, on the head's device."""
+        return self.norm(states)
 
     @cached_property
     def embedding(self) -> Matrix:
@@ -145,7 +153,7 @@ class Target:
 
     def check_cache(self) -> None:
         """Warns if a value has been clipped since the last call. This reads the device, so it is not for every step."""
-        for ops in self.relay.back_ends:
+        for ops in self.piecewise.back_ends:
             if isinstance(ops, Kernels) and ops.cache != "f32" and ops.read([ops.clipped]) != [[0]]:
                 ops.clipped.zero_()
                 self.clipped = True
@@ -156,7 +164,7 @@ class Target:
 
     def check_devices(self) -> None:
         """Raises `DeviceLost` if one has stopped working."""
-        for ops in (self.kernels, *self.relay.back_ends):
+        for ops in (self.kernels, *self.piecewise.back_ends):
             cast(Kernels, ops).check_device()
 
     @contextmanager
@@ -180,7 +188,9 @@ class Target:
         flow, ops = self.link.begin(self, batch, cache, taps), self.kernels
         for stage in self.stages:
             here = (
-                batch if stage.kernels is self.kernels else Batch(*self.relay.send(batch, stage.kernels, inputs=True))
+                batch
+                if stage.kernels is self.kernels
+                else Batch(*self.piecewise.send(batch, stage.kernels, inputs=True))
             )
             if flow is None:
                 x = stage.kernels.take(self.entrance, here.tokens)
@@ -188,11 +198,11 @@ class Target:
                     x = stage.kernels.scale(x, self.architecture.embedding_scale)
                 flow = Flow(x, None, {0: x} if 0 in taps else {})
             elif stage.kernels is not ops:
-                flow = flow.on(stage.kernels, self.relay)
+                flow = flow.on(stage.kernels, self.piecewise)
             flow, ops = self._run(stage, flow, here, cache, taps), stage.kernels
         assert flow is not None
         if ops is not self.kernels:
-            flow, ops = flow.on(self.kernels, self.relay), self.kernels
+            flow, ops = flow.on(self.kernels, self.piecewise), self.kernels
         self.link.end(self, flow)
         if not self.link.leads:
             return None, None
@@ -205,9 +215,22 @@ class Target:
         return Kernels().rms_norm(states, self.norm.weight.cpu(), self.norm.eps)
 
     def logits(self, chunk: Chunk, cache: Cache) -> Tensor | None:
-        """One pass that is not recorded."""
-        fields = (self.kernels.put(torch.from_numpy(field.copy())) for field in lay_out([chunk]))
-        return self.forward(Batch(*fields), cache)[0]
+        """Runs one chunk without capturing the pass, and returns its logits."""
+        return self.forward(self._batch_of(chunk), cache)[0]
+
+    def hidden_states(self, tokens: Sequence[int], taps: Sequence[int], chunk: int) -> Tensor:
+        """Runs a text in a cache of its own, and returns its taps [tokens, taps, hidden] on the CPU."""
+        pages = range(-(-len(tokens) // PAGE_SIZE))
+        cache, states = self.allocate(len(pages)), torch.empty(len(tokens), len(taps) * self.architecture.hidden)
+        for start in range(0, len(tokens), chunk):
+            _, tapped = self.forward(self._batch_of(Chunk(tokens[start : start + chunk], start, pages)), cache, taps)
+            assert tapped is not None
+            states[start : start + chunk] = tapped
+        self.check_cache()
+        return states.unflatten(1, (len(taps), -1))
+
+    def _batch_of(self, chunk: Chunk) -> Batch:
+        return Batch(*(self.kernels.put(torch.from_numpy(field.copy())) for field in lay_out([chunk])))
 
     def _run(self, stage: Stage, flow: Flow, batch: Batch, cache: Cache, taps: Sequence[int]) -> Flow:
         angles = stage.kernels.angles(batch.positions, stage.frequencies, self.architecture.rotary.gain)

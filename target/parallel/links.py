@@ -11,61 +11,63 @@ import torch.distributed as dist
 from torch import Tensor
 
 from target.batch import Batch
+from target.cache import Cache
 from target.capture import Captured, captured
 from target.kernels.reference import compiling
 from target.models.decoder import Architecture
-from target.models.target import Cache, Flow, Link, Target
-from target.parallel.team import Team
+from target.models.target import Flow, Link, Target
+from target.parallel.group import ProcessGroup
 
 NUMBERS = count()  # of caches
 
 
-class TeamLink(Link):
-    def __init__(self, team: Team, device: torch.device) -> None:
-        self.team, self.leads, self.group = team, team.rank == 0, team.group_for(device)
+class GroupLink(Link):
+    def __init__(self, group: ProcessGroup, device: torch.device) -> None:
+        self.group, self.leads, self.tensor_group = group, group.rank == 0, group.group_for(device)
+        self.ranks = group.size
         self.dropped: list[int] = []
 
     def allocated(self, cache: Cache, pages: int) -> None:
         if self.leads:
             cache.number = next(NUMBERS)
             dropped, self.dropped[:] = list(self.dropped), []
-            self.team.tell({"do": "allocate", "cache": cache.number, "pages": pages, "dropped": dropped})
+            self.group.broadcast({"do": "allocate", "cache": cache.number, "pages": pages, "dropped": dropped})
             weakref.finalize(cache, self.dropped.append, cache.number)
 
     def begin(self, target: Target, batch: Batch, cache: Cache, taps: Sequence[int]) -> Flow | None:
         if self.leads:
             shapes = [list(field.shape) for field in batch]
-            order = {"do": "forward", "cache": cache.number, "taps": list(taps), "shapes": shapes}
+            message = {"do": "forward", "cache": cache.number, "taps": list(taps), "shapes": shapes}
 
             def announce() -> None:
-                self.team.tell(order)
-                dist.broadcast(torch.cat([field.flatten() for field in batch]), 0, self.group)
+                self.group.broadcast(message)
+                dist.broadcast(torch.cat([field.flatten() for field in batch]), 0, self.tensor_group)
 
-            target.relay.pause(announce, target.kernels)
+            target.piecewise.pause(announce, target.kernels)
         return None
 
 
-class HeadsLink(TeamLink):
+class HeadsLink(GroupLink):
     """Every rank has a slice of every layer."""
 
     def joined(self, target: Target, part: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """Each rank adds up all the parts itself, in order, as an all-reduce's order can depend on the batch."""
         ops = target.kernels
         mine = part(x if self.leads else ops.zeros(*x.shape))
-        mine, gathered = target.relay.staged([mine, ops.empty(self.team.size, *x.shape)])
+        mine, gathered = target.piecewise.staged([mine, ops.empty(self.group.size, *x.shape)])
         parts = list(gathered)
-        target.relay.pause(lambda: dist.all_gather(parts, mine, self.group), ops)
+        target.piecewise.pause(lambda: dist.all_gather(parts, mine, self.tensor_group), ops)
         total = parts[0]
         for other in parts[1:]:
             total = ops.add(total, other)
         return total
 
 
-class LayersLink(TeamLink):
+class LayersLink(GroupLink):
     """Each rank has a run of layers. They go in the order 1, 2, ..., 0, so that the leader ends the step."""
 
-    def __init__(self, team: Team, device: torch.device, layers: range) -> None:
-        super().__init__(team, device)
+    def __init__(self, group: ProcessGroup, device: torch.device, layers: range) -> None:
+        super().__init__(group, device)
         self.held = layers
 
     def layers(self, architecture: Architecture) -> range:
@@ -82,37 +84,45 @@ class LayersLink(TeamLink):
             ops.empty(rows, width, dtype=torch.int64) if width else None,
             {tap: ops.empty(rows, hidden) for tap in sorted(set(taps)) if tap <= start},
         )
-        tensors, source = target.relay.staged(shapes.tensors()), (self.team.rank - 1) % self.team.size
-        target.relay.pause(lambda: [dist.recv(tensor, source, self.group) for tensor in tensors], ops)
-        return shapes.holding(target.relay.unstaged(tensors))
+        tensors, source = target.piecewise.staged(shapes.tensors()), (self.group.rank - 1) % self.group.size
+        target.piecewise.pause(lambda: [dist.recv(tensor, source, self.tensor_group) for tensor in tensors], ops)
+        return shapes.holding(target.piecewise.unstaged(tensors))
 
     def end(self, target: Target, flow: Flow) -> None:
         if not self.leads:
             needed = target.architecture.selection_into(self.held.stop)
-            tensors = target.relay.staged((flow if needed else flow._replace(selection=None)).tensors())
-            to = (self.team.rank + 1) % self.team.size
-            target.relay.pause(lambda: [dist.send(tensor, to, self.group) for tensor in tensors], target.kernels)
+            tensors = target.piecewise.staged((flow if needed else flow._replace(selection=None)).tensors())
+            to = (self.group.rank + 1) % self.group.size
+            target.piecewise.pause(
+                lambda: [dist.send(tensor, to, self.tensor_group) for tensor in tensors], target.kernels
+            )
 
 
 class Follower:
     """Does to its share of the target what the leader announces."""
 
-    def __init__(self, target: Target, link: TeamLink) -> None:
+    def __init__(self, target: Target, link: GroupLink) -> None:
         self.target, self.link = target, link
         self.caches: dict[int, tuple[Cache, dict[tuple[int, ...], Captured[object]]]] = {}
 
-    def allocate(self, order: dict[str, Any]) -> None:
-        for number in order["dropped"]:
+    def allocate(self, message: dict[str, Any]) -> None:
+        for number in message["dropped"]:
             self.caches.pop(number, None)
-        self.caches[order["cache"]] = self.target.allocate(order["pages"]), {}
+        self.caches[message["cache"]] = self.target.allocate(message["pages"]), {}
 
-    def forward(self, order: dict[str, Any]) -> None:
-        (cache, steps), taps, sizes = self.caches[order["cache"]], tuple(order["taps"]), [*map(prod, order["shapes"])]
+    def forward(self, message: dict[str, Any]) -> None:
+        (cache, steps), taps, sizes = (
+            self.caches[message["cache"]],
+            tuple(message["taps"]),
+            [*map(prod, message["shapes"])],
+        )
         together = self.target.kernels.empty(sum(sizes), dtype=torch.int64)
-        dist.broadcast(together, 0, self.link.group)
+        dist.broadcast(together, 0, self.link.tensor_group)
         if taps not in steps:
-            steps[taps] = captured(self.target.relay, lambda *fields: self.target.forward(Batch(*fields), cache, taps))
-        fields = [field.view(shape) for field, shape in zip(together.split(sizes), order["shapes"], strict=True)]
+            steps[taps] = captured(
+                self.target.piecewise, lambda *fields: self.target.forward(Batch(*fields), cache, taps)
+            )
+        fields = [field.view(shape) for field, shape in zip(together.split(sizes), message["shapes"], strict=True)]
         if tuple(field.shape for field in fields) not in steps[taps].recordings:
             with compiling([self.target.kernels]) as lists:
                 if lists:

@@ -10,8 +10,6 @@ from target.checkpoint.kinds import block_of, row_bytes
 from target.checkpoint.weight import Weight
 from target.errors import UserError
 from target.models.decoder import Architecture
-from target.models.glm import Glm
-from target.models.llama import Llama
 
 
 def part_of(count: int, rank: int, ranks: int) -> range:
@@ -21,16 +19,7 @@ def part_of(count: int, rank: int, ranks: int) -> range:
 def slice_architecture(architecture: Architecture, rank: int, ranks: int) -> Architecture:
     """Routers, indexers, norms and the latent projections stay whole on every rank."""
     sliced = copy.copy(architecture)
-    if isinstance(sliced, Glm):
-        latent = sliced.latent
-        counts = {"attention heads": latent.heads}
-        sliced.latent = replace(latent, heads=latent.heads // ranks)
-    else:
-        assert isinstance(sliced, Llama)
-        heads = sliced.heads
-        counts = {"attention heads": heads.queries, "key-value heads": heads.keys}
-        sliced.heads = replace(heads, queries=heads.queries // ranks, keys=heads.keys // ranks)
-    for name, count in counts.items():
+    for name, count in sliced.split_heads(ranks).items():
         if count % ranks:
             fitting = [n for n in range(2, min(count, 16) + 1) if count % n == 0]
             others = f"{' or '.join(map(str, fitting))} processes, or " * bool(fitting)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from drafter.dspark.config import Sight
+from drafter.dspark.config import AttentionMask
 from drafter.dspark.load import SHIPPED, inspect
 from drafter.dspark.recipe import Recipe
 from spec import Engine, Fixed, Threshold, UserError
@@ -71,8 +71,8 @@ def test_z_lab_defaults_and_sliding_layers(tmp_path):
     config = {"dflash_config": {"mask_token_id": 47, "block_size": 4}, "num_target_layers": 36}
     config |= {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True, "sliding_window": 5}
     found = inspect(Checkpoint(altered(GOLDEN / "e2e_zlab", tmp_path / "drafter", config)))
-    assert (found.taps, found.block, found.sights[1]) == ((2, 34), 3, Sight())
-    assert [found.sights[0].reach(20, slot, 4) for slot in (0, 2)] == [(16, 21), (18, 23)]
+    assert (found.taps, found.block, found.masks[1]) == ((2, 34), 3, AttentionMask())
+    assert [found.masks[0].ranges(20, slot, 4) for slot in (0, 2)] == [(16, 21), (18, 23)]
 
 
 def test_pitfall_22_k_past_the_trained_block():
@@ -89,7 +89,7 @@ def test_a_threshold_needs_confidences():
 
 def test_the_shipped_drafter_has_the_default_recipes_shape():
     config = inspect(Checkpoint(SHIPPED))
-    assert (config.format, len(config.sights), config.block, config.confidence) == ("speculators", 5, 7, True)
+    assert (config.format, len(config.masks), config.block, config.confidence) == ("speculators", 5, 7, True)
     assert sum(file.stat().st_size for file in SHIPPED.iterdir()) <= 25_000_000
     recipe, shape = json.loads((SHIPPED / "config.json").read_text())["spec"]["training"], asdict(Recipe())
     effort = "conversations", "steps", "batch", "lr", "scored", "start", "seed"

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from drafter.base import Text
-from drafter.ngram import LONG_MATCH, Mix, Ngram
+from drafter.lookup import LONG_MATCH, Mix, Ngram
 from spec import Sampling
 from tests.support import PAIR, Scripted
 

@@ -12,7 +12,7 @@ from drafter.dspark.drafter import DSpark
 from drafter.dspark.load import inspect, load_dspark
 from drafter.dspark.loss import Blocks, block_loss, labels_of, teacher_force
 from spec import Engine, Fixed, Sampling, Threshold
-from spec.pages import pages_for
+from spec.engine.pages import pages_for
 from target.batch import Chunk
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.loader import Loader

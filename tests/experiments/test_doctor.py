@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from drafter.dspark.load import SHIPPED
 from spec import Run
-from spec.prompt_files import BUNDLED
+from spec.prompts.files import BUNDLED
 from target.tokenizer import Tokenizer
 from tests.support import GOLDEN, PAIR, altered
 

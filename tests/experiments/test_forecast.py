@@ -5,13 +5,13 @@ import random
 import pytest
 
 from experiments.forecast import answer
-from experiments.forecast.bet import bet
 from experiments.forecast.check import GRID, Check, medians, rules
 from experiments.forecast.model import Constants, Forecast, length_at, usual_drafter
 from experiments.forecast.published import read_rows
 from experiments.forecast.sizes import from_config, read_sizes
+from experiments.forecast.write_up import forecast_write_up
 from spec import Run
-from spec.sources import conf_folder, hardware_named, presets
+from spec.loading.options import conf_folder, hardware_named, presets
 from target.checkpoint.config import Config
 from target.load import open_checkpoint
 from tests.files import tiny
@@ -134,6 +134,6 @@ def test_lengths_at_other_k():
 
 
 def test_the_bet():
-    panel = bet()
+    panel = forecast_write_up()
     code = next(row for row in panel["rows"] if row["workload"] == "code")
     assert panel["needed_lengths"]["DSpark"][2] * code["speedups"][2] == pytest.approx(1.7 * 2.55)

@@ -7,9 +7,9 @@ from experiments.ablation import calibration
 from experiments.replay import outcomes, replay
 from experiments.trace import Trace, TracedText, record
 from spec import Engine, Fixed, Proposal, Run, Sampling, Threshold
-from spec.prompts import Job
+from spec.prompts.records import Job
 from tests.files import tiny
-from tests.spec.test_scheduler import World
+from tests.spec.test_auto import World
 from tests.support import PAIR, altered
 
 
@@ -41,10 +41,10 @@ def test_replay_gives_the_live_rounds(tmp_path, drafter, temperature):
 def test_the_price_is_the_measured_speedup(monkeypatch):
     engine = Engine.load(PAIR / "target", PAIR, policy=Fixed())
     world = World(monkeypatch, engine)
-    monkeypatch.setattr("spec.timing.perf_counter", lambda: world.now)
+    monkeypatch.setattr("spec.bench.timing.perf_counter", lambda: world.now)
     baseline = Engine.load(PAIR / "target", None)
     world.charge(baseline, "forward", lambda *_: 1)
-    for module in ("experiments.trace", "spec.bench"):
+    for module in ("experiments.trace", "spec.bench.paired"):
         monkeypatch.setattr(f"{module}.baseline_of", lambda loop: baseline)
     prompts = [[1, 2, 3], [9], [40, 4]]
     trace = record(engine, [Job(prompt, Sampling(max_new_tokens=60), "all") for prompt in prompts])

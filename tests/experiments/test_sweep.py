@@ -6,7 +6,7 @@ import pytest
 from experiments.curves import sweep_curve
 from experiments.pricing import Pricing
 from spec import Engine, Fixed, Run, Sampling
-from spec.prompts import Job
+from spec.prompts.records import Job
 from target.capture import captured
 from target.progress import progress
 from tests.support import PAIR, Scripted
@@ -35,9 +35,9 @@ def tick(monkeypatch):
         clock.now += seconds
         return clock.now
 
-    for module in ("spec.loop", "spec.timing"):
+    for module in ("spec.engine.loop", "spec.bench.timing"):
         monkeypatch.setattr(f"{module}.perf_counter", tick)
-    monkeypatch.setattr("spec.loop.captured", lambda kernels, step: priced(kernels, step, tick))
+    monkeypatch.setattr("spec.engine.loop.captured", lambda kernels, step: priced(kernels, step, tick))
     return tick
 
 
@@ -134,7 +134,7 @@ def test_the_files_of_a_sweep(cli, tmp_path):
     )
     assert (tmp_path / "o" / "speedup.png").read_bytes().startswith(b"\x89PNG")
     assert page.count('src="data:image/png') == page.count("src=") == 5
-    assert "&lt;b&gt;$x^$" in page and "torch twins" in page and "stand-in" not in page
+    assert "&lt;b&gt;$x^$" in page and "reference kernels" in page and "stand-in" not in page
 
 
 @pytest.mark.hub

@@ -11,10 +11,10 @@ import sys
 import pandas as pd
 import pytest
 
-from experiments import charts
-from experiments.page import png
+from experiments.report import charts
+from experiments.report.page import png
 from spec import Run
-from spec.results import write_table
+from spec.results.folder import write_table
 from spec.tasks.common import say
 from tests.support import altered, missing
 

@@ -5,13 +5,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from drafter.dspark.examples import Example
-from drafter.dspark.muon import orthogonalise
 from drafter.dspark.recipe import Recipe
 from drafter.dspark.trainer import Trainer
-from experiments.corpus import read_corpus
+from drafter.train.examples import Example
+from drafter.train.optimizer import orthogonalise
 from experiments.tasks.train import split
-from spec import Engine, Fixed, Run, metrics
+from experiments.training.corpus import read_corpus
+from spec import Engine, Fixed, Run
+from spec.bench import metrics
 from tests.support import PAIR, forward, open_target
 
 SMALL = "task=train", "train.layers=2", "train.head_dim=8", "train.mlp=32", "train.rank=16", "train.answer_tokens=40"

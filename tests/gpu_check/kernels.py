@@ -5,7 +5,7 @@ from time import perf_counter
 
 import torch
 
-from spec import results
+from spec.results import folder as results
 from spec.selftest.kernels import Clock
 from spec.selftest.widths import cases_by_width, check_widths
 from target.devices import name_of

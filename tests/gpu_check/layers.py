@@ -7,7 +7,7 @@ import torch
 
 from drafter.base import Text
 from spec import Sampling
-from spec.pages import pages_for
+from spec.engine.pages import pages_for
 from spec.selftest.kernels import Clock
 from spec.selftest.slice import DEPTH, DRAFTER, REAL_DEPTH
 from target.batch import GPU_CHUNK, Batch, Chunk, lay_out
@@ -20,9 +20,9 @@ DISTINCT, NEEDED_BYTES = 8, 45 << 30  # a multiple of DEPTH, so that a layer and
 def repeat_layers(architecture):
     own, made = architecture.layer, {}
 
-    def layer(weights, number, elsewhere):
+    def layer(weights, number, offload):
         if number < DISTINCT:
-            made[number] = own(weights, number, elsewhere)
+            made[number] = own(weights, number, offload)
         return made[number % DISTINCT]
 
     architecture.layer = layer

@@ -7,14 +7,14 @@ from time import perf_counter
 import numpy as np
 import torch
 
-from spec.pages import pages_for
-from spec.precompile import capture_all
+from spec.engine.pages import pages_for
+from spec.engine.precompile import capture_all
 from spec.selftest.slice import DEPTH, DRAFTER, SIZES, Slice
 from target.batch import Chunk, lay_out
 from target.checkpoint.loader import Loader
 from target.kernels.reference import compiling
 from target.kernels.select import select_kernels
-from target.models.layers import Heads
+from target.models.gqa import Heads
 from target.models.target import Places, Target
 
 TINY = SIZES | {
@@ -24,7 +24,7 @@ TINY = SIZES | {
 }
 TINY_DRAFTER = replace(
     DRAFTER,
-    **dict(heads=Heads(256, 2, 2, 32, normed=True, biased=False), sights=DRAFTER.sights[:1], width=64, rank=32),
+    **dict(heads=Heads(256, 2, 2, 32, normed=True, biased=False), masks=DRAFTER.masks[:1], width=64, rank=32),
     **dict(vocab=320, draft_vocab=320, taps=(0, 1), slots=2, mask_token=0),
 )
 
@@ -50,12 +50,12 @@ def step(loop, rows, after):
     wanted = min(rows, loop.verify_rows)
     tokens = [(7919 * row + 11) % loop.target.architecture.vocab for row in range(rows)]
     fields = lay_out([Chunk(tokens, after, range(pages_for(loop.context)), wanted)])
-    dice = np.tile(np.float32([0, 0, 1]), (wanted, 1)), np.zeros(wanted, np.int64)
-    return lambda: loop.run_target(fields, dice)[0]
+    sampling_inputs = np.tile(np.float32([0, 0, 1]), (wanted, 1)), np.zeros(wanted, np.int64)
+    return lambda: loop.run_target(fields, sampling_inputs)[0]
 
 
 def compile_for(loop, calls):
-    with compiling(loop.target.relay.back_ends) as lists:
+    with compiling(loop.target.piecewise.back_ends) as lists:
         for call in calls if lists else ():
             call()
 
@@ -72,7 +72,9 @@ def seconds_of(call, ops, repeats):
 
 
 def unsound(loop):
-    failed = [name for ops in loop.target.relay.back_ends for name, ok in getattr(ops, "sound", {}).items() if not ok]
+    failed = [
+        name for ops in loop.target.piecewise.back_ends for name, ok in getattr(ops, "sound", {}).items() if not ok
+    ]
     return failed and f"these kernels failed their trials, as log.txt says: {', '.join(failed)}"
 
 

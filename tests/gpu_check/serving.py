@@ -10,11 +10,12 @@ import torch
 from safetensors.torch import save_file
 
 from drafter.base import Drafter
+from drafter.registry import DrafterSettings
 from spec import Engine, Fixed, Sampling
-from spec.config import Settings
-from spec.precompile import precompile
-from spec.prompts import Job
-from spec.sources import DrafterSettings, TargetSettings
+from spec.cli.settings import Settings
+from spec.engine.precompile import precompile
+from spec.loading.options import TargetSettings
+from spec.prompts.records import Job
 from target.checkpoint.config import Config
 from target.files import atomic
 from target.models.llama import Llama
@@ -95,15 +96,19 @@ def server(setup):
     with served(engine, settings) as arm:
         for clients in (1, 8, 32):
             setup.starting(f"{clients} clients")
-            before, heat = state(), arm([*islice(cycle(jobs), max(len(jobs), setup.sized(2, 1) * clients))], clients)
+            before, time_job = (
+                state(),
+                arm([*islice(cycle(jobs), max(len(jobs), setup.sized(2, 1) * clients))], clients),
+            )
             (hits, misses, grown), speed = (
                 (b - a for a, b in zip(before, state(), strict=True)),
-                heat.tokens / heat.seconds,
+                time_job.tokens / time_job.seconds,
             )
-            texts = texts or heat.answers[: len(jobs)]
+            texts = texts or time_job.answers[: len(jobs)]
             problems = {
-                "the texts differ from one client's": heat.answers != [*islice(cycle(texts), len(heat.answers))],
-                f"{misses} steps had no graph": misses and engine.target.relay.pads,
+                "the texts differ from one client's": time_job.answers
+                != [*islice(cycle(texts), len(time_job.answers))],
+                f"{misses} steps had no graph": misses and engine.target.piecewise.pads,
                 "a kernel gave way to its twin": not engine.target.kernels.tuned,
             }
             setup.check(f"{clients} clients", lambda problems=problems: "; ".join(filter(problems.get, problems)))

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from spec.selftest.kernels import Clock
-from spec.selftest.widths import cases_by_width, first_problem, twins_of
+from spec.selftest.widths import cases_by_width, first_problem, reference_outputs
 from target.batch import Chunk
 from target.kernels.cases import REAL, ROUNDED, difference, last_line
 from target.kernels.cuda.guarded import sizes_of
@@ -56,7 +56,7 @@ def rejection(ops, arguments, widths):
     return difference(widest.flatten(), arguments[0].flatten(), ROUNDED)
 
 
-def race(setup, name, candidates, reject, seconds):
+def time_jobs(setup, name, candidates, reject, seconds):
     """The first candidate has the default tiles."""
     setup.starting(name)
     entries = []
@@ -107,7 +107,7 @@ def tuning(setup):
             return {rows: clock.seconds(run) / len(copies) for rows, run in runs.items()}
 
         name = f"{part.kind} {part.groups}x{part.outputs}x{part.inputs}"
-        add(race(setup, name, tilings, partial(rejection, arguments=arguments, widths=widths), seconds))
+        add(time_jobs(setup, name, tilings, partial(rejection, arguments=arguments, widths=widths), seconds))
 
     cases = cases_by_width(setup.sized(REAL, TINY), ["attention"], widths)[0]
 
@@ -117,8 +117,12 @@ def tuning(setup):
 
     splits = candidates(*setup.sized([dict(splits=8), dict(splits=16)], [dict(splits=1)]))
     add(
-        race(
-            setup, "attention", splits, partial(first_problem, cases=cases, right=twins_of(cases[0])), attention_seconds
+        time_jobs(
+            setup,
+            "attention",
+            splits,
+            partial(first_problem, cases=cases, right=reference_outputs(cases[0])),
+            attention_seconds,
         )
     )
     pairs = [(entry["candidates"][0], entry["best"]) for entry in table if "seconds" in entry["candidates"][0]]

@@ -3,10 +3,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from spec import Engine, Sampling, metrics
-from spec.bench import bench
-from spec.prompts import Job
-from spec.verdict import acceptance_sentence, caveats
+from spec import Engine, Sampling
+from spec.bench import metrics
+from spec.bench.paired import bench
+from spec.bench.verdict import acceptance_sentence, caveats
+from spec.prompts.records import Job
 from tests.support import PAIR, Scripted, forward
 
 
@@ -25,7 +26,7 @@ def test_the_interval_covers_the_true_speedup():
 def test_a_changed_text_is_reported_with_its_place(llama, monkeypatch):
     text = Engine.load(llama, None).generate([1, 2], max_new_tokens=20, ignore_eos=True)
     engine = Engine.load(llama, Scripted(text.tokens, 3, right=2))
-    monkeypatch.setattr("spec.verify.match", lambda draft, samples: [*draft, *samples[-1:]])
+    monkeypatch.setattr("spec.engine.step.kept_tokens", lambda entry, samples, *_: [*entry.draft, samples[-1]])
     figures = engine.bench([[1, 2]], max_new_tokens=20, ignore_eos=True)
     logits = forward(engine.target, text.tokens[:5])[0][-1]
     gap = (logits[text.tokens[5]] - logits[text.tokens[5] ^ 1]).item()
@@ -53,4 +54,4 @@ def test_bench_measures_every_width():
 
 def test_bad_news_is_said():
     assert "No draft was accepted" in acceptance_sentence({"acceptance_rate": 0})
-    assert "flatters" in caveats({"standin": False, "tuned_kernels": False})[0]
+    assert "flatters" in caveats({"target": {"standin": False, "tuned_kernels": False}})[0]

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from spec import Engine, Fixed, Sampling, UserError, metrics
+from spec import Engine, Fixed, Sampling, UserError
+from spec.bench import metrics
 from target.kernels.reference import slots_of
 from tests.files import tiny
 from tests.support import PAIR, Scripted, altered

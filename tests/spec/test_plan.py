@@ -7,9 +7,12 @@ import numpy as np
 import pytest
 import torch
 
-from spec import Engine, Fixed, Run, UserError
-from spec.plan import Needs, Usage
-from spec.sources import DrafterSettings, TargetSettings, open_sources
+from drafter.registry import DrafterSettings
+from spec import Engine, Run, UserError
+from spec.engine.options import EngineOptions
+from spec.loading.memory import MemoryEstimate
+from spec.loading.options import TargetSettings
+from spec.loading.resolve import resolve
 from target import capture, placement
 from target.checkpoint.weight import Weight
 from target.kernels.matrix import Part
@@ -48,9 +51,9 @@ def test_the_plan_is_what_a_run_takes(tmp_path, name, quant):
         as_fp8(tiny(), tmp_path / "fp8", tmp_path / "wide")
     path = {"fp8": tmp_path / "fp8", "pair": PAIR / "target"}.get(name) or tiny(name)
     drafter = DrafterSettings("dspark", str(PAIR), quant) if name == "pair" else DrafterSettings("mtp")
-    sources = open_sources(TargetSettings(path=str(path), quant=quant), drafter, Fixed(), download=False)
+    resolved = resolve(TargetSettings(path=str(path), quant=quant), drafter)
     options = {"context": 120, "batch_size": 2, "prefill_chunk": 48}
-    (device,) = Needs(sources).plan(Usage(**options), Hardware()).devices
+    (device,) = MemoryEstimate(resolved).plan(EngineOptions(**options), Hardware()).devices
     engine = Engine.load(path, drafter.path or "mtp", quant=quant, drafter_quant=drafter.quant, **options)
     engine.generate(list(range(48)), max_new_tokens=20, ignore_eos=True)
 
@@ -60,9 +63,10 @@ def test_the_plan_is_what_a_run_takes(tmp_path, name, quant):
     assert held(engine.cache, {}) == device.needs["target cache"]
     own = engine.drafter.cache if name == "pair" else [*engine.drafter.pools, engine.drafter.newest]
     assert held(own, {}) == device.needs["drafter cache"]
+    assert held(engine.tap_buffer.pool, {}) == device.needs["tap buffer"]
     largest = max(replay.size for _, replay in engine.forward.recordings.values())
     rows = 48 + 2 * (1 + engine.k)
-    assert largest <= 4 * rows * Needs(sources).target[1].floats + device.needs["taps"] <= 3 * largest
+    assert largest <= 4 * rows * MemoryEstimate(resolved).target[1].floats + device.needs["taps"] <= 3 * largest
 
 
 def test_recordings_stay_within_their_budget(monkeypatch):
@@ -92,9 +96,9 @@ def test_what_a_gpu_keeps_back(memory, reserve):
 
 
 def test_a_gpus_plan_counts_the_indexers_scores():
-    needs = Needs(open_sources(TargetSettings(path=str(tiny())), DrafterSettings("none"), Fixed(), False))
+    needs = MemoryEstimate(resolve(TargetSettings(path=str(tiny())), DrafterSettings("none")))
     short, long = (
-        needs.plan(Usage(context, 1), Hardware(card=True)).devices[0].needs for context in (1 << 17, 1 << 18)
+        needs.plan(EngineOptions(context, 1), Hardware(card=True)).devices[0].needs for context in (1 << 17, 1 << 18)
     )
     assert long["workspace"] - short["workspace"] == 4 * 640 * (1 << 17)  # a chunk and a round are padded to 640 rows
 

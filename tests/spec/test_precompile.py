@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from spec import Engine, Run
-from spec.precompile import capture_all
+from spec.engine.precompile import capture_all
 from target import capture
 from target.padding import bucket, pad_rows
 from tests.files import tiny

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from spec import Engine, Run, UserError
-from spec.prompt_files import read_prompts
+from spec.prompts.files import read_prompts
 from tests.damage import mutated, scrambled
 
 RECORDS = [

@@ -2,9 +2,12 @@
 
 import pytest
 
-from spec import Engine, Fixed, Run
-from spec.plan import Needs, Usage
-from spec.sources import DrafterSettings, TargetSettings, open_sources
+from drafter.registry import DrafterSettings
+from spec import Engine, Run
+from spec.engine.options import EngineOptions
+from spec.loading.memory import MemoryEstimate
+from spec.loading.options import TargetSettings
+from spec.loading.resolve import resolve
 from target.placement import HOST_RESERVE, Hardware
 from tests.files import tiny
 
@@ -13,8 +16,8 @@ OPTIONS = {"context": 64, "batch_size": 1}
 
 
 def needed(repack):
-    sources = open_sources(TargetSettings(path=str(tiny(MIXED))), DrafterSettings("mtp"), Fixed(), download=False)
-    return Needs(sources.repacked(repack)).plan(Usage(**OPTIONS), Hardware()).total
+    resolved = resolve(TargetSettings(path=str(tiny(MIXED))), DrafterSettings("mtp"))
+    return MemoryEstimate(resolved.repacked(repack)).plan(EngineOptions(**OPTIONS), Hardware()).total
 
 
 def mapped_kinds(engine):
@@ -27,7 +30,7 @@ def test_what_does_not_fit_stays_mapped_and_is_named(monkeypatch, caplog, limit)
         if limit == "total":
             monkeypatch.setattr("target.placement.host_memory", lambda: room + HOST_RESERVE)
         else:
-            monkeypatch.setattr("spec.repacking.free_host_memory", lambda: room)
+            monkeypatch.setattr("spec.loading.repacking.free_host_memory", lambda: room)
         engine = Engine.load(tiny(MIXED), "mtp", **OPTIONS, **options)
         assert engine.bench([[1, 2, 3]], repeats=1, max_new_tokens=8, ignore_eos=True)["identical"]
         return mapped_kinds(engine)
@@ -50,5 +53,5 @@ def test_it_can_be_turned_off(cli, caplog):
 
 def test_the_torch_kernels_do_not_expand_a_large_model(monkeypatch):
     assert not mapped_kinds(Engine.load(tiny(MIXED), None, kernels="torch"))
-    monkeypatch.setattr("spec.repacking.MOST_EXPANDED", 1000)
+    monkeypatch.setattr("spec.loading.repacking.MOST_EXPANDED", 1000)
     assert mapped_kinds(Engine.load(tiny(MIXED), None, kernels="torch"))

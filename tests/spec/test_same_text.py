@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 import torch
 
-from drafter.ngram import Mix
+from drafter.lookup import Mix
 from spec import Auto, Engine, Fixed, Sampling, Threshold, UserError
 from target.kernels.select import select_kernels
 from tests.files import tiny

@@ -2,7 +2,7 @@ import random
 
 import tokenizers
 
-from spec.stream import TextStream
+from spec.engine.stream import TextStream
 from target.tokenizer import Tokenizer
 
 

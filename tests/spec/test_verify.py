@@ -81,8 +81,9 @@ def test_pitfalls_9_and_10_three_tokens(drawn_by):
         keys = [torch.tensor([sampling.key(stream, n) for n in range(4)]) for stream in (Stream.DRAFT, Stream.TARGET)]
         draft = [0] * 3 if q is None else kernels.sample(logits.expand(4, 3), filters, keys[0]).tolist()[:3]
         samples = kernels.sample(p.log().expand(4, 3), filters, keys[1]).tolist()
-        verdicts = verify.ratio(draft, p.log().expand(4, 3), q, sampling, 0, kernels).tolist()
-        tokens = verify.match(draft, verdicts + samples[3:])
+        verdicts = verify.ratio_test(draft, p.log().expand(4, 3), q, sampling, 0, kernels).tolist()
+        kept = verify.first_mismatch(draft, verdicts + samples[3:])
+        tokens = [*draft[: kept.count], kept.bonus]
         counts.update(tokens)
         accepted += len(tokens) > 1
     assert surprise(counts, dict(enumerate(p.tolist()))) < 4

@@ -38,12 +38,12 @@ def test_a_value_too_large_is_clipped_and_flagged(ops, dtype, large):
 
 def requests(rng, longest, windows):
     """Blocks of consecutive rows, as verifying has them, that end around the edges of spans and parts."""
-    reach = []
+    ranges = []
     for request in range(2):
         stop = rng.choice([1, 62, 255, longest - 7, rng.randrange(1, longest - 7)])
         window = rng.choice([longest, 3, 70, 300]) if windows else longest
-        reach += [[request, max(stop + n - window, 0), stop + n] for n in range(rng.randint(1, 7))]
-    return torch.randperm(2 * longest // 16).view(2, -1), torch.tensor(reach)
+        ranges += [[request, max(stop + n - window, 0), stop + n] for n in range(rng.randint(1, 7))]
+    return torch.randperm(2 * longest // 16).view(2, -1), torch.tensor(ranges)
 
 
 @pytest.mark.parametrize("dtype", TYPES)
@@ -51,23 +51,23 @@ def requests(rng, longest, windows):
 def test_a_row_has_the_same_bits_beside_any_others(ops, dtype, heads, kv, dim, value):
     for seed in range(1 if ops.interpreted else 4):
         rng, _ = random.Random(seed), torch.manual_seed(seed)
-        (pages, reach), (keys, values) = requests(rng, 592, seed % 2), torch.randn(2, 1184, kv, dim).to(dtype)
-        q, values = torch.randn(len(reach), heads, dim), values[..., :value]
-        selection = TWINS.index(q, torch.randn(len(q), heads), keys, pages, reach, 259) if seed == 2 else None
-        whole = ops.attention(q, keys, values, pages, reach, 0.2, selection)
-        torch.testing.assert_close(whole, TWINS.attention(q, keys, values, pages, reach, 0.2, selection))
+        (pages, ranges), (keys, values) = requests(rng, 592, seed % 2), torch.randn(2, 1184, kv, dim).to(dtype)
+        q, values = torch.randn(len(ranges), heads, dim), values[..., :value]
+        selection = TWINS.index(q, torch.randn(len(q), heads), keys, pages, ranges, 259) if seed == 2 else None
+        whole = ops.attention(q, keys, values, pages, ranges, 0.2, selection)
+        torch.testing.assert_close(whole, TWINS.attention(q, keys, values, pages, ranges, 0.2, selection))
         for row in (slice(n, n + 1) for n in rng.sample(range(len(q)), 2)):
             chosen = None if selection is None else selection[row]
-            assert torch.equal(ops.attention(q[row], keys, values, pages, reach[row], 0.2, chosen), whole[row])
+            assert torch.equal(ops.attention(q[row], keys, values, pages, ranges[row], 0.2, chosen), whole[row])
 
 
 @pytest.mark.parametrize("heads", [2, 20])
 def test_a_later_rows_key_and_value_cannot_reach_an_earlier_row(ops, heads):
     q, (keys, values) = torch.randn(3, heads, 32), torch.randn(2, 80, 1, 32).half()
-    pages, reach = torch.arange(5)[None], torch.tensor([[0, 0, stop] for stop in (69, 70, 71)])
-    before = ops.attention(q, keys, values, pages, reach, 0.2)
+    pages, ranges = torch.arange(5)[None], torch.tensor([[0, 0, stop] for stop in (69, 70, 71)])
+    before = ops.attention(q, keys, values, pages, ranges, 0.2)
     keys[70:] = values[70:] = torch.nan
-    assert torch.equal(ops.attention(q, keys, values, pages, reach, 0.2)[:2], before[:2])
+    assert torch.equal(ops.attention(q, keys, values, pages, ranges, 0.2)[:2], before[:2])
 
 
 @pytest.mark.parametrize("dtype", TYPES)
@@ -75,7 +75,7 @@ def test_the_indexer_on_blocks_of_rows(ops, dtype):
     """Small whole numbers make every sum exact. With 24 heads, a row's heads fall into two blocks of queries."""
     torch.manual_seed(0)
     pages = torch.randperm(74).view(2, 37)
-    reach = torch.tensor([[0, 0, stop] for stop in range(254, 259)] + [[1, 0, stop] for stop in (100, 591, 592)])
+    ranges = torch.tensor([[0, 0, stop] for stop in range(254, 259)] + [[1, 0, stop] for stop in (100, 591, 592)])
     q, weights, keys = (torch.randint(-2, 3, shape).float() for shape in ((8, 24, 72), (8, 24), (1184, 1, 72)))
-    arguments = q, weights, keys.to(dtype), pages, reach, 255
+    arguments = q, weights, keys.to(dtype), pages, ranges, 255
     assert torch.equal(ops.index(*arguments), TWINS.index(*arguments))

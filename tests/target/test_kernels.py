@@ -116,20 +116,20 @@ def paged(rows):
 
 @pytest.mark.parametrize("heads, kv, dim, value", [(4, 2, 12, 12), (9, 3, 64, 64), (7, 1, 200, 136), (2, 2, 8, 8)])
 def test_attention(ops, heads, kv, dim, value):
-    q, (keys, values), (pages, reach) = torch.randn(11, heads, dim), torch.randn(2, 320, kv, dim), paged(11)
-    selection = TWINS.index(q, torch.randn(11, heads), keys, pages, reach, 40)
-    agree(ops, lambda k: k.attention(q, keys, keys[..., :value], pages, reach, 0.2, selection))
-    reach[:, 1] = reach[:, 2] // 3
-    agree(ops, lambda k: k.attention(q, keys, values[..., :value], pages, reach, 0.2))
-    whole = ops.attention(q, keys, values, pages, reach, 0.2)
-    assert torch.equal(whole[4:5], ops.attention(q[4:5], keys, values, pages, reach[4:5], 0.2))
+    q, (keys, values), (pages, ranges) = torch.randn(11, heads, dim), torch.randn(2, 320, kv, dim), paged(11)
+    selection = TWINS.index(q, torch.randn(11, heads), keys, pages, ranges, 40)
+    agree(ops, lambda k: k.attention(q, keys, keys[..., :value], pages, ranges, 0.2, selection))
+    ranges[:, 1] = ranges[:, 2] // 3
+    agree(ops, lambda k: k.attention(q, keys, values[..., :value], pages, ranges, 0.2))
+    whole = ops.attention(q, keys, values, pages, ranges, 0.2)
+    assert torch.equal(whole[4:5], ops.attention(q[4:5], keys, values, pages, ranges[4:5], 0.2))
 
 
 @pytest.mark.parametrize("top_k", [1, 33, 200])
 def test_index_breaks_ties_by_position(ops, top_k):
     """With two heads, a quarter of the scores are exactly zero."""
-    q, weights, keys, (pages, reach) = torch.randn(9, 2, 20), torch.randn(9, 2), torch.randn(320, 1, 20), paged(9)
-    agree(ops, lambda k: k.index(q, weights, keys, pages, reach, top_k))
+    q, weights, keys, (pages, ranges) = torch.randn(9, 2, 20), torch.randn(9, 2), torch.randn(320, 1, 20), paged(9)
+    agree(ops, lambda k: k.index(q, weights, keys, pages, ranges, top_k))
 
 
 @pytest.mark.parametrize("top_k", [512, 1024, 2048])
@@ -137,17 +137,17 @@ def test_index_at_real_sizes(ops, top_k):
     """Small whole numbers make every sum exact, and many ties."""
     stops, pages = [top_k - 1, top_k, top_k + 1, 3001], torch.randperm(188)[None]
     q, weights, keys = (torch.randint(-2, 3, shape).float() for shape in ((4, 32, 128), (4, 32), (3008, 1, 128)))
-    reach, ordered = torch.tensor([[0, 0, stop] for stop in stops]), keys.view(188, 16, 128)[pages[0]].flatten(0, 1)
+    ranges, ordered = torch.tensor([[0, 0, stop] for stop in stops]), keys.view(188, 16, 128)[pages[0]].flatten(0, 1)
     expected = []
     for row, stop in enumerate(stops):
         scores = weights[row].numpy() @ np.maximum(q[row].numpy() @ ordered[:stop].numpy().T, 0)
         best = sorted(sorted(range(stop), key=lambda at, scores=scores: -scores[at])[:top_k])
         expected.append(best + [-1] * (top_k - len(best)))
     for kernels in (ops, TWINS):
-        selection = kernels.index(q, weights, keys, pages, reach, top_k)
+        selection = kernels.index(q, weights, keys, pages, ranges, top_k)
         assert selection.tolist() == expected
         wider = [[at for at in row if at >= 0] + [stop] for row, stop in zip(expected, stops, strict=True)]
-        assert [row[row >= 0].tolist() for row in kernels.extend(selection, reach[:, 2])] == wider
+        assert [row[row >= 0].tolist() for row in kernels.extend(selection, ranges[:, 2])] == wider
 
 
 def test_sampling(ops):

@@ -86,8 +86,8 @@ def test_extreme_blocks_do_not_overflow(ops, kind):
         ]
         x = torch.tensor([pattern * (256 // len(pattern)) for pattern in patterns])
         for repack in (False, True):
-            ours, twins = (kernels.linear(x, kernels.pack(weight, "none", repack)) for kernels in (ops, Kernels()))
-            torch.testing.assert_close(ours, twins, atol=1e-4, rtol=1e-4)
+            ours, reference = (kernels.linear(x, kernels.pack(weight, "none", repack)) for kernels in (ops, Kernels()))
+            torch.testing.assert_close(ours, reference, atol=1e-4, rtol=1e-4)
             torch.testing.assert_close(ours[:2], x[:2] @ weight.read().T, atol=1e-4, rtol=0.015)
 
 
@@ -96,12 +96,12 @@ def test_extreme_blocks_do_not_overflow(ops, kind):
 )
 def test_experts_of_mixed_types_in_a_recording(ops, kinds):
     stacks = [stored(kind, 5, outputs, 256)[0].unbind() for kind, outputs in zip(kinds, (21, 30), strict=True)]
-    x, ids, twin = inputs(9, 1, 256), torch.zeros(9, 3, dtype=torch.int64), Kernels()
+    x, ids, reference = inputs(9, 1, 256), torch.zeros(9, 3, dtype=torch.int64), Kernels()
     matrices = ops.join(stacks, "none", repack=True)
     replay = ops.record(lambda: ops.tanh(ops.grouped(x, matrices, ids).flatten(1)))
     for seed in range(2):
         ids.random_(4, generator=torch.Generator().manual_seed(seed))
-        close(replay(), twin.grouped(x, twin.join(stacks, "none", repack=True), ids).flatten(1).tanh())
+        close(replay(), reference.grouped(x, reference.join(stacks, "none", repack=True), ids).flatten(1).tanh())
     assert torch.equal(ops.grouped(x[4:5], matrices, ids[4:5]), ops.grouped(x, matrices, ids)[4:5])
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from spec import Engine, Fixed
-from spec.prompt_files import BUNDLED
+from spec.prompts.files import BUNDLED
 from target import standin
 from target.checkpoint.hf import Checkpoint
 from target.tokenizer import Tokenizer

@@ -31,7 +31,7 @@ def exact(kernels):
 @pytest.mark.parametrize(
     "case", [case for case in all_cases(SMALL) if "mapped" not in case.name], ids=lambda case: case.name
 )
-def test_each_kernel_matches_its_twin(case):
+def test_each_kernel_matches_its_reference(case):
     """A GPU has no mapped weights."""
     assert disagreement(case, exact(cuda.TritonKernels(CPU))) is None
 
@@ -39,14 +39,14 @@ def test_each_kernel_matches_its_twin(case):
 @pytest.mark.parametrize("rows", [1, 17, 67])
 def test_a_gpus_own_tiles(rows):
     """Segments of a sum, tiles of many rows, and experts that more than one tile of rows chose."""
-    ops, twins, make = cuda.TritonKernels(CPU, cuda.GPU), exact(Kernels()), Inputs(Kernels())
+    ops, reference, make = cuda.TritonKernels(CPU, cuda.GPU), exact(Kernels()), Inputs(Kernels())
     stack, x, add = random_weight("q5_0", (3, 35, 1056)), make.floats(rows, 1056), make.floats(rows, 35)
     ids = make.distinct(rows, 2, 4)
     for call in (
         lambda k: k.linear(x, k.pack(stack.unbind()[0], "none"), add),
         lambda k: k.grouped(x[:34, None], k.pack(stack, "none"), ids[:34], first=1),
     ):
-        torch.testing.assert_close(call(ops), call(twins), atol=2e-5, rtol=0)
+        torch.testing.assert_close(call(ops), call(reference), atol=2e-5, rtol=0)
 
 
 def test_attention_over_more_spans_than_splits():
@@ -112,8 +112,8 @@ class OnlyViews(TorchDispatchMode):
 
 def hollow_engine(monkeypatch, *arguments, **options):
     ops = Hollow()
-    monkeypatch.setattr("spec.placing.select_kernels", lambda *_: ops)
-    monkeypatch.setattr("spec.engine.precompile", lambda _: None)
+    monkeypatch.setattr("spec.loading.device_map.select_kernels", lambda *_: ops)
+    monkeypatch.setattr("spec.loading.load.precompile", lambda _: None)
     engine = Engine.load(*arguments, **options)
     for captured in (engine.forward, *([engine.drafter.draft, engine.drafter.append] if engine.drafter else [])):
         captured.step = viewed(captured.step)

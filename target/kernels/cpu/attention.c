@@ -13,15 +13,15 @@ typedef struct {
 } Sharers;
 
 typedef struct {
-    const View *out, *q, *keys, *values, *pages, *reach, *selection;
+    const View *out, *q, *keys, *values, *pages, *ranges, *selection;
     i64 page_size, kind, group, first_row, parts, stride;
     float scale, *partial;  // [rows, heads, parts, stride]: the weighted sum, then the top score and the total weight
     Sharers *sharers;
 } Attention;
 
 INLINE Range range_of(const Attention *a, i64 row) {
-    const i64 *reach = ints(a->reach, row);
-    return a->selection->data ? (Range){0, MIN(reach[STOP], a->selection->dim)} : (Range){reach[START], reach[STOP]};
+    const i64 *ranges = ints(a->ranges, row);
+    return a->selection->data ? (Range){0, MIN(ranges[STOP], a->selection->dim)} : (Range){ranges[START], ranges[STOP]};
 }
 
 INLINE Range within(Range range, i64 first, i64 count) {
@@ -116,7 +116,7 @@ static void attend_part(const void *context, i64 index) {
     if (!s.count) return;
 
     const u8 *values[PART];
-    const i64 *pages = ints(a->pages, ints(a->reach, sharers->row)[REQUEST]);
+    const i64 *pages = ints(a->pages, ints(a->ranges, sharers->row)[REQUEST]);
     const i64 *selected = a->selection->data ? ints(a->selection, sharers->longest) : NULL;
     i64 start = part * PART, first = all.first / SPAN * SPAN;
     Range held = {start + all.first, range_of(a, sharers->longest).stop};
@@ -153,7 +153,7 @@ static void merge_parts(const void *context, i64 index) {
 
 // Past the indexer's top-k, each row has its own selection.
 INLINE int share_keys(const Attention *a, i64 row, i64 other) {
-    if (ints(a->reach, row)[REQUEST] != ints(a->reach, other)[REQUEST]) return 0;
+    if (ints(a->ranges, row)[REQUEST] != ints(a->ranges, other)[REQUEST]) return 0;
     i64 common = MIN(range_of(a, row).stop, range_of(a, other).stop);
     return !a->selection->data || !memcmp(ints(a->selection, row), ints(a->selection, other), common * sizeof(i64));
 }
@@ -179,7 +179,7 @@ static i64 plan_tasks(Attention *a, i64 stop) {
     return s->first_task = tasks;
 }
 
-// out <- q, keys, values, pages, reach, selection; args: page size, scale, the cache's type
+// out <- q, keys, values, pages, ranges, selection; args: page size, scale, the cache's type
 void op_attention(const Op *op) {
     const View *v = op->view;
     Attention a = {v, v + 1, v + 2, v + 3, v + 4, v + 5, v + 6, .page_size = op->arg[0], .scale = op->arg[1], .kind = op->arg[2]};

@@ -4,14 +4,14 @@
 #define INDEX_ROWS 32  // that are scored together
 
 typedef struct {
-    const View *selection, *q, *weights, *keys, *pages, *reach;
+    const View *selection, *q, *weights, *keys, *pages, *ranges;
     i64 page_size, kind, first_row, rows, stop, stride;
     float *scores;  // [rows, stride]
 } Indexer;
 
 static void index_part(const void *context, i64 part) {
     const Indexer *x = context;
-    const i64 *pages = ints(x->pages, ints(x->reach, x->first_row)[REQUEST]);
+    const i64 *pages = ints(x->pages, ints(x->ranges, x->first_row)[REQUEST]);
     i64 heads = x->q->heads, count = MIN(PART, x->stop - part * PART);
     Scoring s;
     s.dim = x->q->dim, s.kind = x->kind;
@@ -38,7 +38,7 @@ INLINE i64 count_at_least(const uint32_t *ranks, i64 n, uint32_t floor) {
 
 static void select_row(const void *context, i64 row) {
     const Indexer *x = context;
-    i64 n = ints(x->reach, x->first_row + row)[STOP], top_k = x->selection->dim, *out = ints(x->selection, x->first_row + row);
+    i64 n = ints(x->ranges, x->first_row + row)[STOP], top_k = x->selection->dim, *out = ints(x->selection, x->first_row + row);
     if (n <= top_k) {
         for (i64 i = 0; i < top_k; i++) out[i] = i < n ? i : -1;
         return;
@@ -53,7 +53,7 @@ static void select_row(const void *context, i64 row) {
         if (ranks[i] > cutoff || (ranks[i] == cutoff && ties-- > 0)) *out++ = i;
 }
 
-// selection <- q, head weights, keys, pages, reach; args: page size, the cache's type. Positions rise; ties take the lowest.
+// selection <- q, head weights, keys, pages, ranges; args: page size, the cache's type. Positions rise; ties take the lowest.
 void op_index(const Op *op) {
     const View *v = op->view;
     Indexer x = {v, v + 1, v + 2, v + 3, v + 4, v + 5, .page_size = op->arg[0], .kind = op->arg[1]};
@@ -61,9 +61,9 @@ void op_index(const Op *op) {
     x.scores = scratch(MIN(v->rows, INDEX_ROWS) * x.stride * sizeof(float));
     for (; x.first_row < v->rows; x.first_row += x.rows) {
         for (x.rows = x.stop = 0; x.rows < MIN(INDEX_ROWS, v->rows - x.first_row); x.rows++) {
-            const i64 *reach = ints(x.reach, x.first_row + x.rows);
-            if (reach[REQUEST] != ints(x.reach, x.first_row)[REQUEST]) break;
-            x.stop = MAX(x.stop, reach[STOP]);
+            const i64 *ranges = ints(x.ranges, x.first_row + x.rows);
+            if (ranges[REQUEST] != ints(x.ranges, x.first_row)[REQUEST]) break;
+            x.stop = MAX(x.stop, ranges[STOP]);
         }
         if (x.stop > v->dim) parallel(index_part, &x, CEIL_DIV(x.stop, PART));
         spread(select_row, &x, x.rows, x.rows * x.stop);

@@ -17,7 +17,7 @@
 #define PASS_QUERIES 3
 #endif
 
-enum { REQUEST, START, STOP };  // the columns of `reach`
+enum { REQUEST, START, STOP };  // the columns of `ranges`
 
 typedef const u8 *const *Rows;
 

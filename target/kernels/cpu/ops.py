@@ -18,8 +18,8 @@ from target.checkpoint.weight import Weight, kind_of
 from target.kernels.cpu.program import Program
 from target.kernels.cpu.stored import NUMBERS, in_place, in_tiles
 from target.kernels.matrix import TILE, Matrix, Part, Stack, tile_bytes
+from target.kernels.piecewise import Recorder
 from target.kernels.reference import NO_RESIDUAL, Kernels
-from target.kernels.relay import Recorder
 
 SLAB = 32 << 20
 PROBE_BYTES, PROBE_PIECE = 1 << 30, 1 << 16  # more than any cache holds
@@ -28,7 +28,7 @@ PROBE_BYTES, PROBE_PIECE = 1 << 30, 1 << 16  # more than any cache holds
 class Recorded:
     """Every stretch of a step goes into one program, so that they share its buffers."""
 
-    rehearses = False
+    needs_warm_up = False
 
     def __init__(self, kernels: "CpuKernels", slabs: list[np.ndarray]) -> None:
         self.kernels, self.program, self.held = kernels, Program(kernels.library, slabs), 0
@@ -229,9 +229,9 @@ class CpuKernels(Kernels):
     def mix(self, parts: Tensor, weights: Tensor, add: Tensor) -> Tensor:
         return self._call("mix", self._empty(*add.shape), parts, weights, add)
 
-    def index(self, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, reach: Tensor, top_k: int) -> Tensor:
+    def index(self, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, ranges: Tensor, top_k: int) -> Tensor:
         out = self._empty(len(q), top_k, dtype=torch.int64)
-        return self._call("index", out, q, weights, keys, pages, reach, args=[PAGE_SIZE, NUMBERS[kind_of(keys)]])
+        return self._call("index", out, q, weights, keys, pages, ranges, args=[PAGE_SIZE, NUMBERS[kind_of(keys)]])
 
     def extend(self, selection: Tensor, positions: Tensor) -> Tensor:
         out = self._empty(len(selection), selection.shape[1] + 1, dtype=torch.int64)
@@ -243,12 +243,12 @@ class CpuKernels(Kernels):
         keys: Tensor,
         values: Tensor,
         pages: Tensor,
-        reach: Tensor,
+        ranges: Tensor,
         scale: float,
         selection: Tensor | None = None,
     ) -> Tensor:
         out, args = self._empty(*q.shape[:2], values.shape[2]), [PAGE_SIZE, scale, NUMBERS[kind_of(keys)]]
-        return self._call("attention", out, q, keys, values, pages, reach, selection, args=args)
+        return self._call("attention", out, q, keys, values, pages, ranges, selection, args=args)
 
     def sample(self, logits: Tensor, filters: Tensor, keys: Tensor, ids: Tensor | None = None) -> Tensor:
         return self._call("sample", self._empty(len(logits), dtype=torch.int64), logits, filters, keys, ids)

@@ -30,7 +30,7 @@ class Launcher(Protocol):
 class Launches:
     """Every argument stays as it was recorded, addresses and numbers alike."""
 
-    rehearses = True
+    needs_warm_up = True
 
     def __init__(self, kernels: Launcher) -> None:
         self.kernels, self.size = kernels, 0
@@ -50,7 +50,7 @@ class Launches:
 class Graphs:
     """The graphs of one step on one GPU. Steps that share memory have one pool, whose blocks belong to one stream."""
 
-    rehearses = True  # compiling and checking kernels cannot happen inside a capture
+    needs_warm_up = True  # compiling and checking kernels cannot happen inside a capture
 
     def __init__(self, device: torch.device, shared: list[Any]) -> None:
         self.device, self.size, self.shared = device, 0, shared

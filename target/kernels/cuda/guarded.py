@@ -26,8 +26,8 @@ from target.kernels.cuda.trials import (
 )
 from target.kernels.cuda.upload import download
 from target.kernels.matrix import NATIVE, Matrix, Part, Repack, Stack
+from target.kernels.piecewise import Recorder
 from target.kernels.reference import Kernels
-from target.kernels.relay import Recorder
 from target.placement import amount, free_host_memory
 
 log = logging.getLogger(__name__)
@@ -43,8 +43,8 @@ class GuardedKernels(TritonKernels):
 
     def __init__(self, device: torch.device, host: Callable[[], Kernels]) -> None:
         super().__init__(device)
-        self.host, self.twins = host, Kernels(device=device)
-        self.twins.clipped = self.clipped
+        self.host, self.reference = host, Kernels(device=device)
+        self.reference.clipped = self.clipped
         self.thorough = not self.interpreted  # otherwise only a kernel's first call is tried
         self.sound: dict[str, bool] = {}  # by operation or weight type
         self.tried: set[Hashable] = set()
@@ -119,7 +119,7 @@ class GuardedKernels(TritonKernels):
                 (name, layout(arguments[name == "zeros" :])),
                 lambda ops: try_operation(ops, name, arguments, THOROUGH if self.thorough else BRIEF),
                 partial(fast, *arguments),
-                partial(getattr(self.twins, name), *arguments),
+                partial(getattr(self.reference, name), *arguments),
             )
 
         return guarded

@@ -19,8 +19,8 @@ from target.kernels.cuda.specialization import specialization_of
 from target.kernels.cuda.upload import book_on, upload
 from target.kernels.cuda.workers import compile_in_parallel
 from target.kernels.matrix import NATIVE, Matrix, Packing, Part, Repack, Stack
+from target.kernels.piecewise import Recorder
 from target.kernels.reference import Kernels
-from target.kernels.relay import Recorder
 
 FEW = 16  # rows of a product that waits for its weights, and not for its arithmetic
 RUN = 256
@@ -339,16 +339,16 @@ class TritonKernels(Kernels):
         )
         return out
 
-    def index(self, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, reach: Tensor, top_k: int) -> Tensor:
+    def index(self, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, ranges: Tensor, top_k: int) -> Tensor:
         (count, heads, dim), room, span = q.shape, pages.shape[1] * PAGE_SIZE, SPAN
         ranks, out = self.empty(count, room, dtype=torch.int32), self.empty(count, top_k, dtype=torch.int64)
         if room > top_k:
-            tensors = *strided(q), weights, *strided(keys)[:2], pages, pages.shape[1], *strided(reach)[:2]
+            tensors = *strided(q), weights, *strided(keys)[:2], pages, pages.shape[1], *strided(ranges)[:2]
             sizes = self._precision("f16"), max(16, next_power_of_2(heads)), max(16, next_power_of_2(dim)), span
             self.launch(
                 attention.score, (cdiv(room, span), count), ranks, *tensors, heads, dim, top_k, *sizes, num_warps=8
             )
-        arguments = ranks, room, *strided(reach)[:2], top_k, 2 * self.tiles.block
+        arguments = ranks, room, *strided(ranges)[:2], top_k, 2 * self.tiles.block
         self.launch(attention.select, (count,), out, *arguments, num_warps=16)
         return out
 
@@ -366,7 +366,7 @@ class TritonKernels(Kernels):
         keys: Tensor,
         values: Tensor,
         pages: Tensor,
-        reach: Tensor,
+        ranges: Tensor,
         scale: float,
         selection: Tensor | None = None,
     ) -> Tensor:
@@ -385,7 +385,7 @@ class TritonKernels(Kernels):
                 attention.attend,
                 (n, tiles.splits * cdiv(value, columns), kv * cdiv(group, members)),
                 *(parts, totals, *strided(q[some]), *strided(keys), *strided(values)),
-                *(*strided(pages)[:2], *strided(reach[some])[:2], *chosen, float(scale)),
+                *(*strided(pages)[:2], *strided(ranges[some])[:2], *chosen, float(scale)),
                 *(heads, group, dim, value, self._precision(), tiles.splits, SPAN, piece, columns, members),
                 num_warps=8 if columns > 128 else 4,
                 num_stages=1,

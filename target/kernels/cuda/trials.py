@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from target.batch import PAGE_SIZE
-from target.kernels.cases import CUTOFF, FILTERS, FLOAT, ROUNDED, difference, exact_twins
+from target.kernels.cases import CUTOFF, FILTERS, FLOAT, ROUNDED, difference, exact_reference
 from target.kernels.cuda.ops import TritonKernels
 from target.kernels.cuda.upload import read_back
 from target.kernels.matrix import Part
@@ -69,15 +69,15 @@ class Maker:
     def ids(self, real: Tensor, among: int) -> Tensor:
         return self.like(real, self.order(among)[: self.rows])
 
-    def paged(self, pages: Tensor, reach: Tensor, windows: bool) -> tuple[Tensor, Tensor, int]:
+    def paged(self, pages: Tensor, ranges: Tensor, windows: bool) -> tuple[Tensor, Tensor, int]:
         """A page table of two lines, rows that reach from all of its context to one position, and the pool's slots."""
         used = min(pages.shape[1], -(-self.context // PAGE_SIZE))
         table = torch.zeros(2, pages.shape[1], dtype=torch.int64)
         table[:, :used] = torch.stack([self.order(used), self.order(used)])
         row = torch.arange(self.rows)
         stops = 1 + (used * PAGE_SIZE - 1) * (1 - (row / (self.rows - 1)) ** 2)
-        reaches = torch.stack([row % 2, stops.long() // 3 * (row % 3 == 1) * windows, stops.long()], 1)
-        return self.like(pages, table), self.like(reach, reaches), used * PAGE_SIZE
+        mask_ranges = torch.stack([row % 2, stops.long() // 3 * (row % 3 == 1) * windows, stops.long()], 1)
+        return self.like(pages, table), self.like(ranges, mask_ranges), used * PAGE_SIZE
 
     def selection(self, real: Tensor, stops: Tensor) -> Tensor:
         chosen = torch.full((self.rows, real.shape[1]), -1)
@@ -105,10 +105,10 @@ def route(make: Maker, logits: Tensor, bias: Tensor | None, *rest: Any) -> Seque
 
 
 def index(
-    make: Maker, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, reach: Tensor, top_k: int
+    make: Maker, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, ranges: Tensor, top_k: int
 ) -> Sequence[Any]:
-    pages, reach, slots = make.paged(pages, reach, windows=False)
-    return make.whole(q), make.whole(weights), make.whole(keys, slots), pages, reach, top_k
+    pages, ranges, slots = make.paged(pages, ranges, windows=False)
+    return make.whole(q), make.whole(weights), make.whole(keys, slots), pages, ranges, top_k
 
 
 def extend(make: Maker, selection: Tensor, positions: Tensor) -> Sequence[Any]:
@@ -122,14 +122,14 @@ def attention(
     keys: Tensor,
     values: Tensor,
     pages: Tensor,
-    reach: Tensor,
+    ranges: Tensor,
     scale: float,
     selection: Tensor | None = None,
 ) -> Sequence[Any]:
-    pages, reach, slots = make.paged(pages, reach, windows=selection is None)
-    chosen = None if selection is None else make.selection(selection, reach[:, 2])
+    pages, ranges, slots = make.paged(pages, ranges, windows=selection is None)
+    chosen = None if selection is None else make.selection(selection, ranges[:, 2])
     q = make.floats(q, spread=1.5 / (scale * q.shape[2] ** 0.5))  # so that the weights are far from even
-    return q, make.floats(keys, slots), make.floats(values, slots), pages, reach, scale, chosen
+    return q, make.floats(keys, slots), make.floats(values, slots), pages, ranges, scale, chosen
 
 
 def sample(make: Maker, logits: Tensor, filters: Tensor, keys: Tensor, ids: Tensor | None = None) -> Sequence[Any]:
@@ -157,7 +157,7 @@ def try_operation(ops: TritonKernels, name: str, real: Sequence[Any], extent: Ex
     """How it fails, if it does."""
     ours = ARGUMENTS[name](Maker(ops.device, extent), *real)
     theirs = tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), ours)
-    found, right = getattr(ops, name)(*ours), getattr(exact_twins(), name)(*theirs)
+    found, right = getattr(ops, name)(*ours), getattr(exact_reference(), name)(*theirs)
     if name == "store":
         found, right = ours[0], theirs[0]
     tolerances = {"attention": FLOAT if ops.exact else ROUNDED, "distribution": CUTOFF}
@@ -200,12 +200,12 @@ def try_product(
     ops.multiply(out, x, part, ids, first, add)
     if not out.isfinite().all():
         return "some of its outputs are not numbers"
-    twins = exact_twins()
+    reference = exact_reference()
     matrices = (Part(len(sample.outputs), part.inputs, 0, sample.weights),)
     if out.ndim == 2:
-        right = twins.linear(x.cpu(), matrices, None if add is None else add[:, sample.outputs].cpu())
+        right = reference.linear(x.cpu(), matrices, None if add is None else add[:, sample.outputs].cpu())
     else:
-        right = twins.grouped(x.cpu(), matrices, picks)
+        right = reference.grouped(x.cpu(), matrices, picks)
     return difference(out[..., sample.outputs].flatten(), right.flatten(), FLOAT if ops.exact else ROUNDED)
 
 

@@ -181,7 +181,7 @@ def test_a_full_queue_and_dropped_connections(llama):
         with client.sending(CHAT, HELLO), client.sending(CHAT, HELLO | {"stream": True}):
             eventually(lambda: len(engine.waiting) == 2)
             engine.gate.release()
-            eventually(lambda: client.meters()["spec_pages_used"] == 1)
+            eventually(lambda: client.metrics()["spec_pages_used"] == 1)
             status, reply = client(CHAT, HELLO)
             assert (status, reply["error"]["type"]) == (429, "rate_limit_error")
         eventually(lambda: not (engine.running or engine.waiting or any(engine.pages.owners)))  # with no further step

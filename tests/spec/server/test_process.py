@@ -12,9 +12,10 @@ import openai
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
+from drafter.registry import DrafterSettings
 from spec import Auto, Engine, Run
-from spec.config import Settings
-from spec.sources import DrafterSettings, TargetSettings
+from spec.cli.settings import Settings
+from spec.loading.options import TargetSettings
 from spec.tasks.serve import load_for_serving
 from tests.serving import CHAT, COMPLETIONS, await_ready, events, eventually, started, taken_port
 from tests.spec.test_ranks import finish, start
@@ -62,8 +63,8 @@ def test_the_official_client_gets_the_command_lines_text(cli, smollm2, tmp_path)
             api.with_options(api_key="key").models.list()
         with pytest.raises(openai.BadRequestError, match="context of 512"):
             api.chat.completions.create(model=model.id, messages=[{"role": "user", "content": "a b " * 600}])
-        meters = client.meters()
-        assert meters["spec_drafted_tokens_total"] >= meters["spec_accepted_tokens_total"] > 0
+        metrics = client.metrics()
+        assert metrics["spec_drafted_tokens_total"] >= metrics["spec_accepted_tokens_total"] > 0
 
         with client.sending(
             COMPLETIONS, {"prompt": "A", "max_tokens": 100, "ignore_eos": True, "stream": True}
@@ -107,10 +108,10 @@ def test_a_soak(tmp_path, requests):
 
         with ThreadPoolExecutor(32) as pool:
             answers = list(pool.map(send, plans[: len(plans) // 2]))
-            halfway = client.meters()
+            halfway = client.metrics()
             answers += pool.map(send, plans[len(plans) // 2 :])
-        eventually(lambda: client.meters()["spec_running"] == 0)
-        meters = client.meters()
+        eventually(lambda: client.metrics()["spec_running"] == 0)
+        metrics = client.metrics()
         process.terminate()
         assert process.wait(10) == 0 and process.stderr.read() == ""
     for (kind, body), answer in zip(plans, answers, strict=True):
@@ -119,9 +120,9 @@ def test_a_soak(tmp_path, requests):
             assert answer == alone.generate(body["prompt"], max_new_tokens=body["max_tokens"], **sampling).text
         else:
             assert answer == (400 if kind == "malformed" else True)
-    assert meters["spec_pages_used"] == meters["spec_waiting"] == 0
-    assert meters["spec_finished_total abort"] > 10 and meters["spec_cached_tokens_total"] > 1000
-    assert meters.get("process_resident_memory_bytes", 0) < halfway.get("process_resident_memory_bytes", 0) + 30e6
+    assert metrics["spec_pages_used"] == metrics["spec_waiting"] == 0
+    assert metrics["spec_finished_total abort"] > 10 and metrics["spec_cached_tokens_total"] > 1000
+    assert metrics.get("process_resident_memory_bytes", 0) < halfway.get("process_resident_memory_bytes", 0) + 30e6
 
 
 @pytest.mark.parametrize("ending", ["killed", "drained"])
@@ -135,7 +136,7 @@ def test_two_ranks(llama, tmp_path, ending):
         body |= {"max_tokens": 8000 if ending == "killed" else 300}
         with client.sending(CHAT, body) as whole, client.sending(CHAT, body | {"stream": True}) as streamed:
             stream = events(streamed.getresponse())
-            eventually(lambda: client.meters()["spec_running"] == 2)
+            eventually(lambda: client.metrics()["spec_running"] == 2)
             began = time.monotonic()
             for process in processes[1:] if ending == "killed" else processes:  # torchrun signals every rank
                 process.send_signal(signal.SIGKILL if ending == "killed" else signal.SIGTERM)
@@ -154,14 +155,14 @@ def test_two_ranks(llama, tmp_path, ending):
 def test_a_broken_gpu_fails_the_health_check_and_ends_the_server(llama, tmp_path):
     code = """
 from spec import run
-from spec.loop import Loop
+from spec.engine.loop import Loop
 from target.errors import DeviceLost
 from target.kernels.reference import Kernels
-def step(self, only=None, own=Loop.step):
+def step(self, *arguments, own=Loop.step, **options):
     if any(request.prompt_ids == [7] for request in self.waiting):
         Kernels.check_device = check_device
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
-    return own(self, only)
+    return own(self, *arguments, **options)
 def check_device(self):
     raise DeviceLost.of(RuntimeError("an illegal memory access"))
 Loop.step = step
@@ -193,7 +194,7 @@ def test_the_warm_up_teaches_auto_nothing():
     """Its text is nonsense, on which drafting would pause."""
     settings = Settings("serve", TargetSettings(path=str(PAIR / "target")), DrafterSettings(path=str(PAIR)))
     engine = load_for_serving(settings)
-    assert engine.policy == Auto() and engine.forward.recordings and not engine.scheduler.records
+    assert engine.policy == Auto() and engine.forward.recordings and not engine.applied.planner.by_load
 
 
 def test_the_traffic_benchmark(cli, llama):

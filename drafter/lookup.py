@@ -1,0 +1,102 @@
+"""Drafts by lookup: what followed the text's ending the last time that it appeared."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from torch import Tensor
+
+from drafter.base import Drafter, Proposal, Text, chosen_block
+from drafter.spec import DrafterSpec
+from target.batch import Chunk
+from target.models.target import Target
+
+USUAL_BLOCK = 7
+SIZES = (16, 8, 4, 3, 2, 1)  # of the endings that are indexed
+LONGEST_MATCH = 32  # that is told from a longer one
+EVEN_ODDS = 3.0  # a match of n tokens goes on with a chance of about n / (n + this)
+LONG_MATCH = 8  # from which the mix trusts lookup
+
+
+class Match(NamedTuple):
+    length: int
+    stop: int  # the position after it
+
+
+class Index:
+    """Where each ending last appeared in one growing text."""
+
+    def __init__(self) -> None:
+        self.stops: dict[int, int] = {}  # by the ending's hash; a collision only spoils a guess
+        self.done = 0
+
+    def find(self, tokens: list[int]) -> Match:
+        for stop in range(self.done + 1, len(tokens)):
+            for size in SIZES:
+                if size <= stop:
+                    self.stops[hash(tuple(tokens[stop - size : stop]))] = stop
+        self.done = len(tokens) - 1
+        for size in SIZES:
+            if stop := self.stops.get(hash(tuple(tokens[-size:])), 0):
+                while size < min(stop, LONGEST_MATCH) and tokens[stop - size - 1] == tokens[-size - 1]:
+                    size += 1
+                return Match(min(size, stop), stop)
+        return Match(0, 0)
+
+
+class Ngram(Drafter):
+    name, confident = "n-gram", True
+
+    def __init__(self, block: int = USUAL_BLOCK) -> None:
+        self.block = block
+        self.indexes: WeakKeyDictionary[Text, Index] = WeakKeyDictionary()
+
+    def find(self, text: Text) -> Match:
+        return (self.indexes.get(text) or self.indexes.setdefault(text, Index())).find(text.tokens)
+
+    def propose(self, texts: Sequence[Text], k: int) -> list[Proposal]:
+        return [continuation(text, self.find(text), k) for text in texts]
+
+
+def continuation(text: Text, match: Match, k: int) -> Proposal:
+    """A match that runs into the text's end repeats, as a loop in the text would."""
+    if not match.length:
+        return Proposal([], [])
+    following = text.tokens[match.stop : match.stop + k]
+    lengths = range(match.length, match.length + k)
+    return Proposal((following * k)[:k], [length / (length + EVEN_ODDS) for length in lengths])
+
+
+class Mix(Drafter):
+    """Lookup where it has a long match, and another drafter elsewhere."""
+
+    def __init__(self, other: Drafter) -> None:
+        self.other, self.lookup, self.name = other, Ngram(), f"n-gram + {other.name}"
+        self.block, self.taps, self.scratch, self.context = other.block, other.taps, other.scratch, other.context
+        self.lookahead, self.on_device, self.confident = other.lookahead, other.on_device, other.confident
+        self.captures = other.captures
+
+    def allocate(self, pages: int) -> None:
+        self.other.allocate(pages)
+
+    def observe(self, chunks: Sequence[Chunk], taps: Tensor | None, next_tokens: Sequence[int]) -> None:
+        self.other.observe(chunks, taps, next_tokens)
+
+    def propose(self, texts: Sequence[Text], k: int) -> list[Proposal]:
+        matches = {text: self.lookup.find(text) for text in texts}
+        rest = [text for text in texts if matches[text].length < LONG_MATCH]
+        drafted = dict(zip(rest, self.other.propose(rest, k), strict=True)) if rest else {}
+        return [drafted.get(text) or continuation(text, matches[text], k) for text in texts]
+
+
+@dataclass(frozen=True)
+class NgramSpec(DrafterSpec):
+    """Lookup has no files."""
+
+    @classmethod
+    def of(cls, k: int | None) -> "NgramSpec":
+        return cls(label="lookup in the text so far", block=chosen_block(k, USUAL_BLOCK), confident=True)
+
+    def load(self, target: Target) -> Ngram:
+        return Ngram(self.block)

@@ -1,0 +1,3 @@
+_target_: linear_drafter.Linear
+options:
+  path: linear.safetensors

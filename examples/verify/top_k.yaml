@@ -1,0 +1,3 @@
+_target_: top_k_rule.TopK
+options:
+  k: 3

@@ -1,0 +1,51 @@
+"""What a sweep found, in plain words, for the terminal and the report."""
+
+from typing import Any
+
+from experiments.curves import WRITE_UP
+from experiments.forecast.write_up import SPEEDUP
+from spec.bench import verdict
+
+
+def findings(curve: dict[str, Any]) -> list[str]:
+    if curve["break_even_tps"]:
+        crossing = (
+            f"Modelled break-even is {curve['break_even_tps']:.0f} t/s: a slower target gains, a faster one loses."
+        )
+    else:
+        crossing = f"There is no break-even: {curve['break_even_reason']}."
+    if curve["paced_error"] is not None:
+        crossing += f" Paced points lie within {curve['paced_error']:.1%} of the model."
+    found = [verdict.speed_sentence(curve), verdict.acceptance_sentence(curve), crossing, verdict.text_sentence(curve)]
+    if by_k := curve.get("modelled_speedup_by_k"):
+        listed = ", ".join(f"{speedup:.2f}" for speedup in by_k.values())
+        found.insert(1, f"K={curve['k']} suits this pair best. The modelled speedups for K from 1 up are {listed}.")
+    return found
+
+
+def against_write_up(curve: dict[str, Any]) -> str:
+    pricing, theirs, overhead = curve["pricing"], WRITE_UP["break_even_tps"], curve["overhead_for_write_up"]
+    ours = (
+        f"On {curve['target']['label']} a round yields {pricing['tau']:.2f} tokens for {pricing['v']:.2f} steps of "
+        f"verifying, and spends {pricing['o'] * 1e3:.2f} ms outside the target."
+    )
+    if overhead is None:
+        return f"{ours} No overhead would put break-even at the write-up's {theirs:.0f} t/s."
+    return f"{ours} With {overhead * 1e3:.2f} ms instead, break-even would be the write-up's {theirs:.0f} t/s."
+
+
+def caveats(curves: list[dict[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(note for curve in curves for note in verdict.caveats(curve)))
+
+
+def on_the_forecast(forecast: dict[str, Any]) -> str:
+    usual = {f"{row['drafter']} on {row['workload']}": max(row["speedups"]) for row in forecast["rows"]}
+    steep = dict(zip(usual, (row["steep"] for row in forecast["rows"]), strict=True))
+
+    def reaching(bests: dict[str, float]) -> str:
+        return ", ".join(name for name, best in bests.items() if best >= SPEEDUP) or "no workload"
+
+    return (
+        f"At their best K, these reach it: {reaching(usual)}. That takes most of the port's slow step to be overhead, "
+        f"which more rows share. If instead its time grows with the bytes read, only these do: {reaching(steep)}."
+    )

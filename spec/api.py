@@ -1,0 +1,126 @@
+"""`Engine`: the loop, with the calls that people use."""
+
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from os import PathLike
+from typing import Any
+
+from torch import Tensor
+
+from drafter.base import Drafter
+from drafter.registry import KINDS, DrafterSettings
+from drafter.target_view import TargetSizes
+from spec.bench.paired import bench
+from spec.engine.loop import Loop, check_taps
+from spec.engine.options import EngineOptions
+from spec.engine.request import Request
+from spec.loading.load import load
+from spec.loading.options import Machine, Preset, TargetSettings, presets
+from spec.loading.resolve import resolve
+from spec.policy.applied import check_policy
+from spec.policy.base import Fixed, Policy
+from spec.prompts.records import Content, Prompt, prepare
+from target.errors import UserError, shown
+from target.sampling import Sampling
+
+
+class Engine(Loop):
+    """A target with its drafter and policy. It serves one thread at a time, and several can coexist."""
+
+    @classmethod
+    def load(
+        cls,
+        target: str | PathLike[str] = "glm_standin",
+        drafter: str | PathLike[str] | Drafter | None = "dspark",
+        *,
+        drafter_path: str | PathLike[str] | None = None,
+        policy: Policy | None = None,
+        dtype: str = "auto",
+        quant: str | None = None,
+        drafter_quant: str | None = None,
+        kernels: str = "auto",
+        threads: int | None = None,
+        download: bool = False,
+        overcommit: bool = False,
+        device: str = "auto",
+        cache_dtype: str = "auto",
+        **options: Any,
+    ) -> "Engine":
+        """`target` is a preset, a folder, a GGUF file or a hub id. `drafter` is "dspark" for the target's usual one,
+        "mtp", "ngram", "mix", "model" with `drafter_path`, a path or hub id, a `Drafter`, or None for the
+        baseline. `options` are context, batch_size, prefill_chunk, cache_tokens and share_prefixes.
+        """
+        preset = presets().get(target) if isinstance(target, str) else None
+        chosen = TargetSettings(
+            preset=preset or Preset(), path=None if preset else str(target), dtype=dtype, quant=quant
+        )
+        check_policy(policy := policy or Fixed())
+        sizes, named = EngineOptions(**options), drafter_named(drafter, drafter_path, drafter_quant)
+        resolved = resolve(chosen, named, download, cache_dtype, policy.k)
+        return load(cls, resolved, policy, Machine(kernels, threads, device, overcommit), sizes)
+
+    def generate(self, prompt: Content, *, thinking: bool | None = None, **sampling: Any) -> Request:
+        """Runs one prompt to its end. A prompt is text, chat messages or token ids; see `Sampling` for the rest."""
+        request = self.add(Prompt(prompt).ids(self.tokenizer, thinking, self.context), Sampling(**sampling))
+        for _ in self.follow(request):
+            pass
+        return request
+
+    def stream(self, prompt: Content, *, thinking: bool | None = None, **sampling: Any) -> Iterator[str]:
+        """As `generate`, but yields the text piece by piece."""
+        yield from self.follow(
+            self.add(Prompt(prompt).ids(self.tokenizer, thinking, self.context), Sampling(**sampling))
+        )
+
+    def follow(self, request: Request) -> Iterator[str]:
+        """Steps until the request ends, yielding its new text. Leaving early aborts it."""
+        shown = 0
+        try:
+            while True:
+                if len(text := request.text) > shown:
+                    yield text[shown:]
+                    shown = len(text)
+                elif request.finish_reason:
+                    return
+                else:
+                    self.step()
+        finally:
+            self.abort(request)
+
+    def bench(
+        self, prompts: Iterable[Content], *, repeats: int | None = None, thinking: bool | None = None, **sampling: Any
+    ) -> dict[str, Any]:
+        """Times this engine against its baseline. Returns the figures that task=bench writes to summary.json."""
+        listed = [Prompt(prompt) for prompt in ([prompts] if isinstance(prompts, str) else prompts)]
+        return bench(self, prepare(listed, self, Sampling(**sampling), thinking), repeats).figures
+
+    @property
+    def sizes(self) -> TargetSizes:
+        """The target's `hidden` size, `depth` and `vocab`."""
+        return TargetSizes.of(self.target.architecture)
+
+    def hidden_states(self, prompt: Content, taps: Sequence[int], *, thinking: bool | None = None) -> Tensor:
+        """Returns the target's residual stream as [tokens, taps, hidden], in float32 on the CPU.
+
+        Tap t is the state after t layers, with no norm, so tap 0 is the embedding. Running requests are not affected.
+        """
+        check_taps(taps, self.sizes.depth, "taps")
+        if not (depths := [operator.index(tap) for tap in taps]):
+            raise UserError("taps is empty. Give at least one depth.")
+        ids = [operator.index(token) for token in Prompt(prompt).ids(self.tokenizer, thinking, self.context)]
+        self.check(ids, Sampling(), new_tokens=0)
+        return self.target.hidden_states(ids, depths, self.prefill_chunk)
+
+
+def drafter_named(
+    drafter: object, path: str | PathLike[str] | None, quant: str | None
+) -> DrafterSettings | Drafter | None:
+    if drafter is None or isinstance(drafter, Drafter):
+        return drafter
+    if not isinstance(drafter, str | PathLike):
+        raise UserError(f"drafter={shown(drafter)} is no drafter. Give a name, a path or an instance of spec.Drafter.")
+    if drafter == "none":
+        return None
+    if drafter in KINDS:
+        return DrafterSettings(str(drafter), None if path is None else str(path), quant)
+    return DrafterSettings("dspark", str(drafter), quant)

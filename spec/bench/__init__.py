@@ -1,0 +1,1 @@
+"""Paired timing against the baseline, and its figures."""

@@ -1,0 +1,96 @@
+"""The figures of a benchmark, each computed in one place. docs/method.md defines them."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from spec.engine.round import Round, Seconds
+
+RESAMPLES = 2000
+DEFINITIONS = {
+    "speedup": "speculative over plain decode tokens per second, without the prompt",
+    "accepted_length": "tokens per round, the target's own token included",
+    "acceptance_rate": "accepted drafts over drafts verified",
+}
+
+
+class Timing(Protocol):
+    """Tokens, and the seconds that they took."""
+
+    @property
+    def tokens(self) -> int: ...
+
+    @property
+    def seconds(self) -> float: ...
+
+
+class TimedRounds(Timing, Protocol):
+    """What the figures need of a trial."""
+
+    @property
+    def domain(self) -> str: ...
+
+    @property
+    def rounds(self) -> list[Round]: ...
+
+
+Trial = TypeVar("Trial", bound=TimedRounds)
+
+
+def share(part: float, whole: float) -> float | None:
+    return part / whole if whole else None
+
+
+def acceptance(rounds: Sequence[Round]) -> dict[str, Any]:
+    positions = range(1, max((len(round.draft) for round in rounds), default=0) + 1)
+    return {
+        "rounds": len(rounds),
+        "accepted_length": share(sum(round.length for round in rounds), len(rounds)),
+        "drafting_share": share(sum(bool(round.draft) for round in rounds), len(rounds)),
+        "acceptance_rate": share(sum(round.accepted for round in rounds), sum(len(round.draft) for round in rounds)),
+        # Of the rounds that sent draft k to the target, the share that kept it.
+        "accepted_by_position": [
+            share(sum(round.accepted >= k for round in rounds), sum(len(round.draft) >= k for round in rounds))
+            for k in positions
+        ],
+    }
+
+
+def rounds_of(trials: Sequence[Trial]) -> list[Round]:
+    return [round for trial in trials for round in trial.rounds]
+
+
+def by_domain(trials: Sequence[Trial]) -> dict[str, list[Trial]]:
+    domain = attrgetter("domain")
+    return {name: list(group) for name, group in groupby(sorted(trials, key=domain), domain)}
+
+
+def mean_seconds(trials: Sequence[Trial]) -> dict[str, float]:
+    """Of a step, by part. Whatever the wall clock saw between steps counts as host time, so the parts sum to it."""
+    rounds = rounds_of(trials)
+    parts = dict(zip(Seconds._fields, np.mean([round.seconds for round in rounds], 0).tolist(), strict=True))
+    parts["host"] += sum(trial.seconds for trial in trials) / len(rounds) - sum(parts.values())
+    return parts
+
+
+def speeds(plain: Sequence[Timing], spec: Sequence[Timing]) -> dict[str, float | None]:
+    """Pooled speeds, and a 95% bootstrap interval that resamples trials in their pairs."""
+    table = np.array([(a.tokens, a.seconds, b.tokens, b.seconds) for a, b in zip(plain, spec, strict=True)])
+    table = table[table[:, 0] + table[:, 2] > 0]
+    tokens, seconds, spec_tokens, spec_seconds = table.sum(0).tolist()
+    figures = {"baseline_tps": share(tokens, seconds), "spec_tps": share(spec_tokens, spec_seconds)}
+    figures |= {
+        "speedup": share(spec_tokens * seconds, spec_seconds * tokens),
+        "speedup_low": None,
+        "speedup_high": None,
+    }
+    if len(table) > 1 and figures["speedup"]:
+        rng, odds = np.random.default_rng(0), [1 / len(table)] * len(table)
+        sums = np.concatenate([rng.multinomial(len(table), odds, RESAMPLES // 20) @ table for _ in range(20)])
+        sums = sums[sums.all(1)]
+        ratios = sums[:, 2] * sums[:, 1] / (sums[:, 3] * sums[:, 0])
+        figures["speedup_low"], figures["speedup_high"] = np.percentile(ratios, [2.5, 97.5]).tolist()
+    return figures

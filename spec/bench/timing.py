@@ -1,0 +1,166 @@
+"""Times several engines on the same prompts, taking turns so that the machine's drift falls on all alike."""
+
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from statistics import median_high
+from time import perf_counter
+from typing import Any
+
+from spec.engine.loop import Loop
+from spec.engine.request import Request
+from spec.engine.round import Round, Seconds
+from spec.policy.applied import AppliedPolicy
+from spec.policy.base import Fixed, Policy
+from spec.prompts.records import Job
+from spec.results import folder as results
+from spec.results.journal import NO_JOURNAL, Journal
+
+TURN, SHORT_TURN = 12, 6  # tokens that an arm decodes before the next takes over, for a pair and for more arms
+COST_SAMPLES = 7
+
+
+@dataclass
+class Trial:
+    """One job on one arm."""
+
+    request: Request
+    domain: str
+    prefill_seconds: float = 0.0
+    seconds: float = 0.0  # decoding: from the first new token to the last
+
+    @property
+    def tokens(self) -> int:
+        """The first new token comes from the prompt's pass, so it is not counted."""
+        return max(len(self.request.token_ids) - 1, 0)
+
+    @property
+    def rounds(self) -> list[Round]:
+        return self.request.rounds
+
+    def stored(self) -> list[Any]:
+        return [results.generation(self.request, self.domain), self.request.shared, self.prefill_seconds, self.seconds]
+
+    @classmethod
+    def of(cls, stored: list[Any], job: Job, loop: Loop) -> "Trial":
+        request = results.restored(stored[0], job.request(loop))
+        request.shared = stored[1]
+        return cls(request, job.domain, *stored[2:])
+
+
+@dataclass
+class Arm:
+    """An engine whose target can be paced: made to seem `stretch` times as slow, by spinning."""
+
+    loop: Loop
+    stretch: float = 1.0
+    policy: Policy | None = None  # replaces the loop's own
+    trials: list[Trial] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        # An empty step to spin on. Sleeping kernel threads would make the next draft slower than in the real loop.
+        self.idle = self.loop.target.kernels.keep_awake
+        self.applied = self.loop.applied
+        if self.policy or self.stretch != 1:
+            self.applied = AppliedPolicy(self.policy or self.loop.policy, self.loop.drafter, stretch=self.stretch)
+
+    def start(self, job: Job, cleanup: ExitStack) -> None:
+        self.trials.append(trial := Trial(self.loop.add(job.prompt_ids, job.sampling), job.domain))
+        cleanup.callback(self.loop.abort, trial.request)  # an interrupted race leaves the engine usable
+        began = perf_counter()
+        while not (trial.request.decoding or trial.request.finish_reason):
+            self.loop.step(trial.request)
+        trial.prefill_seconds = perf_counter() - began
+
+    def step(self, request: Request) -> None:
+        self.loop.step(request, self.applied)
+
+    def decode_to(self, tokens: int) -> None:
+        trial = self.trials[-1]
+        request, first, began = trial.request, len(trial.request.rounds), perf_counter()
+        while not request.finish_reason and len(request.tokens) - len(request.prompt_ids) < tokens:
+            self.step(request)
+        if self.stretch != 1:
+            self._pace(began, sum(round.seconds.target for round in request.rounds[first:]))
+        trial.seconds += (perf_counter() - began) * min(self.stretch, 1)
+
+    def _pace(self, began: float, target: float) -> None:
+        """A target cannot be hurried, so for a faster one everything else is slowed and the clock rescaled.
+
+        The spin comes once a turn. Between steps it would let the CPU's caches cool, and slow the next draft.
+        """
+        now = perf_counter()
+        extra = target * (self.stretch - 1) if self.stretch > 1 else (now - began - target) * (1 / self.stretch - 1)
+        while perf_counter() < now + extra:
+            self.idle()
+
+
+@contextmanager
+def no_collection() -> Iterator[None]:
+    """One full collection takes as long as ten steps, and would fall on one arm by chance."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def time_job(arms: Sequence[Arm], job: Job, number: int) -> None:
+    with no_collection(), ExitStack() as started:
+        for arm in arms:
+            arm.start(job, started)
+        turn = 0
+        while not all(arm.trials[-1].request.finish_reason for arm in arms):
+            turn += 1
+            for arm in arms if (turn + number) % 2 else reversed(arms):
+                arm.decode_to(turn * (TURN if len(arms) <= 2 else SHORT_TURN))
+
+
+def time_jobs(
+    arms: Sequence[Arm], jobs: Sequence[Job], advance: Callable[[], None], journal: Journal = NO_JOURNAL, name: str = ""
+) -> None:
+    """Each job's trials go in the journal together, so that a resumed race still has whole pairs."""
+    for number, job in enumerate(jobs):
+        if earlier := journal.earlier.get(key := f"{name} {number}"):
+            for arm, stored in zip(arms, earlier, strict=True):
+                arm.trials.append(Trial.of(stored, job, arm.loop))
+        else:
+            time_job(arms, job, number)
+            if journal.folder:
+                journal.note(key, [arm.trials[-1].stored() for arm in arms])
+        advance()
+
+
+def fixed_at(k: int, loop: Loop) -> AppliedPolicy:
+    """Returns the policy for a step that must verify k drafts, and must not teach the loop's own planner."""
+    return AppliedPolicy(Fixed(k), loop.drafter)
+
+
+def time_widths(loop: Loop, job: Job) -> dict[int, list[Seconds]]:
+    """Runs real rounds of every width in turn. The first of each records its step, and is left out."""
+    widths = 1 + (loop.drafter.block if loop.drafter else 0)
+    steps = widths * (COST_SAMPLES + 1)
+    sampling = replace(job.sampling, max_new_tokens=steps * widths + 1, ignore_eos=True, stop=(), stop_ids=())
+    request = loop.add(job.prompt_ids, sampling)
+    try:
+        while not request.finish_reason and len(request.rounds) < steps:
+            loop.step(request, fixed_at(len(request.rounds) % widths, loop))
+    finally:
+        loop.abort(request)
+    seconds: dict[int, list[Seconds]] = {}
+    for round in request.rounds:
+        seconds.setdefault(len(round.draft) + 1, []).append(round.seconds)
+    return {width: times[1:] for width, times in sorted(seconds.items()) if times[1:]}
+
+
+def verify_costs(widths: dict[int, list[Seconds]]) -> dict[int, float]:
+    """Each width's median target seconds."""
+    return {width: median_high(seconds.target for seconds in times) for width, times in widths.items()}
+
+
+def warm_up(loop: Loop, job: Job) -> dict[int, float]:
+    """Records the step of every width, and returns their costs."""
+    return verify_costs(time_widths(loop, job))

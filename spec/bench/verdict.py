@@ -1,0 +1,80 @@
+"""A benchmark's figures in plain words."""
+
+from typing import Any
+
+STANDIN_NOTE = "The stand-in is SmolLM2-135M-Instruct in GLM's architecture. Its figures are not GLM-5.2's."
+REFERENCE_NOTE = "This ran on the torch reference kernels, whose slow baseline flatters the speedup."
+LOSSY_NOTE = "The rule `{rule}` is lossy: it keeps neither the target's text nor its distribution."
+
+
+def label(figures: dict[str, Any]) -> str:
+    """A sweep names each of its curves. Runs that were saved without such a name have one curve for each target."""
+    return str(figures.get("curve") or figures["target"]["label"])
+
+
+def interval(figures: dict[str, Any]) -> str:
+    return f"{figures['speedup_low']:.2f}-{figures['speedup_high']:.2f}" if figures["speedup_low"] else "none"
+
+
+def speed_sentence(figures: dict[str, Any]) -> str:
+    low, high = figures["speedup_low"] or figures["speedup"], figures["speedup_high"] or figures["speedup"]
+    answer = "speculation pays" if low > 1 else "speculation loses" if high < 1 else "too close to call"
+    answer = answer if figures["k"] else "nothing was drafted, so this is the baseline against itself"
+    if figures.get("lossy"):
+        answer += ", by a lossy rule"
+    return (
+        f"{label(figures)}: {answer}. Measured {figures['speedup']:.2f}x "
+        f"(95% interval {interval(figures)}), {figures['baseline_tps']:.0f} t/s plain "
+        f"and {figures['spec_tps']:.0f} with {setup(figures)}."
+    )
+
+
+def setup(figures: dict[str, Any]) -> str:
+    lengths = f"policy={figures['policy']} (K up to {figures['k']})" if figures.get("adaptive") else f"K={figures['k']}"
+    return f"{figures['drafter_name']} and {lengths}" if figures.get("drafter_name") else lengths
+
+
+def acceptance_sentence(figures: dict[str, Any]) -> str:
+    if figures["acceptance_rate"] is None:
+        found = "No draft was sent to the target."
+    elif figures["acceptance_rate"] == 0:
+        found = "No draft was accepted. Check that the drafter was trained for this target, or run task=doctor."
+    else:
+        found = (
+            f"Accepted length {figures['accepted_length']:.2f} (tokens per round, the target's own included); "
+            f"acceptance rate {figures['acceptance_rate']:.2f} (accepted drafts over drafts verified)."
+        )
+    if figures.get("adaptive") and figures["k"] and (figures["drafting_share"] or 0) < 0.5:
+        found += (
+            " Most rounds verified nothing, as it would not have paid. policy=fixed shows the drafter's own figures."
+        )
+    return found
+
+
+def text_sentence(figures: dict[str, Any]) -> str:
+    if figures["identical"]:
+        return "The text equals the baseline's."
+    if departure := figures.get("departure"):
+        return (
+            f"The lossy text differs from the baseline's on {departure['changed_share']:.0%} of the prompts, "
+            f"on average after {departure['first_difference'] or 0:.1f} tokens. Its perplexity under the target is "
+            f"{departure['spec_perplexity']:.3g}, and the baseline's is {departure['baseline_perplexity']:.3g}."
+        )
+    if not figures["mismatches"]:
+        return f"The text differs from the baseline's, as the rule `{figures['rule']}` keeps only the distribution."
+    first = figures["mismatches"][0]
+    return (
+        f"The text differs from the baseline's on {len(figures['mismatches'])} prompts, "
+        f"first in prompt {first['prompt']} at new token {first['position']}, "
+        f"where the two tokens' logits are {first['logit_gap']:.2g} apart."
+    )
+
+
+def caveats(figures: dict[str, Any]) -> list[str]:
+    target = figures["target"]
+    notes = [LOSSY_NOTE.format(rule=figures["rule"])] if figures.get("lossy") else []
+    if target.get("standin"):
+        notes.append(STANDIN_NOTE)
+    if not target.get("tuned_kernels", True):
+        notes.append(REFERENCE_NOTE)
+    return notes + target.get("caveats", [])

@@ -1,0 +1,1 @@
+"""The command line. Only this package and `spec.run` know Hydra's grammar."""

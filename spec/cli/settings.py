@@ -1,0 +1,310 @@
+"""Every setting of the command line, with its type and default. docs/settings.md describes them."""
+
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any
+
+from drafter.base import LONGEST_BLOCK
+from drafter.dspark.recipe import Recipe
+from drafter.registry import DrafterSettings
+from spec.cli.task import Task, task_named
+from spec.loading.options import Machine, Preset, TargetSettings, choose_cache
+from spec.loading.plugins import instantiate
+from spec.policy.auto import Auto
+from spec.policy.base import Fixed, Policy, Threshold
+from spec.server.settings import ServerSettings
+from spec.verify import Rule, rule_for
+from target.devices import ARCHITECTURES, check_device
+from target.errors import UserError, check_choice, check_least, check_range
+from target.parallel.group import ProcessGroup
+from target.placement import Hardware
+from target.sampling import Sampling, fresh_seed
+
+MOST_K = 8
+POLICIES: dict[str, type[Fixed]] = {"auto": Auto, "fixed": Fixed, "threshold": Threshold}
+
+
+@dataclass
+class PolicySettings:
+    """The `policy.*` settings."""
+
+    name: str | None = None  # `Settings` chooses the default
+    k: int | None = None
+    threshold: float | None = None
+    _target_: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def build(self) -> Policy:
+        if self._target_:
+            options = self.options if self.k is None else {"k": self.k} | self.options
+            return instantiate("policy", self._target_, Policy, options)  # type: ignore[type-abstract]
+        check_choice("policy", name := self.name or "fixed", POLICIES)
+        if self.threshold is None:
+            return POLICIES[name](self.k)
+        if "threshold" not in {field.name for field in fields(POLICIES[name])}:
+            raise UserError("policy.threshold has no effect under this policy. Add policy=threshold.")
+        return Threshold(self.k, threshold=self.threshold)
+
+
+@dataclass
+class VerifySettings:
+    """The `verify.*` settings."""
+
+    rule: str = "match"
+    _target_: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def built(self) -> str | Rule:
+        """The value of `Sampling.rule`. A user's rule is made once."""
+        if not self._target_:
+            if self.options:
+                raise UserError("verify.options are for a rule of your own. Add verify._target_, or drop them.")
+            return self.rule
+        if self.rule != VerifySettings.rule:
+            raise UserError(f"verify.rule={self.rule} and verify._target_ each name a rule. Drop one.")
+        return instantiate("verify", self._target_, Rule, self.options)  # type: ignore[type-abstract]
+
+
+@dataclass
+class CacheSettings:
+    """The `cache.*` settings."""
+
+    dtype: str = "auto"
+
+
+@dataclass
+class SweepSettings:
+    """The `sweep.*` settings."""
+
+    speeds: list[float] = field(default_factory=list)
+    most_k: int | None = None  # the sweep finds the best K up to this one
+
+
+@dataclass
+class PeerSettings:
+    """The `peer.*` settings."""
+
+    build: str | None = None
+    drafter: str | None = None
+    k: int = 2
+
+
+@dataclass
+class ReplaySettings:
+    """The `replay.*` settings."""
+
+    trace: str | None = None
+    thresholds: list[float] = field(default_factory=lambda: [0.2, 0.4, 0.6])
+
+    def __post_init__(self) -> None:
+        for threshold in self.thresholds:
+            check_range("replay.thresholds", threshold, 0, 1)
+
+
+@dataclass
+class AblateSettings:
+    """The `ablate.*` settings."""
+
+    blocks: list[int] = field(default_factory=lambda: [3, 15])  # beside train.block
+
+
+@dataclass
+class PredictSettings:
+    """The `predict.*` settings."""
+
+    accepted_length: float | None = None
+    k: int | None = None
+    bits: float | None = None
+    expert_bits: float | None = None
+    requests: int = 1
+    context: int = 1024
+    baseline_tps: float | None = None
+    verify_ms: float | None = None
+    draft_ms: float | None = None
+    round_ms: float | None = None
+    timed_speedup: float | None = None
+    timed_length: float | None = None
+    timed_k: int | None = None
+
+    def __post_init__(self) -> None:
+        ranges = dict.fromkeys(["k", "timed_k"], (1.0, 64.0)) | dict.fromkeys(["bits", "expert_bits"], (1, 32))
+        ranges |= dict.fromkeys(["accepted_length", "timed_length", "requests", "context"], (1, 1e9))
+        for name, value in vars(self).items():
+            check_range(f"predict.{name}", value, *ranges.get(name, (0 if name == "draft_ms" else 0.001, 1e9)))
+        if (self.timed_speedup is None) != (self.timed_length is None):
+            raise UserError("A timed workload needs both predict.timed_speedup and predict.timed_length.")
+        if self.baseline_tps is None and (self.verify_ms or self.draft_ms or self.round_ms):
+            raise UserError("Milliseconds say little without the plain speed. Add predict.baseline_tps.")
+
+
+@dataclass
+class PlanSettings:
+    """The `plan.*` settings."""
+
+    requests: int = 1
+
+
+@dataclass
+class ConvertSettings:
+    """The `convert.*` settings."""
+
+    experts: str = "q4_k"
+    drafter: str | None = None
+
+
+@dataclass
+class OffloadSettings:
+    """The `offload.*` settings."""
+
+    experts: int | None = None
+    layers: int | None = None
+
+
+@dataclass
+class SelftestSettings:
+    """The `selftest.*` settings."""
+
+    architectures: list[str] = field(default_factory=lambda: list(ARCHITECTURES))
+    only: list[str] = field(default_factory=list)
+    slice: bool | None = None
+    logprobs: str | None = None
+
+
+@dataclass
+class TrafficSettings:
+    """The `traffic.*` settings."""
+
+    clients: list[int] = field(default_factory=lambda: [1, 8, 32])
+
+    def __post_init__(self) -> None:
+        for clients in self.clients or [0]:
+            check_range("traffic.clients", clients, 1, 1024)
+
+
+@dataclass
+class Settings:
+    """The whole command line."""
+
+    task: str = "generate"
+    target: TargetSettings = field(default_factory=TargetSettings)
+    drafter: DrafterSettings = field(default_factory=DrafterSettings)
+    policy: PolicySettings = field(default_factory=PolicySettings)
+    verify: VerifySettings = field(default_factory=VerifySettings)
+    cache: CacheSettings = field(default_factory=CacheSettings)
+
+    prompt: str | None = None
+    prompt_ids: list[int] | None = None
+    prompts: str | None = None
+
+    max_new_tokens: int | None = None
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    seed: int | None = None
+    stop: Any = field(default_factory=list)  # one string, or a list
+    stop_ids: list[int] = field(default_factory=list)
+    ignore_eos: bool = False
+    thinking: bool | None = None
+
+    repeats: int | None = None
+    sweep: SweepSettings = field(default_factory=SweepSettings)
+    peer: PeerSettings = field(default_factory=PeerSettings)
+    replay: ReplaySettings = field(default_factory=ReplaySettings)
+    predict: PredictSettings = field(default_factory=PredictSettings)
+    ablate: AblateSettings = field(default_factory=AblateSettings)
+    train: Recipe = field(default_factory=Recipe)
+    plan: PlanSettings = field(default_factory=PlanSettings)
+    hardware: Hardware = field(default_factory=Hardware)
+    convert: ConvertSettings = field(default_factory=ConvertSettings)
+    selftest: SelftestSettings = field(default_factory=SelftestSettings)
+    server: ServerSettings = field(default_factory=ServerSettings)
+    traffic: TrafficSettings = field(default_factory=TrafficSettings)
+
+    device: str = "auto"
+    split: str = "layers"
+    offload: OffloadSettings = field(default_factory=OffloadSettings)
+    kernels: str = "auto"
+    threads: int | None = None
+    context: int | None = None
+    prefill_chunk: int | None = None
+    out: str | None = None
+    download: bool = False
+    overcommit: bool = False
+
+    def __post_init__(self) -> None:
+        """Fills in the defaults that depend on the run, and refuses bad values before any long work."""
+        task, self.seeded = self.kind, self.seed is not None
+        if self.seed is None and not task.serves:  # where each request gets its own
+            self.seed = self.train.seed if task.trains else fresh_seed()
+        if task.trains and self.seed is not None:
+            self.train = replace(self.train, seed=self.seed)
+        if self.target.path is not None:  # the files speak for themselves
+            self.target.name, self.target.preset = "", Preset()
+        if self.max_new_tokens is None:
+            self.max_new_tokens = task.tokens
+        stops = [] if self.stop is None else self.stop if isinstance(self.stop, list) else [self.stop]
+        self.stop = [str(stop) for stop in stops]
+        if task.timed:
+            check_least("max_new_tokens", self.max_new_tokens, 2)
+        check_device(self.device)
+        choose_cache(self.target, self.cache.dtype)
+        check_choice("split", self.split, ["layers", "heads"])
+        for name, count in vars(self.offload).items():
+            check_least(f"offload.{name}", count, 0)
+        for name in ("threads", "repeats", "prefill_chunk"):
+            check_least(name, getattr(self, name), 1)
+        check_least("peer.k", self.peer.k, 1)
+        check_least("plan.requests", self.plan.requests, 1)
+        if not task.modelled and self.hardware != Hardware():
+            raise UserError(
+                "`hardware` describes a machine for task=plan and task=predict. Others run here, so drop it."
+            )
+        for speed in self.sweep.speeds:
+            check_least("sweep.speeds", speed, 0.01)
+        if (sources := sum(source is not None for source in (self.prompt, self.prompt_ids, self.prompts))) > 1:
+            raise UserError("Give only one of prompt, prompt_ids and prompts.")
+        if task.serves and (sources or self.max_new_tokens == 0):
+            raise UserError("task=serve answers its clients. Drop prompt, prompt_ids, prompts and max_new_tokens=0.")
+        if not task.serves:
+            self.server.api_key = None  # so that it is not recorded
+        self.settle_most_k()
+        # Where the text depends on the drafts, a seed repeats only if their lengths do, and auto's follow the clock.
+        steady = not self.keeps_text or task.finds_k or self.policy.k is not None
+        self.policy.name = self.policy.name or ("fixed" if steady else "auto")
+        self.policy.build()
+
+    @property
+    def kind(self) -> Task:
+        return task_named(self.task)
+
+    @property
+    def keeps_text(self) -> bool:
+        return rule_for(self.sampling()).keeps_text
+
+    def settle_most_k(self) -> None:
+        """A sweep finds its K unless a policy is given, or the text depends on K."""
+        check_range("sweep.most_k", self.sweep.most_k, 1, LONGEST_BLOCK)
+        finds = self.kind.finds_k and self.keeps_text
+        if self.sweep.most_k is None:
+            self.sweep.most_k = MOST_K if finds and self.policy == PolicySettings() else None
+        elif not finds or not self.policy.build().leaves_k:
+            raise UserError(
+                "sweep.most_k is for a sweep that finds its own K. Drop it, or drop `policy` and verify.rule."
+            )
+
+    def machine(self, group: ProcessGroup | None = None) -> Machine:
+        offload = self.offload.experts, self.offload.layers
+        if group and any(offload):
+            raise UserError("`offload` is for one process. Under torchrun each rank's share stays on its device.")
+        return Machine(self.kernels, self.threads, self.device, self.overcommit, *offload, self.split, group)
+
+    def sampling(self) -> Sampling:
+        names = "max_new_tokens temperature top_k top_p seed stop stop_ids ignore_eos".split()
+        names += ["repetition_penalty", "frequency_penalty", "presence_penalty"]
+        return Sampling(
+            rule=self.verify.built, **{name: value for name in names if (value := getattr(self, name)) is not None}
+        )

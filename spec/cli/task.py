@@ -1,0 +1,74 @@
+"""The table of tasks. Whatever differs between tasks, outside their own modules, is a column here."""
+
+from typing import NamedTuple
+
+from target.errors import check_choice
+
+
+class Task(NamedTuple):
+    """The module has `run(settings, group)`, where `group` is None without torchrun."""
+
+    module: str
+    summary: str
+    tokens: int | None = 128  # the default of max_new_tokens
+    timed: bool = False  # whether it needs a second token, as timing starts at the first
+    paired: bool = False  # whether a baseline runs beside the engine
+    verifies: bool = False  # whether its results depend on the acceptance rule
+    fits_context: bool = False  # whether a GPU's context is cut to what the prompts need
+    finds_k: bool = False  # whether it runs at one K, which it looks for unless one is given
+    modelled: bool = False  # whether it takes a `hardware` that is not this machine
+    trains: bool = False  # whether it takes train.seed, and resumes from its own state
+    data_parallel: bool = False  # whether every rank runs it, on a whole target of its own
+    serves: bool = False  # whether its prompts and seeds come from clients
+
+
+TASKS = {
+    "generate": Task("spec.tasks.generate", "Streams each prompt's text", verifies=True),
+    "bench": Task(
+        "spec.tasks.bench",
+        "Times speculation against the baseline",
+        timed=True,
+        paired=True,
+        verifies=True,
+        fits_context=True,
+    ),
+    "plan": Task("spec.tasks.plan", "Says whether the models fit", modelled=True),
+    "convert": Task("spec.tasks.convert", "Writes a GLM or a drafter as GGUF"),
+    "selftest": Task("spec.tasks.selftest", "Checks and times the kernels"),
+    "serve": Task("spec.tasks.serve", "Serves OpenAI's API", tokens=None, verifies=True, serves=True),
+    "sweep": Task(
+        "experiments.tasks.sweep",
+        "Charts speedup against target speed",
+        tokens=48,  # it decodes every prompt eight times
+        timed=True,
+        paired=True,
+        verifies=True,
+        fits_context=True,
+        finds_k=True,
+    ),
+    "train": Task("experiments.tasks.train", "Trains a drafter", trains=True, data_parallel=True),
+    "peer": Task(
+        "experiments.tasks.peer", "Times this engine beside llama.cpp", timed=True, paired=True, verifies=True
+    ),
+    "replay": Task("experiments.tasks.replay", "Prices every K from one pass", timed=True, paired=True, verifies=True),
+    "predict": Task("experiments.tasks.predict", "Forecasts the speedup, with no weights", modelled=True),
+    "doctor": Task("experiments.tasks.doctor", "Finds why drafts fail", tokens=48, timed=True),
+    "ablate": Task(
+        "experiments.tasks.ablate",
+        "Runs the DSpark paper's ablations",
+        timed=True,
+        paired=True,
+        verifies=True,
+        trains=True,
+    ),
+    "traffic": Task("experiments.tasks.traffic", "Times the server under load", timed=True, paired=True, verifies=True),
+}
+
+
+def task_named(name: str) -> Task:
+    check_choice("task", name, TASKS)
+    return TASKS[name]
+
+
+def task_help() -> str:
+    return "== Tasks ==\n" + "".join(f"task={name:<10}{task.summary}\n" for name, task in TASKS.items())

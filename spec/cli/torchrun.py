@@ -1,0 +1,70 @@
+"""Runs a task under torchrun."""
+
+import signal
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+
+from spec.cli.settings import Settings
+from spec.loading.ranks import follow
+from spec.results import folder as results
+from spec.results.format import flatten
+from target.errors import UserError, printable
+from target.parallel.group import LOST_SECONDS, ProcessGroup, launched
+
+# These may differ from one machine to the next. Rank 0's seed and folder serve all.
+OWN = "seed out threads device kernels prompts target.path drafter.path server.api_key".split()
+STOPS = signal.SIGTERM, signal.SIGINT
+
+RunTask = Callable[[Settings, ProcessGroup | None], None]
+
+
+class Launch:
+    """One command line. Under torchrun its jobs share a process group, which the first of them joins."""
+
+    group: ProcessGroup | None = None
+
+    def run(self, task: RunTask, settings: Settings) -> None:
+        """Rank 0 runs the task and the others hold their shares of the target, unless the task is data-parallel."""
+        if not launched():
+            return task(settings, None)
+        group = self.group = self.group or ProcessGroup()
+        try:
+            shared = {key: value for key, value in flatten(asdict(settings)).items() if not isinstance(value, dict)}
+            group.agree(
+                {f"`{key}`": shared[key] for key in shared if key not in OWN}, "Give every rank the same settings."
+            )
+            if settings.kind.data_parallel:
+                settings.out = group.broadcast(settings.out or results.default_out(settings.task))
+                task(settings, group)
+            elif group.rank:
+                if settings.kind.serves:  # torchrun signals every rank, and rank 0 must drain first
+                    for number in STOPS:
+                        signal.signal(number, signal.SIG_IGN)
+                follow(settings.target, settings.machine(group), settings.download)
+            else:
+                lead(group, task, settings)
+        except RuntimeError:
+            group.check_lost()
+            raise
+
+    def leave(self) -> None:
+        """Call this after the last job, if it ended the same way on every rank."""
+        if self.group:
+            self.group.leave()
+
+    def fail(self, error: UserError) -> None:
+        """torchrun stops every rank once one exits, so each says why first, and then waits for the others."""
+        if self.group:
+            print(printable(f"Error on rank {self.group.rank}: {error}"), file=sys.stderr, flush=True)
+            self.group.leave(LOST_SECONDS)
+            sys.exit(1)
+
+
+def lead(group: ProcessGroup, task: RunTask, settings: Settings) -> None:
+    try:
+        task(settings, group)
+    except UserError as error:
+        group.broadcast({"do": "stop", "error": str(error)})
+        raise
+    group.broadcast({"do": "stop", "error": None})

@@ -1,0 +1,220 @@
+"""The block-K verify loop. With no drafter it is the baseline."""
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from time import perf_counter
+from typing import Any, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from drafter.base import Drafter, Proposal
+from drafter.target_view import TargetView
+from spec.engine.logits import decide
+from spec.engine.options import DEFAULT_CONTEXT, EngineOptions
+from spec.engine.pages import Pages, pool_size
+from spec.engine.request import Logprob, Request
+from spec.engine.round import Round, Seconds
+from spec.engine.scheduler import Scheduler
+from spec.engine.step import Entry, StepPlan, checked_proposals, index_in
+from spec.engine.tap_buffer import TapBuffer
+from spec.policy.applied import AppliedPolicy
+from spec.policy.base import Fixed, Policy
+from target.batch import Batch
+from target.capture import captured
+from target.errors import TooLong, UserError, shown
+from target.models.target import Target
+from target.padding import pad_rows, padded
+from target.sampling import Sampling
+from target.tokenizer import Tokenizer
+
+T = TypeVar("T")
+Verified = tuple[Tensor | None, Tensor | None, Tensor | None]  # logits, taps and samples
+
+
+class Loop:
+    """Runs requests in one batch, a round at a time. The keyword arguments are the `EngineOptions`."""
+
+    def __init__(
+        self,
+        target: Target,
+        tokenizer: Tokenizer,
+        drafter: Drafter | None = None,
+        policy: Policy | None = None,
+        **options: Any,
+    ) -> None:
+        self.target, self.tokenizer, self.drafter = target, tokenizer, drafter
+        self.options = sizes = EngineOptions(**options)
+        self.context = min(sizes.context or DEFAULT_CONTEXT, target.architecture.context)
+        self.batch_size, self.prefill_chunk = sizes.batch_size, sizes.prefill_chunk or target.kernels.prefill_chunk
+        if drafter:
+            drafter.bind(TargetView(target, drafter))
+            check_taps(drafter.taps, target.architecture.depth, f"{type(drafter).__name__}.taps")
+        self.policy = policy or Fixed()
+        block, scratch, lookahead = (drafter.block, drafter.scratch, drafter.lookahead) if drafter else (0, 0, 0)
+        self.verify_rows = self.batch_size * (1 + block)  # the most in a step
+        pages = pool_size(self.context, scratch, self.batch_size, sizes.cache_tokens)
+        self.pages, self.cache, self.tap_buffer = Pages(pages, lookahead), target.allocate(pages), None
+        if drafter:
+            drafter.allocate(pages)
+            hidden = target.architecture.hidden
+            self.tap_buffer = TapBuffer(
+                drafter, target.kernels, hidden, pages, self.prefill_chunk, sizes.share_prefixes
+            )
+        self.scheduler = Scheduler(self.pages, self.tap_buffer, sizes, self.context, self.prefill_chunk, block, scratch)
+        self.waiting, self.running = self.scheduler.waiting, self.scheduler.running
+        self.unbilled = 0.0  # seconds that the last step spent after its clock was read, which count in the next
+        self.forward = captured(target.piecewise, self._forward)
+
+    @property
+    def policy(self) -> Policy:
+        """Setting it starts a new planner, which has learnt nothing."""
+        return self.applied.policy
+
+    @policy.setter
+    def policy(self, policy: Policy) -> None:
+        self.applied = AppliedPolicy(policy, self.drafter, self.target)
+
+    @property
+    def k(self) -> int:
+        """The most drafts in a round."""
+        return self.applied.k
+
+    def check(self, prompt_ids: Sequence[int], sampling: Sampling, new_tokens: int = 1) -> None:
+        """Refuses a prompt that the target cannot read, or that leaves no room for `new_tokens`."""
+        vocab, window = self.target.architecture.vocab, self.target.architecture.context
+        if not len(prompt_ids):
+            raise UserError("The prompt is empty. Give at least one token.")
+        for setting, ids in (("prompt_ids", prompt_ids), ("stop_ids", sampling.stop_ids)):
+            if outside := [token for token in ids if not 0 <= token < vocab]:
+                raise UserError(f"{setting} holds {outside[0]}, which this model lacks. Its ids are 0 to {vocab - 1}.")
+        if len(prompt_ids) + new_tokens > self.context:
+            more = f", or raise `context` (at most {window})" if self.context < window else ""
+            raise TooLong(
+                f"The prompt has {len(prompt_ids)} tokens, which leaves no room in a context of {self.context}. "
+                f"Shorten it{more}."
+            )
+        if sampling.stop and not self.tokenizer.backend:
+            raise UserError("`stop` needs a tokenizer, and this checkpoint has none. Use stop_ids.")
+
+    def add(self, prompt_ids: Sequence[int], sampling: Sampling | None = None) -> Request:
+        """Queues a prompt. The returned request fills up as `step` is called."""
+        sampling = sampling or Sampling()
+        ids = [operator.index(token) for token in prompt_ids]
+        self.check(ids, sampling)
+        request = Request(ids, sampling, self.tokenizer, self.context)
+        if sampling.max_new_tokens:
+            self.waiting.append(request)
+        else:
+            request.finish("length")
+        return request
+
+    def abort(self, request: Request) -> None:
+        if request in self.waiting:
+            self.waiting.remove(request)
+        elif request in self.running:
+            self._retire(request)
+        if not request.finish_reason:
+            request.finish("abort")
+
+    def step(self, only: Request | None = None, policy: AppliedPolicy | None = None) -> list[Request]:
+        """Runs a round for each decoding request and a chunk of the prompts. Returns the requests that advanced.
+
+        Given `only`, the others wait. `policy` replaces the loop's own for this step. Requests change only after
+        the drafter, the target and the rules have all succeeded, as cache rows past `consumed` mean nothing.
+        """
+        began, policy = perf_counter() - self.unbilled, policy or self.applied
+
+        # Schedule
+        self.scheduler.admit()
+        if not (active := [request for request in self.running if only in (None, request)]):
+            return []
+        ready = self._draftable(active) if policy.k else []
+        depth = policy.depth(active) if ready else 0
+        proposals, drafting = timed(self._propose, ready, depth)
+        plan = self.scheduler.schedule(active, policy.select(proposals))
+
+        # Launch
+        (logits, taps, sampled), verifying = timed(self._verify, plan)
+        outcomes, scores = decide(plan, logits, sampled, self.target.kernels)
+
+        # Finish
+        _, observing = timed(self._observe, plan, outcomes, taps, bool(ready) and not depth and policy.paused)
+        counts = [self._commit(*entry) for entry in zip(plan.entries, outcomes, scores, strict=True)]
+        ended = perf_counter()
+        seconds = Seconds(drafting, verifying, observing, ended - began - drafting - verifying - observing)
+        for entry, count in zip(plan.entries, counts, strict=True):
+            if count:
+                entry.request.rounds.append(Round(entry.draft, *count, seconds))
+        if ready:
+            policy.learn(proposals, seconds if len(ready) == len(active) else None)
+        self.unbilled = perf_counter() - ended
+        return [entry.request for entry in plan.entries]
+
+    def _draftable(self, active: list[Request]) -> list[Request]:
+        """Returns the requests that are past their prompt, and within the drafter's context."""
+        assert self.drafter
+        last = self.drafter.context - self.drafter.scratch
+        return [request for request in active if request.decoding and request.consumed <= last]
+
+    def _propose(self, ready: list[Request], depth: int) -> dict[Request, Proposal]:
+        if not (depth and self.drafter and self.tap_buffer):
+            return {}
+        self.tap_buffer.catch_up(ready)
+        for request in ready:
+            self.scheduler.grow(request, request.consumed + self.drafter.scratch)
+        proposals = self.drafter.propose(ready.copy(), depth)
+        return checked_proposals(self.drafter, ready, proposals, depth, self.target.architecture.vocab)
+
+    def _verify(self, plan: StepPlan) -> Verified:
+        verified = self.run_target(plan.batch, plan.sampling_inputs)
+        self.target.kernels.wait()
+        return verified
+
+    def run_target(self, fields: Sequence[np.ndarray], sampling_inputs: Sequence[np.ndarray]) -> Verified:
+        """Runs the captured step. On a GPU the rows are padded, and their count alone decides its shape."""
+        if not self.target.piecewise.pads:
+            return self.forward(*fields, *sampling_inputs)
+        (*by_row, logit_rows), rows = fields, len(fields[0])
+        by_row, wanted = pad_rows(by_row), len(logit_rows)
+        sampling = (padded(field, min(len(by_row[0]), self.verify_rows)) for field in (logit_rows, *sampling_inputs))
+        logits, taps, sampled = self.forward(*by_row, *sampling)
+        assert logits is not None and sampled is not None
+        taps = None if taps is None else taps[:rows]
+        return (logits[:wanted], taps, sampled[:wanted]) if wanted else (None, taps, None)
+
+    def _forward(self, *inputs: Tensor) -> Verified:
+        *batch, filters, keys = inputs
+        logits, taps = self.target.forward(Batch(*batch), self.cache, self.drafter.taps if self.drafter else ())
+        return logits, taps, None if logits is None else self.target.kernels.sample(logits, filters, keys)
+
+    def _observe(self, plan: StepPlan, outcomes: list[list[int]], taps: Tensor | None, paused: bool) -> None:
+        if self.tap_buffer:
+            self.tap_buffer.take(plan.entries, outcomes, taps, paused)
+
+    def _commit(self, entry: Entry, outcome: list[int], scores: list[Logprob]) -> tuple[int, int] | None:
+        """Returns the round's accepted drafts and its length. A chunk of the prompt is no round."""
+        request, decoding = entry.request, entry.request.decoding
+        taken = request.commit(outcome, scores)
+        request.consumed += taken if decoding else len(entry.chunk.tokens)
+        if request.finish_reason or not decoding:
+            self.scheduler.publish(request)
+        if request.finish_reason:
+            self._retire(request)
+        # A round that the budget cuts short counts in full, as in the paper.
+        length = taken if request.finish_reason == "stop" else len(outcome)
+        return (min(len(outcome) - 1, length), length) if decoding else None
+
+    def _retire(self, request: Request) -> None:
+        self.scheduler.retire(request)
+        self.target.check_cache()
+
+
+def timed(work: Callable[..., T], *arguments: object) -> tuple[T, float]:
+    began = perf_counter()
+    return work(*arguments), perf_counter() - began
+
+
+def check_taps(taps: object, depth: int, name: str) -> None:
+    if not isinstance(taps, Iterable) or any(index_in(tap, depth + 1) is None for tap in taps):
+        raise UserError(f"{name} is {shown(taps)}. Use a list of depths from 0 to {depth}, the target's layer count.")

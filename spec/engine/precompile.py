@@ -1,0 +1,120 @@
+"""Before a GPU's first request: compiles every kernel that a loop can need, tries it, and captures every graph."""
+
+import logging
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import cast
+
+import numpy as np
+
+from drafter.base import Drafter, Text
+from spec.engine.loop import Loop
+from spec.engine.pages import pages_for
+from spec.verify import ratio_test
+from target.batch import Chunk, lay_out
+from target.kernels.reference import Kernels, compiling
+from target.padding import bucket, pad_rows
+from target.progress import progress
+from target.sampling import Sampling
+
+log = logging.getLogger(__name__)
+
+WATCHED = 8  # the position whose logits are compared between widths
+FEW_ROWS = 32  # beyond which a step is too slow to run for nothing, if the CPU takes part
+SAMPLED = Sampling(temperature=1, seed=0)
+
+Step = Callable[[], object]
+
+
+def buckets(most: int) -> list[int]:
+    """The largest first, so that the graphs of the others fit in the memory that it leaves."""
+    return sorted({bucket(rows) for rows in range(1, most + 1)}, reverse=True)
+
+
+class Shapes:
+    """Steps of every shape that the loop can make. They write to its first pages, so it must have no request yet."""
+
+    def __init__(self, loop: Loop) -> None:
+        self.loop, self.ops = loop, loop.target.kernels
+        self.pages = list(range(pages_for(loop.context + (loop.drafter.scratch if loop.drafter else 0))))
+        others = loop.verify_rows - loop.verify_rows // loop.batch_size  # the rounds beside a chunk of a prompt
+        self.most_rows = min(max(loop.prefill_chunk + others, loop.verify_rows), loop.batch_size * loop.context)
+        self.logits: dict[int, np.ndarray] = {}  # of the watched position, by width
+
+    def verify(self, rows: int) -> None:
+        loop, count = self.loop, min(rows, self.loop.context)
+        watched = min(WATCHED, self.most_rows - 1, loop.context - 1)
+        start = max(watched + 1 - count, 0)
+        tokens = [position % loop.target.architecture.vocab for position in range(start, start + count)]
+        *fields, _ = lay_out([Chunk(tokens, start, self.pages)], loop.batch_size)
+        sampling_inputs = np.array([Sampling().filters], np.float32), np.zeros(1, np.int64)
+        logits, _, _ = loop.run_target([*pad_rows(fields, rows), np.array([watched - start])], sampling_inputs)
+        assert logits is not None
+        self.logits[rows] = np.array(self.ops.read([logits[0]])[0], np.float32)
+
+    def ratio(self, row: int) -> None:
+        """The rule runs outside the graphs. Its logits may start at any row, and so be aligned or not."""
+        logits = self.ops.zeros(2, self.loop.target.architecture.vocab)
+        ratio_test([0], logits[row:], None, SAMPLED, 0, self.ops)
+
+    def observe(self, drafter: Drafter, rows: int) -> None:
+        lines = min(self.loop.batch_size, rows)
+        chunks = [Chunk([0] * len(range(line, rows, lines)), 0, self.pages) for line in range(lines)]
+        taps = self.ops.zeros(rows, len(drafter.taps) * self.loop.target.architecture.hidden) if drafter.taps else None
+        drafter.observe(chunks, taps, [0] * rows)
+
+    def propose(self, drafter: Drafter, requests: int, k: int) -> None:
+        texts = [Text([0, 0], self.pages, SAMPLED, needs_probabilities=line < 2) for line in range(requests)]
+        drafter.propose(texts, k)
+
+    def steps(self, limit: int) -> Iterator[Step]:
+        """Those of at most `limit` rows of the target."""
+        loop, drafter = self.loop, self.loop.drafter
+        yield from (partial(self.verify, rows) for rows in buckets(min(self.most_rows, limit)))
+        if drafter:
+            yield from (partial(self.ratio, row) for row in range(2))
+        if drafter and drafter.captures and drafter.context > drafter.scratch:
+            most = self.most_rows
+            yield from (partial(self.observe, drafter, min(rows, most)) for rows in buckets(most))
+            counts = {min(1 << power, loop.batch_size) for power in range(loop.batch_size.bit_length() + 1)}
+            for requests in sorted(counts, reverse=True):
+                yield from (partial(self.propose, drafter, requests, k) for k in range(drafter.block, 0, -1))
+            yield partial(self.observe, drafter, 1)  # after which it remembers no draft
+
+    def varying(self) -> str | None:
+        alone = self.logits[1]
+        widths = [rows for rows, logits in self.logits.items() if not np.array_equal(logits, alone, equal_nan=True)]
+        if not widths:
+            return None
+        return (
+            f"On this GPU a row's logits in a step of {min(widths)} rows differ from its logits alone, so at a "
+            "near-tie speculation may change the text. task=selftest names the kernel."
+        )
+
+
+def precompile(loop: Loop) -> None:
+    """It also checks that a row's bits do not depend on the batch. In the interpreter it would take minutes."""
+    if loop.target.piecewise.pads and not loop.target.kernels.interpreted:
+        capture_all(loop)
+
+
+def capture_all(loop: Loop) -> None:
+    target, shapes = loop.target, Shapes(loop)
+    back_ends = cast(list[Kernels], target.piecewise.back_ends)
+    with compiling(back_ends) as lists:
+        if lists:
+            with progress("Listing the kernels", len(steps := list(shapes.steps(shapes.most_rows)))) as advance:
+                for step in steps:
+                    step()
+                    advance()
+    shapes.logits.clear()
+    quick = all(ops.pads and ops.tuned for ops in back_ends)
+    steps = list(shapes.steps(shapes.most_rows if quick else FEW_ROWS))
+    with progress("Checking the kernels and capturing graphs", len(steps)) as advance:
+        for step in steps:
+            step()  # plainly, with a trial of each new kind of call
+            step()
+            advance()
+    if all(ops.tuned for ops in back_ends) and not target.varying and (varying := shapes.varying()):
+        log.warning(varying)
+        target.varying = varying

@@ -1,0 +1,145 @@
+"""The record that goes through a step, and the checks on what a drafter or a rule adds to it."""
+
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from drafter.base import Drafter, Proposal
+from spec.engine.request import Request
+from spec.verify import Accepted
+from target.batch import Chunk, lay_out
+from target.errors import mistake_of, shown
+from target.kernels.reference import Kernels
+from target.sampling import Sampling, Stream
+
+NO_DRAFTS = Proposal([])
+
+
+@dataclass(slots=True)
+class Entry:
+    """One request's part of a step: its anchor and drafts, or a chunk of its prompt."""
+
+    request: Request
+    chunk: Chunk
+    proposal: Proposal  # the drafts that are verified
+    row: int  # its first row in the batch
+    logit_rows: slice
+
+    @property
+    def draft(self) -> list[int]:
+        return self.proposal.tokens
+
+    @property
+    def sampling(self) -> Sampling:
+        return self.request.sampling
+
+    @property
+    def position(self) -> int:
+        """The position of the first draft."""
+        return self.chunk.start + 1
+
+
+class StepPlan(NamedTuple):
+    """What the scheduler hands to the target."""
+
+    entries: list[Entry]
+    batch: list[np.ndarray]  # the fields of a `Batch`
+    sampling_inputs: list[np.ndarray]  # the filters and the noise key of each row that samples
+
+    @classmethod
+    def of(cls, entries: list[Entry], batch_size: int) -> "StepPlan":
+        filters, keys = [], []
+        for entry in entries:
+            sampling, (tokens, start, _, count) = entry.request.sampling, entry.chunk
+            filters += [sampling.filters] * count
+            predicted = range(start + len(tokens) + 1 - count, start + len(tokens) + 1)
+            keys += [0] * count if sampling.greedy else [sampling.key(Stream.TARGET, at) for at in predicted]
+        batch = lay_out([entry.chunk for entry in entries], batch_size if len(entries) > 1 else 1)
+        return cls(entries, batch, [np.array(filters, np.float32).reshape(-1, 3), np.array(keys, np.int64)])
+
+
+def accept(plan: StepPlan, logits: Tensor | None, sampled: Tensor | None, ops: Kernels) -> list[list[int]]:
+    """Returns the tokens that each entry adds, from one read of the device. An unfinished prompt adds none."""
+    if logits is None or sampled is None:
+        return [[] for _ in plan.entries]
+    launched = {}
+    for entry in plan.entries:
+        if entry.proposal.tokens and (tensor := launch_rule(entry, logits, ops)) is not None:
+            launched[entry.request] = tensor
+    samples, *tested = ops.read([sampled, *launched.values()])
+    by_request, outcomes = dict(zip(launched, tested, strict=True)), []
+    for entry in plan.entries:
+        own = samples[entry.logit_rows]
+        if entry.proposal.tokens:
+            own = kept_tokens(entry, own, by_request.get(entry.request), logits.shape[1])
+        outcomes.append(own)
+    return outcomes
+
+
+def launch_rule(entry: Entry, logits: Tensor, ops: Kernels) -> Tensor | None:
+    rule = entry.request.rule
+    if (tensor := rule.launch(entry, logits[entry.logit_rows], ops)) is None:
+        return None
+    if not isinstance(tensor, Tensor):
+        raise mistake_of(rule, f"returned {shown(tensor)} from `launch`. Return one tensor, or None.")
+    return ops.put(tensor)
+
+
+def kept_tokens(entry: Entry, samples: list[int], tested: object, vocab: int) -> list[int]:
+    """Asks the rule, and returns the drafts that it keeps with the bonus token."""
+    rule, draft = entry.request.rule, entry.proposal.tokens
+    accepted = rule.accept(entry, samples.copy(), tested)
+    if not isinstance(accepted, Accepted):
+        raise mistake_of(rule, f"returned {shown(accepted)} from `accept`. Return spec.Accepted(count, bonus).")
+    if (count := index_in(accepted.count, len(draft) + 1)) is None:
+        raise mistake_of(rule, f"accepted {shown(accepted.count)} drafts of {len(draft)}. Count from 0 to that many.")
+    if (bonus := index_in(accepted.bonus, vocab)) is None:
+        raise mistake_of(rule, f"gave {shown(accepted.bonus)}, outside the vocabulary. Its ids are 0 to {vocab - 1}.")
+    tokens = [*draft[:count], bonus]
+    if (rule.keeps_text or (rule.keeps_distribution and entry.sampling.greedy)) and tokens != samples[: count + 1]:
+        claim = "keeps_text" if rule.keeps_text else "keeps_distribution"
+        raise mistake_of(rule, f"sets `{claim}`, but gave {tokens} where the target's own tokens are {samples}.")
+    return tokens
+
+
+def index_in(value: object, stop: int) -> int | None:
+    """Returns the value as an int if it is a whole number from 0 up to `stop`, and otherwise None."""
+    try:
+        index = operator.index(value)  # type: ignore[arg-type]
+    except TypeError:
+        return None
+    return index if 0 <= index < stop else None
+
+
+def checked_proposals(
+    drafter: Drafter, requests: list[Request], proposals: object, depth: int, vocab: int
+) -> dict[Request, Proposal]:
+    """Returns each request's proposal as plain lists of at most `depth` drafts."""
+    if not isinstance(proposals, Iterable) or len(listed := list(proposals)) != len(requests):
+        raise mistake_of(drafter, f"returned {shown(proposals)} for {len(requests)} texts. Return a Proposal for each.")
+    checked = {}
+    for request, proposal in zip(requests, listed, strict=True):
+        if not isinstance(proposal, Proposal):
+            raise mistake_of(drafter, f"returned {shown(proposal)} for a text. Return a spec.Proposal.")
+        try:
+            tokens = [operator.index(token) for token in proposal.tokens[:depth]]
+            confidences = None if proposal.confidences is None else [float(c) for c in proposal.confidences[:depth]]
+        except (TypeError, ValueError) as error:
+            raise mistake_of(
+                drafter,
+                f"proposed {shown(proposal.tokens)} with the confidences {shown(proposal.confidences)}. "
+                "Give a flat list of token ids, and one of numbers or None.",
+            ) from error
+        if tokens and not 0 <= min(tokens) <= max(tokens) < vocab:
+            raise mistake_of(
+                drafter, f"proposed {tokens}, outside the target's vocabulary. Its ids are 0 to {vocab - 1}."
+            )
+        q = proposal.probabilities if request.needs_probabilities else None
+        if q is not None and not (isinstance(q, Tensor) and q.shape[1:] == (vocab,) and len(q) >= len(tokens)):
+            raise mistake_of(drafter, f"gave as probabilities {shown(q)}. Give a tensor [{len(tokens)}, {vocab}].")
+        checked[request] = Proposal(tokens, confidences, None if q is None else q[: len(tokens)])
+    return checked

@@ -1,0 +1,153 @@
+"""Hands committed rows to the drafter. While drafting is paused it keeps their taps instead, by page.
+
+The drafter catches up on a request only when it is next asked to draft for it. So a request that begins and ends during
+a pause costs the drafter nothing, and one that resumes gets exactly the drafts that it would have had.
+"""
+
+import sys
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from drafter.base import Drafter
+from drafter.draws import plain
+from spec.engine.pages import pages_for
+from spec.engine.request import Request
+from spec.engine.step import Entry
+from target.batch import PAGE_SIZE, Chunk
+from target.footprint import FLOAT
+from target.kernels.reference import Kernels
+
+MOST_BYTES = 256 << 20
+# A buffer that is smaller than the cache cannot keep the rows of finished requests, so only observed pages can be
+# shared. The drafter then stays within this many rows of each request.
+MOST_LAG = 64
+
+
+def buffer_pages(pages: int, width: int) -> int:
+    """Returns how many of the cache's pages the buffer can hold, for taps of that many floats a row."""
+    return min(pages, MOST_BYTES // (FLOAT * PAGE_SIZE * width)) if width else pages
+
+
+class Held(NamedTuple):
+    """A page of the cache that has rows which the drafter has not observed."""
+
+    place: int  # the buffer's page for them
+    start: int  # the position of the first
+
+
+class TapBuffer:
+    """`piece` is the most rows that the drafter gets in one call while it catches up."""
+
+    def __init__(self, drafter: Drafter, ops: Kernels, hidden: int, pages: int, piece: int, shared: bool) -> None:
+        self.drafter, self.piece, width = drafter, piece, len(drafter.taps) * hidden
+        count = buffer_pages(pages, width)
+        self.covers_cache = count == pages
+        self.most_lag = MOST_LAG if shared and not self.covers_cache else sys.maxsize
+        self.pool = ops.empty(count * PAGE_SIZE, width) if width else None
+        if self.pool is not None and ops.claims:
+            self.pool.zero_()
+        self.free = list(reversed(range(count)))
+        self.held: dict[int, Held] = {}
+        self.behind: dict[Request, int] = {}  # the position up to which the drafter is sure to have a request's rows
+
+    def take(self, entries: Sequence[Entry], outcomes: Sequence[list[int]], taps: Tensor | None, paused: bool) -> None:
+        """Receives the rows that a step is about to commit. `outcomes` are the tokens that each entry adds."""
+        if paused and self._has_room(entries):
+            return self._hold(entries, taps)
+        self.catch_up([entry.request for entry in entries])
+        rows: list[int] = []
+        chunks, following = [], []
+        for entry, outcome in zip(entries, outcomes, strict=True):
+            request, (tokens, start, pages, _) = entry.request, entry.chunk
+            count = len(outcome) if request.decoding else len(tokens)
+            chunks.append(Chunk(tokens[:count], start, pages))
+            following += request.tokens[start + 1 : start + 1 + count] + outcome
+            rows += range(entry.row, entry.row + count)
+        self._observe(chunks, taps, rows, following)
+
+    def _has_room(self, entries: Sequence[Entry]) -> bool:
+        if self.covers_cache:
+            return True
+        wanted = 0
+        for entry in entries:
+            start, stop = entry.chunk.start, entry.chunk.start + len(entry.chunk.tokens)
+            if stop - self.observed(entry.request) > self.most_lag:
+                return False
+            wanted += sum(page not in self.held for page in entry.chunk.pages[start // PAGE_SIZE : pages_for(stop)])
+        return wanted <= len(self.free)
+
+    def _hold(self, entries: Sequence[Entry], taps: Tensor | None) -> None:
+        held, slots = self.held, []
+        for entry in entries:
+            tokens, start, pages, _ = entry.chunk
+            self.behind.setdefault(entry.request, start)
+            for position in range(start, start + len(tokens)):
+                if (page := pages[position // PAGE_SIZE]) not in held:
+                    held[page] = Held(self.free.pop(), position)
+                slots.append(held[page].place * PAGE_SIZE + position % PAGE_SIZE)
+        if taps is not None and self.pool is not None:
+            plain(self.pool)[slots] = plain(taps)
+
+    def catch_up(self, requests: Sequence[Request]) -> None:
+        """Gives the drafter every row of these requests that it lacks, in order."""
+        if not self.behind:
+            return
+        rows: list[tuple[Request, int, int]] = []  # each with its position, and its slot in the buffer
+        done: set[int] = set()
+        for request in filter(self.behind.__contains__, requests):
+            for number in range(self.behind[request] // PAGE_SIZE, pages_for(request.consumed)):
+                if (page := request.pages[number]) in self.held and page not in done:
+                    done.add(page)
+                    place, start = self.held[page]
+                    positions = range(start, min((number + 1) * PAGE_SIZE, request.consumed))
+                    rows += [(request, at, place * PAGE_SIZE + at % PAGE_SIZE) for at in positions]
+        for first in range(0, len(rows), self.piece):
+            piece = rows[first : first + self.piece]
+            following = [request.tokens[position + 1] for request, position, _ in piece]
+            self._observe(chunks_of(piece), self.pool, [slot for _, _, slot in piece], following)
+        self.drop(done)
+        for request in requests:
+            self.forget(request)
+
+    def _observe(self, chunks: list[Chunk], source: Tensor | None, rows: list[int], following: list[int]) -> None:
+        taps = None if source is None else rows_of(source, rows)
+        self.drafter.observe(chunks, taps if taps is None or self.drafter.on_device else taps.cpu(), following)
+
+    def observed(self, request: Request) -> int:
+        return self.behind.get(request, request.consumed)
+
+    def shareable(self, request: Request) -> int:
+        """Returns how many of the request's rows a later request could draft from."""
+        return request.consumed if self.covers_cache else self.observed(request)
+
+    def inherit(self, request: Request) -> None:
+        """Notes the unobserved rows in the pages that a new request shares."""
+        if first := next((self.held[page] for page in request.pages if page in self.held), None):
+            self.behind[request] = first.start
+
+    def forget(self, request: Request) -> None:
+        self.behind.pop(request, None)
+
+    def drop(self, pages: Iterable[int]) -> None:
+        """Frees what is held for pages that have been observed, or whose rows are gone."""
+        self.free += [self.held.pop(page).place for page in pages if page in self.held]
+
+
+def chunks_of(rows: Sequence[tuple[Request, int, int]]) -> list[Chunk]:
+    """Joins the consecutive positions of each request."""
+    chunks = []
+    for (request, _), run in groupby(enumerate(rows), lambda item: (item[1][0], item[1][1] - item[0])):
+        positions = [position for _, (_, position, _) in run]
+        chunks.append(Chunk(request.tokens[positions[0] : positions[-1] + 1], positions[0], request.pages))
+    return chunks
+
+
+def rows_of(taps: Tensor, rows: list[int]) -> Tensor:
+    """Gathers rows, on the CPU in NumPy, as torch's threads would compete with the kernels'."""
+    if rows == list(range(len(rows))):
+        return taps[: len(rows)]
+    return torch.from_numpy(taps.numpy()[rows]) if taps.is_cpu else taps[rows]

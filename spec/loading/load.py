@@ -1,0 +1,127 @@
+"""The one loader: from resolved options, through the memory plan, to an engine."""
+
+import logging
+from collections import Counter
+from dataclasses import asdict
+from typing import TypeVar, cast
+
+from spec.bench.verdict import STANDIN_NOTE
+from spec.engine.loop import Loop
+from spec.engine.options import EngineOptions
+from spec.engine.precompile import precompile
+from spec.loading.device_map import map_devices
+from spec.loading.memory import MemoryEstimate
+from spec.loading.options import Machine
+from spec.loading.ranks import lead
+from spec.loading.repacking import affordable
+from spec.loading.resolve import ResolvedOptions
+from spec.policy.base import Fixed, Policy
+from target.checkpoint.loader import Loader
+from target.devices import find_devices
+from target.errors import UserError
+from target.kernels.matrix import NATIVE
+from target.kernels.reference import Kernels
+from target.kernels.select import select_kernels
+from target.load import QUICK_BYTES, page_in
+from target.models.adapter import Adapted
+from target.models.target import Target
+from target.progress import no_progress, progress
+
+log = logging.getLogger(__name__)
+
+L = TypeVar("L", bound=Loop)
+
+
+def load(
+    kind: type[L],
+    resolved: ResolvedOptions,
+    policy: Policy,
+    machine: Machine,
+    options: EngineOptions,
+    paired: bool = False,
+    target: Target | None = None,
+) -> L:
+    """Returns an engine that is ready for its first request. Python, the tasks and the server all load through this.
+
+    `paired` leaves room for a baseline beside it. A `target` that is loaded already is used as it is.
+    """
+    if resolved.drafter and resolved.drafter.fetch:
+        if not machine.group and resolved.architecture.native:  # a shortfall is found before the download
+            map_devices(MemoryEstimate(resolved, paired), options, machine)
+        resolved = resolved.fetched()
+    if resolved.drafter:
+        policy.check(resolved.drafter)
+    resident = False
+    if target is None:
+        target, resident = load_target(resolved, machine, options, paired)
+    drafter = resolved.drafter.load(target) if resolved.drafter else None
+    if resident:
+        page_in(target)
+    for ops in cast(list[Kernels], target.piecewise.back_ends):
+        ops.claims = options.cache_tokens is not None  # so that a server's memory stays flat
+    policy = Fixed(resolved.usual_k) if policy.leaves_k else policy
+    precompile(engine := kind(target, resolved.tokenizer, drafter, policy, **asdict(options)))
+    return engine
+
+
+def load_target(
+    resolved: ResolvedOptions, machine: Machine, options: EngineOptions, paired: bool
+) -> tuple[Target, bool]:
+    """Returns the target, and whether its mapped weights fit in memory and should be read in."""
+    if resolved.architecture.native:
+        target, resident = load_native(resolved, machine, options, paired)
+    else:
+        target, resident = adapt(resolved, machine), False
+    target.label = resolved.label
+    log.info("Target: %s, %s", target.label, describe(resolved, target))
+    if target.standin:
+        log.info(STANDIN_NOTE)
+    for caveat in resolved.architecture.caveats():
+        log.warning(caveat)
+    return target, resident
+
+
+def load_native(
+    resolved: ResolvedOptions, machine: Machine, options: EngineOptions, paired: bool
+) -> tuple[Target, bool]:
+    estimate, architecture = MemoryEstimate(resolved.repacked(False)), resolved.architecture
+    if slow_kinds := sorted({weight.kind for piece in estimate.target for weight in piece.mapped} - NATIVE):
+        log.warning("No tuned kernel reads %s, so each step expands those weights, slowly.", " or ".join(slow_kinds))
+    if machine.group:
+        return lead(resolved, options, machine, paired), False  # each rank reads its own share in
+    device_map = map_devices(MemoryEstimate(resolved, paired), options, machine)
+    kernels, places = device_map.build(machine, resolved.packing, architecture.depth)
+    repack = affordable(device_map.repack, resolved, kernels)
+    weights = Loader(resolved.checkpoint.weights, kernels, resolved.packing.quant, repack)
+    slow = sum(piece.weights if device_map.plan or repack else piece.copied for piece in estimate.target) > QUICK_BYTES
+    with progress("Loading the target", architecture.depth) if slow else no_progress() as advance:
+        return Target(architecture, resolved.checkpoint, weights, advance, places), device_map.resident
+
+
+def adapt(resolved: ResolvedOptions, machine: Machine) -> Target:
+    if machine.group or machine.offload_experts or machine.offload_layers:
+        raise UserError(
+            "A target that transformers runs takes one process and one device. Drop torchrun and `offload`."
+        )
+    device = find_devices(machine.device, machine.kernels)[0]
+    kernels = select_kernels(machine.kernels, machine.threads, resolved.packing.exact, device, resolved.packing.cache)
+    return Adapted(resolved.architecture, resolved.checkpoint, kernels)
+
+
+def stored_kinds(resolved: ResolvedOptions) -> str:
+    """Names the types that hold at least a hundredth of the bytes, the commonest first."""
+    sizes: Counter[str] = Counter()
+    for weight in resolved.checkpoint.weights.values():
+        sizes[weight.kind] += weight.size
+    return " + ".join(kind for kind, size in sizes.most_common() if 100 * size >= sizes.total())
+
+
+def describe(resolved: ResolvedOptions, target: Target) -> str:
+    stored = f"stored as {stored_kinds(resolved)}"
+    weights = stored if target.quant == "none" else f"{stored}, floats packed to {target.quant}"
+    gpus = [str(ops.device) for ops in target.piecewise.back_ends if ops.device.type != "cpu"]
+    where = " and ".join(sorted(gpus)) or f"{target.kernels.threads} threads"
+    kernels = f"{target.runs_on} on {where}"
+    return (
+        f"{target.checkpoint.config.get('model_type', str)}, {target.architecture.depth} layers, {weights}, {kernels}"
+    )

@@ -1,0 +1,131 @@
+"""What a user asks to load, and what the presets add to it. Nothing here opens a checkpoint."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from drafter.dspark.load import SHIPPED
+from drafter.registry import DSPARK_KINDS, DrafterChoice, DrafterSettings
+from target.errors import UserError, check_choice
+from target.kernels.matrix import CACHE_BYTES, QUANTS, Packing
+from target.models.glm import LATENT_EPS
+from target.parallel.group import ProcessGroup
+from target.placement import Hardware
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Preset:
+    """What conf/target says about a model."""
+
+    label: str = ""
+    source: str = ""  # a hub id or folder, or `standin`
+    gigabytes: float = 0
+    model_type: str = ""
+    shape: list[int] = field(default_factory=list)  # hidden size, layers and vocabulary, to recognise its files by
+    quant: str = "none"
+    drafter: str | None = None  # a hub id or folder, or `shipped`
+    drafter_quant: str | None = None  # of that drafter, if not as the target's
+    small_model: str | None = None  # a hub id or folder for drafter=model
+    without_dspark: str | None = None  # what drafts when `drafter` names none: `model` or `ngram`
+    k: int | None = None  # a good K with that drafter
+    sizes: dict[str, int] = field(default_factory=dict)  # from its config.json, for a forecast with no download
+
+
+@dataclass
+class TargetSettings:
+    """The `target.*` settings."""
+
+    name: str = ""
+    preset: Preset = field(default_factory=Preset)
+    path: str | None = None
+    dtype: str = "auto"
+    quant: str | None = None
+    latent_eps: float = LATENT_EPS
+    indexer: bool = True
+    repack: bool | None = None
+    adapter: bool | None = None
+    template: str | None = None
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Where and how the target is to run."""
+
+    kernels: str = "auto"
+    threads: int | None = None
+    device: str = "auto"
+    overcommit: bool = False
+    offload_experts: int | None = None
+    offload_layers: int | None = None
+    split: str = "layers"
+    group: ProcessGroup | None = None
+
+
+def conf_folder() -> Path:
+    return Path(str(resources.files("conf")))
+
+
+def presets() -> dict[str, Preset]:
+    files = sorted((conf_folder() / "target").glob("*.yaml"))
+    return {file.stem: Preset(**OmegaConf.load(file).preset) for file in files}
+
+
+def hardware_named(name: str, count: int = 1) -> Hardware:
+    values: Any = OmegaConf.load(conf_folder() / "hardware" / f"{name}.yaml")
+    return Hardware(**values, count=count)
+
+
+def recognise(shape: Sequence[int], model_type: str | None = None) -> Preset:
+    """Returns the preset with this hidden size, depth and vocabulary, or an empty one."""
+    fitting = (preset for preset in presets().values() if list(preset.shape) == list(shape))
+    return next((preset for preset in fitting if model_type in (None, preset.model_type)), Preset())
+
+
+def usual_quant(target: TargetSettings) -> str:
+    return "none" if target.dtype == "float32" or target.path is not None else target.preset.quant
+
+
+def checked_quant(setting: str, quant: str, target: TargetSettings) -> str:
+    check_choice(setting, quant, [*QUANTS, "none"])
+    if target.dtype == "float32" and quant != "none":
+        raise UserError(f"{setting}={quant} rounds, and target.dtype=float32 asks for no rounding. Drop one.")
+    return quant
+
+
+def choose_cache(target: TargetSettings, cache: str) -> str:
+    check_choice("cache.dtype", cache, list(CACHE_BYTES))
+    if target.dtype != "float32":
+        return cache
+    if cache not in ("auto", "f32"):
+        raise UserError(f"cache.dtype={cache} rounds, and target.dtype=float32 asks for no rounding. Drop one.")
+    return "f32"
+
+
+def choose_packing(target: TargetSettings, cache: str) -> Packing:
+    check_choice("target.dtype", target.dtype, ["auto", "float32"])
+    quant = checked_quant("target.quant", target.quant or usual_quant(target), target)
+    return Packing(quant, target.repack is not False, target.dtype == "float32", choose_cache(target, cache))
+
+
+def choose_drafter(target: TargetSettings, drafter: DrafterSettings, preset: Preset) -> DrafterChoice:
+    """Fills in the kind, path, type and K of the preset's usual drafter, where the settings name no other."""
+    kind, path, quant, k = drafter.name, drafter.path, "none", None
+    if path is None:
+        quant = usual_quant(target)
+        if kind == "dspark" and preset.without_dspark:
+            kind = preset.without_dspark
+            log.info("No DSpark drafter is known for %s, so this uses drafter=%s.", preset.label, kind)
+        if kind == "model" and preset.small_model:
+            path, quant = preset.small_model, "q8_0"
+        elif kind in DSPARK_KINDS:
+            path = str(SHIPPED) if preset.drafter == "shipped" else preset.drafter
+            quant, k = preset.drafter_quant or quant, preset.k
+    quant = drafter.quant or ("none" if target.dtype == "float32" else quant)
+    return DrafterChoice(drafter, kind, path, checked_quant("drafter.quant", quant, target), k)

@@ -1,0 +1,120 @@
+"""A user's own drafter, policy or rule, named in their config."""
+
+import inspect
+import sys
+import traceback
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+from operator import attrgetter
+from typing import Any, TypeVar, cast
+
+from drafter.base import Drafter
+from drafter.registry import DrafterSettings
+from drafter.spec import DrafterSpec
+from drafter.target_view import TargetSizes
+from spec.engine.loop import check_taps
+from spec.engine.step import index_in
+from target.errors import UserError, mistake_of, shown
+from target.footprint import Footprint
+from target.kernels.matrix import Packing
+from target.models.decoder import Architecture
+from target.models.target import Target
+
+T = TypeVar("T")
+
+
+def module_of(name: str) -> str:
+    """Returns the longest start of `module.Class` or `module:Class` that names a module, without running it."""
+    parts, found = name.replace(":", ".").split(".")[:-1], ""
+    for count in range(1, len(parts) + 1):
+        module = ".".join(parts[:count])
+        if not parts[count - 1].isidentifier() or not (spec := find_spec(module)):
+            break
+        found = module
+        if spec.submodule_search_locations is None:
+            break
+    return found
+
+
+def instantiate(group: str, name: str, base: type[T], options: dict[str, Any]) -> T:
+    """An exception that the module or the constructor raises is the plug-in's own, and is left as it is."""
+    remedy = "Write module.Class, for a module that is installed or in the folder that --config-dir names."
+    if not (module := module_of(name)):
+        raise UserError(f"{group}._target_={name} cannot be found. {remedy}")
+    loaded, attribute = import_module(module), name[len(module) + 1 :]
+    try:
+        found = attrgetter(attribute)(loaded)
+    except AttributeError as error:
+        raise UserError(f"{group}._target_={name} cannot be found: {module} has no {attribute}. {remedy}") from error
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise UserError(f"{group}._target_={name} must be a subclass of spec.{base.__name__}.")
+    if lacking := sorted(getattr(found, "__abstractmethods__", ())):
+        raise UserError(
+            f"{group}._target_={name} must be a complete subclass of spec.{base.__name__}. Define `{lacking[0]}`."
+        )
+    try:
+        inspect.signature(found).bind(**options)
+    except TypeError as error:
+        raise UserError(f"{group}.options do not fit {name}: {error}.") from error
+    return found(**options)
+
+
+def raised_by(error: BaseException | None, names: Collection[str]) -> bool:
+    """Whether an exception, or one that led to it, passed through the package of one of these classes."""
+    packages = {name.replace(":", ".").partition(".")[0] for name in names} - {"spec"}
+    while error:
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if frame.f_globals.get("__name__", "").partition(".")[0] in packages:
+                return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
+def own_drafter(settings: DrafterSettings) -> Drafter:
+    drafter = instantiate("drafter", str(settings._target_), Drafter, settings.options)  # type: ignore[type-abstract]
+    if drafter.name == Drafter.name:
+        drafter.name = type(drafter).__name__
+    return drafter
+
+
+@dataclass(frozen=True)
+class PluginSpec(DrafterSpec):
+    """A user's drafter already exists when the plan is made, and tells its own sizes."""
+
+    drafter: Drafter
+    weights: int
+    cache: int  # bytes for each token
+
+    @classmethod
+    def of(cls, drafter: Drafter, target: Architecture) -> "PluginSpec":
+        sizes = TargetSizes.of(target)
+        counts = {
+            "`block`, its most drafts in a round": getattr(drafter, "block", None),
+            "`weight_bytes`": drafter.weight_bytes(sizes),
+            "`cache_bytes`": drafter.cache_bytes(sizes),
+        }
+        for name, count in counts.items():
+            if index_in(count, sys.maxsize) is None:
+                raise mistake_of(drafter, f"needs a whole number from 0 up for {name}, and has {shown(count)}.")
+        check_taps(drafter.taps, target.depth, f"{type(drafter).__name__}.taps")
+        block, weights, cache = map(int, cast(Iterable[int], counts.values()))
+        taps = len(drafter.taps) or int(binds(drafter))  # it may choose its taps when it binds
+        return cls(
+            drafter, weights, cache, label=type(drafter).__name__, block=block, confident=drafter.confident, taps=taps
+        )
+
+    @property
+    def borrows_embedding(self) -> bool:
+        return binds(self.drafter)
+
+    def footprint(self, target: Packing) -> Footprint:
+        return Footprint(copied=self.weights, cache=self.cache)
+
+    def load(self, target: Target) -> Drafter:
+        return self.drafter
+
+
+def binds(drafter: Drafter) -> bool:
+    return type(drafter).bind is not Drafter.bind

@@ -1,0 +1,164 @@
+"""Loading a target across the ranks that torchrun started. Rank 0 runs the task, and the others follow it."""
+
+import gc
+import logging
+import socket
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any, cast
+
+import torch
+
+from spec.engine.options import EngineOptions
+from spec.loading.memory import MemoryEstimate
+from spec.loading.options import Machine, Preset, TargetSettings
+from spec.loading.repacking import CHOICES, affordable, choose_repack, room_on
+from spec.loading.resolve import ResolvedOptions, resolve
+from target.checkpoint.loader import Loader
+from target.devices import describe_gpus, find_devices
+from target.errors import UserError
+from target.kernels.matrix import Repack
+from target.kernels.select import select_kernels
+from target.load import QUICK_BYTES, fingerprint, page_in
+from target.models.layers import under
+from target.models.target import Places, Target
+from target.parallel.links import Follower, GroupLink, HeadsLink, LayersLink
+from target.parallel.slices import slice_architecture, slice_weight
+from target.placement import Hardware, amount, split
+from target.progress import no_progress, progress
+
+log = logging.getLogger(__name__)
+
+
+def sliced(resolved: ResolvedOptions, rank: int, ranks: int, hollow: bool) -> tuple[ResolvedOptions, dict[str, Any]]:
+    """The sources with this rank's architecture, and its weights."""
+    architecture, weights = slice_architecture(resolved.architecture, rank, ranks), dict(resolved.checkpoint.weights)
+    for layer in range(architecture.depth):
+        for name in under(f"model.layers.{layer}", architecture.layer_shapes(layer)):
+            weights[name] = slice_weight(name, weights[name], rank, ranks, hollow)
+    return replace(resolved, architecture=architecture), weights
+
+
+def divide(
+    resolved: ResolvedOptions, options: EngineOptions, how: str, ranks: int, gpu: bool, paired: bool
+) -> list[dict[str, Any]]:
+    """Each rank's layers, and the bytes that it needs under each choice of repacking."""
+    depth = resolved.architecture.depth
+    choices = {str(repack): resolved.repacked(repack) for repack in (False, *CHOICES)}
+    if how == "heads":
+
+        def share(resolved: ResolvedOptions, rank: int) -> int:
+            mine, weights = sliced(resolved, rank, ranks, hollow=True)
+            needs = MemoryEstimate(mine, paired, weights).loads(options, gpu)
+            return sum(needs(range(depth + 1 + (rank == 0))).values())
+
+        return [
+            {"layers": [0, depth], "bytes": {name: share(choice, rank) for name, choice in choices.items()}}
+            for rank in range(ranks)
+        ]
+    if depth < ranks:
+        raise UserError(f"split=layers: {ranks} ranks cannot share {depth} layers. Start fewer processes.")
+    needs = {name: MemoryEstimate(choice, paired).loads(options, gpu) for name, choice in choices.items()}
+
+    def load(layers: range, name: str = str(False)) -> int:
+        pieces = range(layers.start + bool(layers.start), layers.stop + 1 + (layers.stop == depth))
+        return sum(needs[name](pieces).values())
+
+    runs = split(depth, [0] * ranks, load)
+    while len(runs) < ranks:
+        longest = max(runs, key=len)
+        runs[runs.index(longest) : runs.index(longest) + 1] = longest[: len(longest) // 2], longest[len(longest) // 2 :]
+    return [
+        {"layers": [run.start, run.stop], "bytes": {name: load(run, name) for name in choices}}
+        for run in (runs[-1], *runs[:-1])
+    ]
+
+
+def lead(resolved: ResolvedOptions, options: EngineOptions, machine: Machine, paired: bool) -> Target:
+    assert machine.group
+    gpu = machine.device != "cpu" and torch.cuda.is_available()
+    shares = divide(resolved, options, machine.split, machine.group.size, gpu, paired)
+    machine.group.broadcast(
+        {"do": "load", "target": asdict(resolved.settings), "cache": resolved.packing.cache, "shares": shares}
+    )
+    return load_share(machine.group.attempt(lambda: resolved), shares, machine)
+
+
+def load_share(resolved: ResolvedOptions, shares: list[dict[str, Any]], machine: Machine) -> Target:
+    """Every rank calls this at once. Whatever is wrong on one is raised on all, before any weight is loaded."""
+    group, (quant, repack, exact, cache) = machine.group, resolved.packing
+    assert group
+    (device,) = group.attempt(lambda: find_devices(machine.device, machine.kernels, group.local_rank))
+    kernels = group.attempt(lambda: select_kernels(machine.kernels, machine.threads, exact, device, cache))
+    # Ranks that each choose experts and positions for themselves must compute the same bits.
+    facts = {"the model": fingerprint(resolved.checkpoint), "the device": device.type}
+    group.agree(facts | {"the kernels": kernels.name if machine.split == "heads" else ""}, "Give every rank the same.")
+    places = group.gather([socket.gethostname(), str(device)])
+    here = [share["bytes"] for share, place in zip(shares, places, strict=True) if place == places[group.rank]]
+
+    def needed(repack: Repack) -> int:
+        return sum(sizes[str(repack)] for sizes in here)
+
+    hardware = group.attempt(lambda: describe_gpus([device]) if device.type == "cuda" else Hardware())
+    group.attempt(lambda: check_room(needed(False), hardware, machine))
+    repack = repack and not hardware.card and affordable(choose_repack(needed, room_on(hardware)), resolved, kernels)
+    repack = max(group.gather(repack), key=[*CHOICES, False].index)  # the layout decides the bits, so all take one
+
+    weights = Loader(resolved.checkpoint.weights, kernels, quant, repack)
+    layers = range(*shares[group.rank]["layers"])
+    link = HeadsLink(group, device) if machine.split == "heads" else LayersLink(group, device, layers)
+
+    def load() -> Target:
+        share = None
+        if machine.split == "heads":
+            mine, tensors = sliced(resolved, group.rank, group.size, hollow=False)
+            share = mine.architecture, replace(weights, tensors=tensors)
+        slow = shares[group.rank]["bytes"][str(repack)] > QUICK_BYTES
+        with progress(f"Loading rank {group.rank}", len(layers)) if slow else no_progress() as advance:
+            return Target(resolved.architecture, resolved.checkpoint, weights, advance, Places(link=link, share=share))
+
+    target = group.attempt(load)
+    if not machine.overcommit:
+        page_in(target)
+    what = f"layers {layers[0]}-{layers[-1]}" if machine.split == "layers" else "its heads and experts"
+    log.info(
+        "Rank %d of %d holds %s on %s, in at most %s.",
+        group.rank,
+        group.size,
+        what,
+        device,
+        amount(shares[group.rank]["bytes"][str(repack)]),
+    )
+    return target
+
+
+def check_room(needed: int, hardware: Hardware, machine: Machine) -> None:
+    usable = hardware.usable
+    if needed > usable and (hardware.card or not machine.overcommit):
+        raise UserError(
+            f"Its share does not fit {hardware.label}: {amount(needed)} is needed, so it is {amount(needed - usable)} "
+            "short. Use more ranks on more devices, a shorter `context`, or a smaller file."
+        )
+
+
+def follow(own: TargetSettings, machine: Machine, download: bool) -> None:
+    """Serves the leader until its task ends. The same file may have another path on this machine."""
+    group, follower = machine.group, None
+    assert group
+    while (message := group.broadcast())["do"] != "stop":
+        if message["do"] != "load":
+            getattr(follower, message["do"])(message)
+            continue
+        follower = None
+        gc.collect()
+        settings = TargetSettings(**message["target"] | {"preset": Preset(**message["target"]["preset"])})
+        settings.path = settings.path and own.path
+        try:
+            resolved = group.attempt(partial(resolve, settings, None, download, message["cache"]))
+            target = load_share(resolved, message["shares"], machine)
+        except UserError:
+            continue  # the leader has it too, and either stops with it or goes on without that model
+        follower = Follower(target, cast(GroupLink, target.link))
+        del target
+    if message["error"]:
+        raise UserError(message["error"])

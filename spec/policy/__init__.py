@@ -1,0 +1,1 @@
+"""Policies, which decide how many drafts the target verifies."""

@@ -1,0 +1,51 @@
+"""Turns a drafter's confidences into chances of acceptance, learning from the rounds as they come."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+from drafter.base import Proposal
+
+FIRST_RATE, SETTLING, LAST_RATE = 0.6, 10, 0.03  # the rate halves over SETTLING drafts
+SLOPE_SHARE, POSITION_SHARE = 0.15, 0.3
+SURE = 0.999
+
+
+class Calibration:
+    """A logistic regression on the confidence's logit, with a bias for each place in the block.
+
+    With no confidences the biases alone remain, and follow the acceptance observed.
+    """
+
+    def __init__(self) -> None:
+        self.slope, self.bias, self.seen = 1.0, 0.0, 0
+        self.positions: dict[int, float] = defaultdict(float)
+
+    def _chance(self, position: int, logit: float) -> float:
+        return 0.5 + 0.5 * math.tanh((self.slope * logit + self.bias + self.positions[position]) / 2)
+
+    def survival(self, proposal: Proposal) -> list[float]:
+        """Each draft's chance that it and all before it are accepted."""
+        chances, alive = [], 1.0
+        for position, logit in enumerate(logits_of(proposal)):
+            chances.append(alive := alive * self._chance(position, logit))
+        return chances
+
+    def learn(self, proposal: Proposal, verdicts: Sequence[bool]) -> None:
+        for position, (logit, passed) in enumerate(zip(logits_of(proposal), verdicts, strict=False)):
+            rate = max(FIRST_RATE * SETTLING / (SETTLING + self.seen), LAST_RATE)
+            step = rate * (passed - self._chance(position, logit))
+            self.bias += step
+            self.positions[position] += POSITION_SHARE * step
+            self.slope = max(self.slope + SLOPE_SHARE * step * logit, 0)
+            self.seen += 1
+
+    def doubt(self) -> None:
+        """After a pause, what it has learnt is old."""
+        self.seen = min(self.seen, SETTLING)
+
+
+def logits_of(proposal: Proposal) -> list[float]:
+    """A confidence that is absent, or no number, says nothing."""
+    given = [min(max(c, 1 - SURE), SURE) if c == c else 0.5 for c in (proposal.confidences or ())]
+    return ([math.log(c / (1 - c)) for c in given] + [0.0] * len(proposal.tokens))[: len(proposal.tokens)]

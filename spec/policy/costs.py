@@ -1,0 +1,133 @@
+"""What steps cost on this machine, measured on the real ones as they run, and cached between runs."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import math
+import time
+from dataclasses import dataclass, field
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from target.devices import cpu_name, name_of
+from target.errors import UserError
+from target.files import cache_folder, read_json, write_json
+from target.kernels.source import source_digest
+from target.models.target import Target
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+FIRST_SAMPLES = 3  # of which the least counts, as a width's first steps also record it
+HOPE = 0.03  # a row that has not been measured is priced at this share of a step, so that it gets tried
+OUTLIER, PACE_RATE, POINT_RATE = 0.25, 0.3, 0.04
+SHORT_CONTEXT = 256
+SAVE_SECONDS = 10
+
+Load = tuple[int, int]  # steps of half an octave in the number of requests, and of an octave in their context
+
+
+def load_of(requests: int, tokens: int) -> Load:
+    return round(2 * math.log2(requests)), (tokens // requests // SHORT_CONTEXT).bit_length()
+
+
+@dataclass
+class Curve:
+    """Seconds by a whole number of drafts. The machine's drift goes into `pace`, so that it does not bend the curve."""
+
+    points: dict[int, float] = field(default_factory=dict)
+    samples: dict[int, int] = field(default_factory=dict)
+    pace: float = 1.0
+
+    def knows(self, drafts: int) -> bool:
+        return self.samples.get(drafts, 0) >= FIRST_SAMPLES
+
+    def _point(self, drafts: int, trend: float = 0) -> float:
+        if self.knows(drafts):
+            return self.points[drafts]
+        known = [at for at in self.points if self.knows(at)]
+        if below := [at for at in known if at < drafts]:
+            first, last = min(below), max(below)
+            slope = (self.points[last] - self.points[first]) / max(last - first, 1)
+            return self.points[last] + max(HOPE * self.points[last], trend * slope) * (drafts - last)
+        return self.points[min(known)] * (1 + drafts) / (1 + min(known)) if known else 0.0
+
+    def table(self, most: int, trend: float = 0) -> list[float]:
+        """Smoothed and never falling, as a scheduler would otherwise seek out the dips that noise leaves.
+
+        Rows past those measured cost at least `trend` times as much as they.
+        """
+        raw = [self.pace * self._point(drafts, trend) for drafts in range(most + 1)]
+        inner = [(a + 2 * b + c) / 4 for a, b, c in zip(raw, raw[1:], raw[2:], strict=False)]
+        return list(accumulate([raw[0], *inner, raw[-1]][: len(raw)], max))
+
+    def add(self, drafts: float, seconds: float, rate: float = POINT_RATE) -> None:
+        """`drafts` is the mean over a step's requests. The nearest whole number takes the sample."""
+        at = round(drafts)
+        if not self.knows(at):
+            self.points[at] = min(self.points.get(at, math.inf), seconds / self.pace)
+            self.samples[at] = self.samples.get(at, 0) + 1
+            return
+        expected = self.points[at]
+        if drafts != at:
+            expected += abs(drafts - at) * (self._point(at + (1 if drafts > at else -1)) - expected)
+        error = max(-OUTLIER, min(math.log(seconds / (self.pace * expected)), OUTLIER))
+        self.pace *= math.exp(PACE_RATE * error)
+        self.points[at] *= math.exp(rate * error)
+
+
+def identity_of(target: Target) -> dict[str, Any]:
+    """All that decides a step's cost."""
+    weights = target.checkpoint.weights.values()
+    return {
+        "cpu": cpu_name(),
+        "kernels": [target.kernels.name, target.kernels.threads, target.kernels.exact, target.kernels.cache],
+        "source": source_digest(),
+        "devices": [name_of(ops.device) for ops in target.piecewise.back_ends],
+        "layers": [len(stage.layers) for stage in target.stages],
+        "target": [target.label, target.quant, target.weights.repack, sum(weight.size for weight in weights)],
+    }
+
+
+class Profile:
+    """The target's curve under each load. With no identity it is not cached."""
+
+    def __init__(self, identity: dict[str, Any] | None = None) -> None:
+        self.identity, self.saved = identity, -math.inf
+        self.curves: dict[Load, Curve] = {}
+        if identity and self.path.exists():
+            try:
+                self.curves = self._read()
+            except (UserError, ValueError, TypeError, KeyError, AttributeError, OverflowError):
+                log.warning("The cost profile %s is damaged or from another machine. Measuring again.", self.path)
+
+    @property
+    def path(self) -> Path:
+        name = hashlib.sha256(json.dumps(self.identity).encode()).hexdigest()[:16]
+        return cache_folder() / f"costs-v{FORMAT_VERSION}" / f"{name}.json"
+
+    def _read(self) -> dict[Load, Curve]:
+        stored, curves = read_json(self.path), {}
+        if (stored["format_version"], stored["identity"]) != (FORMAT_VERSION, self.identity):
+            raise ValueError
+        for entry in stored["curves"]:
+            points = {int(width) - 1: float(seconds) for width, seconds in entry["seconds"].items()}
+            if not all(drafts >= 0 and 1e-9 < seconds < 1e6 for drafts, seconds in points.items()):
+                raise ValueError
+            requests, context = map(int, entry["load"])
+            curves[requests, context] = Curve(points, dict.fromkeys(points, FIRST_SAMPLES))
+        return curves
+
+    def save(self) -> None:
+        """Now and then, and only if the cache can be written."""
+        if not self.identity or time.monotonic() - self.saved < SAVE_SECONDS:
+            return
+        curves = [
+            {"load": load, "seconds": {at + 1: c.pace * c.points[at] for at in sorted(c.points) if c.knows(at)}}
+            for load, c in self.curves.items()
+        ]
+        with contextlib.suppress(OSError):
+            write_json(self.path, {"format_version": FORMAT_VERSION, "identity": self.identity, "curves": curves})
+        self.saved = time.monotonic()

@@ -1,0 +1,1 @@
+"""Prompts, from files, messages or token ids."""

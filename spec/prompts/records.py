@@ -1,0 +1,103 @@
+"""Prompts, and the jobs that they become."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, cast
+
+from spec.engine.loop import Loop
+from spec.engine.request import Request
+from spec.prompts.messages import prepare_messages
+from target.errors import TooLong, UserError
+from target.sampling import Sampling
+from target.tokenizer import Messages, Tokenizer
+
+log = logging.getLogger(__name__)
+
+Content = str | Messages | Sequence[int]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    content: Content
+    domain: str = "all"
+    origin: str = ""  # its file and line, for errors
+    later: tuple[str, ...] = ()  # what the user says after each answer
+
+    def ids(self, tokenizer: Tokenizer, thinking: bool | None, context: int | None = None) -> list[int]:
+        content = self.content
+        if isinstance(content, str) and not content.strip():
+            raise UserError("The prompt is empty. Give some text.")
+        if not isinstance(content, str):
+            if not all(isinstance(item, Mapping) for item in content) or not len(content):
+                return list(cast(Sequence[int], content))
+            content = prepare_messages(cast(Messages, content))
+        return tokenizer.encode(tokenizer.render(content, thinking), context)
+
+    def answered(self, answer: str) -> "Prompt":
+        """The next turn."""
+        said = [{"role": "user", "content": self.content}] if isinstance(self.content, str) else self.content
+        turn = [{"role": "assistant", "content": answer}, {"role": "user", "content": self.later[0]}]
+        return Prompt([*cast(Messages, said), *turn], self.domain, self.origin, self.later[1:])
+
+
+class Job(NamedTuple):
+    prompt_ids: list[int]
+    sampling: Sampling
+    domain: str
+    turn: int = 0
+
+    def request(self, loop: Loop) -> Request:
+        """Returns a request for it that is not queued."""
+        return Request(self.prompt_ids, self.sampling, loop.tokenizer, loop.context)
+
+
+def job_for(prompt: Prompt, loop: Loop, sampling: Sampling, thinking: bool | None, turn: int = 0) -> Job:
+    try:
+        loop.check(ids := prompt.ids(loop.tokenizer, thinking, loop.context), sampling)
+    except UserError as error:
+        raise type(error)(f"{prompt.origin}: {error}" if prompt.origin else str(error)) from error
+    return Job(ids, sampling, prompt.domain, turn)
+
+
+def first_turns(prompts: Sequence[Prompt], loop: Loop, sampling: Sampling, thinking: bool | None) -> list[Job]:
+    """Checks every prompt before any runs."""
+    return [job_for(prompt, loop, sampling.derived(number), thinking) for number, prompt in enumerate(prompts)]
+
+
+def converse(
+    prompt: Prompt, job: Job, loop: Loop, thinking: bool | None, answer: Callable[[Job], str]
+) -> Iterator[Job]:
+    """From its first turn's job, every turn's. `answer` is called for each but the last, before the next is made."""
+    sampling = job.sampling
+    yield job
+    while prompt.later:
+        prompt = prompt.answered(answer(job))
+        try:
+            job = job_for(prompt, loop, sampling.derived(-1 - job.turn), thinking, job.turn + 1)
+        except TooLong:
+            log.warning("%s: turn %d does not fit the context, so the conversation ends.", prompt.origin, job.turn + 2)
+            return
+        yield job
+
+
+def answer_of(job: Job, loop: Loop) -> str:
+    request = loop.add(job.prompt_ids, job.sampling)
+    try:
+        while not request.finish_reason:
+            loop.step(request)
+    finally:
+        loop.abort(request)
+    return request.text
+
+
+def every_turn(
+    prompts: Sequence[Prompt], firsts: Sequence[Job], loop: Loop, thinking: bool | None, answer: Callable[[Job], str]
+) -> list[Job]:
+    """The answers between turns are made beforehand, so that every arm of a benchmark gets the same prompts."""
+    return [job for pair in zip(prompts, firsts, strict=True) for job in converse(*pair, loop, thinking, answer)]
+
+
+def prepare(prompts: Sequence[Prompt], loop: Loop, sampling: Sampling, thinking: bool | None) -> list[Job]:
+    firsts = first_turns(prompts, loop, sampling, thinking)
+    return every_turn(prompts, firsts, loop, thinking, lambda job: answer_of(job, loop))

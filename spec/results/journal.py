@@ -1,0 +1,84 @@
+"""What an unfinished run has done, so that the same command can resume it. The file goes when the run ends."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from spec.engine.request import Request
+from spec.results import folder as results
+from spec.results.format import GENERATIONS, JOURNAL, flatten
+from target.errors import UserError
+from target.files import append_line, write_text
+
+FORMAT_VERSION = 1
+FREE = "out", "download", "overcommit"  # settings that may change when a run resumes
+
+
+def damaged(path: Path) -> UserError:
+    return UserError(f"{path} is damaged, so the run cannot resume. Choose a new folder.")
+
+
+def whole_lines(path: Path) -> list[Any]:
+    """A kill may have cut the last line short. It is dropped, so that the next can follow."""
+    if not path.exists():
+        return []
+    with path.open("r+b") as file:
+        lines = [line for line in file if line.endswith(b"\n")]
+        try:
+            values = [json.loads(line) for line in lines]
+        except (ValueError, RecursionError) as error:
+            raise damaged(path) from error
+        file.truncate(sum(map(len, lines)))
+    return values
+
+
+def first_change(earlier: dict[str, Any], now: dict[str, Any]) -> str | None:
+    """Settings that one release has and the other lacks do not count."""
+    earlier, now = flatten(earlier), flatten(json.loads(json.dumps(now)))
+    keys = [key for key in earlier if key in now and key not in FREE]
+    keys = [key for key in keys if key.endswith(".options") or not isinstance(now[key], dict)]
+    return next((key for key in keys if earlier[key] != now[key]), None)
+
+
+class Journal:
+    """Its first line says what the run is, and each other holds a key and a value. With no folder it keeps nothing."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self.folder = folder
+        self.earlier: dict[str, Any] = {}  # the entries of an earlier attempt
+        self.generations: list[dict[str, Any]] = []  # and its finished prompts
+
+    def begin(self, facts: dict[str, Any]) -> None:
+        """`facts` are what must not change before it resumes."""
+        assert self.folder
+        if not (path := self.folder / JOURNAL).exists():
+            return write_text(path, json.dumps({"format_version": FORMAT_VERSION, "facts": facts}) + "\n")
+        lines = whole_lines(path)
+        try:
+            later = lines[0]["format_version"] != FORMAT_VERSION
+            changed = "the format has" if later else first_change(lines[0]["facts"], facts)
+            self.earlier = {} if later else dict(lines[1:])
+        except (TypeError, LookupError, AttributeError, ValueError) as error:
+            raise damaged(path) from error
+        if changed:
+            raise UserError(f"out={self.folder} holds an unfinished run, but {changed} changed. Choose a new folder.")
+        self.generations = whole_lines(self.folder / GENERATIONS)
+
+    def note(self, key: str, value: Any) -> None:
+        if self.folder:
+            append_line(self.folder / JOURNAL, [key, value])
+
+    def once(self, key: str, work: Callable[[], Any]) -> Any:
+        """The work's result, which must be as JSON would give it back."""
+        if key in self.earlier:
+            return self.earlier[key]
+        self.note(key, value := work())
+        return value
+
+    def save_generation(self, number: int, request: Request, domain: str, turn: int) -> None:
+        if self.folder and number >= len(self.generations):
+            append_line(self.folder / GENERATIONS, results.generation(request, domain, turn))
+
+
+NO_JOURNAL = Journal()

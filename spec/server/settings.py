@@ -1,0 +1,32 @@
+"""The `server.*` settings."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from target.errors import UserError, check_least, check_range
+
+
+@dataclass
+class ServerSettings:
+    """Where the server listens, and how much it takes on."""
+
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str | None = None
+    name: str | None = None
+    requests: int = 32
+    queue: int = 256
+    cache_tokens: int = 16384
+    drain_seconds: float = 60.0
+
+    def __post_init__(self) -> None:
+        check_range("server.port", self.port, 0, 65535)
+        for name, least in {"requests": 1, "queue": 0, "cache_tokens": 1, "drain_seconds": 0}.items():
+            check_least(f"server.{name}", getattr(self, name), least)
+        if "" in (self.host, self.api_key):
+            raise UserError(
+                "server.host, server.api_key and SPEC_API_KEY cannot be empty. Give a value, or leave them out."
+            )
+
+    def engine_options(self) -> dict[str, Any]:
+        return {"batch_size": self.requests, "cache_tokens": self.cache_tokens}

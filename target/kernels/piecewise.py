@@ -1,0 +1,171 @@
+"""Records a step and replays it. The step may pass from one back end to another, with host work in between."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from target.buffers import Buffer
+from target.progress import do_nothing
+
+log = logging.getLogger(__name__)
+
+Outputs = TypeVar("Outputs")
+
+
+class Recorder(Protocol):
+    """Takes down one back end's part of a step, a stretch at a time, without running it."""
+
+    needs_warm_up: bool  # whether the step must have run once before
+
+    @property
+    def size(self) -> int:
+        """Bytes of working memory."""
+
+    @property
+    def held(self) -> int:
+        """Bytes that no other recording shares."""
+
+    def begin(self) -> None: ...
+
+    def end(self) -> Callable[[], object]: ...
+
+
+class BackEnd(Protocol):
+    device: torch.device
+    pads: bool
+    listing: set[str] | None
+
+    def recorder(self, shared: list[Any]) -> Recorder | None:
+        """It may keep memory in `shared`, for the other recordings that are given that list."""
+
+
+class Idle:
+    """For a back end that only lists its kernels."""
+
+    needs_warm_up, size, held = False, 0, 0
+
+    def begin(self) -> None:
+        pass
+
+    def end(self) -> Callable[[], object]:
+        return do_nothing
+
+
+Shared = dict[BackEnd, list[Any]]
+
+
+class PiecewiseCapture:
+    """A step starts and ends on the first back end."""
+
+    def __init__(self, *back_ends: BackEnd) -> None:
+        self.back_ends, self.device = list(dict.fromkeys(back_ends)), back_ends[0].device
+        self.pads = back_ends[0].pads
+        self.buffers = {back_end.device: Buffer(back_end.device) for back_end in back_ends}  # for host work
+        self.recorders: dict[BackEnd, Recorder] = {}  # while recording
+        self.pieces: list[Callable[[], object]] = []
+        self.current: Recorder | None = None
+
+    def record(self, step: Callable[[], Outputs], shared: Shared | None = None) -> "Recording[Outputs]":
+        """Makes `step` repeatable on new values in the same tensors.
+
+        Its outputs last until the next repeat, or that of any recording with the same `shared`.
+        """
+        return Recording(self, step, {} if shared is None else shared)
+
+    def pause(self, work: Callable[[], object] | None, then: BackEnd | None) -> None:
+        """`work` runs on the host at this point of every replay. The operations after it are `then`'s."""
+        if not self.recorders:
+            if work:
+                work()
+            return
+        ending, self.current = self.current, None
+        self.pieces += [piece for piece in (ending and ending.end(), work) if piece]
+        if then:
+            self.recorders[then].begin()
+            self.current = self.recorders[then]
+
+    def staged(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The current back end's tensors, for the next host work. What that holds must not lie in a graph pool."""
+        if tensors[0].is_cpu:
+            return list(tensors)
+        places = self.buffers[tensors[0].device].cut(tensors)
+        return [place.copy_(tensor) for place, tensor in zip(places, tensors, strict=True)]
+
+    def unstaged(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """What host work has written, out of the way of the next."""
+        return [tensor if tensor.is_cpu else tensor.clone() for tensor in tensors]
+
+    def send(self, tensors: Sequence[Tensor], to: BackEnd, inputs: bool = False) -> list[Tensor]:
+        """Copies of the tensors on that back end, whose operations come next. The CPU's last until it is sent more.
+
+        They are the current back end's, or else the step's `inputs`.
+        """
+        if tensors[0].device == to.device:
+            self.pause(None, to)
+            return list(tensors)
+        leaving, arriving = list(tensors) if inputs else self.staged(tensors), self.buffers[to.device].cut(tensors)
+        self.pause(lambda: [copy.copy_(tensor) for copy, tensor in zip(arriving, leaving, strict=True)], to)
+        return self.unstaged(arriving)
+
+    def dry_run(self, step: Callable[[], Outputs]) -> Outputs:
+        """Goes through the step with no kernel and no host work run. The outputs hold no values."""
+        outputs: list[Outputs] = []
+        recorders: dict[BackEnd, Any] = {
+            back_end: back_end.recorder([]) if back_end.listing is None else Idle() for back_end in self.back_ends
+        }
+        self.capture(lambda: outputs.append(step()), recorders)
+        return outputs[0]
+
+    def capture(self, step: Callable[[], Outputs], recorders: dict[BackEnd, Recorder]) -> Callable[[], Outputs]:
+        self.recorders, self.pieces = recorders, []
+        try:
+            self.pause(None, self.back_ends[0])
+            outputs = step()
+        finally:
+            try:
+                self.pause(None, None)
+            finally:
+                pieces, self.recorders, self.pieces = self.pieces, {}, []
+
+        def replay() -> Outputs:
+            for piece in pieces:
+                piece()
+            return outputs
+
+        return replay
+
+
+class Recording(Generic[Outputs]):
+    """Each call does the step's work exactly once, so processes that work together need not record together."""
+
+    def __init__(self, piecewise: PiecewiseCapture, step: Callable[[], Outputs], shared: Shared) -> None:
+        self.piecewise, self.step, self.shared, self.warmed_up = piecewise, step, shared, False
+        self.replay: Callable[[], Outputs] | None = None
+        self.size = self.held = 0  # as a recorder's
+        self._record()
+
+    def _record(self) -> None:
+        recorders: dict[BackEnd, Any] = {
+            back_end: back_end.recorder(self.shared.setdefault(back_end, [])) for back_end in self.piecewise.back_ends
+        }
+        if not all(recorders.values()):
+            self.replay = self.step
+        elif self.warmed_up or not any(recorder.needs_warm_up for recorder in recorders.values()):
+            try:
+                self.replay = self.piecewise.capture(self.step, recorders)
+                self.size = sum(recorder.size for recorder in recorders.values())
+                self.held = sum(recorder.held for recorder in recorders.values())
+            except RuntimeError as error:
+                if not self.warmed_up:
+                    raise
+                log.warning("A step could not be recorded, and will run more slowly: %s", str(error).partition("\n")[0])
+                self.replay = self.step
+
+    def __call__(self) -> Outputs:
+        if self.replay is None and self.warmed_up:
+            self._record()
+        self.warmed_up = True
+        return (self.replay or self.step)()

@@ -1,0 +1,28 @@
+"""The model families that run on our kernels. A new family is a file and a row here."""
+
+from typing import NamedTuple
+
+from target.models.decoder import Architecture
+from target.models.glm import Glm
+from target.models.glm_gguf import Conversion
+from target.models.granite import GraniteMoe
+from target.models.llama import Llama
+from target.models.qwen import Qwen2, Qwen3, Qwen3Moe
+
+
+class Family(NamedTuple):
+    """What the engine can do with one `model_type`."""
+
+    architecture: type[Architecture]
+    falls_back: bool = False  # whether a checkpoint with a feature that we lack runs in transformers instead
+    conversion: type[Conversion] | None = None  # writes its safetensors as GGUF
+
+
+FAMILIES = {
+    "glm_moe_dsa": Family(Glm, conversion=Conversion),
+    "llama": Family(Llama),
+    "qwen2": Family(Qwen2, falls_back=True),
+    "qwen3": Family(Qwen3),
+    "qwen3_moe": Family(Qwen3Moe, falls_back=True),
+    "granitemoe": Family(GraniteMoe, falls_back=True),
+}

@@ -1,0 +1,181 @@
+"""Choosing devices and placing layers on them, with GPUs that are only described."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from drafter.registry import DrafterSettings
+from spec import Engine, UserError
+from spec.cli.settings import Settings
+from spec.engine.options import EngineOptions
+from spec.loading.device_map import map_devices
+from spec.loading.memory import MemoryEstimate, Offload
+from spec.loading.options import Machine, TargetSettings
+from spec.loading.resolve import resolve
+from spec.prompts.records import Prompt
+from spec.tasks.common import load_engine
+from target.checkpoint.loader import Loader
+from target.devices import find_devices
+from target.kernels.select import select_kernels
+from target.models.target import Places, Target
+from target.placement import GIB
+from tests import rehearsal
+from tests.files import tiny
+from tests.support import PAIR
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    def install(gib, *capabilities, shared=False):
+        """`gib` is free on each, or a list of what is. One with None does not answer."""
+
+        def free(device):
+            if (size := gib[device.index] if isinstance(gib, list) else gib) is None:
+                raise RuntimeError("CUDA error: out of memory\nSearch for the cause.")
+            return size * GIB, 140 * GIB
+
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: len(capabilities))
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda number: capabilities[number])
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "GPU")
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(is_integrated=shared))
+        monkeypatch.setattr(torch.cuda, "mem_get_info", free)
+        monkeypatch.setattr("spec.loading.device_map.triton_problem", lambda _: None)
+
+    return install
+
+
+def test_finding_gpus(gpus, caplog):
+    gpus(24, (7, 5), (8, 6), (9, 0))
+    assert [device.index for device in find_devices()] == [1, 2]
+    assert find_devices("cuda:2,1", local_rank=1) == [torch.device("cuda", 1)]
+    assert find_devices("cuda:0", "torch") == [torch.device("cuda", 0)]
+    assert find_devices(kernels="portable") == find_devices("cpu") == [torch.device("cpu")]
+    for arguments, message in (
+        (["cuda:0"], r"sm_75\) is too old"),
+        (["cuda:3"], "no GPU 3"),
+        (["cuda", "auto", 3], "fewer"),
+    ):
+        with pytest.raises(UserError, match=message):
+            find_devices(*arguments)
+    gpus(24, (6, 1))
+    assert find_devices() == [torch.device("cpu")] and "times slower: GPU (sm_61)" in caplog.text
+
+
+def test_a_gpu_that_triton_cannot_use_is_passed_over(gpus, monkeypatch, caplog):
+    gpus(24, (8, 0))
+    monkeypatch.setattr("spec.loading.device_map.triton_problem", lambda _: "Python.h is missing")
+    assert Engine.load(PAIR / "target", None).generate([1], max_new_tokens=2) and "Python.h" in caplog.text
+
+
+def test_a_device_that_is_not_here_is_named(cli, monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    model = f"target.path={PAIR / 'target'}", "drafter=none", "prompt_ids=[1]"
+    for device, message in (
+        ("cuda", "finds no"),
+        ("cuda:0,1", "device=cuda:0,1: "),
+        ("mps", "Apple"),
+        ("tpu", "Choose"),
+    ):
+        assert message in cli(*model, f"device={device}")
+    assert "this run uses none" in cli(*model, "offload.experts=1") and not list(tmp_path.iterdir())
+
+
+def test_two_bit_glm_on_machines_of_many_sizes(gpus, monkeypatch, tmp_path, caplog):
+    settings = TargetSettings(path=str(rehearsal.unsloth(tmp_path)[0]))
+    needs, usage = (
+        MemoryEstimate(resolve(settings, DrafterSettings("mtp"))),
+        EngineOptions(batch_size=1),
+    )
+    monkeypatch.setattr("target.placement.host_memory", lambda: 256 * GIB)
+
+    def placed(gib, count, **options):
+        gpus(gib, *[(9, 0)] * count)
+        device_map = map_devices(needs, usage, Machine(**options))
+        if plan := device_map.plan:
+            assert [n for device in plan.devices for n in device.layers] == list(range(plan.offload.layers, 78))
+            assert all(device.total <= (gib - max(min(4, gib / 4), gib / 20)) * GIB for device in plan.devices)
+            assert plan.host + plan.total >= MemoryEstimate(needs.resolved.repacked(False)).weights[-1]
+        return len(device_map.devices), plan and plan.offload
+
+    assert placed(140, 8) == (2, Offload(0, 0))
+    count, (experts, layers) = placed(96, 2)
+    assert (count, layers) == (2, 0) and 15 < experts < 25 and f"the experts of {experts} layers" in caplog.text
+    with pytest.raises(UserError, match="short"):
+        placed(96, 2, offload_experts=experts - 1)
+    assert placed(16, 1)[1].layers > 0
+    assert placed(4, 1) == (1, None) and "Running on the CPU" in caplog.text
+    with pytest.raises(UserError, match="does not fit GPU"):
+        placed(4, 1, device="cuda")
+    monkeypatch.setattr("target.placement.host_memory", lambda: 64 * GIB)
+    with pytest.raises(UserError, match="does not fit the CPU's memory either"):
+        placed(96, 1)
+
+
+def test_each_gpu_is_judged_by_its_own_free_memory(gpus, monkeypatch, tmp_path, caplog):
+    def placed(needs, gib, device="auto", **options):
+        gpus(gib, *[(9, 0)] * len(gib), **options)
+        device_map = map_devices(needs, EngineOptions(batch_size=1), Machine(device=device))
+        for where, held in zip(device_map.devices, device_map.plan.devices if device_map.plan else (), strict=False):
+            assert options or held.total < (gib[where.index] - 1) * GIB
+        return [device.index for device in device_map.devices], device_map.plan and device_map.plan.offload
+
+    small, large = (
+        MemoryEstimate(resolve(TargetSettings(path=str(path)), DrafterSettings("mtp")))
+        for path in (tiny(), rehearsal.unsloth(tmp_path)[0])
+    )
+    monkeypatch.setattr("target.placement.host_memory", lambda: 256 * GIB)
+    assert placed(small, [0.5, 139]) == ([1], Offload(0, 0)) == placed(small, [None, 8])
+    assert "cuda:0 is full or does not answer (CUDA error: out of memory). It is left out" in caplog.text
+    assert placed(large, [139, 3, 70, 40]) == ([3, 2, 0], Offload(0, 0))
+    devices, offload = placed(large, [139, 0.5, 40])
+    assert devices == [2, 0] and offload.experts > 0 == offload.layers
+    assert placed(small, [None]) == ([None], None) and "Running on the CPU" in caplog.text
+    with pytest.raises(UserError, match=r"cuda:0 is full.*nvidia-smi"):
+        placed(small, [None], "cuda")
+    monkeypatch.setattr("target.devices.free_host_memory", lambda: 100 * GIB)
+    assert placed(small, [0.5], shared=True) == ([0], Offload(0, 0))  # the page cache fills the rest
+
+
+def test_on_a_gpu_a_benchmarks_context_follows_its_prompts(monkeypatch):
+    def context(task, *prompts, **options):
+        settings = Settings(
+            task, TargetSettings(path=str(tiny())), DrafterSettings("none"), kernels="portable", **options
+        )
+        return load_engine(settings, prompts, batch_size=1).context
+
+    short, long = Prompt([1] * 9), Prompt([1] * 3000)
+    assert context("sweep", short) == 8192
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert (context("sweep", short), context("bench", short, long, max_new_tokens=1200)) == (2048, 5120)
+    assert context("sweep", short, context=9000) == 9000
+    assert context("sweep", Prompt("Hi", later=("And?",))) == context("generate", short) == 8192
+
+
+def test_a_step_that_crosses_back_ends_gives_the_same_rounds():
+    """Layer 3 shares layer 2's indexer, so the selection crosses too."""
+    whole = Engine.load(tiny("glm-tiny-q2k.gguf"), "mtp")
+    first, second, host = (select_kernels(cache="f16") for _ in range(3))
+    source, places = whole.target, Places({0: host, 1: first, 2: first, 3: second}, {2: host, 3: host})
+    target = Target(source.architecture, source.checkpoint, Loader(source.checkpoint.weights, second), places=places)
+    parted = Engine(target, whole.tokenizer, type(whole.drafter)(target, 3))
+    ours, theirs = (
+        e.generate(range(40), max_new_tokens=20, temperature=9, seed=1, ignore_eos=True) for e in (parted, whole)
+    )
+    assert ours.tokens == theirs.tokens and [r.draft for r in ours.rounds] == [r.draft for r in theirs.rounds]
+
+
+def test_the_reference_kernels_make_every_tensor_on_their_own_device():
+    """As they must on Apple's GPU. Here a tensor made on the default device would be a hollow one."""
+    engine = Engine.load(tiny(), "mtp", kernels="torch")
+    expected = engine.generate(range(40), max_new_tokens=3, temperature=1, seed=1).tokens
+    for captured in (engine.forward, engine.drafter.draft, engine.drafter.append):
+
+        def step(*inputs, own=captured.step):
+            with torch.device("meta"):
+                return own(*inputs)
+
+        captured.step = step
+    assert engine.generate(range(40), max_new_tokens=3, temperature=1, seed=1).tokens == expected
