@@ -1,1 +1,1 @@
-"""What guesses ahead of the target."""
+"""The drafters, which guess the target's next tokens."""

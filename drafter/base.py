@@ -24,7 +24,7 @@ class Text:
     pages: list[int]
     sampling: Sampling
     shares_noise: bool = True  # whether the request's rule lets drafts be drawn with the target's noise
-    needs_probabilities: bool = False  # whether it reads `Proposal.probabilities`
+    needs_probabilities: bool = False  # whether the rule reads `Proposal.probabilities`
 
     def slot(self, position: int) -> int:
         """Returns the cache slot of the token at this position."""
@@ -37,7 +37,7 @@ class Proposal:
 
     tokens: list[int]
     confidences: list[float] | None = None  # each draft's chance, given that the earlier ones are accepted
-    probabilities: Tensor | None = None  # [drafts, vocab], that the drafts were drawn from; None means one-hot
+    probabilities: Tensor | None = None  # [drafts, vocab], the drafts' distributions; None means one-hot
 
     def prefix(self, length: int) -> "Proposal":
         """Returns the first `length` drafts."""
@@ -62,11 +62,11 @@ class Drafter(ABC):
     captures = False  # for the built-in drafters: whether their steps are graphs, captured before the first request
 
     def weight_bytes(self, target: TargetSizes) -> int:
-        """Tells the memory plan what the weights take. The default counts the tensors and modules held by now."""
+        """Returns the weights' bytes, for the memory plan. The default counts the tensors and modules held so far."""
         return held_bytes(list(vars(self).values()), set())
 
     def cache_bytes(self, target: TargetSizes) -> int:
-        """Tells the memory plan what `allocate` takes for each token."""
+        """Returns the bytes that `allocate` takes for each token, for the memory plan."""
         return 0
 
     def bind(self, target: TargetView) -> None:  # noqa: B027

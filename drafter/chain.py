@@ -16,7 +16,7 @@ from target.padding import pad_requests
 
 
 class ChainDrafter(Drafter):
-    """All K passes are captured as one step, so the host reads the drafts once."""
+    """A drafter with one pass for each draft. All K passes are captured as one step, so the host reads only once."""
 
     kernels: Kernels
     vocab: int

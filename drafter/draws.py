@@ -13,14 +13,17 @@ from target.sampling import Stream
 
 
 def noise_key(text: Text, position: int) -> int:
-    """A drafter that shares the target's noise tends to pick its token. Rejection sampling needs independent noise."""
+    """Returns the key of a draft's sampling noise.
+
+    A drafter that shares the target's noise tends to pick its token, but rejection sampling needs independent noise.
+    """
     sampling = text.sampling
     stream = Stream.TARGET if text.shares_noise else Stream.DRAFT
     return 0 if sampling.greedy else sampling.key(stream, len(text.tokens) + position)
 
 
 def sampling_inputs(texts: Sequence[Text], k: int) -> tuple[np.ndarray, np.ndarray]:
-    """Filters [texts, 3] and noise keys [k, texts], for `Kernels.sample`."""
+    """Returns the filters [texts, 3] and noise keys [k, texts] that `Kernels.sample` takes."""
     keys = [[noise_key(text, position) for text in texts] for position in range(k)]
     return np.array([text.sampling.filters for text in texts], np.float32), np.array(keys, np.int64)
 
@@ -28,7 +31,7 @@ def sampling_inputs(texts: Sequence[Text], k: int) -> tuple[np.ndarray, np.ndarr
 def drawn_from(
     kernels: Kernels, logits: Sequence[Tensor], line: int, text: Text, vocab: int, ids: Tensor | None = None
 ) -> Tensor | None:
-    """`Proposal.probabilities` for the text on this line of each position's logits, whose columns are `ids`."""
+    """Returns a text's `Proposal.probabilities`, from row `line` of each position's logits, whose columns are `ids`."""
     if not text.needs_probabilities:
         return None
     filters = kernels.put(torch.tensor([text.sampling.filters], dtype=torch.float32))
@@ -40,5 +43,5 @@ def drawn_from(
 
 
 def plain(tensor: Tensor) -> Any:
-    """On the CPU an array, as torch's threads would compete with the kernels'."""
+    """Returns a CPU tensor as an array, as torch's threads would compete with the kernels'. Others stay tensors."""
     return tensor.numpy() if tensor.is_cpu else tensor

@@ -13,15 +13,17 @@ from target.batch import Chunk
 from target.models.target import Target
 
 USUAL_BLOCK = 7
-SIZES = (16, 8, 4, 3, 2, 1)  # of the endings that are indexed
-LONGEST_MATCH = 32  # that is told from a longer one
+SIZES = (16, 8, 4, 3, 2, 1)  # lengths of the endings that are indexed
+LONGEST_MATCH = 32  # longer matches count as this long
 EVEN_ODDS = 3.0  # a match of n tokens goes on with a chance of about n / (n + this)
-LONG_MATCH = 8  # from which the mix trusts lookup
+LONG_MATCH = 8  # the match length from which `Mix` uses lookup
 
 
 class Match(NamedTuple):
+    """An earlier occurrence of a text's ending."""
+
     length: int
-    stop: int  # the position after it
+    stop: int  # the position after its last token
 
 
 class Index:
@@ -46,6 +48,8 @@ class Index:
 
 
 class Ngram(Drafter):
+    """Prompt lookup, which needs no weights: it drafts what followed the last occurrence of the text's ending."""
+
     name, confident = "n-gram", True
 
     def __init__(self, block: int = USUAL_BLOCK) -> None:
@@ -60,7 +64,7 @@ class Ngram(Drafter):
 
 
 def continuation(text: Text, match: Match, k: int) -> Proposal:
-    """A match that runs into the text's end repeats, as a loop in the text would."""
+    """Returns the k tokens after a match. If they run into the text's end they repeat, as a loop in the text would."""
     if not match.length:
         return Proposal([], [])
     following = text.tokens[match.stop : match.stop + k]
@@ -69,7 +73,7 @@ def continuation(text: Text, match: Match, k: int) -> Proposal:
 
 
 class Mix(Drafter):
-    """Lookup where it has a long match, and another drafter elsewhere."""
+    """A drafter that uses lookup where it has a long match, and another drafter elsewhere."""
 
     def __init__(self, other: Drafter) -> None:
         self.other, self.lookup, self.name = other, Ngram(), f"n-gram + {other.name}"
@@ -92,7 +96,7 @@ class Mix(Drafter):
 
 @dataclass(frozen=True)
 class NgramSpec(DrafterSpec):
-    """Lookup has no files."""
+    """The spec of the lookup drafter, which has no files."""
 
     @classmethod
     def of(cls, k: int | None) -> "NgramSpec":

@@ -31,9 +31,9 @@ USUAL_BLOCK = 3  # the layer is trained for one draft, and each further one is a
 
 
 class Mtp(ChainDrafter):
-    """Row i joins the target's final state at position i with token i + 1, and predicts token i + 2.
+    """The MTP drafter, whose row i joins the target's final state at i with token i + 1, and predicts token i + 2.
 
-    Observing only fills the cache. The newest row's input waits in `newest`, by page, for the first draft.
+    Observing only fills the KV cache. The newest row's input waits in `newest`, by page, for the first draft.
     """
 
     name = "MTP"
@@ -84,7 +84,7 @@ class Mtp(ChainDrafter):
         ops, (state, selection) = self.kernels, carried or (None, None)
         x = ops.take(self.newest, batch.tokens) if state is None else self._input(batch.tokens, state)
         step = self._step(batch)
-        if selection is not None and self.glm.mtp_shares_index:  # the first draft's choice, and the rows since
+        if selection is not None and self.glm.mtp_shares_index:  # reuse the first draft's positions, plus the new rows
             step.selection, step.indexes = ops.extend(selection, batch.positions), False
         state = self.norm(self.layer(x, step, self.pools))
         return ops.linear(state, self.target.head), (state, step.selection)
@@ -92,7 +92,7 @@ class Mtp(ChainDrafter):
 
 @dataclass(frozen=True)
 class MtpSpec(DrafterSpec):
-    """The MTP layer is part of the target, and is packed as the target is."""
+    """The spec of the MTP layer, which is part of the target and is packed as the target is."""
 
     checkpoint: Checkpoint
     glm: Glm

@@ -43,7 +43,7 @@ class DrafterChoice(NamedTuple):
 
 
 class Pairing(NamedTuple):
-    """What a drafter must fit: the target's headers, and the run's wishes."""
+    """What a drafter must fit: the target's headers, and the run's settings."""
 
     checkpoint: Checkpoint
     architecture: Architecture
@@ -65,7 +65,7 @@ def dspark_path(choice: DrafterChoice, checkpoint: Checkpoint, architecture: Arc
 
 
 def read_dspark(choice: DrafterChoice, target: Pairing) -> DSparkSpec:
-    """A published drafter is downloaded only once the plan has found room for it."""
+    """Returns a DSpark drafter's spec. A published one is downloaded only once the plan has found room for it."""
     settings, pair = choice.settings, (target.checkpoint, target.architecture)
     path = dspark_path(choice, *pair)
 

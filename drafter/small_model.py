@@ -29,7 +29,7 @@ MOST_PADDING = 1024  # ids by which two vocabularies may differ at their ends
 
 
 class SmallModel(ChainDrafter):
-    """It keeps its own cache in the engine's pages. Drafting fills rows that observing need not run again."""
+    """A draft model with its own KV cache in the engine's pages. Observing skips the rows that drafting filled."""
 
     name = "small model"
 
@@ -79,7 +79,7 @@ class SmallModel(ChainDrafter):
 
 
 def check_vocabularies(ours: Tokenizer, theirs: Tokenizer, sizes: tuple[int, int]) -> None:
-    """They may differ in padding, and in tokens that only one has."""
+    """Raises unless the two vocabularies agree. They may differ in padding, and in tokens that only one has."""
     if abs(sizes[0] - sizes[1]) > MOST_PADDING:
         problem = f"it has {sizes[0]:,} tokens, and the target {sizes[1]:,}"
     elif ours.backend and theirs.backend:

@@ -12,7 +12,7 @@ from target.models.target import Target
 
 @dataclass(frozen=True, kw_only=True)
 class DrafterSpec(ABC):
-    """Each kind of drafter has a subclass."""
+    """A drafter's sizes and how to load it. Each kind of drafter has a subclass."""
 
     label: str
     block: int

@@ -25,7 +25,10 @@ class TargetSizes(NamedTuple):
 
 
 class TargetView:
-    """Each method takes any leading axes on any device, and returns float32 on `device`, with no gradient."""
+    """The target's embedding, final norm, head and kernels, as a drafter gets them in `bind`.
+
+    Each method takes any leading axes on any device, and returns float32 on `device`, with no gradient.
+    """
 
     def __init__(self, target: Target, drafter: object) -> None:
         self._target, self._drafter = target, drafter
@@ -33,7 +36,7 @@ class TargetView:
         self.device = target.kernels.device
 
     def embedding(self, tokens: Tensor | Sequence[int]) -> Tensor:
-        """Returns [..., hidden], which equals tap 0."""
+        """Returns the tokens' embeddings [..., hidden], which equal tap 0."""
         ids, ops = torch.as_tensor(tokens), self._target.kernels
         if not ids.numel():
             return ops.zeros(*ids.shape, self.hidden)
@@ -53,7 +56,7 @@ class TargetView:
         return self._by_rows("head", lambda rows: ops.linear(rows, head), states, self.hidden, self.vocab)
 
     def linear(self, weight: Tensor, quant: str = "none") -> Callable[[Tensor], Tensor]:
-        """Packs a matrix [outputs, inputs] for the target's tuned kernels, and returns its product.
+        """Packs a matrix [outputs, inputs] for the target's tuned kernels, and returns a function that applies it.
 
         Under target.dtype=float32, which rounds nothing, `quant` is ignored.
         """

@@ -1,1 +1,1 @@
-"""Questions asked of the loop."""
+"""Experiments on the loop: sweeps, forecasts, replays, ablations and training."""

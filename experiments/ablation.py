@@ -27,7 +27,7 @@ PAPER = {
 
 
 def acceptance(trace: Trace) -> dict[str, Any]:
-    """Of whole blocks, overall and by domain."""
+    """Returns the acceptance figures of whole blocks, overall and by domain."""
     rounds, figures = replay(trace, Fixed()), {}
     for domain in sorted({text.domain for text in trace.texts}):
         own = (found for text, found in zip(trace.texts, rounds, strict=True) if text.domain == domain)
@@ -37,7 +37,7 @@ def acceptance(trace: Trace) -> dict[str, Any]:
 
 
 def judged(trace: Trace, texts: slice) -> tuple[np.ndarray, np.ndarray]:
-    """For each whole block, its confidences' logits and whether each draft survives, [blocks, drafts]."""
+    """Returns the confidences' logits and whether each draft survives, both [blocks, drafts], for the whole blocks."""
     blocks = [
         (proposal.confidences, np.equal(proposal.tokens, truth))
         for text in trace.texts[texts]
@@ -55,12 +55,12 @@ def calibration_error(chances: np.ndarray, outcomes: np.ndarray) -> float:
 
 
 def survival(logits: np.ndarray, temperatures: Sequence[float]) -> np.ndarray:
-    """Of the last place that has a temperature."""
+    """Returns the predicted chance that every draft is accepted, up to the last position that has a temperature."""
     return np.prod(1 / (1 + np.exp(-logits[:, : len(temperatures)] / np.array(temperatures))), 1)
 
 
 def calibration(trace: Trace) -> list[dict[str, float]]:
-    """The paper's sequential temperature scaling, fitted on every other prompt and scored on the rest."""
+    """Fits the paper's sequential temperature scaling on every other prompt, and scores it on the rest."""
     (logits, survived), (other, happened) = judged(trace, slice(0, None, 2)), judged(trace, slice(1, None, 2))
     fitted: list[float] = []
     rows = []

@@ -9,7 +9,7 @@ from spec.policy.costs import FIRST_SAMPLES, Curve
 
 
 def stretches(request: Request) -> Iterator[int]:
-    """The tokens from one rejected draft to the next. A round that keeps all its drafts ends no stretch."""
+    """Yields the number of tokens from each rejected draft to the next, across rounds that keep all their drafts."""
     tokens = 0
     for round in request.rounds:
         tokens += round.length
@@ -21,12 +21,18 @@ def stretches(request: Request) -> Iterator[int]:
 
 
 def round_seconds(times: Sequence[Seconds]) -> float:
-    """Medians keep the machine's noise out. Observing is averaged, as a small model runs only after some rounds."""
+    """Returns a round's typical time.
+
+    Medians keep the machine's noise out. Observing is averaged, as a small model runs only after some rounds.
+    """
     return median(seconds.draft + seconds.target + seconds.host for seconds in times) + fmean(s.observe for s in times)
 
 
 def speedups_by_k(whole: Sequence[Request], widths: dict[int, list[Seconds]]) -> list[float]:
-    """Modelled, for K from 1 up. With K drafts, a stretch of n tokens takes n / (K + 1) rounds, rounded up."""
+    """Returns the modelled speedup for each K from 1 up.
+
+    With K drafts, n tokens between two rejections take n / (K + 1) rounds, rounded up.
+    """
     lengths = [length for request in whole for length in stretches(request)]
     points = {width - 1: round_seconds(times) for width, times in widths.items()}
     if not lengths or 0 not in points:

@@ -21,7 +21,7 @@ from target.progress import progress
 
 log = logging.getLogger(__name__)
 
-STRETCHES = (1.4, 1 / 2.5, 1 / 8)  # of the target's real time, when no speeds are asked for
+STRETCHES = (1.4, 1 / 2.5, 1 / 8)  # factors on the target's real time, when no speeds are asked for
 LINE_POINTS = 80
 SLOWEST = 10.0  # t/s at which the modelled line starts, unless a point lies lower
 
@@ -30,6 +30,8 @@ WRITE_UP = {"slow_speedup": 1.74, "fast_speedup": 0.89, "break_even_tps": 130.0}
 
 
 class Point(NamedTuple):
+    """A speedup at one target speed, which is measured, paced or modelled. It is a row of sweep.csv."""
+
     curve: str
     kind: str
     target_tps: float
@@ -39,6 +41,8 @@ class Point(NamedTuple):
 
 
 class Curve(NamedTuple):
+    """A sweep's results for one target and drafter."""
+
     measured: Bench
     figures: dict[str, Any]
     points: list[Point]
@@ -57,7 +61,7 @@ def modelled_line(label: str, pricing: Pricing, timed: list[float], break_even: 
 
 
 def stretches_for(speeds: Sequence[float], baseline: Loop, job: Job) -> list[float]:
-    """A short plain run gives t and h, and with them the stretch that each speed needs."""
+    """Returns the stretch that each reachable speed needs, from the t and h of a short plain run."""
     pilot = Arm(baseline)
     time_jobs([pilot], [job], lambda: None)
     if not pilot.trials[0].tokens:
@@ -73,7 +77,7 @@ def stretches_for(speeds: Sequence[float], baseline: Loop, job: Job) -> list[flo
 
 
 def whole_block(loop: Loop, jobs: Sequence[Job], journal: Journal, label: str) -> list[Trial]:
-    """An untimed pass that verifies every draft. It shows the acceptance that a short K or a threshold would hide."""
+    """Runs the jobs untimed with every draft verified, to show the acceptance that a short K or a threshold hides."""
     arm = Arm(loop, policy=Fixed())
     with progress("Verifying whole blocks", len(jobs)) as advance:
         time_jobs([arm], jobs, advance, journal, f"Whole blocks of {label}")
@@ -95,9 +99,10 @@ def sweep_curve(
     saves: bool = False,
     most_k: int | None = None,
 ) -> Curve:
-    """All speeds take turns in one race. `loop` must run one request more at once than there are paced speeds.
+    """Measures one curve, with all speeds taking turns in one paired timing.
 
-    The curve that `saves` gives the run its generations. Given `most_k`, it leaves the best K as the loop's policy.
+    `loop` needs a batch size of one more than the number of paced speeds. With `saves`, the curve's generations become
+    the run's. Given `most_k`, it leaves the best K as the loop's policy.
     """
     label = loop.target.label + suffix + (" (lossy)" if rule_for(jobs[0].sampling).lossy else "")
     baseline, trials = baseline_of(loop), repeated(jobs, repeats)
@@ -127,7 +132,10 @@ def sweep_curve(
     break_even, reason = (None, adapting) if adapts else pricing.break_even()
     if break_even and not speeds:  # make sure that a paced point lies on each side
         at, paced = pricing.step_at(break_even) / pricing.t, [plain.stretch for plain, _ in pairs[1:]]
-        if missing := [at / 2] * (min(paced) > at / 1.2) + [min(at * 1.5, 4)] * (max(paced) < at < 3.5):
+        missing = [at / 2] if min(paced) > at / 1.2 else []
+        if max(paced) < at < 3.5:
+            missing.append(min(at * 1.5, 4))
+        if missing:
             pairs += run(f"Pacing {label} past break-even", missing)
 
     whole = whole or whole_block(loop, jobs, journal, label)

@@ -25,13 +25,15 @@ SHIFTS = (-1, 1, -2, 2)
 MAPS = "ids", "offsets", "t2d"
 THETAS = (1e4, 1e5, 5e5, 1e6, 8e6)
 RUN = 8  # neighbouring anchors are alike, so this many count as one sample
-LEAST_GAIN, SIGMAS = 0.05, 3.0  # in accepted drafts, for a correction to count
+LEAST_GAIN, SIGMAS = 0.05, 3.0  # a correction must gain this share of accepted drafts, and this many sigmas
 POOR = 1.25  # an accepted length that no working drafter stays under
 OWN_KEYS = {"DeepSpec": "target_layer_ids", "z-lab": "target_layer_ids", "SpecForge": "target_layer_ids"}
 OWN_KEYS |= {"GGUF": "target_layers"}
 
 
 class Candidate(NamedTuple):
+    """A candidate correction: a possible fault, and the setting that would cure it."""
+
     fault: str
     setting: str
     value: Any
@@ -47,11 +49,13 @@ class Candidate(NamedTuple):
 
 
 class Score(NamedTuple):
+    """How well a drafter predicts the recorded answers."""
+
     length: float  # the accepted length of whole blocks
     runs: np.ndarray  # drafts accepted at each anchor
 
     def beats(self, other: "Score") -> bool:
-        """By more than chance. Both are of one text, so their anchors pair up."""
+        """Returns whether this score is higher by more than chance. Both are of one text, so their anchors pair up."""
         gains = self.runs - other.runs
         samples = gains[: len(gains) // RUN * RUN].reshape(-1, RUN).mean(1)
         noise = samples.std() / np.sqrt(len(samples)) if len(samples) > 1 else np.inf
@@ -59,7 +63,7 @@ class Score(NamedTuple):
 
 
 def nearby_taps(taps: Sequence[int], depth: int) -> list[int]:
-    """Those that any suspect can ask for."""
+    """Returns every tap that a candidate correction can ask for."""
     return sorted({min(max(tap + shift, 0), depth) for tap in taps for shift in (0, *SHIFTS)})
 
 
@@ -85,7 +89,7 @@ def drafter_candidates(
 
 
 class RecordedAnswers:
-    """The target's greedy answers with their hidden states, so that each suspect costs only the drafter's time."""
+    """The target's greedy answers with their hidden states, so that a candidate correction runs only the drafter."""
 
     def __init__(self, target: Target, tokenizer: Tokenizer, jobs: Sequence[Job], taps: list[int]) -> None:
         self.target, self.taps, recorder = target, taps, Recorder(taps, target.architecture.hidden)

@@ -19,6 +19,8 @@ Pass = tuple[Sequence[int], bool]  # tokens, and whether every row needs logits
 
 
 class Speculated(NamedTuple):
+    """The totals that llama.cpp's speculative example prints for one prompt."""
+
     tokens: int
     seconds: float
     accepted: int
@@ -41,6 +43,8 @@ def on_lost(output: str) -> str:
 
 
 class LlamaCpp:
+    """A model loaded in llama.cpp, in a worker process that times its passes."""
+
     def __init__(self, build: Path, model: Path, context: int, threads: int) -> None:
         self.build, self.model, self.context, self.threads = build, model, context, threads
         line = [
@@ -70,7 +74,7 @@ class LlamaCpp:
         return list(json.loads(answer))
 
     def speculate(self, drafter: Path, prompt: str, tokens: int, k: int) -> Speculated:
-        """Greedy DSpark. The program takes one prompt, as text."""
+        """Runs llama.cpp's greedy DSpark speculation, whose program takes one prompt, as text."""
         if not (program := find(self.build, SPECULATOR)):
             raise UserError(f"peer.build={self.build} holds no {SPECULATOR}. Build that target, or drop peer.drafter.")
         options = {"--model": self.model, "--spec-draft-model": drafter, "--spec-type": "draft-dspark"}

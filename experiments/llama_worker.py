@@ -15,12 +15,17 @@ from typing import Any
 
 
 class Options(ctypes.Structure):
-    """Either of its parameter structs, whose layouts change between releases. A context's begins with its length."""
+    """Room for llama.cpp's model or context parameters, whose layouts change between releases.
+
+    A context's parameters begin with its length.
+    """
 
     _fields_ = (("words", ctypes.c_uint32 * 256),)
 
 
 class Batch(ctypes.Structure):
+    """llama.cpp's `llama_batch` struct."""
+
     _fields_ = (
         ("count", c_int32),
         *((name, c_void_p) for name in ("tokens", "embeddings", "positions", "sequence_counts", "sequences", "logits")),
@@ -40,7 +45,7 @@ def main(path: str, model_path: str, length: str, threads: str) -> None:
     options = call("llama_model_default_params", Options)
     model = c_void_p(call("llama_model_load_from_file", c_void_p, c_char_p(model_path.encode()), options))
     options = call("llama_context_default_params", Options)
-    options.words[0] = options.words[1] = int(length)  # and the most rows in a call
+    options.words[0] = options.words[1] = int(length)  # the context's length, and the most rows in a call
     if not (context := c_void_p(model.value and call("llama_init_from_model", c_void_p, model, options))):
         sys.exit(1)
     call("llama_set_n_threads", None, context, int(threads), int(threads))

@@ -27,6 +27,8 @@ SETTLE_SECONDS = 0.03  # for one engine's threads to stop spinning before the ot
 
 
 class Timed(NamedTuple):
+    """Tokens, and the seconds that they took."""
+
     tokens: int
     seconds: float
 
@@ -35,14 +37,14 @@ Times = dict[str, list[Timed]]  # by measure, one for each trial
 
 
 class PeerDrafter(NamedTuple):
-    """llama.cpp's own speculation."""
+    """The drafter file and the K for llama.cpp's own speculation."""
 
     drafter: Path
     k: int
 
 
 def step_bytes(target: Target) -> int:
-    """Of the weights that a one-row step reads."""
+    """Returns the bytes of weights that a one-row step reads."""
     architecture, packing = target.architecture, Packing(target.quant, target.weights.repack, target.kernels.exact)
     pieces = weigh_target(architecture, target.checkpoint.weights, packing)[1:-1]
     pieces.append(weigh([("head", target.checkpoint.weights[f"{architecture.head}.weight"])], packing))
@@ -51,15 +53,17 @@ def step_bytes(target: Target) -> int:
 
 
 class Comparison:
+    """The timings of this engine and of llama.cpp, which take turns on each job."""
+
     def __init__(self, loop: Loop, peer: LlamaCpp, peer_drafter: PeerDrafter | None) -> None:
         self.plain, self.spec, self.peer, self.peer_drafter = Arm(baseline_of(loop)), Arm(loop), peer, peer_drafter
         self.ours: Times = defaultdict(list)
         self.theirs: Times = defaultdict(list)
         self.bandwidths: list[float] = []
-        self.accepted = 0  # of the rival's drafts
+        self.accepted = 0  # how many of llama.cpp's drafts were accepted
 
     def _our_widths(self, tokens: Sequence[int], start: int) -> list[float]:
-        """The baseline is idle, so its first pages are free to use. They hold what earlier prompts left."""
+        """Times a pass of each width in the idle baseline's first pages, which hold what earlier prompts left."""
         seconds, pages = [], range(pages_for(start + WIDTHS[-1]))
         for width in WIDTHS:
             chunk = Chunk(tokens[:width], start, pages, width)
@@ -70,7 +74,7 @@ class Comparison:
         return seconds
 
     def _text(self) -> tuple[list[int], list[int], list[int]]:
-        """The last trial's prompt, the tokens that it decoded from, and a block of real tokens to verify."""
+        """Returns the last trial's prompt, the tokens that it decoded from, and a block of real tokens to verify."""
         request = self.plain.trials[-1].request
         block = (request.token_ids + request.prompt_ids * len(WIDTHS))[: WIDTHS[-1]]
         return request.prompt_ids, request.token_ids[:-1], block
@@ -88,7 +92,7 @@ class Comparison:
             self.bandwidths.append(kernels.bandwidth())
 
     def their_turn(self, job: Job) -> None:
-        """It is fed our tokens and samples nothing, which is in its favour."""
+        """Times llama.cpp on our last trial's tokens. It samples nothing, which is in its favour."""
         prompt, decoded, block = self._text()
         prefill, *steps = self.peer.run(0, [(prompt, False), *(([token], False) for token in decoded)])
         self.theirs["decode"].append(Timed(len(steps), sum(steps)))
@@ -123,7 +127,7 @@ def side_by_side(
     with progress("Timing both engines", len(jobs)) as advance:
         comparison = Comparison(loop, peer, peer_drafter)
         costs = warm_up(loop, jobs[0]) if loop.drafter else {}
-        comparison.time_both(jobs[0])  # records our steps, and brings its weights in
+        comparison.time_both(jobs[0])  # records our steps, and pages llama.cpp's weights in
         for measured in (
             comparison.ours,
             comparison.theirs,

@@ -7,9 +7,11 @@ from spec.bench.paired import Bench
 
 @dataclass(frozen=True)
 class Pricing:
+    """The terms of the speedup formula, which give the speedup at any target speed."""
+
     tau: float  # tokens delivered per round
     t: float  # seconds of a one-row target step
-    v: float  # mean cost of a verify pass, in such steps
+    v: float  # mean cost of a verify pass, in one-row steps
     h: float  # seconds of a plain step outside the target
     o: float  # seconds of a round outside the target
 
@@ -21,14 +23,14 @@ class Pricing:
         return cls(tau, t, round["target"] / t, sum(step.values()) - t, sum(round.values()) - round["target"])
 
     def step_at(self, tps: float) -> float:
-        """The t that gives this plain speed. It is not positive for a speed that h alone rules out."""
+        """Returns the t that gives this plain speed. It is not positive for a speed that h alone rules out."""
         return 1 / tps - self.h
 
     def speedup(self, tps: float) -> float:
         return self.tau / tps / (self.v * self.step_at(tps) + self.o)
 
     def break_even(self) -> tuple[float | None, str | None]:
-        """The plain speed above which speculation loses, or why there is none."""
+        """Returns the plain speed above which speculation loses, or why there is none."""
         if self.tau <= self.v:
             return (
                 None,
@@ -42,6 +44,6 @@ class Pricing:
         return 1 / ((self.o - self.tau * self.h) / (self.tau - self.v) + self.h), None
 
     def overhead_for(self, tps: float) -> float | None:
-        """The o that would put break-even at this speed."""
+        """Returns the o that would put break-even at this speed, or None if no o would."""
         o = self.tau / tps - self.v * self.step_at(tps)
         return o if self.tau > self.v and self.step_at(tps) > 0 else None

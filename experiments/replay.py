@@ -22,7 +22,7 @@ from target.sampling import Sampling
 
 @dataclass(eq=False)
 class Replayed(Text):
-    """As much of a request as a planner may read."""
+    """A substitute for a request during replay, with the fields that a planner may read."""
 
     prompt_ids: list[int] = field(default_factory=list)
     proposals: Sequence[Proposal] = ()  # the n-th has new token n as its anchor
@@ -37,7 +37,7 @@ class Replayed(Text):
 
 
 class TracedDrafter(Drafter):
-    """Gives the proposals that a trace recorded."""
+    """A drafter that gives the proposals that a trace recorded."""
 
     def __init__(self, trace: Trace) -> None:
         self.name, self.block, self.confident = trace.drafter, trace.block, trace.confident

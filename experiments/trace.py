@@ -28,14 +28,16 @@ from target.load import fingerprint
 from target.progress import progress
 
 FORMAT_VERSION = 1
-TIMED_PROMPTS, LEAST_ROUNDS = 12, 8  # the second for each K
+TIMED_PROMPTS, LEAST_ROUNDS = 12, 8  # the most prompts to time, and the fewest rounds for each K
 STALL = 2  # a time this many times the median is a recording or an interruption
 
 
 @dataclass(frozen=True)
 class TracedText:
+    """One prompt's answer, with the drafter's proposal at each new token."""
+
     prompt_ids: list[int]
-    token_ids: list[int]  # they go on past a budget's end, as far as the last round can look
+    token_ids: list[int]  # these go on past max_new_tokens, as far as the last round can look
     end: int  # how many of them the request keeps
     finish_reason: str
     domain: str
@@ -48,6 +50,8 @@ class TracedText:
 
 @dataclass(frozen=True)
 class Trace:
+    """The texts and measured costs from which any policy's rounds can be replayed."""
+
     target: dict[str, str]  # its label and fingerprint
     drafter: str
     block: int
@@ -82,14 +86,14 @@ class Trace:
 
 @dataclass(frozen=True)
 class Watching(Fixed):
-    """Drafts the whole block and verifies none of it."""
+    """A policy that drafts the whole block and verifies none of it."""
 
     def planner(self) -> Planner:
         return Watcher()
 
 
 class Watcher(Planner):
-    """Keeps every proposal."""
+    """The planner of `Watching`, which keeps every proposal."""
 
     def __init__(self) -> None:
         self.seen: list[Proposal] = []
@@ -100,7 +104,7 @@ class Watcher(Planner):
 
 
 def trace_text(loop: Loop, job: Job) -> TracedText:
-    """The traced request never stops by itself. A second one takes its tokens, and says where the real one would."""
+    """Traces one job. The traced request ignores stops, so a second one takes its tokens to find the real end."""
     sampling, block = job.sampling, loop.drafter.block if loop.drafter else 0
     if not rule_for(sampling).keeps_text:
         raise UserError("Replay is exact only under verify.rule=match, where the text does not depend on the drafts.")
@@ -121,7 +125,7 @@ def trace_text(loop: Loop, job: Job) -> TracedText:
 
 
 class Cycling(Arm):
-    """Takes each K in turn, so that the machine's drift falls on all alike."""
+    """An arm that takes each K in turn, so that the machine's drift falls on all alike."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -138,7 +142,7 @@ def usual(seconds: Sequence[float]) -> float:
 
 
 def by_count(counts: Sequence[int], seconds: Sequence[float], block: int) -> list[float]:
-    """A count that never came up takes its neighbours' time."""
+    """Returns the usual seconds for each draft count up to the block. A count that never came up is interpolated."""
     seen = sorted(set(counts))
     means = [usual([s for count, s in zip(counts, seconds, strict=True) if count == at]) for at in seen]
     return list(np.interp(range(block + 1), seen, means).tolist())

@@ -46,9 +46,11 @@ class Engine(Loop):
         cache_dtype: str = "auto",
         **options: Any,
     ) -> "Engine":
-        """`target` is a preset, a folder, a GGUF file or a hub id. `drafter` is "dspark" for the target's usual one,
-        "mtp", "ngram", "mix", "model" with `drafter_path`, a path or hub id, a `Drafter`, or None for the
-        baseline. `options` are context, batch_size, prefill_chunk, cache_tokens and share_prefixes.
+        """Loads a target and its drafter.
+
+        `target` is a preset, a folder, a GGUF file or a hub id. `drafter` is "dspark" for the target's usual one,
+        "mtp", "ngram", "mix", "model" with `drafter_path`, a path or hub id, a `Drafter`, or None for the baseline.
+        `options` are context, batch_size, prefill_chunk, cache_tokens and share_prefixes.
         """
         preset = presets().get(target) if isinstance(target, str) else None
         chosen = TargetSettings(
@@ -67,7 +69,7 @@ class Engine(Loop):
         return request
 
     def stream(self, prompt: Content, *, thinking: bool | None = None, **sampling: Any) -> Iterator[str]:
-        """As `generate`, but yields the text piece by piece."""
+        """Runs one prompt as `generate` does, and yields the text piece by piece."""
         yield from self.follow(
             self.add(Prompt(prompt).ids(self.tokenizer, thinking, self.context), Sampling(**sampling))
         )

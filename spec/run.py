@@ -40,7 +40,7 @@ PACKAGES = "target", "drafter", "spec", "experiments"
 
 
 def to_settings(config: DictConfig) -> Settings:
-    """Merging into a fresh schema catches the keys that `+` and experiment files can slip past Hydra."""
+    """Converts Hydra's config. Merging into a fresh schema catches unknown keys from `+` and experiment files."""
     values = OmegaConf.to_container(config, resolve=False)
     settings = cast(Settings, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Settings), cast(dict, values))))
     for owner in (settings, *filter(is_dataclass, vars(settings).values())):
@@ -116,7 +116,7 @@ def merging(folder: Path | None) -> Iterator[None]:
 
 
 def explain(error: BaseException) -> str:
-    """Hydra's and OmegaConf's errors, without their internals."""
+    """Returns the message of a Hydra or OmegaConf error, without their internals."""
     first = str(error).strip().partition("\n")[0]
     if isinstance(error, MissingConfigException):
         group, _, name = (error.missing_cfg_file or "").rpartition("/")
@@ -138,6 +138,8 @@ def explain(error: BaseException) -> str:
 
 
 class Printable(logging.Formatter):
+    """A log formatter that keeps control characters from reaching the terminal."""
+
     def format(self, record: logging.LogRecord) -> str:
         return printable(super().format(record))
 

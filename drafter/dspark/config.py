@@ -10,20 +10,23 @@ from target.models.rotary import Rotary
 
 @dataclass(frozen=True)
 class AttentionMask:
-    """What a layer's slots see. The default is the whole context and the whole block."""
+    """The positions that a layer's slots attend to. The default is the whole context and the whole block."""
 
     window: int | None = None
     causal: bool = False  # a slot sees no later slot
     trailing: bool = False  # the window ends at the slot, not at the anchor
 
     def attention_range(self, anchor: int, slot: int, slots: int) -> tuple[int, int]:
-        """The start and stop of the positions seen. Slot s lies at position anchor + s."""
-        start = 0 if self.window is None else anchor - self.window + (slot + 1) * self.trailing
+        """Returns the start and stop of the positions that a slot attends to. Slot s lies at position anchor + s."""
+        window_end = anchor + slot + 1 if self.trailing else anchor
+        start = 0 if self.window is None else window_end - self.window
         return min(max(start, 0), anchor), anchor + (slot + 1 if self.causal else slots)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DSparkConfig:
+    """The sizes, slot layout and heads of a DSpark or DFlash drafter."""
+
     format: str
     heads: Heads
     width: int
@@ -62,11 +65,11 @@ class DSparkConfig:
         return self.slots - self.first_slot
 
     def slots_for(self, k: int) -> int:
-        """Later slots can be left out only if no layer looks at them."""
+        """Returns how many slots must run for k drafts. Later slots can be left out only if every layer is causal."""
         return k + self.first_slot if all(mask.causal for mask in self.masks) else self.slots
 
     def borrowable(self) -> Shapes:
-        """Tensors that a file may leave to the target."""
+        """Returns the shapes of the tensors that a file may omit, and borrow from the target."""
         return {"embed_tokens.weight": (self.vocab, self.hidden), "lm_head.weight": (self.draft_vocab, self.hidden)}
 
     def shapes(self) -> Shapes:
@@ -88,7 +91,7 @@ class DSparkConfig:
         if self.markov == "rnn":
             shapes |= under("markov_head.joint_proj", {"weight": (3 * rank, 2 * rank + hidden), "bias": (3 * rank,)})
         if self.confidence:
-            inputs = hidden + rank * self.confidence_with_markov
+            inputs = hidden + rank if self.confidence_with_markov else hidden
             shapes |= under("confidence_head.proj", {"weight": (1, inputs), "bias": (1,)})
         if self.draft_vocab < self.vocab:
             shapes |= {"d2t": (self.draft_vocab,), "t2d": (self.vocab,)}

@@ -8,12 +8,14 @@ from target.errors import UserError, check_choice, check_range
 
 @dataclass(kw_only=True)
 class Corrections:
+    """Overrides of a drafter's config. None keeps what the files say."""
+
     sample_from_anchor: bool | None = None
     aux_hidden_state_layer_ids: list[int] | None = None
     rope_theta: float | None = None
     rope_interleave: bool | None = None
     sliding_window_non_causal: bool | None = None
-    d2t: str | None = None  # what it holds: offsets or ids; t2d takes the map from that tensor instead
+    d2t: str | None = None  # what the d2t tensor holds, `offsets` or `ids`; `t2d` reads the map from that tensor
 
     @property
     def corrects(self) -> bool:
@@ -37,6 +39,7 @@ class Corrections:
             masks = (replace(mask, causal=not open_ahead) if mask.window else mask for mask in config.masks)
             config = replace(config, masks=tuple(masks))
         if self.d2t is not None:
-            check_choice("drafter.d2t", self.d2t, ["offsets", "ids", *["t2d"] * (config.format != "GGUF")])
+            forms = ["offsets", "ids"] if config.format == "GGUF" else ["offsets", "ids", "t2d"]
+            check_choice("drafter.d2t", self.d2t, forms)
             config = replace(config, mapping=self.d2t)
         return config

@@ -1,4 +1,4 @@
-"""DSpark behind the loop's interface, with its paged context cache."""
+"""DSpark behind the loop's interface, with a paged KV cache of its context."""
 
 import math
 from collections.abc import Sequence
@@ -23,7 +23,10 @@ FEW = 8
 
 
 class DSpark(Drafter):
-    """The block's own keys go in the slots past the context, where the next committed rows overwrite them."""
+    """Drafts a whole block in one pass.
+
+    The block's own keys and values go in the slots past the context, where the next committed rows overwrite them.
+    """
 
     on_device = True
 
@@ -114,5 +117,5 @@ class DSpark(Drafter):
 
 
 def target_ids(d2t: Tensor) -> Tensor:
-    """The files store each draft token's offset from its target id."""
+    """Returns each draft token's target id, from the offsets that the files store in d2t."""
     return torch.arange(len(d2t)) + d2t.long()

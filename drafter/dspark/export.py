@@ -55,7 +55,10 @@ def sizes_of(config: DSparkConfig) -> dict[str, Any]:
 
 
 def export_gguf(drafter: DSparkSpec, tokenizer: Tokenizer, kind: str, path: Path, threads: int) -> None:
-    """llama.cpp borrows the target's head only for a whole vocabulary, so a reduced one gets its rows."""
+    """Writes a drafter as a GGUF file.
+
+    llama.cpp borrows the target's head only for a whole vocabulary, so a reduced one gets a copy of its rows.
+    """
     check_choice("convert.drafter", kind, FILE_TYPES)
     assert drafter.checkpoint
     config, own = drafter.config, {EMBEDDING, HEAD} - set(drafter.borrowed)

@@ -31,7 +31,7 @@ def read_config(checkpoint: Checkpoint) -> DSparkConfig:
 
 
 def read_json_config(config: Config) -> DSparkConfig:
-    """`architectures` does not tell the formats apart, so their own keys do."""
+    """Reads a config.json of any format. `architectures` does not tell the formats apart, so their own keys do."""
     check_backbone(config)
     if "speculators_model_type" in config:
         return speculators(config)
@@ -54,7 +54,10 @@ def check_backbone(config: Config) -> None:
 
 
 def dflash_gguf(checkpoint: GgufCheckpoint) -> DSparkConfig:
-    """The tensors tell which heads there are. A sliding layer is read as speculators has it, whose files have them."""
+    """Reads a `dflash` GGUF file's config, with the heads that its tensors show.
+
+    Sliding layers come from speculators' files, so they get that format's attention mask.
+    """
     keys, backbone, shapes = checkpoint.metadata.under("dflash."), checkpoint.config, checkpoint.weights
     for key, neutral in NEUTRAL.items():
         keys.require(key, *neutral)
@@ -142,7 +145,7 @@ def assemble(
         format=name,
         heads=Heads.read(backbone, normed=True),
         width=backbone.size("intermediate_size"),
-        masks=read_sights(backbone, sliding),
+        masks=read_masks(backbone, sliding),
         eps=backbone.get("rms_norm_eps", float),
         theta=rope.get("rope_theta", float),
         context=backbone.size("max_position_embeddings"),
@@ -163,7 +166,7 @@ def assemble(
     return config
 
 
-def read_sights(config: Config, sliding: AttentionMask) -> tuple[AttentionMask, ...]:
+def read_masks(config: Config, sliding: AttentionMask) -> tuple[AttentionMask, ...]:
     depth = config.size("num_hidden_layers")
     if "layer_types" not in config:
         return (AttentionMask(),) * depth
@@ -176,7 +179,7 @@ def read_sights(config: Config, sliding: AttentionMask) -> tuple[AttentionMask, 
 def as_speculators(
     config: DSparkConfig, target: str, architectures: list[str], training: dict[str, Any]
 ) -> dict[str, Any]:
-    """The config.json of a drafter trained here, whose layers are all alike."""
+    """Returns the config.json of a drafter trained here, whose layers are all alike."""
     heads, mask = config.heads, config.masks[0]
     method = {
         "proposal_type": "greedy",

@@ -19,8 +19,10 @@ class Link(NamedTuple):
 
 
 class Chain:
+    """The output heads, which turn a block's hidden states into drafts, one position after another."""
+
     def __init__(self, config: DSparkConfig, weights: Loader, head: Matrix | None = None) -> None:
-        """`head` is the target's, where the two share one."""
+        """Loads the heads. `head` is the target's LM head, if the two share one."""
         self.config, self.kernels, markov = config, weights.kernels, weights / "markov_head"
         self.head = head or weights.matrix("lm_head")
         if config.markov:
@@ -36,10 +38,9 @@ class Chain:
         """Walks k positions of hidden [blocks, slots, hidden]. `choose(position, logits)` gives each one's tokens."""
         ops, config = self.kernels, self.config
         slots: Sequence[Tensor] = hidden.unbind(1)
-        state = ops.zeros(len(anchors), config.rank * (config.markov == "rnn"))
-        if (
-            config.markov == "rnn" and not config.anchor_first
-        ):  # as speculators trains it: the idle slot moves the state
+        state = ops.zeros(len(anchors), config.rank if config.markov == "rnn" else 0)
+        # As in speculators' training, slot 0 updates the state even when it predicts nothing.
+        if config.markov == "rnn" and not config.anchor_first:
             state, _ = self._recur(state, ops.take(self.w1, anchors), slots[0])
         slots = slots[config.first_slot :][:k]
         bases = ops.linear(ops.concat(slots).view(-1, config.hidden), self.head).unflatten(0, (-1, k)).unbind(1)

@@ -1,4 +1,4 @@
-"""Checks a drafter against its target, weighs it, and loads it."""
+"""Checks a DSpark drafter against its target, estimates its memory, and loads it."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -33,7 +33,7 @@ EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 
 
 def inspect(checkpoint: Checkpoint, corrections: Corrections | None = None) -> DSparkConfig:
-    """Every check that needs no target and, but for the vocabulary map, no weights."""
+    """Returns a drafter's config after every check that needs no target. It reads no tensor but the vocabulary map."""
     config = (corrections or Corrections()).apply(read_config(checkpoint))
     own = {name: shape for name, shape in config.borrowable().items() if name in checkpoint}
     shapes = {name: shape for name, shape in config.shapes().items() if name != "t2d" or config.format != "GGUF"}
@@ -51,7 +51,7 @@ def inspect(checkpoint: Checkpoint, corrections: Corrections | None = None) -> D
 
 
 def draft_ids(checkpoint: Checkpoint, config: DSparkConfig) -> torch.Tensor:
-    """The target's id for each token of a reduced vocabulary."""
+    """Returns the target's id for each token of a reduced vocabulary."""
     if config.mapping == "t2d":
         return checkpoint["t2d"].nonzero()[:, 0]
     return checkpoint["d2t"].long() if config.mapping == "ids" else target_ids(checkpoint["d2t"])
@@ -124,7 +124,7 @@ class DSparkSpec(DrafterSpec):
         return EMBEDDING in self.borrowed
 
     def shares_head(self, target_quant: str) -> bool:
-        """Whether the target's loaded head serves as it is."""
+        """Returns whether the drafter can use the target's loaded head, with no copy of its own."""
         same = self.quant == target_quant or self.target_head.kind in QUANTIZED
         return HEAD in self.borrowed and self.config.draft_vocab == self.config.vocab and same
 
@@ -172,7 +172,7 @@ def load_dspark(checkpoint: Checkpoint, target: Target, quant: str = "none") -> 
 
 
 def alike(ours: Weight, theirs: Weight) -> bool:
-    """Loosely, as a 2-bit copy of the same rows should pass."""
+    """Returns whether two matrices hold about the same values. The test is loose, so that a 2-bit copy passes."""
     sample = np.arange(0, ours.rows, max(1, ours.rows // 256))
     first, second = (weight.read_rows(sample).float().flatten() for weight in (ours, theirs))
     return float(torch.cosine_similarity(first, second, 0)) > 0.8
@@ -190,5 +190,7 @@ def describe(config: DSparkConfig, quant: str, borrowed: list[str]) -> str:
         f"{config.draft_vocab} of {config.vocab} tokens",
         "weights as stored" if quant == "none" else f"packed to {quant}",
     ]
-    shared = " and ".join(name.removesuffix(".weight") for name in borrowed)
-    return ", ".join(facts + [f"{shared} from the target"] * bool(borrowed))
+    if borrowed:
+        shared = " and ".join(name.removesuffix(".weight") for name in borrowed)
+        facts.append(f"{shared} from the target")
+    return ", ".join(facts)

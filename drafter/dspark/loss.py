@@ -22,7 +22,7 @@ class Blocks(NamedTuple):
 
 
 def labels_of(tokens: Tensor, mask: Tensor, anchors: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Each draft's position [blocks, k], and whether it carries loss: no label up to it may be masked or absent."""
+    """Returns each draft's position [blocks, k], and whether it carries loss: no label up to it is masked or absent."""
     positions = anchors[:, None] + torch.arange(1, k + 1)
     inside = positions.clamp(max=len(tokens) - 1)
     return inside, ((positions < len(tokens)) & mask[inside]).cumprod(1).bool()
@@ -31,7 +31,7 @@ def labels_of(tokens: Tensor, mask: Tensor, anchors: Tensor, k: int) -> tuple[Te
 def attend_sequence(
     mask: AttentionMask, anchors: Tensor, q: Tensor, block: Sequence[Tensor], context: Sequence[Tensor]
 ) -> Tensor:
-    """Every block of a sequence at once. q and the block's keys and values are [blocks, slots, heads, dim]."""
+    """Attends for all blocks of a sequence. q and the block's keys and values are [blocks, slots, heads, dim]."""
     slots, rows = q.shape[1], len(context[0])
     q = (q * q.shape[-1] ** -0.5).unflatten(2, (context[0].shape[1], -1))
     ranges = torch.tensor(
@@ -71,7 +71,7 @@ def teacher_force(
 
 
 def paper_terms(link: Link, p: Tensor, labels: Tensor) -> dict[str, Tensor]:
-    """The DSpark paper's loss. Its confidence target is the chance of acceptance under the ratio rule."""
+    """Returns the DSpark paper's loss terms. Confidence learns the chance of acceptance under rejection sampling."""
     log_q = link.logits.log_softmax(-1)
     ce, l1 = F.nll_loss(log_q, labels, reduction="none", ignore_index=-1), (log_q.exp() - p).abs().sum(-1)
     bce = confidence_loss(link, 1 - l1.detach() / 2)
@@ -79,10 +79,10 @@ def paper_terms(link: Link, p: Tensor, labels: Tensor) -> dict[str, Tensor]:
 
 
 def distill_terms(link: Link, p: Tensor, labels: Tensor) -> dict[str, Tensor]:
-    """Cross-entropy, half against the target's whole distribution and half against its token.
+    """Returns loss terms whose cross-entropy is half against the target's distribution and half against its token.
 
     Unlike the L1 term, it still has a gradient where the drafter is far off, which it is for most of a short run.
-    Its confidence target is whether the greedy draft is right.
+    Confidence learns whether the greedy draft is right.
     """
     target = p.scatter_add(1, labels.clamp(min=0)[:, None], (labels >= 0).to(p.dtype)[:, None])
     ce = F.cross_entropy(link.logits, target, reduction="none") / 2
@@ -106,7 +106,7 @@ def draft_weights(supervised: Tensor) -> Tensor:
 def block_loss(
     name: str, links: list[Link], p: Sequence[Tensor], labels: Tensor, supervised: Tensor
 ) -> dict[str, Tensor]:
-    """Weighted means of each term. p holds the target's distribution for each draft, over the draft vocabulary.
+    """Returns each term's weighted mean. p holds the target's distribution for each draft, over the draft vocabulary.
 
     `labels` [blocks, k] are draft-vocabulary indices, -1 for a token outside it.
     """

@@ -16,6 +16,8 @@ Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
 class Layer(NamedTuple):
+    """The parts of one Qwen3-style decoder layer."""
+
     input_norm: Norm
     attention: Projections
     mlp_norm: Norm
@@ -23,6 +25,8 @@ class Layer(NamedTuple):
 
 
 class Backbone:
+    """The drafter's transformer layers, which drafting and training share."""
+
     def __init__(self, config: DSparkConfig, weights: Loader) -> None:
         self.config, self.kernels, eps = config, weights.kernels, config.eps
         self.frequencies = self.kernels.put(config.rotary.frequencies)
@@ -43,7 +47,10 @@ class Backbone:
         self.norm = Norm(weights / "norm", eps)
 
     def context(self, taps: Tensor, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """Each layer's keys and values. A row depends on its own taps and position alone, so caches only append."""
+        """Returns each layer's keys and values for context rows.
+
+        A row depends on its own taps and position alone, so the KV cache only needs appending to.
+        """
         ops, heads = self.kernels, self.config.heads
         angles = ops.angles(positions, self.frequencies)
         rows = ops.linear(self.context_norm(ops.linear(taps, self.fc)), self.context_kv, self.context_bias)
@@ -54,7 +61,7 @@ class Backbone:
         ]
 
     def block(self, x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """The final hidden state of every slot, from the embeddings of anchors and masks."""
+        """Returns the final hidden state of every slot, from the embeddings of the anchors and mask tokens."""
         angles = self.kernels.angles(positions, self.frequencies)
         for index, layer in enumerate(self.layers):
             x = layer.attention.merge(attend(index, *layer.attention.split(layer.input_norm(x), angles)), x)

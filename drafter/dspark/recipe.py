@@ -21,7 +21,7 @@ class Recipe:
     answer_tokens: int = 144
     steps: int = 1800
     batch: int = 6  # conversations in a step
-    anchors: int = 96  # blocks from each
+    anchors: int = 96  # blocks sampled from each conversation
     loss: str = "distill"
     optimizer: str = "muon"
     lr: float = 0.012  # Muon's; the rates of the other parameters follow it
@@ -35,7 +35,7 @@ class Recipe:
     markov: str = "vanilla"
     rank: int = 64
     draft_vocab: int = 8192
-    scored: int = 0  # how many of those a step scores; 0 for all
+    scored: int = 0  # how many tokens of the draft vocabulary a step scores; 0 for all
     start: str | None = None  # a drafter of this shape to go on from
     taps: list[int] = field(default_factory=list)  # by default five, spread over the target
     seed: int = 0
@@ -82,7 +82,7 @@ class Recipe:
 
 
 def read_start(path: str, wanted: DSparkConfig) -> tuple[Checkpoint, DSparkConfig]:
-    """The drafter that `train.start` names. Its draft vocabulary and its block may differ from the recipe's."""
+    """Opens the drafter that `train.start` names. Its draft vocabulary and block may differ from `wanted`."""
     checkpoint = open_checkpoint(locate(path, "train.start", download=False))
     config = inspect(checkpoint)
     free = "format", "context", "draft_vocab", "slots", "mask_token", "target_depth", "mapping"

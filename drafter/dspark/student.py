@@ -16,7 +16,7 @@ def rms(x: Tensor) -> float:
 
 
 class Student:
-    """Every parameter has a scale near 1, whatever the target's own scales are.
+    """A drafter's trainable parameters. Each has a scale near 1, whatever the target's own scales are.
 
     Each Markov table is a projection of the target's embedding or head plus a free part, so that a token seen
     seldom in training behaves like its neighbours.
@@ -41,7 +41,7 @@ class Student:
         return (self.embedding[tokens] - self.centre) / self.spread
 
     def tensors(self, tokens: Tensor | None = None, columns: Tensor | slice = ALL) -> dict[str, Tensor]:
-        """The checkpoint's tensors. Given `tokens`, only those rows of the first Markov table are right.
+        """Returns the checkpoint's tensors. Given `tokens`, only those rows of the first Markov table are right.
 
         `columns` picks from the draft vocabulary.
         """
@@ -55,9 +55,10 @@ class Student:
 
     @torch.no_grad()
     def adopt(self, tensors: dict[str, Tensor], columns: Tensor) -> None:
-        """The inverse of `tensors`. `columns` places the other's draft tokens among ours, with -1 for those we lack.
+        """Sets the parameters from another drafter's checkpoint tensors, as the inverse of `tensors`.
 
-        A draft token that the other lacks starts from the projection that fits the rest.
+        `columns` places its draft tokens among ours, with -1 for those that we lack. A draft token that it lacks starts
+        from the projection that fits the rest.
         """
         values = {name: tensor.float() / self.scales.get(name, 1) for name, tensor in tensors.items()}
         if W1 in values:
@@ -70,7 +71,7 @@ class Student:
 
 
 def factor(features: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
-    """The basis by which the features best give the table, and what it leaves."""
+    """Returns the basis that best maps the features to the table, by ridge regression, and the residual."""
     gram = features.T @ features
     basis = torch.linalg.solve(gram + RIDGE * gram.diagonal().mean() * torch.eye(len(gram)), features.T @ table)
     return basis.T, table - features @ basis

@@ -34,7 +34,7 @@ WEIGHT_DECAY = 0.05
 # The drafts that successive steps train, as shares of the block. Early drafts decide most of the accepted length,
 # and with causal layers a short block costs less.
 BLOCK_SHARES = (0.3, 0.45, 1.0, 0.3, 0.45, 0.6)
-COMMON_SHARE = 0.7  # of `train.scored`
+COMMON_SHARE = 0.7  # the share of `train.scored` that goes to the commonest tokens
 
 
 class Scored(NamedTuple):
@@ -45,13 +45,15 @@ class Scored(NamedTuple):
 
 
 class Pass(NamedTuple):
+    """The outputs of a teacher-forced pass, with their labels."""
+
     links: list[Link]
     labels: Tensor  # [blocks, k] in the draft vocabulary, -1 outside it
     supervised: Tensor  # [blocks, k]
 
 
 def rounds_along(runs: list[int]) -> int:
-    """How many rounds a text takes, given the drafts accepted at each of its anchors."""
+    """Returns how many rounds a text takes, given the drafts accepted at each of its anchors."""
     at = rounds = 0
     while at < len(runs):
         at, rounds = at + 1 + runs[at], rounds + 1
@@ -59,7 +61,10 @@ def rounds_along(runs: list[int]) -> int:
 
 
 class Trainer:
-    """A step depends only on the recipe, the examples and its number, so a resumed run equals an unbroken one."""
+    """Trains a drafter step by step.
+
+    A step depends only on the recipe, the examples and its number, so a resumed run equals an unbroken one.
+    """
 
     def __init__(
         self, target: Target, examples: list[Example], recipe: Recipe, group: SingleProcess | None = None
@@ -103,7 +108,7 @@ class Trainer:
         return [adam, Muon(matrices, lr, WEIGHT_DECAY)] if self.recipe.optimizer == "muon" else [adam]
 
     def _choose(self, examples: list[Example], rng: random.Random) -> Scored:
-        """The commonest tokens, those of these examples, and a sample that stands in for the rest."""
+        """Chooses the tokens to score: the commonest, those of these examples, and a sample for the rest."""
         size, wanted = len(self.ids), self.recipe.scored
         if not 0 < wanted < size:
             return Scored()
@@ -134,7 +139,7 @@ class Trainer:
         return Pass(links, index_of[blocks[:, 1:]], torch.cat(supervised))
 
     def _teacher(self, examples: list[Example], anchors: list[Tensor], k: int, scored: Scored) -> list[Tensor]:
-        """For each draft, the target's distribution over the draft vocabulary."""
+        """Returns the target's distribution over the scored tokens, for each draft."""
         states, rows, offset = [], [], 0
         for example, chosen in zip(examples, anchors, strict=True):
             states.append(example.states[example.prompt :, -self.config.hidden :].float())
@@ -145,7 +150,7 @@ class Trainer:
         return [p.index_select(0, column) for column in torch.cat(rows).T]
 
     def backward(self) -> float:
-        """The next batch's loss. Each rank takes some of its examples, and all end with the whole gradient."""
+        """Backpropagates the next batch and returns its loss. The ranks split it, and all get the whole gradient."""
         recipe, count = self.recipe, len(self.examples)
         examples, anchors, rng = [], [], random.Random(f"{recipe.seed} step {self.done}")
         for place in range(self.done * recipe.batch, (self.done + 1) * recipe.batch):
@@ -164,7 +169,7 @@ class Trainer:
         return self._average(loss.detach(), draft_weights(supervised).sum()) if self.group.size > 1 else loss.item()
 
     def _average(self, loss: Tensor, weight: Tensor) -> float:
-        """The ranks supervise unequal numbers of drafts, so a plain mean of their means would be wrong."""
+        """Averages the gradients and the loss by weight, as the ranks supervise unequal numbers of drafts."""
         gradients = [p.grad for p in self.student.parameters.values() if p.grad is not None]
         together = torch.cat([*(gradient.flatten() for gradient in gradients), loss[None], torch.ones(1)]) * weight
         self.group.all_reduce(together)
@@ -174,7 +179,7 @@ class Trainer:
         return whole.item()
 
     def step(self) -> float:
-        """One update. Returns its loss."""
+        """Makes one update, and returns its loss."""
         loss = self.backward()
         if not math.isfinite(loss):
             raise UserError(f"The loss diverged at step {self.done}. Start a new run with a lower train.lr.")
@@ -185,7 +190,7 @@ class Trainer:
 
     @torch.no_grad()
     def accepted_length(self, examples: list[Example]) -> float:
-        """Of greedy rounds with the whole block, along each example's answer."""
+        """Returns the accepted length of greedy rounds with the whole block, along the examples' answers."""
         tokens = rounds = 0
         for example in examples:
             anchors = torch.arange(example.prompt, len(example.tokens) - 1)

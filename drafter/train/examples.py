@@ -6,6 +6,8 @@ from torch import Tensor
 
 
 class Example(NamedTuple):
+    """One conversation, with the hidden states that the target had on it."""
+
     tokens: Tensor  # [length]
-    prompt: int  # how many of them the target did not write
+    prompt: int  # the prompt's length; the target wrote the rest
     states: Tensor  # [length - 1, (taps + 1) * hidden]: the taps, then the last layer's output

@@ -8,7 +8,7 @@ WARM_UP, COOL_DOWN = 0.02, 0.6  # shares of the run
 
 
 class Schedule:
-    """The rate depends on the step's number alone, so it has no state to save."""
+    """Steps the optimizers. The rate depends on the step's number alone, so there is no state to save."""
 
     def __init__(self, optimizers: Sequence[Optimizer], steps: int) -> None:
         self.optimizers, self.steps = optimizers, steps

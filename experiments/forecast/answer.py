@@ -110,13 +110,13 @@ def drafter_sizes(choice: DrafterChoice, target: Sizes) -> tuple[DrafterSizes, i
 
 
 def small_sizes(path: str) -> Sizes:
-    """A model that has a preset needs no download."""
+    """Returns a small model's sizes, with no download if it has a preset."""
     preset = next((preset for preset in presets().values() if preset.source == path), None)
     return from_config(Config(dict(preset.sizes), Path(path))) if preset else read_sizes(path, "drafter.path")
 
 
 def with_speeds(hardware: Hardware, threads: int | None) -> Hardware:
-    """This machine's CPU is measured."""
+    """Returns the hardware with its bandwidth and TFLOP/s, which are measured if it is this machine's CPU."""
     if hardware.bandwidth_gbs and hardware.tflops:
         return hardware
     local = hardware.name == "local" and not (hardware.card or hardware.bandwidth_gbs or hardware.tflops)
@@ -140,7 +140,7 @@ def timed(work: Callable[[], object]) -> float:
 
 
 def measured_into(forecast: Forecast, settings: Settings, k: int) -> tuple[Forecast, float]:
-    """With the user's timings, and the range that they leave."""
+    """Returns the forecast with the user's timings, and the factor of uncertainty that they leave."""
     asked = settings.predict
     step = forecast.requests / asked.baseline_tps if asked.baseline_tps else None
     verify, draft = (None if ms is None else ms / 1e3 for ms in (asked.verify_ms, asked.draft_ms))
@@ -174,7 +174,9 @@ def outside(forecast: Forecast, k: int, block: int) -> list[str]:
     notes = [f"This is outside the checked range: {what}." for what, applies in checked.items() if applies]
     if target.fixed_bytes + target.routed_bytes > hardware.count * hardware.usable:
         notes.append("The weights do not fit this hardware's memory. The forecast assumes that they do.")
-    return notes + [f"K={k} is past this drafter's block of {block}."] * (k > block)
+    if k > block:
+        notes.append(f"K={k} is past this drafter's block of {block}.")
+    return notes
 
 
 def by_k(forecast: Forecast, ks: Sequence[int], length: float, known_k: int) -> list[dict[str, float]]:
@@ -231,7 +233,7 @@ def answer(settings: Settings) -> dict[str, Any]:
 
 def assumptions(forecast: Forecast, drafter: str, lengths: Sequence[float]) -> list[str]:
     target, hardware = forecast.target, forecast.hardware
-    experts = f", and {target.top_k} of {target.experts} experts at {target.expert_bits:.3g}" * bool(target.routed)
+    experts = f", and {target.top_k} of {target.experts} experts at {target.expert_bits:.3g}" if target.routed else ""
     gpus = f"{hardware.count} x {hardware.label}, split by {forecast.split}" if hardware.count > 1 else hardware.label
     timings = {"step": "plain speed", "verify": "verify pass", "draft": "draft", "round": "whole round"}
     given = [name for key, name in timings.items() if getattr(forecast, f"measured_{key}") is not None]
@@ -242,6 +244,6 @@ def assumptions(forecast: Forecast, drafter: str, lengths: Sequence[float]) -> l
         f"Hardware: {gpus}; {hardware.bandwidth_gbs:,.0f} GB/s and {hardware.tflops:.3g} TFLOP/s nominal.",
         f"Drafter: {drafter}; {forecast.drafter.bytes / 1e9:.3g} GB a pass.",
         f"Your timings give the {', '.join(given)}. The rest is estimated." if given else "Every time is estimated.",
-        *[length] * (lengths[0] != lengths[2]),
+        *([length] if lengths[0] != lengths[2] else []),
         "At other K, each draft is taken to have the same chance. The engine reads each weight once for all rows.",
     ]

@@ -26,6 +26,8 @@ MISS = 0.2
 
 
 class Score(NamedTuple):
+    """A published row, with the speedup that was forecast for it."""
+
     row: Row
     predicted: float
     covered: bool | None = None
@@ -37,7 +39,7 @@ class Score(NamedTuple):
 
 
 def weights(rows: Sequence[Row]) -> np.ndarray:
-    """Each source counts once."""
+    """Returns row weights under which each source counts once."""
     counts = Counter(row.source for row in rows)
     return np.array([1 / counts[row.source] for row in rows])
 
@@ -48,7 +50,7 @@ def quantile(values: Sequence[float] | np.ndarray, weight: np.ndarray, share: fl
 
 
 def log_error(row: Row, constants: Constants) -> float:
-    """Of the speedup where the row gives an accepted length, and otherwise of the verify pass's speed."""
+    """Returns the log error of the speedup if the row gives an accepted length, or else of the verify pass's speed."""
     assert row.forecast
     forecast = replace(row.forecast, constants=constants)
     if row.length and row.speedup:
@@ -58,9 +60,11 @@ def log_error(row: Row, constants: Constants) -> float:
 
 
 class Check:
+    """Leave-one-source-out validation of the forecast, over a grid of constants."""
+
     def __init__(self, rows: list[Row]) -> None:
         self.timed = [row for row in rows if row.length and row.speedup]
-        # A length that follows from a rate and a guessed K is no use blind.
+        # A length that follows from a rate and a guessed K cannot test a blind forecast.
         self.rows = [row for row in rows if row.forecast and (row.verify or (row in self.timed and not row.inferred))]
         self.errors = np.array([[log_error(row, constants) for row in self.rows] for constants in GRID])
         self.resolved = np.array([row.source for row in self.rows])
@@ -70,7 +74,7 @@ class Check:
         return int((np.abs(self.errors) @ (weights(self.rows) * ~np.isin(self.resolved, without))).argmin())
 
     def spread(self, *without: str) -> float:
-        """The factor either way that covers most rows, each forecast without its own source."""
+        """Returns the factor either way that covers most rows, when each is forecast without its own source."""
         errors = np.array([self.errors[self.fit(source, *without), n] for n, source in enumerate(self.resolved)])
         kept = self.scored & ~np.isin(self.resolved, without)
         return float(np.exp(np.quantile(np.abs(errors[kept]), COVERAGE)))
@@ -85,19 +89,19 @@ class Check:
         return scores
 
     def given_one(self) -> list[Score]:
-        """Each row from each other workload of its set-up. At one K the forecast then needs no constants."""
+        """Forecasts each row from each other workload of its set-up. At one K, that needs no constants."""
         pairs = [(a, b) for a, b in itertools.permutations(self.timed, 2) if a.setup == b.setup]
         return [Score(row, (row.length or 0) * (known.speedup or 0) / (known.length or 1)) for known, row in pairs]
 
 
 def medians(scores: Sequence[Score]) -> tuple[float, float]:
-    """Of the absolute errors: over rows, and with each source counting once."""
+    """Returns the median absolute error over rows, and the same with each source counting once."""
     errors = np.abs([score.error for score in scores])
     return float(np.median(errors)), quantile(errors, weights([score.row for score in scores]), 0.5)
 
 
 def rules(scores: Sequence[Score]) -> dict[str, list[Score]]:
-    """The two rules of thumb, on the same rows."""
+    """Scores the two rules of thumb on the same rows."""
 
     def by_speed(row: Row) -> float:
         return WRITE_UP["fast_speedup" if (row.baseline_tps or 0) > WRITE_UP["break_even_tps"] else "slow_speedup"]

@@ -1,4 +1,4 @@
-"""The forecast itself. docs/forecast.md explains each term."""
+"""The cost model behind the forecast. docs/forecast.md explains each term."""
 
 import math
 from dataclasses import dataclass
@@ -9,31 +9,31 @@ from experiments.forecast.sizes import Sizes
 from target.placement import Hardware
 
 LINK_BYTES = 2  # for each value that crosses between GPUs, as most engines send them
-BANDWIDTH_SHARE = 0.8  # of the nominal figure, that a good kernel reaches
+BANDWIDTH_SHARE = 0.8  # the share of the nominal bandwidth that a good kernel reaches
 KNEE = 3  # how sharply a step turns from waiting for memory to waiting for arithmetic
-LAYER_SECONDS = {True: 60e-6, False: 20e-6}  # of launches and small kernels, on a GPU and elsewhere
+LAYER_SECONDS = {True: 60e-6, False: 20e-6}  # a layer's launches and small kernels, on a GPU and elsewhere
 
 
 class Constants(NamedTuple):
-    """Fitted to published measurements by `python -m experiments.forecast.check`."""
+    """The model's free parameters, fitted to published measurements by `python -m experiments.forecast.check`."""
 
-    flops_share: float = 0.3  # of the nominal figure, at a few rows
+    flops_share: float = 0.3  # the share of the nominal TFLOP/s that a few rows reach
     waste_growth: float = 0.3  # the share of a step's unexplained time that grows with its work
-    routing_overlap: float = 0  # how much less than a whole row's worth of new experts a further row wakes
-    host_share: float = 0.2  # of a plain step, that a round spends on the host
+    routing_overlap: float = 0  # how much less than a whole row's worth of new experts a further row activates
+    host_share: float = 0.2  # a round's host time, as a share of a plain step
 
 
 class DrafterSizes(NamedTuple):
-    """One pass of a drafter."""
+    """What one pass of a drafter reads and computes."""
 
     bytes: float = 0
     parameters: float = 0
     depth: int = 0
-    chained: bool = False  # whether each draft takes a pass, rather than all of them one
+    chained: bool = False  # whether each draft takes a pass, rather than one pass for the block
 
 
 def usual_drafter(target: Sizes, bits: float = 16, depth: int = 5) -> DrafterSizes:
-    """A DSpark whose layers are as wide as the target, with five taps. It reads the target's head."""
+    """Returns the sizes of a DSpark with five taps and layers as wide as the target, which reads the target's head."""
     parameters = (12 * depth + 5) * target.hidden**2
     return DrafterSizes((parameters * bits + target.head * target.bits) / 8, parameters + target.head, depth)
 
@@ -56,7 +56,7 @@ def model_drafter(sizes: Sizes) -> DrafterSizes:
 
 @dataclass(frozen=True)
 class Forecast:
-    """Times are in seconds. Each measured one, where given, replaces its estimate."""
+    """The modelled times of a target and drafter on a machine, in seconds. A measured time replaces its estimate."""
 
     target: Sizes
     drafter: DrafterSizes
@@ -65,14 +65,14 @@ class Forecast:
     requests: int = 1
     context: int = 1024
     measured_step: float | None = None
-    measured_k: int = 1  # the K of the next three
+    measured_k: int = 1  # the K at which the next three were measured
     measured_verify: float | None = None
     measured_draft: float | None = None
     measured_round: float | None = None  # in plain steps
     constants: Constants = Constants()  # noqa: RUF009
 
     def experts(self, width: int) -> float:
-        """How many distinct ones a layer wakes."""
+        """Returns how many distinct experts a layer is expected to activate in a pass of this width."""
         target, rows = self.target, self.requests * (1 + (width - 1) * (1 - self.constants.routing_overlap))
         return target.experts * (1 - (1 - target.top_k / target.experts) ** rows)
 
@@ -90,12 +90,12 @@ class Forecast:
 
     def links(self, width: int) -> float:
         hardware, target = self.hardware, self.target
-        crossings = 2 * target.depth * (hardware.count > 1) if self.split == "heads" else hardware.count - 1
+        crossings = 2 * target.depth if self.split == "heads" and hardware.count > 1 else hardware.count - 1
         size = self.requests * width * target.hidden * LINK_BYTES
         return crossings * (hardware.link_us * 1e-6 + size / (hardware.link_gbs * 1e9))
 
     def ideal(self, width: int) -> float:
-        """What the hardware needs for a pass. GPUs that split the layers take turns, and so add no speed."""
+        """Returns the hardware's least time for a pass. Pipeline-parallel GPUs take turns, so they add no speed."""
         target = self.target
         row = target.fixed + target.routed * target.top_k / target.experts
         row += min(self.context, target.seen) * target.attending
@@ -111,7 +111,10 @@ class Forecast:
         return self.measured_step or self.ideal(1) + self.latency
 
     def _real(self, ideal: float, layers: float) -> float:
-        """A plain step's time beyond the ideal is paid for each layer, but for a share that grows with the work."""
+        """Adds overhead to an ideal time.
+
+        A plain step's time beyond its ideal is paid for each layer, except for a share that grows with the work.
+        """
         waste = self.step - self.ideal(1)
         growing = min(waste, self.constants.waste_growth * max(waste - self.latency, 0))
         return ideal + growing * ideal / self.ideal(1) + (waste - growing) * layers / self.target.depth
@@ -137,16 +140,17 @@ class Forecast:
         return stretched(self._draft(k), self._draft(self.measured_k), self.measured_draft, 0)
 
     def _round(self, k: int) -> float:
-        return (self.verify(k) + self.draft(k)) / self.step + self.constants.host_share * bool(self.drafter.bytes)
+        host = self.constants.host_share if self.drafter.bytes else 0
+        return (self.verify(k) + self.draft(k)) / self.step + host
 
     def round(self, k: int) -> float:
-        """In plain steps."""
+        """Returns the cost of a round with k drafts, in plain steps."""
         if self.measured_round is None:
             return self._round(k)
         return 1 + stretched(self._round(k), self._round(self.measured_k), self.measured_round, 1)
 
     def break_even(self, k: int, length: float) -> tuple[float | None, str | None]:
-        """The plain speed above which it loses, if only the target's time changed, or why there is none."""
+        """Returns the plain speed above which speculation loses, or why there is none. Only target time varies."""
         verify = min(self.verify(k) / self.step, self.round(k))
         if length <= verify:
             return None, f"a verify pass costs {verify:.2f} steps and yields {length:.2f} tokens, so any speed loses"
@@ -156,13 +160,13 @@ class Forecast:
 
 
 def stretched(estimate: float, there: float, measured: float, base: float) -> float:
-    """An estimate's excess over the base, scaled so that it is right at the one place that was measured."""
+    """Returns an estimate's excess over the base, scaled so that it is right at the one point that was measured."""
     excess = measured - base
     return excess * (estimate - base) / (there - base) if excess > 0 and there - base > 1e-12 else excess
 
 
 def length_at(k: int, length: float, known_k: int) -> float:
-    """The accepted length at another K, if each draft has the same chance."""
+    """Returns the accepted length at k from that at `known_k`, if each draft has the same chance."""
     low, high = 0.0, 1.0
     while high - low > 1e-9:
         chance = (low + high) / 2

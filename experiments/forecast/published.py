@@ -35,6 +35,8 @@ USUAL_K = 7  # where a row gives none
 
 
 class Row(NamedTuple):
+    """One published measurement, with the forecast for its set-up."""
+
     source: str
     setup: tuple[str, ...]  # rows that share it differ only in their workload
     label: str
@@ -66,7 +68,7 @@ def forecast_of(row: dict[str, str], step: float | None) -> Forecast | None:
     if not (machine and bits and row["target"] in TARGETS):
         return None
     depth, hidden, vocab, fixed, *mixture = TARGETS[row["target"]]
-    stored = int(bits[0]) + 0.5 * (not re.match("f|b", row["quant"], re.IGNORECASE))
+    stored = int(bits[0]) + (0.0 if re.match("f|b", row["quant"], re.IGNORECASE) else 0.5)
     routed, experts, top_k = mixture or (0, 1, 1)
     shape = int(depth), int(hidden), int(1000 * vocab)
     target = Sizes(*shape, fixed * 1e9, stored, routed * 1e9, stored, int(experts), int(top_k))
@@ -87,7 +89,7 @@ def read_row(row: dict[str, str]) -> Row:
     names = "source_id engine hardware target quant drafter draft_tokens temperature context_tokens".split()
     label = ", ".join(filter(None, (row[name] for name in "hardware target quant drafter workload".split())))
     forecast = forecast_of(row, 1 / base if base else None)
-    setup = (*(row[name] for name in names), row["notes"] * ("MLX" in row["notes"] or "Paired" in row["notes"]))
+    setup = (*(row[name] for name in names), row["notes"] if "MLX" in row["notes"] or "Paired" in row["notes"] else "")
     cost = verify / step if verify and step else None
     given = bool(row["draft_tokens"])
     inferred = not given and not row["accepted_length"]
@@ -95,7 +97,7 @@ def read_row(row: dict[str, str]) -> Row:
 
 
 def read_rows(path: Path) -> list[Row]:
-    """Single requests that were really timed."""
+    """Reads the rows that were measured, not modelled, with one request at a time."""
     with path.open(newline="", encoding="utf-8-sig") as file:
         rows = [row for row in csv.DictReader(file) if row["kind"] != "modelled" and row["concurrency"] in ("", "1")]
     return [read_row(row) for row in rows]

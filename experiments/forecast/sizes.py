@@ -18,19 +18,19 @@ EXPERTS = "n_routed_experts", "num_experts", "num_local_experts"
 
 @dataclass(frozen=True)
 class Sizes:
-    """Weights are counted in parameters, and have `bits` each."""
+    """A model's sizes for a forecast. Weights are counted in parameters, of `bits` or `expert_bits` each."""
 
     depth: int
     hidden: int
     vocab: int
-    fixed: float  # that every step reads, the head included
+    fixed: float  # parameters that every step reads, the head included
     bits: float
-    routed: float = 0  # in all routed experts
+    routed: float = 0  # parameters in all routed experts
     expert_bits: float = 16
     experts: int = 1
     top_k: int = 1
-    cached: float = 0  # values for each token of context
-    cache_bytes: int = 2  # for each of those
+    cached: float = 0  # KV cache values for each token of context
+    cache_bytes: int = 2  # for each cached value
     attending: float = 0  # multiply-adds of a row for each token of context
     seen: float = math.inf  # the most tokens that a row attends to
 
@@ -63,7 +63,7 @@ def stored_bits(config: Config) -> float:
 
 
 def attention_of(config: Config, hidden: int) -> tuple[int, int, int]:
-    """A layer's parameters, the values that it caches for a token, and a row's multiply-adds for each."""
+    """Returns a layer's attention parameters, its cached values per token, and a row's multiply-adds per token."""
     heads = size(config, HEADS)
     if "kv_lora_rank" in config:
         rank, nope, rope, value = map(config.size, "kv_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim".split())
@@ -125,7 +125,7 @@ def from_gguf(path: Path) -> Sizes:
 
 
 def most(keys: Config, key: str, default: int | None = None) -> int:
-    """Hybrid models list such a size for each layer."""
+    """Returns a size, or its largest value where a hybrid model lists one for each layer."""
     return max([1, *keys.items(key, int)]) if isinstance(keys.values.get(key), list) else keys.size(key, default)
 
 

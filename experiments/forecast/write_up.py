@@ -1,4 +1,4 @@
-"""The ds4 port write-up bet on 1.7x for 2-bit GLM-5.2 at 16 t/s on two H200s. This forecasts that case."""
+"""Forecasts the case for which the ds4 port write-up expected 1.7x: 2-bit GLM-5.2 at 16 t/s on two H200s."""
 
 from dataclasses import replace
 from pathlib import Path

@@ -23,10 +23,10 @@ PARTS = {"target": "target", "draft": "drafting", "observe": "drafter's context"
 
 
 def plain(text: str, most: int = 80) -> str:
-    """Matplotlib reads text between dollar signs as mathematics, and hides labels that start with an underscore."""
+    """Shortens and escapes a label. Matplotlib reads `$...$` as mathematics, and hides labels that start with `_`."""
     line = " ".join(printable(text).split())
     line = line if len(line) <= most else f"{line[: most // 2]}\u2026{line[-most // 2 + 1 :]}"
-    return " " * line.startswith("_") + line.replace("$", r"\$")
+    return (" " if line.startswith("_") else "") + line.replace("$", r"\$")
 
 
 def name(curve: dict[str, Any], k: int | str) -> str:

@@ -17,6 +17,8 @@ TEMPLATES = Path(__file__).parent
 
 
 class Section(NamedTuple):
+    """A heading of a page, with its text and an optional PNG chart and table."""
+
     title: str
     text: str = ""
     chart: bytes | None = None
@@ -32,7 +34,7 @@ def png(figure: Figure) -> bytes:
 
 
 def fixed(value: Any, digits: int = 2) -> str:
-    """A table's cell."""
+    """Formats a table's cell, with a dash for a missing value."""
     if value is None or value != value:
         return "-"
     return f"{value:.{digits}f}" if isinstance(value, float) else str(value)

@@ -31,7 +31,7 @@ from target.parallel.group import ProcessGroup
 log = logging.getLogger(__name__)
 
 HEADS = {"DFlash": "none", "vanilla": "vanilla", "gated": "gated", "rnn": "rnn"}
-MAIN = "vanilla"  # which is also trained at the other blocks, beside DFlash, and is calibrated and scheduled
+MAIN = "vanilla"  # the head for calibration and scheduling; it and DFlash are also trained at the other blocks
 
 
 def run(settings: Settings, group: ProcessGroup | None) -> None:

@@ -33,7 +33,7 @@ MADE_UP_PROMPTS, MADE_UP_TOKENS = 9, 8  # for a target with no tokenizer
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Each suspect would otherwise log its loading."""
+    """Silences INFO logs, as each candidate correction would otherwise log its loading."""
     logging.disable(logging.INFO)
     try:
         yield
@@ -42,7 +42,7 @@ def quiet() -> Iterator[None]:
 
 
 class DrafterCheck:
-    """A target with its text, and the drafter's files."""
+    """Scores a drafter under any settings, against the target's recorded answers."""
 
     def __init__(self, settings: Settings, group: ProcessGroup | None, engine: Engine | None = None) -> None:
         self.settings, self.group = settings, group
@@ -85,7 +85,7 @@ class DrafterCheck:
         return list(drafter_candidates(config, drafter, self.engine.target, quant))
 
     def text_candidates(self) -> Iterator[tuple[Candidate, "DrafterCheck"]]:
-        """These change the target's text, so each runs the target again."""
+        """Yields the corrections that change the target's text, each with a check that has run the target again."""
         settings, engine, tokenizer = self.settings, self.engine, self.engine.tokenizer
         candidates = []
         if tokenizer.backend and settings.prompt_ids is None:
@@ -97,8 +97,10 @@ class DrafterCheck:
                     )
             if read_tokenizer(self.checkpoint).source not in ("", tokenizer.source):
                 candidates.append(Candidate("template", "target.template", str(self.checkpoint.path)))
-            candidates += [Candidate("template", "target.template", "none")] * bool(tokenizer.source)
-        candidates += [Candidate("quantization", "target.quant", "none")] * (engine.target.quant != "none")
+            if tokenizer.source:
+                candidates.append(Candidate("template", "target.template", "none"))
+        if engine.target.quant != "none":
+            candidates.append(Candidate("quantization", "target.quant", "none"))
         for candidate in candidates:
             yield candidate, DrafterCheck(replace(settings, target=candidate.applied(settings.target)), self.group)
 
@@ -111,7 +113,7 @@ def examine(check: DrafterCheck) -> dict[str, Any]:
         raise UserError("The answers are too short to judge by. Give more prompts, or set ignore_eos=true.")
     for _ in range(MOST_FAULTS):
         candidates, scores = check.candidates(drafter), []
-        with progress("Trying the usual suspects", len(candidates)) as advance:
+        with progress("Trying candidate corrections", len(candidates)) as advance:
             for candidate in candidates:
                 if isinstance(found := check.score(candidate.applied(drafter)), Score):
                     scores.append((candidate, found))
@@ -162,5 +164,5 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
     if figures["faults"]:
         say(f"It becomes {after:.2f} with:\n    {' '.join(fault['override'] for fault in figures['faults'])}")
     if after < POOR:
-        say("That is poor, and no usual suspect explains it. It may be for another target, or another kind of text.")
+        say("That is poor, and no known correction helps. It may be for another target, or another kind of text.")
     sys.exit(f"The pair is not sound. Results are in {out}")

@@ -24,7 +24,7 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
         f"\nForecast, not a measurement: {figures['speedup']:.2f}x ({figures['speedup_low']:.2f} to "
         f"{figures['speedup_high']:.2f}) at K={figures['k']}, from {figures['baseline_tps']:.3g} t/s plain."
     )
-    loses = ", and even that loses" * (figures["best_speedup"] < 1)
+    loses = ", and even that loses" if figures["best_speedup"] < 1 else ""
     say(f"The best K is {figures['best_k']}, at {figures['best_speedup']:.2f}x{loses}.")
     if figures["break_even_tps"]:
         say(f"Break-even is {figures['break_even_tps']:.0f} t/s: a slower target gains, a faster one loses.")

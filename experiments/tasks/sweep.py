@@ -51,14 +51,14 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
 
 
 def began_at_usual_k(out: Path) -> bool:
-    """Whether `out` holds an unfinished sweep by a release that looked for no K. It must end at the K that it had."""
+    """Returns whether `out` holds an unfinished sweep from a release with no search for K, which must keep its K."""
     if not (out / JOURNAL).exists():
         return False
     return "sweep.most_k" not in flatten(read_json(out / SETTINGS).get("settings", {}))
 
 
 def most_k(settings: Settings, engine: Engine) -> int | None:
-    """None where a preset gave K. Lookup drafts what it finds, whatever K allows."""
+    """Returns the largest K to try, or None if a preset gave K, or for lookup, which drafts what it finds."""
     return settings.sweep.most_k if engine.policy.leaves_k and not isinstance(engine.drafter, Ngram) else None
 
 
@@ -88,12 +88,12 @@ def sweep(
         except UserError as error:
             log.warning("The chart has no second curve. %s", error)
         else:
-            add_curve(" with MTP" * (second.drafter.name == "mtp"))
+            add_curve(" with MTP" if second.drafter.name == "mtp" else "")
     return curves
 
 
 def load_second(start: Start, second: Settings, group: ProcessGroup | None, options: dict[str, Any]) -> None:
-    """A target on GPUs stays there for its MTP layer, if that fits where the first drafter was."""
+    """Loads the second curve's engine. A target stays on its GPUs if its MTP layer fits where the first drafter was."""
     target, context = start.engine.target, start.engine.context
     del start.engine
     gc.collect()
@@ -107,7 +107,7 @@ def load_second(start: Start, second: Settings, group: ProcessGroup | None, opti
 
 
 def second_curve(settings: Settings, target: Target) -> Settings | None:
-    """The stand-in is shown beside its dense source, and DSpark beside its rival, the target's own MTP layer."""
+    """Returns the settings of a second curve, if any: the stand-in's dense source, or the target's own MTP layer."""
     if target.standin:
         quant, drafter_quant = target.quant, choose_drafter(settings.target, settings.drafter, Preset()).quant
         source = TargetSettings("smollm2", presets()["smollm2"], dtype=settings.target.dtype, quant=quant)

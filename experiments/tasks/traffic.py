@@ -29,12 +29,14 @@ from target.errors import UserError
 from target.parallel.group import ProcessGroup
 from target.progress import progress
 
-REQUESTS_EACH = 2  # in a heat of several clients
+REQUESTS_EACH = 2  # for each client, in a burst with several clients
 
 
 class Burst(NamedTuple):
+    """The outcome of a burst of requests that were timed together."""
+
     seconds: float  # from the first request to the last token
-    answers: list[list[Any]]  # each one's text and tokens
+    answers: list[list[Any]]  # each request's text and token count
 
     @property
     def tokens(self) -> int:
@@ -80,7 +82,7 @@ def in_the_library(engine: Engine) -> Arm:
 
 
 def time_bursts(arms: dict[str, Arm], groups: list[list[Job]], clients: int, start: Start) -> dict[str, list[Burst]]:
-    """The arms take turns in alternating order, after a heat each that is not counted."""
+    """Times each group of jobs on every arm, in alternating order, after a warm-up burst on each."""
 
     def burst(number: int) -> dict[str, Burst]:
         return {name: arms[name](groups[number], clients) for name in list(arms)[:: 1 if number % 2 else -1]}

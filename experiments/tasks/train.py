@@ -29,7 +29,7 @@ from target.standin import SOURCE
 log = logging.getLogger(__name__)
 
 HELD_OUT = 32  # conversations, at most a tenth of them
-CHECKS = 12  # of the accepted length, in a run
+CHECKS = 12  # how often a run measures the held-out accepted length
 SAVE_SECONDS = 120
 STATE, LOG = "state.safetensors", "log.jsonl"
 # A resumed run must repeat these, and every train.* setting.
@@ -38,7 +38,7 @@ DECISIVE += ["target.template"]
 
 
 def run(settings: Settings, group: ProcessGroup | None) -> None:
-    """Under torchrun the ranks share out the corpus and each batch. They need one folder, which rank 0 fills."""
+    """Trains a drafter. Under torchrun the ranks split the corpus and each batch, and need one shared folder."""
     out, recipe, ranks = out_folder(settings), settings.train, group or SingleProcess()
     if recipe.batch < ranks.size:
         raise UserError(f"{ranks.size} ranks cannot share train.batch={recipe.batch}. Raise it, or start fewer.")

@@ -32,7 +32,7 @@ Conversation = Iterator[Request]  # each request in turn, once the one before ha
 
 
 class Recorder(Drafter):
-    """Drafts nothing, and keeps every committed row's taps in its slot."""
+    """A drafter that drafts nothing, and keeps every committed row's taps in its slot."""
 
     block = 0
 
@@ -51,12 +51,14 @@ class Recorder(Drafter):
         return [Proposal([]) for _ in texts]
 
     def example(self, request: Request) -> Example:
-        """Call this before the next step, which may reuse the request's pages."""
+        """Returns a request's tokens and taps. Call it before the next step, which may reuse the request's pages."""
         states = self.pool[slots_of(torch.tensor(request.pages), torch.arange(request.consumed))]
         return Example(torch.tensor(request.tokens), len(request.prompt_ids), states)
 
 
 class Writer:
+    """Has the target write conversations, with continuous batching, and records their hidden states."""
+
     def __init__(
         self,
         target: Target,
@@ -66,7 +68,7 @@ class Writer:
         answer_tokens: int,
         thinking: bool | None = None,
     ) -> None:
-        """With no prompts, the target writes them too. The last layer's output is recorded after the taps."""
+        """The target writes the prompts too if `prompts` is empty. Its last layer's output is kept after the taps."""
         self.tokenizer, self.prompts, self.answer_tokens = tokenizer, prompts, answer_tokens
         self.thinking = thinking
         if not prompts and not (tokenizer.backend and MARK in tokenizer.render(MARK)):
@@ -97,7 +99,7 @@ class Writer:
         yield self.loop.add(prompt, sampling)
 
     def write(self, numbers: Sequence[int], seed: int) -> Iterator[tuple[int, Example]]:
-        """Finished conversations, in the order that they end."""
+        """Yields each conversation's number and example, in the order that they end."""
         pending: dict[Request, tuple[int, Conversation]] = {}
         queue = list(reversed(numbers))
         while queue or pending:
@@ -147,7 +149,7 @@ def save_shard(path: Path, examples: list[Example]) -> None:
 
 
 def read_corpus(folder: Path) -> list[Example]:
-    """The states are mapped from disk, not read."""
+    """Returns the examples of every shard, with their states mapped from disk rather than read."""
     examples: list[Example] = []
     for path in sorted(folder.glob("[0-9]*.safetensors")):
         shard = load_file(path)

@@ -148,7 +148,7 @@ ENDINGS = {
 
 
 def opener(rng: random.Random) -> tuple[str, str, str]:
-    """A domain, the start of a user turn, and an instruction to put after the finished turn."""
+    """Returns a domain, the start of a user turn, and an instruction to put after the finished turn."""
     domain = rng.choice(list(OPENERS))
     name, other = rng.sample(NAMES, 2)
     lists = {"things": THINGS, "place": PLACES, "data": DATA, "verb": VERBS, "topic": TOPICS, "chore": CHORES}

@@ -16,7 +16,7 @@ SCORED_PAIRS = 16
 
 
 def departure(target: Target, pairs: Sequence[tuple[Request, Request]]) -> dict[str, Any]:
-    """Each pair is the baseline's answer and the lossy one. The target reads some of them again, untimed."""
+    """Returns the figures for pairs of the baseline's answer and the lossy one. The target rescores some, untimed."""
     common = [common_prefix(plain.token_ids, lossy.token_ids) for plain, lossy in pairs]
     changed = [at for at, (plain, lossy) in zip(common, pairs, strict=True) if plain.token_ids != lossy.token_ids]
     scored = pairs[:: -(-len(pairs) // SCORED_PAIRS)]

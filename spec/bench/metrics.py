@@ -69,7 +69,7 @@ def by_domain(trials: Sequence[Trial]) -> dict[str, list[Trial]]:
 
 
 def mean_seconds(trials: Sequence[Trial]) -> dict[str, float]:
-    """Of a step, by part. Whatever the wall clock saw between steps counts as host time, so the parts sum to it."""
+    """Returns a step's mean seconds by part. Time between steps counts as host time, so they sum to the wall clock."""
     rounds = rounds_of(trials)
     parts = dict(zip(Seconds._fields, np.mean([round.seconds for round in rounds], 0).tolist(), strict=True))
     parts["host"] += sum(trial.seconds for trial in trials) / len(rounds) - sum(parts.values())
@@ -77,7 +77,7 @@ def mean_seconds(trials: Sequence[Trial]) -> dict[str, float]:
 
 
 def speeds(plain: Sequence[Timing], spec: Sequence[Timing]) -> dict[str, float | None]:
-    """Pooled speeds, and a 95% bootstrap interval that resamples trials in their pairs."""
+    """Returns pooled speeds and the speedup, with a 95% bootstrap interval that resamples trials in their pairs."""
     table = np.array([(a.tokens, a.seconds, b.tokens, b.seconds) for a, b in zip(plain, spec, strict=True)])
     table = table[table[:, 0] + table[:, 2] > 0]
     tokens, seconds, spec_tokens, spec_seconds = table.sum(0).tolist()

@@ -47,7 +47,7 @@ def repeated(jobs: Sequence[Job], repeats: int | None) -> list[Job]:
 def saving(
     arm: Arm, jobs: Sequence[Job], trials: int, journal: Journal, advance: Callable[[], None]
 ) -> Callable[[], None]:
-    """An `advance` for a race, which also saves the arm's generations of the last pass as they finish."""
+    """Returns an `advance` for `time_jobs` that also saves the arm's generations of the last pass as they finish."""
 
     def save() -> None:
         if (number := len(arm.trials) - 1 - (trials - len(jobs))) >= 0:
@@ -58,7 +58,7 @@ def saving(
 
 
 def bench(loop: Loop, jobs: Sequence[Job], repeats: int | None = None, journal: Journal = NO_JOURNAL) -> Bench:
-    """With no drafter both arms are the baseline, which shows the machine's noise."""
+    """Times a loop against its baseline. With no drafter the two are the same, which shows the machine's noise."""
     if loop.running or loop.waiting:
         raise UserError("The engine has unfinished requests, which would spoil the timing. Finish or abort them.")
     plain, spec, trials = Arm(baseline_of(loop)), Arm(loop), repeated(jobs, repeats)
@@ -129,7 +129,7 @@ def acceptance(kept: Sequence[Trial], timed: Sequence[Trial]) -> dict[str, Any]:
 
 
 def mismatch(target: Target, plain: Request, spec: Request) -> dict[str, float]:
-    """Where two texts part, and how far apart the two tokens' logits lie there: a near-tie is rounding, not a bug."""
+    """Returns where two texts first differ, and the gap between the two tokens' logits. A near-tie is only rounding."""
     at = next(i for i, (a, b) in enumerate(zip(plain.tokens, spec.tokens, strict=False)) if a != b)
     pages = pages_for(at)
     logits = target.logits(Chunk(plain.tokens[:at], 0, range(pages), 1), target.allocate(pages))

@@ -1,4 +1,4 @@
-"""How many experts a verify pass wakes, counted on generated text."""
+"""How many experts a verify pass activates, counted on generated text."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ ANSWERS, WIDEST, CHUNK = 8, 16, 128
 
 
 def routes_of(target: Target, request: Request) -> list[np.ndarray]:
-    """For each layer of experts, the ids [rows, top_k] of the rows that decoding ran."""
+    """Returns the expert ids [rows, top_k] of the rows that decoding ran, for each layer of experts."""
     tokens = request.tokens[:-1]
     pages = range(pages_for(len(tokens)))
     cache = target.allocate(len(pages))
@@ -25,13 +25,13 @@ def routes_of(target: Target, request: Request) -> list[np.ndarray]:
 
 
 def distinct_in_windows(ids: np.ndarray, width: int) -> np.ndarray:
-    """For every run of `width` rows, how many different ids it holds."""
+    """Returns the number of distinct ids in each run of `width` rows."""
     windows = np.sort(np.lib.stride_tricks.sliding_window_view(ids, width, 0).reshape(len(ids) - width + 1, -1))
     return 1 + (np.diff(windows) != 0).sum(1)
 
 
 def distinct_experts(target: Target, requests: Sequence[Request], block: int) -> dict[str, float]:
-    """The mean for a layer, by verify width, over consecutive tokens of a few answers. This is not timed."""
+    """Returns a layer's mean distinct experts by verify width, over consecutive tokens of a few answers, untimed."""
     answers = requests[:: -(-len(requests) // ANSWERS)]
     routes = [ids for request in answers for ids in routes_of(target, request)]
     means = {}

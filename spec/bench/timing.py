@@ -32,7 +32,7 @@ class Trial:
 
     @property
     def tokens(self) -> int:
-        """The first new token comes from the prompt's pass, so it is not counted."""
+        """The number of decoded tokens. The first new token comes from prefill, so it is not counted."""
         return max(len(self.request.token_ids) - 1, 0)
 
     @property
@@ -67,7 +67,7 @@ class Arm:
 
     def start(self, job: Job, cleanup: ExitStack) -> None:
         self.trials.append(trial := Trial(self.loop.add(job.prompt_ids, job.sampling), job.domain))
-        cleanup.callback(self.loop.abort, trial.request)  # an interrupted race leaves the engine usable
+        cleanup.callback(self.loop.abort, trial.request)  # an interrupted timing leaves the engine usable
         began = perf_counter()
         while not (trial.request.decoding or trial.request.finish_reason):
             self.loop.step(trial.request)
@@ -86,7 +86,7 @@ class Arm:
         trial.seconds += (perf_counter() - began) * min(self.stretch, 1)
 
     def _pace(self, began: float, target: float) -> None:
-        """A target cannot be hurried, so for a faster one everything else is slowed and the clock rescaled.
+        """Spins to pace the target. For a faster target, everything else is slowed and the clock is rescaled.
 
         The spin comes once a turn. Between steps it would let the CPU's caches cool, and slow the next draft.
         """
@@ -98,7 +98,7 @@ class Arm:
 
 @contextmanager
 def no_collection() -> Iterator[None]:
-    """One full collection takes as long as ten steps, and would fall on one arm by chance."""
+    """Pauses garbage collection, as a full one takes as long as ten steps, and would fall on one arm by chance."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -122,7 +122,7 @@ def time_job(arms: Sequence[Arm], job: Job, number: int) -> None:
 def time_jobs(
     arms: Sequence[Arm], jobs: Sequence[Job], advance: Callable[[], None], journal: Journal = NO_JOURNAL, name: str = ""
 ) -> None:
-    """Each job's trials go in the journal together, so that a resumed race still has whole pairs."""
+    """Times each job on every arm. A job's trials go in the journal together, so that a resumed run has whole pairs."""
     for number, job in enumerate(jobs):
         if earlier := journal.earlier.get(key := f"{name} {number}"):
             for arm, stored in zip(arms, earlier, strict=True):
@@ -157,7 +157,7 @@ def time_widths(loop: Loop, job: Job) -> dict[int, list[Seconds]]:
 
 
 def verify_costs(widths: dict[int, list[Seconds]]) -> dict[int, float]:
-    """Each width's median target seconds."""
+    """Returns the target's median seconds at each width."""
     return {width: median_high(seconds.target for seconds in times) for width, times in widths.items()}
 
 

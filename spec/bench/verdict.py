@@ -8,7 +8,7 @@ LOSSY_NOTE = "The rule `{rule}` is lossy: it keeps neither the target's text nor
 
 
 def label(figures: dict[str, Any]) -> str:
-    """A sweep names each of its curves. Runs that were saved without such a name have one curve for each target."""
+    """Returns a sweep's name for the curve, or the target's label for a run that was saved without such a name."""
     return str(figures.get("curve") or figures["target"]["label"])
 
 

@@ -16,7 +16,10 @@ SWEEP_DIR = "hydra.sweep.dir"
 
 
 def shared_folder(arguments: list[str]) -> Path | None:
-    """None for a single run, and on all ranks but the first. Hydra's default is added, so that it is known here too."""
+    """Returns a multirun's folder, or None for a single run and on all ranks but the first.
+
+    Hydra's default folder is appended to `arguments`, so that Hydra and this code agree on it.
+    """
     if not {"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(arguments) or os.environ.get("RANK", "0") != "0":
         return None
     given = dict(argument.lstrip("+").partition("=")[::2] for argument in arguments)
@@ -31,14 +34,14 @@ def shared_folder(arguments: list[str]) -> Path | None:
 
 
 def ended_jobs(folder: Path) -> set[tuple[Path, int]]:
-    """With the time, as a job that resumes writes its summary again."""
+    """Returns each ended job's summary or failure file with its time, as a resumed job writes its summary again."""
     files = *folder.glob(f"*/{SUMMARY}"), *folder.glob(f"*{FAILED}")
     return {(file, file.stat().st_mtime_ns) for file in files}
 
 
 @contextmanager
 def noting_failure(out: Path, overrides: Sequence[str]) -> Iterator[None]:
-    """Hydra lets the other jobs finish after an error, though not after an exit."""
+    """Writes a job's failure to a file. An exit becomes an error, after which Hydra lets the other jobs finish."""
     note = out.with_name(out.name + FAILED)
     try:
         yield

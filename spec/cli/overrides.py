@@ -31,7 +31,7 @@ def unknown_key(key: str) -> UserError:
 
 
 def protect(arguments: list[str]) -> list[str]:
-    """Flags first, as Hydra needs, then the overrides with their text values wrapped."""
+    """Returns the flags first, as Hydra needs, and then the overrides with their text values wrapped."""
     flags, overrides = [], []
     multirun = bool({"-m", "--multirun"} & set(arguments))
     for before, argument in zip(["", *arguments], arguments, strict=False):
@@ -65,7 +65,7 @@ def is_list(value: str) -> bool:
 
 
 def wrap(value: str) -> str:
-    """A value wholly in quotes was quoted for Hydra, so the quotes are not part of it."""
+    """Encodes a value so that Hydra cannot alter it. Quotes around the whole value were for Hydra, and are dropped."""
     if quoted := QUOTED.fullmatch(value):
         value = quoted[2].replace("\\" + quoted[1], quoted[1])
     return WRAPPED + value.encode(errors="surrogateescape").hex()

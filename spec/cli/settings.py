@@ -238,11 +238,11 @@ class Settings:
     def __post_init__(self) -> None:
         """Fills in the defaults that depend on the run, and refuses bad values before any long work."""
         task, self.seeded = self.kind, self.seed is not None
-        if self.seed is None and not task.serves:  # where each request gets its own
+        if self.seed is None and not task.serves:  # a server gives each request its own seed
             self.seed = self.train.seed if task.trains else fresh_seed()
         if task.trains and self.seed is not None:
             self.train = replace(self.train, seed=self.seed)
-        if self.target.path is not None:  # the files speak for themselves
+        if self.target.path is not None:  # the files say what the model is, so no preset applies
             self.target.name, self.target.preset = "", Preset()
         if self.max_new_tokens is None:
             self.max_new_tokens = task.tokens
@@ -286,7 +286,7 @@ class Settings:
         return rule_for(self.sampling()).keeps_text
 
     def settle_most_k(self) -> None:
-        """A sweep finds its K unless a policy is given, or the text depends on K."""
+        """Checks or fills in sweep.most_k. A sweep finds its K unless a policy is given, or the text depends on K."""
         check_range("sweep.most_k", self.sweep.most_k, 1, LONGEST_BLOCK)
         finds = self.kind.finds_k and self.keeps_text
         if self.sweep.most_k is None:

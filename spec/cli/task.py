@@ -6,7 +6,7 @@ from target.errors import check_choice
 
 
 class Task(NamedTuple):
-    """The module has `run(settings, group)`, where `group` is None without torchrun."""
+    """A row of the task table. Its module has `run(settings, group)`, where `group` is None without torchrun."""
 
     module: str
     summary: str

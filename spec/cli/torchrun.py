@@ -49,12 +49,12 @@ class Launch:
             raise
 
     def leave(self) -> None:
-        """Call this after the last job, if it ended the same way on every rank."""
+        """Leaves the process group. Call it after the last job, if that ended the same way on every rank."""
         if self.group:
             self.group.leave()
 
     def fail(self, error: UserError) -> None:
-        """torchrun stops every rank once one exits, so each says why first, and then waits for the others."""
+        """Prints this rank's error, waits for the others and exits, as torchrun stops every rank once one exits."""
         if self.group:
             print(printable(f"Error on rank {self.group.rank}: {error}"), file=sys.stderr, flush=True)
             self.group.leave(LOST_SECONDS)

@@ -23,13 +23,15 @@ log = logging.getLogger(__name__)
 
 
 class DeviceMap(NamedTuple):
+    """The devices that hold the target, and how the part on the CPU is kept."""
+
     devices: list[torch.device]  # the last has the head and the drafter
     plan: Plan | None = None  # None where one device holds everything
     resident: bool = True  # whether what stays on the CPU fits in its memory
-    repack: Repack = False  # of what stays on the CPU
+    repack: Repack = False  # how the weights that stay on the CPU are repacked
 
     def build(self, machine: Machine, packing: Packing, depth: int) -> tuple[Kernels, Places]:
-        """The head's kernels, and everyone else's."""
+        """Returns the head's kernels, and the `Places` that give every layer and offloaded expert its kernels."""
         exact, stored = packing.exact, packing.cache
         own = [select_kernels(machine.kernels, machine.threads, exact, device, stored) for device in self.devices]
         if not self.plan:
@@ -55,11 +57,12 @@ def working_gpus(devices: list[torch.device], machine: Machine) -> Gpus:
 
 
 def map_devices(wanted: MemoryEstimate, options: EngineOptions, machine: Machine) -> DeviceMap:
-    """As few GPUs as will hold it. If all of them will not, experts and then whole layers stay on the CPU."""
+    """Uses as few GPUs as will hold the models. If all are too few, experts and then whole layers stay on the CPU."""
     resolved = wanted.resolved
     devices, depth = find_devices(machine.device, machine.kernels), resolved.architecture.depth
     asked = Offload(min(machine.offload_experts or 0, depth), min(machine.offload_layers or 0, depth))
-    gpus = Gpus(card=True, memory_gib=1 << 20, free={CPU: Hardware(card=True, memory_gib=1 << 20)})  # the interpreter
+    # Triton's interpreter counts as one GPU with unlimited memory.
+    gpus = Gpus(card=True, memory_gib=1 << 20, free={CPU: Hardware(card=True, memory_gib=1 << 20)})
     if devices[0].type == "cuda":
         try:
             gpus = working_gpus(devices, machine)

@@ -32,16 +32,20 @@ class Offload(NamedTuple):
     layers: int
 
     def describe(self) -> str:
-        parts = [f"the experts of {self.experts} layers"] * (self.experts > self.layers)
-        return " and ".join([f"{self.layers} whole layers"] * bool(self.layers) + parts)
+        parts = [f"{self.layers} whole layers"] if self.layers else []
+        if self.experts > self.layers:
+            parts.append(f"the experts of {self.experts} layers")
+        return " and ".join(parts)
 
 
 NO_OFFLOAD = Offload(0, 0)
 
 
 class Device(NamedTuple):
+    """The layers that one device holds, and the memory that it needs."""
+
     layers: range
-    needs: dict[str, int]  # bytes
+    needs: dict[str, int]  # bytes, by purpose
 
     @property
     def total(self) -> int:
@@ -49,11 +53,13 @@ class Device(NamedTuple):
 
 
 class Plan(NamedTuple):
+    """A division of the models among a machine's devices, which may or may not fit."""
+
     hardware: Hardware
     context: int
     devices: list[Device]  # those that hold something
     offload: Offload = NO_OFFLOAD
-    host: int = 0  # the bytes of that
+    host: int = 0  # the bytes that are offloaded to the CPU
 
     @property
     def total(self) -> int:
@@ -95,7 +101,10 @@ class MemoryEstimate:
         return min(options.context or DEFAULT_CONTEXT, self.resolved.architecture.context)
 
     def loads(self, options: EngineOptions, gpu: bool, offloaded: int = 0) -> Callable[[range], dict[str, int]]:
-        """What a device needs for a run of pieces, without the experts of the first `offloaded` layers."""
+        """Returns a function from a run of pieces to the bytes that its device needs, by purpose.
+
+        The experts of the first `offloaded` layers are left out.
+        """
         architecture, drafter, pieces = self.resolved.architecture, self.resolved.drafter, len(self.target)
         context = self.context(options)
         width, engines = 1 + (drafter.block if drafter else 0), 1 + self.paired
@@ -115,21 +124,21 @@ class MemoryEstimate:
         )
         drafting = with_spares(FLOAT * rows * self.drafter.floats) + with_spares(2 * logits) if drafter else 0
 
-        drafter_weights = self.drafter_weights + self.drafter.repeated * gpu
+        drafter_weights = self.drafter_weights + (self.drafter.repeated if gpu else 0)
 
         def needs(run: range) -> dict[str, int]:
             last, away = run.stop == pieces, max(run.start, min(run.stop, 1 + offloaded))
             weights = self.weights[run.stop] - self.weights[run.start] - self.experts[away] + self.experts[run.start]
             # A drafter on a later device than the embedding may look tokens up in a copy of it.
-            embedding = self.weights[1] * bool(run.start)
+            embedding = self.weights[1] if run.start and drafter and drafter.borrows_embedding else 0
             return {
                 "target weights": weights,
                 "target cache": (self.caches[run.stop] - self.caches[run.start]) * slots * engines,
-                "drafter weights": (drafter_weights + embedding * bool(drafter and drafter.borrows_embedding)) * last,
-                "drafter cache": self.drafter.cache * slots * last,
+                "drafter weights": drafter_weights + embedding if last else 0,
+                "drafter cache": self.drafter.cache * slots if last else 0,
                 "taps": taps,
                 "tap buffer": tap_buffer if last else 0,
-                "workspace": with_spares(step + logits * last) * engines + drafting * last,
+                "workspace": with_spares(step + logits) * engines + drafting if last else with_spares(step) * engines,
             }
 
         return needs
@@ -141,18 +150,18 @@ class MemoryEstimate:
         runs = [pieces[run.start : run.stop] for run in runs]
         devices = [Device(layers[max(run.start - 1, 0) : run.stop - 1], needs(run)) for run in runs]
         host = sum(needs(range(pieces.start)).values()) + self.experts[1 + offload.experts]
-        return Plan(hardware, self.context(options), devices, offload, host * (offload != NO_OFFLOAD))
+        return Plan(hardware, self.context(options), devices, offload, 0 if offload == NO_OFFLOAD else host)
 
     def offloaded(self, options: EngineOptions, hardware: Hardware) -> Plan | None:
-        """The plan that fits with the least on the CPU. Experts go first: a token reads few of their bytes."""
+        """Returns the plan that fits with the least on the CPU. Experts go first: a token reads few of their bytes."""
         depth = self.resolved.architecture.depth
-        experts = depth * bool(self.experts[-1])
+        experts = depth if self.experts[-1] else 0
         steps = [Offload(n, 0) for n in range(1, experts + 1)] + [Offload(experts, n) for n in range(1, depth)]
         at = bisect_left(steps, True, key=lambda offload: not self.plan(options, hardware, offload).shortfall)
         return self.plan(options, hardware, steps[at]) if at < len(steps) else None
 
     def remedies(self, options: EngineOptions, hardware: Hardware) -> list[str]:
-        """Single changes after which it fits."""
+        """Returns the single changes that would each make the models fit."""
         plan, found = self.plan(options, hardware), []
 
         def short(context: int) -> bool:
@@ -169,11 +178,13 @@ class MemoryEstimate:
         if hardware.card and hardware.usable:
             counts = range(max(hardware.count + 1, plan.total // hardware.usable), MOST_SUGGESTED + 1)
             enough = next((n for n in counts if not self.plan(options, replace(hardware, count=n)).shortfall), None)
-            found += [f"hardware.count={enough}"] * bool(enough)
+            if enough:
+                found.append(f"hardware.count={enough}")
             if rest := self.offloaded(options, hardware):
                 found.append(f"{rest.offload.describe()} on the CPU ({amount(rest.host)}), as a run does unasked")
         room = min(sum(hardware.rooms) - plan.total, -plan.shortfall) + self.weights[-1]
-        found += [f"a target whose weights take at most {room / 1e9:,.1f} GB"] * (room > 1e8)
+        if room > 1e8:
+            found.append(f"a target whose weights take at most {room / 1e9:,.1f} GB")
         return found or ["a machine with more memory"]
 
     def _lighter(self) -> Iterator[tuple[str, ResolvedOptions]]:
@@ -193,14 +204,14 @@ def advice(remedies: list[str]) -> str:
 
 
 def with_spares(step: int) -> int:
-    """The largest recorded step, and the others that are kept beside it."""
+    """Returns the bytes of the largest recorded step, plus those of the other steps that are kept beside it."""
     return step + min(SPARE_BYTES, 31 * step)
 
 
 def check_fit(estimate: MemoryEstimate, options: EngineOptions, overcommit: bool) -> bool:
-    """Whether the weights and one request fit this machine. If not, only `overcommit` lets the run go on.
+    """Returns whether the weights and one request fit this machine. If not, only `overcommit` lets the run go on.
 
-    A run that may never fill its caches gets a warning.
+    A run that would not fit with full KV caches only gets a warning, as it may never fill them.
     """
     here = Hardware()
     full, least = estimate.plan(options, here), options.least

@@ -31,7 +31,7 @@ class Preset:
     shape: list[int] = field(default_factory=list)  # hidden size, layers and vocabulary, to recognise its files by
     quant: str = "none"
     drafter: str | None = None  # a hub id or folder, or `shipped`
-    drafter_quant: str | None = None  # of that drafter, if not as the target's
+    drafter_quant: str | None = None  # that drafter's quantization, if it differs from the target's
     small_model: str | None = None  # a hub id or folder for drafter=model
     without_dspark: str | None = None  # what drafts when `drafter` names none: `model` or `ngram`
     k: int | None = None  # a good K with that drafter

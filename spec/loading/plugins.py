@@ -39,7 +39,7 @@ def module_of(name: str) -> str:
 
 
 def instantiate(group: str, name: str, base: type[T], options: dict[str, Any]) -> T:
-    """An exception that the module or the constructor raises is the plug-in's own, and is left as it is."""
+    """Builds a user's class from its name and options. What its module or constructor raises is left as it is."""
     remedy = "Write module.Class, for a module that is installed or in the folder that --config-dir names."
     if not (module := module_of(name)):
         raise UserError(f"{group}._target_={name} cannot be found. {remedy}")
@@ -62,7 +62,7 @@ def instantiate(group: str, name: str, base: type[T], options: dict[str, Any]) -
 
 
 def raised_by(error: BaseException | None, names: Collection[str]) -> bool:
-    """Whether an exception, or one that led to it, passed through the package of one of these classes."""
+    """Returns whether an exception, or one that led to it, passed through the package of one of these classes."""
     packages = {name.replace(":", ".").partition(".")[0] for name in names} - {"spec"}
     while error:
         for frame, _ in traceback.walk_tb(error.__traceback__):
@@ -81,7 +81,7 @@ def own_drafter(settings: DrafterSettings) -> Drafter:
 
 @dataclass(frozen=True)
 class PluginSpec(DrafterSpec):
-    """A user's drafter already exists when the plan is made, and tells its own sizes."""
+    """The spec of a user's drafter, which already exists when the plan is made, and reports its own sizes."""
 
     drafter: Drafter
     weights: int

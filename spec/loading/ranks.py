@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 def sliced(resolved: ResolvedOptions, rank: int, ranks: int, hollow: bool) -> tuple[ResolvedOptions, dict[str, Any]]:
-    """The sources with this rank's architecture, and its weights."""
+    """Returns the resolved options with this rank's tensor-parallel architecture, and its slices of the weights."""
     architecture, weights = slice_architecture(resolved.architecture, rank, ranks), dict(resolved.checkpoint.weights)
     for layer in range(architecture.depth):
         for name in under(f"model.layers.{layer}", architecture.layer_shapes(layer)):
@@ -42,7 +42,10 @@ def sliced(resolved: ResolvedOptions, rank: int, ranks: int, hollow: bool) -> tu
 def divide(
     resolved: ResolvedOptions, options: EngineOptions, how: str, ranks: int, gpu: bool, paired: bool
 ) -> list[dict[str, Any]]:
-    """Each rank's layers, and the bytes that it needs under each choice of repacking."""
+    """Returns each rank's layers, and the bytes that it needs under each choice of repacking.
+
+    `how` is "heads" for tensor parallel, or "layers" for pipeline parallel.
+    """
     depth = resolved.architecture.depth
     choices = {str(repack): resolved.repacked(repack) for repack in (False, *CHOICES)}
     if how == "heads":
@@ -85,7 +88,7 @@ def lead(resolved: ResolvedOptions, options: EngineOptions, machine: Machine, pa
 
 
 def load_share(resolved: ResolvedOptions, shares: list[dict[str, Any]], machine: Machine) -> Target:
-    """Every rank calls this at once. Whatever is wrong on one is raised on all, before any weight is loaded."""
+    """Loads this rank's share. All ranks call it at once, and an error on one is raised on all before weights load."""
     group, (quant, repack, exact, cache) = machine.group, resolved.packing
     assert group
     (device,) = group.attempt(lambda: find_devices(machine.device, machine.kernels, group.local_rank))
@@ -102,7 +105,7 @@ def load_share(resolved: ResolvedOptions, shares: list[dict[str, Any]], machine:
     hardware = group.attempt(lambda: describe_gpus([device]) if device.type == "cuda" else Hardware())
     group.attempt(lambda: check_room(needed(False), hardware, machine))
     repack = repack and not hardware.card and affordable(choose_repack(needed, room_on(hardware)), resolved, kernels)
-    repack = max(group.gather(repack), key=[*CHOICES, False].index)  # the layout decides the bits, so all take one
+    repack = max(group.gather(repack), key=[*CHOICES, False].index)  # layouts round differently, so all use one
 
     weights = Loader(resolved.checkpoint.weights, kernels, quant, repack)
     layers = range(*shares[group.rank]["layers"])

@@ -19,12 +19,15 @@ MOST_EXPANDED = 1 << 30  # weights that the torch kernels may copy, as they keep
 
 
 def room_on(hardware: Hardware) -> int:
-    """Unlike a mapped file, a copy cannot give way to other programs, so on this machine it must fit beside them."""
+    """Returns the bytes that repacked copies may take.
+
+    Unlike a mapped file, a copy cannot give way to other programs, so on this machine it must fit beside them.
+    """
     return min(hardware.usable, free_host_memory()) if hardware.memory_gib is None else hardware.usable
 
 
 def choose_repack(needed: Callable[[Repack], int], room: int) -> Repack:
-    """The fastest choice whose bytes fit. Any but the first is logged."""
+    """Returns the fastest choice of repacking whose bytes fit, and warns unless that is the first."""
     chosen = next((repack for repack in CHOICES if needed(repack) <= room), False)
     if chosen is not True:
         log.warning(
@@ -36,7 +39,11 @@ def choose_repack(needed: Callable[[Repack], int], room: int) -> Repack:
 
 
 def repacked_for(estimate: MemoryEstimate, options: EngineOptions, hardware: Hardware) -> MemoryEstimate:
-    """A larger copy must leave room for one whole context. A GPU has a layout of its own, of the file's size."""
+    """Returns the estimate under the fastest repacking that fits.
+
+    A copy that is larger than the file must leave room for one whole context. A GPU has a layout of its own, of the
+    file's size.
+    """
     if hardware.card or not estimate.resolved.packing.repack:
         return estimate.repacked(False)
     one = options if options.cache_tokens else replace(options, batch_size=1)
@@ -50,6 +57,6 @@ def repacked_for(estimate: MemoryEstimate, options: EngineOptions, hardware: Har
 
 
 def affordable(repack: Repack, resolved: ResolvedOptions, kernels: Kernels) -> Repack:
-    """Without tuned kernels, only a small model is copied."""
+    """Returns `repack`, or False for a large model on kernels that are not tuned, which would copy it as float32."""
     weights = sum(math.prod(weight.shape) for weight in resolved.checkpoint.weights.values())
     return repack if kernels.tuned or weights <= MOST_EXPANDED else False

@@ -62,7 +62,7 @@ def resolve(
     k: int | None = None,
     most_k: int | None = None,
 ) -> ResolvedOptions:
-    """`k`, or else a sweep's `most_k`, sets the block of a drafter that has no trained one."""
+    """Checks both models' headers. `k`, or else a sweep's `most_k`, sets the block of a drafter with no trained one."""
     if isinstance(drafter, DrafterSettings) and drafter._target_:
         drafter = own_drafter(drafter)
     if isinstance(drafter, DrafterSettings):

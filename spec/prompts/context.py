@@ -11,7 +11,10 @@ STEP = 1024  # tokens. Timing each width of a round also writes up to about this
 
 
 def context_for(prompts: Sequence[Prompt], tokenizer: Tokenizer, thinking: bool | None, new_tokens: int) -> int | None:
-    """None where it takes the default: conversations grow with their answers, and a bad prompt is reported later."""
+    """Returns the context that the prompts and their answers need, or None for the default.
+
+    Conversations take the default, as they grow with their answers. So does a bad prompt, which is reported later.
+    """
     if any(prompt.later for prompt in prompts):
         return None
     try:

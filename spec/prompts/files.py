@@ -23,7 +23,7 @@ NAMED = "'prompt', 'turns', 'messages', 'conversations' or 'prompt_ids'"
 OTHERS = "category", "domain", "system"
 ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
 SEPARATORS, NO_SEPARATOR = ",\t;|", "\0"
-HEADER_LINES = 30  # within which a table's header lies
+HEADER_LINES = 30  # a table's header must lie within this many lines
 FENCED = re.compile(r"```\w*(\n.*\n)```", re.DOTALL)
 SPACE = re.compile(r"\s*")
 
@@ -72,7 +72,7 @@ def key_of(name: str) -> str:
 
 
 def json_records(text: str, path: Path) -> Records:
-    """Any number of values, each a record, a list of them, or an object that holds one such list."""
+    """Yields the records of consecutive JSON values, each a record, a list of them, or an object with such a list."""
     decoder, line, counted, at = json.JSONDecoder(), 1, 0, 0
     while (space := SPACE.match(text, at)) and (at := space.end()) < len(text):
         line, counted = line + text.count("\n", counted, at), at
@@ -95,7 +95,7 @@ def json_records(text: str, path: Path) -> Records:
 
 
 def find_header(text: str, separators: str) -> tuple[int, str, list[str]] | None:
-    """Its line, separator and names. A title above it may name a column too, so the fullest row wins."""
+    """Returns a header's line, separator and names. A title above it may name a column too, so the fullest row wins."""
     candidates = [
         (number, separator, [key_of(cell.strip().strip('"')) for cell in next(csv.reader([line], delimiter=separator))])
         for number, line in enumerate(islice(io.StringIO(text), HEADER_LINES))
@@ -165,7 +165,7 @@ def parse(record: Any, origin: str) -> Prompt:
         case {"messages": [_, *_] as listed} | {"prompt": [dict(), *_] as listed}:
             messages = [message_of(entry, origin) for entry in listed]
             messages = messages[:-1] if messages[1:] and messages[-1]["role"] == "assistant" else messages
-            return Prompt(system * (messages[0]["role"] != "system") + messages, domain, origin)
+            return Prompt(messages if messages[0]["role"] == "system" else system + messages, domain, origin)
         case {"conversations": [*listed]}:
             messages = [message_of(entry, origin) for entry in listed]
             if unknown := {message["role"] for message in messages} - {"system", "user", "assistant"}:

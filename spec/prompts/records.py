@@ -19,6 +19,8 @@ Content = str | Messages | Sequence[int]
 
 @dataclass(frozen=True)
 class Prompt:
+    """Text, chat messages or token ids, with any later turns of the conversation."""
+
     content: Content
     domain: str = "all"
     origin: str = ""  # its file and line, for errors
@@ -35,20 +37,22 @@ class Prompt:
         return tokenizer.encode(tokenizer.render(content, thinking), context)
 
     def answered(self, answer: str) -> "Prompt":
-        """The next turn."""
+        """Returns the next turn's prompt, which follows this answer."""
         said = [{"role": "user", "content": self.content}] if isinstance(self.content, str) else self.content
         turn = [{"role": "assistant", "content": answer}, {"role": "user", "content": self.later[0]}]
         return Prompt([*cast(Messages, said), *turn], self.domain, self.origin, self.later[1:])
 
 
 class Job(NamedTuple):
+    """One turn of a prompt, tokenized and with its sampling settings."""
+
     prompt_ids: list[int]
     sampling: Sampling
     domain: str
     turn: int = 0
 
     def request(self, loop: Loop) -> Request:
-        """Returns a request for it that is not queued."""
+        """Returns a request for this job, without queueing it."""
         return Request(self.prompt_ids, self.sampling, loop.tokenizer, loop.context)
 
 
@@ -68,7 +72,7 @@ def first_turns(prompts: Sequence[Prompt], loop: Loop, sampling: Sampling, think
 def converse(
     prompt: Prompt, job: Job, loop: Loop, thinking: bool | None, answer: Callable[[Job], str]
 ) -> Iterator[Job]:
-    """From its first turn's job, every turn's. `answer` is called for each but the last, before the next is made."""
+    """Yields every turn's job, from the first. `answer` is called for each but the last, before the next is made."""
     sampling = job.sampling
     yield job
     while prompt.later:
@@ -94,7 +98,7 @@ def answer_of(job: Job, loop: Loop) -> str:
 def every_turn(
     prompts: Sequence[Prompt], firsts: Sequence[Job], loop: Loop, thinking: bool | None, answer: Callable[[Job], str]
 ) -> list[Job]:
-    """The answers between turns are made beforehand, so that every arm of a benchmark gets the same prompts."""
+    """Returns every turn's job. Earlier turns are answered now, so that a benchmark's arms get the same prompts."""
     return [job for pair in zip(prompts, firsts, strict=True) for job in converse(*pair, loop, thinking, answer)]
 
 

@@ -42,7 +42,7 @@ def check_unused(folder: Path) -> None:
 
 
 def claim(folder: Path, settings: dict[str, Any]) -> None:
-    """Of two runs that start on one folder, only one gets it."""
+    """Takes a folder and writes the run's settings there. Of two runs that start on one folder, only one gets it."""
     check_unused(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)

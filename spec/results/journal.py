@@ -20,7 +20,7 @@ def damaged(path: Path) -> UserError:
 
 
 def whole_lines(path: Path) -> list[Any]:
-    """A kill may have cut the last line short. It is dropped, so that the next can follow."""
+    """Returns a JSON Lines file's values. A last line that a kill cut short is removed, so that more can follow."""
     if not path.exists():
         return []
     with path.open("r+b") as file:
@@ -34,7 +34,7 @@ def whole_lines(path: Path) -> list[Any]:
 
 
 def first_change(earlier: dict[str, Any], now: dict[str, Any]) -> str | None:
-    """Settings that one release has and the other lacks do not count."""
+    """Returns the first setting that differs. Those that one release has and the other lacks do not count."""
     earlier, now = flatten(earlier), flatten(json.loads(json.dumps(now)))
     keys = [key for key in earlier if key in now and key not in FREE]
     keys = [key for key in keys if key.endswith(".options") or not isinstance(now[key], dict)]
@@ -42,15 +42,18 @@ def first_change(earlier: dict[str, Any], now: dict[str, Any]) -> str | None:
 
 
 class Journal:
-    """Its first line says what the run is, and each other holds a key and a value. With no folder it keeps nothing."""
+    """The record from which a run resumes. With no folder it keeps nothing.
+
+    The file's first line says what the run is, and each other line holds a key and a value.
+    """
 
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder
         self.earlier: dict[str, Any] = {}  # the entries of an earlier attempt
-        self.generations: list[dict[str, Any]] = []  # and its finished prompts
+        self.generations: list[dict[str, Any]] = []  # the prompts that it finished
 
     def begin(self, facts: dict[str, Any]) -> None:
-        """`facts` are what must not change before it resumes."""
+        """Starts the journal, or reads an earlier attempt's. `facts` are what must not change between attempts."""
         assert self.folder
         if not (path := self.folder / JOURNAL).exists():
             return write_text(path, json.dumps({"format_version": FORMAT_VERSION, "facts": facts}) + "\n")
@@ -70,7 +73,7 @@ class Journal:
             append_line(self.folder / JOURNAL, [key, value])
 
     def once(self, key: str, work: Callable[[], Any]) -> Any:
-        """The work's result, which must be as JSON would give it back."""
+        """Returns the stored result for `key`, or runs `work` and stores it. JSON must give it back unchanged."""
         if key in self.earlier:
             return self.earlier[key]
         self.note(key, value := work())

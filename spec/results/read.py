@@ -12,7 +12,7 @@ from target.files import ANY_SIZE, read_json
 if TYPE_CHECKING:
     import pandas as pd
 
-FRESH = "out", "seed"  # which differ from run to run unasked
+FRESH = "out", "seed"  # settings that differ between runs by default
 
 
 class Run:

@@ -52,12 +52,15 @@ class Clock:
         return median(self.once(replay) for _ in range(self.repeats))
 
     def bandwidth(self) -> float:
-        """Bytes a second: the best of several plain sums over a large buffer."""
+        """Returns the bytes read per second, in the best of several plain sums over a large buffer."""
         return FLUSH_BYTES / min(self.once(self.ballast.sum) for _ in range(REPEATS))
 
 
 def check(ops: Kernels, only: Sequence[str]) -> Iterator[dict[str, Any]]:
-    """On a GPU, real sizes and other widths compile to other programs, so it is checked at those too."""
+    """Yields each case's name and problem, if any.
+
+    On a GPU, real sizes and other widths compile to other programs, so those are checked too.
+    """
     small, real = selected(all_cases(SMALL), only), {}
     if ops.pads and not ops.interpreted:
         from target.kernels.cuda.compile import list_cases
@@ -66,7 +69,7 @@ def check(ops: Kernels, only: Sequence[str]) -> Iterator[dict[str, Any]]:
         real = {name: problem() for name, problem in check_widths(ops, only)}
     for case in small:
         yield {"case": case.name, "problem": disagreement(case, ops) or real.get(case.name)}
-    yield {"case": "equal bits", "problem": batch_dependence(ops)}
+    yield {"case": "batch invariance", "problem": batch_dependence(ops)}
 
 
 def batch_dependence(ops: Kernels) -> str | None:
@@ -77,7 +80,7 @@ def batch_dependence(ops: Kernels) -> str | None:
 
 
 def time_case(clock: Clock, name: str, bandwidth: float) -> dict[str, Any]:
-    """At GLM-5.2's sizes, for one row and for eight."""
+    """Times a case at GLM-5.2's sizes, for one row and for eight."""
     one, eight = (next(c for c in all_cases(REAL._replace(rows=rows)) if c.name == name) for rows in (1, 8))
     seconds = [clock.seconds(case.prepare(clock.ops)) for case in (one, eight)]
     share = one.size / seconds[0] / bandwidth if one.size else None

@@ -18,6 +18,8 @@ MOST_DIVERGENCE = 0.05  # nats. Rounding gives far less; a wrong kernel or layou
 
 
 class Saved(NamedTuple):
+    """The tokens and quantized log-probabilities in llama.cpp's file."""
+
     tokens: np.ndarray  # [texts, length]
     rows: np.ndarray  # [texts, rows]: the second half of each text but its last row
     vocab: int
@@ -42,7 +44,7 @@ def read_saved(path: Path) -> Saved:
 def compare(target: Target, tokenizer: Tokenizer, saved: Saved) -> dict[str, Any]:
     if saved.vocab != target.architecture.vocab or not 0 <= saved.tokens.min() <= saved.tokens.max() < saved.vocab:
         raise UserError(f"selftest.logprobs is another model's: its vocabulary has {saved.vocab} tokens.")
-    start = tokenizer.backend.encode("").ids if tokenizer.backend else []  # llama.cpp puts this over each text's first
+    start = tokenizer.backend.encode("").ids if tokenizer.backend else []  # llama.cpp overwrites each text's start
     length, divergences, agreeing = saved.tokens.shape[1], [], []
     pages = range(pages_for(length))
     cache = target.allocate(len(pages))

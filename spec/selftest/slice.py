@@ -50,6 +50,8 @@ KINDS = {
 
 
 class Slice(Checkpoint):
+    """A checkpoint of a few layers at GLM-5.2's sizes and types, with random weights."""
+
     def __init__(self, experts: int, depth: int = DEPTH, sizes: dict[str, Any] = SIZES, hollow: bool = False) -> None:
         indexers = ["shared" if layer % DEPTH else "full" for layer in range(depth)]
         values = sizes | {"n_routed_experts": experts, "num_hidden_layers": depth, "indexer_types": indexers}
@@ -67,14 +69,14 @@ class Slice(Checkpoint):
         return Loop(target, tokenizer, loaded, **options)
 
     def step_bytes(self) -> int:
-        """What one token reads."""
+        """Returns the bytes of weights that one token reads."""
         chosen = self.architecture.experts.top_k / self.architecture.experts.routed
         read = {name: weight.size for name, weight in self.weights.items() if "embed_tokens" not in name}
         return int(sum(size * (chosen if ".experts." in name else 1) for name, size in read.items()))
 
 
 def random_weights(shapes: Shapes, kinds: dict[str, str], hollow: bool) -> dict[str, Weight]:
-    """Matrices repeat every so often, to spare the host's memory. A GPU gets a copy of each."""
+    """Returns random weights. Matrices repeat every so often to spare the host's memory, but a GPU copies each."""
     made = cache(random_weight)
     return {
         name: replace(made(next(kinds[part] for part in kinds if part in name), shape, n % 61, hollow))
@@ -85,7 +87,7 @@ def random_weights(shapes: Shapes, kinds: dict[str, str], hollow: bool) -> dict[
 
 
 def time_slice(ops: Kernels, bandwidth: float) -> dict[str, Any]:
-    """A CPU gets fewer experts and a shorter prompt, to finish in reasonable time."""
+    """Times prefill, decode, verify and draft. A CPU gets fewer experts and a shorter prompt, to finish sooner."""
     gpu = ops.device.type == "cuda"
     checkpoint, (chunks, chunk) = Slice(256 if gpu else 16), (6, 512) if gpu else (3, 128)
     target = Target(checkpoint.architecture, checkpoint, Loader(checkpoint.weights, ops, repack=False))

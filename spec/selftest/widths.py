@@ -1,4 +1,4 @@
-"""Holds kernels to their twins at real sizes, on each side of every change of tile, and compares a row's bits."""
+"""Checks kernels against the reference kernels, and for batch invariance, at real sizes and each tile change."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,11 +21,11 @@ from target.kernels.cases import (
 )
 from target.kernels.reference import Kernels
 
-AHEAD = 6  # twins at work at once. At real sizes each expands 100M weights or more.
+AHEAD = 6  # reference kernels that run at once. At real sizes each expands 100M weights or more.
 
 
 def cases_by_width(sizes: Sizes, only: Sequence[str], widths: Sequence[int] = WIDTHS) -> list[Sequence[Case]]:
-    """Each case at every width, the widest first. A GPU has no mapped weights."""
+    """Returns each case at every width, the widest first. Cases with mapped weights are left out, as a GPU has none."""
     lists = [selected(all_cases(sizes._replace(rows=rows)), only) for rows in sorted(widths, reverse=True)]
     return [cases for cases in zip(*lists, strict=True) if not cases[0].name.endswith("mapped")]
 
@@ -35,7 +35,10 @@ def reference_outputs(case: Case) -> list[torch.Tensor]:
 
 
 def first_problem(ops: Kernels, cases: Sequence[Case], right: list[torch.Tensor]) -> str | None:
-    """A case with fewer rows has the first rows of the widest, so one result of the twin serves all."""
+    """Returns the first failure among one case's widths, or None.
+
+    A case with fewer rows has the first rows of the widest, so one result of the reference kernel serves all.
+    """
     widest: list[torch.Tensor] = []
     for case in cases:
         try:

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The server's HTTP routes."""
 
 import asyncio
 import hmac
@@ -26,7 +26,7 @@ STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cac
 
 
 def as_json(value: Any, status: int = 200) -> Response:
-    """In ASCII, as an error may quote text that is not valid Unicode."""
+    """Returns a JSON response in ASCII, as an error may quote text that is not valid Unicode."""
     return Response(json.dumps(value), status, HEADERS.get(status), "application/json")
 
 
@@ -49,7 +49,7 @@ async def read_body(request: Request) -> bytes:
 
 
 class Answer(Response):
-    """One request, from its seat to its last byte. However it ends, its jobs end with it."""
+    """The response to one request, from its admission to its last byte. However it ends, its jobs end with it."""
 
     def __init__(self, service: Service, asked: Options) -> None:
         super().__init__()

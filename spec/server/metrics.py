@@ -9,6 +9,8 @@ SECONDS = [0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300]
 
 
 class Metrics:
+    """One server's Prometheus counters, gauges and histograms, in a registry of their own."""
+
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
@@ -47,7 +49,7 @@ class Metrics:
         )
 
     def count(self, request: Request, tokens: int, rounds: int, seconds: float) -> None:
-        """What it has gained since it had that many new tokens and rounds."""
+        """Counts what a request has gained since it had that many new tokens and rounds."""
         gained = len(request.tokens) - len(request.prompt_ids) - tokens
         self.new.inc(gained)
         if gained and not tokens:

@@ -1,4 +1,4 @@
-"""Sorts a chat's text, as it arrives, into reasoning, content and tool calls. How it is cut makes no difference."""
+"""Sorts a chat's text, as it arrives, into reasoning, content and tool calls, however the text is chunked."""
 
 import json
 import re
@@ -13,22 +13,24 @@ REASONING, CONTENT, CALLS = "reasoning_content", "content", "tool_calls"
 
 
 class Call(NamedTuple):
+    """A tool call that the model wrote."""
+
     name: str
     arguments: str  # as JSON
 
 
-CallReader = Callable[[str], Call]  # of the text between the tags; it raises ValueError if that is no call
+CallReader = Callable[[str], Call]  # reads the text between the tags, and raises ValueError if it is no call
 
 
 def reader_for(template: str, tools: list[dict[str, Any]]) -> CallReader | None:
-    """A template shows the form in which its model writes calls."""
+    """Returns the reader for the form of tool call that a chat template shows, or None if there is none for it."""
     if "<arg_key>" in template:
         return partial(read_tagged, {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools})
     return read_json if CALL in template and "<function=" not in template else None
 
 
 def read_json(text: str) -> Call:
-    """As Qwen3 writes one."""
+    """Reads a tool call in JSON, as Qwen3 writes it."""
     match json.loads(text):
         case {"name": str(name), "arguments": dict(arguments)}:
             return Call(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
@@ -36,7 +38,7 @@ def read_json(text: str) -> Call:
 
 
 def read_tagged(schemas: dict[str, Any], text: str) -> Call:
-    """As GLM writes one. A string has no quotes there, so only the tool's schema tells "12" from 12."""
+    """Reads a tool call in GLM's tags. A string has no quotes there, so only the tool's schema tells "12" from 12."""
     name, *pairs = (part.strip() for part in text.split("<arg_key>"))
     found = [re.fullmatch(r"([^<]*)</arg_key>\s*<arg_value>(.*)</arg_value>", pair, re.DOTALL) for pair in pairs]
     if not re.fullmatch(r"[\w.-]+", name) or not all(found):
@@ -48,7 +50,7 @@ def read_tagged(schemas: dict[str, Any], text: str) -> Call:
 
 
 def kinds_of(schema: Any) -> set[str]:
-    """The JSON types that a schema names."""
+    """Returns the JSON types that a schema names."""
     if not isinstance(schema, dict):
         return set()
     listed = {key: value if isinstance(value, list) else [value] for key, value in schema.items()}
@@ -68,13 +70,18 @@ def value_of(text: str, kinds: set[str]) -> Any:
 
 
 class OutputParser:
+    """The incremental parser of one choice's text, which tracks the tag that it is in."""
+
     def __init__(self, thinks: bool, thinking: bool, read_call: CallReader | None) -> None:
         self.field, self.read_call = REASONING if thinking else CONTENT, read_call
         self.opening = thinks and not thinking  # until the text shows whether it starts with a thought
         self.held = ""
 
     def feed(self, text: str, last: bool) -> Iterator[tuple[str, str | Call]]:
-        """Text that may be the start of a tag waits. A call that is cut short or malformed is content."""
+        """Yields the (field, value) pairs that new text settles.
+
+        Text that may be the start of a tag waits. A call that is cut short or malformed is content.
+        """
         self.held += text
         if self.opening:
             if self.held.startswith(THINK):

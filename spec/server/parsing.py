@@ -38,6 +38,8 @@ class Defaults:
 
 
 class ParsedRequest(NamedTuple):
+    """A client's request as jobs for the loop, with what the output parser needs."""
+
     jobs: list[Job]  # one for each choice
     prompt_tokens: int
     thinks: bool = False  # whether the model may open its answer with a thought
@@ -61,7 +63,7 @@ def parse_request(asked: Options, loop: Loop, defaults: Defaults) -> ParsedReque
 def jobs_for(
     prompts: list[list[int]], asked: Options, loop: Loop, defaults: Defaults, usual: int, logprobs: int | None
 ) -> list[Job]:
-    """The choices derive their seeds as the prompts of a run do."""
+    """Returns a job for each choice. The choices derive their seeds as the prompts of a run do."""
     given = {name: value for name in SHARED if (value := getattr(asked, name)) is not None}
     given |= {"top_k": 0} if asked.top_k == -1 else {}
     given |= {} if asked.stop_token_ids is None else {"stop_ids": asked.stop_token_ids}
@@ -108,7 +110,7 @@ def chat(asked: Chat, loop: Loop, defaults: Defaults) -> ParsedRequest:
 
 
 def tools_of(asked: Chat, source: str) -> tuple[dict[str, Any], CallReader | None]:
-    """The template's variable, and what reads the model's calls."""
+    """Returns the template's `tools` variable, and the reader of the model's calls."""
     if asked.tool_choice not in ("auto", "none"):
         raise unsupported("tool_choice", f' except as "auto" or "none", {CONSTRAINED}')
     if any(tool.function.strict for tool in asked.tools):
@@ -121,7 +123,7 @@ def tools_of(asked: Chat, source: str) -> tuple[dict[str, Any], CallReader | Non
 
 
 def variables_of(asked: Chat, source: str, defaults: Defaults) -> dict[str, Any]:
-    """Only those that the template names can have an effect."""
+    """Returns the chat template's variables. One that the template does not name would do nothing, and is refused."""
     variables, effort = dict(asked.chat_template_kwargs), asked.reasoning_effort
     switches = [variables.pop("enable_thinking", None), asked.thinking, False if effort == "none" else None]
     switches = [switch for switch in switches if switch is not None]

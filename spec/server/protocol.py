@@ -26,6 +26,8 @@ Form = TypeVar("Form", bound="Options")
 
 
 class ApiError(Exception):
+    """An error for the client, with an HTTP status and a body in OpenAI's shape."""
+
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status, self.message, self.param, self.code = status, message, param, code
@@ -42,6 +44,8 @@ def unsupported(param: str, reason: str) -> ApiError:
 
 
 class Strict(BaseModel):
+    """A model that refuses unknown keys and type coercion, and reads null as absent."""
+
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -63,16 +67,18 @@ def as_prompts(value: Any) -> Any:
 
 
 def as_switch(value: Any) -> Any:
-    """GLM's own API writes it as an object."""
+    """Reads `thinking` as a boolean, though GLM's own API writes it as an object."""
     return True if value == {"type": "enabled"} else False if value == {"type": "disabled"} else value
 
 
 class StreamOptions(Strict):
+    """What a stream carries besides its choices."""
+
     include_usage: bool = False
 
 
 class Options(Strict):
-    """Those that are None come from the server's settings."""
+    """The options that completions and chats share. Those that are None come from the server's settings."""
 
     model: str | None = None
     n: int = Field(1, ge=1, le=MOST_CHOICES)
@@ -97,21 +103,29 @@ class Options(Strict):
 
 
 class Completion(Options):
+    """The body of a request to /v1/completions."""
+
     prompt: Annotated[list[Any], Field(max_length=MOST_CHOICES), BeforeValidator(as_prompts)]
     logprobs: int | None = Field(None, ge=0, le=MOST_LOGPROBS)
 
 
 class Part(Strict):
+    """A piece of a message's content, which can only be text."""
+
     type: Literal["text"]
     text: str
 
 
 class Invocation(Strict):
+    """The function that a tool call names, with its arguments as JSON text."""
+
     name: str
     arguments: str
 
 
 class ToolCall(Strict):
+    """A call in an earlier assistant message, as the client sends it back."""
+
     id: str = ""
     index: int = 0  # which clients copy from a stream
     type: Literal["function"] = "function"
@@ -119,6 +133,8 @@ class ToolCall(Strict):
 
 
 class Message(Strict):
+    """One turn of a chat, as the client sends it."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[list[Part], Field(fail_fast=True), BeforeValidator(as_parts)] = []
     name: str | None = None
@@ -129,6 +145,8 @@ class Message(Strict):
 
 
 class Function(Strict):
+    """A tool's name and description, and the JSON Schema of its arguments."""
+
     name: str = Field(pattern=r"^[\w.-]{1,128}$")
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -136,11 +154,15 @@ class Function(Strict):
 
 
 class Tool(Strict):
+    """A function that the client offers to the model."""
+
     type: Literal["function"]
     function: Function
 
 
 class Chat(Options):
+    """The body of a request to /v1/chat/completions."""
+
     messages: list[Message] = Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False

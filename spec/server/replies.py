@@ -16,7 +16,7 @@ Json = dict[str, Any]
 
 
 def extend(whole: Json, more: Json) -> None:
-    """Strings and lists grow, and anything else is replaced."""
+    """Merges a chunk into the whole reply. Strings and lists grow, and anything else is replaced."""
     for key, value in more.items():
         if isinstance(value, dict):
             whole[key] = whole.get(key) or {}
@@ -28,6 +28,8 @@ def extend(whole: Json, more: Json) -> None:
 
 
 class CompletionReply:
+    """Builds the chunks or the whole body of a /v1/completions response from the worker's updates."""
+
     prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, model: str, parsed: ParsedRequest, tokenizer: Tokenizer) -> None:
@@ -42,7 +44,7 @@ class CompletionReply:
         return []
 
     def pieces(self, update: Update) -> Iterator[Json]:
-        """What an update adds to its choice, as a stream has it."""
+        """Yields what an update adds to its choice, in the form that a stream has."""
         if update.finished:
             self.finished[update.choice] = update.finished
         scored = self.parsed.jobs[update.choice].sampling.logprobs is not None
@@ -102,6 +104,8 @@ class CompletionReply:
 
 
 class ChatReply(CompletionReply):
+    """Builds a /v1/chat/completions response, with reasoning and tool calls parsed out of the text."""
+
     prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, model: str, parsed: ParsedRequest, tokenizer: Tokenizer) -> None:

@@ -26,22 +26,22 @@ CLOSING_SECONDS = 2  # for the last replies to leave
 
 @dataclass(eq=False)
 class Admission:
-    """A request that has been let in."""
+    """A request's claim on the server's capacity, held until its reply ends."""
 
     choices: int
-    interrupt: Callable[[ApiError], object]  # from any thread
+    interrupt: Callable[[ApiError], object]  # may be called from any thread
 
 
 class Service:
-    """The engine runs on the thread that calls `work`, and HTTP on another."""
+    """A server's state and admission control. The engine runs on the thread that calls `work`, and HTTP on another."""
 
-    worker: Worker  # once it is ready
+    worker: Worker  # set by `open`
 
     def __init__(self, settings: ServerSettings, defaults: Defaults) -> None:
         self.settings, self.defaults, self.metrics = settings, defaults, Metrics()
         self.state, self.name, self.created = LOADING, settings.name or "", int(time.time())
         self.admissions: set[Admission] = set()
-        self.deadline = float("inf")  # of draining
+        self.deadline = float("inf")  # when draining stops waiting for requests
         self.metrics.ready.set_function(lambda: self.state == READY)
 
     def check_ready(self) -> None:
@@ -61,13 +61,13 @@ class Service:
         self.worker, self.name, self.state = Worker(loop, self.metrics), self.name or loop.target.label, READY
 
     def work(self) -> None:
-        """Until it has drained."""
+        """Runs the engine on this thread until the server has drained."""
         self.worker.run(lambda: self.state == DRAINING and (not self.admissions or time.monotonic() > self.deadline))
 
     def drain(self) -> None:
-        """A second call ends the wait."""
+        """Stops admitting requests, and gives those admitted time to finish. A second call ends the wait."""
         if self.state != FAILED:
-            self.deadline = time.monotonic() + self.settings.drain_seconds * (self.state == READY)
+            self.deadline = time.monotonic() + (self.settings.drain_seconds if self.state == READY else 0)
             self.state = DRAINING
 
     def fail(self, reason: str) -> None:
@@ -77,7 +77,7 @@ class Service:
 
     @contextmanager
     def listening(self, app: Any) -> Iterator[str]:
-        """Yields the address."""
+        """Serves HTTP on another thread, and yields the address."""
         host, port = self.settings.host, self.settings.port
         try:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET

@@ -17,10 +17,12 @@ from target.errors import UserError
 
 log = logging.getLogger(__name__)
 
-IDLE_SECONDS = 0.05  # between looks at whether to stop
+IDLE_SECONDS = 0.05  # how often an idle worker checks whether to stop
 
 
 class Update(NamedTuple):
+    """What one choice has gained since its last update."""
+
     choice: int
     text: str
     logprobs: list[Logprob]  # of the tokens that begin in that text
@@ -30,11 +32,11 @@ class Update(NamedTuple):
 
 @dataclass(eq=False)
 class Handle:
-    """One client's jobs."""
+    """One client's jobs, by which they are submitted and cancelled, and their updates delivered."""
 
     jobs: list[Job]
     streams: bool
-    deliver: Callable[[Update | ApiError], object]  # from the engine's thread
+    deliver: Callable[[Update | ApiError], object]  # called from the engine's thread
     requests: list[Request] = field(default_factory=list)
     arrived: float = field(default_factory=perf_counter)
 
@@ -52,6 +54,8 @@ class Choice:
 
 
 class Worker:
+    """Steps the loop with continuous batching, and delivers each choice's updates to its handle."""
+
     def __init__(self, loop: Loop, metrics: Metrics) -> None:
         self.loop, self.metrics = loop, metrics
         self.inbox: SimpleQueue[tuple[Callable[[Handle], None], Handle]] = SimpleQueue()
@@ -96,7 +100,7 @@ class Worker:
 
     def _fail(self, error: Exception) -> None:
         self.loop.target.check_devices()
-        if self.loop.target.link.ranks > 1:  # they are now out of step
+        if self.loop.target.link.ranks > 1:  # the ranks are now out of step
             raise error
         log.error("A step failed, and its requests with it: %r", error, exc_info=not isinstance(error, UserError))
         for handle in {choice.handle for request, choice in self.choices.items() if request not in self.loop.waiting}:

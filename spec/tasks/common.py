@@ -57,7 +57,7 @@ def load_engine(
     target: Target | None = None,
     **options: Any,
 ) -> Engine:
-    """`prompts` are all that the engine will get, where those are known. `options` are the `EngineOptions`."""
+    """Loads a task's engine. `prompts` are all that it will get, if known. `options` are the `EngineOptions`."""
     resolved, task, machine = resolve_settings(settings), settings.kind, settings.machine(group)
     context = options.pop("context", settings.context)
     if task.fits_context and prompts and settings.device != "cpu" and torch.cuda.is_available():

@@ -46,7 +46,7 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
     say("\n".join([*table(plan), "", plan.verdict()]))
     if plan.shortfall:
         say(advice(remedies))
-    for note in resolved.architecture.caveats() + [GPUS_NOTE] * hardware.card:
+    for note in resolved.architecture.caveats() + ([GPUS_NOTE] if hardware.card else []):
         say(note)
 
 

@@ -34,7 +34,7 @@ class Start:
 
     engine: Engine
     prompts: list[Prompt]
-    firsts: list[Job]  # their first turns
+    firsts: list[Job]  # each prompt's first turn
     out: Path
     journal: Journal
 
@@ -48,7 +48,7 @@ class Start:
 
 
 def differences(settings: Settings, out: Path) -> str | None:
-    """The first setting that is not as in that run. A seed or a chunk that was not given becomes that run's."""
+    """Returns the first setting that differs from the run in `out`. An unset seed or prefill chunk takes that run's."""
     earlier = read_json(out / SETTINGS).get("settings", {})
     if not settings.seeded:
         settings.seed = earlier.get("seed")
@@ -57,9 +57,10 @@ def differences(settings: Settings, out: Path) -> str | None:
 
 
 def as_begun(settings: Settings, out: Path) -> Settings:
-    """A run begun before presets could pack their drafters took GLM-5.2's as stored, at its whole block.
+    """Returns settings that load the drafter as the unfinished run in `out` did.
 
-    Naming that drafter gives the same today.
+    A run begun before presets could pack their drafters took GLM-5.2's as stored, at its whole block. Naming that
+    drafter's path gives the same.
     """
     begun = read_json(out / SETTINGS)["settings"]["target"]["preset"]
     if "drafter_quant" in begun or settings.drafter.path or settings.drafter.name not in DSPARK_KINDS:
@@ -108,7 +109,7 @@ def resumable(
 
 
 def facts_of(start: Start, timed: bool) -> dict[str, Any]:
-    """What may have changed behind the same settings."""
+    """Returns what a resumed run must share with its first attempt, and could change under the same settings."""
     target, digest = start.engine.target, hashlib.sha256()
     for prompt, job in zip(start.prompts, start.firsts, strict=True):
         digest.update(ascii((job.prompt_ids, job.domain, prompt.later)).encode())

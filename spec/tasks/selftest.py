@@ -66,10 +66,10 @@ def try_back_end(guarded: Kernels, options: SelftestSettings, timed: bool) -> Re
     reading = f", which reads memory at {bandwidth / 1e9:.0f} GB/s" if clock else ""
     say(f"\nThe {ops.name} kernels on {name_of(ops.device)}{reading}")
     if clock:
-        say(f"{'at GLM-5.2 sizes':<20}{'1 row, us':>10}{'of bandwidth':>14}{'8 rows':>8}  against its twin")
+        say(f"{'at GLM-5.2 sizes':<20}{'1 row, us':>10}{'of bandwidth':>14}{'8 rows':>8}  against the reference")
     cases = []
     for case in kernels.check(ops, options.only):
-        if clock and not case["problem"] and case["case"] != "equal bits":
+        if clock and not case["problem"] and case["case"] != "batch invariance":
             case |= kernels.time_case(clock, case["case"], bandwidth)
             share = f"{case['bandwidth_share']:.0%}" if case["bandwidth_share"] else "-"
             say(f"{case['case']:<20}{case['seconds'] * 1e6:>10.0f}{share:>14}{case['eight_rows']:>7.2f}x  ok")
@@ -77,7 +77,7 @@ def try_back_end(guarded: Kernels, options: SelftestSettings, timed: bool) -> Re
             say(f"{case['case']:<52}  {case['problem'] or 'ok'}")
         cases.append(case)
     if not clock:
-        say(f"{sum(not case['problem'] for case in cases)} of {len(cases)} cases match their twins.")
+        say(f"{sum(not case['problem'] for case in cases)} of {len(cases)} cases match the reference kernels.")
     report: Report = {
         "kernels": ops.name,
         "device": name_of(ops.device),

@@ -72,7 +72,7 @@ def load_for_serving(settings: Settings, group: ProcessGroup | None = None) -> E
 
 
 def check_devices(engine: Engine, service: Service) -> None:
-    """A CUDA error spoils every later call, so only a new process can serve again."""
+    """Fails the service and raises if a GPU is lost. After a CUDA error, only a new process can serve again."""
     try:
         engine.target.check_devices()
     except DeviceLost:
