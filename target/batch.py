@@ -8,7 +8,7 @@ from torch import Tensor
 
 PAGE_SIZE = 16  # slots in a page
 TABLE_STEP = 64  # page tables widen in steps, so that a recorded step serves many context lengths
-CPU_CHUNK, GPU_CHUNK = 128, 512  # prompt tokens in a step. Either wakes nearly all of GLM-5.2's experts.
+CPU_CHUNK, GPU_CHUNK = 128, 512  # prompt tokens in a step. Either count activates nearly all of GLM-5.2's experts.
 
 
 def slot_at(pages: Sequence[int], position: int) -> int:
@@ -23,7 +23,7 @@ class Chunk(NamedTuple):
     """Consecutive tokens of one request."""
 
     tokens: Sequence[int]
-    start: int  # the first one's position
+    start: int  # the position of the first token
     pages: Sequence[int]  # the request's pages, which cover the chunk
     logits: int = 0  # how many of the last rows need logits
 
@@ -39,13 +39,13 @@ class Batch(NamedTuple):
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows]
     slots: Tensor  # [rows], where each row's cache entry goes
-    ranges: Tensor  # [rows, 3]: the row's line in `pages`, and the start and stop of the positions that it sees
+    ranges: Tensor  # [rows, 3]: the row's line in `pages`, and the start and stop of its attention range
     pages: Tensor  # [chunks, width]
     logit_rows: Tensor  # [rows that need logits]
 
 
 def lay_out(chunks: Sequence[Chunk], lines: int = 0) -> list[np.ndarray]:
-    """The fields of a causal `Batch`, on the host. The page table has at least that many `lines`."""
+    """Returns the fields of a causal `Batch`, on the host. The page table has at least `lines` lines."""
     width = -(-max(len(chunk.pages) for chunk in chunks) // TABLE_STEP) * TABLE_STEP
     table = np.zeros((max(len(chunks), lines), width), np.int64)
     rows: list[tuple[int, ...]] = []
@@ -61,6 +61,6 @@ def lay_out(chunks: Sequence[Chunk], lines: int = 0) -> list[np.ndarray]:
 
 
 def lay_out_chain(starts: Sequence[tuple[int, Sequence[int]]], k: int) -> list[np.ndarray]:
-    """For k passes of one row each, from each (position, pages): positions, slots and reach by pass, then the table."""
+    """Lays out k one-row passes from each (position, pages): positions, slots and ranges by pass, then the table."""
     _, *rows, table, _ = lay_out([Chunk([0] * k, start, pages) for start, pages in starts])
     return [*(field.reshape(len(starts), k, *field.shape[1:]).swapaxes(0, 1) for field in rows), table]

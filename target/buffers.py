@@ -1,4 +1,4 @@
-"""Memory that the recordings of a step have in common. It lies outside a GPU's graph pool, which never shrinks."""
+"""Memory that the recordings of a step share. It lies outside a GPU's graph pool, which never shrinks."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -17,7 +17,7 @@ class Buffer:
         self.memory = torch.empty(0, dtype=torch.uint8, device=device)
 
     def cut(self, likes: Sequence[Tensor]) -> list[Tensor]:
-        """Contiguous tensors with the shapes and types of `likes`."""
+        """Returns contiguous views of the buffer, with the shapes and types of `likes`."""
         starts = list(accumulate((like.nbytes + -like.nbytes % ALIGNMENT for like in likes), initial=0))
         if starts[-1] > len(self.memory):
             self.memory = self.memory.new_empty(max(starts[-1], 2 * len(self.memory)))

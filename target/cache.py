@@ -9,9 +9,9 @@ Pools = list[tuple[int, int]]  # the heads and head size of each pool that a lay
 
 
 class Cache(list[list[Tensor]]):
-    """The pools of each layer that this process holds."""
+    """The KV cache pools of each layer that this process holds."""
 
-    number = 0  # other ranks know their share of this cache by it
+    number = 0  # identifies this cache to the other ranks, which each hold a share of it
 
 
 def allocate(pools: Pools, pages: int, kernels: Kernels) -> list[Tensor]:

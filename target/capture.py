@@ -18,9 +18,9 @@ from target.kernels.reference import Kernels
 
 log = logging.getLogger(__name__)
 
-KEPT = 256  # recordings
-SPARE_BYTES = 128 << 20  # the most memory that they hold beside the newest one's
-GRAPH_SPARE_BYTES = 1 << 30  # the same for a GPU's graphs, beside the largest one's
+KEPT = 256  # the most recordings that a step keeps
+SPARE_BYTES = 128 << 20  # the most memory that those recordings hold, apart from the newest
+GRAPH_SPARE_BYTES = 1 << 30  # the same limit for a GPU's graphs, apart from the largest
 LARGE_OUTPUT = 64 << 10  # bytes from which an output leaves the graph pool
 ALIGNMENT = 16
 
@@ -31,7 +31,7 @@ class Inputs:
     """The tensors that a recording reads. The host's arrays lie in one buffer, so one transfer takes them all."""
 
     def __init__(self, inputs: Sequence[Input], device: torch.device, shared: Buffer) -> None:
-        """What is on a GPU already gets its place in `shared`."""
+        """Inputs that are already on a GPU are given space in `shared`."""
         hosted = [isinstance(value, np.ndarray) or device.type == "cpu" for value in inputs]
         sizes = [value.nbytes if on_host else 0 for value, on_host in zip(inputs, hosted, strict=True)]
         starts = list(accumulate((size + -size % ALIGNMENT for size in sizes), initial=0))
@@ -57,7 +57,10 @@ class Inputs:
 
 
 class Captured(Generic[Outputs]):
-    """`step` takes tensors and calls only kernel operations. Its outputs last until the next call."""
+    """A step that is recorded once for each shape of its inputs, and then replayed.
+
+    `step` takes tensors and calls only kernel operations. Its outputs last until the next call.
+    """
 
     def __init__(self, piecewise: PiecewiseCapture, step: Callable[..., Outputs]) -> None:
         self.piecewise, self.step = piecewise, step
@@ -123,7 +126,7 @@ class CapturedGraphs(Captured[Outputs]):
         return cast(Outputs, tree_unflatten(leaves, tree))
 
     def _trim(self) -> None:
-        """Dropping one graph would return nothing from the pool, so all go together."""
+        """Drops all the graphs once they exceed the limits, as dropping one would free nothing from their pool."""
         sizes = [replay.held for _, replay in self.recordings.values()]
         if len(sizes) > KEPT or sum(sizes) - max(sizes) > GRAPH_SPARE_BYTES:
             log.warning("A step's %d graphs have outgrown their memory, and will be captured again.", len(sizes))

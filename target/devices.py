@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
 OLDEST = 8, 0  # the first GPUs whose tensor cores take bfloat16
-# Those that the kernels are compiled for without a GPU, and the most shared memory that a program may take there.
+# The architectures that can be compiled for without a GPU, and the most shared memory that a program may take on each.
 ARCHITECTURES = {"sm_80": 166_912, "sm_89": 101_376, "sm_90": 232_448, "sm_120": 101_376}
 ON_CPU = "Running on the CPU, whose memory is typically 10 to 50 times slower"
 NAMES = re.compile(r"auto|cpu|mps|cuda(:\d+(,\d+)*)?")
@@ -29,7 +29,7 @@ def check_device(device: str) -> None:
 
 
 def find_devices(device: str = "auto", kernels: str = "auto", local_rank: int | None = None) -> list[torch.device]:
-    """The GPUs, or else the one other device. Under torchrun, each process takes one GPU."""
+    """Returns the GPUs, or else the one other device. Under torchrun, each process takes one GPU."""
     check_device(device)
     if device == "mps":
         if not torch.backends.mps.is_available():
@@ -76,26 +76,26 @@ def gpus(device: str, kernels: str, local_rank: int | None) -> list[torch.device
 
 @dataclass
 class Gpus(Hardware):
-    """This machine's GPUs, each with the memory that it has free. `count` takes that many of the roomiest."""
+    """This machine's GPUs, each with its free memory. The `count` with the most free memory are used."""
 
     free: dict[torch.device, Hardware] = field(default_factory=dict)
     shared: bool = False  # whether their memory is the host's
 
     @property
     def devices(self) -> list[torch.device]:
-        """The roomiest comes last, as it gets the head and the drafter. Those within a GiB keep their order."""
+        """The GPUs by rising free memory in whole GiB, as the last gets the head and the drafter. Ties keep order."""
         roomiest = sorted(self.free, key=lambda device: -(self.free[device].memory // GIB))[: self.count]
         return sorted(roomiest, key=lambda device: self.free[device].memory // GIB)
 
     @property
     def rooms(self) -> list[int]:
-        """Any that this machine lacks are like its roomiest."""
+        """The usable bytes of each GPU. Any that `count` adds to this machine's are like its largest."""
         own = [self.free[device].usable for device in self.devices]
         return own + [self.usable] * (self.count - len(own))
 
 
 def describe_gpus(devices: list[torch.device]) -> Gpus:
-    """What this process has cached counts as free. A GPU that does not answer is left out."""
+    """Measures each GPU's free memory, counting torch's cache as free. A GPU that does not answer is left out."""
     torch.cuda.empty_cache()
     free, shared, problems = {}, False, []
     for device in devices:

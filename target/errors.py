@@ -45,7 +45,7 @@ def shown(value: object) -> str:
 
 
 def printable(text: str) -> str:
-    """Without the characters by which a model's text or a file's name could steer a terminal."""
+    """Replaces the control characters by which a model's text or a file's name could steer a terminal."""
     return CONTROL.sub("\ufffd", text)
 
 

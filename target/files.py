@@ -12,7 +12,7 @@ from typing import Any
 
 from target.errors import UserError
 
-MOST_BYTES = 256 << 20  # of a config, an index or a template
+MOST_BYTES = 256 << 20  # the size limit of a config, an index or a template
 ANY_SIZE = 1 << 50  # for users' own results
 
 
@@ -59,7 +59,7 @@ def remove(path: Path) -> None:
 
 
 def append_line(path: Path, value: Any) -> None:
-    """As JSON. A full disk leaves the file as it was."""
+    """Appends the value as a line of JSON. A full disk leaves the file as it was."""
     line = memoryview(json.dumps(value).encode() + b"\n")
     with path.open("ab", buffering=0) as file:
         end = file.tell()
@@ -89,7 +89,7 @@ def read_bytes(path: Path, most: int = MOST_BYTES) -> bytes:
     data = bytearray()
     try:
         with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size  # which a pipe does not know
+            size = os.fstat(file.fileno()).st_size  # a pipe reports no size, so the loop counts too
             while max(size, len(data)) <= most and (piece := file.read(1 << 20)):
                 data += piece
     except OSError as error:

@@ -17,14 +17,14 @@ UNROUNDED = "mlp.gate.weight", "weights_proj.weight", "confidence_head.proj.weig
 
 @dataclass(frozen=True)
 class Footprint:
-    """Of a piece of a model that stays together on one device."""
+    """The memory needs of a piece of a model that stays together on one device."""
 
-    mapped: tuple[Weight, ...] = ()  # read where the file has them
+    mapped: tuple[Weight, ...] = ()  # weights that are read in place from the file
     copied: int = 0  # bytes of the other weights
-    cache: int = 0  # bytes for each token
-    floats: int = 0  # of working memory, for each row
+    cache: int = 0  # KV cache bytes per token
+    floats: int = 0  # activation floats per token
     experts: int = 0  # how many of the weights' bytes are routed experts'
-    repeated: int = 0  # bytes that serve twice where they lie, and that a GPU therefore holds twice
+    repeated: int = 0  # bytes that are used twice in place, and that a GPU therefore holds twice
 
     @property
     def weights(self) -> int:
@@ -50,13 +50,14 @@ def weigh(
             copied += size
         else:
             mapped.append(weight)
-        experts += size * (".experts." in name)
+        if ".experts." in name:
+            experts += size
     cache = CACHE_BYTES[packing.cache] * sum(heads * dim for heads, dim in pools or ())
     return Footprint(tuple(mapped), copied, cache, floats, experts)
 
 
 def weigh_target(architecture: Architecture, weights: Mapping[str, Weight], packing: Packing) -> list[Footprint]:
-    """The embedding, each layer, and the head."""
+    """Returns the footprints of the embedding, each layer, and the head."""
     floats, embedding = architecture.floats + 5 * architecture.hidden, f"{EMBEDDING}.weight"
     pieces = [weigh([(embedding, weights[embedding])], packing)]
     for layer in range(architecture.depth):

@@ -65,13 +65,13 @@ def conversion_of(source: Checkpoint, name: str, experts: str) -> Conversion:
 
 
 def page_in(target: Target) -> None:
-    """Reads what was left in its file. Otherwise whichever timed run first needed an expert would wait for the disk."""
+    """Reads the memory-mapped weights now, so that no timed run waits for the disk when it first needs an expert."""
     weights = [weight for ops in target.piecewise.back_ends if isinstance(ops, Kernels) for weight in ops.in_place]
     if target.architecture.tied and target.link.leads and target.head[0].copy is not None:
         # The head's copy has the table's bytes, and a step looks up only a few of its rows.
         table = target.checkpoint.weights[f"{EMBEDDING}.weight"]
         weights = [weight for weight in weights if weight is not table]
-    weights.sort(key=lambda weight: (id(weight.source), weight.offset))  # as a disk likes it
+    weights.sort(key=lambda weight: (id(weight.source), weight.offset))  # in file order, for sequential reads
     total, unshown = sum(weight.size for weight in weights), 0
     with progress("Reading the weights", total) if total > QUICK_BYTES else no_progress() as advance:
         for weight in weights:

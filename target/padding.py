@@ -1,6 +1,6 @@
 """Pads a step's inputs to a few shapes, so that a GPU needs few graphs.
 
-Padding repeats the last row. Its copies write the same bits to the same slot, and wake no further expert.
+Padding repeats the last row. Its copies write the same bits to the same slot, and activate no further expert.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ Item = TypeVar("Item")
 
 
 def bucket(rows: int) -> int:
-    """The padded count. There are four to an octave, in multiples of four."""
+    """Returns the padded count of rows. There are four sizes for each doubling, all multiples of four."""
     if rows <= EXACT:
         return rows
     step = max(4, 1 << (rows - 1).bit_length() - 3)
@@ -26,7 +26,7 @@ def bucket(rows: int) -> int:
 
 
 def padded(value: Any, rows: int) -> Any:
-    """An array or tensor with that many rows. One that has none gets zeros."""
+    """Pads an array or tensor to that many rows by repeating its last. An empty array gets zeros."""
     if len(value) == rows:
         return value
     if isinstance(value, Tensor):
@@ -37,11 +37,11 @@ def padded(value: Any, rows: int) -> Any:
 
 
 def pad_rows(values: Sequence[Any], least: int = 0) -> list[Any]:
-    """Pads all to the first one's bucket, except for a page table and anything empty."""
+    """Pads the values to the first one's bucket, except for a page table and anything empty."""
     rows = bucket(max(len(values[0]), least))
     return [value if isinstance(value, PageTable) or not len(value) else padded(value, rows) for value in values]
 
 
 def pad_requests(requests: Sequence[Item]) -> list[Item]:
-    """To a power of two, as a drafter has a graph for each count of requests at each K."""
+    """Pads the requests to a power of two, as a drafter has a graph for each count of requests at each K."""
     return [*requests, *[requests[-1]] * ((1 << (len(requests) - 1).bit_length()) - len(requests))]

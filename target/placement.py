@@ -14,7 +14,7 @@ GIB = 1 << 30
 RESERVE_SHARE = 0.05
 LEAST_GPU_RESERVE, GPU_RESERVE, HOST_RESERVE = GIB, 4 * GIB, GIB // 2
 MOST_GPUS = 1024
-LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"  # a container's
+LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"  # a container's memory limit
 
 
 def amount(size: int) -> str:
@@ -30,7 +30,7 @@ def host_memory() -> int:
 
 
 def free_host_memory() -> int:
-    """What the system could give now without swapping. Only Linux says."""
+    """Returns the bytes that the system could give now without swapping. Off Linux, that is taken to be all."""
     if sys.platform != "linux":
         return host_memory()
     sizes = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
@@ -39,11 +39,11 @@ def free_host_memory() -> int:
 
 @dataclass
 class Hardware:
-    """`count` like GPUs, or a computer's own memory. With no size, this computer's."""
+    """Describes `count` identical GPUs, or a computer's own memory. With no `memory_gib`, it is this computer's."""
 
     name: str = "local"
     label: str = "this machine"
-    card: bool = False
+    card: bool = False  # whether the devices are GPUs
     memory_gib: float | None = None
     count: int = 1
     bandwidth_gbs: float | None = None  # these four serve forecasts; they are each GPU's nominal figures
@@ -63,12 +63,12 @@ class Hardware:
 
     @property
     def memory(self) -> int:
-        """Bytes of each device."""
+        """The bytes of memory on each device."""
         return host_memory() if self.memory_gib is None else int(self.memory_gib * GIB)
 
     @property
     def reserve(self) -> int:
-        """Kept back on each device for the driver, the system and Python itself."""
+        """The bytes kept back on each device for the driver, the system and Python itself."""
         least = max(LEAST_GPU_RESERVE, min(GPU_RESERVE, self.memory // 4)) if self.card else HOST_RESERVE
         return max(int(RESERVE_SHARE * self.memory), least)
 
@@ -78,7 +78,7 @@ class Hardware:
 
     @property
     def rooms(self) -> list[int]:
-        """What is usable on each device."""
+        """The usable bytes of each device."""
         return [self.usable] * self.count
 
 

@@ -23,6 +23,8 @@ RULE_NAMES = "match", "ratio"
 
 
 class Stream(IntEnum):
+    """Labels that give each use of a seed its own independent noise."""
+
     TARGET = 0
     DRAFT = 1  # this and the next two serve the ratio rule, which needs independent draws
     COIN = 2
@@ -80,11 +82,11 @@ class Sampling:
 
     @property
     def filters(self) -> tuple[float, float, float]:
-        """As the sampling kernels take them, in float32."""
+        """The temperature, top-k and top-p as the sampling kernels take them, within float32's range."""
         return 0.0 if self.greedy else min(self.temperature, 1e30), min(self.top_k, 2**30), max(self.top_p, 1e-30)
 
     def derived(self, number: int) -> "Sampling":
-        """For one of several texts. The first keeps the seed, and each other derives its own."""
+        """Returns the settings for one of several texts. Text 0 keeps the seed, and each other derives its own."""
         return replace(self, seed=self.key(Stream.PROMPT, number) % 2**31) if number else self
 
     def key(self, stream: Stream, position: int) -> int:
@@ -93,7 +95,7 @@ class Sampling:
 
 
 def uniform(keys: np.ndarray, tokens: np.ndarray) -> np.ndarray:
-    """A number in (0, 1) for each key and token: the token-th output of SplitMix64 started at the key."""
+    """Returns a number in (0, 1) for each key and token: the token-th output of SplitMix64 started at the key."""
     z = keys.astype(np.uint64) + (tokens.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ z >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)

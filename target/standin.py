@@ -32,7 +32,7 @@ DISK_BYTES = 1_100_000_000
 
 
 def standin_folder() -> Path:
-    """The stand-in in the user's cache, built on first use."""
+    """Returns the stand-in's folder in the user's cache, and builds it on first use."""
     folder = cache_folder() / f"glm-standin-v{FORMAT_VERSION}"
     if not folder.exists():
         with locked(folder.parent):

@@ -64,7 +64,7 @@ def serve() -> None:
 
 
 class Renderer:
-    """The other process, which starts when it is needed and ends with this one."""
+    """Renders templates in a child process, which starts when it is needed and ends with this one."""
 
     def __init__(self) -> None:
         self.forget()
@@ -95,7 +95,7 @@ class Renderer:
 
 
 def plain(value: Any) -> Any:
-    """Other mappings and sequences, as JSON's."""
+    """Converts any other mapping or sequence to a dict or list, for JSON."""
     return dict(value) if hasattr(value, "keys") else list(value)
 
 

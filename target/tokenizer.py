@@ -23,7 +23,7 @@ def optional_json(path: Path) -> dict[str, Any]:
 
 
 class Tokenizer:
-    """A checkpoint without tokenizer.json still has stop tokens, and runs on token ids."""
+    """A Hugging Face folder's tokenizer. Without tokenizer.json the model still has stop tokens, and runs on ids."""
 
     def __init__(self, folder: Path) -> None:
         self.path, self.lack = folder, "has no tokenizer.json. Add it"
@@ -50,7 +50,7 @@ class Tokenizer:
         return backend
 
     def _read_stop_ids(self) -> frozenset[int]:
-        """Models spread these over three files, and leaving one out makes the text run on."""
+        """Collects the stop tokens. Models spread them over three files, and leaving one out makes the text run on."""
         ids: list[Any] = []
         for path in (self.path / "config.json", self.path / "generation_config.json"):
             declared = optional_json(path).get("eos_token_id")
@@ -60,7 +60,7 @@ class Tokenizer:
         return frozenset(token for token in ids if isinstance(token, int))
 
     def _read_source(self, declared: Any) -> str:
-        """The chat template's text."""
+        """Returns the chat template's text, or an empty string if there is none."""
         if (file := self.path / "chat_template.jinja").exists():
             return read_bytes(file).decode(errors="replace").replace("\r\n", "\n")
         if isinstance(declared, list):
@@ -73,7 +73,7 @@ class Tokenizer:
     def render(
         self, prompt: str | Messages, thinking: bool | None = None, variables: Mapping[str, Any] | None = None
     ) -> str:
-        """The prompt as the model expects it. A model with no chat template gets the bare text."""
+        """Returns the prompt as the model expects it. A model with no chat template gets the bare text."""
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         variables = dict(variables or {}) | ({} if thinking is None else {"enable_thinking": thinking})
         try:
@@ -90,7 +90,7 @@ class Tokenizer:
         return self.encode(self.render(prompt, thinking))
 
     def encode(self, text: str, context: int | None = None, bare: bool = False) -> list[int]:
-        """Text that could never fit `context` is refused unread. `bare` text has not been through the template."""
+        """Tokenizes text, but refuses unread what could never fit `context`. `bare` text has had no chat template."""
         if self.backend is None:
             raise UserError(f"{self.path} {self.lack}, or give token ids with prompt_ids=[...].")
         if context and len(text) > LONGEST_TOKEN * context:
@@ -107,10 +107,11 @@ class Tokenizer:
             raise UserError(f"The tokenizer of {self.path.name} cannot read the prompt: {error}") from error
 
     def bytes_of(self, token: int) -> bytes:
-        """They may be only a part of a character."""
+        """Returns a token's bytes, which may be only a part of a character."""
         text, piece = self.decode([token]), (self.backend and self.backend.id_to_token(token)) or ""
         if "\ufffd" not in text:
-            return (" " * (piece.startswith("\u2581") and not text.startswith(" ")) + text).encode()
+            lost_space = piece.startswith("\u2581") and not text.startswith(" ")
+            return (" " + text if lost_space else text).encode()
         if re.fullmatch("<0x[0-9A-F]{2}>", piece):
             return bytes.fromhex(piece[3:5])
         return bytes(BYTES[character] for character in piece) if set(piece) <= BYTES.keys() else text.encode()

@@ -12,9 +12,11 @@ LARGEST = 3e38
 
 @dataclass(frozen=True)
 class Config:
+    """A checkpoint's settings, with getters that check each value's type and range."""
+
     values: dict[str, Any]
     path: Path
-    prefix: str = ""  # that the keys have in the file
+    prefix: str = ""  # what precedes these keys in the file, for error messages
 
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None
@@ -47,7 +49,7 @@ class Config:
         return values
 
     def flags(self, key: str, yes: str, no: str, count: int) -> list[bool]:
-        """A list that names one of two kinds for each layer."""
+        """Reads a list that names `yes` or `no` for each layer, as booleans."""
         kinds = self.items(key, str, count=count)
         if unknown := set(kinds) - {yes, no}:
             raise self.error(f"'{self.prefix}{key}' holds {min(unknown)!r}. Only '{yes}' and '{no}' are supported.")

@@ -26,13 +26,13 @@ GLM_SIZES = {
     "num_experts_per_tok": "expert_used_count",
     "moe_intermediate_size": "expert_feed_forward_length",
 }
-SIGMOID = 2  # as `expert_gating_func`
+SIGMOID = 2  # the value of `expert_gating_func` for a sigmoid router
 GLM_5_2_CONTEXT = 1 << 20
 PORT_FILLER = re.compile(r"output_hc_|blk\.\d+\.(hc_|attn_sinks|ffn_gate_tid2eid)")
 
 
 class GgufCheckpoint(Checkpoint):
-    """The config's `gguf` section tells a model where the file's matrices differ from the original's."""
+    """A GGUF model. Its config's `gguf` section says where the file's matrices differ from the original's."""
 
     def __init__(self, path: Path) -> None:
         metadata, stored = read_shards(path)
@@ -80,7 +80,7 @@ def common(keys: Config, stored: dict[str, Weight], metadata: Config) -> dict[st
 
 
 def grouped(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
-    """What every family with grouped-query attention has."""
+    """Returns the config keys that every GQA family has."""
     heads = keys.size("attention.head_count")
     dim = keys.size("attention.key_length", keys.size("embedding_length") // heads)
     for key in ("attention.value_length", "rope.dimension_count"):
@@ -95,7 +95,7 @@ def grouped(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
 
 
 def qwen3(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
-    """Qwen3, and the drafters that are built like it."""
+    """Translates the keys of Qwen3, and of the drafters that are built like it."""
     keys.require("expert_count", 0)
     return grouped(keys, stored) | {"model_type": "qwen3"}
 
@@ -105,7 +105,7 @@ def qwen2(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
 
 
 def llama(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
-    """The converter reorders each query and key head so that rotary pairs are neighbours."""
+    """llama.cpp's converter reorders each query and key head so that rotary pairs are neighbours."""
     return qwen3(keys, stored) | {"model_type": "llama", "gguf": {"interleaved": True}}
 
 
@@ -122,7 +122,7 @@ def qwen3_moe(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
 
 
 def granite_moe(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
-    """Its heads are reordered as Llama's are. A scale of 0 means the usual one."""
+    """Translates Granite's keys. Its heads are reordered as Llama's are, and a scale of 0 means the default."""
     keys.require("rope.scaling.finetuned", True)  # Granite's switch for rotary positions
     config = mixture(keys, stored)
     return config | {
@@ -174,7 +174,7 @@ def glm(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
 
 
 def port(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
-    """GLM as the ds4 port dressed it up as DeepSeek-V4. This also takes the disguise off `stored`."""
+    """Translates a GLM that the ds4 port stored as DeepSeek-V4, and restores GLM's own tensors in `stored`."""
     if keys.size("hyper_connection.count", 0, least=0) != 1:
         raise keys.error("this is DeepSeek-V4 itself. Of 'deepseek4' files, only the ds4 port's GLM-5.2 is supported.")
     dense, heads = keys.size("hash_layer_count", least=0), keys.size("attention.head_count")
@@ -183,7 +183,7 @@ def port(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
         layer = re.match(r"blk\.(\d+)\.(ffn_(gate|up|down)|exp_probs)", name)
         if PORT_FILLER.match(name):
             del stored[name]
-        elif layer and int(layer[1]) < dense:  # a dense MLP poses as the shared expert, beside experts of zeros
+        elif layer and int(layer[1]) < dense:  # a dense MLP is stored as the shared expert, beside experts of zeros
             del stored[name]
             if "_shexp" in name:
                 stored[name.replace("_shexp", "")] = weight

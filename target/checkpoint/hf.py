@@ -59,7 +59,7 @@ def some(items: list[str]) -> str:
 
 
 def attach_scales(weights: dict[str, Weight], config: Config) -> None:
-    """A tensor's own type decides whether it is FP8: GLM's list of exceptions names tensors that do not exist."""
+    """Gives each FP8 weight its scales. The stored type decides, as GLM's list of exceptions names absent tensors."""
     section = config.section("quantization_config")
     tile = section.items("weight_block_size", int, [128, 128], count=2)
     for name in [name for name, weight in weights.items() if weight.kind == "fp8"]:
@@ -78,7 +78,7 @@ def attach_scales(weights: dict[str, Weight], config: Config) -> None:
 
 
 class Checkpoint(Mapping[str, Tensor]):
-    """Indexing reads a tensor; `weights` has them unread."""
+    """A model's config and its tensors by name. Indexing reads a tensor; `weights` holds them unread."""
 
     def __init__(self, folder: Path) -> None:
         self.path = folder

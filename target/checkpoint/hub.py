@@ -23,7 +23,7 @@ HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?<!\.gguf)(?:@(\w[\w.-]*))?(?:/(\w.*
 
 
 def locate(path: str, setting: str, download: bool = False, size: int = 0) -> Path:
-    """`size` is the download's, in bytes, where that is known without asking the hub."""
+    """Returns the local path, downloading if needed. `size` is the download's bytes, if known without the hub."""
     local = Path(path).expanduser()
     if local.is_dir():
         return (
@@ -40,7 +40,7 @@ def locate(path: str, setting: str, download: bool = False, size: int = 0) -> Pa
 
 
 def locate_header(path: str, setting: str) -> Path:
-    """A config.json or a GGUF file, with no need for weights. Of a hub model it fetches only the config."""
+    """Finds a config.json or a GGUF file, with no need for weights. For a hub model it fetches only the config."""
     local = Path(path).expanduser()
     if local.is_dir() and (found := gguf_in(local, setting)) != local:
         return found
@@ -52,12 +52,12 @@ def locate_header(path: str, setting: str) -> Path:
     known = hub.try_to_load_from_cache(repo, "config.json", **revision)
     try:
         return Path(known if isinstance(known, str) else hub.hf_hub_download(repo, "config.json", **revision))
-    except Exception as error:  # as in `fetch`
+    except Exception as error:  # the hub's client lets its HTTP library's errors through
         raise UserError(f"{setting}={path} is not on disk, and the hub gave no config.json. Check the name.") from error
 
 
 def gguf_in(folder: Path, setting: str) -> Path:
-    """The folder's one GGUF model. With none it is the folder itself, whose missing files are then named."""
+    """Returns the folder's one GGUF model, or else the folder, so that opening it reports the missing files."""
     models = sorted({shard_names(file.name)[0] for file in folder.glob("*.gguf")})
     if len(models) > 1:
         raise UserError(f"{setting}={folder} holds several models: {some(models)}. Give one of them.")
@@ -65,13 +65,13 @@ def gguf_in(folder: Path, setting: str) -> Path:
 
 
 def parse(path: str) -> tuple[str, dict[str, Any], list[str]]:
-    """The repository, the revision as the hub's client takes it, and any GGUF file's shards."""
+    """Splits a hub id into the repository, the revision as keyword arguments, and any GGUF file's shard names."""
     repo, revision, file = cast(re.Match[str], HUB_ID.fullmatch(path)).groups()
     return repo, {"revision": revision} if revision else {}, shard_names(file) if file else []
 
 
 def cached(path: str) -> Path | None:
-    """An earlier download, if it finished. Using it needs no network."""
+    """Returns an earlier download if it finished, without using the network."""
     repo, revision, shards = parse(path)
     found = [hub.try_to_load_from_cache(repo, name, **revision) for name in shards or ["config.json"]]
     if not all(isinstance(file, str) for file in found):

@@ -22,7 +22,7 @@ QUANTIZED = set(GGML) - set(DTYPES) - {"q8_1", "q8_k"}  # those two hold ggml's 
 
 
 def block_of(kind: str) -> tuple[int, int]:
-    """The values in a block, and its bytes."""
+    """Returns the number of values in one block of this type, and the block's size in bytes."""
     return (1, DTYPES[kind].itemsize) if kind in DTYPES else gguf.GGML_QUANT_SIZES[GGML[kind]]
 
 
@@ -32,7 +32,7 @@ def row_bytes(kind: str, values: int) -> int:
 
 
 def dequantize(rows: np.ndarray, kind: str) -> np.ndarray:
-    """Bytes [rows, row bytes] as float32."""
+    """Decodes bytes [rows, row bytes] to float32."""
     if kind != "q1_0":
         return gguf.dequantize(rows, GGML[kind])
     blocks = rows.reshape(-1, block_of(kind)[1])  # the package names this type, but cannot read it

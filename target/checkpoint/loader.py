@@ -13,6 +13,8 @@ from target.kernels.reference import Kernels
 
 @dataclass(frozen=True)
 class Loader:
+    """A checkpoint's tensors under a name prefix, which `loader / name` extends."""
+
     tensors: Mapping[str, Weight | Tensor]
     kernels: Kernels
     quant: str = "none"
@@ -30,7 +32,7 @@ class Loader:
 
     @property
     def unrounded(self) -> "Loader":
-        """For the small matrices that make choices, which `quant` leaves alone."""
+        """A loader that ignores `quant`, for the small matrices that make choices, such as routers."""
         return replace(self, quant="none")
 
     def weight(self, name: str) -> Weight | Tensor:
@@ -43,11 +45,11 @@ class Loader:
         return torch.cat([self.vector(f"{name}.bias") for name in names]) if f"{names[0]}.bias" in self else None
 
     def table(self, name: str) -> Matrix:
-        """Rows to look up. They stay as they are stored, as a step reads only a few."""
+        """Loads a lookup table. It keeps its stored form, as a step reads only a few rows."""
         return self.kernels.join([[self.weight(name)]], "none", repack=False)
 
     def matrix(self, *names: str) -> Matrix:
-        """The named matrices' rows end to end, so that one product serves them all."""
+        """Loads the named matrices with their rows end to end, so that one product serves them all."""
         return self.join(*([self.weight(name)] for name in names))
 
     def join(self, *stacks: Stack) -> Matrix:

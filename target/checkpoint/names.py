@@ -8,20 +8,20 @@ EXPERTS = {f"ffn_{part}_exps.weight": f"{part}_proj.weight" for part in ("gate",
 
 @dataclass(frozen=True)
 class Names:
-    """Each table maps GGUF's name to the other, without `.weight` or `.bias` unless the two differ in that."""
+    """Tables from GGUF's names to Hugging Face's. They omit `.weight` and `.bias` unless the two differ in that."""
 
-    layers: str  # what stands for `blk`
+    layers: str  # Hugging Face's prefix for GGUF's `blk`
     top: dict[str, str]
     layer: dict[str, str]
 
     def from_gguf(self, name: str) -> str:
-        """A name that is not in the tables keeps its ending, so that it can be reported."""
+        """Returns the Hugging Face name. One that is not in the tables keeps its ending, so it can be reported."""
         if match := re.fullmatch(r"blk\.(\d+)\.(.+)", name):
             return f"{self.layers}.{match[1]}.{rename(match[2], self.layer)}"
         return rename(name, self.top)
 
     def to_gguf(self, name: str) -> str:
-        """All of a layer's experts have one name, as GGUF stacks them."""
+        """Returns the GGUF name. All of a layer's experts share one, as GGUF stacks them."""
         if not (match := re.fullmatch(rf"{re.escape(self.layers)}\.(\d+)\.(.+)", name)):
             return rename(name, reverse(self.top))
         if expert := re.fullmatch(r"mlp\.experts\.\d+\.(.+)", match[2]):

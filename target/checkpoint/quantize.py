@@ -1,4 +1,4 @@
-"""Floats to GGUF's blocks. The `gguf` package writes every type here but Q2_K and Q4_K."""
+"""Quantizes floats to GGUF's blocks. The `gguf` package writes every type here but Q2_K and Q4_K."""
 
 import gguf
 import numpy as np
@@ -16,7 +16,7 @@ MARGINS = {
 
 
 def quantize(rows: np.ndarray, kind: str) -> np.ndarray:
-    """float32 [rows, values] as the bytes of that type."""
+    """Quantizes float32 [rows, values] to the bytes of that type."""
     if kind not in ("q2_k", "q4_k"):
         return gguf.quantize(rows, GGML[kind]).view(np.uint8).reshape(len(rows), -1)
     values, pack = rows.reshape(-1), q2_k if kind == "q2_k" else q4_k
@@ -35,7 +35,7 @@ def levels(x: np.ndarray, scale: np.ndarray, base: np.ndarray, top: int) -> np.n
 
 
 def fit(x: np.ndarray, top: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each column of x, the scale and base (neither negative) with which scale * level - base comes closest."""
+    """Returns each column's scale and base (neither negative) for which scale * level - base is closest to x."""
     count, low, sum_x = len(x), np.minimum(x.min(0), 0), x.sum(0)
     span = x.max(0) - low
     best = np.full_like(low, -np.inf), span / top, -low
@@ -53,7 +53,7 @@ def fit(x: np.ndarray, top: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def two_levels(values: np.ndarray, group: int, top: int, top_scale: int) -> tuple[np.ndarray, ...]:
-    """Each value's level, each group's whole-number scale and base, and each block's two 16-bit units as bytes."""
+    """Returns each value's level, each group's integer scale and base, and each block's two 16-bit units as bytes."""
     x = np.ascontiguousarray(values.reshape(-1, group).T)
     fitted = np.stack(fit(x, top)).reshape(2, -1, BLOCK // group)
     units = np.minimum(fitted.max(2, keepdims=True) / top_scale, 65504).astype(np.float16)

@@ -26,11 +26,15 @@ KINDS = {int(number): kind for kind, number in GGML.items() if kind in DTYPES or
 
 
 class Header(NamedTuple):
+    """The metadata of a GGUF model, and its tensors by name, unread."""
+
     metadata: dict[str, Any]
     weights: dict[str, Weight]
 
 
 class Reader:
+    """A cursor over a GGUF header, which refuses lengths that a damaged file could give."""
+
     def __init__(self, data: mmap.mmap) -> None:
         self.data, self.at, self.items = data, len(MAGIC), 0
 
@@ -63,7 +67,7 @@ class Reader:
         return [self.value(kind) for _ in range(count)]
 
     def tensor(self) -> tuple[str, tuple[int, ...], int, int]:
-        """Its name, shape, type and offset. The file lists the axes from the fastest."""
+        """Reads a tensor's name, shape, type and offset. The file lists the fastest axis first."""
         name, shape = self.string(), [self.number("Q") for _ in range(self.count("I"))]
         return name, tuple(reversed(shape)), self.number("I"), self.number("Q")
 
@@ -103,17 +107,17 @@ def read_file(path: Path, whole: bool = True) -> Header:
 
 
 def shard_names(name: str) -> list[str]:
-    """Every shard's file name, from any one's."""
+    """Returns the file names of all the shards, given the name of any one."""
     if not (match := SHARD.fullmatch(name)) or not 1 <= int(match[2]) <= int(match[3]):
         return [name]
     return [f"{name[: match.start(2)]}{n:05}{name[match.end(2) :]}" for n in range(1, int(match[3]) + 1)]
 
 
 def read_shards(path: Path, whole: bool = True) -> Header:
-    """Unless `whole`, the files may end after their headers."""
+    """Reads and merges the headers of all the shards. Unless `whole`, the files may end after their headers."""
     paths = [path.with_name(name) for name in shard_names(path.name)]
     if absent := [shard for shard in paths if not shard.is_file()]:
-        others = f", and so are {len(absent) - 1} more shards" * (len(absent) > 1)
+        others = f", and so are {len(absent) - 1} more shards" if len(absent) > 1 else ""
         raise UserError(f"{absent[0]} is missing{others}. Fetch all {len(paths)} shards into one folder.")
     headers = [read_file(shard, whole) for shard in paths]
     for number, (shard, (metadata, _)) in enumerate(zip(paths, headers, strict=True)):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from target.checkpoint.weight import Weight
 
-# Granite's names as published, and every mixture's as transformers holds them. Each has the projections in it.
+# Granite's names as published, and every mixture's as transformers holds them. Each maps to the projections in it.
 STACKS = {
     "block_sparse_moe.input_linear.weight": ("gate_proj", "up_proj"),
     "block_sparse_moe.output_linear.weight": ("down_proj",),

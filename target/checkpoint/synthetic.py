@@ -12,7 +12,7 @@ from target.checkpoint.weight import File, Weight
 # Where a block keeps its 16-bit scale, if not first; and its second one, with the ratio that centres its values.
 SCALE_AT = {"q2_k": 80, "q3_k": 108, "q6_k": 208, "tq1_0": 52, "tq2_0": 64}
 BASE_AT = {"q4_1": (2, -7.5), "q5_1": (2, -15.5), "q2_k": (82, 1.5), "q4_k": (2, 7.5), "q5_k": (2, 15.5)}
-BLOCKS, VALUES = 8191, 1_000_003  # that a large weight repeats; primes, so that its rows differ
+BLOCKS, VALUES = 8191, 1_000_003  # after which a large weight repeats; primes, so that its rows differ
 
 
 def set_scales(blocks: np.ndarray, kind: str, scales: np.ndarray) -> None:
@@ -25,7 +25,7 @@ def set_scales(blocks: np.ndarray, kind: str, scales: np.ndarray) -> None:
 
 
 def random_blocks(kind: str, count: int, rng: np.random.Generator, spread: float) -> np.ndarray:
-    """Valid blocks [count, bytes] whose every other bit is random."""
+    """Returns blocks [count, bytes] with valid scales, and otherwise random bits."""
     if kind in DTYPES:
         values = torch.from_numpy(rng.standard_normal(count, np.float32) * np.float32(spread))
         return values.to(DTYPES[kind]).view(torch.uint8).view(count, -1).numpy()
@@ -42,7 +42,7 @@ def random_blocks(kind: str, count: int, rng: np.random.Generator, spread: float
 
 
 def random_weight(kind: str, shape: tuple[int, ...], seed: int = 0, hollow: bool = False) -> Weight:
-    """Its product with an input keeps that input's size. A `hollow` one has a type and shape, and no bytes."""
+    """Returns a weight whose product keeps its input's magnitude. A `hollow` one has a type and shape, but no bytes."""
     rng, spread, count = np.random.default_rng(seed), shape[-1] ** -0.5, math.prod(shape) // block_of(kind)[0]
     source: File | np.ndarray = File(Path())
     if not hollow:

@@ -1,4 +1,4 @@
-"""The tokenizer inside a GGUF file, rebuilt with `tokenizers`, and the other way round."""
+"""Rebuilds a GGUF file's tokenizer with `tokenizers`, and writes a tokenizer as GGUF metadata."""
 
 import json
 from pathlib import Path
@@ -28,11 +28,11 @@ GLM_STOPS = {"eos": "<|endoftext|>", "eot": "<|user|>", "eom": "<|observation|>"
 STOPS = ["<|endoftext|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"]
 SPECIALS = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}
 GLM_TEMPLATE = Path(__file__).with_name("glm.jinja")
-SPACE = "\u2581"  # SentencePiece's
+SPACE = "\u2581"  # SentencePiece's mark for a space
 
 
 class GgufTokenizer(Tokenizer):
-    """A file whose tokenizer cannot be rebuilt still has stop tokens, and runs on token ids."""
+    """The tokenizer in GGUF metadata. If it cannot be rebuilt, the model still has stop tokens, and runs on ids."""
 
     def __init__(self, metadata: Config) -> None:
         self.metadata, self.path, keys = metadata, metadata.path, metadata.under("tokenizer.ggml.")
@@ -91,7 +91,8 @@ def byte_level(keys: Config, vocab: dict[str, int], split: str) -> tokenizers.To
     merges = [tuple(merge.split(" ")) for merge in keys.get("merges", list, [])]
     backend = tokenizers.Tokenizer(models.BPE(vocab, merges, ignore_merges=whole_words))
     cuts: list[Any] = [pre_tokenizers.Split(Regex(pattern), "isolated")] if pattern else []
-    cuts += [pre_tokenizers.Digits(individual_digits=True)] * (split in LONE_DIGITS)
+    if split in LONE_DIGITS:
+        cuts.append(pre_tokenizers.Digits(individual_digits=True))
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pattern)
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence([*cuts, to_bytes]), decoders.ByteLevel()
     if pattern == ONE_DIGIT:
@@ -100,7 +101,7 @@ def byte_level(keys: Config, vocab: dict[str, int], split: str) -> tokenizers.To
 
 
 def sentence_piece(keys: Config, vocab: dict[str, int]) -> tokenizers.Tokenizer:
-    """It lists no merges: any two pieces that form a third may merge, the best-scoring result first."""
+    """SentencePiece lists no merges: any two pieces that form a third may merge, the best-scoring result first."""
     scores = keys.get("scores", list)
     merges = [
         (token[:cut], token[cut:])
@@ -109,7 +110,7 @@ def sentence_piece(keys: Config, vocab: dict[str, int]) -> tokenizers.Tokenizer:
         if token[:cut] in vocab and token[cut:] in vocab
     ]
     backend = tokenizers.Tokenizer(models.BPE(vocab, merges, byte_fallback=True))
-    prefix: list[Any] = [normalizers.Prepend(SPACE)] * keys.get("add_space_prefix", bool, True)
+    prefix: list[Any] = [normalizers.Prepend(SPACE)] if keys.get("add_space_prefix", bool, True) else []
     backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
     steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", len(prefix))]
     backend.decoder = decoders.Sequence(steps)
@@ -117,7 +118,7 @@ def sentence_piece(keys: Config, vocab: dict[str, int]) -> tokenizers.Tokenizer:
 
 
 def as_metadata(tokenizer: Tokenizer, size: int) -> dict[str, Any]:
-    """A byte-level tokenizer's keys, with its vocabulary padded to `size`."""
+    """Returns the GGUF keys of a byte-level tokenizer, with its vocabulary padded to `size`."""
     if isinstance(tokenizer, GgufTokenizer):
         return {key: value for key, value in tokenizer.metadata.values.items() if key.startswith("tokenizer.")}
     if tokenizer.backend is None:

@@ -17,18 +17,22 @@ PIECE = 1 << 22  # values that are expanded at a time
 
 
 class File:
+    """A checkpoint file that is memory-mapped on first use."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
     @cached_property
     def memory(self) -> mmap.mmap:
-        """Read-only, so that the system sets no memory aside and can drop pages at will."""
+        """The file's mapping. It is read-only, so that the system sets no memory aside and can drop pages at will."""
         with self.path.open("rb") as file:
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 @dataclass(frozen=True, slots=True, eq=False, weakref_slot=True)
 class Weight:
+    """The place, stored type and shape of a tensor, in a file or in an array of bytes."""
+
     source: File | np.ndarray
     offset: int
     kind: str
@@ -57,23 +61,23 @@ class Weight:
 
     @property
     def bytes(self) -> np.ndarray:
-        """[rows, row bytes], not copied."""
+        """The stored bytes as [rows, row bytes], not copied."""
         memory = self.source.memory if isinstance(self.source, File) else self.source.data
         return np.frombuffer(memory, np.uint8, self.size, self.offset).reshape(self.rows, self.row_bytes)
 
     def unbind(self) -> list["Weight"]:
-        """The matrices of a stack."""
+        """Splits a stack into its matrices, without copying."""
         size = self.size // self.shape[0]
         return [Weight(self.source, self.offset + n * size, self.kind, self.shape[1:]) for n in range(self.shape[0])]
 
     def gather(self, ids: np.ndarray) -> "Weight":
-        """These rows, still packed where rows stand alone."""
+        """Returns these rows as a weight. They stay packed, unless they share scales with other rows, as in FP8."""
         if self.scales:
             return Weight.of(self.read_rows(ids))
         return replace(self, source=self.bytes[ids].reshape(-1), offset=0, shape=(len(ids), self.shape[-1]))
 
     def read_rows(self, ids: np.ndarray) -> Tensor:
-        """A copy. Quantized and FP8 values become float32."""
+        """Returns a copy of these rows. Quantized and FP8 values become float32."""
         data = self.bytes[ids]
         if self.kind not in DTYPES:
             return torch.from_numpy(dequantize(data, self.kind))
@@ -84,7 +88,7 @@ class Weight:
         return rows.float() * scales.repeat_interleave(self.tile[1], 1)[:, : self.shape[-1]]
 
     def piece_rows(self) -> list[np.ndarray]:
-        """The ids of all rows, in pieces that are small enough to expand."""
+        """Returns the ids of all rows, in pieces that are small enough to dequantize at once."""
         step = max(1, PIECE // self.shape[-1])
         return [np.arange(first, min(first + step, self.rows)) for first in range(0, self.rows, step)]
 

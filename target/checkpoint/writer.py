@@ -29,10 +29,12 @@ ALIGNMENT = gguf.GGUF_DEFAULT_ALIGNMENT
 
 
 class Entry(NamedTuple):
+    """One tensor to write, whose sources are fetched only when its turn comes."""
+
     name: str
     kind: str
     shape: tuple[int, ...]
-    sources: Callable[[], Sequence[Weight]]  # whose rows, end to end, are the tensor's
+    sources: Callable[[], Sequence[Weight]]  # returns the weights whose rows, end to end, make the tensor
 
     @property
     def size(self) -> int:
@@ -64,12 +66,12 @@ def header_of(layout: str, metadata: dict[str, Any], entries: Sequence[Entry]) -
 
 
 def unfinished(path: Path) -> tuple[Path, Path]:
-    """The file so far, and the journal that counts its finished tensors."""
+    """Returns the paths of the partial file and of the journal that counts its finished tensors."""
     return path.with_name(f"{path.name}.partial"), path.with_name(f"{path.name}.partial.json")
 
 
 def write_gguf(path: Path, header: bytes, entries: Sequence[Entry], origin: str, threads: int) -> None:
-    """`origin` changes whenever the sources do."""
+    """Writes the file, or resumes it. `origin` must change whenever the sources do."""
     offsets = list(accumulate((padded(entry.size) for entry in entries), initial=len(header)))
     (partial, journal), job = unfinished(path), hashlib.sha256(header + origin.encode()).hexdigest()
     done = finished_tensors(path, job, offsets)

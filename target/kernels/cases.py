@@ -1,4 +1,4 @@
-"""A call of every kernel operation, at small ragged sizes or at GLM-5.2's. They are checked, timed and compiled."""
+"""Sample calls of every kernel operation, at small ragged sizes or at GLM-5.2's, to check, time and compile."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -18,6 +18,8 @@ from target.kernels.reference import Kernels
 
 
 class Sizes(NamedTuple):
+    """The model and batch dimensions that cases are built at."""
+
     rows: int
     hidden: int
     outputs: int
@@ -39,10 +41,12 @@ LAST = 8  # positions at the end of a text, which the rows take in turn
 WIDTHS = 1, 8, 9, 16, 17, 33, 128  # on each side of every change of tile
 FILTERS = (1, 0, 0.9), (0, 0, 1), (0.7, 20, 1)  # top-p, greedy and top-k
 ROUNDED, FLOAT = 0.03, 2e-4  # the error allowed, as a share of the answer's size, with and without rounded factors
-CUTOFF = 0.005  # the same for a distribution, as rounding may move one token of many across the top-p cutoff
+CUTOFF = 0.005  # the error allowed in a distribution, as rounding may move one token of many across the top-p cutoff
 
 
 class Case(NamedTuple):
+    """One call of a kernel operation, which any back end can run on the same inputs."""
+
     name: str  # the operation or weight type, then what tells its cases apart
     rows: int
     prepare: Callable[[Kernels], Callable[[], Any]]  # makes the inputs on that back end, and returns the call
@@ -51,7 +55,7 @@ class Case(NamedTuple):
 
 
 class Inputs:
-    """The same numbers for every back end, and the same first rows for any count of rows."""
+    """Makes random inputs: the same for every back end, with the same first rows for any count of rows."""
 
     def __init__(self, ops: Kernels) -> None:
         self.ops, self.generators = ops, map(np.random.default_rng, count(1))
@@ -65,11 +69,11 @@ class Inputs:
         return self.ops.put(self._normal(shape))
 
     def whole(self, *shape: int) -> Tensor:
-        """Small whole numbers, whose products and sums are exact in any precision."""
+        """Returns small whole numbers, whose products and sums are exact in any precision."""
         return self.ops.put(self._normal(shape).round().clamp(-2, 2))
 
     def cached(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        """Values that any type of cache holds exactly. They come in the back end's type, unless another is named."""
+        """Returns values that any KV cache type holds exactly, in `dtype` or else the back end's cache type."""
         values = (self._normal(shape) * 32).round() / 32
         return self.ops.put(values.to(dtype or self.ops.cache_dtype))
 
@@ -77,7 +81,7 @@ class Inputs:
         return self.ops.put(self._normal((rows, among)).argsort(stable=True)[:, :count].contiguous())
 
     def paged(self, rows: int, context: int) -> tuple[Tensor, Tensor, int]:
-        """A page table, the reach of the text's last rows, and the pool's slots."""
+        """Returns a page table, the attention ranges of the text's last rows, and the pool's number of slots."""
         pages = -(-context // PAGE_SIZE)
         ranges = torch.tensor([[0, 0, context - row % LAST] for row in range(rows)])
         return self.distinct(1, pages, pages), self.ops.put(ranges), pages * PAGE_SIZE
@@ -92,8 +96,8 @@ def case(name: str, s: Sizes, inputs: Callable[[Inputs], tuple[Any, ...]], size:
 
 
 def matrix_case(kind: str, s: Sizes) -> Iterator[Case]:
-    """Rows that do not fill their last run, where the type allows that."""
-    inputs = s.hidden + (s.hidden < REAL.hidden) * block_of(kind)[0]
+    """Yields one weight type's cases. At small sizes, rows end inside a run of 256 where the type allows that."""
+    inputs = s.hidden + (block_of(kind)[0] if s.hidden < REAL.hidden else 0)
     experts = min(s.experts, 2 * s.top_k)
 
     def weights(ops: Kernels, *shape: int) -> Weight:
@@ -125,7 +129,7 @@ def matrix_case(kind: str, s: Sizes) -> Iterator[Case]:
 
 
 def per_head_cases(s: Sizes) -> Iterator[Case]:
-    """Latent attention's key matrices: one for each head, with rows shorter than a run."""
+    """Yields the case of latent attention's key matrices: one for each head, with rows shorter than a run of 256."""
 
     def prepare(ops: Kernels) -> Callable[[], Tensor]:
         matrices = ops.pack(
@@ -212,7 +216,7 @@ def all_cases(s: Sizes) -> Iterator[Case]:
 
 
 def selected(cases: Iterable[Case], only: Sequence[str]) -> list[Case]:
-    """Those of these operations and weight types; with none named, all."""
+    """Returns the cases of the operations and weight types in `only`, or all if it is empty."""
     return [case for case in cases if not only or case.name.split()[0] in only]
 
 
@@ -222,7 +226,7 @@ def last_line(error: Exception) -> str:
 
 
 def exact_reference() -> Kernels:
-    """They run on the CPU, and round nothing."""
+    """Returns reference kernels that run on the CPU and round nothing."""
     reference = Kernels()
     reference.exact = True
     return reference
@@ -233,16 +237,19 @@ def outputs_of(result: Tensor | tuple[Tensor, ...]) -> list[Tensor]:
 
 
 def difference(found: Any, right: Any, tolerance: float) -> str | None:
-    """How a result departs from its twin's. Each row is held to its own size, so that a large one hides no other."""
+    """Says how a result departs from the reference, if it does.
+
+    Each row is held to its own magnitude, so that a large row hides no error in another.
+    """
     for ours, theirs in zip(outputs_of(found), outputs_of(right), strict=True):
         if not theirs.is_floating_point():
             if not torch.equal(ours, theirs):
-                return "it chooses otherwise than its twin"
+                return "it chooses otherwise than its reference kernel"
         elif theirs.numel():
             ours, theirs = (torch.atleast_2d(tensor).flatten(1).float() for tensor in (ours, theirs))
             errors, sizes = (ours - theirs).abs().amax(1), theirs.abs().amax(1)
             for row in (~(errors <= tolerance * sizes)).nonzero().flatten().tolist():
-                return f"it is {errors[row]:.2g} from its twin, on values of up to {sizes[row]:.2g}"
+                return f"it is {errors[row]:.2g} from its reference kernel, on values of up to {sizes[row]:.2g}"
     return None
 
 
@@ -253,7 +260,7 @@ def tolerance_for(case: Case, ops: Kernels) -> float:
 
 
 def disagreement(case: Case, ops: Kernels) -> str | None:
-    """How the back end fails the case, if it does."""
+    """Says how the back end fails the case, or returns None if it passes."""
     try:
         return difference(case.prepare(ops)(), case.prepare(exact_reference())(), tolerance_for(case, ops))
     except Exception as error:  # Triton, its compilers and the driver share no narrower type

@@ -16,11 +16,11 @@ LARGE_BLOCKS = "q2_k q3_k q4_k q5_k q6_k iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq3_xx
 # The types with tuned kernels, and how many inputs share an 8-bit scale on their way through one in place, as in ggml.
 ROUNDING = dict.fromkeys(SMALL_BLOCKS, 32) | dict.fromkeys(LARGE_BLOCKS, 256)
 NATIVE = {"f32", "f16", "bf16", "fp8", *ROUNDING}
-COPY_ROUNDING = 32  # the same for a copy of any of them
+COPY_ROUNDING = 32  # how many inputs share a scale for a repacked copy of any type
 # A copy of a codebook type holds the weights that were looked up. These are its bytes for 256, as cpu/tiles.h has them.
 LOOKED_UP = {"iq1_s": 106, "iq2_xxs": 106, "iq1_m": 110, "iq2_xs": 110, "iq2_s": 110, "iq3_xxs": 138, "iq3_s": 138}
-NARROW = {"q8_0", "iq4_nl", "iq4_xs", *LOOKED_UP}  # whose copies need headroom in their inputs
-CACHE_BYTES = {"auto": 2, "f32": 4, "f16": 2, "bf16": 2}  # of a value, by cache.dtype
+NARROW = {"q8_0", "iq4_nl", "iq4_xs", *LOOKED_UP}  # types whose copies need headroom in their inputs
+CACHE_BYTES = {"auto": 2, "f32": 4, "f16": 2, "bf16": 2}  # bytes of a KV cache value, by cache.dtype
 
 Repack = bool | Literal["compact"]  # `compact` leaves the codebook types, whose copies are larger, in their file
 Stack = Sequence[Weight | Tensor]  # matrices of one shape, of which each input row picks some
@@ -32,7 +32,7 @@ class Part:
 
     outputs: int
     inputs: int
-    rounding: int  # 0 where inputs stay in floats
+    rounding: int  # how many inputs share an 8-bit scale, or 0 where inputs stay in floats
     copy: Tensor | None = None  # in the layout of the back end that made it
     weights: Sequence[Weight] = ()  # without a copy, these are read where they lie
     stored: Tensor | None = None  # what else that back end needs: addresses, a codebook or scales
@@ -44,11 +44,11 @@ class Part:
         return len(self.weights if self.copy is None else self.copy)
 
 
-Matrix = tuple[Part, ...]  # their outputs end to end
+Matrix = tuple[Part, ...]  # the parts' outputs lie end to end
 
 
 def tile_bytes(kind: str, inputs: int) -> int:
-    """Of the copy of TILE rows."""
+    """Returns the bytes of one tile: the repacked copy of TILE rows."""
     run = (LOOKED_UP | {"iq4_xs": 138}).get(kind)
     return TILE * (inputs // 256 * run if run else row_bytes(kind, inputs))
 
@@ -62,7 +62,7 @@ class Packing(NamedTuple):
     cache: str = "f32"
 
     def kind_of_copy(self, kind: str, inputs: int) -> str | None:
-        """The type that a matrix is copied into on loading, or None if it stays in its file."""
+        """Returns the type that a matrix is copied into on loading, or None if it stays in its file."""
         if kind in FLOATS and self.quant != "none" and inputs % block_of(self.quant)[0] == 0:
             return self.quant
         copyable = kind in ("f32", "f16", "bf16") or (kind in ROUNDING and not self.exact)

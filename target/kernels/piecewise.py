@@ -1,4 +1,4 @@
-"""Records a step and replays it. The step may pass from one back end to another, with host work in between."""
+"""Piecewise capture: records and replays a step that may pass between back ends, with host work in between."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -16,9 +16,9 @@ Outputs = TypeVar("Outputs")
 
 
 class Recorder(Protocol):
-    """Takes down one back end's part of a step, a stretch at a time, without running it."""
+    """Records one back end's part of a step, a piece at a time, without running it."""
 
-    needs_warm_up: bool  # whether the step must have run once before
+    needs_warm_up: bool  # whether the step needs a warm-up run before it is recorded
 
     @property
     def size(self) -> int:
@@ -34,16 +34,18 @@ class Recorder(Protocol):
 
 
 class BackEnd(Protocol):
+    """What piecewise capture needs of a set of kernels."""
+
     device: torch.device
     pads: bool
     listing: set[str] | None
 
     def recorder(self, shared: list[Any]) -> Recorder | None:
-        """It may keep memory in `shared`, for the other recordings that are given that list."""
+        """Returns a recorder, if it has one. That may keep memory in `shared`, for recordings given the same list."""
 
 
 class Idle:
-    """For a back end that only lists its kernels."""
+    """A recorder that records nothing, for a back end that only lists its kernels."""
 
     needs_warm_up, size, held = False, 0, 0
 
@@ -58,7 +60,7 @@ Shared = dict[BackEnd, list[Any]]
 
 
 class PiecewiseCapture:
-    """A step starts and ends on the first back end."""
+    """Captures a step as pieces: back ends' recordings, and host work. A step starts and ends on the first back end."""
 
     def __init__(self, *back_ends: BackEnd) -> None:
         self.back_ends, self.device = list(dict.fromkeys(back_ends)), back_ends[0].device
@@ -76,7 +78,7 @@ class PiecewiseCapture:
         return Recording(self, step, {} if shared is None else shared)
 
     def pause(self, work: Callable[[], object] | None, then: BackEnd | None) -> None:
-        """`work` runs on the host at this point of every replay. The operations after it are `then`'s."""
+        """Ends the current piece, and runs `work` on the host here in every replay. `then` records the next piece."""
         if not self.recorders:
             if work:
                 work()
@@ -88,20 +90,20 @@ class PiecewiseCapture:
             self.current = self.recorders[then]
 
     def staged(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """The current back end's tensors, for the next host work. What that holds must not lie in a graph pool."""
+        """Returns GPU tensors copied to a buffer for the next host work, which must not hold graph pool memory."""
         if tensors[0].is_cpu:
             return list(tensors)
         places = self.buffers[tensors[0].device].cut(tensors)
         return [place.copy_(tensor) for place, tensor in zip(places, tensors, strict=True)]
 
     def unstaged(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """What host work has written, out of the way of the next."""
+        """Copies what host work has written out of a GPU's staging buffer, which the next host work reuses."""
         return [tensor if tensor.is_cpu else tensor.clone() for tensor in tensors]
 
     def send(self, tensors: Sequence[Tensor], to: BackEnd, inputs: bool = False) -> list[Tensor]:
-        """Copies of the tensors on that back end, whose operations come next. The CPU's last until it is sent more.
+        """Copies the tensors to the back end `to`, whose operations come next. CPU copies last until the next send.
 
-        They are the current back end's, or else the step's `inputs`.
+        The tensors belong to the current back end, or are the step's own inputs if `inputs` is set.
         """
         if tensors[0].device == to.device:
             self.pause(None, to)
@@ -139,12 +141,12 @@ class PiecewiseCapture:
 
 
 class Recording(Generic[Outputs]):
-    """Each call does the step's work exactly once, so processes that work together need not record together."""
+    """A replayable step. Each call does its work exactly once, so ranks need not record at the same time."""
 
     def __init__(self, piecewise: PiecewiseCapture, step: Callable[[], Outputs], shared: Shared) -> None:
         self.piecewise, self.step, self.shared, self.warmed_up = piecewise, step, shared, False
         self.replay: Callable[[], Outputs] | None = None
-        self.size = self.held = 0  # as a recorder's
+        self.size = self.held = 0  # the sums of its recorders' `size` and `held`
         self._record()
 
     def _record(self) -> None:

@@ -1,4 +1,4 @@
-"""Every kernel operation in plain torch. These twins define the arithmetic; a tuned back end overrides each one.
+"""The reference kernels: every operation in plain torch. They define the arithmetic that tuned back ends follow.
 
 Operations return new tensors and never branch on a value in Python that a back end would have to record.
 """
@@ -25,7 +25,7 @@ NO_RESIDUAL = 1e-8
 
 
 def round_inputs(x: Tensor, block: int, narrow: bool = False) -> Tensor:
-    """To 8 bits, with a scale for each block. A block of 0 leaves them.
+    """Rounds x to 8 bits, with a scale for each block. A `block` of 0 leaves x as it is.
 
     If `narrow`, the scale also keeps partial sums of products within 16 bits, as cpu/tiles.c explains.
     """
@@ -40,7 +40,7 @@ def round_inputs(x: Tensor, block: int, narrow: bool = False) -> Tensor:
 
 
 def round_weights(weight: Weight | Tensor, kind: str) -> Tensor:
-    """The values that a copy of this type keeps."""
+    """Returns the values that a copy in this type would hold."""
     if kind not in QUANTIZED or kind == kind_of(weight):
         return read(weight)
     return torch.from_numpy(gguf.dequantize(gguf.quantize(read(weight).float().numpy(), GGML[kind]), GGML[kind]))
@@ -51,47 +51,49 @@ def slots_of(pages: Tensor, positions: Tensor) -> Tensor:
 
 
 class Kernels:
+    """The reference back end, and the base class whose operations a tuned back end overrides."""
+
     name = "torch"
-    tuned = False  # tuned kernels give a row the same bits in any batch; torch does not
+    tuned = False  # tuned kernels are batch-invariant; torch's are not
     dtype, device = torch.float32, torch.device("cpu")
-    interpreted = False  # so slow that its times mean nothing
+    interpreted = False  # whether it runs in an interpreter, so slowly that its times mean nothing
     claims = False  # whether a cache takes its memory at once, as on a GPU, and not as its pages are first written
     exact = False  # whether inputs stay in floats on their way through quantized weights
     cache = "f32"  # the type of the KV cache's pools
     prefill_chunk = CPU_CHUNK
     pads = False  # whether steps are padded to a few shapes, as each is a graph
-    architecture = ""  # of a GPU, as sm_90
+    architecture = ""  # a GPU's architecture, such as sm_90
     listing: set[str] | None = None  # while this is a set, kernels are noted in it and not launched
 
     def __init__(self, dtype: torch.dtype = torch.float32, device: torch.device = device) -> None:
         self.dtype, self.device, self.threads = dtype, device, torch.get_num_threads()
-        self.in_place: WeakSet[Weight] = WeakSet()  # what its matrices read where it lies
+        self.in_place: WeakSet[Weight] = WeakSet()  # the weights that are read in place, with no copy
         self.clipped = torch.zeros(1, dtype=torch.int32, device=device)  # set when `store` has to clip a value
 
     def unguarded(self) -> "Kernels":
-        """The same kernels with nothing to fall back on, for testing them."""
+        """Returns the same kernels with nothing to fall back on, for testing them."""
         return self
 
     def recorder(self, shared: list[Any]) -> Recorder | None:
-        """None where operations can only run at once."""
+        """Returns a recorder for a step, or None if operations can only run eagerly."""
         return None
 
     def record(self, step: Callable[[], Outputs], shared: Shared | None = None) -> Recording[Outputs]:
         return PiecewiseCapture(self).record(step, shared)
 
     def put(self, tensor: Tensor) -> Tensor:
-        """On the device. A step must not call this: its values would be frozen."""
+        """Moves a tensor to the device. A step must not call this, as its recording would freeze the values."""
         return tensor.to(self.device, non_blocking=self.device.type == "cuda")
 
     def read(self, tensors: Sequence[Tensor]) -> list[list[Any]]:
-        """On the host. A GPU does it in one transfer."""
+        """Returns the tensors' values as lists on the host. A GPU does it in one transfer."""
         return [tensor.tolist() for tensor in tensors]
 
     def keep_awake(self) -> None:
-        """Stands in for a step, for threads that would otherwise fall asleep."""
+        """Keeps the worker threads from going to sleep while no step runs."""
 
     def wait(self) -> None:
-        """Until the device has done all that it was given."""
+        """Waits until the device has done all that it was given."""
         if self.device.type == "mps":
             torch.mps.synchronize()
 
@@ -99,14 +101,14 @@ class Kernels:
         """Raises `DeviceLost` if the device has stopped working."""
 
     def compile(self, listed: Collection[str]) -> None:
-        """The kernels of a `listing`."""
+        """Compiles the kernels that a `listing` has collected."""
 
     def pack(self, weight: Weight | Tensor, quant: str, repack: Repack = True) -> Matrix:
-        """`weight` is [outputs, inputs], or a stack of such."""
+        """Puts a weight [outputs, inputs], or a stack of such, in the form that these kernels multiply."""
         return self.join([weight.unbind() if len(weight.shape) == 3 else [weight]], quant, repack)
 
     def join(self, stacks: Sequence[Stack], quant: str, repack: Repack) -> Matrix:
-        """One matrix whose outputs are those of each stack in turn. Copies of one type merge into one part."""
+        """Returns one matrix whose outputs are those of each stack in turn. Copies of one type merge into one part."""
         packing, kinds = Packing(quant, repack, self.exact), []
         for stack in stacks:
             stored = {kind_of(weight) for weight in stack}
@@ -142,7 +144,7 @@ class Kernels:
         return torch.cat(products, -1) if len(products) > 1 else products[0]
 
     def linear(self, x: Tensor, matrix: Matrix, add: Tensor | None = None) -> Tensor:
-        """x [rows, inputs] through the matrix, plus a residual or bias. A quantized matrix rounds x too."""
+        """Multiplies x [rows, inputs] by the matrix, and adds a residual or bias. A quantized matrix rounds x too."""
         out = self._product(x, matrix, 0)
         return out if add is None else out + add
 
@@ -177,11 +179,11 @@ class Kernels:
         return self.dtype if self.cache == "f32" else DTYPES[self.cache]
 
     def pool(self, slots: int, heads: int, dim: int) -> Tensor:
-        """Memory for cached keys or values."""
+        """Allocates one KV cache pool [slots, heads, dim]."""
         return self.empty(slots, heads, dim, dtype=self.cache_dtype)
 
     def store(self, pool: Tensor, slots: Tensor, x: Tensor) -> None:
-        """A value that is too large for a 16-bit pool becomes the largest that fits, and sets `clipped`."""
+        """Writes x into the slots. A value too large for a 16-bit pool is clamped, and sets `clipped`."""
         if pool.dtype.itemsize == 2:
             limit = torch.finfo(pool.dtype).max
             self.clipped |= (x.abs() > limit).any()
@@ -192,7 +194,7 @@ class Kernels:
         return out.copy_(x)
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
-        """Along the last axis."""
+        """Concatenates along the last axis."""
         return torch.cat(list(parts), -1)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
@@ -208,12 +210,12 @@ class Kernels:
         return F.layer_norm(x, weight.shape, weight, bias, eps)
 
     def angles(self, positions: Tensor, frequencies: Tensor, gain: float = 1.0) -> Tensor:
-        """[rows, cos and sin, pairs]"""
+        """Returns the rotary cosines and sines as [rows, 2, pairs]."""
         angle = positions[:, None].to(self.dtype) * frequencies
         return torch.stack([angle.cos(), angle.sin()], 1) * gain
 
     def rope(self, x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
-        """Turns the leading pairs of x [rows, heads, dim]: neighbours if interleaved, else one from each half."""
+        """Rotates the leading pairs of x [rows, heads, dim]: neighbours if interleaved, else one from each half."""
         cos, sin = angles[:, :1], angles[:, 1:]
         turned, rest = x.split([2 * cos.shape[-1], x.shape[-1] - 2 * cos.shape[-1]], -1)
         a, b = (turned[..., 0::2], turned[..., 1::2]) if interleaved else turned.chunk(2, -1)
@@ -221,12 +223,12 @@ class Kernels:
         return torch.cat([torch.stack(pair, -1).flatten(-2), rest] if interleaved else [*pair, rest], -1)
 
     def swiglu(self, x: Tensor) -> Tensor:
-        """The last axis holds the gate, then the value."""
+        """Returns silu(gate) * value, where the last axis of x holds the gate and then the value."""
         gate, up = x.chunk(2, -1)
         return F.silu(gate) * up
 
     def blend(self, gate: Tensor, x: Tensor, other: Tensor | None = None) -> Tensor:
-        """A share sigmoid(gate) of x, and the rest of `other` (zero if absent)."""
+        """Returns sigmoid(gate) * x + (1 - sigmoid(gate)) * other, where `other` defaults to zero."""
         share = gate.sigmoid()
         return share * x if other is None else share * x + (1 - share) * other
 
@@ -236,7 +238,7 @@ class Kernels:
     def route(
         self, logits: Tensor, bias: Tensor | None, top_k: int, scale: float, normalise: bool
     ) -> tuple[Tensor, Tensor]:
-        """Expert ids and weights [rows, top_k]. Ties take the lowest id.
+        """Returns expert ids and weights [rows, top_k]. Ties take the lowest id.
 
         With a bias, which chooses but does not weigh, the scores are sigmoids. Without one they are a softmax.
         """
@@ -246,11 +248,11 @@ class Kernels:
         return ids, weights / (weights.sum(-1, keepdim=True) + 1e-20 if normalise else 1) * scale
 
     def mix(self, parts: Tensor, weights: Tensor, add: Tensor) -> Tensor:
-        """add + the sum over k of weights[row, k] * parts[row, k]"""
+        """Returns add + the sum over k of weights[row, k] * parts[row, k]."""
         return add + (weights[..., None] * parts).sum(1)
 
     def index(self, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, ranges: Tensor, top_k: int) -> Tensor:
-        """Each row's top_k positions by the sum over heads of weight * relu(q . key), rising, padded with -1."""
+        """Returns each row's top_k positions by the sum over heads of weight * relu(q . key), rising, -1 padded."""
         selection = torch.full((len(q), top_k), -1, device=q.device)
         for row, (request, _, stop) in enumerate(ranges.tolist()):
             seen = keys[slots_of(pages[request], torch.arange(stop, device=q.device)), 0].to(q.dtype)
@@ -260,7 +262,7 @@ class Kernels:
         return selection
 
     def extend(self, selection: Tensor, positions: Tensor) -> Tensor:
-        """Each row's selection, made for the position before, with the row's own position added."""
+        """Adds each row's own position to its selection, which was made for the position before."""
         wider = F.pad(selection, (0, 1), value=-1)
         return wider.scatter(1, (selection >= 0).sum(1, keepdim=True), positions[:, None])
 
@@ -274,7 +276,7 @@ class Kernels:
         scale: float,
         selection: Tensor | None = None,
     ) -> Tensor:
-        """q [rows, heads, dim] over pools [slots, kv heads, dim], within `reach` or at the selected positions."""
+        """Attends from q [rows, heads, dim] to pools [slots, kv heads, dim], within `ranges` or at the `selection`."""
         out = q.new_empty(*q.shape[:2], values.shape[2])
         for request in ranges[:, 0].unique():
             rows = ranges[:, 0] == request
@@ -291,7 +293,7 @@ class Kernels:
         return out
 
     def distribution(self, logits: Tensor, filters: Tensor) -> Tensor:
-        """Probabilities after each row's temperature, top-k and top-p. Ties at a cutoff stay."""
+        """Returns probabilities after each row's temperature, top-k and top-p. Ties at a cutoff stay."""
         out = torch.zeros_like(logits)
         for row, (temperature, top_k, top_p) in enumerate(filters.tolist()):
             if temperature == 0:
@@ -308,7 +310,7 @@ class Kernels:
         return out
 
     def sample(self, logits: Tensor, filters: Tensor, keys: Tensor, ids: Tensor | None = None) -> Tensor:
-        """One token a row, by Gumbel noise under that row's key. `ids` names the columns of a reduced vocabulary."""
+        """Samples a token a row, by Gumbel noise under its key. `ids` names the columns of a reduced vocabulary."""
         ids = torch.arange(logits.shape[1], device=logits.device) if ids is None else ids
         if not filters[:, 0].any():
             return ids[logits.argmax(-1)]
@@ -316,9 +318,9 @@ class Kernels:
         return ids[(self.distribution(logits, filters).cpu() / torch.from_numpy(noise)).argmax(-1).to(ids.device)]
 
     def residual(self, p: Tensor, q: Tensor | None, draft: Tensor, coins: Tensor) -> Tensor:
-        """The ratio rule, as logits to sample: the draft alone if its coin is below p / q, else what p has over q.
+        """Returns rejection sampling's logits: the draft alone if its coin is below p / q, else what p has over q.
 
-        A q of None is one-hot. This reads nothing on the host, so GPUs use it as it is.
+        This is the ratio rule. A q of None is one-hot. This reads nothing on the host, so GPUs use it as it is.
         """
         alone = torch.zeros_like(p).scatter(1, draft[:, None], 1)
         q = alone if q is None else q
@@ -331,7 +333,7 @@ class Kernels:
 def compiling(back_ends: Sequence[Kernels]) -> Iterator[bool]:
     """In the block, GPUs only list their kernels, and values mean nothing. All that is listed then compiles at once.
 
-    It yields false, and lists nothing, where a twin would compute on those values, or there is nothing to compile.
+    It yields false, and lists nothing, where a reference kernel would use those values, or there is nothing to compile.
     """
     listed: dict[Kernels, set[str]] = {ops: set() for ops in back_ends if ops.pads and not ops.interpreted}
     listed = listed if all(ops.tuned for ops in back_ends) else {}

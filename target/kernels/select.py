@@ -1,4 +1,4 @@
-"""Chooses the fastest kernels that this machine can build and that agree with their twins."""
+"""Chooses the fastest kernels that this machine can build and that agree with the reference kernels."""
 
 import functools
 import logging
@@ -44,7 +44,7 @@ def select_kernels(
 
 
 def triton_kernels(device: torch.device, host: Callable[[], Kernels]) -> Kernels:
-    """Without a GPU they run in Triton's interpreter, which shows that they are right and is very slow."""
+    """Loads the Triton kernels. Without a GPU they run in Triton's interpreter, which is right but very slow."""
     if device.type == "cpu":
         if "triton.language" in sys.modules and os.environ.get("TRITON_INTERPRET") != "1":
             raise UserError("Triton is loaded already, so it cannot interpret. Start with TRITON_INTERPRET=1 set.")
@@ -57,7 +57,7 @@ def triton_kernels(device: torch.device, host: Callable[[], Kernels]) -> Kernels
 
 
 def triton_problem(device: torch.device) -> str | None:
-    """Why Triton cannot run even its simplest kernel on this GPU, if so."""
+    """Says why Triton cannot run even its simplest kernel on this GPU, or returns None if it can."""
     try:
         return disagreement(OPERATIONS["add"](SMALL)[0], select_kernels(device=device).unguarded())
     except UserError as error:
@@ -78,17 +78,17 @@ def cpu_kernels(name: str, threads: int | None) -> Kernels:
                 log.warning("Passing over the %s kernels. %s", candidate, error)
     except BuildError as error:
         log.warning("%s", error)
-    log.warning("Falling back to the torch twins: they are several times slower, which flatters any speedup.")
+    log.warning("Falling back to the reference kernels: they are several times slower, which flatters any speedup.")
     return Kernels()
 
 
 def checked(name: str, threads: int) -> CpuKernels:
-    """The kernels are compiled on the user's machine, so try the ones that differ most between instruction sets."""
+    """Loads the C kernels and checks those that differ most between instruction sets, as each user compiles them."""
     kernels, reference = CpuKernels(name, load_library(name), threads), Kernels()
     x, weight = torch.randn(2, 19, 64, generator=torch.Generator().manual_seed(0))
     blocks = Weight(gguf.quantize(weight.numpy(), GGML["q4_0"]).reshape(-1), 0, "q4_0", tuple(weight.shape))
     for source, quant, repack in ((weight, "q8_0", False), (blocks, "none", False), (blocks, "none", True)):
         ours, theirs = (ops.linear(x, ops.pack(source, quant, repack)) for ops in (kernels, reference))
         if not torch.allclose(ours, theirs, atol=1e-3):
-            raise BuildError(f"The {name} kernels disagree with their torch twins. Try another compiler with CC.")
+            raise BuildError(f"The {name} kernels disagree with the reference kernels. Try another compiler with CC.")
     return kernels

@@ -1,4 +1,4 @@
-"""Any causal model of transformers as a target. Its keys and values live in our pages, so that they can rewind."""
+"""Any causal model of transformers as a target. It uses our paged KV cache, so that rejected drafts can rewind."""
 
 import importlib
 from collections.abc import Callable, Sequence
@@ -27,7 +27,7 @@ Past = Sequence[tuple[Tensor, Tensor]]  # each layer's keys and values, [rows, h
 
 
 def read_model(checkpoint: Checkpoint, exact: bool) -> Any:
-    """Only from safetensors, and never with the checkpoint's own code."""
+    """Loads the model in transformers, only from safetensors, and never with the checkpoint's own code."""
     kind = checkpoint.config.get("model_type", str)
     try:
         transformers = importlib.import_module("transformers")
@@ -52,7 +52,7 @@ def read_model(checkpoint: Checkpoint, exact: bool) -> Any:
 
 
 class Foreign(Architecture):
-    """Creating one also shows the checkpoint's embedding and head under the names that drafters know."""
+    """A model that transformers runs. It adds its embedding and head to the checkpoint, under names drafters know."""
 
     native = False
 
@@ -73,7 +73,7 @@ class Foreign(Architecture):
             ) from error
 
     def _probe(self) -> tuple[int, list[Pools]]:
-        """A pass from half of the keys and values must equal the pass that made them."""
+        """Returns the depth and each layer's pools, after checking that a pass from a rewound KV cache agrees."""
         tokens, half = torch.arange(1, PROBE + 1), PROBE // 2
         whole, states, past = self.run(tokens, [])
         rewound = self.run(tokens[half:], [(keys[:half], values[:half]) for keys, values in past])[0]
@@ -82,7 +82,7 @@ class Foreign(Architecture):
         return len(states) - 1, [[(part.shape[1], part.shape[2]) for part in layer] for layer in past]
 
     def run(self, tokens: Tensor, past: Past) -> tuple[Tensor, list[Tensor], Past]:
-        """The logits, the hidden states, and the keys and values of these rows."""
+        """Returns the logits, the hidden states, and the keys and values of these rows."""
         cache, start = self.cache_class(), len(past[0][0]) if past else 0
         for layer, parts in enumerate(past if start else []):
             cache.update(*(part.transpose(0, 1)[None] for part in parts), layer)
@@ -110,7 +110,7 @@ class Foreign(Architecture):
 
 
 class Adapted(Target):
-    """The kernels sample and draft. The forward pass reads values, so it is never recorded."""
+    """A target whose forward pass runs in transformers. That reads values, so only sampling and drafts are recorded."""
 
     architecture: Foreign
     runs_on = "transformers"

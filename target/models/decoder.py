@@ -27,7 +27,7 @@ class Step:
     batch: Batch
     angles: Tensor
     selection: Tensor | None = None  # the positions that the nearest indexer below chose
-    indexes: bool = True  # otherwise no indexer runs, and `selection` stands
+    indexes: bool = True  # if false, no indexer runs and `selection` is used as given
 
 
 Attention = Callable[[Tensor, Tensor, Step, list[Tensor]], Tensor]  # (x, residual, step, the layer's pools)
@@ -42,6 +42,8 @@ def whole(part: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 
 class Layer(NamedTuple):
+    """A pre-norm decoder layer: attention and then an MLP, each added to the residual stream."""
+
     input_norm: Norm
     attention: Attention
     mlp_norm: Norm
@@ -56,7 +58,7 @@ class Architecture(ABC):
     """A family's sizes, as its config gives them, and how to build its layers."""
 
     rotary: Rotary
-    floats: int  # of working memory in a layer's attention and MLP, for each row
+    floats: int  # activation floats per token in a layer's attention and MLP, for the memory plan
     experts: ExpertSizes | None = None
     embedding_scale = logit_scale = 1.0
     native = True  # whether it runs on our kernels, and so can be planned, packed and split
@@ -75,7 +77,7 @@ class Architecture(ABC):
 
     @classmethod
     def read(cls, config: Config, latent_eps: float, indexer: bool) -> "Architecture":
-        """A family without latent attention has no use for the two options."""
+        """Reads the family's sizes from a config. A family without latent attention ignores the two options."""
         return cls(config)
 
     @abstractmethod
@@ -108,18 +110,18 @@ class Architecture(ABC):
         return EMBEDDING if self.tied else HEAD
 
     def selection_into(self, layer: int) -> int:
-        """The width of the selection that this layer takes from one below, or 0."""
+        """Returns the width of the indexer's selection that this layer takes from one below, or 0."""
         return 0
 
     def has_mtp(self, checkpoint: Checkpoint) -> bool:
         return False
 
     def caveats(self) -> list[str]:
-        """Where this is not the model that was trained."""
+        """Returns a note for each way in which this differs from the model that was trained."""
         return []
 
     def spare(self, name: str) -> bool:
-        """Whether a checkpoint may hold this tensor though the target does not read it."""
+        """Returns whether a checkpoint may hold this tensor though the target does not read it."""
         return name.endswith("rotary_emb.inv_freq") or (self.tied and name == f"{HEAD}.weight")
 
     def shapes(self) -> Shapes:
@@ -132,5 +134,5 @@ class Architecture(ABC):
 
 
 def stored_ends(checkpoint: Checkpoint, architecture: Architecture) -> tuple[Weight, Weight]:
-    """The embedding and the output head as the file has them, for drafters that borrow their rows."""
+    """Returns the embedding and the output head as the file has them, for drafters that borrow their rows."""
     return checkpoint.weights[f"{EMBEDDING}.weight"], checkpoint.weights[f"{architecture.head}.weight"]

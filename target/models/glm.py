@@ -17,7 +17,7 @@ LATENT_EPS = 1e-5  # as vLLM, SGLang and llama.cpp; transformers uses 1e-6
 
 
 def indexed_layers(config: Config, depth: int) -> list[bool]:
-    """Which layers run an indexer. The others reuse the selection of the nearest one below."""
+    """Returns whether each layer runs an indexer. The others reuse the selection of the nearest one below."""
     if "indexer_types" in config:
         return config.flags("indexer_types", "full", "shared", depth)
     if "index_topk_pattern" in config:
@@ -46,6 +46,8 @@ def expert_sizes(config: Config) -> ExpertSizes:
 
 
 class Glm(Architecture):
+    """Latent attention that an indexer makes sparse, a mixture of experts, and an optional MTP layer."""
+
     experts: ExpertSizes
 
     def __init__(self, config: Config, latent_eps: float = LATENT_EPS, indexer: bool = True) -> None:
@@ -104,7 +106,7 @@ class Glm(Architecture):
         return layer_shapes(self.hidden, attention, mlp)
 
     def has_mtp(self, checkpoint: Checkpoint) -> bool:
-        """A file may declare the layer and leave it out."""
+        """Looks for the MTP layer's weights, as a file may declare the layer and leave it out."""
         return f"model.layers.{self.depth}.eh_proj.weight" in checkpoint
 
     def mtp_shapes(self) -> Shapes:

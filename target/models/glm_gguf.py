@@ -1,4 +1,4 @@
-"""A GLM in safetensors as a `glm-dsa` GGUF file that llama.cpp reads too."""
+"""Converts a GLM in safetensors to a `glm-dsa` GGUF file that llama.cpp reads too."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -31,7 +31,7 @@ FILE_TYPES = {
 
 
 class Conversion:
-    """Creating one makes every check that the headers allow."""
+    """The header and tensor list of the GGUF file to write. Creating one makes every check that the headers allow."""
 
     def __init__(self, source: Checkpoint, glm: Architecture, tokenizer: Tokenizer, name: str, experts: str) -> None:
         check_choice("convert.experts", experts, FILE_TYPES)
@@ -117,5 +117,5 @@ class Conversion:
 
 
 def first_fitting(shape: tuple[int, ...], *kinds: str) -> str:
-    """Rows must fill whole blocks."""
+    """Returns the first of the types whose blocks divide a row exactly, or else f32."""
     return next((kind for kind in kinds if shape[-1] % block_of(kind)[0] == 0), "f32")

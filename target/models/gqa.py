@@ -24,7 +24,7 @@ class Heads:
     biased: bool
     interleaved: bool = False  # rotary pairs are neighbours
     out_unbiased: bool = False  # Qwen2 biases only the queries, keys and values
-    scale: float | None = None  # of the scores, if not one over the root of `dim`
+    scale: float | None = None  # multiplies the attention scores; None means one over the root of `dim`
     out_scale: float = 1.0
 
     @classmethod
@@ -44,7 +44,7 @@ class Heads:
 
     @property
     def floats(self) -> int:
-        """Of working memory, for each row."""
+        """Activation floats per token, for the memory plan."""
         return (4 * self.queries + 4 * self.keys) * self.dim
 
     def shapes(self) -> Shapes:
@@ -61,7 +61,7 @@ class Heads:
 
 
 class Projections:
-    """Grouped-query attention on either side of the softmax. The caller decides what the queries see."""
+    """The projections before and after GQA's softmax. The caller decides what the queries attend to."""
 
     def __init__(self, weights: Loader, heads: Heads, eps: float) -> None:
         self.kernels, self.heads, self.scale = (
@@ -82,7 +82,7 @@ class Projections:
         return self.kernels.rope(norm(x) if norm else x, angles, self.heads.interleaved)
 
     def split(self, x: Tensor, angles: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries, keys and values, each [rows, heads, dim]."""
+        """Returns the queries, keys and values, each [rows, heads, dim]."""
         heads = self.heads
         qkv = self.kernels.linear(x, self.qkv, self.qkv_bias).unflatten(1, (-1, heads.dim))
         q, k, v = qkv.split([heads.queries, heads.keys, heads.keys], 1)
@@ -97,6 +97,8 @@ class Projections:
 
 
 class GroupedAttention(Projections):
+    """A target layer's GQA, which writes the paged KV cache and attends over it."""
+
     def __call__(self, x: Tensor, residual: Tensor, step: Step, pools: list[Tensor]) -> Tensor:
         ops, batch, (keys, values) = self.kernels, step.batch, pools
         q, k, v = self.split(x, step.angles)

@@ -16,6 +16,8 @@ def layer_shapes(hidden: int, attention: Shapes, mlp: Shapes) -> Shapes:
 
 
 class Norm:
+    """RMSNorm with a learned weight."""
+
     def __init__(self, weights: Loader, eps: float) -> None:
         self.kernels, self.weight, self.eps = weights.kernels, weights.vector("weight"), eps
 
@@ -24,6 +26,8 @@ class Norm:
 
 
 class Mlp:
+    """A SwiGLU feed-forward block, which adds its output to the residual."""
+
     @staticmethod
     def shapes(hidden: int, width: int) -> Shapes:
         return {

@@ -14,6 +14,8 @@ from target.models.rotary import read_rotary
 
 
 class Llama(Architecture):
+    """A GQA decoder with dense MLPs. Other families override how its heads and experts are read."""
+
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         config.require("use_sliding_window", False)
@@ -29,7 +31,7 @@ class Llama(Architecture):
         return None
 
     def experts_of(self, layer: int) -> ExpertSizes | None:
-        """None for a dense layer."""
+        """Returns the sizes of this layer's experts, or None for a dense layer."""
         return self.experts
 
     def split_heads(self, ranks: int) -> dict[str, int]:

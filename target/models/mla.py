@@ -18,6 +18,8 @@ INDEX_NORM_EPS = 1e-6
 
 @dataclass(frozen=True)
 class LatentSizes:
+    """The dimensions and weight layout of multi-head latent attention (MLA) and its indexer."""
+
     hidden: int
     heads: int
     q_rank: int
@@ -45,11 +47,11 @@ class LatentSizes:
         return cls(hidden, heads, q_rank, kv_rank, nope, rope, value, *index, *interleaved, eps, kv_b)
 
     def pools(self, indexed: bool) -> Pools:
-        return [(1, self.kv_rank + self.rope)] + [(1, self.index_dim)] * indexed
+        return [(1, self.kv_rank + self.rope)] + ([(1, self.index_dim)] if indexed else [])
 
     @property
     def floats(self) -> int:
-        """Of working memory, for each row."""
+        """Activation floats per token, for the memory plan."""
         head = self.nope + 3 * self.rope + 2 * self.kv_rank + self.value
         indexer = 2 * self.index_heads * self.index_dim + 4 * self.index_top_k
         return self.heads * head + 2 * (self.q_rank + self.kv_rank + self.rope) + indexer
@@ -81,7 +83,7 @@ class LatentSizes:
 
 
 def split_kv_b(joined: Tensor, sizes: LatentSizes) -> tuple[Tensor, Tensor]:
-    """Each head's key matrix, transposed, and its value matrix. FP8's tiles straddle heads, so this takes floats."""
+    """Returns each head's key matrix, transposed, and value matrix. It takes floats, as FP8's tiles straddle heads."""
     key, value = joined.unflatten(0, (sizes.heads, -1)).split([sizes.nope, sizes.value], 1)
     return key.transpose(1, 2).contiguous(), value.contiguous()
 
@@ -95,6 +97,8 @@ def key_and_value(weights: Loader, sizes: LatentSizes) -> tuple[Matrix | None, M
 
 
 class Indexer:
+    """Selects the top-k positions that sparse attention reads, from small keys that it caches itself."""
+
     def __init__(self, weights: Loader, sizes: LatentSizes) -> None:
         self.kernels, self.sizes = weights.kernels, sizes
         self.query, self.key = weights.matrix("wq_b"), weights.matrix("wk")
@@ -107,7 +111,7 @@ class Indexer:
         ops.store(pool, step.batch.slots, ops.rope(key[:, None], step.angles, self.sizes.index_interleaved))
 
     def __call__(self, x: Tensor, q_latent: Tensor, step: Step, pool: Tensor) -> Tensor:
-        """The published score has two more factors. Both are positive constants, so the ranking is the same."""
+        """Returns each row's selection. It omits the published score's two positive constants, which change no rank."""
         ops, sizes, batch = self.kernels, self.sizes, step.batch
         q = ops.linear(q_latent, self.query).unflatten(1, (sizes.index_heads, -1))
         q = ops.rope(q, step.angles, sizes.index_interleaved)

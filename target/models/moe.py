@@ -17,6 +17,8 @@ EXPERT_COUNTS = "num_local_experts", "num_experts"  # transformers reads either 
 
 @dataclass(frozen=True)
 class ExpertSizes:
+    """The dimensions and routing settings of one mixture-of-experts layer."""
+
     hidden: int
     width: int
     routed: int
@@ -25,11 +27,11 @@ class ExpertSizes:
     scale: float
     normalise: bool
     sigmoid: bool  # whether the router takes sigmoids and chooses with a bias, or takes a softmax
-    held: range | None = None  # where the experts are shared out, this process's
+    held: range | None = None  # under tensor parallelism, the experts that this rank holds
 
     @classmethod
     def softmax(cls, config: Config, width_key: str, scale: float, normalise: bool) -> "ExpertSizes":
-        """A mixture with a softmax router and no shared expert."""
+        """Reads the sizes of a mixture with a softmax router and no shared expert."""
         top_k = config.size("num_experts_per_tok")
         routed = config.size(next((key for key in EXPERT_COUNTS if key in config), EXPERT_COUNTS[0]), least=top_k)
         return cls(
@@ -38,7 +40,7 @@ class ExpertSizes:
 
     @property
     def floats(self) -> int:
-        """Of working memory, for each row."""
+        """Activation floats per token, for the memory plan."""
         return self.top_k * self.hidden + 3 * self.width * (self.top_k + self.shared) + 2 * self.routed
 
     def shapes(self) -> Shapes:
@@ -53,13 +55,15 @@ class ExpertSizes:
 
 
 class ExpertOffload(NamedTuple):
-    """Another back end, for the routed experts."""
+    """The other back end that runs a layer's routed experts, and the capture that sends tensors to it."""
 
     kernels: Kernels
     piecewise: PiecewiseCapture
 
 
 class Experts:
+    """A mixture-of-experts MLP: the router, the routed experts and any shared expert."""
+
     chosen: list[Tensor] | None = None  # while this is a list, it gains the ids that the router chooses
 
     def __init__(self, weights: Loader, sizes: ExpertSizes, offload: ExpertOffload | None = None) -> None:

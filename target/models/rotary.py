@@ -13,6 +13,8 @@ WIDEST = 1 << 16
 
 @dataclass(frozen=True)
 class Rotary:
+    """RoPE's frequency for each pair, and the gain on its cosines and sines."""
+
     frequencies: Tensor  # [pairs]
     gain: float = 1.0
 
@@ -22,7 +24,7 @@ class Rotary:
 
 
 def rope_settings(config: Config) -> Config:
-    """Old configs keep the base at the top level and call the rest `rope_scaling`."""
+    """Returns the RoPE settings. Old configs keep the base at the top level and call the rest `rope_scaling`."""
     values = config.section("rope_parameters" if "rope_parameters" in config else "rope_scaling").values
     older = {"rope_theta": config.values.get("rope_theta"), "rope_type": values.get("type", "default")}
     return Config(older | values, config.path)

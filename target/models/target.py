@@ -50,7 +50,7 @@ class Flow(NamedTuple):
 
 
 class Link:
-    """Joins this process's share of the target to the others'. This one is for a process that has it all."""
+    """Joins this process's share of the target to the other ranks'. The base class is for a single process."""
 
     leads = True  # whether the head is here
     ranks = 1
@@ -62,7 +62,7 @@ class Link:
         pass
 
     def begin(self, target: "Target", batch: Batch, cache: Cache, taps: Sequence[int]) -> Flow | None:
-        """What reaches the first layer here, unless that is the model's first."""
+        """Starts a step. Returns the input of this rank's first layer, or None if that is the model's first."""
         return None
 
     def joined(self, target: "Target", part: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -74,7 +74,7 @@ class Link:
 
 @dataclass(frozen=True)
 class Places:
-    """By default everything is in this process, on the head's kernels."""
+    """The device map of layers and experts. By default everything is in this process, on the head's kernels."""
 
     layers: Mapping[int, Kernels] = field(default_factory=dict)  # the embedding goes with layer 0
     experts: Mapping[int, Kernels] = field(default_factory=dict)  # the routed ones, by layer
@@ -91,8 +91,10 @@ class Stage(NamedTuple):
 
 
 class Target:
+    """The model that verifies drafts, or this rank's share of it, with its weights loaded."""
+
     clipped = False  # whether the cache has ever had to clip a value
-    varying: str | None = None  # how a row's bits were found to depend on the batch
+    varying: str | None = None  # a note on how the kernels were found not to be batch-invariant
 
     def __init__(
         self,
@@ -141,7 +143,7 @@ class Target:
 
     @cached_property
     def embedding(self) -> Matrix:
-        """Beside the head, for a drafter."""
+        """The embedding table on the head's device, for a drafter."""
         return self.weights.table(EMBEDDING)
 
     def allocate(self, pages: int) -> Cache:
@@ -160,16 +162,17 @@ class Target:
                 log.warning(CLIPPED)
 
     def caveats(self) -> list[str]:
-        return self.architecture.caveats() + [CLIPPED] * self.clipped + ([self.varying] if self.varying else [])
+        clipped = [CLIPPED] if self.clipped else []
+        return self.architecture.caveats() + clipped + ([self.varying] if self.varying else [])
 
     def check_devices(self) -> None:
-        """Raises `DeviceLost` if one has stopped working."""
+        """Raises `DeviceLost` if any of the target's devices has stopped working."""
         for ops in (self.kernels, *self.piecewise.back_ends):
             cast(Kernels, ops).check_device()
 
     @contextmanager
     def routing(self) -> Iterator[list[list[Tensor]]]:
-        """For each layer of experts here, a list that gains the ids [rows, top_k] of each unrecorded pass."""
+        """Yields a list for each expert layer here, which gains the ids [rows, top_k] of each unrecorded pass."""
         mixtures = [layer.mlp for layer in self.layers if isinstance(layer.mlp, Experts)]
         chosen: list[list[Tensor]] = [[] for _ in mixtures]
         try:
@@ -181,7 +184,7 @@ class Target:
                 mixture.chosen = None
 
     def forward(self, batch: Batch, cache: Cache, taps: Sequence[int] = ()) -> tuple[Tensor | None, Tensor | None]:
-        """Logits [batch.logit_rows, vocab] and taps [rows, len(taps) * hidden]; None where none were asked for.
+        """Returns logits [batch.logit_rows, vocab] and taps [rows, len(taps) * hidden], or None if not asked for.
 
         Tap t is the residual stream after t layers, with no norm.
         """
@@ -211,7 +214,7 @@ class Target:
         return logits, ops.concat([flow.tapped[tap] for tap in taps]) if taps else None
 
     def normed(self, states: Tensor) -> Tensor:
-        """What the head reads, from the last tap, on the CPU."""
+        """Turns the last tap into what the head reads, on the CPU."""
         return Kernels().rms_norm(states, self.norm.weight.cpu(), self.norm.eps)
 
     def logits(self, chunk: Chunk, cache: Cache) -> Tensor | None:

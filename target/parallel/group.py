@@ -17,9 +17,8 @@ from target.errors import UserError
 T = TypeVar("T")
 
 BEAT_SECONDS, LOST_SECONDS = 0.5, 20
-NO_TIMEOUT = timedelta(
-    days=3650
-)  # a rank may wait long for another, as in an idle server; the heartbeat finds the dead
+# A rank may wait long for another, as in an idle server. The heartbeat detects a rank that has died.
+NO_TIMEOUT = timedelta(days=3650)
 FRAME = 256  # bytes that most messages fit in
 LOST = "A rank has died or cannot be reached, so this one stops. Finished results are on disk."
 
@@ -29,7 +28,7 @@ def launched() -> bool:
 
 
 class SingleProcess:
-    """A team of one, and what any team can do with its messages."""
+    """A process group of one, and the base class with the operations that any group builds on `broadcast`."""
 
     rank, size = 0, 1
 
@@ -37,13 +36,13 @@ class SingleProcess:
         return message
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
-        """Replaces it by the sum of every rank's."""
+        """Replaces the tensor by its sum over all ranks."""
 
     def gather(self, message: Any) -> list[Any]:
         return [self.broadcast(message, source) for source in range(self.size)]
 
     def attempt(self, work: Callable[[], T]) -> T:
-        """If the work fails on any rank, it fails on all."""
+        """Runs `work` and returns its result. If it fails on any rank, it fails on all."""
         results, problem = [], None
         try:
             results.append(work())
@@ -62,7 +61,7 @@ class SingleProcess:
 
 
 class ProcessGroup(SingleProcess):
-    """Messages are JSON, over gloo. Tensors on GPUs go over NCCL."""
+    """The ranks that torchrun started. Messages are JSON, over gloo. Tensors on GPUs go over NCCL."""
 
     def __init__(self) -> None:
         dist.init_process_group("gloo", timeout=NO_TIMEOUT)
@@ -70,13 +69,13 @@ class ProcessGroup(SingleProcess):
         self.local_rank = int(os.environ.get("LOCAL_RANK", self.rank))
         self.gpus: Any = None
         self.leaving = self.lost = False
-        self.on_lost: Callable[[], None] = lambda: None  # before the process ends for a lost rank
+        self.on_lost: Callable[[], None] = lambda: None  # called before the process exits for a lost rank
         self.heartbeat_group = dist.new_group(backend="gloo", timeout=timedelta(seconds=LOST_SECONDS))
         self.heartbeat = threading.Thread(target=self._beat, daemon=True)
         self.heartbeat.start()
 
     def _beat(self) -> None:
-        """The main thread may be stuck in a collective for good, so this one ends the process."""
+        """Runs the heartbeat, and exits if a rank is lost, as the main thread may be stuck in a collective."""
         while True:
             leaving = torch.tensor([int(self.leaving)])
             try:
@@ -91,7 +90,7 @@ class ProcessGroup(SingleProcess):
             time.sleep(BEAT_SECONDS)
 
     def leave(self, seconds: float | None = None) -> None:
-        """Waits for the others to come here too."""
+        """Waits for the other ranks to leave too, and then destroys the process group."""
         self.leaving = True
         self.heartbeat.join(seconds)
         if self.heartbeat.is_alive():
@@ -99,20 +98,20 @@ class ProcessGroup(SingleProcess):
         dist.destroy_process_group()
 
     def check_lost(self) -> None:
-        """After a failed collective: if a rank is lost, the heartbeat says so and this never returns."""
+        """Gives the heartbeat time after a failed collective. If a rank is lost, it says so and this never returns."""
         self.heartbeat.join(4 * BEAT_SECONDS)
         if self.lost:
             self.heartbeat.join()
 
     def group_for(self, device: torch.device) -> Any:
-        """Every rank must first ask at the same point."""
+        """Returns the group for tensors on this device. Every rank must make its first call at the same point."""
         if device.type == "cuda" and self.gpus is None:
             torch.cuda.set_device(device)
             self.gpus = dist.new_group(backend="nccl", timeout=NO_TIMEOUT)
         return self.gpus if device.type == "cuda" else None
 
     def broadcast(self, message: Any = None, source: int = 0) -> Any:
-        """The source's message, on every rank."""
+        """Returns the source's message, on every rank."""
         text = json.dumps(message).encode() if self.rank == source else b""
         data = bytearray(len(text).to_bytes(8, "little") + text).ljust(FRAME)
         dist.broadcast(torch.frombuffer(data, dtype=torch.uint8, count=FRAME), source)

@@ -1,4 +1,4 @@
-"""How the ranks' shares of a target join up. Rank 0 leads: it has the head, and announces every step."""
+"""Tensor and pipeline parallelism. Rank 0 leads: it has the head, and announces every step."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -18,10 +18,12 @@ from target.models.decoder import Architecture
 from target.models.target import Flow, Link, Target
 from target.parallel.group import ProcessGroup
 
-NUMBERS = count()  # of caches
+NUMBERS = count()  # the ids that the leader gives its KV caches
 
 
 class GroupLink(Link):
+    """A link over a process group, in which the leader broadcasts each KV cache allocation and each batch."""
+
     def __init__(self, group: ProcessGroup, device: torch.device) -> None:
         self.group, self.leads, self.tensor_group = group, group.rank == 0, group.group_for(device)
         self.ranks = group.size
@@ -48,7 +50,7 @@ class GroupLink(Link):
 
 
 class HeadsLink(GroupLink):
-    """Every rank has a slice of every layer."""
+    """Tensor parallelism (split=heads): every rank has a slice of every layer."""
 
     def joined(self, target: Target, part: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """Each rank adds up all the parts itself, in order, as an all-reduce's order can depend on the batch."""
@@ -64,7 +66,7 @@ class HeadsLink(GroupLink):
 
 
 class LayersLink(GroupLink):
-    """Each rank has a run of layers. They go in the order 1, 2, ..., 0, so that the leader ends the step."""
+    """Pipeline parallelism (split=layers): ranks run their layers in the order 1, 2, ..., 0, so the leader is last."""
 
     def __init__(self, group: ProcessGroup, device: torch.device, layers: range) -> None:
         super().__init__(group, device)
@@ -99,7 +101,7 @@ class LayersLink(GroupLink):
 
 
 class Follower:
-    """Does to its share of the target what the leader announces."""
+    """A rank other than the leader, which repeats the announced allocations and steps on its share of the target."""
 
     def __init__(self, target: Target, link: GroupLink) -> None:
         self.target, self.link = target, link

@@ -1,4 +1,4 @@
-// Attention over a paged cache.
+// Attention over a paged KV cache.
 //
 // A row's keys are cut into parts at fixed positions. Parts are summed alone and merged in order, so the result is the
 // same for any batch and thread count. A task reads its part once for the rows of a request and the heads of a group.
@@ -8,7 +8,7 @@
 
 // Consecutive rows that read the same keys, as far as each of them reads.
 typedef struct {
-    i64 row, rows, longest;  // the row that reads furthest
+    i64 row, rows, longest;  // `longest` is the row that reads furthest
     i64 first_part, parts, blocks, first_task;
 } Sharers;
 
@@ -30,7 +30,7 @@ INLINE Range within(Range range, i64 first, i64 count) {
 
 INLINE i64 parts_in(Range range) { return CEIL_DIV(range.stop, PART) - range.first / PART; }
 
-// `part` counts from the row's first.
+// Returns a row's partial result for one head. `part` counts from the row's first part.
 INLINE float *partial_of(const Attention *a, i64 row, i64 head, i64 part) {
     return a->partial + (((row - a->first_row) * a->out->heads + head) * a->parts + part) * a->stride;
 }

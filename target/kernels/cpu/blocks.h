@@ -30,7 +30,7 @@ typedef struct {
     const u8 *data;
     i64 kind, row_bytes;                      // of a tile, if the matrix is in tiles
     const u8 *table;                          // a codebook, or FP8's scales
-    i64 scale_kind, tile_rows, tile_columns;  // their type, and the weights that share one
+    i64 scale_kind, tile_rows, tile_columns;  // the type of FP8's scales, and the tile of weights that share one
 } Stored;
 
 // Values for each 16 weights lie as the eight even ones, then the eight odd: each half serves its half of a block.
@@ -99,7 +99,8 @@ INLINE const u8 *small_block(const u8 *run, int size, int j, i64 left) {
     return j * BLOCK < left ? run + j * (size / 8) : nothing;
 }
 
-// What the blocks of the run at `b` share. Its row has `left` weights from there on. `kind` and `size` are constants.
+// Unpacks what the blocks of the run at `b` share. Its row has `left` weights from there on.
+// `kind` and `size` are constants.
 INLINE void unpack_scales(int kind, int size, Unpacked *u, const u8 *b, i64 left) {
     uint64_t s, t;
     switch (kind) {
@@ -196,7 +197,7 @@ INLINE bytes ternary(bytes rows, quads negative) { return field(rows, -3, 0xf8) 
 #define FOUR(expression) ROWS(4, four_rows, expression)
 #define EIGHT(expression) ROWS(8, eight_rows, expression)
 
-// Block j of the run, after its scales. One at a time, a block is used before the next needs the registers.
+// Unpacks block j of the run, after its scales. One at a time, a block is used before the next needs the registers.
 INLINE void unpack_block(int kind, int size, Unpacked *u, const u8 *b, i64 left, const void *book, int j) {
     const u8 *small = small_block(b, size, j, left);
     uint32_t high;
@@ -270,7 +271,7 @@ INLINE void widen_fp8(float *restrict out, const u8 *p, i64 count, float scale) 
     for (i64 i = 0; i < count; i += LANES) save_some(out + i, load_f16(halves + i) * (256 * scale), count - i);
 }
 
-// Up to a run of a row as floats. `first` is a multiple of RUN.
+// Converts up to a run of a row to floats. `first` is a multiple of RUN.
 static void widen(float *restrict out, const Stored *m, i64 row, i64 first, i64 count, i64 inputs, i64 ahead) {
     const u8 *data = m->data + row * m->row_bytes;
     if (m->kind == F32 || m->kind == F16 || m->kind == BF16 || m->kind == FP8) {

@@ -35,7 +35,7 @@ class BuildError(UserError):
 
 
 def runnable() -> list[str]:
-    """The instruction sets that this CPU has, fastest first."""
+    """Returns the instruction sets that this CPU has, fastest first."""
     features = compile_library("probe.c", "").features()
     return [name for name, (bit, _) in INSTRUCTION_SETS.items() if features & bit == bit]
 

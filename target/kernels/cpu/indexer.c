@@ -1,7 +1,7 @@
 // The indexer, which chooses the positions that attention sees. A key is read once for a request's rows and all heads.
 #include "keys.h"
 
-#define INDEX_ROWS 32  // that are scored together
+#define INDEX_ROWS 32  // rows that are scored together
 
 typedef struct {
     const View *selection, *q, *weights, *keys, *pages, *ranges;

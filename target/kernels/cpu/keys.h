@@ -1,18 +1,18 @@
-// Products of many queries with the keys or values of a paged cache, which attention and the indexer share.
+// Products of many queries with the keys or values of a paged KV cache, which attention and the indexer share.
 //
 // Keys are transposed a span at a time, so that one vector lane is one key. Then scores and weighted values are the
-// same product, no sum crosses lanes, and a query's bits do not depend on the other queries.
+// same product, no sum crosses lanes, and a query's result is batch-invariant.
 #pragma once
 #include "blocks.h"
 
 #define SPAN 64     // keys that are read together
 #define PART 256    // keys in a task, counted from position 0
 #define COLUMNS 64  // values of each key that are read together
-#define QUERIES 64  // the most that one product takes
+#define QUERIES 64  // the most queries that one product takes
 #define WIDE (4 * LANES)
-#define WIDEN_FROM 16  // queries, which then share one conversion to floats
+#define WIDEN_FROM 16  // from this many queries on, they share one conversion to floats
 #if LANES == 16 || defined(ISA_NEON)
-#define PASS_QUERIES 6  // whose sums fit in registers together
+#define PASS_QUERIES 6  // queries whose sums fit in registers together
 #else
 #define PASS_QUERIES 3
 #endif
@@ -21,7 +21,7 @@ enum { REQUEST, START, STOP };  // the columns of `ranges`
 
 typedef const u8 *const *Rows;
 
-// Positions, or with a selection places in it.
+// An attention range: positions, or indices into the selection if there is one.
 typedef struct {
     i64 first, stop;
 } Range;
@@ -31,7 +31,7 @@ INLINE i64 slot_of(const i64 *pages, i64 page_size, uint32_t position) {
     return pages[position >> __builtin_ctzll(page_size)] * page_size + (position & (page_size - 1));
 }
 
-// Where one head of a pool keeps the `wanted` positions, or those selected there. Places outside `held`
+// Finds where one head of a pool keeps the `wanted` positions, or those selected there. Places outside `held`
 // repeat the nearest one within, so that whole spans can be read.
 static void find_rows(const u8 **rows, const View *pool, i64 head, const i64 *pages, i64 page_size, const i64 *selected,
                       Range wanted, Range held) {
@@ -55,12 +55,12 @@ INLINE vf load_as(int kind, const u8 *p, i64 at) {
 // The rows of the next span. They are prefetched a few at a time during a product, so that memory stays busy.
 typedef struct {
     Rows next, stop;
-    i64 bytes, each;  // of a row; rows in each of a call's TURNS, a power of two
+    i64 bytes, each;  // bytes in a row; rows to prefetch in each of a call's TURNS, a power of two
 } Coming;
 
 #define TURNS 8
 
-// `calls` of `add_rows` come before these rows are read. They are a whole span, or null.
+// Plans the prefetch of `rows`, a whole span or null, over the `calls` of `add_rows` that come before they are read.
 INLINE Coming coming_rows(Rows rows, i64 bytes, i64 calls) {
     return (Coming){rows, rows ? rows + SPAN : NULL, bytes, SPAN / TURNS >> (63 - __builtin_clzll(MIN(calls, SPAN / TURNS)))};
 }
@@ -73,7 +73,7 @@ typedef struct {
     const float *const *factors;
     Rows rows;
     i64 out_at, factor_at, row_at, first, stop;
-    int adds;  // to what `out` holds
+    int adds;  // whether to add to what `out` holds
 } Sums;
 
 INLINE void add_multiples(int n, int kind, vf sum[][4], const float *const *factors, i64 j, const u8 *row) {
@@ -112,7 +112,7 @@ INLINE void add_rows(int n, int kind, const Sums *s, i64 query, Coming *coming) 
         UNROLL for (int v = 0; v < 4; v++) save(out[q] + v * LANES, sum[q][v]);
 }
 
-// `width` outputs of the queries from `query` to `stop`. The rows and the outputs are padded to a multiple of WIDE.
+// Computes `width` outputs of the queries from `query` to `stop`. Rows and outputs are padded to a multiple of WIDE.
 static void add_products(int kind, Sums s, i64 query, i64 stop, i64 width, Coming *coming) {
     i64 even = CEIL_DIV(stop - query, CEIL_DIV(stop - query, PASS_QUERIES));
 #define ADD_ROWS(n, kind) case n: if (n <= PASS_QUERIES) add_rows(MIN(n, PASS_QUERIES), kind, &s, q, coming); break;
@@ -136,7 +136,7 @@ INLINE void lay_rows(Square *square, int kind) {
     for (int j = 0; j < SPAN; j++) square->rows[j] = (const u8 *)square->values + j * COLUMNS * size_of(kind);
 }
 
-// `width` values of each row from `at` on, as floats, and then zeros.
+// Converts `width` values of each row from `at` on to floats, and pads them with zeros.
 static void widen_rows(Square *out, int kind, Rows rows, i64 count, i64 at, i64 width) {
     for (i64 j = 0; j < count; j++) {
         u8 padded[4 * COLUMNS];
@@ -163,14 +163,14 @@ INLINE void transpose(int size, u8 *out, Rows keys, i64 at, i64 width) {
         for (i64 j = 0; j < SPAN; j++) memcpy(out + (i * SPAN + j) * size, keys[j] + (at + i) * size, size);
 }
 
-// What one task works in.
+// The working memory of one task.
 typedef struct {
     _Alignas(64) float scores[QUERIES][PART];
     Square stored, widened;
     const float *queries[QUERIES];
     float *score_rows[QUERIES];
-    const u8 *keys[PART + SPAN];  // with the first of the next part
-    i64 count, dim;               // of the queries
+    const u8 *keys[PART + SPAN];  // includes the first span of the next part
+    i64 count, dim;               // the number of queries, and their width
     int kind;
 } Scoring;
 

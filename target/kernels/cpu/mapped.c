@@ -1,17 +1,17 @@
-// Products with a matrix where its file has it, row after row.
+// Products with a matrix that is read in place from its file, row after row.
 //
 // An output is summed along its row in fixed lanes, and the lanes are added once at the end. One input row or many,
 // the arithmetic is the same: many rows only share the unpacking.
 #include "product.h"
 
-#define OUTPUTS 4  // that are unpacked side by side, to share the inputs' time in the first-level cache
-#define RUNS 4     // of each, at a time
+#define OUTPUTS 4  // outputs that are unpacked side by side, to share the inputs' time in the first-level cache
+#define RUNS 4     // runs of each output that are unpacked at a time
 #define SWEEP 48   // input rows that share one unpacking
 
 // A run of inputs in 8 bits, with one scale for all or one for each block, as ggml has it for that weight type.
 typedef struct {
     bytes q[8];
-    shorts sums;  // of each 16, laid out as `Unpacked.mins`
+    shorts sums;  // the sum of each 16 inputs, laid out as `Unpacked.mins`
     vf8 scale_of, sum_of;
 } InputRun;
 

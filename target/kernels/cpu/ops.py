@@ -26,7 +26,7 @@ PROBE_BYTES, PROBE_PIECE = 1 << 30, 1 << 16  # more than any cache holds
 
 
 class Recorded:
-    """Every stretch of a step goes into one program, so that they share its buffers."""
+    """The CPU's recorder. Every piece of a step goes into one program, so that the pieces share its buffers."""
 
     needs_warm_up = False
 
@@ -48,7 +48,7 @@ class Recorded:
 
 
 class CpuKernels(Kernels):
-    """An operation runs at once, unless a step is being recorded; then it joins the program."""
+    """The C back end. An operation runs at once, unless a step is being recorded; then it joins the program."""
 
     tuned = True
 
@@ -73,7 +73,7 @@ class CpuKernels(Kernels):
         return memory.view(torch.float32).view(-1, PROBE_PIECE // 4)
 
     def bandwidth(self) -> float:
-        """Bytes a second that these threads read from memory, in one timing."""
+        """Measures, in one timing, the bytes a second that these threads read from memory."""
         probe, began = self._probe, perf_counter()
         self._call("touch", self._empty(len(probe), 1), probe)
         return probe.nbytes / (perf_counter() - began)
@@ -89,7 +89,7 @@ class CpuKernels(Kernels):
         return out
 
     def _weight_memory(self, size: int) -> Tensor:
-        """Weights lie end to end on huge pages: a step streams through all of them."""
+        """Allocates weights end to end on huge pages, as a step streams through all of them."""
         if size > len(self.slab):
             memory = mmap.mmap(-1, max(size, SLAB), flags=mmap.MAP_PRIVATE)
             with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
@@ -141,7 +141,7 @@ class CpuKernels(Kernels):
     def _multiply_untuned(
         self, first: int, part: Part, out: Tensor, x: Tensor, ids: Tensor | None, add: Tensor | None
     ) -> None:
-        """The twin expands a type that has no kernel, piece by piece. The sums stay native, and so keep their bits."""
+        """Dequantizes a type that has no kernel, piece by piece. The sums stay in C, and so stay batch-invariant."""
         out3, x = (tensor if tensor.ndim == 3 else tensor[:, None] for tensor in (out, x))
         ids = torch.arange(out3.shape[1]).expand(len(x), -1) if ids is None else ids - first
         out.zero_()

@@ -25,7 +25,7 @@ static void quantize_q4_0(u8 *block, const float *w) {
         block[2 + i] = MIN(15, (int)(w[i] * inverse + 8.5f)) | MIN(15, (int)(w[i + 16] * inverse + 8.5f)) << 4;
 }
 
-// The opposite of CODE.
+// Packs eight codes into planes, which is the inverse of CODE.
 INLINE void join_codes(int bits, uint32_t planes[8], const uint32_t codes[8]) {
     memset(planes, 0, 8 * sizeof *planes);
     UNROLL for (int n = 0; n < 8; n++)

@@ -140,7 +140,7 @@ static jmp_buf out_of_memory;
 
 static void *scratch(size_t bytes) {
     __typeof__(buffers[0]) *buffer = &buffers[buffers_taken++];
-#ifdef __SANITIZE_ADDRESS__  // which guards only the end of an allocation
+#ifdef __SANITIZE_ADDRESS__  // the sanitizer guards only the end of an allocation
     size_t room = bytes;
     buffer->bytes = 0;
 #else

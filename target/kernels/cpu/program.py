@@ -21,7 +21,7 @@ Steps = list[bytearray | Callable[[], object]]  # native calls, and any Python b
 
 
 def describe(tensor: Tensor | None) -> tuple[int, ...]:
-    """A tensor of one to three axes as core.h's `View`."""
+    """Returns the fields of core.h's `View` for a tensor of one to three axes."""
     if tensor is None:
         return (0,) * 6
     shape, stride, size = tensor.shape, tensor.stride(), tensor.element_size()
@@ -41,7 +41,7 @@ class Program:
 
     def __init__(self, library: ctypes.CDLL, slabs: list[np.ndarray] | None = None) -> None:
         self.library, self.slabs = library, [] if slabs is None else slabs
-        self.taken: dict[int, int] = defaultdict(int)  # bytes of each slab
+        self.taken: dict[int, int] = defaultdict(int)  # bytes in use, by slab
         self.steps: Steps = [bytearray()]
         self.free: dict[int, list[np.ndarray]] = defaultdict(list)
         self.buffers: dict[int, np.ndarray] = {}  # by address
@@ -81,14 +81,14 @@ class Program:
         self.steps += [partial(function, *map(self._unleased, tensors)), bytearray()]
 
     def _unleased(self, tensor: Tensor | None) -> Tensor | None:
-        """The same view, which does not keep its buffer from reuse."""
+        """Returns the same view in a form that does not keep its buffer from reuse."""
         if tensor is None or (buffer := self.buffers.get(tensor.untyped_storage().data_ptr())) is None:
             return tensor
         whole = torch.from_numpy(buffer).view(tensor.dtype)
         return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def cut(self) -> Steps:
-        """What has been added since the last cut."""
+        """Removes and returns the steps that were added since the last cut."""
         steps, self.steps = self.steps, [bytearray()]
         return steps
 

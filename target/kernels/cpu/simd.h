@@ -68,7 +68,7 @@ static __attribute__((noinline)) void save_few(float *p, vf v, i64 left) {
     if (left > 0) memcpy(p, &v, left * sizeof(float));
 }
 
-// The first `left` lanes, the rest being `fill`.
+// Loads the first `left` lanes, and sets the rest to `fill`.
 INLINE vf load_some(const float *p, i64 left, float fill) {
     if (__builtin_expect(left >= LANES, 1)) return load(p);
     return load_few(p, left, fill);
@@ -225,7 +225,7 @@ INLINE float lane_max(vf v) {
     return v[0];
 }
 
-// To the nearest whole number, ties to even, for |x| < 2^22.
+// Rounds to the nearest whole number, ties to even, for |x| < 2^22.
 INLINE vf nearest(vf x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
 
 // e^x to about two ulps: 2^n times a Taylor series on the remainder. Below -87 it is exactly 0.

@@ -25,7 +25,7 @@ def codebook(kind: str) -> np.ndarray | None:
 
 
 def in_place(weights: Sequence[Weight]) -> Tensor:
-    """It holds addresses, so the weights must outlive it."""
+    """Describes weights that are read in place. The result holds their addresses, so they must outlive it."""
     rows = []
     for weight in weights:
         table = weight.scales.bytes if weight.scales else codebook(weight.kind)
@@ -36,5 +36,5 @@ def in_place(weights: Sequence[Weight]) -> Tensor:
 
 
 def in_tiles(tiles: Tensor, kind: str) -> Tensor:
-    """`tiles` is [matrices, tiles, bytes]."""
+    """Describes repacked matrices. `tiles` is [matrices, tiles, bytes]."""
     return torch.tensor([(matrix.data_ptr(), NUMBERS[kind], tiles.shape[2], 0, 0, 0, 0) for matrix in tiles])

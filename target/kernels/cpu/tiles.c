@@ -1,7 +1,7 @@
 // Products with a matrix in tiles.
 //
 // A tile is read from memory once and serves every input row from cache, and a block is decoded once for all the rows
-// of a pass. No sum crosses lanes or threads, so a row's bits do not depend on its neighbours.
+// of a pass. No sum crosses lanes or threads, so a row's result is batch-invariant.
 #include "tiles.h"
 
 #define VECTORS (TILE / LANES)
@@ -16,8 +16,8 @@ typedef struct {
     int8_t q[BLOCK];
     float scale;
     union {
-        int32_t offsets[2];  // which take the levels' bias out again, in the form of `add_small`
-        float sums[2];       // which multiply the bases. No type has both.
+        int32_t offsets[2];  // these cancel the levels' bias, in the form of `add_small`
+        float sums[2];       // these multiply the bases. No type has both a bias and a base.
     };
 } InputBlock;
 

@@ -53,7 +53,7 @@ INLINE Layout layout_of(int kind) {
     abort();
 }
 
-// They rise.
+// Returns the levels that a type's codes stand for, in rising order.
 INLINE const int8_t *levels_of(int kind) {
     static const int8_t iq1[16] = {-9, -7, -1, 1, 7, 9, 9, 9}, iq2[16] = {-43, -25, -8, 8, 25, 43, 43, 43};
     static const int8_t iq3_xxs[16] = {-62, -52, -44, -36, -28, -20, -12, -4, 4, 12, 20, 28, 36, 44, 52, 62};

@@ -1,6 +1,6 @@
-"""Attention over a paged cache, and the indexer. Lengths come from `reach` on the device, never from the host.
+"""Attention over a paged KV cache, and the indexer. Lengths come from `ranges` on the device, never from the host.
 
-A row's keys are dealt out to a fixed number of splits, a span at a time, so its sums are the same in any batch.
+A row's keys are dealt out to a fixed number of splits, a span at a time, so its sums are batch-invariant.
 """
 
 import triton
@@ -50,7 +50,7 @@ def attend(
     VALUES: tl.constexpr,
     MEMBERS: tl.constexpr,
 ) -> None:
-    """One split of one row, for MEMBERS of the GROUP heads that share a key, and VALUES of their outputs.
+    """Attends over one split of one row, for MEMBERS of the GROUP heads that share a key, and VALUES outputs.
 
     Writes the weighted sums [rows, heads, splits, value], and beside them the top score and the total weight.
     """
@@ -147,7 +147,7 @@ def score(
     DIM: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
-    """The indexer's scores, as unsigned integers that sort the same way. A row that keeps everything needs none."""
+    """Writes the indexer's scores as unsigned integers that sort the same way. Skips a row that keeps every key."""
     take_turn()
     row, positions = tl.program_id(1), tl.program_id(0) * SPAN + tl.arange(0, SPAN)
     stop = tl.load(ranges + row * reach_row + 2)

@@ -51,7 +51,7 @@ def entry(book: tl.tensor, row: tl.tensor) -> tuple:
 
 @triton.jit
 def iq4_levels(book: tl.tensor, q: tl.tensor) -> tl.tensor:
-    """The book has the two levels of each pair of nibbles."""
+    """Looks up IQ4 or MXFP4 levels. The codebook holds the two levels of each pair of nibbles."""
     q = q | q >> 4
     return load(book + byte(q, 0)) | load(book + byte(q, 2)) << 16
 
@@ -122,13 +122,13 @@ def even_signs(sevens: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def spread(extra: tl.tensor) -> tl.tensor:
-    """Four fields of seven bits, each in a byte."""
+    """Spreads four fields of seven bits into a byte each."""
     return extra & 0x7F | extra << 1 & 0x7F00 | extra << 2 & 0x7F0000 | extra << 3 & 0x7F000000
 
 
 @triton.jit
 def codebook_blocks(p: tl.tensor, d: tl.tensor, axes: tl.tuple, book: tl.tensor, KIND: tl.constexpr) -> tuple:
-    """These give signs. A row of the book is one word for IQ3, and else two."""
+    """Decodes IQ2 and IQ3, which give signs and no base. A codebook row is one word for IQ3, and two for IQ2."""
     t, u, b, a = axes
     j, at = 2 * t + u, 2 * b + a
     if KIND == "iq3_xxs" or KIND == "iq3_s":
@@ -198,7 +198,7 @@ def decode(
     KIND: tl.constexpr,
     SIZE: tl.constexpr,
 ) -> tuple:
-    """From input `first` on. SIZE is the bytes of a block. Past the row's end, its last block repeats."""
+    """Decodes 256 weights from input `first` on. SIZE is a block's bytes. Past a row's end, its last block repeats."""
     two = tl.arange(0, 2)
     t, u = tl.reshape(tl.arange(0, 4), (1, 1, 1, 1, 4)), tl.reshape(two, (2, 1, 1, 1, 1))
     axes = t, u, tl.reshape(two, (1, 2, 1, 1, 1)), tl.reshape(two, (1, 1, 2, 1, 1))

@@ -23,14 +23,14 @@ from target.kernels.cuda.workers import compile_launch
 
 
 def absent_kernels(architecture: str) -> TritonKernels:
-    """They make the launches that a GPU of that architecture would, on tensors that hold no values."""
+    """Returns kernels that make the launches that a GPU of that architecture would, on tensors with no values."""
     ops = TritonKernels(torch.device("meta"), tiles_for(ARCHITECTURES[architecture]))
     ops.architecture, ops.overlaps, ops.cache = architecture, int(architecture.removeprefix("sm_")) >= 90, "bf16"
     return ops
 
 
 def list_cases(ops: TritonKernels, cases: Iterable[Case]) -> set[str]:
-    """The kernels that they launch on that GPU, found on tensors that hold no values."""
+    """Returns the kernels that the cases launch on the GPU of `ops`, found on tensors that hold no values."""
     hollow = TritonKernels(torch.device("meta"), ops.tiles)
     hollow.exact, hollow.cache, hollow.overlaps, hollow.listing = ops.exact, ops.cache, ops.overlaps, set()
     for case in cases:

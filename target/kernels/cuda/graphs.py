@@ -1,4 +1,4 @@
-"""Recording launches: as CUDA graphs on a GPU, and elsewhere as a list that freezes the same things."""
+"""Records kernel launches: as CUDA graphs on a GPU, and elsewhere as a list that freezes the same things."""
 
 import gc
 import warnings
@@ -11,6 +11,8 @@ import torch
 
 
 class Launch(NamedTuple):
+    """A Triton kernel with its grid and arguments, to run now or later."""
+
     kernel: Any
     grid: tuple[int, ...]
     arguments: tuple[Any, ...]
@@ -23,12 +25,14 @@ class Launch(NamedTuple):
 
 
 class Launcher(Protocol):
+    """A back end whose launches can be diverted into a list."""
+
     device: torch.device
     launches: list[Launch] | None
 
 
 class Launches:
-    """Every argument stays as it was recorded, addresses and numbers alike."""
+    """The recorder without a GPU. As in a CUDA graph, every address and number stays as it was recorded."""
 
     needs_warm_up = True
 
@@ -62,7 +66,7 @@ class Graphs:
 
     def begin(self) -> None:
         torch.cuda.synchronize(self.device)
-        if self.graph is None:  # the pool cannot use what the plain run of this step has left in the allocator
+        if self.graph is None:  # the pool cannot use what the warm-up run of this step has left in the allocator
             torch.cuda.empty_cache()
         self.size -= torch.cuda.memory_reserved(self.device)
         with ExitStack() as stack:

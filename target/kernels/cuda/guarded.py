@@ -1,4 +1,4 @@
-"""A safe first run: each new kind of call is held to its twin on this GPU, and a kernel that fails gives way."""
+"""Checks each new kind of call on this GPU against its reference kernel, and falls back if the check fails."""
 
 import logging
 from collections.abc import Callable, Hashable, Sequence
@@ -36,8 +36,9 @@ Result = TypeVar("Result")
 
 
 class GuardedKernels(TritonKernels):
-    """An operation that fails runs as its twin on the GPU. Matrices of a type that fails are multiplied on the CPU.
+    """Triton kernels with fallbacks for those that fail their trial.
 
+    A failed operation runs its reference kernel on the GPU. Matrices of a failed type are multiplied on the CPU.
     Either way steps are no longer recorded, as both read values on the host.
     """
 
@@ -65,7 +66,8 @@ class GuardedKernels(TritonKernels):
     def _give_up(self, name: str, problem: str) -> None:
         self.check_device()
         self.sound[name], self.tuned = False, False
-        failure, instead = f"The {name} kernel is not used on {self.device}: {problem}.", "Its torch twin runs instead"
+        failure = f"The {name} kernel is not used on {self.device}: {problem}."
+        instead = "Its reference kernel runs instead"
         if name not in ARGUMENTS:
             size = sum(part.copy.nbytes for part in self.parts.values() if part.kind == name and part.copy is not None)
             if size > (free := free_host_memory()):
@@ -73,7 +75,7 @@ class GuardedKernels(TritonKernels):
                     f"{failure} The CPU cannot take over, as those weights are {amount(size)} and {amount(free)} of "
                     "its memory is free. Use device=cpu, or another type of weights. task=selftest writes a report."
                 )
-            instead = "The CPU multiplies those weights instead" + f", from a copy of {amount(size)}" * bool(size)
+            instead = "The CPU multiplies those weights instead" + (f", from a copy of {amount(size)}" if size else "")
         log.warning(
             "%s %s. No step is a graph now, so expect it to take several times as long. task=selftest writes a report.",
             *(failure, instead),
@@ -90,7 +92,7 @@ class GuardedKernels(TritonKernels):
         fast: Callable[[], Result],
         slow: Callable[[], Result],
     ) -> Result:
-        """A step runs plainly before it is recorded, so no trial falls inside a graph."""
+        """Runs `fast` if its trial passes, else `slow`. Trials happen in the warm-up run, so never inside a graph."""
         if self.listing is not None:
             return fast()
         if self.sound.setdefault(name, True):
@@ -103,7 +105,7 @@ class GuardedKernels(TritonKernels):
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # Triton, its compilers and the driver share no narrower type
-                if self.capturing:  # the recording fails, and the step then runs plainly
+                if self.capturing:  # the recording fails, and the step then runs eagerly
                     raise
                 problem = last_line(error)
             self._give_up(name, problem)
@@ -148,7 +150,7 @@ class GuardedKernels(TritonKernels):
         return self.on_host[id(part)][1]
 
     def _sample(self, part: Part, routed: bool) -> Sample:
-        """Read once for all the tiles that a matrix is tried with."""
+        """Returns a sample of the part's weights, read once for all the tilings that it is tried with."""
         if (key := (id(part), routed)) not in self.samples:
             self.samples[key] = Sample.of(part, routed)
             finalize(part, self.samples.pop, key)

@@ -11,14 +11,14 @@ from target.kernels.cuda.blocks import BAND
 from target.kernels.cuda.overlap import prefetch, take_turn
 from target.kernels.cuda.unpack import RUN, SHRUNK, unpack_blocks, unpack_floats
 
-# Triton's choice. With another, the products would be the same and the threads would exchange their weights.
+# The inputs that Triton gives a thread at a time. Another value gives the same products, but threads exchange weights.
 HAND = tl.constexpr(4 if triton.__version__.startswith(("3.6.", "3.7.")) else 2)
 AHEAD = tl.constexpr(2)  # runs that a program prefetches
 
 
 @triton.jit
 def product(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """total + a . b, summed in float32. PRECISION is that of the factors: bf16, tf32, tf32x3 or ieee."""
+    """Returns total + a . b, summed in float32. PRECISION is that of the factors: bf16, tf32, tf32x3 or ieee."""
     if PRECISION == "bf16":
         total = tl.dot(a.to(tl.bfloat16), b.to(tl.bfloat16), total)
     else:
@@ -54,7 +54,7 @@ def schedule(
 
 @triton.jit
 def dealt(run: tl.tensor) -> tl.tensor:
-    """Tensor cores want a row's inputs dealt to four threads a hand at a time, but each has decoded 64 in a row.
+    """Tensor cores want a row's inputs dealt to four threads HAND at a time, but each has decoded 64 in a row.
 
     A sum may take its terms in any order, so both factors take that one, and no weight leaves its register.
     """

@@ -22,33 +22,35 @@ from target.kernels.matrix import NATIVE, Matrix, Packing, Part, Repack, Stack
 from target.kernels.piecewise import Recorder
 from target.kernels.reference import Kernels
 
-FEW = 16  # rows of a product that waits for its weights, and not for its arithmetic
+FEW = 16  # up to this many rows, a product is bound by memory and not by arithmetic
 RUN = 256
-ATTENTION_ROWS = 32  # at a time, which bounds the splits' working memory
+ATTENTION_ROWS = 32  # rows at a time, which bounds the splits' working memory
 SPAN = 64  # keys at a time
 ROOMY = "q4_1 q5_0 q5_1 q2_k q3_k q6_k iq4_nl mxfp4 iq4_xs iq1_m iq3_s".split()  # types that need more registers
 
 
 class Tiles(NamedTuple):
-    outputs: int  # of a product with few rows
-    wide_outputs: int  # with many
+    """The tile sizes that suit one kind of device."""
+
+    outputs: int  # outputs in a tile, for a product with few rows
+    wide_outputs: int  # the same for many rows
     wide_rows: int
     step: int  # inputs at a time, of a matrix of floats
-    splits: int  # of a row's keys
+    splits: int  # how many ways a row's keys are split
     block: int  # elements of a row
     heads: int
     members: int = 64  # heads that share one read of their keys
-    programs: int = 512  # that a product should have, to keep a large GPU's memory busy
+    programs: int = 512  # programs that a product should have, to keep a large GPU's memory busy
 
 
 class Tiling(NamedTuple):
-    """Of one product."""
+    """The tile sizes and launch options of one product."""
 
     rows: int
     outputs: int
     step: int
-    segment: int  # inputs
-    segments: int  # that have programs of their own
+    segment: int  # inputs that are summed together
+    segments: int  # how many segments have programs of their own
     warps: int
     registers: int
 
@@ -59,12 +61,12 @@ INTERPRETER = Tiles(outputs=512, wide_outputs=512, wide_rows=64, step=RUN, split
 
 
 def tiles_for(shared_bytes: int) -> Tiles:
-    """For a GPU that gives a program this much shared memory."""
+    """Returns the tile sizes for a GPU that gives a program this much shared memory."""
     return GPU if shared_bytes > 140_000 else GPU._replace(members=16)
 
 
 def strided(tensor: Tensor | None) -> tuple[Tensor | None, int, int]:
-    """Its row and head strides follow it."""
+    """Returns the tensor with its row and head strides, as kernels take it."""
     if tensor is None:
         return None, 0, 0
     return tensor, tensor.stride(0), tensor.stride(1) if tensor.ndim == 3 and tensor.shape[1] > 1 else 0
@@ -75,7 +77,7 @@ def heads_of(tensor: Tensor) -> int:
 
 
 class TritonKernels(Kernels):
-    """Activations are float32. Unless `exact`, the factors of a product are rounded to bfloat16."""
+    """The GPU back end. Activations are float32. Unless `exact`, a product's factors are rounded to bfloat16."""
 
     tuned = pads = True
 
@@ -129,7 +131,7 @@ class TritonKernels(Kernels):
             raise DeviceLost.of(error) from error
 
     def _precision(self, kind: str = "bf16") -> str:
-        """Routers are float32, whose precision three products keep. The interpreter's bfloat16 is wrong."""
+        """Picks a product's precision. Float32 routers keep theirs with tf32x3. The interpreter's bfloat16 is wrong."""
         return "ieee" if self.exact or self.interpreted else {"f32": "tf32x3", "f16": "tf32"}.get(kind, "bf16")
 
     def join(self, stacks: Sequence[Stack], quant: str, repack: Repack) -> Matrix:
@@ -142,7 +144,7 @@ class TritonKernels(Kernels):
         return tuple(self._upload([stack], kind) for stack, kind in zip(weights, kinds, strict=True))
 
     def _upload(self, stacks: list[list[Weight]], kind: str) -> Part:
-        """A lone matrix goes up once, though it serve as embedding and head, or as the target's and the drafter's."""
+        """Uploads a lone matrix only once, even if it is both embedding and head, or the drafter shares it."""
         first = stacks[0][0]
         known = self.uploaded.setdefault(first, {}) if len(stacks) == len(stacks[0]) == 1 else {}
         if kind not in known:
@@ -172,13 +174,13 @@ class TritonKernels(Kernels):
         return tiles, most
 
     def tiling(self, part: Part, count: int, heads: int, pairs: int | None) -> Tiling:
-        """`pairs` are the (row, choice) pairs, where rows choose their matrices."""
+        """Chooses a product's tiling. `pairs` counts the (row, choice) pairs, where rows choose their matrices."""
         tiles, blocks = self.tiles, part.kind in QUANTIZED
         cores = self._precision(part.kind) != "ieee" or self.interpreted  # float32 has no use for a large tile
         # Few rows choose any one expert.
         share = count if pairs is None else min(count, 2 * pairs // part.groups)
         wide = cores and share > FEW
-        # With floats, a narrower tile would take other instructions, and so other bits.
+        # With floats, a narrower tile would take other instructions, and so break batch invariance.
         narrow = share <= FEW // 2 and blocks and not self.interpreted
         width = tiles.wide_outputs if wide else tiles.outputs if cores else 16
         width = min(width, max(16, next_power_of_2(part.outputs))) if self.interpreted else width

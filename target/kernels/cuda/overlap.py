@@ -9,7 +9,7 @@ COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 
 @triton.jit
 def take_turn() -> None:
-    """Every kernel calls this before it touches anything but weights."""
+    """Waits for the kernel before. Every kernel calls this before it touches anything but weights."""
     if COMPILED and cuda_capability_geq(9):
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()  # any sooner, and waiting programs crowd onto a few multiprocessors
@@ -17,7 +17,7 @@ def take_turn() -> None:
 
 @triton.jit
 def prefetch(p: tl.tensor, wanted: tl.tensor) -> None:
-    """Asks for those lines of memory in the L2 cache."""
+    """Prefetches the `wanted` addresses into the L2 cache."""
     if COMPILED:
         asm: tl.constexpr = "{.reg .pred w; setp.ne.b32 w, $2, 0; @w prefetch.global.L2 [$1];} // $0"
         tl.inline_asm_elementwise(asm, "=r,l,r", [p.to(tl.int64), wanted.to(tl.int32)], tl.int32, False, 1)

@@ -8,7 +8,7 @@ from target.kernels.cuda.overlap import take_turn
 
 @triton.jit
 def narrowed(x: tl.tensor, clipped: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    """To the nearest finite 16-bit value. The interpreter cuts a bfloat16 short, so that is rounded on its bits."""
+    """Rounds to the nearest finite 16-bit value. The interpreter truncates bfloat16, so that is rounded bitwise."""
     limit = 65504.0 if tl.float16 == TYPE else 3.3895313892515355e38
     large = tl.abs(x) > limit
     tl.store(clipped + tl.zeros(x.shape, tl.int32), 1, large)
@@ -42,7 +42,7 @@ def each(
     OP: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """For `take` and `store`, b holds the rows of a or of out. For `store`, c is the flag of a clipped value."""
+    """Runs the elementwise OP. b holds row ids, of a for `take` and of out for `store`. `store` flags clipping in c."""
     take_turn()
     row, head = tl.program_id(0) // heads, tl.program_id(0) % heads
     at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -87,7 +87,7 @@ def norm(
     eps: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """With a bias it is a layer norm."""
+    """Computes an RMS norm, or a layer norm if there is a bias."""
     take_turn()
     pair, at = tl.program_id(0), tl.arange(0, BLOCK)
     live = at < dim

@@ -8,7 +8,7 @@ from target.kernels.cuda.overlap import take_turn
 
 @triton.jit
 def argmax(logits: tl.tensor, n: tl.tensor, BLOCK: tl.constexpr) -> tuple:
-    """The top logit, and its first place."""
+    """Returns the top logit, and the first index that has it."""
     lanes = tl.arange(0, BLOCK)
     tops, places = tl.full((BLOCK,), -float("inf"), tl.float32), tl.zeros((BLOCK,), tl.int32)
     for first in range(0, n, BLOCK):
@@ -27,7 +27,7 @@ def weights_at(logits: tl.tensor, at: tl.tensor, n: tl.tensor, top: tl.tensor, t
 def measure(
     logits: tl.tensor, n: tl.tensor, top: tl.tensor, temperature: tl.tensor, floor: tl.tensor, BLOCK: tl.constexpr
 ) -> tuple:
-    """The number and the sum of the weights that reach `floor`, given as its bits."""
+    """Returns the number and the sum of the weights that reach `floor`, which is given as a float's bits."""
     count, mass = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     for first in range(0, n, BLOCK):
         weights = weights_at(logits, first + tl.arange(0, BLOCK), n, top, temperature)
@@ -46,7 +46,7 @@ def bisect(
     BY_WEIGHT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The highest floor whose weights measure up to the goal."""
+    """Returns the highest floor at which the count of the weights, or their sum if BY_WEIGHT, reaches the goal."""
     floor = tl.full((), 0, tl.int32)
     for step in range(30):
         trial = floor | (0x20000000 >> step)
@@ -65,7 +65,7 @@ def top_k_floor(logits: tl.tensor, n: tl.tensor, top: tl.tensor, filters: tl.ten
 
 @triton.jit
 def waiting_time(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
-    """-log(u) of each token's uniform number. Near 1, where the winners are, a series keeps all its precision."""
+    """Returns -log(u) of each token's uniform number. Near 1, where the winners are, a series keeps its precision."""
     z = key.to(tl.uint64, bitcast=True) + (tokens + 1).to(tl.uint64) * tl.full((), 0x9E3779B97F4A7C15, tl.uint64)
     z = (z ^ z >> 30) * tl.full((), 0xBF58476D1CE4E5B9, tl.uint64)
     z = (z ^ z >> 27) * tl.full((), 0x94D049BB133111EB, tl.uint64)
@@ -85,7 +85,7 @@ def race(
     ids: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> tuple:
-    """The Gumbel maximum among the weights that reach `floor`: its place, and its weight's bits."""
+    """Returns the index and the weight's bits of the Gumbel maximum among the weights that reach `floor`."""
     records, places = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.int32)
     held = tl.zeros((BLOCK,), tl.int32)
     for first in range(0, n, BLOCK):
@@ -114,7 +114,7 @@ def sample(
     n: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Top-p needs no cutoff. A winner is checked, and one from outside the nucleus rules out all that weigh no more."""
+    """Samples a token. Top-p needs no cutoff: a winner outside the nucleus rules out all that weigh no more."""
     take_turn()
     row = tl.program_id(0)
     logits, filters = logits + row * logits_row, filters + 3 * row

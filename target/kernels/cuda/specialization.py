@@ -23,14 +23,14 @@ class Pointer:
 
 
 def reduced(value: Any, parameter: Any) -> Any:
-    """The simplest argument for which Triton compiles the same program."""
+    """Returns the simplest argument for which Triton compiles the same program."""
     if isinstance(value, Tensor):
         return [str(value.dtype).removeprefix("torch."), 17 if value.data_ptr() % 16 else 16]
     if value is None or parameter.is_constexpr:
         return value
     if isinstance(value, float):
         return 1.0
-    wide = (value >= 1 << 31) << 32
+    wide = 1 << 32 if value >= 1 << 31 else 0
     return wide + (17 if parameter.do_not_specialize else 1 if value == 1 else 17 if value % 16 else 16)
 
 
@@ -41,7 +41,7 @@ def specialization_of(launch: Launch) -> str:
 
 
 def launch_of(specialization: str) -> Launch:
-    """It can be compiled, and not run."""
+    """Rebuilds a launch from its specialization. The launch can be compiled, but not run."""
     module, name, arguments, options = json.loads(specialization)
     values = [Pointer(getattr(torch, value[0]), value[1]) if isinstance(value, list) else value for value in arguments]
     return Launch(getattr(importlib.import_module(module), name), (1,), tuple(values), options)

@@ -1,4 +1,4 @@
-"""Tries a call of a kernel against its twin, on random values with the real call's sizes, types and strides.
+"""Checks a kernel against its reference kernel, on random values with the real call's sizes, types and strides.
 
 So the program that is tried is the one that will run.
 """
@@ -17,10 +17,12 @@ from target.kernels.cuda.upload import read_back
 from target.kernels.matrix import Part
 
 SPAN = 128  # outputs at each end of a matrix that are compared, which is the widest tile
-EXPERTS = 8  # among which a trial's rows choose
+EXPERTS = 8  # the number of experts among which a trial's rows choose
 
 
 class Extent(NamedTuple):
+    """How many rows a trial has, and how many positions they attend to."""
+
     rows: int
     context: int
 
@@ -30,19 +32,21 @@ BRIEF = Extent(3, 150)  # for the interpreter
 
 
 def layout(value: Any) -> Any:
-    """What of an argument can change the program or its arithmetic, apart from the number of rows."""
+    """Returns what in an argument can change the program or its arithmetic, apart from the number of rows."""
     if isinstance(value, Tensor):
         return value.shape[1:], value.stride(), value.dtype, value.data_ptr() % 16 == 0
     return tuple(map(layout, value)) if isinstance(value, list | tuple) else value
 
 
 class Maker:
+    """Makes a trial's random arguments, laid out in memory as the real ones are."""
+
     def __init__(self, device: torch.device, extent: Extent) -> None:
         self.device, self.rows, self.context = device, *extent
         self.generator = torch.Generator().manual_seed(0)
 
     def like(self, real: Tensor, values: Tensor) -> Tensor:
-        """The values, laid out as `real` is. Where that repeats one row, they do too."""
+        """Returns the values with the strides and alignment of `real`. Where that broadcasts one row, they do too."""
         offset, strides = real.data_ptr() % 16 // real.itemsize, real.stride()
         size = offset + 1 + sum((length - 1) * stride for length, stride in zip(values.shape, strides, strict=True))
         memory = torch.zeros(size, dtype=real.dtype)
@@ -57,26 +61,27 @@ class Maker:
         return torch.randperm(count, generator=self.generator)
 
     def floats(self, real: Any, rows: int | None = None, spread: float = 1) -> Any:
-        """Values that any type of cache holds exactly. What is not a tensor stays as it is."""
+        """Returns values that any KV cache type holds exactly. An argument that is not a tensor stays as it is."""
         if not isinstance(real, Tensor):
             return real
         return self.like(real, (spread * self.normal(rows or self.rows, *real.shape[1:])).bfloat16().half())
 
     def whole(self, real: Tensor, rows: int | None = None) -> Tensor:
-        """Small whole numbers, whose products and sums are exact in any precision."""
+        """Returns small whole numbers, whose products and sums are exact in any precision."""
         return self.like(real, self.normal(rows or self.rows, *real.shape[1:]).round())
 
     def ids(self, real: Tensor, among: int) -> Tensor:
         return self.like(real, self.order(among)[: self.rows])
 
     def paged(self, pages: Tensor, ranges: Tensor, windows: bool) -> tuple[Tensor, Tensor, int]:
-        """A page table of two lines, rows that reach from all of its context to one position, and the pool's slots."""
+        """Returns a two-line page table, attention ranges from the full context to one position, and the slot count."""
         used = min(pages.shape[1], -(-self.context // PAGE_SIZE))
         table = torch.zeros(2, pages.shape[1], dtype=torch.int64)
         table[:, :used] = torch.stack([self.order(used), self.order(used)])
         row = torch.arange(self.rows)
         stops = 1 + (used * PAGE_SIZE - 1) * (1 - (row / (self.rows - 1)) ** 2)
-        mask_ranges = torch.stack([row % 2, stops.long() // 3 * (row % 3 == 1) * windows, stops.long()], 1)
+        starts = torch.where(row % 3 == 1, stops.long() // 3, 0) if windows else torch.zeros_like(row)
+        mask_ranges = torch.stack([row % 2, starts, stops.long()], 1)
         return self.like(pages, table), self.like(ranges, mask_ranges), used * PAGE_SIZE
 
     def selection(self, real: Tensor, stops: Tensor) -> Tensor:
@@ -154,7 +159,7 @@ ARGUMENTS: dict[str, Callable[..., Sequence[Any]]] = {
 
 
 def try_operation(ops: TritonKernels, name: str, real: Sequence[Any], extent: Extent) -> str | None:
-    """How it fails, if it does."""
+    """Says how the operation departs from its reference kernel, or returns None if they agree."""
     ours = ARGUMENTS[name](Maker(ops.device, extent), *real)
     theirs = tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), ours)
     found, right = getattr(ops, name)(*ours), getattr(exact_reference(), name)(*theirs)
@@ -189,12 +194,13 @@ def try_product(
     first: int | None,
     add: Tensor | None,
 ) -> str | None:
-    """With the real count of rows, as that chooses the tile."""
+    """Says how a product fails, if it does. The trial has the real count of rows, as that chooses the tile."""
     make = Maker(ops.device, Extent(len(x), 0))
     out, x, add = make.like(out, torch.full(out.shape, torch.nan)), make.floats(x), make.floats(add)
     picks = None
     if ids is not None:
-        choices = torch.tensor(sample.groups + [part.groups] * (first is not None))  # the last is another rank's
+        elsewhere = [] if first is None else [part.groups]  # an expert that another rank holds
+        choices = torch.tensor(sample.groups + elsewhere)
         picks = torch.randint(len(choices), ids.shape, generator=make.generator)
         ids = make.like(ids, choices[picks] + (first or 0))
     ops.multiply(out, x, part, ids, first, add)

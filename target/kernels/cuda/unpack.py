@@ -20,7 +20,7 @@ def twice(x: tl.tensor) -> tl.tensor:
 def pair(
     q: tl.tensor, scale: tl.tensor, extra: tl.tensor, N: tl.constexpr, SIGNS: tl.constexpr, FAST: tl.constexpr
 ) -> tl.tensor:
-    """Weights N and N + 1 of each eight. `extra` is the eight's signs or its base."""
+    """Returns weights N and N + 1 of each eight. `extra` is the eight's signs or its base."""
     if FAST:
         # The product puts a second copy of the signs 15 bits up, so that neighbours land on the two sign bits.
         factor = twice(scale * RAISED) ^ (extra * 0x8001 << 15 - N & -0x7FFF8000) if SIGNS else twice(scale * RAISED)
@@ -54,7 +54,7 @@ def unpack_blocks(
     SIZE: tl.constexpr,
     FAST: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, RUN]. Joins, reshapes and permutations only rename a thread's registers."""
+    """Returns weights [rows, RUN] of a block type. Joins, reshapes and permutations only rename registers."""
     low, high, scale, extra = decode(data, book, rows, first, inputs, row_bytes, KIND, SIZE)
     SIGNS: tl.constexpr = has_signs(KIND)
     lower = tl.join(pair(low, scale, extra, 0, SIGNS, FAST), pair(low, scale, extra, 2, SIGNS, FAST))
@@ -75,7 +75,7 @@ def unpack_floats(
     TILE_COLUMNS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, WIDTH], with zeros past the row's end."""
+    """Returns weights [rows, WIDTH] of a float type, with zeros past the row's end."""
     start, at = rows[:, None].to(tl.int64) * inputs, first + tl.arange(0, WIDTH)[None, :]
     if KIND == "fp8":  # the top of a 16-bit float whose exponent lacks a bit; older GPUs have no FP8 type
         bits = tl.load(data + start + at, at < inputs, 0).to(tl.int32)

@@ -27,7 +27,7 @@ SCALE_LAST = "q3_k", "q6_k"
 
 @functools.cache
 def book_on(kind: str, device: torch.device) -> Tensor | None:
-    """As words of bytes that are never negative. IQ4's and MXFP4's have the levels of two nibbles in each."""
+    """Returns a type's codebook as words of unsigned bytes. For IQ4 and MXFP4, a word has two nibbles' levels."""
     if kind.startswith("iq4") or kind == "mxfp4":
         levels = np.array((gguf.quants.MXFP4 if kind == "mxfp4" else gguf.quants.IQ4_NL).kvalues, np.int32) + 128
         return torch.from_numpy((levels[:, None] << 8 | levels).reshape(-1)).to(device)
@@ -36,7 +36,7 @@ def book_on(kind: str, device: torch.device) -> Tensor | None:
 
 
 def quantize(rows: Tensor, kind: str) -> Tensor:
-    """Floats as the bytes that ggml would write, on their own device."""
+    """Quantizes floats to the bytes that ggml would write, on their own device."""
     blocks = rows.float().reshape(-1, 32)
     peak = blocks.gather(1, blocks.abs().argmax(1, keepdim=True))
     scale = peak.abs() / torch.full_like(peak, 127) if kind == "q8_0" else peak / -8  # a number would be inverted first
@@ -50,12 +50,12 @@ def quantize(rows: Tensor, kind: str) -> Tensor:
 
 
 def unit_of(kind: str) -> torch.dtype:
-    """The widest pieces in which a block can be moved."""
+    """Returns the widest integer type in which a block can be moved."""
     return torch.uint8 if block_of(kind)[1] % 2 else torch.int16
 
 
 def band_order(kind: str, device: torch.device) -> Tensor:
-    """For each unit of a band's block: its row, and its place in that row's block."""
+    """Returns, for each unit of a band's block, its index among the eight rows' blocks laid end to end."""
     units, in_word = (size // unit_of(kind).itemsize for size in (block_of(kind)[1], 4))
     places = torch.arange(BAND * units, device=device).view(BAND, units)
     places = places.roll(-1, 1) if units % in_word and kind not in SCALE_LAST else places
@@ -71,7 +71,7 @@ def interleave(data: Tensor, kind: str) -> None:
 
 
 def download(data: Tensor, kind: str, rows: int) -> Tensor:
-    """What `upload` made, on the host and as the file had it."""
+    """Undoes `upload`: returns the bytes on the host, in the file's layout."""
     data = data.cpu()
     if kind in QUANTIZED:
         order = band_order(kind, data.device).argsort()
@@ -81,7 +81,7 @@ def download(data: Tensor, kind: str, rows: int) -> Tensor:
 
 
 def read_back(part: Part, group: int, rows: range) -> Tensor:
-    """Those rows of one matrix, as floats on the host. They start at a band."""
+    """Returns those rows of one matrix, as floats on the host. `rows` must start at a band."""
     assert part.copy is not None
     data = download(part.copy[group : group + 1, rows.start : rows.stop + -rows.stop % BAND], part.kind, len(rows))
     values = Weight(data.numpy().reshape(-1), 0, part.kind, (len(rows), part.inputs)).read().float()
@@ -92,7 +92,7 @@ def read_back(part: Part, group: int, rows: range) -> Tensor:
 
 
 def send(rows: Tensor, weight: Weight, first: int, kind: str) -> None:
-    """Fills `rows` from the weight's, from `first` on. It goes through pinned memory, which the GPU reads directly."""
+    """Fills `rows` from the weight's row `first` on, through pinned memory, which the GPU reads directly."""
     ids = np.arange(first, first + len(rows))
     source = weight.bytes[first : first + len(rows)] if weight.kind == kind else weight.read_rows(ids)
     with torch.cuda.device(rows.device) if rows.is_cuda else nullcontext():
@@ -106,9 +106,10 @@ def send(rows: Tensor, weight: Weight, first: int, kind: str) -> None:
 
 
 def upload(stacks: list[list[Weight]], kind: str, device: torch.device) -> Tensor:
-    """[matrices, the stacks' rows end to end, row bytes]. Several threads read the file, as one cannot fill the bus."""
+    """Returns [matrices, the stacks' rows end to end, row bytes]. Several threads read, as one cannot fill the bus."""
     outputs, banded = sum(stack[0].rows for stack in stacks), kind in QUANTIZED
-    shape = len(stacks[0]), outputs + -outputs % BAND * banded, row_bytes(kind, stacks[0][0].shape[1])
+    padding = -outputs % BAND if banded else 0
+    shape = len(stacks[0]), outputs + padding, row_bytes(kind, stacks[0][0].shape[1])
     data = torch.empty(shape, dtype=torch.uint8, device=device)
     if device.type == "meta":
         return data

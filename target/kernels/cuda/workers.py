@@ -19,7 +19,7 @@ from target.kernels.source import source_digest
 from target.progress import progress
 
 MOST_WORKERS = 16  # each takes about 0.7 GB
-LEAST_EACH = 3  # kernels, as starting a worker takes as long as compiling one or two
+LEAST_EACH = 3  # kernels for each worker, as starting one takes as long as compiling one or two
 ROOT = str(Path(__file__).parents[3])
 DONE = "done\n"
 
@@ -46,7 +46,7 @@ def compile_launch(launch: Launch, architecture: str) -> triton.compiler.Compile
 
 
 def marker_of(specialization: str, architecture: str) -> Path:
-    """An empty file that says that it has been compiled. It lies in Triton's cache, and is cleared with that."""
+    """Returns the path of the empty file that marks a kernel as compiled. It is cleared with Triton's cache."""
     name = hashlib.sha256(repr([source_digest(), triton.__version__, architecture, specialization]).encode())
     return Path(triton.knobs.cache.dir) / "spec" / name.hexdigest()[:32]
 
