@@ -61,7 +61,7 @@ def penalise(logits: Tensor, request: Request, draft: Sequence[int], kernels: Ke
 
 
 def score(logits: np.ndarray, tokens: Sequence[int], count: int) -> list[Logprob]:
-    """Row n of the logits gave token n. Each row is worked out alone, so that its bits do not depend on the block."""
+    """Scores token n by row n of the logits. Each row is computed alone, so the result is batch-invariant."""
     scores = []
     for row, token in zip(logits, tokens, strict=False):
         shifted = row - row.max()

@@ -20,14 +20,14 @@ from target.sampling import Sampling
 log = logging.getLogger(__name__)
 
 WATCHED = 8  # the position whose logits are compared between widths
-FEW_ROWS = 32  # beyond which a step is too slow to run for nothing, if the CPU takes part
+FEW_ROWS = 32  # with offloading, a wider step is too slow to run in advance
 SAMPLED = Sampling(temperature=1, seed=0)
 
 Step = Callable[[], object]
 
 
 def buckets(most: int) -> list[int]:
-    """The largest first, so that the graphs of the others fit in the memory that it leaves."""
+    """Returns the padded widths, the largest first, so that the other graphs fit in the memory that it leaves."""
     return sorted({bucket(rows) for rows in range(1, most + 1)}, reverse=True)
 
 
@@ -39,7 +39,7 @@ class Shapes:
         self.pages = list(range(pages_for(loop.context + (loop.drafter.scratch if loop.drafter else 0))))
         others = loop.verify_rows - loop.verify_rows // loop.batch_size  # the rounds beside a chunk of a prompt
         self.most_rows = min(max(loop.prefill_chunk + others, loop.verify_rows), loop.batch_size * loop.context)
-        self.logits: dict[int, np.ndarray] = {}  # of the watched position, by width
+        self.logits: dict[int, np.ndarray] = {}  # the watched position's, by width
 
     def verify(self, rows: int) -> None:
         loop, count = self.loop, min(rows, self.loop.context)
@@ -68,7 +68,7 @@ class Shapes:
         drafter.propose(texts, k)
 
     def steps(self, limit: int) -> Iterator[Step]:
-        """Those of at most `limit` rows of the target."""
+        """Yields every step in which the target has at most `limit` rows."""
         loop, drafter = self.loop, self.loop.drafter
         yield from (partial(self.verify, rows) for rows in buckets(min(self.most_rows, limit)))
         if drafter:
@@ -93,7 +93,7 @@ class Shapes:
 
 
 def precompile(loop: Loop) -> None:
-    """It also checks that a row's bits do not depend on the batch. In the interpreter it would take minutes."""
+    """Readies a GPU and checks batch invariance. It skips the interpreter, where that would take minutes."""
     if loop.target.piecewise.pads and not loop.target.kernels.interpreted:
         capture_all(loop)
 
@@ -112,7 +112,7 @@ def capture_all(loop: Loop) -> None:
     steps = list(shapes.steps(shapes.most_rows if quick else FEW_ROWS))
     with progress("Checking the kernels and capturing graphs", len(steps)) as advance:
         for step in steps:
-            step()  # plainly, with a trial of each new kind of call
+            step()  # without a graph, and with a trial of each new kind of call
             step()
             advance()
     if all(ops.tuned for ops in back_ends) and not target.varying and (varying := shapes.varying()):

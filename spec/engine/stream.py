@@ -8,11 +8,13 @@ from target.tokenizer import Tokenizer
 
 
 def unfinished(text: str, marks: Sequence[str]) -> int:
-    """How many characters at the text's end may be the start of one of the marks."""
+    """Returns how many characters at the text's end may be the start of one of the marks."""
     return max((n for mark in marks for n in range(1, len(mark)) if text.endswith(mark[:n])), default=0)
 
 
 class TextStream:
+    """The text of one request, as far as it is certain."""
+
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
         self.tokenizer, self.stops = tokenizer, stops
         self.decoder = DecodeStream(skip_special_tokens=False)
@@ -23,7 +25,7 @@ class TextStream:
         self.closed = self.stopped = False
 
     def push(self, token: int) -> bool:
-        """Whether this token completes a stop string. If so, the text ends just before that string."""
+        """Adds a token, and returns whether it completes a stop string. If so, the text ends before that string."""
         self.starts.append(len(self.decoded) + self._characters_before(token))
         self.tokens.append(token)
         start = max(0, len(self.decoded) - max(map(len, self.stops), default=0))
@@ -36,7 +38,7 @@ class TextStream:
         return self.closed
 
     def _characters_before(self, token: int) -> int:
-        """Among those that the decoder holds back. The token may go on with the last of them."""
+        """Counts the held-back characters that come before this token, which may continue the last of them."""
         if not (self.held and self.tokenizer.backend):
             return 0
         held = self.tokens[-self.held :]
@@ -58,7 +60,7 @@ class TextStream:
 
     @property
     def text(self) -> str:
-        """All that is certain to stay."""
+        """The text so far, without an ending that may yet become a stop string."""
         if self.closed:
             return self.decoded
         return self.decoded[: len(self.decoded) - unfinished(self.decoded, self.stops)]

@@ -12,29 +12,37 @@ from spec.policy.calibration import Calibration
 from spec.policy.costs import POINT_RATE, Curve, Load, Profile, identity_of, load_of
 from target.models.target import Target
 
-MEMORY, BOLDEST = 40, 0.2  # steps over which a place's record fades, and the most that one round counts for
-FIRST_ROUNDS = 6  # under a new load, before drafting may pause
-# Drafting pauses when it would reach less than this share of the plain speed. For many requests it must gain, as their
-# steps come in more shapes, and the curves leave out the time to record those.
+MEMORY, BOLDEST = 40, 0.2  # steps over which a position's statistics fade, and the most weight that one round gets
+FIRST_ROUNDS = 6  # rounds under a new load before drafting may pause
+CROWD = 4  # more requests than this are a crowd
+# Drafting pauses when it would reach less than this share of the plain speed. A crowd must gain more, as its steps come
+# in more shapes, and the curves leave out the time to record those.
 SLACK, CROWDED_SLACK = 0.99, 1.06
-PROBE_SHARE, LONGEST_PAUSE = 0.005, 256  # of the time, to spend on trying again; in steps
-PROBE_DRAFTS, FIRST_PAUSE = 2, 64
-FEW, ROW_STEP = 8, 4  # past that many rows, a step's rows come in multiples, as each new width must be recorded
-TREND, LONG = 0.7, 4  # for many requests, or from 2,048 tokens on, a width that is too dear costs too much to try
-REVISE, EXPLORE, REMEASURE = 4, 12, 256  # steps between plans, between whole blocks, and between plain steps
-# Below this speedup, a cost that is a little out decides wrongly, and a plain step loses next to nothing. So one comes
-# every few steps, and the curve's shape follows them at this rate.
+# A pause ends with a probe: a step that drafts again, on which the drafter must first catch up.
+PROBE_SHARE, PROBE_DRAFTS = 0.005, 2  # the share of the time that probes may take, and their drafts
+FIRST_PAUSE, LONGEST_PAUSE, LONGEST_CROWDED_PAUSE = 64, 256, 2048  # in steps
+FEW, ROW_STEP = 8, 4  # past FEW rows, a step's rows come in multiples of ROW_STEP, as each new width must be recorded
+# For many requests, or from load LONG (2,048 tokens) on, a dear width costs too much to try. An unmeasured one is then
+# priced at TREND times the slope of the measured ones.
+TREND, LONG = 0.7, 4
+REVISE, EXPLORE, REMEASURE = (
+    4,
+    12,
+    256,
+)  # steps between revisions, between whole blocks, and between plain steps
+# Below a speedup of CLOSE, a small error in a cost decides wrongly, and a plain step loses next to nothing. So one
+# comes every few steps, and the curve's shape follows them at CLOSE_RATE.
 CLOSE, CLOSE_REMEASURE, CLOSE_RATE = 1.15, 3, 0.2
 
 
 def schedule(
     survivals: Sequence[Sequence[float]], seconds: Callable[[int], float], early_stop: bool, multiple: int = 1
 ) -> list[int]:
-    """The DSpark paper's scheduler: the drafts to verify for each request, given a step's seconds by total drafts.
+    """Returns how many drafts to verify for each request, by the DSpark paper's scheduler.
 
-    It admits drafts in order of their chance. A draft's chance depends on the one before it, so to look past the first
-    that lowers the speed would bias the ratio rule. `match` emits only the target's samples, and allows any cut.
-    Then it can also keep to cuts whose rows are a `multiple`.
+    `seconds` prices a step by its total drafts, which are admitted in order of their chance. A draft's chance depends
+    on the one before it, so looking past the first that lowers the speed would bias rejection sampling: `early_stop`
+    forbids that. Without it, the total rows can also be kept to a `multiple`.
     """
     order = sorted(
         (-chance, position, line) for line, chances in enumerate(survivals) for position, chance in enumerate(chances)
@@ -57,7 +65,7 @@ def schedule(
 
 @dataclass
 class PositionStats:
-    """The recent means of one place in the block, for each request and round that drafted it."""
+    """The recent means of one position in the block, over the rounds that drafted it."""
 
     verified: float = 0.0
     accepted: float = 0.0
@@ -76,7 +84,7 @@ class PositionStats:
 class LoadStats:
     """What has been seen under one load."""
 
-    target: Curve  # with the host's time
+    target: Curve  # includes the host's time
     drafter: Curve = field(default_factory=Curve)
     positions: dict[int, PositionStats] = field(default_factory=lambda: defaultdict(PositionStats))
     verifying: list[float] = field(default_factory=list)  # the two curves and the best depth, as last revised
@@ -84,8 +92,11 @@ class LoadStats:
     depth: int = 1
     close: bool = False  # whether drafting barely pays
     steps: int = 0
-    plain_at: int = 0  # the last step of one row a request
+    plain_at: int = 0  # the last step with no drafts
     probe_at: int = 0  # while drafting is paused, the step that tries again
+    pause: int = 0  # the length of that pause, until drafting gains again
+    gains: bool = False  # whether drafting has been seen to pay
+    catching_up: float = 0.0  # the most seconds that drafting has taken since the last pause, catching up included
 
 
 @dataclass(frozen=True)
@@ -101,14 +112,14 @@ class Auto(Fixed):
 class AutoPlanner(Planner):
     """Learns the cost of each width and the chance of each draft, apart for each load."""
 
-    stats: LoadStats  # of the last step's load
+    stats: LoadStats  # those of the last step's load
 
     def __init__(self) -> None:
         self.profile = Profile()
         self.by_load: dict[Load, LoadStats] = {}
         self.calibrations: dict[tuple[str, float], Calibration] = defaultdict(Calibration)
         self.paused = self.probing = self.revising = False
-        self.spacing = 1
+        self.count = self.spacing = 1
 
     def bind(self, target: Target) -> None:
         self.profile = Profile(identity_of(target))
@@ -116,33 +127,45 @@ class AutoPlanner(Planner):
     def _calibration(self, request: Request) -> Calibration:
         return self.calibrations[request.rule.name, round(request.sampling.temperature * 4) / 4]
 
-    def depth(self, requests: Sequence[Request], most: int) -> int:
-        load = load_of(len(requests), sum([len(request.tokens) - 1 for request in requests]))
+    def _stats_for(self, load: Load, crowded: bool) -> LoadStats:
+        """A crowd passes through many loads, too briefly to try each, so a new load may inherit the last one's pause.
+
+        Neither more requests nor a longer context makes a draft cheaper. Fewer requests may, and are tried sooner.
+        """
         if load not in self.by_load:
-            self.by_load[load] = LoadStats(self.profile.curves.setdefault(load, Curve()))
-            # A crowd passes through many loads, too briefly to try each. A longer context makes no draft cheaper.
+            stats = LoadStats(self.profile.curves.setdefault(load, Curve()))
             grown = self.by_load.get((load[0], load[1] - 1))
-            if self.paused and (len(requests) > 4 or grown is self.stats):
-                self.by_load[load].probe_at = FIRST_PAUSE
-        self.stats = stats = self.by_load[load]
+            lighter = [other for at, other in self.by_load.items() if at[0] <= load[0] and at[1] <= load[1]]
+            if crowded and (pause := max([other.pause for other in lighter], default=0)):
+                stats.probe_at = max(FIRST_PAUSE, pause)
+            elif self.paused and (crowded or grown is self.stats):
+                stats.probe_at = FIRST_PAUSE
+            self.by_load[load] = stats
+        return self.by_load[load]
+
+    def depth(self, requests: Sequence[Request], most: int) -> int:
+        self.count, crowded = len(requests), len(requests) > CROWD
+        load = load_of(self.count, sum([len(request.tokens) - 1 for request in requests]))
+        self.stats = stats = self._stats_for(load, crowded)
         stats.steps += 1
-        self.spacing = -(-len(requests) // 4)  # many requests teach as much in fewer steps
+        self.spacing = -(-self.count // CROWD)  # many requests teach as much in fewer steps
         self.paused, self.probing = stats.steps < stats.probe_at, stats.steps == stats.probe_at
         due = stats.steps - stats.plain_at > (CLOSE_REMEASURE if stats.close and not self.probing else REMEASURE)
-        if self.paused or not stats.target.knows(0) or due:
+        # A step with a prompt in it is not timed, so a crowd that has yet to show a gain does not draft in one.
+        waits = crowded and not stats.gains and not all([request.decoding for request in requests])
+        if self.paused or not stats.target.knows(0) or due or waits:
             stats.probe_at += self.probing
+            self.paused = self.paused or self.probing or (crowded and not stats.gains)
             self.drafts, self.probing = 0, False
             return 0
         # Python runs slowly on the caches that a step leaves, so a settled plan is revised only now and then.
         settled = stats.positions[most].rounds * len(requests) >= FIRST_ROUNDS
         self.revising = self.probing or not settled or stats.steps % REVISE == 0 or len(stats.verifying) != most + 1
         if self.revising:
-            stats.verifying, stats.drafting = (
-                stats.target.table(most, TREND * (len(requests) > 2 or load[1] >= LONG)),
-                stats.drafter.table(most),
-            )
+            stats.verifying = stats.target.table(most, TREND if self.count > 2 or load[1] >= LONG else 0)
+            stats.drafting = stats.drafter.table(most)
         if self.probing:
-            self.drafts = min(PROBE_DRAFTS if self.spacing == 1 else 1, most)
+            self.drafts = min(1 if crowded else PROBE_DRAFTS, most)
         elif len(requests) > 2 and not stats.target.knows(1):  # whole blocks for many could cost many steps
             self.drafts, self.revising = 1, True
         elif stats.steps % (EXPLORE * self.spacing) == 0 or not settled:
@@ -152,7 +175,7 @@ class AutoPlanner(Planner):
         return self.drafts
 
     def _best(self) -> tuple[float, int]:
-        """The best speedup that the places' records promise, and its depth."""
+        """Returns the best speedup that the positions' statistics promise, and its depth."""
         verifying, tokens, best = self.stats.verifying, 1.0, (0.0, 1)
         seconds = verifying[0]
         for depth in range(1, len(verifying)):
@@ -180,7 +203,7 @@ class AutoPlanner(Planner):
 
     def learn(self, result: StepResult) -> None:
         stats, proposals, seconds = self.stats, result.proposals, result.seconds
-        if self.paused and stats.steps % EXPLORE:
+        if self.paused and stats.steps % EXPLORE and stats.target.knows(0):
             return
         rounds = list(result.rounds.values())
         verified = sum([len(round.draft) for round in rounds])
@@ -188,12 +211,14 @@ class AutoPlanner(Planner):
             stats.plain_at = stats.steps
         if seconds:
             rate = CLOSE_RATE if stats.close and not self.paused else POINT_RATE
-            stats.target.add(verified and verified / len(rounds), seconds.target + seconds.host, rate)
+            stats.target.add(verified / len(rounds) if verified else 0, seconds.target + seconds.host, rate)
             self.profile.save()
         if not rounds:
             return
-        if seconds and not self.probing:  # a probe's time includes the rows that waited
-            stats.drafter.add(self.drafts, seconds.draft + seconds.observe)
+        if seconds:
+            stats.catching_up = max(stats.catching_up, seconds.draft)
+            if not self.probing:  # a probe's time includes the drafter's catching up
+                stats.drafter.add(self.drafts, seconds.draft + seconds.observe)
         for request, proposal in proposals.items():
             if self.probing:
                 self._calibration(request).doubt()
@@ -202,24 +227,31 @@ class AutoPlanner(Planner):
             sent, kept = sum([len(r.draft) >= position for r in rounds]), sum([r.accepted >= position for r in rounds])
             stats.positions[position].add(sent / len(rounds), kept / len(rounds), stats.steps)
         if self.revising:
-            speedup, stats.depth = self._best()
-            stats.close = len(rounds) == 1 and speedup < CLOSE
-            if (
-                stats.positions[1].rounds * len(rounds) >= FIRST_ROUNDS
-                and stats.positions[1].rounds > 2
-                and speedup < (SLACK if self.spacing == 1 else CROWDED_SLACK)
-            ):
-                stats.probe_at = stats.steps + 1 + self._pause()
+            self._revise(len(rounds))
 
-    def _pause(self) -> int:
-        """In steps. It is a power of two, so that the rows that wait come in few shapes."""
-        drafts, plain = min(PROBE_DRAFTS, len(self.stats.verifying) - 1), self.stats.verifying[0]
-        excess = (self.stats.verifying[drafts] + self.stats.drafting[drafts]) / plain - 1
-        return min(1 << math.ceil(math.log2(max(excess / PROBE_SHARE, 1))), LONGEST_PAUSE)
+    def _revise(self, requests: int) -> None:
+        stats, crowded = self.stats, self.count > CROWD
+        speedup, stats.depth = self._best()
+        stats.close = self.count == 1 and speedup < CLOSE
+        if stats.positions[1].rounds * requests < FIRST_ROUNDS or stats.positions[1].rounds <= 2:
+            return
+        stats.gains, stats.pause = speedup >= (CROWDED_SLACK if crowded else SLACK), 0
+        if not stats.gains:
+            stats.pause = self._pause(crowded)
+            stats.probe_at, stats.catching_up = stats.steps + 1 + stats.pause, 0.0
+
+    def _pause(self, crowded: bool) -> int:
+        """Returns the steps that pay for one probe. It is a power of two, so that catching up comes in few shapes."""
+        stats = self.stats
+        drafts = min(PROBE_DRAFTS, len(stats.verifying) - 1)
+        drafting = max(stats.drafting[drafts], stats.catching_up) if crowded else stats.drafting[drafts]
+        excess = (stats.verifying[drafts] + drafting) / stats.verifying[0] - 1
+        steps = 1 << math.ceil(math.log2(max(excess / PROBE_SHARE, 1)))
+        return min(steps, LONGEST_CROWDED_PAUSE if crowded else LONGEST_PAUSE)
 
 
 def verdicts(request: Request, proposal: Proposal) -> list[bool]:
-    """Whether each draft that was reached passed. Under `match`, the target's own token judges one more for free."""
+    """Returns whether each draft that was reached passed. If the text is kept, the bonus token judges one more."""
     round = request.rounds[-1]
     if request.finish_reason:  # the round may have been cut short
         return []

@@ -12,7 +12,7 @@ SURE = 0.999
 
 
 class Calibration:
-    """A logistic regression on the confidence's logit, with a bias for each place in the block.
+    """A logistic regression on the confidence's logit, with a bias for each position in the block.
 
     With no confidences the biases alone remain, and follow the acceptance observed.
     """
@@ -25,7 +25,7 @@ class Calibration:
         return 0.5 + 0.5 * math.tanh((self.slope * logit + self.bias + self.positions[position]) / 2)
 
     def survival(self, proposal: Proposal) -> list[float]:
-        """Each draft's chance that it and all before it are accepted."""
+        """Returns each draft's chance that it and all before it are accepted."""
         chances, alive = [], 1.0
         for position, logit in enumerate(logits_of(proposal)):
             chances.append(alive := alive * self._chance(position, logit))
@@ -41,11 +41,11 @@ class Calibration:
             self.seen += 1
 
     def doubt(self) -> None:
-        """After a pause, what it has learnt is old."""
+        """Raises the learning rate again, as what it learnt before a pause is old."""
         self.seen = min(self.seen, SETTLING)
 
 
 def logits_of(proposal: Proposal) -> list[float]:
-    """A confidence that is absent, or no number, says nothing."""
+    """Returns each draft's confidence as a logit, which is 0 where it is absent or NaN."""
     given = [min(max(c, 1 - SURE), SURE) if c == c else 0.5 for c in (proposal.confidences or ())]
     return ([math.log(c / (1 - c)) for c in given] + [0.0] * len(proposal.tokens))[: len(proposal.tokens)]

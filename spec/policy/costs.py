@@ -20,13 +20,13 @@ from target.models.target import Target
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-FIRST_SAMPLES = 3  # of which the least counts, as a width's first steps also record it
-HOPE = 0.03  # a row that has not been measured is priced at this share of a step, so that it gets tried
+FIRST_SAMPLES = 3  # the least of these counts, as a width's first steps also record it
+HOPE = 0.03  # an unmeasured row gets this optimistic share of a step as its cost, so that it is tried
 OUTLIER, PACE_RATE, POINT_RATE = 0.25, 0.3, 0.04
 SHORT_CONTEXT = 256
 SAVE_SECONDS = 10
 
-Load = tuple[int, int]  # steps of half an octave in the number of requests, and of an octave in their context
+Load = tuple[int, int]  # the number of requests in half-octaves, and their mean context in octaves
 
 
 def load_of(requests: int, tokens: int) -> Load:
@@ -55,9 +55,9 @@ class Curve:
         return self.points[min(known)] * (1 + drafts) / (1 + min(known)) if known else 0.0
 
     def table(self, most: int, trend: float = 0) -> list[float]:
-        """Smoothed and never falling, as a scheduler would otherwise seek out the dips that noise leaves.
+        """Returns the seconds by drafts, smoothed and never falling, as a planner would seek out the dips of noise.
 
-        Rows past those measured cost at least `trend` times as much as they.
+        Each row past the measured ones costs at least `trend` times their slope.
         """
         raw = [self.pace * self._point(drafts, trend) for drafts in range(most + 1)]
         inner = [(a + 2 * b + c) / 4 for a, b, c in zip(raw, raw[1:], raw[2:], strict=False)]
@@ -79,7 +79,7 @@ class Curve:
 
 
 def identity_of(target: Target) -> dict[str, Any]:
-    """All that decides a step's cost."""
+    """Returns everything that decides a step's cost."""
     weights = target.checkpoint.weights.values()
     return {
         "cpu": cpu_name(),
@@ -121,7 +121,7 @@ class Profile:
         return curves
 
     def save(self) -> None:
-        """Now and then, and only if the cache can be written."""
+        """Saves the curves at most every 10 s, and ignores write errors."""
         if not self.identity or time.monotonic() - self.saved < SAVE_SECONDS:
             return
         curves = [

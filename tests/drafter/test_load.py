@@ -72,7 +72,7 @@ def test_z_lab_defaults_and_sliding_layers(tmp_path):
     config |= {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True, "sliding_window": 5}
     found = inspect(Checkpoint(altered(GOLDEN / "e2e_zlab", tmp_path / "drafter", config)))
     assert (found.taps, found.block, found.masks[1]) == ((2, 34), 3, AttentionMask())
-    assert [found.masks[0].ranges(20, slot, 4) for slot in (0, 2)] == [(16, 21), (18, 23)]
+    assert [found.masks[0].attention_range(20, slot, 4) for slot in (0, 2)] == [(16, 21), (18, 23)]
 
 
 def test_pitfall_22_k_past_the_trained_block():

@@ -78,7 +78,7 @@ def test_pitfalls_15_to_20_are_named(cli, tmp_path, capsys, fault):
 def test_a_useless_drafter_is_not_passed(cli, tmp_path, capsys):
     blind = altered(ZLAB, tmp_path / "blind", tensors={"norm.weight": torch.zeros(32)})
     problem, summary = doctor(cli, ZLAB / "target", blind)
-    assert problem and not summary["sound"] and "no usual suspect" in capsys.readouterr().out
+    assert problem and not summary["sound"] and "no known correction" in capsys.readouterr().out
 
 
 @pytest.mark.hub

@@ -133,7 +133,7 @@ def test_lengths_at_other_k():
     assert (length_at(7, 4, 3), length_at(7, 1, 3)) == pytest.approx((8, 1), abs=1e-6)
 
 
-def test_the_bet():
+def test_the_write_ups_case():
     panel = forecast_write_up()
     code = next(row for row in panel["rows"] if row["workload"] == "code")
     assert panel["needed_lengths"]["DSpark"][2] * code["speedups"][2] == pytest.approx(1.7 * 2.55)

@@ -42,5 +42,5 @@ def test_its_speculation_is_read_from_its_log(tmp_path):
     program.chmod(0o755)
     assert peer.speculate(tmp_path / "drafter", "Hi", 20, 2) == (21, 0.25, 9)
     program.write_text("#!/bin/sh\necho 'GGML_ASSERT(d2t) failed' >&2; exit 1\n")
-    with pytest.raises(UserError, comparison=r"peer\.drafter=.*GGML_ASSERT"):
+    with pytest.raises(UserError, match=r"peer\.drafter=.*GGML_ASSERT"):
         peer.speculate(tmp_path / "drafter", "Hi", 20, 2)

@@ -36,7 +36,7 @@ def summary_of(out):
 
 def target_problem(setup, target):
     if not target["tuned_kernels"]:
-        return "a kernel gave way to its twin, as log.txt says"
+        return "a kernel gave way to its reference kernel, as log.txt says"
     if not setup.rehearsal and not all(device.startswith("cuda") for device in target["devices"]):
         return f"it ran on {target['devices']}"
     return " ".join(target["caveats"])

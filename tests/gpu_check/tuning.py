@@ -49,7 +49,7 @@ def product(ops, arguments, rows, part=None):
 
 
 def rejection(ops, arguments, widths):
-    """The default tiles' result is the reference, and `references` holds those to the twins."""
+    """The default tiles' result is the reference, and `references` holds those to the reference kernels."""
     *others, widest = (product(ops, arguments, rows) for rows in widths)
     if not all(torch.equal(out, widest[: len(out)]) for out in others):
         return "a row's bits depend on the batch"

@@ -144,7 +144,7 @@ def test_on_a_gpu_a_benchmarks_context_follows_its_prompts(monkeypatch):
         settings = Settings(
             task, TargetSettings(path=str(tiny())), DrafterSettings("none"), kernels="portable", **options
         )
-        return load_engine(settings, prompts, batch_size=1).context
+        return load_engine(settings, None, prompts, batch_size=1).context
 
     short, long = Prompt([1] * 9), Prompt([1] * 3000)
     assert context("sweep", short) == 8192

@@ -1,14 +1,28 @@
 """Other people's drafters, policies and targets, and many runs at once."""
 
 import json
+import re
+import shlex
 
 import pytest
 import torch
 
 from spec import Engine, Fixed, Run, Runs, UserError
-from tests.support import PAIR, altered, forward, save_model
+from tests.support import PAIR, ROOT, altered, command, forward, save_model
 
 TINY = f"target.path={PAIR / 'target'}", "prompt_ids=[1,2,1]", "max_new_tokens=20"
+
+
+def test_the_manuals_drafter_runs_from_outside_the_checkout(tmp_path):
+    blocks = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs" / "extending.md").read_text(), re.DOTALL)
+    for name, text in zip(("echo.py", "drafter/echo.yaml", "policy/half.yaml"), blocks, strict=False):
+        (tmp_path / "mine" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "mine" / name).write_text(text)
+    result = command(*shlex.split(blocks[3])[3:], *TINY, "out=o", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    run = Run(tmp_path / "o")
+    assert (run.summary["drafter"]["name"], run.summary["policy"], run.summary["k"]) == ("Echo", "half", 4)
+    assert run.summary["identical"] and run.rounds["drafted"].max() <= 2 and run.rounds["accepted"].any()
 
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 1}, {"temperature": 1, "rule": "ratio"}])

@@ -21,7 +21,7 @@ from target.placement import GIB, Hardware, split
 from tests.files import as_fp8, tiny
 from tests.support import PAIR
 
-NOT_WEIGHTS = "kernels relay stages link share checkpoint weights architecture glm config target".split()
+NOT_WEIGHTS = "kernels piecewise stages link share checkpoint weights architecture glm config target".split()
 NOT_WEIGHTS += "cache pools newest append draft".split()
 
 

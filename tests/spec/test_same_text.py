@@ -1,4 +1,4 @@
-"""Equal bits, and the one text that follows from them."""
+"""Batch invariance, and the one text that follows from it."""
 
 import random
 from collections import Counter

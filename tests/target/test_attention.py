@@ -8,7 +8,7 @@ import torch
 from target.kernels.reference import Kernels
 
 WITH_TRITON = True
-TWINS = Kernels()
+REFERENCE = Kernels()
 TYPES = torch.float32, torch.float16, torch.bfloat16
 
 
@@ -27,7 +27,7 @@ def test_storing_rounds_as_torch_does(ops, dtype):
     "dtype, large", [(torch.float16, 65520), (torch.float16, -torch.inf), (torch.bfloat16, -3.4e38)]
 )
 def test_a_value_too_large_is_clipped_and_flagged(ops, dtype, large):
-    for kernels in (ops, TWINS):
+    for kernels in (ops, REFERENCE):
         pool, x = torch.zeros(1, 1, 19, dtype=dtype), torch.ones(1, 1, 19)
         x[0, 0, 17:] = torch.tensor([torch.nan, large])
         kernels.store(pool, torch.tensor([0]), x)
@@ -53,9 +53,9 @@ def test_a_row_has_the_same_bits_beside_any_others(ops, dtype, heads, kv, dim, v
         rng, _ = random.Random(seed), torch.manual_seed(seed)
         (pages, ranges), (keys, values) = requests(rng, 592, seed % 2), torch.randn(2, 1184, kv, dim).to(dtype)
         q, values = torch.randn(len(ranges), heads, dim), values[..., :value]
-        selection = TWINS.index(q, torch.randn(len(q), heads), keys, pages, ranges, 259) if seed == 2 else None
+        selection = REFERENCE.index(q, torch.randn(len(q), heads), keys, pages, ranges, 259) if seed == 2 else None
         whole = ops.attention(q, keys, values, pages, ranges, 0.2, selection)
-        torch.testing.assert_close(whole, TWINS.attention(q, keys, values, pages, ranges, 0.2, selection))
+        torch.testing.assert_close(whole, REFERENCE.attention(q, keys, values, pages, ranges, 0.2, selection))
         for row in (slice(n, n + 1) for n in rng.sample(range(len(q)), 2)):
             chosen = None if selection is None else selection[row]
             assert torch.equal(ops.attention(q[row], keys, values, pages, ranges[row], 0.2, chosen), whole[row])
@@ -78,4 +78,4 @@ def test_the_indexer_on_blocks_of_rows(ops, dtype):
     ranges = torch.tensor([[0, 0, stop] for stop in range(254, 259)] + [[1, 0, stop] for stop in (100, 591, 592)])
     q, weights, keys = (torch.randint(-2, 3, shape).float() for shape in ((8, 24, 72), (8, 24), (1184, 1, 72)))
     arguments = q, weights, keys.to(dtype), pages, ranges, 255
-    assert torch.equal(ops.index(*arguments), TWINS.index(*arguments))
+    assert torch.equal(ops.index(*arguments), REFERENCE.index(*arguments))

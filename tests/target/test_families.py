@@ -118,6 +118,7 @@ def test_a_wrong_config_is_named(tmp_path, config, message):
 @pytest.mark.parametrize("target, drafter", [("granite_moe", "n-gram"), ("smollm2_1_7b", "small model")])
 def test_a_preset_without_dspark_has_another_usual_drafter(tmp_path, monkeypatch, cli, target, drafter):
     save_model(folder := tmp_path / "model", "Llama")
-    monkeypatch.setattr("spec.loading.resolve.locate", lambda *_: folder)
+    for module in ("spec.loading.resolve", "drafter.registry"):
+        monkeypatch.setattr(f"{module}.locate", lambda *_: folder)
     assert cli(f"target={target}", "prompt_ids=[1]", "max_new_tokens=3", "out=o") is None
     assert json.loads((tmp_path / "o" / "summary.json").read_text())["drafter"]["name"] == drafter

@@ -53,7 +53,7 @@ def test_a_trial_passes_a_sound_kernel_and_fails_a_wrong_one(monkeypatch, thorou
 
 @pytest.mark.parametrize("case", selected(all_cases(REAL._replace(rows=1)), OPERATIONS), ids=lambda case: case.name)
 def test_at_real_sizes_a_trial_raises_no_false_alarm(monkeypatch, case):
-    """The CPU's kernels stand in, as they too sum in another order than the twins."""
+    """The CPU's kernels stand in, as they too sum in another order than the reference kernels."""
     from target.kernels.cuda.trials import THOROUGH, try_operation
 
     name, spy, found = case.name.split()[0], select_kernels(cache="bf16"), []

@@ -1,4 +1,4 @@
-"""Each tuned operation against its twin, on every instruction set that this CPU runs."""
+"""Each tuned operation against its reference kernel, on every instruction set that this CPU runs."""
 
 import math
 import platform
@@ -17,7 +17,7 @@ from target.kernels.select import select_kernels
 from tests.support import TUNED
 from tests.target import qemu
 
-TWINS, EXACT_TWINS = Kernels(), select_kernels("torch", exact=True)
+REFERENCE, EXACT_REFERENCE = Kernels(), select_kernels("torch", exact=True)
 WITH_TRITON = True
 # The other tests build the sets that this CPU runs, with gcc.
 BUILDS = [
@@ -34,7 +34,7 @@ def seeded():
 
 
 def agree(ops, call, atol=2e-5):
-    torch.testing.assert_close(call(ops), call(EXACT_TWINS if ops.interpreted else TWINS), atol=atol, rtol=2e-5)
+    torch.testing.assert_close(call(ops), call(EXACT_REFERENCE if ops.interpreted else REFERENCE), atol=atol, rtol=2e-5)
 
 
 @pytest.mark.parametrize("kind", ["q8_0", "q4_0", "float32", "float16", "bfloat16"])
@@ -100,7 +100,7 @@ def test_route(ops, experts):
     logits, bias = torch.randn(7, experts), torch.randn(experts) / 4
     logits[0, -1] = bias[-1] = 9
     agree(ops, lambda k: k.route(logits, bias, 8, 2.5, False))
-    for kernels in (ops, TWINS):
+    for kernels in (ops, REFERENCE):
         for row, ids, weights in zip(logits.tolist(), *kernels.route(logits, bias, 8, 2.5, True), strict=True):
             scores = [1 / (1 + math.exp(-logit)) for logit in row]
             best = sorted(range(experts), key=lambda e, scores=scores: -scores[e] - float(bias[e]))[:8]
@@ -117,7 +117,7 @@ def paged(rows):
 @pytest.mark.parametrize("heads, kv, dim, value", [(4, 2, 12, 12), (9, 3, 64, 64), (7, 1, 200, 136), (2, 2, 8, 8)])
 def test_attention(ops, heads, kv, dim, value):
     q, (keys, values), (pages, ranges) = torch.randn(11, heads, dim), torch.randn(2, 320, kv, dim), paged(11)
-    selection = TWINS.index(q, torch.randn(11, heads), keys, pages, ranges, 40)
+    selection = REFERENCE.index(q, torch.randn(11, heads), keys, pages, ranges, 40)
     agree(ops, lambda k: k.attention(q, keys, keys[..., :value], pages, ranges, 0.2, selection))
     ranges[:, 1] = ranges[:, 2] // 3
     agree(ops, lambda k: k.attention(q, keys, values[..., :value], pages, ranges, 0.2))
@@ -143,7 +143,7 @@ def test_index_at_real_sizes(ops, top_k):
         scores = weights[row].numpy() @ np.maximum(q[row].numpy() @ ordered[:stop].numpy().T, 0)
         best = sorted(sorted(range(stop), key=lambda at, scores=scores: -scores[at])[:top_k])
         expected.append(best + [-1] * (top_k - len(best)))
-    for kernels in (ops, TWINS):
+    for kernels in (ops, REFERENCE):
         selection = kernels.index(q, weights, keys, pages, ranges, top_k)
         assert selection.tolist() == expected
         wider = [[at for at in row if at >= 0] + [stop] for row, stop in zip(expected, stops, strict=True)]
@@ -177,7 +177,9 @@ def test_filters_are_transformers():
     logits = expected = torch.randn(20, 300) * 2
     for warper in (TemperatureLogitsWarper(0.7), TopKLogitsWarper(40), TopPLogitsWarper(0.8)):
         expected = warper(None, expected)
-    torch.testing.assert_close(TWINS.distribution(logits, torch.tensor([[0.7, 40, 0.8]] * 20)), expected.softmax(-1))
+    torch.testing.assert_close(
+        REFERENCE.distribution(logits, torch.tensor([[0.7, 40, 0.8]] * 20)), expected.softmax(-1)
+    )
 
 
 def test_a_recording_replays_on_new_values(ops):
@@ -202,7 +204,7 @@ def test_without_a_compiler_it_falls_back_aloud(monkeypatch, tmp_path, caplog, c
     monkeypatch.setenv("SPEC_CACHE", str(tmp_path))
     monkeypatch.setattr(build, "compile_library", build.compile_library.__wrapped__)
     assert not select_kernels().tuned
-    assert "torch twins" in caplog.text and "CC" in caplog.text
+    assert "reference kernels" in caplog.text and "CC" in caplog.text
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")

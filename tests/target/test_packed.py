@@ -1,4 +1,4 @@
-"""Products with weights in every stored type, against their twins and against the `gguf` package's values."""
+"""Products with every stored type, against their reference kernels and against the `gguf` package's values."""
 
 import copy
 

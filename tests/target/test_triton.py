@@ -199,7 +199,17 @@ def test_users_releases_compile_them(pinned, architecture):
 
 @pytest.mark.slow
 def test_users_releases_interpret_them(pinned):
-    line = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "twin or tiles or spans"]
+    line = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        __file__,
+        "-k",
+        "its_reference or tiles or spans",
+    ]
     result = subprocess.run(line, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-3000:]
 

@@ -35,7 +35,7 @@ def attend(
     pages: tl.tensor,
     pages_row: tl.tensor,
     ranges: tl.tensor,
-    reach_row: tl.tensor,
+    ranges_row: tl.tensor,
     selection: tl.tensor,
     width: tl.tensor,
     scale: tl.tensor,
@@ -59,8 +59,11 @@ def attend(
     TILES: tl.constexpr = (GROUP + MEMBERS - 1) // MEMBERS
     kv, member = tl.program_id(2) // TILES, tl.program_id(2) % TILES * MEMBERS + tl.arange(0, MEMBERS)
     head, columns = kv * GROUP + member, tl.program_id(1) // SPLITS * VALUES + tl.arange(0, VALUES)
-    pages += tl.load(ranges + row * reach_row) * pages_row
-    start, stop = tl.load(ranges + row * reach_row + 1).to(tl.int32), tl.load(ranges + row * reach_row + 2).to(tl.int32)
+    pages += tl.load(ranges + row * ranges_row) * pages_row
+    start, stop = (
+        tl.load(ranges + row * ranges_row + 1).to(tl.int32),
+        tl.load(ranges + row * ranges_row + 2).to(tl.int32),
+    )
     count = stop - start if selection is None else tl.minimum(stop, width)
 
     top, total = tl.full((MEMBERS,), LOWEST, tl.float32), tl.zeros((MEMBERS,), tl.float32)
@@ -138,7 +141,7 @@ def score(
     pages: tl.tensor,
     pages_row: tl.tensor,
     ranges: tl.tensor,
-    reach_row: tl.tensor,
+    ranges_row: tl.tensor,
     heads: tl.tensor,
     dim: tl.tensor,
     top_k: tl.tensor,
@@ -150,10 +153,10 @@ def score(
     """Writes the indexer's scores as unsigned integers that sort the same way. Skips a row that keeps every key."""
     take_turn()
     row, positions = tl.program_id(1), tl.program_id(0) * SPAN + tl.arange(0, SPAN)
-    stop = tl.load(ranges + row * reach_row + 2)
+    stop = tl.load(ranges + row * ranges_row + 2)
     if (stop > top_k) & (tl.program_id(0) * SPAN < stop):
         live, head, at = positions < stop, tl.arange(0, HEADS), tl.arange(0, DIM)
-        slots = slots_of(pages + tl.load(ranges + row * reach_row) * pages_row, positions, live)
+        slots = slots_of(pages + tl.load(ranges + row * ranges_row) * pages_row, positions, live)
         query = tl.load(
             q + row * q_row + head[:, None] * q_head + at[None, :], (head < heads)[:, None] & (at < dim)[None, :], 0
         )
@@ -172,14 +175,14 @@ def select(
     ranks: tl.tensor,
     ranks_row: tl.tensor,
     ranges: tl.tensor,
-    reach_row: tl.tensor,
+    ranges_row: tl.tensor,
     top_k: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     """A radix selection finds the k-th rank a byte at a time. Those above it and the first ties are then written."""
     take_turn()
     row, lanes, bins = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, 256)
-    stop = tl.load(ranges + row * reach_row + 2).to(tl.int32)
+    stop = tl.load(ranges + row * ranges_row + 2).to(tl.int32)
     selection, ranks = selection + row * top_k, ranks + row * ranks_row
     if stop <= top_k:
         for first in range(0, top_k, BLOCK):

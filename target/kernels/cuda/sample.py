@@ -31,8 +31,8 @@ def measure(
     count, mass = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     for first in range(0, n, BLOCK):
         weights = weights_at(logits, first + tl.arange(0, BLOCK), n, top, temperature)
-        mask_ranges = weights.to(tl.int32, bitcast=True) >= floor
-        count, mass = count + mask_ranges.to(tl.float32), mass + tl.where(mask_ranges, weights, 0)
+        kept = weights.to(tl.int32, bitcast=True) >= floor
+        count, mass = count + kept.to(tl.float32), mass + tl.where(kept, weights, 0)
     return tl.sum(count, 0), tl.sum(mass, 0)
 
 

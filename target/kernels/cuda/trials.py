@@ -81,8 +81,8 @@ class Maker:
         row = torch.arange(self.rows)
         stops = 1 + (used * PAGE_SIZE - 1) * (1 - (row / (self.rows - 1)) ** 2)
         starts = torch.where(row % 3 == 1, stops.long() // 3, 0) if windows else torch.zeros_like(row)
-        mask_ranges = torch.stack([row % 2, starts, stops.long()], 1)
-        return self.like(pages, table), self.like(ranges, mask_ranges), used * PAGE_SIZE
+        drawn = torch.stack([row % 2, starts, stops.long()], 1)
+        return self.like(pages, table), self.like(ranges, drawn), used * PAGE_SIZE
 
     def selection(self, real: Tensor, stops: Tensor) -> Tensor:
         chosen = torch.full((self.rows, real.shape[1]), -1)

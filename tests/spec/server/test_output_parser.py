@@ -28,12 +28,12 @@ HELLO = [{"role": "user", "content": "Hi"}]
 class Puppet(Engine):
     """Its target writes `script` after any prompt."""
 
-    def _accept(self, requests, chunks, proposals, logits, sampled):
-        (request,), (chunk,) = requests, chunks
+    def _verify(self, plan):
+        ((request, chunk),) = ((entry.request, entry.chunk) for entry in plan.entries)
         self.prompt = self.tokenizer.decode(request.prompt_ids)
         script, stop = self.tokenizer.encode(self.script) + [307] * 9, chunk.start + len(chunk.tokens) + 1
-        places = range(stop - chunk.logits - len(request.prompt_ids), stop - len(request.prompt_ids))
-        return super()._accept(requests, chunks, proposals, logits, torch.tensor([script[at] for at in places]))
+        positions = range(stop - chunk.logits - len(request.prompt_ids), stop - len(request.prompt_ids))
+        return *super()._verify(plan)[:2], torch.tensor([script[at] for at in positions])
 
 
 @pytest.fixture(scope="module")
