@@ -39,6 +39,7 @@ class DrafterChoice(NamedTuple):
     kind: str
     path: str | None
     quant: str
+    usual: bool = False  # whether `path` is the preset's DSpark drafter, and so is known to fit
     usual_k: int | None = None  # the preset's K, which holds only for its own drafter
 
 
@@ -76,7 +77,7 @@ def read_dspark(choice: DrafterChoice, target: Pairing) -> DSparkSpec:
         checkpoint = open_checkpoint(locate(path, "drafter.path", target.download, size))
         return as_chosen(replace(DSparkSpec.read(checkpoint, *pair, settings), label=label_of(path, checkpoint)))
 
-    if path not in PUBLISHED or Path(path).exists() or cached(path):
+    if not choice.usual or path not in PUBLISHED or Path(path).exists() or cached(path):
         return read()
     planned = as_chosen(DSparkSpec.published(path, *pair))
     return replace(planned, fetch=lambda: read(sum(weight.size for weight in planned.weights.values())))

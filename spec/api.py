@@ -11,7 +11,7 @@ from drafter.base import Drafter
 from drafter.registry import KINDS, DrafterSettings
 from drafter.target_view import TargetSizes
 from spec.bench.paired import bench
-from spec.engine.loop import Loop, check_taps
+from spec.engine.loop import Loop, checked_taps
 from spec.engine.options import EngineOptions
 from spec.engine.request import Request
 from spec.loading.load import load
@@ -106,8 +106,7 @@ class Engine(Loop):
 
         Tap t is the state after t layers, with no norm, so tap 0 is the embedding. Running requests are not affected.
         """
-        check_taps(taps, self.sizes.depth, "taps")
-        if not (depths := [operator.index(tap) for tap in taps]):
+        if not (depths := checked_taps(taps, self.sizes.depth, "taps")):
             raise UserError("taps is empty. Give at least one depth.")
         ids = [operator.index(token) for token in Prompt(prompt).ids(self.tokenizer, thinking, self.context)]
         self.check(ids, Sampling(), new_tokens=0)

@@ -6,6 +6,7 @@ import io
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import is_dataclass
@@ -49,10 +50,6 @@ def to_settings(config: DictConfig) -> Settings:
     return settings
 
 
-class PluginFailed(Exception):
-    """Carries an exception from a user's own class past the handlers that would drop its traceback."""
-
-
 def job(config: DictConfig, launch: Launch) -> None:
     runtime = HydraConfig.get()
     own = [source.path for source in runtime.runtime.config_sources if source.provider == "command-line"]
@@ -70,6 +67,7 @@ def job(config: DictConfig, launch: Launch) -> None:
 
 @contextmanager
 def keeping_tracebacks(config: DictConfig) -> Iterator[None]:
+    """Prints the traceback of an exception from a user's own class, which `main` would shorten to a line."""
     try:
         yield
     except UserError:
@@ -77,7 +75,8 @@ def keeping_tracebacks(config: DictConfig) -> Iterator[None]:
     except Exception as error:
         named = (OmegaConf.select(config, f"{group}._target_") for group in ("drafter", "policy", "verify"))
         if raised_by(error, [str(name) for name in named if name]):
-            raise PluginFailed(f"A plug-in raised {error!r}. Its traceback is above.") from error
+            traceback.print_exception(error)
+            raise UserError(f"A plug-in raised {error!r}. Its traceback is above.") from error
         raise
 
 

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from torch import Tensor
@@ -49,7 +49,7 @@ class Loop:
         self.batch_size, self.prefill_chunk = sizes.batch_size, sizes.prefill_chunk or target.kernels.prefill_chunk
         if drafter:
             drafter.bind(TargetView(target, drafter))
-            check_taps(drafter.taps, target.architecture.depth, f"{type(drafter).__name__}.taps")
+            checked_taps(drafter.taps, target.architecture.depth, f"{type(drafter).__name__}.taps")
         self.policy = policy or Fixed()
         block, scratch, lookahead = (drafter.block, drafter.scratch, drafter.lookahead) if drafter else (0, 0, 0)
         self.verify_rows = self.batch_size * (1 + block)  # the most in a step
@@ -215,6 +215,8 @@ def timed(work: Callable[..., T], *arguments: object) -> tuple[T, float]:
     return work(*arguments), perf_counter() - began
 
 
-def check_taps(taps: object, depth: int, name: str) -> None:
-    if not isinstance(taps, Iterable) or any(index_in(tap, depth + 1) is None for tap in taps):
+def checked_taps(taps: object, depth: int, name: str) -> list[int]:
+    depths = [index_in(tap, depth + 1) for tap in taps] if isinstance(taps, Iterable) else [None]
+    if None in depths:
         raise UserError(f"{name} is {shown(taps)}. Use a list of depths from 0 to {depth}, the target's layer count.")
+    return cast(list[int], depths)

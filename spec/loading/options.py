@@ -128,4 +128,4 @@ def choose_drafter(target: TargetSettings, drafter: DrafterSettings, preset: Pre
             path = str(SHIPPED) if preset.drafter == "shipped" else preset.drafter
             quant, k = preset.drafter_quant or quant, preset.k
     quant = drafter.quant or ("none" if target.dtype == "float32" else quant)
-    return DrafterChoice(drafter, kind, path, checked_quant("drafter.quant", quant, target), k)
+    return DrafterChoice(drafter, kind, path, checked_quant("drafter.quant", quant, target), path == preset.drafter, k)

@@ -14,7 +14,7 @@ from drafter.base import Drafter
 from drafter.registry import DrafterSettings
 from drafter.spec import DrafterSpec
 from drafter.target_view import TargetSizes
-from spec.engine.loop import check_taps
+from spec.engine.loop import checked_taps
 from spec.engine.step import index_in
 from target.errors import UserError, mistake_of, shown
 from target.footprint import Footprint
@@ -98,7 +98,7 @@ class PluginSpec(DrafterSpec):
         for name, count in counts.items():
             if index_in(count, sys.maxsize) is None:
                 raise mistake_of(drafter, f"needs a whole number from 0 up for {name}, and has {shown(count)}.")
-        check_taps(drafter.taps, target.depth, f"{type(drafter).__name__}.taps")
+        checked_taps(drafter.taps, target.depth, f"{type(drafter).__name__}.taps")
         block, weights, cache = map(int, cast(Iterable[int], counts.values()))
         taps = len(drafter.taps) or int(binds(drafter))  # it may choose its taps when it binds
         return cls(

@@ -1,4 +1,7 @@
-"""The model families that run on our kernels. A new family is a file and a row here."""
+"""The model families that run on our kernels.
+
+A new family is a file and a row here. To be read from GGUF it also needs its layout in `target/checkpoint/`.
+"""
 
 from typing import NamedTuple
 

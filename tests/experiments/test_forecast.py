@@ -112,6 +112,17 @@ def test_own_numbers_and_this_machine(predict, monkeypatch):
     assert "(measured)" in here["assumptions"][1] and any("outside the checked range" in w for w in here["warnings"])
 
 
+def test_it_sizes_what_a_run_would_load(predict):
+    def said(*options):
+        return "\n".join(predict(*options)["assumptions"])
+
+    assert said(*GLM) == said(*GLM, "drafter.quant=q8_0") != said(*GLM, "drafter.quant=none")
+    assert "Drafter: a pass for each draft" in said("task=predict", "target=smollm2_1_7b", "hardware=h200")
+    small = "task=predict", "target=smollm2", "hardware=h200"
+    wide, narrow = (predict(*small, f"cache.dtype={dtype}", "predict.context=1000") for dtype in ("f32", "f16"))
+    assert wide["step_bytes"] - narrow["step_bytes"] == pytest.approx(1000 * 30 * 2 * 3 * 64 * 2, rel=0.01)
+
+
 def test_mistakes(cli, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"hidden_size": 64, "vocab_size": 9, "num_attention_heads": 2}))
     assert "predict.accepted_length=4.5 is above K + 1" in cli(*GLM, "predict.k=3", "predict.accepted_length=4.5")

@@ -158,6 +158,13 @@ def test_a_crowd_that_gains_goes_on_drafting(monkeypatch, long):
     assert speedup > 0.85 * best > 1.5 and request.tokens == long[1][:202], (speedup, best)
 
 
+def test_a_paused_crowd_costs_the_drafter_next_to_nothing(monkeypatch, long):
+    full = world(monkeypatch, long, 0.5, verify=lambda rows, context: rows)
+    full.run([1, 2], 100, count=16)
+    full.engine.drafter.rows = 0
+    assert full.run([1, 2], 60, count=16)[0] > 0.99 and full.engine.drafter.rows < 16 * 60 / 10
+
+
 def test_pitfall_25_the_gain_reverses_with_depth(monkeypatch, long):
     deep = world(monkeypatch, long, 0.8, verify=lambda rows, context: rows if context > 1000 else 1 + 0.05 * rows)
     for _ in range(2):

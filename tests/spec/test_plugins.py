@@ -11,7 +11,6 @@ import torch
 from safetensors.torch import load_file
 
 from spec import Accepted, Drafter, Engine, Fixed, Planner, Policy, Proposal, Rule, Run, Runs, Sampling, UserError
-from spec.run import PluginFailed
 from tests.serving import CHAT, COMPLETIONS, in_process
 from tests.support import GRANITE, PAIR, ROOT, forward, methods, save_model
 
@@ -326,7 +325,7 @@ def test_objects_of_the_wrong_class_are_named():
 
 
 @pytest.mark.parametrize("group, base", [("drafter", "Drafter"), ("policy", "Policy"), ("verify", "Rule")])
-def test_mistakes_in_naming_a_class(cli, tmp_path, monkeypatch, group, base):
+def test_mistakes_in_naming_a_class(cli, tmp_path, monkeypatch, capsys, group, base):
     for name in ("nowhere.Mine", "json.Mine", "json.nowhere.Mine", "Mine", "a..b", ".Mine"):
         assert f"{group}._target_={name} cannot be found" in cli(*LINE, f"{group}._target_={name}")
     for name in ("spec.Run", "json.loads", f"spec.{base}"):
@@ -344,7 +343,6 @@ def test_mistakes_in_naming_a_class(cli, tmp_path, monkeypatch, group, base):
     }
     for kind, source in sources.items():
         (tmp_path / f"{group}_{kind}.py").write_text(head + source)
-        with pytest.raises(PluginFailed) as caught:
-            cli(*LINE, f"{group}._target_={group}_{kind}.Mine")
-        shown = "".join(traceback.format_exception(caught.value))
+        assert "A plug-in raised" in cli(*LINE, f"{group}._target_={group}_{kind}.Mine")
+        shown = capsys.readouterr().err
         assert f'{group}_{kind}.py", line' in shown and f"\n{kind}: " in shown

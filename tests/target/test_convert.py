@@ -99,6 +99,16 @@ def test_an_interrupted_conversion_looks_unfinished_and_resumes(convert, tmp_pat
     assert [file.read_bytes() for file in (tmp_path / "o").iterdir()] == [(tmp_path / "whole.gguf").read_bytes()]
 
 
+def test_a_tokenizer_with_no_merges_converts(convert, tmp_path):
+    file = altered(tiny(), tmp_path / "model") / "tokenizer.json"
+    tokenizer = json.loads(file.read_text())
+    tokenizer["model"]["merges"] = []
+    file.write_text(json.dumps(tokenizer))
+    assert convert("out=o.gguf", source=file.parent) is None
+    ours, theirs = (Engine.load(path, None).tokenizer for path in (tmp_path / "o.gguf", file.parent))
+    assert ours.encode("the river") == theirs.encode("the river")
+
+
 def test_what_cannot_be_converted_is_named_first(convert, cli, tmp_path, monkeypatch, llama):
     (tmp_path / "mine.gguf").write_text("mine")
     assert "never overwritten" in convert("out=mine.gguf") and (tmp_path / "mine.gguf").read_text() == "mine"
