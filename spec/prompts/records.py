@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from spec.engine.loop import Loop
 from spec.engine.request import Request
@@ -25,6 +25,8 @@ class Prompt:
     domain: str = "all"
     origin: str = ""  # its file and line, for errors
     later: tuple[str, ...] = ()  # what the user says after each answer
+    tools: Sequence[Mapping[str, Any]] = ()  # in OpenAI's form
+    tool_choice: Any = "auto"
 
     def ids(self, tokenizer: Tokenizer, thinking: bool | None, context: int | None = None) -> list[int]:
         content = self.content
