@@ -176,6 +176,12 @@ def sampling_inputs(make: Inputs, s: Sizes) -> tuple[Tensor, Tensor]:
     return 3 * make.floats(s.rows, s.vocab), make.ops.put(filters)
 
 
+def spoilt(logits: Tensor) -> Tensor:
+    """Puts a NaN in the second row of every three, and an infinity in the third."""
+    logits[1::3, -1], logits[2::3, 0] = torch.nan, -torch.inf
+    return logits
+
+
 def one(name: str, inputs: Callable[[Inputs, Sizes], tuple[Any, ...]]) -> Callable[[Sizes], list[Case]]:
     return lambda s: [case(name, s, lambda make: inputs(make, s))]
 
@@ -203,6 +209,7 @@ SIMPLE: dict[str, Callable[[Inputs, Sizes], tuple[Any, ...]]] = {
     "extend": lambda m, s: (m.distinct(s.rows, s.index_top_k, s.context), m.distinct(1, s.rows, 500)[0] + s.context),
     "distribution": sampling_inputs,
     "sample": lambda m, s: (*sampling_inputs(m, s), m.distinct(1, s.rows, 500)[0] - 250),
+    "finite": lambda m, s: (spoilt(m.floats(s.rows, s.vocab)), m.distinct(1, s.rows, 500)[0]),
 }
 OPERATIONS: dict[str, Callable[[Sizes], Any]] = {name: one(name, inputs) for name, inputs in SIMPLE.items()}
 OPERATIONS |= {"attention": attention_cases, "route": route_cases}

@@ -317,6 +317,18 @@ class Kernels:
         noise = -np.log(uniform(keys.cpu().numpy()[:, None], ids.cpu().numpy()))
         return ids[(self.distribution(logits, filters).cpu() / torch.from_numpy(noise)).argmax(-1).to(ids.device)]
 
+    def finite(self, logits: Tensor, sampled: Tensor) -> Tensor:
+        """Returns the sampled tokens, with -1 for each row whose logits hold a NaN or an infinity."""
+        return torch.where(logits.isfinite().all(-1), sampled, -1)
+
+    def mask(self, logits: Tensor, bits: Tensor) -> None:
+        """Sets to -inf, in place, each logit whose bit is clear. `bits` is int32, with 32 tokens to a word, low first.
+
+        This is not for a recorded step. It reads nothing on the host, so GPUs use it as it is.
+        """
+        places = 1 << torch.arange(32, dtype=torch.int32, device=bits.device)
+        logits.masked_fill_(((bits[..., None] & places) == 0).flatten(1)[:, : logits.shape[1]], -torch.inf)
+
     def residual(self, p: Tensor, q: Tensor | None, draft: Tensor, coins: Tensor) -> Tensor:
         """Returns rejection sampling's logits: the draft alone if its coin is below p / q, else what p has over q.
 

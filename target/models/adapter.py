@@ -147,7 +147,7 @@ class Adapted(Target):
             for pools, parts in zip(cache, fresh, strict=True):
                 for pool, part in zip(pools, parts, strict=True):
                     pool[batch.slots[rows]] = part
-            logits.append(found)
+            logits.append(found.where(found.any(1, keepdim=True), torch.nan))  # a norm that overflows gives zeros
             tapped += [torch.cat([states[tap] for tap in taps], 1)] if taps else []
         wanted = torch.cat(logits)[batch.logit_rows] if len(batch.logit_rows) else None
         return wanted, torch.cat(tapped) if taps else None

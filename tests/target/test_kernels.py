@@ -164,6 +164,47 @@ def test_sampling(ops):
     assert set(ops.sample(logits * torch.nan, filters, keys).tolist()) <= set(range(1001))
 
 
+@pytest.mark.parametrize("vocab", [1, 37, 17000])
+def test_finite_marks_only_the_bad_rows(ops, vocab):
+    logits, sampled = torch.randn(7, vocab + 2)[:, 1:-1], torch.randint(vocab, (7,))
+    filters, keys = torch.tensor([[0.7, 5, 0.9], [0, 0, 1]]).repeat(4, 1)[:7], torch.arange(7)
+    replay = ops.record(lambda: ops.finite(logits, sampled))
+    logits[0, 0], logits[5], logits[6] = torch.finfo().max, torch.finfo().min, 0
+    assert replay().tolist() == sampled.tolist()
+    logits[1, -1], logits[2, vocab // 2], logits[3, 0], logits[4] = torch.nan, torch.inf, -torch.inf, -torch.inf
+    expected = [-1 if 1 <= row <= 4 else token for row, token in enumerate(sampled.tolist())]
+    assert replay().tolist() == REFERENCE.finite(logits, sampled).tolist() == expected
+    for kernels in (ops, REFERENCE) if vocab < 100 else ():
+        for rows in (logits, logits.roll(1, 0)):
+            assert set(kernels.sample(rows, filters, keys).tolist()) <= set(range(vocab))
+
+
+@pytest.mark.parametrize("vocab", [1, 32, 45, 1001])
+def test_mask(ops, vocab):
+    logits, allowed = (
+        torch.randn(6, vocab),
+        torch.rand(4, -(-vocab // 32) * 32) < torch.tensor([[0], [0.1], [0.5], [1]]),
+    )
+    bits, expected = torch.from_numpy(np.packbits(allowed, 1, bitorder="little").view(np.int32)), logits.clone()
+    expected[1:5][~allowed[:, :vocab]] = -torch.inf
+    for kernels in (ops, REFERENCE):
+        kernels.mask((masked := logits.clone())[1:5], bits)
+        assert torch.equal(masked, expected)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_sampling_from_a_few_allowed_tokens(ops, count):
+    """The answer is that for the allowed tokens alone, as a reduced vocabulary."""
+    settings = [(0, 0, 1), (1, 0, 1), (1e30, 0, 0.9), (1e-5, 2, 1), (0.5, 2, 0.7), (2, 40, 0.99), (1, 0, 1e-30)]
+    filters, keys = torch.tensor(settings), torch.randint(-(2**62), 2**62, (len(settings),))
+    ids, few = torch.tensor([1000, 257, 31][:count]).sort().values, torch.randn(len(settings), count) - 200
+    logits, expected = torch.full((len(settings), 1001), -torch.inf), torch.zeros(len(settings), 1001)
+    logits[:, ids], expected[:, ids] = few, REFERENCE.distribution(few, filters)
+    for kernels in (ops, REFERENCE):
+        assert torch.equal(kernels.sample(logits, filters, keys), REFERENCE.sample(few, filters, keys, ids))
+        torch.testing.assert_close(kernels.distribution(logits, filters), expected)
+
+
 def test_residual(ops):
     (p, q), draft, coins = torch.randn(2, 9, 37).softmax(-1), torch.randint(37, (9,)), torch.rand(9)
     q[0], coins[0] = p[0], 1

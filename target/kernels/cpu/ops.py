@@ -256,5 +256,11 @@ class CpuKernels(Kernels):
     def distribution(self, logits: Tensor, filters: Tensor) -> Tensor:
         return self._call("distribution", self._empty(*logits.shape), logits, filters)
 
+    def finite(self, logits: Tensor, sampled: Tensor) -> Tensor:
+        return self._call("finite", self._empty(len(logits), dtype=torch.int64), logits, sampled)
+
+    def mask(self, logits: Tensor, bits: Tensor) -> None:
+        self._call("mask", logits, bits)
+
     def residual(self, p: Tensor, q: Tensor | None, draft: Tensor, coins: Tensor) -> Tensor:
         return self._call("residual", self._empty(*p.shape), p, q, draft, coins, args=[NO_RESIDUAL])

@@ -83,6 +83,29 @@ void op_sample(const Op *op) {
     parallel(sample_row, &s, logits->rows);
 }
 
+static void finite_row(const void *context, i64 row) {
+    const View *v = context;
+    *ints(v, row) = all_finite(floats(v + 1, row, 0), v[1].dim) ? *ints(v + 2, row) : -1;
+}
+
+// tokens <- logits, sampled
+void op_finite(const Op *op) { parallel(finite_row, op->view, op->view[0].rows); }
+
+static void mask_row(const void *context, i64 row) {
+    const View *v = context;
+    const uint32_t *words = (const uint32_t *)floats(v + 1, row, 0);
+    float *logits = floats(v, row, 0);
+    vu places;
+    UNROLL for (int lane = 0; lane < LANES; lane++) places[lane] = 1u << lane;
+    for (i64 i = 0, n = v->dim; i < n; i += LANES) {
+        vi barred = (words[i >> 5] >> (i & 31) & places) == 0;
+        save_some(logits + i, pick(barred, splat(-INFINITY), load_some(logits + i, n - i, 0)), n - i);
+    }
+}
+
+// logits <- bits
+void op_mask(const Op *op) { parallel(mask_row, op->view, op->view[0].rows); }
+
 static void distribution_row(const void *context, i64 row) {
     const View *v = context;
     float *out = floats(v, row, 0), *logits = floats(v + 1, row, 0), *filters = floats(v + 2, row, 0);

@@ -254,6 +254,16 @@ INLINE float largest(const float *x, i64 n) {
     return lane_max(top);
 }
 
+// x - x is +0, which has no bit set, unless x is a NaN or an infinity.
+INLINE int all_finite(const float *x, i64 n) {
+    vi seen = {0};
+    for (i64 i = 0; i < n; i += LANES) {
+        vf some = load_some(x + i, n - i, 0);
+        seen |= (vi)(some - some);
+    }
+    return lane_sum((vf)seen) == 0;
+}
+
 // y += weight * x
 INLINE void accumulate(float *y, float weight, const float *x, i64 n) {
     for (i64 i = 0; i < n; i += LANES)

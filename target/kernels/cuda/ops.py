@@ -405,6 +405,12 @@ class TritonKernels(Kernels):
         self.launch(sample.sample, (len(logits),), out, *arguments, num_warps=16, maxnreg=128)
         return out
 
+    def finite(self, logits: Tensor, sampled: Tensor) -> Tensor:
+        out, block = self.empty(len(logits), dtype=torch.int64), 16 * self.tiles.block
+        arguments = *strided(logits)[:2], *strided(sampled)[:2], logits.shape[1], block
+        self.launch(sample.finite, (len(logits),), out, *arguments, num_warps=16)
+        return out
+
     def distribution(self, logits: Tensor, filters: Tensor) -> Tensor:
         out = self.empty(*logits.shape)
         arguments = *strided(logits)[:2], filters, logits.shape[1], 2 * self.tiles.block

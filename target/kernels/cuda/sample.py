@@ -133,6 +133,25 @@ def sample(
 
 
 @triton.jit
+def finite(
+    out: tl.tensor,
+    logits: tl.tensor,
+    logits_row: tl.tensor,
+    sampled: tl.tensor,
+    sampled_row: tl.tensor,
+    n: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    take_turn()
+    row, sizes = tl.program_id(0), tl.zeros((BLOCK,), tl.int32)
+    for first in range(0, n, BLOCK):
+        at = first + tl.arange(0, BLOCK)
+        bits = tl.load(logits + row * logits_row + at, at < n, 0).to(tl.int32, bitcast=True)
+        sizes = tl.maximum(sizes, bits & 0x7FFFFFFF)
+    tl.store(out + row, tl.where(tl.max(sizes, 0) < 0x7F800000, tl.load(sampled + row * sampled_row), -1))
+
+
+@triton.jit
 def distribution(
     out: tl.tensor, logits: tl.tensor, logits_row: tl.tensor, filters: tl.tensor, n: tl.tensor, BLOCK: tl.constexpr
 ) -> None:

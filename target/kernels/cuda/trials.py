@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from target.batch import PAGE_SIZE
-from target.kernels.cases import CUTOFF, FILTERS, FLOAT, ROUNDED, difference, exact_reference
+from target.kernels.cases import CUTOFF, FILTERS, FLOAT, ROUNDED, difference, exact_reference, spoilt
 from target.kernels.cuda.ops import TritonKernels
 from target.kernels.cuda.upload import read_back
 from target.kernels.matrix import Part
@@ -146,10 +146,15 @@ def distribution(make: Maker, logits: Tensor, filters: Tensor) -> Sequence[Any]:
     return make.like(logits, 3 * make.normal(make.rows, logits.shape[1])), make.like(filters, torch.tensor(FILTERS))
 
 
+def finite(make: Maker, logits: Tensor, sampled: Tensor) -> Sequence[Any]:
+    make.rows = 3
+    return make.like(logits, spoilt(make.normal(make.rows, logits.shape[1]))), make.ids(sampled, 500)
+
+
 ARGUMENTS: dict[str, Callable[..., Sequence[Any]]] = {
     **dict.fromkeys(["add", "scale", "swiglu", "blend", "tanh", "rope", "mix", "copy"], by_row),
     **dict.fromkeys(["rms_norm", "layer_norm"], first_by_row),
-    **{function.__name__: function for function in (route, index, extend, attention, sample, distribution)},
+    **{function.__name__: function for function in (route, index, extend, attention, sample, distribution, finite)},
     "zeros": lambda make, rows, *shape: (make.rows, *shape),
     "concat": lambda make, parts: [by_row(make, *parts)],
     "angles": lambda make, positions, *rest: (make.ids(positions, 100_000), *rest),
