@@ -17,6 +17,9 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2.ext import Extension
+from jinja2.nodes import Node, Scope
+from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 MOST_SECONDS, MOST_MEMORY, MOST_CHARACTERS = 5, 1 << 30, 64 << 20
@@ -26,15 +29,27 @@ def refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+def to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
     """Jinja's own filter escapes HTML, which templates do not expect."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+class Generation(Extension):
+    """transformers' {% generation %} block, which marks the assistant's text for training and renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> Node:
+        next(parser.stream)
+        return Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
 @functools.lru_cache(8)
 def compiled(source: str) -> jinja2.Template:
     environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", Generation]
     )
     environment.filters["tojson"] = to_json
     environment.globals.update(raise_exception=refuse, strftime_now=lambda form: datetime.now().strftime(form))

@@ -17,12 +17,15 @@ class TextStream:
 
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
         self.tokenizer, self.stops = tokenizer, stops
-        self.decoder = DecodeStream(skip_special_tokens=False)
+        self.decoder = self._new_decoder()
         self.tokens: list[int] = []
         self.starts: list[int] = []  # where in the text each token begins
         self.held = 0  # tokens at the end that have given no text yet
         self.decoded = ""
         self.closed = self.stopped = False
+
+    def _new_decoder(self) -> DecodeStream:
+        return DecodeStream(self.tokenizer.lead[0], skip_special_tokens=False)
 
     def push(self, token: int) -> bool:
         """Adds a token, and returns whether it completes a stop string. If so, the text ends before that string."""
@@ -32,7 +35,9 @@ class TextStream:
         self.decoded += (piece := self._piece(token))
         self.held = 0 if piece else self.held + 1
         # The decoder holds back a token that ends inside a character, but its start may complete a stop string.
-        text = self.decoded + (self.tokenizer.decode(self.tokens[-self.held :]) if self.held and self.stops else "")
+        text = self.decoded + (
+            self.tokenizer.continuation(self.tokens[-self.held :]) if self.held and self.stops else ""
+        )
         if found := [at for stop in self.stops if (at := text.find(stop, start)) >= 0]:
             self.decoded, self.closed, self.stopped = text[: min(found)], True, True
         return self.closed
@@ -42,7 +47,7 @@ class TextStream:
         if not (self.held and self.tokenizer.backend):
             return 0
         held = self.tokens[-self.held :]
-        before, after = self.tokenizer.decode(held), self.tokenizer.decode([*held, token])
+        before, after = self.tokenizer.continuation(held), self.tokenizer.continuation([*held, token])
         return max(min(len(before) - (not after.startswith(before)), len(after) - 1), 0)
 
     def _piece(self, token: int) -> str:
@@ -51,12 +56,12 @@ class TextStream:
         try:
             return self.decoder.step(backend, token) or ""
         except Exception:  # the library raises no narrower type when a stray byte changes text that it already gave
-            self.decoder = DecodeStream(skip_special_tokens=False)
-            return self.tokenizer.decode(self.tokens)[len(self.decoded) :]
+            self.decoder = self._new_decoder()
+            return self.tokenizer.continuation(self.tokens)[len(self.decoded) :]
 
     def close(self) -> None:
         if not self.closed:
-            self.decoded, self.closed = self.tokenizer.decode(self.tokens), True
+            self.decoded, self.closed = self.tokenizer.continuation(self.tokens), True
 
     @property
     def text(self) -> str:

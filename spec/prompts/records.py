@@ -36,7 +36,7 @@ class Prompt:
             if not all(isinstance(item, Mapping) for item in content) or not len(content):
                 return list(cast(Sequence[int], content))
             content = prepare_messages(cast(Messages, content))
-        return tokenizer.encode(tokenizer.render(content, thinking), context)
+        return tokenizer.encode_chat(tokenizer.render(content, thinking), context)
 
     def answered(self, answer: str) -> "Prompt":
         """Returns the next turn's prompt, which follows this answer."""

@@ -103,7 +103,7 @@ def chat(asked: Chat, loop: Loop, defaults: Defaults) -> ParsedRequest:
     tools, read_call = tools_of(asked, source)
     messages = [template_message(message, f"messages[{n}]") for n, message in enumerate(asked.messages)]
     text = loop.tokenizer.render(prepare_messages(messages), variables=variables_of(asked, source, defaults) | tools)
-    ids = loop.tokenizer.encode(text, loop.context)
+    ids = loop.tokenizer.encode_chat(text, loop.context)
     jobs = jobs_for([ids], asked, loop, defaults, loop.context, asked.top_logprobs if asked.logprobs else None)
     thinks = THINK in source
     return ParsedRequest(jobs, len(ids), thinks, thinks and text.rstrip().endswith(THINK), read_call)

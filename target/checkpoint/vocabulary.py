@@ -9,6 +9,7 @@ from gguf import TokenType
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from target.checkpoint.config import Config
+from target.control_tokens import FIM_ENDS, turn_ends
 from target.errors import UserError
 from target.tokenizer import Tokenizer
 
@@ -24,8 +25,6 @@ SPLITS: dict[str, tuple[str | None, bool]] = {
 }
 LONE_DIGITS = {"smollm", "starcoder", "refact"}
 GLM_STOPS = {"eos": "<|endoftext|>", "eot": "<|user|>", "eom": "<|observation|>"}
-# Turn ends that converters often leave undeclared. llama.cpp finds them by their text too.
-STOPS = ["<|endoftext|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"]
 SPECIALS = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}
 GLM_TEMPLATE = Path(__file__).with_name("glm.jinja")
 SPACE = "\u2581"  # SentencePiece's mark for a space
@@ -33,6 +32,8 @@ SPACE = "\u2581"  # SentencePiece's mark for a space
 
 class GgufTokenizer(Tokenizer):
     """The tokenizer in GGUF metadata. If it cannot be rebuilt, the model still has stop tokens, and runs on ids."""
+
+    starts_chats = True  # as in llama.cpp, for which some converters take the start token out of the template
 
     def __init__(self, metadata: Config) -> None:
         self.metadata, self.path, keys = metadata, metadata.path, metadata.under("tokenizer.ggml.")
@@ -42,16 +43,25 @@ class GgufTokenizer(Tokenizer):
         kinds = keys.get("token_type", list, [TokenType.NORMAL] * len(tokens))
         if len(kinds) != len(tokens) or not all(type(token) is str for token in tokens):
             raise keys.error("its tokens and their types do not pair up. The file is damaged; fetch it again.")
-        ids = {name: keys.size(f"{name}_token_id", -1, least=-1) for name in (*GLM_STOPS, *SPECIALS.values())}
+        ids = {
+            name: keys.size(f"{name}_token_id", -1, least=-1) for name in (*GLM_STOPS, *FIM_ENDS, *SPECIALS.values())
+        }
         ids = {name: id for name, id in ids.items() if id >= 0 and (id < len(tokens) or not tokens)}
         self.special = {name: tokens[ids[key]] for name, key in SPECIALS.items() if key in ids and tokens}
 
         glm = layout in ("glm-dsa", "deepseek4")
-        by_text = set(GLM_STOPS.values() if glm else STOPS)
-        named = (id for id, token in enumerate(tokens) if token in by_text and kinds[id] != TokenType.NORMAL)
-        self.stop_ids = frozenset([*named, *(ids[name] for name in GLM_STOPS if name in ids)])
         supplied = GLM_TEMPLATE.read_text(encoding="utf-8") if layout == "deepseek4" else ""
         self.source = metadata.get("tokenizer.chat_template", str, supplied)
+        self.templates["tool_use"] = metadata.get("tokenizer.chat_template.tool_use", str, self.source)
+
+        id_of = {token: id for id, token in enumerate(tokens)}
+        ends = turn_ends(id_of.__contains__) | {end for key in FIM_ENDS.keys() - ids for end in FIM_ENDS[key]}
+        ends = (ends | set(GLM_STOPS.values() if glm or keys.get("pre", str, "") == "flint" else ())) & id_of.keys()
+        self.declared_stops = frozenset(
+            [*map(id_of.__getitem__, ends), *(ids[key] for key in {*GLM_STOPS, *FIM_ENDS} & ids.keys())]
+        )
+        written = {id_of[end] for end in ends if end in self.source}  # which are control tokens, whatever their type
+        kinds = [TokenType.CONTROL if id in written else kind for id, kind in enumerate(kinds)]
         self.backend, self.lack = None, "has no tokenizer. Use a file with one"
         if tokens:
             self._build(keys, tokens, kinds, ids.get("bos") if not glm else None)  # GLM's template writes its own
@@ -163,5 +173,9 @@ def as_metadata(tokenizer: Tokenizer, size: int) -> dict[str, Any]:
         "add_bos_token": False,
         **{f"{name}_token_id": id for name, id in ids.items() if id is not None},
     }
-    template = {"tokenizer.chat_template": tokenizer.source} if tokenizer.source else {}
-    return {f"tokenizer.ggml.{key}": value for key, value in values.items()} | template
+    templates = {
+        f"tokenizer.chat_template.{name}".removesuffix(".default"): text
+        for name, text in tokenizer.templates.items()
+        if text
+    }
+    return {f"tokenizer.ggml.{key}": value for key, value in values.items()} | templates

@@ -8,6 +8,7 @@ import pytest
 import tokenizers
 
 from spec import UserError
+from spec.engine.stream import TextStream
 from target.checkpoint.config import Config
 from target.checkpoint.vocabulary import GgufTokenizer
 from target.load import open_checkpoint, read_tokenizer
@@ -91,6 +92,42 @@ def test_sentence_piece_merges_by_score():
     scores, kinds = [0.0] * 7 + [-3.0, -1.0, -2.0], [3, 6, 6] + [1] * 7
     ours = from_keys(model="llama", tokens=tokens, scores=scores, token_type=kinds, bos_token_id=0)
     assert ours.encode("abc é") == [0, 9, 8, 3, 1, 2] and ours.decode([9, 8, 3, 1, 2]) == "abc é"
+
+
+def sentence_piece(*added, kind=3, **keys):
+    tokens = ["<s>", "</s>", *added, *"\u2581<>/sItiLma", "</", "s>", "\u2581Lima", "\u2581is"]
+    kinds = [3, 3] + [kind] * len(added) + [1] * (len(tokens) - len(added) - 2)
+    return from_keys(model="llama", tokens=tokens, scores=[0.0] * len(tokens), token_type=kinds, bos_token_id=0, **keys)
+
+
+def test_new_tokens_keep_their_first_space():
+    ours = sentence_piece()
+    lima, stream, stopping = ours.backend.token_to_id("\u2581Lima"), TextStream(ours, []), TextStream(ours, [" Lima"])
+    assert not stream.push(lima) and stream.text == " Lima" and ours.bytes_of(lima) == b" Lima"
+    stream.close()
+    assert stream.text == " Lima" and stopping.push(lima) and stopping.text == ""
+
+
+def test_no_start_token_is_added_twice_or_left_out():
+    ours = sentence_piece()
+    assert ours.encode("<s>It").count(0) == ours.encode("It").count(0) == ours.chat("<s>It").count(0) == 1
+    for ours.source in ("{{ bos_token }}{{ messages[0].content }}", "{{ messages[0].content }}"):
+        ids = ours.chat("<s>It</s>")
+        assert ids[0] == 0 and not {0, 1} & {*ids[1:]} and ours.decode(ids[1:]) == "<s>It</s>"
+        assert ours.encode("<s>It", bare=True).count(0) == 1
+
+
+@pytest.mark.parametrize(
+    "added, keys, stops",
+    [
+        (["<|end|>", "<end_of_turn>", "<|user|>", "[e~["], {}, {1, 2, 3, 5}),
+        (["<|end|>", "<|return|>", "<|call|>"], {}, {1, 3, 4}),
+        (["<turn|>", "<|tool_response>"], {}, {2, 3}),
+        (["<|fim_pad|>", "<reponame>", "<x>"], {"fim_rep_token_id": 4}, {1, 2, 4}),
+    ],
+)
+def test_turn_ends_are_llama_cpps(added, keys, stops):
+    assert sentence_piece(*added, **keys).stop_ids == sentence_piece(*added, kind=1, **keys).stop_ids == stops
 
 
 def test_an_unknown_pre_tokenizer_is_named_and_ids_still_work():
