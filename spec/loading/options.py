@@ -52,6 +52,7 @@ class TargetSettings:
     repack: bool | None = None
     adapter: bool | None = None
     template: str | None = None
+    parse_special: bool = False
 
 
 @dataclass(frozen=True)

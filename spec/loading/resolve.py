@@ -73,6 +73,7 @@ def resolve(
     architecture, tokenizer = choose_architecture(target, checkpoint), read_tokenizer(checkpoint)
     if not architecture.native and cache != "auto":
         raise UserError("A target that transformers runs keeps its cache in the model's own type. Drop cache.dtype.")
+    tokenizer.parse_special = target.parse_special
     if target.template is not None:
         tokenizer.source = read_template(target.template)
     label = target.preset.label if target.path is None else label_of(target.path, checkpoint)
