@@ -3,9 +3,11 @@
 import gguf
 import numpy as np
 
-from target.checkpoint.kinds import GGML
+from target.checkpoint.kinds import GGML, dequantize
+from target.errors import UserError
 
 BLOCK = 256
+LARGEST_HALF = 65504  # every type holds values up to this
 BATCH = 1 << 17  # values that are fitted together, which fit in a core's cache
 # For each top level, the tries at a group's grid: how many steps it leaves out below the least value and above the
 # greatest. Leaving some out clips the extremes, and makes the steps finer.
@@ -15,8 +17,16 @@ MARGINS = {
 }
 
 
-def quantize(rows: np.ndarray, kind: str) -> np.ndarray:
-    """Quantizes float32 [rows, values] to the bytes of that type."""
+def quantize(rows: np.ndarray, kind: str, name: str = "A tensor") -> np.ndarray:
+    """Quantizes float32 [rows, values] to the bytes of that type, and refuses values that it cannot hold."""
+    with np.errstate(all="ignore"):
+        data, peak = encode(rows, kind), np.abs(rows).max()
+        if peak <= LARGEST_HALF or (np.isfinite(peak) and np.isfinite(dequantize(data, kind)).all()):
+            return data
+    raise UserError(f"{name} holds {peak:.3g}, which {kind.upper()} cannot store. Fetch the weights again.")
+
+
+def encode(rows: np.ndarray, kind: str) -> np.ndarray:
     if kind not in ("q2_k", "q4_k"):
         return gguf.quantize(rows, GGML[kind]).view(np.uint8).reshape(len(rows), -1)
     values, pack = rows.reshape(-1), q2_k if kind == "q2_k" else q4_k
@@ -56,7 +66,7 @@ def two_levels(values: np.ndarray, group: int, top: int, top_scale: int) -> tupl
     """Returns each value's level, each group's integer scale and base, and each block's two 16-bit units as bytes."""
     x = np.ascontiguousarray(values.reshape(-1, group).T)
     fitted = np.stack(fit(x, top)).reshape(2, -1, BLOCK // group)
-    units = np.minimum(fitted.max(2, keepdims=True) / top_scale, 65504).astype(np.float16)
+    units = (fitted.max(2, keepdims=True) / top_scale).astype(np.float16)
     whole = np.rint(fitted * divide(1, units.astype(np.float32))).clip(0, top_scale)
     scale, base = (whole * units).reshape(2, -1)
     q = levels(x, scale, base, top).astype(np.uint8).T.reshape(-1, BLOCK)

@@ -1,6 +1,7 @@
 """The reference kernels: every operation in plain torch. They define the arithmetic that tuned back ends follow.
 
 Operations return new tensors and never branch on a value in Python that a back end would have to record.
+A NaN or an infinity in a target's row stays in that row, and in those that attend to it, until `finite` sees it.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -43,7 +44,12 @@ def round_weights(weight: Weight | Tensor, kind: str) -> Tensor:
     """Returns the values that a copy in this type would hold."""
     if kind not in QUANTIZED or kind == kind_of(weight):
         return read(weight)
-    return torch.from_numpy(gguf.dequantize(gguf.quantize(read(weight).float().numpy(), GGML[kind]), GGML[kind]))
+    with np.errstate(all="ignore"):  # a block that its scale cannot hold becomes NaN or infinite
+        return torch.from_numpy(gguf.dequantize(gguf.quantize(read(weight).float().numpy(), GGML[kind]), GGML[kind]))
+
+
+def nan_unless_finite(x: Tensor, test: Tensor) -> Tensor:
+    return x.where(test.isfinite(), torch.nan)
 
 
 def slots_of(pages: Tensor, positions: Tensor) -> Tensor:
@@ -183,7 +189,11 @@ class Kernels:
         return self.empty(slots, heads, dim, dtype=self.cache_dtype)
 
     def store(self, pool: Tensor, slots: Tensor, x: Tensor) -> None:
-        """Writes x into the slots. A value too large for a 16-bit pool is clamped, and sets `clipped`."""
+        """Writes x into the slots. A value too large for a 16-bit pool is clamped, and sets `clipped`.
+
+        An infinity becomes a NaN, as a key that scores minus infinity would only be passed over.
+        """
+        x = nan_unless_finite(x, x)
         if pool.dtype.itemsize == 2:
             limit = torch.finfo(pool.dtype).max
             self.clipped |= (x.abs() > limit).any()
@@ -204,10 +214,12 @@ class Kernels:
         return x * factor
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+        """A row whose squares overflow becomes NaN, and not zero. So it does in `layer_norm`."""
+        squares = x.square().mean(-1, keepdim=True)
+        return x * nan_unless_finite(torch.rsqrt(squares + eps), squares) * weight
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        return F.layer_norm(x, weight.shape, weight, bias, eps)
+        return nan_unless_finite(F.layer_norm(x, weight.shape, weight, bias, eps), x.square().sum(-1, keepdim=True))
 
     def angles(self, positions: Tensor, frequencies: Tensor, gain: float = 1.0) -> Tensor:
         """Returns the rotary cosines and sines as [rows, 2, pairs]."""
@@ -241,10 +253,13 @@ class Kernels:
         """Returns expert ids and weights [rows, top_k]. Ties take the lowest id.
 
         With a bias, which chooses but does not weigh, the scores are sigmoids. Without one they are a softmax.
+        A row's weights are NaN if any of its logits or biases is not finite.
         """
         scores = logits.softmax(-1) if bias is None else logits.sigmoid()
         ids = (logits if bias is None else scores + bias).argsort(dim=-1, descending=True, stable=True)[:, :top_k]
-        weights = scores.gather(1, ids)
+        weights = nan_unless_finite(
+            scores.gather(1, ids), (logits if bias is None else logits + bias).abs().amax(-1, True)
+        )
         return ids, weights / (weights.sum(-1, keepdim=True) + 1e-20 if normalise else 1) * scale
 
     def mix(self, parts: Tensor, weights: Tensor, add: Tensor) -> Tensor:
@@ -252,19 +267,24 @@ class Kernels:
         return add + (weights[..., None] * parts).sum(1)
 
     def index(self, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, ranges: Tensor, top_k: int) -> Tensor:
-        """Returns each row's top_k positions by the sum over heads of weight * relu(q . key), rising, -1 padded."""
+        """Returns each row's top_k positions by the sum over heads of weight * relu(q . key), rising, -1 padded.
+
+        A row that must choose by scores that are not finite selects nothing, and attention to nothing is NaN.
+        """
         selection = torch.full((len(q), top_k), -1, device=q.device)
         for row, (request, _, stop) in enumerate(ranges.tolist()):
             seen = keys[slots_of(pages[request], torch.arange(stop, device=q.device)), 0].to(q.dtype)
-            scores = weights[row] @ (q[row] @ seen.T).relu()
-            best = scores.argsort(descending=True, stable=True)[:top_k]
-            selection[row, : len(best)] = best.sort().values
+            matches = q[row] @ seen.T
+            scores = weights[row] @ matches.relu()
+            if stop <= top_k or (scores + matches.amin(0)).isfinite().all():
+                best = scores.argsort(descending=True, stable=True)[:top_k]
+                selection[row, : len(best)] = best.sort().values
         return selection
 
     def extend(self, selection: Tensor, positions: Tensor) -> Tensor:
         """Adds each row's own position to its selection, which was made for the position before."""
         wider = F.pad(selection, (0, 1), value=-1)
-        return wider.scatter(1, (selection >= 0).sum(1, keepdim=True), positions[:, None])
+        return wider.scatter(1, positions[:, None].clamp(max=selection.shape[1]), positions[:, None])
 
     def attention(
         self,
@@ -284,12 +304,15 @@ class Kernels:
             seen = (positions >= ranges[rows, 1:2]) & (positions < ranges[rows, 2:])
             if selection is not None:
                 chosen = torch.zeros(len(seen), len(positions) + 1, dtype=torch.bool, device=q.device)
-                seen = chosen.scatter(1, selection[rows] + 1, True)[:, 1:]
+                seen = chosen.scatter(1, selection[rows] + 1, True)[:, 1:] & (selection[rows, :1] >= 0)
             slots = slots_of(pages[request], positions)
             grouped = q[rows].unflatten(1, (keys.shape[1], -1))
             scores = torch.einsum("rkgd,pkd->kgrp", grouped, keys[slots].to(q.dtype)) * scale
+            held = values[slots].to(q.dtype)
+            if (bad := ~held.sum(-1).isfinite()).any():  # a weight of zero would not keep these from other rows
+                scores, held = scores.masked_fill(bad.T[:, None, None], torch.nan), held.masked_fill(bad[..., None], 0)
             weights = scores.masked_fill(~seen, -torch.inf).softmax(-1)
-            out[rows] = torch.einsum("kgrp,pkd->rkgd", weights, values[slots].to(q.dtype)).flatten(1, 2)
+            out[rows] = torch.einsum("kgrp,pkd->rkgd", weights, held).flatten(1, 2)
         return out
 
     def distribution(self, logits: Tensor, filters: Tensor) -> Tensor:

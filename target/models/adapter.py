@@ -21,6 +21,7 @@ from target.models.target import Link, Target
 
 NO_WINDOW = 1 << 20
 PROBE, PROBE_ERROR = 6, 0.05  # tokens; the share of the logits' spread by which a rewound pass may differ
+LARGEST_WEIGHT = 2.0**64  # the square of any larger one overflows
 NOTE = "The target runs in transformers. Its slow baseline flatters the speedup, and a near-tie may change the text."
 
 Past = Sequence[tuple[Tensor, Tensor]]  # each layer's keys and values, [rows, heads, dim]
@@ -48,7 +49,15 @@ def read_model(checkpoint: Checkpoint, exact: bool) -> Any:
         raise checkpoint.config.error(
             f"this {kind!r} model lacks {missing[0]}. Take config and weights from one model."
         )
-    return model.eval().requires_grad_(False)
+    expose_overflows(model.eval().requires_grad_(False))
+    return model
+
+
+def expose_overflows(model: torch.nn.Module) -> None:
+    """Makes infinite and huge weights NaN, which no norm or soft cap can hide from the logits."""
+    for weight in (w for w in model.parameters() if w.is_floating_point() and w.itemsize > 1 and w.numel()):
+        if max(abs(float(end)) for end in weight.aminmax()) >= LARGEST_WEIGHT:
+            weight.masked_fill_(weight.abs().float() >= LARGEST_WEIGHT, torch.nan)
 
 
 class Foreign(Architecture):

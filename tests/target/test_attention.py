@@ -23,9 +23,7 @@ def test_storing_rounds_as_torch_does(ops, dtype):
     assert not pool[[1, 4, 6, 7]].any() and not ops.clipped
 
 
-@pytest.mark.parametrize(
-    "dtype, large", [(torch.float16, 65520), (torch.float16, -torch.inf), (torch.bfloat16, -3.4e38)]
-)
+@pytest.mark.parametrize("dtype, large", [(torch.float16, 65520), (torch.float16, -1e30), (torch.bfloat16, -3.4e38)])
 def test_a_value_too_large_is_clipped_and_flagged(ops, dtype, large):
     for kernels in (ops, REFERENCE):
         pool, x = torch.zeros(1, 1, 19, dtype=dtype), torch.ones(1, 1, 19)

@@ -21,7 +21,8 @@ typedef struct {
 
 INLINE Range range_of(const Attention *a, i64 row) {
     const i64 *ranges = ints(a->ranges, row);
-    return a->selection->data ? (Range){0, MIN(ranges[STOP], a->selection->dim)} : (Range){ranges[START], ranges[STOP]};
+    if (!a->selection->data) return (Range){ranges[START], ranges[STOP]};
+    return (Range){0, *ints(a->selection, row) < 0 ? 0 : MIN(ranges[STOP], a->selection->dim)};
 }
 
 INLINE Range within(Range range, i64 first, i64 count) {
@@ -43,7 +44,7 @@ INLINE float *tally_of(const Attention *a, float *partial) { return partial + a-
 INLINE vf decay(vf x) {
     static const float terms[] = {9.6755413e-3f, 5.5507133e-2f, 2.4022120e-1f, 6.9314697e-1f, 1.0000001f};
     const float shift = 0x1.8p23f + 127;  // leaves n + 127 in the lowest bits
-    x = larger(x, splat(-127));
+    x = larger(splat(-127), x);
     vf shifted = x + shift, rest = x - (shifted - shift), series = splat(1.3276472e-3f);
     UNROLL for (int i = 0; i < 5; i++) series = mul_add(series, rest, splat(terms[i]));
     return series * (vf)((vu)shifted << 23);
@@ -201,20 +202,23 @@ static void store_row(const void *context, i64 row) {
     const View *v = op->view;
     int kind = op->arg[0];
     float limit = kind == F16 ? 65504 : 0x1.fep127f;
-    vf top = {0};
+    vi large = {0};
     for (i64 h = 0; h < v->heads; h++) {
         const float *x = floats(v, row, h);
         u8 *out = (u8 *)floats(v + 1, *ints(v + 2, row), h);
-        if (kind == F32) memcpy(out, x, v->dim * sizeof(float));
-        else for (i64 i = 0; i < v->dim; i += LANES) {
-            vf values = load_some(x + i, v->dim - i, 0);
+        for (i64 i = 0; i < v->dim; i += LANES) {
+            vf values = finite_or_nan(load_some(x + i, v->dim - i, 0));
+            if (kind == F32) {
+                save_some((float *)out + i, values, v->dim - i);
+                continue;
+            }
             vh halves = __builtin_convertvector(kind == F16 ? to_f16s(values) : to_bf16s(values), vh);
-            top = larger(absolute(values), top);
+            large |= absolute(values) > limit;
             if (i + LANES <= v->dim) memcpy(out + 2 * i, &halves, sizeof halves);
             else memcpy(out + 2 * i, &halves, 2 * (v->dim - i));
         }
     }
-    if (lane_max(top) > limit) __atomic_store_n((int32_t *)v[3].data, 1, __ATOMIC_RELAXED);
+    if (lane_sum(pick(large, splat(1), splat(0)))) __atomic_store_n((int32_t *)v[3].data, 1, __ATOMIC_RELAXED);
 }
 
 void op_store(const Op *op) { spread(store_row, op, op->view->rows, op->view->rows * op->view->heads * op->view->dim); }

@@ -264,10 +264,14 @@ INLINE float fp8_scale(const Stored *m, i64 at) {
     return *(float *)&bits;
 }
 
-// E4M3 is the top of a 16-bit float whose exponent lacks a bit, and so is 256 times too small.
+// E4M3 is the top of a 16-bit float whose exponent lacks a bit, and so is 256 times too small. That bit is set only
+// for a NaN, whose seven ones carry into it.
 INLINE void widen_fp8(float *restrict out, const u8 *p, i64 count, float scale) {
     uint16_t halves[RUN + LANES];
-    for (i64 i = 0; i < count; i++) halves[i] = (uint16_t)((int8_t)p[i] * 128) & 0xbfff;
+    for (i64 i = 0; i < count; i++) {
+        uint16_t half = (int8_t)p[i] * 128;
+        halves[i] = half ^ ((half + 128) & 0x4000);
+    }
     for (i64 i = 0; i < count; i += LANES) save_some(out + i, load_f16(halves + i) * (256 * scale), count - i);
 }
 

@@ -94,8 +94,8 @@ INLINE shorts byte_pairs(bytes u, bytes s) {
 INLINE vf8 mul_add8(vf8 a, vf8 b, vf8 c) { return a * b + c; }
 
 INLINE vf8 from_f16s(vh8 h) {
-    uwords bits = __builtin_convertvector(h, uwords);
-    return (vf8)((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
+    uwords bits = __builtin_convertvector(h, uwords), size = bits & 0x7fff;
+    return (vf8)((bits & 0x8000) << 16 | size << 13 | (uwords)((0x7bff - (words)size) >> 31)) * 0x1p112f;
 }
 
 INLINE float from_f16(uint16_t h) { return from_f16s((vh8){h})[0]; }

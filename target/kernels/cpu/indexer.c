@@ -24,8 +24,10 @@ static void index_part(const void *context, i64 part) {
         for (i64 q = 0; q < s.count; q++) {
             i64 row = (first + q) / heads, head = (first + q) % heads;
             float *sums = x->scores + row * x->stride + part * PART, weight = floats(x->weights, x->first_row + row, 0)[head];
-            for (i64 i = 0; i < count; i += LANES)
-                save(sums + i, mul_add(splat(weight), larger(load(s.scores[q] + i), (vf){0}), head ? load(sums + i) : (vf){0}));
+            for (i64 i = 0; i < count; i += LANES) {
+                vf match = larger((vf){0}, finite_or_nan(load(s.scores[q] + i)));
+                save(sums + i, mul_add(splat(weight), match, head ? load(sums + i) : (vf){0}));
+            }
         }
     }
 }
@@ -39,6 +41,7 @@ INLINE i64 count_at_least(const uint32_t *ranks, i64 n, uint32_t floor) {
 static void select_row(const void *context, i64 row) {
     const Indexer *x = context;
     i64 n = ints(x->ranges, x->first_row + row)[STOP], top_k = x->selection->dim, *out = ints(x->selection, x->first_row + row);
+    if (n > top_k && !all_finite(x->scores + row * x->stride, n)) n = 0;
     if (n <= top_k) {
         for (i64 i = 0; i < top_k; i++) out[i] = i < n ? i : -1;
         return;

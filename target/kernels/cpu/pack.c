@@ -1,7 +1,8 @@
 // Copies a matrix into tiles.
 #include "tiles.h"
 
-INLINE uint16_t to_f16(float x) { return to_f16s(splat(x))[0]; }
+// A scale that 16 bits cannot hold becomes a NaN.
+INLINE uint16_t to_f16(float x) { return to_f16s(splat(fabsf(x) < 65520 ? x : NAN))[0]; }
 
 // These two write a block as ggml would.
 static void quantize_q8_0(u8 *block, const float *w) {
@@ -18,7 +19,7 @@ static void quantize_q8_0(u8 *block, const float *w) {
 
 static void quantize_q4_0(u8 *block, const float *w) {
     int at = 0;
-    for (float top = peak(w, BLOCK); at < BLOCK - 1 && fabsf(w[at]) != top;) at++;
+    for (float top = peak(w, BLOCK); fabsf(w[at]) != top && !isnan(w[at]);) at++;
     float scale = w[at] / -8, inverse = copysignf(inverse_of(fabsf(scale)), scale);
     memcpy(block, &(uint16_t){to_f16(scale)}, 2);
     for (int i = 0; i < BLOCK / 2; i++)

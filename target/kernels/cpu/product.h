@@ -25,10 +25,11 @@ typedef struct {
     i64 kind, rounding, rounded_bytes, inputs, outputs, tiles, tiles_per_task, tasks_per_group;
 } Product;
 
+// The greatest size, or a NaN if there is one. As a scale, it then carries that NaN through the product.
 INLINE float peak(const float *x, int count) {
     vf top = {0};
-    for (int i = 0; i < count; i += LANES) top = larger(absolute(load(x + i)), top);
-    return lane_max(top);
+    for (int i = 0; i < count; i += LANES) top = larger_size(absolute(load(x + i)), top);
+    return lane_max_size(top);
 }
 
 INLINE float inverse_of(float scale) { return scale > 1e-30f ? 1 / scale : 0; }

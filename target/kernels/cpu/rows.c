@@ -31,12 +31,18 @@ EACH_ROW(scale) {
     for (i64 i = 0; i < v->dim; i++) floats(v, row, 0)[i] = floats(v + 1, row, 0)[i] * (float)arg[0];
 }
 
+// One over the root mean square. If the squares overflow it is a NaN, as a zero would hide that.
+INLINE float norm_scale(const float *x, i64 n, float epsilon) {
+    float squares = dot(x, x, n);
+    return isinf(squares) ? NAN : 1 / sqrtf(squares / n + epsilon);
+}
+
 // out <- x, weight; args: epsilon
 EACH_ROW(rms_norm) {
     const float *weight = floats(v + 2, 0, 0);
     for (i64 h = 0, n = v->dim; h < v->heads; h++) {
         float *out = floats(v, row, h), *x = floats(v + 1, row, h);
-        float scale = 1 / sqrtf(dot(x, x, n) / n + (float)arg[0]);
+        float scale = norm_scale(x, n, arg[0]);
         for (i64 i = 0; i < n; i++) out[i] = x[i] * scale * weight[i];
     }
 }
@@ -47,7 +53,7 @@ EACH_ROW(layer_norm) {
     i64 n = v->dim;
     for (i64 i = 0; i < n; i++) sum += x[i];
     for (i64 i = 0; i < n; i++) out[i] = x[i] - sum / n;
-    float scale = 1 / sqrtf(dot(out, out, n) / n + (float)arg[0]);
+    float scale = norm_scale(out, n, arg[0]);
     for (i64 i = 0; i < n; i++) out[i] = out[i] * scale * floats(v + 2, 0, 0)[i] + floats(v + 3, 0, 0)[i];
 }
 
@@ -117,7 +123,8 @@ EACH_ROW(route) {
         ids[k] = best;
         total += weights[k] = bias ? sigmoid(splat(logits[best]))[0] : exponential(splat(logits[best] - top))[0] / lane_sum(all);
     }
-    for (i64 k = 0; k < v[1].dim; k++) weights[k] = weights[k] / (arg[1] ? total + 1e-20f : 1) * (float)arg[0];
+    float scale = all_finite(logits, n) && (!bias || all_finite(bias, n)) ? arg[0] : NAN;
+    for (i64 k = 0; k < v[1].dim; k++) weights[k] = weights[k] / (arg[1] ? total + 1e-20f : 1) * scale;
 }
 
 // out <- parts, weights, add

@@ -79,9 +79,14 @@ INLINE void save_some(float *p, vf v, i64 left) {
     save_few(p, v, left);
 }
 
+// An infinity becomes a NaN, which no later step can turn into a number. Finite values keep their bits.
+INLINE vf finite_or_nan(vf x) { return x - (x - x); }
+
+// `larger` passes on a NaN in b, and may drop one in a. `larger_size` takes values with no sign, and passes on both.
 #if defined(ISA_AVX512)
 INLINE vf mul_add(vf a, vf b, vf c) { return (vf)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)c); }
 INLINE vf larger(vf a, vf b) { return (vf)_mm512_max_ps((__m512)a, (__m512)b); }
+INLINE vf larger_size(vf a, vf b) { return (vf)_mm512_max_epu32((__m512i)a, (__m512i)b); }
 INLINE vf load_f16(const void *p) { return (vf)_mm512_cvtph_ps(_mm256_loadu_si256(p)); }
 INLINE vf load_bf16(const void *p) { return (vf)((vu)_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)) << 16); }
 INLINE vi load_i8(const void *p) { return (vi)_mm512_cvtepi8_epi32(_mm_loadu_si128(p)); }
@@ -94,6 +99,7 @@ INLINE vi dot4(vi sum, vi w, vi x) { return (vi)_mm512_dpbusd_epi32((__m512i)sum
 #elif defined(ISA_AVX2)
 INLINE vf mul_add(vf a, vf b, vf c) { return (vf)_mm256_fmadd_ps((__m256)a, (__m256)b, (__m256)c); }
 INLINE vf larger(vf a, vf b) { return (vf)_mm256_max_ps((__m256)a, (__m256)b); }
+INLINE vf larger_size(vf a, vf b) { return (vf)_mm256_max_epu32((__m256i)a, (__m256i)b); }
 INLINE vf load_f16(const void *p) { return (vf)_mm256_cvtph_ps(_mm_loadu_si128(p)); }
 INLINE vf load_bf16(const void *p) { return (vf)((vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(p)) << 16); }
 INLINE vi load_i8(const void *p) { return (vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64(p)); }
@@ -105,7 +111,8 @@ INLINE vi dot4(vi sum, vi w, vi x) { return (vi)_mm256_dpbusd_avx_epi32((__m256i
 #endif
 #elif defined(ISA_NEON)
 INLINE vf mul_add(vf a, vf b, vf c) { return (vf)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
-INLINE vf larger(vf a, vf b) { return (vf)vmaxnmq_f32((float32x4_t)a, (float32x4_t)b); }
+INLINE vf larger(vf a, vf b) { return (vf)vmaxq_f32((float32x4_t)a, (float32x4_t)b); }
+INLINE vf larger_size(vf a, vf b) { return larger(a, b); }
 INLINE vf load_f16(const void *p) { return (vf)vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(p))); }
 INLINE vf load_bf16(const void *p) { return (vf)vshll_n_u16(vreinterpret_u16_u8(vld1_u8(p)), 16); }
 INLINE vi load_i8(const void *p) { return (vi)vmovl_s16(vget_low_s16(vmovl_s8(vget_low_s8((int8x16_t)splat_bits(p))))); }
@@ -114,7 +121,11 @@ INLINE vi dot4(vi sum, vi w, vi x) { return (vi)vdotq_s32((int32x4_t)sum, (int8x
 #else
 INLINE vf mul_add(vf a, vf b, vf c) { return a * b + c; }
 INLINE vf larger(vf a, vf b) { return pick(a > b, a, b); }
-INLINE vf load_f16(const void *p) { vu h = load_u16(p); return (vf)((h & 0x8000) << 16 | (h & 0x7fff) << 13) * 0x1p112f; }
+INLINE vf larger_size(vf a, vf b) { return pick((vi)a > (vi)b, a, b); }
+INLINE vf load_f16(const void *p) {  // an infinity becomes a NaN
+    vu h = load_u16(p), size = h & 0x7fff;
+    return (vf)((h & 0x8000) << 16 | size << 13 | (vu)((vi)size >= 0x7c00)) * 0x1p112f;
+}
 INLINE vf load_bf16(const void *p) { return (vf)(load_u16(p) << 16); }
 INLINE vi load_i8(const void *p) { const int8_t *b = p; return (vi){b[0], b[1], b[2], b[3]}; }
 static __attribute__((noinline)) vi look_up_bytes(vi table, vi index) {
@@ -225,19 +236,24 @@ INLINE float lane_max(vf v) {
     return v[0];
 }
 
+INLINE float lane_max_size(vf v) {
+    UNROLL for (int distance = LANES / 2; distance; distance /= 2) v = larger_size(across(v, distance), v);
+    return v[0];
+}
+
 // Rounds to the nearest whole number, ties to even, for |x| < 2^22.
 INLINE vf nearest(vf x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
 
 // e^x to about two ulps: 2^n times a Taylor series on the remainder. Below -87 it is exactly 0.
 INLINE vf exponential(vf x) {
     vi vanishes = x < -87.0f;
-    x = -larger(-larger(x, splat(-87)), splat(-88));
+    x = -larger(splat(-88), -larger(splat(-87), x));
     vf n = nearest(x * 1.44269504f);
     vf r = mul_add(n, splat(2.12194440e-4f), mul_add(n, splat(-0.693359375f), x));
     static const float terms[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1, 1};
     vf series = splat(1.f / 5040);
     UNROLL for (int i = 0; i < 7; i++) series = mul_add(series, r, splat(terms[i]));
-    return pick(vanishes, splat(0), series * (vf)((__builtin_convertvector(n, vi) + 127) << 23));
+    return pick(vanishes, splat(0), series * (vf)(((vu)__builtin_convertvector(n, vi) + 127) << 23));
 }
 
 INLINE vf sigmoid(vf x) { return 1.0f / (1.0f + exponential(-x)); }

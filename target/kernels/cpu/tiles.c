@@ -41,11 +41,11 @@ INLINE float narrow_peak(const float *x) {
     UNROLL for (int half = 0; half < 2; half++) {
         UNROLL for (int i = 0; i < HALF; i++) {
             vf v = load(x + (half * HALF + i) * LANES);
-            top = larger(larger(sizes[i] = absolute(v), absolute(v + across(v, 1))), top);
+            top = larger_size(larger_size(sizes[i] = absolute(v), absolute(v + across(v, 1))), top);
         }
-        top = larger(eights(sizes) * (float)(127.0 / 251), top);
+        top = larger_size(eights(sizes) * (float)(127.0 / 251), top);
     }
-    return lane_max(top);
+    return lane_max_size(top);
 }
 
 static void round_blocks(const void *context, i64 index) {

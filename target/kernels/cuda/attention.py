@@ -9,6 +9,7 @@ import triton.language as tl
 from target.batch import PAGE_SIZE
 from target.kernels.cuda.linear import product
 from target.kernels.cuda.overlap import take_turn
+from target.kernels.cuda.rows import finite_or_nan
 
 PAGE = tl.constexpr(PAGE_SIZE)
 LOWEST = tl.constexpr(-1e30)
@@ -64,7 +65,9 @@ def attend(
         tl.load(ranges + row * ranges_row + 1).to(tl.int32),
         tl.load(ranges + row * ranges_row + 2).to(tl.int32),
     )
-    count = stop - start if selection is None else tl.minimum(stop, width)
+    count = stop - start
+    if selection is not None:
+        count = tl.where(tl.load(selection + row * width) < 0, 0, tl.minimum(stop, width))
 
     top, total = tl.full((MEMBERS,), LOWEST, tl.float32), tl.zeros((MEMBERS,), tl.float32)
     weighted = tl.zeros((MEMBERS, VALUES), tl.float32)
@@ -86,7 +89,7 @@ def attend(
                 0.0,
             ).to(tl.float32)
             scores = product(query, key, scores, PRECISION)
-        scores = tl.where(live[None, :], scores * scale, LOWEST)
+        scores = tl.where(live[None, :], scores * scale, -float("inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
         kept, weights = tl.exp(top - higher), tl.exp(scores - higher[:, None])
         seen = tl.load(
@@ -150,7 +153,10 @@ def score(
     DIM: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
-    """Writes the indexer's scores as unsigned integers that sort the same way. Skips a row that keeps every key."""
+    """Writes the indexer's scores as unsigned integers that sort the same way, with all ones for any not finite.
+
+    It skips a row that keeps every key.
+    """
     take_turn()
     row, positions = tl.program_id(1), tl.program_id(0) * SPAN + tl.arange(0, SPAN)
     stop = tl.load(ranges + row * ranges_row + 2)
@@ -163,10 +169,12 @@ def score(
         key = tl.load(keys + slots[None, :] * keys_row + at[:, None], live[None, :] & (at < dim)[:, None], 0.0).to(
             tl.float32
         )
-        matches = tl.maximum(product(query, key, tl.zeros((HEADS, SPAN), tl.float32), PRECISION), 0)
+        matches = finite_or_nan(product(query, key, tl.zeros((HEADS, SPAN), tl.float32), PRECISION))
+        matches = tl.where(matches < 0, 0, matches)
         total = tl.sum(matches * tl.load(weights + row * heads + head, head < heads, 0)[:, None], 0)
         bits = tl.where(total == 0, 0, total.to(tl.int32, bitcast=True))  # the two zeros tie
-        tl.store(ranks + row * pages_row * PAGE + positions, bits ^ (bits >> 31 | -0x80000000), live)
+        bits = tl.where(tl.abs(total) < float("inf"), bits ^ (bits >> 31 | -0x80000000), -1)
+        tl.store(ranks + row * pages_row * PAGE + positions, bits, live)
 
 
 @triton.jit(do_not_specialize=["ranks_row"])
@@ -191,22 +199,27 @@ def select(
             )
     else:
         cutoff, ties = tl.full((), 0, tl.int64), top_k + stop * 0
+        spoilt = tl.zeros((BLOCK,), tl.int1)
         for shift in tl.static_range(24, -8, -8):
             counts = tl.zeros((256,), tl.int32)
             for first in range(0, stop, BLOCK):
                 rank = tl.load(ranks + first + lanes, first + lanes < stop, 0).to(tl.uint32, bitcast=True).to(tl.int64)
+                if shift == 0:
+                    spoilt |= rank == 0xFFFFFFFF
                 fits = (first + lanes < stop) & (rank >> (shift + 8) == cutoff)
                 # What does not fit is counted in the lowest bin, whose own count decides nothing.
                 counts += tl.histogram(tl.where(fits, rank >> shift & 255, 0).to(tl.int32), 256)
             digit = tl.max(tl.where(tl.cumsum(counts, 0, reverse=True) >= ties, bins, 0), 0)
             cutoff, ties = cutoff << 8 | digit, ties - tl.sum(tl.where(bins > digit, counts, 0), 0)
-        written = stop * 0
+        written, nothing = stop * 0, tl.max(spoilt.to(tl.int32), 0) == 1
         for first in range(0, stop, BLOCK):
             live = first + lanes < stop
             rank = tl.load(ranks + first + lanes, live, 0).to(tl.uint32, bitcast=True).to(tl.int64)
             tie = (live & (rank == cutoff)).to(tl.int32)
             kept = (live & (rank > cutoff)) | ((tie == 1) & (tl.cumsum(tie, 0) <= ties))
-            tl.store(selection + written + tl.cumsum(kept.to(tl.int32), 0) - 1, first + lanes, kept)
+            tl.store(
+                selection + written + tl.cumsum(kept.to(tl.int32), 0) - 1, tl.where(nothing, -1, first + lanes), kept
+            )
             written, ties = written + tl.sum(kept.to(tl.int32), 0), ties - tl.sum(tie, 0)
 
 

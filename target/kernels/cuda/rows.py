@@ -7,6 +7,12 @@ from target.kernels.cuda.overlap import take_turn
 
 
 @triton.jit
+def finite_or_nan(x: tl.tensor) -> tl.tensor:
+    """An infinity becomes a NaN, which no later step can turn into a number."""
+    return tl.where(tl.abs(x) < float("inf"), x, float("nan"))
+
+
+@triton.jit
 def narrowed(x: tl.tensor, clipped: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
     """Rounds to the nearest finite 16-bit value. The interpreter truncates bfloat16, so that is rounded bitwise."""
     limit = 65504.0 if tl.float16 == TYPE else 3.3895313892515355e38
@@ -55,6 +61,8 @@ def each(
         x = tl.zeros((BLOCK,), out.dtype.element_ty)
     else:
         x = tl.load(a + source * a_row + head * a_head + at, live, 0)
+    if OP == "store":
+        x = finite_or_nan(x)
     if OP == "store" and out.dtype.element_ty != tl.float32:
         x = narrowed(x, c, out.dtype.element_ty)
     if OP == "scale":
@@ -94,7 +102,7 @@ def norm(
     values = tl.load(x + pair // heads * x_row + pair % heads * x_head + at, live, 0)
     if bias is not None:
         values = tl.where(live, values - tl.sum(values, 0) / dim, 0)
-    values = values * tl.rsqrt(tl.sum(values * values, 0) / dim + eps) * tl.load(weight + at, live, 0)
+    values = values * tl.rsqrt(finite_or_nan(tl.sum(values * values, 0)) / dim + eps) * tl.load(weight + at, live, 0)
     if bias is not None:
         values += tl.load(bias + at, live, 0)
     tl.store(out + pair * dim + at, values, live)
@@ -172,6 +180,8 @@ def route(
     take_turn()
     row, at = tl.program_id(0), tl.arange(0, EXPERTS)
     ranked = tl.load(logits + row * experts + at, at < experts, -float("inf"))
+    checked = ranked if bias is None else ranked + tl.load(bias + at, at < experts, 0)
+    sound = tl.sum((tl.abs(checked) < float("inf")).to(tl.int32), 0) == experts
     if bias is None:
         scores = tl.exp(ranked - tl.max(ranked, 0))
         scores /= tl.sum(scores, 0)
@@ -186,7 +196,7 @@ def route(
     if NORMALISE:
         scores = scores / (tl.sum(tl.where(place >= 0, scores, 0), 0) + 1e-20)
     tl.store(ids + row * top_k + place, at.to(tl.int64), place >= 0)
-    tl.store(weights + row * top_k + place, scores * scale, place >= 0)
+    tl.store(weights + row * top_k + place, tl.where(sound, scores * scale, float("nan")), place >= 0)
 
 
 @triton.jit

@@ -78,8 +78,8 @@ def unpack_floats(
     """Returns weights [rows, WIDTH] of a float type, with zeros past the row's end."""
     start, at = rows[:, None].to(tl.int64) * inputs, first + tl.arange(0, WIDTH)[None, :]
     if KIND == "fp8":  # the top of a 16-bit float whose exponent lacks a bit; older GPUs have no FP8 type
-        bits = tl.load(data + start + at, at < inputs, 0).to(tl.int32)
-        bits = (bits & 128) << 8 | (bits & 127) << 7
+        bits = tl.load(data + start + at, at < inputs, 0).to(tl.int8, bitcast=True).to(tl.int32) << 7
+        bits ^= bits + 128 & 0x4000  # only a NaN's seven ones carry into that bit
         across = tl.cdiv(inputs, TILE_COLUMNS)
         column = first // TILE_COLUMNS if TILE_COLUMNS % WIDTH == 0 else tl.minimum(at // TILE_COLUMNS, across - 1)
         scale = tl.load(scales + rows[:, None] // TILE_ROWS * across + column)
