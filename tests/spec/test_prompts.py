@@ -1,8 +1,14 @@
+import bz2
 import csv
+import gzip
 import io
 import json
+import lzma
 import random
+from itertools import count
 
+import openpyxl
+import pandas as pd
 import pytest
 
 from spec import Engine, Run, UserError
@@ -35,7 +41,7 @@ def test_plain_text(tmp_path):
     [
         (b"", "no prompts"),
         (b'{"prompt": "a"}\n{"prompt": ', "line 2 is not valid JSON"),
-        (b'{"question": "a"}', "line 1 has no usable prompt"),
+        (b'{"text": "a"}', "line 1 has no usable prompt"),
         (b'{"prompt_ids": [1.5]}', "no usable prompt"),
         ('{"prompt": "é"}'.encode("latin-1"), "not UTF-8"),
     ],
@@ -71,6 +77,7 @@ def said(role, content):
     return {"role": role, "content": content}
 
 
+TOOL = {"type": "function", "function": {"name": "f", "parameters": {"properties": {"x": {"type": "string"}}}}}
 SHAREGPT = [{"from": who, "value": text} for who, text in zip(["human", "gpt", "Human", "gpt"], "a-b-", strict=True)]
 
 
@@ -95,7 +102,7 @@ def test_other_forms(tmp_path, name, text, expected):
 @pytest.mark.parametrize(
     "name, text, message",
     [
-        ("p.csv", "question,answer\na,b", "no header with a column named 'prompt'.*'question,answer'"),
+        ("p.csv", "text,answer\na,b", "no header with a column named 'prompt'.*'text,answer'"),
         ("p.csv", "prompt,category\na,b,c", "line 2 has more cells than the header"),
         ("p.csv", 'prompt,category\na,b\n"c,d\ne,f', "line 3 has unmatched quotes"),
         ("p.csv", "prompt,Prompt\na,b", "two columns named 'prompt'"),
@@ -103,12 +110,146 @@ def test_other_forms(tmp_path, name, text, expected):
         ("p.json", '{"conversations": [{"from": "Ann", "value": "a"}]}', "speaker 'ann'"),
         ("p.json", "[" * 100_000, "not valid JSON"),
         ("p.xlsx", "", "Save it as CSV"),
+        ("p.parquet", "PAR1", "cannot be read as Parquet"),
+        ("p.jsonl.gz", gzip.compress(b'"a"' * 99, mtime=0)[:-9], "cannot be decompressed"),
+        ("p.csv", "prompt\nНазови три реки".encode("cp1251"), "not UTF-8"),  # noqa: RUF001
+        ("p.csv", 'prompt,id\n"a\nb",1\n\n"c" d,2\ne,3', "line 5 has unmatched quotes"),
+        ("p.csv", 'text\n"Convert:\nprompt,category\nHello,chat"', "no header"),
+        ("p.csv", "text,type\na,prompt\nb,answer\nc,prompt", "no header"),
+        ("p.csv", "text,type\na,question\nb,order", "no header"),
+        ("p.jsonl", '"a"\n{"messages": [{"role": "usr", "content": "a"}]}', "line 2 has the speaker 'usr'"),
+        ("p.jsonl", '{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "line 1: 'content'"),
+        ("p.jsonl", '{"prompt": "a", "system": ["b", "c"]}', "line 1: 'system'"),
+        ("p.jsonl", '{"prompt": "a", "tools": [{"name": "f"}]}', "line 1: 'tools'.*OpenAI's form"),
+        ("p.jsonl", json.dumps({"prompt_ids": [1], "tools": [TOOL]}), "take no template"),
+        ("p.txt", '["a",\n"b",]', "line 1 is not valid JSON"),
+        ("p.txt", "prompts:\n  - a", "YAML is not read"),
+        ("p.yaml", "- a\n- b", "YAML is not read"),
     ],
-    ids=range(8),
+    ids=count(),
 )
 def test_what_is_ambiguous_is_named(tmp_path, name, text, message):
     with pytest.raises(UserError, match=message):
         read(tmp_path, name, text)
+
+
+QUOTED_TABLE = "Convert:\nprompt,category\nHello,chat"
+DEFINE = "Define: kernel; prompt; system"
+
+
+@pytest.mark.parametrize(
+    "name, text, expected",
+    [
+        ("p.csv", f'prompt\nName a river\nName a sea\n"{QUOTED_TABLE}"', ["Name a river", "Name a sea", QUOTED_TABLE]),
+        ("p.csv", f'id;prompt\n1;"{QUOTED_TABLE}"', [QUOTED_TABLE]),
+        ("p.csv", f"prompt\nName a river\n{DEFINE}", ["Name a river", DEFINE]),
+        ("p.csv", f"prompt\n{DEFINE}\na; b; c", [DEFINE, "a; b; c"]),
+        ("p.csv", "prompt\nmodel, prompt, system\na", ["model, prompt, system", "a"]),
+        ("p.csv", "prompt,answer\na,b\nprompt,system\nc,d", ["a", "prompt", "c"]),
+        ("p.csv", "Prompt\nExported today\nprompt,category\na,b", ["a"]),
+        ("p.csv", '"My list\n"An\nid",prompt\n1,a', ["a"]),
+        ("p.csv", 'prompt,id\nNA,1,,\n007\nnull,\n1.50,2\n5" nail,3', ["NA", "007", "null", "1.50", '5" nail']),
+        ("p.csv", "| prompt | id |\n|---|---|\n| a | 1 |", ["a"]),
+        ("p.csv", "prompt\nZoë\u2019s “café”, 5 €".encode("cp1252"), ["Zoë\u2019s “café”, 5 €"]),
+        ("p.csv", "question,answer\na,b", ["a"]),
+        ("p.csv", "question,prompt,question\na,b,c", ["b"]),
+        ("p.txt", "ÃƒÂ©€€€±±\x1b", ["ÃƒÂ©€€€±±\x1b"]),
+        ("p.txt", '[\n "a",\n "b"\n]', ["a", "b"]),
+        ("p.txt", '["a", "b"]', ["a", "b"]),
+        ("p.txt", '["b", "a"] is sorted?\nAnd [1]', ['["b", "a"] is sorted?', "And [1]"]),
+        ("p.txt", 'prompt,category\n"a, b",c', ["a, b"]),
+        ("p.txt", f"{DEFINE}\nquestion", [DEFINE, "question"]),
+        ("p.json", '{"instruction": "a", "input": "b"}{"instruction": "c", "input": ""}', ["a\n\nb", "c"]),
+        ("p.json", '{"instruction": "a", "data": ["b"]}', ["b"]),
+    ],
+    ids=count(),
+)
+def test_data_is_not_taken_for_syntax_nor_syntax_for_data(tmp_path, name, text, expected):
+    assert [content for content, _ in read(tmp_path, name, text)] == expected
+
+
+@pytest.mark.parametrize(
+    "record, expected, warning",
+    [
+        ({"messages": [said("user", "a"), said("user", "b")]}, ([said("user", "a")], "all", "b"), "run as 'turns'"),
+        ({"conversations": []}, None, "skipped"),
+        ({"conversations": SHAREGPT[1:2]}, None, "skipped"),
+        ({"prompt": "a", "input": "b"}, ("a", "all"), "'input' is no part of 'prompt'"),
+        ({"prompt": "a", "messages": [said("user", "b")]}, ("a", "all"), "'messages' is no part"),
+        ({"question": "a", "choices": ["b"]}, ("a", "all"), "'choices' is no part"),
+        ({"prompt_ids": [1], "system": "s"}, ([1], "all"), "'system' is no part"),
+        ({"prompt": "a", "tools": "hammer"}, ("a", "all"), "'tools' is not a JSON list"),
+    ],
+)
+def test_a_choice_of_reading_is_told_once(tmp_path, caplog, record, expected, warning):
+    found = read(tmp_path, "p.jsonl", "\n".join(map(json.dumps, ["z", record, record])))
+    assert found[1:] == ([expected] * 2 if expected else [])
+    (message,) = caplog.messages
+    assert "p.jsonl, line 2: " in message and warning in message and "(2 records)" in message
+
+
+def test_a_record_means_what_it_would_to_the_server(tmp_path):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"x": "y"}'}}]}
+    records = [
+        {"prompt": "a", "system": [{"type": "text", "text": "s"}], "tools": [TOOL], "tool_choice": "required"},
+        {"messages": [said("developer", "s"), said("user", "a"), call, said("tool", "b")], "tools": json.dumps([TOOL])},
+    ]
+    (path := tmp_path / "p.json").write_text(json.dumps(records))
+    first, second = read_prompts(path)
+    assert first.content == second.content[:2] == [said("system", "s"), said("user", "a")]
+    assert (first.tools, first.tool_choice, second.tools, second.tool_choice) == ([TOOL], "required", [TOOL], "auto")
+    assert second.content[2]["tool_calls"][0]["function"]["arguments"] == {"x": "y"}
+
+
+@pytest.mark.parametrize("suffix", ["xlsx", "parquet", "csv.gz", "csv.bz2", "csv.xz", "jsonl.gz"])
+def test_what_pandas_writes(tmp_path, suffix):
+    rows = [*ROWS, ("NA", "null"), ("007", "1")]
+    frame, path = pd.DataFrame(rows, columns=["Question", "category"]), tmp_path / f"p.{suffix}"
+    writers = {"xlsx": frame.to_excel, "parquet": frame.to_parquet}
+    writers["jsonl.gz"] = lambda path: frame.to_json(path, orient="records", lines=True)
+    writers.get(suffix, frame.to_csv)(path)
+    assert read(tmp_path, path.name, path.read_bytes()) == rows
+
+
+def test_a_workbooks_sheets_titles_and_numbers(tmp_path, caplog):
+    book = openpyxl.Workbook()
+    for name, rows in {
+        "notes": [["Hi"]],
+        "a": [["Title"], [], [None, "Prompt"], [1, 42]],
+        "b": [["turns"], ['["c"]']],
+    }.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(path := tmp_path / "p.xlsx")
+    found = [(prompt.content, prompt.origin) for prompt in read_prompts(path)]
+    assert found == [("42", f"{path}, sheet a, row 4"), ("c", f"{path}, sheet b, row 2")]
+    assert "3 sheets" in caplog.text
+    sheet["XFD1000000"] = "stray"
+    book.save(path)
+    with pytest.raises(UserError, match="clear its far cells"):
+        read_prompts(path)
+
+
+def test_parquets_nested_columns(tmp_path):
+    other = {"type": "function", "function": {"name": "g", "parameters": {"properties": {"y": {"type": "number"}}}}}
+    records = [{"messages": [said("user", "a")], "tools": [TOOL, other]}, {"turns": ["b", "c"]}, {"prompt_ids": [1, 2]}]
+    pd.DataFrame(records).to_parquet(path := tmp_path / "p.parquet")
+    found = [(prompt.content, prompt.later, prompt.tools) for prompt in read_prompts(path)]
+    assert found == [([said("user", "a")], (), [TOOL, other]), ("b", ("c",), ()), ([1, 2], (), ())]
+
+
+def test_a_small_file_that_unpacks_past_the_limit(tmp_path, monkeypatch):
+    for module in ("contents", "tables"):
+        monkeypatch.setattr(f"spec.prompts.{module}.MOST_BYTES", 1 << 20)
+    frame = pd.DataFrame({"prompt": ["a" * 30_000] * 40})
+    frame.to_excel(tmp_path / "p.xlsx")
+    frame.to_parquet(tmp_path / "p.parquet")
+    for suffix, module in {"gz": gzip, "bz2": bz2, "xz": lzma}.items():
+        (tmp_path / f"p.csv.{suffix}").write_bytes(module.compress(frame.to_csv().encode()))
+    for path in tmp_path.iterdir():
+        with pytest.raises(UserError, match="unpacks to more than 1 MiB"):
+            read_prompts(path)
 
 
 def test_a_file_past_the_limit_is_not_read(tmp_path):
