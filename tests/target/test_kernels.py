@@ -1,9 +1,12 @@
 """Each tuned operation against its reference kernel, on every instruction set that this CPU runs."""
 
 import math
+import os
 import platform
 import shutil
 import subprocess
+from pathlib import Path
+from unittest.mock import Mock
 
 import gguf
 import numpy as np
@@ -246,6 +249,40 @@ def test_without_a_compiler_it_falls_back_aloud(monkeypatch, tmp_path, caplog, c
     monkeypatch.setattr(build, "compile_library", build.compile_library.__wrapped__)
     assert not select_kernels().tuned
     assert "reference kernels" in caplog.text and "CC" in caplog.text
+
+
+@pytest.fixture
+def probe(monkeypatch, tmp_path):
+    """Builds the smallest library, in a cache of its own."""
+    monkeypatch.setenv("SPEC_CACHE", str(tmp_path / "cache"))
+    return lambda: build.compile_library.__wrapped__("probe.c", "")
+
+
+@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:5000], lambda b: b[:4096] + bytes(len(b) - 4096)])
+def test_a_damaged_library_is_built_again(probe, tmp_path, caplog, damage):
+    features, (file,) = probe().features(), tmp_path.glob("cache/kernels/*")
+    whole = file.read_bytes()
+    file.unlink()  # this process has mapped it
+    file.write_bytes(damage(whole))
+    assert probe().features() == features and caplog.text.count("is damaged") == 1
+    assert whole in map(Path.read_bytes, file.parent.iterdir())
+    assert probe().features() == features and caplog.text.count("is damaged") == 1
+
+
+def test_a_cache_that_cannot_be_written_is_named(probe, tmp_path):
+    (tmp_path / "cache").write_text("")
+    with pytest.raises(UserError, match=r"cache/kernels: Not a directory\. Set SPEC_CACHE"):
+        probe()
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="needs Linux's mount flags")
+def test_a_noexec_cache_is_named(probe, monkeypatch):
+    monkeypatch.setattr(build.ctypes, "CDLL", Mock(side_effect=OSError("failed to map segment from shared object")))
+    with pytest.raises(UserError, match=r"cannot be loaded \(failed to map"):
+        probe()
+    monkeypatch.setattr(os, "statvfs", lambda _: Mock(f_flag=os.ST_NOEXEC | os.ST_NOSUID))
+    with pytest.raises(UserError, match=r"noexec mount.* Set SPEC_CACHE"):
+        probe()
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
