@@ -1,15 +1,20 @@
 """Runs a task under torchrun."""
 
+import os
 import signal
+import socket
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
+
+import torch
 
 from spec.cli.settings import Settings
 from spec.loading.ranks import follow
 from spec.results import folder as results
 from spec.results.format import flatten
 from target.errors import UserError, printable
+from target.limits import allowed_cpus, default_threads, share_of_cores
 from target.parallel.group import LOST_SECONDS, ProcessGroup, launched
 
 # These may differ from one machine to the next. Rank 0's seed and folder serve all.
@@ -27,6 +32,7 @@ class Launch:
     def run(self, task: RunTask, settings: Settings) -> None:
         """Rank 0 runs the task and the others hold their shares of the target, unless the task is data-parallel."""
         if not launched():
+            torch.set_num_threads(settings.threads or default_threads())
             return task(settings, None)
         group = self.group = self.group or ProcessGroup()
         try:
@@ -34,6 +40,8 @@ class Launch:
             group.agree(
                 {f"`{key}`": shared[key] for key in shared if key not in OWN}, "Give every rank the same settings."
             )
+            threads = threads_of_rank(group)
+            torch.set_num_threads(settings.threads or threads)
             if settings.kind.data_parallel:
                 settings.out = group.broadcast(settings.out or results.default_out(settings.task))
                 task(settings, group)
@@ -59,6 +67,15 @@ class Launch:
             print(printable(f"Error on rank {self.group.rank}: {error}"), file=sys.stderr, flush=True)
             self.group.leave(LOST_SECONDS)
             sys.exit(1)
+
+
+def threads_of_rank(group: ProcessGroup) -> int:
+    """Shares a machine's cores among its ranks, unless the user has set OMP_NUM_THREADS. torchrun sets it to 1."""
+    host, asked = socket.gethostname(), os.environ.get("OMP_NUM_THREADS")
+    neighbours = [cpus for other, cpus in group.gather([host, allowed_cpus()]) if other == host]
+    if asked and not (asked == "1" and torch.distributed.is_torchelastic_launched()):
+        return default_threads()
+    return share_of_cores(neighbours)
 
 
 def lead(group: ProcessGroup, task: RunTask, settings: Settings) -> None:

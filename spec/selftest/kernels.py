@@ -18,6 +18,7 @@ from spec.selftest.widths import cases_by_width, check_widths
 from target.checkpoint.synthetic import random_weight
 from target.kernels.cases import REAL, SMALL, Inputs, all_cases, disagreement, selected
 from target.kernels.reference import Kernels
+from target.limits import usable_cpus
 
 REPEATS = 5
 FLUSH_BYTES = 512 << 20  # more than any cache holds
@@ -98,5 +99,5 @@ def compile_for(architecture: str, only: Sequence[str]) -> list[dict[str, Any]]:
 
 
 def compile_everywhere(architectures: Sequence[str], only: Sequence[str]) -> Iterator[tuple[str, list[dict[str, Any]]]]:
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(usable_cpus()) as pool:
         yield from zip(architectures, pool.map(lambda name: compile_for(name, only), architectures), strict=True)

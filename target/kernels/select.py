@@ -16,6 +16,7 @@ from target.kernels.cases import OPERATIONS, SMALL, disagreement
 from target.kernels.cpu.build import INSTRUCTION_SETS, BuildError, load_library, runnable
 from target.kernels.cpu.ops import CpuKernels
 from target.kernels.reference import Kernels
+from target.limits import default_threads
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +66,7 @@ def triton_problem(device: torch.device) -> str | None:
 
 
 def cpu_kernels(name: str, threads: int | None) -> Kernels:
-    threads = threads or torch.get_num_threads()
+    threads = threads or default_threads()
     if name != "auto":
         if name not in runnable():
             raise UserError(f"kernels={name}: this CPU lacks those instructions. It runs: {', '.join(runnable())}.")

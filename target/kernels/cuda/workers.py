@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 from target.kernels.cuda.graphs import Launch
 from target.kernels.cuda.specialization import launch_of
 from target.kernels.source import source_digest
+from target.limits import usable_cpus
 from target.progress import progress
 
 MOST_WORKERS = 16  # each takes about 0.7 GB
@@ -57,7 +58,7 @@ def compile_in_parallel(specializations: Collection[str], architecture: str) -> 
     if not missing:
         return 0
     missing.sort(key=lambda one: ('"multiply"' not in one and '"attend"' not in one, one))  # the slow ones first
-    count, pipe = min(-(-len(missing) // LEAST_EACH), len(os.sched_getaffinity(0)), MOST_WORKERS), subprocess.PIPE
+    count, pipe = min(-(-len(missing) // LEAST_EACH), usable_cpus(), MOST_WORKERS), subprocess.PIPE
     line = [sys.executable, "-m", __name__, architecture]
     idle: SimpleQueue[subprocess.Popen[str]] = SimpleQueue()
 
