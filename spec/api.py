@@ -1,8 +1,12 @@
 """`Engine`: the loop, with the calls that people use."""
 
-import operator
-from collections.abc import Iterable, Iterator, Sequence
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import fields, replace
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +15,7 @@ from drafter.base import Drafter
 from drafter.registry import KINDS, DrafterSettings
 from drafter.target_view import TargetSizes
 from spec.bench.paired import bench
-from spec.engine.loop import Loop, checked_taps
+from spec.engine.loop import Loop, RequestFailed, checked_taps
 from spec.engine.options import EngineOptions
 from spec.engine.request import Request
 from spec.loading.load import load
@@ -19,9 +23,14 @@ from spec.loading.options import Machine, Preset, TargetSettings, presets
 from spec.loading.resolve import resolve
 from spec.policy.applied import check_policy
 from spec.policy.base import Fixed, Policy
+from spec.prompts.fields import Notes, parse
+from spec.prompts.files import read_prompts
 from spec.prompts.records import Content, Prompt, prepare
-from target.errors import UserError, shown
-from target.sampling import Sampling
+from target.errors import UserError, check_least, shown, suggestion
+from target.sampling import Sampling, whole
+
+TOOL_OPTIONS = "tools", "tool_choice", "parallel_tool_calls"
+FILE_NAME = re.compile(r"\S+\.(jsonl?|[ct]sv|txt|xlsx?|ods|parquet|gz)", re.IGNORECASE)
 
 
 class Engine(Loop):
@@ -61,18 +70,24 @@ class Engine(Loop):
         resolved = resolve(chosen, named, download, cache_dtype, policy.k)
         return load(cls, resolved, policy, Machine(kernels, threads, device, overcommit), sizes)
 
-    def generate(self, prompt: Content, *, thinking: bool | None = None, **sampling: Any) -> Request:
-        """Runs one prompt to its end. A prompt is text, chat messages or token ids; see `Sampling` for the rest."""
-        request = self.add(Prompt(prompt).ids(self.tokenizer, thinking, self.context), Sampling(**sampling))
+    def generate(self, prompt: Content, *, thinking: bool | None = None, **options: Any) -> Request:
+        """Runs one prompt to its end. A prompt is text, chat messages or token ids.
+
+        `options` are `tools`, `tool_choice`, `parallel_tool_calls` and the fields of `Sampling`.
+        """
+        request = self._start(prompt, thinking, options)
         for _ in self.follow(request):
             pass
         return request
 
-    def stream(self, prompt: Content, *, thinking: bool | None = None, **sampling: Any) -> Iterator[str]:
+    def stream(self, prompt: Content, *, thinking: bool | None = None, **options: Any) -> Iterator[str]:
         """Runs one prompt as `generate` does, and yields the text piece by piece."""
-        yield from self.follow(
-            self.add(Prompt(prompt).ids(self.tokenizer, thinking, self.context), Sampling(**sampling))
-        )
+        yield from self.follow(self._start(prompt, thinking, options))
+
+    def _start(self, prompt: Content, thinking: bool | None, options: dict[str, Any]) -> Request:
+        tools, sampling = split_options(options)
+        ids, format = Prompt(prompt, **tools).encode(self.tokenizer, thinking, self.context)
+        return self.add(ids, replace(sampling, reply=format))
 
     def follow(self, request: Request) -> Iterator[str]:
         """Steps until the request ends, yielding its new text. Leaving early aborts it."""
@@ -82,19 +97,32 @@ class Engine(Loop):
                 if len(text := request.text) > shown:
                     yield text[shown:]
                     shown = len(text)
+                elif request.error:
+                    raise request.error
                 elif request.finish_reason:
                     return
                 else:
-                    self.step()
+                    with suppress(RequestFailed):  # each request holds its own error
+                        self.step()
         finally:
             self.abort(request)
 
     def bench(
-        self, prompts: Iterable[Content], *, repeats: int | None = None, thinking: bool | None = None, **sampling: Any
+        self,
+        prompts: Iterable[Content | Mapping[str, Any]] | PathLike[str],
+        *,
+        repeats: int | None = None,
+        thinking: bool | None = None,
+        **options: Any,
     ) -> dict[str, Any]:
-        """Times this engine against its baseline. Returns the figures that task=bench writes to summary.json."""
-        listed = [Prompt(prompt) for prompt in ([prompts] if isinstance(prompts, str) else prompts)]
-        return bench(self, prepare(listed, self, Sampling(**sampling), thinking), repeats).figures
+        """Times this engine against its baseline. Returns the figures that task=bench writes to summary.json.
+
+        `prompts` is the `Path` of a prompt file, or a list of prompts or of records as such a file has them.
+        """
+        tools, sampling = split_options(options)
+        check_least("repeats", repeats := None if repeats is None else whole("repeats", repeats), 1)
+        listed = [replace(prompt, **tools) for prompt in prompts_in(prompts)]
+        return bench(self, prepare(listed, self, sampling, thinking), repeats).figures
 
     @property
     def sizes(self) -> TargetSizes:
@@ -108,9 +136,35 @@ class Engine(Loop):
         """
         if not (depths := checked_taps(taps, self.sizes.depth, "taps")):
             raise UserError("taps is empty. Give at least one depth.")
-        ids = [operator.index(token) for token in Prompt(prompt).ids(self.tokenizer, thinking, self.context)]
+        ids = Prompt(prompt).ids(self.tokenizer, thinking, self.context)
         self.check(ids, Sampling(), new_tokens=0)
         return self.target.hidden_states(ids, depths, self.prefill_chunk)
+
+
+def split_options(options: dict[str, Any]) -> tuple[dict[str, Any], Sampling]:
+    known = [*TOOL_OPTIONS, *(field.name for field in fields(Sampling))]
+    if unknown := next((name for name in options if name not in known), None):
+        raise UserError(f"There is no option '{unknown}'.{suggestion(unknown, known)}")
+    tools = {name: options[name] for name in TOOL_OPTIONS if options.get(name) is not None}
+    return tools, Sampling(**{name: value for name, value in options.items() if name not in TOOL_OPTIONS})
+
+
+def prompts_in(given: Any) -> list[Prompt]:
+    if isinstance(given, PathLike):
+        return read_prompts(Path(given).expanduser())
+    if isinstance(given, str) and (FILE_NAME.fullmatch(given) or os.path.isfile(given)):
+        raise UserError(f"{shown(given)} could be a file or a prompt. Give Path({given!r}) or [{given!r}].")
+    items = given if isinstance(given, Iterable) and not isinstance(given, str | Mapping) else [given]
+    notes = Notes()
+    parsed = [
+        parse(item, f"Prompt {n}", notes) if isinstance(item, Mapping) else Prompt(item)
+        for n, item in enumerate(items, 1)
+    ]
+    notes.log()
+    found = [prompt for prompt in parsed if prompt]
+    if not found:
+        raise UserError("There are no prompts. Give at least one.")
+    return found
 
 
 def drafter_named(

@@ -28,6 +28,17 @@ class DeviceLost(UserError):
         )
 
 
+class NotFinite(UserError):
+    """The target has computed NaN or infinity, so whatever it sampled would mean nothing."""
+
+    @classmethod
+    def after(cls, tokens: int) -> "NotFinite":
+        return cls(
+            f"The target's logits are not finite (NaN or infinity) after {tokens} tokens. Its weights are damaged, "
+            "or a value overflowed. Fetch the checkpoint again, or try target.dtype=float32."
+        )
+
+
 class TooLong(UserError):
     """The text does not fit the context."""
 

@@ -6,19 +6,22 @@ target's stream tends to pick the target's token.
 """
 
 import hashlib
+import json
 import math
+import numbers
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any
 
 import numpy as np
 
-from target.errors import UserError, check_choice, check_least, check_range
+from target.errors import UserError, check_choice, check_least, check_range, shown
 
 GREEDY_BELOW = 1e-5
 MOST_PENALTY = 10_000
+MOST_SCHEMA, MOST_REGEX = 100_000, 10_000  # characters
 RULE_NAMES = "match", "ratio"
 
 
@@ -54,23 +57,68 @@ class Sampling:
     presence_penalty: float = 0.0  # is subtracted once
     logprobs: int | None = None  # keeps each new token's log-probability, and those of this many likeliest
 
+    prompt_logprobs: int | None = None  # the same for each token of the prompt but the first
+    min_p: float = 0.0  # drops tokens below this share of the likeliest one's chance, before top_k and top_p
+    logit_bias: Any = ()  # a mapping from token id to what is added to its logit, which is kept as pairs
+    json_schema: Any = None  # a dict, a pydantic model or JSON text, which is kept as text
+    regex: str | None = None
+    draft_forced: bool = True  # whether tokens that a grammar forces are verified as drafts
+    reply: Any = None  # internal: the `ReplyFormat` of a chat, where stop strings apply to the content alone
+
     def __post_init__(self) -> None:
-        check_least("max_new_tokens", self.max_new_tokens, 0)
-        check_least("temperature", self.temperature, 0)
-        check_least("top_k", self.top_k, 0)
-        check_least("logprobs", self.logprobs, 0)
+        for name, value in self._normalised().items():
+            object.__setattr__(self, name, value)
+        for name in ("max_new_tokens", "temperature", "top_k", "logprobs", "prompt_logprobs"):
+            check_least(name, getattr(self, name), 0)
         if isinstance(self.rule, str):
             check_choice("verify.rule", self.rule, RULE_NAMES)
         if math.isinf(self.temperature):
             raise UserError("temperature=inf is out of range. Use a finite number.")
         if not 0 < self.top_p <= 1:
             raise UserError(f"top_p={self.top_p} is out of range. Use a number above 0, and at most 1.")
+        check_range("min_p", self.min_p, 0, 1)
         check_range("repetition_penalty", self.repetition_penalty, 0.01, MOST_PENALTY)
         for name in ("frequency_penalty", "presence_penalty"):
             check_range(name, getattr(self, name), -MOST_PENALTY, MOST_PENALTY)
-        object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
+        for _, bias in self.logit_bias:
+            check_range("logit_bias", bias, -MOST_PENALTY, MOST_PENALTY)
+        if not all(isinstance(stop, str) for stop in self.stop):
+            raise UserError(f"stop={shown(self.stop)} should be text, or a list of texts. Ids go in stop_ids.")
         if "" in self.stop:
             raise UserError("stop holds an empty string, which would match at once. Remove it.")
+        if self.regex is not None and not (isinstance(self.regex, str) and len(self.regex) <= MOST_REGEX):
+            raise UserError(f"regex={shown(self.regex)} should be text of at most {MOST_REGEX:,} characters.")
+        if self.regex is not None and self.json_schema is not None:
+            raise UserError("Give only one of json_schema and regex.")
+        if self.constrained and self.ignore_eos:
+            raise UserError("A constrained answer must be able to end, so it cannot have ignore_eos. Drop one.")
+
+    def _normalised(self) -> dict[str, Any]:
+        """Returns the fields in their plain and immutable types, so that no step can trip over one."""
+        reals = "temperature top_p min_p repetition_penalty frequency_penalty presence_penalty".split()
+        found: dict[str, Any] = {name: real(name, getattr(self, name)) for name in reals}
+        found["seed"] = fresh_seed() if self.seed is None else whole("seed", self.seed)
+        found["top_k"], unlimited = whole("top_k", self.top_k), self.max_new_tokens == math.inf
+        found["max_new_tokens"] = 2**62 if unlimited else whole("max_new_tokens", self.max_new_tokens)
+        for name in ("logprobs", "prompt_logprobs"):
+            found[name] = None if getattr(self, name) is None else whole(name, getattr(self, name))
+        found["stop"] = several(self.stop)
+        found["stop_ids"] = tuple(whole("stop_ids", token) for token in several(self.stop_ids))
+        try:
+            biases = dict(self.logit_bias or ()).items()
+        except (TypeError, ValueError) as error:
+            raise UserError(f"logit_bias={shown(self.logit_bias)} should map token ids to numbers.") from error
+        ids = (int(id) if isinstance(id, str) and id.isdecimal() and len(id) < 20 else id for id, _ in biases)
+        by_id = {whole("logit_bias", id): real("logit_bias", bias) for id, (_, bias) in zip(ids, biases, strict=True)}
+        found["logit_bias"] = tuple(sorted(by_id.items()))
+        found["json_schema"] = None if self.json_schema is None else schema_text("json_schema", self.json_schema)
+        return found
+
+    @property
+    def constrained(self) -> bool:
+        return (
+            self.json_schema is not None or self.regex is not None or bool(self.reply and self.reply.constrains_calls)
+        )
 
     @property
     def greedy(self) -> bool:
@@ -92,6 +140,45 @@ class Sampling:
     def key(self, stream: Stream, position: int) -> int:
         digest = hashlib.blake2b(b"%d %d %d" % (self.seed, stream, position), digest_size=8).digest()
         return int.from_bytes(digest, "little", signed=True)
+
+
+def real(name: str, value: Any) -> float:
+    if isinstance(value, str | bytes) or not hasattr(value, "__float__"):
+        raise UserError(f"{name}={shown(value)} should be a number.")
+    return float(value)
+
+
+def whole(name: str, value: Any) -> int:
+    if not (isinstance(value, numbers.Integral) or real(name, value).is_integer()):
+        raise UserError(f"{name}={shown(value)} should be a whole number.")
+    return int(value)
+
+
+def several(value: Any) -> tuple[Any, ...]:
+    return (
+        ()
+        if value is None
+        else tuple(value)
+        if isinstance(value, Iterable) and not isinstance(value, str)
+        else (value,)
+    )
+
+
+def schema_text(name: str, schema: Any) -> str:
+    """Returns a JSON Schema as text, from a dict, a pydantic model or text."""
+    try:
+        if hasattr(schema, "model_json_schema"):
+            schema = schema.model_json_schema()
+        schema = json.loads(schema) if isinstance(schema, str) else schema
+        text = json.dumps(schema, ensure_ascii=False, allow_nan=False, default=dict)
+        text.encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UserError(f"{name} is not valid JSON: {error}.") from error
+    if not isinstance(schema, Mapping | bool):
+        raise UserError(f"{name} should be a JSON Schema, which is an object, and is {shown(schema)}.")
+    if len(text) > MOST_SCHEMA:
+        raise UserError(f"{name} has {len(text):,} characters, and the limit is {MOST_SCHEMA:,}. Shorten it.")
+    return text
 
 
 def uniform(keys: np.ndarray, tokens: np.ndarray) -> np.ndarray:

@@ -60,7 +60,7 @@ def events(response):
     for line in response:
         if line == b"data: [DONE]\n":
             return
-        if line.strip():
+        if line.startswith(b"data: "):
             yield json.loads(line.removeprefix(b"data: "))
     raise AssertionError("the stream has no end")
 

@@ -20,7 +20,14 @@ from target.models.target import Target
 from tests.support import PAIR, ROOT
 
 ORDER = ["target", "drafter", "spec", "experiments"]
-LAYERS = ["verify policy engine", "loading prompts results bench", "api server selftest", "cli tasks", "run __init__"]
+LAYERS = [
+    "reply",
+    "verify policy engine",
+    "loading prompts results bench",
+    "api server selftest",
+    "cli tasks",
+    "run __init__",
+]
 
 
 def imports_of(file):

@@ -201,6 +201,8 @@ class Settings:
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
+    min_p: float = 0.0
+    logit_bias: Any = None  # a mapping from token id to bias
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
@@ -209,6 +211,11 @@ class Settings:
     stop_ids: list[int] = field(default_factory=list)
     ignore_eos: bool = False
     thinking: bool | None = None
+    json_schema: Any = None  # these two are JSON, or the name of a file that holds it
+    tools: Any = None
+    tool_choice: str = "auto"
+    regex: str | None = None
+    draft_forced: bool = True
 
     repeats: int | None = None
     sweep: SweepSettings = field(default_factory=SweepSettings)

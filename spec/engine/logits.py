@@ -1,7 +1,9 @@
-"""The work on logits that only some requests ask for: penalties and log-probabilities."""
+"""From a step's logits to each request's new tokens: penalties, masks, the rule, and log-probabilities."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,35 +11,119 @@ from torch import Tensor
 
 from drafter.draws import plain
 from spec.engine.request import Logprob, Request
-from spec.engine.step import StepPlan, accept
+from spec.engine.step import Entry, StepPlan, kept_tokens, launch_rule
+from spec.reply.guide import Rows, allowed
+from target.errors import NotFinite, UserError
 from target.kernels.reference import Kernels
+from target.sampling import Sampling
 
 LOWEST = -9999.0  # the log-probability of a token that has no chance, as JSON has no infinity
 
 
-def decide(
-    plan: StepPlan, logits: Tensor | None, sampled: Tensor | None, ops: Kernels
-) -> tuple[list[list[int]], list[list[Logprob]]]:
-    """Applies penalties and then the rules. Returns each entry's new tokens, and their log-probabilities if asked.
+class Outcome(NamedTuple):
+    """What a step adds to one request. An unfinished prompt adds no tokens."""
 
-    Penalties stay out of the captured step, whose shapes would otherwise follow the text, so they sample again.
+    tokens: list[int]
+    logprobs: Sequence[Logprob] = ()
+    prompt_logprobs: Sequence[Logprob] = ()
+    error: UserError | None = None
+
+
+def decide(
+    plan: StepPlan, logits: Tensor | None, sampled: Tensor | None, ops: Kernels, guided: Mapping[Request, Rows]
+) -> list[Outcome]:
+    """Returns each entry's outcome, from one read of the device, and one more for each that asks for log-probabilities.
+
+    Penalties and masks stay out of the captured step, whose shapes would otherwise follow the text, so they sample
+    again. The step's own samples then only say which rows were finite.
     """
-    sampling = [entry for entry in plan.entries if entry.chunk.logits]
-    unpenalised = {}
-    if logits is not None:
-        for entry in sampling:
-            if entry.sampling.logprobs is not None:
-                unpenalised[entry.request] = logits[entry.logit_rows].cpu().numpy().copy()
-        if penalised := [entry for entry in sampling if entry.sampling.penalised]:
-            for entry in penalised:
-                penalise(logits[entry.logit_rows], entry.request, entry.draft, ops)
-            sampled = ops.sample(logits, *(ops.put(torch.from_numpy(array)) for array in plan.sampling_inputs))
-    outcomes = accept(plan, logits, sampled, ops)
-    scores = [
-        score(unpenalised[entry.request], tokens, entry.sampling.logprobs or 0) if entry.request in unpenalised else []
-        for entry, tokens in zip(plan.entries, outcomes, strict=True)
-    ]
-    return outcomes, scores
+    if logits is None or sampled is None:
+        return [Outcome([]) for _ in plan.entries]
+    unchanged, changed, launched = {}, False, {}
+    for entry in plan.entries:
+        if entry.chunk.logits and (entry.scored or entry.sampling.logprobs is not None):
+            unchanged[entry.request] = (
+                logits[entry.logit_rows.start - entry.scored : entry.logit_rows.stop].cpu().numpy().copy()
+            )
+        if entry.chunk.logits > entry.scored:
+            changed |= adjust(logits, entry, guided.get(entry.request), ops)
+        if entry.proposal.tokens and (tensor := launch_rule(entry, logits, ops)) is not None:
+            launched[entry.request] = tensor
+    again = [ops.sample(logits, *(ops.put(torch.from_numpy(a)) for a in plan.sampling_inputs))] if changed else []
+    values = ops.read([sampled, *again, *launched.values()])
+    checks, samples, tested = values[0], values[changed], dict(zip(launched, values[1 + changed :], strict=True))
+
+    outcomes = []
+    for entry in plan.entries:
+        request, rows = entry.request, entry.logit_rows
+        tokens = samples[rows]
+        if entry.proposal.tokens:
+            tokens = kept_tokens(entry, [max(token, 0) for token in tokens], tested.get(request), logits.shape[1])
+        outcome = as_far_as_sound(entry, tokens, checks, samples[rows], guided.get(request))
+        outcomes.append(
+            scored(entry, outcome, unchanged[request]) if request in unchanged and not outcome.error else outcome
+        )
+    return outcomes
+
+
+def as_far_as_sound(
+    entry: Entry, tokens: list[int], checks: list[int], samples: list[int], rows: Rows | None
+) -> Outcome:
+    """Ends the tokens before a row that is not finite, or where the grammar is stuck.
+
+    A request fails only when that row is its anchor's, so a wrong draft cannot fail it.
+    """
+    first, request = entry.logit_rows.start, entry.request
+    if -1 in checks[first - entry.scored : first + min(len(tokens), 1)]:
+        return Outcome([], error=NotFinite.after(entry.chunk.start + len(entry.chunk.tokens) - len(entry.draft)))
+    if -1 in (own := checks[entry.logit_rows]):
+        tokens = tokens[: own.index(-1)]
+    if rows and tokens:
+        if rows.problem and not rows.draft:
+            return Outcome(
+                [],
+                error=UserError(f"The constraint cannot be met after {len(request.token_ids)} tokens: {rows.problem}."),
+            )
+        tokens = tokens[: len(rows.draft)] if rows.problem else tokens
+        for row, token in enumerate(tokens):
+            if not allowed(rows.masks[row], token):  # which only a lossy rule would keep
+                return Outcome([*tokens[:row], samples[row]])
+    return Outcome(tokens)
+
+
+def scored(entry: Entry, outcome: Outcome, logits: np.ndarray) -> Outcome:
+    request, sampling, done = entry.request, entry.sampling, len(entry.request.prompt_logprobs)
+    following = request.prompt_ids[done + 1 : done + 1 + entry.scored]
+    new = [] if sampling.logprobs is None else score(logits[entry.scored :], outcome.tokens, sampling.logprobs)
+    return Outcome(outcome.tokens, new, score(logits, following, sampling.prompt_logprobs or 0))
+
+
+def adjust(logits: Tensor, entry: Entry, rows: Rows | None, ops: Kernels) -> bool:
+    """Applies, in place, the request's bias, penalties, masks and min_p. Returns whether it has any."""
+    sampling = entry.sampling
+    masks = rows.masks[: entry.chunk.logits - entry.scored] if rows else []
+    masked, filtered = [mask for mask in masks if mask is not None], sampling.min_p and not sampling.greedy
+    if not (sampling.logit_bias or sampling.penalised or masked or filtered):
+        return False
+    own = logits[entry.logit_rows]
+    if sampling.logit_bias:
+        ids, biases = zip(*sampling.logit_bias, strict=True)
+        places, amounts = (plain(ops.put(torch.from_numpy(a))) for a in (np.array(ids), np.array(biases, np.float32)))
+        plain(own)[:, places] += amounts
+    if sampling.penalised:
+        penalise(own, entry.request, entry.draft, ops)
+    if masked:
+        bits = np.stack([np.full_like(masked[0], -1) if mask is None else mask for mask in masks])
+        ops.mask(own, ops.put(torch.from_numpy(bits)))
+    if filtered:
+        drop_unlikely(own, sampling)
+    return True
+
+
+def drop_unlikely(logits: Tensor, sampling: Sampling) -> None:
+    rows = plain(logits)
+    top = rows.amax(1) if isinstance(rows, Tensor) else rows.max(1)
+    rows[rows < top[:, None] + sampling.filters[0] * math.log(sampling.min_p)] = -math.inf
 
 
 def penalise(logits: Tensor, request: Request, draft: Sequence[int], kernels: Kernels) -> None:

@@ -10,14 +10,16 @@ from torch import Tensor
 
 from drafter.base import Drafter, Proposal
 from drafter.target_view import TargetView
-from spec.engine.logits import decide
+from spec.engine.constraints import Constraints
+from spec.engine.logits import Outcome, decide
 from spec.engine.options import DEFAULT_CONTEXT, EngineOptions
 from spec.engine.pages import Pages, pool_size
-from spec.engine.request import Logprob, Request
+from spec.engine.request import Request
 from spec.engine.round import Round, Seconds
-from spec.engine.scheduler import Scheduler
+from spec.engine.scheduler import SCORED_ROWS, Scheduler
 from spec.engine.step import Entry, StepPlan, checked_proposals, index_in
 from spec.engine.tap_buffer import TapBuffer
+from spec.engine.undo import Undo
 from spec.policy.applied import AppliedPolicy
 from spec.policy.base import Fixed, Policy
 from target.batch import Batch
@@ -30,6 +32,14 @@ from target.tokenizer import Tokenizer
 
 T = TypeVar("T")
 Verified = tuple[Tensor | None, Tensor | None, Tensor | None]  # logits, taps and samples
+
+
+class RequestFailed(UserError):
+    """A step has ended some requests with an error. It is complete all the same, and `advanced` is its result."""
+
+    def __init__(self, cause: UserError, advanced: Sequence[Request] = ()) -> None:
+        super().__init__(str(cause))
+        self.advanced = advanced
 
 
 class Loop:
@@ -63,6 +73,9 @@ class Loop:
             )
         self.scheduler = Scheduler(self.pages, self.tap_buffer, sizes, self.context, self.prefill_chunk, block, scratch)
         self.waiting, self.running = self.scheduler.waiting, self.scheduler.running
+        self.constraints = Constraints(tokenizer, target.architecture.vocab)
+        self.undo: Undo | None = None  # set while the requests or their pages are being changed
+        self.active: list[Request] = []  # the requests in the last step
         self.unbilled = 0.0  # seconds that the last step spent after its clock was read, which count in the next
         self.forward = captured(target.piecewise, self._forward)
 
@@ -85,7 +98,8 @@ class Loop:
         vocab, window = self.target.architecture.vocab, self.target.architecture.context
         if not len(prompt_ids):
             raise UserError("The prompt is empty. Give at least one token.")
-        for setting, ids in (("prompt_ids", prompt_ids), ("stop_ids", sampling.stop_ids)):
+        biased = [token for token, _ in sampling.logit_bias]
+        for setting, ids in (("prompt_ids", prompt_ids), ("stop_ids", sampling.stop_ids), ("logit_bias", biased)):
             if outside := [token for token in ids if not 0 <= token < vocab]:
                 raise UserError(f"{setting} holds {outside[0]}, which this model lacks. Its ids are 0 to {vocab - 1}.")
         if len(prompt_ids) + new_tokens > self.context:
@@ -96,60 +110,101 @@ class Loop:
             )
         if sampling.stop and not self.tokenizer.backend:
             raise UserError("`stop` needs a tokenizer, and this checkpoint has none. Use stop_ids.")
+        if sampling.constrained:
+            self.constraints.grammar(prompt_ids, sampling)
 
     def add(self, prompt_ids: Sequence[int], sampling: Sampling | None = None) -> Request:
         """Queues a prompt. The returned request fills up as `step` is called."""
         sampling = sampling or Sampling()
-        ids = [operator.index(token) for token in prompt_ids]
-        self.check(ids, sampling)
+        if not isinstance(sampling, Sampling):
+            raise UserError(f"sampling={shown(sampling)} should be an instance of spec.Sampling.")
+        ids = token_ids(prompt_ids)
+        self.check(ids, sampling, min(sampling.max_new_tokens, 1) if sampling.prompt_logprobs is not None else 1)
         request = Request(ids, sampling, self.tokenizer, self.context)
-        if sampling.max_new_tokens:
+        self._recover()
+        if sampling.max_new_tokens or request.unscored:
             self.waiting.append(request)
         else:
             request.finish("length")
         return request
 
     def abort(self, request: Request) -> None:
+        self._recover()
+        if request.finish_reason:
+            return
+        self.undo = Undo.before(self.scheduler, [request])
         if request in self.waiting:
             self.waiting.remove(request)
         elif request in self.running:
             self._retire(request)
-        if not request.finish_reason:
-            request.finish("abort")
+        self.constraints.guides.pop(request, None)
+        request.finish("abort")
+        self.undo = None
 
     def step(self, only: Request | None = None, policy: AppliedPolicy | None = None) -> list[Request]:
         """Runs a round for each decoding request and a chunk of the prompts. Returns the requests that advanced.
 
-        Given `only`, the others wait. `policy` replaces the loop's own for this step. Requests change only after
-        the drafter, the target and the rules have all succeeded, as cache rows past `consumed` mean nothing.
+        Given `only`, the others wait. `policy` replaces the loop's own for this step. Whatever stops a step, it has
+        committed whole or not at all. Most of its time goes to writing cache rows past `consumed`, which mean nothing.
         """
-        began, policy = perf_counter() - self.unbilled, policy or self.applied
+        self._recover()
+        try:
+            return self._step(only, policy or self.applied)
+        except BaseException:
+            self._recover()
+            raise
+
+    def _recover(self) -> None:
+        if self.undo:
+            self.undo.restore(self.scheduler)
+            self.constraints.guides.clear()
+            self.undo = None
+
+    def _step(self, only: Request | None, policy: AppliedPolicy) -> list[Request]:
+        began = perf_counter() - self.unbilled
 
         # Schedule
-        self.scheduler.admit()
-        if not (active := [request for request in self.running if only in (None, request)]):
+        self._guarded(self.scheduler.admit, only is None)
+        self.active = active = [request for request in self.running if only in (None, request)]
+        if not active:
             return []
         ready = self._draftable(active) if policy.k else []
         depth = policy.depth(active) if ready else 0
         proposals, drafting = timed(self._propose, ready, depth)
-        plan = self.scheduler.schedule(active, policy.select(proposals))
+        selected = policy.select(proposals)
+        guided = self.constraints.apply(active, selected, policy.k)
+        plan = self._guarded(self.scheduler.schedule, active, selected)
 
         # Launch
         (logits, taps, sampled), verifying = timed(self._verify, plan)
-        outcomes, scores = decide(plan, logits, sampled, self.target.kernels)
+        outcomes = decide(plan, logits, sampled, self.target.kernels, guided)
 
         # Finish
+        self.undo = Undo.before(self.scheduler, active)
         _, observing = timed(self._observe, plan, outcomes, taps, bool(ready) and not depth and policy.paused)
-        counts = [self._commit(*entry) for entry in zip(plan.entries, outcomes, scores, strict=True)]
+        counts = [self._commit(*entry) for entry in zip(plan.entries, outcomes, strict=True)]
         ended = perf_counter()
         seconds = Seconds(drafting, verifying, observing, ended - began - drafting - verifying - observing)
         for entry, count in zip(plan.entries, counts, strict=True):
             if count:
                 entry.request.rounds.append(Round(entry.draft, *count, seconds))
-        if ready:
-            policy.learn(proposals, seconds if len(ready) == len(active) else None)
+        self.undo = None
+
+        advanced = [entry.request for entry in plan.entries]
+        if failed := [request.error for request in advanced if request.error]:
+            raise RequestFailed(failed[0], advanced)
+        if ready:  # forced drafts alone would pass for a slow plain step
+            typical = len(ready) == len(active) and (depth or not any([rows.draft for rows in guided.values()]))
+            policy.learn(proposals, seconds if typical else None)
         self.unbilled = perf_counter() - ended
-        return [entry.request for entry in plan.entries]
+        return advanced
+
+    def _guarded(self, change: Callable[..., T], *arguments: object) -> T:
+        """Runs a change to the queue or the pages, which `_recover` undoes if it is stopped halfway."""
+        self.undo = Undo.before(self.scheduler)
+        result = change(*arguments)
+        self.undo = None
+        return result
 
     def _draftable(self, active: list[Request]) -> list[Request]:
         """Returns the requests that are past their prompt, and within the drafter's context."""
@@ -160,11 +215,15 @@ class Loop:
     def _propose(self, ready: list[Request], depth: int) -> dict[Request, Proposal]:
         if not (depth and self.drafter and self.tap_buffer):
             return {}
+        self._guarded(self._make_ready, ready)
+        proposals = self.drafter.propose(ready.copy(), depth)
+        return checked_proposals(self.drafter, ready, proposals, depth, self.target.architecture.vocab)
+
+    def _make_ready(self, ready: list[Request]) -> None:
+        assert self.drafter and self.tap_buffer
         self.tap_buffer.catch_up(ready)
         for request in ready:
             self.scheduler.grow(request, request.consumed + self.drafter.scratch)
-        proposals = self.drafter.propose(ready.copy(), depth)
-        return checked_proposals(self.drafter, ready, proposals, depth, self.target.architecture.vocab)
 
     def _verify(self, plan: StepPlan) -> Verified:
         verified = self.run_target(plan.batch, plan.sampling_inputs)
@@ -177,7 +236,8 @@ class Loop:
             return self.forward(*fields, *sampling_inputs)
         (*by_row, logit_rows), rows = fields, len(fields[0])
         by_row, wanted = pad_rows(by_row), len(logit_rows)
-        sampling = (padded(field, min(len(by_row[0]), self.verify_rows)) for field in (logit_rows, *sampling_inputs))
+        room = self.verify_rows + SCORED_ROWS * (wanted > self.verify_rows)
+        sampling = (padded(field, min(len(by_row[0]), room)) for field in (logit_rows, *sampling_inputs))
         logits, taps, sampled = self.forward(*by_row, *sampling)
         assert logits is not None and sampled is not None
         taps = None if taps is None else taps[:rows]
@@ -186,28 +246,48 @@ class Loop:
     def _forward(self, *inputs: Tensor) -> Verified:
         *batch, filters, keys = inputs
         logits, taps = self.target.forward(Batch(*batch), self.cache, self.drafter.taps if self.drafter else ())
-        return logits, taps, None if logits is None else self.target.kernels.sample(logits, filters, keys)
+        ops = self.target.kernels
+        return logits, taps, None if logits is None else ops.finite(logits, ops.sample(logits, filters, keys))
 
-    def _observe(self, plan: StepPlan, outcomes: list[list[int]], taps: Tensor | None, paused: bool) -> None:
+    def _observe(self, plan: StepPlan, outcomes: list[Outcome], taps: Tensor | None, paused: bool) -> None:
         if self.tap_buffer:
-            self.tap_buffer.take(plan.entries, outcomes, taps, paused)
+            # Every row that a drafter observes has a token after it, even the last of a request that fails.
+            tokens = [
+                [0] * (e.chunk.logits > e.scored) if o.error else o.tokens
+                for e, o in zip(plan.entries, outcomes, strict=True)
+            ]
+            self.tap_buffer.take(plan.entries, tokens, taps, paused)
 
-    def _commit(self, entry: Entry, outcome: list[int], scores: list[Logprob]) -> tuple[int, int] | None:
+    def _commit(self, entry: Entry, outcome: Outcome) -> tuple[int, int] | None:
         """Returns the round's accepted drafts and its length. A chunk of the prompt is no round."""
-        request, decoding = entry.request, entry.request.decoding
-        taken = request.commit(outcome, scores)
+        request, decoding, tokens = entry.request, entry.request.decoding, outcome.tokens
+        request.prompt_logprobs += outcome.prompt_logprobs
+        if outcome.error or (tokens and not request.sampling.max_new_tokens):  # it may only score its prompt
+            request.error = outcome.error
+            request.finish("error" if outcome.error else "length")
+            self._retire(request)
+            return None
+        taken = request.commit(tokens, outcome.logprobs)
         request.consumed += taken if decoding else len(entry.chunk.tokens)
         if request.finish_reason or not decoding:
             self.scheduler.publish(request)
         if request.finish_reason:
             self._retire(request)
         # A round that the budget cuts short counts in full, as in the paper.
-        length = taken if request.finish_reason == "stop" else len(outcome)
-        return (min(len(outcome) - 1, length), length) if decoding else None
+        length = taken if request.finish_reason == "stop" else len(tokens)
+        return (min(len(tokens) - 1, length), length) if decoding else None
 
     def _retire(self, request: Request) -> None:
         self.scheduler.retire(request)
+        self.constraints.guides.pop(request, None)
         self.target.check_cache()
+
+
+def token_ids(prompt_ids: Iterable[int]) -> list[int]:
+    try:
+        return [operator.index(token) for token in prompt_ids]
+    except TypeError as error:
+        raise UserError(f"prompt_ids={shown(prompt_ids)} should be a flat list of token ids.") from error
 
 
 def timed(work: Callable[..., T], *arguments: object) -> tuple[T, float]:

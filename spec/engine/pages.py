@@ -30,8 +30,12 @@ class Pages:
 
     def __init__(self, count: int, lookahead: int = 0) -> None:
         self.lookahead = lookahead  # a page's rows also depend on this many tokens after it
-        self.owners = [0] * count
-        self.free = OrderedDict.fromkeys(range(count))  # the first is taken next; pages worth keeping go last
+        self.count = count
+        self.clear()
+
+    def clear(self) -> None:
+        self.owners = [0] * self.count
+        self.free = OrderedDict.fromkeys(range(self.count))  # the first is taken next; pages worth keeping go last
         self.page_of: dict[bytes, int] = {}
         self.key_of: dict[int, bytes] = {}
 

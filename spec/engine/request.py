@@ -2,18 +2,21 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from drafter.base import Text
 from spec.engine.round import Round
-from spec.engine.stream import TextStream
+from spec.engine.stream import ReplyStream, TextStream
+from spec.reply.format import ReplyFormat
+from spec.reply.parser import ReplyParser
 from spec.verify import rule_for
+from target.errors import UserError
 from target.sampling import Sampling
 from target.tokenizer import Tokenizer
 
 
 class Logprob(NamedTuple):
-    """A new token's log-probability under the target, before penalties, temperature and filters."""
+    """A token's log-probability under the target, before penalties, temperature and filters."""
 
     token: int
     value: float
@@ -29,15 +32,28 @@ class Request(Text):
         self.prompt_ids = prompt_ids
         self.rounds: list[Round] = []
         self.logprobs: list[Logprob] = []  # one for each new token, if the sampling asks for them
-        self.finish_reason: str | None = None  # stop, length or abort
-        self.given = len(prompt_ids)  # how many tokens run as a prompt, which after preemption is all so far
+        self.prompt_logprobs: list[Logprob] = []  # the same for the prompt, from its second token on
+        self.finish_reason: str | None = None  # stop, length, abort or error
+        self.error: UserError | None = None
+        self.given = len(prompt_ids)  # how many tokens run as a prompt, which after preemption is all but the anchor
         self.consumed = 0  # tokens whose rows are in the caches
         self.shared = 0  # how many of those an earlier request left there
         self.limit = min(len(prompt_ids) + sampling.max_new_tokens, context)
         self.stop_ids = {*sampling.stop_ids, *(() if sampling.ignore_eos else tokenizer.stop_ids)}
-        self.stream = TextStream(tokenizer, sampling.stop)
+        self.tokenizer = tokenizer
+        self._clear_text()
+
+    def _clear_text(self) -> None:
+        sampling, tokenizer = self.sampling, self.tokenizer
+        parsed = sampling.reply or sampling.constrained
+        self.stream = ReplyStream(tokenizer, self._parser()) if parsed else TextStream(tokenizer, sampling.stop)
         self._tally: Counter[int] = Counter()
-        self._tallied = len(prompt_ids)
+        self._tallied = len(self.prompt_ids)
+
+    def _parser(self) -> ReplyParser:
+        sampling, format = self.sampling, format_of(self.prompt_ids, self.sampling, self.tokenizer)
+        exact = format.required or sampling.json_schema is not None or sampling.regex is not None
+        return ReplyParser(format, sampling.stop, exact)
 
     @property
     def token_ids(self) -> list[int]:
@@ -50,13 +66,28 @@ class Request(Text):
         return self.stream.text
 
     @property
+    def message(self) -> dict[str, Any]:
+        """The text so far as an assistant's message, with its `reasoning_content` and `tool_calls` set apart."""
+        if isinstance(self.stream, ReplyStream):
+            return self.stream.parser.message()
+        (parser := self._parser()).feed(self.text)
+        parser.close(complete=False)
+        return parser.message()
+
+    @property
     def lossy(self) -> bool:
         """Whether its rule keeps neither the target's text nor its distribution."""
         return self.rule.lossy
 
     @property
     def decoding(self) -> bool:
-        return len(self.tokens) > self.given
+        return len(self.tokens) > self.given and self.consumed >= self.given
+
+    @property
+    def unscored(self) -> range:
+        """The positions whose logits have yet to score the prompt's next token."""
+        wanted = self.sampling.prompt_logprobs is not None
+        return range(len(self.prompt_logprobs), len(self.prompt_ids) - 1) if wanted else range(0)
 
     def tally(self) -> Counter[int]:
         """Returns how often each token of the text was generated, which is 0 for one seen only in the prompt."""
@@ -80,4 +111,20 @@ class Request(Text):
 
     def finish(self, reason: str) -> None:
         self.finish_reason = reason
-        self.stream.close()
+        self.stream.close(complete=reason == "stop")
+
+    def evict(self) -> None:
+        """Forgets its cache rows, so that they are computed again."""
+        self.pages, self.consumed, self.given = [], 0, max(len(self.tokens) - 1, len(self.prompt_ids))
+
+    def rewind(self, tokens: int, rounds: int) -> None:
+        """Goes back to when it was running with that many tokens and rounds. Doing so twice does no harm."""
+        del self.tokens[tokens:], self.logprobs[tokens - len(self.prompt_ids) :], self.rounds[rounds:]
+        self.finish_reason = self.error = None
+        self._clear_text()
+        for token in self.token_ids:
+            self.stream.push(token)
+
+
+def format_of(prompt_ids: Sequence[int], sampling: Sampling, tokenizer: Tokenizer) -> ReplyFormat:
+    return sampling.reply or ReplyFormat.after(prompt_ids, tokenizer)

@@ -1,7 +1,7 @@
 """Continuous batching: which requests run, what each puts in a step, and preemption when pages run short."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from drafter.base import Proposal
@@ -12,6 +12,7 @@ from spec.engine.step import NO_DRAFTS, Entry, StepPlan
 from spec.engine.tap_buffer import TapBuffer
 from target.batch import PAGE_SIZE, Chunk
 
+SCORED_ROWS = 64  # the most rows of a step that score a prompt, as each has logits for the whole vocabulary
 HEADROOM = 64  # slots that every request must be able to grow by before another is admitted
 
 
@@ -29,22 +30,33 @@ class Scheduler:
     waiting: deque[Request] = field(default_factory=deque)
     running: list[Request] = field(default_factory=list)
 
-    def admit(self) -> None:
+    def admit(self, patient: bool) -> None:
+        """If `patient`, a request waits while another runs the same prompt, and then shares its pages."""
         if self.options.cache_tokens:  # otherwise every request can fill its context
             self._preempt()
-        while self.waiting and len(self.running) < self.options.batch_size:
-            request = self.waiting[0]
-            if self.options.share_prefixes:  # the last token is always run, for its logits
-                request.pages = self.pages.share(request.tokens[: len(request.tokens) - 1 + self.pages.lookahead])
+        passed = 0
+        while passed < len(self.waiting) and len(self.running) < self.options.batch_size:
+            request = self.waiting[passed]
+            if self.options.share_prefixes:
+                if patient and self._awaits_prompt(request):
+                    passed += 1
+                    continue
+                rows = request.unscored.start if request.unscored else request.given - 1  # the last is always run
+                request.pages = self.pages.share(request.tokens[: rows + self.pages.lookahead])
             if sum(self._wanted(one, HEADROOM) for one in (*self.running, request)) > len(self.pages.free):
                 self.pages.release(request.pages)
                 request.pages = []
                 return
             request.consumed = len(request.pages) * PAGE_SIZE
             request.shared = request.shared if request.token_ids else request.consumed
-            self.running.append(self.waiting.popleft())
+            self.running.append(request)
+            del self.waiting[passed]
             if self.tap_buffer:
                 self.tap_buffer.inherit(request)
+
+    def _awaits_prompt(self, request: Request) -> bool:
+        shareable = len(request.prompt_ids) > PAGE_SIZE and not request.unscored
+        return shareable and any(not one.decoding and one.prompt_ids == request.prompt_ids for one in self.running)
 
     def _wanted(self, request: Request, ahead: int = 0) -> int:
         """Returns the pages that it lacks for its whole prompt, its next round, and `ahead` slots more."""
@@ -56,26 +68,29 @@ class Scheduler:
         while sum(map(self._wanted, self.running)) > len(self.pages.free):
             self.publish(request := self.running[-1])
             self.retire(request)
-            request.pages, request.consumed, request.given = [], 0, len(request.tokens)
+            request.evict()
             self.waiting.appendleft(request)
 
     def schedule(self, active: list[Request], selected: Mapping[Request, Proposal]) -> StepPlan:
         """Lays out a round for each decoding request, and up to `prefill_chunk` tokens of the prompts."""
-        entries, budget, row, logit_row = [], self.prefill_chunk, 0, 0
+        entries, budget, scorable, row, logit_row = [], self.prefill_chunk, SCORED_ROWS, 0, 0
         for request in active:
-            start, proposal = request.consumed, NO_DRAFTS
+            start, proposal, scored = request.consumed, NO_DRAFTS, 0
             if request.decoding:
                 proposal = selected.get(request, NO_DRAFTS).prefix(self.context - len(request.tokens) - 1)
                 tokens = [request.tokens[-1], *proposal.tokens]
                 logits = len(tokens)
-            elif budget:
-                tokens = request.tokens[start : start + budget]
-                budget, logits = budget - len(tokens), int(start + len(tokens) == len(request.tokens))
             else:
-                continue
+                stop, unscored = min(start + budget, request.given), request.unscored
+                if unscored:
+                    stop = min(stop, unscored.start + scorable)
+                    scored = len(range(unscored.start, min(stop, unscored.stop)))
+                if not (tokens := request.tokens[start:stop]):
+                    continue
+                budget, scorable, logits = budget - len(tokens), scorable - scored, int(stop == len(request.tokens))
             self.grow(request, start + len(tokens))
-            chunk = Chunk(tokens, start, request.pages, logits)
-            entries.append(Entry(request, chunk, proposal, row, slice(logit_row, logit_row + logits)))
+            chunk, logit_row = Chunk(tokens, start, request.pages, scored + logits), logit_row + scored
+            entries.append(Entry(request, chunk, proposal, row, slice(logit_row, logit_row + logits), scored))
             row, logit_row = row + len(tokens), logit_row + logits
         return StepPlan.of(entries, self.options.batch_size)
 
@@ -95,3 +110,14 @@ class Scheduler:
         if self.tap_buffer:
             self.tap_buffer.forget(request)
             self.tap_buffer.drop(page for page in request.pages if page not in self.pages.key_of)
+
+    def start_over(self, requests: Sequence[Request]) -> None:
+        """Empties the caches, whatever state they are in, and queues these requests to run their texts again."""
+        self.pages.clear()
+        if self.tap_buffer:
+            self.tap_buffer.clear()
+        for request in requests:
+            request.evict()
+        self.running.clear()
+        self.waiting.clear()
+        self.waiting.extend(requests)

@@ -1,5 +1,8 @@
 """The record that goes through a step, and the checks on what a drafter or a rule adds to it."""
 
+import functools
+import logging
+import math
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,6 +19,8 @@ from target.errors import mistake_of, shown
 from target.kernels.reference import Kernels
 from target.sampling import Sampling, Stream
 
+log = logging.getLogger(__name__)
+
 NO_DRAFTS = Proposal([])
 
 
@@ -27,7 +32,8 @@ class Entry:
     chunk: Chunk
     proposal: Proposal  # the drafts that are verified
     row: int  # its first row in the batch
-    logit_rows: slice
+    logit_rows: slice  # those that sample
+    scored: int = 0  # the logit rows before those, which only score the prompt
 
     @property
     def draft(self) -> list[int]:
@@ -60,24 +66,6 @@ class StepPlan(NamedTuple):
             keys += [0] * count if sampling.greedy else [sampling.key(Stream.TARGET, at) for at in predicted]
         batch = lay_out([entry.chunk for entry in entries], batch_size if len(entries) > 1 else 1)
         return cls(entries, batch, [np.array(filters, np.float32).reshape(-1, 3), np.array(keys, np.int64)])
-
-
-def accept(plan: StepPlan, logits: Tensor | None, sampled: Tensor | None, ops: Kernels) -> list[list[int]]:
-    """Returns the tokens that each entry adds, from one read of the device. An unfinished prompt adds none."""
-    if logits is None or sampled is None:
-        return [[] for _ in plan.entries]
-    launched = {}
-    for entry in plan.entries:
-        if entry.proposal.tokens and (tensor := launch_rule(entry, logits, ops)) is not None:
-            launched[entry.request] = tensor
-    samples, *tested = ops.read([sampled, *launched.values()])
-    by_request, outcomes = dict(zip(launched, tested, strict=True)), []
-    for entry in plan.entries:
-        own = samples[entry.logit_rows]
-        if entry.proposal.tokens:
-            own = kept_tokens(entry, own, by_request.get(entry.request), logits.shape[1])
-        outcomes.append(own)
-    return outcomes
 
 
 def launch_rule(entry: Entry, logits: Tensor, ops: Kernels) -> Tensor | None:
@@ -115,6 +103,11 @@ def index_in(value: object, stop: int) -> int | None:
     return index if 0 <= index < stop else None
 
 
+@functools.cache
+def warn_of_nan(drafter: str) -> None:
+    log.warning("The %s drafter computes NaN or infinity, so its drafts will fail. Check its weights.", drafter)
+
+
 def checked_proposals(
     drafter: Drafter, requests: list[Request], proposals: object, depth: int, vocab: int
 ) -> dict[Request, Proposal]:
@@ -134,6 +127,9 @@ def checked_proposals(
                 f"proposed {shown(proposal.tokens)} with the confidences {shown(proposal.confidences)}. "
                 "Give a flat list of token ids, and one of numbers or None.",
             ) from error
+        if confidences and not math.isfinite(sum(confidences)):
+            warn_of_nan(drafter.name)
+            confidences = [0.0] * len(confidences)
         if tokens and not 0 <= min(tokens) <= max(tokens) < vocab:
             raise mistake_of(
                 drafter, f"proposed {tokens}, outside the target's vocabulary. Its ids are 0 to {vocab - 1}."

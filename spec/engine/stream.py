@@ -4,12 +4,8 @@ from collections.abc import Sequence
 
 from tokenizers.decoders import DecodeStream
 
+from spec.reply.parser import ReplyParser, unfinished
 from target.tokenizer import Tokenizer
-
-
-def unfinished(text: str, marks: Sequence[str]) -> int:
-    """Returns how many characters at the text's end may be the start of one of the marks."""
-    return max((n for mark in marks for n in range(1, len(mark)) if text.endswith(mark[:n])), default=0)
 
 
 class TextStream:
@@ -59,7 +55,8 @@ class TextStream:
             self.decoder = self._new_decoder()
             return self.tokenizer.continuation(self.tokens)[len(self.decoded) :]
 
-    def close(self) -> None:
+    def close(self, complete: bool = False) -> None:
+        """Ends the text. It is `complete` if the model ended it."""
         if not self.closed:
             self.decoded, self.closed = self.tokenizer.continuation(self.tokens), True
 
@@ -69,3 +66,28 @@ class TextStream:
         if self.closed:
             return self.decoded
         return self.decoded[: len(self.decoded) - unfinished(self.decoded, self.stops)]
+
+
+class ReplyStream(TextStream):
+    """The text of a chat's reply, whose parser decides where it stops."""
+
+    def __init__(self, tokenizer: Tokenizer, parser: ReplyParser) -> None:
+        super().__init__(tokenizer, ())
+        self.parser = parser
+
+    def push(self, token: int) -> bool:
+        super().push(token)
+        self.parser.feed(self.decoded[self.parser.fed :])
+        self.closed = self.stopped = self.parser.stopped
+        return self.closed
+
+    def close(self, complete: bool = False) -> None:
+        if not self.closed:
+            super().close()
+            self.parser.feed(self.decoded[self.parser.fed :])
+            self.parser.close(complete)
+            self.stopped = self.parser.stopped
+
+    @property
+    def text(self) -> str:
+        return self.decoded[: self.parser.settled]

@@ -50,7 +50,11 @@ class TapBuffer:
         self.pool = ops.empty(count * PAGE_SIZE, width) if width else None
         if self.pool is not None and ops.claims:
             self.pool.zero_()
-        self.free = list(reversed(range(count)))
+        self.count = count
+        self.clear()
+
+    def clear(self) -> None:
+        self.free = list(reversed(range(self.count)))
         self.held: dict[int, Held] = {}
         self.behind: dict[Request, int] = {}  # the position up to which the drafter is sure to have a request's rows
 

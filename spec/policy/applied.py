@@ -1,6 +1,7 @@
 """A policy at work for one drafter: its K, its planner, and the checks on what the planner returns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 from drafter.base import Drafter, Proposal
 from spec.engine.request import Request
@@ -9,6 +10,8 @@ from spec.engine.step import index_in
 from spec.policy.base import Planner, Policy, StepResult
 from target.errors import UserError, mistake_of, shown
 from target.models.target import Target
+
+T = TypeVar("T")
 
 
 def check_policy(policy: object) -> None:
@@ -23,22 +26,37 @@ class AppliedPolicy:
         self, policy: Policy, drafter: Drafter | None, target: Target | None = None, stretch: float = 1.0
     ) -> None:
         check_policy(policy)
-        self.policy, self.stretch, self.k, self.planner = policy, stretch, 0, Planner()
-        if not drafter:
-            return
-        policy.check(drafter)
-        self.k, self.planner = policy.most(drafter.block), policy.planner()
-        if not isinstance(self.planner, Planner):
-            raise mistake_of(policy, f"returned {shown(self.planner)} from `planner`. Return a spec.Planner.")
-        if target:
-            self.planner.bind(target)
+        self.policy, self.target, self.stretch, self.k, self.planner = policy, target, stretch, 0, Planner()
+        self.calling = False  # stays set if an interrupt stops the planner halfway
+        if drafter:
+            policy.check(drafter)
+            self.k, self.planner = policy.most(drafter.block), self._new_planner()
+
+    def _new_planner(self) -> Planner:
+        if not isinstance(planner := self.policy.planner(), Planner):
+            raise mistake_of(self.policy, f"returned {shown(planner)} from `planner`. Return a spec.Planner.")
+        if self.target:
+            planner.bind(self.target)
+        return planner
+
+    def _call(self, method: Callable[..., T], *arguments: object) -> T:
+        self.calling = True
+        try:
+            result = method(*arguments)
+        except Exception:
+            self.calling = False
+            raise
+        self.calling = False
+        return result
 
     @property
     def paused(self) -> bool:
         return self.planner.paused
 
     def depth(self, requests: Sequence[Request]) -> int:
-        asked = self.planner.depth(tuple(requests), self.k)
+        if self.calling:
+            self.planner = self._new_planner()
+        asked = self._call(self.planner.depth, tuple(requests), self.k)
         if (depth := index_in(asked, self.k + 1)) is None:
             raise self._mistake(f"returned {shown(asked)} from `depth`. Return a whole number from 0 to {self.k}.")
         return depth
@@ -46,7 +64,7 @@ class AppliedPolicy:
     def select(self, proposals: Mapping[Request, Proposal]) -> dict[Request, Proposal]:
         if not proposals:
             return {}
-        selected = self.planner.select(proposals)
+        selected = self._call(self.planner.select, proposals)
         if not isinstance(selected, list | tuple) or len(selected) != len(proposals):
             raise self._mistake(
                 f"returned {shown(selected)} from `select`. Return a list of {len(proposals)} proposals."
@@ -62,7 +80,8 @@ class AppliedPolicy:
     def learn(self, proposals: Mapping[Request, Proposal], seconds: Seconds | None) -> None:
         if seconds and self.stretch != 1:
             seconds = seconds._replace(target=seconds.target * self.stretch)
-        self.planner.learn(StepResult(proposals, {request: request.rounds[-1] for request in proposals}, seconds))
+        rounds = {request: request.rounds[-1] for request in proposals}
+        self._call(self.planner.learn, StepResult(proposals, rounds, seconds))
 
     def _mistake(self, problem: str) -> UserError:
         return mistake_of(self.planner, f"(the planner of {type(self.policy).__name__}) {problem}")

@@ -1,14 +1,15 @@
 """Prompts, and the jobs that they become."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
-from spec.engine.loop import Loop
+from spec.engine.loop import Loop, token_ids
 from spec.engine.request import Request
-from spec.prompts.messages import prepare_messages
-from target.errors import TooLong, UserError
+from spec.prompts.chat import Chat
+from spec.reply.format import ReplyFormat
+from target.errors import TooLong, UserError, shown
 from target.sampling import Sampling
 from target.tokenizer import Messages, Tokenizer
 
@@ -27,22 +28,35 @@ class Prompt:
     later: tuple[str, ...] = ()  # what the user says after each answer
     tools: Sequence[Mapping[str, Any]] = ()  # in OpenAI's form
     tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
 
     def ids(self, tokenizer: Tokenizer, thinking: bool | None, context: int | None = None) -> list[int]:
-        content = self.content
+        return self.encode(tokenizer, thinking, context)[0]
+
+    def encode(
+        self, tokenizer: Tokenizer, thinking: bool | None, context: int | None = None
+    ) -> tuple[list[int], ReplyFormat | None]:
+        """Returns the prompt's tokens, and the format of the reply if it has tools."""
+        content, offers = self.content, bool(self.tools) or self.tool_choice not in ("auto", "none")
         if isinstance(content, str) and not content.strip():
             raise UserError("The prompt is empty. Give some text.")
-        if not isinstance(content, str):
-            if not all(isinstance(item, Mapping) for item in content) or not len(content):
-                return list(cast(Sequence[int], content))
-            content = prepare_messages(cast(Messages, content))
-        return tokenizer.encode_chat(tokenizer.render(content, thinking), context)
+        if isinstance(content, Mapping) or not isinstance(content, Iterable):
+            raise UserError(f"The prompt is {shown(content)}. Give text, a list of messages, or a list of token ids.")
+        items: list[Any] = [{"role": "user", "content": content}] if isinstance(content, str) else list(content)
+        if not (items and all(isinstance(item, Mapping) for item in items)):
+            if offers:
+                raise UserError("tools need a prompt of text or messages, and this one is token ids.")
+            return token_ids(items), None
+        variables = {} if thinking is None else {"enable_thinking": thinking}
+        chat = Chat(items, self.tools or (), self.tool_choice, self.parallel_tool_calls, variables=variables)
+        ids, format = chat.encode(tokenizer, context)
+        return ids, format if offers else None
 
     def answered(self, answer: str) -> "Prompt":
         """Returns the next turn's prompt, which follows this answer."""
         said = [{"role": "user", "content": self.content}] if isinstance(self.content, str) else self.content
         turn = [{"role": "assistant", "content": answer}, {"role": "user", "content": self.later[0]}]
-        return Prompt([*cast(Messages, said), *turn], self.domain, self.origin, self.later[1:])
+        return replace(self, content=[*cast(Messages, said), *turn], later=self.later[1:])
 
 
 class Job(NamedTuple):
@@ -60,7 +74,8 @@ class Job(NamedTuple):
 
 def job_for(prompt: Prompt, loop: Loop, sampling: Sampling, thinking: bool | None, turn: int = 0) -> Job:
     try:
-        loop.check(ids := prompt.ids(loop.tokenizer, thinking, loop.context), sampling)
+        ids, format = prompt.encode(loop.tokenizer, thinking, loop.context)
+        loop.check(ids, sampling := replace(sampling, reply=format))
     except UserError as error:
         raise type(error)(f"{prompt.origin}: {error}" if prompt.origin else str(error)) from error
     return Job(ids, sampling, prompt.domain, turn)

@@ -4,22 +4,24 @@ import asyncio
 import hmac
 import json
 from collections.abc import AsyncIterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from spec.server.access_log import ERROR, REPLY, AccessLog
 from spec.server.parsing import parse_request
 from spec.server.protocol import MOST_BODY_BYTES, ApiError, Chat, Completion, Options, parse
 from spec.server.replies import ChatReply, CompletionReply
 from spec.server.service import READY, Admission, Service
 from spec.server.worker import Handle, Update
 
-BODY_SECONDS = 60
+BODY_SECONDS, QUIET_SECONDS = 60, 15
 GONE = 499  # by custom, the status of a request whose client has left
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
@@ -61,6 +63,8 @@ class Answer(Response):
         events = asyncio.get_running_loop()
 
         def deliver(news: Update | ApiError) -> None:
+            if isinstance(news, Update) and news.finished:
+                admission.choices -= 1  # however slowly its client reads
             events.call_soon_threadsafe(self.news.put_nowait, news)
 
         with ExitStack() as ending:
@@ -72,46 +76,63 @@ class Answer(Response):
             service.worker.submit(handle := Handle(parsed.jobs, asked.stream, deliver))
             ending.callback(service.worker.cancel, handle)
             ending.callback(asyncio.create_task(self._watch(receive)).cancel)
-            reply = (ChatReply if isinstance(asked, Chat) else CompletionReply)(service.name, parsed, loop.tokenizer)
+            echoed = asked.prompt if isinstance(asked, Completion) and asked.echo else None
+            form = ChatReply if isinstance(asked, Chat) else CompletionReply
+            scope[REPLY] = reply = form(service.name, parsed, loop.tokenizer, echoed)
             updates = self._updates(len(parsed.jobs))
             if asked.stream:
-                await self._stream(reply, updates, send)
+                await self._stream(reply, updates, scope, send)
             else:
-                await as_json(reply.whole([update async for update in updates]))(scope, receive, send)
+                await as_json(reply.whole([update async for update in updates if update]))(scope, receive, send)
 
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
         self.news.put_nowait(ApiError(GONE, "The client has left."))
 
-    async def _updates(self, choices: int) -> AsyncIterator[Update]:
+    async def _updates(self, choices: int) -> AsyncIterator[Update | None]:
+        """Yields None after each quiet spell."""
         while choices:
-            if isinstance(news := await self.news.get(), ApiError):
+            news = None
+            with suppress(TimeoutError):
+                async with asyncio.timeout(QUIET_SECONDS):
+                    news = await self.news.get()
+            if isinstance(news, ApiError):
                 raise news
-            choices -= bool(news.finished)
+            choices -= bool(news and news.finished)
             yield news
 
-    async def _stream(self, reply: CompletionReply, updates: AsyncIterator[Update], send: Send) -> None:
-        async def emit(*events: Any) -> None:
-            body = "".join(f"data: {json.dumps(event)}\n\n" for event in events).encode()
-            await send({"type": "http.response.body", "body": body, "more_body": True})
+    async def _stream(
+        self, reply: CompletionReply, updates: AsyncIterator[Update | None], scope: Scope, send: Send
+    ) -> None:
+        """No chunk comes before the first token, which benchmarks time by it. Comments keep clients from giving up."""
 
-        counts = self.asked.stream_options.include_usage
-        more = {"usage": None} if counts else {}
+        async def emit(*events: Any) -> None:
+            body = "".join(f"data: {json.dumps(event)}\n\n" for event in events) or ": waiting\n\n"
+            await send({"type": "http.response.body", "body": body.encode(), "more_body": True})
+
+        def usage() -> dict[str, Any]:
+            return {"usage": reply.counts() if options.continuous_usage_stats else None} if counts else {}
+
+        options = self.asked.stream_options
+        counts = options.include_usage or options.continuous_usage_stats
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         try:
-            await emit(*(reply.chunk([piece], **more) for piece in reply.opening()))
             async for update in updates:
-                await emit(*(reply.chunk([piece], **more) for piece in reply.pieces(update)))
-            if counts:
+                if update is None:
+                    await emit()
+                elif chunks := [reply.chunk([piece], **usage()) for piece in reply.pieces(update)]:
+                    await emit(*chunks)
+            if options.include_usage:
                 await emit(reply.chunk([], usage=reply.usage()))
         except ApiError as error:
             self.service.metrics.errors.labels(error.status).inc()
+            scope[ERROR] = error
             await emit(error.body)
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
 
-def make_app(service: Service) -> FastAPI:
+def make_app(service: Service) -> ASGIApp:
     app = FastAPI(openapi_url=None, redirect_slashes=False)  # the generated pages would need the network
 
     @app.exception_handler(ApiError)
@@ -123,6 +144,7 @@ def make_app(service: Service) -> FastAPI:
         if not isinstance(error, ApiError):
             error = ApiError(500, "The server failed. Its log has the cause.")
         service.metrics.errors.labels(error.status).inc()
+        request.scope[ERROR] = error
         return as_json(error.body, error.status)
 
     async def check_key(request: Request) -> None:
@@ -171,4 +193,5 @@ def make_app(service: Service) -> FastAPI:
         return as_json({"status": (state := service.state)}, 200 if state == READY else 503)
 
     app.include_router(keyed)
-    return app
+    origins = service.settings.origins
+    return AccessLog(CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"], allow_private_network=True))

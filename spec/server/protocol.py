@@ -7,20 +7,20 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 MOST_BODY_BYTES, MOST_DEPTH, MOST_KEYS, MOST_MESSAGES = 16 << 20, 64, 10_000, 10_000
 MOST_CHOICES, MOST_LOGPROBS, MOST_STOPS, LONGEST_STOP = 128, 20, 16, 256
-CONSTRAINED = "as decoding is never constrained here"
 # Options that are taken only with a value that asks for nothing: those values, and why no other.
 NO_OP_VALUES: dict[str, tuple[list[Any], str]] = {
-    "response_format": ([{"type": "text"}], CONSTRAINED),
-    "parallel_tool_calls": ([True], CONSTRAINED),
-    "logit_bias": ([{}], "as logits take no bias here"),
-    "min_p": ([0], "as the filters here are top_k and top_p"),
     "best_of": ([1], "as every choice is returned"),
-    "echo": ([False], "as the prompt is never returned"),
     "suffix": ([""], "as text is only continued"),
     "store": ([False], "as nothing is stored"),
     "modalities": ([["text"]], "as the model writes only text"),
     "service_tier": (["auto", "default"], "as there is one queue"),
+    "do_sample": ([True], "as temperature 0 is greedy here"),
 }
+# Labels and hints, which change no answer.
+LABELS = """user user_id request_id metadata safety_identifier prompt_cache_key prompt_cache_retention cache_control
+    cache_prompt prediction tool_stream include_obfuscation""".split()
+# What clients copy back from a reply, beside the text that it was made from.
+COPIES = "parsed parsed_arguments provider_specific_fields".split()
 
 Form = TypeVar("Form", bound="Options")
 
@@ -44,14 +44,16 @@ def unsupported(param: str, reason: str) -> ApiError:
 
 
 class Strict(BaseModel):
-    """A model that refuses unknown keys and type coercion, and reads null as absent."""
+    """A model that refuses unknown keys and type coercion, reads null as absent, and passes over labels."""
 
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
     def null_is_absent(cls, value: Any) -> Any:
-        return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
+        if not isinstance(value, dict):
+            return value
+        return {key: item for key, item in value.items() if item is not None and key not in (*LABELS, *COPIES)}
 
 
 def as_list(value: Any) -> Any:
@@ -66,15 +68,39 @@ def as_prompts(value: Any) -> Any:
     return [value] if not isinstance(value, list) or not value or type(value[0]) is int else value
 
 
-def as_switch(value: Any) -> Any:
-    """Reads `thinking` as a boolean, though GLM's own API writes it as an object."""
-    return True if value == {"type": "enabled"} else False if value == {"type": "disabled"} else value
+def as_thinking(value: Any) -> Any:
+    return {"type": "enabled" if value else "disabled"} if isinstance(value, bool) else value
+
+
+class Thinking(Strict):
+    """The switch for thinking, as GLM's own API writes it."""
+
+    type: Literal["enabled", "disabled"] | None = None
+    clear_thinking: bool | None = None
 
 
 class StreamOptions(Strict):
     """What a stream carries besides its choices."""
 
     include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class NamedSchema(Strict):
+    """A JSON Schema for the answer. It is enforced whether or not it is `strict`."""
+
+    name: str | None = None
+    description: str | None = None
+    strict: bool = False
+    body: Any = Field({"type": "object"}, alias="schema")
+
+
+class ResponseFormat(Strict):
+    """What the answer's content must be."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    body: Any = Field(None, alias="schema")  # llama.cpp's clients put it here
 
 
 class Options(Strict):
@@ -85,6 +111,7 @@ class Options(Strict):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_tokens: int | None = Field(None, ge=1)
+    min_p: float | None = Field(None, ge=0, le=1)
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, gt=0, le=1)
     top_k: int | None = Field(None, ge=-1)
@@ -99,14 +126,19 @@ class Options(Strict):
     ] = None
     stop_token_ids: list[int] | None = Field(None, max_length=MOST_KEYS)
     ignore_eos: bool | None = None
-    user: str | None = None  # a label, which changes no answer
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    response_format: ResponseFormat = ResponseFormat(type="text")  # type: ignore[call-arg]
+    json_schema: Any = None
+    regex: str | None = None
 
 
 class Completion(Options):
     """The body of a request to /v1/completions."""
 
     prompt: Annotated[list[Any], Field(max_length=MOST_CHOICES), BeforeValidator(as_prompts)]
+    max_tokens: int | None = Field(None, ge=0)
     logprobs: int | None = Field(None, ge=0, le=MOST_LOGPROBS)
+    echo: bool = False
 
 
 class Part(Strict):
@@ -139,6 +171,7 @@ class Message(Strict):
     content: Annotated[list[Part], Field(fail_fast=True), BeforeValidator(as_parts)] = []
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None
     tool_calls: list[ToolCall] = Field([], fail_fast=True)
     tool_call_id: str | None = None
     annotations: list[Any] = Field([], max_length=0)
@@ -169,7 +202,11 @@ class Chat(Options):
     top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
     tools: list[Tool] = Field([], fail_fast=True)
     tool_choice: Any = "auto"
-    thinking: Annotated[bool | None, BeforeValidator(as_switch)] = None
+    parallel_tool_calls: bool = True
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+    echo: Literal[False] = False
+    thinking: Annotated[Thinking, BeforeValidator(as_thinking)] = Thinking()
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
 

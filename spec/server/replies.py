@@ -2,11 +2,14 @@
 
 import time
 import uuid
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from spec.engine.request import Logprob, Request
-from spec.server.output_parser import CALLS, CONTENT, Call, OutputParser
+from spec.engine.stream import TextStream
+from spec.reply.calls import Call
+from spec.reply.parser import CALLS, CONTENT
 from spec.server.parsing import ParsedRequest
 from spec.server.worker import Update
 from spec.verify import rule_labels
@@ -32,27 +35,48 @@ class CompletionReply:
 
     prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, model: str, parsed: ParsedRequest, tokenizer: Tokenizer) -> None:
-        self.parsed, self.tokenizer = parsed, tokenizer
+    def __init__(self, model: str, parsed: ParsedRequest, tokenizer: Tokenizer, echoed: list[Any] | None) -> None:
+        """`echoed` are the prompts as the client sent them, if it wants them back."""
+        self.parsed, self.tokenizer, self.echoed = parsed, tokenizer, echoed
         self.head = {"id": f"{self.prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
         self.head["seed"] = parsed.jobs[0].sampling.seed
         if (labels := rule_labels(parsed.jobs[0].sampling))["lossy"]:
             self.head |= labels
         self.finished: dict[int, Request] = {}
-
-    def opening(self) -> list[Json]:
-        return []
+        self.tokens: dict[int, int] = {}  # the new tokens of each choice that has begun
+        self.offsets: Counter[int] = Counter()  # the characters of its echoed prompt
+        self.calls: Counter[int] = Counter()
 
     def pieces(self, update: Update) -> Iterator[Json]:
         """Yields what an update adds to its choice, in the form that a stream has."""
+        index = update.choice
+        opening = [] if index in self.tokens else self._opening(index, update.request)
+        self.tokens[index] = update.tokens
         if update.finished:
-            self.finished[update.choice] = update.finished
-        scored = self.parsed.jobs[update.choice].sampling.logprobs is not None
-        logprobs = self._logprobs(update) if scored else None
-        yield from ({"index": update.choice, **piece} for piece in self._pieces(update, logprobs))
+            self.finished[index] = update.request
+        starts = [self.offsets[index] + start for start in update.starts]
+        logprobs = None if update.request.sampling.logprobs is None else self._logprobs(update.logprobs, starts)
+        yield from ({"index": index, **piece} for piece in (*opening, *self._pieces(update, logprobs)))
+
+    def _opening(self, index: int, request: Request) -> list[Json]:
+        if not self.echoed:
+            return []
+        given, ids = self.echoed[index * len(self.echoed) // len(self.parsed.jobs)], request.prompt_ids
+        text = given if isinstance(given, str) else self.tokenizer.decode(ids)
+        self.offsets[index], logprobs = len(text), None
+        if request.sampling.logprobs is not None:
+            stream = TextStream(self.tokenizer, ())
+            for token in ids:
+                stream.push(token)
+            stream.close()
+            added = max(stream.text.find(text), 0)  # a start token, or SentencePiece's space
+            starts = [min(max(start - added, 0), len(text)) for start in stream.starts]
+            logprobs = {"tokens": [self._spelt(ids[0])], "token_logprobs": [None], "top_logprobs": [None]}
+            extend(logprobs, self._logprobs(request.prompt_logprobs, starts))
+        return [{"text": text, "logprobs": logprobs, "finish_reason": None}]
 
     def _pieces(self, update: Update, logprobs: Json | None) -> Iterator[Json]:
-        reason = update.finished and update.finished.finish_reason
+        reason = update.request.finish_reason if update.finished else None
         yield {"text": update.text, "logprobs": logprobs, "finish_reason": reason}
 
     def _spelt(self, token: int) -> str:
@@ -60,27 +84,30 @@ class CompletionReply:
             self.tokenizer.bytes_of(token).decode(errors="backslashreplace") if self.tokenizer.backend else str(token)
         )
 
-    def _logprobs(self, update: Update) -> Json:
+    def _logprobs(self, logprobs: list[Logprob], starts: list[int]) -> Json:
         def top(logprob: Logprob) -> dict[str, float]:
-            return {self._spelt(token): value for token, value in (*logprob.top, logprob[:2])}
+            pairs = sorted(
+                [*logprob.top, logprob[:2]], key=lambda pair: pair[1]
+            )  # of two that read alike, the likelier
+            return dict(reversed({self._spelt(token): value for token, value in pairs}.items()))
 
         return {
-            "tokens": [self._spelt(logprob.token) for logprob in update.logprobs],
-            "token_logprobs": [logprob.value for logprob in update.logprobs],
-            "top_logprobs": [top(logprob) for logprob in update.logprobs],
-            "text_offset": update.starts,
+            "tokens": [self._spelt(logprob.token) for logprob in logprobs],
+            "token_logprobs": [logprob.value for logprob in logprobs],
+            "top_logprobs": [top(logprob) for logprob in logprobs],
+            "text_offset": starts,
         }
+
+    def counts(self) -> Json:
+        prompt, new = self.parsed.prompt_tokens, sum(self.tokens.values())
+        return {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
 
     def usage(self) -> Json:
         requests = [self.finished[index] for index in sorted(self.finished)]
         rounds = [round for request in requests for round in request.rounds]
         drafted, accepted = sum(len(round.draft) for round in rounds), sum(round.accepted for round in rounds)
-        prompt, new = self.parsed.prompt_tokens, sum(len(request.token_ids) for request in requests)
-        repeats = sum(len(request.prompt_ids) for request in requests) // prompt
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": new,
-            "total_tokens": prompt + new,
+        repeats = sum(len(request.prompt_ids) for request in requests) // self.parsed.prompt_tokens
+        return self.counts() | {
             "drafted_tokens": drafted,
             "accepted_tokens": accepted,
             "prompt_tokens_details": {"cached_tokens": sum(request.shared for request in requests[::repeats])},
@@ -95,7 +122,7 @@ class CompletionReply:
 
     def whole(self, updates: list[Update]) -> Json:
         choices: list[Json] = [{} for _ in self.parsed.jobs]
-        for piece in (*self.opening(), *(piece for update in updates for piece in self.pieces(update))):
+        for piece in (piece for update in updates for piece in self.pieces(update)):
             extend(choices[piece["index"]], piece)
         return self.head | {"object": self.kind, "choices": [*map(self._joined, choices)], "usage": self.usage()}
 
@@ -104,27 +131,21 @@ class CompletionReply:
 
 
 class ChatReply(CompletionReply):
-    """Builds a /v1/chat/completions response, with reasoning and tool calls parsed out of the text."""
+    """Builds a /v1/chat/completions response, with reasoning and tool calls apart from the content."""
 
     prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, model: str, parsed: ParsedRequest, tokenizer: Tokenizer) -> None:
-        super().__init__(model, parsed, tokenizer)
-        self.parsers = [OutputParser(parsed.thinks, parsed.thinking, parsed.read_call) for _ in parsed.jobs]
-        self.calls = [0] * len(parsed.jobs)
-
-    def opening(self) -> list[Json]:
-        start = {"delta": {"role": "assistant", CONTENT: ""}, "logprobs": None, "finish_reason": None}
-        return [{"index": index, **start} for index in range(len(self.parsed.jobs))]
+    def _opening(self, index: int, request: Request) -> list[Json]:
+        return [{"delta": {"role": "assistant", CONTENT: ""}, "logprobs": None, "finish_reason": None}]
 
     def _pieces(self, update: Update, logprobs: Json | None) -> Iterator[Json]:
         delta: Json = {}
-        for field, value in self.parsers[update.choice].feed(update.text, last=bool(update.finished)):
+        for field, value in update.parts:
             extend(delta, {field: [self._call(update.choice, value)] if isinstance(value, Call) else value})
         if delta or logprobs:
             yield {"delta": delta, "logprobs": logprobs, "finish_reason": None}
         if update.finished:
-            reason = update.finished.finish_reason
+            reason = update.request.finish_reason
             called = reason == "stop" and self.calls[update.choice]
             yield {"delta": {}, "logprobs": None, "finish_reason": CALLS if called else reason}
 
@@ -133,13 +154,12 @@ class ChatReply(CompletionReply):
         name = f"call_{uuid.uuid4().hex[:24]}"
         return {"index": self.calls[index] - 1, "id": name, "type": "function", "function": call._asdict()}
 
-    def _logprobs(self, update: Update) -> Json:
+    def _logprobs(self, logprobs: list[Logprob], starts: list[int]) -> Json:
         def entry(token: int, value: float) -> Json:
             return {"token": self._spelt(token), "logprob": value, "bytes": list(self.tokenizer.bytes_of(token))}
 
         entries = [
-            entry(token, value) | {"top_logprobs": [entry(*pair) for pair in top]}
-            for token, value, top in update.logprobs
+            entry(token, value) | {"top_logprobs": [entry(*pair) for pair in top]} for token, value, top in logprobs
         ]
         return {CONTENT: entries}
 

@@ -13,6 +13,7 @@ from typing import Any
 import uvicorn
 
 from spec.engine.loop import Loop
+from spec.server.connection import Connection
 from spec.server.metrics import Metrics
 from spec.server.parsing import Defaults
 from spec.server.protocol import ApiError
@@ -26,7 +27,7 @@ CLOSING_SECONDS = 2  # for the last replies to leave
 
 @dataclass(eq=False)
 class Admission:
-    """A request's claim on the server's capacity, held until its reply ends."""
+    """A request's claim on the server's capacity, held while its choices run. A drain waits for its reply to end."""
 
     choices: int
     interrupt: Callable[[ApiError], object]  # may be called from any thread
@@ -87,7 +88,9 @@ class Service:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         logging.getLogger("asyncio").setLevel(logging.ERROR)  # it warns of writes to a client that has just left
         quiet: dict[str, Any] = {"log_config": None, "log_level": "error", "access_log": False, "lifespan": "off"}
-        server = uvicorn.Server(uvicorn.Config(app, **quiet, timeout_graceful_shutdown=CLOSING_SECONDS))
+        server = uvicorn.Server(
+            uvicorn.Config(app, http=Connection, **quiet, timeout_graceful_shutdown=CLOSING_SECONDS)
+        )
         thread = threading.Thread(target=lambda: asyncio.run(server.serve([listener])), daemon=True)
         thread.start()
         try:

@@ -1,6 +1,7 @@
 """The `server.*` settings."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from typing import Any
 
 from target.errors import UserError, check_least, check_range
@@ -18,11 +19,17 @@ class ServerSettings:
     queue: int = 256
     cache_tokens: int = 16384
     drain_seconds: float = 60.0
+    origins: list[str] = field(default_factory=list)  # the web pages that may call it
 
     def __post_init__(self) -> None:
         check_range("server.port", self.port, 0, 65535)
         for name, least in {"requests": 1, "queue": 0, "cache_tokens": 1, "drain_seconds": 0}.items():
             check_least(f"server.{name}", getattr(self, name), least)
+        self.origins = [origin.rstrip("/") for origin in self.origins]
+        if wrong := [origin for origin in self.origins if not re.fullmatch(r"\*|[\w+.-]+://[^/]+", origin)]:
+            raise UserError(
+                f"server.origins holds '{wrong[0]}'. Write an origin as http://localhost:3000, or * for all."
+            )
         if "" in (self.host, self.api_key):
             raise UserError(
                 "server.host, server.api_key and SPEC_API_KEY cannot be empty. Give a value, or leave them out."

@@ -8,12 +8,14 @@ from queue import Empty, SimpleQueue
 from time import perf_counter
 from typing import NamedTuple
 
-from spec.engine.loop import Loop
+from spec.engine.loop import Loop, RequestFailed
 from spec.engine.request import Logprob, Request
+from spec.engine.stream import ReplyStream
 from spec.prompts.records import Job
+from spec.reply.parser import Part
 from spec.server.metrics import Metrics
 from spec.server.protocol import ApiError
-from target.errors import UserError
+from target.errors import NotFinite, UserError
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +29,10 @@ class Update(NamedTuple):
     text: str
     logprobs: list[Logprob]  # of the tokens that begin in that text
     starts: list[int]  # where they begin in the whole text
-    finished: Request | None
+    parts: list[Part]  # that text as a chat's parser sorts it
+    tokens: int  # the new tokens so far
+    request: Request  # of which only the prompt's fields are safe to read until it has finished
+    finished: bool
 
 
 @dataclass(eq=False)
@@ -49,6 +54,7 @@ class Choice:
     index: int
     characters: int = 0
     logprobs: int = 0
+    parts: int = 0
     tokens: int = 0
     rounds: int = 0
 
@@ -72,12 +78,15 @@ class Worker:
         while not done():
             self._read_inbox()
             try:
-                advanced = self.loop.step()
+                advanced = list(self.loop.step())
+            except RequestFailed as failed:
+                advanced = list(failed.advanced)
             except Exception as error:  # a failed step leaves the loop usable, so the queue can still be served
                 self._fail(error)
-            else:
-                for request in advanced:
-                    self._report(request, self.choices[request])
+                continue
+            for request in advanced:
+                if choice := self.choices.get(request):
+                    self._report(request, choice)
 
     def _read_inbox(self) -> None:
         try:
@@ -91,6 +100,8 @@ class Worker:
         for index, job in enumerate(handle.jobs):
             handle.requests.append(request := self.loop.add(job.prompt_ids, job.sampling))
             self.choices[request] = Choice(handle, index)
+            if request.finish_reason:
+                self._report(request, self.choices[request])
 
     def _abort(self, handle: Handle) -> None:
         for request in handle.requests:
@@ -103,7 +114,7 @@ class Worker:
         if self.loop.target.link.ranks > 1:  # the ranks are now out of step
             raise error
         log.error("A step failed, and its requests with it: %r", error, exc_info=not isinstance(error, UserError))
-        for handle in {choice.handle for request, choice in self.choices.items() if request not in self.loop.waiting}:
+        for handle in {choice.handle for request, choice in self.choices.items() if request in self.loop.active}:
             self._abort(handle)
             handle.deliver(ApiError(500, f"A step of the model failed: {str(error)[:200]}"))
 
@@ -111,15 +122,24 @@ class Worker:
         handle, finished = choice.handle, bool(request.finish_reason)
         tokens = len(request.tokens) - len(request.prompt_ids)
         self.metrics.count(request, choice.tokens, choice.rounds, perf_counter() - handle.arrived)
-        choice.tokens, choice.rounds = tokens, len(request.rounds)
+        first, choice.tokens, choice.rounds = tokens and not choice.tokens, tokens, len(request.rounds)
         if finished:
             del self.choices[request]
-        elif not handle.streams or len(request.text) == choice.characters:
+        if request.error:
+            log.error("A request failed: %s", request.error)
+            self._abort(handle)
+            handle.deliver(ApiError(500 if isinstance(request.error, NotFinite) else 400, str(request.error)))
             return
-        text, starts = request.text, request.stream.starts
-        # A stop string's own tokens stay out, as a stop token does.
-        shown = len(starts) if finished and not request.stream.stopped else bisect_left(starts, len(text))
-        new = slice(choice.logprobs, shown)
-        news = text[choice.characters :], request.logprobs[new], starts[new]
-        choice.characters, choice.logprobs = len(text), shown
-        handle.deliver(Update(choice.index, *news, request if finished else None))
+        text, stream = request.text, request.stream
+        if not (finished or (handle.streams and (first or len(text) > choice.characters))):
+            return
+        # The tokens of a stop string stay out, as a stop token does. After a scored prompt they all count, as lm-eval
+        # takes the last entry to be the one new token.
+        starts, whole = stream.starts, finished and not stream.stopped
+        if finished and request.sampling.prompt_logprobs is not None:
+            starts, whole = [*starts, len(text)][:tokens], True
+        shown = len(starts) if whole else bisect_left(starts, len(text))
+        new, parts = slice(choice.logprobs, shown), stream.parser.parts if isinstance(stream, ReplyStream) else []
+        news = text[choice.characters :], request.logprobs[new], starts[new], parts[choice.parts :]
+        choice.characters, choice.logprobs, choice.parts = len(text), shown, len(parts)
+        handle.deliver(Update(choice.index, *news, tokens, request, finished))

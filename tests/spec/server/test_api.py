@@ -1,8 +1,12 @@
 """The API's options, refusals and limits, on a server in this process."""
 
+import http.client
 import json
 import random
+import re
+import socket
 import threading
+from contextlib import closing
 
 import pytest
 import torch
@@ -88,6 +92,70 @@ def test_options_that_ask_for_nothing(client):
     assert client(CHAT, HELLO | idle | parts)[1]["choices"] == client(CHAT, HELLO)[1]["choices"]
 
 
+def test_labels_change_nothing_and_a_budget_is_cut_to_the_context(client, caplog):
+    labels = {"metadata": {"a": "b"}, "prompt_cache_key": "k", "safety_identifier": "s", "parallel_tool_calls": False}
+    part = {"type": "text", "text": "Hi", "cache_control": {"type": "ephemeral"}}
+    labels |= {
+        "messages": [{"role": "user", "content": [part]}],
+        "tools": [{"type": "function", "function": {"name": "f"}}],
+    }
+    assert client(CHAT, HELLO | labels)[1]["choices"] == client(CHAT, HELLO)[1]["choices"]
+    assert "answers without the 1 offered" in caplog.text
+    reply = client(CHAT, HELLO | {"max_tokens": 32000})[1]
+    assert (reply["usage"]["total_tokens"], reply["choices"][0]["finish_reason"]) == (256, "length")
+
+
+def test_usage_in_every_chunk(client):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    counts = [
+        c["usage"]["completion_tokens"] for c in client(CHAT, HELLO | {"stream": True, "stream_options": options})[1]
+    ]
+    assert counts == sorted(counts) and (counts[0], counts[-1]) == (1, 30) and len(set(counts)) > 5
+
+
+@pytest.mark.parametrize("new", [0, 1])
+def test_a_prompts_logprobs_are_transformers(client, llama, new):
+    from transformers import AutoModelForCausalLM
+
+    rng, model = random.Random(0), AutoModelForCausalLM.from_pretrained(llama)
+    prompts = [rng.choices(range(33, 90), k=length) for length in (150, 1, 70, 255)]
+    asked = {"prompt": prompts, "echo": True, "logprobs": 1, "max_tokens": new, "logit_bias": {"256": 100}}
+    for _ in range(2):  # the second time, the prompts are in the cache
+        for ids, choice in zip(prompts, client(COMPLETIONS, asked)[1]["choices"], strict=True):
+            with torch.no_grad():
+                expected = model(torch.tensor([ids])).logits[0].log_softmax(-1)
+            following, found = ids[1:] + [256] * new, choice["logprobs"]
+            assert found["token_logprobs"][0] is None and found["text_offset"] == list(range(len(ids) + new))
+            values = expected[range(len(following)), following].tolist()
+            assert found["token_logprobs"][1:] == pytest.approx(values, abs=1e-3)
+            tops = [max(top.values()) for top in found["top_logprobs"][1:]]
+            assert tops == pytest.approx(expected.amax(-1)[: len(tops)].tolist(), abs=1e-3)
+            assert choice["text"] == "".join(found["tokens"][: len(ids)])
+
+
+def test_a_line_is_logged_with_no_text(client, caplog):
+    caplog.set_level("INFO", "spec.server")
+    client(CHAT, HELLO | {"messages": [{"role": "user", "content": "private"}]})
+    client(CHAT, HELLO | {"tool_choice": "private"})
+    eventually(lambda: " 400 " in caplog.text)
+    assert re.search(rf"POST {CHAT} 200 .* prompt=9 new=30 accepted=\d+/\d+ length", caplog.text)
+    assert "private" not in caplog.text
+
+
+@pytest.mark.parametrize("origins", [[], ["http://localhost:3000/"]])
+def test_origins(alone, origins):
+    with in_process(alone, origins=origins, api_key="k") as client:
+        for origin in ("http://localhost:3000", "http://localhost:3001"):
+            headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+            headers |= {"Access-Control-Request-Headers": "authorization, content-type"}
+            with closing(http.client.HTTPConnection("127.0.0.1", client.port)) as connection:
+                connection.request("OPTIONS", CHAT, headers=headers)
+                assert (connection.getresponse().status == 200) == (f"{origin}/" in origins)
+            with client.sending(CHAT, HELLO, {"Origin": origin}) as connection:
+                allowed = connection.getresponse().getheader("access-control-allow-origin")
+                assert allowed == (origin if f"{origin}/" in origins else None)
+
+
 def nested(depth):
     return b'{"messages": ' + b"[" * depth + b"]" * depth + b"}"
 
@@ -107,7 +175,6 @@ REFUSALS = [
     ({"messages": [{"role": "user", "content": "\ud800"}]}, 400, "Unicode"),
     ({"messages": [{"role": "user", "content": "a" * 300}]}, 400, "context of 256"),
     ({"messages": [{"role": "user", "content": "a" * 3_000_000}]}, 400, "3,000,015 characters"),
-    ({"max_tokens": 253}, 400, "would pass the context"),
     ({"max_tokens": 0}, 400, "max_tokens"),
     ({"max_completion_tokens": 5}, 400, "differ"),
     ({"temperature": "1"}, 400, "temperature"),
@@ -116,11 +183,17 @@ REFUSALS = [
     ({"stop": ["a"] * 17}, 400, "stop"),
     ({"stop_token_ids": [264]}, 400, "264"),
     ({"top_logprobs": 2}, 400, "needs `logprobs`"),
-    ({"logit_bias": {"1": 5}}, 400, "`logit_bias` is not supported"),
+    ({"logit_bias": {"264": 5}}, 400, "logit_bias holds 264"),
+    ({"logit_bias": {"a": 5}}, 400, "logit_bias='a'"),
+    ({"response_format": {"type": "json_schema"}}, 400, "takes a `json_schema`"),
+    ({"response_format": {"type": "json_object"}}, 400, "ignore_eos"),
+    ({"json_schema": {"type": "array", "uniqueItems": True}, "ignore_eos": False}, 400, "uniqueItems"),
+    ({"json_schema": {}, "regex": "a"}, 400, "only one"),
+    ({"continue_final_message": True}, 400, "the assistant's text"),
     ({"mirostat": 1}, 400, "`mirostat` is not supported"),
     ({"reasoning_effort": "high"}, 400, "`reasoning_effort` is not supported"),
     ({"chat_template_kwargs": {"mood": 1}}, 400, "mood"),
-    ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "`tools` is not supported"),
+    ({"tool_choice": "required"}, 400, "needs tools"),
 ]
 
 
@@ -150,12 +223,25 @@ def test_damaged_requests(client, requests):
     rng, statuses, expected = random.Random(0), set(), client(CHAT, HELLO)[1]["choices"]
     options = {"max_tokens": 3, "temperature": 1, "top_p": 0.5, "top_k": 3, "seed": 1, "stop": ["a"], "n": 1}
     options |= {"stop_token_ids": [1], "repetition_penalty": 1.1, "stream_options": {"include_usage": True}}
+    schema = {
+        "type": "object",
+        "properties": {"a": {"$ref": "#/$defs/a"}},
+        "required": ["a"],
+        "$defs": {"a": {"enum": [1]}},
+    }
+    function = {"name": "f", "parameters": schema, "strict": True}
+    bound = {"messages": HELLO["messages"], "max_tokens": 3, "logit_bias": {"1": 2}, "min_p": 0.1}
     forms = [
+        (CHAT, bound | {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}}),
+        (
+            CHAT,
+            bound | {"tools": [{"type": "function", "function": function}], "tool_choice": {"function": {"name": "f"}}},
+        ),
         (
             CHAT,
             HELLO | options | {"logprobs": True, "top_logprobs": 1, "chat_template_kwargs": {"enable_thinking": False}},
         ),
-        (COMPLETIONS, options | {"prompt": ["a", [1, 2]], "logprobs": 1}),
+        (COMPLETIONS, options | {"prompt": ["a", [1, 2]], "logprobs": 1, "echo": True}),
     ]
     for _ in range(requests):
         path, body = rng.choice(forms)
@@ -205,3 +291,39 @@ def test_a_drain_that_runs_out_of_time_says_so(llama):
         response = call.getresponse()
         server.__exit__(None, None, None)
         assert "stopped before" in list(events(response))[-1]["error"]["message"]
+
+
+def test_comments_until_the_first_token(llama, monkeypatch):
+    monkeypatch.setattr("spec.server.app.QUIET_SECONDS", 0.02)
+    engine = Gated.load(llama, None)
+    engine.gate = threading.Semaphore(0)
+    with in_process(engine) as client, client.sending(CHAT, HELLO | {"stream": True}) as call:
+        response = call.getresponse()
+        assert [response.readline() for _ in range(6)] == [b": waiting\n", b"\n"] * 3
+        engine.gate.release()
+        assert next(events(response))["choices"][0]["delta"]["role"] == "assistant"
+
+
+def test_a_client_that_stops_reading_is_dropped(llama, monkeypatch, caplog):
+    monkeypatch.setattr("spec.server.connection.WRITE_SECONDS", 0.2)
+    caplog.set_level("INFO", "spec.server")
+    asked = HELLO | {"stream": True, "n": 16, "max_tokens": 250, "logprobs": True, "top_logprobs": 20}
+    with in_process(Engine.load(llama, None, batch_size=16), queue=0) as client, client.sending(CHAT, asked) as unread:
+        unread.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        eventually(lambda: f"POST {CHAT} 499" in caplog.text)
+        assert client(CHAT, HELLO | {"n": 16})[0] == 200 and "Traceback" not in caplog.text
+
+
+def test_choices_run_their_prompt_once(llama):
+    class Counting(Engine):
+        rows = 0
+
+        def _verify(self, plan):
+            self.rows += len(plan.batch[0])
+            return super()._verify(plan)
+
+    asked = {"prompt": [5] * 193, "n": 8, "max_tokens": 1, "temperature": 1, "seed": 0}
+    with in_process(engine := Counting.load(llama, None, share_prefixes=True, prefill_chunk=500)) as client:
+        choices = client(COMPLETIONS, asked)[1]["choices"]
+    with in_process(Engine.load(llama, None)) as client:
+        assert engine.rows == 193 + 7 and client(COMPLETIONS, asked)[1]["choices"] == choices

@@ -1,15 +1,13 @@
 """Thinking and tool calls, from a target that says what the test tells it to, behind GLM-5.2's own template."""
 
 import json
-import random
 import shutil
-from itertools import pairwise
 
 import pytest
 import torch
 
 from spec import Engine
-from spec.server.output_parser import CALLS, CONTENT, REASONING, Call, OutputParser, read_json, reader_for
+from spec.reply.parser import REASONING
 from tests.files import tiny
 from tests.serving import CHAT, in_process
 from tests.support import altered, shared
@@ -31,9 +29,12 @@ class Puppet(Engine):
     def _verify(self, plan):
         ((request, chunk),) = ((entry.request, entry.chunk) for entry in plan.entries)
         self.prompt = self.tokenizer.decode(request.prompt_ids)
-        script, stop = self.tokenizer.encode(self.script) + [307] * 9, chunk.start + len(chunk.tokens) + 1
+        script, stop = self.tokenizer.encode(self.script) + [307] * 999, chunk.start + len(chunk.tokens) + 1
         positions = range(stop - chunk.logits - len(request.prompt_ids), stop - len(request.prompt_ids))
-        return *super()._verify(plan)[:2], torch.tensor([script[at] for at in positions])
+        logits, taps, _ = super()._verify(plan)
+        if logits is not None:
+            logits[range(len(positions)), [script[at] for at in positions]] = 1000
+        return logits, taps, torch.tensor([script[at] for at in positions])
 
 
 @pytest.fixture(scope="module")
@@ -104,45 +105,54 @@ def test_what_is_no_call_stays_text(glm):
     assert "<tools>" not in engine.prompt
 
 
-@pytest.mark.parametrize(
-    "asked, param",
-    [
-        ({"response_format": {"type": "json_object"}}, "response_format"),
-        ({"tools": TOOLS, "tool_choice": "required"}, "tool_choice"),
-        ({"tools": TOOLS, "parallel_tool_calls": False}, "parallel_tool_calls"),
-        ({"tools": [{"type": "function", "function": {"name": "a", "strict": True}}]}, "tools.function.strict"),
-    ],
-)
-def test_pitfall_14_constraints_are_refused_by_name(glm, asked, param):
-    status, reply = glm[1](CHAT, {"messages": HELLO} | asked)
-    assert (status, reply["error"]["param"]) == (400, param) and "never constrained" in reply["error"]["message"]
+def test_pitfall_14_constraints_hold_after_the_thought(glm):
+    engine, client = glm
+    engine.script, schema = "Hm.</think>No.", {"properties": {"zip": {"const": "1.10"}}, "required": ["zip"]}
+    schema |= {"type": "object", "additionalProperties": False}
+    format = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+    assert both_ways(client, messages=HELLO, response_format=format)[0] == ("Hm.", '{"zip": "1.10"}', [], "stop")
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    called = "Hm.", None, [("f", {"zip": "1.10"})], "tool_calls"
+    for choice in ("required", {"type": "function", "function": {"name": "f"}}):
+        assert both_ways(client, messages=HELLO, tools=tools, tool_choice=choice)[0] == called
+    engine.script, tools[0]["function"]["strict"] = "Hm.</think><tool_call>no", True
+    assert both_ways(client, messages=HELLO, tools=tools)[0] == called
 
 
 def test_an_effort_that_the_template_would_ignore(glm):
     assert glm[1](CHAT, {"messages": HELLO, "reasoning_effort": "low"})[1]["error"]["param"] == "reasoning_effort"
 
 
-def test_where_the_text_is_cut_makes_no_difference():
-    rng, reader = random.Random(0), reader_for("<arg_key>", TOOLS)
-    words = ["<think>", "</think>", "<tool_call>", "</tool_call>", FIRST, "<", "</t", "a", " "]
-
-    def fields(pieces, thinking):
-        parser, found = OutputParser(True, thinking, reader), {REASONING: [], CONTENT: [], CALLS: []}
-        for n, piece in enumerate(pieces, 1):
-            for field, value in parser.feed(piece, n == len(pieces)):
-                found[field] += [value] if field == CALLS else value
-        return found
-
-    for _ in range(500):
-        text, thinking = "".join(rng.choices(words, k=6)), rng.random() < 0.5
-        cuts = [0, *sorted(rng.choices(range(len(text)), k=rng.choice([2, 40]))), None]
-        assert fields([text[a:b] for a, b in pairwise(cuts)], thinking) == fields([text], thinking)
+def test_stops_apply_to_the_answer(glm):
+    engine, client = glm
+    engine.script = "Task: a</think>\n\nb Task: c"
+    assert both_ways(client, messages=HELLO, stop=["Task:"])[0] == ("Task: a", "b ", [], "stop")
 
 
-def test_qwen3s_form():
-    text = '<think>a</think><tool_call>\n{"name": "f", "arguments": {"x": 1}}\n</tool_call>'
-    assert reader_for("<tool_call>", TOOLS) is read_json
-    assert list(OutputParser(True, False, read_json).feed(text, True)) == [
-        (REASONING, "a"),
-        (CALLS, Call("f", '{"x": 1}')),
-    ]
+def test_one_call_if_not_parallel(glm):
+    engine, client = glm
+    engine.script = f"</think>{FIRST}{FIRST}"
+    found, _ = both_ways(client, messages=HELLO, tools=TOOLS, parallel_tool_calls=False)
+    assert found == (None, None, [("weather", ARGUMENTS)], "tool_calls")
+
+
+def test_earlier_thoughts_are_kept_if_asked(glm):
+    engine, client = glm
+    engine.script, turns = "</think>a", [*HELLO, {"role": "assistant", "content": "b", "reasoning": "Hm"}, *HELLO]
+    for clears in (True, False):
+        assert client(CHAT, {"messages": turns, "thinking": {"type": "enabled", "clear_thinking": clears}})[0] == 200
+        assert ("<think>Hm</think>b" in engine.prompt) != clears
+
+
+@pytest.mark.parametrize(
+    "begun, written, found",
+    [
+        ("It is ", "<think></think>It is ", (None, "Hm</think>Lima", [], "stop")),
+        ("<think>So", "<think></think><think>So", ("Hm", "Lima", [], "stop")),
+    ],
+)
+def test_a_message_is_continued(glm, begun, written, found):
+    engine, client = glm
+    engine.script, turns = "Hm</think>Lima", [*HELLO, {"role": "assistant", "content": begun}]
+    assert both_ways(client, messages=turns, extra_body={"continue_final_message": True})[0] == found
+    assert engine.prompt.endswith(f"<|user|>Hi<|assistant|>{written}")

@@ -1,0 +1,60 @@
+"""Applies the requests' grammars to a step: they change its drafts, and give each verify row a mask."""
+
+import threading
+from collections.abc import Sequence
+
+import torch.nn.functional as F
+
+from drafter.base import Proposal
+from spec.engine.request import Request, format_of
+from spec.engine.step import NO_DRAFTS
+from spec.reply.guide import Grammar, Guide, Rows, allowed, compiled
+from spec.reply.vocabulary import Vocabulary
+from target.sampling import Sampling
+from target.tokenizer import Tokenizer
+
+
+class Constraints:
+    """Keeps a guide for each constrained request. A guide can always be made again from the request's tokens."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab: int) -> None:
+        self.tokenizer, self.vocab = tokenizer, vocab
+        self.vocabulary: Vocabulary | None = None
+        self.building = threading.Lock()
+        self.guides: dict[Request, Guide] = {}
+
+    def grammar(self, prompt_ids: Sequence[int], sampling: Sampling) -> Grammar:
+        """Compiles a constraint, or refuses it. A server calls this from other threads, so that no step waits."""
+        if not self.vocabulary:
+            with self.building:
+                self.vocabulary = self.vocabulary or Vocabulary(self.tokenizer, self.vocab)
+        format = format_of(prompt_ids, sampling, self.tokenizer)
+        return compiled(self.vocabulary, format, sampling.json_schema, sampling.regex)
+
+    def apply(self, active: list[Request], selected: dict[Request, Proposal], k: int) -> dict[Request, Rows]:
+        """Puts the forced tokens into the `selected` drafts and cuts off the forbidden ones. Returns the masks."""
+        found = {}
+        for request in [request for request in active if request.sampling.constrained]:
+            sampling, proposal = request.sampling, selected.get(request, NO_DRAFTS)
+            guide = self.guides.pop(request, None) or Guide(self.grammar(request.prompt_ids, sampling))
+            most = k if request.decoding else 0
+            rows = guide.rows(request.tokens, len(request.prompt_ids), proposal.tokens, most, sampling.draft_forced)
+            self.guides[request], found[request], draft = guide, rows, rows.draft  # only now is it in a known state
+            # Rejection sampling must see a forbidden draft fail, or its next token would be biased.
+            if draft and request.rule.keeps_text and not allowed(rows.masks[-2], draft[-1]):
+                draft = draft[:-1]
+            selected[request] = with_drafts(proposal, draft)
+        return found
+
+
+def with_drafts(proposal: Proposal, draft: list[int]) -> Proposal:
+    """Returns a proposal of these drafts. Those past the drafter's own are forced, and so are certain."""
+    pairs = enumerate(zip(draft, proposal.tokens, strict=False))
+    own = proposal.prefix(next((n for n, (a, b) in pairs if a != b), len(draft)))
+    if not (forced := draft[len(own.tokens) :]):
+        return own
+    if (q := own.probabilities) is not None:
+        q = F.pad(q, (0, 0, 0, len(forced)))
+        for row, token in enumerate(forced, len(own.tokens)):
+            q[row, token] = 1
+    return Proposal(draft, None if own.confidences is None else own.confidences + [1.0] * len(forced), q)

@@ -1,0 +1,167 @@
+"""Follows one constrained reply through its grammar, and says which tokens may come next.
+
+A thought, and the text around optional calls, are free. So they are followed here by their tags, and only the
+constrained parts go to a matcher.
+"""
+
+import functools
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+import numpy as np
+from llguidance import LLMatcher
+
+from spec.reply.calls import CALL
+from spec.reply.format import THINK, THOUGHT, ReplyFormat
+from spec.reply.grammar import LIMITS, Rules, cause_of, literal
+from spec.reply.vocabulary import Vocabulary
+from target.errors import UserError
+
+OPENING_TAG, CLOSING_TAG, CALL_TAG = THINK.encode(), THOUGHT.encode(), CALL.encode()
+
+
+class Grammar:
+    """A request's compiled constraint. Its matchers stay at their start, and each reply copies them."""
+
+    def __init__(self, vocabulary: Vocabulary, format: ReplyFormat, schema: str | None, regex: str | None) -> None:
+        self.vocabulary, self.format, self.rules = vocabulary, format, Rules()
+        self.first = self.after_thought = self.call = None
+        answers = [] if schema is None and regex is None else [self.rules.content(schema, regex)]
+        if not (answers or format.required):
+            self.call = self._compile(self.rules.call(format))
+            return
+        answers = ([] if format.required else answers) + ([self.rules.calls(format)] if format.form else [])
+        answer = self.rules.define("answer", " | ".join(answers))
+        if not format.thinking:
+            self.first = self._compile(f"{answer} | /\\n?{THINK}/" if format.may_think else answer)
+        if format.thinking or format.may_think:
+            self.after_thought = self._compile(f"{literal(format.gap)} {answer}")
+
+    def _compile(self, start: str) -> LLMatcher:
+        matcher = LLMatcher(self.vocabulary.guidance, self.rules.grammar(start), log_level=0, limits=LIMITS)
+        matcher.compute_bitmask()
+        if matcher.is_error():
+            raise UserError(f"The constraint cannot be enforced: {cause_of(matcher.get_error())}")
+        return matcher
+
+
+compiled = functools.lru_cache(64)(Grammar)
+
+
+class Stage(Enum):
+    """The part of a reply that the next token falls in."""
+
+    OPENING = auto()  # it may yet open a thought
+    THOUGHT = auto()
+    TEXT = auto()  # free, until a call opens
+    CALL = auto()
+    ANSWER = auto()  # constrained to its end
+
+
+class Place(NamedTuple):
+    """A position in a reply. Its matcher is shared with the positions beside it, and is moved to and fro."""
+
+    stage: Stage
+    matcher: LLMatcher | None = None
+    tail: bytes = b""  # the last bytes of free text
+
+
+class Rows(NamedTuple):
+    """The drafts of one round, and a mask for the row before each and for the one after the last."""
+
+    draft: list[int]
+    masks: list[np.ndarray | None]  # None allows every token
+    problem: str | None  # why the last row has no token that it could allow
+
+
+def allowed(mask: np.ndarray | None, token: int) -> bool:
+    return mask is None or bool(mask[token >> 5] >> (token & 31) & 1)
+
+
+def copied(matcher: LLMatcher | None) -> LLMatcher | None:
+    return matcher and matcher.deep_copy()
+
+
+class Guide:
+    """The place that a reply's committed tokens have reached."""
+
+    def __init__(self, grammar: Grammar) -> None:
+        self.grammar, self.vocabulary = grammar, grammar.vocabulary
+        self._restart()
+
+    def _restart(self) -> None:
+        format, first = self.grammar.format, copied(self.grammar.first)
+        stage = Stage.OPENING if format.may_think else Stage.ANSWER if first else Stage.TEXT
+        self.place, self.count = Place(Stage.THOUGHT if format.thinking else stage, first), 0
+
+    def rows(self, tokens: Sequence[int], start: int, proposed: Sequence[int], most: int, forcing: bool) -> Rows:
+        """Walks the drafts that follow tokens[start:], and rolls back.
+
+        The drafts end with the first one that the grammar forbids. If `forcing`, a token that it forces takes the
+        place of a wrong or missing draft, up to `most` in all.
+        """
+        for committed in tokens[start + self.count :]:
+            self.place, self.count = self._advance(self.place, committed), self.count + 1
+        place, draft, masks, consumed, problem = self.place, list[int](), [], 0, None
+        while True:
+            mask, problem = self._mask(place)
+            masks.append(mask)
+            if problem or len(draft) >= most:
+                break
+            token = proposed[len(draft)] if len(draft) < len(proposed) else None
+            if forcing and (forced := self._forced(place, mask)) not in (None, token):
+                token, proposed = forced, ()
+            if token is None:
+                break
+            draft.append(token)
+            if token in self.vocabulary.stops or not allowed(mask, token):
+                masks.append(None)
+                break
+            consumed += place.matcher is self.place.matcher
+            place = self._advance(place, token)
+        if (matcher := self.place.matcher) and (matcher.is_error() or not matcher.rollback(consumed)):
+            self._restart()  # a draft has led past the matcher's limits, which breaks it for good
+        return Rows(draft, masks, problem)
+
+    def _forced(self, place: Place, mask: np.ndarray | None) -> int | None:
+        """Returns the one token that a mask allows. A stop token needs no draft, as the last row samples it."""
+        if mask is None or not place.matcher or np.count_nonzero(mask) != 1:
+            return None
+        word = int(mask.nonzero()[0][0])
+        bits = int(mask[word]) & 0xFFFFFFFF
+        token = 32 * word + bits.bit_length() - 1
+        return token if bits.bit_count() == 1 and token not in self.vocabulary.stops else None
+
+    def _mask(self, place: Place) -> tuple[np.ndarray | None, str | None]:
+        if matcher := place.matcher:
+            mask = np.frombuffer(matcher.compute_bitmask(), np.int32, self.vocabulary.words)
+            if matcher.is_error() or (matcher.is_stopped() and not matcher.is_accepting()):
+                return None, cause_of(matcher.get_error()) or "this model has no token that continues it"
+            return mask, None
+        tag = CLOSING_TAG if place.stage == Stage.THOUGHT else CALL_TAG
+        written = next(n for n in reversed(range(len(tag))) if place.tail.endswith(tag[:n]))
+        return self.vocabulary.without(tag, written, not self.grammar.after_thought), None
+
+    def _advance(self, place: Place, token: int) -> Place:
+        stage, matcher, tail = place
+        if matcher:
+            matcher.consume_token(token)
+        if stage == Stage.ANSWER:
+            return place
+        if stage == Stage.CALL:
+            return Place(Stage.TEXT) if matcher and matcher.is_accepting() else place
+        tail += self.vocabulary.spellings[token]
+        if stage == Stage.OPENING:
+            opening = tail.removeprefix(b"\n")
+            if opening.startswith(OPENING_TAG):
+                return Place(Stage.THOUGHT, None, opening.removeprefix(OPENING_TAG))
+            if OPENING_TAG.startswith(opening):
+                return Place(stage, matcher, tail)
+            stage = Stage.ANSWER if matcher else Stage.TEXT
+        if stage == Stage.THOUGHT and tail.endswith(CLOSING_TAG):
+            answer = copied(self.grammar.after_thought)
+            return Place(Stage.ANSWER if answer else Stage.TEXT, answer)
+        if stage == Stage.TEXT and tail.endswith(CALL_TAG):
+            return Place(Stage.CALL, copied(self.grammar.call))
+        return Place(stage, matcher, tail[-len(CALL_TAG) :])

@@ -1,0 +1,80 @@
+"""A cursor over text that may not all have arrived. Whatever it decides holds however the text goes on."""
+
+import json
+import re
+from typing import NoReturn
+
+SPACE = re.compile(r"\s*")
+JSON_PIECE = re.compile(r'"(?:[^"\\]++|\\.)*+"|[\[\]{}]|[\w.+-]+|[\s,:]+', re.DOTALL)
+
+
+class Incomplete(Exception):
+    """The text ends before it can be judged."""
+
+
+class Malformed(Exception):
+    """The text breaks the format at the scanner's position."""
+
+
+def no_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a JSON number")
+
+
+class Scanner:
+    """Reads from `at` on. `last` says that no more text will come."""
+
+    def __init__(self, text: str, at: int, last: bool) -> None:
+        self.text, self.at, self.last = text, at, last
+
+    def skip_space(self) -> None:
+        self.at = SPACE.match(self.text, self.at).end()  # type: ignore[union-attr]
+
+    def take(self, literal: str) -> bool:
+        """Passes the literal if it comes next, after any space."""
+        self.skip_space()
+        ahead = self.text[self.at : self.at + len(literal)]
+        if ahead != literal and literal.startswith(ahead):
+            raise Incomplete
+        self.at += len(literal) * (ahead == literal)
+        return ahead == literal
+
+    def expect(self, literal: str) -> None:
+        if not self.take(literal):
+            raise Malformed
+
+    def word(self, pattern: str) -> str:
+        """Returns a run of characters of one class, after any space."""
+        self.skip_space()
+        found = re.compile(f"{pattern}*").match(self.text, self.at)
+        if not found or found.end() == len(self.text):
+            raise Incomplete
+        if not found[0]:
+            raise Malformed
+        self.at = found.end()
+        return found[0]
+
+    def until(self, closer: str, followers: tuple[str, ...]) -> str:
+        """Returns the text up to the first closer that one of the followers comes after, and passes that closer."""
+        pattern = rf"{re.escape(closer)}(?=\s*(?:{'|'.join(map(re.escape, followers))}))"
+        if not (found := re.compile(pattern).search(self.text, self.at)):
+            raise Incomplete
+        value, self.at = self.text[self.at : found.start()], found.end()
+        return value
+
+    def json(self) -> str:
+        """Returns the text of the JSON value that comes next."""
+        self.skip_space()
+        start, depth = self.at, 0
+        while depth or self.at == start:
+            if not (piece := JSON_PIECE.match(self.text, self.at)):
+                raise Incomplete if self.text[self.at : self.at + 1] in ("", '"') else Malformed
+            self.at, depth = piece.end(), depth + (piece[0] in ("[", "{")) - (piece[0] in ("]", "}"))
+            if self.at == len(self.text):
+                raise Incomplete
+            if depth < 0:
+                raise Malformed
+        try:
+            json.loads(value := self.text[start : self.at], parse_constant=no_constant)
+        except (ValueError, RecursionError) as error:
+            raise Malformed from error
+        return value

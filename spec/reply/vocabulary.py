@@ -1,0 +1,66 @@
+"""A model's tokens as bytes, in the form that llguidance masks."""
+
+import functools
+from collections.abc import Iterable
+
+import numpy as np
+from llguidance import LLTokenizer, TokenizerWrapper
+
+from target.control_tokens import MARKUP
+from target.errors import UserError
+from target.tokenizer import Tokenizer
+
+SPECIAL = b"\xff"  # llguidance's mark for a token that no text matches
+
+
+class Vocabulary:
+    """Tags such as <tool_call> are plain bytes here, so a grammar need not know whether one token spells them."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, size: int) -> None:
+        self.tokenizer, self.stops = tokenizer, sorted(id for id in tokenizer.stop_ids if 0 <= id < size)
+        if not (tokenizer.backend and self.stops):
+            raise UserError("Constrained output needs a tokenizer and a stop token, and this checkpoint lacks one.")
+        special = {*self.stops, *map(tokenizer.backend.token_to_id, tokenizer.controls - MARKUP)}
+        self.spellings = [tokenizer.bytes_of(id) for id in range(size)]
+        self.tokens = [
+            SPECIAL + b"<%d>" % id if id in special or text[:1] in (b"", SPECIAL) else text
+            for id, text in enumerate(self.spellings)
+        ]
+        self.by_byte = {text: id for id, text in enumerate(self.tokens) if len(text) == 1}
+        self.eos_token_id, self.words = self.stops[0], -(-size // 32)
+        self.encode = functools.lru_cache(4096)(self._encode)
+        self.without = functools.lru_cache(256)(self._without)
+        self.guidance = LLTokenizer(TokenizerWrapper(self), eos_token=self.stops)
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self.encode(text)
+
+    def _encode(self, text: bytes) -> list[int]:
+        """Tokenizes the middle of a text, where SentencePiece must not add its space."""
+        assert self.tokenizer.backend
+        for lead in ("", "\n"):
+            ids = self.tokenizer.backend.encode(lead + text.decode(errors="replace"), add_special_tokens=False).ids
+            spelt = b""
+            for count, id in enumerate(reversed(ids), 1):
+                spelt = (self.tokens[id] if id < len(self.tokens) else SPECIAL) + spelt
+                if spelt == text:
+                    return list(ids[-count:])
+        return [self.by_byte[byte] for at in range(len(text)) if (byte := text[at : at + 1]) in self.by_byte]
+
+    def _without(self, tag: bytes, written: int, may_stop: bool) -> np.ndarray | None:
+        """Returns the mask for free text that ends with `written` bytes of a tag, or None if it forbids nothing.
+
+        It forbids the tokens that would finish the tag and go on, as what follows the tag is a grammar's to choose.
+        """
+        rest = tag[written:]
+        banned = [
+            id for id, text in enumerate(self.spellings) if (text.startswith(rest) and text != rest) or tag in text[:-1]
+        ]
+        return self._all_but([*banned, *([] if may_stop else self.stops)]) if banned or not may_stop else None
+
+    def _all_but(self, tokens: Iterable[int]) -> np.ndarray:
+        allowed = np.ones(32 * self.words, bool)
+        allowed[list(tokens)] = False
+        return np.packbits(allowed, bitorder="little").view(np.int32)
