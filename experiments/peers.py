@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,10 +12,11 @@ import numpy as np
 from experiments.llama_cpp import LlamaCpp
 from spec.bench import metrics
 from spec.bench.paired import baseline_of, compare
-from spec.bench.timing import Arm, no_collection, time_jobs, warm_up
+from spec.bench.timing import Arm, Trial, no_collection, time_jobs, warm_up
 from spec.engine.loop import Loop
 from spec.engine.pages import pages_for
 from spec.prompts.records import Job
+from spec.results.journal import NO_JOURNAL, Journal
 from target.batch import Chunk, lay_out
 from target.footprint import weigh, weigh_target
 from target.kernels.cpu.ops import CpuKernels
@@ -107,12 +109,28 @@ class Comparison:
             self.theirs["speculation"].append(Timed(tokens, seconds))
             self.accepted += accepted
 
-    def time_both(self, job: Job) -> None:
+    def time_both(self, job: Job) -> dict[str, Any]:
+        """Times one job on both engines, and returns the timings without keeping them."""
         turn: Callable[[Job], None]
         for turn in (self.our_turn, self.their_turn):
             time.sleep(SETTLE_SECONDS)
             with no_collection():
                 turn(job)
+        trials = [[trial.stored() for trial in arm.trials] for arm in (self.plain, self.spec)]
+        taken = {name: getattr(self, name) for name in ("ours", "theirs", "bandwidths", "accepted")}
+        self.ours, self.theirs, self.bandwidths, self.accepted = defaultdict(list), defaultdict(list), [], 0
+        self.plain.trials, self.spec.trials = [], []
+        return taken | {"trials": trials}
+
+    def add(self, taken: dict[str, Any], job: Job) -> None:
+        """Keeps one job's timings."""
+        for times, stored in ((self.ours, taken["ours"]), (self.theirs, taken["theirs"])):
+            for measure, (timed,) in stored.items():
+                times[measure].append(Timed(*timed))
+        for arm, trials in zip((self.plain, self.spec), taken["trials"], strict=True):
+            arm.trials += [Trial.of(trial, job, arm.loop) for trial in trials]
+        self.bandwidths += taken["bandwidths"]
+        self.accepted += taken["accepted"]
 
 
 def ratio(ours: Sequence[Timed], theirs: Sequence[Timed]) -> dict[str, float | None]:
@@ -122,24 +140,23 @@ def ratio(ours: Sequence[Timed], theirs: Sequence[Timed]) -> dict[str, float | N
 
 
 def side_by_side(
-    loop: Loop, peer: LlamaCpp, jobs: Sequence[Job], prompts: int, peer_drafter: PeerDrafter | None
+    loop: Loop,
+    peer: LlamaCpp,
+    jobs: Sequence[Job],
+    prompts: int,
+    peer_drafter: PeerDrafter | None,
+    journal: Journal = NO_JOURNAL,
 ) -> dict[str, Any]:
     with progress("Timing both engines", len(jobs)) as advance:
         comparison = Comparison(loop, peer, peer_drafter)
         costs = warm_up(loop, jobs[0]) if loop.drafter else {}
         comparison.time_both(jobs[0])  # records our steps, and pages llama.cpp's weights in
-        for measured in (
-            comparison.ours,
-            comparison.theirs,
-            comparison.bandwidths,
-            comparison.plain.trials,
-            comparison.spec.trials,
-        ):
-            measured.clear()
-        comparison.accepted = 0
-        for job in jobs:
-            comparison.time_both(job)
+        timings = []
+        for number, job in enumerate(jobs):
+            timings.append(journal.once(f"both {number}", partial(comparison.time_both, job)))
             advance()
+    for taken, job in zip(timings, jobs, strict=True):
+        comparison.add(taken, job)
     ours, theirs = comparison.ours, comparison.theirs
     ratios = {measure: ratio(ours[measure], times) for measure, times in theirs.items() if measure in ours}
     if loop.drafter:

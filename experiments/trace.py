@@ -22,6 +22,7 @@ from spec.policy.base import Fixed, Planner
 from spec.prompts.records import Job
 from spec.results.journal import NO_JOURNAL, Journal
 from spec.verify import rule_for
+from target.digests import BY_TIMES, checkpoint_digest
 from target.errors import UserError
 from target.files import ANY_SIZE, read_json, write_text
 from target.load import fingerprint
@@ -52,7 +53,7 @@ class TracedText:
 class Trace:
     """The texts and measured costs from which any policy's rounds can be replayed."""
 
-    target: dict[str, str]  # its label and fingerprint
+    target: dict[str, str]  # its label and fingerprint, and the digest of one that is small enough to read
     drafter: str
     block: int
     confident: bool
@@ -180,5 +181,7 @@ def record(loop: Loop, jobs: Sequence[Job], journal: Journal = NO_JOURNAL) -> Tr
             texts.append(TracedText.of(journal.once(f"trace {number}", partial(stored_trace, job))))
             advance()
     target = {"label": loop.target.label, "fingerprint": fingerprint(loop.target.checkpoint)}
+    if not (digest := checkpoint_digest(loop.target.checkpoint)).startswith(BY_TIMES):  # a trace may travel
+        target["digest"] = digest
     costs = measure_costs(loop, jobs, drafter.block)
     return Trace(target, drafter.name, drafter.block, drafter.confident, loop.context, texts, *costs)

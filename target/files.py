@@ -10,10 +10,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from rich.filesize import decimal
+
 from target.errors import UserError
 
 MOST_BYTES = 256 << 20  # the size limit of a config, an index or a template
 ANY_SIZE = 1 << 50  # for users' own results
+PARTIAL = ".partial-????????-*"  # matches what `atomic` has not finished
 
 
 def cache_folder() -> Path:
@@ -46,7 +49,7 @@ def locked(folder: Path, wait: bool = True) -> Iterator[None]:
         except OSError:
             pass  # some shared disks have no locks
         else:
-            for partial in folder.glob(".partial-????????-*"):
+            for partial in folder.glob(PARTIAL):
                 remove(partial)
         yield
     finally:
@@ -116,4 +119,4 @@ def check_space(folder: Path, size: int, purpose: str, remedy: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     free = shutil.disk_usage(folder).free
     if free < size:
-        raise UserError(f"{purpose} needs {size / 1e9:.1f} GB in {folder}, which has {free / 1e9:.1f} GB. {remedy}")
+        raise UserError(f"{purpose} needs {decimal(size)} in {folder}, which has {decimal(free)}. {remedy}")

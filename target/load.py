@@ -32,6 +32,7 @@ def label_of(path: str, checkpoint: Checkpoint) -> str:
 
 
 def fingerprint(checkpoint: Checkpoint) -> str:
+    """Tells models apart by a sample of their bytes. Version 1 files hold it; `checkpoint_digest` knows every byte."""
     weights = sorted(checkpoint.weights.items())
     digest = hashlib.sha256(json.dumps(checkpoint.config.values, sort_keys=True).encode())
     digest.update(repr([(name, weight.kind, weight.shape) for name, weight in weights]).encode())

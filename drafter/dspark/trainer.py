@@ -71,6 +71,7 @@ class Trainer:
     ) -> None:
         self.group = group or SingleProcess()
         self.target, self.examples, self.recipe, self.done = target, examples, recipe, 0
+        self.losses: list[float] = []  # of the steps that the log has yet to report
         answers = torch.cat([example.tokens[example.prompt :] for example in examples])
         everything = torch.cat([example.tokens for example in examples])
         counts = torch.bincount(torch.cat([answers] * 4 + [everything]), minlength=target.architecture.vocab)
@@ -200,10 +201,10 @@ class Trainer:
         return tokens / rounds
 
     def save_state(self, path: Path) -> None:
-        write_state(path, self.done, self.student.parameters, self.optimizers)
+        write_state(path, self.done, self.losses, self.student.parameters, self.optimizers)
 
     def load_state(self, path: Path) -> None:
-        self.done = read_state(path, self.student.parameters, self.optimizers)
+        self.done, self.losses = read_state(path, self.student.parameters, self.optimizers)
 
     @torch.no_grad()
     def export(self, folder: Path, target_name: str) -> None:

@@ -11,8 +11,10 @@ from torch.optim import Optimizer
 from target.files import atomic
 
 
-def write_state(path: Path, done: int, parameters: Mapping[str, Tensor], optimizers: Sequence[Optimizer]) -> None:
-    state = {"done": torch.tensor(done)}
+def write_state(
+    path: Path, done: int, losses: Sequence[float], parameters: Mapping[str, Tensor], optimizers: Sequence[Optimizer]
+) -> None:
+    state = {"done": torch.tensor(done), "losses": torch.tensor(losses, dtype=torch.float64)}
     for name, parameter in parameters.items():
         state[f"{name}/value"] = parameter.detach()
         for optimizer in optimizers:
@@ -21,12 +23,14 @@ def write_state(path: Path, done: int, parameters: Mapping[str, Tensor], optimiz
         save_file(state, partial, {"format_version": "1"})
 
 
-def read_state(path: Path, parameters: Mapping[str, Tensor], optimizers: Sequence[Optimizer]) -> int:
-    """Restores the parameters and the optimizers in place, and returns how many steps were done."""
+def read_state(
+    path: Path, parameters: Mapping[str, Tensor], optimizers: Sequence[Optimizer]
+) -> tuple[int, list[float]]:
+    """Restores the parameters and the optimizers in place, and returns the steps done and the latest losses."""
     state = {key: value.clone() for key, value in load_file(path).items()}
     owners = {id(p): optimizer for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
     for name, parameter in parameters.items():
         saved = {key.removeprefix(f"{name}/"): value for key, value in state.items() if key.startswith(f"{name}/")}
         parameter.data = saved.pop("value")
         owners[id(parameter)].state[parameter] = saved
-    return int(state["done"])
+    return int(state["done"]), state.get("losses", torch.empty(0)).tolist()

@@ -10,20 +10,18 @@ import pandas as pd
 
 from drafter.dspark.load import load_dspark
 from drafter.dspark.trainer import Trainer
-from drafter.registry import DrafterSettings
 from experiments import ablation
 from experiments.report import charts
 from experiments.report.page import Section, png, write_page
-from experiments.tasks.train import can_resume_training, fit, source_of, split
+from experiments.tasks.train import fit, source_of, split
 from experiments.trace import Trace, record
 from experiments.training.corpus import Writer, read_corpus, write_corpus
 from spec.bench.verdict import caveats
 from spec.cli.settings import Settings
 from spec.engine.loop import Loop
-from spec.prompts.files import BUNDLED, read_prompts
-from spec.prompts.records import prepare
 from spec.results import folder as results
-from spec.tasks.common import about, given_prompts, load_engine, out_folder, say
+from spec.tasks.common import about, say
+from spec.tasks.resume import Start, resumable
 from target.checkpoint.hf import Checkpoint
 from target.errors import UserError
 from target.parallel.group import ProcessGroup
@@ -35,21 +33,25 @@ MAIN = "vanilla"  # the head for calibration and scheduling; it and DFlash are a
 
 
 def run(settings: Settings, group: ProcessGroup | None) -> None:
-    out, recipe, began = out_folder(settings), settings.train, time.monotonic()
-    if recipe.start or not settings.keeps_text:
+    began = time.monotonic()
+    if settings.train.start or not settings.keeps_text:
         raise UserError("task=ablate trains from nothing, and replays. Drop train.start, and use verify.rule=match.")
-    resuming, prompts = can_resume_training(out, asdict(settings)), given_prompts(settings) or read_prompts(BUNDLED)
-    if len(prompts) < 2:
+    with resumable(settings, group, drafts=False, batch_size=1) as start:
+        figures = about(start.engine, settings) | ablate(settings, start)
+        figures["minutes"] = (time.monotonic() - began) / 60
+        report(results.write_summary(start.out, asdict(settings), figures), start.out)
+
+
+def ablate(settings: Settings, start: Start) -> dict[str, Any]:
+    recipe, engine, out = settings.train, start.engine, start.out
+    if len(start.prompts) < 2:
         raise UserError("task=ablate calibrates on half of the prompts, so it needs at least two.")
     variants = {(name, recipe.block): replace(recipe, markov=markov) for name, markov in HEADS.items()}
     for block in settings.ablate.blocks:
         variants |= {(name, block): replace(recipe, markov=HEADS[name], block=block) for name in ("DFlash", MAIN)}
-    engine = load_engine(replace(settings, drafter=DrafterSettings("none")), group, batch_size=1)
-    target, jobs = engine.target, prepare(prompts, engine, settings.sampling(), settings.thinking)
+    target, jobs = engine.target, start.jobs(settings.thinking)
     taps = recipe.taps_for(target.architecture)
     writer = Writer(target, engine.tokenizer, taps, [], recipe.answer_tokens, settings.thinking)
-    if not resuming:
-        results.claim(out, asdict(settings))
     log.info("Training %d drafters in %s. If it stops, run the same command with out=%s.", len(variants), out, out)
     write_corpus(out / "corpus", writer, recipe.conversations, recipe.seed)
     examples, held_out = split(read_corpus(out / "corpus"))
@@ -64,14 +66,12 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
             loop = Loop(target, engine.tokenizer, drafter, context=settings.context, batch_size=1)
             record(loop, jobs).save(folder / "trace.json")
         traces[name, block] = Trace.read(folder / "trace.json")
-    figures = {
+    return {
         "variants": [{"head": name, "block": block} | ablation.acceptance(t) for (name, block), t in traces.items()],
         "calibration": ablation.calibration(traces[MAIN, recipe.block]),
         "scheduling": ablation.scheduling(traces[MAIN, recipe.block]),
         "paper": ablation.PAPER,
-        "minutes": (time.monotonic() - began) / 60,
     }
-    report(results.write_summary(out, asdict(settings), about(engine, settings) | figures), out)
 
 
 def report(summary: dict[str, Any], out: Path) -> None:

@@ -1,12 +1,12 @@
 """task=doctor: names the setting that keeps a drafter's drafts from passing."""
 
-import logging
 import random
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import Any
+
+import numpy as np
 
 from drafter.dspark.formats import read_config
 from drafter.dspark.load import DSparkSpec
@@ -19,7 +19,10 @@ from spec.loading.resolve import preset_of
 from spec.prompts.files import BUNDLED, read_prompts
 from spec.prompts.records import Prompt, prepare
 from spec.results import folder as results
-from spec.tasks.common import given_prompts, load_engine, out_folder, say
+from spec.results.journal import NO_JOURNAL, Journal
+from spec.tasks.common import given_prompts, load_engine, say
+from spec.tasks.inputs import quiet
+from spec.tasks.resume import resumable
 from target.checkpoint.hub import locate
 from target.errors import UserError
 from target.load import open_checkpoint, read_tokenizer
@@ -29,16 +32,6 @@ from target.progress import progress
 MOST_FAULTS = 3
 LEAST_ANCHORS = 64
 MADE_UP_PROMPTS, MADE_UP_TOKENS = 9, 8  # for a target with no tokenizer
-
-
-@contextmanager
-def quiet() -> Iterator[None]:
-    """Silences INFO logs, as each candidate correction would otherwise log its loading."""
-    logging.disable(logging.INFO)
-    try:
-        yield
-    finally:
-        logging.disable(logging.NOTSET)
 
 
 class DrafterCheck:
@@ -105,17 +98,26 @@ class DrafterCheck:
             yield candidate, DrafterCheck(replace(settings, target=candidate.applied(settings.target)), self.group)
 
 
-def examine(check: DrafterCheck) -> dict[str, Any]:
+def scored(check: DrafterCheck, drafter: DrafterSettings, journal: Journal) -> Score | UserError:
+    """Scores the drafter on the first check's answers, or takes the score from an earlier attempt."""
+    if earlier := journal.earlier.get(key := repr(drafter)):
+        return Score(earlier[0], np.array(earlier[1]))
+    if isinstance(found := check.score(drafter), Score) and len(found.runs) >= LEAST_ANCHORS:
+        journal.note(key, [found.length, found.runs.tolist()])
+    return found
+
+
+def examine(check: DrafterCheck, journal: Journal = NO_JOURNAL) -> dict[str, Any]:
     faults: list[Candidate] = []
     drafter, tried = check.settings.drafter, []
-    first = score = check.score(drafter)
+    first = score = scored(check, drafter, journal)
     if isinstance(first, Score) and len(first.runs) < LEAST_ANCHORS:
         raise UserError("The answers are too short to judge by. Give more prompts, or set ignore_eos=true.")
     for _ in range(MOST_FAULTS):
         candidates, scores = check.candidates(drafter), []
         with progress("Trying candidate corrections", len(candidates)) as advance:
             for candidate in candidates:
-                if isinstance(found := check.score(candidate.applied(drafter)), Score):
+                if isinstance(found := scored(check, candidate.applied(drafter), journal), Score):
                     scores.append((candidate, found))
                 advance()
         tried += [{"override": candidate.override, "accepted_length": found.length} for candidate, found in scores]
@@ -149,12 +151,11 @@ def examine(check: DrafterCheck) -> dict[str, Any]:
 def run(settings: Settings, group: ProcessGroup | None) -> None:
     if settings.drafter.name not in DSPARK_KINDS or settings.drafter._target_:
         raise UserError("task=doctor examines DSpark and DFlash drafters. Use drafter=dspark, and set drafter.path.")
-    results.check_unused(out := out_folder(settings))
-    check = DrafterCheck(settings, group)
-    with quiet():
-        figures = examine(check)
-    results.claim(out, asdict(settings))
-    results.write_summary(out, asdict(settings), {"kind": "measured"} | figures)
+    with resumable(settings, group, bundled=0, drafts=False, batch_size=1) as start:
+        check, out = DrafterCheck(settings, group, start.engine), start.out
+        with quiet():
+            figures = examine(check, start.journal)
+        results.write_summary(out, asdict(settings), {"kind": "measured"} | figures)
     before, after = figures["accepted_length"], figures["corrected_length"]
     say(f"As configured, the accepted length is {before:.2f}." if before else "As configured, it does not load.")
     if figures["sound"]:

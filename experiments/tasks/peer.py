@@ -1,19 +1,19 @@
 """task=peer: this engine beside a build of llama.cpp."""
 
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from experiments.llama_cpp import LlamaCpp, library_in
+from experiments.llama_cpp import SPECULATOR, LlamaCpp, find, library_in
 from experiments.peers import WIDTHS, PeerDrafter, side_by_side
 from spec.bench import verdict
 from spec.bench.paired import repeated
 from spec.cli.settings import Settings
-from spec.prompts.files import BUNDLED, read_prompts
-from spec.prompts.records import prepare
 from spec.results import folder as results
-from spec.tasks.common import about, given_prompts, load_engine, out_folder, say
+from spec.tasks.common import about, say
+from spec.tasks.resume import resumable
+from target.digests import files_digest
 from target.errors import UserError
 from target.parallel.group import ProcessGroup
 
@@ -21,7 +21,7 @@ from target.parallel.group import ProcessGroup
 def run(settings: Settings, group: ProcessGroup | None) -> None:
     if settings.peer.build is None:
         raise UserError("task=peer needs peer.build, the folder of a llama.cpp build.")
-    library_in(build := Path(settings.peer.build).expanduser())
+    library = library_in(build := Path(settings.peer.build).expanduser())
     model = Path(settings.target.path or "").expanduser()
     if model.suffix.lower() != ".gguf" or settings.target.quant not in (None, "none"):
         raise UserError(
@@ -34,19 +34,25 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
     )
     if peer_drafter and not settings.sampling().greedy:
         raise UserError("peer.drafter is compared on greedy text. Drop it, or set temperature=0.")
-    results.check_unused(out := out_folder(settings))
-    prompts = given_prompts(settings) or read_prompts(BUNDLED)
-    engine = load_engine(replace(settings, device="cpu"), group, batch_size=1)
-    jobs = prepare(prompts, engine, settings.sampling(), settings.thinking)
-    longest = max(len(job.prompt_ids) for job in jobs)
-    if longest + WIDTHS[-1] > engine.context:
-        raise UserError(f"task=peer verifies {WIDTHS[-1]} rows after each prompt. Shorten them, or raise `context`.")
-    context = min(longest + settings.sampling().max_new_tokens, engine.context) + 2 * WIDTHS[-1]
-    with closing(LlamaCpp(build, model, context, engine.target.kernels.threads)) as peer:
-        figures = side_by_side(engine, peer, repeated(jobs, settings.repeats), len(jobs), peer_drafter)
-    results.claim(out, asdict(settings))
-    show(results.write_summary(out, asdict(settings), about(engine, settings) | figures))
-    say(f"Results are in {out}")
+    settings.device = "cpu"
+    programs = library, *library.parent.glob("libggml*"), *filter(None, [find(build, SPECULATOR)])
+    facts = {"the build of llama.cpp has": files_digest(programs)}
+    if peer_drafter and peer_drafter.drafter.is_file():
+        facts["peer.drafter has"] = files_digest([peer_drafter.drafter])
+    with resumable(settings, group, facts=facts, batch_size=1) as start:
+        engine, jobs = start.engine, start.jobs(settings.thinking)
+        longest = max(len(job.prompt_ids) for job in jobs)
+        if longest + WIDTHS[-1] > engine.context:
+            raise UserError(
+                f"task=peer verifies {WIDTHS[-1]} rows after each prompt. Shorten them, or raise `context`."
+            )
+        context = min(longest + settings.sampling().max_new_tokens, engine.context) + 2 * WIDTHS[-1]
+        with closing(LlamaCpp(build, model, context, engine.target.kernels.threads)) as peer:
+            trials = repeated(jobs, settings.repeats)
+            figures = side_by_side(engine, peer, trials, len(jobs), peer_drafter, start.journal)
+        summary = results.write_summary(start.out, asdict(settings), about(engine, settings) | figures)
+    show(summary)
+    say(f"Results are in {start.out}")
 
 
 def show(figures: dict[str, Any]) -> None:

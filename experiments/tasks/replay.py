@@ -17,7 +17,8 @@ from spec.loading.resolve import resolve
 from spec.results import folder as results
 from spec.results.format import SWEEP
 from spec.tasks.common import about, out_folder, say
-from spec.tasks.resume import resumable
+from spec.tasks.resume import can_resume, journaled, resumable
+from target.digests import checkpoint_digest, digest_of
 from target.errors import UserError
 from target.files import write_bytes
 from target.load import fingerprint
@@ -30,7 +31,8 @@ SPEEDS = 40
 def stored_trace(settings: Settings, path: Path) -> Trace:
     trace = Trace.read(path / TRACE if path.is_dir() else path)
     resolved = resolve(settings.target, None, settings.download)
-    if trace.target["fingerprint"] != fingerprint(resolved.checkpoint):
+    altered = "digest" in trace.target and trace.target["digest"] != checkpoint_digest(resolved.checkpoint)
+    if altered or trace.target["fingerprint"] != fingerprint(resolved.checkpoint):
         raise UserError(
             f"replay.trace={path} is from another model, {trace.target.get('label')}, and the target is "
             f"{resolved.label}. Name the trace's own target, or record a new trace."
@@ -46,11 +48,11 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
             (trace := record(start.engine, start.jobs(settings.thinking), start.journal)).save(start.out / TRACE)
             price(settings, trace, start.out, about(start.engine, settings))
     else:
-        results.check_unused(out := out_folder(settings))
+        resuming = can_resume(settings, out := out_folder(settings))
         trace = stored_trace(settings, Path(settings.replay.trace).expanduser())
         settings.policy.build().check(TracedDrafter(trace))
-        results.claim(out, asdict(settings))
-        price(settings, trace, out, {})
+        with journaled(settings, resuming, {"the trace has": digest_of(trace)}):
+            price(settings, trace, out, {})
 
 
 def price(settings: Settings, trace: Trace, out: Path, ran: dict[str, Any]) -> None:

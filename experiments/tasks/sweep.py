@@ -23,7 +23,7 @@ from spec.results import folder as results
 from spec.results.format import JOURNAL, SETTINGS, SWEEP, flatten
 from spec.results.read import Run
 from spec.tasks.common import about, load_engine, out_folder, say
-from spec.tasks.resume import Start, resumable
+from spec.tasks.resume import Start, inputs_to, resumable
 from target.errors import UserError
 from target.files import read_json
 from target.models.target import Target
@@ -88,6 +88,8 @@ def sweep(
         except UserError as error:
             log.warning("The chart has no second curve. %s", error)
         else:
+            inputs = inputs_to(start.engine, second)
+            start.journal.require({f"for the second curve, {key}": digest for key, digest in inputs.items()})
             add_curve(" with MTP" if second.drafter.name == "mtp" else "")
     return curves
 

@@ -3,25 +3,20 @@
 import json
 import logging
 import time
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from drafter.dspark.recipe import read_start
 from drafter.dspark.trainer import Trainer
-from drafter.registry import DrafterSettings
 from drafter.train.examples import Example
 from experiments.training.corpus import Writer, read_corpus, write_corpus
 from spec.cli.settings import Settings
-from spec.prompts.records import first_turns
 from spec.results import folder as results
-from spec.results.format import SETTINGS, SUMMARY, flatten
-from spec.results.journal import first_change
-from spec.tasks.common import about, given_prompts, load_engine, out_folder, say
+from spec.tasks.common import about, say
+from spec.tasks.resume import resumable
 from target.errors import UserError
-from target.files import read_json, write_text
-from target.load import fingerprint
+from target.files import write_text
 from target.parallel.group import ProcessGroup, SingleProcess
 from target.progress import progress
 from target.standin import SOURCE
@@ -32,50 +27,36 @@ HELD_OUT = 32  # conversations, at most a tenth of them
 CHECKS = 12  # how often a run measures the held-out accepted length
 SAVE_SECONDS = 120
 STATE, LOG = "state.safetensors", "log.jsonl"
-# A resumed run must repeat these, and every train.* setting.
-DECISIVE = "task target.name target.path target.dtype target.quant prompt prompt_ids prompts thinking".split()
-DECISIVE += ["target.template"]
 
 
 def run(settings: Settings, group: ProcessGroup | None) -> None:
     """Trains a drafter. Under torchrun the ranks split the corpus and each batch, and need one shared folder."""
-    out, recipe, ranks = out_folder(settings), settings.train, group or SingleProcess()
+    recipe, ranks = settings.train, group or SingleProcess()
     if recipe.batch < ranks.size:
         raise UserError(f"{ranks.size} ranks cannot share train.batch={recipe.batch}. Raise it, or start fewer.")
-    resuming = ranks.attempt(lambda: can_resume_training(out, asdict(settings)))
-    prompts = ranks.attempt(lambda: given_prompts(settings))
-    engine = ranks.attempt(lambda: load_engine(replace(settings, drafter=DrafterSettings("none")), group, batch_size=1))
-    ranks.agree(
-        {"the model": fingerprint(engine.target.checkpoint), "the prompts": repr(prompts)}, "Give all the same."
-    )
-    jobs = first_turns(prompts, engine, settings.sampling(), settings.thinking)
-    taps = recipe.taps_for(engine.target.architecture)
-    if recipe.start:  # before the corpus, which takes long
-        ranks.attempt(partial(read_start, recipe.start, recipe.config(engine.target.architecture, mask_token=0)))
-    writer = Writer(
-        engine.target, engine.tokenizer, taps, [job.prompt_ids for job in jobs], recipe.answer_tokens, settings.thinking
-    )
-    ranks.attempt(lambda: None if resuming or ranks.rank else results.claim(out, asdict(settings)))
-    ranks.agree({f"whether they see {out}": (out / SETTINGS).exists()}, "Put `out` on a shared disk.")
-    log.info(
-        "%s in %s. If it stops, run the same command with out=%s.", "Resuming" if resuming else "Training", out, out
-    )
-    ranks.attempt(
-        partial(write_corpus, out / "corpus", writer, recipe.conversations, recipe.seed, ranks.rank, ranks.size)
-    )
-    del writer
+    with resumable(settings, group, bundled=0, drafts=False, batch_size=1) as start:
+        engine, target, out = start.engine, start.engine.target, start.out
+        taps, prompts = recipe.taps_for(target.architecture), [job.prompt_ids for job in start.firsts]
+        if recipe.start:  # before the corpus, which takes long
+            ranks.attempt(partial(read_start, recipe.start, recipe.config(target.architecture, mask_token=0)))
+        writer = Writer(target, engine.tokenizer, taps, prompts, recipe.answer_tokens, settings.thinking)
+        log.info("Training in %s. If it stops, run the same command with out=%s.", out, out)
+        ranks.attempt(
+            partial(write_corpus, out / "corpus", writer, recipe.conversations, recipe.seed, ranks.rank, ranks.size)
+        )
+        del writer
 
-    examples, held_out = split(read_corpus(out / "corpus"))
-    trainer = Trainer(engine.target, examples, recipe, ranks)
-    history = fit(trainer, held_out, out)
-    if ranks.rank:
-        return
-    if not (out / "drafter").exists():
-        trainer.export(out / "drafter", source_of(settings, engine.target.standin))
-    answers = sum(len(example.tokens) - example.prompt for example in examples)
-    ran = about(engine, settings)
-    ran["target"]["ranks"] = ranks.size
-    results.write_summary(out, asdict(settings), ran | history[-1] | {"training_tokens": answers})
+        examples, held_out = split(read_corpus(out / "corpus"))
+        trainer = Trainer(target, examples, recipe, ranks)
+        history = fit(trainer, held_out, out)
+        if ranks.rank:
+            return
+        if not (out / "drafter").exists():
+            trainer.export(out / "drafter", source_of(settings, target.standin))
+        answers = sum(len(example.tokens) - example.prompt for example in examples)
+        ran = about(engine, settings)
+        ran["target"]["ranks"] = ranks.size
+        results.write_summary(out, asdict(settings), ran | history[-1] | {"training_tokens": answers})
     accepted = history[-1]["accepted_length"]
     say(f"Accepted length {accepted:.2f} with {recipe.block} drafts, on {len(held_out)} held-out conversations.")
     say(f"Use it with drafter.path={out / 'drafter'} drafter.quant=q8_0, and find its best policy.k with task=bench.")
@@ -85,19 +66,6 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
 
 def source_of(settings: Settings, standin: bool) -> str:
     return SOURCE if standin else settings.target.path or settings.target.preset.source
-
-
-def can_resume_training(out: Path, settings: dict[str, Any]) -> bool:
-    if not (out / SETTINGS).exists() or (out / SUMMARY).exists():
-        results.check_unused(out)
-        return False
-    earlier = flatten(read_json(out / SETTINGS).get("settings", {}))
-    decisive = {
-        key: value for key, value in earlier.items() if key in DECISIVE or key.startswith(("train.", "ablate."))
-    }
-    if changed := first_change(decisive, settings):
-        raise results.unfinished(out, changed)
-    return True
 
 
 def split(corpus: list[Example]) -> tuple[list[Example], list[Example]]:
@@ -123,11 +91,11 @@ def fit(trainer: Trainer, held_out: list[Example], out: Path, checks: int = CHEC
         history = [
             entry for entry in map(json.loads, (out / LOG).read_text().splitlines()) if entry["step"] <= trainer.done
         ]
-    losses, saved = [], time.monotonic()
+    saved = time.monotonic()
     with progress("Training", steps, trainer.done) as advance:
         while trainer.done < steps:
-            losses.append(trainer.step())
-            loss = sum(losses) / len(losses)
+            trainer.losses.append(trainer.step())
+            loss = sum(trainer.losses) / len(trainer.losses)
             if trainer.group.rank:
                 continue
             checking = trainer.done % max(1, steps // checks) == 0 or trainer.done == steps
@@ -136,7 +104,7 @@ def fit(trainer: Trainer, held_out: list[Example], out: Path, checks: int = CHEC
                     {"step": trainer.done, "loss": loss, "accepted_length": trainer.accepted_length(held_out)}
                 )
                 write_text(out / LOG, "".join(json.dumps(entry) + "\n" for entry in history))
-                losses = []
+                trainer.losses.clear()
             if checking or time.monotonic() - saved > SAVE_SECONDS:
                 trainer.save_state(out / STATE)
                 saved = time.monotonic()

@@ -1,5 +1,6 @@
 """Writes a run's folder, without touching earlier results."""
 
+import errno
 import os
 import platform
 from datetime import datetime
@@ -13,10 +14,12 @@ from spec.results.format import FORMAT_VERSION, FORMULA, SETTINGS, SUMMARY
 from spec.verify import rule_labels
 from target.devices import cpu_name
 from target.errors import UserError
-from target.files import write_json, write_text
+from target.files import PARTIAL, locked, write_json, write_text
 
 if TYPE_CHECKING:
     import pandas as pd
+
+FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
 def default_out(task: str) -> str:
@@ -36,22 +39,32 @@ def unfinished(folder: Path, setting: str) -> UserError:
     )
 
 
+def contents(folder: Path) -> set[str]:
+    """Returns the names in a folder, without what a kill or a full disk left half written."""
+    kept = (path for path in folder.glob("*") if not path.match(PARTIAL))
+    return {path.name for path in kept if path.name != SETTINGS or path.stat().st_size}
+
+
 def check_unused(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if folder.exists() and (not folder.is_dir() or contents(folder)):
         raise used(folder)
 
 
-def claim(folder: Path, settings: dict[str, Any]) -> None:
+def claim(folder: Path, settings: dict[str, Any], inputs: dict[str, str] | None = None) -> None:
     """Takes a folder and writes the run's settings there. Of two runs that start on one folder, only one gets it."""
+    path, record = folder / SETTINGS, {"format_version": FORMAT_VERSION, "settings": settings}
     check_unused(folder)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / SETTINGS).touch(exist_ok=False)
+        with locked(folder, wait=False):
+            abandoned = path.exists()
+            check_unused(folder)
+            path.touch(exist_ok=abandoned)  # this decides where the disk has no locks
+            write_json(path, record | ({"inputs": inputs} if inputs else {}))
     except FileExistsError as error:
         raise used(folder) from error
     except OSError as error:
-        raise UserError(f"Cannot write to out={folder}: {error.strerror}. Choose another folder.") from error
-    write_json(folder / SETTINGS, {"format_version": FORMAT_VERSION, "settings": settings})
+        remedy = "Free some space and run it again" if error.errno in FULL else "Choose another folder"
+        raise UserError(f"Cannot write to out={folder}: {error.strerror}. {remedy}.") from error
 
 
 def generation(request: Request, domain: str, turn: int = 0) -> dict[str, Any]:
@@ -91,7 +104,12 @@ def write_summary(folder: Path, settings: dict[str, Any], figures: dict[str, Any
         "versions": versions(),
         "hardware": hardware(figures.get("target", {}).get("devices", ["cpu"])),
     }
-    write_json(folder / SUMMARY, summary)
+    try:
+        write_json(folder / SUMMARY, summary)
+    except OSError:
+        if contents(folder) == {SETTINGS}:  # a task with no journal starts again, and needs an unused folder
+            (folder / SETTINGS).unlink()
+        raise
     return summary
 
 

@@ -1,7 +1,7 @@
 """What an unfinished run has done, so that the same command can resume it. The file goes when the run ends."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -33,10 +33,10 @@ def whole_lines(path: Path) -> list[Any]:
     return values
 
 
-def first_change(earlier: dict[str, Any], now: dict[str, Any]) -> str | None:
+def first_change(earlier: dict[str, Any], now: dict[str, Any], free: Collection[str] = FREE) -> str | None:
     """Returns the first setting that differs. Those that one release has and the other lacks do not count."""
     earlier, now = flatten(earlier), flatten(json.loads(json.dumps(now)))
-    keys = [key for key in earlier if key in now and key not in FREE]
+    keys = [key for key in earlier if key in now and key not in free]
     keys = [key for key in keys if key.endswith(".options") or not isinstance(now[key], dict)]
     return next((key for key in keys if earlier[key] != now[key]), None)
 
@@ -49,24 +49,37 @@ class Journal:
 
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder
+        self.facts: dict[str, Any] = {}  # what must not change between attempts
         self.earlier: dict[str, Any] = {}  # the entries of an earlier attempt
         self.generations: list[dict[str, Any]] = []  # the prompts that it finished
 
     def begin(self, facts: dict[str, Any]) -> None:
-        """Starts the journal, or reads an earlier attempt's. `facts` are what must not change between attempts."""
+        """Starts the journal, or reads an earlier attempt's and checks it against these facts."""
         assert self.folder
-        if not (path := self.folder / JOURNAL).exists():
-            return write_text(path, json.dumps({"format_version": FORMAT_VERSION, "facts": facts}) + "\n")
-        lines = whole_lines(path)
-        try:
-            later = lines[0]["format_version"] != FORMAT_VERSION
-            changed = "the format has" if later else first_change(lines[0]["facts"], facts)
-            self.earlier = {} if later else dict(lines[1:])
-        except (TypeError, LookupError, AttributeError, ValueError) as error:
-            raise damaged(path) from error
-        if changed:
-            raise UserError(f"out={self.folder} holds an unfinished run, but {changed} changed. Choose a new folder.")
+        if (path := self.folder / JOURNAL).exists():
+            lines = whole_lines(path)
+            try:
+                later = lines[0]["format_version"] != FORMAT_VERSION
+                self.facts, self.earlier = ({}, {}) if later else (dict(lines[0]["facts"]), dict(lines[1:]))
+            except (TypeError, LookupError, AttributeError, ValueError) as error:
+                raise damaged(path) from error
+            if later:
+                raise UserError(f"{path} is from a later release. Upgrade, or choose a new folder.")
+        self.require(facts)
         self.generations = whole_lines(self.folder / GENERATIONS)
+
+    def require(self, facts: dict[str, Any]) -> None:
+        """Refuses facts that differ from an earlier attempt's, and records those that are new."""
+        assert self.folder
+        if changed := first_change(self.facts, facts):
+            raise UserError(
+                f"out={self.folder} holds an unfinished run, but {changed} changed. "
+                "Undo that to resume it, or choose a new folder."
+            )
+        if facts.keys() - self.facts.keys():
+            self.facts |= facts
+            lines = {"format_version": FORMAT_VERSION, "facts": self.facts}, *whole_lines(self.folder / JOURNAL)[1:]
+            write_text(self.folder / JOURNAL, "".join(json.dumps(line) + "\n" for line in lines))
 
     def note(self, key: str, value: Any) -> None:
         if self.folder:

@@ -4,6 +4,7 @@ Until it is whole the file has another name and no header, so no program can tak
 """
 
 import fcntl
+import glob
 import hashlib
 import os
 import tempfile
@@ -20,8 +21,9 @@ import numpy as np
 from target.checkpoint.kinds import GGML, row_bytes
 from target.checkpoint.quantize import quantize
 from target.checkpoint.weight import Weight
+from target.digests import weights_digest
 from target.errors import UserError
-from target.files import check_space, read_json, write_json
+from target.files import PARTIAL, check_space, read_json, write_json
 from target.progress import progress
 
 FORMAT_VERSION = 1  # of the journal
@@ -71,11 +73,15 @@ def unfinished(path: Path) -> tuple[Path, Path]:
 
 
 def write_gguf(path: Path, header: bytes, entries: Sequence[Entry], origin: str, threads: int) -> None:
-    """Writes the file, or resumes it. `origin` must change whenever the sources do."""
+    """Writes the file, or resumes it if the header, `origin` and every byte of the sources are as they were."""
     offsets = list(accumulate((padded(entry.size) for entry in entries), initial=len(header)))
     (partial, journal), job = unfinished(path), hashlib.sha256(header + origin.encode()).hexdigest()
-    done = finished_tensors(path, job, offsets)
-    check_space(path.parent, offsets[-1] - offsets[done], path.name, "Free some space, or choose another `out`.")
+    sources = weights_digest(source for entry in entries for source in entry.sources())
+    facts = {"format_version": FORMAT_VERSION, "job": job, "sources": sources}
+    if path.exists() and not partial.exists() and journal.exists() and facts.items() <= read_json(journal).items():
+        return journal.unlink()  # it was stopped at its very end
+    left = offsets[-1] - offsets[finished_tensors(path, facts, offsets)]
+    check_space(path.parent, left, path.name, "Free some space, or choose another `out`.")
     with open(os.open(partial, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0) as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -83,11 +89,14 @@ def write_gguf(path: Path, header: bytes, entries: Sequence[Entry], origin: str,
             raise UserError(
                 f"Another conversion is writing {partial}. Wait for it, or choose another `out`."
             ) from error
+        done = finished_tensors(path, facts, offsets)  # again, as another conversion may have run meanwhile
+        for half_written in path.parent.glob(PARTIAL.replace("*", glob.escape(journal.name))):
+            half_written.unlink()
         pool = ThreadPoolExecutor(threads)
         try:
             with progress("Converting", offsets[-1], offsets[done]) as advance:
                 for number in range(done, len(entries)):
-                    write_json(journal, {"format_version": FORMAT_VERSION, "job": job, "tensors": number})
+                    write_json(journal, facts | {"tensors": number})
                     write_tensor(file.fileno(), offsets[number], entries[number], pool, advance)
                     file.truncate(offsets[number + 1])
                     os.fsync(file.fileno())
@@ -101,14 +110,14 @@ def write_gguf(path: Path, header: bytes, entries: Sequence[Entry], origin: str,
     journal.unlink()
 
 
-def finished_tensors(path: Path, job: str, offsets: list[int]) -> int:
+def finished_tensors(path: Path, facts: dict[str, Any], offsets: list[int]) -> int:
     partial, journal = unfinished(path)
     if path.exists():
         raise UserError(f"{path} exists, and results are never overwritten. Choose another `out`.")
     if not (journal.exists() and partial.exists()):
         return 0
-    state = read_json(journal)
-    if (state.get("format_version"), state.get("job")) != (FORMAT_VERSION, job):
+    state = {"sources": facts["sources"]} | read_json(journal)  # the first releases did not note them
+    if any(state.get(key) != value for key, value in facts.items()):
         raise UserError(
             f"{partial} is an unfinished conversion of other files, or with other settings. "
             "Repeat its command to finish it, delete it, or choose another `out`."
