@@ -14,6 +14,7 @@ from drafter.spec import DrafterSpec
 from target.batch import PAGE_SIZE, Batch, Chunk, lay_out
 from target.cache import allocate
 from target.capture import captured
+from target.checkpoint.finite import check_finite
 from target.checkpoint.hf import Checkpoint
 from target.errors import UserError
 from target.footprint import FLOAT, Footprint, weigh
@@ -116,4 +117,5 @@ class MtpSpec(DrafterSpec):
 
     def load(self, target: Target) -> Mtp:
         log.info("Drafter: %s, chained to %d drafts", self.label, self.block)
+        check_finite(self.checkpoint, (name for name in self.glm.mtp_shapes() if ".experts." not in name))
         return Mtp(target, self.block)

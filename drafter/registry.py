@@ -6,15 +6,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from drafter.dspark.corrections import Corrections
-from drafter.dspark.load import DSparkSpec
+from drafter.dspark.formats import read_json_config
+from drafter.dspark.load import DSparkSpec, check_pair
 from drafter.dspark.published import PUBLISHED
 from drafter.lookup import NgramSpec
 from drafter.mtp import MtpSpec
 from drafter.small_model import SmallModelSpec
 from drafter.spec import DrafterSpec
+from drafter.target_view import SIZE_KEYS, TargetSizes
+from target.checkpoint.config import Config
 from target.checkpoint.hf import Checkpoint
-from target.checkpoint.hub import cached, locate
+from target.checkpoint.hub import cached, locate, locate_header, short_name
 from target.errors import UserError
+from target.files import read_json
 from target.load import label_of, open_checkpoint
 from target.models.decoder import Architecture
 from target.tokenizer import Tokenizer
@@ -41,6 +45,7 @@ class DrafterChoice(NamedTuple):
     quant: str
     usual: bool = False  # whether `path` is the preset's DSpark drafter, and so is known to fit
     usual_k: int | None = None  # the preset's K, which holds only for its own drafter
+    doubt: str = ""  # why the drafter of a preset with the target's shape was not chosen
 
 
 class Pairing(NamedTuple):
@@ -55,14 +60,40 @@ class Pairing(NamedTuple):
     download: bool
 
 
+def no_drafter(choice: DrafterChoice, has_mtp: bool) -> UserError:
+    own = "drafter=mtp for its own MTP layer, or " if has_mtp else ""
+    return UserError(
+        f"No drafter is known for this target. {choice.doubt}Set drafter.path, train one with task=train, or use {own}"
+        "drafter=ngram or drafter=none."
+    )
+
+
 def dspark_path(choice: DrafterChoice, checkpoint: Checkpoint, architecture: Architecture) -> str:
     if choice.path is None or choice.kind not in DSPARK_KINDS:
-        own = "drafter=mtp for its own MTP layer, or " if architecture.has_mtp(checkpoint) else ""
-        raise UserError(
-            f"No drafter is known for this target. Set drafter.path, train one with task=train, or use {own}"
-            "drafter=ngram or drafter=none."
-        )
+        raise no_drafter(choice, architecture.has_mtp(checkpoint))
     return choice.path
+
+
+def small_model_path(choice: DrafterChoice) -> str:
+    if choice.path is None:
+        raise UserError("drafter=model needs drafter.path, a small model with the target's vocabulary.")
+    return choice.path
+
+
+def check_ahead(choice: DrafterChoice, target: Config, has_mtp: bool, download: bool) -> None:
+    """Makes the checks that need only the target's config, for a target that would take long to fetch or load."""
+    if choice.kind == "mtp" and not has_mtp:
+        raise UserError(f"drafter=mtp needs GLM's MTP layer, and {target.path} has none. Use another drafter.")
+    if choice.kind == "model":
+        locate_header(small_model_path(choice), "drafter.path", download)
+    if choice.kind not in DSPARK_KINDS or (choice.usual and choice.path):
+        return
+    if choice.path is None:
+        raise no_drafter(choice, has_mtp)
+    header = locate_header(choice.path, "drafter.path", download)
+    if header.suffix == ".json" and all(key in target for key in SIZE_KEYS):
+        config = choice.settings.apply(read_json_config(Config(read_json(header), header)))
+        check_pair(config, TargetSizes(*map(target.size, SIZE_KEYS)), choice.path)
 
 
 def read_dspark(choice: DrafterChoice, target: Pairing) -> DSparkSpec:
@@ -75,7 +106,9 @@ def read_dspark(choice: DrafterChoice, target: Pairing) -> DSparkSpec:
 
     def read(size: int = 0) -> DSparkSpec:
         checkpoint = open_checkpoint(locate(path, "drafter.path", target.download, size))
-        return as_chosen(replace(DSparkSpec.read(checkpoint, *pair, settings), label=label_of(path, checkpoint)))
+        return as_chosen(
+            replace(DSparkSpec.read(checkpoint, *pair, settings), label=label_of(short_name(path), checkpoint))
+        )
 
     if not choice.usual or path not in PUBLISHED or Path(path).exists() or cached(path):
         return read()
@@ -96,11 +129,10 @@ def read_mtp(choice: DrafterChoice, target: Pairing) -> MtpSpec:
 
 
 def read_small_model(choice: DrafterChoice, target: Pairing) -> SmallModelSpec:
-    if choice.path is None:
-        raise UserError("drafter=model needs drafter.path, a small model with the target's vocabulary.")
-    checkpoint, k = open_checkpoint(locate(choice.path, "drafter.path", target.download)), target.k or target.most_k
+    path = small_model_path(choice)
+    checkpoint, k = open_checkpoint(locate(path, "drafter.path", target.download)), target.k or target.most_k
     spec = SmallModelSpec.read(checkpoint, target.architecture, target.tokenizer, k, choice.quant)
-    return replace(spec, label=label_of(choice.path, checkpoint))
+    return replace(spec, label=label_of(short_name(path), checkpoint))
 
 
 KINDS: dict[str, Callable[[DrafterChoice, Pairing], DrafterSpec]] = {

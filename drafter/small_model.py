@@ -11,6 +11,7 @@ from drafter.chain import ChainDrafter
 from drafter.spec import DrafterSpec
 from target.batch import Batch, Chunk, lay_out
 from target.capture import captured
+from target.checkpoint.finite import check_finite
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.loader import Loader
 from target.errors import UserError
@@ -118,5 +119,6 @@ class SmallModelSpec(DrafterSpec):
 
     def load(self, target: Target) -> SmallModel:
         log.info("Drafter: the small model %s, for %d drafts", self.label, self.block)
+        check_finite(self.checkpoint, self.architecture.shapes())
         weights = Loader(self.checkpoint.weights, target.kernels, self.quant, target.weights.repack)
         return SmallModel(Target(self.architecture, self.checkpoint, weights), self.block, target.architecture.vocab)

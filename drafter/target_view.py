@@ -11,6 +11,8 @@ from target.kernels.matrix import QUANTS
 from target.models.decoder import Architecture
 from target.models.target import Target
 
+SIZE_KEYS = "hidden_size", "num_hidden_layers", "vocab_size"  # `TargetSizes` in a config
+
 
 class TargetSizes(NamedTuple):
     """The sizes of a target, which are known before it is loaded."""

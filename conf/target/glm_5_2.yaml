@@ -25,3 +25,7 @@ preset:
     n_routed_experts: 256
     n_shared_experts: 1
     num_experts_per_tok: 8
+  traits:
+    max_position_embeddings: 1048576
+    rope_theta: 8000000
+  other_names: 'GLM.?5[._ -]?[013-9](?![0-9b])'

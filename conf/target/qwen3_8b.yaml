@@ -13,3 +13,8 @@ preset:
     intermediate_size: 12288
     num_attention_heads: 32
     num_key_value_heads: 8
+  traits:
+    max_position_embeddings: 40960
+    rope_theta: 1000000
+    eos_token_id: 151645
+  other_names: '8B.Base|R1.0528'

@@ -14,3 +14,7 @@ preset:
     intermediate_size: 1536
     num_attention_heads: 9
     num_key_value_heads: 3
+  traits:
+    max_position_embeddings: 8192
+    rope_theta: 100000
+    eos_token_id: 2

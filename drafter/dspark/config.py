@@ -1,11 +1,14 @@
 """A DSpark drafter's shape, whatever format it came in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
+from target.checkpoint.config import Config
 from target.checkpoint.hf import Shapes
 from target.models.gqa import Heads
 from target.models.layers import Mlp, layer_shapes, under
-from target.models.rotary import Rotary
+from target.models.rotary import Rotary, rotary_of
 
 
 @dataclass(frozen=True)
@@ -15,12 +18,14 @@ class AttentionMask:
     window: int | None = None
     causal: bool = False  # a slot sees no later slot
     trailing: bool = False  # the window ends at the slot, not at the anchor
+    symmetric: bool = False  # the window also hides the slots that lie as far ahead
 
     def attention_range(self, anchor: int, slot: int, slots: int) -> tuple[int, int]:
         """Returns the start and stop of the positions that a slot attends to. Slot s lies at position anchor + s."""
         window_end = anchor + slot + 1 if self.trailing else anchor
         start = 0 if self.window is None else window_end - self.window
-        return min(max(start, 0), anchor), anchor + (slot + 1 if self.causal else slots)
+        ahead = 1 if self.causal else self.window if self.symmetric and self.window else slots
+        return max(start, 0), anchor + min(slot + ahead, slots)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +38,7 @@ class DSparkConfig:
     masks: tuple[AttentionMask, ...]  # one for each layer
     eps: float
     theta: float
+    scaling: dict[str, Any] = field(default_factory=dict)  # the rest of `rope_parameters`, if RoPE is scaled
     context: int
     vocab: int
     draft_vocab: int
@@ -53,7 +59,9 @@ class DSparkConfig:
 
     @property
     def rotary(self) -> Rotary:
-        return Rotary.plain(self.theta, self.heads.dim)
+        return rotary_of(
+            Config({"rope_type": "default", "rope_theta": self.theta} | self.scaling, Path("drafter")), self.heads.dim
+        )
 
     @property
     def first_slot(self) -> int:

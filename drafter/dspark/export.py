@@ -1,5 +1,6 @@
 """A DSpark or DFlash drafter as a `dflash` GGUF file, which llama.cpp runs."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,10 @@ from target.checkpoint.weight import Weight
 from target.checkpoint.writer import Entry, header_of, write_gguf
 from target.errors import UserError, check_choice
 from target.load import fingerprint
+from target.models.rotary import Rotary
 from target.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 LAYOUT = "dflash"
 FILE_TYPES = {"q8_0": gguf.LlamaFileType.MOSTLY_Q8_0, "f16": gguf.LlamaFileType.MOSTLY_F16}
@@ -28,30 +32,43 @@ def sizes_of(config: DSparkConfig) -> dict[str, Any]:
         "anchor-first slots with no Markov head": config.anchor_first and not config.markov,
         "attention biases": heads.biased,
         "rotary pairs that are neighbours": heads.interleaved,
-        "a window that ends at each slot, or is not causal": any(s.trailing or not s.causal for s in sliding),
+        "causal layers beside others that are not": len({mask.causal for mask in config.masks}) > 1,
+        "a window that hides later slots": any(mask.symmetric and not mask.causal for mask in sliding),
     }
     if features := [feature for feature, present in inexpressible.items() if present]:
         raise UserError(f"A {LAYOUT} GGUF file cannot hold {' or '.join(features)}. Use the drafter's folder as it is.")
+    if not all(mask.trailing for mask in sliding):
+        log.warning(
+            "In a GGUF file a window ends at each slot, and this drafter's ends at the anchor. "
+            "So from %d tokens of context on, some drafts will differ.",
+            max((sliding[0].window or 0) - config.slots + 1, 1),
+        )
+    gain = {"rope.scaling.attn_factor": float(config.rotary.gain)} if config.scaling else {}
     window = {
         "attention.sliding_window": sliding[0].window if sliding else None,
         "attention.sliding_window_pattern": [bool(mask.window) for mask in config.masks],
     }
-    return (window if sliding else {}) | {
-        "block_count": len(config.masks),
-        "context_length": config.context,
-        "embedding_length": config.hidden,
-        "feed_forward_length": config.width,
-        "attention.head_count": heads.queries,
-        "attention.head_count_kv": heads.keys,
-        "attention.key_length": heads.dim,
-        "attention.value_length": heads.dim,
-        "attention.layer_norm_rms_epsilon": config.eps,
-        "rope.freq_base": float(config.theta),
-        "block_size": config.slots,
-        "target_layers": list(config.taps),
-        "sample_from_anchor": config.anchor_first,
-        "has_confidence_head": config.confidence,
-    }
+    return (
+        (window if sliding else {})
+        | gain
+        | {
+            "block_count": len(config.masks),
+            "context_length": config.context,
+            "embedding_length": config.hidden,
+            "feed_forward_length": config.width,
+            "attention.head_count": heads.queries,
+            "attention.head_count_kv": heads.keys,
+            "attention.key_length": heads.dim,
+            "attention.value_length": heads.dim,
+            "attention.causal": config.masks[0].causal,
+            "attention.layer_norm_rms_epsilon": config.eps,
+            "rope.freq_base": float(config.theta),
+            "block_size": config.slots,
+            "target_layers": list(config.taps),
+            "sample_from_anchor": config.anchor_first,
+            "has_confidence_head": config.confidence,
+        }
+    )
 
 
 def export_gguf(drafter: DSparkSpec, tokenizer: Tokenizer, kind: str, path: Path, threads: int) -> None:
@@ -66,6 +83,9 @@ def export_gguf(drafter: DSparkSpec, tokenizer: Tokenizer, kind: str, path: Path
     if config.draft_vocab < config.vocab:
         ids = draft_ids(drafter.checkpoint, config)
         weights |= {"d2t": Weight.of(ids)} | ({} if HEAD in own else {HEAD: drafter.target_head.gather(ids.numpy())})
+    if config.scaling:  # a factor for each pair can hold any kind of scaling
+        plain = Rotary.plain(config.theta, config.heads.dim)
+        weights["rope_freqs.weight"] = Weight.of(plain.frequencies / config.rotary.frequencies)
 
     def entry(name: str, weight: Weight) -> Entry:
         packs = len(weight.shape) == 2 and weight.shape[1] % block_of(kind)[0] == 0 and "confidence" not in name
@@ -73,7 +93,8 @@ def export_gguf(drafter: DSparkSpec, tokenizer: Tokenizer, kind: str, path: Path
         return Entry(NAMES[LAYOUT].to_gguf(name), stored, weight.shape, lambda: [weight])
 
     entries = [entry(*item) for item in weights.items()]
-    metadata: dict[str, Any] = {"general.name": drafter.label, "general.file_type": int(FILE_TYPES[kind])}
+    metadata: dict[str, Any] = {"general.type": "model", "general.name": drafter.label}
+    metadata["general.file_type"] = int(FILE_TYPES[kind])
     metadata |= {f"{LAYOUT}.{key}": value for key, value in sizes_of(config).items()}
     metadata |= as_metadata(tokenizer, config.vocab) | {"tokenizer.ggml.mask_token_id": config.mask_token}
     write_gguf(path, header_of(LAYOUT, metadata, entries), entries, fingerprint(drafter.checkpoint), threads)

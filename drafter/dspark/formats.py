@@ -5,23 +5,23 @@ from dataclasses import replace
 from typing import Any
 
 from drafter.dspark.config import AttentionMask, DSparkConfig
+from drafter.dspark.keys import NEUTRAL, gather, listed_taps, warn
+from drafter.dspark.masks import gguf_masks, json_masks
 from target.checkpoint.config import Config
 from target.checkpoint.gguf import GgufCheckpoint
 from target.checkpoint.hf import Checkpoint
+from target.models.decoder import MOST_LAYERS
 from target.models.gqa import Heads
-from target.models.rotary import rope_settings
+from target.models.rotary import context_of, read_rotary, rope_settings
 
 FORMAT_VERSION = 1  # of the `spec` section, which only drafters trained here have
 # Drafters that go by the same name, and are built on other layers.
-OTHER_BACKBONES = re.compile(r"(Gemma|Glm|Lfm|Ling|Deepseek).*(DSpark|DFlash)", re.IGNORECASE)
-# Keys that change the arithmetic and bring no tensor of their own, with the values that change nothing.
-NEUTRAL: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(["is_neox_style", "rope_is_neox_style"], (True,)),
-    **dict.fromkeys(["logit_scale", "output_multiplier", "partial_rotary_factor"], (1,)),
-    **dict.fromkeys(["embedding_scale", "input_embedding_scale", "attention_value_scale"], (1,)),
-    **dict.fromkeys(["final_logit_softcapping", "attn_logit_softcapping"], (0,)),
-    **dict.fromkeys(["use_swa", "attention_sink_bias"], (False,)),
-}
+OTHER_BACKBONES = re.compile(
+    r"(?=.*(DSpark|DFlash))(?=.*(Gemma|Glm|Lfm|Ling|Deepseek|V41|Cohere|Laguna|K3|MuseSpark|Mistral|MiniMax|Ernie))"
+    r"|.*(DFlash2|XPress|DSpine|LiLiCorr)",
+    re.IGNORECASE,
+)
+FORMAT_KEYS = "speculators_model_type", "dflash_config", "target_layer_ids"  # any of which marks a drafter
 
 
 def read_config(checkpoint: Checkpoint) -> DSparkConfig:
@@ -35,7 +35,7 @@ def read_json_config(config: Config) -> DSparkConfig:
     check_backbone(config)
     if "speculators_model_type" in config:
         return speculators(config)
-    if "dflash_config" in config:
+    if "dflash_config" in config or "DFlashDraftModel" in config.items("architectures", str, []):
         return z_lab(config)
     if "target_layer_ids" in config:
         return deepspec(config)
@@ -46,7 +46,7 @@ def check_backbone(config: Config) -> None:
     named = [name for name in config.items("architectures", str, []) if OTHER_BACKBONES.match(name)]
     if "dspark_block_size" in config:
         named.append("DeepSeek-V4's built-in drafter (dspark_block_size)")
-    drafts = any(key in config for key in ("speculators_model_type", "dflash_config", "target_layer_ids"))
+    drafts = any(key in config for key in FORMAT_KEYS)
     if drafts and "kv_lora_rank" in config.section("transformer_layer_config").values | config.values:
         named.append("a drafter with latent attention (kv_lora_rank)")
     if named:
@@ -54,19 +54,26 @@ def check_backbone(config: Config) -> None:
 
 
 def dflash_gguf(checkpoint: GgufCheckpoint) -> DSparkConfig:
-    """Reads a `dflash` GGUF file's config, with the heads that its tensors show.
-
-    Sliding layers come from speculators' files, so they get that format's attention mask.
-    """
+    """Reads a `dflash` GGUF file's config, with the heads that its tensors show."""
     keys, backbone, shapes = checkpoint.metadata.under("dflash."), checkpoint.config, checkpoint.weights
-    for key, neutral in NEUTRAL.items():
-        keys.require(key, *neutral)
-    for key, plain in (("attention.value_scale", 1), ("hidden_activation", "silu"), ("hyper_connection.count", 0)):
-        keys.require(key, plain)
-    keys.require("attention.scale")
+    depth, dim = backbone.size("num_hidden_layers"), backbone.size("head_dim")
+    check_depth(backbone)
+    neutral = NEUTRAL | {
+        **dict.fromkeys(["attention.scale", "attention.kv_lora_rank"], ()),
+        **dict.fromkeys(["attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa"], (dim,)),
+        "attention.value_scale": (1,),
+        "attention.rope_pattern": (1, [1] * depth),
+        "rope.dimension_sections": ([0] * 4, [dim // 2, 0, 0, 0]),
+        "hidden_activation": ("silu",),
+        "hyper_connection.count": (0,),
+    }
+    for key, values in neutral.items():
+        keys.require(key, *values)
     markov, confidence = shapes.get("markov_head.markov_w1.weight"), shapes.get("confidence_head.proj.weight")
     if confidence and len(confidence.shape) == 1:  # llama.cpp's tools drop an axis of length 1
         shapes["confidence_head.proj.weight"] = replace(confidence, shape=(1, *confidence.shape))
+    if keys.get("has_confidence_head", bool, bool(confidence)) != bool(confidence):
+        warn(keys, "'dflash.has_confidence_head' disagrees with the tensors. This follows the tensors.")
     top = {
         "block_size": keys.size("block_size"),
         "mask_token_id": checkpoint.metadata.size("tokenizer.ggml.mask_token_id", least=0),
@@ -75,105 +82,108 @@ def dflash_gguf(checkpoint: GgufCheckpoint) -> DSparkConfig:
         "enable_confidence_head": confidence is not None,
         "confidence_head_with_markov": confidence is not None and confidence.shape[-1] > backbone.size("hidden_size"),
     }
-    anchor_first = markov is not None and keys.get("sample_from_anchor", bool, True)
-    config = assemble(
-        "GGUF", Config(top, keys.path), backbone, keys.items("target_layers", int), anchor_first, AttentionMask()
-    )
-    window, depth = keys.size("attention.sliding_window", 0, least=0), len(config.masks)
-    slides = keys.items("attention.sliding_window_pattern", bool, [True] * depth, depth) if window else [False] * depth
-    masks = (
-        AttentionMask(window if sliding else None, keys.get("attention.causal", bool, sliding)) for sliding in slides
-    )
-    return replace(config, masks=tuple(masks), mapping="ids")
+    anchor_first = keys.get("sample_from_anchor", bool, markov is not None)
+    if anchor_first and not markov:
+        warn(keys, "'dflash.sample_from_anchor' is followed here. llama.cpp reads it only beside a Markov head.")
+    masks, taps = gguf_masks(checkpoint.metadata, depth), keys.items("target_layers", int)
+    return replace(assemble("GGUF", Config(backbone.values | top, keys.path), taps, anchor_first, masks), mapping="ids")
 
 
 def deepspec(config: Config) -> DSparkConfig:
     config.require("model_type", "qwen3")
-    taps = [layer + 1 for layer in config.items("target_layer_ids", int)]
-    return assemble(
-        "DeepSpec", config, config, taps, anchor_first=True, sliding=AttentionMask(causal=True, trailing=True)
-    )
+    return from_json("DeepSpec", config, gather(config), listed_taps(config, "target_layer_ids"), anchor_first=True)
 
 
 def z_lab(config: Config) -> DSparkConfig:
     config.require("model_type", "qwen3")
-    merged = Config(config.values | config.section("dflash_config").values, config.path)
-    merged.require("projector_type", "dspark")
-    if "target_layer_ids" in merged:
-        layers = merged.items("target_layer_ids", int)
-    else:
-        count, depth = config.size("num_hidden_layers"), config.size("num_target_layers")
+    keys, taps = gather(config), listed_taps(config, "target_layer_ids")
+    if taps is None:
+        count, depth = check_depth(keys), keys.size("num_target_layers")
         layers = [round(1 + i * (depth - 4) / (count - 1)) for i in range(count)] if count > 1 else [depth // 2]
-    sliding = AttentionMask(causal=merged.get("causal", bool, True), trailing=True)
-    specforge = "projector_type" in merged  # its DSpark shares this format, and predicts from the anchor's slot
-    name = "SpecForge" if specforge else "z-lab"
-    return assemble(name, merged, merged, [layer + 1 for layer in layers], anchor_first=specforge, sliding=sliding)
+        taps = [layer + 1 for layer in layers]
+    # SpecForge's DSpark shares this format, and predicts from the anchor's slot.
+    specforge = "projector_type" in keys or keys.size("markov_rank", 0, least=0) > 0
+    return from_json("SpecForge" if specforge else "z-lab", config, keys, taps, anchor_first=specforge)
 
 
 def speculators(config: Config) -> DSparkConfig:
     config.require("speculators_model_type", "dspark", "dflash")
     config.section("spec").require("format_version", FORMAT_VERSION)
+    keys, taps = gather(config), listed_taps(config, "aux_hidden_state_layer_ids")
     if config.get("speculators_model_type", str) == "dspark":
         defaults = {"markov_rank": 256, "enable_confidence_head": True, "confidence_head_with_markov": True}
-        config = Config(defaults | config.values, config.path)
-    return assemble(
-        "speculators",
-        config,
-        config.section("transformer_layer_config"),
-        config.items("aux_hidden_state_layer_ids", int),
-        anchor_first=config.get("sample_from_anchor", bool, False),  # files from before the key are all fill-in
-        sliding=AttentionMask(causal=not config.get("sliding_window_non_causal", bool, False)),
-    )
+        keys = Config(defaults | keys.values, keys.path)
+    # Files from before `sample_from_anchor` are all fill-in.
+    found = from_json("speculators", config, keys, taps or config.items("aux_hidden_state_layer_ids", int), False)
+    for method in config.section("speculators_config").items("proposal_methods", dict, []):
+        if (drafts := Config(method, config.path).size("speculative_tokens", 0, least=0)) > found.block:
+            warn(
+                config, f"'speculative_tokens' is {drafts}, but a block has {found.block}. Check 'sample_from_anchor'."
+            )
+    return found
+
+
+def check_depth(keys: Config) -> int:
+    if (depth := keys.size("num_hidden_layers")) > MOST_LAYERS:
+        raise keys.error(f"'num_hidden_layers' is {depth}, past a drafter's limit of {MOST_LAYERS:,}. Correct it.")
+    return depth
+
+
+def from_json(name: str, config: Config, keys: Config, taps: list[int] | None, anchor_first: bool) -> DSparkConfig:
+    """`anchor_first` is the format's layout, for a config that states none."""
+    check_depth(keys)
+    keys.require("projector_type", "dspark")
+    keys.require("target_hidden_size", keys.size("hidden_size"))
+    by_layer = keys.section("rope_parameters")
+    if "sliding_attention" in by_layer:
+        warn(config, "'rope_parameters' differ by layer type. As in speculators, all layers get the sliding layers'.")
+        keys = Config(keys.values | {"rope_parameters": by_layer.values["sliding_attention"]}, keys.path)
+    masks = json_masks(name, config, keys)
+    return assemble(name, keys, taps or [], keys.get("sample_from_anchor", bool, anchor_first), masks)
 
 
 def assemble(
-    name: str, top: Config, backbone: Config, taps: list[int], anchor_first: bool, sliding: AttentionMask
+    name: str, keys: Config, taps: list[int], anchor_first: bool, masks: tuple[AttentionMask, ...]
 ) -> DSparkConfig:
-    rope = rope_settings(backbone)
-    rope.require("rope_type", "default")
-    backbone.require("hidden_act", "silu")
-    for section in (top, backbone, rope):
-        for key, neutral in NEUTRAL.items():
-            section.require(key, *neutral)
-    top.require("markov_head_type", "vanilla", "gated", "rnn")
+    rope, heads = rope_settings(keys), Heads.read(keys, normed=True)
+    read_rotary(keys, heads.dim)
+    rope.require("rope_dim", heads.dim)
+    for key, neutral in NEUTRAL.items():
+        rope.require(key, *neutral)
+    if "rope_theta" in keys and keys.values["rope_theta"] != rope.values["rope_theta"]:
+        warn(keys, "the top level has another 'rope_theta' than the RoPE section. This follows the section.")
+    keys.require("hidden_act", "silu")
+    keys.require("markov_head_type", "vanilla", "gated", "rnn")
     if not taps or min(taps) < 0:
-        raise top.error(
+        raise keys.error(
             f"the target layers give taps {taps}, but a drafter needs one or more, from 0 up. Correct them."
         )
-    vocab, rank = backbone.size("vocab_size"), top.size("markov_rank", 0, least=0)
+    vocab, rank = keys.size("vocab_size"), keys.size("markov_rank", 0, least=0)
+    scaled = rope.get("rope_type", str) != "default" or "gguf_gain" in rope
     config = DSparkConfig(
         format=name,
-        heads=Heads.read(backbone, normed=True),
-        width=backbone.size("intermediate_size"),
-        masks=read_masks(backbone, sliding),
-        eps=backbone.get("rms_norm_eps", float),
+        heads=heads,
+        width=keys.size("intermediate_size"),
+        masks=masks,
+        eps=keys.get("rms_norm_eps", float),
         theta=rope.get("rope_theta", float),
-        context=backbone.size("max_position_embeddings"),
+        scaling={key: value for key, value in rope.values.items() if scaled and key != "rope_theta"},
+        context=context_of(keys),
         vocab=vocab,
-        draft_vocab=top.size("draft_vocab_size", vocab),
+        draft_vocab=keys.size("draft_vocab_size", vocab),
         taps=tuple(taps),
-        target_depth=top.size("num_target_layers") if "num_target_layers" in top else None,
-        slots=top.size("block_size", least=1 if anchor_first else 2),
+        target_depth=keys.size("num_target_layers") if "num_target_layers" in keys else None,
+        slots=keys.size("block_size", least=1 if anchor_first else 2),
         anchor_first=anchor_first,
-        mask_token=top.size("mask_token_id", least=0),
-        markov=top.get("markov_head_type", str, "vanilla") if rank else None,
+        mask_token=keys.size("mask_token_id", least=0),
+        markov=keys.get("markov_head_type", str, "vanilla") if rank else None,
         rank=rank,
-        confidence=top.get("enable_confidence_head", bool, False),
-        confidence_with_markov=bool(rank) and top.get("confidence_head_with_markov", bool, False),
+        confidence=keys.get("enable_confidence_head", bool, False),
+        confidence_with_markov=bool(rank) and keys.get("confidence_head_with_markov", bool, False),
     )
     if config.mask_token >= vocab or config.draft_vocab > vocab:
-        raise top.error(f"'mask_token_id' or 'draft_vocab_size' lies beyond the vocabulary of {vocab}. Correct it.")
+        raise keys.error(f"'mask_token_id' or 'draft_vocab_size' lies beyond the vocabulary of {vocab}. Correct it.")
     return config
-
-
-def read_masks(config: Config, sliding: AttentionMask) -> tuple[AttentionMask, ...]:
-    depth = config.size("num_hidden_layers")
-    if "layer_types" not in config:
-        return (AttentionMask(),) * depth
-    window = config.size("sliding_window") if config.get("use_sliding_window", bool, False) else None
-    windowed = AttentionMask(window, sliding.causal, sliding.trailing)
-    kinds = config.flags("layer_types", "sliding_attention", "full_attention", depth)
-    return tuple(windowed if slides else AttentionMask() for slides in kinds)
 
 
 def as_speculators(

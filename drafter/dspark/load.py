@@ -13,9 +13,12 @@ from drafter.dspark.config import DSparkConfig
 from drafter.dspark.corrections import Corrections
 from drafter.dspark.drafter import DSpark, target_ids
 from drafter.dspark.formats import read_config
+from drafter.dspark.keys import check_contents
 from drafter.dspark.published import PUBLISHED
 from drafter.lookup import Mix
 from drafter.spec import DrafterSpec
+from drafter.target_view import TargetSizes
+from target.checkpoint.finite import check_finite
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.kinds import QUANTIZED
 from target.checkpoint.loader import Loader
@@ -35,6 +38,7 @@ EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 def inspect(checkpoint: Checkpoint, corrections: Corrections | None = None) -> DSparkConfig:
     """Returns a drafter's config after every check that needs no target. It reads no tensor but the vocabulary map."""
     config = (corrections or Corrections()).apply(read_config(checkpoint))
+    check_contents(checkpoint)
     own = {name: shape for name, shape in config.borrowable().items() if name in checkpoint}
     shapes = {name: shape for name, shape in config.shapes().items() if name != "t2d" or config.format != "GGUF"}
     checkpoint.expect(shapes | own, spare=lambda name: name in ("d2t", "t2d"))
@@ -57,7 +61,7 @@ def draft_ids(checkpoint: Checkpoint, config: DSparkConfig) -> torch.Tensor:
     return checkpoint["d2t"].long() if config.mapping == "ids" else target_ids(checkpoint["d2t"])
 
 
-def check_pair(config: DSparkConfig, target: Architecture, name: str) -> None:
+def check_pair(config: DSparkConfig, target: Architecture | TargetSizes, name: str) -> None:
     problems = [
         f"its {size} is {ours}, and the target's is {theirs}"
         for size, ours, theirs in (
@@ -152,6 +156,7 @@ class DSparkSpec(DrafterSpec):
     def load_alone(self, target: Target) -> DSpark:
         assert self.checkpoint is not None
         config, weights = self.config, dict(self.weights)
+        check_finite(self.checkpoint, (name for name in weights if name not in self.borrowed))
         embedding, head = stored_ends(target.checkpoint, target.architecture)
         if config.draft_vocab < config.vocab:
             ids = draft_ids(self.checkpoint, config)

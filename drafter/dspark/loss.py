@@ -38,7 +38,8 @@ def attend_sequence(
         [[mask.attention_range(anchor, slot, slots) for slot in range(slots)] for anchor in anchors.tolist()]
     )
     behind, ahead = torch.arange(rows), anchors[:, None, None] + torch.arange(slots)
-    seen = torch.cat([(behind >= ranges[..., :1]) & (behind < anchors[:, None, None]), ahead < ranges[..., 1:]], -1)
+    start, stop = ranges[..., :1], ranges[..., 1:]
+    seen = torch.cat([(behind >= start) & (behind < anchors[:, None, None]), (ahead >= start) & (ahead < stop)], -1)
     scores = [torch.einsum("bskgd,pkd->kgbsp", q, context[0]), torch.einsum("bskgd,btkd->kgbst", q, block[0])]
     far, near = (torch.cat(scores, -1) + torch.where(seen, 0.0, -torch.inf)).softmax(-1).split([rows, slots], -1)
     out = torch.einsum("kgbsp,pkd->bskgd", far, context[1]) + torch.einsum("kgbst,btkd->bskgd", near, block[1])

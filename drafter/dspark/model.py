@@ -29,7 +29,8 @@ class Backbone:
 
     def __init__(self, config: DSparkConfig, weights: Loader) -> None:
         self.config, self.kernels, eps = config, weights.kernels, config.eps
-        self.frequencies = self.kernels.put(config.rotary.frequencies)
+        rotary = config.rotary
+        self.frequencies, self.gain = self.kernels.put(rotary.frequencies), rotary.gain
         self.fc, self.context_norm = weights.matrix("fc"), Norm(weights / "hidden_norm", eps)
         layers = [weights / "layers" / layer for layer in range(len(config.masks))]
         self.layers = [
@@ -52,7 +53,7 @@ class Backbone:
         A row depends on its own taps and position alone, so the KV cache only needs appending to.
         """
         ops, heads = self.kernels, self.config.heads
-        angles = ops.angles(positions, self.frequencies)
+        angles = ops.angles(positions, self.frequencies, self.gain)
         rows = ops.linear(self.context_norm(ops.linear(taps, self.fc)), self.context_kv, self.context_bias)
         parts = rows.unflatten(1, (-1, heads.keys, heads.dim)).unbind(1)
         return [
@@ -62,7 +63,7 @@ class Backbone:
 
     def block(self, x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """Returns the final hidden state of every slot, from the embeddings of the anchors and mask tokens."""
-        angles = self.kernels.angles(positions, self.frequencies)
+        angles = self.kernels.angles(positions, self.frequencies, self.gain)
         for index, layer in enumerate(self.layers):
             x = layer.attention.merge(attend(index, *layer.attention.split(layer.input_norm(x), angles)), x)
             x = layer.mlp(layer.mlp_norm(x), x)

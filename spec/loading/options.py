@@ -1,6 +1,5 @@
 """What a user asks to load, and what the presets add to it. Nothing here opens a checkpoint."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib import resources
@@ -16,8 +15,6 @@ from target.kernels.matrix import CACHE_BYTES, QUANTS, Packing
 from target.models.glm import LATENT_EPS
 from target.parallel.group import ProcessGroup
 from target.placement import Hardware
-
-log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -36,6 +33,8 @@ class Preset:
     without_dspark: str | None = None  # what drafts when `drafter` names none: `model` or `ngram`
     k: int | None = None  # a good K with that drafter
     sizes: dict[str, int] = field(default_factory=dict)  # from its config.json, for a forecast with no download
+    traits: dict[str, int] = field(default_factory=dict)  # more of it, which tells it from other models of its shape
+    other_names: str = ""  # a pattern for the names of other models whose config may be the same
 
 
 @dataclass
@@ -75,7 +74,8 @@ def conf_folder() -> Path:
 
 def presets() -> dict[str, Preset]:
     files = sorted((conf_folder() / "target").glob("*.yaml"))
-    return {file.stem: Preset(**OmegaConf.load(file).preset) for file in files}
+    found: Any = {file.stem: OmegaConf.to_container(OmegaConf.load(file).preset) for file in files}
+    return {name: Preset(**values) for name, values in found.items()}
 
 
 def hardware_named(name: str, count: int = 1) -> Hardware:
@@ -122,7 +122,6 @@ def choose_drafter(target: TargetSettings, drafter: DrafterSettings, preset: Pre
         quant = usual_quant(target)
         if kind == "dspark" and preset.without_dspark:
             kind = preset.without_dspark
-            log.info("No DSpark drafter is known for %s, so this uses drafter=%s.", preset.label, kind)
         if kind == "model" and preset.small_model:
             path, quant = preset.small_model, "q8_0"
         elif kind in DSPARK_KINDS:

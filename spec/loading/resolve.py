@@ -1,13 +1,16 @@
 """From names and paths to a target and a drafter whose headers have passed every check. No weight is read."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from drafter.base import Drafter
-from drafter.registry import KINDS, DrafterSettings, Pairing, read_drafter
+from drafter.dspark.formats import FORMAT_KEYS
+from drafter.dspark.load import SHIPPED
+from drafter.registry import DSPARK_KINDS, KINDS, DrafterChoice, DrafterSettings, Pairing, check_ahead, read_drafter
 from drafter.spec import DrafterSpec
-from drafter.target_view import TargetSizes
 from spec.loading.options import (
     Preset,
     TargetSettings,
@@ -15,15 +18,18 @@ from spec.loading.options import (
     choose_drafter,
     choose_packing,
     presets,
-    recognise,
 )
 from spec.loading.plugins import PluginSpec, own_drafter
-from target.checkpoint.hf import Checkpoint
-from target.checkpoint.hub import locate
+from spec.loading.recognition import Match, match_of
+from target.checkpoint.config import Config
+from target.checkpoint.gguf import GgufCheckpoint
+from target.checkpoint.hf import Checkpoint, check_quantization
+from target.checkpoint.hub import Check, hub_id, locate, locate_tokenizer, short_name
 from target.errors import Unsupported, UserError, check_choice, check_least
 from target.files import read_bytes
 from target.kernels.matrix import Packing, Repack
 from target.load import label_of, open_checkpoint, read_architecture, read_tokenizer
+from target.models.adaptable import check_adaptable
 from target.models.adapter import Foreign
 from target.models.decoder import Architecture
 from target.models.registry import FAMILIES
@@ -31,6 +37,8 @@ from target.standin import standin_folder
 from target.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
+
+FOLDER_ONLY = "A target that transformers runs is a folder of safetensors, and takes no target.quant."
 
 
 @dataclass(frozen=True)
@@ -61,43 +69,80 @@ def resolve(
     cache: str = "auto",
     k: int | None = None,
     most_k: int | None = None,
+    planned: bool = False,
 ) -> ResolvedOptions:
-    """Checks both models' headers. `k`, or else a sweep's `most_k`, sets the block of a drafter with no trained one."""
+    """Checks both models' headers. `k`, or else a sweep's `most_k`, sets the block of a drafter with no trained one.
+
+    `planned` asks only for a memory plan, which a target that transformers runs cannot have.
+    """
     if isinstance(drafter, DrafterSettings) and drafter._target_:
         drafter = own_drafter(drafter)
     if isinstance(drafter, DrafterSettings):
         check_choice("drafter", drafter.name, [*KINDS, "none"])
         checked_quant("drafter.quant", drafter.quant or "none", target)
     check_least("target.latent_eps", target.latent_eps, 0)
-    packing, checkpoint = choose_packing(target, cache), open_target(target, download)
-    architecture, tokenizer = choose_architecture(target, checkpoint), read_tokenizer(checkpoint)
-    if not architecture.native and cache != "auto":
-        raise UserError("A target that transformers runs keeps its cache in the model's own type. Drop cache.dtype.")
+    packing, chosen = choose_packing(target, cache), drafter if isinstance(drafter, DrafterSettings) else None
+    template = None if target.template is None else read_template(target.template, download)
+
+    def check_config(config: Config, native: bool) -> None:
+        """Refuses all that the config shows to be wrong, ahead of a long download or load."""
+        if not native:
+            check_foreign(target, config, cache, planned)
+        if chosen:
+            has_mtp = native and FAMILIES[config.get("model_type", str)].architecture.declares_mtp(config)
+            check_ahead(choice_for(target, chosen, match_for(target, config)), config, has_mtp, download)
+
+    checkpoint = open_target(target, download, lambda config: check_config(config, runs_natively(target, config)))
+    if not (architecture := read_native(target, checkpoint)):
+        check_config(checkpoint.config, native=False)
+        architecture = Foreign(checkpoint, exact=target.dtype == "float32")
+    tokenizer = read_tokenizer(checkpoint)
     tokenizer.parse_special = target.parse_special
-    if target.template is not None:
-        tokenizer.source = read_template(target.template)
-    label = target.preset.label if target.path is None else label_of(target.path, checkpoint)
+    if template is not None:
+        tokenizer.source = template
+    label = target.preset.label if target.path is None else label_of(short_name(target.path), checkpoint)
     label = presets()["glm_standin"].label if "standin" in checkpoint.config else label
     resolved = ResolvedOptions(target, label, checkpoint, architecture, tokenizer, packing)
     if isinstance(drafter, Drafter):
         return replace(resolved, drafter=PluginSpec.of(drafter, architecture))
     if drafter is None or drafter.name == "none":
         return resolved
-    choice = choose_drafter(target, drafter, preset_of(target, checkpoint, architecture))
+    choice = choice_for(target, drafter, match := match_for(target, checkpoint))
+    if choice.kind != drafter.name:
+        log.info("No DSpark drafter is known for %s, so this uses drafter=%s.", match.preset.label, choice.kind)
+    elif target.path is not None and drafter.path is None and choice.kind in DSPARK_KINDS and choice.path:
+        log.info("The target has %s's config, so it gets that drafter. A fine-tune needs its own.", match.preset.label)
     pairing = Pairing(checkpoint, architecture, tokenizer, packing.quant, k, most_k, download)
     return replace(resolved, drafter=read_drafter(choice, pairing), usual_k=choice.usual_k)
 
 
-def preset_of(target: TargetSettings, checkpoint: Checkpoint, architecture: Architecture) -> Preset:
+def match_for(target: TargetSettings, source: Checkpoint | Config) -> Match:
     if target.path is None:
-        return target.preset
-    return recognise(TargetSizes.of(architecture), checkpoint.config.get("model_type", str))
+        return Match(target.preset)
+    if isinstance(source, Config):
+        return match_of(source, short_name(target.path))
+    metadata = source.metadata if isinstance(source, GgufCheckpoint) else None
+    return match_of(source.config, str(hub_id(target.path) or label_of(target.path, source)), metadata)
 
 
-def open_target(settings: TargetSettings, download: bool) -> Checkpoint:
+def preset_of(target: TargetSettings, checkpoint: Checkpoint, architecture: Architecture) -> Preset:
+    return match_for(target, checkpoint).preset
+
+
+def choice_for(target: TargetSettings, drafter: DrafterSettings, match: Match) -> DrafterChoice:
+    choice, alike = choose_drafter(target, drafter, match.preset), match.alike
+    if not match.difference:
+        return choice
+    path = SHIPPED if alike.drafter == "shipped" else alike.drafter
+    return choice._replace(
+        doubt=f"It has {alike.label}'s shape, but {match.difference}. That model's is drafter.path={path}\n"
+    )
+
+
+def open_target(settings: TargetSettings, download: bool, check: Check | None = None) -> Checkpoint:
     preset = settings.preset
     if settings.path is not None:
-        return open_checkpoint(locate(settings.path, "target.path", download))
+        return open_checkpoint(locate(settings.path, "target.path", download, 0, check))
     if preset.source == "standin":
         folder = standin_folder()
         try:
@@ -106,35 +151,72 @@ def open_target(settings: TargetSettings, download: bool) -> Checkpoint:
             raise UserError(
                 f"{error}\nThis is the stand-in: delete {folder}, and the next run builds it again."
             ) from error
-    return open_checkpoint(locate(preset.source, "target.path", download, int(preset.gigabytes * 1e9)))
+    return open_checkpoint(locate(preset.source, "target.path", download, int(preset.gigabytes * 1e9), check))
 
 
-def choose_architecture(settings: TargetSettings, checkpoint: Checkpoint) -> Architecture:
-    """Uses our kernels where the family and its features allow, and otherwise transformers."""
-    config = checkpoint.config
+def try_native(settings: TargetSettings, config: Config, read: Callable[[], Architecture]) -> Architecture | str:
+    """Returns what `read` gives where the family and its features allow, and otherwise why transformers runs it."""
     family = FAMILIES.get(config.get("model_type", str, ""))
-    foreign = not family and "model_type" in config and "fc.weight" not in checkpoint
-    adaptable = checkpoint.path.is_dir() and settings.quant in (None, "none")
-    if not (foreign if settings.adapter is None else settings.adapter):
-        try:
-            return read_architecture(checkpoint, settings.latent_eps, settings.indexer)
-        except Unsupported as error:
-            if not (adaptable and settings.adapter is None and family and family.falls_back):
-                raise
-            log.warning("%s It runs in transformers instead.", error)
-    if not adaptable:
-        raise UserError("A target that transformers runs is a folder of safetensors, and takes no target.quant.")
-    return Foreign(checkpoint, exact=settings.dtype == "float32")
+    if settings.adapter or (settings.adapter is None and not family and "model_type" in config):
+        return ""
+    falls_back = True  # for a quantization that we lack, in any family
+    try:
+        check_quantization(config)
+        falls_back = family is not None and family.falls_back
+        return read()
+    except Unsupported as error:
+        if not (falls_back and settings.adapter is None and settings.quant in (None, "none")):
+            raise
+        return str(error)
 
 
-def read_template(source: str) -> str:
+def runs_natively(settings: TargetSettings, config: Config) -> bool:
+    """Reads a config whose tensors have not been fetched."""
+
+    def read() -> Architecture:
+        config.require("model_type", *FAMILIES)
+        return FAMILIES[config.get("model_type", str)].architecture.read(config, settings.latent_eps, settings.indexer)
+
+    if any(key in config for key in FORMAT_KEYS):
+        raise config.error("this is a drafter, not a target. Give it as drafter.path.")
+    return isinstance(try_native(settings, config, read), Architecture)
+
+
+def read_native(settings: TargetSettings, checkpoint: Checkpoint) -> Architecture | None:
+    """Returns the architecture on our kernels, or None if transformers is to run it."""
+    read = partial(read_architecture, checkpoint, settings.latent_eps, settings.indexer)
+    if checkpoint.path.is_file() and settings.adapter:
+        raise UserError(FOLDER_ONLY)
+    if checkpoint.path.is_file() or "fc.weight" in checkpoint:
+        return read()
+    if isinstance(found := try_native(settings, checkpoint.config, read), Architecture):
+        return found
+    if found:
+        log.warning("%s It runs in transformers instead.", found)
+    return None
+
+
+def check_foreign(settings: TargetSettings, config: Config, cache: str, planned: bool) -> None:
+    if planned:
+        raise config.error(
+            f"transformers runs this {config.get('model_type', str)!r} model, so its memory cannot be planned. "
+            "task=predict sizes it from this config."
+        )
+    if settings.quant not in (None, "none"):
+        raise UserError(FOLDER_ONLY)
+    if cache != "auto":
+        raise UserError("A target that transformers runs keeps its cache in the model's own type. Drop cache.dtype.")
+    check_adaptable(config)
+
+
+def read_template(source: str, download: bool = False) -> str:
     """Reads a chat template from a Jinja file, or from another checkpoint."""
     path = Path(source).expanduser()
     if source == "none":
         return ""
     if path.is_file() and path.suffix.lower() != ".gguf":
         return read_bytes(path).decode("utf-8-sig", "replace").replace("\r\n", "\n")
-    found = locate(source, "target.template")
+    found = locate_tokenizer(source, "target.template", download)
     if template := (Tokenizer(found) if found.is_dir() else read_tokenizer(open_checkpoint(found))).source:
         return template
     raise UserError(f"target.template={source} holds no chat template. Give a Jinja file, or `none`.")

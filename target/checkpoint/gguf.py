@@ -8,6 +8,7 @@ from typing import Any
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.names import EXPERTS, NAMES
+from target.checkpoint.scales import with_scales
 from target.checkpoint.shards import SHARD, read_shards
 from target.checkpoint.weight import Weight
 
@@ -26,6 +27,14 @@ GLM_SIZES = {
     "num_experts_per_tok": "expert_used_count",
     "moe_intermediate_size": "expert_feed_forward_length",
 }
+YARN = {  # under `rope.scaling.`
+    "original_max_position_embeddings": "original_context_length",
+    "beta_fast": "yarn_beta_fast",
+    "beta_slow": "yarn_beta_slow",
+    "truncate": "yarn_truncate",
+    "attn_factor": "yarn_attn_factor",
+    "extrapolation_factor": "yarn_ext_factor",
+}
 SIGMOID = 2  # the value of `expert_gating_func` for a sigmoid router
 GLM_5_2_CONTEXT = 1 << 20
 PORT_FILLER = re.compile(r"output_hc_|blk\.\d+\.(hc_|attn_sinks|ffn_gate_tid2eid)")
@@ -43,7 +52,7 @@ class GgufCheckpoint(Checkpoint):
         translate = TRANSLATIONS[self.layout]
         self.config = Config(common(keys, stored, self.metadata) | translate(keys, stored), path)
         self.weights = {}
-        for name, weight in stored.items():
+        for name, weight in with_scales(stored, self.metadata).items():
             layer, _, part = name.removeprefix("blk.").partition(".")
             if part in EXPERTS and len(weight.shape) == 3:
                 prefix = f"{self.names.layers}.{layer}.mlp.experts"
@@ -59,15 +68,29 @@ class GgufCheckpoint(Checkpoint):
         return self.names.to_gguf(name)
 
 
-def common(keys: Config, stored: dict[str, Weight], metadata: Config) -> dict[str, Any]:
-    keys.require("rope.scaling.type", "none", "linear")
+def rope_of(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
+    keys.require("rope.scaling.type", "none", "linear", "yarn")
     rope: dict[str, Any] = {"rope_theta": keys.get("rope.freq_base", float, 10000.0)}
-    factor = keys.get("rope.scaling.factor", float, keys.get("rope.scale_linear", float, 1.0))
-    if keys.get("rope.scaling.type", str, "linear") == "linear" and factor not in (0, 1):
-        rope |= {"rope_type": "linear", "factor": factor}
-    if "rope_freqs.weight" in stored:  # Llama 3's scaling, worked out for each pair
-        factors = stored.pop("rope_freqs.weight").read().flatten().tolist()
+    kind = keys.get("rope.scaling.type", str, "linear")
+    factor = keys.get("rope.scaling.factor", float, keys.get("rope.scale_linear", float, 1.0)) or 1.0
+    if kind != "none" and factor != 1:
+        rope |= {"rope_type": kind, "factor": factor}
+    if rope.get("rope_type") == "yarn":
+        scaling = keys.under("rope.scaling.")
+        rope |= {
+            ours: scaling.values[theirs] for ours, theirs in YARN.items() if scaling.values.get(theirs) is not None
+        }
+    elif "rope_freqs.weight" in stored:  # Llama 3's scaling, worked out for each pair
+        factors = (stored.pop("rope_freqs.weight").read().flatten() * rope.get("factor", 1)).tolist()
         rope |= {"rope_type": "longrope", "short_factor": factors, "long_factor": factors, "attention_factor": 1.0}
+    if (gain := keys.get("rope.scaling.attn_factor", float, 1.0)) != 1:
+        rope["gguf_gain"] = gain
+    return rope
+
+
+def common(keys: Config, stored: dict[str, Weight], metadata: Config) -> dict[str, Any]:
+    metadata.require("prism.hadamard.version")  # its matrices expect rotated inputs
+    rope = rope_of(keys, stored)
     table = stored.get("token_embd.weight") or stored.get("markov_w1.weight")
     tokens = len(metadata.get("tokenizer.ggml.tokens", list, []))
     return {ours: keys.size(theirs) for ours, theirs in SIZES.items()} | {
@@ -90,7 +113,7 @@ def grouped(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
         "intermediate_size": keys.size("feed_forward_length"),
         "num_key_value_heads": keys.size("attention.head_count_kv", heads),
         "head_dim": dim,
-        "attention_bias": "blk.0.attn_q.bias" in stored,
+        "attention_bias": "blk.0.attn_q.bias" in stored or "blk.0.attn_qkv.bias" in stored,
     }
 
 
@@ -136,6 +159,7 @@ def granite_moe(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
 
 
 def any_glm(keys: Config) -> dict[str, Any]:
+    keys.require("rope.scaling.type", "none", "linear")  # llama.cpp and transformers scale a GLM's YaRN differently
     keys.require("expert_gating_func", 0, SIGMOID)
     keys.require("expert_group_count", 0, 1)
     return {ours: keys.size(theirs) for ours, theirs in GLM_SIZES.items()} | {

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from target.checkpoint.config import Config
+from target.checkpoint.fused import unfuse
 from target.checkpoint.kinds import FLOATS, QUANTIZED
 from target.checkpoint.stacks import unstacked
 from target.checkpoint.weight import File, Weight
@@ -20,10 +21,12 @@ Shapes = dict[str, tuple[int, ...]]
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 MAX_HEADER = 100_000_000  # the format's own limit
 KINDS = {name: name.lower() for name in "F64 F32 F16 BF16 I64 I32 BOOL".split()} | {"F8_E4M3": "fp8"}
+# The types that other quantizers pack into. Only transformers reads them, so each is known here just by its width.
+OPAQUE = dict.fromkeys("U8 I8 F8_E5M2 F8_E8M0".split(), "i8") | {"I16": "i16", "U16": "i16", "U32": "i32", "U64": "i64"}
 SCALES = "_scale_inv"  # despite the name, FP8 values are multiplied by these
 
 
-def read_header(path: Path) -> dict[str, Weight]:
+def read_header(path: Path, kinds: Mapping[str, str] = KINDS) -> dict[str, Weight]:
     if not path.is_file():
         raise UserError(f"{path} is missing. Fetch it; only safetensors weights are read.")
     size = path.stat().st_size
@@ -42,11 +45,11 @@ def read_header(path: Path) -> dict[str, Weight]:
             raise UserError(damaged) from error
     source, weights = File(path), {}
     for name, dtype, shape, *span in entries:
-        if dtype not in KINDS:
+        if dtype not in kinds:
             raise UserError(f"{path}: {name} has type {dtype}, which is not supported. Use BF16, F16, F32 or FP8.")
         if len(span) != 2 or any(type(number) is not int or number < 0 for number in (*shape, *span)):
             raise UserError(damaged)
-        weight = weights[name] = Weight(source, start + span[0], KINDS[dtype], shape)
+        weight = weights[name] = Weight(source, start + span[0], kinds[dtype], shape)
         if weight.size != span[1] - span[0]:
             raise UserError(f"{path}: the size of {name} does not fit its shape. The file is damaged; fetch it again.")
         if start + span[1] > size:
@@ -56,6 +59,10 @@ def read_header(path: Path) -> dict[str, Weight]:
 
 def some(items: list[str]) -> str:
     return ", ".join(items[:4]) + (f" and {len(items) - 4} more" if len(items) > 4 else "")
+
+
+def check_quantization(config: Config) -> None:
+    config.section("quantization_config").require("quant_method", "fp8")
 
 
 def attach_scales(weights: dict[str, Weight], config: Config) -> None:
@@ -80,17 +87,23 @@ def attach_scales(weights: dict[str, Weight], config: Config) -> None:
 class Checkpoint(Mapping[str, Tensor]):
     """A model's config and its tensors by name. Indexing reads a tensor; `weights` holds them unread."""
 
+    unreadable: UserError | None = None  # why our kernels cannot read the weights, though transformers may
+
     def __init__(self, folder: Path) -> None:
         self.path = folder
         self.config = Config(read_json(folder / "config.json"), folder / "config.json")
-        self.config.section("quantization_config").require("quant_method", "fp8")
+        kinds = KINDS | OPAQUE if "quantization_config" in self.config else KINDS
         files = [WEIGHTS]
         if (folder / INDEX).exists() and not (folder / WEIGHTS).exists():
             files = sorted(
                 set(map(str, Config(read_json(folder / INDEX), folder / INDEX).get("weight_map", dict).values()))
             )
-        self.weights = {name: weight for file in files for name, weight in read_header(folder / file).items()}
-        attach_scales(self.weights, self.config)
+        self.weights = {name: weight for file in files for name, weight in read_header(folder / file, kinds).items()}
+        try:
+            check_quantization(self.config)
+            attach_scales(self.weights, self.config)
+        except UserError as error:
+            self.unreadable = error
         self.weights = unstacked(self.weights)
 
     @property
@@ -113,7 +126,10 @@ class Checkpoint(Mapping[str, Tensor]):
         return len(self.weights)
 
     def expect(self, shapes: Shapes, spare: Callable[[str], bool] = lambda name: False) -> None:
-        """Fails unless the file holds just these tensors, apart from the `spare` ones."""
+        """Fails unless the file holds just these tensors, apart from the `spare` ones. It splits fused ones to fit."""
+        if self.unreadable:
+            raise self.unreadable
+        unfuse(self.weights, shapes)
         found = {name: weight.shape for name, weight in self.weights.items()}
         numbers = FLOATS | QUANTIZED
         problems = {

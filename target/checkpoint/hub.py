@@ -1,15 +1,19 @@
 """Turns a path or a hub id into a folder of safetensors or a GGUF file on disk."""
 
+import glob
 import logging
-import re
-from fnmatch import fnmatch
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, cast
 
 import huggingface_hub as hub
-from huggingface_hub.constants import HF_HUB_CACHE
+from huggingface_hub import constants
+from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, LocalEntryNotFoundError, RevisionNotFoundError
+from huggingface_hub.hf_api import RepoFile
 
+from target.checkpoint.config import Config
 from target.checkpoint.hf import INDEX, WEIGHTS, some
+from target.checkpoint.hub_ids import SMALL_FILES, HubId, gigabytes
 from target.checkpoint.shards import shard_names
 from target.errors import UserError
 from target.files import check_space, read_json
@@ -17,43 +21,85 @@ from target.files import check_space, read_json
 log = logging.getLogger(__name__)
 
 FREE_BYTES = 2_000_000_000  # anything larger needs download=true
-FILES = ["config.json", "generation_config.json", "tokenizer*.json", "chat_template.jinja", "model*.safetensors", INDEX]
-# owner/name, then perhaps @revision, then perhaps a GGUF file in that repository
-HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?<!\.gguf)(?:@(\w[\w.-]*))?(?:/(\w.*\.gguf))?")
+TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json"
+
+Check = Callable[[Config], object]
 
 
-def locate(path: str, setting: str, download: bool = False, size: int = 0) -> Path:
-    """Returns the local path, downloading if needed. `size` is the download's bytes, if known without the hub."""
-    local = Path(path).expanduser()
-    if local.is_dir():
-        return (
-            local if (local / "config.json").exists() and any(local.glob("*.safetensors")) else gguf_in(local, setting)
-        )
-    if local.is_file():
-        with local.open("rb") as file:
-            if local.suffix.lower() == ".gguf" or file.read(4) == b"GGUF":
-                return local
-        raise UserError(f"{setting}={path} is not a GGUF file. For safetensors, give the folder that holds them.")
-    if not HUB_ID.fullmatch(path) or (local.suffix == ".gguf" and Path(local.parts[0]).exists()):
-        raise UserError(f"{setting}={path} does not exist. Give a folder, a GGUF file, or a hub id such as owner/name.")
-    return cached(path) or fetch(path, setting, download, size)
+class Unreachable(UserError):
+    """The hub did not answer."""
 
 
-def locate_header(path: str, setting: str) -> Path:
+def locate(path: str, setting: str, download: bool | None = None, size: int = 0, check: Check | None = None) -> Path:
+    """Returns the local path, downloading if needed. A `download` of None means that the caller has no such setting.
+
+    `size` is the download's bytes, if known without the hub. `check` sees config.json before any weights are fetched.
+    """
+    if not (id := hub_id(path)):
+        return on_disk(path, setting)
+    if not (found := cached(path, setting)):
+        try:
+            found = fetch(id, setting, download, size, check)
+        except Unreachable:
+            if not (found := cached_gguf(id, setting)):
+                raise
+    elif setting == "target.path" and found.is_dir():
+        try:
+            fetch_tokenizer(id, setting, found)
+        except UserError as error:
+            log.warning(
+                "The cached %s has no tokenizer, and the hub gave none (%s).", id, type(error.__cause__).__name__
+            )
+    log.info("%s is at commit %s.", id, commit_of(found))
+    return found
+
+
+def locate_header(path: str, setting: str, download: bool | None = None) -> Path:
     """Finds a config.json or a GGUF file, with no need for weights. For a hub model it fetches only the config."""
     local = Path(path).expanduser()
     if local.is_dir() and (found := gguf_in(local, setting)) != local:
         return found
     if local.is_dir() or (local.is_file() and local.suffix.lower() == ".json"):
         return local / "config.json" if local.is_dir() else local
-    if local.exists() or not HUB_ID.fullmatch(path) or local.suffix == ".gguf":
-        return locate(path, setting)
-    repo, revision, _ = parse(path)
-    known = hub.try_to_load_from_cache(repo, "config.json", **revision)
-    try:
-        return Path(known if isinstance(known, str) else hub.hf_hub_download(repo, "config.json", **revision))
-    except Exception as error:  # the hub's client lets its HTTP library's errors through
-        raise UserError(f"{setting}={path} is not on disk, and the hub gave no config.json. Check the name.") from error
+    if (id := hub_id(path)) and not id.names_gguf:
+        with reaching(id, setting):
+            if config := fetch_file(id, "config.json"):
+                return config
+    return locate(path, setting, download)
+
+
+def locate_tokenizer(path: str, setting: str, download: bool) -> Path:
+    """Finds a folder with a model's tokenizer files, and fetches no weights unless they share a GGUF file with it."""
+    if (id := hub_id(path)) and not id.names_gguf and not cached_gguf(id, setting):
+        with reaching(id, setting):
+            files = [fetch_file(id, name) for name in ("tokenizer_config.json", "chat_template.jinja")]
+        if found := next(filter(None, files), None):
+            return found.parent
+    return locate(path, setting, download)
+
+
+def hub_id(path: str) -> HubId | None:
+    """Returns what a path names on the hub, unless it is on disk, or lies deep in a folder that is."""
+    local, id = Path(path).expanduser(), HubId.parse(path)
+    return None if not id or local.exists() or (id.inner and Path(local.parts[0]).exists()) else id
+
+
+def short_name(path: str) -> str:
+    """Returns a hub model's id, in whatever form it was given, and any other path as it is."""
+    return str(hub_id(path) or path)
+
+
+def on_disk(path: str, setting: str) -> Path:
+    local = Path(path).expanduser()
+    if local.is_dir():
+        whole = (local / "config.json").exists() and any(local.glob("*.safetensors"))
+        return local if whole else gguf_in(local, setting)
+    if not local.is_file():
+        raise UserError(f"{setting}={path} does not exist. Give a folder, a GGUF file, or a hub id such as owner/name.")
+    with local.open("rb") as file:
+        if local.suffix.lower() == ".gguf" or file.read(4) == b"GGUF":
+            return local
+    raise UserError(f"{setting}={path} is not a GGUF file. For safetensors, give the folder that holds them.")
 
 
 def gguf_in(folder: Path, setting: str) -> Path:
@@ -64,56 +110,119 @@ def gguf_in(folder: Path, setting: str) -> Path:
     return folder / models[0] if models else folder
 
 
-def parse(path: str) -> tuple[str, dict[str, Any], list[str]]:
-    """Splits a hub id into the repository, the revision as keyword arguments, and any GGUF file's shard names."""
-    repo, revision, file = cast(re.Match[str], HUB_ID.fullmatch(path)).groups()
-    return repo, {"revision": revision} if revision else {}, shard_names(file) if file else []
+def commit_of(path: Path) -> str:
+    return next(part.name for part in (path, *path.parents) if part.parent.name == "snapshots")
 
 
-def cached(path: str) -> Path | None:
+def in_cache(id: HubId, name: str) -> Path | None:
+    found = hub.try_to_load_from_cache(id.repo, name, revision=id.revision)
+    return Path(found) if isinstance(found, str) else None
+
+
+def cached(path: str, setting: str = "drafter.path") -> Path | None:
     """Returns an earlier download if it finished, without using the network."""
-    repo, revision, shards = parse(path)
-    found = [hub.try_to_load_from_cache(repo, name, **revision) for name in shards or ["config.json"]]
-    if not all(isinstance(file, str) for file in found):
+    if not (id := HubId.parse(path)):
         return None
-    if shards:
-        return Path(str(found[0]))
-    folder = Path(str(found[0])).parent
-    files = read_json(folder / INDEX).get("weight_map", {}).values() if (folder / INDEX).exists() else [WEIGHTS]
-    return folder if all((folder / file).exists() for file in files) else None
+    if id.names_gguf:
+        return cached_gguf(id, setting, exact=True)
+    if not (config := in_cache(id, id.file("config.json"))):
+        return None
+    index = config.with_name(INDEX)
+    files = Config(read_json(index), index).get("weight_map", dict).values() if index.exists() else [WEIGHTS]
+    return config.parent if all((config.parent / str(file)).exists() for file in files) else None
 
 
-def fetch(path: str, setting: str, download: bool, size: int) -> Path:
-    repo, revision, shards = parse(path)
-    large = UserError(f"{path} is larger than 2 GB. Add download=true to fetch it, or set {setting} to a local copy.")
-    if size > FREE_BYTES and not download:
-        raise large
+def cached_gguf(id: HubId, setting: str, exact: bool = False) -> Path | None:
+    """Returns the one finished GGUF download that fits the id. An `exact` one could not lose to a file on the hub."""
     try:
-        listed = shards or hub.list_repo_files(repo, **revision)
-        names = shards or [name for name in listed if any(fnmatch(name, pattern) for pattern in FILES)]
-        weights, total = [name for name in names if name.endswith((".safetensors", ".gguf"))], 0
-        if not weights and (files := [name for name in listed if name.endswith(".gguf")]):
-            raise UserError(f"{path} holds GGUF files. Name one, as in {setting}={path}/{files[0]}")
-        for name in weights:
-            if not isinstance(hub.try_to_load_from_cache(repo, name, **revision), str):
-                total += hub.get_hf_file_metadata(hub.hf_hub_url(repo, name, **revision)).size or 0
-            if total > FREE_BYTES and not download:
-                raise large
-        check_space(Path(HF_HUB_CACHE), total, path, "Free some space, or set HF_HUB_CACHE.")
-        log.info("Downloading %s", path)
-        # The weights come last, so that `cached` never takes a half-finished download for a whole one.
-        if others := [name for name in names if name not in weights]:
-            hub.snapshot_download(repo, allow_patterns=others, **revision)
-        return Path(hub.snapshot_download(repo, allow_patterns=names, **revision), *shards[:1])
-    except UserError:
+        folder = Path(hub.snapshot_download(id.repo, revision=id.revision, local_files_only=True, allow_patterns=[]))
+    except (LocalEntryNotFoundError, ValueError):
+        return None
+    files = [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
+    models = id.ggufs(files, drafter := setting == "drafter.path")
+    if len(models) != 1 or not set(shard_names(models[0])) <= set(files):
+        return None
+    return None if exact and not id.surely_means(models[0], drafter) else folder / models[0]
+
+
+def fetch_file(id: HubId, name: str) -> Path | None:
+    """Returns a small file of the id's folder, or None if there is none. The hub's cache remembers either answer."""
+    if (known := hub.try_to_load_from_cache(id.repo, id.file(name), revision=id.revision)) is not None:
+        return Path(known) if isinstance(known, str) else None
+    try:
+        return Path(hub.hf_hub_download(id.repo, id.file(name), revision=id.revision))
+    except LocalEntryNotFoundError:
         raise
+    except EntryNotFoundError:
+        return None
+
+
+def fetch_tokenizer(id: HubId, setting: str, folder: Path) -> None:
+    """Completes a download that has only weights, as other programs leave them, from the same commit."""
+    if not all((folder / name).exists() for name in TOKENIZER_FILES):
+        with reaching(id, setting):
+            for name in ("generation_config.json", "chat_template.jinja", *TOKENIZER_FILES):
+                fetch_file(id._replace(revision=commit_of(folder)), name)
+
+
+def fetch(id: HubId, setting: str, download: bool | None, size: int, check: Check | None) -> Path:
+    check_size(id, setting, download, size)
+    with reaching(id, setting):
+        listed = hub.list_repo_tree(id.repo, revision=id.revision, recursive=True)
+        sizes = {file.path: file.size for file in listed if isinstance(file, RepoFile)}
+        weights = [] if id.names_gguf else id.matching(sizes, ["model*.safetensors"])
+        config = fetch_file(id, "config.json") if weights else None
+    if config and check:
+        check(Config(read_json(config), config))
+    others, weights = (id.matching(sizes, SMALL_FILES), weights) if config else ([], id.choose_gguf(sizes, setting))
+    if total := sum(sizes.get(name, 0) for name in weights if not in_cache(id, name)):
+        check_size(id, setting, download, total)
+        check_space(Path(constants.HF_HUB_CACHE), total, str(id), "Free some space, or set HF_HUB_CACHE.")
+        log.info("Downloading %s (%s)", id, gigabytes(total))
+    with reaching(id, setting):
+        # The weights come last, so that `cached` never takes a half-finished download for a whole one.
+        for names in filter(None, [others, others + weights]):
+            folder = hub.snapshot_download(id.repo, revision=id.revision, allow_patterns=[*map(glob.escape, names)])
+    if not (found := Path(folder, id.inner if config else weights[0])).exists():
+        raise Unreachable(f"The hub stopped answering while {id} was downloading. Run again, and it goes on.")
+    return found
+
+
+def check_size(id: HubId, setting: str, download: bool | None, size: int) -> None:
+    if size > FREE_BYTES and not download:
+        remedy = "Fetch it, and" if download is None else "Add download=true to fetch it, or"
+        raise UserError(
+            f"{id} is larger than 2 GB: it takes {gigabytes(size)}. {remedy} set {setting} to a local copy."
+        )
+
+
+@contextmanager
+def reaching(id: HubId, setting: str) -> Iterator[None]:
+    """Turns what the hub's client raises into the cause and the remedy."""
+    try:
+        yield
+    except GatedRepoError as error:
+        raise UserError(
+            f"{id.repo} is gated. Accept its licence{licence_of(id)} at {constants.ENDPOINT}/{id.repo}, "
+            "and set HF_TOKEN to a token of that account."
+        ) from error
+    except RevisionNotFoundError as error:
+        raise UserError(f"{setting}={id}: the repository has no revision '{id.revision}'. Check it.") from error
     except Exception as error:  # the hub's client lets its HTTP library's errors through, and has changed library
         if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
             raise UserError(
-                f"{setting}={path} is neither on disk nor a hub model open to you. Check the name, or set HF_TOKEN."
+                f"{setting}={id} is neither on disk nor a hub model open to you. Check the name, or set HF_TOKEN."
             ) from error
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise UserError(
-            f"{path} is not on this machine, and downloading it failed: {reason}\n"
+        raise Unreachable(
+            f"{id} is not on this machine, and downloading it failed: {reason}\n"
             f"The first run needs the network. Connect and run again, or set {setting} to a local copy."
         ) from error
+
+
+def licence_of(id: HubId) -> str:
+    """Returns the licence's name in brackets, if the hub gives it."""
+    with suppress(Exception):  # as in `reaching`
+        if (card := hub.model_info(id.repo).card_data) and (name := card.license_name or card.license):
+            return f" ({name})"
+    return ""

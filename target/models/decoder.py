@@ -15,9 +15,10 @@ from target.checkpoint.loader import Loader
 from target.checkpoint.weight import Weight
 from target.models.layers import Norm, under
 from target.models.moe import ExpertOffload, ExpertSizes
-from target.models.rotary import Rotary
+from target.models.rotary import Rotary, context_of
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
+MOST_LAYERS = 1 << 10
 
 
 @dataclass
@@ -68,8 +69,10 @@ class Architecture(ABC):
         config.require("hidden_act", "silu")
         self.hidden = config.size("hidden_size")
         self.depth = config.size("num_hidden_layers")
+        if self.depth > MOST_LAYERS:
+            raise config.error(f"'num_hidden_layers' is {self.depth}, past the limit of {MOST_LAYERS:,}. Correct it.")
         self.vocab = config.size("vocab_size")
-        self.context = config.size("max_position_embeddings")
+        self.context = context_of(config)
         self.eps = config.get("rms_norm_eps", float)
         if self.eps < 0:
             raise config.error(f"'rms_norm_eps' is {self.eps}, and should be 0 or more. Correct it.")
@@ -112,6 +115,11 @@ class Architecture(ABC):
     def selection_into(self, layer: int) -> int:
         """Returns the width of the indexer's selection that this layer takes from one below, or 0."""
         return 0
+
+    @classmethod
+    def declares_mtp(cls, config: Config) -> bool:
+        """Returns whether the config alone promises an MTP layer that the engine can run."""
+        return False
 
     def has_mtp(self, checkpoint: Checkpoint) -> bool:
         return False

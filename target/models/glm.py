@@ -105,6 +105,10 @@ class Glm(Architecture):
         mlp = self.experts.shapes() if self.has_experts(layer) else Mlp.shapes(self.hidden, self.width)
         return layer_shapes(self.hidden, attention, mlp)
 
+    @classmethod
+    def declares_mtp(cls, config: Config) -> bool:
+        return config.size("num_nextn_predict_layers", 0, least=0) > 0
+
     def has_mtp(self, checkpoint: Checkpoint) -> bool:
         """Looks for the MTP layer's weights, as a file may declare the layer and leave it out."""
         return f"model.layers.{self.depth}.eh_proj.weight" in checkpoint

@@ -12,6 +12,7 @@ from target.checkpoint.weight import read
 from target.kernels.matrix import Matrix
 from target.models.decoder import Step
 from target.models.layers import Norm
+from target.models.rotary import score_gain
 
 INDEX_NORM_EPS = 1e-6
 
@@ -36,6 +37,7 @@ class LatentSizes:
     # How the key and value matrices are stored: `joined`, as released; `split`, as GGUF has them; or `absorbed`,
     # with the keys' inside the queries' and the values' as wide as a whole cache row.
     kv_b: str = "joined"
+    score_gain: float = 1.0
 
     @classmethod
     def read(cls, config: Config, eps: float) -> "LatentSizes":
@@ -44,7 +46,9 @@ class LatentSizes:
         index = config.size("index_n_heads"), config.size("index_head_dim", least=rope), config.size("index_topk")
         interleaved = config.get("rope_interleave", bool, True), config.get("indexer_rope_interleave", bool, True)
         kv_b = config.section("gguf").get("kv_b", str, "joined")
-        return cls(hidden, heads, q_rank, kv_rank, nope, rope, value, *index, *interleaved, eps, kv_b)
+        return cls(
+            hidden, heads, q_rank, kv_rank, nope, rope, value, *index, *interleaved, eps, kv_b, score_gain(config)
+        )
 
     def pools(self, indexed: bool) -> Pools:
         return [(1, self.kv_rank + self.rope)] + ([(1, self.index_dim)] if indexed else [])
@@ -152,7 +156,7 @@ class LatentAttention:
         )
         q_nope = ops.grouped(q_nope, self.key) if self.key else q_nope
         q = ops.concat([q_nope, ops.rope(q_rope, step.angles, sizes.interleaved)])
-        scale = (sizes.nope + sizes.rope) ** -0.5  # of the real head, not of the cache row
+        scale = sizes.score_gain * (sizes.nope + sizes.rope) ** -0.5  # of the real head, not of the cache row
         values = rows[..., : self.value[0].inputs]
         attended = ops.attention(q, rows, values, batch.pages, batch.ranges, scale, step.selection)
         return ops.linear(ops.grouped(attended, self.value).flatten(1), self.out, residual)

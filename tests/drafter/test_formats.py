@@ -110,12 +110,13 @@ def test_a_reduced_head_keeps_the_targets_blocks():
         ({"architectures": ["Gemma4DSparkModel"]}, "Gemma4DSparkModel has another backbone"),
         ({"architectures": ["Glm5DSparkForCausalLM"]}, "Glm5DSparkForCausalLM has another backbone"),
         ({"architectures": ["Glm5_2DSparkModel"]}, "Glm5_2DSparkModel has another backbone"),
+        ({"architectures": ["DFlashLagunaForCausalLM"]}, "DFlashLagunaForCausalLM has another backbone"),
         ({"dspark_block_size": 5, "target_layer_ids": None}, "DeepSeek-V4's built-in drafter"),
         ({"kv_lora_rank": 512}, "latent attention"),
         ({"speculators_model_type": "dflash2"}, "'dflash2', which is not supported"),
         ({"speculators_model_type": "xpress"}, "'xpress', which is not supported"),
         ({"dflash_config": {"projector_type": "domino"}}, "'domino', which is not supported"),
-        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4}}, "'yarn', which is not supported"),
+        ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4}}, "'dynamic', which is not supported"),
         ({"dflash_config": {"output_multiplier": 0.5}}, "'output_multiplier' is 0.5"),
         ({"final_logit_softcapping": 30}, "'final_logit_softcapping' is 30"),
     ],
@@ -127,7 +128,13 @@ def test_other_backbones_are_refused(tmp_path, config, message):
 
 def test_other_ggufs_are_refused(tmp_path):
     path = as_dflash(PAIR, tmp_path / "d.gguf")
-    for key, value in ((".hyper_connection.count", 4), (".logit_scale", 2.0), (".hidden_activation", "gelu")):
+    for key, value in (
+        (".hyper_connection.count", 4),
+        (".logit_scale", 2.0),
+        (".hidden_activation", "gelu"),
+        (".attention.rope_pattern", [True, False]),
+        (".rope.dimension_sections", [2, 2, 2, 0]),
+    ):
         with pytest.raises(UserError, match=f"'dflash{key}' is"):
             Engine.load(PAIR / "target", altered_gguf(path, tmp_path / f"{key}.gguf", {key: value}))
     with pytest.raises(UserError, match="a drafter, not a target"):

@@ -1,14 +1,12 @@
 import json
 import random
 import shutil
-from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from spec import Engine, UserError
-from target.checkpoint import hub
+from spec import UserError
 from target.files import atomic
 from tests.support import TUNED, altered, command, forward, open_target
 
@@ -27,7 +25,7 @@ NORM = "model.layers.1.input_layernorm.weight"
         ({"hidden_size": None}, {}, "'hidden_size' is missing"),
         ({"vocab_size": "big"}, {}, "'vocab_size' should be of type int"),
         ({"model_type": "gpt2"}, {}, "'gpt2', which is not supported"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, {}, "'yarn', which is not supported"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, {}, "'dynamic', which is not supported"),
     ],
 )
 def test_a_wrong_checkpoint_is_named(llama, tmp_path, config, tensors, message):
@@ -70,52 +68,6 @@ def test_shards(llama, tmp_path):
     (folder / "part-1.safetensors").unlink()
     with pytest.raises(UserError, match=r"part-1\.safetensors is missing"):
         open_target(folder)
-
-
-def test_large_downloads_must_be_asked_for(monkeypatch, tmp_path):
-    fetched = []
-    client = SimpleNamespace(
-        try_to_load_from_cache=lambda *_: None,
-        list_repo_files=lambda _: [
-            "config.json",
-            "model-1.safetensors",
-            "model-2.safetensors",
-            "pytorch_model.bin",
-            "a.py",
-        ],
-        hf_hub_url=lambda _, name: name,
-        get_hf_file_metadata=lambda _: SimpleNamespace(size=1_100_000_000),
-        snapshot_download=lambda _, allow_patterns: fetched.extend(allow_patterns) or tmp_path,
-    )
-    monkeypatch.setattr(hub, "hub", client)
-    for target in ("owner/large", "glm_5_2"):
-        with pytest.raises(UserError, match="download=true"):
-            Engine.load(target)
-    assert not fetched
-    assert hub.locate("owner/large", "target.path", download=True) == tmp_path
-    assert set(fetched) == {"config.json", "model-1.safetensors", "model-2.safetensors"}
-
-
-def test_a_gguf_on_the_hub_comes_with_its_shards_if_there_is_room(monkeypatch, tmp_path):
-    shards, asked = [f"Q2/model-0000{n}-of-00002.gguf" for n in (1, 2)], []
-    client = SimpleNamespace(
-        try_to_load_from_cache=lambda *_, **__: None,
-        list_repo_files=lambda _: ["README.md", *shards],
-        hf_hub_url=lambda _, name, revision: name,
-        get_hf_file_metadata=lambda _: SimpleNamespace(size=100),
-        snapshot_download=lambda repo, **options: asked.append((repo, options)) or tmp_path,
-    )
-    monkeypatch.setattr(hub, "hub", client)
-    monkeypatch.setattr(hub, "HF_HUB_CACHE", tmp_path)
-    assert hub.locate(f"owner/name@8bc9ac46/{shards[1]}", "target.path") == tmp_path / shards[0]
-    with pytest.raises(UserError, match=f"Name one, as in target.path=owner/name/{shards[0]}"):
-        hub.locate("owner/name", "target.path")
-    with pytest.raises(UserError, match="does not exist"):
-        hub.locate("folder/model.gguf", "target.path")
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=150))
-    with pytest.raises(UserError, match="Free some space"):
-        hub.locate(f"owner/name@main/{shards[0]}", "target.path")
-    assert asked == [("owner/name", {"allow_patterns": shards, "revision": "8bc9ac46"})]
 
 
 def test_a_first_run_with_no_network(tmp_path):

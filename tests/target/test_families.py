@@ -92,11 +92,11 @@ def test_only_a_mixture_reports_distinct_experts(glm, llama):
 
 
 def test_a_feature_that_the_engine_lacks_still_runs_in_transformers(tmp_path, caplog):
-    model = save_model(tmp_path, "Qwen2", rope_parameters={"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0})
+    model = save_model(tmp_path, "Qwen2", rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0})
     engine = Engine.load(tmp_path, "ngram", policy=Fixed(2))
-    assert isinstance(engine.target, Adapted) and "'yarn', which is not supported" in caplog.text
+    assert isinstance(engine.target, Adapted) and "'dynamic', which is not supported" in caplog.text
     assert engine.generate(TOKENS, max_new_tokens=1).token_ids == [int(expected(model).logits[0, -1].argmax())]
-    with pytest.raises(UserError, match="'yarn', which is not supported"):
+    with pytest.raises(UserError, match="'dynamic', which is not supported"):
         Engine.load(tmp_path, None, quant="q8_0")
 
 

@@ -1,0 +1,238 @@
+"""Hub ids and downloads, with the hub's own client against a small hub that the test serves on this machine."""
+
+import hashlib
+import json
+import logging
+import re
+import shutil
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+from urllib.parse import unquote
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants
+
+from drafter.registry import DrafterSettings
+from spec import Engine, UserError
+from spec.loading.options import TargetSettings
+from spec.loading.resolve import resolve
+from target.checkpoint.hub import locate, locate_header
+from tests.support import PAIR, TEMPLATE, shared
+
+COMMIT = "8bc9ac46" * 5
+GB = 10**9
+SHARDS = [f"UD-IQ2_XXS/M-UD-IQ2_XXS-0000{n}-of-00002.gguf" for n in (1, 2)]
+VARIANTS = {
+    **{f"BF16/M-BF16-0000{n}-of-00002.gguf": 750 * GB for n in (1, 2)},
+    **{name: name.encode() for name in SHARDS},
+    **{f"{name}.gguf": name.encode() for name in ("M-Q4_K_M", "M-UD-Q4_K_M", "M.f16", "mmproj-F16", "dspark-M-Q4_K_M")},
+}
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Serves `server.repos`. A file is its bytes, or just its size if it must never be fetched."""
+
+    def do_GET(self):
+        path = unquote(self.path).partition("?")[0]
+        self.server.asked.append(path)
+        match = re.fullmatch(r"(/api/models)?/([^/]+/[^/]+)(?:/(tree|revision|resolve)/([^/]+)/?(.*))?", path)
+        api, repo, verb, revision, name = match.groups() if match else [None] * 5
+        if (files := self.server.repos.get(repo)) is None:
+            return self.answer(401, error="RepoNotFound")
+        if revision not in (None, "main", COMMIT):
+            return self.answer(404, error="RevisionNotFound")
+        if verb == "tree":
+            sizes = {name: data if isinstance(data, int) else len(data) for name, data in files.items()}
+            return self.answer(200, [{"type": "file", "path": n, "size": s, "oid": COMMIT} for n, s in sizes.items()])
+        if api:
+            siblings = [{"rfilename": name} for name in files]
+            return self.answer(200, {"id": repo, "sha": COMMIT, "siblings": siblings, "cardData": {"license": "own-1"}})
+        if repo.endswith("gated"):
+            return self.answer(403, error="GatedRepo")
+        return self.answer(200, files[name]) if name in files else self.answer(404, error="EntryNotFound")
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body=b"", error=""):
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response(status)
+        headers = {"Content-Length": len(body), "ETag": f'"{hashlib.sha256(body).hexdigest()}"', "X-Error-Code": error}
+        for name, value in (headers | {"X-Repo-Commit": COMMIT}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.repos, server.asked, url = {"o/gguf": VARIANTS}, [], f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", url)
+        for name, value in {
+            "ENDPOINT": url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }.items():
+            monkeypatch.setattr(constants, name, value)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def files_of(folder, prefix="", **config):
+    files = {prefix + file.name: file.read_bytes() for file in folder.iterdir() if file.is_file()}
+    return files | {f"{prefix}config.json": json.dumps(json.loads(files[f"{prefix}config.json"]) | config).encode()}
+
+
+def fetched(hub):
+    return {path.split("/", 5)[5] for path in hub.asked if "/resolve/" in path}
+
+
+@pytest.mark.parametrize(
+    "path, names",
+    [
+        ("o/gguf:UD-IQ2_XXS", SHARDS),
+        ("o/gguf:iq2_xxs", SHARDS),
+        ("o/gguf/UD-IQ2_XXS/", SHARDS),
+        (f"o/gguf@{COMMIT}/{SHARDS[1]}", SHARDS),
+        ("https://huggingface.co/o/gguf/tree/main/UD-IQ2_XXS", SHARDS),
+        ("hf.co/o/gguf:Q4_K_M", ["M-Q4_K_M.gguf"]),
+        ("o/gguf:F16", ["M.f16.gguf"]),
+        ("hf://o/gguf/M.f16.gguf", ["M.f16.gguf"]),
+        ("https://huggingface.co/o/gguf/resolve/main/M.f16.gguf?download=true", ["M.f16.gguf"]),
+    ],
+)
+def test_each_form_fetches_its_model_and_then_needs_no_network(hub, monkeypatch, caplog, path, names):
+    with caplog.at_level(logging.INFO, "target"):
+        found = locate(path, "target.path")
+    assert found.read_bytes() == VARIANTS[names[0]] and fetched(hub) == set(names) and COMMIT in caplog.text
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert locate(path, "target.path") == found
+
+
+def test_a_cached_neighbour_is_not_taken_for_the_model(hub):
+    assert locate("o/gguf:Q4_K_M", "drafter.path").name == "dspark-M-Q4_K_M.gguf"
+    assert locate("o/gguf:UD-Q4_K_M", "target.path").name == "M-UD-Q4_K_M.gguf"
+    assert locate("o/gguf:Q4_K_M", "target.path").name == "M-Q4_K_M.gguf"
+
+
+@pytest.mark.parametrize("path", ["o/gguf", "o/gguf:Q9", "o/gguf/absent", "o/gguf/absent.gguf"])
+def test_the_variants_are_listed_with_sizes(hub, path):
+    with pytest.raises(UserError, match="Name one") as raised:
+        locate(path, "target.path", download=True)
+    lines = str(raised.value).splitlines()[1:]
+    assert {line.partition(":")[2] for line in lines} == {"f16", "Q4_K_M", "UD-Q4_K_M", "UD-IQ2_XXS", "BF16"}
+    assert lines[-1].split() == ["1,500.0", "GB", "target.path=o/gguf:BF16"] and not fetched(hub)
+
+
+def test_a_large_download_needs_asking_and_room(hub, monkeypatch):
+    with pytest.raises(UserError, match=r"1,500\.0 GB\. Add download=true"):
+        Engine.load("o/gguf:BF16")
+    with pytest.raises(UserError, match=r"1,507\.0 GB\. Add download=true"):
+        Engine.load("glm_5_2")
+    with pytest.raises(UserError, match="Fetch it, and set"):  # the caller has no `download` to turn on
+        locate_header("o/gguf:BF16", "target.path")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=GB))
+    with pytest.raises(UserError, match="Free some space"):
+        Engine.load("o/gguf:BF16", download=True)
+    assert not fetched(hub)
+
+
+def test_safetensors_in_a_subfolder_come_without_code_or_pickles(hub, llama):
+    hub.repos["o/m"] = files_of(llama, "small/") | {"small/a.py": 1, "small/model.bin": 1, "model.safetensors": GB}
+    ours, local = (Engine.load(path, None) for path in ("https://huggingface.co/o/m/tree/main/small", llama))
+    assert ours.generate("Hi", max_new_tokens=3).tokens == local.generate("Hi", max_new_tokens=3).tokens
+    assert ours.target.label == "small" and fetched(hub) == set(files_of(llama, "small/"))
+
+
+def test_a_cache_with_no_tokenizer_is_completed_once(hub, llama):
+    hub.repos["o/m"] = files_of(llama)
+    huggingface_hub.snapshot_download("o/m", allow_patterns=["config.json", "*.safetensors"])
+    assert Engine.load("o/m", None).tokenizer.source == TEMPLATE
+    hub.asked.clear()
+    assert Engine.load("o/m", None).tokenizer.encode("Hi") and not hub.asked
+
+
+@pytest.mark.parametrize(
+    "path, message",
+    [
+        ("o/gated", r"gated\. Accept its licence \(own-1\) at http.*/o/gated, and set HF_TOKEN"),
+        ("o/absent", "Check the name"),
+        ("o/gguf@old", "no revision 'old'"),
+        ("o/pickled", "no model in safetensors or GGUF"),
+        ("folder/model.gguf", "does not exist"),
+    ],
+)
+def test_what_cannot_be_fetched_is_named(hub, llama, path, message):
+    hub.repos |= {"o/gated": files_of(llama), "o/pickled": {"config.json": b"{}", "pytorch_model.bin": 1}}
+    with pytest.raises(UserError, match=message):
+        Engine.load(path, None)
+
+
+def test_a_template_comes_without_its_weights(hub, llama):
+    hub.repos["o/large"] = files_of(llama) | {"model.safetensors": 16 * GB, "chat_template.jinja": b"theirs"}
+    assert resolve(TargetSettings(path=str(llama), template="o/large")).tokenizer.source == "theirs"
+    assert fetched(hub) == {"tokenizer_config.json", "chat_template.jinja"}
+
+
+def test_download_reaches_a_template_in_a_gguf_file(hub, llama, monkeypatch):
+    monkeypatch.setattr("target.checkpoint.hub.FREE_BYTES", 1)
+    target = TargetSettings(path=str(llama), template="o/gguf:F16")
+    with pytest.raises(UserError, match="download=true"):
+        resolve(target)
+    with pytest.raises(UserError, match="not a GGUF file"):  # so it was fetched
+        resolve(target, download=True)
+
+
+@pytest.mark.parametrize(
+    "config, drafter, options, message",
+    [
+        ({}, {}, {}, "No drafter is known"),
+        ({}, {"name": "mtp"}, {}, "needs GLM's MTP layer"),
+        ({}, {"name": "model"}, {}, "needs drafter.path"),
+        ({}, {"path": "/absent"}, {}, "does not exist"),
+        ({}, {"path": str(PAIR)}, {}, "trained for another target"),
+        ({"hidden_act": "gelu"}, {"name": "none"}, {}, "'gelu', which is not supported"),
+        ({"dflash_config": {}}, {"name": "none"}, {}, "a drafter, not a target"),
+        ({"model_type": "mistral"}, {}, {}, "No drafter is known"),
+        ({"model_type": "mistral"}, {"name": "none"}, {"planned": True}, "cannot be planned"),
+        ({"model_type": "mistral"}, {"name": "none"}, {"cache": "f16"}, "Drop cache.dtype"),
+        ({"model_type": "unheard_of"}, {"name": "none"}, {}, "cannot load this 'unheard_of'"),
+        ({"quantization_config": {"quant_method": "unheard_of"}}, {"name": "none"}, {}, "'quant_method' is 'unheard"),
+    ],
+)
+def test_the_config_is_checked_before_the_weights_are_fetched(hub, llama, config, drafter, options, message):
+    hub.repos["o/m"] = files_of(llama, **config)
+    with pytest.raises(UserError, match=message):
+        resolve(TargetSettings(path="o/m"), DrafterSettings(**drafter), download=True, **options)
+    assert fetched(hub) == {"config.json"}
+
+
+def test_glm_5_is_asked_for_its_drafter(hub):
+    config = json.loads(shared("golden/glm-5.2/config.json").read_text())
+    for name, context in (("o/older", 202752), ("o/same", 1 << 20)):
+        changed = json.dumps(config | {"max_position_embeddings": context}).encode()
+        hub.repos[name] = {"config.json": changed, "model.safetensors": 1500 * GB}
+    with pytest.raises(UserError, match=r"(?s)GLM-5.2's shape, but .*202752.*drafter.path=RedHatAI.*drafter=mtp"):
+        Engine.load("o/older")
+    with pytest.raises(UserError, match="Add download=true"):
+        Engine.load("o/same")
+
+
+def test_a_type_that_needs_transformers_says_so_first(hub, llama, monkeypatch):
+    hub.repos["o/m"] = files_of(llama, model_type="mistral")
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(UserError, match=r"spec\[adapter\]"):
+        Engine.load("o/m", None)
+    assert fetched(hub) == {"config.json"}
