@@ -9,6 +9,7 @@ import numpy as np
 from experiments.replay import outcomes, replay
 from experiments.trace import Trace
 from spec.bench import metrics
+from spec.bench.intervals import Samples
 from spec.policy.base import Fixed
 
 BINS = 20
@@ -34,6 +35,18 @@ def acceptance(trace: Trace) -> dict[str, Any]:
         figures[domain] = metrics.acceptance([*chain(*own)])["accepted_length"]
     overall = metrics.acceptance([*chain(*rounds)])
     return {key: overall[key] for key in ("accepted_length", "accepted_by_position")} | {"domains": figures}
+
+
+def gain(trace: Trace, base: Trace) -> dict[str, Any]:
+    """Returns the ratio of two drafters' accepted lengths on the same texts, with its interval over the prompts."""
+    pairs = zip(replay(trace, Fixed()), replay(base, Fixed()), strict=True)
+    rows = [[amount for rounds in pair for amount in (len(rounds), sum(r.length for r in rounds))] for pair in pairs]
+
+    def ratio(rounds: Any, tokens: Any, base_rounds: Any, base_tokens: Any) -> Any:
+        return tokens / rounds * base_rounds / base_tokens
+
+    samples = Samples.of(rows, unit="prompts")
+    return {"gain": float(ratio(*samples.table.sum(0)))} | samples.ratio("gain", ratio)
 
 
 def judged(trace: Trace, texts: slice) -> tuple[np.ndarray, np.ndarray]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from experiments.best_k import speedups_by_k
-from experiments.pricing import Pricing
+from experiments.pricing import Pricing, break_even_interval, samples_of
 from spec.bench import metrics
 from spec.bench.paired import Bench, baseline_of, compare, repeated, saving
 from spec.bench.timing import Arm, Trial, time_jobs, time_widths, verify_costs, warm_up
@@ -48,8 +48,8 @@ class Curve(NamedTuple):
     points: list[Point]
 
 
-def timed_point(label: str, plain: Arm, spec: Arm) -> Point:
-    speeds: dict[str, Any] = metrics.speeds(plain.trials, spec.trials)
+def timed_point(label: str, plain: Arm, spec: Arm, prompts: int) -> Point:
+    speeds = metrics.speeds(plain.trials, spec.trials, prompts)
     figures = (speeds[name] for name in ("baseline_tps", "speedup", "speedup_low", "speedup_high"))
     return Point(label, "measured" if plain.stretch == 1 else "paced", *figures)
 
@@ -126,7 +126,7 @@ def sweep_curve(
     stretches = journal.once(label, lambda: stretches_for(speeds, baseline, jobs[0])) if speeds else STRETCHES
     pairs = run(f"Timing {label}", [1, *stretches])
     measured = compare(*pairs[0], len(jobs), verify_costs(widths))
-    pricing = Pricing.of(measured)
+    pricing = Pricing.of(samples := samples_of(measured))
     adapts = loop.policy.adapts  # then its rounds change with the speed, and one pricing cannot hold
     adapting = f"policy={loop.policy.name} changes its rounds with the target's speed"
     break_even, reason = (None, adapting) if adapts else pricing.break_even()
@@ -139,12 +139,13 @@ def sweep_curve(
             pairs += run(f"Pacing {label} past break-even", missing)
 
     whole = whole or whole_block(loop, jobs, journal, label)
-    points = [timed_point(label, *pair) for pair in pairs]
+    points = [timed_point(label, *pair, len(jobs)) for pair in pairs]
     errors = [abs(point.speedup / pricing.speedup(point.target_tps) - 1) for point in points[1:] if not adapts]
     points += [] if adapts else modelled_line(label, pricing, [point.target_tps for point in points], break_even)
     figures = {
         "curve": label,
         "break_even_tps": break_even,
+        **{key: None if adapts else end for key, end in break_even_interval(samples).items()},
         "break_even_reason": reason,
         "whole_block": {"k": loop.drafter.block if loop.drafter else 0, **acceptance_of(whole)},
         "modelled_speedup_by_k": {str(k): speedup for k, speedup in enumerate(by_k, 1)},

@@ -133,10 +133,10 @@ class Comparison:
         self.accepted += taken["accepted"]
 
 
-def ratio(ours: Sequence[Timed], theirs: Sequence[Timed]) -> dict[str, float | None]:
-    speeds = metrics.speeds(theirs, ours)
-    names = {"our_tps": "spec_tps", "peer_tps": "baseline_tps", "ratio": "speedup"}
-    return {new: speeds[old] for new, old in (names | {"low": "speedup_low", "high": "speedup_high"}).items()}
+def ratio(ours: Sequence[Timed], theirs: Sequence[Timed], prompts: int) -> dict[str, Any]:
+    names = {"spec_tps": "our_tps", "baseline_tps": "peer_tps", "speedup": "ratio"}
+    speeds = metrics.speeds(theirs, ours, prompts)
+    return {names.get(key, key.removeprefix("speedup_")): value for key, value in speeds.items()}
 
 
 def side_by_side(
@@ -158,9 +158,9 @@ def side_by_side(
     for taken, job in zip(timings, jobs, strict=True):
         comparison.add(taken, job)
     ours, theirs = comparison.ours, comparison.theirs
-    ratios = {measure: ratio(ours[measure], times) for measure, times in theirs.items() if measure in ours}
+    ratios = {measure: ratio(ours[measure], times, prompts) for measure, times in theirs.items() if measure in ours}
     if loop.drafter:
-        ratios["speculation, against its plain decode"] = ratio(ours["speculation"], theirs["decode"])
+        ratios["speculation, against its plain decode"] = ratio(ours["speculation"], theirs["decode"], prompts)
     figures: dict[str, Any] = {"kind": "measured", "ratios": ratios, "step_bytes": step_bytes(loop.target)}
     if comparison.bandwidths and (speed := ratios["decode"]["our_tps"]):
         bandwidth = float(np.median(comparison.bandwidths))

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain
-from statistics import fmean
 from typing import Any, cast
 
 from drafter.base import Drafter, Proposal, Text
-from experiments.pricing import Pricing
+from experiments.pricing import Pricing, amounts, break_even_interval
 from experiments.trace import Trace, TracedText
 from spec.bench import metrics
+from spec.bench.intervals import Samples
 from spec.engine.request import Request
 from spec.engine.round import Round, Seconds
 from spec.engine.step import NO_DRAFTS
@@ -74,10 +75,13 @@ def replay(trace: Trace, policy: Policy) -> list[list[Round]]:
     return [replay_text(trace, text, drafter, applied) for text in trace.texts]
 
 
-def price(trace: Trace, rounds: Sequence[Round]) -> Pricing:
-    step, tokens = trace.step, sum(max(text.end - 1, 0) for text in trace.texts)
-    target, whole = fmean(r.seconds.target for r in rounds), fmean(sum(r.seconds) for r in rounds)
-    return Pricing(tokens / len(rounds), step.target, target / step.target, sum(step) - step.target, whole - target)
+def priced(trace: Trace, rounds: Sequence[Sequence[Round]]) -> Samples:
+    """Returns a sample for each text. The trace's costs are the same in all, so only the acceptance varies."""
+    rows = []
+    for text, own in zip(trace.texts, rounds, strict=True):
+        tokens, seconds = max(text.end - 1, 0), sum(sum(round.seconds) for round in own)
+        rows.append(amounts((tokens, tokens * trace.step.target, tokens * sum(trace.step)), tokens, own, seconds))
+    return Samples.of(rows, unit="prompts")
 
 
 @dataclass(frozen=True)
@@ -87,7 +91,20 @@ class Outcome:
     name: str
     policy: Policy
     rounds: list[Round]
-    pricing: Pricing
+    samples: Samples
+
+    @cached_property
+    def pricing(self) -> Pricing:
+        return Pricing.of(self.samples)
+
+    def intervals(self) -> dict[str, Any]:
+        """Returns the intervals of the speedup at the measured speed, and of break-even."""
+
+        def speedup(*sums: Any) -> Any:
+            pricing = Pricing.of_sums(*sums)
+            return pricing.speedup(1 / (pricing.t + pricing.h))
+
+        return self.samples.ratio("speedup", speedup) | break_even_interval(self.samples)
 
     def figures(self) -> dict[str, Any]:
         pricing, (break_even, _) = self.pricing, self.pricing.break_even()
@@ -107,5 +124,5 @@ def outcomes(trace: Trace, thresholds: Sequence[float], *others: Policy) -> list
     for policy in others:
         if policy.most(trace.block):
             named.setdefault(policy.label(trace.block), policy)
-    replayed = ((name, policy, [*chain(*replay(trace, policy))]) for name, policy in named.items())
-    return [Outcome(name, policy, rounds, price(trace, rounds)) for name, policy, rounds in replayed]
+    replayed = ((name, policy, replay(trace, policy)) for name, policy in named.items())
+    return [Outcome(name, policy, [*chain(*rounds)], priced(trace, rounds)) for name, policy, rounds in replayed]

@@ -3,6 +3,7 @@
 import textwrap
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib import colormaps
 from matplotlib.axes import Axes
@@ -11,7 +12,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
 from experiments.curves import WRITE_UP
-from experiments.report.findings import caveats
+from experiments.report.findings import break_even_label, caveats
 from spec.bench import verdict
 from target.errors import printable
 
@@ -42,29 +43,35 @@ def canvas(title: str, x: str, y: str, size: tuple[float, float] = (6, 3.6)) -> 
     return figure, axes
 
 
+def speed_axis(axes: Axes) -> None:
+    """Makes the x axis logarithmic, with plain numbers on it."""
+    axes.set_xscale("log")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))
+    axes.xaxis.set_minor_formatter(NullFormatter())
+
+
 def speedup_chart(points: pd.DataFrame, curves: Curves) -> Figure:
     figure, axes = canvas(
         "Speedup against target speed", "Plain decode speed of the target (tokens/s)", "Speedup", (9, 5.8)
     )
-    axes.set_xscale("log")
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
-    axes.xaxis.set_minor_formatter(NullFormatter())
+    speed_axis(axes)
     axes.axhline(1, color="black", linewidth=0.8)
     draw_write_up(axes)
     handles = []
     for place, (curve, colour) in enumerate(zip(curves, COLOURS, strict=False)):
         draw_curve(axes, points[points["curve"] == verdict.label(curve)], colour)
-        crossing = f"break-even {curve['break_even_tps']:.0f} t/s" if curve["break_even_tps"] else "no break-even"
         title = name(curve, "auto" if curve.get("policy") == "auto" else curve["k"])
-        label = f"{title}: measured {curve['speedup']:.2f}x, {crossing}"
+        label = f"{title}: measured {curve['speedup']:.2f}x, {break_even_label(curve)}"
         handles.append(Line2D([], [], color=colour, linewidth=4, label=label))
         if speed := curve["break_even_tps"]:
             axes.vlines(speed, 0, 1, colour, "--", linewidth=1)
             text: dict[str, Any] = {"textcoords": "offset points", "color": colour, "backgroundcolor": "white"}
             axes.annotate(f"{speed:.0f} t/s", (speed, 0), (6, 8 + 18 * place), **text)
+    draw_break_even_intervals(axes, curves)
+    spread = "with 95% interval" if curves[0]["speedup_low"] else "with too few samples for an interval"
     handles += [
-        Line2D([], [], color=GREY, marker="o", markersize=8, linestyle="", label="measured, with 95% interval"),
+        Line2D([], [], color=GREY, marker="o", markersize=8, linestyle="", label=f"measured, {spread}"),
         Line2D([], [], color=GREY, marker="s", markerfacecolor="white", linestyle="", label="paced"),
         Line2D([], [], color=GREY, label="modelled"),
     ]
@@ -78,6 +85,17 @@ def speedup_chart(points: pd.DataFrame, curves: Curves) -> Figure:
     cited = "Dotted lines are the ds4 port write-up's measurements, on another model and machine."
     figure.supxlabel("\n".join([f"{ran} {cited}", *caveats(curves)]), fontsize=8, color=GREY)
     return figure
+
+
+def draw_break_even_intervals(axes: Axes, curves: Curves) -> None:
+    """Draws each as a bar along a speedup of 1. An end that is open, or off the chart, is an arrow."""
+    left, right = axes.set_xlim(axes.get_xlim())
+    for curve, colour in zip(curves, COLOURS, strict=False):
+        if curve.get("break_even_possible") and curve["speedup_low"]:
+            ends = np.clip([curve["break_even_low"] or left, curve["break_even_high"] or right], left, right)
+            axes.hlines(1, *ends, color=colour, linewidth=7, alpha=0.3, gid="break-even")
+            for end, edge, arrow in zip(ends, (left, right), "<>", strict=True):
+                axes.plot(end, 1, arrow if end == edge else "|", color=colour, markersize=9, clip_on=False)
 
 
 def draw_write_up(axes: Axes) -> None:
@@ -113,8 +131,7 @@ def replay_chart(points: pd.DataFrame, table: pd.DataFrame, measured_tps: float,
     figure, axes = canvas(
         f"{plain(title)} (modelled)", "Plain decode speed of the target (tokens/s)", "Speedup", (9, 5)
     )
-    axes.set_xscale("log")
-    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    speed_axis(axes)
     axes.axhline(1, color="black", linewidth=0.8)
     axes.axvline(measured_tps, color=GREY, linestyle=":", label=f"measured speed, {measured_tps:.0f} t/s")
     crossings, lines = table.set_index("policy")["break_even_tps"].dropna(), points.groupby("curve", sort=False)

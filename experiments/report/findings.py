@@ -7,13 +7,41 @@ from experiments.forecast.write_up import SPEEDUP
 from spec.bench import verdict
 
 
+def break_even_range(figures: dict[str, Any]) -> str:
+    """Words break-even's 95% interval. It is empty for a run that was saved without one, and where none can exist."""
+    if "break_even_low" not in figures or figures.get("adaptive"):
+        return ""
+    low, high = figures["break_even_low"], figures["break_even_high"]
+    if not figures["speedup_low"]:
+        return "too few samples for an interval"
+    if not figures["break_even_possible"]:
+        return ""
+    if low and high:
+        return f"95% interval {low:.0f}-{high:.0f} t/s"
+    ends = f"{low:.0f} t/s or more" if low else f"{high:.0f} t/s or less" if high else "any speed"
+    return f"95% interval: {ends}"
+
+
+def break_even_label(figures: dict[str, Any]) -> str:
+    found = f"break-even {figures['break_even_tps']:.0f} t/s" if figures["break_even_tps"] else "no break-even"
+    return f"{found} ({spread})" if (spread := break_even_range(figures)) else found
+
+
+def break_even_sentence(figures: dict[str, Any]) -> str:
+    spread = break_even_range(figures)
+    if not figures["break_even_tps"]:
+        doubt = f" The samples do not rule one out ({spread})." if spread else ""
+        return f"There is no break-even: {figures['break_even_reason']}.{doubt}"
+    found = f"Modelled break-even is {figures['break_even_tps']:.0f} t/s" + (f" ({spread})" if spread else "")
+    if not spread:
+        return f"{found}: a slower target gains, a faster one loses."
+    slower = "Below the interval a target gains" if figures["break_even_low"] else "No speed is sure to gain"
+    faster = "above the interval a target loses" if figures["break_even_high"] else "no speed is sure to lose"
+    return f"{found}. {slower}, and {faster}." if figures["speedup_low"] else f"{found}."
+
+
 def findings(curve: dict[str, Any]) -> list[str]:
-    if curve["break_even_tps"]:
-        crossing = (
-            f"Modelled break-even is {curve['break_even_tps']:.0f} t/s: a slower target gains, a faster one loses."
-        )
-    else:
-        crossing = f"There is no break-even: {curve['break_even_reason']}."
+    crossing = break_even_sentence(curve)
     if curve["paced_error"] is not None:
         crossing += f" Paced points lie within {curve['paced_error']:.1%} of the model."
     found = [verdict.speed_sentence(curve), verdict.acceptance_sentence(curve), crossing, verdict.text_sentence(curve)]

@@ -9,7 +9,7 @@ from spec.results.folder import write_table
 from spec.results.read import Runs
 
 SHOWN = "kind baseline_tps spec_tps decode_tps speedup speedup_low speedup_high accepted_length best_k".split()
-SHOWN += ["break_even_tps", "identical", "lossy", "fits", "sound"]
+SHOWN += ["break_even_tps", "break_even_low", "break_even_high", "identical", "lossy", "fits", "sound"]
 
 
 def write_merged(folder: Path) -> None:

@@ -4,7 +4,7 @@ from experiments.curves import WRITE_UP
 from experiments.forecast.write_up import forecast_write_up
 from experiments.report import charts, findings
 from experiments.report.page import png, render
-from spec.bench.verdict import interval, label
+from spec.bench.verdict import interval, label, too_few_sentence
 from spec.results.read import Run
 from target.files import write_bytes, write_text
 
@@ -27,6 +27,7 @@ def write_report(run: Run) -> None:
         images=images,
         findings=findings,
         interval=interval,
+        too_few=too_few_sentence,
         name=label,
         write_up=WRITE_UP,
         parts=charts.PARTS,

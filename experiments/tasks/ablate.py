@@ -16,7 +16,7 @@ from experiments.report.page import Section, png, write_page
 from experiments.tasks.train import fit, source_of, split
 from experiments.trace import Trace, record
 from experiments.training.corpus import Writer, read_corpus, write_corpus
-from spec.bench.verdict import caveats
+from spec.bench.verdict import caveats, interval, samples_sentence
 from spec.cli.settings import Settings
 from spec.engine.loop import Loop
 from spec.results import folder as results
@@ -67,7 +67,10 @@ def ablate(settings: Settings, start: Start) -> dict[str, Any]:
             record(loop, jobs).save(folder / "trace.json")
         traces[name, block] = Trace.read(folder / "trace.json")
     return {
-        "variants": [{"head": name, "block": block} | ablation.acceptance(t) for (name, block), t in traces.items()],
+        "variants": [
+            {"head": name, "block": block} | ablation.acceptance(trace) | ablation.gain(trace, traces["DFlash", block])
+            for (name, block), trace in traces.items()
+        ],
         "calibration": ablation.calibration(traces[MAIN, recipe.block]),
         "scheduling": ablation.scheduling(traces[MAIN, recipe.block]),
         "paper": ablation.PAPER,
@@ -79,12 +82,15 @@ def report(summary: dict[str, Any], out: Path) -> None:
     table = pd.DataFrame(
         [{key: v[key] for key in ("head", "block", "accepted_length")} | v["domains"] for v in variants]
     )
-    dflash = table[table["head"] == "DFlash"].set_index("block")["accepted_length"]
-    table["over DFlash"] = table["accepted_length"] / table["block"].map(dflash)
+    table["over DFlash"] = [v["gain"] for v in variants]
+    table["95% interval"] = ["-" if v["head"] == "DFlash" else interval(v, "gain_low", "gain_high") for v in variants]
+    main = next(v for v in variants if (v["head"], v["block"]) == (MAIN, recipe["block"]))
     scale = (
-        f"Measured. Each drafter had {recipe['steps']} steps on {recipe['conversations']} conversations and one seed, "
-        "so small differences are noise."
+        f"Measured. Each drafter had {recipe['steps']} steps on {recipe['conversations']} conversations and one seed. "
+        "The intervals cover the choice of prompts, and not that of the seed."
     )
+    if note := samples_sentence(main, "gain_low", "gain_high"):
+        scale += f" Whether the {MAIN} head gains is not settled. {note}"
     heads, blocks = table[table["block"] == recipe["block"]], table[table["head"].isin(["DFlash", MAIN])]
     calibration = pd.DataFrame(summary["calibration"]).set_index(["draft", "temperature"]).mul(100).add_suffix(", %")
     sections = [

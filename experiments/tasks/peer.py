@@ -60,8 +60,10 @@ def show(figures: dict[str, Any]) -> None:
     ratios = figures["ratios"]
     for measure, row in ratios.items():
         if row["ratio"]:
-            interval = f"{row['low']:.2f}-{row['high']:.2f}" if row["low"] else "none"
+            interval = verdict.interval(row, "low", "high")
             say(f"{measure:<40}{row['our_tps']:>9.1f}{row['peer_tps']:>11.1f}{row['ratio']:>7.2f}{interval:>14}")
+    if note := verdict.samples_sentence(ratios["decode"], "low", "high"):
+        say(f"Which decodes faster is not settled. {note}")
     say("\nVerify cost in one-row steps, from 2 rows on:")
     for name, key in (("ours", "our_tps"), ("llama.cpp", "peer_tps")):
         costs = (width * ratios["verify 1"][key] / ratios[f"verify {width}"][key] for width in WIDTHS[1:])

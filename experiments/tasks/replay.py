@@ -10,8 +10,10 @@ import pandas as pd
 from experiments.curves import SLOWEST, Point
 from experiments.replay import TracedDrafter, outcomes
 from experiments.report import charts
+from experiments.report.findings import break_even_label
 from experiments.report.page import Section, png, write_page
 from experiments.trace import Trace, record
+from spec.bench.verdict import interval, samples_sentence
 from spec.cli.settings import Settings
 from spec.loading.resolve import resolve
 from spec.results import folder as results
@@ -55,6 +57,18 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
             price(settings, trace, out, {})
 
 
+def verdict_on(figures: dict[str, Any]) -> str:
+    spread = f"95% interval {interval(figures)}" if figures["speedup_low"] else "too few samples for an interval"
+    sentences = [
+        f"Modelled from exact rounds and measured costs. At the measured {figures['baseline_tps']:.0f} t/s the best K "
+        f"is {figures['best_k']}, for {figures['speedup']:.2f}x ({spread}), with {break_even_label(figures)}.",
+        "The intervals cover the choice of prompts, and not the costs' noise." if figures["speedup_low"] else "",
+        samples_sentence(figures),
+        "The auto row is a simulation of its planner.",
+    ]
+    return " ".join(filter(None, sentences))
+
+
 def price(settings: Settings, trace: Trace, out: Path, ran: dict[str, Any]) -> None:
     found = outcomes(trace, settings.replay.thresholds, settings.policy.build())
     fixed, rows = found[: trace.block], [outcome.figures() for outcome in found]
@@ -67,15 +81,12 @@ def price(settings: Settings, trace: Trace, out: Path, ran: dict[str, Any]) -> N
     best_ks = [{"target_tps": tps, "k": max(fixed, key=lambda o: o.pricing.speedup(tps)).policy.k} for tps in speeds]
     best, best_row = max(zip(fixed, rows, strict=False), key=lambda pair: pair[1]["speedup"])
     figures = {"kind": "modelled", "baseline_tps": plain, "best_k": best.policy.k, "best_k_by_speed": best_ks}
-    figures |= {key: value for key, value in best_row.items() if key != "policy"}
+    figures |= {key: value for key, value in best_row.items() if key != "policy"} | best.intervals()
     results.write_summary(out, asdict(settings), ran | figures | {"policies": rows})
     results.write_table(out / SWEEP, points)
 
     title = f"{trace.target['label']} with {trace.drafter}"
-    verdict = (
-        f"Modelled from exact rounds and measured costs. At the measured {plain:.0f} t/s the best K is "
-        f"{best.policy.k}, for {figures['speedup']:.2f}x. The auto row is a simulation of its planner."
-    )
+    verdict = verdict_on(figures)
     chart = png(charts.replay_chart(points, table, plain, title))
     write_bytes(out / "speedup.png", chart)
     write_page(out / "report.html", title, [Section("Every K, at every speed", verdict, chart, table)])

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 from experiments import clients as client_program
 from spec.api import Engine
 from spec.bench import metrics, verdict
-from spec.bench.paired import LEAST_TRIALS, baseline_of, repeated
+from spec.bench.intervals import LEAST_SAMPLES
+from spec.bench.paired import baseline_of, repeated
 from spec.cli.settings import Settings
 from spec.engine.loop import Loop
 from spec.prompts.records import Job
@@ -96,13 +97,15 @@ def time_bursts(arms: dict[str, Arm], groups: list[list[Job]], clients: int, sta
     return {name: [Burst(*burst[name]) for burst in bursts] for name in arms}
 
 
-def load_figures(bursts: dict[str, list[Burst]]) -> dict[str, Any]:
+def load_figures(bursts: dict[str, list[Burst]], prompts: int | None) -> dict[str, Any]:
+    """`prompts` is given where each burst is one of them."""
     texts = [[burst.answers for burst in arm] for arm in bursts.values()]
-    figures: dict[str, Any] = metrics.speeds(bursts["plain"], bursts["spec"])
+    figures = metrics.speeds(bursts["plain"], bursts["spec"], prompts, "bursts")
     figures |= {"heats": len(bursts["plain"]), "identical": all(text == texts[0] for text in texts)}
     if "library" in bursts:
-        keys = "library_tps", "server_tps", "share", "share_low", "share_high"
-        figures["library"] = dict(zip(keys, metrics.speeds(bursts["library"], bursts["spec"]).values(), strict=True))
+        speeds = metrics.speeds(bursts["library"], bursts["spec"], prompts, "bursts")
+        names = {"baseline_tps": "library_tps", "spec_tps": "server_tps"}
+        figures["library"] = {names.get(key, key.replace("speedup", "share")): value for key, value in speeds.items()}
     return figures
 
 
@@ -116,9 +119,10 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
                 groups = [[job] for job in repeated(jobs, settings.repeats)]
             else:
                 endless = cycle(jobs)
-                groups = [[*islice(endless, REQUESTS_EACH * clients)] for _ in range(settings.repeats or LEAST_TRIALS)]
+                groups = [[*islice(endless, REQUESTS_EACH * clients)] for _ in range(settings.repeats or LEAST_SAMPLES)]
             entered = arms | ({"library": in_the_library(start.engine)} if clients == 1 else {})
-            loads.append({"clients": clients} | load_figures(time_bursts(entered, groups, clients, start)))
+            bursts = time_bursts(entered, groups, clients, start)
+            loads.append({"clients": clients} | load_figures(bursts, len(jobs) if clients == 1 else None))
         figures = about(start.engine, settings) | {
             "kind": "measured",
             "policy": start.engine.policy.name,
@@ -135,8 +139,13 @@ def show(figures: dict[str, Any]) -> None:
     for load in figures["loads"]:
         speeds = f"{load['baseline_tps']:>11.1f}{load['spec_tps']:>10.1f}{load['speedup']:>9.2f}"
         say(f"{load['clients']:>7}{speeds}{verdict.interval(load):>14}  {'equal' if load['identical'] else 'differs'}")
+    for load in figures["loads"]:
+        if note := verdict.samples_sentence(load):
+            say(f"With {load['clients']} at once, whether it pays is not settled. {note}")
     for found in (load["library"] for load in figures["loads"] if "library" in load):
-        interval = f" (95% interval {found['share_low']:.3f}-{found['share_high']:.3f})" if found["share_low"] else ""
-        say(f"With one client the server reaches {found['share']:.3f} of the library's speed{interval}.")
+        interval = verdict.interval(found, "share_low", "share_high", digits=3)
+        say(
+            f"With one client the server reaches {found['share']:.3f} of the library's speed (95% interval: {interval})."
+        )
     for caveat in verdict.caveats(figures):
         say(caveat)

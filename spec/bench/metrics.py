@@ -7,9 +7,9 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from spec.bench.intervals import Samples
 from spec.engine.round import Round, Seconds
 
-RESAMPLES = 2000
 DEFINITIONS = {
     "speedup": "speculative over plain decode tokens per second, without the prompt",
     "accepted_length": "tokens per round, the target's own token included",
@@ -76,21 +76,15 @@ def mean_seconds(trials: Sequence[Trial]) -> dict[str, float]:
     return parts
 
 
-def speeds(plain: Sequence[Timing], spec: Sequence[Timing]) -> dict[str, float | None]:
-    """Returns pooled speeds and the speedup, with a 95% bootstrap interval that resamples trials in their pairs."""
-    table = np.array([(a.tokens, a.seconds, b.tokens, b.seconds) for a, b in zip(plain, spec, strict=True)])
-    table = table[table[:, 0] + table[:, 2] > 0]
-    tokens, seconds, spec_tokens, spec_seconds = table.sum(0).tolist()
-    figures = {"baseline_tps": share(tokens, seconds), "spec_tps": share(spec_tokens, spec_seconds)}
-    figures |= {
+def speeds(
+    plain: Sequence[Timing], spec: Sequence[Timing], prompts: int | None = None, unit: str = "pairs"
+) -> dict[str, Any]:
+    """Returns pooled speeds, and the speedup with its interval. The pairs of trials come in passes over `prompts`."""
+    rows = [(a.tokens + b.tokens, a.tokens, a.seconds, b.tokens, b.seconds) for a, b in zip(plain, spec, strict=True)]
+    samples = Samples.of(rows, prompts, unit)
+    _, tokens, seconds, spec_tokens, spec_seconds = samples.table.sum(0).tolist()
+    return {
+        "baseline_tps": share(tokens, seconds),
+        "spec_tps": share(spec_tokens, spec_seconds),
         "speedup": share(spec_tokens * seconds, spec_seconds * tokens),
-        "speedup_low": None,
-        "speedup_high": None,
-    }
-    if len(table) > 1 and figures["speedup"]:
-        rng, odds = np.random.default_rng(0), [1 / len(table)] * len(table)
-        sums = np.concatenate([rng.multinomial(len(table), odds, RESAMPLES // 20) @ table for _ in range(20)])
-        sums = sums[sums.all(1)]
-        ratios = sums[:, 2] * sums[:, 1] / (sums[:, 3] * sums[:, 0])
-        figures["speedup_low"], figures["speedup_high"] = np.percentile(ratios, [2.5, 97.5]).tolist()
-    return figures
+    } | samples.ratio("speedup", lambda _, tokens, seconds, ours, our_seconds: ours / our_seconds * seconds / tokens)

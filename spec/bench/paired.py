@@ -6,6 +6,7 @@ from typing import Any
 
 from spec.bench import metrics
 from spec.bench.departure import departure
+from spec.bench.intervals import LEAST_SAMPLES
 from spec.bench.routing import distinct_experts
 from spec.bench.timing import Arm, Trial, time_jobs, warm_up
 from spec.engine.loop import Loop
@@ -19,8 +20,6 @@ from target.batch import Chunk
 from target.errors import UserError, check_least
 from target.models.target import Target
 from target.progress import progress
-
-LEAST_TRIALS = 5  # for an interval; fewer prompts are repeated
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ def repeated(jobs: Sequence[Job], repeats: int | None) -> list[Job]:
     check_least("repeats", repeats, 1)
     if not jobs:
         raise UserError("There is nothing to time. Give at least one prompt.")
-    return list(jobs) * (repeats or -(-LEAST_TRIALS // len(jobs)))
+    return list(jobs) * (repeats or -(-LEAST_SAMPLES // len(jobs)))
 
 
 def saving(
@@ -85,7 +84,8 @@ def compare(plain_arm: Arm, spec_arm: Arm, prompts: int, costs: dict[int, float]
     kept = spec[-prompts:]  # the last pass, which is saved; under policy=auto the passes' rounds differ
     plain_domains, kept_domains = metrics.by_domain(plain), metrics.by_domain(kept)
     domains = {
-        domain: metrics.speeds(plain_domains[domain], trials) | acceptance(kept_domains[domain], trials)
+        domain: metrics.speeds(plain_domains[domain], trials, len(kept_domains[domain]))
+        | acceptance(kept_domains[domain], trials)
         for domain, trials in metrics.by_domain(spec).items()
     }
     figures = {
@@ -97,7 +97,7 @@ def compare(plain_arm: Arm, spec_arm: Arm, prompts: int, costs: dict[int, float]
         **rule_labels(sampling),
         "prompts": prompts,
         "trials": len(spec),
-        **metrics.speeds(plain, spec),
+        **metrics.speeds(plain, spec, prompts),
         "prefill_tps": prefill_tps(plain),
         "spec_prefill_tps": prefill_tps(spec),
         **acceptance(kept, spec),

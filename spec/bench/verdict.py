@@ -1,10 +1,15 @@
 """A benchmark's figures in plain words."""
 
+import math
+from collections.abc import Iterable
 from typing import Any
+
+from spec.bench.intervals import LEAST_SAMPLES
 
 STANDIN_NOTE = "The stand-in is SmolLM2-135M-Instruct in GLM's architecture. Its figures are not GLM-5.2's."
 REFERENCE_NOTE = "This ran on the torch reference kernels, whose slow baseline flatters the speedup."
 LOSSY_NOTE = "The rule `{rule}` is lossy: it keeps neither the target's text nor its distribution."
+MORE_PAIRS = "give more prompts, or raise `repeats`"
 
 
 def label(figures: dict[str, Any]) -> str:
@@ -12,21 +17,50 @@ def label(figures: dict[str, Any]) -> str:
     return str(figures.get("curve") or figures["target"]["label"])
 
 
-def interval(figures: dict[str, Any]) -> str:
-    return f"{figures['speedup_low']:.2f}-{figures['speedup_high']:.2f}" if figures["speedup_low"] else "none"
+def interval(figures: dict[str, Any], low: str = "speedup_low", high: str = "speedup_high", digits: int = 2) -> str:
+    return f"{figures[low]:.{digits}f}-{figures[high]:.{digits}f}" if figures[low] else "too few"
+
+
+def samples_sentence(figures: dict[str, Any], low: str = "speedup_low", high: str = "speedup_high") -> str:
+    """Says how many samples would settle a ratio that has no interval, or whose interval holds 1."""
+    if "samples" not in figures or (figures[low] and not figures[low] <= 1 <= figures[high]):
+        return ""
+    count, unit, needed = figures["samples"], figures["sample_unit"], figures["samples_needed"]
+    found = "" if figures[low] else f"An interval needs {LEAST_SAMPLES} {unit}, and this has {count}. "
+    if not needed:
+        return f"{found}The difference is too small for any feasible run to settle."
+    remedy = "give more prompts" if unit == "prompts" else "raise `repeats`" if unit == "bursts" else MORE_PAIRS
+    return f"{found}About {needed} {unit} would settle it: {remedy}."
+
+
+def too_few_sentence(rows: Iterable[dict[str, Any]], low: str = "speedup_low") -> str:
+    """Explains the rows of a table that have no interval."""
+    if not (short := [row for row in rows if row.get("samples") and not row[low]]):
+        return ""
+    fewest = min(short, key=lambda row: row["samples"])
+    return (
+        f"Too few: an interval needs {LEAST_SAMPLES} {fewest['sample_unit']}, and a row has {fewest['samples']}. "
+        f"{math.ceil(LEAST_SAMPLES / fewest['samples'])} times the `repeats` would give each row one."
+    )
 
 
 def speed_sentence(figures: dict[str, Any]) -> str:
-    low, high = figures["speedup_low"] or figures["speedup"], figures["speedup_high"] or figures["speedup"]
-    answer = "speculation pays" if low > 1 else "speculation loses" if high < 1 else "too close to call"
+    low, high = figures["speedup_low"], figures["speedup_high"]
+    if not low:
+        answer, spread = "too few samples to call", "no interval"
+    else:
+        answer = "speculation pays" if low > 1 else "speculation loses" if high < 1 else "too close to call"
+        spread = f"95% interval {interval(figures)}"
+        if figures.get("sample_unit") == "pairs":
+            spread += ", for these prompts only"
     answer = answer if figures["k"] else "nothing was drafted, so this is the baseline against itself"
     if figures.get("lossy"):
         answer += ", by a lossy rule"
     return (
-        f"{label(figures)}: {answer}. Measured {figures['speedup']:.2f}x "
-        f"(95% interval {interval(figures)}), {figures['baseline_tps']:.0f} t/s plain "
-        f"and {figures['spec_tps']:.0f} with {setup(figures)}."
-    )
+        f"{label(figures)}: {answer}. Measured {figures['speedup']:.2f}x ({spread}), "
+        f"{figures['baseline_tps']:.0f} t/s plain and {figures['spec_tps']:.0f} with {setup(figures)}. "
+        + (samples_sentence(figures) if figures["k"] or not low else "")
+    ).rstrip()
 
 
 def setup(figures: dict[str, Any]) -> str:

@@ -20,6 +20,8 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
     for domain, row in figures["domains"].items():
         if row["speedup"]:
             say(table_row(domain, row))
+    if figures["speedup_low"] and (note := verdict.too_few_sentence(figures["domains"].values())):
+        say(note)
     sentences = verdict.speed_sentence, verdict.acceptance_sentence, verdict.text_sentence
     say("\n".join(["", *(sentence(figures) for sentence in sentences), *verdict.caveats(figures)]))
     if counts := figures.get("distinct_experts"):
