@@ -31,9 +31,10 @@ def choose_repack(needed: Callable[[Repack], int], room: int) -> Repack:
     chosen = next((repack for repack in CHOICES if needed(repack) <= room), False)
     if chosen is not True:
         log.warning(
-            "Repacking %s would need %s, and %s is free. They stay in the mapped file, where verifying costs more.",
+            "Repacking %s would need %s, and %s is free. They stay in the mapped file, where verifying costs more.%s",
             "the IQ1, IQ2 and IQ3 matrices" if chosen else "the matrices",
             *(amount(needed(True if chosen else "compact")), amount(room)),
+            " So do any TQ or Q1_0 matrices." if chosen else "",
         )
     return chosen
 

@@ -11,18 +11,19 @@ from target.checkpoint.weight import Weight
 
 TILE = 16  # outputs that a repacked copy keeps together
 QUANTS = ["q8_0", "q4_0"]  # what floats can be packed to on loading
-SMALL_BLOCKS = "q4_0 q4_1 q5_0 q5_1 q8_0 iq4_nl mxfp4".split()
-LARGE_BLOCKS = "q2_k q3_k q4_k q5_k q6_k iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s iq4_xs".split()
+SMALL_BLOCKS = "q4_0 q4_1 q5_0 q5_1 q8_0 iq4_nl mxfp4 nvfp4 q1_0".split()
+LARGE_BLOCKS = "q2_k q3_k q4_k q5_k q6_k iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s iq4_xs tq1_0 tq2_0".split()
 # The types with tuned kernels, and how many inputs share an 8-bit scale on their way through one in place, as in ggml.
 ROUNDING = dict.fromkeys(SMALL_BLOCKS, 32) | dict.fromkeys(LARGE_BLOCKS, 256)
 NATIVE = {"f32", "f16", "bf16", "fp8", *ROUNDING}
 COPY_ROUNDING = 32  # how many inputs share a scale for a repacked copy of any type
 # A copy of a codebook type holds the weights that were looked up. These are its bytes for 256, as cpu/tiles.h has them.
 LOOKED_UP = {"iq1_s": 106, "iq2_xxs": 106, "iq1_m": 110, "iq2_xs": 110, "iq2_s": 110, "iq3_xxs": 138, "iq3_s": 138}
+WIDENED = LOOKED_UP | dict.fromkeys(["q1_0", "tq1_0", "tq2_0"], 80)  # all the types whose copies outgrow their files
 NARROW = {"q8_0", "iq4_nl", "iq4_xs", *LOOKED_UP}  # types whose copies need headroom in their inputs
 CACHE_BYTES = {"auto": 2, "f32": 4, "f16": 2, "bf16": 2}  # bytes of a KV cache value, by cache.dtype
 
-Repack = bool | Literal["compact"]  # `compact` leaves the codebook types, whose copies are larger, in their file
+Repack = bool | Literal["compact"]  # `compact` leaves the types whose copies are larger in their file
 Stack = Sequence[Weight | Tensor]  # matrices of one shape, of which each input row picks some
 
 
@@ -49,8 +50,8 @@ Matrix = tuple[Part, ...]  # the parts' outputs lie end to end
 
 def tile_bytes(kind: str, inputs: int) -> int:
     """Returns the bytes of one tile: the repacked copy of TILE rows."""
-    run = (LOOKED_UP | {"iq4_xs": 138}).get(kind)
-    return TILE * (inputs // 256 * run if run else row_bytes(kind, inputs))
+    run = (WIDENED | {"iq4_xs": 138}).get(kind)
+    return TILE * (inputs * run // 256 if run else row_bytes(kind, inputs))
 
 
 class Packing(NamedTuple):
@@ -66,6 +67,6 @@ class Packing(NamedTuple):
         if kind in FLOATS and self.quant != "none" and inputs % block_of(self.quant)[0] == 0:
             return self.quant
         copyable = kind in ("f32", "f16", "bf16") or (kind in ROUNDING and not self.exact)
-        if copyable and self.repack and not (self.repack == "compact" and kind in LOOKED_UP):
+        if copyable and self.repack and not (self.repack == "compact" and kind in WIDENED):
             return kind
         return "f32" if kind == "f64" else None

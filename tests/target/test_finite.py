@@ -82,8 +82,6 @@ def test_a_bad_scale_or_weight_in_a_file(ops, kind):
         data[:3, 9] = 0x7F, 0xFF, 0x7F
     else:
         torch.from_numpy(data).view(torch.float16 if kind == "f16" else torch.bfloat16)[:3, 9] = torch.tensor(BAD)
-    if ops.interpreted and kind in ("tq1_0", "tq2_0", "q1_0"):
-        ops = select_kernels("triton")
     for repack in (False, True)[ops.interpreted :]:
         assert bad_rows(ops.linear(x, ops.pack(replace(weight, source=data.reshape(-1)), "none", repack)).T) == [
             0,

@@ -8,6 +8,7 @@ from spec.selftest.widths import check_widths
 from target.checkpoint.synthetic import random_weight
 from target.devices import CPU
 from target.kernels.cases import OPERATIONS, REAL, SMALL, WIDTHS, Inputs, all_cases, selected
+from target.kernels.cpu.stored import NUMBERS
 from target.kernels.select import select_kernels
 from tests.support import PAIR
 
@@ -137,7 +138,10 @@ def test_a_broken_gpu_is_not_taken_for_a_wrong_kernel(monkeypatch):
         select_kernels("triton").tanh(torch.ones(2, 2))
 
 
-def test_a_type_with_no_kernel_runs_on_the_cpu(caplog):
+def test_a_type_with_no_kernel_runs_on_the_cpu(caplog, monkeypatch):
+    """As for a type that a later release of the `gguf` package adds."""
+    monkeypatch.setattr("target.kernels.cuda.guarded.NATIVE", {"f16"})
+    monkeypatch.delitem(NUMBERS, "tq2_0")
     ops, weight, x = select_kernels("triton"), random_weight("tq2_0", (5, 256)), torch.randn(2, 256)
     matrix = ops.join([[weight], [random_weight("f16", (3, 256))]], "none", False)
     torch.testing.assert_close(ops.linear(x, matrix)[:, :5], x @ weight.read().T)

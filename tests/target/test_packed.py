@@ -10,11 +10,12 @@ import torch
 from target.checkpoint.kinds import GGML, QUANTIZED, block_of
 from target.checkpoint.synthetic import BASE_AT, SCALE_AT
 from target.checkpoint.weight import Weight
-from target.kernels.matrix import NATIVE
+from target.kernels.cpu.stored import NUMBERS
+from target.kernels.matrix import NATIVE, ROUNDING
 from target.kernels.reference import Kernels
 from tests.files import random_matrix
 
-PUBLISHED = "q4_0 q8_0 q2_k q3_k q4_k q5_k q6_k iq2_xxs iq2_xs iq2_s iq3_xxs iq4_xs mxfp4".split()
+PUBLISHED = "q4_0 q8_0 q2_k q3_k q4_k q5_k q6_k iq2_xxs iq2_xs iq2_s iq3_xxs iq4_xs mxfp4 tq1_0 tq2_0".split()
 KINDS = [*sorted(QUANTIZED), "f32", "f16", "bf16"]
 
 
@@ -44,13 +45,15 @@ def close(ours, theirs):
     torch.testing.assert_close(ours, theirs, atol=5e-5 * float(theirs.std()), rtol=1e-5)
 
 
-def test_every_published_type_is_tuned():
-    assert set(PUBLISHED) <= NATIVE
+def test_every_type_is_tuned():
+    assert set(PUBLISHED) <= QUANTIZED <= NATIVE
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_type(ops, kind):
-    width = {1: 1301, 32: 1312}.get(block_of(kind)[0], 1280)  # past one chunk of runs, and ragged where it can be
+    width = {1: 1301, 32: 1312, 64: 1344, 128: 1408}.get(
+        block_of(kind)[0], 1280
+    )  # past one chunk of runs, and ragged where it can be
     (weight, values), x, add = stored(kind, 37, width), inputs(53, width), inputs(53, 37)
     x[1], x[2, 300:] = 0, 0
     for kernels in (exact(ops), exact(Kernels())):
@@ -94,7 +97,10 @@ def test_extreme_blocks_do_not_overflow(ops, kind):
 @pytest.mark.parametrize(
     "kinds", [("iq2_xxs", "iq2_s"), ("q4_k", "q6_k"), ("q8_0", "q8_0"), ("q4_0", "tq2_0"), ("bf16", "f32")]
 )
-def test_experts_of_mixed_types_in_a_recording(ops, kinds):
+def test_experts_of_mixed_types_in_a_recording(ops, kinds, monkeypatch):
+    """TQ2_0 stands for a type with no kernel."""
+    monkeypatch.delitem(NUMBERS, "tq2_0")
+    monkeypatch.delitem(ROUNDING, "tq2_0")
     stacks = [stored(kind, 5, outputs, 256)[0].unbind() for kind, outputs in zip(kinds, (21, 30), strict=True)]
     x, ids, reference = inputs(9, 1, 256), torch.zeros(9, 3, dtype=torch.int64), Kernels()
     matrices = ops.join(stacks, "none", repack=True)
@@ -103,6 +109,16 @@ def test_experts_of_mixed_types_in_a_recording(ops, kinds):
         ids.random_(4, generator=torch.Generator().manual_seed(seed))
         close(replay(), reference.grouped(x, reference.join(stacks, "none", repack=True), ids).flatten(1).tanh())
     assert torch.equal(ops.grouped(x[4:5], matrices, ids[4:5]), ops.grouped(x, matrices, ids)[4:5])
+
+
+def test_every_scale_of_nvfp4(ops):
+    """Among them are subnormal ones, the NaN, and those with the unused sign."""
+    blocks = np.random.default_rng(0).integers(256, size=(256, 36), dtype=np.uint8)
+    blocks[:, :4] = np.arange(256)[:, None]
+    weight, values = Weight(blocks.reshape(-1), 0, "nvfp4", (256, 64)), gguf.dequantize(blocks, GGML["nvfp4"])
+    for repack in (False, True):
+        found = ops.linear(torch.eye(64), ops.pack(weight, "none", repack)).T
+        torch.testing.assert_close(found, torch.from_numpy(values), atol=0, rtol=1e-6)
 
 
 @pytest.mark.parametrize("scale_type", [torch.float32, torch.bfloat16, torch.float16])

@@ -11,12 +11,16 @@ enum {
     SMALL,     // sign * q * scale_of[block] + base_of[block]
     UNSIGNED,  // q * scales[16 weights] * d - mins[16 weights] * dmin
     SIGNED,    // sign * q * scales[16 weights] * d
+    HALVED,    // sign * q * scale_of[block] in a block's first half, and sign * q * base_of[block] in its second
 };
+
+INLINE int has_float_scales(int family) { return family == SMALL || family == HALVED; }
 
 // name, ggml's number for it, family, bytes in a run
 #define BLOCK_KINDS(X)                                                                                      \
     X(Q4_0, 2, SMALL, 144) X(Q4_1, 3, SMALL, 160) X(Q5_0, 6, SMALL, 176) X(Q5_1, 7, SMALL, 192)             \
     X(Q8_0, 8, SMALL, 272) X(IQ4_NL, 20, SMALL, 144) X(MXFP4, 39, SMALL, 136)                               \
+    X(Q1_0, 41, SMALL, 36) X(NVFP4, 40, HALVED, 144) X(TQ1_0, 34, UNSIGNED, 54) X(TQ2_0, 35, UNSIGNED, 66)  \
     X(Q2_K, 10, UNSIGNED, 84) X(Q3_K, 11, UNSIGNED, 110) X(Q4_K, 12, UNSIGNED, 144)                         \
     X(Q5_K, 13, UNSIGNED, 176) X(Q6_K, 14, UNSIGNED, 210)                                                   \
     X(IQ1_S, 19, SIGNED, 50) X(IQ1_M, 29, SIGNED, 56) X(IQ2_XXS, 16, SIGNED, 66) X(IQ2_XS, 17, SIGNED, 74)  \
@@ -76,6 +80,7 @@ INLINE float unit_of(int kind) {
     case IQ1_S: case IQ1_M: case IQ2_XXS: case IQ2_XS: case IQ2_S: return 0.125f;
     case IQ3_XXS: return 0.25f;
     case MXFP4: return 0.5f;
+    case NVFP4: return 128;  // its levels are doubled, and its scales are read as FP8 is
     }
     return 1;
 }
@@ -93,11 +98,15 @@ INLINE void set_from_words(Unpacked *u, uwords w, uint16_t d, float unit) {
     set_odd_scales(u, scales, scales, d, unit);
 }
 
-// A row of 32-weight blocks may end inside a run. The rest of the run is then zero.
-INLINE const u8 *small_block(const u8 *run, int size, int j, i64 left) {
-    static const u8 nothing[34];
-    return j * BLOCK < left ? run + j * (size / 8) : nothing;
+// Finds the file's block that holds block j. A row of such blocks may end inside a run, whose rest is then zero.
+INLINE const u8 *small_block(int kind, const u8 *run, int size, int j, i64 left) {
+    static const u8 nothing[36];
+    int together = kind == Q1_0 ? 4 : kind == NVFP4 ? 2 : 1;
+    return j * BLOCK < left ? run + j / together * (size * together / 8) : nothing;
 }
+
+// NVFP4's scales, one in each byte, without their unused sign. ggml reads the NaN as zero.
+INLINE vh8 fp4_scales(vh8 stored) { return stored & 0x7f & (vh8)((stored & 0xff) != 0x7f); }
 
 // Unpacks what the blocks of the run at `b` share. Its row has `left` weights from there on.
 // `kind` and `size` are constants.
@@ -155,17 +164,27 @@ INLINE void unpack_scales(int kind, int size, Unpacked *u, const u8 *b, i64 left
         s = spread_nibbles(u32_at(b + 4)) | spread_nibbles((t & 0x03030303) | (t << 2 & 0x30303030)) << 4;
         u->scales = from_halves(s, s) - 32, u->d = from_f16(u16_at(b));
         return;
+    case TQ1_0: case TQ2_0:
+        u->scales = u->mins = 1 + (shorts){0}, u->d = u->dmin = from_f16(u16_at(b + size - 2));
+        return;
+    case NVFP4: {
+        vh8 pairs;
+        EACH_BLOCK pairs[j] = u16_at(small_block(kind, b, size, j, left) + j % 2 * 2);
+        u->scale_of = from_f16s(fp4_scales(pairs) << 7) * unit_of(kind);
+        u->base_of = from_f16s(fp4_scales(pairs >> 8) << 7) * unit_of(kind);
+        return;
+    }
     case MXFP4: {  // its scale is a float's exponent
         uwords exponents;
-        EACH_BLOCK exponents[j] = *small_block(b, size, j, left);
+        EACH_BLOCK exponents[j] = *small_block(kind, b, size, j, left);
         u->scale_of = (vf8)(exponents << 23) * unit_of(kind), u->base_of = (vf8){0};
         return;
     }
     }
     vh8 scales = {0}, bases = {0};
     EACH_BLOCK {
-        scales[j] = u16_at(small_block(b, size, j, left));
-        if (kind == Q4_1 || kind == Q5_1) bases[j] = u16_at(small_block(b, size, j, left) + 2);
+        scales[j] = u16_at(small_block(kind, b, size, j, left));
+        if (kind == Q4_1 || kind == Q5_1) bases[j] = u16_at(small_block(kind, b, size, j, left) + 2);
     }
     u->scale_of = from_f16s(scales), u->base_of = from_f16s(bases);
 }
@@ -191,6 +210,29 @@ INLINE bytes levels_at(const int8_t *levels, const u8 *p) { return lookup(twice(
 // The 1-bit types add 1/8 or -1/8 to a codebook of -1, 0 and 1. Eight times that is whole.
 INLINE bytes ternary(bytes rows, quads negative) { return field(rows, -3, 0xf8) + ((bytes)-negative | 1); }
 
+// A byte of TQ1_0 is a fraction of five digits in base 3. Times a power of 3, another digit comes first.
+INLINE bytes first_digits(bytes v, ushorts powers) {
+    ushorts even = (ushorts)v * powers & 0xff, odd = ((ushorts)v >> 8) * powers & 0xff;
+    return (bytes)(even * 3 >> 8 | (odd * 3 & 0x300));
+}
+
+// A run has the five digits of 32 bytes, then the five of 16 more, then four of the last 4.
+INLINE bytes ternary_block(const u8 *b, int j) {
+    static const uint16_t powers[5] = {1, 3, 9, 27, 81};
+    if (j < 5) return first_digits(bytes_at(b), powers[j] + (ushorts){0});
+    ushorts ends = {1, 1, 1, 1, 1, 1, 1, 1, 3, 3, 3, 3, 3, 3, 3, 3};
+    if (j < 7) return first_digits(twice(b + 32), ends * powers[2 * (j - 5)]);
+    uint64_t last = u32_at(b + 48) * 0x100000001ULL;
+    ends = (ushorts){81, 81, 81, 81, 81, 81, 81, 81, 1, 1, 3, 3, 9, 9, 27, 27};
+    return first_digits((bytes)(quads){u64_at(b + 32), u64_at(b + 40), last, last}, ends);
+}
+
+// Each 8 bytes of NVFP4 hold 16 weights: the low nibbles, then the high ones.
+INLINE bytes fp4_block(const u8 *p) {
+    uint64_t first = u64_at(p), second = u64_at(p + 8);
+    return lookup(twice(FP4_LEVELS), (bytes)((quads){first, first, second, second} >> (quads){0, 4, 0, 4}) & 15);
+}
+
 // Rows of the codebook, whose numbers are `expression` for i from 0 up.
 #define ROWS(count, rows, expression) \
     ({ uint32_t index[count]; UNROLL for (int i = 0; i < count; i++) index[i] = expression; rows(book, index); })
@@ -199,7 +241,7 @@ INLINE bytes ternary(bytes rows, quads negative) { return field(rows, -3, 0xf8) 
 
 // Unpacks block j of the run, after its scales. One at a time, a block is used before the next needs the registers.
 INLINE void unpack_block(int kind, int size, Unpacked *u, const u8 *b, i64 left, const void *book, int j) {
-    const u8 *small = small_block(b, size, j, left);
+    const u8 *small = small_block(kind, b, size, j, left);
     uint32_t high;
     switch (kind) {
     case Q4_0: return set_signed(u, j, nibbles(small + 2) - 8);
@@ -209,6 +251,10 @@ INLINE void unpack_block(int kind, int size, Unpacked *u, const u8 *b, i64 left,
     case Q8_0: return set_signed(u, j, bytes_at(small + 2));
     case IQ4_NL: return set_signed(u, j, levels_at(IQ4_LEVELS, small + 2));
     case MXFP4: return set_signed(u, j, levels_at(FP4_LEVELS, small + 1));
+    case NVFP4: return set_signed(u, j, fp4_block(small + 4 + j % 2 * 16));
+    case Q1_0: return set_block(u, j, 1 + (bytes){0}, signs_of(~u32_at(small + 2 + j % 4 * 4)));
+    case TQ1_0: u->q[j] = ternary_block(b, j); return;
+    case TQ2_0: u->q[j] = field(bytes_at(b + j / 4 * 32), j % 4 * 2, 3); return;
     case IQ4_XS: return set_signed(u, j, levels_at(IQ4_LEVELS, b + 8 + 16 * j));
     case Q2_K: u->q[j] = field(bytes_at(b + 16 + j / 4 * 32), j % 4 * 2, 3); return;
     case Q3_K: u->q[j] = field(bytes_at(b + 32 + j / 4 * 32), j % 4 * 2, 3) | field(bytes_at(b), j - 2, 4); return;
@@ -252,7 +298,7 @@ static int unpack_runs(Unpacked *restrict u, const Stored *m, i64 row, i64 first
 #define UNPACK_RUNS(name, number, family, size)                                                          \
     case name:                                                                                           \
         for (data += first / RUN * size; count >= RUN; count -= RUN, data += size, u++) { UNPACK(name, size, RUN) } \
-        if (family == SMALL && count) { UNPACK(name, size, count) }                                      \
+        if (has_float_scales(family) && count) { UNPACK(name, size, count) }                             \
         return family;
     switch (m->kind) { BLOCK_KINDS(UNPACK_RUNS) }
     abort();
@@ -305,7 +351,7 @@ static void widen(float *restrict out, const Stored *m, i64 row, i64 first, i64 
         int j = half / 2, at = half % 2 * 8 + j;
         bytes block = family == UNSIGNED ? u.q[j] : signed_block(&u, j);  // an unsigned q is below 64
         const int8_t *q = (const int8_t *)&block + half % 2 * 16;
-        float scale = family == SMALL ? u.scale_of[j] : u.d * u.scales[at];
+        float scale = !has_float_scales(family) ? u.d * u.scales[at] : family == HALVED && half % 2 ? u.base_of[j] : u.scale_of[j];
         float base = family == SMALL ? u.base_of[j] : family == UNSIGNED ? -u.dmin * u.mins[at] : 0;
         for (int i = 0; i < 16; i++) out[16 * half + i] = scale * q[i] + base;
     }

@@ -51,6 +51,8 @@ INLINE bytes eight_rows(const uint32_t *table, const uint32_t index[8]) {
     return BLEND(BLEND(BLEND(ROW(32, 0), ROW(32, 1), 0x02), BLEND(ROW(32, 2), ROW(32, 3), 0x08), 0x0c),
                  BLEND(BLEND(ROW(32, 4), ROW(32, 5), 0x20), BLEND(ROW(32, 6), ROW(32, 7), 0x80), 0xc0), 0xf0);
 }
+
+INLINE vf8 join_halves(vf8 first, vf8 second) { return (vf8)BLEND(first, second, 0xf0); }
 #else
 #ifdef ISA_NEON
 typedef union {
@@ -113,6 +115,8 @@ INLINE bytes four_rows(const uint64_t *t, const uint32_t i[4]) { return (bytes)(
 INLINE bytes eight_rows(const uint32_t *t, const uint32_t i[8]) {
     return (bytes)(uwords){t[i[0]], t[i[1]], t[i[2]], t[i[3]], t[i[4]], t[i[5]], t[i[6]], t[i[7]]};
 }
+
+INLINE vf8 join_halves(vf8 a, vf8 b) { return (vf8){a[0], a[1], a[2], a[3], b[4], b[5], b[6], b[7]}; }
 #endif
 
 // The low nibbles of 16 bytes, then the high ones.

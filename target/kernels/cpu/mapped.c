@@ -40,10 +40,13 @@ typedef struct {
 
 INLINE void begin_dot(int family, Dot *dot, const Unpacked *w, const InputRun *x, vf8 *scales) {
     dot->whole = (words){0};
-    if (family != SMALL) return;
-    dot->part = w->base_of * x->sum_of, dot->other = (vf8){0};
-    *scales = w->scale_of * x->scale_of;
-    IN_MEMORY(*scales);
+    if (!has_float_scales(family)) return;
+    dot->part = family == SMALL ? w->base_of * x->sum_of : (vf8){0}, dot->other = (vf8){0};
+    scales[0] = w->scale_of * x->scale_of;
+    IN_MEMORY(scales[0]);
+    if (family != HALVED) return;
+    scales[1] = w->base_of * x->scale_of;
+    IN_MEMORY(scales[1]);
 }
 
 // Sums of four products of block j, each times its scale, which fills both halves of its word.
@@ -56,9 +59,11 @@ INLINE words scaled_quads(int family, const Unpacked *w, const InputRun *x, int 
 }
 
 INLINE void add_block(int family, Dot *dot, const Unpacked *w, const InputRun *x, const vf8 *scales, int j) {
-    if (family == SMALL) {
+    if (has_float_scales(family)) {
         vf8 sums = __builtin_convertvector(scaled_quads(family, w, x, j, 1 + (shorts){0}), vf8);
-        vf8 part = mul_add8(sums, splat8(((const float *)scales)[j]), dot->part);
+        vf8 scale = splat8(((const float *)scales)[j]);
+        if (family == HALVED) scale = join_halves(scale, splat8(((const float *)(scales + 1))[j]));
+        vf8 part = mul_add8(sums, scale, dot->part);
         IN_REGISTER(part);
         dot->part = dot->other, dot->other = part;
     } else {
@@ -70,7 +75,7 @@ INLINE void add_block(int family, Dot *dot, const Unpacked *w, const InputRun *x
 }
 
 INLINE vf8 end_dot(int family, const Dot *dot, const Unpacked *w, const InputRun *x, vf8 total) {
-    if (family == SMALL) return total + (dot->part + dot->other);
+    if (has_float_scales(family)) return total + (dot->part + dot->other);
     vf8 run = __builtin_convertvector(dot->whole, vf8) * w->d;
     if (family == UNSIGNED)
         run = mul_add8(__builtin_convertvector(short_pairs(w->mins, x->sums), vf8), splat8(-w->dmin), run);
@@ -83,18 +88,19 @@ INLINE void dot_runs(int family, int n, vf8 *restrict totals, const Unpacked *w,
     const InputRun *x[4];
     UNROLL for (int r = 0; r < n; r++) x[r] = (const InputRun *)rows[r].input + first;
     for (const Unpacked *stop = w + runs; w < stop; w++) {
-        vf8 scales[4];
+        vf8 scales[4][2];
         Dot dot[4];
-        UNROLL for (int r = 0; r < n; r++) begin_dot(family, dot + r, w, x[r], scales + r);
-        EACH_BLOCK UNROLL for (int r = 0; r < n; r++) add_block(family, dot + r, w, x[r], scales + r, j);
+        UNROLL for (int r = 0; r < n; r++) begin_dot(family, dot + r, w, x[r], scales[r]);
+        EACH_BLOCK UNROLL for (int r = 0; r < n; r++) add_block(family, dot + r, w, x[r], scales[r], j);
         UNROLL for (int r = 0; r < n; r++) totals[r] = end_dot(family, dot + r, w, x[r]++, totals[r]);
     }
 }
 
 static __attribute__((noinline)) vf8 add_last_run(vf8 total, const Product *p, const Group *group, i64 output) {
     Unpacked w;
-    unpack_runs(&w, group->matrix, output, p->inputs / RUN * RUN, p->inputs % RUN, TILE);
-    dot_runs(SMALL, 1, &total, &w, group->rows, p->inputs / RUN, 1);
+    int family = unpack_runs(&w, group->matrix, output, p->inputs / RUN * RUN, p->inputs % RUN, TILE);
+    if (family == SMALL) dot_runs(SMALL, 1, &total, &w, group->rows, p->inputs / RUN, 1);
+    else dot_runs(HALVED, 1, &total, &w, group->rows, p->inputs / RUN, 1);
     return total;
 }
 
@@ -105,20 +111,20 @@ INLINE void stream(int kind, int family, int size, const Product *p, const Group
     for (i64 runs = p->inputs / RUN; output < stop; output++) {
         const u8 *data = m->data + output * m->row_bytes;
         const InputRun *x = group->rows->input;
-        vf8 total = {0}, scales;
+        vf8 total = {0}, scales[2];
         for (const InputRun *end = x + runs; x < end; data += size, x++) {
             Unpacked w;
             prefetch_bytes(data + 4096, size);
             unpack_scales(kind, size, &w, data, RUN);
             Dot dot;
-            begin_dot(family, &dot, &w, x, &scales);
+            begin_dot(family, &dot, &w, x, scales);
             EACH_BLOCK {
                 unpack_block(kind, size, &w, data, RUN, book, j);
-                add_block(family, &dot, &w, x, &scales, j);
+                add_block(family, &dot, &w, x, scales, j);
             }
             total = end_dot(family, &dot, &w, x, total);
         }
-        if (family == SMALL && p->inputs % RUN) total = add_last_run(total, p, group, output);
+        if (has_float_scales(family) && p->inputs % RUN) total = add_last_run(total, p, group, output);
         finish(group->rows, output, sum8(total));
     }
 }
@@ -135,7 +141,7 @@ static void sweep_blocks(const Product *p, const Stored *m, const Row *rows, i64
             for (i64 o = 0; o < outputs; o++) {
 #define DOT(f, n) case 4 * f + n: dot_runs(f, n, totals[o] + r, w[o], rows + r, at / RUN, CEIL_DIV(width, RUN)); break;
 #define DOTS(f) DOT(f, 1) DOT(f, 2) DOT(f, 3) DOT(f, 4)
-                switch (4 * family + MIN(4, count - r)) { DOTS(SMALL) DOTS(UNSIGNED) DOTS(SIGNED) }
+                switch (4 * family + MIN(4, count - r)) { DOTS(SMALL) DOTS(UNSIGNED) DOTS(SIGNED) DOTS(HALVED) }
             }
     }
     for (i64 r = 0; r < count; r++)

@@ -3,6 +3,7 @@
 
 // A scale that 16 bits cannot hold becomes a NaN.
 INLINE uint16_t to_f16(float x) { return to_f16s(splat(fabsf(x) < 65520 ? x : NAN))[0]; }
+INLINE u8 to_e4m3(float scale) { return to_f16(scale / unit_of(NVFP4)) >> 7; }
 
 // These two write a block as ggml would.
 static void quantize_q8_0(u8 *block, const float *w) {
@@ -88,6 +89,8 @@ INLINE void place_blocks(Layout f, u8 *tile, int lane, const Stored *m, i64 firs
         if (!has_runs(f)) {  // the block begins with its scale, and then its base
             const u8 *block = m->data + j * (header + planes) / TILE;
             if (f.scale_bits == POWER_OF_TWO) at[lane] = *block;
+            else if (f.scale_bits == E4M3) at[lane] = to_e4m3(u.scale_of[j]), at[TILE + lane] = to_e4m3(u.base_of[j]);
+            else if (f.bits == 2) ((uint16_t *)at)[lane] = to_f16(family == SMALL ? u.scale_of[j] : u.d);
             else for (int n = 0; n <= f.based; n++) memcpy(at + 2 * (n * TILE + lane), block + 2 * n, 2);
             at += header;
         }

@@ -112,10 +112,23 @@ INLINE void begin_run(Layout f, Scales *s, uwords *unpacked) {
     }
 }
 
+// Loads FP8 values that have no sign, as the tops of 16-bit floats, and so 256 times too small.
+INLINE vf load_e4m3(const u8 *p) {
+#if LANES == 16 && !defined(EMULATED)
+    vh halves = (vh)_mm256_cvtepu8_epi16(_mm_loadu_si128((const void *)p)) << 7;
+#elif LANES == 8 && !defined(EMULATED)
+    vh halves = (vh)_mm_cvtepu8_epi16(_mm_loadl_epi64((const void *)p)) << 7;
+#else
+    vh halves = __builtin_convertvector(load_i8(p) << 7, vh);
+#endif
+    return load_f16(&halves);
+}
+
 // The scale of half a block, or its base.
 INLINE vf scale_of(Layout f, const Scales *s, int half, int base, int v) {
     if (f.scale_bits == HALF_FLOAT) return load_f16(s->header + 2 * (base * TILE + v * LANES));
     if (f.scale_bits == POWER_OF_TWO) return (vf)((vu)load_i8(s->header + v * LANES) << 24 >> 1);
+    if (f.scale_bits == E4M3) return load_e4m3(s->header + half * TILE + v * LANES);
     vi whole = load_i8(s->rows + ((half << f.based) + base) * TILE + v * LANES);
     return __builtin_convertvector(whole, vf) * s->multipliers[base][v];
 }

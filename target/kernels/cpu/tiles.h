@@ -7,7 +7,7 @@
 //   A type with whole-number scales:     run = d[16], dmin[16] if it has a base, those scales, 8 x planes
 //
 // A tile is as large as its rows in the file, except for the codebook types, whose weights are looked up once, when
-// they are packed. matrix.py lists their sizes.
+// they are packed, and for TQ1_0, TQ2_0 and Q1_0, which share one layout. matrix.py lists their sizes.
 #pragma once
 #include "product.h"
 
@@ -20,7 +20,7 @@
 #define BYTE_BIAS 128  // x86 multiplies unsigned by signed bytes
 #endif
 
-enum { HALF_FLOAT = 0, POWER_OF_TWO = 1 };  // the values of `scale_bits` for a scale in each block
+enum { HALF_FLOAT = 0, POWER_OF_TWO = 1, E4M3 = 2 };  // the values of `scale_bits` for a scale in each block
 
 // A weight is (level - bias) * scale + base. The level is the code itself, or its entry in `levels_of`.
 typedef struct {
@@ -34,6 +34,7 @@ typedef struct {
     X(Q8_0, 8, 128, HALF_FLOAT, 0, 0, 0) X(Q4_0, 4, 8, HALF_FLOAT, 0, 0, 0) X(Q4_1, 4, 0, HALF_FLOAT, 0, 1, 0) \
     X(Q5_0, 5, 16, HALF_FLOAT, 0, 0, 0) X(Q5_1, 5, 0, HALF_FLOAT, 0, 1, 0)                                     \
     X(IQ4_NL, 4, 128, HALF_FLOAT, 0, 0, 1) X(MXFP4, 4, 16, POWER_OF_TWO, 0, 0, 1)                              \
+    X(NVFP4, 4, 16, E4M3, 1, 0, 1) X(TQ2_0, 2, 1, HALF_FLOAT, 0, 0, 0)                                         \
     X(Q2_K, 2, 0, 4, 1, 1, 0) X(Q3_K, 3, 4, 6, 1, 0, 0) X(Q4_K, 4, 0, 6, 0, 1, 0) X(Q5_K, 5, 0, 6, 0, 1, 0)    \
     X(Q6_K, 6, 32, 8, 1, 0, 0) X(IQ4_XS, 4, 128, 8, 0, 0, 1) X(IQ2_XXS, 3, 128, 8, 0, 0, 1) X(IQ2_XS, 3, 128, 6, 1, 0, 1)
 
@@ -42,6 +43,7 @@ INLINE int laid_out_as(int kind) {
     switch (kind) {
     case IQ3_XXS: case IQ3_S: return IQ4_XS;
     case IQ1_S: return IQ2_XXS;
+    case TQ1_0: case Q1_0: return TQ2_0;
     case IQ2_S: case IQ1_M: return IQ2_XS;
     }
     return kind;
@@ -64,13 +66,13 @@ INLINE const int8_t *levels_of(int kind) {
     case IQ2_XXS: case IQ2_XS: case IQ2_S: return iq2;
     case IQ3_XXS: return iq3_xxs;
     case IQ3_S: return iq3_s;
-    case MXFP4: return mxfp4;
+    case MXFP4: case NVFP4: return mxfp4;
     }
     return IQ4_LEVELS;
 }
 
 INLINE int is_float(int kind) { return kind == F32 || kind == F16 || kind == BF16; }
-INLINE int has_runs(Layout f) { return f.scale_bits > POWER_OF_TWO; }
+INLINE int has_runs(Layout f) { return f.scale_bits > E4M3; }
 INLINE int bias_of(Layout f) { return f.bias == 128 ? BYTE_BIAS : f.bias; }
 
 // A run's whole-number scales are rows of 16 bytes: by block, then by half, then the scale and the base.
@@ -79,7 +81,7 @@ INLINE int scale_bias(Layout f) { return f.scale_bits == 6 && !f.based ? 32 : 0;
 
 // Bytes before the planes of a run, or of a block with its own scale.
 INLINE int header_bytes(Layout f) {
-    if (f.scale_bits == POWER_OF_TWO) return TILE;
+    if (f.scale_bits == POWER_OF_TWO || f.scale_bits == E4M3) return TILE << f.halves;
     return (2 * TILE << f.based) + scale_rows(f) * TILE * f.scale_bits / 8;
 }
 

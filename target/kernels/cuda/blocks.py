@@ -11,6 +11,7 @@ first word of the block, and `d` is the block's scale where that lies apart.
 import triton
 import triton.language as tl
 
+from target.checkpoint.kinds import block_of
 from target.kernels.cuda import upload
 
 BAND = tl.constexpr(upload.BAND)
@@ -51,9 +52,15 @@ def entry(book: tl.tensor, row: tl.tensor) -> tuple:
 
 @triton.jit
 def iq4_levels(book: tl.tensor, q: tl.tensor) -> tl.tensor:
-    """Looks up IQ4 or MXFP4 levels. The codebook holds the two levels of each pair of nibbles."""
+    """Looks up IQ4 or FP4 levels. The codebook holds the two levels of each pair of nibbles."""
     q = q | q >> 4
     return load(book + byte(q, 0)) | load(book + byte(q, 2)) << 16
+
+
+@triton.jit
+def four_bits(bits: tl.tensor) -> tl.tensor:
+    """Puts each of the lowest four bits in a byte of its own."""
+    return (bits & 15) * 0x204081 & 0x01010101
 
 
 @triton.jit
@@ -66,9 +73,8 @@ def small_blocks(
     else:
         low, high = words(p, SIZE // 4 - 4 + 2 * a, 4 * b, NIBBLES)
     if KIND == "q5_0" or KIND == "q5_1":
-        fifth = byte(word(p, SIZE // 4 - 5), 2 * b + a)  # the product puts each bit in a byte of its own
-        low |= ((fifth & 15) * 0x204081 & 0x01010101) << 4
-        high |= ((fifth >> 4) * 0x204081 & 0x01010101) << 4
+        fifth = byte(word(p, SIZE // 4 - 5), 2 * b + a)
+        low, high = low | four_bits(fifth) << 4, high | four_bits(fifth >> 4) << 4
     if KIND == "iq4_nl" or KIND == "mxfp4":
         low, high = iq4_levels(book, low), iq4_levels(book, high)
     if KIND == "q4_1" or KIND == "q5_1":
@@ -182,6 +188,48 @@ def other_blocks(p: tl.tensor, d: tl.tensor, axes: tl.tuple, book: tl.tensor, KI
     return low, high, scale, base
 
 
+@triton.jit
+def nvfp4_blocks(p: tl.tensor, axes: tl.tuple, book: tl.tensor) -> tuple:
+    """Its levels are doubled, and its E4M3 scales are read as the tops of 16-bit floats. ggml reads the NaN as zero."""
+    _, u, b, a = axes
+    low, high = words(p, 1 + 4 * u + 2 * b, 4 * a, NIBBLES)
+    s = byte(word(p, 0), 2 * u + b)
+    scale = half(tl.where(s == 127, 0, s & 127) << 7) * 128
+    return iq4_levels(book, low), iq4_levels(book, high), scale, -128 * scale
+
+
+@triton.jit
+def digits(q: tl.tensor, place: tl.tensor) -> tl.tensor:
+    """Returns a digit of each byte, which is a fraction of five digits in base 3."""
+    power = tl.where(place < 4, byte(tl.full(place.shape, 0x1B090301, tl.int32), place & 3), 81)
+    even, odd = (q & 0x00FF00FF) * power & 0x00FF00FF, (q >> 8 & 0x00FF00FF) * power & 0x00FF00FF
+    return even * 3 >> 8 & 0x00030003 | odd * 3 & 0x03000300
+
+
+@triton.jit
+def ternary_blocks(p: tl.tensor, d: tl.tensor, axes: tl.tuple, KIND: tl.constexpr) -> tuple:
+    """Decodes TQ1_0, TQ2_0 and Q1_0, whose weights are -1, 0 or 1 times the scale."""
+    t, u, b, a = axes
+    j, n = 2 * t + u, 4 * b + 2 * a
+    if KIND == "q1_0":
+        bits = byte(word(p, j & 3), 2 * b + a)
+        low, high = four_bits(bits) << 1, four_bits(bits >> 4) << 1
+    elif KIND == "tq2_0":
+        low, high = words(p, 8 * (t >> 1) + n, 2 * (j & 3), 0x03030303)
+    else:  # five digits of 32 bytes, then five of 16 more, then four of the last 4
+        sixteen = 2 * j + b
+        last = (sixteen == 15).to(tl.int32)
+        n = tl.where(j < 5, n, tl.where(last == 1, 12, 8 + 2 * a))
+        place = tl.where(j < 5, j, tl.where(last == 1, 2 * a, sixteen - 10))
+        low, high = digits(word(p, n), place), digits(word(p, n + 1 - last), place + last)
+    return low, high, d, -d
+
+
+@triton.constexpr_function
+def weights_in(kind: str) -> int:
+    return block_of(kind)[0]
+
+
 @triton.constexpr_function
 def has_signs(kind: str) -> bool:
     return kind.startswith(("iq2", "iq3"))
@@ -203,15 +251,24 @@ def decode(
     t, u = tl.reshape(tl.arange(0, 4), (1, 1, 1, 1, 4)), tl.reshape(two, (2, 1, 1, 1, 1))
     axes = t, u, tl.reshape(two, (1, 2, 1, 1, 1)), tl.reshape(two, (1, 1, 2, 1, 1))
     rows = rows[None, None, None, :, None]
-    block = tl.minimum(first // 32 + 2 * t + u, inputs // 32 - 1) if SIZE <= 34 else first // 256 + 0 * t
+    WEIGHTS: tl.constexpr = weights_in(KIND)
+    if WEIGHTS == 256:
+        block = first // 256 + 0 * t
+    else:
+        block = 2 * t + u if WEIGHTS == 32 else t if WEIGHTS == 64 else t >> 1
+        block = tl.minimum(first // WEIGHTS + block, inputs // WEIGHTS - 1)
     start, member = data + (rows // BAND * BAND).to(tl.int64) * row_bytes + block * (BAND * SIZE), rows % BAND
     p, d = start + 4 * member, 0.0
     if KIND == "mxfp4":  # a float's exponent, for levels that are doubled
         d = (load(start + BAND * (SIZE - 1) + member).to(tl.int32) << 23).to(tl.float32, bitcast=True) * 0.5
     elif SIZE % 4:
         d = load((start + BAND * (SIZE - 2) + 2 * member).to(tl.pointer_type(tl.float16))).to(tl.float32)
-    if SIZE <= 34:
+    if WEIGHTS == 32:
         low, high, scale, extra = small_blocks(p, d, axes, book, KIND, SIZE)
+    elif KIND == "nvfp4":
+        low, high, scale, extra = nvfp4_blocks(p, axes, book)
+    elif KIND == "q1_0" or (KIND == "tq1_0" or KIND == "tq2_0"):
+        low, high, scale, extra = ternary_blocks(p, d, axes, KIND)
     elif has_signs(KIND):
         low, high, scale, extra = codebook_blocks(p, d, axes, book, KIND)
     elif KIND == "iq4_xs" or (KIND == "iq1_s" or KIND == "iq1_m"):

@@ -7,7 +7,7 @@ rows give each segment a program of its own, to fill the GPU; many rows walk the
 import triton
 import triton.language as tl
 
-from target.kernels.cuda.blocks import BAND
+from target.kernels.cuda.blocks import BAND, weights_in
 from target.kernels.cuda.overlap import prefetch, take_turn
 from target.kernels.cuda.unpack import RUN, SHRUNK, unpack_blocks, unpack_floats
 
@@ -62,9 +62,9 @@ def dealt(run: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def fetch_run(bands: tl.tensor, first: tl.tensor, stop: tl.tensor, SIZE: tl.constexpr) -> None:
+def fetch_run(bands: tl.tensor, first: tl.tensor, stop: tl.tensor, KIND: tl.constexpr, SIZE: tl.constexpr) -> None:
     """Prefetches the run from input `first` of each band, if it starts before `stop`."""
-    WEIGHTS: tl.constexpr = 32 if SIZE <= 34 else RUN
+    WEIGHTS: tl.constexpr = weights_in(KIND)
     BYTES: tl.constexpr = BAND * SIZE * (RUN // WEIGHTS)
     at = first // RUN * BYTES + 128 * tl.arange(0, 16 if BYTES < 2400 else 32)[None, :]
     prefetch(bands[:, None] + at, at < tl.minimum(first + RUN, stop) // WEIGHTS * (BAND * SIZE))
@@ -134,7 +134,7 @@ def multiply(
         bands = tl.minimum(corner + BAND * tl.arange(0, OUTPUTS // BAND), (outputs - 1) // BAND * BAND)
         bands = data + bands.to(tl.int64) * row_bytes
         for run in tl.static_range(AHEAD):
-            fetch_run(bands, start + run * RUN, stop, SIZE)
+            fetch_run(bands, start + run * RUN, stop, KIND, SIZE)
     else:
         within = tl.minimum(columns, outputs - 1)
     if tiles is None and ids is None:
@@ -150,7 +150,7 @@ def multiply(
             at = tl.multiple_of(first, STEP) + tl.arange(0, STEP)[None, :]
             values = tl.load(x + at, live[:, None] & (at < inputs), 0)
             if BLOCKS:
-                fetch_run(bands, first + AHEAD * RUN, stop, SIZE)
+                fetch_run(bands, first + AHEAD * RUN, stop, KIND, SIZE)
                 weights = unpack_blocks(data, table, within, first, inputs, row_bytes, KIND, SIZE, PRECISION == "bf16")
                 weights = tl.permute(tl.reshape(dealt(weights), (2, WARPS, 8, RUN)), (1, 0, 2, 3))
                 if PRECISION == "bf16":  # as impure, so that they are narrowed before the threads share them

@@ -22,14 +22,14 @@ from target.kernels.matrix import Part
 BAND = 8
 PIECE_BYTES = 32 << 20
 READERS = 8
-SCALE_LAST = "q3_k", "q6_k"
+SCALE_LAST = "q3_k", "q6_k", "tq1_0", "tq2_0"
 
 
 @functools.cache
 def book_on(kind: str, device: torch.device) -> Tensor | None:
-    """Returns a type's codebook as words of unsigned bytes. For IQ4 and MXFP4, a word has two nibbles' levels."""
-    if kind.startswith("iq4") or kind == "mxfp4":
-        levels = np.array((gguf.quants.MXFP4 if kind == "mxfp4" else gguf.quants.IQ4_NL).kvalues, np.int32) + 128
+    """Returns a type's codebook as words of unsigned bytes. For IQ4 and FP4, a word has two nibbles' levels."""
+    if kind.startswith("iq4") or kind.endswith("fp4"):
+        levels = np.array((gguf.quants.MXFP4 if kind.endswith("fp4") else gguf.quants.IQ4_NL).kvalues, np.int32) + 128
         return torch.from_numpy((levels[:, None] << 8 | levels).reshape(-1)).to(device)
     book = codebook(kind)
     return None if book is None else torch.from_numpy((book - min(book.min(), 0)).reshape(-1).view(np.int32)).to(device)
