@@ -3,6 +3,8 @@
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
+from spec.cli.packages import claim as _claim
+
 if TYPE_CHECKING:
     from drafter.base import Drafter, Proposal
     from spec.api import Engine
@@ -41,9 +43,13 @@ _MODULES = {
     "target.sampling": ("Sampling",),
 }
 
+_claim("target", "drafter")
+
 
 def __getattr__(name: str) -> Any:
     """Imports each name at its first use, so that reading a run loads neither torch nor any model."""
+    if name == "Engine":
+        _claim("conf")  # which holds its presets
     for module, names in _MODULES.items():
         if name in names:
             return resolve_name(f"{module}:{name}")

@@ -25,17 +25,17 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 from yaml import YAMLError
 
 from spec.cli import multirun
-from spec.cli.overrides import protect, unknown_key, unwrap
+from spec.cli.overrides import given_keys, protect, unescaped, unknown_key
+from spec.cli.packages import claim
 from spec.cli.settings import Settings
 from spec.cli.task import TASKS, task_help
 from spec.cli.torchrun import Launch
+from spec.cli.unused import check_used
 from spec.loading.plugins import raised_by
 from spec.results import folder as results
 from spec.results.format import JOURNAL, SUMMARY
 from spec.tasks.resume import differences
 from target.errors import DeviceLost, UserError, printable, suggestion
-
-log = logging.getLogger("spec.run")
 
 PACKAGES = "target", "drafter", "spec", "experiments"
 
@@ -45,21 +45,22 @@ def to_settings(config: DictConfig) -> Settings:
     values = OmegaConf.to_container(config, resolve=False)
     settings = cast(Settings, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Settings), cast(dict, values))))
     for owner in (settings, *filter(is_dataclass, vars(settings).values())):
-        vars(owner).update({name: unwrap(value) for name, value in vars(owner).items()})
-    settings.stop = [unwrap(stop) for stop in settings.stop]
+        vars(owner).update({name: unescaped(value) for name, value in vars(owner).items()})
+    settings.stop = [unescaped(stop) for stop in settings.stop]
     return settings
 
 
-def job(config: DictConfig, launch: Launch) -> None:
+def job(config: DictConfig, launch: Launch, mixed: bool) -> None:
     runtime = HydraConfig.get()
     own = [source.path for source in runtime.runtime.config_sources if source.provider == "command-line"]
     sys.path += [path for path in own if path not in sys.path]  # for a user's own classes
     if runtime.mode == RunMode.MULTIRUN:
         with keeping_tracebacks(config):
-            return one_of_many(config, runtime, launch)
+            return one_of_many(config, runtime, launch, mixed)
     try:
         with keeping_tracebacks(config):
-            run_task(to_settings(config), launch)
+            check_used(settings := to_settings(config), given_keys(config))
+            run_task(settings, launch)
     except UserError as error:
         launch.fail(error)
         stop(error)
@@ -80,21 +81,19 @@ def keeping_tracebacks(config: DictConfig) -> Iterator[None]:
         raise
 
 
-def one_of_many(config: DictConfig, runtime: HydraConf, launch: Launch) -> None:
-    out = Path(unwrap(config.out) or runtime.sweep.dir).expanduser() / str(runtime.job.num)
+def one_of_many(config: DictConfig, runtime: HydraConf, launch: Launch, mixed: bool) -> None:
+    out = Path(config.out or runtime.sweep.dir).expanduser() / str(runtime.job.num)
     if not (config.task in TASKS and TASKS[config.task].trains) and not (out / JOURNAL).exists():  # those resume
         if (out / SUMMARY).exists() and not differences(to_settings(config), out):
             return print(f"Job {runtime.job.num} has already finished.", file=sys.stderr)
         results.check_unused(out)
     with multirun.noting_failure(out, runtime.overrides.task):
-        settings = to_settings(config)
+        check_used(settings := to_settings(config), given_keys(config), shared=mixed)
         settings.out = str(out)
         run_task(settings, launch)
 
 
 def run_task(settings: Settings, launch: Launch) -> None:
-    if settings.verify._target_ and not settings.kind.verifies:
-        log.warning("task=%s applies no acceptance rule, so verify._target_ has no effect.", settings.task)
     if settings.threads:
         torch.set_num_threads(settings.threads)
     launch.run(importlib.import_module(settings.kind.module).run, settings)
@@ -148,6 +147,8 @@ def stop(problem: object) -> NoReturn:
 
 
 def main() -> None:
+    if claim(*PACKAGES, "conf"):
+        os.environ["PYTHONSAFEPATH"] = "1"  # so that worker processes do not look in the working folder either
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a character must not end the run
         sys.stdout.reconfigure(errors="replace")
     handler = logging.StreamHandler()
@@ -159,16 +160,17 @@ def main() -> None:
     if sys.version_info >= (3, 14):  # its argparse refuses the lazy help texts of Hydra 1.3
         argparse.ArgumentParser._check_help = lambda *_: None
     ConfigStore.instance().store("schema", Settings)
-    launch = Launch()
+    launch, mixed = Launch(), multirun.mixes_kinds(sys.argv)
 
     def launched_job(config: DictConfig) -> None:
-        job(config, launch)
+        job(config, launch, mixed)
 
     if {"-h", "--help"} & set(sys.argv):
         print(task_help())
     try:
+        folder = multirun.shared_folder(sys.argv)
         sys.argv[1:] = protect(sys.argv[1:])
-        with merging(multirun.shared_folder(sys.argv)):
+        with merging(folder):
             hydra.main(str(Path(__file__).parents[1] / "conf"), "config", version_base="1.3")(launched_job)()
         launch.leave()
     except (UserError, YAMLError) as error:

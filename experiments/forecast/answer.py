@@ -12,7 +12,7 @@ import torch
 from drafter.dspark.config import DSparkConfig
 from drafter.dspark.formats import read_config, read_json_config
 from drafter.dspark.published import PUBLISHED
-from drafter.registry import DrafterChoice
+from drafter.registry import DSPARK_KINDS, DrafterChoice
 from experiments.forecast.model import (
     BANDWIDTH_SHARE,
     Constants,
@@ -25,6 +25,7 @@ from experiments.forecast.model import (
 )
 from experiments.forecast.sizes import Sizes, from_config, read_sizes
 from spec.cli.settings import Settings
+from spec.cli.unused import refusal
 from spec.loading.options import choose_drafter, choose_packing, presets, recognise
 from target.checkpoint.config import Config
 from target.checkpoint.hub import locate_header
@@ -60,6 +61,12 @@ def target_sizes(settings: Settings) -> Sizes:
         sizes = read_sizes(target.path, "target.path")
     packing = choose_packing(target, settings.cache.dtype)
     packed = bits_of(packing.quant) if sizes.bits >= 16 else None
+    if target.quant not in (None, "none") and not packed:
+        raise refusal("target.quant", "this model is quantized already, and predict.bits describes another type")
+    if asked.expert_bits and not sizes.routed:
+        raise refusal("predict.expert_bits", "this model has no routed experts")
+    if not target.indexer:
+        sizes = replace(sizes, seen=math.inf)
     return replace(sizes.with_bits(asked.bits or packed, asked.expert_bits), cache_bytes=CACHE_BYTES[packing.cache])
 
 
@@ -95,6 +102,8 @@ def drafter_choice(settings: Settings, target: Sizes) -> DrafterChoice:
 def drafter_sizes(choice: DrafterChoice, target: Sizes) -> tuple[DrafterSizes, int, str]:
     """Returns the drafter's sizes, its most drafts, and what was assumed of it."""
     bits = bits_of(choice.quant)
+    if choice.settings.corrects and (choice.path is None or choice.kind not in DSPARK_KINDS):
+        raise UserError("This drafter has no config to correct. Give a DSpark's drafter.path, or drop those settings.")
     if choice.kind == "ngram":
         return DrafterSizes(), USUAL_K, "lookup, which costs nothing"
     if choice.kind == "mtp":
@@ -105,7 +114,7 @@ def drafter_sizes(choice: DrafterChoice, target: Sizes) -> tuple[DrafterSizes, i
         return model_drafter(small_sizes(choice.path).with_bits(bits)), USUAL_K, "a pass for each draft"
     if choice.path is None:
         return usual_drafter(target, bits or 16), USUAL_K, "a usual DSpark, five layers as wide as the target"
-    config = dspark_config(choice.path)
+    config = choice.settings.apply(dspark_config(choice.path))
     return sized_drafter(config, target, bits or 16), config.block, f"DSpark, {len(config.masks)} layers"
 
 
@@ -115,12 +124,12 @@ def small_sizes(path: str) -> Sizes:
     return from_config(Config(dict(preset.sizes), Path(path))) if preset else read_sizes(path, "drafter.path")
 
 
-def with_speeds(hardware: Hardware, threads: int | None) -> Hardware:
+def with_speeds(hardware: Hardware, threads: int | None, name: str = "auto") -> Hardware:
     """Returns the hardware with its bandwidth and TFLOP/s, which are measured if it is this machine's CPU."""
     if hardware.bandwidth_gbs and hardware.tflops:
         return hardware
     local = hardware.name == "local" and not (hardware.card or hardware.bandwidth_gbs or hardware.tflops)
-    if not local or not isinstance(kernels := select_kernels("auto", threads), CpuKernels):
+    if not local or not isinstance(kernels := select_kernels(name, threads), CpuKernels):
         raise UserError("task=predict needs hardware.bandwidth_gbs and hardware.tflops. Give both, or name a preset.")
     x, matrix = torch.ones(8, 4096), kernels.pack(torch.ones(4096, 4096), "q8_0")
     product = kernels.record(lambda: kernels.linear(x, matrix))
@@ -206,7 +215,7 @@ def answer(settings: Settings) -> dict[str, Any]:
         lengths = [length_at(k, asked.timed_length, asked.timed_k or k)] * 3
     else:
         lengths = [length_at(k, length, USUAL_K) for length in LENGTHS[choice.kind]]
-    hardware = with_speeds(settings.hardware, settings.threads)
+    hardware = with_speeds(settings.hardware, settings.threads, settings.kernels)
     forecast = Forecast(target, drafter, hardware, settings.split, asked.requests, asked.context)
     forecast, spread = measured_into(forecast, settings, k)
     low, speedup, high = (length / forecast.round(k) for length in lengths)

@@ -1,12 +1,13 @@
 """Keeps one job's failure from the others, and finds the folder that they share."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 
-from spec.cli.overrides import unwrap
+from spec.cli.overrides import unquoted, values_of
 from spec.results import folder as results
 from spec.results.format import FAILED, SETTINGS, SUMMARY
 from target.errors import UserError
@@ -26,11 +27,16 @@ def shared_folder(arguments: list[str]) -> Path | None:
     if SWEEP_DIR not in given:
         given[SWEEP_DIR] = f"multirun/{datetime.now():%Y-%m-%d/%H-%M-%S}"
         arguments.append(f"{SWEEP_DIR}={given[SWEEP_DIR]}")
-    out = given.get("out", "null").partition(",")[0]
-    folder = Path(given[SWEEP_DIR] if out == "null" else unwrap(out)).expanduser()
+    out = values_of("out", given.get("out", "null"), multirun=True)[0]
+    folder = Path(given[SWEEP_DIR] if out == "null" else unquoted(out)).expanduser()
     if (folder / SETTINGS).exists():  # a single run's folder, with a report of its own
         raise results.used(folder)
     return folder
+
+
+def mixes_kinds(arguments: list[str]) -> bool:
+    """Returns whether the jobs differ in their task or drafter, so that a setting may be meant for only some."""
+    return any(re.fullmatch(r"(task|drafter|\+?experiment)=.*,.*", argument) for argument in arguments)
 
 
 def ended_jobs(folder: Path) -> set[tuple[Path, int]]:
@@ -47,7 +53,7 @@ def noting_failure(out: Path, overrides: Sequence[str]) -> Iterator[None]:
         yield
     except (Exception, SystemExit) as error:
         pairs = (override.partition("=") for override in overrides)
-        write_text(note, " ".join(f"{key}={unwrap(value)}" for key, _, value in pairs) + f"\n{error}")
+        write_text(note, " ".join(f"{key}={unquoted(value)}" for key, _, value in pairs) + f"\n{error}")
         if isinstance(error, SystemExit):
             raise UserError(str(error)) from error
         raise

@@ -1,20 +1,24 @@
 """Prepares the command line for Hydra, whose grammar is not made for prose, and catches misspelt keys."""
 
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, cast
+
+from omegaconf import DictConfig, OmegaConf
 
 from spec.cli.settings import Settings
+from spec.results.format import flatten
 from target.errors import UserError, suggestion
 
 PATHS = {"prompts", "out", "target.path", "drafter.path", "selftest.logprobs"}
 PATHS |= {"peer.build", "peer.drafter", "train.start", "replay.trace", "target.template"}
 OPTIONS = "drafter.options.", "policy.options.", "verify.options."  # of a user's own class
 TEXTS = {"prompt", "stop", "server.api_key", "server.name", "server.host"}
+DEFAULT_TARGET = "glm_standin"  # as in conf/config.yaml
 GPUS = re.compile(r"cuda:\d+(,\d+)+")  # which Hydra would take for a sweep
-WRAPPED = "hex-text-"  # then the value's bytes, which neither Hydra's grammar nor interpolation can alter
+MISSING = re.compile(r"\\*\?\?\?")  # OmegaConf's mark of a missing value has no escape, so it gets a backslash here
 QUOTED = re.compile(r"""(["'])((?:\\.|(?!\1).)*)\1""", re.DOTALL)
 TAKES_VALUE = {"--config-dir", "-cd", "--config-path", "-cp", "--config-name", "-cn", "--cfg", "-c", "--package", "-p"}
 
@@ -26,12 +30,26 @@ def known_keys(schema: Any = Settings, prefix: str = "") -> Iterator[str]:
             yield from known_keys(field.type, f"{prefix}{field.name}.")
 
 
+def given_keys(config: DictConfig) -> list[str]:
+    """Returns the settings that differ from their defaults. One that another interpolates is read there."""
+    trees = (cast(dict, OmegaConf.to_container(tree)) for tree in (config, OmegaConf.structured(Settings)))
+    values, defaults = map(flatten, trees)
+    defaults |= {"target.name": DEFAULT_TARGET, "target.preset": values["target.preset"]}
+    read = re.findall(r"\$\{([\w.]+)\}", str(values))
+    keys = (key for key in known_keys() if not is_group(key) and key in defaults and key not in read)
+    return [key for key in keys if values.get(key, defaults[key]) != defaults[key]]
+
+
+def is_group(key: str) -> bool:
+    return any(field.name == key and is_dataclass(field.type) for field in fields(Settings))
+
+
 def unknown_key(key: str) -> UserError:
     return UserError(f"There is no setting '{key}'.{suggestion(key, known_keys())} Run with --help to list them.")
 
 
 def protect(arguments: list[str]) -> list[str]:
-    """Returns the flags first, as Hydra needs, and then the overrides with their text values wrapped."""
+    """Returns the flags first, as Hydra needs, and then the overrides with their text values quoted."""
     flags, overrides = [], []
     multirun = bool({"-m", "--multirun"} & set(arguments))
     for before, argument in zip(["", *arguments], arguments, strict=False):
@@ -54,8 +72,7 @@ def protect(arguments: list[str]) -> list[str]:
         if key == "device" and GPUS.fullmatch(value):
             value = f"'{value}'"
         if literal:
-            swept = multirun and key in PATHS and not Path(value).exists() and not QUOTED.fullmatch(value)
-            value = ",".join(map(wrap, value.split(",") if swept else [value]))
+            value = ",".join(map(quote, values_of(key, value, multirun)))
         overrides.append(name + equals + value)
     return flags + overrides
 
@@ -64,19 +81,23 @@ def is_list(value: str) -> bool:
     return value.startswith("[") and value.endswith("]")
 
 
-def wrap(value: str) -> str:
-    """Encodes a value so that Hydra cannot alter it. Quotes around the whole value were for Hydra, and are dropped."""
-    if quoted := QUOTED.fullmatch(value):
-        value = quoted[2].replace("\\" + quoted[1], quoted[1])
-    return WRAPPED + value.encode(errors="surrogateescape").hex()
+def quote(value: str) -> str:
+    """Quotes a value so that Hydra cannot alter it. Quotes around the whole value were for Hydra, and are dropped."""
+    if re.search("[\ud800-\udfff]", value):
+        raise UserError("A value on the command line is not valid UTF-8. Use a UTF-8 terminal, or a prompts file.")
+    text = f"\\{text}" if MISSING.fullmatch(text := unquoted(value)) else re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+    return "'" + re.sub(r"(\\*)('|\Z)", lambda end: 2 * end[1] + ("\\'" if end[2] else ""), text) + "'"
 
 
-def unwrap(value: Any) -> Any:
-    if not (isinstance(value, str) and value.startswith(WRAPPED)):
-        return value
-    try:
-        return bytes.fromhex(value.removeprefix(WRAPPED)).decode()
-    except ValueError as error:
-        raise UserError(
-            "A value on the command line is not valid UTF-8. Use a UTF-8 terminal, or a prompts file."
-        ) from error
+def unescaped(value: Any) -> Any:
+    return value[1:] if isinstance(value, str) and MISSING.fullmatch(value[1:]) and value[0] == "\\" else value
+
+
+def unquoted(value: str) -> str:
+    return quoted[2].replace("\\" + quoted[1], quoted[1]) if (quoted := QUOTED.fullmatch(value)) else value
+
+
+def values_of(key: str, value: str, multirun: bool) -> list[str]:
+    """Returns the paths that a multirun sweeps over, or else the one text."""
+    swept = multirun and key in PATHS and not os.path.exists(value) and not QUOTED.fullmatch(value)
+    return value.split(",") if swept else [value]

@@ -10,6 +10,7 @@ class Task(NamedTuple):
 
     module: str
     summary: str
+    reads: str  # the settings that it uses, as keys, patterns and the groups in unused.py
     tokens: int | None = 128  # the default of max_new_tokens
     timed: bool = False  # whether it needs a second token, as timing starts at the first
     paired: bool = False  # whether a baseline runs beside the engine
@@ -22,23 +23,43 @@ class Task(NamedTuple):
     serves: bool = False  # whether its prompts and seeds come from clients
 
 
+ENGINE = "model machine batch"
+SPECULATES = f"{ENGINE} drafter.* policy.* verify.* length decoding seed thinking"
+RUNS = f"{SPECULATES} input"
+TIMES = f"{RUNS} repeats"
+MODELS = "hardware.* target.name target.path target.dtype target.quant target.indexer target.adapter"
+MODELS += " cache.dtype drafter.* policy.*"
+
 TASKS = {
-    "generate": Task("spec.tasks.generate", "Streams each prompt's text", verifies=True),
+    "generate": Task("spec.tasks.generate", "Streams each prompt's text", RUNS, verifies=True),
     "bench": Task(
         "spec.tasks.bench",
         "Times speculation against the baseline",
+        TIMES,
         timed=True,
         paired=True,
         verifies=True,
         fits_context=True,
     ),
-    "plan": Task("spec.tasks.plan", "Says whether the models fit", modelled=True),
-    "convert": Task("spec.tasks.convert", "Writes a GLM or a drafter as GGUF"),
-    "selftest": Task("spec.tasks.selftest", "Checks and times the kernels"),
-    "serve": Task("spec.tasks.serve", "Serves OpenAI's API", tokens=None, verifies=True, serves=True),
+    "plan": Task(
+        "spec.tasks.plan",
+        "Says whether the models fit",
+        f"{MODELS} target.repack download offload.* batch plan.*",
+        modelled=True,
+    ),
+    "convert": Task(
+        "spec.tasks.convert",
+        "Writes a GLM or a drafter as GGUF",
+        "target.name target.path target.quant download drafter.* threads convert.*",
+    ),
+    "selftest": Task("spec.tasks.selftest", "Checks and times the kernels", f"{ENGINE} selftest.*"),
+    "serve": Task(
+        "spec.tasks.serve", "Serves OpenAI's API", f"{SPECULATES} server.*", tokens=None, verifies=True, serves=True
+    ),
     "sweep": Task(
         "experiments.tasks.sweep",
         "Charts speedup against target speed",
+        f"{TIMES} sweep.*",
         tokens=48,  # it decodes every prompt eight times
         timed=True,
         paired=True,
@@ -46,22 +67,59 @@ TASKS = {
         fits_context=True,
         finds_k=True,
     ),
-    "train": Task("experiments.tasks.train", "Trains a drafter", trains=True, data_parallel=True),
-    "peer": Task(
-        "experiments.tasks.peer", "Times this engine beside llama.cpp", timed=True, paired=True, verifies=True
+    "train": Task(
+        "experiments.tasks.train",
+        "Trains a drafter",
+        "model machine context input thinking seed train.*",
+        trains=True,
+        data_parallel=True,
     ),
-    "replay": Task("experiments.tasks.replay", "Prices every K from one pass", timed=True, paired=True, verifies=True),
-    "predict": Task("experiments.tasks.predict", "Forecasts the speedup, with no weights", modelled=True),
-    "doctor": Task("experiments.tasks.doctor", "Finds why drafts fail", tokens=48, timed=True),
+    "peer": Task(
+        "experiments.tasks.peer",
+        "Times this engine beside llama.cpp",
+        f"{TIMES} peer.*",
+        timed=True,
+        paired=True,
+        verifies=True,
+    ),
+    "replay": Task(
+        "experiments.tasks.replay",
+        "Prices every K from one pass",
+        f"{RUNS} replay.* sweep.speeds",
+        timed=True,
+        paired=True,
+        verifies=True,
+    ),
+    "predict": Task(
+        "experiments.tasks.predict",
+        "Forecasts the speedup, with no weights",
+        f"{MODELS} split kernels threads predict.*",
+        modelled=True,
+    ),
+    "doctor": Task(
+        "experiments.tasks.doctor",
+        "Finds why drafts fail",
+        "model machine context drafter.* input length thinking",
+        tokens=48,
+        timed=True,
+    ),
     "ablate": Task(
         "experiments.tasks.ablate",
         "Runs the DSpark paper's ablations",
+        f"{ENGINE} input length decoding seed thinking verify.* train.* ablate.*",
         timed=True,
         paired=True,
         verifies=True,
         trains=True,
     ),
-    "traffic": Task("experiments.tasks.traffic", "Times the server under load", timed=True, paired=True, verifies=True),
+    "traffic": Task(
+        "experiments.tasks.traffic",
+        "Times the server under load",
+        f"{TIMES} traffic.* server.requests server.cache_tokens",
+        timed=True,
+        paired=True,
+        verifies=True,
+    ),
 }
 
 

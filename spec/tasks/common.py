@@ -13,6 +13,7 @@ from drafter.base import Drafter
 from spec.api import Engine
 from spec.bench.verdict import LOSSY_NOTE
 from spec.cli.settings import Settings
+from spec.cli.unsuited import check_suited
 from spec.engine.options import EngineOptions
 from spec.loading.load import load
 from spec.loading.resolve import ResolvedOptions, resolve
@@ -47,7 +48,9 @@ def given_prompts(settings: Settings) -> list[Prompt]:
 
 def resolve_settings(settings: Settings) -> ResolvedOptions:
     blocks = settings.policy.build().k, settings.sweep.most_k
-    return resolve(settings.target, settings.drafter, settings.download, settings.cache.dtype, *blocks)
+    resolved = resolve(settings.target, settings.drafter, settings.download, settings.cache.dtype, *blocks)
+    check_suited(settings, resolved)
+    return resolved
 
 
 def load_engine(

@@ -1,8 +1,13 @@
 """The command line."""
 
 import json
+import os
+import random
+import subprocess
+import sys
 
 import pytest
+from omegaconf import OmegaConf
 
 from spec import Run, UserError
 from target.tokenizer import Tokenizer
@@ -44,6 +49,52 @@ def test_any_prompt_just_works(cli, llama, prompt):
     )
     assert Run("o").generations["prompt_ids"][0] == Tokenizer(llama).encode(f"<|user|>{prompt}<|bot|>")
     assert Run("o").summary["settings"]["prompt"] == prompt
+
+
+def test_any_text_passes_through_hydra_and_its_sweeper(cli, monkeypatch):
+    rng, seen = random.Random(0), []
+    monkeypatch.setattr("spec.run.run_task", lambda settings, _: seen.append(settings))
+    pieces = [*"\\\\'\"${},=? \né[", "${", "${task}", "\\${", "???"]
+    texts = ["\\???", "???", *("x" + "".join(rng.choices(pieces, k=6)) for _ in range(10))]
+    for number, (prompt, stop, path) in enumerate(zip(texts[::3], texts[1::3], texts[2::3], strict=True)):
+        line = f"prompt={prompt}", f"stop={stop}", f"target.path={path}"
+        assert cli(*line) is None and (seen[-1].prompt, seen[-1].stop, seen[-1].target.path) == (prompt, [stop], path)
+        assert cli("-m", *line, f"out={number}") is None
+        assert [(job.prompt, job.target.path) for job in seen[-1 - path.count(",") :]] == [
+            (prompt, part) for part in path.split(",")
+        ]
+    assert "not valid UTF-8" in cli("prompt=\udcff")
+
+
+def test_values_are_shown_as_typed(cli, tmp_path, capsys):
+    assert cli("--cfg", "job", "prompt=Why, é?") in (None, 0) and "prompt: Why, é?" in capsys.readouterr().out
+    assert "not a b" in cli("prompt=c", "~prompt=a b")
+    error = cli("-m", *PAIRED[:1], "prompt_ids=[1]", "drafter=ngram,model", "drafter.path=my model", "out=o")
+    note = (tmp_path / "o" / "1.failed.txt").read_text()
+    assert "drafter.path=my model out=o" in note and "drafter.path" in error
+    assert OmegaConf.load(tmp_path / "o" / "multirun.yaml").drafter.path == "my model"
+
+
+def test_files_named_as_our_packages(tmp_path):
+    for name in ("target.py", "conf.py", "drafter/__init__.py", "experiments/__init__.py"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("MINE = True")
+    result = command("task=predict", "hardware=h200", PAIRED[0], cwd=tmp_path)
+    assert result.returncode == 0 and "target.py has the name of spec's own package" in result.stderr, result.stderr
+
+    def python(code):
+        environment = os.environ | {"PYTHONPATH": str(ROOT)}
+        return subprocess.run(
+            [sys.executable, "-c", code], cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
+
+    assert (
+        python("import spec, experiments, conf, target.errors; print(experiments.MINE, conf.MINE)").stdout
+        == "True True\n"
+    )
+    assert (
+        "target.py has the name of spec's own package `target`, and is already" in python("import target, spec").stderr
+    )
 
 
 def test_hydras_own_quotes_stops_and_thinking(cli, llama):

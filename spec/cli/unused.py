@@ -1,0 +1,218 @@
+"""Finds the settings that a command gives and its run would not use. None passes in silence.
+
+One is refused if the result would then differ from what was asked, and otherwise gets a warning.
+"""
+
+import logging
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from drafter.dspark.corrections import Corrections
+from drafter.registry import DSPARK_KINDS, KINDS
+from spec.cli.settings import Settings
+from spec.cli.task import TASKS
+from spec.loading.plugins import own_drafter
+from target.errors import UserError
+from target.parallel.group import launched
+
+log = logging.getLogger(__name__)
+
+DECODING = "decoding"  # stands for every top-level setting that GROUPS does not name
+# The names by which `Task.reads` and the table below speak of several settings.
+GROUPS = {
+    "model": "target.* cache.dtype download",
+    "input": "prompt prompt_ids prompts",
+    "length": "max_new_tokens ignore_eos",
+    "machine": "device split offload.* kernels threads overcommit",
+    "batch": "context prefill_chunk",
+    "corrections": " ".join(f"drafter.{name}" for name in vars(Corrections())),
+    "others": "task out seed thinking repeats",
+}
+
+
+class Case(NamedTuple):
+    """Settings that do nothing under some condition."""
+
+    keys: str
+    applies: Callable[[Settings], object]
+    reason: str
+    refused: bool = False
+
+
+def in_task(*names: str) -> Callable[[Settings], bool]:
+    return lambda s: s.task in names
+
+
+def drafter_of(s: Settings) -> str:
+    usual = s.drafter.name == "dspark" and s.drafter.path is None and s.target.preset.without_dspark
+    return usual or s.drafter.name
+
+
+def converts_target(s: Settings) -> bool:
+    return s.task == "convert" and s.convert.drafter is None
+
+
+def converts_drafter(s: Settings) -> bool:
+    return s.task == "convert" and s.convert.drafter is not None
+
+
+def has_no_drafter(s: Settings) -> bool:
+    return s.drafter.name == "none" and matches("drafter.name", s.kind.reads)
+
+
+# A setting gets the first case that applies to it. With none, it is used if its task reads it.
+CASES = [
+    Case("drafter.options", lambda s: not s.drafter._target_, "it is for the class that drafter._target_ names", True),
+    Case("policy.options", lambda s: not s.policy._target_, "it is for the class that policy._target_ names", True),
+    # Tasks
+    Case(DECODING, in_task("train"), "task=train writes its corpus with its own sampling", True),
+    Case("max_new_tokens", in_task("train"), "train.answer_tokens sets the answers' length"),
+    Case("drafter.*", in_task("train"), "task=train makes a drafter. To go on from one, give train.start"),
+    Case("split", lambda s: s.kind.data_parallel, "every rank trains with a whole target", True),
+    Case("train.markov", in_task("ablate"), "task=ablate trains every head"),
+    Case("train.rank", lambda s: s.task == "train" and s.train.markov == "none", "there is no Markov head"),
+    Case(DECODING, in_task("doctor"), "task=doctor scores whole greedy answers", True),
+    Case("device", lambda s: s.task == "peer" and s.device != "cpu", "task=peer runs on the CPU", True),
+    Case("peer.k", lambda s: s.task == "peer" and not s.peer.drafter, "it is the K of peer.drafter"),
+    Case(
+        f"drafter.* input length {DECODING} seed thinking machine batch cache.dtype",
+        lambda s: s.task == "replay" and s.replay.trace,
+        "replay.trace is priced as it was recorded",
+    ),
+    Case(
+        "model batch split offload.* overcommit",
+        lambda s: s.task == "selftest" and not s.selftest.logprobs,
+        "task=selftest loads a target only for selftest.logprobs",
+    ),
+    Case(
+        "target.template target.dtype target.latent_eps target.indexer",
+        converts_target,
+        "the file does not hold it, so it belongs to the runs that use the file",
+        True,
+    ),
+    Case("drafter.*", converts_target, "task=convert writes the target, unless convert.drafter is given"),
+    Case("convert.experts drafter.quant", converts_drafter, "convert.drafter gives the file's type", True),
+    Case("target.quant", converts_drafter, "only the drafter is written"),
+    # The modelled tasks
+    Case(
+        "predict.bits predict.expert_bits", in_task("plan"), "task=plan counts the files' types, or target.quant", True
+    ),
+    Case(
+        "predict.requests server.requests server.cache_tokens",
+        in_task("plan"),
+        "task=plan takes plan.requests and `context`",
+        True,
+    ),
+    Case("predict.context", in_task("plan"), "task=plan takes `context`", True),
+    Case("context plan.requests", in_task("predict"), "task=predict takes predict.context and predict.requests", True),
+    Case(
+        "offload.*",
+        lambda s: s.task == "predict" and any(vars(s.offload).values()),
+        "task=predict does not model offloading",
+        True,
+    ),
+    Case(
+        "offload.*",
+        lambda s: s.task == "plan" and not s.hardware.card and any(vars(s.offload).values()),
+        "it keeps weights off a GPU, and `hardware` names none, such as h200",
+        True,
+    ),
+    Case(
+        "device",
+        lambda s: s.kind.modelled and s.device != "cpu" and s.hardware.name == "local" and not s.hardware.card,
+        "this task describes the CPU unless `hardware` names a machine, such as h200",
+        True,
+    ),
+    Case("split", lambda s: s.kind.modelled and s.hardware.count == 1, "the hardware is one device"),
+    Case("split", in_task("plan"), "task=plan divides a model by layers only", True),
+    Case("kernels", lambda s: s.task == "plan" and s.kernels == "torch", "task=plan assumes tuned kernels", True),
+    Case("kernels threads", lambda s: s.task == "predict" and s.hardware.tflops, "`hardware` gives the speeds"),
+    Case("target.adapter", lambda s: s.task == "predict" and s.target.adapter, "transformers is not modelled", True),
+    Case("target.quant", lambda s: s.task == "predict" and s.predict.bits, "predict.bits replaces it", True),
+    Case("policy.threshold policy._target_", in_task("predict"), "task=predict models a fixed K", True),
+    Case("policy.name", lambda s: s.task == "predict" and s.policy.name != "fixed", "task=predict models a fixed K"),
+    Case("policy.k", lambda s: s.task == "predict" and s.policy.k == 0, "task=predict needs a draft", True),
+    Case("policy.k", lambda s: s.task == "predict" and s.predict.k, "predict.k replaces it"),
+    Case(
+        "predict.round_ms",
+        lambda s: s.task == "predict" and s.predict.timed_speedup,
+        "predict.timed_speedup already gives the round's cost",
+        True,
+    ),
+    Case(
+        "predict.timed_k",
+        lambda s: (
+            not any(getattr(s.predict, k) is not None for k in "timed_speedup round_ms verify_ms draft_ms".split())
+        ),
+        "it is the K of a timing, and none is given",
+    ),
+    Case(
+        "drafter.path drafter.quant corrections",
+        lambda s: s.task == "predict" and drafter_of(s) in ("ngram", "mtp"),
+        "this drafter has no files of its own",
+        True,
+    ),
+    Case("split", lambda s: not (s.kind.modelled or launched()), "it is for the ranks that torchrun starts", True),
+    # Drafters and policies
+    Case("drafter.path drafter._target_", has_no_drafter, "drafter=none loads no drafter", True),
+    Case("drafter.quant drafter.borrow corrections policy.* verify.*", has_no_drafter, "nothing is drafted"),
+    Case(
+        "drafter.path drafter.quant drafter.borrow corrections",
+        lambda s: s.drafter._target_ and own_drafter(s.drafter),  # which first names a mistake in the class
+        "your own drafter gets only drafter.options",
+        True,
+    ),
+    Case("drafter.name", lambda s: s.drafter._target_ and s.drafter.name in KINDS, "drafter._target_ replaces it"),
+    Case("drafter.borrow", lambda s: drafter_of(s) == "model", "a small model keeps its own embedding and head", True),
+    Case("drafter.borrow", lambda s: drafter_of(s) not in DSPARK_KINDS, "this drafter has no embedding or head"),
+    Case("policy.threshold", lambda s: s.policy._target_, "your own policy gets only policy.k and its options", True),
+    Case("policy.name", lambda s: s.policy._target_, "policy._target_ replaces it"),
+    Case(
+        "policy.k", lambda s: s.policy.options.get("k", s.policy.k) != s.policy.k, "policy.options.k replaces it", True
+    ),
+    # Targets and decoding
+    Case("target.name", lambda s: s.target.path is not None, "target.path replaces the preset"),
+    Case("thinking target.template", lambda s: s.prompt_ids and not s.kind.trains, "prompt_ids take no template"),
+    Case(
+        "top_k top_p min_p", lambda s: not (s.temperature or s.kind.serves), "temperature=0 takes the likeliest token"
+    ),
+]
+
+
+def matches(key: str, names: str) -> bool:
+    """Returns whether a setting is among these keys, patterns and groups."""
+    patterns = [pattern for name in names.split() for pattern in GROUPS.get(name, name).split()]
+    decodes = "." not in key and all(key not in group.split() for group in GROUPS.values())
+    return any(fnmatchcase(key, pattern) for pattern in patterns) or (decodes and DECODING in patterns)
+
+
+def case_for(key: str, settings: Settings) -> Case | None:
+    if case := next((case for case in CASES if matches(key, case.keys) and case.applies(settings)), None):
+        return case
+    if matches(key, f"task out {settings.kind.reads}"):
+        return None
+    readers = [name for name, task in TASKS.items() if matches(key, task.reads)]
+    hint = f". It is for task={' or '.join(readers)}" if len(readers) in (1, 2) else ""
+    return Case(key, bool, f"task={settings.task} does not use it{hint}")
+
+
+def check_used(settings: Settings, given: Iterable[str], shared: bool = False) -> None:
+    """Refuses or warns of each given setting that is unused. Those `shared` with other kinds of job only warn."""
+    unused: dict[str, list[str]] = {}
+    for key in given:
+        if case := case_for(key, settings):
+            name = key if key == "server.name" else key.removesuffix(".name")  # as in drafter=ngram
+            if case.refused and not shared:
+                raise refusal(name, case.reason)
+            unused.setdefault(case.reason, []).append(name)
+    for reason, names in unused.items():
+        warn(names, reason)
+
+
+def refusal(key: str, reason: str) -> UserError:
+    return UserError(f"{key} cannot take effect: {reason}. Drop it.")
+
+
+def warn(keys: list[str], reason: str) -> None:
+    log.warning("%s %s no effect: %s.", ", ".join(keys), "have" if keys[1:] else "has", reason)
