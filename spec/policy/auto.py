@@ -33,6 +33,8 @@ REVISE, EXPLORE, REMEASURE = (
 # Below a speedup of CLOSE, a small error in a cost decides wrongly, and a plain step loses next to nothing. So one
 # comes every few steps, and the curve's shape follows them at CLOSE_RATE.
 CLOSE, CLOSE_REMEASURE, CLOSE_RATE = 1.15, 3, 0.2
+# Steps for which a curve that was measured again stands. They double each time, as some machines are never steady.
+LEAST_PATIENCE, MOST_PATIENCE = 16, 1024
 
 
 def schedule(
@@ -92,6 +94,7 @@ class LoadStats:
     depth: int = 1
     close: bool = False  # whether drafting barely pays
     steps: int = 0
+    patience: int = 0  # the steps until the curve can be refuted
     plain_at: int = 0  # the last step with no drafts
     probe_at: int = 0  # while drafting is paused, the step that tries again
     pause: int = 0  # the length of that pause, until drafting gains again
@@ -112,7 +115,8 @@ class Auto(Fixed):
 class AutoPlanner(Planner):
     """Learns the cost of each width and the chance of each draft, apart for each load."""
 
-    stats: LoadStats  # those of the last step's load
+    load: Load  # the last step's, and its statistics
+    stats: LoadStats
 
     def __init__(self) -> None:
         self.profile = Profile()
@@ -145,7 +149,7 @@ class AutoPlanner(Planner):
 
     def depth(self, requests: Sequence[Request], most: int) -> int:
         self.count, crowded = len(requests), len(requests) > CROWD
-        load = load_of(self.count, sum([len(request.tokens) - 1 for request in requests]))
+        self.load = load = load_of(self.count, sum([len(request.tokens) - 1 for request in requests]))
         self.stats = stats = self._stats_for(load, crowded)
         stats.steps += 1
         self.spacing = -(-self.count // CROWD)  # many requests teach as much in fewer steps
@@ -210,8 +214,10 @@ class AutoPlanner(Planner):
         if not verified:
             stats.plain_at = stats.steps
         if seconds:
-            rate = CLOSE_RATE if stats.close and not self.paused else POINT_RATE
-            stats.target.add(verified / len(rounds) if verified else 0, seconds.target + seconds.host, rate)
+            sample = verified / len(rounds) if verified else 0, seconds.target + seconds.host
+            if stats.steps > stats.patience and stats.target.refuted_by(*sample):
+                return self._measure_again()
+            stats.target.add(*sample, CLOSE_RATE if stats.close and not self.paused else POINT_RATE)
             self.profile.save()
         if not rounds:
             return
@@ -236,9 +242,17 @@ class AutoPlanner(Planner):
         if stats.positions[1].rounds * requests < FIRST_ROUNDS or stats.positions[1].rounds <= 2:
             return
         stats.gains, stats.pause = speedup >= (CROWDED_SLACK if crowded else SLACK), 0
-        if not stats.gains:
+        if not stats.gains and stats.target.cached:  # a pause measures little, so an old curve must not cause one
+            self._measure_again()
+        elif not stats.gains:
             stats.pause = self._pause(crowded)
             stats.probe_at, stats.catching_up = stats.steps + 1 + stats.pause, 0.0
+
+    def _measure_again(self) -> None:
+        """Forgets all that was learnt under this load, as it was all decided by the curve."""
+        patience = min(max(2 * self.stats.patience, LEAST_PATIENCE), MOST_PATIENCE)
+        self.stats = self.by_load[self.load] = LoadStats(Curve(), patience=patience)
+        self.profile.curves[self.load], self.paused = self.stats.target, False
 
     def _pause(self, crowded: bool) -> int:
         """Returns the steps that pay for one probe. It is a power of two, so that catching up comes in few shapes."""

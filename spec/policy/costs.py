@@ -23,6 +23,9 @@ FORMAT_VERSION = 1
 FIRST_SAMPLES = 3  # the least of these counts, as a width's first steps also record it
 HOPE = 0.03  # an unmeasured row gets this optimistic share of a step as its cost, so that it is tried
 OUTLIER, PACE_RATE, POINT_RATE = 0.25, 0.3, 0.04
+REFUTING = (
+    1.5  # a step this many times as fast as a curve predicts shows that the machine was busy when it was measured
+)
 SHORT_CONTEXT = 256
 SAVE_SECONDS = 10
 
@@ -40,6 +43,7 @@ class Curve:
     points: dict[int, float] = field(default_factory=dict)
     samples: dict[int, int] = field(default_factory=dict)
     pace: float = 1.0
+    cached: bool = False  # whether an earlier run measured it
 
     def knows(self, drafts: int) -> bool:
         return self.samples.get(drafts, 0) >= FIRST_SAMPLES
@@ -62,6 +66,10 @@ class Curve:
         raw = [self.pace * self._point(drafts, trend) for drafts in range(most + 1)]
         inner = [(a + 2 * b + c) / 4 for a, b, c in zip(raw, raw[1:], raw[2:], strict=False)]
         return list(accumulate([raw[0], *inner, raw[-1]][: len(raw)], max))
+
+    def refuted_by(self, drafts: float, seconds: float) -> bool:
+        """Noise only adds time, so a step far below the curve is right, and the curve is wrong."""
+        return self.knows(0) and seconds * REFUTING < self.pace * self._point(math.floor(drafts))
 
     def add(self, drafts: float, seconds: float, rate: float = POINT_RATE) -> None:
         """`drafts` is the mean over a step's requests. The nearest whole number takes the sample."""
@@ -117,7 +125,7 @@ class Profile:
             if not all(drafts >= 0 and 1e-9 < seconds < 1e6 for drafts, seconds in points.items()):
                 raise ValueError
             requests, context = map(int, entry["load"])
-            curves[requests, context] = Curve(points, dict.fromkeys(points, FIRST_SAMPLES))
+            curves[requests, context] = Curve(points, dict.fromkeys(points, FIRST_SAMPLES), cached=True)
         return curves
 
     def save(self) -> None:

@@ -1,5 +1,6 @@
 """policy=auto, on a clock that the tests set, so that nothing here depends on this machine's speed."""
 
+import itertools
 import json
 import random
 from statistics import fmean
@@ -204,6 +205,30 @@ def test_the_profile_is_cached(monkeypatch, long):
     assert not Profile(identity_of(other.target)).curves
     monkeypatch.setattr("spec.policy.costs.source_digest", lambda: "of other kernels")
     assert not Profile(identity_of(first.engine.target)).curves
+
+
+@pytest.mark.parametrize("slowdown, start", [(4, 5), (4, 3), (4, 9), (2, 5), (1.4, 5), (10, 6)])
+def test_a_profile_does_not_outlive_a_busy_spell(monkeypatch, long, slowdown, start):
+    monkeypatch.setattr("spec.policy.costs.SAVE_SECONDS", 0)
+    fresh = (first := world(monkeypatch, long, 0.6)).run([1, 2], 128)[0]
+    first.engine.applied.planner.profile.path.unlink()
+    busy = world(monkeypatch, long, 0.6)
+    quiet, steps = busy.verify, itertools.count()
+    busy.verify = lambda *step: quiet(*step) * (slowdown if next(steps) >= start else 1)
+    busy.run([1, 2], 128)
+    assert world(monkeypatch, long, 0.6).run([1, 2], 128)[0] > 0.9 * fresh > 1.25
+    busy.verify = quiet  # nor does the curve of the engine that was busy
+    monkeypatch.setattr("spec.engine.loop.perf_counter", lambda: busy.now)
+    busy.run([1, 2], 250)
+    assert slowdown < 1.5 or busy.run([1, 2], 128)[0] > 0.9 * fresh
+
+
+def test_a_machine_that_is_never_steady_is_not_measured_again_and_again(monkeypatch, long):
+    rng = random.Random(0)
+    jumpy = world(monkeypatch, long, 0, verify=lambda rows, _: rows * rng.choice([1, 2, 2]))
+    jumpy.run([1, 2], 250)
+    rounds = [round for _ in range(4) for round in jumpy.run([1, 2], 250)[1].rounds]
+    assert sum(len(round.draft) for round in rounds) < 0.05 * len(rounds)
 
 
 STORED = {"format_version": 1, "identity": {"cpu": "this"}, "curves": [{"load": [0, 0], "seconds": {"1": 0.5}}]}
