@@ -148,12 +148,14 @@ def test_the_examples_run_against_the_wheel(installed, tmp_path):
 
 
 @pytest.mark.parametrize("name", [pytest.param("quickstart", marks=pytest.mark.hub), "speedup"])
-def test_notebooks_run_on_the_bundled_run(tmp_path, monkeypatch, request, name):
+def test_notebooks_run_on_the_bundled_run(cli, tmp_path, monkeypatch, request, name):
     if name == "quickstart":
         request.getfixturevalue("smollm2")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.delenv("SPEC_RUN", raising=False)
     folder = shutil.copytree(ROOT / "notebooks", tmp_path / "notebooks")
+    pair = f"target.path={PAIR / 'target'}", f"drafter.path={PAIR}"
+    assert cli("task=replay", *pair, "prompt_ids=[1]", "max_new_tokens=20", "out=runs/replay") is None  # is passed over
     notebook = nbformat.read(folder / f"{name}.ipynb", 4)
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": str(folder)}}).execute()
     kinds = {kind for cell in notebook.cells for output in cell.get("outputs", []) for kind in output.get("data", {})}

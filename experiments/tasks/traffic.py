@@ -25,6 +25,7 @@ from spec.server.app import make_app
 from spec.server.parsing import Defaults
 from spec.server.service import Service
 from spec.tasks.common import about, say
+from spec.tasks.inputs import quiet
 from spec.tasks.resume import Start, resumable
 from target.errors import UserError
 from target.parallel.group import ProcessGroup
@@ -62,7 +63,8 @@ def served(loop: Loop, settings: Settings) -> Iterator[Arm]:
             assert program.stdout
             bodies = [{"prompt": job.prompt_ids, "seed": job.sampling.seed} for job in jobs]
             print(json.dumps([int(address.rpartition(":")[2]), clients, bodies]), file=program.stdin, flush=True)
-            service.worker.run((reply := reader.submit(program.stdout.readline)).done)
+            with quiet():  # the server would log every request
+                service.worker.run((reply := reader.submit(program.stdout.readline)).done)
             if not reply.result():
                 raise UserError("The clients failed. Their error is above.")
             return Burst(*json.loads(reply.result()))
@@ -144,8 +146,6 @@ def show(figures: dict[str, Any]) -> None:
             say(f"With {load['clients']} at once, whether it pays is not settled. {note}")
     for found in (load["library"] for load in figures["loads"] if "library" in load):
         interval = verdict.interval(found, "share_low", "share_high", digits=3)
-        say(
-            f"With one client the server reaches {found['share']:.3f} of the library's speed (95% interval: {interval})."
-        )
+        say(f"For one client the server has {found['share']:.3f} of the library's speed (95% interval: {interval}).")
     for caveat in verdict.caveats(figures):
         say(caveat)

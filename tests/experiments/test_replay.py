@@ -1,10 +1,12 @@
 import json
 import random
+import re
 
 import pytest
 
 from experiments.ablation import calibration
 from experiments.replay import outcomes, replay
+from experiments.report.page import png
 from experiments.trace import Trace, TracedText, record
 from spec import Engine, Fixed, Proposal, Run, Sampling, Threshold
 from spec.prompts.records import Job
@@ -72,6 +74,17 @@ def test_the_task(cli, tmp_path, llama):
         (tmp_path / "bad.json").write_text(json.dumps(stored | damage))
         assert word in cli("task=replay", target, "replay.trace=bad.json", "out=c")
     assert not (tmp_path / "c").exists()
+
+
+def test_the_chart_has_plain_ticks_and_no_bare_axis(cli, monkeypatch):
+    figures = []
+    monkeypatch.setattr("experiments.tasks.replay.png", lambda figure: figures.append(figure) or png(figure))
+    assert (
+        cli("task=replay", f"target.path={PAIR / 'target'}", f"drafter.path={PAIR}", "prompt_ids=[1]", "out=a") is None
+    )
+    axes, speeds = figures[0].axes[0], Run("a").sweep["target_tps"]
+    assert all(re.fullmatch(r"[\d,.]*", label.get_text()) for label in axes.get_xticklabels(which="both"))
+    assert speeds.min() / 2 < axes.get_xlim()[0] and axes.get_xlim()[1] < 2 * speeds.max()
 
 
 def test_a_released_trace_still_opens():

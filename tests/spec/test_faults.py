@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from spec import Auto, Engine, Fixed, Sampling, UserError
+from spec import Auto, Drafter, Engine, Fixed, Proposal, Sampling, UserError
 from tests.serving import COMPLETIONS, in_process
 from tests.support import PAIR, ROOT, Scripted, altered, slow
 
@@ -106,6 +106,20 @@ def test_only_the_request_that_reaches_a_nan_fails(llama, tmp_path):
     with in_process(engine) as client, client.sending(COMPLETIONS, {"prompt": [1, 2], "max_tokens": 20}) as other:
         status, reply = client(COMPLETIONS, {"prompt": [bad]})
         assert status == 500 and "not finite" in reply["error"]["message"] and other.getresponse().status == 200
+
+
+def test_a_drafter_that_computes_nan_is_named_once_and_changes_no_text(llama, caplog):
+    class Broken(Drafter):
+        block = 2
+
+        def propose(self, texts, k):
+            return [Proposal([0] * k, [torch.nan] * k) for _ in texts]
+
+    texts = [
+        Engine.load(llama, drafter, policy=Auto()).generate([1], max_new_tokens=20).tokens
+        for drafter in (None, Broken())
+    ]
+    assert texts[0] == texts[1] and caplog.text.count("drafter computes NaN") == 1
 
 
 @pytest.fixture(scope="module")
