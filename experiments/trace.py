@@ -109,9 +109,10 @@ def trace_text(loop: Loop, job: Job) -> TracedText:
     sampling, block = job.sampling, loop.drafter.block if loop.drafter else 0
     if not rule_for(sampling).keeps_text:
         raise UserError("Replay is exact only under verify.rule=match, where the text does not depend on the drafts.")
+    if sampling.constrained:
+        raise UserError("Replay cannot price the tokens that a grammar forces. Time them with task=bench.")
     real, watching = job.request(loop), AppliedPolicy(Watching(), loop.drafter)
-    endless = replace(sampling, max_new_tokens=sampling.max_new_tokens + block, ignore_eos=True, stop=(), stop_ids=())
-    request = loop.add(job.prompt_ids, endless)
+    request = loop.add(job.prompt_ids, sampling.endless(sampling.max_new_tokens + block))
     try:
         while not request.finish_reason and real.finish_reason != "stop":
             loop.step(request, watching)

@@ -137,6 +137,11 @@ class Sampling:
         """Returns the settings for one of several texts. Text 0 keeps the seed, and each other derives its own."""
         return replace(self, seed=self.key(Stream.PROMPT, number) % 2**31) if number else self
 
+    def endless(self, tokens: int) -> "Sampling":
+        """Returns settings that give exactly so many tokens: nothing stops them, and so no grammar applies."""
+        stops: dict[str, Any] = {"stop": (), "stop_ids": (), "json_schema": None, "regex": None, "reply": None}
+        return replace(self, max_new_tokens=tokens, ignore_eos=True, **stops)
+
     def key(self, stream: Stream, position: int) -> int:
         digest = hashlib.blake2b(b"%d %d %d" % (self.seed, stream, position), digest_size=8).digest()
         return int.from_bytes(digest, "little", signed=True)

@@ -46,6 +46,7 @@ def shrunk(line, model, drafter):
     small += [f"drafter.path={drafter}"] * ("drafter" not in given and "baseline" not in str(line))
     small += [f"drafter.path={model}"] * (given.get("drafter") == "model")
     small += ["drafter=mtp,ngram"] * ("--multirun" in given) + ["prompts=null"] * ("prompt" in given)
+    small += ["ignore_eos=false"] * ("regex" in given)
     small += [f"peer.build={llama_cpp_prefix()}", "peer.drafter=null"] if task == "peer" else []
     given |= dict(word.partition("=")[::2] for word in small)
     return [f"{key}={value}" if value else key for key, value in given.items()]

@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from statistics import median_high
 from time import perf_counter
 from typing import Any
@@ -143,8 +143,7 @@ def time_widths(loop: Loop, job: Job) -> dict[int, list[Seconds]]:
     """Runs real rounds of every width in turn. The first of each records its step, and is left out."""
     widths = 1 + (loop.drafter.block if loop.drafter else 0)
     steps = widths * (COST_SAMPLES + 1)
-    sampling = replace(job.sampling, max_new_tokens=steps * widths + 1, ignore_eos=True, stop=(), stop_ids=())
-    request = loop.add(job.prompt_ids, sampling)
+    request = loop.add(job.prompt_ids, job.sampling.endless(steps * widths + 1))
     try:
         while not request.finish_reason and len(request.rounds) < steps:
             loop.step(request, fixed_at(len(request.rounds) % widths, loop))

@@ -16,6 +16,7 @@ PATHS = {"prompts", "out", "target.path", "drafter.path", "selftest.logprobs"}
 PATHS |= {"peer.build", "peer.drafter", "train.start", "replay.trace", "target.template"}
 OPTIONS = "drafter.options.", "policy.options.", "verify.options."  # of a user's own class
 TEXTS = {"prompt", "stop", "server.api_key", "server.name", "server.host"}
+TEXTS |= {"regex", "json_schema", "tools", "tool_choice", "logit_bias"}
 DEFAULT_TARGET = "glm_standin"  # as in conf/config.yaml
 GPUS = re.compile(r"cuda:\d+(,\d+)+")  # which Hydra would take for a sweep
 MISSING = re.compile(r"\\*\?\?\?")  # OmegaConf's mark of a missing value has no escape, so it gets a backslash here
@@ -72,7 +73,8 @@ def protect(arguments: list[str]) -> list[str]:
         if key == "device" and GPUS.fullmatch(value):
             value = f"'{value}'"
         if literal:
-            value = ",".join(map(quote, values_of(key, value, multirun)))
+            texts = [value] if key == "regex" else map(unquoted, values_of(key, value, multirun))
+            value = ",".join(map(quote, texts))
         overrides.append(name + equals + value)
     return flags + overrides
 
@@ -81,11 +83,11 @@ def is_list(value: str) -> bool:
     return value.startswith("[") and value.endswith("]")
 
 
-def quote(value: str) -> str:
-    """Quotes a value so that Hydra cannot alter it. Quotes around the whole value were for Hydra, and are dropped."""
-    if re.search("[\ud800-\udfff]", value):
+def quote(text: str) -> str:
+    """Quotes a value so that Hydra cannot alter it."""
+    if re.search("[\ud800-\udfff]", text):
         raise UserError("A value on the command line is not valid UTF-8. Use a UTF-8 terminal, or a prompts file.")
-    text = f"\\{text}" if MISSING.fullmatch(text := unquoted(value)) else re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+    text = f"\\{text}" if MISSING.fullmatch(text) else re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
     return "'" + re.sub(r"(\\*)('|\Z)", lambda end: 2 * end[1] + ("\\'" if end[2] else ""), text) + "'"
 
 
@@ -94,6 +96,7 @@ def unescaped(value: Any) -> Any:
 
 
 def unquoted(value: str) -> str:
+    """Drops quotes around a whole value, which were meant for Hydra. In a regex they are part of the pattern."""
     return quoted[2].replace("\\" + quoted[1], quoted[1]) if (quoted := QUOTED.fullmatch(value)) else value
 
 

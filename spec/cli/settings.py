@@ -1,7 +1,9 @@
 """Every setting of the command line, with its type and default. docs/settings.md describes them."""
 
+import json
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from drafter.base import LONGEST_BLOCK
@@ -16,6 +18,7 @@ from spec.server.settings import ServerSettings
 from spec.verify import Rule, rule_for
 from target.devices import ARCHITECTURES, check_device
 from target.errors import UserError, check_choice, check_least, check_range
+from target.files import read_bytes
 from target.parallel.group import ProcessGroup
 from target.placement import Hardware
 from target.sampling import Sampling, fresh_seed
@@ -202,7 +205,7 @@ class Settings:
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
-    logit_bias: Any = None  # a mapping from token id to bias
+    logit_bias: Any = None  # like json_schema and tools, this is JSON or its file, and is kept as JSON
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
@@ -211,7 +214,7 @@ class Settings:
     stop_ids: list[int] = field(default_factory=list)
     ignore_eos: bool = False
     thinking: bool | None = None
-    json_schema: Any = None  # these two are JSON, or the name of a file that holds it
+    json_schema: Any = None
     tools: Any = None
     tool_choice: str = "auto"
     regex: str | None = None
@@ -255,6 +258,8 @@ class Settings:
             self.max_new_tokens = task.tokens
         stops = [] if self.stop is None else self.stop if isinstance(self.stop, list) else [self.stop]
         self.stop = [str(stop) for stop in stops]
+        for name in ("logit_bias", "json_schema", "tools"):
+            setattr(self, name, json_text(name, getattr(self, name)))
         if task.timed:
             check_least("max_new_tokens", self.max_new_tokens, 2)
         check_device(self.device)
@@ -292,6 +297,11 @@ class Settings:
     def keeps_text(self) -> bool:
         return rule_for(self.sampling()).keeps_text
 
+    @property
+    def constrains(self) -> bool:
+        """Whether the task can follow a grammar. A sweep finds its K by replay, which knows no forced tokens."""
+        return self.kind.constrains and self.sweep.most_k is None
+
     def settle_most_k(self) -> None:
         """Checks or fills in sweep.most_k. A sweep finds its K unless a policy is given, or the text depends on K."""
         check_range("sweep.most_k", self.sweep.most_k, 1, LONGEST_BLOCK)
@@ -311,7 +321,20 @@ class Settings:
 
     def sampling(self) -> Sampling:
         names = "max_new_tokens temperature top_k top_p seed stop stop_ids ignore_eos".split()
-        names += ["repetition_penalty", "frequency_penalty", "presence_penalty"]
-        return Sampling(
-            rule=self.verify.built, **{name: value for name in names if (value := getattr(self, name)) is not None}
-        )
+        names += "repetition_penalty frequency_penalty presence_penalty min_p json_schema regex draft_forced".split()
+        given = {name: value for name in names if (value := getattr(self, name)) is not None}
+        return Sampling(rule=self.verify.built, logit_bias=json.loads(self.logit_bias or "{}"), **given)
+
+
+def json_text(name: str, value: Any) -> str | None:
+    """Returns a setting as JSON, from JSON, a file's name, or a config's own mapping or list."""
+    if value is None:
+        return None
+    if isinstance(value, str) and not value.lstrip().startswith(("{", "[")):
+        name, value = value, read_bytes(Path(value).expanduser())
+    try:
+        return json.dumps(json.loads(value) if isinstance(value, str | bytes) else value, ensure_ascii=False)
+    except (ValueError, RecursionError) as error:
+        raise UserError(
+            f"{name} is not valid JSON ({error}). Mend it. A shell needs single quotes around JSON."
+        ) from error

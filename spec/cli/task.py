@@ -15,6 +15,7 @@ class Task(NamedTuple):
     timed: bool = False  # whether it needs a second token, as timing starts at the first
     paired: bool = False  # whether a baseline runs beside the engine
     verifies: bool = False  # whether its results depend on the acceptance rule
+    constrains: bool = False  # whether its prompts may have a grammar
     fits_context: bool = False  # whether a GPU's context is cut to what the prompts need
     finds_k: bool = False  # whether it runs at one K, which it looks for unless one is given
     modelled: bool = False  # whether it takes a `hardware` that is not this machine
@@ -31,11 +32,14 @@ MODELS = "hardware.* target.name target.path target.dtype target.quant target.in
 MODELS += " cache.dtype drafter.* policy.*"
 
 TASKS = {
-    "generate": Task("spec.tasks.generate", "Streams each prompt's text", RUNS, verifies=True),
+    "generate": Task(
+        "spec.tasks.generate", "Streams each prompt's text", f"{RUNS} constraint", verifies=True, constrains=True
+    ),
     "bench": Task(
         "spec.tasks.bench",
         "Times speculation against the baseline",
-        TIMES,
+        f"{TIMES} constraint",
+        constrains=True,
         timed=True,
         paired=True,
         verifies=True,
@@ -54,12 +58,18 @@ TASKS = {
     ),
     "selftest": Task("spec.tasks.selftest", "Checks and times the kernels", f"{ENGINE} selftest.*"),
     "serve": Task(
-        "spec.tasks.serve", "Serves OpenAI's API", f"{SPECULATES} server.*", tokens=None, verifies=True, serves=True
+        "spec.tasks.serve",
+        "Serves OpenAI's API",
+        f"{SPECULATES} draft_forced server.*",
+        tokens=None,
+        verifies=True,
+        serves=True,
     ),
     "sweep": Task(
         "experiments.tasks.sweep",
         "Charts speedup against target speed",
-        f"{TIMES} sweep.*",
+        f"{TIMES} constraint sweep.*",
+        constrains=True,
         tokens=48,  # it decodes every prompt eight times
         timed=True,
         paired=True,

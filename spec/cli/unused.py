@@ -19,11 +19,13 @@ from target.parallel.group import launched
 log = logging.getLogger(__name__)
 
 DECODING = "decoding"  # stands for every top-level setting that GROUPS does not name
+UNCONSTRAINED = "only task=generate, task=bench and a sweep with policy.k follow a grammar"
 # The names by which `Task.reads` and the table below speak of several settings.
 GROUPS = {
     "model": "target.* cache.dtype download",
     "input": "prompt prompt_ids prompts",
     "length": "max_new_tokens ignore_eos",
+    "constraint": "json_schema regex tools tool_choice draft_forced",
     "machine": "device split offload.* kernels threads overcommit",
     "batch": "context prefill_chunk",
     "corrections": " ".join(f"drafter.{name}" for name in vars(Corrections())),
@@ -66,6 +68,8 @@ CASES = [
     Case("drafter.options", lambda s: not s.drafter._target_, "it is for the class that drafter._target_ names", True),
     Case("policy.options", lambda s: not s.policy._target_, "it is for the class that policy._target_ names", True),
     # Tasks
+    Case("json_schema regex tools tool_choice", in_task("serve"), "each client sends its own", True),
+    Case("json_schema regex tools tool_choice", lambda s: not s.constrains, UNCONSTRAINED, True),
     Case(DECODING, in_task("train"), "task=train writes its corpus with its own sampling", True),
     Case("max_new_tokens", in_task("train"), "train.answer_tokens sets the answers' length"),
     Case("drafter.*", in_task("train"), "task=train makes a drafter. To go on from one, give train.start"),
@@ -172,6 +176,11 @@ CASES = [
         "policy.k", lambda s: s.policy.options.get("k", s.policy.k) != s.policy.k, "policy.options.k replaces it", True
     ),
     # Targets and decoding
+    Case(
+        "draft_forced",
+        lambda s: s.constrains and not (s.json_schema or s.regex or s.tools or s.prompts),
+        "there is no grammar to force a token",
+    ),
     Case("target.name", lambda s: s.target.path is not None, "target.path replaces the preset"),
     Case("thinking target.template", lambda s: s.prompt_ids and not s.kind.trains, "prompt_ids take no template"),
     Case(

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from spec.prompts.messages import joined
+from spec.prompts.messages import joined, with_object
 from spec.prompts.records import Prompt
 from target.errors import UserError, shown
 
@@ -175,16 +175,9 @@ def message_of(entry: Any, origin: str) -> Message:
             f"{origin} has the speaker {role!r:.40}. Use the roles 'system', 'user', 'assistant' and 'tool'."
         )
     if calls := rest.get("tool_calls"):
-        rest["tool_calls"] = [call_of(call, origin) for call in (calls if isinstance(calls, list) else [calls])]
+        listed = enumerate(calls if isinstance(calls, list) else [calls])
+        rest["tool_calls"] = [with_object(call, f"{origin}: tool_calls[{n}]") for n, call in listed]
     return {**rest, "role": role, "content": text_in({"content": content}, "content", origin)}
-
-
-def call_of(call: Any, origin: str) -> Any:
-    """Returns a call with its arguments as an object, which is what templates read."""
-    match call:
-        case {"function": {"arguments": str(text)} as function}:
-            return call | {"function": function | {"arguments": json_in(text or "{}", "arguments", origin)}}
-    return call
 
 
 def json_in(text: str, name: str, origin: str) -> Any:

@@ -1,5 +1,6 @@
 """The steps that every task takes with its settings."""
 
+import json
 import logging
 import sys
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ import torch
 from drafter.base import Drafter
 from spec.api import Engine
 from spec.bench.verdict import LOSSY_NOTE
-from spec.cli.settings import Settings
+from spec.cli.settings import Settings, json_text
 from spec.cli.unsuited import check_suited
 from spec.engine.options import EngineOptions
 from spec.loading.load import load
@@ -23,7 +24,7 @@ from spec.prompts.records import Prompt
 from spec.results import folder as results
 from spec.verify import rule_labels
 from target.devices import find_devices, name_of
-from target.errors import printable
+from target.errors import UserError, printable
 from target.models.target import Target
 from target.parallel.group import ProcessGroup
 
@@ -44,6 +45,17 @@ def given_prompts(settings: Settings) -> list[Prompt]:
     if settings.prompts is not None:
         return read_prompts(Path(settings.prompts).expanduser())
     return [Prompt(content) for content in (settings.prompt, settings.prompt_ids) if content is not None]
+
+
+def with_tools(prompt: Prompt, settings: Settings) -> Prompt:
+    """Gives a prompt the command's tools and choice. A record may not have others of its own."""
+    given = {"tools": json.loads(settings.tools)} if settings.tools else {}
+    if (choice := settings.tool_choice) != "auto":
+        given["tool_choice"] = json.loads(str(json_text("tool_choice", choice))) if choice.startswith("{") else choice
+    for name, value in given.items():
+        if getattr(prompt, name) not in (getattr(Prompt, name), [], value):
+            raise UserError(f"{prompt.origin} has its own {name}, and the command gives another. Drop one.")
+    return replace(prompt, **given)
 
 
 def resolve_settings(settings: Settings) -> ResolvedOptions:

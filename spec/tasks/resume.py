@@ -12,13 +12,14 @@ from typing import Any, TypeVar
 from drafter.registry import DSPARK_KINDS, DrafterSettings
 from spec.api import Engine
 from spec.cli.settings import Settings
+from spec.cli.unused import UNCONSTRAINED
 from spec.loading.resolve import preset_of, resolve
 from spec.prompts.files import BUNDLED, read_prompts
 from spec.prompts.records import Job, Prompt, answer_of, every_turn, first_turns
 from spec.results import folder as results
 from spec.results.format import JOURNAL, SETTINGS, SUMMARY
 from spec.results.journal import FREE, Journal, first_change
-from spec.tasks.common import about_drafter, given_prompts, load_engine, out_folder, resolve_settings
+from spec.tasks.common import about_drafter, given_prompts, load_engine, out_folder, resolve_settings, with_tools
 from spec.tasks.inputs import Facts, inputs_of, quiet, sampling_digest
 from target.devices import cpu_name, name_of
 from target.errors import DeviceLost, UserError
@@ -169,11 +170,12 @@ def resumable(
 
     def load() -> tuple[Start, bool, Facts]:
         resuming, given = can_resume(settings, out), given_prompts(settings)
-        prompts = given or read_prompts(BUNDLED)[:bundled]
+        prompts = [with_tools(prompt, settings) for prompt in given or read_prompts(BUNDLED)[:bundled]]
         loaded = settings if drafts else replace(settings, drafter=DrafterSettings("none"))
         engine = load_engine(as_begun(loaded, out) if resuming else loaded, group, prompts, **options)
         settings.prefill_chunk = engine.prefill_chunk
         firsts = first_turns(prompts, engine, settings.sampling(), settings.thinking)
+        check_constraints(settings, prompts, firsts)
         return Start(engine, prompts, firsts, out, Journal()), resuming, inputs_to(engine, settings, given)
 
     start, resuming, inputs = on_every_rank(load)
@@ -188,6 +190,13 @@ def resumable(
         on_every_rank(hold)
         ranks.agree({f"whether they see {out}": (out / SETTINGS).exists()}, "Put `out` on a shared disk.")
         yield start
+
+
+def check_constraints(settings: Settings, prompts: Sequence[Prompt], firsts: Sequence[Job]) -> None:
+    """A file's records may ask for constrained calls, which only some tasks can make."""
+    for prompt, job in zip(prompts, firsts, strict=True):
+        if job.sampling.constrained and not settings.constrains:
+            raise UserError(f"{prompt.origin} has strict tools or requires a call, but {UNCONSTRAINED}.")
 
 
 def inputs_to(engine: Engine, settings: Settings, prompts: Sequence[Prompt] = ()) -> Facts:

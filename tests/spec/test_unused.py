@@ -30,7 +30,7 @@ def checked(cli, monkeypatch):
 def test_every_setting_has_a_task_and_every_name_a_setting():
     assert [key for key in KEYS if not any(matches(key, f"task out {task.reads}") for task in TASKS.values())] == []
     names = " ".join([*GROUPS.values(), *(case.keys for case in CASES), *(task.reads for task in TASKS.values())])
-    assert {name for name in names.split() if not any(matches(key, name) for key in KEYS)} <= {"min_p"}
+    assert [name for name in names.split() if not any(matches(key, name) for key in KEYS)] == []
 
 
 @pytest.mark.parametrize(
@@ -48,6 +48,10 @@ def test_every_setting_has_a_task_and_every_name_a_setting():
         "split=heads",
         "task=train temperature=1",
         "task=doctor stop=a",
+        "task=serve regex=a",
+        "task=replay json_schema={}",
+        "task=sweep regex=a",
+        "task=traffic tool_choice=required",
         "task=peer device=cuda",
         "task=convert target.template=t",
         "task=convert convert.drafter=f16 drafter.quant=q8_0",
@@ -75,6 +79,7 @@ def test_what_would_change_the_result_is_refused(checked, line):
         "drafter=ngram drafter.borrow=true",
         "top_k=5",
         "repeats=2",
+        "draft_forced=false",
         "train.steps=5",
         "server.api_key=secret",
         "prompt_ids=[1] thinking=false",

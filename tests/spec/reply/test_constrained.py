@@ -253,3 +253,49 @@ def test_a_tool_that_is_not_strict_is_called_whatever_its_schema(folder):
     bias = {engine.tokenizer.encode(text)[0]: amount for text, amount in (("}", 9), ('{"', -9))}
     request = engine.generate("Hi", tools=tools, tool_choice="required", logit_bias=bias)
     assert request.message["tool_calls"][0]["function"] == {"name": "f", "arguments": "{}"}
+
+
+@pytest.fixture
+def command(cli, folder, tmp_path):
+    """Runs a command on the random model. Returns its error, or its first text."""
+
+    def call(*arguments):
+        shutil.rmtree(tmp_path / "out", ignore_errors=True)
+        given = [] if any(word.startswith("prompts=") for word in arguments) else ["prompt=Hi"]
+        error = cli(f"target.path={folder}", "drafter=ngram", "max_new_tokens=200", "out=out", *given, *arguments)
+        return error or json.loads((tmp_path / "out" / "generations.jsonl").read_text().splitlines()[0])["text"]
+
+    return call
+
+
+@pytest.mark.parametrize("task", ["task=generate", "task=bench", "task=sweep policy.k=2 sweep.speeds=[900]"])
+def test_the_command_line_takes_a_schema_as_text_a_file_or_a_config(command, tmp_path, task):
+    schema = random_object(random.Random(1))
+    (tmp_path / "schema.json").write_text(json.dumps(schema, indent=2, ensure_ascii=False), "utf-8-sig", newline="\r\n")
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment" / "mine.yaml").write_text(f"# @package _global_\njson_schema: {json.dumps(schema)}")
+    ways = [f"json_schema={json.dumps(schema)}"], ["json_schema=schema.json"], ["--config-dir", ".", "+experiment=mine"]
+    (text,) = {command(*task.split(), *way) for way in ways}
+    check_valid(text, schema)
+
+
+@pytest.mark.parametrize("pattern", ['"[a-c]{2,3}"', r"\d\$\{x\}, \[[ab]\]", "Yes|No", "'a'"])
+def test_a_regex_on_the_command_line_is_as_typed(command, pattern):
+    assert re.fullmatch(pattern, command(f"regex={pattern}"))
+
+
+def test_the_command_line_takes_tools_and_biases(command, tmp_path, folder):
+    tools = [tool(name, schema := random_object(random.Random(2))) for name in "fg"]
+    call = json.loads(re.sub("</?tool_call>", "", command(f"tools={json.dumps(tools)}", "tool_choice=g")))
+    assert call["name"] == "g"
+    check_valid(json.dumps(call["arguments"]), schema)
+    x = Engine.load(folder, None).tokenizer.backend.token_to_id("x")
+    assert command(f'logit_bias={{"{x}": 100}}', "max_new_tokens=3") == "xxx"
+    assert command("temperature=5", "min_p=1", "max_new_tokens=9") == command("max_new_tokens=9")
+
+    (tmp_path / "p.jsonl").write_text(json.dumps({"prompt": "Hi", "tools": tools, "tool_choice": "required"}))
+    assert "has its own tools" in command("prompts=p.jsonl", f"tools={json.dumps(tools[:1])}")
+    assert "has strict tools" in command("prompts=p.jsonl", "task=replay")
+    assert "json_schema is not valid JSON" in command("json_schema={type: object}")
+    assert "Cannot read absent.json" in command("tools=absent.json")
+    assert "needs tools" in command("tool_choice=required") and not (tmp_path / "out").exists()
