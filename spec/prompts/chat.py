@@ -40,10 +40,12 @@ class Chat:
             tools = []
         if not form and (tools or not re.search(r"""["']tool["']""", source)):
             messages = as_plain_turns(messages)
+        single = named or not self.parallel_tool_calls
         if tools and form and re.search(r"\btools\b", source):
             variables["tools"] = self.tools
         elif tools:
             messages, form = described(messages, self.tools), JsonCalls()
+            single = single or required  # it never learnt to end a list of calls, and would fill the context
         text = self._continued(tokenizer, messages, variables) if self.continue_final_message else None
         ids = tokenizer.encode_chat(text or tokenizer.render(messages, variables=variables), context)
         format = ReplyFormat.after(ids, tokenizer)
@@ -52,7 +54,6 @@ class Chat:
             format = replace(format, may_think=False, thinking=THINK in begun.rpartition(THOUGHT)[2])
         if not tools:
             return ids, format
-        single = named or not self.parallel_tool_calls
         return ids, replace(format, form=form, tools=tuple(tools), required=required, single=single)
 
     def _continued(self, tokenizer: Tokenizer, messages: list[Json], variables: Json) -> str:
