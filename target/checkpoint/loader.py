@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from target.checkpoint.scales import ScaledWeight
 from target.checkpoint.weight import Weight, read
 from target.kernels.matrix import Matrix, Repack, Stack
 from target.kernels.reference import Kernels
@@ -46,7 +47,10 @@ class Loader:
 
     def table(self, name: str) -> Matrix:
         """Loads a lookup table. It keeps its stored form, as a step reads only a few rows."""
-        return self.kernels.join([[self.weight(name)]], "none", repack=False)
+        weight = self.weight(name)  # only products apply a matrix's factor
+        return self.kernels.join(
+            [[weight.read() if isinstance(weight, ScaledWeight) else weight]], "none", repack=False
+        )
 
     def matrix(self, *names: str) -> Matrix:
         """Loads the named matrices with their rows end to end, so that one product serves them all."""

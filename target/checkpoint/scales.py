@@ -1,17 +1,13 @@
 """The `.scale` tensors of a GGUF file, which multiply a matrix, or each expert of a stack. NVFP4 files have them."""
 
-import mmap
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from target.checkpoint.config import Config
-from target.checkpoint.kinds import QUANTIZED
-from target.checkpoint.weight import File, Weight
-from target.kernels.matrix import NATIVE
+from target.checkpoint.weight import Weight
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,21 +29,11 @@ def scaled(weight: Weight, factors: list[float]) -> ScaledWeight:
     return ScaledWeight(weight.source, weight.offset, weight.kind, weight.shape, factors=tuple(factors))
 
 
-class Expanded(File):
-    """A scaled weight's values in float32, which are worked out on first use."""
-
-    def __init__(self, weight: ScaledWeight) -> None:
-        assert isinstance(weight.source, File)
-        super().__init__(weight.source.path)
-        self.weight = weight
-
-    @cached_property
-    def memory(self) -> mmap.mmap:
-        memory = mmap.mmap(-1, replace(self.weight, kind="f32").size)
-        for piece in self.weight.pieces():
-            memory.write(piece.numpy().data)
-        self.weight.release()
-        return memory
+def without_factor(weight: Weight | Tensor) -> tuple[Weight | Tensor, float]:
+    """Returns a matrix as it is stored, and the factor that its products need."""
+    if not isinstance(weight, ScaledWeight):
+        return weight, 1.0
+    return Weight(weight.source, weight.offset, weight.kind, weight.shape), weight.factors[0]
 
 
 def with_scales(stored: dict[str, Weight], metadata: Config) -> dict[str, Weight]:
@@ -62,7 +48,5 @@ def with_scales(stored: dict[str, Weight], metadata: Config) -> dict[str, Weight
         if scale.shape not in [(count,) for count in counts] or not (factors := scale.read().float()).isfinite().all():
             raise metadata.error(f"{stem}.scale should be one finite number for each matrix. Fetch the file again.")
         if (factors != 1).any():
-            product = scaled(weight, factors.tolist())
-            decoded = weight.kind in QUANTIZED - NATIVE  # a tuned kernel would read the bytes, and miss the factors
-            weights[name] = product if decoded else Weight(Expanded(product), 0, "f32", weight.shape)
+            weights[name] = scaled(weight, factors.tolist())
     return weights

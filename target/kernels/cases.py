@@ -11,6 +11,7 @@ from torch import Tensor
 
 from target.batch import PAGE_SIZE
 from target.checkpoint.kinds import block_of, row_bytes
+from target.checkpoint.scales import scaled
 from target.checkpoint.synthetic import random_weight
 from target.checkpoint.weight import Weight
 from target.kernels.matrix import NATIVE
@@ -103,14 +104,17 @@ def matrix_case(kind: str, s: Sizes) -> Iterator[Case]:
     def weights(ops: Kernels, *shape: int) -> Weight:
         return random_weight(kind, shape, hollow=ops.device.type == "meta")
 
+    def as_in_files(weight: Weight, number: int = 0) -> Weight:
+        return scaled(weight, [0.7 + 0.1 * number]) if kind == "nvfp4" else weight
+
     def dense(ops: Kernels, repack: bool = True) -> Callable[[], Tensor]:
-        make, matrix = Inputs(ops), ops.pack(weights(ops, s.outputs, inputs), "none", repack)
+        make, matrix = Inputs(ops), ops.pack(as_in_files(weights(ops, s.outputs, inputs)), "none", repack)
         x, add = make.floats(s.rows, inputs), make.floats(s.rows, s.outputs)
         return lambda: ops.linear(x, matrix, add)
 
     def routed(ops: Kernels) -> Callable[[], Tensor]:
         stack = [random_weight(kind, (s.width, inputs), seed, ops.device.type == "meta") for seed in range(experts)]
-        make, matrices = Inputs(ops), ops.join([stack], "none", repack=True)
+        make, matrices = Inputs(ops), ops.join([[*map(as_in_files, stack, range(experts))]], "none", repack=True)
         x, ids = make.floats(s.rows, 1, inputs), make.distinct(s.rows, s.top_k, experts)
         return lambda: ops.grouped(x, matrices, ids)
 

@@ -39,6 +39,7 @@ class Part:
     stored: Tensor | None = None  # what else that back end needs: addresses, a codebook or scales
     kind: str = ""
     tile: tuple[int, int] = (0, 0)
+    factors: Tensor | None = None  # one for each matrix, which multiplies its products
 
     @property
     def groups(self) -> int:

@@ -6,6 +6,7 @@ A NaN or an infinity in a target's row stays in that row, and in those that atte
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 from weakref import WeakSet
 
@@ -17,6 +18,7 @@ from torch import Tensor
 
 from target.batch import CPU_CHUNK, PAGE_SIZE
 from target.checkpoint.kinds import DTYPES, GGML, QUANTIZED
+from target.checkpoint.scales import ScaledWeight, without_factor
 from target.checkpoint.weight import Weight, kind_of, read
 from target.kernels.matrix import COPY_ROUNDING, NARROW, ROUNDING, Matrix, Packing, Part, Repack, Stack
 from target.kernels.piecewise import Outputs, PiecewiseCapture, Recorder, Recording, Shared
@@ -115,6 +117,16 @@ class Kernels:
 
     def join(self, stacks: Sequence[Stack], quant: str, repack: Repack) -> Matrix:
         """Returns one matrix whose outputs are those of each stack in turn. Copies of one type merge into one part."""
+        if not any(isinstance(weight, ScaledWeight) for stack in stacks for weight in stack):
+            return self._join(stacks, quant, repack)
+        parts = []
+        for stack in stacks:
+            stored, factors = zip(*map(without_factor, stack), strict=True)
+            (part,) = self._join([stored], quant, repack)
+            parts.append(replace(part, factors=self.put(torch.tensor(factors))))
+        return tuple(parts)
+
+    def _join(self, stacks: Sequence[Stack], quant: str, repack: Repack) -> Matrix:
         packing, kinds = Packing(quant, repack, self.exact), []
         for stack in stacks:
             stored = {kind_of(weight) for weight in stack}
@@ -145,6 +157,7 @@ class Kernels:
         products = []
         for part in matrix:
             inputs = round_inputs(x, part.rounding, narrow=part.kind in NARROW)
+            inputs = inputs if part.factors is None else inputs * part.factors[group]
             pieces = part.weights[group].pieces() if part.copy is None else [part.copy[group]]
             products += [F.linear(inputs, piece.to(self.dtype)) for piece in pieces]
         return torch.cat(products, -1) if len(products) > 1 else products[0]

@@ -7,9 +7,10 @@
 
 // out[row, h] = stored[ids[row, h]] . x[row, h] + add[row, h]. Without `ids`, head h uses matrix h. An `x` with one
 // head serves every h. args: whether the matrices are in tiles; how many inputs share an 8-bit scale, or 0; the
-// first matrix's id. An id that names none of them gives zeros.
+// first matrix's id. An id that names none of them gives zeros. Any `factors` multiply each matrix's products.
 void op_linear(const Op *op) {
     const View *out = &op->view[0], *x = &op->view[1], *stored = &op->view[2], *ids = &op->view[3], *add = &op->view[4];
+    const float *factors = (const float *)op->view[5].data;
     const Stored *matrices = (const Stored *)stored->data;
     Product p = {.x = x, .kind = matrices->kind, .rounding = op->arg[1], .inputs = x->dim, .outputs = out->dim};
     i64 tiled = op->arg[0], first = op->arg[2], inputs = x->rows * x->heads, used = 0;
@@ -40,7 +41,8 @@ void op_linear(const Op *op) {
             Group *group = &groups[g];
             const void *input = floats(x, row, head);
             if (p.rounding) input = p.rounded + (row * x->heads + head) * p.rounded_bytes;
-            group->rows[group->count++] = (Row){input, add->data ? floats(add, row, h) : NULL, floats(out, row, h)};
+            const float *added = add->data && !factors ? floats(add, row, h) : NULL;
+            group->rows[group->count++] = (Row){input, added, floats(out, row, h)};
         }
     for (i64 g = 0; g < stored->rows; g++)
         if (groups[g].count) groups[used++] = groups[g];
@@ -49,6 +51,14 @@ void op_linear(const Op *op) {
     p.tiles_per_task = MAX(1, TASK_BYTES / (matrices->row_bytes * (tiled ? 1 : TILE)));
     p.tasks_per_group = CEIL_DIV(p.tiles, p.tiles_per_task);
     parallel(tiled ? multiply_tiles : multiply_mapped, &p, used * p.tasks_per_group);
+    for (i64 row = 0; factors && row < out->rows; row++)
+        for (i64 h = 0; h < out->heads; h++) {
+            i64 g = ids->data ? ints(ids, row)[h] - first : h;
+            if (g < 0 || g >= stored->rows) continue;
+            float *product = floats(out, row, h);
+            for (i64 i = 0; i < out->dim; i++) product[i] *= factors[g];
+            if (add->data) accumulate(product, 1, floats(add, row, h), out->dim);
+        }
 }
 
 static void touch_piece(const void *context, i64 index) {

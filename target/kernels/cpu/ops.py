@@ -125,9 +125,8 @@ class CpuKernels(Kernels):
             if part.stored is None:
                 self._in_python(partial(self._multiply_untuned, first), part, *operands)
             else:
-                self._call(
-                    "linear", *operands[:2], part.stored, *operands[2:], args=[not part.weights, part.rounding, first]
-                )
+                arguments = [not part.weights, part.rounding, first]
+                self._call("linear", *operands[:2], part.stored, *operands[2:], part.factors, args=arguments)
                 if self.program:
                     self.program.operands.append(part)
         return out
@@ -149,6 +148,8 @@ class CpuKernels(Kernels):
             rows = x.expand(*ids.shape, -1)[ids == group]
             pieces = (self.pack(piece.float(), "none", repack=False) for piece in part.weights[group].pieces())
             out3[ids == group] = torch.cat([self.linear(rows, piece) for piece in pieces], 1)
+            if part.factors is not None:
+                out3[ids == group] *= part.factors[group]
         if add is not None:
             out += add
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
+from target.checkpoint.scales import scaled
 from target.checkpoint.weight import Weight, kind_of
 from target.errors import UserError
 from target.kernels.cases import last_line
@@ -146,6 +147,10 @@ class GuardedKernels(TritonKernels):
                 weights.append(
                     Weight(data.numpy().reshape(-1), 0, part.kind, (part.outputs, part.inputs), scales, part.tile)
                 )
+            if part.factors is not None:
+                weights = [
+                    scaled(weight, [factor]) for weight, factor in zip(weights, part.factors.tolist(), strict=True)
+                ]
             self.on_host[id(part)] = part, self.host().join([weights], "none", repack=False)
         return self.on_host[id(part)][1]
 
@@ -187,4 +192,4 @@ class GuardedKernels(TritonKernels):
 
 
 def sizes_of(part: Part) -> Hashable:
-    return part.groups, part.outputs, part.inputs, part.tile
+    return part.groups, part.outputs, part.inputs, part.tile, part.factors is None

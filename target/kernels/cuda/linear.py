@@ -89,6 +89,7 @@ def multiply(
     data_group: tl.tensor,
     table: tl.tensor,
     table_group: tl.tensor,
+    factors: tl.tensor,
     count: tl.tensor,
     heads: tl.tensor,
     outputs: tl.tensor,
@@ -149,6 +150,8 @@ def multiply(
         for first in range(opening, tl.minimum(opening + segment, inputs), STEP):
             at = tl.multiple_of(first, STEP) + tl.arange(0, STEP)[None, :]
             values = tl.load(x + at, live[:, None] & (at < inputs), 0)
+            if factors is not None:  # on the inputs, so that the segments' sums are the same either way
+                values *= tl.load(factors + group)
             if BLOCKS:
                 fetch_run(bands, first + AHEAD * RUN, stop, KIND, SIZE)
                 weights = unpack_blocks(data, table, within, first, inputs, row_bytes, KIND, SIZE, PRECISION == "bf16")

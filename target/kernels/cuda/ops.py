@@ -134,7 +134,7 @@ class TritonKernels(Kernels):
         """Picks a product's precision. Float32 routers keep theirs with tf32x3. The interpreter's bfloat16 is wrong."""
         return "ieee" if self.exact or self.interpreted else {"f32": "tf32x3", "f16": "tf32"}.get(kind, "bf16")
 
-    def join(self, stacks: Sequence[Stack], quant: str, repack: Repack) -> Matrix:
+    def _join(self, stacks: Sequence[Stack], quant: str, repack: Repack) -> Matrix:
         weights, kinds = [[*map(Weight.of, stack)] for stack in stacks], []
         for stack in weights:
             found = {Packing(quant, False, self.exact).kind_of_copy(w.kind, w.shape[1]) or w.kind for w in stack}
@@ -215,7 +215,7 @@ class TritonKernels(Kernels):
             (count_tiles, cdiv(outputs, tiling.outputs), segments),
             *(*strided(parts), count * heads * outputs, *strided(x), *strided(add if segments == 1 else None)[:2]),
             *(tiles, ids, first or 0, part.groups, part.copy, part.copy.stride(0), part.stored, table_group),
-            *(count, heads, outputs, part.inputs, part.copy.shape[2], tiling.segment),
+            *(part.factors, count, heads, outputs, part.inputs, part.copy.shape[2], tiling.segment),
             **self._format(part),
             **dict(PRECISION=self._precision(part.kind), WALK=segments == 1),
             **dict(ROWS=tiling.rows, OUTPUTS=tiling.outputs, STEP=tiling.step),

@@ -85,6 +85,7 @@ def read_back(part: Part, group: int, rows: range) -> Tensor:
     assert part.copy is not None
     data = download(part.copy[group : group + 1, rows.start : rows.stop + -rows.stop % BAND], part.kind, len(rows))
     values = Weight(data.numpy().reshape(-1), 0, part.kind, (len(rows), part.inputs)).read().float()
+    values = values if part.factors is None else values * part.factors[group].cpu()
     if part.kind != "fp8" or part.stored is None:
         return values
     scales = part.stored[group].cpu()[torch.tensor(rows) // part.tile[0]]
