@@ -1,6 +1,7 @@
 """Every setting of the command line, with its type and default. docs/settings.md describes them."""
 
 import json
+import os
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +18,7 @@ from spec.policy.base import Fixed, Policy, Threshold
 from spec.server.settings import ServerSettings
 from spec.verify import Rule, rule_for
 from target.devices import ARCHITECTURES, check_device
-from target.errors import UserError, check_choice, check_least, check_range
+from target.errors import UserError, check_choice, check_least, check_range, shown
 from target.files import read_bytes
 from target.parallel.group import ProcessGroup
 from target.placement import Hardware
@@ -331,7 +332,9 @@ def json_text(name: str, value: Any) -> str | None:
     if value is None:
         return None
     if isinstance(value, str) and not value.lstrip().startswith(("{", "[")):
-        name, value = value, read_bytes(Path(value).expanduser())
+        if not os.path.exists(file := Path(value).expanduser()):
+            raise UserError(f"{name}={shown(value)} is neither JSON nor a file. Check it.")
+        name, value = value, read_bytes(file)
     try:
         return json.dumps(json.loads(value) if isinstance(value, str | bytes) else value, ensure_ascii=False)
     except (ValueError, RecursionError) as error:

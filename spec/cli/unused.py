@@ -135,7 +135,7 @@ CASES = [
     Case("target.adapter", lambda s: s.task == "predict" and s.target.adapter, "transformers is not modelled", True),
     Case("target.quant", lambda s: s.task == "predict" and s.predict.bits, "predict.bits replaces it", True),
     Case("policy.threshold policy._target_", in_task("predict"), "task=predict models a fixed K", True),
-    Case("policy.name", lambda s: s.task == "predict" and s.policy.name != "fixed", "task=predict models a fixed K"),
+    Case("policy.name", lambda s: s.task == "predict" and s.policy.build().adapts, "task=predict models a fixed K"),
     Case("policy.k", lambda s: s.task == "predict" and s.policy.k == 0, "task=predict needs a draft", True),
     Case("policy.k", lambda s: s.task == "predict" and s.predict.k, "predict.k replaces it"),
     Case(

@@ -72,7 +72,7 @@ def test_values_are_shown_as_typed(cli, tmp_path, capsys):
     error = cli("-m", *PAIRED[:1], "prompt_ids=[1]", "drafter=ngram,model", "drafter.path=my model", "out=o")
     note = (tmp_path / "o" / "1.failed.txt").read_text()
     assert "drafter.path=my model out=o" in note and "drafter.path" in error
-    assert OmegaConf.load(tmp_path / "o" / "multirun.yaml").drafter.path == "my model"
+    assert OmegaConf.load(next(tmp_path.rglob("multirun.yaml"))).drafter.path == "my model"
 
 
 def test_files_named_as_our_packages(tmp_path):

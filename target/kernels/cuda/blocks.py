@@ -13,8 +13,10 @@ import triton.language as tl
 
 from target.checkpoint.kinds import block_of
 from target.kernels.cuda import upload
+from target.kernels.matrix import NATIVE
 
 BAND = tl.constexpr(upload.BAND)
+BLOCK_WEIGHTS = tl.constexpr({kind: block_of(kind)[0] for kind in NATIVE})
 NIBBLES = tl.constexpr(0x0F0F0F0F)
 
 
@@ -227,7 +229,7 @@ def ternary_blocks(p: tl.tensor, d: tl.tensor, axes: tl.tuple, KIND: tl.constexp
 
 @triton.constexpr_function
 def weights_in(kind: str) -> int:
-    return block_of(kind)[0]
+    return BLOCK_WEIGHTS.value[kind]
 
 
 @triton.constexpr_function

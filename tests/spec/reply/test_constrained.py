@@ -297,5 +297,5 @@ def test_the_command_line_takes_tools_and_biases(command, tmp_path, folder):
     assert "has its own tools" in command("prompts=p.jsonl", f"tools={json.dumps(tools[:1])}")
     assert "has strict tools" in command("prompts=p.jsonl", "task=replay")
     assert "json_schema is not valid JSON" in command("json_schema={type: object}")
-    assert "Cannot read absent.json" in command("tools=absent.json")
+    assert "neither JSON nor a file" in command("tools=absent.json")
     assert "needs tools" in command("tool_choice=required") and not (tmp_path / "out").exists()

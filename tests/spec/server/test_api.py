@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from spec import Engine, Sampling
+from spec.server.connection import Connection
 from spec.server.protocol import MOST_BODY_BYTES
 from tests.damage import mutated
 from tests.serving import CHAT, COMPLETIONS, events, eventually, in_process
@@ -306,6 +307,12 @@ def test_comments_until_the_first_token(llama, monkeypatch):
 
 def test_a_client_that_stops_reading_is_dropped(llama, monkeypatch, caplog):
     monkeypatch.setattr("spec.server.connection.WRITE_SECONDS", 0.2)
+
+    def with_small_buffer(self, transport, made=Connection.connection_made):  # some systems' would hold the whole reply
+        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        made(self, transport)
+
+    monkeypatch.setattr(Connection, "connection_made", with_small_buffer)
     caplog.set_level("INFO", "spec.server")
     asked = HELLO | {"stream": True, "n": 16, "max_tokens": 250, "logprobs": True, "top_logprobs": 20}
     with in_process(Engine.load(llama, None, batch_size=16), queue=0) as client, client.sending(CHAT, asked) as unread:

@@ -5,6 +5,7 @@ import random
 import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -106,6 +107,8 @@ def test_a_soak(tmp_path, requests):
                 return client(COMPLETIONS, body)[1]["choices"][0]["text"]
             return "".join(chunk["choices"][0]["text"] for chunk in client(COMPLETIONS, body | {"stream": True})[1])
 
+        logged = []  # it is read as it comes, as a full pipe would stop the server
+        (reader := threading.Thread(target=logged.extend, args=[process.stderr])).start()
         with ThreadPoolExecutor(32) as pool:
             answers = list(pool.map(send, plans[: len(plans) // 2]))
             halfway = client.metrics()
@@ -113,7 +116,9 @@ def test_a_soak(tmp_path, requests):
         eventually(lambda: client.metrics()["spec_running"] == 0)
         metrics = client.metrics()
         process.terminate()
-        assert process.wait(10) == 0 and process.stderr.read() == ""
+        assert process.wait(10) == 0
+        reader.join()
+    assert [line.split()[:2] for line in logged] == [["POST", COMPLETIONS]] * requests
     for (kind, body), answer in zip(plans, answers, strict=True):
         if kind in ("whole", "streamed"):
             sampling = {key: body[key] for key in ("temperature", "seed", "presence_penalty")}
