@@ -15,11 +15,12 @@ from spec.bench import metrics
 from spec.bench.paired import baseline_of
 from spec.bench.timing import Arm, time_jobs, warm_up
 from spec.bench.verdict import interval
-from spec.engine import loop
+from spec.engine import logits, loop
 from spec.prompts.records import Prompt, job_for
 
 TEXT, COUNT, FLAG = {"type": "string", "maxLength": 80}, {"type": "integer", "minimum": 0}, {"type": "boolean"}
 PASSES = 3
+MASKING = "adjust", "sample_again", "resample_forbidden"
 
 
 def record(**properties):
@@ -57,15 +58,18 @@ QUESTIONS = {
 
 
 class Timed(Arm):
-    """Adds up the time of walking the grammar, and of all that follows the logits: masking and sampling again."""
+    """Adds up the time of walking the grammar, of masking, and of sampling again."""
 
     masking = 0.0
 
     def step(self, request):
-        apply, decide = self.loop.constraints.apply, loop.decide
-        self.loop.constraints.apply, loop.decide = self.counting(apply), self.counting(decide)
+        parts = [(self.loop.constraints, "apply"), *((logits, name) for name in MASKING)]
+        works = [getattr(*part) for part in parts]
+        for part, work in zip(parts, works, strict=True):
+            setattr(*part, self.counting(work))
         super().step(request)
-        self.loop.constraints.apply, loop.decide = apply, decide
+        for part, work in zip(parts, works, strict=True):
+            setattr(*part, work)
 
     def counting(self, work):
         def counted(*arguments):
@@ -81,9 +85,11 @@ class Unforced(Timed):
         super().start(job._replace(sampling=replace(job.sampling, draft_forced=False)), cleanup)
 
 
-def constrained(engine):
+def constrained(engine, **options):
+    print(options or "greedy")
+    sampling = Sampling(max_new_tokens=160, seed=0, **options)
     asked = ((Prompt(f"{question} Answer in JSON."), schema) for question, schema in QUESTIONS.items())
-    jobs = [job_for(prompt, engine, Sampling(json_schema=schema, max_new_tokens=160), None) for prompt, schema in asked]
+    jobs = [job_for(prompt, engine, replace(sampling, json_schema=schema), None) for prompt, schema in asked]
     arms = {"plain": Timed(baseline_of(engine)), "without forced tokens": Unforced(engine), "with": Timed(engine)}
     for arm in arms.values():
         warm_up(arm.loop, jobs[0])
@@ -102,10 +108,10 @@ def constrained(engine):
 def finite_check(engine, step_seconds):
     """It is called from Python here, which a recorded step does not pay for."""
     ops, seconds = engine.target.kernels, []
-    logits, sampled = ops.put(torch.randn(1, engine.sizes.vocab)), ops.put(torch.zeros(1, dtype=torch.int64))
+    row, sampled = ops.put(torch.randn(1, engine.sizes.vocab)), ops.put(torch.zeros(1, dtype=torch.int64))
     for _ in range(1000):
         began = perf_counter()
-        ops.finite(logits, sampled)
+        ops.finite(row, sampled)
         ops.wait()
         seconds.append(perf_counter() - began)
     print(f"finite check: {1e6 * median(seconds):.0f} us, or {median(seconds) / step_seconds:.2%} of a step")
@@ -114,3 +120,5 @@ def finite_check(engine, step_seconds):
 if __name__ == "__main__":
     engine = Engine.load(*sys.argv[1:] or ["smollm2"], policy=Fixed(3), batch_size=2)
     finite_check(engine, constrained(engine))
+    constrained(engine, temperature=0.7)
+    constrained(engine, temperature=0.7, top_p=0.9)

@@ -15,7 +15,7 @@ from spec.engine.step import Entry, StepPlan, kept_tokens, launch_rule
 from spec.reply.guide import Rows, allowed
 from target.errors import NotFinite, UserError
 from target.kernels.reference import Kernels
-from target.sampling import Sampling
+from target.sampling import Sampling, uniform
 
 LOWEST = -9999.0  # the log-probability of a token that has no chance, as JSON has no infinity
 
@@ -40,22 +40,25 @@ def decide(
     if logits is None or sampled is None:
         return [Outcome([]) for _ in plan.entries]
     unchanged, changed, launched = {}, False, {}
+    on_host = {request for request in guided if masks_on_host(request, logits)}
     for entry in plan.entries:
         if entry.chunk.logits and (entry.scored or entry.sampling.logprobs is not None):
             unchanged[entry.request] = (
                 logits[entry.logit_rows.start - entry.scored : entry.logit_rows.stop].cpu().numpy().copy()
             )
         if entry.chunk.logits > entry.scored:
-            changed |= adjust(logits, entry, guided.get(entry.request), ops)
+            changed |= adjust(logits, entry, None if entry.request in on_host else guided.get(entry.request), ops)
         if entry.proposal.tokens and (tensor := launch_rule(entry, logits, ops)) is not None:
             launched[entry.request] = tensor
-    again = [ops.sample(logits, *(ops.put(torch.from_numpy(a)) for a in plan.sampling_inputs))] if changed else []
+    again = [sample_again(logits, plan, ops)] if changed else []
     values = ops.read([sampled, *again, *launched.values()])
     checks, samples, tested = values[0], values[changed], dict(zip(launched, values[1 + changed :], strict=True))
 
     outcomes = []
     for entry in plan.entries:
         request, rows = entry.request, entry.logit_rows
+        if request in on_host:
+            resample_forbidden(samples, logits, plan, entry, guided[request])
         tokens = samples[rows]
         if entry.proposal.tokens:
             tokens = kept_tokens(entry, [max(token, 0) for token in tokens], tested.get(request), logits.shape[1])
@@ -64,6 +67,32 @@ def decide(
             scored(entry, outcome, unchanged[request]) if request in unchanged and not outcome.error else outcome
         )
     return outcomes
+
+
+def sample_again(logits: Tensor, plan: StepPlan, ops: Kernels) -> Tensor:
+    return ops.sample(logits, *(ops.put(torch.from_numpy(inputs)) for inputs in plan.sampling_inputs))
+
+
+def masks_on_host(request: Request, logits: Tensor) -> bool:
+    """Unless a filter follows the mask, a sample that the mask allows is already right. A CPU mends only the others."""
+    sampling = request.sampling
+    unfiltered = sampling.greedy or (not sampling.top_k and sampling.top_p == 1 and not sampling.min_p)
+    return logits.is_cpu and unfiltered and request.rule.keeps_text
+
+
+def resample_forbidden(samples: list[int], logits: Tensor, plan: StepPlan, entry: Entry, rows: Rows) -> None:
+    """Draws again among the allowed tokens, with the same noise, as far as the drafts are right."""
+    places = range(entry.logit_rows.start, entry.logit_rows.stop)
+    for row, mask, draft in zip(places, rows.masks, [*entry.draft, None], strict=False):
+        if mask is not None and samples[row] >= 0 and not allowed(mask, samples[row]):
+            ids = np.unpackbits(mask.view(np.uint8), count=logits.shape[1], bitorder="little").view(bool).nonzero()[0]
+            scores = logits.numpy()[row, ids]
+            if len(ids) > 1 and not entry.sampling.greedy:
+                noise = np.log(-np.log(uniform(plan.sampling_inputs[1][row : row + 1], ids)))
+                scores = scores - entry.sampling.filters[0] * noise
+            samples[row] = int(ids[scores.argmax()])
+        if samples[row] != draft:
+            break
 
 
 def as_far_as_sound(

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from drafter.base import Drafter, Proposal
 from spec.engine.request import Request
-from spec.verify import Accepted
+from spec.verify import Accepted, Rule
 from target.batch import Chunk, lay_out
 from target.errors import mistake_of, shown
 from target.kernels.reference import Kernels
@@ -70,6 +70,8 @@ class StepPlan(NamedTuple):
 
 def launch_rule(entry: Entry, logits: Tensor, ops: Kernels) -> Tensor | None:
     rule = entry.request.rule
+    if type(rule).launch is Rule.launch:  # on cold caches, even slicing the logits costs 1% of a small model's round
+        return None
     if (tensor := rule.launch(entry, logits[entry.logit_rows], ops)) is None:
         return None
     if not isinstance(tensor, Tensor):

@@ -299,3 +299,13 @@ def test_the_command_line_takes_tools_and_biases(command, tmp_path, folder):
     assert "json_schema is not valid JSON" in command("json_schema={type: object}")
     assert "neither JSON nor a file" in command("tools=absent.json")
     assert "needs tools" in command("tool_choice=required") and not (tmp_path / "out").exists()
+
+
+def test_the_text_is_the_same_whichever_way_it_is_masked(folder, monkeypatch):
+    engine, rng = Engine.load(folder, "ngram"), random.Random(0)
+    cases = [
+        dict(json_schema=random_object(rng), presence_penalty=n % 2, temperature=n % 3 / 2, seed=n) for n in range(12)
+    ]
+    on_host = [engine.generate("Hi", **case).tokens for case in cases]
+    monkeypatch.setattr("spec.engine.logits.masks_on_host", lambda *_: False)
+    assert [engine.generate("Hi", **case).tokens for case in cases] == on_host
