@@ -25,6 +25,7 @@ class Text:
     sampling: Sampling
     shares_noise: bool = True  # whether the request's rule lets drafts be drawn with the target's noise
     needs_probabilities: bool = False  # whether the rule reads `Proposal.probabilities`
+    calibration: tuple[float, float] = (1.0, 0.0)  # a policy's slope and bias for the logits of a tree's chances
 
     def slot(self, position: int) -> int:
         """Returns the cache slot of the token at this position."""
@@ -38,6 +39,12 @@ class Proposal:
     tokens: list[int]
     confidences: list[float] | None = None  # each draft's chance, given that the earlier ones are accepted
     probabilities: Tensor | None = None  # [drafts, vocab], the drafts' distributions; None means one-hot
+    parents: list[int] | None = None  # in a tree, the earlier draft that each follows, or -1 for the anchor
+
+    @property
+    def edges(self) -> list[int]:
+        """Each draft's parent, in a chain too."""
+        return [*range(-1, len(self.tokens) - 1)] if self.parents is None else self.parents
 
     def prefix(self, length: int) -> "Proposal":
         """Returns the first `length` drafts."""
@@ -45,7 +52,21 @@ class Proposal:
             return self
         confidences = None if self.confidences is None else self.confidences[:length]
         probabilities = None if self.probabilities is None else self.probabilities[:length]
-        return Proposal(self.tokens[:length], confidences, probabilities)
+        return Proposal(self.tokens[:length], confidences, probabilities, self.parents and self.parents[:length])
+
+    def subtree(self, nodes: Sequence[int]) -> "Proposal":
+        """Returns these drafts, in this order, which must have parents first."""
+        place, edges, chances = {node: at for at, node in enumerate([-1, *nodes], -1)}, self.edges, self.confidences
+        parents = [place[edges[node]] for node in nodes]
+        return Proposal([self.tokens[node] for node in nodes], chances and [chances[n] for n in nodes], None, parents)
+
+    def path(self, tokens: Sequence[int]) -> list[int]:
+        """Returns the drafts that spell the longest start of these tokens."""
+        path = [-1]
+        for node, (token, parent) in enumerate(zip(self.tokens, self.edges, strict=True)):
+            if parent == path[-1] and len(path) <= len(tokens) and token == tokens[len(path) - 1]:
+                path.append(node)
+        return path[1:]
 
 
 class Drafter(ABC):
@@ -59,7 +80,13 @@ class Drafter(ABC):
     lookahead = 0  # how many following tokens a cached row depends on, which limits prefix sharing
     on_device = False  # whether `observe` takes the taps on the target's device, rather than on the CPU
     confident = False  # whether proposals carry confidences
+    branches = False  # whether `propose_tree` can do better than a chain, so that policy=auto asks for trees
     captures = False  # for the built-in drafters: whether their steps are graphs, captured before the first request
+
+    @property
+    def tree_scratch(self) -> int:
+        """The slots from the anchor on that `propose_tree` writes to."""
+        return self.scratch
 
     def weight_bytes(self, target: TargetSizes) -> int:
         """Returns the weights' bytes, for the memory plan. The default counts the tensors and modules held so far."""
@@ -84,6 +111,18 @@ class Drafter(ABC):
     @abstractmethod
     def propose(self, texts: Sequence[Text], k: int) -> list[Proposal]:
         """Returns at most k drafts for each text, from the committed text and its sampling settings alone."""
+
+    def propose_tree(self, texts: Sequence[Text], k: int, nodes: int) -> list[Proposal]:
+        """Returns at most `nodes` drafts for each text, with `parents`, the likeliest first, and at most k deep."""
+        return self.propose(texts, k)
+
+
+def depths_of(parents: Sequence[int]) -> list[int]:
+    """Returns each draft's depth. The anchor's children have depth 1."""
+    depths: list[int] = []
+    for parent in parents:
+        depths.append(1 if parent < 0 else depths[parent] + 1)
+    return depths
 
 
 def held_bytes(value: object, seen: set[int]) -> int:

@@ -1,52 +1,123 @@
-"""The loop of the drafters that need one pass for each draft."""
+"""The loop of the drafters that need one pass for each draft, or for each level of a tree."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from drafter.base import Drafter, Proposal, Text
-from drafter.draws import drawn_from, sampling_inputs
-from target.batch import Batch, lay_out_chain
-from target.capture import Captured
+from drafter.draws import drawn_from, rows_of, sampling_inputs
+from drafter.tree import Tree, children_of
+from target.batch import MOST_NODES, Batch, Chunk, lay_out, lay_out_chain
+from target.capture import captured
 from target.kernels.reference import Kernels
-from target.padding import pad_requests
+from target.kernels.trees import NO_CHANCE
+from target.padding import pad_requests, pad_rows
+
+WIDTH = 4  # the most nodes of a level that get children, and how many each gets
+
+Carried = Sequence[Tensor]  # what a row's pass hands to its children's, by row
 
 
 class ChainDrafter(Drafter):
-    """A drafter with one pass for each draft. All K passes are captured as one step, so the host reads only once."""
+    """A drafter with one pass for each draft. A chain's K passes are captured as one step, so the host reads once."""
 
     kernels: Kernels
     vocab: int
-    draft: Captured[tuple[list[Tensor], list[Tensor]]]  # `_draft`, which `allocate` captures
+    ids: Tensor | None = None  # the target's id for each column of a reduced vocabulary
+    branches, width = True, WIDTH
 
     @abstractmethod
     def first_input(self, text: Text) -> int:
         """Returns what the first pass gets as its token."""
 
     @abstractmethod
-    def run_pass(self, batch: Batch, carried: Any) -> tuple[Tensor, Any]:
-        """Runs one row for each text. Returns the logits, and what the next pass gets; the first gets None."""
+    def run_pass(self, batch: Batch, carried: Carried) -> tuple[Tensor, Carried]:
+        """Runs some rows, and returns their logits and what they carry on. The first pass gets nothing."""
+
+    def drafted_tree(self, text: Text, tokens: list[int], parents: list[int]) -> None:
+        """Hears which rows of a tree the cache holds."""
+
+    @property
+    def tree_scratch(self) -> int:
+        return self.scratch + (self._beam() - 1) * (self.block - 1)
+
+    def _beam(self) -> int:
+        return min(self.width, MOST_NODES // max(self.block - 1, 1))
+
+    def allocate(self, pages: int) -> None:
+        self.draft, self.level = captured(self.kernels, self._draft), captured(self.kernels, self._level)
+
+    def _first_row(self, text: Text) -> int:
+        return len(text.tokens) - 1 - self.lookahead
 
     def propose(self, texts: Sequence[Text], k: int) -> list[Proposal]:
         lines = pad_requests(texts) if self.captures else texts
-        fields = lay_out_chain([(len(text.tokens) - 1 - self.lookahead, text.pages) for text in lines], k)
+        fields = lay_out_chain([(self._first_row(text), text.pages) for text in lines], k)
         firsts = np.array([self.first_input(text) for text in lines], np.int64)
         tokens, logits = self.draft(firsts, *fields, np.arange(len(lines)), *sampling_inputs(lines, k))
         drafts = zip(*self.kernels.read(tokens), strict=True)
         return [
-            Proposal(list(draft), None, drawn_from(self.kernels, logits, line, text, self.vocab))
+            Proposal(list(draft), None, drawn_from(self.kernels, logits, line, text, self.vocab, self.ids))
             for line, (text, draft) in enumerate(zip(texts, drafts, strict=False))
         ]
 
     def _draft(self, firsts: Tensor, *inputs: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         positions, slots, ranges, pages, every_row, filters, keys = inputs
-        tokens, logits, carried = [firsts], [], None
+        tokens, logits = [firsts], []
+        carried: Carried = ()
         for n in range(len(keys)):
             batch = Batch(tokens[-1], positions[n], slots[n], ranges[n], pages, every_row)
             scores, carried = self.run_pass(batch, carried)
             logits.append(scores)
-            tokens.append(self.kernels.sample(scores, filters, keys[n]))
+            tokens.append(self.kernels.sample(scores, filters, keys[n], self.ids))
         return tokens[1:], logits
+
+    def propose_tree(self, texts: Sequence[Text], k: int, nodes: int) -> list[Proposal]:
+        """Grows a level with each pass. A CPU skips the nodes whose children cannot be among the best `nodes`."""
+        filters, keys = sampling_inputs(texts, k)
+        trees, ran = [Tree(text.calibration) for text in texts], [[-1] for _ in texts]
+        rows = [(line, -1) for line in range(len(texts))]  # the nodes to run, with their lines
+        carried: Carried = ()
+        for depth in range(k):
+            lines = [line for line, _ in rows]
+            inputs = [*self._lay_out(texts, trees, ran, lines), filters[lines], keys[depth, lines], *carried]
+            most = len(pad_requests(texts)) * (self._beam() if depth else 1)
+            chances, tokens, carried = self.level(*(pad_rows(inputs, most) if self.captures else inputs))
+            source = {}  # the row of each new node's parent
+            for row, ((line, parent), *found) in enumerate(
+                zip(rows, *self.kernels.read([tokens, chances]), strict=False)
+            ):
+                for token, chance in zip(*found, strict=True):
+                    if chance > NO_CHANCE:
+                        source[line, trees[line].add(parent, token, math.exp(chance))] = row
+            rows = []
+            for line, tree in enumerate(trees if depth + 1 < k else ()):
+                hopeful = tree.best(len(tree.tokens) if self.captures else nodes - 1)
+                beam = [node for node in hopeful if (line, node) in source][: self._beam()]
+                rows += [(line, node) for node in beam]
+                ran[line] += beam
+            if not rows:
+                break
+            carried = [rows_of(tensor, [source[row] for row in rows]) for tensor in carried]
+        return [tree.proposal(nodes) for tree in trees]
+
+    def _lay_out(
+        self, texts: Sequence[Text], trees: list[Tree], ran: list[list[int]], lines: list[int]
+    ) -> list[np.ndarray]:
+        """Returns a `Batch` of the last nodes in `ran`, one for each of `lines`. All that ran keep their places."""
+        chunks, parents = [], []
+        for line, (text, tree, nodes) in enumerate(zip(texts, trees, ran, strict=True)):
+            tokens = [self.first_input(text), *(tree.tokens[node] for node in nodes[1:])]
+            chunks.append(Chunk(tokens, self._first_row(text), text.pages, lines.count(line)))
+            parents.append([nodes.index(tree.parents[node]) - 1 for node in nodes[1:]])
+            self.drafted_tree(text, tokens, parents[-1])
+        *fields, table, rows = lay_out(chunks, trees=parents)
+        return [*(field[rows] for field in fields), table, np.arange(len(rows))]
+
+    def _level(self, *inputs: Tensor) -> tuple[Tensor, Tensor, Carried]:
+        batch, (filters, keys, *carried) = Batch(*inputs[: len(Batch._fields)]), inputs[len(Batch._fields) :]
+        logits, handed = self.run_pass(batch, carried)
+        return *children_of(self.kernels, logits, self.width, filters, keys, self.ids), handed

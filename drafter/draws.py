@@ -45,3 +45,8 @@ def drawn_from(
 def plain(tensor: Tensor) -> Any:
     """Returns a CPU tensor as an array, as torch's threads would compete with the kernels'. Others stay tensors."""
     return tensor.numpy() if tensor.is_cpu else tensor
+
+
+def rows_of(tensor: Tensor, rows: list[int]) -> Tensor:
+    """Copies rows, on the CPU in NumPy, as torch's threads would compete with the kernels'."""
+    return torch.from_numpy(tensor.numpy()[rows]) if tensor.is_cpu else tensor[rows]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from drafter.base import Drafter, Proposal, Text, chosen_block
 from drafter.spec import DrafterSpec
+from drafter.tree import with_branch
 from target.batch import Chunk
 from target.models.target import Target
 
@@ -16,6 +17,7 @@ USUAL_BLOCK = 7
 SIZES = (16, 8, 4, 3, 2, 1)  # lengths of the endings that are indexed
 LONGEST_MATCH = 32  # longer matches count as this long
 EVEN_ODDS = 3.0  # a match of n tokens goes on with a chance of about n / (n + this)
+BRANCH_ODDS = 8.0  # the same, where a drafter has its own chances to add
 LONG_MATCH = 8  # the match length from which `Mix` uses lookup
 
 
@@ -63,23 +65,27 @@ class Ngram(Drafter):
         return [continuation(text, self.find(text), k) for text in texts]
 
 
-def continuation(text: Text, match: Match, k: int) -> Proposal:
+def continuation(text: Text, match: Match, k: int, even: float = EVEN_ODDS) -> Proposal:
     """Returns the k tokens after a match. If they run into the text's end they repeat, as a loop in the text would."""
     if not match.length:
         return Proposal([], [])
     following = text.tokens[match.stop : match.stop + k]
     lengths = range(match.length, match.length + k)
-    return Proposal((following * k)[:k], [length / (length + EVEN_ODDS) for length in lengths])
+    return Proposal((following * k)[:k], [length / (length + even) for length in lengths])
 
 
 class Mix(Drafter):
-    """A drafter that uses lookup where it has a long match, and another drafter elsewhere."""
+    """A drafter that uses lookup where it has a long match, and another elsewhere. A tree gets both."""
 
     def __init__(self, other: Drafter) -> None:
         self.other, self.lookup, self.name = other, Ngram(), f"n-gram + {other.name}"
         self.block, self.taps, self.scratch, self.context = other.block, other.taps, other.scratch, other.context
         self.lookahead, self.on_device, self.confident = other.lookahead, other.on_device, other.confident
-        self.captures = other.captures
+        self.captures, self.branches = other.captures, other.branches
+
+    @property
+    def tree_scratch(self) -> int:
+        return self.other.tree_scratch
 
     def allocate(self, pages: int) -> None:
         self.other.allocate(pages)
@@ -92,6 +98,12 @@ class Mix(Drafter):
         rest = [text for text in texts if matches[text].length < LONG_MATCH]
         drafted = dict(zip(rest, self.other.propose(rest, k), strict=True)) if rest else {}
         return [drafted.get(text) or continuation(text, matches[text], k) for text in texts]
+
+    def propose_tree(self, texts: Sequence[Text], k: int, nodes: int) -> list[Proposal]:
+        return [
+            with_branch(tree, continuation(text, self.lookup.find(text), k, BRANCH_ODDS), text, nodes)
+            for text, tree in zip(texts, self.other.propose_tree(texts, k, nodes), strict=True)
+        ]
 
 
 @dataclass(frozen=True)

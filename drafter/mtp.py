@@ -3,13 +3,13 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 from torch import Tensor
 
 from drafter.base import Text, chosen_block
-from drafter.chain import ChainDrafter
+from drafter.chain import Carried, ChainDrafter
 from drafter.spec import DrafterSpec
 from target.batch import PAGE_SIZE, Batch, Chunk, lay_out
 from target.cache import allocate
@@ -54,7 +54,8 @@ class Mtp(ChainDrafter):
     def allocate(self, pages: int) -> None:
         self.pools = allocate(self.glm.pools(self.glm.depth), pages, self.kernels)
         self.newest = self.kernels.empty(pages, self.glm.hidden)
-        self.append, self.draft = captured(self.kernels, self._append), captured(self.kernels, self._draft)
+        self.append = captured(self.kernels, self._append)
+        super().allocate(pages)
 
     def _input(self, tokens: Tensor, states: Tensor) -> Tensor:
         ops = self.kernels
@@ -81,14 +82,14 @@ class Mtp(ChainDrafter):
         """Returns the page of the newest row, whose input is already made."""
         return text.pages[(len(text.tokens) - 2) // PAGE_SIZE]
 
-    def run_pass(self, batch: Batch, carried: Any) -> tuple[Tensor, Any]:
-        ops, (state, selection) = self.kernels, carried or (None, None)
-        x = ops.take(self.newest, batch.tokens) if state is None else self._input(batch.tokens, state)
-        step = self._step(batch)
-        if selection is not None and self.glm.mtp_shares_index:  # reuse the first draft's positions, plus the new rows
-            step.selection, step.indexes = ops.extend(selection, batch.positions), False
+    def run_pass(self, batch: Batch, carried: Carried) -> tuple[Tensor, Carried]:
+        ops, step = self.kernels, self._step(batch)
+        x = self._input(batch.tokens, carried[0]) if carried else ops.take(self.newest, batch.tokens)
+        if carried[1:]:  # reuse the first draft's positions, plus the new rows
+            step.selection, step.indexes = ops.extend(carried[1], batch.positions), False
         state = self.norm(self.layer(x, step, self.pools))
-        return ops.linear(state, self.target.head), (state, step.selection)
+        shared = [step.selection] if step.selection is not None and self.glm.mtp_shares_index else []
+        return ops.linear(state, self.target.head), [state, *shared]
 
 
 @dataclass(frozen=True)

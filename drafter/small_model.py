@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from drafter.base import Proposal, Text, chosen_block
-from drafter.chain import ChainDrafter
+from drafter.chain import Carried, ChainDrafter
 from drafter.spec import DrafterSpec
 from target.batch import Batch, Chunk, lay_out
 from target.capture import captured
@@ -43,7 +43,8 @@ class SmallModel(ChainDrafter):
 
     def allocate(self, pages: int) -> None:
         self.cache = self.model.allocate(pages)
-        self.append, self.draft = captured(self.kernels, self._append), captured(self.kernels, self._draft)
+        self.append = captured(self.kernels, self._append)
+        super().allocate(pages)
 
     def _known(self, tokens: Sequence[int]) -> list[int]:
         return [token if token < self.common else 0 for token in tokens]
@@ -65,10 +66,10 @@ class SmallModel(ChainDrafter):
     def first_input(self, text: Text) -> int:
         return self._known(text.tokens[-1:])[0]
 
-    def run_pass(self, batch: Batch, carried: None) -> tuple[Tensor, None]:
+    def run_pass(self, batch: Batch, carried: Carried) -> tuple[Tensor, Carried]:
         logits, _ = self.model.forward(batch, self.cache)
         assert logits is not None
-        return logits[:, : self.common], None
+        return logits[:, : self.common], ()
 
     def propose(self, texts: Sequence[Text], k: int) -> list[Proposal]:
         proposals = super().propose(texts, k)
@@ -77,6 +78,11 @@ class SmallModel(ChainDrafter):
             for text, proposal in zip(texts, proposals, strict=True)
         }
         return proposals
+
+    def drafted_tree(self, text: Text, tokens: list[int], parents: list[int]) -> None:
+        """Notes the rows that lie where a chain's would. Observing computes the other accepted ones again."""
+        straight = next((node for node, parent in enumerate(parents) if parent != node - 1), len(parents))
+        self.drafted[id(text.pages)] = Chunk(tokens[: 1 + straight], len(text.tokens) - 1, text.pages)
 
 
 def check_vocabularies(ours: Tokenizer, theirs: Tokenizer, sizes: tuple[int, int]) -> None:

@@ -52,7 +52,7 @@ def replay_text(trace: Trace, text: TracedText, drafter: Drafter, policy: Applie
     replayed = Replayed(tokens, [], Sampling(seed=0), prompt_ids=text.prompt_ids, proposals=text.proposals)
     request = cast(Request, replayed)
     while at < text.end:
-        depth = policy.depth([request])
+        depth, _ = policy.depth([request])
         proposals = {request: drafter.propose([request], depth)[0]} if depth else {}
         draft = policy.select(proposals).get(request, NO_DRAFTS).tokens[: trace.context - len(tokens) - 1]
         accepted = first_mismatch(draft, [*text.token_ids[at : at + len(draft) + 1], -1, -1])

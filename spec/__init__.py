@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from drafter.base import Drafter, Proposal
     from spec.api import Engine
     from spec.policy.auto import Auto
-    from spec.policy.base import Fixed, Planner, Policy, Threshold
+    from spec.policy.base import Fixed, Planner, Policy, Threshold, Tree
     from spec.results.read import Run, Runs
     from spec.verify import Accepted, Rule
     from target.errors import UserError
@@ -29,6 +29,7 @@ __all__ = [
     "Runs",
     "Sampling",
     "Threshold",
+    "Tree",
     "UserError",
 ]
 
@@ -36,7 +37,7 @@ _MODULES = {
     "drafter.base": ("Drafter", "Proposal"),
     "spec.api": ("Engine",),
     "spec.policy.auto": ("Auto",),
-    "spec.policy.base": ("Fixed", "Planner", "Policy", "Threshold"),
+    "spec.policy.base": ("Fixed", "Planner", "Policy", "Threshold", "Tree"),
     "spec.results.read": ("Run", "Runs"),
     "spec.verify": ("Accepted", "Rule"),
     "target.errors": ("UserError",),

@@ -1,6 +1,7 @@
 """Acceptance rules, which decide how many of a round's drafts are kept and which token follows them."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +38,7 @@ class Rule(ABC):
     shares_noise = True  # whether drafters may sample with the target's noise
     needs_probabilities = False  # whether drafters should give the distributions that they drew from
     allows_lookahead = False  # whether a policy may look at later drafts when it decides to verify one
+    takes_trees = False  # whether it only follows the target's samples, which the engine can do through a tree
 
     @property
     def name(self) -> str:
@@ -62,7 +64,7 @@ class Rule(ABC):
 class Match(Rule):
     """Keeps the drafts that equal the target's own samples, so the drafter cannot change the text."""
 
-    keeps_text = keeps_distribution = allows_lookahead = True
+    keeps_text = keeps_distribution = allows_lookahead = takes_trees = True
 
     def accept(self, entry: "Entry", samples: list[int], tested: None) -> Accepted:
         return first_mismatch(entry.draft, samples)
@@ -104,6 +106,16 @@ def rule_for(sampling: Sampling) -> Rule:
 def rule_labels(sampling: Sampling) -> dict[str, Any]:
     """Returns what every result says of its rule."""
     return {"rule": named_rule(sampling).name, "lossy": rule_for(sampling).lossy}
+
+
+def tree_obstacle(native: bool, rules: Sequence[Rule]) -> str | None:
+    """Says why a tree cannot be verified, or returns None if it can."""
+    if not native:
+        return "A target that transformers runs cannot verify a tree. Use policy=auto or policy=fixed."
+    for rule in rules:
+        if not rule.takes_trees:
+            return f"The rule `{rule.name}` cannot verify a tree. Use verify.rule=match, policy=auto or policy=fixed."
+    return None
 
 
 def first_mismatch(draft: list[int], tokens: list[int]) -> Accepted:

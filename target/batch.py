@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 PAGE_SIZE = 16  # slots in a page
+MOST_NODES = 64  # in a tree, beside its root, as a path is one integer
 TABLE_STEP = 64  # page tables widen in steps, so that a recorded step serves many context lengths
 CPU_CHUNK, GPU_CHUNK = 128, 512  # prompt tokens in a step. Either count activates nearly all of GLM-5.2's experts.
 
@@ -34,27 +35,47 @@ class Chunk(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Any number of chunks end to end, as int64 tensors on the device."""
+    """Any number of chunks end to end, as int64 tensors on the device.
+
+    A tree's nodes take consecutive places in their request's pages, whatever their positions. From its fork on, a
+    row finds its positions at the places fork + 1 + b, for each bit b of its path. Other rows have the path 0.
+    """
 
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows]
     slots: Tensor  # [rows], where each row's cache entry goes
-    ranges: Tensor  # [rows, 3]: the row's line in `pages`, and the start and stop of its attention range
+    ranges: Tensor  # [rows, 5]: the row's line in `pages`, the start and stop of its attention range, its fork and path
     pages: Tensor  # [chunks, width]
     logit_rows: Tensor  # [rows that need logits]
 
 
-def lay_out(chunks: Sequence[Chunk], lines: int = 0) -> list[np.ndarray]:
-    """Returns the fields of a causal `Batch`, on the host. The page table has at least `lines` lines."""
+def branches(start: int, parents: Sequence[int]) -> list[tuple[int, int, int]]:
+    """Returns the stop, fork and path of a root at position `start`, and of its nodes. A parent of -1 is the root."""
+    found = [(start + 1, start + 1, 0)]
+    for place, parent in enumerate(parents, start + 1):
+        position, fork, path = found[parent + 1]
+        found.append(
+            (position + 1, position + 1, 0) if place == position else (position + 1, fork, path | 1 << place - fork - 1)
+        )
+    return found
+
+
+def lay_out(chunks: Sequence[Chunk], lines: int = 0, trees: Sequence[Sequence[int] | None] = ()) -> list[np.ndarray]:
+    """Returns the fields of a causal `Batch`, on the host. The page table has at least `lines` lines.
+
+    For a chunk that is a root and its nodes, `trees` has their parents.
+    """
     width = -(-max(len(chunk.pages) for chunk in chunks) // TABLE_STEP) * TABLE_STEP
     table = np.zeros((max(len(chunks), lines), width), np.int64)
     rows: list[tuple[int, ...]] = []
     logit_rows: list[int] = []
     for line, (tokens, start, pages, logits) in enumerate(chunks):
         table[line, : len(pages)] = pages
-        for position, token in enumerate(tokens, start):
-            slot = pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
-            rows.append((token, position, slot, line, 0, position + 1))
+        tree = branches(start, parents) if trees and (parents := trees[line]) else None
+        for place, token in enumerate(tokens, start):
+            slot = pages[place // PAGE_SIZE] * PAGE_SIZE + place % PAGE_SIZE
+            stop, fork, path = tree[place - start] if tree else (place + 1, place + 1, 0)
+            rows.append((token, stop - 1, slot, line, 0, stop, fork, path))
         logit_rows += range(len(rows) - logits, len(rows))
     flat = np.array(rows, np.int64)
     return [flat[:, 0], flat[:, 1], flat[:, 2], flat[:, 3:], table.view(PageTable), np.array(logit_rows, np.int64)]

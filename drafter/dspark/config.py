@@ -30,7 +30,7 @@ class AttentionMask:
 
 @dataclass(frozen=True, kw_only=True)
 class DSparkConfig:
-    """The sizes, slot layout and heads of a DSpark or DFlash drafter."""
+    """The sizes, slot layout and heads of a DSpark, DFlash or DFlash2 drafter."""
 
     format: str
     heads: Heads
@@ -52,6 +52,17 @@ class DSparkConfig:
     confidence: bool
     confidence_with_markov: bool
     mapping: str = "offsets"  # what d2t holds; see `Corrections`
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_cap: float = 0.0  # 0 is none
+    conv_taps: int = 0  # this and the next three are DFlash2's
+    conv_group: int = 0
+    selector_rank: int = 0
+    shortlist: int = 0
+
+    @property
+    def name(self) -> str:
+        return "DSpark" if self.markov else "DFlash2" if self.shortlist else "DFlash"
 
     @property
     def hidden(self) -> int:
@@ -91,6 +102,13 @@ class DSparkConfig:
             shapes |= under(
                 f"layers.{layer}", layer_shapes(hidden, self.heads.shapes(), Mlp.shapes(hidden, self.width))
             )
+            for name in ("attention_conv", "mlp_conv") if self.conv_taps else ():
+                deltas = 2 * self.conv_taps * hidden // self.conv_group
+                conv = {"base_kernel": (2, self.conv_taps, hidden), "kernel_projection.weight": (deltas, hidden)}
+                shapes |= under(f"layers.{layer}.{name}", conv)
+        if self.shortlist:
+            codes = dict.fromkeys(["predecessor_codebook", "successor_codebook"], (self.vocab, self.selector_rank))
+            shapes |= under("candidate_selector", codes | {"hidden_projection.weight": (self.selector_rank, hidden)})
         if self.markov:
             shapes["markov_head.markov_w1.weight"] = (self.vocab, rank)
             shapes["markov_head.markov_w2.weight"] = (self.draft_vocab, rank)

@@ -12,6 +12,7 @@ from drafter.draws import drawn_from, sampling_inputs
 from drafter.dspark.config import DSparkConfig
 from drafter.dspark.heads import Chain, Link
 from drafter.dspark.model import Backbone
+from drafter.tree import WIDTH, Pick, best_first, children_of, grown, search_inputs
 from target.batch import Chunk, lay_out
 from target.cache import allocate
 from target.capture import captured
@@ -28,12 +29,13 @@ class DSpark(Drafter):
     The block's own keys and values go in the slots past the context, where the next committed rows overwrite them.
     """
 
-    on_device = True
+    on_device = branches = True
+    width = WIDTH
 
     def __init__(self, config: DSparkConfig, weights: Loader, head: Matrix | None = None) -> None:
         self.config, self.kernels = config, weights.kernels
         self.captures = self.kernels.pads
-        self.name = "DSpark" if config.markov else "DFlash"
+        self.name = config.name
         self.block, self.taps, self.scratch = config.block, config.taps, config.slots
         self.context, self.confident = config.context, config.confidence
         self.embedding = weights.table("embed_tokens")
@@ -44,6 +46,7 @@ class DSpark(Drafter):
     def allocate(self, pages: int) -> None:
         self.cache = [allocate(self.config.heads.pools, pages, self.kernels) for _ in self.config.masks]
         self.append, self.draft = captured(self.kernels, self._append), captured(self.kernels, self._draft)
+        self.grow = captured(self.kernels, self._grow)
 
     def observe(self, chunks: Sequence[Chunk], taps: Tensor | None, next_tokens: Sequence[int]) -> None:
         assert taps is not None
@@ -61,10 +64,9 @@ class DSpark(Drafter):
             for pool, part in zip(pools, rows, strict=True):
                 self.kernels.store(pool, slots, part)
 
-    def propose(self, texts: Sequence[Text], k: int) -> list[Proposal]:
+    def _block_inputs(self, lines: Sequence[Text], k: int) -> list[np.ndarray]:
         config, width = self.config, self.config.slots_for(k)
         fillers = [config.mask_token] * (width - 1)
-        lines = pad_requests(texts) if self.captures else texts
         chunks = [Chunk([text.tokens[-1], *fillers], len(text.tokens) - 1, text.pages) for text in lines]
         tokens, positions, slots, _, pages, _ = lay_out(chunks)
         mask_ranges = [
@@ -75,10 +77,26 @@ class DSpark(Drafter):
             ]
             for mask in self.masks
         ]
-        _, links = self.draft(
-            tokens, positions, slots, pages, np.array(mask_ranges, np.int64), *sampling_inputs(lines, k)
-        )
+        return [tokens, positions, slots, pages, np.array(mask_ranges, np.int64)]
 
+    def _block(self, blocks: int, tokens: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the hidden states [blocks, slots, hidden], and the anchors."""
+        ops, config, (positions, slots, pages, mask_ranges) = self.kernels, self.config, inputs
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            (key_pool, value_pool), ranges = self.cache[layer], mask_ranges[self.masks.index(config.masks[layer])]
+            ops.store(key_pool, slots, k)
+            ops.store(value_pool, slots, v)
+            return ops.attention(q, key_pool, value_pool, pages, ranges, config.heads.dim**-0.5)
+
+        x = ops.take(self.embedding, tokens)
+        x = x if config.embedding_scale == 1 else ops.scale(x, config.embedding_scale)
+        hidden = self.backbone.block(x, positions, attend, len(tokens) // blocks)
+        return hidden.unflatten(0, (blocks, -1)), tokens.view(blocks, -1)[:, 0]
+
+    def propose(self, texts: Sequence[Text], k: int) -> list[Proposal]:
+        config, lines = self.config, pad_requests(texts) if self.captures else texts
+        _, links = self.draft(*self._block_inputs(lines, k), *sampling_inputs(lines, k))
         confidences = [link.confidence for link in links if link.confidence is not None]
         read = self.kernels.read([*(link.token for link in links), *confidences])
         drafts, logits = zip(*read[:k], strict=True), read[k:]
@@ -91,29 +109,30 @@ class DSpark(Drafter):
             for line, (text, draft) in enumerate(zip(texts, drafts, strict=False))
         ]
 
-    def _draft(
-        self,
-        tokens: Tensor,
-        positions: Tensor,
-        slots: Tensor,
-        pages: Tensor,
-        mask_ranges: Tensor,
-        filters: Tensor,
-        keys: Tensor,
-    ) -> tuple[Tensor, list[Link]]:
-        ops, blocks = self.kernels, len(filters)
-
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            (key_pool, value_pool), ranges = self.cache[layer], mask_ranges[self.masks.index(self.config.masks[layer])]
-            ops.store(key_pool, slots, k)
-            ops.store(value_pool, slots, v)
-            return ops.attention(q, key_pool, value_pool, pages, ranges, self.config.heads.dim**-0.5)
+    def _draft(self, *inputs: Tensor) -> tuple[Tensor, list[Link]]:
+        *block, filters, keys = inputs
 
         def choose(position: int, logits: Tensor) -> Tensor:
-            return ops.sample(logits, filters, keys[position], self.ids)
+            return self.kernels.sample(logits, filters, keys[position], self.ids)
 
-        hidden = self.backbone.block(ops.take(self.embedding, tokens), positions, attend).unflatten(0, (blocks, -1))
-        return hidden, self.chain(hidden, tokens.view(blocks, -1)[:, 0], len(keys), choose)
+        hidden, anchors = self._block(len(filters), *block)
+        return hidden, self.chain(hidden, anchors, len(keys), choose)
+
+    def propose_tree(self, texts: Sequence[Text], k: int, nodes: int) -> list[Proposal]:
+        lines = pad_requests(texts) if self.captures else texts
+        filters, keys = sampling_inputs(lines, k)
+        count = np.zeros(nodes, np.int64)  # a step is captured by its inputs' shapes
+        found = self.grow(count, filters, *self._block_inputs(lines, k), *search_inputs(lines, keys))
+        return [*map(grown, self.kernels.read([found])[0][: len(texts)])]
+
+    def _grow(self, count: Tensor, filters: Tensor, *inputs: Tensor) -> Tensor:
+        ops, (*block, frontier, roots, keys, calibration) = self.kernels, inputs
+        logits_after = self.chain.branching(*self._block(len(filters), *block), keys.shape[1])
+
+        def expand(pick: Pick) -> tuple[Tensor, Tensor]:
+            return children_of(ops, logits_after(pick), self.width, filters, pick.keys, self.ids)
+
+        return best_first(ops, expand, len(count), (frontier, roots, keys, calibration))
 
 
 def target_ids(d2t: Tensor) -> Tensor:

@@ -67,7 +67,9 @@ def teacher_force(
 
     inputs = F.pad(tokens[:, :1], (0, slots - 1), value=config.mask_token)
     positions = torch.cat([s.anchors for s in sequences])[:, None] + torch.arange(slots)
-    hidden = backbone.block(backbone.kernels.take(embedding, inputs.flatten()), positions.flatten(), attend)
+    hidden = backbone.block(
+        backbone.kernels.take(embedding, inputs.flatten()), positions.flatten(), attend, inputs.shape[-1]
+    )
     return chain(hidden.unflatten(0, (-1, slots)), tokens[:, 0], k, lambda position, _: tokens[:, position + 1])
 
 

@@ -1,6 +1,7 @@
 """The DSpark backbone: the target's taps become a context, and a block of masked slots reads it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -13,6 +14,24 @@ from target.models.layers import Mlp, Norm
 # (layer, queries, the block's keys, the block's values) -> attended values. Drafting reads a paged cache here, and
 # training reads whole sequences.
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+Sublayer = Callable[[Tensor, Tensor | None], Tensor]  # (input, residual) -> output
+
+
+class Convolution:
+    """DFlash2's two causal convolutions around a sublayer, whose weights also depend on the sublayer's input."""
+
+    def __init__(self, weights: Loader) -> None:
+        self.kernels, self.deltas = weights.kernels, weights.matrix("kernel_projection")
+        self.bases = [self.kernels.put(side.to(self.kernels.dtype).clone()) for side in weights["base_kernel"]]
+
+    def __call__(self, sublayer: Sublayer, x: Tensor, residual: Tensor, slots: int) -> Tensor:
+        ops, (first, second) = self.kernels, self.bases
+        before, after = ops.linear(x, self.deltas).unflatten(1, (2, len(first), -1)).unbind(1)
+        return ops.convolve(sublayer(ops.convolve(x, first, before, slots), None), second, after, slots, residual)
+
+
+def unconvolved(sublayer: Sublayer, x: Tensor, residual: Tensor, slots: int) -> Tensor:
+    return sublayer(x, residual)
 
 
 class Layer(NamedTuple):
@@ -22,6 +41,8 @@ class Layer(NamedTuple):
     attention: Projections
     mlp_norm: Norm
     mlp: Mlp
+    around_attention: Callable[[Sublayer, Tensor, Tensor, int], Tensor]
+    around_mlp: Callable[[Sublayer, Tensor, Tensor, int], Tensor]
 
 
 class Backbone:
@@ -39,6 +60,10 @@ class Backbone:
                 Projections(layer / "self_attn", config.heads, eps),
                 Norm(layer / "post_attention_layernorm", eps),
                 Mlp(layer / "mlp"),
+                *(
+                    Convolution(layer / f"{name}_conv") if config.conv_taps else unconvolved
+                    for name in ("attention", "mlp")
+                ),
             )
             for layer in layers
         ]
@@ -61,10 +86,15 @@ class Backbone:
             for layer, keys, values in zip(self.layers, parts[0::2], parts[1::2], strict=True)
         ]
 
-    def block(self, x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def block(self, x: Tensor, positions: Tensor, attend: Attend, slots: int) -> Tensor:
         """Returns the final hidden state of every slot, from the embeddings of the anchors and mask tokens."""
         angles = self.kernels.angles(positions, self.frequencies, self.gain)
+
+        def attention(index: int, x: Tensor, residual: Tensor | None) -> Tensor:
+            projections = self.layers[index].attention
+            return projections.merge(attend(index, *projections.split(x, angles)), residual)
+
         for index, layer in enumerate(self.layers):
-            x = layer.attention.merge(attend(index, *layer.attention.split(layer.input_norm(x), angles)), x)
-            x = layer.mlp(layer.mlp_norm(x), x)
+            x = layer.around_attention(partial(attention, index), layer.input_norm(x), x, slots)
+            x = layer.around_mlp(layer.mlp, layer.mlp_norm(x), x, slots)
         return self.norm(x)

@@ -45,16 +45,16 @@ def share(part: float, whole: float) -> float | None:
 
 
 def acceptance(rounds: Sequence[Round]) -> dict[str, Any]:
-    positions = range(1, max((len(round.draft) for round in rounds), default=0) + 1)
+    depths = [round.depth for round in rounds]
     return {
         "rounds": len(rounds),
         "accepted_length": share(sum(round.length for round in rounds), len(rounds)),
         "drafting_share": share(sum(bool(round.draft) for round in rounds), len(rounds)),
         "acceptance_rate": share(sum(round.accepted for round in rounds), sum(len(round.draft) for round in rounds)),
-        # Of the rounds that sent draft k to the target, the share that kept it.
+        # Of the rounds that sent the target a draft at depth k, the share that kept one.
         "accepted_by_position": [
-            share(sum(round.accepted >= k for round in rounds), sum(len(round.draft) >= k for round in rounds))
-            for k in positions
+            share(sum(round.accepted >= k for round in rounds), sum(depth >= k for depth in depths))
+            for k in range(1, max(depths, default=0) + 1)
         ],
     }
 

@@ -12,10 +12,11 @@ from spec.engine.loop import Loop
 from spec.engine.request import Request
 from spec.engine.round import Round, Seconds
 from spec.policy.applied import AppliedPolicy
-from spec.policy.base import Fixed, Policy
+from spec.policy.base import Fixed, Policy, Tree
 from spec.prompts.records import Job
 from spec.results import folder as results
 from spec.results.journal import NO_JOURNAL, Journal
+from spec.verify import rule_for
 
 TURN, SHORT_TURN = 12, 6  # tokens that an arm decodes before the next takes over, for a pair and for more arms
 COST_SAMPLES = 7
@@ -161,5 +162,18 @@ def verify_costs(widths: dict[int, list[Seconds]]) -> dict[int, float]:
 
 
 def warm_up(loop: Loop, job: Job) -> dict[int, float]:
-    """Records the step of every width, and returns their costs."""
+    """Records the step of every width and tree, and returns the costs of a chain's widths."""
+    record_trees(loop, job, loop.applied)
     return verify_costs(time_widths(loop, job))
+
+
+def record_trees(loop: Loop, job: Job, policy: AppliedPolicy) -> None:
+    if not (policy.nodes and loop.takes_trees(policy, [rule_for(job.sampling)])):
+        return
+    sizes = [nodes for nodes in policy.policy.tree_sizes(1, policy.k) if nodes <= policy.nodes] * 2
+    request = loop.add(job.prompt_ids, job.sampling.endless(len(sizes) * (1 + policy.k) + 1))
+    try:
+        while not request.finish_reason and len(request.rounds) < len(sizes):
+            loop.step(request, AppliedPolicy(Tree(policy.k, nodes=sizes[len(request.rounds)]), loop.drafter))
+    finally:
+        loop.abort(request)

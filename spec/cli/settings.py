@@ -14,9 +14,9 @@ from spec.cli.task import Task, task_named
 from spec.loading.options import Machine, Preset, TargetSettings, choose_cache
 from spec.loading.plugins import instantiate
 from spec.policy.auto import Auto
-from spec.policy.base import Fixed, Policy, Threshold
+from spec.policy.base import Fixed, Policy, Threshold, Tree
 from spec.server.settings import ServerSettings
-from spec.verify import Rule, rule_for
+from spec.verify import Rule, rule_for, tree_obstacle
 from target.devices import ARCHITECTURES, check_device
 from target.errors import UserError, check_choice, check_least, check_range, shown
 from target.files import read_bytes
@@ -25,7 +25,7 @@ from target.placement import Hardware
 from target.sampling import Sampling, fresh_seed
 
 MOST_K = 8
-POLICIES: dict[str, type[Fixed]] = {"auto": Auto, "fixed": Fixed, "threshold": Threshold}
+POLICIES: dict[str, type[Fixed]] = {"auto": Auto, "fixed": Fixed, "threshold": Threshold, "tree": Tree}
 
 
 @dataclass
@@ -35,6 +35,7 @@ class PolicySettings:
     name: str | None = None  # `Settings` chooses the default
     k: int | None = None
     threshold: float | None = None
+    nodes: int | None = None
     _target_: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
 
@@ -43,11 +44,11 @@ class PolicySettings:
             options = self.options if self.k is None else {"k": self.k} | self.options
             return instantiate("policy", self._target_, Policy, options)  # type: ignore[type-abstract]
         check_choice("policy", name := self.name or "fixed", POLICIES)
-        if self.threshold is None:
-            return POLICIES[name](self.k)
-        if "threshold" not in {field.name for field in fields(POLICIES[name])}:
-            raise UserError("policy.threshold has no effect under this policy. Add policy=threshold.")
-        return Threshold(self.k, threshold=self.threshold)
+        given = {key: value for key in ("threshold", "nodes") if (value := getattr(self, key)) is not None}
+        for key in given.keys() - {own.name for own in fields(POLICIES[name])}:
+            owner = {"threshold": "threshold", "nodes": "tree"}[key]
+            raise UserError(f"policy.{key} has no effect under this policy. Add policy={owner}.")
+        return POLICIES[name](self.k, **given)
 
 
 @dataclass
@@ -287,8 +288,9 @@ class Settings:
         self.settle_most_k()
         # Where the text depends on the drafts, a seed repeats only if their lengths do, and auto's follow the clock.
         steady = not self.keeps_text or task.finds_k or self.policy.k is not None
-        self.policy.name = self.policy.name or ("fixed" if steady else "auto")
-        self.policy.build()
+        self.policy.name = self.policy.name or ("tree" if self.policy.nodes else "fixed" if steady else "auto")
+        if self.policy.build().needs_trees and (obstacle := tree_obstacle(True, [rule_for(self.sampling())])):
+            raise UserError(obstacle)
 
     @property
     def kind(self) -> Task:

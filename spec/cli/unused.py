@@ -134,7 +134,8 @@ CASES = [
     Case("kernels threads", lambda s: s.task == "predict" and s.hardware.tflops, "`hardware` gives the speeds"),
     Case("target.adapter", lambda s: s.task == "predict" and s.target.adapter, "transformers is not modelled", True),
     Case("target.quant", lambda s: s.task == "predict" and s.predict.bits, "predict.bits replaces it", True),
-    Case("policy.threshold policy._target_", in_task("predict"), "task=predict models a fixed K", True),
+    Case("policy.threshold policy.nodes policy._target_", in_task("predict"), "task=predict models a fixed K", True),
+    Case("policy.name", lambda s: s.task == "predict" and s.policy.build().needs_trees, "trees are not modelled", True),
     Case("policy.name", lambda s: s.task == "predict" and s.policy.build().adapts, "task=predict models a fixed K"),
     Case("policy.k", lambda s: s.task == "predict" and s.policy.k == 0, "task=predict needs a draft", True),
     Case("policy.k", lambda s: s.task == "predict" and s.predict.k, "predict.k replaces it"),
@@ -170,7 +171,12 @@ CASES = [
     Case("drafter.name", lambda s: s.drafter._target_ and s.drafter.name in KINDS, "drafter._target_ replaces it"),
     Case("drafter.borrow", lambda s: drafter_of(s) == "model", "a small model keeps its own embedding and head", True),
     Case("drafter.borrow", lambda s: drafter_of(s) not in DSPARK_KINDS, "this drafter has no embedding or head"),
-    Case("policy.threshold", lambda s: s.policy._target_, "your own policy gets only policy.k and its options", True),
+    Case(
+        "policy.threshold policy.nodes",
+        lambda s: s.policy._target_,
+        "your own policy gets only policy.k and its options",
+        True,
+    ),
     Case("policy.name", lambda s: s.policy._target_, "policy._target_ replaces it"),
     Case(
         "policy.k", lambda s: s.policy.options.get("k", s.policy.k) != s.policy.k, "policy.options.k replaces it", True

@@ -31,15 +31,24 @@ class Constraints:
         format = format_of(prompt_ids, sampling, self.tokenizer)
         return compiled(self.vocabulary, format, sampling.json_schema, sampling.regex)
 
-    def apply(self, active: list[Request], selected: dict[Request, Proposal], k: int) -> dict[Request, Rows]:
+    def apply(
+        self, active: list[Request], selected: dict[Request, Proposal], k: int, nodes: int
+    ) -> dict[Request, Rows]:
         """Puts the forced tokens into the `selected` drafts and cuts off the forbidden ones. Returns the masks."""
         found = {}
         for request in [request for request in active if request.sampling.constrained]:
             sampling, proposal = request.sampling, selected.get(request, NO_DRAFTS)
             guide = self.guides.pop(request, None) or Guide(self.grammar(request.prompt_ids, sampling))
-            most = k if request.decoding else 0
-            rows = guide.rows(request.tokens, len(request.prompt_ids), proposal.tokens, most, sampling.draft_forced)
+            most, text = k if request.decoding else 0, (request.tokens, len(request.prompt_ids))
+            if proposal.parents:
+                proposed = [*zip(proposal.tokens, proposal.parents, strict=True)]
+                rows = guide.tree(*text, proposed, k, nodes, sampling.draft_forced)
+            else:
+                rows = guide.rows(*text, proposal.tokens, most, sampling.draft_forced)
             self.guides[request], found[request], draft = guide, rows, rows.draft  # only now is it in a known state
+            if proposal.parents:
+                selected[request] = Proposal(draft, parents=rows.parents)
+                continue
             # Rejection sampling must see a forbidden draft fail, or its next token would be biased.
             if draft and request.rule.keeps_text and not allowed(rows.masks[-2], draft[-1]):
                 draft = draft[:-1]

@@ -1,7 +1,7 @@
 """From a step's logits to each request's new tokens: penalties, masks, the rule, and log-probabilities."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from drafter.base import Proposal
 from drafter.draws import plain
 from spec.engine.request import Logprob, Request
 from spec.engine.step import Entry, StepPlan, kept_tokens, launch_rule
@@ -27,6 +28,7 @@ class Outcome(NamedTuple):
     logprobs: Sequence[Logprob] = ()
     prompt_logprobs: Sequence[Logprob] = ()
     error: UserError | None = None
+    path: Sequence[int] = ()  # the entry's rows whose samples were followed
 
 
 def decide(
@@ -48,7 +50,7 @@ def decide(
             )
         if entry.chunk.logits > entry.scored:
             changed |= adjust(logits, entry, None if entry.request in on_host else guided.get(entry.request), ops)
-        if entry.proposal.tokens and (tensor := launch_rule(entry, logits, ops)) is not None:
+        if entry.proposal.tokens and not entry.tree and (tensor := launch_rule(entry, logits, ops)) is not None:
             launched[entry.request] = tensor
     again = [sample_again(logits, plan, ops)] if changed else []
     values = ops.read([sampled, *again, *launched.values()])
@@ -59,14 +61,27 @@ def decide(
         request, rows = entry.request, entry.logit_rows
         if request in on_host:
             resample_forbidden(samples, logits, plan, entry, guided[request])
-        tokens = samples[rows]
-        if entry.proposal.tokens:
+        tokens, path = samples[rows], [*range(rows.stop - rows.start)]
+        if entry.tree:
+            path = [*followed(entry, samples)]
+            tokens = [tokens[row] for row in path]
+        elif entry.proposal.tokens:
             tokens = kept_tokens(entry, [max(token, 0) for token in tokens], tested.get(request), logits.shape[1])
-        outcome = as_far_as_sound(entry, tokens, checks, samples[rows], guided.get(request))
+        outcome = as_far_as_sound(entry, tokens, path, checks, samples[rows], guided.get(request))
         outcomes.append(
             scored(entry, outcome, unchanged[request]) if request in unchanged and not outcome.error else outcome
         )
     return outcomes
+
+
+def followed(entry: Entry, samples: list[int]) -> Iterator[int]:
+    """Yields the entry's rows from the anchor's on, each the child that holds the last one's sample."""
+    row, first = 0, entry.logit_rows.start
+    if first < entry.logit_rows.stop:
+        yield row
+    for child, (token, parent) in enumerate(zip(entry.draft, entry.proposal.edges, strict=True), 1):
+        if parent + 1 == row and token == samples[first + row]:
+            yield (row := child)
 
 
 def sample_again(logits: Tensor, plan: StepPlan, ops: Kernels) -> Tensor:
@@ -82,8 +97,8 @@ def masks_on_host(request: Request, logits: Tensor) -> bool:
 
 def resample_forbidden(samples: list[int], logits: Tensor, plan: StepPlan, entry: Entry, rows: Rows) -> None:
     """Draws again among the allowed tokens, with the same noise, as far as the drafts are right."""
-    places = range(entry.logit_rows.start, entry.logit_rows.stop)
-    for row, mask, draft in zip(places, rows.masks, [*entry.draft, None], strict=False):
+    for own in followed(entry, samples):
+        row, mask = entry.logit_rows.start + own, rows.masks[own]
         if mask is not None and samples[row] >= 0 and not allowed(mask, samples[row]):
             ids = np.unpackbits(mask.view(np.uint8), count=logits.shape[1], bitorder="little").view(bool).nonzero()[0]
             scores = logits.numpy()[row, ids]
@@ -91,12 +106,10 @@ def resample_forbidden(samples: list[int], logits: Tensor, plan: StepPlan, entry
                 noise = np.log(-np.log(uniform(plan.sampling_inputs[1][row : row + 1], ids)))
                 scores = scores - entry.sampling.filters[0] * noise
             samples[row] = int(ids[scores.argmax()])
-        if samples[row] != draft:
-            break
 
 
 def as_far_as_sound(
-    entry: Entry, tokens: list[int], checks: list[int], samples: list[int], rows: Rows | None
+    entry: Entry, tokens: list[int], path: list[int], checks: list[int], samples: list[int], rows: Rows | None
 ) -> Outcome:
     """Ends the tokens before a row that is not finite, or where the grammar is stuck.
 
@@ -105,7 +118,7 @@ def as_far_as_sound(
     first, request = entry.logit_rows.start, entry.request
     if -1 in checks[first - entry.scored : first + min(len(tokens), 1)]:
         return Outcome([], error=NotFinite.after(entry.chunk.start + len(entry.chunk.tokens) - len(entry.draft)))
-    if -1 in (own := checks[entry.logit_rows]):
+    if -1 in (own := [checks[first + row] for row in path]):
         tokens = tokens[: own.index(-1)]
     if rows and tokens:
         if rows.problem and not rows.draft:
@@ -114,17 +127,19 @@ def as_far_as_sound(
                 error=UserError(f"The constraint cannot be met after {len(request.token_ids)} tokens: {rows.problem}."),
             )
         tokens = tokens[: len(rows.draft)] if rows.problem else tokens
-        for row, token in enumerate(tokens):
-            if not allowed(rows.masks[row], token):  # which only a lossy rule would keep
-                return Outcome([*tokens[:row], samples[row]])
-    return Outcome(tokens)
+        for at, token in enumerate(tokens):
+            if not allowed(rows.masks[path[at]], token):  # which only a lossy rule would keep
+                tokens = [*tokens[:at], samples[path[at]]]
+                break
+    return Outcome(tokens, path=path[: len(tokens)])
 
 
 def scored(entry: Entry, outcome: Outcome, logits: np.ndarray) -> Outcome:
     request, sampling, done = entry.request, entry.sampling, len(entry.request.prompt_logprobs)
     following = request.prompt_ids[done + 1 : done + 1 + entry.scored]
-    new = [] if sampling.logprobs is None else score(logits[entry.scored :], outcome.tokens, sampling.logprobs)
-    return Outcome(outcome.tokens, new, score(logits, following, sampling.prompt_logprobs or 0))
+    own = [logits[entry.scored + row] for row in outcome.path]
+    new = [] if sampling.logprobs is None else score(own, outcome.tokens, sampling.logprobs)
+    return outcome._replace(logprobs=new, prompt_logprobs=score(logits, following, sampling.prompt_logprobs or 0))
 
 
 def adjust(logits: Tensor, entry: Entry, rows: Rows | None, ops: Kernels) -> bool:
@@ -140,7 +155,7 @@ def adjust(logits: Tensor, entry: Entry, rows: Rows | None, ops: Kernels) -> boo
         places, amounts = (plain(ops.put(torch.from_numpy(a))) for a in (np.array(ids), np.array(biases, np.float32)))
         plain(own)[:, places] += amounts
     if sampling.penalised:
-        penalise(own, entry.request, entry.draft, ops)
+        penalise(own, entry.request, entry.proposal, ops)
     if masked:
         bits = np.stack([np.full_like(masked[0], -1) if mask is None else mask for mask in masks])
         ops.mask(own, ops.put(torch.from_numpy(bits)))
@@ -155,15 +170,16 @@ def drop_unlikely(logits: Tensor, sampling: Sampling) -> None:
     rows[rows < top[:, None] + sampling.filters[0] * math.log(sampling.min_p)] = -math.inf
 
 
-def penalise(logits: Tensor, request: Request, draft: Sequence[int], kernels: Kernels) -> None:
-    """Lowers, in place, the logits of tokens that the text holds. Each row also counts the drafts before it."""
-    sampling, tally = request.sampling, request.tally()
+def penalise(logits: Tensor, request: Request, proposal: Proposal, kernels: Kernels) -> None:
+    """Lowers, in place, the logits of tokens that the text holds. Each row also counts the drafts on its path."""
+    sampling, tally, draft = request.sampling, request.tally(), proposal.tokens
     fresh = [token for token in dict.fromkeys(draft) if token not in tally]
     ids = np.fromiter(chain(tally, fresh), np.int64, len(tally) + len(fresh))
     counts = np.zeros((1 + len(draft), len(ids)), np.float32)
     counts[0, : len(tally)] = np.fromiter(tally.values(), np.float32, len(tally))
     counts[1:] = ids == np.array(draft, np.int64)[:, None]
-    counts = counts.cumsum(0)
+    for row, parent in enumerate(proposal.edges, 1):
+        counts[row] += counts[parent + 1]
     repeated = counts > 0
     repeated[:, : len(tally)] = True
     factors = np.where(repeated, sampling.repetition_penalty, 1)
@@ -175,7 +191,7 @@ def penalise(logits: Tensor, request: Request, draft: Sequence[int], kernels: Ke
     rows[:, places] = values.clip(min=0) / factor + values.clip(max=0) * factor - offset
 
 
-def score(logits: np.ndarray, tokens: Sequence[int], count: int) -> list[Logprob]:
+def score(logits: Iterable[np.ndarray], tokens: Sequence[int], count: int) -> list[Logprob]:
     """Scores token n by row n of the logits. Each row is computed alone, so the result is batch-invariant."""
     scores = []
     for row, token in zip(logits, tokens, strict=False):

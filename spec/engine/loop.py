@@ -22,6 +22,7 @@ from spec.engine.tap_buffer import TapBuffer
 from spec.engine.undo import Undo
 from spec.policy.applied import AppliedPolicy
 from spec.policy.base import Fixed, Policy
+from spec.verify import Rule, rule_for, tree_obstacle
 from target.batch import Batch
 from target.capture import captured
 from target.errors import TooLong, UserError, shown
@@ -61,8 +62,7 @@ class Loop:
             drafter.bind(TargetView(target, drafter))
             checked_taps(drafter.taps, target.architecture.depth, f"{type(drafter).__name__}.taps")
         self.policy = policy or Fixed()
-        block, scratch, lookahead = (drafter.block, drafter.scratch, drafter.lookahead) if drafter else (0, 0, 0)
-        self.verify_rows = self.batch_size * (1 + block)  # the most in a step
+        block, scratch, lookahead = (drafter.block, drafter.tree_scratch, drafter.lookahead) if drafter else (0, 0, 0)
         pages = pool_size(self.context, scratch, self.batch_size, sizes.cache_tokens)
         self.pages, self.cache, self.tap_buffer = Pages(pages, lookahead), target.allocate(pages), None
         if drafter:
@@ -86,11 +86,14 @@ class Loop:
 
     @policy.setter
     def policy(self, policy: Policy) -> None:
-        self.applied = AppliedPolicy(policy, self.drafter, self.target)
+        applied = AppliedPolicy(policy, self.drafter, self.target)
+        self.takes_trees(applied, [])
+        self.applied, block = applied, self.drafter.block if self.drafter else 0
+        self.verify_rows = policy.most_rows(self.batch_size, block) if applied.nodes else self.batch_size * (1 + block)
 
     @property
     def k(self) -> int:
-        """The most drafts in a round."""
+        """The most drafts in a round, or on one path of a tree."""
         return self.applied.k
 
     def check(self, prompt_ids: Sequence[int], sampling: Sampling, new_tokens: int = 1) -> None:
@@ -110,8 +113,18 @@ class Loop:
             )
         if sampling.stop and not self.tokenizer.backend:
             raise UserError("`stop` needs a tokenizer, and this checkpoint has none. Use stop_ids.")
+        self.takes_trees(self.applied, [rule_for(sampling)])
         if sampling.constrained:
             self.constraints.grammar(prompt_ids, sampling)
+
+    def takes_trees(self, policy: AppliedPolicy, rules: Sequence[Rule]) -> bool:
+        """Returns whether the target and these rules can verify a tree, and refuses a policy that needs one if not."""
+        if not policy.nodes:
+            return False
+        obstacle = tree_obstacle(self.target.architecture.native, rules)
+        if obstacle and policy.policy.needs_trees:
+            raise UserError(obstacle)
+        return not obstacle
 
     def add(self, prompt_ids: Sequence[int], sampling: Sampling | None = None) -> Request:
         """Queues a prompt. The returned request fills up as `step` is called."""
@@ -164,15 +177,17 @@ class Loop:
         began = perf_counter() - self.unbilled
 
         # Schedule
+        self.scheduler.block = max(self.drafter.block, policy.nodes) if self.drafter else 0
         self._guarded(self.scheduler.admit, only is None)
         self.active = active = [request for request in self.running if only in (None, request)]
         if not active:
             return []
         ready = self._draftable(active) if policy.k else []
-        depth = policy.depth(active) if ready else 0
-        proposals, drafting = timed(self._propose, ready, depth)
+        trees = self.takes_trees(policy, [request.rule for request in active])
+        depth, nodes = policy.depth(active, trees) if ready else (0, 0)
+        proposals, drafting = timed(self._propose, ready, depth, nodes)
         selected = policy.select(proposals)
-        guided = self.constraints.apply(active, selected, policy.k)
+        guided = self.constraints.apply(active, selected, policy.k, max(nodes, policy.k))
         plan = self._guarded(self.scheduler.schedule, active, selected)
 
         # Launch
@@ -181,13 +196,20 @@ class Loop:
 
         # Finish
         self.undo = Undo.before(self.scheduler, active)
+        if moves := [
+            move
+            for entry, done in zip(plan.entries, outcomes, strict=True)
+            if entry.tree
+            for move in entry.moves(done.path)
+        ]:
+            self.target.move_rows(self.cache, moves, self.batch_size * policy.k)
         _, observing = timed(self._observe, plan, outcomes, taps, bool(ready) and not depth and policy.paused)
         counts = [self._commit(*entry) for entry in zip(plan.entries, outcomes, strict=True)]
         ended = perf_counter()
         seconds = Seconds(drafting, verifying, observing, ended - began - drafting - verifying - observing)
-        for entry, count in zip(plan.entries, counts, strict=True):
+        for entry, outcome, count in zip(plan.entries, outcomes, counts, strict=True):
             if count:
-                entry.request.rounds.append(Round(entry.draft, *count, seconds))
+                entry.request.rounds.append(Round(entry.recorded(outcome.path), *count, seconds))
         self.undo = None
 
         advanced = [entry.request for entry in plan.entries]
@@ -212,18 +234,18 @@ class Loop:
         last = self.drafter.context - self.drafter.scratch
         return [request for request in active if request.decoding and request.consumed <= last]
 
-    def _propose(self, ready: list[Request], depth: int) -> dict[Request, Proposal]:
-        if not (depth and self.drafter and self.tap_buffer):
+    def _propose(self, ready: list[Request], depth: int, nodes: int) -> dict[Request, Proposal]:
+        if not (depth and (drafter := self.drafter) and self.tap_buffer):
             return {}
-        self._guarded(self._make_ready, ready)
-        proposals = self.drafter.propose(ready.copy(), depth)
-        return checked_proposals(self.drafter, ready, proposals, depth, self.target.architecture.vocab)
+        self._guarded(self._make_ready, ready, drafter.tree_scratch if nodes else drafter.scratch)
+        proposals = drafter.propose_tree(ready.copy(), depth, nodes) if nodes else drafter.propose(ready.copy(), depth)
+        return checked_proposals(drafter, ready, proposals, depth, nodes, self.target.architecture.vocab)
 
-    def _make_ready(self, ready: list[Request]) -> None:
-        assert self.drafter and self.tap_buffer
+    def _make_ready(self, ready: list[Request], scratch: int) -> None:
+        assert self.tap_buffer
         self.tap_buffer.catch_up(ready)
         for request in ready:
-            self.scheduler.grow(request, request.consumed + self.drafter.scratch)
+            self.scheduler.grow(request, request.consumed + scratch)
 
     def _verify(self, plan: StepPlan) -> Verified:
         verified = self.run_target(plan.batch, plan.sampling_inputs)
@@ -236,7 +258,7 @@ class Loop:
             return self.forward(*fields, *sampling_inputs)
         (*by_row, logit_rows), rows = fields, len(fields[0])
         by_row, wanted = pad_rows(by_row), len(logit_rows)
-        room = self.verify_rows + SCORED_ROWS * (wanted > self.verify_rows)
+        room = max(self.verify_rows + SCORED_ROWS * (wanted > self.verify_rows), wanted)
         sampling = (padded(field, min(len(by_row[0]), room)) for field in (logit_rows, *sampling_inputs))
         logits, taps, sampled = self.forward(*by_row, *sampling)
         assert logits is not None and sampled is not None
@@ -251,12 +273,7 @@ class Loop:
 
     def _observe(self, plan: StepPlan, outcomes: list[Outcome], taps: Tensor | None, paused: bool) -> None:
         if self.tap_buffer:
-            # Every row that a drafter observes has a token after it, even the last of a request that fails.
-            tokens = [
-                [0] * (e.chunk.logits > e.scored) if o.error else o.tokens
-                for e, o in zip(plan.entries, outcomes, strict=True)
-            ]
-            self.tap_buffer.take(plan.entries, tokens, taps, paused)
+            self.tap_buffer.take(plan.entries, outcomes, taps, paused)
 
     def _commit(self, entry: Entry, outcome: Outcome) -> tuple[int, int] | None:
         """Returns the round's accepted drafts and its length. A chunk of the prompt is no round."""

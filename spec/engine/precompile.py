@@ -36,7 +36,7 @@ class Shapes:
 
     def __init__(self, loop: Loop) -> None:
         self.loop, self.ops = loop, loop.target.kernels
-        self.pages = list(range(pages_for(loop.context + (loop.drafter.scratch if loop.drafter else 0))))
+        self.pages = list(range(pages_for(loop.context + (loop.drafter.tree_scratch if loop.drafter else 0))))
         others = loop.verify_rows - loop.verify_rows // loop.batch_size  # the rounds beside a chunk of a prompt
         self.most_rows = min(max(loop.prefill_chunk + others, loop.verify_rows), loop.batch_size * loop.context)
         self.logits: dict[int, np.ndarray] = {}  # the watched position's, by width
@@ -63,9 +63,12 @@ class Shapes:
         taps = self.ops.zeros(rows, len(drafter.taps) * self.loop.target.architecture.hidden) if drafter.taps else None
         drafter.observe(chunks, taps, [0] * rows)
 
-    def propose(self, drafter: Drafter, requests: int, k: int) -> None:
+    def propose(self, drafter: Drafter, requests: int, k: int, nodes: int = 0) -> None:
         texts = [Text([0, 0], self.pages, SAMPLED, needs_probabilities=line < 2) for line in range(requests)]
-        drafter.propose(texts, k)
+        if nodes:
+            drafter.propose_tree(texts, min(k, nodes), nodes)
+        else:
+            drafter.propose(texts, k)
 
     def steps(self, limit: int) -> Iterator[Step]:
         """Yields every step in which the target has at most `limit` rows."""
@@ -73,12 +76,16 @@ class Shapes:
         yield from (partial(self.verify, rows) for rows in buckets(min(self.most_rows, limit)))
         if drafter:
             yield from (partial(self.ratio, row) for row in range(2))
+        if loop.applied.nodes:
+            yield partial(loop.target.move_rows, loop.cache, [], loop.batch_size * loop.k)
         if drafter and drafter.captures and drafter.context > drafter.scratch:
             most = self.most_rows
             yield from (partial(self.observe, drafter, min(rows, most)) for rows in buckets(most))
             counts = {min(1 << power, loop.batch_size) for power in range(loop.batch_size.bit_length() + 1)}
             for requests in sorted(counts, reverse=True):
                 yield from (partial(self.propose, drafter, requests, k) for k in range(drafter.block, 0, -1))
+                sizes = loop.policy.tree_sizes(requests // 2 + 1, loop.k) if loop.applied.nodes else ()
+                yield from (partial(self.propose, drafter, requests, loop.k, nodes) for nodes in sizes)
             yield partial(self.observe, drafter, 1)  # after which it remembers no draft
 
     def varying(self) -> str | None:

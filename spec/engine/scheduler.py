@@ -25,7 +25,7 @@ class Scheduler:
     options: EngineOptions
     context: int
     prefill_chunk: int
-    block: int
+    block: int  # the most drafts in a round
     scratch: int  # slots past the text that the drafter writes to
     waiting: deque[Request] = field(default_factory=deque)
     running: list[Request] = field(default_factory=list)
@@ -90,7 +90,8 @@ class Scheduler:
                 budget, scorable, logits = budget - len(tokens), scorable - scored, int(stop == len(request.tokens))
             self.grow(request, start + len(tokens))
             chunk, logit_row = Chunk(tokens, start, request.pages, scored + logits), logit_row + scored
-            entries.append(Entry(request, chunk, proposal, row, slice(logit_row, logit_row + logits), scored))
+            tree = parents if (parents := proposal.parents) and parents != [*range(-1, len(parents) - 1)] else None
+            entries.append(Entry(request, chunk, proposal, row, slice(logit_row, logit_row + logits), scored, tree))
             row, logit_row = row + len(tokens), logit_row + logits
         return StepPlan.of(entries, self.options.batch_size)
 

@@ -4,17 +4,18 @@ import functools
 import logging
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from drafter.base import Drafter, Proposal
+from drafter.base import Drafter, Proposal, depths_of
 from spec.engine.request import Request
+from spec.engine.round import Branched
 from spec.verify import Accepted, Rule
-from target.batch import Chunk, lay_out
+from target.batch import Chunk, lay_out, slot_at
 from target.errors import mistake_of, shown
 from target.kernels.reference import Kernels
 from target.sampling import Sampling, Stream
@@ -34,6 +35,7 @@ class Entry:
     row: int  # its first row in the batch
     logit_rows: slice  # those that sample
     scored: int = 0  # the logit rows before those, which only score the prompt
+    tree: list[int] | None = None  # the drafts' parents, unless they are a chain
 
     @property
     def draft(self) -> list[int]:
@@ -47,6 +49,19 @@ class Entry:
     def position(self) -> int:
         """The position of the first draft."""
         return self.chunk.start + 1
+
+    def recorded(self, path: Sequence[int]) -> list[int]:
+        """Returns the drafts as a round keeps them. `path` has the rows that were followed, from the anchor's."""
+        if not self.tree:
+            return self.draft
+        kept = [row - 1 for row in path[1:]]
+        ordered = self.proposal.subtree([*kept, *(node for node in range(len(self.tree)) if node not in kept)])
+        return Branched(ordered.tokens, ordered.edges)
+
+    def moves(self, path: Sequence[int]) -> list[tuple[int, int]]:
+        """Returns the slots that the path's cache rows come from and go to."""
+        _, start, pages, _ = self.chunk
+        return [(slot_at(pages, start + row), slot_at(pages, start + at)) for at, row in enumerate(path) if row != at]
 
 
 class StepPlan(NamedTuple):
@@ -62,9 +77,13 @@ class StepPlan(NamedTuple):
         for entry in entries:
             sampling, (tokens, start, _, count) = entry.request.sampling, entry.chunk
             filters += [sampling.filters] * count
-            predicted = range(start + len(tokens) + 1 - count, start + len(tokens) + 1)
-            keys += [0] * count if sampling.greedy else [sampling.key(Stream.TARGET, at) for at in predicted]
-        batch = lay_out([entry.chunk for entry in entries], batch_size if len(entries) > 1 else 1)
+            if sampling.greedy:
+                keys += [0] * count
+            else:
+                offsets = [0, *depths_of(entry.tree)] if entry.tree else range(len(tokens) - count, len(tokens))
+                keys += [sampling.key(Stream.TARGET, start + 1 + offset) for offset in offsets]
+        chunks, trees = [entry.chunk for entry in entries], [entry.tree for entry in entries]
+        batch = lay_out(chunks, batch_size if len(entries) > 1 else 1, trees)
         return cls(entries, batch, [np.array(filters, np.float32).reshape(-1, 3), np.array(keys, np.int64)])
 
 
@@ -111,18 +130,19 @@ def warn_of_nan(drafter: str) -> None:
 
 
 def checked_proposals(
-    drafter: Drafter, requests: list[Request], proposals: object, depth: int, vocab: int
+    drafter: Drafter, requests: list[Request], proposals: object, depth: int, nodes: int, vocab: int
 ) -> dict[Request, Proposal]:
-    """Returns each request's proposal as plain lists of at most `depth` drafts."""
+    """Returns each request's proposal as plain lists: a chain of at most `depth`, or a tree of at most `nodes`."""
     if not isinstance(proposals, Iterable) or len(listed := list(proposals)) != len(requests):
         raise mistake_of(drafter, f"returned {shown(proposals)} for {len(requests)} texts. Return a Proposal for each.")
     checked = {}
     for request, proposal in zip(requests, listed, strict=True):
         if not isinstance(proposal, Proposal):
             raise mistake_of(drafter, f"returned {shown(proposal)} for a text. Return a spec.Proposal.")
+        most = min(depth, nodes or depth) if proposal.parents is None else nodes
         try:
-            tokens = [operator.index(token) for token in proposal.tokens[:depth]]
-            confidences = None if proposal.confidences is None else [float(c) for c in proposal.confidences[:depth]]
+            tokens = [operator.index(token) for token in proposal.tokens[:most]]
+            confidences = None if proposal.confidences is None else [float(c) for c in proposal.confidences[:most]]
         except (TypeError, ValueError) as error:
             raise mistake_of(
                 drafter,
@@ -139,5 +159,27 @@ def checked_proposals(
         q = proposal.probabilities if request.needs_probabilities else None
         if q is not None and not (isinstance(q, Tensor) and q.shape[1:] == (vocab,) and len(q) >= len(tokens)):
             raise mistake_of(drafter, f"gave as probabilities {shown(q)}. Give a tensor [{len(tokens)}, {vocab}].")
-        checked[request] = Proposal(tokens, confidences, None if q is None else q[: len(tokens)])
+        parents = checked_parents(drafter, proposal, tokens, depth, nodes)
+        checked[request] = Proposal(tokens, confidences, None if q is None else q[: len(tokens)], parents)
     return checked
+
+
+def checked_parents(
+    drafter: Drafter, proposal: Proposal, tokens: list[int], depth: int, nodes: int
+) -> list[int] | None:
+    if proposal.parents is None:
+        return None
+    if not nodes:
+        raise mistake_of(drafter, "returned `parents` from `propose`. Return a tree only from `propose_tree`.")
+    try:
+        parents = [operator.index(parent) for parent in proposal.parents[:nodes]]
+    except TypeError:
+        parents = [0]
+    ordered = len(parents) == len(tokens) and all([-1 <= parent < node for node, parent in enumerate(parents)])
+    if not ordered or len({*zip(parents, tokens, strict=True)}) < len(tokens) or max([0, *depths_of(parents)]) > depth:
+        raise mistake_of(
+            drafter,
+            f"proposed {tokens} with the parents {shown(proposal.parents)}. Give each draft an earlier one, or -1 for "
+            f"the anchor, with no two siblings alike and at most {depth} in a path.",
+        )
+    return parents

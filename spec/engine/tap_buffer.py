@@ -9,11 +9,11 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from drafter.base import Drafter
-from drafter.draws import plain
+from drafter.draws import plain, rows_of
+from spec.engine.logits import Outcome
 from spec.engine.pages import pages_for
 from spec.engine.request import Request
 from spec.engine.step import Entry
@@ -58,8 +58,8 @@ class TapBuffer:
         self.held: dict[int, Held] = {}
         self.behind: dict[Request, int] = {}  # the position up to which the drafter is sure to have a request's rows
 
-    def take(self, entries: Sequence[Entry], outcomes: Sequence[list[int]], taps: Tensor | None, paused: bool) -> None:
-        """Receives the rows that a step is about to commit. `outcomes` are the tokens that each entry adds."""
+    def take(self, entries: Sequence[Entry], outcomes: Sequence[Outcome], taps: Tensor | None, paused: bool) -> None:
+        """Receives the rows that a step is about to commit."""
         if paused and self._has_room(entries):
             return self._hold(entries, taps)
         self.catch_up([entry.request for entry in entries])
@@ -67,10 +67,12 @@ class TapBuffer:
         chunks, following = [], []
         for entry, outcome in zip(entries, outcomes, strict=True):
             request, (tokens, start, pages, _) = entry.request, entry.chunk
-            count = len(outcome) if request.decoding else len(tokens)
-            chunks.append(Chunk(tokens[:count], start, pages))
-            following += request.tokens[start + 1 : start + 1 + count] + outcome
-            rows += range(entry.row, entry.row + count)
+            kept = (outcome.path or [0]) if request.decoding else range(len(tokens))
+            # Every row that a drafter observes has a token after it, even the last of a request that fails.
+            added = [0] * (entry.chunk.logits > entry.scored) if outcome.error else outcome.tokens
+            chunks.append(Chunk([tokens[row] for row in kept], start, pages))
+            following += request.tokens[start + 1 : start + 1 + len(kept)] + added
+            rows += [entry.row + row for row in kept]
         self._observe(chunks, taps, rows, following)
 
     def _has_room(self, entries: Sequence[Entry]) -> bool:
@@ -118,7 +120,9 @@ class TapBuffer:
             self.forget(request)
 
     def _observe(self, chunks: list[Chunk], source: Tensor | None, rows: list[int], following: list[int]) -> None:
-        taps = None if source is None else rows_of(source, rows)
+        taps = source
+        if source is not None:
+            taps = source[: len(rows)] if rows == [*range(len(rows))] else rows_of(source, rows)
         self.drafter.observe(chunks, taps if taps is None or self.drafter.on_device else taps.cpu(), following)
 
     def observed(self, request: Request) -> int:
@@ -148,10 +152,3 @@ def chunks_of(rows: Sequence[tuple[Request, int, int]]) -> list[Chunk]:
         positions = [position for _, (_, position, _) in run]
         chunks.append(Chunk(request.tokens[positions[0] : positions[-1] + 1], positions[0], request.pages))
     return chunks
-
-
-def rows_of(taps: Tensor, rows: list[int]) -> Tensor:
-    """Gathers rows, on the CPU in NumPy, as torch's threads would compete with the kernels'."""
-    if rows == list(range(len(rows))):
-        return taps[: len(rows)]
-    return torch.from_numpy(taps.numpy()[rows]) if taps.is_cpu else taps[rows]

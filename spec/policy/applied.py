@@ -28,8 +28,10 @@ class AppliedPolicy:
         check_policy(policy)
         self.policy, self.target, self.stretch, self.k, self.planner = policy, target, stretch, 0, Planner()
         self.calling = False  # stays set if an interrupt stops the planner halfway
+        self.nodes = 0  # the most in a tree
         if drafter:
             policy.check(drafter)
+            self.nodes = policy.most_nodes(drafter) if policy.most(drafter.block) else 0
             self.k, self.planner = policy.most(drafter.block), self._new_planner()
 
     def _new_planner(self) -> Planner:
@@ -53,13 +55,17 @@ class AppliedPolicy:
     def paused(self) -> bool:
         return self.planner.paused
 
-    def depth(self, requests: Sequence[Request]) -> int:
+    def depth(self, requests: Sequence[Request], trees: bool = False) -> tuple[int, int]:
+        """Returns how deep to draft, and how many nodes if it is to be a tree."""
         if self.calling:
             self.planner = self._new_planner()
+        room = self.nodes if trees else 0
+        if self.nodes:
+            self.planner.room = room
         asked = self._call(self.planner.depth, tuple(requests), self.k)
         if (depth := index_in(asked, self.k + 1)) is None:
             raise self._mistake(f"returned {shown(asked)} from `depth`. Return a whole number from 0 to {self.k}.")
-        return depth
+        return depth, min(self.planner.nodes, room) if room and depth else 0
 
     def select(self, proposals: Mapping[Request, Proposal]) -> dict[Request, Proposal]:
         if not proposals:

@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from drafter.base import Proposal
+from drafter.base import Drafter, Proposal
 from spec.engine.request import Request
-from spec.policy.base import Fixed, Planner, StepResult
+from spec.policy.base import USUAL_NODES, Fixed, Planner, StepResult, check_nodes
 from spec.policy.calibration import Calibration
 from spec.policy.costs import POINT_RATE, Curve, Load, Profile, identity_of, load_of
+from target.batch import MOST_NODES
 from target.models.target import Target
 
 MEMORY, BOLDEST = 40, 0.2  # steps over which a position's statistics fade, and the most weight that one round gets
@@ -35,6 +36,8 @@ REVISE, EXPLORE, REMEASURE = (
 CLOSE, CLOSE_REMEASURE, CLOSE_RATE = 1.15, 3, 0.2
 # Steps for which a curve that was measured again stands. They double each time, as some machines are never steady.
 LEAST_PATIENCE, MOST_PATIENCE = 16, 1024
+CPU_NODES = 7  # a CPU decodes each weight once for eight rows, so a larger tree only costs its trials
+LEAST_SLOPE = 0.1  # of a tree's calibration, which must keep the drafter's order
 
 
 def schedule(
@@ -104,16 +107,49 @@ class LoadStats:
 
 @dataclass(frozen=True)
 class Auto(Fixed):
-    """Verifies as many of at most k drafts as pay on this machine, and stops drafting where none do."""
+    """Verifies as many of at most k drafts as pay on this machine, and stops drafting where none do.
+
+    The drafts form a tree where they can. `nodes` is its largest size, and 0 keeps to chains.
+    """
+
+    nodes: int | None = field(default=None, kw_only=True, repr=False)
 
     adapts = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_nodes(self._nodes, 0)
+
+    @property
+    def _nodes(self) -> int:
+        return min(self.k or USUAL_NODES, MOST_NODES) if self.nodes is None else self.nodes
 
     def planner(self) -> Planner:
         return AutoPlanner()
 
+    def label(self, block: int) -> str:
+        return self.name if self.nodes is None else f"{self.name} {self.nodes or 'chain'}"
+
+    def most_nodes(self, drafter: Drafter) -> int:
+        if not drafter.branches:
+            return 0
+        unsized = self.nodes is None and self.k is None
+        return max(drafter.block, CPU_NODES) if unsized and not drafter.captures else self._nodes
+
+    def tree_sizes(self, requests: int, k: int) -> Sequence[int]:
+        return range(largest_tree(self._nodes, requests, k), 0, -1)
+
+
+def largest_tree(nodes: int, requests: int, k: int) -> int:
+    """A few requests share the nodes, and a crowd has chains."""
+    return 0 if requests > CROWD else min(nodes, max(k, nodes // requests))
+
 
 class AutoPlanner(Planner):
-    """Learns the cost of each width and the chance of each draft, apart for each load."""
+    """Learns the cost of each width and the chance of each draft, apart for each load.
+
+    A tree's nodes come best first, so that it too is cut to a prefix. A "position" is then a node's rank.
+    """
 
     load: Load  # the last step's, and its statistics
     stats: LoadStats
@@ -121,7 +157,8 @@ class AutoPlanner(Planner):
     def __init__(self) -> None:
         self.profile = Profile()
         self.by_load: dict[Load, LoadStats] = {}
-        self.calibrations: dict[tuple[str, float], Calibration] = defaultdict(Calibration)
+        self.branching = False  # whether the last step's drafts were to be a tree
+        self.calibrations: dict[tuple[str, float, bool], Calibration] = defaultdict(Calibration)
         self.paused = self.probing = self.revising = False
         self.count = self.spacing = 1
 
@@ -129,7 +166,7 @@ class AutoPlanner(Planner):
         self.profile = Profile(identity_of(target))
 
     def _calibration(self, request: Request) -> Calibration:
-        return self.calibrations[request.rule.name, round(request.sampling.temperature * 4) / 4]
+        return self.calibrations[request.rule.name, round(request.sampling.temperature * 4) / 4, self.branching]
 
     def _stats_for(self, load: Load, crowded: bool) -> LoadStats:
         """A crowd passes through many loads, too briefly to try each, so a new load may inherit the last one's pause.
@@ -148,6 +185,18 @@ class AutoPlanner(Planner):
         return self.by_load[load]
 
     def depth(self, requests: Sequence[Request], most: int) -> int:
+        largest = largest_tree(self.room, len(requests), most)
+        self.branching = largest > 0
+        if not self.branching:
+            self.nodes = 0
+            return self._drafts(requests, most)
+        self.nodes = self._drafts(requests, largest)
+        for request in requests:
+            calibration = self._calibration(request)
+            request.calibration = max(calibration.slope, LEAST_SLOPE), calibration.bias
+        return min(self.nodes, most)
+
+    def _drafts(self, requests: Sequence[Request], most: int) -> int:
         self.count, crowded = len(requests), len(requests) > CROWD
         self.load = load = load_of(self.count, sum([len(request.tokens) - 1 for request in requests]))
         self.stats = stats = self._stats_for(load, crowded)
@@ -228,9 +277,10 @@ class AutoPlanner(Planner):
         for request, proposal in proposals.items():
             if self.probing:
                 self._calibration(request).doubt()
-            self._calibration(request).learn(proposal, verdicts(request, proposal))
+            self._calibration(request).learn(proposal, judging(request))
+        passed = [position for request, proposal in proposals.items() for position in accepted_of(request, proposal)]
         for position in range(1, self.drafts + 1):
-            sent, kept = sum([len(r.draft) >= position for r in rounds]), sum([r.accepted >= position for r in rounds])
+            sent, kept = sum([len(r.draft) >= position for r in rounds]), passed.count(position)
             stats.positions[position].add(sent / len(rounds), kept / len(rounds), stats.steps)
         if self.revising:
             self._revise(len(rounds))
@@ -264,11 +314,18 @@ class AutoPlanner(Planner):
         return min(steps, LONGEST_CROWDED_PAUSE if crowded else LONGEST_PAUSE)
 
 
-def verdicts(request: Request, proposal: Proposal) -> list[bool]:
-    """Returns whether each draft that was reached passed. If the text is kept, the bonus token judges one more."""
+def judging(request: Request) -> list[int]:
+    """Returns the last round's tokens that judge its drafts. If the text is kept, the bonus token is one of them."""
     round = request.rounds[-1]
     if request.finish_reason:  # the round may have been cut short
         return []
     judged = round.length if request.rule.keeps_text else min(round.length, len(round.draft))
-    tokens = request.tokens[len(request.tokens) - round.length :][:judged]
-    return [draft == token for draft, token in zip(proposal.tokens, tokens, strict=False)]
+    return request.tokens[len(request.tokens) - round.length :][:judged]
+
+
+def accepted_of(request: Request, proposal: Proposal) -> Sequence[int]:
+    """Returns the positions, from 1, of the drafts that the last round accepted."""
+    round = request.rounds[-1]
+    if not proposal.parents:
+        return range(1, round.accepted + 1)
+    return [node + 1 for node in proposal.path(round.draft[: round.accepted])]

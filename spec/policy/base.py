@@ -1,5 +1,6 @@
-"""The interface of a policy, and the two that learn nothing."""
+"""The interface of a policy, and the three that learn nothing."""
 
+import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,8 +9,11 @@ from drafter.base import Drafter, Proposal
 from drafter.spec import DrafterSpec
 from spec.engine.request import Request
 from spec.engine.round import Round, Seconds
+from target.batch import MOST_NODES
 from target.errors import UserError, check_least, mistake_of, shown
 from target.models.target import Target
+
+USUAL_NODES = 15
 
 
 @dataclass(slots=True)
@@ -25,6 +29,8 @@ class Planner:
     """Holds what a policy learns in one engine. Each step that can draft calls `depth`, `select` and `learn`."""
 
     paused = False  # set it while `depth` returns 0 for long, and the drafter observes nothing until it is needed
+    room = 0  # the most nodes that `depth` may ask for, which is 0 where no tree can be verified
+    nodes = 0  # `depth` sets it to ask for a tree of that many drafts, and leaves it 0 for a chain
 
     def bind(self, target: Target) -> None:
         """Lets a built-in planner load cached costs. A paced or replayed run, whose times are not real, omits it."""
@@ -48,6 +54,7 @@ class Policy(ABC):
     k: int | None = None
 
     adapts = True  # whether its rounds can depend on earlier rounds or on the clock
+    needs_trees = False
 
     def __post_init__(self) -> None:
         check_least("policy.k", self.k, 0)
@@ -77,6 +84,19 @@ class Policy(ABC):
         if self.k is not None and self.k > block:
             raise UserError(f"policy.k={self.k} is past the drafter's trained block. Use at most policy.k={block}.")
         return block if self.k is None else self.k
+
+    def most_nodes(self, drafter: Drafter) -> int:
+        """Returns the most drafts in a tree, or 0 if it uses only chains."""
+        return 0
+
+    def tree_sizes(self, requests: int, k: int) -> Sequence[int]:
+        """Returns the sizes of tree that it may ask for with that many requests running, the largest first."""
+        return ()
+
+    def most_rows(self, requests: int, block: int) -> int:
+        """Returns the most rows that a step verifies for up to that many requests."""
+        trees = (n * (1 + size) for n in range(1, requests + 1) for size in self.tree_sizes(n, block)[:1])
+        return max([requests * (1 + block), *trees])
 
     def check(self, drafter: Drafter | DrafterSpec) -> None:
         """Refuses a drafter that it cannot use. A drafter's headers are enough to tell."""
@@ -114,6 +134,10 @@ class FixedPlanner(Planner):
     def __init__(self, policy: Fixed) -> None:
         self.policy = policy
 
+    def depth(self, requests: Sequence[Request], most: int) -> int:
+        self.nodes = self.room
+        return min(most, self.nodes or most)
+
     def select(self, proposals: Mapping[Request, Proposal]) -> list[Proposal]:
         selected = []
         for proposal in proposals.values():
@@ -122,6 +146,35 @@ class FixedPlanner(Planner):
                 raise mistake_of(self.policy, f"returned {shown(length)} from `length`. Return a count of drafts.")
             selected.append(proposal.prefix(length))
         return selected
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tree(Fixed):
+    """Verifies the drafter's likeliest `nodes` drafts, as a tree of depth at most k."""
+
+    nodes: int = USUAL_NODES
+
+    needs_trees = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_nodes(self.nodes, 1)
+
+    def label(self, block: int) -> str:
+        return f"{self.name} {self.nodes}"
+
+    def most_nodes(self, drafter: Drafter) -> int:
+        return self.nodes
+
+    def tree_sizes(self, requests: int, k: int) -> Sequence[int]:
+        return [self.nodes]
+
+
+def check_nodes(nodes: int, least: int) -> None:
+    if not isinstance(nodes, numbers.Integral) or not least <= nodes <= MOST_NODES:
+        raise UserError(
+            f"policy.nodes={shown(nodes)} is out of range. Use a whole number from {least} to {MOST_NODES}."
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,14 +25,20 @@ class Calibration:
         return 0.5 + 0.5 * math.tanh((self.slope * logit + self.bias + self.positions[position]) / 2)
 
     def survival(self, proposal: Proposal) -> list[float]:
-        """Returns each draft's chance that it and all before it are accepted."""
-        chances, alive = [], 1.0
-        for position, logit in enumerate(logits_of(proposal)):
-            chances.append(alive := alive * self._chance(position, logit))
-        return chances
+        """Returns each draft's chance that it and all on its path are accepted."""
+        chances, depths = [1.0], [-1]
+        for parent, logit in zip(proposal.edges, logits_of(proposal), strict=True):
+            depths.append(depths[parent + 1] + 1)
+            chances.append(chances[parent + 1] * self._chance(depths[-1], logit))
+        return chances[1:]
 
-    def learn(self, proposal: Proposal, verdicts: Sequence[bool]) -> None:
-        for position, (logit, passed) in enumerate(zip(logits_of(proposal), verdicts, strict=False)):
+    def learn(self, proposal: Proposal, tokens: Sequence[int]) -> None:
+        """Learns from each draft that the target's `tokens` have reached."""
+        reached = {node: position for position, node in enumerate([-1, *proposal.path(tokens)][: len(tokens)])}
+        for token, parent, logit in zip(proposal.tokens, proposal.edges, logits_of(proposal), strict=True):
+            if (position := reached.get(parent)) is None:
+                continue
+            passed = token == tokens[position]
             rate = max(FIRST_RATE * SETTLING / (SETTLING + self.seen), LAST_RATE)
             step = rate * (passed - self._chance(position, logit))
             self.bias += step

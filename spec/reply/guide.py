@@ -73,6 +73,7 @@ class Rows(NamedTuple):
     draft: list[int]
     masks: list[np.ndarray | None]  # None allows every token
     problem: str | None  # why the last row has no token that it could allow
+    parents: list[int] | None = None  # for a tree, whose masks are the anchor's and then each draft's
 
 
 def allowed(mask: np.ndarray | None, token: int) -> bool:
@@ -101,8 +102,7 @@ class Guide:
         The drafts end with the first one that the grammar forbids. If `forcing`, a token that it forces takes the
         place of a wrong or missing draft, up to `most` in all.
         """
-        for committed in tokens[start + self.count :]:
-            self.place, self.count = self._advance(self.place, committed), self.count + 1
+        self._catch_up(tokens, start)
         place, draft, masks, consumed, problem = self.place, list[int](), [], 0, None
         while True:
             mask, problem = self._mask(place)
@@ -123,6 +123,45 @@ class Guide:
         if (matcher := self.place.matcher) and (matcher.is_error() or not matcher.rollback(consumed)):
             self._restart()  # a draft has led past the matcher's limits, which breaks it for good
         return Rows(draft, masks, problem)
+
+    def tree(
+        self, tokens: Sequence[int], start: int, proposed: Sequence[tuple[int, int]], k: int, most: int, forcing: bool
+    ) -> Rows:
+        """Walks a tree, given as each draft's token and parent, and keeps at most `most` nodes that the grammar allows.
+
+        If `forcing`, a forced token takes the place of a node's children, down to depth k.
+        """
+        self._catch_up(tokens, start)
+        mask, problem = self._mask(self.place)
+        rows = Rows([], [mask], problem, parents := list[int]())
+
+        def visit(place: Place, row: int, node: int | None, depth: int) -> None:
+            children: dict[int, int | None] = {token: n for n, (token, parent) in enumerate(proposed) if parent == node}
+            if forcing and depth < k and (forced := self._forced(place, rows.masks[row])) is not None:
+                children = {forced: children.get(forced)}
+            for token, child in children.items():
+                if len(parents) >= most or not allowed(rows.masks[row], token):
+                    continue
+                after = None if token in self.vocabulary.stops else self._advance(place, token)
+                mask, stuck = self._mask(after) if after else (None, None)
+                if not stuck:
+                    rows.draft.append(token)
+                    rows.masks.append(mask)
+                    parents.append(row - 1)
+                    if after:
+                        visit(after, len(parents), child, depth + 1)
+                if after and place.matcher and (place.matcher.is_error() or not place.matcher.rollback(1)):
+                    return
+
+        if not problem:
+            visit(self.place, 0, -1, 0)
+        if self.place.matcher and self.place.matcher.is_error():
+            self._restart()
+        return rows
+
+    def _catch_up(self, tokens: Sequence[int], start: int) -> None:
+        for committed in tokens[start + self.count :]:
+            self.place, self.count = self._advance(self.place, committed), self.count + 1
 
     def _forced(self, place: Place, mask: np.ndarray | None) -> int | None:
         """Returns the one token that a mask allows. A stop token needs no draft, as the last row samples it."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from spec.engine.request import Request
-from spec.engine.round import Round, Seconds
+from spec.engine.round import Branched, Round, Seconds
 from spec.results.format import FORMAT_VERSION, FORMULA, SETTINGS, SUMMARY
 from spec.verify import rule_labels
 from target.devices import cpu_name
@@ -68,7 +68,9 @@ def claim(folder: Path, settings: dict[str, Any], inputs: dict[str, str] | None 
 
 
 def generation(request: Request, domain: str, turn: int = 0) -> dict[str, Any]:
-    rounds = [round._asdict() | {"seconds": round.seconds._asdict()} for round in request.rounds]
+    rounds = [
+        round._asdict() | {"seconds": round.seconds._asdict(), "parents": round.parents} for round in request.rounds
+    ]
     record = {name: getattr(request, name) for name in ("prompt_ids", "token_ids", "text", "finish_reason")}
     record |= {"domain": domain, "turn": turn, "seed": request.sampling.seed}
     return record | rule_labels(request.sampling) | {"rounds": rounds}
@@ -79,7 +81,7 @@ def restored(record: dict[str, Any], request: Request) -> Request:
     try:
         request.commit(record["token_ids"])
         request.finish(record["finish_reason"])
-        request.rounds = [Round(**round | {"seconds": Seconds(**round["seconds"])}) for round in record["rounds"]]
+        request.rounds = [*map(restored_round, record["rounds"])]
         if record["prompt_ids"] != request.prompt_ids:
             raise ValueError
     except (KeyError, TypeError, ValueError) as error:
@@ -87,6 +89,11 @@ def restored(record: dict[str, Any], request: Request) -> Request:
             "The finished prompts in `out` are not this run's, or are damaged. Choose a new folder."
         ) from error
     return request
+
+
+def restored_round(stored: dict[str, Any]) -> Round:
+    draft = Branched(stored["draft"], stored["parents"]) if "parents" in stored else stored["draft"]
+    return Round(draft, stored["accepted"], stored["length"], Seconds(**stored["seconds"]))
 
 
 def write_table(path: Path, table: "pd.DataFrame") -> None:

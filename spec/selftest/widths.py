@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from target.kernels.cases import (
+    IN_PLACE,
     REAL,
     WIDTHS,
     Case,
@@ -46,7 +47,7 @@ def first_problem(ops: Kernels, cases: Sequence[Case], right: list[torch.Tensor]
         except Exception as error:  # Triton, its compilers and the driver share no narrower type
             return f"at {case.rows} rows, {last_line(error)}"
         widest = widest or found
-        if case.name == "store":  # whose result is a pool
+        if case.name in IN_PLACE:  # whose result is a pool
             expected = alike = reference_outputs(case)
         else:
             expected, alike = ([tensor[: case.rows] for tensor in tensors] for tensors in (right, widest))

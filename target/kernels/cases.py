@@ -16,6 +16,7 @@ from target.checkpoint.synthetic import random_weight
 from target.checkpoint.weight import Weight
 from target.kernels.matrix import NATIVE
 from target.kernels.reference import Kernels
+from target.kernels.trees import Node
 
 
 class Sizes(NamedTuple):
@@ -41,6 +42,8 @@ PREFILL = REAL._replace(rows=128)
 LAST = 8  # positions at the end of a text, which the rows take in turn
 WIDTHS = 1, 8, 9, 16, 17, 33, 128  # on each side of every change of tile
 FILTERS = (1, 0, 0.9), (0, 0, 1), (0.7, 20, 1)  # top-p, greedy and top-k
+MOVES = (3, 0), (3, 1), (5, 3), (9, 5), (2, 7)  # the last lies past the count
+IN_PLACE = "store", "move"  # the operations whose result is their first argument
 ROUNDED, FLOAT = 0.03, 2e-4  # the error allowed, as a share of the answer's size, with and without rounded factors
 CUTOFF = 0.005  # the error allowed in a distribution, as rounding may move one token of many across the top-p cutoff
 
@@ -84,14 +87,19 @@ class Inputs:
     def paged(self, rows: int, context: int) -> tuple[Tensor, Tensor, int]:
         """Returns a page table, the attention ranges of the text's last rows, and the pool's number of slots."""
         pages = -(-context // PAGE_SIZE)
-        ranges = torch.tensor([[0, 0, context - row % LAST] for row in range(rows)])
+        ranges = torch.tensor([[0, 0, *branch_to(context - row % LAST, row % 2)] for row in range(rows)])
         return self.distinct(1, pages, pages), self.ops.put(ranges), pages * PAGE_SIZE
+
+
+def branch_to(reach: int, forks: int) -> tuple[int, int, int]:
+    """Returns the stop, fork and path of a row whose place is before `reach`. If it `forks`, it skips three places."""
+    return (reach - 3, reach - 6, 0b10101) if forks and reach > 6 else (reach, reach, 0)
 
 
 def case(name: str, s: Sizes, inputs: Callable[[Inputs], tuple[Any, ...]], size: int = 0, rounds: bool = False) -> Case:
     def prepare(ops: Kernels) -> Callable[[], Any]:
         arguments, call = inputs(Inputs(ops)), getattr(ops, name.split()[0])
-        return (lambda: call(*arguments) or arguments[0]) if name == "store" else lambda: call(*arguments)
+        return (lambda: call(*arguments) or arguments[0]) if name in IN_PLACE else lambda: call(*arguments)
 
     return Case(name, s.rows, prepare, size, rounds)
 
@@ -150,7 +158,7 @@ def attention_cases(s: Sizes) -> Iterator[Case]:
         pages, ranges, slots = make.paged(s.rows, s.context)
         pool, selection = (
             make.cached(slots, 1, s.latent + s.rope),
-            make.distinct(s.rows, s.index_top_k, s.context - LAST),
+            make.distinct(s.rows, s.index_top_k, s.context - LAST - 6),
         )
         q = make.floats(s.rows, s.heads, s.latent + s.rope)
         return q, pool, pool[..., : s.latent], pages, ranges, s.latent**-0.5, selection
@@ -178,6 +186,18 @@ def index_inputs(make: Inputs, s: Sizes) -> tuple[Any, ...]:
 def sampling_inputs(make: Inputs, s: Sizes) -> tuple[Tensor, Tensor]:
     filters = torch.tensor(FILTERS).repeat(s.rows, 1)[: s.rows]
     return 3 * make.floats(s.rows, s.vocab), make.ops.put(filters)
+
+
+def children_inputs(make: Inputs, s: Sizes) -> tuple[Any, ...]:
+    (logits, filters), ids = sampling_inputs(make, s), make.distinct(1, s.vocab, s.vocab)[0]
+    return logits, 8, filters, make.distinct(s.rows, 1, 500)[:, 0] - 250, ids, make.distinct(s.rows, 1, 500)[:, 0]
+
+
+def frontier_of(lines: int, width: int, expanded: int = 1) -> Tensor:
+    """Returns a frontier whose nodes are ever less likely, and of which the first has been picked."""
+    nodes = [Node(-0.4 - 0.1 * n, -0.4, n % 20, n // width, 1) for n in range(width * expanded)]
+    rows = [nodes[0], nodes[0]._replace(depth=0), *nodes[1:]] if nodes else [Node(0, 0, 0, 0, 0)]
+    return torch.tensor([rows] * lines, dtype=torch.float32)
 
 
 def spoilt(logits: Tensor) -> Tensor:
@@ -213,6 +233,20 @@ SIMPLE: dict[str, Callable[[Inputs, Sizes], tuple[Any, ...]]] = {
     "extend": lambda m, s: (m.distinct(s.rows, s.index_top_k, s.context), m.distinct(1, s.rows, 500)[0] + s.context),
     "distribution": sampling_inputs,
     "sample": lambda m, s: (*sampling_inputs(m, s), m.distinct(1, s.rows, 500)[0] - 250),
+    "convolve": lambda m, s: (
+        *(m.floats(s.rows, s.hidden), m.floats(2, s.hidden), m.floats(s.rows, 2, s.hidden // 16)),
+        *(LAST, m.floats(s.rows, s.hidden)),
+    ),
+    "rescore": lambda m, s: (
+        *(m.distinct(s.rows, 16, s.vocab), m.floats(s.rows, 16), m.floats(s.rows, 16, s.latent)),
+        *(m.floats(s.rows, s.latent), m.floats(s.rows, s.latent), s.vocab),
+    ),
+    "move": lambda m, s: (m.cached(s.width, 2, s.rope), m.ops.put(torch.tensor(MOVES))),
+    "children": children_inputs,
+    "pick": lambda m, s: (
+        *(m.ops.put(frontier_of(s.rows, 8)), -m.floats(s.rows, 8).abs(), m.distinct(s.rows, 8, 20)),
+        *(m.distinct(s.rows, 3, 500), m.floats(s.rows, 2).abs()),
+    ),
     "finite": lambda m, s: (spoilt(m.floats(s.rows, s.vocab)), m.distinct(1, s.rows, 500)[0]),
 }
 OPERATIONS: dict[str, Callable[[Sizes], Any]] = {name: one(name, inputs) for name, inputs in SIMPLE.items()}
@@ -258,6 +292,9 @@ def difference(found: Any, right: Any, tolerance: float) -> str | None:
                 return "it chooses otherwise than its reference kernel"
         elif theirs.numel():
             ours, theirs = (torch.atleast_2d(tensor).flatten(1).float() for tensor in (ours, theirs))
+            barred = ours.isneginf() & theirs.isneginf()
+            ours, theirs = ours.masked_fill(barred, 0), theirs.masked_fill(barred, 0)
+            theirs = theirs.masked_fill(theirs.isinf(), torch.nan)
             errors, sizes = (ours - theirs).abs().amax(1), theirs.abs().amax(1)
             for row in (~(errors <= tolerance * sizes)).nonzero().flatten().tolist():
                 return f"it is {errors[row]:.2g} from its reference kernel, on values of up to {sizes[row]:.2g}"

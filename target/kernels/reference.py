@@ -22,6 +22,7 @@ from target.checkpoint.scales import ScaledWeight, without_factor
 from target.checkpoint.weight import Weight, kind_of, read
 from target.kernels.matrix import COPY_ROUNDING, NARROW, ROUNDING, Matrix, Packing, Part, Repack, Stack
 from target.kernels.piecewise import Outputs, PiecewiseCapture, Recorder, Recording, Shared
+from target.kernels.trees import TreeKernels, placed, places_of
 from target.sampling import uniform
 
 NO_RESIDUAL = 1e-8
@@ -58,7 +59,7 @@ def slots_of(pages: Tensor, positions: Tensor) -> Tensor:
     return pages[positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
 
 
-class Kernels:
+class Kernels(TreeKernels):
     """The reference back end, and the base class whose operations a tuned back end overrides."""
 
     name = "torch"
@@ -260,6 +261,33 @@ class Kernels:
     def tanh(self, x: Tensor) -> Tensor:
         return x.tanh()
 
+    def convolve(self, x: Tensor, base: Tensor, delta: Tensor, slots: int, add: Tensor | None = None) -> Tensor:
+        """Convolves each block of `slots` rows causally. Row s weighs row s - t by base[t] + delta[s, t].
+
+        `delta` is [rows, taps, groups], with one value for each group of channels.
+        """
+        weights = base + delta.repeat_interleave(x.shape[1] // delta.shape[2], 2)
+        out, slot = x * weights[:, 0], torch.arange(len(x), device=x.device)[:, None] % slots
+        for tap in range(1, len(base)):
+            out = out + torch.where(slot >= tap, x.roll(tap, 0) * weights[:, tap], 0)
+        return out if add is None else out + add
+
+    def rescore(
+        self,
+        tokens: Tensor,
+        logits: Tensor,
+        successors: Tensor,
+        gates: Tensor,
+        previous: Tensor,
+        vocab: int,
+    ) -> Tensor:
+        """Returns logits [rows, vocab] in which only the shortlisted `tokens` have a chance.
+
+        A token's is its own plus the sum of its successor code, the gates and the previous token's code, multiplied.
+        """
+        scores = logits + (successors * (gates * previous)[:, None]).sum(2)
+        return scores.new_full((len(tokens), vocab), -torch.inf).scatter(1, tokens, scores)
+
     def route(
         self, logits: Tensor, bias: Tensor | None, top_k: int, scale: float, normalise: bool
     ) -> tuple[Tensor, Tensor]:
@@ -285,8 +313,9 @@ class Kernels:
         A row that must choose by scores that are not finite selects nothing, and attention to nothing is NaN.
         """
         selection = torch.full((len(q), top_k), -1, device=q.device)
-        for row, (request, _, stop) in enumerate(ranges.tolist()):
-            seen = keys[slots_of(pages[request], torch.arange(stop, device=q.device)), 0].to(q.dtype)
+        for row, own in enumerate(ranges.tolist()):
+            request, _, stop, *_ = own
+            seen = keys[slots_of(pages[request], placed(torch.arange(stop, device=q.device), own)), 0].to(q.dtype)
             matches = q[row] @ seen.T
             scores = weights[row] @ matches.relu()
             if stop <= top_k or (scores + matches.amin(0)).isfinite().all():
@@ -311,14 +340,17 @@ class Kernels:
     ) -> Tensor:
         """Attends from q [rows, heads, dim] to pools [slots, kv heads, dim], within `ranges` or at the `selection`."""
         out = q.new_empty(*q.shape[:2], values.shape[2])
-        for request in ranges[:, 0].unique():
-            rows = ranges[:, 0] == request
+        listed = ranges.tolist()
+        # Rows share their keys, unless they lie on a tree's branches.
+        groups = [(own[0], row if places_of(own) else -1) for row, own in enumerate(listed)]
+        for request, branch in dict.fromkeys(groups):
+            rows = torch.tensor([group == (request, branch) for group in groups], device=q.device)
             positions = torch.arange(int(ranges[rows, 1].min()), int(ranges[rows, 2].max()), device=q.device)
-            seen = (positions >= ranges[rows, 1:2]) & (positions < ranges[rows, 2:])
+            seen = (positions >= ranges[rows, 1:2]) & (positions < ranges[rows, 2:3])
             if selection is not None:
                 chosen = torch.zeros(len(seen), len(positions) + 1, dtype=torch.bool, device=q.device)
                 seen = chosen.scatter(1, selection[rows] + 1, True)[:, 1:] & (selection[rows, :1] >= 0)
-            slots = slots_of(pages[request], positions)
+            slots = slots_of(pages[request], positions if branch < 0 else placed(positions, listed[branch]))
             grouped = q[rows].unflatten(1, (keys.shape[1], -1))
             scores = torch.einsum("rkgd,pkd->kgrp", grouped, keys[slots].to(q.dtype)) * scale
             held = values[slots].to(q.dtype)

@@ -88,12 +88,13 @@ class Projections:
         q, k, v = qkv.split([heads.queries, heads.keys, heads.keys], 1)
         return self.turn(q, self.q_norm, angles), self.turn(k, self.k_norm, angles), v
 
-    def merge(self, attended: Tensor, residual: Tensor) -> Tensor:
+    def merge(self, attended: Tensor, residual: Tensor | None) -> Tensor:
         ops, scale = self.kernels, self.heads.out_scale
         if self.out_bias is None and scale == 1:
             return ops.linear(attended.flatten(1), self.out, residual)
         out = ops.linear(attended.flatten(1), self.out, self.out_bias)
-        return ops.add(out if scale == 1 else ops.scale(out, scale), residual)
+        out = out if scale == 1 else ops.scale(out, scale)
+        return out if residual is None else ops.add(out, residual)
 
 
 class GroupedAttention(Projections):

@@ -40,6 +40,6 @@ class Mlp:
         self.kernels = weights.kernels
         self.gate_up, self.down = weights.matrix("gate_proj", "up_proj"), weights.matrix("down_proj")
 
-    def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
         ops = self.kernels
         return ops.linear(ops.swiglu(ops.linear(x, self.gate_up)), self.down, residual)

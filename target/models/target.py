@@ -61,6 +61,9 @@ class Link:
     def allocated(self, cache: Cache, pages: int) -> None:
         pass
 
+    def moving(self, cache: Cache, moves: Sequence[Sequence[int]], room: int) -> None:
+        pass
+
     def begin(self, target: "Target", batch: Batch, cache: Cache, taps: Sequence[int]) -> Flow | None:
         """Starts a step. Returns the input of this rank's first layer, or None if that is the model's first."""
         return None
@@ -147,11 +150,14 @@ class Target:
         return self.weights.table(EMBEDDING)
 
     def allocate(self, pages: int) -> Cache:
-        cache = Cache(
-            allocate(self.share.pools(n), pages, stage.kernels) for stage in self.stages for n in stage.layers
-        )
+        layers = [(n, stage.kernels) for stage in self.stages for n in stage.layers]
+        cache = Cache((allocate(self.share.pools(n), pages, ops) for n, ops in layers), [ops for _, ops in layers])
         self.link.allocated(cache, pages)
         return cache
+
+    def move_rows(self, cache: Cache, moves: Sequence[Sequence[int]], room: int) -> None:
+        self.link.moving(cache, moves, room)
+        cache.commit(moves, room)
 
     def check_cache(self) -> None:
         """Warns if a value has been clipped since the last call. This reads the device, so it is not for every step."""

@@ -36,6 +36,9 @@ class GroupLink(Link):
             self.group.broadcast({"do": "allocate", "cache": cache.number, "pages": pages, "dropped": dropped})
             weakref.finalize(cache, self.dropped.append, cache.number)
 
+    def moving(self, cache: Cache, moves: Sequence[Sequence[int]], room: int) -> None:
+        self.group.broadcast({"do": "move", "cache": cache.number, "moves": moves, "room": room})
+
     def begin(self, target: Target, batch: Batch, cache: Cache, taps: Sequence[int]) -> Flow | None:
         if self.leads:
             shapes = [list(field.shape) for field in batch]
@@ -111,6 +114,9 @@ class Follower:
         for number in message["dropped"]:
             self.caches.pop(number, None)
         self.caches[message["cache"]] = self.target.allocate(message["pages"]), {}
+
+    def move(self, message: dict[str, Any]) -> None:
+        self.caches[message["cache"]][0].commit(message["moves"], message["room"])
 
     def forward(self, message: dict[str, Any]) -> None:
         (cache, steps), taps, sizes = (

@@ -47,7 +47,7 @@ def test_calibration_corrects_a_boastful_drafter():
     for _ in range(3000):
         proposal = Proposal([0], [claim := rng.choice(list(truths))])
         errors.append(abs(calibration.survival(proposal)[0] - truths[claim]))
-        calibration.learn(proposal, [rng.random() < truths[claim]])
+        calibration.learn(proposal, [int(rng.random() >= truths[claim])])
     assert fmean(errors[1000:]) < 0.07
     assert len(calibration.survival(Proposal([1, 2, 3], [float("nan"), 7]))) == 3
 

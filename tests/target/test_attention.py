@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 
+from target.batch import Chunk, lay_out
 from target.kernels.reference import Kernels
 
 WITH_TRITON = True
@@ -77,3 +78,30 @@ def test_the_indexer_on_blocks_of_rows(ops, dtype):
     q, weights, keys = (torch.randint(-2, 3, shape).float() for shape in ((8, 24, 72), (8, 24), (1184, 1, 72)))
     arguments = q, weights, keys.to(dtype), pages, ranges, 255
     assert torch.equal(ops.index(*arguments), REFERENCE.index(*arguments))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_trees_row_has_the_bits_of_plain_decoding(ops, seed):
+    """The trees lie across the ends of spans and parts. Each row is compared with a chain that holds only its path."""
+    rng, _ = random.Random(seed), torch.manual_seed(seed)
+    start, dim = rng.choice([0, 61, 250, 254, 300]), rng.choice([24, 64, 72])
+    parents = [rng.randrange(max(-1, n - rng.choice([1, 3, 64])), n) for n in range(rng.choice([3, 12, 64]))]
+    pages = torch.randperm(24).tolist()
+    fields = lay_out([Chunk([0] * (1 + len(parents)), start, pages)], trees=[parents])
+    _, _, slots, ranges, table, _ = (torch.tensor(field) for field in fields)
+    q, weights = torch.randn(len(slots), 6, dim), torch.randn(len(slots), 6)
+    pools = torch.randn(3, 384, 2, dim).to(rng.choice([torch.float32, torch.float16]))
+    top_k = rng.choice([5, 258, 400]) if seed % 2 else 0
+
+    def attend(kernels, rows, pools, ranges):
+        chosen = kernels.index(q[rows], weights[rows], pools[2][:, :1], table, ranges, top_k) if top_k else None
+        return kernels.attention(q[rows], pools[0], pools[1], table, ranges, 0.2, chosen)
+
+    whole = attend(ops, slice(None), pools, ranges)
+    torch.testing.assert_close(whole, attend(REFERENCE, slice(None), pools, ranges))
+    for row in rng.sample(range(len(slots)), min(len(slots), 6)):
+        path, plain = [row], pools.clone()
+        while path[0]:
+            path.insert(0, parents[path[0] - 1] + 1)
+        plain[:, slots[: len(path)]] = pools[:, slots[path]]
+        assert torch.equal(attend(ops, [row], plain, torch.tensor([[0, 0, start + len(path)]]))[0], whole[row])

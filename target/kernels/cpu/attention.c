@@ -2,6 +2,7 @@
 //
 // A row's keys are cut into parts at fixed positions. Parts are summed alone and merged in order, so the result is the
 // same for any batch and thread count. A task reads its part once for the rows of a request and the heads of a group.
+// A tree's row takes its ancestors' scores and values at their positions, so its sums are those of plain decoding.
 #include "keys.h"
 
 #define SCRATCH_FLOATS (1 << 22)
@@ -93,6 +94,54 @@ static void weigh_values(Scoring *s, Rows values, i64 dim, float *const *out, co
     }
 }
 
+// The end of a query's range within a part, where its keys lie at other places than their positions.
+typedef struct {
+    i64 row, count, places[SPAN];
+} Tail;
+
+INLINE void find_tail(Tail *tail, const Attention *a, i64 row, i64 start, Range range) {
+    Branch branch;
+    read_branch(&branch, a->ranges, row);
+    const i64 *selected = a->selection->data ? ints(a->selection, row) : NULL;
+    i64 first = start + range.stop;
+    while (first > start + range.first && (selected ? selected[first - 1] : first - 1) >= branch.fork) first--;
+    tail->row = row, tail->count = 0;
+    for (i64 i = first; i < start + range.stop; i++)
+        tail->places[tail->count++] = branch.places[(selected ? selected[i] : i) - branch.fork];
+}
+
+// Scores all the nodes that the tails hold as one more span, and copies each score to its position.
+static void score_tails(const Attention *a, Scoring *s, Tail *const *tails, const Range *ranges, i64 kv, const i64 *pages) {
+    Range nodes = {INT64_MAX, 0};
+    for (i64 q = 0; q < s->count; q++)
+        if (tails[q]) nodes = (Range){MIN(nodes.first, *tails[q]->places), MAX(nodes.stop, tails[q]->places[tails[q]->count - 1] + 1)};
+    find_rows(s->keys + PART, a->keys, kv, pages, a->page_size, NULL, (Range){nodes.first, nodes.first + SPAN}, nodes);
+    score_keys(s, PART, PART + nodes.stop - nodes.first, (Coming){0});
+    for (i64 q = 0; q < s->count; q++)
+        for (i64 i = 0; tails[q] && i < tails[q]->count; i++)
+            s->scores[q][ranges[q].stop - tails[q]->count + i] = s->scores[q][PART + tails[q]->places[i] - nodes.first];
+}
+
+// Goes on with the sums that `weigh_values` has taken as far as the `shared` ranges.
+static void weigh_tails(const Attention *a, Scoring *s, Tail *const *tails, const Range *shared, i64 kv, const i64 *pages,
+                        float *const *out) {
+    for (i64 q = 0, stop, dim = a->out->dim; q < s->count; q = stop) {
+        const Tail *tail = tails[q];
+        for (stop = q + 1; stop < s->count && tails[stop] == tail;) stop++;
+        if (!tail) continue;
+        const u8 *values[SPAN];
+        Range all = {0, tail->count};
+        find_rows(values, a->values, kv, pages, a->page_size, tail->places, all, all);
+        for (i64 at = 0; at < dim; at += COLUMNS) {
+            i64 width = MIN(COLUMNS, dim - at), widens = width % WIDE;
+            if (widens) widen_rows(&s->widened, s->kind, values, tail->count, at, width);
+            Sums sums = {out, (const float *const *)s->score_rows, widens ? s->widened.rows : values,
+                         at, shared[q].stop, widens ? 0 : at, 0, tail->count, shared[q].first < shared[q].stop};
+            add_products(widens ? F32 : s->kind, sums, q, stop, width, &(Coming){0});
+        }
+    }
+}
+
 // Tasks go by key-value head, then by part, then by block of queries, so that neighbours read the same memory.
 static void attend_part(const void *context, i64 index) {
     const Attention *a = context;
@@ -104,7 +153,9 @@ static void attend_part(const void *context, i64 index) {
 
     Scoring s;
     s.count = 0, s.dim = a->q->dim, s.kind = a->kind;
-    Range ranges[QUERIES], all = {PART, 0};
+    Range ranges[QUERIES], shared[QUERIES], all = {PART, 0};
+    Tail found[QUERIES], *tails[QUERIES];
+    i64 branches = 0;
     float *out[QUERIES];
     for (i64 n = queries * block / sharers->blocks, stop = queries * (block + 1) / sharers->blocks; n < stop; n++) {
         i64 row = sharers->row + n / a->group, head = kv * a->group + n % a->group;
@@ -112,6 +163,12 @@ static void attend_part(const void *context, i64 index) {
         if (range.first >= range.stop) continue;
         all = (Range){MIN(all.first, range.first), MAX(all.stop, range.stop)};
         ranges[s.count] = range, out[s.count] = partial_of(a, row, head, part - whole.first / PART);
+        Tail *tail = branches && found[branches - 1].row == row ? found + branches - 1 : NULL;
+        if (!tail && path_of(a->ranges, row)) {
+            find_tail(found + branches, a, row, part * PART, range);
+            if (found[branches].count) tail = found + branches++;
+        }
+        tails[s.count] = tail, shared[s.count] = (Range){range.first, range.stop - (tail ? tail->count : 0)};
         s.queries[s.count++] = floats(a->q, row, head);
     }
     if (!s.count) return;
@@ -122,15 +179,17 @@ static void attend_part(const void *context, i64 index) {
     i64 start = part * PART, first = all.first / SPAN * SPAN;
     Range held = {start + all.first, range_of(a, sharers->longest).stop};
     Range wanted = {start + first, start + CEIL_DIV(all.stop, SPAN) * SPAN};
-    i64 following = all.stop == PART && held.stop > wanted.stop ? SPAN : 0;  // keys of the next part, to prefetch
+    i64 following = !branches && all.stop == PART && held.stop > wanted.stop ? SPAN : 0;  // keys of the next part, to prefetch
     find_rows(values + first, a->values, kv, pages, a->page_size, selected, wanted, held);
     wanted.stop += following;
     find_rows(s.keys + first, a->keys, kv, pages, a->page_size, selected, wanted, held);
 
     i64 dim = a->out->dim, size = size_of(s.kind), calls = calls_for(s.count, SPAN);
     score_keys(&s, all.first, all.stop, coming_rows(values + first, dim * size, calls));
+    if (branches) score_tails(a, &s, tails, ranges, kv, pages);
     for (i64 q = 0; q < s.count; q++) soften(s.scores[q], ranges[q], a->scale, tally_of(a, out[q]));
-    weigh_values(&s, values, dim, out, ranges, all, coming_rows(following ? s.keys + PART : NULL, s.dim * size, calls));
+    weigh_values(&s, values, dim, out, shared, all, coming_rows(following ? s.keys + PART : NULL, s.dim * size, calls));
+    if (branches) weigh_tails(a, &s, tails, shared, kv, pages, out);
 }
 
 static void merge_parts(const void *context, i64 index) {

@@ -41,6 +41,10 @@ INLINE i64 count_at_least(const uint32_t *ranks, i64 n, uint32_t floor) {
 static void select_row(const void *context, i64 row) {
     const Indexer *x = context;
     i64 n = ints(x->ranges, x->first_row + row)[STOP], top_k = x->selection->dim, *out = ints(x->selection, x->first_row + row);
+    Branch branch;  // the scores are by place
+    read_branch(&branch, x->ranges, x->first_row + row);
+    for (i64 i = 0; n > top_k && i < branch.count; i++)
+        x->scores[row * x->stride + branch.fork + i] = x->scores[row * x->stride + branch.places[i]];
     if (n > top_k && !all_finite(x->scores + row * x->stride, n)) n = 0;
     if (n <= top_k) {
         for (i64 i = 0; i < top_k; i++) out[i] = i < n ? i : -1;
@@ -66,7 +70,7 @@ void op_index(const Op *op) {
         for (x.rows = x.stop = 0; x.rows < MIN(INDEX_ROWS, v->rows - x.first_row); x.rows++) {
             const i64 *ranges = ints(x.ranges, x.first_row + x.rows);
             if (ranges[REQUEST] != ints(x.ranges, x.first_row)[REQUEST]) break;
-            x.stop = MAX(x.stop, ranges[STOP]);
+            x.stop = MAX(x.stop, reach_of(x.ranges, x.first_row + x.rows));
         }
         if (x.stop > v->dim) parallel(index_part, &x, CEIL_DIV(x.stop, PART));
         spread(select_row, &x, x.rows, x.rows * x.stop);

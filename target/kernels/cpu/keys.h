@@ -17,7 +17,7 @@
 #define PASS_QUERIES 3
 #endif
 
-enum { REQUEST, START, STOP };  // the columns of `ranges`
+enum { REQUEST, START, STOP, FORK, PATH };  // the columns of `ranges`
 
 typedef const u8 *const *Rows;
 
@@ -25,6 +25,25 @@ typedef const u8 *const *Rows;
 typedef struct {
     i64 first, stop;
 } Range;
+
+// The positions that a tree's row finds elsewhere: those from `fork` on lie at `places`.
+typedef struct {
+    i64 fork, count, places[SPAN];
+} Branch;
+
+INLINE uint64_t path_of(const View *ranges, i64 row) { return ranges->dim > PATH ? ints(ranges, row)[PATH] : 0; }
+
+INLINE void read_branch(Branch *branch, const View *ranges, i64 row) {
+    uint64_t path = path_of(ranges, row);
+    branch->fork = ints(ranges, row)[path ? FORK : STOP];
+    for (branch->count = 0; path; path &= path - 1) branch->places[branch->count++] = branch->fork + 1 + __builtin_ctzll(path);
+}
+
+// Returns the place after the row's own.
+INLINE i64 reach_of(const View *ranges, i64 row) {
+    uint64_t path = path_of(ranges, row);
+    return path ? ints(ranges, row)[FORK] + 65 - __builtin_clzll(path) : ints(ranges, row)[STOP];
+}
 
 // The page size is a power of two.
 INLINE i64 slot_of(const i64 *pages, i64 page_size, uint32_t position) {
@@ -165,7 +184,7 @@ INLINE void transpose(int size, u8 *out, Rows keys, i64 at, i64 width) {
 
 // The working memory of one task.
 typedef struct {
-    _Alignas(64) float scores[QUERIES][PART];
+    _Alignas(64) float scores[QUERIES][PART + SPAN];  // the last span is for the nodes of a tree
     Square stored, widened;
     const float *queries[QUERIES];
     float *score_rows[QUERIES];

@@ -220,6 +220,44 @@ class CpuKernels(Kernels):
     def tanh(self, x: Tensor) -> Tensor:
         return self._call("tanh", self._empty(*x.shape), x)
 
+    def convolve(self, x: Tensor, base: Tensor, delta: Tensor, slots: int, add: Tensor | None = None) -> Tensor:
+        return self._call("convolve", self._empty(*x.shape), x, base, delta, add, args=[slots])
+
+    def rescore(
+        self,
+        tokens: Tensor,
+        logits: Tensor,
+        successors: Tensor,
+        gates: Tensor,
+        previous: Tensor,
+        vocab: int,
+    ) -> Tensor:
+        return self._call("rescore", self._empty(len(tokens), vocab), tokens, logits, successors, gates, previous)
+
+    def move(self, pool: Tensor, moves: Tensor) -> None:
+        self._call("move", pool, moves, args=[pool.shape[-1] * pool.itemsize])
+
+    def children(
+        self,
+        logits: Tensor,
+        count: int,
+        filters: Tensor | None = None,
+        keys: Tensor | None = None,
+        ids: Tensor | None = None,
+        sampled: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        tokens = self._empty(len(logits), count, dtype=torch.int64)
+        return self._call(
+            "children", self._empty(len(logits), count), tokens, logits, filters, keys, ids, sampled
+        ), tokens
+
+    def pick(
+        self, frontier: Tensor, chances: Tensor, tokens: Tensor, keys: Tensor, calibration: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        lines, held, fields = frontier.shape
+        grown, links = self._empty(lines, held + chances.shape[1], fields), self._empty(lines, 4, dtype=torch.int64)
+        return self._call("pick", grown, links, frontier, chances, tokens, keys, calibration), links
+
     def route(
         self, logits: Tensor, bias: Tensor | None, top_k: int, scale: float, normalise: bool
     ) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,7 @@
 #include "linear.c"
 #include "rows.c"
 #include "sample.c"
+#include "trees.c"
 
 #define MAX_THREADS 256
 #define IDLE_NS 2000000  // workers spin across the Python between two steps, then sleep

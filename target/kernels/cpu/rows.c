@@ -133,3 +133,26 @@ EACH_ROW(mix) {
     memcpy(out, floats(v + 3, row, 0), v->dim * sizeof(float));
     for (i64 k = 0; k < v[1].heads; k++) accumulate(out, floats(v + 2, row, 0)[k], floats(v + 1, row, k), v->dim);
 }
+
+// out <- x, base, delta, add; args: the slots of a block
+EACH_ROW(convolve) {
+    float *out = floats(v, row, 0);
+    i64 groups = v[3].dim, size = v->dim / groups;
+    if (v[4].data) memcpy(out, floats(v + 4, row, 0), v->dim * sizeof(float));
+    else memset(out, 0, v->dim * sizeof(float));
+    for (i64 tap = 0; tap < v[2].rows && tap <= row % (i64)arg[0]; tap++) {
+        const float *x = floats(v + 1, row - tap, 0), *base = floats(v + 2, tap, 0), *delta = floats(v + 3, row, tap);
+        for (i64 g = 0; g < groups; g++)
+            for (i64 i = g * size; i < (g + 1) * size; i++) out[i] += (base[i] + delta[g]) * x[i];
+    }
+}
+
+// out <- tokens, logits, successors, gates, previous
+EACH_ROW(rescore) {
+    i64 rank = v[4].dim;
+    float *out = floats(v, row, 0), query[rank];
+    for (i64 i = 0; i < v->dim; i++) out[i] = -INFINITY;
+    for (i64 i = 0; i < rank; i++) query[i] = floats(v + 4, row, 0)[i] * floats(v + 5, row, 0)[i];
+    for (i64 c = 0; c < v[1].dim; c++)
+        out[ints(v + 1, row)[c]] = floats(v + 2, row, 0)[c] + dot(query, floats(v + 3, row, c), rank);
+}

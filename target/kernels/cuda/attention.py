@@ -20,6 +20,20 @@ def slots_of(pages: tl.tensor, positions: tl.tensor, live: tl.tensor) -> tl.tens
     return tl.load(pages + positions // PAGE, live, 0) * PAGE + positions % PAGE
 
 
+@triton.jit
+def placed(positions: tl.tensor, ranges: tl.tensor) -> tl.tensor:
+    """Returns where a row finds these positions. Only a tree's row has any that lie elsewhere."""
+    places, position, path = positions, tl.load(ranges + 3).to(positions.dtype), tl.load(ranges + 4)
+    place = position + 1
+    if path != 0:
+        path = tl.where(tl.max(positions, 0) < position, 0, path)
+    while path != 0:
+        taken = (path & 1).to(positions.dtype)
+        places = tl.where((positions == position) & (taken == 1), place, places)
+        position, place, path = position + taken, place + 1, path >> 1
+    return places
+
+
 @triton.jit(do_not_specialize=["pages_row", "width"])
 def attend(
     parts: tl.tensor,
@@ -50,6 +64,7 @@ def attend(
     PIECE: tl.constexpr,
     VALUES: tl.constexpr,
     MEMBERS: tl.constexpr,
+    TREES: tl.constexpr,
 ) -> None:
     """Attends over one split of one row, for MEMBERS of the GROUP heads that share a key, and VALUES outputs.
 
@@ -75,6 +90,8 @@ def attend(
         n = first + tl.arange(0, SPAN)
         live = n < count
         positions = start + n if selection is None else tl.load(selection + row * width + n, live, 0)
+        if TREES:
+            positions = placed(positions, ranges + row * ranges_row)
         slots, scores = slots_of(pages, positions, live), tl.zeros((MEMBERS, SPAN), tl.float32)
         for piece in tl.static_range(0, DIM, PIECE):
             at = piece + tl.arange(0, PIECE)
@@ -152,6 +169,7 @@ def score(
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     SPAN: tl.constexpr,
+    TREES: tl.constexpr,
 ) -> None:
     """Writes the indexer's scores as unsigned integers that sort the same way, with all ones for any not finite.
 
@@ -162,7 +180,8 @@ def score(
     stop = tl.load(ranges + row * ranges_row + 2)
     if (stop > top_k) & (tl.program_id(0) * SPAN < stop):
         live, head, at = positions < stop, tl.arange(0, HEADS), tl.arange(0, DIM)
-        slots = slots_of(pages + tl.load(ranges + row * ranges_row) * pages_row, positions, live)
+        places = placed(positions, ranges + row * ranges_row) if TREES else positions
+        slots = slots_of(pages + tl.load(ranges + row * ranges_row) * pages_row, places, live)
         query = tl.load(
             q + row * q_row + head[:, None] * q_head + at[None, :], (head < heads)[:, None] & (at < dim)[None, :], 0
         )

@@ -12,7 +12,7 @@ from target.batch import CPU_CHUNK, GPU_CHUNK, PAGE_SIZE
 from target.checkpoint.kinds import QUANTIZED, block_of
 from target.checkpoint.weight import Weight
 from target.errors import DeviceLost
-from target.kernels.cuda import attention, linear, rows, sample
+from target.kernels.cuda import attention, linear, rows, sample, trees
 from target.kernels.cuda.graphs import Graphs, Launch, Launches
 from target.kernels.cuda.interpreter import mend_interpreter
 from target.kernels.cuda.specialization import specialization_of
@@ -26,7 +26,7 @@ FEW = 16  # up to this many rows, a product is bound by memory and not by arithm
 RUN = 256
 ATTENTION_ROWS = 32  # rows at a time, which bounds the splits' working memory
 SPAN = 64  # keys at a time
-ROOMY = "q4_1 q5_0 q5_1 q2_k q3_k q6_k iq4_nl mxfp4 iq4_xs iq1_m iq3_s".split()  # types that need more registers
+ROOMY = "q4_1 q5_0 q5_1 q2_k q3_k q6_k iq4_nl mxfp4 nvfp4 iq4_xs iq1_m iq3_s".split()  # types that need more registers
 
 
 class Tiles(NamedTuple):
@@ -347,9 +347,8 @@ class TritonKernels(Kernels):
         if room > top_k:
             tensors = *strided(q), weights, *strided(keys)[:2], pages, pages.shape[1], *strided(ranges)[:2]
             sizes = self._precision("f16"), max(16, next_power_of_2(heads)), max(16, next_power_of_2(dim)), span
-            self.launch(
-                attention.score, (cdiv(room, span), count), ranks, *tensors, heads, dim, top_k, *sizes, num_warps=8
-            )
+            grid, options = (cdiv(room, span), count), {"TREES": ranges.shape[1] > 3, "num_warps": 8}
+            self.launch(attention.score, grid, ranks, *tensors, heads, dim, top_k, *sizes, **options)
         arguments = ranks, room, *strided(ranges)[:2], top_k, 2 * self.tiles.block
         self.launch(attention.select, (count,), out, *arguments, num_warps=16)
         return out
@@ -389,6 +388,7 @@ class TritonKernels(Kernels):
                 *(parts, totals, *strided(q[some]), *strided(keys), *strided(values)),
                 *(*strided(pages)[:2], *strided(ranges[some])[:2], *chosen, float(scale)),
                 *(heads, group, dim, value, self._precision(), tiles.splits, SPAN, piece, columns, members),
+                TREES=ranges.shape[1] > 3,
                 num_warps=8 if columns > 128 else 4,
                 num_stages=1,
             )
@@ -416,3 +416,61 @@ class TritonKernels(Kernels):
         arguments = *strided(logits)[:2], filters, logits.shape[1], 2 * self.tiles.block
         self.launch(sample.distribution, (len(logits),), out, *arguments, num_warps=16)
         return out
+
+    def convolve(self, x: Tensor, base: Tensor, delta: Tensor, slots: int, add: Tensor | None = None) -> Tensor:
+        out, (count, dim), block = self.empty(*x.shape), x.shape, self.tiles.block
+        arguments = *strided(x)[:2], base, *strided(delta), *strided(add)[:2], dim, dim // delta.shape[2], slots
+        self.launch(rows.convolve, (count, cdiv(dim, block)), out, *arguments, len(base), block)
+        return out
+
+    def rescore(
+        self,
+        tokens: Tensor,
+        logits: Tensor,
+        successors: Tensor,
+        gates: Tensor,
+        previous: Tensor,
+        vocab: int,
+    ) -> Tensor:
+        out, (_, count, rank), block = self.empty(len(tokens), vocab), successors.shape, self.tiles.block
+        arguments = tokens, logits, successors, *strided(gates)[:2], previous, vocab, count, rank
+        self.launch(sample.rescore, (len(tokens), cdiv(vocab, block)), out, *arguments, next_power_of_2(rank), block)
+        return out
+
+    def move(self, pool: Tensor, moves: Tensor) -> None:
+        dim = pool.shape[-1]
+        block = min(self.tiles.block, max(128, next_power_of_2(dim)))
+        self.launch(trees.move, (heads_of(pool), cdiv(dim, block)), *strided(pool), *strided(moves)[:2], dim, block)
+
+    def children(
+        self,
+        logits: Tensor,
+        count: int,
+        filters: Tensor | None = None,
+        keys: Tensor | None = None,
+        ids: Tensor | None = None,
+        sampled: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        (lines, n), block = logits.shape, 2 * self.tiles.block
+        chances, tokens = self.empty(lines, count), self.empty(lines, count, dtype=torch.int64)
+        arguments = (
+            *strided(logits)[:2],
+            *strided(filters)[:2],
+            *strided(keys)[:2],
+            ids,
+            *strided(sampled)[:2],
+            n,
+            count,
+        )
+        sizes = max(2, next_power_of_2(count)), block, max(2, next_power_of_2(cdiv(n, block)))
+        self.launch(trees.children, (lines,), chances, tokens, *arguments, *sizes, num_warps=16)
+        return chances, tokens
+
+    def pick(
+        self, frontier: Tensor, chances: Tensor, tokens: Tensor, keys: Tensor, calibration: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        (lines, held, fields), width = frontier.shape, chances.shape[1]
+        grown, links = self.empty(lines, held + width, fields), self.empty(lines, 4, dtype=torch.int64)
+        arguments = *strided(frontier)[:2], chances, tokens, *strided(keys)[:2], calibration, held, width, keys.shape[1]
+        self.launch(trees.pick, (lines,), grown, links, *arguments, max(256, next_power_of_2(held + width)))
+        return grown, links

@@ -220,3 +220,30 @@ def mix(
             parts + row * parts_row + k * parts_head + at, at < dim, 0
         )
     tl.store(out + row * dim + at, total, at < dim)
+
+
+@triton.jit(do_not_specialize=["slots"])
+def convolve(
+    out: tl.tensor,
+    x: tl.tensor,
+    x_row: tl.tensor,
+    base: tl.tensor,
+    delta: tl.tensor,
+    delta_row: tl.tensor,
+    delta_tap: tl.tensor,
+    add: tl.tensor,
+    add_row: tl.tensor,
+    dim: tl.tensor,
+    group: tl.tensor,
+    slots: tl.tensor,
+    TAPS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    take_turn()
+    row, at = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32) if add is None else tl.load(add + row * add_row + at, at < dim, 0)
+    for tap in tl.static_range(TAPS):
+        live = at < tl.where(row % slots >= tap, dim, 0)
+        change = tl.load(delta + row * delta_row + tap * delta_tap + at // group, live, 0)
+        total += (tl.load(base + tap * dim + at, live, 0) + change) * tl.load(x + (row - tap) * x_row + at, live, 0)
+    tl.store(out + row * dim + at, total, at < dim)

@@ -174,3 +174,32 @@ def distribution(
         for first in range(0, n, BLOCK):
             at = first + tl.arange(0, BLOCK)
             tl.store(out + at, (at == best).to(tl.float32), at < n)
+
+
+@triton.jit
+def rescore(
+    out: tl.tensor,
+    tokens: tl.tensor,
+    logits: tl.tensor,
+    successors: tl.tensor,
+    gates: tl.tensor,
+    gates_row: tl.tensor,
+    previous: tl.tensor,
+    vocab: tl.tensor,
+    count: tl.tensor,
+    rank: tl.tensor,
+    RANK: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A program fills one block of the vocabulary, and scores only the tokens that fall in it."""
+    take_turn()
+    row, at, r = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, RANK)
+    scores = tl.full((BLOCK,), -float("inf"), tl.float32)
+    query = tl.load(gates + row * gates_row + r, r < rank, 0) * tl.load(previous + row * rank + r, r < rank, 0)
+    for n in range(count):
+        listed = row * count + n
+        token = tl.load(tokens + listed)
+        if token // BLOCK == tl.program_id(1):
+            score = tl.load(logits + listed) + tl.sum(query * tl.load(successors + listed * rank + r, r < rank, 0), 0)
+            scores = tl.where(at == token, score, scores)
+    tl.store(out + row * vocab + at, scores, at < vocab)

@@ -11,7 +11,19 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from target.batch import PAGE_SIZE
-from target.kernels.cases import CUTOFF, FILTERS, FLOAT, ROUNDED, difference, exact_reference, spoilt
+from target.kernels.cases import (
+    CUTOFF,
+    FILTERS,
+    FLOAT,
+    IN_PLACE,
+    MOVES,
+    ROUNDED,
+    branch_to,
+    difference,
+    exact_reference,
+    frontier_of,
+    spoilt,
+)
 from target.kernels.cuda.ops import TritonKernels
 from target.kernels.cuda.upload import read_back
 from target.kernels.matrix import Part
@@ -81,7 +93,9 @@ class Maker:
         row = torch.arange(self.rows)
         stops = 1 + (used * PAGE_SIZE - 1) * (1 - (row / (self.rows - 1)) ** 2)
         starts = torch.where(row % 3 == 1, stops.long() // 3, 0) if windows else torch.zeros_like(row)
-        drawn = torch.stack([row % 2, starts, stops.long()], 1)
+        forks = ranges.shape[1] > 3
+        ends = torch.tensor([branch_to(int(stop), forks and n % 3 != 1) for n, stop in enumerate(stops)])
+        drawn = torch.cat([torch.stack([row % 2, starts], 1), ends], 1)[:, : ranges.shape[1]]
         return self.like(pages, table), self.like(ranges, drawn), used * PAGE_SIZE
 
     def selection(self, real: Tensor, stops: Tensor) -> Tensor:
@@ -151,10 +165,46 @@ def finite(make: Maker, logits: Tensor, sampled: Tensor) -> Sequence[Any]:
     return make.like(logits, spoilt(make.normal(make.rows, logits.shape[1]))), make.ids(sampled, 500)
 
 
+def convolve(
+    make: Maker, x: Tensor, base: Tensor, delta: Tensor, slots: int, add: Tensor | None = None
+) -> Sequence[Any]:
+    return make.floats(x), make.floats(base, len(base)), make.floats(delta), slots, make.floats(add)
+
+
+def rescore(make: Maker, tokens: Tensor, *rest: Any) -> Sequence[Any]:
+    *floats, vocab = rest
+    shortlists = torch.stack([make.order(vocab)[: tokens.shape[1]] for _ in range(make.rows)])
+    return make.like(tokens, shortlists), *by_row(make, *floats), vocab
+
+
+def children(make: Maker, logits: Tensor, count: int, *drawn: Any) -> Sequence[Any]:
+    if not drawn:
+        return make.like(logits, 3 * make.normal(3, logits.shape[1])), count
+    filters, keys, ids, sampled = drawn
+    logits, *rest = sample(make, logits, filters, keys, ids)
+    columns = make.order(logits.shape[1])[: make.rows]
+    return logits, count, *rest, make.like(sampled, columns if ids is None else ids.cpu()[columns])
+
+
+def pick(
+    make: Maker, frontier: Tensor, chances: Tensor, tokens: Tensor, keys: Tensor, calibration: Tensor
+) -> Sequence[Any]:
+    width, rows = chances.shape[1], make.rows
+    return (
+        make.like(frontier, frontier_of(rows, width, (frontier.shape[1] - 1) // width)),
+        make.like(chances, -make.normal(rows, width).abs()),
+        make.like(tokens, make.order(rows * width).view(rows, -1) % 20),
+        make.like(keys, make.order(rows * keys.shape[1]).view(rows, -1)),
+        make.like(calibration, 0.5 + make.normal(rows, 2).abs()),
+    )
+
+
 ARGUMENTS: dict[str, Callable[..., Sequence[Any]]] = {
     **dict.fromkeys(["add", "scale", "swiglu", "blend", "tanh", "rope", "mix", "copy"], by_row),
     **dict.fromkeys(["rms_norm", "layer_norm"], first_by_row),
     **{function.__name__: function for function in (route, index, extend, attention, sample, distribution, finite)},
+    **{function.__name__: function for function in (convolve, rescore, children, pick)},
+    "move": lambda make, pool, moves: (make.floats(pool, 40), make.like(moves, torch.tensor(MOVES))),
     "zeros": lambda make, rows, *shape: (make.rows, *shape),
     "concat": lambda make, parts: [by_row(make, *parts)],
     "angles": lambda make, positions, *rest: (make.ids(positions, 100_000), *rest),
@@ -168,7 +218,7 @@ def try_operation(ops: TritonKernels, name: str, real: Sequence[Any], extent: Ex
     ours = ARGUMENTS[name](Maker(ops.device, extent), *real)
     theirs = tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), ours)
     found, right = getattr(ops, name)(*ours), getattr(exact_reference(), name)(*theirs)
-    if name == "store":
+    if name in IN_PLACE:
         found, right = ours[0], theirs[0]
     tolerances = {"attention": FLOAT if ops.exact else ROUNDED, "distribution": CUTOFF}
     return difference(found, right, tolerances.get(name, FLOAT))
