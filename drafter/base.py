@@ -25,6 +25,7 @@ class Text:
     sampling: Sampling
     shares_noise: bool = True  # whether the request's rule lets drafts be drawn with the target's noise
     needs_probabilities: bool = False  # whether the rule reads `Proposal.probabilities`
+    fresh_noise: bool = False  # whether a position that is drafted again needs other noise
     calibration: tuple[float, float] = (1.0, 0.0)  # a policy's slope and bias for the logits of a tree's chances
 
     def slot(self, position: int) -> int:

@@ -37,6 +37,10 @@ class ChainDrafter(Drafter):
     def run_pass(self, batch: Batch, carried: Carried) -> tuple[Tensor, Carried]:
         """Runs some rows, and returns their logits and what they carry on. The first pass gets nothing."""
 
+    def widened(self, ranges: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """Returns the attention ranges that `run_pass` needs. `stops` is where each row's first draft's would stop."""
+        return ranges
+
     def drafted_tree(self, text: Text, tokens: list[int], parents: list[int]) -> None:
         """Hears which rows of a tree the cache holds."""
 
@@ -56,6 +60,7 @@ class ChainDrafter(Drafter):
     def propose(self, texts: Sequence[Text], k: int) -> list[Proposal]:
         lines = pad_requests(texts) if self.captures else texts
         fields = lay_out_chain([(self._first_row(text), text.pages) for text in lines], k)
+        fields[2] = self.widened(fields[2], fields[0][0] + 1)
         firsts = np.array([self.first_input(text) for text in lines], np.int64)
         tokens, logits = self.draft(firsts, *fields, np.arange(len(lines)), *sampling_inputs(lines, k))
         drafts = zip(*self.kernels.read(tokens), strict=True)
@@ -115,7 +120,9 @@ class ChainDrafter(Drafter):
             parents.append([nodes.index(tree.parents[node]) - 1 for node in nodes[1:]])
             self.drafted_tree(text, tokens, parents[-1])
         *fields, table, rows = lay_out(chunks, trees=parents)
-        return [*(field[rows] for field in fields), table, np.arange(len(rows))]
+        *fields, ranges = (field[rows] for field in fields)
+        stops = np.array([chunks[line].start + 1 for line in lines])
+        return [*fields, self.widened(ranges, stops), table, np.arange(len(rows))]
 
     def _level(self, *inputs: Tensor) -> tuple[Tensor, Tensor, Carried]:
         batch, (filters, keys, *carried) = Batch(*inputs[: len(Batch._fields)]), inputs[len(Batch._fields) :]

@@ -18,8 +18,11 @@ def noise_key(text: Text, position: int) -> int:
     A drafter that shares the target's noise tends to pick its token, but rejection sampling needs independent noise.
     """
     sampling = text.sampling
-    stream = Stream.TARGET if text.shares_noise else Stream.DRAFT
-    return 0 if sampling.greedy else sampling.key(stream, len(text.tokens) + position)
+    if sampling.greedy:
+        return 0
+    if text.fresh_noise:
+        return sampling.key(Stream.ROUND, len(text.tokens) << 16 | position)
+    return sampling.key(Stream.TARGET if text.shares_noise else Stream.DRAFT, len(text.tokens) + position)
 
 
 def sampling_inputs(texts: Sequence[Text], k: int) -> tuple[np.ndarray, np.ndarray]:

@@ -112,7 +112,9 @@ class NgramSpec(DrafterSpec):
 
     @classmethod
     def of(cls, k: int | None) -> "NgramSpec":
-        return cls(label="lookup in the text so far", block=chosen_block(k, USUAL_BLOCK), confident=True)
+        return cls(
+            label="lookup in the text so far", block=chosen_block(k, USUAL_BLOCK), confident=True, branches=False
+        )
 
     def load(self, target: Target) -> Ngram:
         return Ngram(self.block)

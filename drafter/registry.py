@@ -5,15 +5,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from drafter.dspark.corrections import Corrections
-from drafter.dspark.formats import read_json_config
-from drafter.dspark.load import DSparkSpec, check_pair
+from drafter.corrections import Corrections
+from drafter.dspark.load import DSparkSpec
 from drafter.dspark.published import PUBLISHED
+from drafter.formats import read_json_config, read_spec
 from drafter.lookup import NgramSpec
 from drafter.mtp import MtpSpec
 from drafter.small_model import SmallModelSpec
 from drafter.spec import DrafterSpec
 from drafter.target_view import SIZE_KEYS, TargetSizes
+from drafter.trained import TrainedSpec, check_pair
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.hub import cached, locate, locate_header, short_name
@@ -92,23 +93,23 @@ def check_ahead(choice: DrafterChoice, target: Config, has_mtp: bool, download: 
         raise no_drafter(choice, has_mtp)
     header = locate_header(choice.path, "drafter.path", download)
     if header.suffix == ".json" and all(key in target for key in SIZE_KEYS):
-        config = choice.settings.apply(read_json_config(Config(read_json(header), header)))
-        check_pair(config, TargetSizes(*map(target.size, SIZE_KEYS)), choice.path)
+        sizes = TargetSizes(*map(target.size, SIZE_KEYS))
+        config = choice.settings.apply(read_json_config(Config(read_json(header), header), sizes.depth))
+        check_pair(config, sizes, choice.path)
 
 
-def read_dspark(choice: DrafterChoice, target: Pairing) -> DSparkSpec:
-    """Returns a DSpark drafter's spec. A published one is downloaded only once the plan has found room for it."""
+def read_dspark(choice: DrafterChoice, target: Pairing) -> TrainedSpec:
+    """Returns the spec of whatever kind the files hold. A published one is downloaded once the plan has room for it."""
     settings, pair = choice.settings, (target.checkpoint, target.architecture)
     path = dspark_path(choice, *pair)
 
-    def as_chosen(spec: DSparkSpec) -> DSparkSpec:
+    def as_chosen(spec: TrainedSpec) -> TrainedSpec:
         return replace(spec, quant=choice.quant, borrow=settings.borrow, with_lookup=choice.kind == "mix")
 
-    def read(size: int = 0) -> DSparkSpec:
+    def read(size: int = 0) -> TrainedSpec:
         checkpoint = open_checkpoint(locate(path, "drafter.path", target.download, size))
-        return as_chosen(
-            replace(DSparkSpec.read(checkpoint, *pair, settings), label=label_of(short_name(path), checkpoint))
-        )
+        spec = read_spec(checkpoint, *pair, settings, target.k or target.most_k)
+        return as_chosen(replace(spec, label=label_of(short_name(path), checkpoint)))
 
     if not choice.usual or path not in PUBLISHED or Path(path).exists() or cached(path):
         return read()

@@ -17,6 +17,7 @@ class DrafterSpec(ABC):
     label: str
     block: int
     confident: bool = False
+    branches: bool = True
     taps: int = 0
     fetch: "Callable[[], DrafterSpec] | None" = None  # set if it is planned from published sizes, and not downloaded
 

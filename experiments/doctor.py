@@ -1,4 +1,4 @@
-"""Finds why a DSpark drafter's drafts fail, by trying the usual corrections on the target's own text."""
+"""Finds why a trained drafter's drafts fail, by trying the usual corrections on the target's own text."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -8,13 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from drafter.base import Drafter, Text
+from drafter.config import TrainedConfig
 from drafter.dspark.config import DSparkConfig
 from drafter.dspark.trainer import rounds_along
+from drafter.eagle3.config import Eagle3Config
 from drafter.registry import DrafterSettings
 from drafter.train.examples import Example
 from experiments.training.corpus import Recorder
 from spec.engine.loop import Loop
 from spec.engine.pages import pages_for
+from spec.policy.base import Policy
 from spec.prompts.records import Job
 from target.batch import Chunk
 from target.models.target import Target
@@ -68,10 +71,17 @@ def nearby_taps(taps: Sequence[int], depth: int) -> list[int]:
 
 
 def drafter_candidates(
-    config: DSparkConfig, settings: DrafterSettings, target: Target, quant: str
+    config: TrainedConfig, settings: DrafterSettings, target: Target, quant: str
 ) -> Iterator[Candidate]:
-    yield Candidate("slot layout", "drafter.sample_from_anchor", not config.anchor_first)
     own = f" (`{OWN_KEYS[config.format]}` in this format)" if config.format in OWN_KEYS else ""
+    if isinstance(config, DSparkConfig):
+        yield Candidate("slot layout", "drafter.sample_from_anchor", not config.anchor_first)
+        if sliding := [mask for mask in config.masks if mask.window]:
+            yield Candidate("attention mask", "drafter.sliding_window_non_causal", sliding[0].causal)
+    if isinstance(config, Eagle3Config):
+        own = own if config.format in ("DeepSpec", "GGUF") else ""
+        yield Candidate("residual", "drafter.norm_before_residual", not config.norm_before_residual)
+        yield Candidate("state between drafts", "drafter.norm_output", not config.norm_output)
     for taps in ([tap + shift for tap in config.taps] for shift in SHIFTS):
         if min(taps) >= 0 and max(taps) <= target.architecture.depth:
             yield Candidate(f"tap offset{own}", "drafter.aux_hidden_state_layer_ids", taps)
@@ -79,8 +89,6 @@ def drafter_candidates(
         yield Candidate(f"tap order{own}", "drafter.aux_hidden_state_layer_ids", list(config.taps[::-1]))
     yield Candidate("rotary layout", "drafter.rope_interleave", not config.heads.interleaved)
     yield from (Candidate("rotary base", "drafter.rope_theta", theta) for theta in THETAS if theta != config.theta)
-    if sliding := [mask for mask in config.masks if mask.window]:
-        yield Candidate("attention mask", "drafter.sliding_window_non_causal", sliding[0].causal)
     if config.draft_vocab < config.vocab:
         yield from (Candidate("vocabulary map", "drafter.d2t", form) for form in MAPS if form != config.mapping)
     yield Candidate("embedding and head", "drafter.borrow", not settings.borrow)
@@ -103,22 +111,24 @@ class RecordedAnswers:
         while stepped := loop.step():
             self.examples += [recorder.example(request) for request in stepped if request.finish_reason]
 
-    def _runs(self, drafter: Drafter, example: Example) -> list[int]:
+    def _runs(self, drafter: Drafter, example: Example, k: int, nodes: int) -> list[int]:
         tokens, columns = example.tokens.tolist(), [self.taps.index(tap) for tap in drafter.taps]
         states = example.states.unflatten(1, (len(self.taps), -1))[:, columns].flatten(1).float()
-        pages, seen, runs = list(range(pages_for(len(tokens) + drafter.scratch))), 0, []
+        pages, seen, runs = list(range(pages_for(len(tokens) + drafter.tree_scratch))), 0, []
         for anchor in range(example.prompt, min(len(tokens) - 1, drafter.context - drafter.scratch + 1)):
             taps = self.target.kernels.put(states[seen:anchor])
             drafter.observe([Chunk(tokens[seen:anchor], seen, pages)], taps, tokens[seen + 1 : anchor + 1])
-            (proposal,) = drafter.propose(
-                [Text(tokens[: (seen := anchor) + 1], pages, Sampling(seed=0))], drafter.block
-            )
-            right = [draft == token for draft, token in zip(proposal.tokens, tokens[anchor + 1 :], strict=False)]
-            runs.append([*right, False].index(False))
+            texts = [Text(tokens[: (seen := anchor) + 1], pages, Sampling(seed=0))]
+            (proposal,) = drafter.propose_tree(texts, k, nodes) if nodes else drafter.propose(texts, k)
+            runs.append(len(proposal.path(tokens[anchor + 1 :])))
         return runs
 
-    def score(self, drafter: Drafter) -> Score:
-        drafter.allocate(pages_for(max(len(example.tokens) for example in self.examples) + drafter.scratch))
-        texts = [self._runs(drafter, example) for example in self.examples]
+    def score(self, drafter: Drafter, policy: Policy) -> Score:
+        """Scores whole blocks, or the policy's trees if it needs them."""
+        k, nodes = (
+            (policy.most(drafter.block), policy.most_nodes(drafter)) if policy.needs_trees else (drafter.block, 0)
+        )
+        drafter.allocate(pages_for(max(len(example.tokens) for example in self.examples) + drafter.tree_scratch))
+        texts = [self._runs(drafter, example, k, nodes) for example in self.examples]
         runs = np.array([*chain(*texts)])
         return Score(len(runs) / sum(map(rounds_along, texts)) if len(runs) else 1.0, runs)

@@ -13,11 +13,11 @@ from spec.bench import metrics
 from spec.bench.intervals import Samples
 from spec.engine.request import Request
 from spec.engine.round import Round, Seconds
-from spec.engine.step import NO_DRAFTS
+from spec.engine.step import NO_DRAFTS, recorded
 from spec.policy.applied import AppliedPolicy
 from spec.policy.auto import Auto
-from spec.policy.base import Fixed, Policy, Threshold
-from spec.verify import Match, Rule, first_mismatch
+from spec.policy.base import Fixed, Policy, Threshold, Tree
+from spec.verify import Match, Rule
 from target.sampling import Sampling
 
 
@@ -27,6 +27,7 @@ class Replayed(Text):
 
     prompt_ids: list[int] = field(default_factory=list)
     proposals: Sequence[Proposal] = ()  # the n-th has new token n as its anchor
+    trees: Sequence[Proposal] = ()
     finish_reason: str | None = None
     rounds: list[Round] = field(default_factory=list)
     rule: Rule = field(default_factory=Match)
@@ -42,27 +43,38 @@ class TracedDrafter(Drafter):
 
     def __init__(self, trace: Trace) -> None:
         self.name, self.block, self.confident = trace.drafter, trace.block, trace.confident
+        self.branches = trace.nodes > 0
 
     def propose(self, texts: Sequence[Text], k: int) -> list[Proposal]:
         return [text.proposals[len(text.token_ids) - 1].prefix(k) for text in cast(Sequence[Replayed], texts)]
 
+    def propose_tree(self, texts: Sequence[Text], k: int, nodes: int) -> list[Proposal]:
+        return [text.trees[len(text.token_ids) - 1].prefix(nodes) for text in cast(Sequence[Replayed], texts)]
+
 
 def replay_text(trace: Trace, text: TracedText, drafter: Drafter, policy: AppliedPolicy) -> list[Round]:
     tokens, at = [*text.prompt_ids, *text.token_ids[:1]], 1
-    replayed = Replayed(tokens, [], Sampling(seed=0), prompt_ids=text.prompt_ids, proposals=text.proposals)
+    replayed = Replayed(
+        tokens, [], Sampling(seed=0), prompt_ids=text.prompt_ids, proposals=text.proposals, trees=text.trees
+    )
     request = cast(Request, replayed)
     while at < text.end:
-        depth, _ = policy.depth([request])
-        proposals = {request: drafter.propose([request], depth)[0]} if depth else {}
-        draft = policy.select(proposals).get(request, NO_DRAFTS).tokens[: trace.context - len(tokens) - 1]
-        accepted = first_mismatch(draft, [*text.token_ids[at : at + len(draft) + 1], -1, -1])
-        outcome = [*draft[: accepted.count], accepted.bonus]
+        depth, nodes = policy.depth([request], trace.nodes > 0)
+        nodes, proposals = min(nodes, trace.nodes), {}
+        if depth:
+            (proposals[request],) = (
+                drafter.propose_tree([request], depth, nodes) if nodes else drafter.propose([request], depth)
+            )
+        draft = policy.select(proposals).get(request, NO_DRAFTS).prefix(trace.context - len(tokens) - 1)
+        path = draft.path(text.token_ids[at : at + len(draft.tokens)])
+        outcome = [*text.token_ids[at : at + len(path) + 1], -1][: len(path) + 1]
         if at + len(outcome) >= text.end:
             replayed.finish_reason = text.finish_reason
         kept = min(len(outcome), text.end - at) if text.finish_reason == "stop" else len(outcome)
-        seconds = trace.rounds[len(draft)]._replace(draft=trace.rounds[depth].draft)
+        costs = trace.tree_rounds if nodes else trace.rounds
+        seconds = costs[len(draft.tokens)]._replace(draft=costs[nodes or depth].draft)
         seconds = Seconds(0, seconds.target, 0, seconds.host) if policy.paused else seconds
-        replayed.rounds.append(Round(draft, min(accepted.count, kept), kept, seconds))
+        replayed.rounds.append(Round(recorded(draft, path), min(len(path), kept), kept, seconds))
         tokens += outcome
         at += len(outcome)
         policy.learn(proposals, seconds)
@@ -121,7 +133,8 @@ def outcomes(trace: Trace, thresholds: Sequence[float], *others: Policy) -> list
     policies: list[Policy] = [Fixed(k) for k in range(1, trace.block + 1)]
     policies += [Threshold(threshold=threshold) for threshold in thresholds if trace.confident]
     named = {policy.label(trace.block): policy for policy in (*policies, Auto())}
-    for policy in others:
+    trees = (Tree(trace.tree_depth, nodes=nodes) for nodes in range(1, trace.nodes + 1))
+    for policy in [*trees, *others]:
         if policy.most(trace.block):
             named.setdefault(policy.label(trace.block), policy)
     replayed = ((name, policy, replay(trace, policy)) for name, policy in named.items())

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -10,15 +10,15 @@ from typing import Any, cast
 
 import numpy as np
 
-from drafter.base import Proposal
+from drafter.base import Drafter, Proposal
 from spec.bench.paired import baseline_of
-from spec.bench.timing import Arm, fixed_at, time_jobs, warm_up
+from spec.bench.timing import Arm, time_jobs, warm_up
 from spec.engine.loop import Loop
 from spec.engine.request import Request
 from spec.engine.round import Seconds
 from spec.engine.step import NO_DRAFTS
 from spec.policy.applied import AppliedPolicy
-from spec.policy.base import Fixed, Planner
+from spec.policy.base import Fixed, FixedPlanner, Planner, Tree
 from spec.prompts.records import Job
 from spec.results.journal import NO_JOURNAL, Journal
 from spec.verify import rule_for
@@ -43,10 +43,13 @@ class TracedText:
     finish_reason: str
     domain: str
     proposals: list[Proposal]  # the n-th has token_ids[n] as its anchor
+    trees: list[Proposal] = field(default_factory=list)  # the same, if the trace has trees
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "TracedText":
-        return replace(cls(**stored), proposals=[Proposal(**proposal) for proposal in stored["proposals"]])
+        text = cls(**stored)
+        proposals, trees = ([Proposal(**one) for one in stored.get(key, ())] for key in ("proposals", "trees"))
+        return replace(text, proposals=proposals, trees=trees)
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,13 @@ class Trace:
     texts: list[TracedText]
     step: Seconds  # the baseline's
     rounds: list[Seconds]  # by K, from 0
+    tree_depth: int = 0
+    tree_rounds: list[Seconds] = field(default_factory=list)  # by nodes, from 0
+
+    @property
+    def nodes(self) -> int:
+        """The size of its trees, or 0."""
+        return max(len(self.tree_rounds) - 1, 0)
 
     def save(self, path: Path) -> None:
         write_text(path, json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}))
@@ -75,9 +85,11 @@ class Trace:
         try:
             texts = [*map(TracedText.of, stored["texts"])]
             step, *rounds = (Seconds(*map(float, seconds)) for seconds in (stored["step"], *stored["rounds"]))
-            stored.update(texts=texts, step=step, rounds=rounds)
+            tree_rounds = [Seconds(*map(float, seconds)) for seconds in stored.get("tree_rounds", ())]
+            stored.update(texts=texts, step=step, rounds=rounds, tree_rounds=tree_rounds)
             trace = cls(**stored)
             sound = all(text.end <= min(len(text.token_ids), len(text.proposals) + 1) for text in texts)
+            sound = sound and all(len(text.trees) == len(text.proposals) for text in texts if trace.nodes)
             if not (sound and len(rounds) == trace.block + 1 and step.target > 0 and trace.target["fingerprint"]):
                 raise ValueError
         except (TypeError, KeyError, ValueError) as error:
@@ -87,31 +99,37 @@ class Trace:
 
 @dataclass(frozen=True)
 class Watching(Fixed):
-    """A policy that drafts the whole block and verifies none of it."""
+    """A policy that drafts the whole block, or a tree of `nodes`, and verifies none of it."""
+
+    nodes: int = 0
 
     def planner(self) -> Planner:
-        return Watcher()
+        return Watcher(self)
+
+    def most_nodes(self, drafter: Drafter) -> int:
+        return self.nodes
 
 
-class Watcher(Planner):
+class Watcher(FixedPlanner):
     """The planner of `Watching`, which keeps every proposal."""
 
-    def __init__(self) -> None:
+    def __init__(self, policy: Fixed) -> None:
+        super().__init__(policy)
         self.seen: list[Proposal] = []
 
     def select(self, proposals: Mapping[Request, Proposal]) -> list[Proposal]:
-        self.seen += [Proposal(proposal.tokens, proposal.confidences) for proposal in proposals.values()]
+        self.seen += [replace(proposal, probabilities=None) for proposal in proposals.values()]
         return [NO_DRAFTS for _ in proposals]
 
 
-def trace_text(loop: Loop, job: Job) -> TracedText:
+def trace_text(loop: Loop, job: Job, policy: Watching) -> TracedText:
     """Traces one job. The traced request ignores stops, so a second one takes its tokens to find the real end."""
     sampling, block = job.sampling, loop.drafter.block if loop.drafter else 0
     if not rule_for(sampling).keeps_text:
         raise UserError("Replay is exact only under verify.rule=match, where the text does not depend on the drafts.")
     if sampling.constrained:
         raise UserError("Replay cannot price the tokens that a grammar forces. Time them with task=bench.")
-    real, watching = job.request(loop), AppliedPolicy(Watching(), loop.drafter)
+    real, watching = job.request(loop), AppliedPolicy(policy, loop.drafter)
     request = loop.add(job.prompt_ids, sampling.endless(sampling.max_new_tokens + block))
     try:
         while not request.finish_reason and real.finish_reason != "stop":
@@ -126,17 +144,16 @@ def trace_text(loop: Loop, job: Job) -> TracedText:
     return TracedText(job.prompt_ids, request.token_ids, end, str(real.finish_reason), job.domain, proposals[:end])
 
 
+@dataclass
 class Cycling(Arm):
-    """An arm that takes each K in turn, so that the machine's drift falls on all alike."""
+    """An arm that takes each of its policies in turn, so that the machine's drift falls on all alike."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.depths: list[int] = []
+    policies: Sequence[Fixed] = ()
+    turns: list[int] = field(default_factory=list)
 
     def step(self, request: Request) -> None:
-        assert self.loop.drafter
-        self.depths.append(len(self.depths) % (self.loop.drafter.block + 1))
-        self.loop.step(request, fixed_at(self.depths[-1], self.loop))
+        self.turns.append(len(self.turns) % len(self.policies))
+        self.loop.step(request, AppliedPolicy(self.policies[self.turns[-1]], self.loop.drafter))
 
 
 def usual(seconds: Sequence[float]) -> float:
@@ -150,21 +167,22 @@ def by_count(counts: Sequence[int], seconds: Sequence[float], block: int) -> lis
     return list(np.interp(range(block + 1), seen, means).tolist())
 
 
-def measure_costs(loop: Loop, jobs: Sequence[Job], block: int) -> tuple[Seconds, list[Seconds]]:
-    plain, cycling = Arm(baseline_of(loop)), Cycling(loop)
+def measure_costs(loop: Loop, jobs: Sequence[Job], policies: Sequence[Fixed]) -> tuple[Seconds, list[Seconds]]:
+    """Returns the seconds of a plain step, and of a round under each policy. The n-th has n drafts."""
+    plain, cycling, block = Arm(baseline_of(loop)), Cycling(loop, policies=policies), len(policies) - 1
     for arm in (plain, cycling):
         warm_up(arm.loop, jobs[0])
     sample = jobs[:: -(-len(jobs) // TIMED_PROMPTS)]
     with progress("Timing each K", LEAST_ROUNDS * (block + 1)) as advance:
-        while (before := len(cycling.depths)) < LEAST_ROUNDS * (block + 1):
+        while (before := len(cycling.turns)) < LEAST_ROUNDS * (block + 1):
             time_jobs([plain, cycling], sample, lambda: None)
-            if len(cycling.depths) == before:
+            if len(cycling.turns) == before:
                 raise UserError("Every prompt ended at its first token. Raise max_new_tokens, or set ignore_eos=true.")
-            advance(len(cycling.depths) - before)
+            advance(len(cycling.turns) - before)
     steps, rounds = ([round for trial in arm.trials for round in trial.request.rounds] for arm in (plain, cycling))
     drafting, *others = zip(*(round.seconds for round in rounds), strict=True)
     verified = [len(round.draft) for round in rounds]
-    columns = by_count(cycling.depths, drafting, block), *(by_count(verified, part, block) for part in others)
+    columns = by_count(cycling.turns, drafting, block), *(by_count(verified, part, block) for part in others)
     step = Seconds(*map(usual, zip(*(step.seconds for step in steps), strict=True)))
     return step, [Seconds(*row) for row in zip(*columns, strict=True)]
 
@@ -174,8 +192,12 @@ def record(loop: Loop, jobs: Sequence[Job], journal: Journal = NO_JOURNAL) -> Tr
     if not drafter:
         raise UserError("A trace needs a drafter. Drop drafter=none.")
 
+    nodes = loop.applied.nodes if loop.policy.needs_trees else 0
+    depth = loop.k if nodes else 0
+
     def stored_trace(job: Job) -> dict[str, Any]:
-        return asdict(trace_text(loop, job))
+        trees = trace_text(loop, job, Watching(depth, nodes)).proposals if nodes else []
+        return asdict(replace(trace_text(loop, job, Watching()), trees=trees))
 
     with progress("Tracing", len(jobs)) as advance:
         for number, job in enumerate(jobs):
@@ -184,5 +206,9 @@ def record(loop: Loop, jobs: Sequence[Job], journal: Journal = NO_JOURNAL) -> Tr
     target = {"label": loop.target.label, "fingerprint": fingerprint(loop.target.checkpoint)}
     if not (digest := checkpoint_digest(loop.target.checkpoint)).startswith(BY_TIMES):  # a trace may travel
         target["digest"] = digest
-    costs = measure_costs(loop, jobs, drafter.block)
-    return Trace(target, drafter.name, drafter.block, drafter.confident, loop.context, texts, *costs)
+    costs = measure_costs(loop, jobs, [*map(Fixed, range(drafter.block + 1))])
+    trees = [Tree(depth, nodes=size) for size in range(1, nodes + 1)]
+    tree_rounds = measure_costs(loop, jobs, [Fixed(0), *trees])[1] if trees else []
+    return Trace(
+        target, drafter.name, drafter.block, drafter.confident, loop.context, texts, *costs, depth, tree_rounds
+    )

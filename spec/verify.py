@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from drafter.draws import plain
 from target.errors import UserError, shown
 from target.kernels.reference import Kernels
 from target.sampling import RULE_NAMES, Sampling, Stream, uniform
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from spec.engine.step import Entry
 
 UNFILTERED = 1, 0, 1
+LEAST_CHANCE = 1e-30
 
 
 @dataclass(slots=True)
@@ -37,6 +39,7 @@ class Rule(ABC):
     keeps_distribution = False  # whether its tokens are distributed as the target's
     shares_noise = True  # whether drafters may sample with the target's noise
     needs_probabilities = False  # whether drafters should give the distributions that they drew from
+    fresh_noise = False  # whether it reads drafts that it may not keep, whose noise must then not be used again
     allows_lookahead = False  # whether a policy may look at later drafts when it decides to verify one
     takes_trees = False  # whether it only follows the target's samples, which the engine can do through a tree
 
@@ -86,14 +89,62 @@ class Ratio(Rule):
         return first_mismatch(entry.draft, [*tested, samples[-1]])
 
 
-RULES = dict(zip(RULE_NAMES, (Match(), Ratio()), strict=True))
+class Block(Rule):
+    """Block verification (Sun et al., arXiv 2403.10444), which keeps the longest prefix that passes whole.
+
+    Given the drafts up to k, they are kept with chance w_k = min(1, w_(k-1) p / q). That follows backward from the last
+    draft, so it also holds where earlier drafts decide how many there are.
+    """
+
+    keeps_distribution = needs_probabilities = fresh_noise = True
+    shares_noise = False
+
+    def for_sampling(self, sampling: Sampling) -> Rule:
+        return Match() if sampling.greedy else self
+
+    def launch(self, entry: "Entry", logits: Tensor, ops: Kernels) -> Tensor:
+        """Returns three rows: each draft's w, the mass of the residual before it, and a token from that residual."""
+        count, sampling, given = len(entry.draft), entry.sampling, entry.proposal.probabilities
+        filters, unfiltered, failing, draft, noise = rule_inputs(
+            entry.draft, sampling, entry.position, [np.inf] * count, ops
+        )
+        p = ops.distribution(logits[:count], filters)
+        q = ops.zeros(*p.shape) if given is None else ops.put(given[:count].detach().float().contiguous())
+        found = ops.zeros(3, count)
+        (ws, masses, tokens), weighted, drafted, w = plain(found), plain(p), plain(q), 1.0
+        for k, token in enumerate(entry.draft):
+            if given is None:
+                drafted[k, token] = 1
+            weighted[k] *= w
+            ws[k] = w = (weighted[k, token] / drafted[k, token].clip(min=LEAST_CHANCE)).clip(max=1)
+        masses[:] = (weighted - drafted).clip(min=0).sum(1)
+        tokens[:] = plain(ops.sample(ops.residual(p, q, draft, failing), unfiltered, noise))
+        return found
+
+    def accept(self, entry: "Entry", samples: list[int], tested: list[list[float]]) -> Accepted:
+        ws, masses, tokens = tested
+        coins = uniform(np.array([entry.sampling.key(Stream.COIN, entry.position)]), np.arange(len(ws))).tolist()
+        passed = [
+            k for k, (coin, chance) in enumerate(zip(coins, thresholds(ws, masses), strict=True), 1) if coin < chance
+        ]
+        count = max(passed, default=0)
+        return Accepted(count, int([*tokens, samples[-1]][count]))
+
+
+def thresholds(ws: Sequence[float], masses: Sequence[float]) -> list[float]:
+    """Returns the chance that each prefix passes block verification."""
+    pairs = zip(ws, masses[1:], strict=False)
+    return [*(mass / (mass + 1 - w) if mass + 1 - w > 0 else 1 for w, mass in pairs), ws[-1]]
+
+
+RULES = dict(zip(RULE_NAMES, (Match(), Ratio(), Block()), strict=True))
 
 
 def named_rule(sampling: Sampling) -> Rule:
     """Returns the rule that results name."""
     if not isinstance(sampling.rule, str | Rule):
         raise UserError(
-            f"rule={shown(sampling.rule)} is no rule. Give {' or '.join(RULES)}, or an instance of spec.Rule."
+            f"rule={shown(sampling.rule)} is no rule. Give {', '.join(RULES)}, or an instance of spec.Rule."
         )
     return RULES[sampling.rule] if isinstance(sampling.rule, str) else sampling.rule
 
@@ -125,6 +176,15 @@ def first_mismatch(draft: list[int], tokens: list[int]) -> Accepted:
     return Accepted(count, tokens[count])
 
 
+def rule_inputs(draft: list[int], sampling: Sampling, position: int, coins: Any, kernels: Kernels) -> list[Tensor]:
+    """Returns, for each draft on the device: the filters, none, its coin, its token, and a correction's noise key."""
+    keys = [sampling.key(Stream.CORRECTION, position + k) for k in range(len(draft))]
+    floats = [
+        np.array(value, np.float32) for value in ([sampling.filters] * len(draft), [UNFILTERED] * len(draft), coins)
+    ]
+    return [kernels.put(torch.from_numpy(array)) for array in (*floats, np.array(draft), np.array(keys))]
+
+
 def ratio_test(
     draft: list[int], logits: Tensor, q: Tensor | None, sampling: Sampling, position: int, kernels: Kernels
 ) -> Tensor:
@@ -134,10 +194,7 @@ def ratio_test(
     """
     count, positions = len(draft), range(position, position + len(draft))
     coins = uniform(np.array([sampling.key(Stream.COIN, at) for at in positions]), np.zeros(1))
-    keys = [sampling.key(Stream.CORRECTION, at) for at in positions]
-    floats = [np.array(value, np.float32) for value in (coins, [sampling.filters] * count, [UNFILTERED] * count)]
-    inputs = (kernels.put(torch.from_numpy(array)) for array in (*floats, np.array(draft), np.array(keys)))
-    chances, filters, unfiltered, tokens, noise = inputs
+    filters, unfiltered, chances, tokens, noise = rule_inputs(draft, sampling, position, coins, kernels)
     p = kernels.distribution(logits[:count], filters)
     q = None if q is None else kernels.put(q[:count].detach().float().contiguous())
     return kernels.sample(kernels.residual(p, q, tokens, chances), unfiltered, noise)

@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 PAGE_SIZE = 16  # slots in a page
+RANGES = 5  # the columns of `Batch.ranges`
 MOST_NODES = 64  # in a tree, beside its root, as a path is one integer
 TABLE_STEP = 64  # page tables widen in steps, so that a recorded step serves many context lengths
 CPU_CHUNK, GPU_CHUNK = 128, 512  # prompt tokens in a step. Either count activates nearly all of GLM-5.2's experts.

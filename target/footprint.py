@@ -11,8 +11,8 @@ from target.models.decoder import EMBEDDING, Architecture
 from target.models.layers import under
 
 FLOAT = 4  # bytes of an activation
-TABLES = "embed_tokens.weight", "markov_w1.weight"
-UNROUNDED = "mlp.gate.weight", "weights_proj.weight", "confidence_head.proj.weight"
+TABLES = "embed_tokens.weight", "markov_w1.weight", "_codebook"
+UNROUNDED = "mlp.gate.weight", "weights_proj.weight", "confidence_head.proj.weight", "base_kernel"
 
 
 @dataclass(frozen=True)

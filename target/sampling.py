@@ -22,7 +22,7 @@ from target.errors import UserError, check_choice, check_least, check_range, sho
 GREEDY_BELOW = 1e-5
 MOST_PENALTY = 10_000
 MOST_SCHEMA, MOST_REGEX = 100_000, 10_000  # characters
-RULE_NAMES = "match", "ratio"
+RULE_NAMES = "match", "ratio", "block"
 
 
 class Stream(IntEnum):
@@ -33,6 +33,7 @@ class Stream(IntEnum):
     COIN = 2
     CORRECTION = 3
     PROMPT = 4  # derives each prompt's seed from the run's
+    ROUND = 5  # the drafts' noise under a rule that needs it fresh in each round
 
 
 def fresh_seed() -> int:

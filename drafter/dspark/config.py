@@ -1,14 +1,10 @@
 """A DSpark drafter's shape, whatever format it came in."""
 
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
 
-from target.checkpoint.config import Config
+from drafter.config import TrainedConfig
 from target.checkpoint.hf import Shapes
-from target.models.gqa import Heads
 from target.models.layers import Mlp, layer_shapes, under
-from target.models.rotary import Rotary, rotary_of
 
 
 @dataclass(frozen=True)
@@ -29,29 +25,16 @@ class AttentionMask:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DSparkConfig:
+class DSparkConfig(TrainedConfig):
     """The sizes, slot layout and heads of a DSpark, DFlash or DFlash2 drafter."""
 
-    format: str
-    heads: Heads
-    width: int
     masks: tuple[AttentionMask, ...]  # one for each layer
-    eps: float
-    theta: float
-    scaling: dict[str, Any] = field(default_factory=dict)  # the rest of `rope_parameters`, if RoPE is scaled
-    context: int
-    vocab: int
-    draft_vocab: int
-    taps: tuple[int, ...]
-    target_depth: int | None = None
     slots: int  # `block_size` in the files
     anchor_first: bool  # otherwise the fill-in layout, whose slot 0 predicts nothing
     mask_token: int
     markov: str | None  # vanilla, gated or rnn
     rank: int
-    confidence: bool
     confidence_with_markov: bool
-    mapping: str = "offsets"  # what d2t holds; see `Corrections`
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float = 0.0  # 0 is none
@@ -65,14 +48,8 @@ class DSparkConfig:
         return "DSpark" if self.markov else "DFlash2" if self.shortlist else "DFlash"
 
     @property
-    def hidden(self) -> int:
-        return self.heads.hidden
-
-    @property
-    def rotary(self) -> Rotary:
-        return rotary_of(
-            Config({"rope_type": "default", "rope_theta": self.theta} | self.scaling, Path("drafter")), self.heads.dim
-        )
+    def depth(self) -> int:
+        return len(self.masks)
 
     @property
     def first_slot(self) -> int:
@@ -86,10 +63,6 @@ class DSparkConfig:
     def slots_for(self, k: int) -> int:
         """Returns how many slots must run for k drafts. Later slots can be left out only if every layer is causal."""
         return k + self.first_slot if all(mask.causal for mask in self.masks) else self.slots
-
-    def borrowable(self) -> Shapes:
-        """Returns the shapes of the tensors that a file may omit, and borrow from the target."""
-        return {"embed_tokens.weight": (self.vocab, self.hidden), "lm_head.weight": (self.draft_vocab, self.hidden)}
 
     def shapes(self) -> Shapes:
         hidden, rank = self.hidden, self.rank
@@ -119,6 +92,4 @@ class DSparkConfig:
         if self.confidence:
             inputs = hidden + rank if self.confidence_with_markov else hidden
             shapes |= under("confidence_head.proj", {"weight": (1, inputs), "bias": (1,)})
-        if self.draft_vocab < self.vocab:
-            shapes |= {"d2t": (self.draft_vocab,), "t2d": (self.vocab,)}
-        return shapes
+        return shapes | self.vocabulary_map()

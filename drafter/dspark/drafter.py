@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from drafter.base import Drafter, Proposal, Text
@@ -12,6 +11,7 @@ from drafter.draws import drawn_from, sampling_inputs
 from drafter.dspark.config import DSparkConfig
 from drafter.dspark.heads import Chain, Link
 from drafter.dspark.model import Backbone
+from drafter.trained import target_ids
 from drafter.tree import WIDTH, Pick, best_first, children_of, grown, search_inputs
 from target.batch import Chunk, lay_out
 from target.cache import allocate
@@ -133,8 +133,3 @@ class DSpark(Drafter):
             return children_of(ops, logits_after(pick), self.width, filters, pick.keys, self.ids)
 
         return best_first(ops, expand, len(count), (frontier, roots, keys, calibration))
-
-
-def target_ids(d2t: Tensor) -> Tensor:
-    """Returns each draft token's target id, from the offsets that the files store in d2t."""
-    return torch.arange(len(d2t)) + d2t.long()

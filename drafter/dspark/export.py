@@ -6,8 +6,11 @@ from typing import Any
 
 import gguf
 
+from drafter.config import EMBEDDING, HEAD
 from drafter.dspark.config import DSparkConfig
-from drafter.dspark.load import EMBEDDING, HEAD, DSparkSpec, draft_ids
+from drafter.dspark.formats import DFLASH2_KEYS
+from drafter.dspark.load import DSparkSpec
+from drafter.trained import draft_ids
 from target.checkpoint.kinds import block_of
 from target.checkpoint.names import NAMES
 from target.checkpoint.vocabulary import as_metadata
@@ -44,6 +47,16 @@ def sizes_of(config: DSparkConfig) -> dict[str, Any]:
             max((sliding[0].window or 0) - config.slots + 1, 1),
         )
     gain = {"rope.scaling.attn_factor": float(config.rotary.gain)} if config.scaling else {}
+    optional = {
+        "embedding_scale": config.embedding_scale != 1 and float(config.embedding_scale),
+        "logit_scale": config.logit_scale != 1 and float(config.logit_scale),
+        "final_logit_softcapping": float(config.logit_cap),
+        **dict(
+            zip(
+                DFLASH2_KEYS, (config.conv_taps, config.conv_group, config.selector_rank, config.shortlist), strict=True
+            )
+        ),
+    }
     window = {
         "attention.sliding_window": sliding[0].window if sliding else None,
         "attention.sliding_window_pattern": [bool(mask.window) for mask in config.masks],
@@ -51,6 +64,7 @@ def sizes_of(config: DSparkConfig) -> dict[str, Any]:
     return (
         (window if sliding else {})
         | gain
+        | {key: value for key, value in optional.items() if value}
         | {
             "block_count": len(config.masks),
             "context_length": config.context,

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from drafter.dspark.config import AttentionMask, DSparkConfig
-from drafter.dspark.keys import NEUTRAL, gather, listed_taps, warn
+from drafter.dspark.keys import NEUTRAL, SPELLINGS, gather, listed_taps, sections_of, warn
 from drafter.dspark.masks import gguf_masks, json_masks
 from target.checkpoint.config import Config
 from target.checkpoint.gguf import GgufCheckpoint
@@ -18,9 +18,17 @@ FORMAT_VERSION = 1  # of the `spec` section, which only drafters trained here ha
 # Drafters that go by the same name, and are built on other layers.
 OTHER_BACKBONES = re.compile(
     r"(?=.*(DSpark|DFlash))(?=.*(Gemma|Glm|Lfm|Ling|Deepseek|V41|Cohere|Laguna|K3|MuseSpark|Mistral|MiniMax|Ernie))"
-    r"|.*(DFlash2|XPress|DSpine|LiLiCorr)",
+    r"|.*(XPress|DSpine|LiLiCorr)",
     re.IGNORECASE,
 )
+DFLASH2_KEYS = "conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"
+MOST_SHORTLIST = 256
+SCALE_KEYS = "input_embedding_scale", "output_multiplier", "final_logit_softcapping"  # z-lab's names
+GGUF_SCALE_KEYS = "embedding_scale", "logit_scale", "final_logit_softcapping"
+SPECULATORS_DEFAULTS: dict[str, dict[str, Any]] = {
+    "dspark": {"markov_rank": 256, "enable_confidence_head": True, "confidence_head_with_markov": True},
+    "dflash2": dict(zip(DFLASH2_KEYS, (2, 16, 256, 16), strict=True)) | {"sliding_window_non_causal": True},
+}
 FORMAT_KEYS = "speculators_model_type", "dflash_config", "target_layer_ids"  # any of which marks a drafter
 
 
@@ -35,11 +43,15 @@ def read_json_config(config: Config) -> DSparkConfig:
     check_backbone(config)
     if "speculators_model_type" in config:
         return speculators(config)
-    if "dflash_config" in config or "DFlashDraftModel" in config.items("architectures", str, []):
+    if "dflash_config" in config or {"DFlashDraftModel", "DFlash2DraftModel"} & {
+        *config.items("architectures", str, [])
+    }:
         return z_lab(config)
     if "target_layer_ids" in config:
         return deepspec(config)
-    raise config.error("this is not a DSpark or DFlash drafter. Give one in a format that docs/drafters.md lists.")
+    raise config.error(
+        "this is not a DSpark, DFlash or EAGLE-3 drafter. Give one in a format that docs/drafters.md lists."
+    )
 
 
 def check_backbone(config: Config) -> None:
@@ -67,14 +79,15 @@ def dflash_gguf(checkpoint: GgufCheckpoint) -> DSparkConfig:
         "hidden_activation": ("silu",),
         "hyper_connection.count": (0,),
     }
-    for key, values in neutral.items():
-        keys.require(key, *values)
     markov, confidence = shapes.get("markov_head.markov_w1.weight"), shapes.get("confidence_head.proj.weight")
+    names = {} if markov else dict(zip((*GGUF_SCALE_KEYS, *DFLASH2_KEYS), (*SCALE_KEYS, *DFLASH2_KEYS), strict=True))
+    for key in (key for key in neutral if key not in names):
+        keys.require(key, *neutral[key])
     if confidence and len(confidence.shape) == 1:  # llama.cpp's tools drop an axis of length 1
         shapes["confidence_head.proj.weight"] = replace(confidence, shape=(1, *confidence.shape))
     if keys.get("has_confidence_head", bool, bool(confidence)) != bool(confidence):
         warn(keys, "'dflash.has_confidence_head' disagrees with the tensors. This follows the tensors.")
-    top = {
+    top = {ours: keys.values.get(theirs) for theirs, ours in names.items()} | {
         "block_size": keys.size("block_size"),
         "mask_token_id": checkpoint.metadata.size("tokenizer.ggml.mask_token_id", least=0),
         "markov_rank": markov.shape[-1] if markov else 0,
@@ -96,8 +109,10 @@ def deepspec(config: Config) -> DSparkConfig:
 
 def z_lab(config: Config) -> DSparkConfig:
     config.require("model_type", "qwen3")
-    keys, taps = gather(config), listed_taps(config, "target_layer_ids")
-    if taps is None:
+    sections = sections_of(config)
+    markov = any(section.values.get(key) for section in sections for key in SPELLINGS["markov_rank"])
+    keys = gather(config, *(() if markov else (*DFLASH2_KEYS, *SCALE_KEYS)))
+    if (taps := listed_taps(config, "target_layer_ids")) is None:
         count, depth = check_depth(keys), keys.size("num_target_layers")
         layers = [round(1 + i * (depth - 4) / (count - 1)) for i in range(count)] if count > 1 else [depth // 2]
         taps = [layer + 1 for layer in layers]
@@ -107,12 +122,11 @@ def z_lab(config: Config) -> DSparkConfig:
 
 
 def speculators(config: Config) -> DSparkConfig:
-    config.require("speculators_model_type", "dspark", "dflash")
+    config.require("speculators_model_type", "dspark", "dflash", "dflash2")
     config.section("spec").require("format_version", FORMAT_VERSION)
-    keys, taps = gather(config), listed_taps(config, "aux_hidden_state_layer_ids")
-    if config.get("speculators_model_type", str) == "dspark":
-        defaults = {"markov_rank": 256, "enable_confidence_head": True, "confidence_head_with_markov": True}
-        keys = Config(defaults | keys.values, keys.path)
+    defaults = SPECULATORS_DEFAULTS.get(config.get("speculators_model_type", str), {})
+    keys = Config(defaults | gather(config, *(key for key in DFLASH2_KEYS if key in defaults)).values, config.path)
+    taps = listed_taps(config, "aux_hidden_state_layer_ids")
     # Files from before `sample_from_anchor` are all fill-in.
     found = from_json("speculators", config, keys, taps or config.items("aux_hidden_state_layer_ids", int), False)
     for method in config.section("speculators_config").items("proposal_methods", dict, []):
@@ -142,10 +156,9 @@ def from_json(name: str, config: Config, keys: Config, taps: list[int] | None, a
     return assemble(name, keys, taps or [], keys.get("sample_from_anchor", bool, anchor_first), masks)
 
 
-def assemble(
-    name: str, keys: Config, taps: list[int], anchor_first: bool, masks: tuple[AttentionMask, ...]
-) -> DSparkConfig:
-    rope, heads = rope_settings(keys), Heads.read(keys, normed=True)
+def common_fields(name: str, keys: Config, taps: list[int], normed: bool) -> dict[str, Any]:
+    """Returns the fields of a `TrainedConfig`."""
+    rope, heads = rope_settings(keys), Heads.read(keys, normed)
     read_rotary(keys, heads.dim)
     rope.require("rope_dim", heads.dim)
     for key, neutral in NEUTRAL.items():
@@ -153,26 +166,36 @@ def assemble(
     if "rope_theta" in keys and keys.values["rope_theta"] != rope.values["rope_theta"]:
         warn(keys, "the top level has another 'rope_theta' than the RoPE section. This follows the section.")
     keys.require("hidden_act", "silu")
-    keys.require("markov_head_type", "vanilla", "gated", "rnn")
     if not taps or min(taps) < 0:
         raise keys.error(
             f"the target layers give taps {taps}, but a drafter needs one or more, from 0 up. Correct them."
         )
-    vocab, rank = keys.size("vocab_size"), keys.size("markov_rank", 0, least=0)
-    scaled = rope.get("rope_type", str) != "default" or "gguf_gain" in rope
+    vocab, scaled = keys.size("vocab_size"), rope.get("rope_type", str) != "default" or "gguf_gain" in rope
+    if keys.size("mask_token_id", 0, least=0) >= vocab or keys.size("draft_vocab_size", vocab) > vocab:
+        raise keys.error(f"'mask_token_id' or 'draft_vocab_size' lies beyond the vocabulary of {vocab}. Correct it.")
+    return {
+        "format": name,
+        "heads": heads,
+        "width": keys.size("intermediate_size"),
+        "eps": keys.get("rms_norm_eps", float),
+        "theta": rope.get("rope_theta", float),
+        "scaling": {key: value for key, value in rope.values.items() if scaled and key != "rope_theta"},
+        "context": context_of(keys),
+        "vocab": vocab,
+        "draft_vocab": keys.size("draft_vocab_size", vocab),
+        "taps": tuple(taps),
+        "target_depth": keys.size("num_target_layers") if "num_target_layers" in keys else None,
+    }
+
+
+def assemble(
+    name: str, keys: Config, taps: list[int], anchor_first: bool, masks: tuple[AttentionMask, ...]
+) -> DSparkConfig:
+    keys.require("markov_head_type", "vanilla", "gated", "rnn")
+    rank, sizes = keys.size("markov_rank", 0, least=0), [keys.size(key, 0, least=0) for key in DFLASH2_KEYS]
     config = DSparkConfig(
-        format=name,
-        heads=heads,
-        width=keys.size("intermediate_size"),
+        **common_fields(name, keys, taps, normed=True),
         masks=masks,
-        eps=keys.get("rms_norm_eps", float),
-        theta=rope.get("rope_theta", float),
-        scaling={key: value for key, value in rope.values.items() if scaled and key != "rope_theta"},
-        context=context_of(keys),
-        vocab=vocab,
-        draft_vocab=keys.size("draft_vocab_size", vocab),
-        taps=tuple(taps),
-        target_depth=keys.size("num_target_layers") if "num_target_layers" in keys else None,
         slots=keys.size("block_size", least=1 if anchor_first else 2),
         anchor_first=anchor_first,
         mask_token=keys.size("mask_token_id", least=0),
@@ -180,10 +203,30 @@ def assemble(
         rank=rank,
         confidence=keys.get("enable_confidence_head", bool, False),
         confidence_with_markov=bool(rank) and keys.get("confidence_head_with_markov", bool, False),
+        embedding_scale=keys.get("input_embedding_scale", float, 1.0),
+        logit_scale=keys.get("output_multiplier", float, 1.0) or 1.0,
+        logit_cap=keys.get("final_logit_softcapping", float, 0.0),
+        conv_taps=sizes[0],
+        conv_group=sizes[1],
+        selector_rank=sizes[2],
+        shortlist=sizes[3],
     )
-    if config.mask_token >= vocab or config.draft_vocab > vocab:
-        raise keys.error(f"'mask_token_id' or 'draft_vocab_size' lies beyond the vocabulary of {vocab}. Correct it.")
+    if any(sizes):
+        check_dflash2(config, keys, sizes)
     return config
+
+
+def check_dflash2(config: DSparkConfig, keys: Config, sizes: list[int]) -> None:
+    if not all(sizes):
+        given, lacking = (DFLASH2_KEYS[[*map(bool, sizes)].index(there)] for there in (True, False))
+        raise keys.error(f"'{given}' is DFlash2's, which also needs '{lacking}'. Correct the config.")
+    if config.markov or config.draft_vocab < config.vocab:
+        raise keys.error("DFlash2 with a Markov head or a reduced vocabulary is not supported. Use one with neither.")
+    if config.hidden % config.conv_group or config.shortlist > min(config.vocab, MOST_SHORTLIST):
+        raise keys.error(
+            f"'conv_group_size' must divide 'hidden_size', and 'selector_top_k' be at most {MOST_SHORTLIST} and within "
+            "the vocabulary. Correct them."
+        )
 
 
 def as_speculators(

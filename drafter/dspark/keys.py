@@ -90,17 +90,20 @@ def first_of(config: Config, found: dict[str, Any]) -> Any:
     return found.get(first)
 
 
-def gather(config: Config) -> Config:
-    """Returns the keys that are read, each under one name, after the checks on all the others."""
+def gather(config: Config, *also: str) -> Config:
+    """Returns the keys that are read, each under one name, after the checks on all the others.
+
+    `also` are those that only this kind of drafter has.
+    """
     for section in sections_of(config):
-        for key, neutral in NEUTRAL.items():
-            Config(section.values, config.path).require(key, *neutral)
+        for key in (key for key in NEUTRAL if key not in also):
+            Config(section.values, config.path).require(key, *NEUTRAL[key])
         for mode in section.items("attention_modes", str, []):
             Config({"attention_modes": mode}, config.path).require("attention_modes", *NEUTRAL["attention_mode"])
         for key in filter(section.values.get, LEFT_OUT):
             warn(config, f"'{section.prefix}{key}' has no effect here, so drafts may differ from vLLM's or SGLang's.")
     values = {}
-    for key in (*LAYER_KEYS, *DRAFT_KEYS):
+    for key in (*LAYER_KEYS, *DRAFT_KEYS, *also):
         found = {
             section.prefix + name: not section.get(name, bool)
             if name == "dspark_bonus_anchor"

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from drafter.dspark.formats import as_speculators
 from drafter.dspark.heads import Chain, Link
-from drafter.dspark.load import draft_ids
 from drafter.dspark.loss import Blocks, block_loss, draft_weights, labels_of, teacher_force
 from drafter.dspark.model import Backbone
 from drafter.dspark.recipe import Recipe, read_start
@@ -21,6 +20,7 @@ from drafter.train.examples import Example
 from drafter.train.optimizer import Muon
 from drafter.train.schedule import Schedule
 from drafter.train.state import read_state, write_state
+from drafter.trained import draft_ids
 from target.checkpoint.hf import WEIGHTS
 from target.checkpoint.loader import Loader
 from target.errors import UserError

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from drafter.dspark.config import DSparkConfig
-from drafter.dspark.formats import read_config, read_json_config
+from drafter.config import TrainedConfig
 from drafter.dspark.published import PUBLISHED
+from drafter.formats import read_config, read_json_config
 from drafter.registry import DSPARK_KINDS, DrafterChoice
 from experiments.forecast.model import (
     BANDWIDTH_SHARE,
@@ -33,6 +33,7 @@ from target.checkpoint.kinds import row_bytes
 from target.devices import cpu_name
 from target.errors import UserError
 from target.files import read_json
+from target.footprint import TABLES
 from target.kernels.cpu.ops import CpuKernels
 from target.kernels.matrix import CACHE_BYTES
 from target.kernels.select import select_kernels
@@ -75,19 +76,22 @@ def bits_of(quant: str) -> float | None:
     return None if quant == "none" else 8 * row_bytes(quant, 256) / 256
 
 
-def dspark_config(path: str) -> DSparkConfig:
+def trained_config(path: str, target_depth: int) -> TrainedConfig:
     if path in PUBLISHED:
         return PUBLISHED[path]
     file = locate_header(path, "drafter.path")
     if file.suffix == ".json":
-        return read_json_config(Config(read_json(file), file))
-    return read_config(open_checkpoint(file))
+        return read_json_config(Config(read_json(file), file), target_depth)
+    return read_config(open_checkpoint(file), target_depth)
 
 
-def sized_drafter(config: DSparkConfig, target: Sizes, bits: float = 16) -> DrafterSizes:
-    matrices = [shape for name, shape in config.shapes().items() if len(shape) == 2 and "markov_w1" not in name]
+def sized_drafter(config: TrainedConfig, target: Sizes, bits: float = 16) -> DrafterSizes:
+    """A chained drafter's `fc` runs once a round, and is left out of its passes."""
+    unread = (*TABLES, *(["fc.weight"] if config.chained else []))
+    matrices = [shape for name, shape in config.shapes().items() if len(shape) == 2 and not name.endswith(unread)]
     own, head = sum(map(math.prod, matrices)), config.draft_vocab * config.hidden
-    return DrafterSizes((own * bits + head * target.bits) / 8, own + head, len(config.masks))
+    size = (own * bits + head * (bits if config.chained else target.bits)) / 8
+    return DrafterSizes(size, own + head, config.depth, config.chained)
 
 
 def drafter_choice(settings: Settings, target: Sizes) -> DrafterChoice:
@@ -114,8 +118,9 @@ def drafter_sizes(choice: DrafterChoice, target: Sizes) -> tuple[DrafterSizes, i
         return model_drafter(small_sizes(choice.path).with_bits(bits)), USUAL_K, "a pass for each draft"
     if choice.path is None:
         return usual_drafter(target, bits or 16), USUAL_K, "a usual DSpark, five layers as wide as the target"
-    config = choice.settings.apply(dspark_config(choice.path))
-    return sized_drafter(config, target, bits or 16), config.block, f"DSpark, {len(config.masks)} layers"
+    config = choice.settings.apply(trained_config(choice.path, target.depth))
+    most, passes = (max(config.block, USUAL_K), ", and a pass for each draft") if config.chained else (config.block, "")
+    return sized_drafter(config, target, bits or 16), most, f"{config.name}, {config.depth} layers{passes}"
 
 
 def small_sizes(path: str) -> Sizes:
@@ -214,7 +219,8 @@ def answer(settings: Settings) -> dict[str, Any]:
     elif asked.timed_length:
         lengths = [length_at(k, asked.timed_length, asked.timed_k or k)] * 3
     else:
-        lengths = [length_at(k, length, USUAL_K) for length in LENGTHS[choice.kind]]
+        kind = "mtp" if drafter.chained and choice.kind in DSPARK_KINDS else choice.kind  # EAGLE-3 is its like
+        lengths = [length_at(k, length, USUAL_K) for length in LENGTHS[kind]]
     hardware = with_speeds(settings.hardware, settings.threads, settings.kernels)
     forecast = Forecast(target, drafter, hardware, settings.split, asked.requests, asked.context)
     forecast, spread = measured_into(forecast, settings, k)

@@ -62,6 +62,7 @@ def speedup_chart(points: pd.DataFrame, curves: Curves) -> Figure:
     for place, (curve, colour) in enumerate(zip(curves, COLOURS, strict=False)):
         draw_curve(axes, points[points["curve"] == verdict.label(curve)], colour)
         title = name(curve, "auto" if curve.get("policy") == "auto" else curve["k"])
+        title += f", trees of {curve['nodes']}" if curve.get("nodes") and not curve["adaptive"] else ""
         label = f"{title}: measured {curve['speedup']:.2f}x, {break_even_label(curve)}"
         handles.append(Line2D([], [], color=colour, linewidth=4, label=label))
         if speed := curve["break_even_tps"]:

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from drafter.dspark.formats import read_config
-from drafter.dspark.load import DSparkSpec
+from drafter.formats import read_config, read_spec
 from drafter.registry import DSPARK_KINDS, DrafterChoice, DrafterSettings, dspark_path
 from experiments.doctor import POOR, Candidate, RecordedAnswers, Score, drafter_candidates, nearby_taps
 from spec.api import Engine
@@ -45,7 +44,7 @@ class DrafterCheck:
         target = engine.target
         path = dspark_path(self.choice(settings.drafter), target.checkpoint, target.architecture)
         self.checkpoint = open_checkpoint(locate(path, "drafter.path", settings.download))
-        self.config = settings.drafter.apply(read_config(self.checkpoint))
+        self.config = settings.drafter.apply(read_config(self.checkpoint, target.architecture.depth))
         jobs = prepare(self._prompts(), engine, settings.sampling(), settings.thinking)
         self.answers = RecordedAnswers(
             target, engine.tokenizer, jobs, nearby_taps(self.config.taps, target.architecture.depth)
@@ -66,15 +65,16 @@ class DrafterCheck:
     def score(self, drafter: DrafterSettings) -> Score | UserError:
         target, quant = self.engine.target, self.choice(drafter).quant
         try:
-            spec = DSparkSpec.read(self.checkpoint, target.checkpoint, target.architecture, drafter)
+            spec = read_spec(self.checkpoint, target.checkpoint, target.architecture, drafter)
+            spec = replace(spec, quant=quant, borrow=drafter.borrow)
         except UserError as error:
             return error
         if not set(spec.config.taps) <= set(self.answers.taps):
             return UserError("Those taps were not recorded.")
-        return self.answers.score(replace(spec, quant=quant, borrow=drafter.borrow).load(target))
+        return self.answers.score(spec.load(target), self.settings.policy.build())
 
     def candidates(self, drafter: DrafterSettings) -> list[Candidate]:
-        config, quant = drafter.apply(read_config(self.checkpoint)), self.choice(drafter).quant
+        config, quant = drafter.apply(read_config(self.checkpoint, self.engine.sizes.depth)), self.choice(drafter).quant
         return list(drafter_candidates(config, drafter, self.engine.target, quant))
 
     def text_candidates(self) -> Iterator[tuple[Candidate, "DrafterCheck"]]:
@@ -150,7 +150,9 @@ def examine(check: DrafterCheck, journal: Journal = NO_JOURNAL) -> dict[str, Any
 
 def run(settings: Settings, group: ProcessGroup | None) -> None:
     if settings.drafter.name not in DSPARK_KINDS or settings.drafter._target_:
-        raise UserError("task=doctor examines DSpark and DFlash drafters. Use drafter=dspark, and set drafter.path.")
+        raise UserError(
+            "task=doctor examines DSpark, DFlash and EAGLE-3 drafters. Use drafter=dspark, and set drafter.path."
+        )
     with resumable(settings, group, bundled=0, drafts=False, batch_size=1) as start:
         check, out = DrafterCheck(settings, group, start.engine), start.out
         with quiet():

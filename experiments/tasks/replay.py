@@ -16,6 +16,7 @@ from experiments.trace import Trace, record
 from spec.bench.verdict import interval, samples_sentence
 from spec.cli.settings import Settings
 from spec.loading.resolve import resolve
+from spec.policy.base import Policy
 from spec.results import folder as results
 from spec.results.format import SWEEP
 from spec.tasks.common import about, out_folder, say
@@ -53,8 +54,18 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
         resuming = can_resume(settings, out := out_folder(settings))
         trace = stored_trace(settings, Path(settings.replay.trace).expanduser())
         settings.policy.build().check(TracedDrafter(trace))
+        check_trees(settings.policy.build(), trace)
         with journaled(settings, resuming, {"the trace has": digest_of(trace)}):
             price(settings, trace, out, {})
+
+
+def check_trees(policy: Policy, trace: Trace) -> None:
+    drafter = TracedDrafter(trace)
+    if policy.needs_trees and (
+        policy.most_nodes(drafter) > trace.nodes or policy.most(trace.block) != trace.tree_depth
+    ):
+        held = f"trees of {trace.nodes} nodes and depth {trace.tree_depth}" if trace.nodes else "no trees"
+        raise UserError(f"replay.trace holds {held}. Record it again with this policy.")
 
 
 def verdict_on(figures: dict[str, Any]) -> str:
@@ -64,9 +75,14 @@ def verdict_on(figures: dict[str, Any]) -> str:
         f"is {figures['best_k']}, for {figures['speedup']:.2f}x ({spread}), with {break_even_label(figures)}.",
         "The intervals cover the choice of prompts, and not the costs' noise." if figures["speedup_low"] else "",
         samples_sentence(figures),
+        tree_sentence(figures.get("best_tree")),
         "The auto row is a simulation of its planner.",
     ]
     return " ".join(filter(None, sentences))
+
+
+def tree_sentence(row: dict[str, Any] | None) -> str:
+    return f"The best tree is {row['policy']}, for {row['speedup']:.2f}x." if row else ""
 
 
 def price(settings: Settings, trace: Trace, out: Path, ran: dict[str, Any]) -> None:
@@ -82,6 +98,8 @@ def price(settings: Settings, trace: Trace, out: Path, ran: dict[str, Any]) -> N
     best, best_row = max(zip(fixed, rows, strict=False), key=lambda pair: pair[1]["speedup"])
     figures = {"kind": "modelled", "baseline_tps": plain, "best_k": best.policy.k, "best_k_by_speed": best_ks}
     figures |= {key: value for key, value in best_row.items() if key != "policy"} | best.intervals()
+    if trees := [row for outcome, row in zip(found, rows, strict=True) if outcome.policy.needs_trees]:
+        figures["best_tree"] = max(trees, key=lambda row: row["speedup"])
     results.write_summary(out, asdict(settings), ran | figures | {"policies": rows})
     results.write_table(out / SWEEP, points)
 

@@ -80,7 +80,7 @@ def compare(plain_arm: Arm, spec_arm: Arm, prompts: int, costs: dict[int, float]
         )
     sampling, rule = spec[0].request.sampling, spec[0].request.rule
     differing = [n for n, (a, b) in enumerate(zip(plain, spec, strict=True)) if a.request.tokens != b.request.tokens]
-    promised = rule.keeps_text
+    promised, applied = rule.keeps_text, spec_arm.applied
     kept = spec[-prompts:]  # the last pass, which is saved; under policy=auto the passes' rounds differ
     plain_domains, kept_domains = metrics.by_domain(plain), metrics.by_domain(kept)
     domains = {
@@ -90,9 +90,10 @@ def compare(plain_arm: Arm, spec_arm: Arm, prompts: int, costs: dict[int, float]
     }
     figures = {
         "kind": "measured",
-        "k": loop.k,
-        "policy": loop.policy.name,
-        "adaptive": loop.policy.adapts,
+        "k": applied.k,
+        "nodes": applied.nodes if loop.takes_trees(applied, [rule]) else 0,
+        "policy": applied.policy.name,
+        "adaptive": applied.policy.adapts,
         "drafter_name": loop.drafter.name if loop.drafter else None,
         **rule_labels(sampling),
         "prompts": prompts,

@@ -65,6 +65,8 @@ def speed_sentence(figures: dict[str, Any]) -> str:
 
 def setup(figures: dict[str, Any]) -> str:
     lengths = f"policy={figures['policy']} (K up to {figures['k']})" if figures.get("adaptive") else f"K={figures['k']}"
+    if nodes := figures.get("nodes"):
+        lengths = f"policy={figures['policy']} (trees of up to {nodes})" if figures["adaptive"] else f"trees of {nodes}"
     return f"{figures['drafter_name']} and {lengths}" if figures.get("drafter_name") else lengths
 
 

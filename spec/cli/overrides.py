@@ -15,7 +15,7 @@ from target.errors import UserError, suggestion
 PATHS = {"prompts", "out", "target.path", "drafter.path", "selftest.logprobs"}
 PATHS |= {"peer.build", "peer.drafter", "train.start", "replay.trace", "target.template"}
 OPTIONS = "drafter.options.", "policy.options.", "verify.options."  # of a user's own class
-TEXTS = {"prompt", "stop", "server.api_key", "server.name", "server.host"}
+TEXTS = {"prompt", "stop", "server.api_key", "server.name", "server.host", "chat.system"}
 TEXTS |= {"regex", "json_schema", "tools", "tool_choice", "logit_bias"}
 DEFAULT_TARGET = "glm_standin"  # as in conf/config.yaml
 GPUS = re.compile(r"cuda:\d+(,\d+)+")  # which Hydra would take for a sweep

@@ -87,6 +87,22 @@ class SweepSettings:
 
 
 @dataclass
+class CompareSettings:
+    """The `compare.*` settings."""
+
+    drafters: list[str] = field(default_factory=list)
+    policies: list[str] = field(default_factory=lambda: ["fixed", "tree", "auto"])
+
+
+@dataclass
+class ChatSettings:
+    """The `chat.*` settings."""
+
+    system: str | None = None
+    colour: bool | None = None
+
+
+@dataclass
 class PeerSettings:
     """The `peer.*` settings."""
 
@@ -224,6 +240,8 @@ class Settings:
 
     repeats: int | None = None
     sweep: SweepSettings = field(default_factory=SweepSettings)
+    compare: CompareSettings = field(default_factory=CompareSettings)
+    chat: ChatSettings = field(default_factory=ChatSettings)
     peer: PeerSettings = field(default_factory=PeerSettings)
     replay: ReplaySettings = field(default_factory=ReplaySettings)
     predict: PredictSettings = field(default_factory=PredictSettings)

@@ -35,6 +35,7 @@ TASKS = {
     "generate": Task(
         "spec.tasks.generate", "Streams each prompt's text", f"{RUNS} constraint", verifies=True, constrains=True
     ),
+    "chat": Task("spec.tasks.chat", "Holds a conversation", f"{SPECULATES} prompt chat.*", tokens=None, verifies=True),
     "bench": Task(
         "spec.tasks.bench",
         "Times speculation against the baseline",
@@ -77,6 +78,16 @@ TASKS = {
         fits_context=True,
         finds_k=True,
     ),
+    "compare": Task(
+        "experiments.tasks.compare",
+        "Tables several drafters and policies",
+        f"{TIMES} constraint compare.*",
+        constrains=True,
+        timed=True,
+        paired=True,
+        verifies=True,
+        fits_context=True,
+    ),
     "train": Task(
         "experiments.tasks.train",
         "Trains a drafter",
@@ -109,7 +120,7 @@ TASKS = {
     "doctor": Task(
         "experiments.tasks.doctor",
         "Finds why drafts fail",
-        "model machine context drafter.* input length thinking",
+        "model machine context drafter.* policy.* input length thinking",
         tokens=48,
         timed=True,
     ),

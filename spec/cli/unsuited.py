@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import torch
 
-from drafter.dspark.load import DSparkSpec
 from drafter.lookup import NgramSpec
 from drafter.small_model import SmallModelSpec
+from drafter.trained import TrainedSpec
 from spec.cli.settings import MOST_K, Settings
 from spec.cli.unused import refusal, warn
 from spec.loading.options import TargetSettings
@@ -47,10 +47,12 @@ def check_drafter(settings: Settings, resolved: ResolvedOptions) -> None:
     asked, drafter = settings.drafter, resolved.drafter
     if isinstance(drafter, SmallModelSpec):
         check_quant("drafter.quant", asked.quant, drafter.checkpoint.weights)
-    if isinstance(drafter, DSparkSpec):
+    if isinstance(drafter, TrainedSpec):
         config = drafter.config
         check_quant("drafter.quant", asked.quant, drafter.weights)
-        if asked.sliding_window_non_causal is not None and not any(mask.window for mask in config.masks):
+        if asked.sliding_window_non_causal is not None and not any(
+            mask.window for mask in getattr(config, "masks", ())
+        ):
             warn(["drafter.sliding_window_non_causal"], "this drafter has no sliding layer")
         if asked.d2t is not None and config.draft_vocab == config.vocab:
             warn(["drafter.d2t"], "this drafter has the whole vocabulary")

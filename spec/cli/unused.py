@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from drafter.dspark.corrections import Corrections
+from drafter.corrections import Corrections
 from drafter.registry import DSPARK_KINDS, KINDS
 from spec.cli.settings import Settings
 from spec.cli.task import TASKS
@@ -19,7 +19,7 @@ from target.parallel.group import launched
 log = logging.getLogger(__name__)
 
 DECODING = "decoding"  # stands for every top-level setting that GROUPS does not name
-UNCONSTRAINED = "only task=generate, task=bench and a sweep with policy.k follow a grammar"
+UNCONSTRAINED = "only generate, bench, compare and a sweep with policy.k follow a grammar"
 # The names by which `Task.reads` and the table below speak of several settings.
 GROUPS = {
     "model": "target.* cache.dtype download",
@@ -77,6 +77,15 @@ CASES = [
     Case("train.markov", in_task("ablate"), "task=ablate trains every head"),
     Case("train.rank", lambda s: s.task == "train" and s.train.markov == "none", "there is no Markov head"),
     Case(DECODING, in_task("doctor"), "task=doctor scores whole greedy answers", True),
+    Case(
+        "policy.*", lambda s: s.task == "doctor" and not s.policy.build().needs_trees, "task=doctor scores whole blocks"
+    ),
+    Case(
+        "policy.*",
+        lambda s: s.task == "compare" and "own" not in s.compare.policies,
+        "task=compare takes compare.policies, where `own` means these settings",
+        True,
+    ),
     Case("device", lambda s: s.task == "peer" and s.device != "cpu", "task=peer runs on the CPU", True),
     Case("peer.k", lambda s: s.task == "peer" and not s.peer.drafter, "it is the K of peer.drafter"),
     Case(

@@ -52,18 +52,20 @@ class Constraints:
             # Rejection sampling must see a forbidden draft fail, or its next token would be biased.
             if draft and request.rule.keeps_text and not allowed(rows.masks[-2], draft[-1]):
                 draft = draft[:-1]
-            selected[request] = with_drafts(proposal, draft)
+            selected[request] = with_drafts(proposal, draft, rows.forced)
         return found
 
 
-def with_drafts(proposal: Proposal, draft: list[int]) -> Proposal:
-    """Returns a proposal of these drafts. Those past the drafter's own are forced, and so are certain."""
+def with_drafts(proposal: Proposal, draft: list[int], forced: Sequence[int]) -> Proposal:
+    """Returns a proposal of these drafts. Those that are `forced`, as all past the drafter's own are, are certain."""
     pairs = enumerate(zip(draft, proposal.tokens, strict=False))
     own = proposal.prefix(next((n for n, (a, b) in pairs if a != b), len(draft)))
-    if not (forced := draft[len(own.tokens) :]):
+    if not forced:
         return own
+    added = len(draft) - len(own.tokens)
     if (q := own.probabilities) is not None:
-        q = F.pad(q, (0, 0, 0, len(forced)))
-        for row, token in enumerate(forced, len(own.tokens)):
-            q[row, token] = 1
-    return Proposal(draft, None if own.confidences is None else own.confidences + [1.0] * len(forced), q)
+        q = F.pad(q, (0, 0, 0, added)).clone()
+        for row in forced:
+            q[row] = 0
+            q[row, draft[row]] = 1
+    return Proposal(draft, None if own.confidences is None else own.confidences + [1.0] * added, q)

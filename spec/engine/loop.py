@@ -17,7 +17,7 @@ from spec.engine.pages import Pages, pool_size
 from spec.engine.request import Request
 from spec.engine.round import Round, Seconds
 from spec.engine.scheduler import SCORED_ROWS, Scheduler
-from spec.engine.step import Entry, StepPlan, checked_proposals, index_in
+from spec.engine.step import Entry, StepPlan, checked_proposals, index_in, recorded
 from spec.engine.tap_buffer import TapBuffer
 from spec.engine.undo import Undo
 from spec.policy.applied import AppliedPolicy
@@ -209,7 +209,8 @@ class Loop:
         seconds = Seconds(drafting, verifying, observing, ended - began - drafting - verifying - observing)
         for entry, outcome, count in zip(plan.entries, outcomes, counts, strict=True):
             if count:
-                entry.request.rounds.append(Round(entry.recorded(outcome.path), *count, seconds))
+                draft = recorded(entry.proposal, [row - 1 for row in outcome.path[1:]])
+                entry.request.rounds.append(Round(draft, *count, seconds))
         self.undo = None
 
         advanced = [entry.request for entry in plan.entries]

@@ -50,14 +50,6 @@ class Entry:
         """The position of the first draft."""
         return self.chunk.start + 1
 
-    def recorded(self, path: Sequence[int]) -> list[int]:
-        """Returns the drafts as a round keeps them. `path` has the rows that were followed, from the anchor's."""
-        if not self.tree:
-            return self.draft
-        kept = [row - 1 for row in path[1:]]
-        ordered = self.proposal.subtree([*kept, *(node for node in range(len(self.tree)) if node not in kept)])
-        return Branched(ordered.tokens, ordered.edges)
-
     def moves(self, path: Sequence[int]) -> list[tuple[int, int]]:
         """Returns the slots that the path's cache rows come from and go to."""
         _, start, pages, _ = self.chunk
@@ -85,6 +77,14 @@ class StepPlan(NamedTuple):
         chunks, trees = [entry.chunk for entry in entries], [entry.tree for entry in entries]
         batch = lay_out(chunks, batch_size if len(entries) > 1 else 1, trees)
         return cls(entries, batch, [np.array(filters, np.float32).reshape(-1, 3), np.array(keys, np.int64)])
+
+
+def recorded(proposal: Proposal, kept: Sequence[int]) -> list[int]:
+    """Returns the drafts as a round has them, with the `kept` ones first."""
+    if not proposal.parents:
+        return proposal.tokens
+    ordered = proposal.subtree([*kept, *(node for node in range(len(proposal.tokens)) if node not in kept)])
+    return Branched(ordered.tokens, ordered.edges)
 
 
 def launch_rule(entry: Entry, logits: Tensor, ops: Kernels) -> Tensor | None:

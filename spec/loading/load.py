@@ -45,6 +45,7 @@ def load(
 
     `paired` leaves room for a baseline beside it. A `target` that is loaded already is used as it is.
     """
+    resolved = resolved.under(policy)
     if resolved.drafter and resolved.drafter.fetch:
         if not machine.group and resolved.architecture.native:  # a shortfall is found before the download
             map_devices(MemoryEstimate(resolved, paired), options, machine)

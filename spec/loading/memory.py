@@ -107,7 +107,7 @@ class MemoryEstimate:
         """
         architecture, drafter, pieces = self.resolved.architecture, self.resolved.drafter, len(self.target)
         context = self.context(options)
-        width, engines = 1 + (drafter.block if drafter else 0), 1 + self.paired
+        width, engines = 1 + (max(drafter.block, self.resolved.nodes) if drafter else 0), 1 + self.paired
         slots = pool_size(context, width, options.batch_size, options.cache_tokens) * PAGE_SIZE
         chunk = options.prefill_chunk or (GPU_CHUNK if gpu else CPU_CHUNK)
         rows = min(chunk, options.batch_size * context) + options.batch_size * width

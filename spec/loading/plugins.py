@@ -101,9 +101,8 @@ class PluginSpec(DrafterSpec):
         checked_taps(drafter.taps, target.depth, f"{type(drafter).__name__}.taps")
         block, weights, cache = map(int, cast(Iterable[int], counts.values()))
         taps = len(drafter.taps) or int(binds(drafter))  # it may choose its taps when it binds
-        return cls(
-            drafter, weights, cache, label=type(drafter).__name__, block=block, confident=drafter.confident, taps=taps
-        )
+        label, confident, branches = type(drafter).__name__, drafter.confident, drafter.branches
+        return cls(drafter, weights, cache, label=label, block=block, confident=confident, branches=branches, taps=taps)
 
     @property
     def borrows_embedding(self) -> bool:

@@ -9,6 +9,7 @@ from pathlib import Path
 from drafter.base import Drafter
 from drafter.dspark.formats import FORMAT_KEYS
 from drafter.dspark.load import SHIPPED
+from drafter.eagle3.formats import is_eagle3
 from drafter.registry import DSPARK_KINDS, KINDS, DrafterChoice, DrafterSettings, Pairing, check_ahead, read_drafter
 from drafter.spec import DrafterSpec
 from spec.loading.options import (
@@ -21,6 +22,7 @@ from spec.loading.options import (
 )
 from spec.loading.plugins import PluginSpec, own_drafter
 from spec.loading.recognition import Match, match_of
+from spec.policy.base import Policy
 from target.checkpoint.config import Config
 from target.checkpoint.gguf import GgufCheckpoint
 from target.checkpoint.hf import Checkpoint, check_quantization
@@ -53,6 +55,10 @@ class ResolvedOptions:
     packing: Packing
     drafter: DrafterSpec | None = None
     usual_k: int | None = None  # what `Fixed()` means for this pair, if not the whole block
+    nodes: int = 0  # the drafts that every request verifies, if they are a tree
+
+    def under(self, policy: Policy) -> "ResolvedOptions":
+        return replace(self, nodes=max(policy.tree_sizes(1, 0)) if policy.needs_trees and self.drafter else 0)
 
     def repacked(self, repack: Repack) -> "ResolvedOptions":
         return replace(self, packing=self.packing._replace(repack=repack))
@@ -177,7 +183,7 @@ def runs_natively(settings: TargetSettings, config: Config) -> bool:
         config.require("model_type", *FAMILIES)
         return FAMILIES[config.get("model_type", str)].architecture.read(config, settings.latent_eps, settings.indexer)
 
-    if any(key in config for key in FORMAT_KEYS):
+    if any(key in config for key in FORMAT_KEYS) or is_eagle3(config):
         raise config.error("this is a drafter, not a target. Give it as drafter.path.")
     return isinstance(try_native(settings, config, read), Architecture)
 

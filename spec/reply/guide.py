@@ -74,6 +74,7 @@ class Rows(NamedTuple):
     masks: list[np.ndarray | None]  # None allows every token
     problem: str | None  # why the last row has no token that it could allow
     parents: list[int] | None = None  # for a tree, whose masks are the anchor's and then each draft's
+    forced: Sequence[int] = ()  # which of a chain's drafts are there whatever was proposed
 
 
 def allowed(mask: np.ndarray | None, token: int) -> bool:
@@ -104,14 +105,16 @@ class Guide:
         """
         self._catch_up(tokens, start)
         place, draft, masks, consumed, problem = self.place, list[int](), [], 0, None
+        certain = []
         while True:
             mask, problem = self._mask(place)
             masks.append(mask)
             if problem or len(draft) >= most:
                 break
             token = proposed[len(draft)] if len(draft) < len(proposed) else None
-            if forcing and (forced := self._forced(place, mask)) not in (None, token):
-                token, proposed = forced, ()
+            if forcing and (forced := self._forced(place, mask)) is not None:
+                certain.append(len(draft))
+                token, proposed = forced, proposed if forced == token else ()
             if token is None:
                 break
             draft.append(token)
@@ -122,7 +125,7 @@ class Guide:
             place = self._advance(place, token)
         if (matcher := self.place.matcher) and (matcher.is_error() or not matcher.rollback(consumed)):
             self._restart()  # a draft has led past the matcher's limits, which breaks it for good
-        return Rows(draft, masks, problem)
+        return Rows(draft, masks, problem, forced=certain)
 
     def tree(
         self, tokens: Sequence[int], start: int, proposed: Sequence[tuple[int, int]], k: int, most: int, forcing: bool

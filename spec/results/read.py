@@ -49,6 +49,7 @@ class Run:
         rows = [
             {"prompt": number, "domain": record["domain"], "drafted": len(round["draft"])}
             | {name: round[name] for name in ("accepted", "length")}
+            | {"parents": round.get("parents", [*range(-1, len(round["draft"]) - 1)])}
             | {f"{part}_seconds": seconds for part, seconds in round["seconds"].items()}
             for number, record in enumerate(self._records())
             for round in record["rounds"]

@@ -91,7 +91,9 @@ def rope_of(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
 def common(keys: Config, stored: dict[str, Weight], metadata: Config) -> dict[str, Any]:
     metadata.require("prism.hadamard.version")  # its matrices expect rotated inputs
     rope = rope_of(keys, stored)
-    table = stored.get("token_embd.weight") or stored.get("markov_w1.weight")
+    table = (
+        stored.get("token_embd.weight") or stored.get("markov_w1.weight") or stored.get("selector_predecessor.weight")
+    )
     tokens = len(metadata.get("tokenizer.ggml.tokens", list, []))
     return {ours: keys.size(theirs) for ours, theirs in SIZES.items()} | {
         "num_hidden_layers": keys.size("block_count"),
@@ -237,4 +239,5 @@ TRANSLATIONS = {
     "qwen3moe": qwen3_moe,
     "granitemoe": granite_moe,
     "dflash": qwen3,
+    "eagle3": llama,
 }

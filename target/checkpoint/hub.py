@@ -13,7 +13,7 @@ from huggingface_hub.hf_api import RepoFile
 
 from target.checkpoint.config import Config
 from target.checkpoint.hf import INDEX, WEIGHTS, some
-from target.checkpoint.hub_ids import SMALL_FILES, HubId, gigabytes
+from target.checkpoint.hub_ids import PICKLES, SMALL_FILES, HubId, gigabytes, pickled
 from target.checkpoint.shards import shard_names
 from target.errors import UserError
 from target.files import check_space, read_json
@@ -93,6 +93,8 @@ def on_disk(path: str, setting: str) -> Path:
     local = Path(path).expanduser()
     if local.is_dir():
         whole = (local / "config.json").exists() and any(local.glob("*.safetensors"))
+        if any(local.glob(PICKLES)) and not [*local.glob("*.safetensors"), *local.glob("*.gguf")]:
+            raise pickled(f"{setting}={path}")
         return local if whole else gguf_in(local, setting)
     if not local.is_file():
         raise UserError(f"{setting}={path} does not exist. Give a folder, a GGUF file, or a hub id such as owner/name.")

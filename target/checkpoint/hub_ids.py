@@ -13,6 +13,7 @@ from target.checkpoint.hf import INDEX
 from target.checkpoint.shards import SHARD, shard_names
 from target.errors import UserError
 
+PICKLES = "pytorch_model*.bin"
 MASK_EMBEDDING = "mask_embedding.pt"  # fetched only so that a drafter that has one can be warned about
 SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "chat_template.jinja", INDEX, MASK_EMBEDDING]
 REPO, REVISION = r"(\w[\w.-]*/\w[\w.-]*)(?<!\.gguf)", r"(refs/pr/\d+|\w[\w.-]*)"
@@ -87,6 +88,10 @@ class HubId(NamedTuple):
             return shard_names(found[0])
         whole = HubId(self.repo, self.revision)
         if not (offered := found or whole.ggufs(sizes, drafter)):
+            if any(PurePosixPath(name).match(PICKLES) for name in sizes):
+                raise pickled(
+                    f"{setting}={self}", f"download it with `hf download {self.repo} --local-dir FOLDER`, and "
+                )
             raise UserError(f"{setting}={self} holds no model in safetensors or GGUF. Check the name.")
         lines = []
         for size, model in sorted((sum(sizes.get(name, 0) for name in shard_names(m)), m) for m in offered):
@@ -105,3 +110,12 @@ def tag_of(file: str) -> str:
 
 def gigabytes(size: int) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e9:.2g} GB"
+
+
+def pickled(source: str, first: str = "") -> UserError:
+    return UserError(
+        f"{source} has its weights only in a pickle, which could run code and is never read. If you trust it, {first}"
+        "convert it in its folder:\n"
+        f"""python -c "import glob, torch, safetensors.torch as s; s.save_file({{k: v.clone().contiguous() for f in """
+        f"glob.glob('{PICKLES}') for k, v in torch.load(f, 'cpu', weights_only=True).items()}}, 'model.safetensors')\""
+    )

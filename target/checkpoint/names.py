@@ -86,7 +86,15 @@ DRAFTER = {
     "markov_w1": "markov_head.markov_w1",
     "markov_w2": "markov_head.markov_w2",
     "conf_proj": "confidence_head.proj",
+    "selector_hidden": "candidate_selector.hidden_projection",
+    **{f"selector_{part}.weight": f"candidate_selector.{part}_codebook" for part in ("predecessor", "successor")},
 }
+CONVOLUTIONS = {
+    f"{theirs}_conv_{part}": f"{ours}_conv.{name}"
+    for theirs, ours in (("attn", "attention"), ("ffn", "mlp"))
+    for part, name in (("base", "base_kernel"), ("proj", "kernel_projection"))
+}
+EAGLE3 = {"token_embd": "embed_tokens", "enc.output_norm": "input_norm", "output_norm": "norm", "output": "lm_head"}
 
 # By `general.architecture`.
 NAMES = {
@@ -97,5 +105,6 @@ NAMES = {
     "qwen3": Names("model.layers", TOP, LAYER | GROUPED),
     "qwen3moe": Names("model.layers", TOP, LAYER | GROUPED | SPARSE),
     "granitemoe": Names("model.layers", TOP, LAYER | GROUPED | SPARSE),
-    "dflash": Names("layers", DRAFTER, LAYER | GROUPED),
+    "dflash": Names("layers", DRAFTER, LAYER | GROUPED | CONVOLUTIONS),
+    "eagle3": Names("layers", EAGLE3, LAYER | GROUPED | {"attn_norm_2": "hidden_norm"}),
 }

@@ -100,9 +100,13 @@ class Projections:
 class GroupedAttention(Projections):
     """A target layer's GQA, which writes the paged KV cache and attends over it."""
 
+    def remember(self, x: Tensor, step: Step, pools: list[Tensor]) -> Tensor:
+        """Caches these rows, and returns their queries."""
+        q, *rows = self.split(x, step.angles)
+        for pool, part in zip(pools, rows, strict=True):
+            self.kernels.store(pool, step.batch.slots, part)
+        return q
+
     def __call__(self, x: Tensor, residual: Tensor, step: Step, pools: list[Tensor]) -> Tensor:
-        ops, batch, (keys, values) = self.kernels, step.batch, pools
-        q, k, v = self.split(x, step.angles)
-        ops.store(keys, batch.slots, k)
-        ops.store(values, batch.slots, v)
-        return self.merge(ops.attention(q, keys, values, batch.pages, batch.ranges, self.scale), residual)
+        q, batch, (keys, values) = self.remember(x, step, pools), step.batch, pools
+        return self.merge(self.kernels.attention(q, keys, values, batch.pages, batch.ranges, self.scale), residual)

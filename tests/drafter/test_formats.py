@@ -113,7 +113,6 @@ def test_a_reduced_head_keeps_the_targets_blocks():
         ({"architectures": ["DFlashLagunaForCausalLM"]}, "DFlashLagunaForCausalLM has another backbone"),
         ({"dspark_block_size": 5, "target_layer_ids": None}, "DeepSeek-V4's built-in drafter"),
         ({"kv_lora_rank": 512}, "latent attention"),
-        ({"speculators_model_type": "dflash2"}, "'dflash2', which is not supported"),
         ({"speculators_model_type": "xpress"}, "'xpress', which is not supported"),
         ({"dflash_config": {"projector_type": "domino"}}, "'domino', which is not supported"),
         ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4}}, "'dynamic', which is not supported"),

@@ -8,7 +8,7 @@ from experiments.ablation import calibration
 from experiments.replay import outcomes, replay
 from experiments.report.page import png
 from experiments.trace import Trace, TracedText, record
-from spec import Engine, Fixed, Proposal, Run, Sampling, Threshold
+from spec import Engine, Fixed, Proposal, Run, Sampling, Threshold, Tree
 from spec.prompts.records import Job
 from tests.files import tiny
 from tests.spec.test_auto import World
@@ -38,6 +38,33 @@ def test_replay_gives_the_live_rounds(tmp_path, drafter, temperature):
         for request, rounds in zip(live, replay(trace, engine.policy), strict=True):
             assert [round[:3] for round in rounds] == [round[:3] for round in request.rounds]
     assert drafter == "mtp" or {request.finish_reason for request in live} == {"stop", "length"}
+
+
+@pytest.mark.parametrize("drafter", ["dspark", "mix", "mtp"])
+def test_replay_gives_the_live_trees(tmp_path, drafter):
+    target, path = (tiny("glm-tiny-q2k.gguf"), None) if drafter == "mtp" else (PAIR / "target", PAIR)
+    engine = Engine.load(target, drafter, drafter_path=path, policy=Tree(3, nodes=9), context=48)
+    jobs = [
+        Job([n, 2], Sampling(max_new_tokens=30 * n, temperature=n - 1, seed=n, ignore_eos=True), "all") for n in (1, 2)
+    ]
+    record(engine, jobs).save(tmp_path / "trace.json")
+    trace = Trace.read(tmp_path / "trace.json")
+    for engine.policy in [Tree(3, nodes=9), *([Tree(3, nodes=4)] * (drafter != "mix"))]:
+        for job, rounds in zip(jobs, replay(trace, engine.policy), strict=True):
+            live = engine.add(job.prompt_ids, job.sampling)
+            list(engine.follow(live))
+            assert [(*round[:3], round.parents) for round in rounds] == [(*r[:3], r.parents) for r in live.rounds]
+
+
+def test_the_task_prices_every_size_of_tree(cli):
+    pair = f"target.path={PAIR / 'target'}", f"drafter.path={PAIR}", "prompt_ids=[1,2]", "max_new_tokens=30"
+    assert cli("task=replay", *pair, "policy=tree", "policy.nodes=5", "out=a") is None
+    trees = [row for row in Run("a").summary["policies"] if row["policy"].startswith("tree")]
+    assert [row["policy"] for row in trees] == [f"tree {n}" for n in range(1, 6)] and Run("a").summary[
+        "best_tree"
+    ] in trees
+    assert cli("task=replay", pair[0], "replay.trace=a", "out=b") is None
+    assert "trees of 5 nodes" in cli("task=replay", pair[0], "replay.trace=a", "policy.nodes=6", "out=c")
 
 
 def test_the_price_is_the_measured_speedup(monkeypatch):

@@ -10,7 +10,7 @@ import pydantic
 import pytest
 import tokenizers
 
-from spec import Accepted, Auto, Drafter, Engine, Fixed, Proposal, Rule, Sampling, UserError
+from spec import Accepted, Auto, Drafter, Engine, Fixed, Proposal, Rule, Sampling, Tree, UserError
 from tests.support import Scripted, save_model, shared, slow
 
 TEXT = {"type": "string", "maxLength": 6}
@@ -76,12 +76,22 @@ def folder(tmp_path_factory):
 class Noisy(Drafter):
     """Drafts the right text with a few wrong tokens, of which most break the grammar."""
 
-    block, tokens = 6, ()
+    block, tokens, branches = 6, (), True
 
     def propose(self, texts, k):
         rng = random.Random(len(texts[0].tokens))
         drafts = [self.tokens[len(text.tokens) :][:k] for text in texts]
         return [Proposal([token if rng.random() < 0.8 else rng.randrange(300) for token in draft]) for draft in drafts]
+
+    def propose_tree(self, texts, k, nodes):
+        """Each draft has a random sibling before it."""
+        (chain,), rng = self.propose(texts, k), random.Random(len(texts[0].tokens))
+        pairs = [((token + rng.randrange(1, 300)) % 300, token) for token in chain.tokens]
+        return [
+            Proposal(
+                [token for pair in pairs for token in pair], parents=[n // 2 * 2 - 1 for n in range(2 * len(pairs))]
+            )
+        ]
 
 
 def engines(folder, template):
@@ -98,7 +108,7 @@ def same_from_all(found, rng, **options):
     expected = plain.generate("Hi", **options)
     others[0].drafter.tokens = expected.tokens
     for engine in others:
-        engine.policy = rng.choice([Fixed(1), Fixed(3), Fixed(), Auto()])
+        engine.policy = rng.choice([Fixed(1), Fixed(3), Fixed(), Auto(), Tree(), Tree(nodes=5)])
         request = engine.generate("Hi", draft_forced=rng.random() < 0.7, **options)
         assert (request.tokens, request.message) == (expected.tokens, expected.message)
     return expected

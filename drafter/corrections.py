@@ -1,9 +1,17 @@
 """Settings that overrule a drafter's config where it is wrong. They go by speculators' keys in every format."""
 
 from dataclasses import dataclass, replace
+from typing import TypeVar, cast
 
+from drafter.config import TrainedConfig
 from drafter.dspark.config import DSparkConfig
 from target.errors import UserError, check_choice, check_range
+
+Config = TypeVar("Config", bound=TrainedConfig)
+
+# The settings that only one kind of drafter has, with the field of its config that each sets.
+FIELDS = {"sample_from_anchor": "anchor_first", "sliding_window_non_causal": "masks"}
+FIELDS |= {name: name for name in ("norm_before_residual", "norm_output")}
 
 
 @dataclass(kw_only=True)
@@ -15,17 +23,24 @@ class Corrections:
     rope_theta: float | None = None
     rope_interleave: bool | None = None
     sliding_window_non_causal: bool | None = None
+    norm_before_residual: bool | None = None
+    norm_output: bool | None = None
     d2t: str | None = None  # what the d2t tensor holds, `offsets` or `ids`; `t2d` reads the map from that tensor
 
     @property
     def corrects(self) -> bool:
         return any(getattr(self, name) is not None for name in vars(Corrections()))
 
-    def apply(self, config: DSparkConfig) -> DSparkConfig:
-        if self.sample_from_anchor is not None:
-            config = replace(config, anchor_first=self.sample_from_anchor)
-            if config.block < 1:
-                raise UserError("drafter.sample_from_anchor=false leaves this drafter no slot to draft with. Drop it.")
+    def apply(self, config: Config) -> Config:
+        for name, field in FIELDS.items():
+            if getattr(self, name) is not None and not hasattr(config, field):
+                raise UserError(f"drafter.{name} means nothing to {config.name}. Drop it.")
+        changes = {field: value for name, field in FIELDS.items() if (value := getattr(self, name)) is not None}
+        if "masks" in changes:
+            causal, masks = not changes["masks"], cast(DSparkConfig, config).masks
+            changes["masks"] = tuple(replace(mask, causal=causal) if mask.window else mask for mask in masks)
+        if (config := replace(config, **changes)).block < 1:
+            raise UserError("drafter.sample_from_anchor=false leaves this drafter no slot to draft with. Drop it.")
         if (taps := self.aux_hidden_state_layer_ids) is not None:
             if len(taps) != len(config.taps) or min(taps) < 0:
                 raise UserError(f"drafter.aux_hidden_state_layer_ids needs {len(config.taps)} taps, each from 0 up.")
@@ -35,9 +50,6 @@ class Corrections:
             config = replace(config, theta=self.rope_theta)
         if self.rope_interleave is not None:
             config = replace(config, heads=replace(config.heads, interleaved=self.rope_interleave))
-        if (open_ahead := self.sliding_window_non_causal) is not None:
-            masks = (replace(mask, causal=not open_ahead) if mask.window else mask for mask in config.masks)
-            config = replace(config, masks=tuple(masks))
         if self.d2t is not None:
             forms = ["offsets", "ids"] if config.format == "GGUF" else ["offsets", "ids", "t2d"]
             check_choice("drafter.d2t", self.d2t, forms)

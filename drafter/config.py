@@ -1,0 +1,70 @@
+"""What the configs of all the drafters that are trained on a target's hidden states have in common."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from target.checkpoint.config import Config
+from target.checkpoint.hf import Shapes
+from target.models.gqa import Heads
+from target.models.rotary import Rotary, rotary_of
+
+EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainedConfig(ABC):
+    """A drafter's layers, vocabulary and taps, whatever format it came in."""
+
+    format: str
+    heads: Heads
+    width: int
+    eps: float
+    theta: float
+    scaling: dict[str, Any] = field(default_factory=dict)  # the rest of `rope_parameters`, if RoPE is scaled
+    context: int
+    vocab: int
+    draft_vocab: int
+    taps: tuple[int, ...]
+    target_depth: int | None = None
+    confidence: bool = False
+    mapping: str = "offsets"  # what d2t holds; see `Corrections`
+
+    chained = False  # whether each draft takes a pass
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def depth(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def block(self) -> int: ...
+
+    @abstractmethod
+    def shapes(self) -> Shapes: ...
+
+    @property
+    def hidden(self) -> int:
+        return self.heads.hidden
+
+    @property
+    def target_hidden(self) -> int:
+        return self.hidden
+
+    @property
+    def rotary(self) -> Rotary:
+        return rotary_of(
+            Config({"rope_type": "default", "rope_theta": self.theta} | self.scaling, Path("drafter")), self.heads.dim
+        )
+
+    def borrowable(self) -> Shapes:
+        """Returns the shapes of the tensors that a file may omit, and borrow from the target."""
+        return {EMBEDDING: (self.vocab, self.hidden), HEAD: (self.draft_vocab, self.hidden)}
+
+    def vocabulary_map(self) -> Shapes:
+        return {"d2t": (self.draft_vocab,), "t2d": (self.vocab,)} if self.draft_vocab < self.vocab else {}

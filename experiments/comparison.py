@@ -1,0 +1,139 @@
+"""The drafters and policies that task=compare names, and the figures of each pair."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from drafter.registry import DSPARK_KINDS, KINDS, DrafterSettings
+from spec.bench import metrics
+from spec.bench.paired import compare
+from spec.bench.timing import Arm, Trial
+from spec.cli.settings import POLICIES, PolicySettings, Settings
+from spec.engine.loop import Loop
+from spec.loading.resolve import ResolvedOptions, resolve
+from spec.policy.base import Policy
+from spec.verify import rule_for, tree_obstacle
+from target.errors import UserError, check_choice
+
+log = logging.getLogger(__name__)
+
+OWN = "own"
+NUMBERS = {"fixed": ("k", int), "tree": ("nodes", int), "auto": ("nodes", int), "threshold": ("threshold", float)}
+USUAL_THRESHOLD = 0.4  # as in conf/policy/threshold.yaml
+ROW_KEYS = """
+    k nodes adaptive baseline_tps spec_tps speedup speedup_low speedup_high samples sample_unit samples_needed
+    accepted_length acceptance_rate accepted_by_position identical mismatches round_seconds departure
+""".split()
+
+
+class Entrant(NamedTuple):
+    """One drafter, with the policies that it can take."""
+
+    entry: str  # as it was given
+    settings: DrafterSettings
+    resolved: ResolvedOptions
+    policies: list[Policy]
+
+
+def drafter_named(entry: str, own: DrafterSettings) -> DrafterSettings:
+    """An entry is `own`, a kind, a path, or kind:path. A bare kind takes the `drafter.*` settings if they suit it."""
+    kind, _, path = entry.partition(":")
+    if entry == "none":
+        raise UserError("compare.drafters has `none`, but the baseline is always timed. Drop it.")
+    if entry == OWN:
+        return own
+    if kind not in KINDS:
+        return DrafterSettings(path=entry, quant=own.quant)
+    if path:
+        return DrafterSettings(kind, path, own.quant)
+    alike = kind == own.name or {kind, own.name} <= {*DSPARK_KINDS}
+    return replace(own, name=kind) if alike and not own._target_ else DrafterSettings(kind)
+
+
+def policy_named(entry: str, own: PolicySettings) -> Policy:
+    """An entry is `own`, a policy's name, or name:number."""
+    name, _, number = entry.partition(":")
+    if entry == OWN:
+        return own.build()
+    check_choice("compare.policies", name, [*POLICIES, OWN])
+    key, kind = NUMBERS.get(name, ("", int))
+    try:
+        given: dict[str, Any] = {key: kind(number)} if number else {}
+    except ValueError as error:
+        raise UserError(f"compare.policies has {entry!r}, but its {key} should be a number, as in tree:7.") from error
+    return replace(PolicySettings(name, threshold=USUAL_THRESHOLD if key == "threshold" else None), **given).build()
+
+
+def usual_entries(settings: Settings) -> list[str]:
+    """Returns the run's own drafter, and those that need no further file."""
+    alone = resolve(settings.target, None, settings.download)
+    mtp = ["mtp"] if alone.architecture.has_mtp(alone.checkpoint) and settings.drafter.name != "mtp" else []
+    return [OWN, *mtp, *(["ngram"] if settings.drafter.name != "ngram" else [])]
+
+
+def entrants(settings: Settings) -> list[Entrant]:
+    """Checks every drafter's headers and every policy, before anything is loaded."""
+    policies = [policy_named(entry, settings.policy) for entry in dict.fromkeys(settings.compare.policies)]
+    found: list[Entrant] = []
+    for entry in dict.fromkeys(settings.compare.drafters or usual_entries(settings)):
+        drafter = drafter_named(entry, settings.drafter)
+        if drafter.name == "none":
+            raise UserError("task=compare needs a drafter. Drop drafter=none, or list some in compare.drafters.")
+        resolved = resolve(settings.target, drafter, settings.download, settings.cache.dtype)
+        assert resolved.drafter
+        usual, deepest = resolved.usual_k or resolved.drafter.block, max([0, *(p.k or 0 for p in policies)])
+        if deepest > resolved.drafter.block:  # which a drafter with no trained block can reach
+            resolved = resolve(settings.target, drafter, settings.download, settings.cache.dtype, deepest)
+        own = [replace(policy, k=usual) if policy.leaves_k else policy for policy in policies]
+        found.append(Entrant(entry, drafter, resolved, [*suitable(entry, resolved, dict.fromkeys(own), settings)]))
+    if not (found := [entrant for entrant in found if entrant.policies]):
+        raise UserError("No drafter can take any of compare.policies. Change one of the two lists.")
+    return found
+
+
+def suitable(
+    entry: str, resolved: ResolvedOptions, policies: dict[Policy, None], settings: Settings
+) -> Iterator[Policy]:
+    assert resolved.drafter
+    obstacle = tree_obstacle(resolved.architecture.native, [rule_for(settings.sampling())])
+    for policy in policies:
+        try:
+            policy.check(resolved.drafter)
+            if policy.needs_trees and (obstacle or not resolved.drafter.branches):
+                raise UserError(obstacle or "It drafts only chains.")
+        except UserError as error:
+            log.warning("Leaving out %s with %s. %s", entry, policy.name, error)
+        else:
+            yield policy
+
+
+def labels_of(found: list[Entrant], loops: list[Loop]) -> list[str]:
+    """Names each drafter by its kind, and by its entry too where two are of one kind."""
+    names = [loop.drafter.name for loop in loops if loop.drafter]
+    return [name if names.count(name) == 1 else f"{name} ({one.entry})" for name, one in zip(names, found, strict=True)]
+
+
+def draft_cost(plain: list[Trial], spec: list[Trial]) -> float | None:
+    """Returns a round's time in the drafter, in plain steps."""
+    if not (metrics.rounds_of(plain) and metrics.rounds_of(spec)):
+        return None
+    seconds = metrics.mean_seconds(spec)
+    return (seconds["draft"] + seconds["observe"]) / sum(metrics.mean_seconds(plain).values())
+
+
+def row_of(label: str, plain: Arm, arm: Arm, prompts: int) -> dict[str, Any]:
+    """Returns one drafter's figures under one policy, overall and by category."""
+    assert arm.loop.drafter
+    figures, categories = compare(plain, arm, prompts, {}).figures, {}
+    theirs = metrics.by_domain(plain.trials)
+    for name, ours in metrics.by_domain(arm.trials).items():
+        same = all(a.request.tokens == b.request.tokens for a, b in zip(theirs[name], ours, strict=True))
+        categories[name] = figures["domains"][name] | {"draft_cost": draft_cost(theirs[name], ours), "identical": same}
+    return {
+        "drafter": label,
+        "policy": arm.applied.policy.label(arm.loop.drafter.block),
+        **{key: figures[key] for key in ROW_KEYS if key in figures},
+        "draft_cost": draft_cost(plain.trials, arm.trials),
+        "categories": categories,
+    }

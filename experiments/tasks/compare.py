@@ -1,0 +1,53 @@
+"""task=compare: several drafters and policies on the same prompts, against one baseline."""
+
+import json
+from dataclasses import asdict, replace
+
+from experiments.comparison import entrants, labels_of, row_of
+from experiments.report.comparison import KEY, markdown, notes_of, write_comparison
+from spec.bench.paired import repeated
+from spec.bench.timing import Arm, record_trees, time_jobs, warm_up
+from spec.cli.settings import Settings
+from spec.engine.loop import Loop
+from spec.loading.load import load
+from spec.results import folder as results
+from spec.results.format import GENERATIONS
+from spec.tasks.common import about, say
+from spec.tasks.resume import facts_of, inputs_to, resumable
+from target.files import write_text
+from target.parallel.group import ProcessGroup
+from target.progress import progress
+
+
+def run(settings: Settings, group: ProcessGroup | None) -> None:
+    found = entrants(settings)
+    with resumable(settings, group, drafts=False, batch_size=1) as start:
+        plain, journal, loops = Arm(start.engine), start.journal, []
+        journal.require(facts_of(start, timed=True))
+        for entry, drafter, resolved, policies in found:
+            inputs = inputs_to(start.engine, replace(settings, drafter=drafter))
+            journal.require({f"for {entry}, {key}": digest for key, digest in inputs.items()})
+            options = replace(start.engine.options, batch_size=len(policies))  # its policies take turns in one loop
+            loops.append(load(Loop, resolved, policies[0], settings.machine(group), options, target=plain.loop.target))
+        labelled = zip(labels_of(found, loops), loops, found, strict=True)
+        arms = [(label, Arm(loop, policy=policy)) for label, loop, one in labelled for policy in one.policies]
+
+        trials = repeated(jobs := start.jobs(settings.thinking), settings.repeats)
+        with progress(f"Timing {len(arms)} pairs of a drafter and a policy", len(trials)) as advance:
+            for loop in (plain.loop, *loops):
+                warm_up(loop, jobs[0])
+            for _, arm in arms:
+                record_trees(arm.loop, jobs[0], arm.applied)
+            time_jobs([plain, *(arm for _, arm in arms)], trials, advance, journal)
+
+        rows, lines = [row_of(label, plain, arm, len(jobs)) for label, arm in arms], []
+        for row, (_, arm) in zip(rows, arms, strict=True):
+            for job, trial in zip(jobs, arm.trials[-len(jobs) :], strict=True):
+                record = results.generation(trial.request, job.domain, job.turn)
+                lines.append(json.dumps({"drafter": row["drafter"], "policy": row["policy"]} | record) + "\n")
+        write_text(start.out / GENERATIONS, "".join(lines))
+        figures = about(start.engine, settings) | {"kind": "measured", "baseline_tps": rows[0]["baseline_tps"]}
+        figures |= {"identical": all(row["identical"] for row in rows), "rows": rows}
+        write_comparison(start.out, figures)
+        results.write_summary(start.out, asdict(settings), figures)
+    say("\n".join([markdown(rows), KEY, *notes_of(figures), f"The tables and report.html are in {start.out}"]))

@@ -1,0 +1,171 @@
+"""task=chat: a conversation in the terminal, which keeps its cache from turn to turn."""
+
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
+from itertools import chain
+from threading import Event
+from typing import Any
+
+from spec.api import Engine
+from spec.bench import metrics
+from spec.cli.settings import Settings
+from spec.engine.request import Request
+from spec.engine.round import Round
+from spec.prompts.records import Prompt, job_for
+from spec.results import folder as results
+from spec.results.format import GENERATIONS
+from spec.tasks.common import about, load_engine, out_folder, say
+from target.errors import TooLong, UserError, printable
+from target.files import append_line
+from target.parallel.group import ProcessGroup
+
+GREEN, PLAIN = "\x1b[32m", "\x1b[0m"
+HELP = (
+    "Ctrl-C stops an answer. /reset starts again, and /exit or Ctrl-D leaves. End a line with \\ to go on to another."
+)
+
+
+def note(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def typed() -> Iterator[str]:
+    """Yields each message, until the input ends. Ctrl-C drops the one that is being typed."""
+    with suppress(ImportError):
+        importlib.import_module("readline")  # which gives `input` editing and a history
+    lines: list[str] = []
+    while True:
+        try:
+            line = input(("... " if lines else "> ") if sys.stdin.isatty() else "")
+        except EOFError:
+            return
+        except KeyboardInterrupt:
+            lines = []
+            note("\n/exit or Ctrl-D leaves.")
+            continue
+        lines.append(line.removesuffix("\\"))
+        if not line.endswith("\\"):
+            message, lines = "\n".join(lines), []
+            yield message
+
+
+@contextmanager
+def interruptible() -> Iterator[Event]:
+    """Makes Ctrl-C set an event, so that the step ends whole and the cache stays."""
+    stopped = Event()
+    before = signal.signal(signal.SIGINT, lambda *_: stopped.set())
+    try:
+        yield stopped
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+class Conversation:
+    """The messages so far. Each turn's prompt shares the cache pages of the last one's text."""
+
+    def __init__(self, engine: Engine, settings: Settings) -> None:
+        self.engine, self.settings, self.turns = engine, settings, 0
+        self.system = [{"role": "system", "content": settings.chat.system}] if settings.chat.system else []
+        self.messages: list[dict[str, Any]] = []
+        self.sampling = replace(settings.sampling(), max_new_tokens=settings.max_new_tokens or engine.context)
+        usual = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        self.colours = usual if settings.chat.colour is None else settings.chat.colour
+
+    def start(self, asked: dict[str, Any]) -> Request:
+        """Queues the answer. It forgets the oldest turns if the context has no room for them and some answer."""
+        engine, sampling = self.engine, self.sampling.derived(self.turns)
+        room = min(sampling.max_new_tokens, engine.context // 4)
+        for first in range(0, len(self.messages) + 1, 2):
+            kept = self.messages[first:]
+            try:
+                job = job_for(Prompt([*self.system, *kept, asked]), engine, sampling, self.settings.thinking)
+            except TooLong:
+                if not kept:
+                    raise
+                continue
+            if not kept or len(job.prompt_ids) + room <= engine.context:
+                break
+        if first:
+            note(f"The context is full, so the first {first // 2} of the turns are forgotten.")
+        self.messages, self.turns = kept, self.turns + 1
+        return engine.add(job.prompt_ids, job.sampling)
+
+    def answer(self, text: str) -> Request:
+        engine, shown = self.engine, 0
+        request = self.start(asked := {"role": "user", "content": text})
+        try:
+            with interruptible() as stopped:
+                while not (request.finish_reason or stopped.is_set()):
+                    engine.step()
+                    self.show(request, request.text[shown:])
+                    shown = len(request.text)
+            if not request.finish_reason:
+                engine.scheduler.publish(request)
+        finally:
+            engine.abort(request)
+        say(request.text[shown:])
+        self.messages += [asked, request.message | {"content": request.message["content"] or ""}]
+        return request
+
+    def show(self, request: Request, piece: str) -> None:
+        """Prints a step's text. All of it was drafted, but for the target's own last token."""
+        if not (self.colours and request.rounds and (round := request.rounds[-1]).accepted):
+            return say(piece, end="")
+        cut = request.finish_reason and request.tokens[-1] in round.draft[: round.accepted]
+        own = self.engine.tokenizer.bytes_of(request.tokens[-1]).decode(errors="ignore")
+        drafted = piece if cut else piece.removesuffix(own)
+        print(f"{GREEN}{printable(drafted)}{PLAIN}{printable(piece[len(drafted) :])}", end="", flush=True)
+
+
+def speed_of(rounds: list[Round], tokens: int) -> float | None:
+    return metrics.share(tokens, sum(sum(round.seconds) for round in rounds))
+
+
+def report(request: Request, drafts: bool) -> str:
+    facts = [f"{len(request.token_ids)} tokens"]
+    if speed := speed_of(request.rounds, len(request.token_ids) - 1):
+        facts.append(f"{speed:.0f} t/s")
+        if drafts:
+            facts.append(f"accepted length {metrics.acceptance(request.rounds)['accepted_length']:.2f}")
+    facts.append(f"{request.shared} of {len(request.prompt_ids)} prompt tokens cached")
+    ending = {"abort": ["stopped"], "length": ["out of tokens"]}.get(str(request.finish_reason), [])
+    return f"[{', '.join([*facts, *ending])}]"
+
+
+def run(settings: Settings, group: ProcessGroup | None) -> None:
+    if out := out_folder(settings) if settings.out else None:
+        results.check_unused(out)
+    engine = load_engine(settings, group, batch_size=1, share_prefixes=True)
+    if not engine.tokenizer.backend:
+        raise UserError("task=chat needs a tokenizer, and this checkpoint has none. Use task=generate with prompt_ids.")
+    if out:
+        results.claim(out, asdict(settings))
+    conversation, rounds, tokens = Conversation(engine, settings), list[Round](), 0
+    note(HELP + (" Green text was drafted." if conversation.colours and engine.drafter else ""))
+    for text in chain([settings.prompt or ""], typed()):
+        if text.strip() == "/exit":
+            break
+        if text.strip() == "/reset":
+            conversation.messages = []
+        elif text.strip():
+            try:
+                request = conversation.answer(text)
+            except UserError as error:
+                note(f"Error: {error}")
+                continue
+            note(report(request, bool(engine.drafter)))
+            rounds, tokens = rounds + request.rounds, tokens + len(request.token_ids[1:])
+            if out:
+                append_line(out / GENERATIONS, results.generation(request, "all", conversation.turns - 1))
+    if out:
+        figures = {
+            "policy": engine.policy.name,
+            "adaptive": engine.policy.adapts,
+            "decode_tps": speed_of(rounds, tokens),
+        }
+        results.write_summary(out, asdict(settings), about(engine, settings) | figures | metrics.acceptance(rounds))
