@@ -9,7 +9,7 @@ import random
 import pytest
 import torch
 
-from spec import Auto, Engine, Fixed, Run, Sampling
+from spec import Auto, Engine, Fixed, Run, Sampling, Tree
 from target.checkpoint.synthetic import random_weight
 from target.kernels.cases import SMALL, Inputs, all_cases, disagreement
 from target.kernels.matrix import NATIVE
@@ -69,14 +69,14 @@ def test_the_drafter_never_changes_the_text(drafter):
     path, named = (PAIR / "target", PAIR) if drafter == "dspark" else (tiny(FILES["q2k"]), drafter)
     samplings = [Sampling(max_new_tokens=40, ignore_eos=True, temperature=t, top_p=0.9, seed=1) for t in (0, 1)]
     texts = []
-    for source, policy in ((None, None), (named, Fixed(3)), (named, Auto())):
+    for source, policy in ((None, None), (named, Fixed(3)), (named, Auto()), (named, Tree(nodes=12))):
         engine = Engine.load(path, source, policy=policy, device=DEVICE)
         requests = [engine.add([1, 2, 3 + n], sampling) for n, sampling in enumerate(samplings)]
         while engine.step():
             pass
         texts.append([request.token_ids for request in requests])
         assert recorded(engine)
-    assert texts[0] == texts[1] == texts[2]
+    assert texts[0] == texts[1] == texts[2] == texts[3]
 
 
 def test_the_ratio_rule_samples_as_on_the_cpu():

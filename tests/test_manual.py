@@ -1,5 +1,6 @@
 """The manual's commands run, its links lead somewhere, and it names every setting."""
 
+import io
 import re
 import shlex
 
@@ -57,6 +58,7 @@ def test_its_commands_run(cli, monkeypatch, tmp_path, tmp_path_factory, page):
     """The manual's own drafter and its transformers model run in tests/spec/test_extending.py."""
     monkeypatch.setattr(Service, "work", lambda self: None)
     monkeypatch.setattr("spec.tasks.serve.signal.signal", lambda *_: None)
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hi"))
     monkeypatch.setattr("experiments.trace.LEAST_ROUNDS", 1)
     (tmp_path / "p.jsonl").write_text('"Hi"\n"Why?"')
     model, trained = (tmp_path_factory.getbasetemp() / name for name in ("manual.gguf", "manual"))

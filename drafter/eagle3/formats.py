@@ -16,6 +16,7 @@ from target.checkpoint.hf import Checkpoint
 
 USUAL_BLOCK, USUAL_THETA = 3, 10_000.0
 SWITCHES = "norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"
+HEAD_NORMS = {"llama": False, "qwen3": True}  # by the layers' type
 TAPS = "eagle_aux_hidden_state_layer_ids"
 OLD_LAYER, FIRST_LAYER = "midlayer.", "layers.0."
 
@@ -50,7 +51,7 @@ def read_json_config(config: Config, target_depth: int, tensors: Container[str] 
     config.require("speculators_model_type", "eagle3")
     layers = config.section("transformer_layer_config") if "speculators_model_type" in config else config
     check_backbone(config, layers)
-    keys, normed = gather(config, *SWITCHES), layers.get("model_type", str, "llama") == "qwen3"
+    keys, normed = gather(config, *SWITCHES), HEAD_NORMS[layers.get("model_type", str, "llama")]
     if "speculators_model_type" in config:
         name, taps = "speculators", listed_taps(config, TAPS)
         methods = config.section("speculators_config").items("proposal_methods", dict, [])
@@ -81,7 +82,7 @@ def check_backbone(config: Config, layers: Config) -> None:
         raise config.error(f"{name} has latent attention, which is not supported. Use one with Llama or Qwen3 layers.")
     if "peagle" in name.lower() or ("eagle" in name.lower() and "eagle3" not in name.lower() and name.isidentifier()):
         raise config.error(f"{name} is not EAGLE-3, and is not supported. Give a drafter that docs/drafters.md lists.")
-    layers.require("model_type", "llama", "qwen3")
+    layers.require("model_type", *HEAD_NORMS)
     layers.require("mlp_bias", False)
 
 

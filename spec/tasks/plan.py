@@ -20,7 +20,7 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
     out, hardware, asked = out_folder(settings), settings.hardware, settings.offload
     results.check_unused(out)
     options = EngineOptions(settings.context, settings.plan.requests, settings.prefill_chunk)
-    resolved = resolve_settings(settings)
+    resolved = resolve_settings(settings).under(settings.policy.build())
     if resolved.drafter and not resolved.drafter.fetch:
         settings.policy.build().check(resolved.drafter)
     estimate = repacked_for(MemoryEstimate(resolved), options, hardware)

@@ -50,7 +50,7 @@ def test_a_drafter_for_another_target(llama, tmp_path, caplog):
         UserError, match="another target: its hidden size is 32, and the target's is 64; its vocabulary"
     ):
         Engine.load(llama, PAIR)
-    with pytest.raises(UserError, match="not a DSpark or DFlash drafter"):
+    with pytest.raises(UserError, match="not a DSpark, DFlash or EAGLE-3 drafter"):
         Engine.load(llama, llama)
     with pytest.raises(UserError, match="No drafter is known"):
         Engine.load(llama)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from drafter.draws import noise_key
 from spec import Engine, Fixed, Proposal, Sampling
 from spec.verify import Block, thresholds
 from target.kernels.select import select_kernels
@@ -88,3 +89,11 @@ def test_the_command_line(cli):
     pair = f"target.path={PAIR / 'target'}", f"drafter.path={PAIR}", "prompt_ids=[1]", "max_new_tokens=20"
     assert cli(*pair, "verify.rule=block", "temperature=1") is None
     assert cli(*pair, "verify=block", "temperature=1", "drafter=ngram", "drafter.path=null", "out=b") is None
+
+
+def test_a_position_that_is_drafted_again_gets_fresh_noise():
+    """The rule has looked at the drafts that it refused, so their noise is no longer independent of the text."""
+    engine = Engine.load(PAIR / "target", PAIR)
+    for rule, fresh in (("block", True), ("ratio", False)):
+        early, late = (engine.add(ids, Sampling(temperature=1, seed=0, rule=rule)) for ids in ([1], [1, 2]))
+        assert (noise_key(early, 2) != noise_key(late, 1)) == fresh

@@ -36,7 +36,7 @@ def modelled(*arguments, cwd=ROOT):
 
 
 def test_a_ready_server_compiles_tries_and_captures_nothing():
-    assert modelled("server")[0]["pools"] == 3  # the target's, and the drafter's two
+    assert modelled("server")[0]["pools"] == 5  # the target's two, and the drafter's three
 
 
 @pytest.mark.parametrize(

@@ -170,7 +170,7 @@ def test_a_cache_with_no_tokenizer_is_completed_once(hub, llama):
         ("o/gated", r"gated\. Accept its licence \(own-1\) at http.*/o/gated, and set HF_TOKEN"),
         ("o/absent", "Check the name"),
         ("o/gguf@old", "no revision 'old'"),
-        ("o/pickled", "no model in safetensors or GGUF"),
+        ("o/pickled", "only in a pickle"),
         ("folder/model.gguf", "does not exist"),
     ],
 )

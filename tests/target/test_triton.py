@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from spec import Engine, Fixed, Sampling, Threshold
+from spec import Engine, Fixed, Sampling, Threshold, Tree
 from spec.selftest.kernels import compile_for
 from target.checkpoint.kinds import GGML
 from target.checkpoint.synthetic import random_weight
@@ -18,7 +18,7 @@ from target.kernels.cases import OPERATIONS, SMALL, Inputs, all_cases, disagreem
 from target.kernels.matrix import NATIVE, ROUNDING
 from target.kernels.reference import Kernels
 from tests.files import tiny
-from tests.support import PAIR, ROOT, missing, slow
+from tests.support import GOLDEN, PAIR, ROOT, missing, slow
 
 cuda = pytest.importorskip("target.kernels.cuda.ops")
 
@@ -141,6 +141,28 @@ def test_a_round_reads_the_device_twice_and_freezes_no_length(monkeypatch, draft
         logs.append(ops.log)
         assert ops.reads == (2 if drafter else 1)
     assert len(logs[0]) > 50 and all(log == logs[0] for log in logs) and len(request.rounds) == 5
+
+
+@pytest.mark.parametrize("policy", [Fixed(), Tree(nodes=5)])
+@pytest.mark.parametrize("name", ["eagle31_speculators_deep", "dflash2_zlab_scaled"])
+def test_eagle3_and_dflash2_stay_on_the_device(monkeypatch, name, policy):
+    folder = GOLDEN.with_name("methods") / name
+    engine, ops = hollow_engine(monkeypatch, folder / "target", folder, policy=policy)
+    tree = getattr(engine.drafter, "grow", None) or engine.drafter.level
+    tree.step, request = viewed(tree.step), engine.add([1] * 20, Sampling(temperature=1))
+    engine.step()
+    monkeypatch.setattr(ops, "read", lambda tensors: [torch.zeros(t.shape, dtype=t.dtype).tolist() for t in tensors])
+    engine.drafter.propose_tree([request], 3, 5) if policy.needs_trees else engine.drafter.propose([request], 3)
+    assert (tree if policy.needs_trees else engine.drafter.draft).misses > 0
+
+
+def test_a_tree_keeps_the_text():
+    plain, branched = (
+        Engine.load(PAIR / "target", drafter, kernels="triton", policy=Tree(3, nodes=6)).generate([1, 2], **options)
+        for drafter in (None, PAIR)
+        for options in [dict(max_new_tokens=9, temperature=1.5, seed=2, logprobs=0)]
+    )
+    assert branched.logprobs == plain.logprobs and any(round.depth < len(round.draft) for round in branched.rounds)
 
 
 def test_that_guard_can_fail(monkeypatch):
