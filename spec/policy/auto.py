@@ -22,6 +22,9 @@ SLACK, CROWDED_SLACK = 0.99, 1.06
 # A pause ends with a probe: a step that drafts again, on which the drafter must first catch up.
 PROBE_SHARE, PROBE_DRAFTS = 0.005, 2  # the share of the time that probes may take, and their drafts
 FIRST_PAUSE, LONGEST_PAUSE, LONGEST_CROWDED_PAUSE = 64, 256, 2048  # in steps
+# Where drafting usually gains, a loss is more likely one hard passage, and the pause is brief. The usual speedup
+# follows each revision at USUAL_RATE, or at DOUBT_RATE if that pauses.
+BRIEF_FROM, BRIEF_PAUSE, USUAL_RATE, DOUBT_RATE = 1.05, 8, 0.02, 0.1
 FEW, ROW_STEP = 8, 4  # past FEW rows, a step's rows come in multiples of ROW_STEP, as each new width must be recorded
 # For many requests, or from load LONG (2,048 tokens) on, a dear width costs too much to try. An unmeasured one is then
 # priced at TREND times the slope of the measured ones.
@@ -102,6 +105,7 @@ class LoadStats:
     probe_at: int = 0  # while drafting is paused, the step that tries again
     pause: int = 0  # the length of that pause, until drafting gains again
     gains: bool = False  # whether drafting has been seen to pay
+    usual: float = 1.0  # the speedup over a long time
     catching_up: float = 0.0  # the most seconds that drafting has taken since the last pause, catching up included
 
 
@@ -292,7 +296,10 @@ class AutoPlanner(Planner):
         if stats.positions[1].rounds * requests < FIRST_ROUNDS or stats.positions[1].rounds <= 2:
             return
         stats.gains, stats.pause = speedup >= (CROWDED_SLACK if crowded else SLACK), 0
-        if not stats.gains and stats.target.cached:  # a pause measures little, so an old curve must not cause one
+        stats.usual += (USUAL_RATE if stats.gains else DOUBT_RATE) * (speedup - stats.usual)
+        if not stats.gains and stats.usual > BRIEF_FROM and not crowded:
+            stats.probe_at = stats.steps + 1 + BRIEF_PAUSE
+        elif not stats.gains and stats.target.cached:  # a pause measures little, so an old curve must not cause one
             self._measure_again()
         elif not stats.gains:
             stats.pause = self._pause(crowded)

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from drafter.base import Proposal
 
 FIRST_RATE, SETTLING, LAST_RATE = 0.6, 10, 0.03  # the rate halves over SETTLING drafts
-SLOPE_SHARE, POSITION_SHARE = 0.15, 0.3
+POSITION_SHARE = 0.3
+# The slope takes Newton steps, on the curvature that it starts with and that the last MEMORY drafts have added.
+FIRST_CURVATURE, MEMORY = 20.0, 500
 SURE = 0.999
 
 
@@ -18,7 +20,7 @@ class Calibration:
     """
 
     def __init__(self) -> None:
-        self.slope, self.bias, self.seen = 1.0, 0.0, 0
+        self.slope, self.bias, self.seen, self.curvature = 1.0, 0.0, 0, 0.0
         self.positions: dict[int, float] = defaultdict(float)
 
     def _chance(self, position: int, logit: float) -> float:
@@ -40,10 +42,11 @@ class Calibration:
                 continue
             passed = token == tokens[position]
             rate = max(FIRST_RATE * SETTLING / (SETTLING + self.seen), LAST_RATE)
-            step = rate * (passed - self._chance(position, logit))
-            self.bias += step
+            chance = self._chance(position, logit)
+            self.bias += (step := rate * (passed - chance))
             self.positions[position] += POSITION_SHARE * step
-            self.slope = max(self.slope + SLOPE_SHARE * step * logit, 0)
+            self.curvature += chance * (1 - chance) * logit * logit - self.curvature / MEMORY
+            self.slope = max(self.slope + (passed - chance) * logit / (FIRST_CURVATURE + self.curvature), 0)
             self.seen += 1
 
     def doubt(self) -> None:

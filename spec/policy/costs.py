@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 FIRST_SAMPLES = 3  # the least of these counts, as a width's first steps also record it
+CACHED_SAMPLES = 8  # what a point from an earlier run counts for
 HOPE = 0.03  # an unmeasured row gets this optimistic share of a step as its cost, so that it is tried
 OUTLIER, PACE_RATE, POINT_RATE = 0.25, 0.3, 0.04
 REFUTING = (
@@ -43,6 +44,7 @@ class Curve:
     points: dict[int, float] = field(default_factory=dict)
     samples: dict[int, int] = field(default_factory=dict)
     pace: float = 1.0
+    last: int = -1  # the point that took the last sample
     cached: bool = False  # whether an earlier run measured it
 
     def knows(self, drafts: int) -> bool:
@@ -76,14 +78,17 @@ class Curve:
         at = round(drafts)
         if not self.knows(at):
             self.points[at] = min(self.points.get(at, math.inf), seconds / self.pace)
-            self.samples[at] = self.samples.get(at, 0) + 1
+            self.samples[at], self.last = self.samples.get(at, 0) + 1, at
             return
         expected = self.points[at]
         if drafts != at:
             expected += abs(drafts - at) * (self._point(at + (1 if drafts > at else -1)) - expected)
         error = max(-OUTLIER, min(math.log(seconds / (self.pace * expected)), OUTLIER))
         self.pace *= math.exp(PACE_RATE * error)
-        self.points[at] *= math.exp(rate * error)
+        if at != self.last:  # only a change of width tells a point's error from the machine's drift
+            self.samples[at] += 1
+            rate = max(rate, 1 / self.samples[at])
+        self.points[at], self.last = self.points[at] * math.exp(rate * error), at
 
 
 def identity_of(target: Target) -> dict[str, Any]:
@@ -125,7 +130,7 @@ class Profile:
             if not all(drafts >= 0 and 1e-9 < seconds < 1e6 for drafts, seconds in points.items()):
                 raise ValueError
             requests, context = map(int, entry["load"])
-            curves[requests, context] = Curve(points, dict.fromkeys(points, FIRST_SAMPLES), cached=True)
+            curves[requests, context] = Curve(points, dict.fromkeys(points, CACHED_SAMPLES), cached=True)
         return curves
 
     def save(self) -> None:

@@ -143,6 +143,15 @@ def test_it_tries_again(monkeypatch, long):
     assert changing.run([1, 2], 250)[0] > 2.5
 
 
+def test_one_hard_passage_does_not_cost_the_next_text(monkeypatch, long):
+    changing = world(monkeypatch, long, 0.7)
+    usual = changing.run([1, 2], 250)[0]
+    changing.engine.drafter.chance = 0
+    changing.run([1, 2], 90)
+    changing.engine.drafter.chance = 0.7
+    assert changing.run([1, 2], 100)[0] > 0.75 * usual
+
+
 def test_pitfall_23_a_slow_target_is_no_promise(monkeypatch, long):
     """Its rows cost nearly a step each, as with experts read from disk. The curve is learnt on the real tokens."""
     slow = world(monkeypatch, long, 0.5, verify=lambda rows, context: 100 * (0.1 + 0.9 * rows))
