@@ -20,6 +20,7 @@ TRAINING = "conversations=6 answer_tokens=6 steps=1 batch=2 draft_vocab=32 score
 BY_TASK = {
     "train": [f"train.{setting}" for setting in TRAINING],
     "ablate": [*(f"train.{setting}" for setting in TRAINING), "ablate.blocks=[]", "max_new_tokens=12"],
+    "compare": ["compare.policies=[fixed:2,tree:3]"],
     "doctor": ["max_new_tokens=40"],
     "selftest": ["selftest.only=[add]", "selftest.architectures=[]"],
     "traffic": ["traffic.clients=[2]"],
