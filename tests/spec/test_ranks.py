@@ -86,12 +86,12 @@ def test_both_splits_give_one_processs_rounds(cli, pair, tmp_path, ranks):
 
 
 def test_ranks_move_a_trees_kept_rows(cli, pair, tmp_path):
-    common = "--multirun", "split=layers,heads", f"target.path={pair[0]}", f"drafter.path={pair[1]}", "policy=tree"
+    common = "--multirun", f"target.path={pair[0]}", f"drafter.path={pair[1]}", "policy=tree"
     common += "target.dtype=float32", "prompt_ids=[5,6,7,8,9]", "max_new_tokens=30", "ignore_eos=true", "temperature=1"
     common += "policy.nodes=30", "seed=1", "hydra.sweep.dir=hydra"
     assert cli(*common, "out=one") is None
-    succeed(start(2, *common, "out=many", cwd=tmp_path))
-    assert rounds(tmp_path / "many") == rounds(tmp_path / "one") and Run("one/0").rounds["accepted"].sum() > 3
+    succeed(start(2, *common, "split=layers,heads", "out=many", cwd=tmp_path))
+    assert rounds(tmp_path / "many") == 2 * rounds(tmp_path / "one") and Run("one/0").rounds["accepted"].sum() > 3
 
 
 def test_torchrun_benchmarks_a_dense_target_by_heads(tmp_path):

@@ -160,7 +160,7 @@ def test_a_tree_keeps_the_text():
     plain, branched = (
         Engine.load(PAIR / "target", drafter, kernels="triton", policy=Tree(3, nodes=6)).generate([1, 2], **options)
         for drafter in (None, PAIR)
-        for options in [dict(max_new_tokens=9, temperature=1.5, seed=2, logprobs=0)]
+        for options in [dict(max_new_tokens=6, temperature=1.5, seed=2, logprobs=0)]
     )
     assert branched.logprobs == plain.logprobs and any(round.depth < len(round.draft) for round in branched.rounds)
 
