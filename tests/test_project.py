@@ -75,7 +75,7 @@ def test_only_its_own_module_asks_which_rule_policy_or_family_it_has():
     homes = {kind.__name__: kind.__module__ for kind in classes}
     homes |= dict.fromkeys(RULES, "spec.verify") | {"fixed": "spec.policy", "threshold": "spec.cli.settings"}
     homes |= {name: family.architecture.__module__ for name, family in FAMILIES.items()}
-    del homes["llama"]  # which also names a tokenizer, as "auto" names much else than a policy
+    del homes["llama"], homes["block"]  # which also name a tokenizer and a size, as "auto" names much else
     for file in (file for package in ORDER for file in (ROOT / package).rglob("*.py")):
         module = ".".join(file.relative_to(ROOT).with_suffix("").parts)
         for node in ast.walk(ast.parse(file.read_text())):
