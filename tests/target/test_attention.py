@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from target.batch import Chunk, lay_out
+from target.kernels.cases import OPERATIONS, SMALL, disagreement
 from target.kernels.reference import Kernels
 
 WITH_TRITON = True
@@ -108,3 +109,9 @@ def test_a_trees_row_has_the_bits_of_plain_decoding(ops, seed):
             path.insert(0, parents[path[0] - 1] + 1)
         plain[:, slots[: len(path)]] = pools[:, slots[path]]
         assert torch.equal(attend(ops, [row], plain, torch.tensor([[0, 0, start + len(path)]]))[0], whole[row])
+
+
+@pytest.mark.parametrize("name", ["move", "children", "pick", "convolve", "rescore"])
+def test_the_drafters_operations_match_their_references(ops, name):
+    (case,) = OPERATIONS[name](SMALL)
+    assert disagreement(case, ops) is None
