@@ -10,7 +10,7 @@ from torch import Tensor
 from drafter.base import Drafter, Proposal, Text
 from drafter.draws import drawn_from, rows_of, sampling_inputs
 from drafter.tree import Tree, children_of
-from target.batch import MOST_NODES, Batch, Chunk, lay_out, lay_out_chain
+from target.batch import MOST_NODES, PAGE_SIZE, Batch, Chunk, lay_out, lay_out_chain
 from target.capture import captured
 from target.kernels.reference import Kernels
 from target.kernels.trees import NO_CHANCE
@@ -128,3 +128,32 @@ class ChainDrafter(Drafter):
         batch, (filters, keys, *carried) = Batch(*inputs[: len(Batch._fields)]), inputs[len(Batch._fields) :]
         logits, handed = self.run_pass(batch, carried)
         return *children_of(self.kernels, logits, self.width, filters, keys, self.ids), handed
+
+
+class TapChainDrafter(ChainDrafter):
+    """A chained drafter whose row j joins the target's taps at j with token j + 1.
+
+    Observing only fills the KV cache. The newest row's input waits in `newest`, by page, for the first draft.
+    """
+
+    lookahead, on_device = 1, True
+    newest: Tensor
+
+    @abstractmethod
+    def _append(self, taps: Tensor, last_pages: Tensor, *fields: Tensor) -> None:
+        """Caches a `Batch` of rows, and stores the input of each chunk's last one."""
+
+    def allocate(self, pages: int) -> None:
+        self.append = captured(self.kernels, self._append)
+        super().allocate(pages)
+
+    def observe(self, chunks: Sequence[Chunk], taps: Tensor | None, next_tokens: Sequence[int]) -> None:
+        assert taps is not None
+        _, positions, slots, ranges, pages, last = lay_out([chunk._replace(logits=1) for chunk in chunks])
+        fields = np.array(next_tokens, np.int64), positions, slots, self.widened(ranges, positions + 1), pages, last
+        inputs = [taps, slots[last] // PAGE_SIZE, *fields]
+        self.append(*(pad_rows(inputs) if self.captures else inputs))
+
+    def first_input(self, text: Text) -> int:
+        """Returns the page of the newest row."""
+        return text.pages[self._first_row(text) // PAGE_SIZE]

@@ -1,19 +1,16 @@
 """GLM's own multi-token prediction layer, chained to a block of drafts."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
-import numpy as np
 from torch import Tensor
 
-from drafter.base import Text, chosen_block
-from drafter.chain import Carried, ChainDrafter
+from drafter.base import chosen_block
+from drafter.chain import Carried, TapChainDrafter
 from drafter.spec import DrafterSpec
-from target.batch import PAGE_SIZE, Batch, Chunk, lay_out
+from target.batch import PAGE_SIZE, Batch
 from target.cache import allocate
-from target.capture import captured
 from target.checkpoint.finite import check_finite
 from target.checkpoint.hf import Checkpoint
 from target.errors import UserError
@@ -24,21 +21,16 @@ from target.models.glm import Glm
 from target.models.layers import Norm
 from target.models.mla import LatentAttention
 from target.models.target import Target
-from target.padding import pad_rows
 
 log = logging.getLogger(__name__)
 
 USUAL_BLOCK = 3  # the layer is trained for one draft, and each further one is a whole pass
 
 
-class Mtp(ChainDrafter):
-    """The MTP drafter, whose row i joins the target's final state at i with token i + 1, and predicts token i + 2.
-
-    Observing only fills the KV cache. The newest row's input waits in `newest`, by page, for the first draft.
-    """
+class Mtp(TapChainDrafter):
+    """The MTP drafter, whose one tap is the target's final state."""
 
     name = "MTP"
-    lookahead, on_device = 1, True
 
     def __init__(self, target: Target, block: int) -> None:
         self.target, self.kernels, self.glm = target, target.kernels, cast(Glm, target.architecture)
@@ -54,7 +46,6 @@ class Mtp(ChainDrafter):
     def allocate(self, pages: int) -> None:
         self.pools = allocate(self.glm.pools(self.glm.depth), pages, self.kernels)
         self.newest = self.kernels.empty(pages, self.glm.hidden)
-        self.append = captured(self.kernels, self._append)
         super().allocate(pages)
 
     def _input(self, tokens: Tensor, states: Tensor) -> Tensor:
@@ -65,22 +56,11 @@ class Mtp(ChainDrafter):
     def _step(self, batch: Batch) -> Step:
         return Step(batch, self.kernels.angles(batch.positions, self.frequencies, self.glm.rotary.gain))
 
-    def observe(self, chunks: Sequence[Chunk], taps: Tensor | None, next_tokens: Sequence[int]) -> None:
-        assert taps is not None
-        _, positions, slots, ranges, pages, last = lay_out([chunk._replace(logits=1) for chunk in chunks])
-        fields = np.array(next_tokens, np.int64), positions, slots, ranges, pages, last
-        inputs = [taps, slots[last] // PAGE_SIZE, *fields]
-        self.append(*(pad_rows(inputs) if self.captures else inputs))
-
     def _append(self, taps: Tensor, last_pages: Tensor, *fields: Tensor) -> None:
         ops, batch = self.kernels, Batch(*fields)
         x = self._input(batch.tokens, self.target.norm(taps))
         cast(LatentAttention, self.layer.attention).remember(self.layer.input_norm(x), self._step(batch), self.pools)
         ops.store(self.newest, last_pages, ops.take(x, batch.logit_rows))
-
-    def first_input(self, text: Text) -> int:
-        """Returns the page of the newest row, whose input is already made."""
-        return text.pages[(len(text.tokens) - 2) // PAGE_SIZE]
 
     def run_pass(self, batch: Batch, carried: Carried) -> tuple[Tensor, Carried]:
         ops, step = self.kernels, self._step(batch)

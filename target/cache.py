@@ -21,17 +21,10 @@ class Cache(list[list[Tensor]]):
     def __init__(self, layers: Iterable[list[Tensor]], back_ends: Sequence[Kernels] = ()) -> None:
         """`back_ends` has each layer's kernels."""
         super().__init__(layers)
-        self.movers = [
-            captured(
-                ops,
-                partial(
-                    move,
-                    ops,
-                    [pool for own, pools in zip(back_ends, self, strict=True) if own is ops for pool in pools],
-                ),
-            )
-            for ops in dict.fromkeys(back_ends)
-        ]
+        pools: dict[Kernels, list[Tensor]] = {}
+        for layer, ops in enumerate(back_ends):
+            pools.setdefault(ops, []).extend(self[layer])
+        self.movers = [captured(ops, partial(move, ops, own)) for ops, own in pools.items()]
 
     def commit(self, moves: Sequence[Sequence[int]], room: int) -> None:
         """Moves the rows of trees' kept paths into place. `room` is at least their count, and is the step's shape."""

@@ -1,23 +1,20 @@
-"""EAGLE-3 behind the loop's interface. Its row j joins the target's taps at j with token j + 1."""
+"""EAGLE-3 behind the loop's interface."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from torch import Tensor
 
-from drafter.base import Text
-from drafter.chain import Carried, ChainDrafter
+from drafter.chain import Carried, TapChainDrafter
 from drafter.eagle3.config import Eagle3Config
 from drafter.trained import target_ids
-from target.batch import PAGE_SIZE, RANGES, Batch, Chunk, lay_out
+from target.batch import RANGES, Batch
 from target.cache import allocate
-from target.capture import captured
 from target.checkpoint.loader import Loader
 from target.kernels.matrix import Matrix
 from target.models.decoder import Step
 from target.models.gqa import GroupedAttention
 from target.models.layers import Mlp, Norm
-from target.padding import pad_rows
 
 
 class Layer:
@@ -31,13 +28,8 @@ class Layer:
         self.mlp, self.window = Mlp(weights / "mlp"), window
 
 
-class Eagle3(ChainDrafter):
-    """Observing fills the KV cache from the target's true features, and so overwrites every drafted row.
-
-    The newest row's embedding and features wait in `newest`, by page, for the first draft.
-    """
-
-    lookahead, on_device = 1, True
+class Eagle3(TapChainDrafter):
+    """The EAGLE-3 drafter. Observing writes the target's true features over every drafted row."""
 
     def __init__(self, config: Eagle3Config, weights: Loader, block: int, head: Matrix | None = None) -> None:
         self.config, self.kernels, self.name, eps = config, weights.kernels, config.name, config.eps
@@ -55,7 +47,6 @@ class Eagle3(ChainDrafter):
     def allocate(self, pages: int) -> None:
         self.cache = [allocate(self.config.heads.pools, pages, self.kernels) for _ in self.layers]
         self.newest = self.kernels.empty(pages, 2 * self.config.hidden)
-        self.append = captured(self.kernels, self._append)
         super().allocate(pages)
 
     def widened(self, ranges: np.ndarray, stops: np.ndarray) -> np.ndarray:
@@ -65,13 +56,6 @@ class Eagle3(ChainDrafter):
         sliding = ranges.copy()
         sliding[..., 1] = np.maximum(stops - window, 0)
         return np.concatenate([ranges, sliding], -1)
-
-    def observe(self, chunks: Sequence[Chunk], taps: Tensor | None, next_tokens: Sequence[int]) -> None:
-        assert taps is not None
-        _, positions, slots, ranges, pages, last = lay_out([chunk._replace(logits=1) for chunk in chunks])
-        fields = np.array(next_tokens, np.int64), positions, slots, self.widened(ranges, positions + 1), pages, last
-        inputs = [taps, slots[last] // PAGE_SIZE, *fields]
-        self.append(*(pad_rows(inputs) if self.captures else inputs))
 
     def _append(self, taps: Tensor, last_pages: Tensor, *fields: Tensor) -> None:
         ops, batch = self.kernels, Batch(*fields)
@@ -99,10 +83,6 @@ class Eagle3(ChainDrafter):
                 x = layer.attention(read, x, step, pools)
                 x = layer.mlp(layer.mlp_norm(x), x)
         return x
-
-    def first_input(self, text: Text) -> int:
-        """Returns the page of the newest row."""
-        return text.pages[(len(text.tokens) - 2) // PAGE_SIZE]
 
     def run_pass(self, batch: Batch, carried: Carried) -> tuple[Tensor, Carried]:
         ops = self.kernels

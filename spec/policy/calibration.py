@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from drafter.base import Proposal
+from drafter.base import Proposal, depths_of
 
 FIRST_RATE, SETTLING, LAST_RATE = 0.6, 10, 0.03  # the rate halves over SETTLING drafts
 POSITION_SHARE = 0.3
@@ -28,10 +28,9 @@ class Calibration:
 
     def survival(self, proposal: Proposal) -> list[float]:
         """Returns each draft's chance that it and all on its path are accepted."""
-        chances, depths = [1.0], [-1]
-        for parent, logit in zip(proposal.edges, logits_of(proposal), strict=True):
-            depths.append(depths[parent + 1] + 1)
-            chances.append(chances[parent + 1] * self._chance(depths[-1], logit))
+        chances, parents = [1.0], proposal.edges
+        for parent, depth, logit in zip(parents, depths_of(parents), logits_of(proposal), strict=True):
+            chances.append(chances[parent + 1] * self._chance(depth - 1, logit))
         return chances[1:]
 
     def learn(self, proposal: Proposal, tokens: Sequence[int]) -> None:

@@ -12,14 +12,13 @@ from threading import Event
 from typing import Any
 
 from spec.api import Engine
-from spec.bench import metrics
 from spec.cli.settings import Settings
 from spec.engine.request import Request
 from spec.engine.round import Round
 from spec.prompts.records import Prompt, job_for
 from spec.results import folder as results
 from spec.results.format import GENERATIONS
-from spec.tasks.common import about, load_engine, out_folder, say
+from spec.tasks.common import about, decode_figures, load_engine, out_folder, say
 from target.errors import TooLong, UserError, printable
 from target.files import append_line
 from target.parallel.group import ProcessGroup
@@ -122,16 +121,13 @@ class Conversation:
         print(f"{GREEN}{printable(drafted)}{PLAIN}{printable(piece[len(drafted) :])}", end="", flush=True)
 
 
-def speed_of(rounds: list[Round], tokens: int) -> float | None:
-    return metrics.share(tokens, sum(sum(round.seconds) for round in rounds))
-
-
-def report(request: Request, drafts: bool) -> str:
+def report(request: Request, engine: Engine) -> str:
     facts = [f"{len(request.token_ids)} tokens"]
-    if speed := speed_of(request.rounds, len(request.token_ids) - 1):
+    figures = decode_figures(engine, request.rounds, len(request.token_ids) - 1)
+    if speed := figures["decode_tps"]:
         facts.append(f"{speed:.0f} t/s")
-        if drafts:
-            facts.append(f"accepted length {metrics.acceptance(request.rounds)['accepted_length']:.2f}")
+        if engine.drafter:
+            facts.append(f"accepted length {figures['accepted_length']:.2f}")
     facts.append(f"{request.shared} of {len(request.prompt_ids)} prompt tokens cached")
     ending = {"abort": ["stopped"], "length": ["out of tokens"]}.get(str(request.finish_reason), [])
     return f"[{', '.join([*facts, *ending])}]"
@@ -158,14 +154,9 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
             except UserError as error:
                 note(f"Error: {error}")
                 continue
-            note(report(request, bool(engine.drafter)))
+            note(report(request, engine))
             rounds, tokens = rounds + request.rounds, tokens + len(request.token_ids[1:])
             if out:
                 append_line(out / GENERATIONS, results.generation(request, "all", conversation.turns - 1))
     if out:
-        figures = {
-            "policy": engine.policy.name,
-            "adaptive": engine.policy.adapts,
-            "decode_tps": speed_of(rounds, tokens),
-        }
-        results.write_summary(out, asdict(settings), about(engine, settings) | figures | metrics.acceptance(rounds))
+        results.write_summary(out, asdict(settings), about(engine, settings) | decode_figures(engine, rounds, tokens))

@@ -12,10 +12,12 @@ import torch
 
 from drafter.base import Drafter
 from spec.api import Engine
+from spec.bench import metrics
 from spec.bench.verdict import LOSSY_NOTE
 from spec.cli.settings import Settings, json_text
 from spec.cli.unsuited import check_suited
 from spec.engine.options import EngineOptions
+from spec.engine.round import Round
 from spec.loading.load import load
 from spec.loading.resolve import ResolvedOptions, resolve
 from spec.prompts.context import context_for
@@ -112,3 +114,10 @@ def about(engine: Engine, settings: Settings) -> dict[str, Any]:
         "k": engine.k,
         **(rule_labels(settings.sampling()) if settings.kind.verifies else {}),
     }
+
+
+def decode_figures(engine: Engine, rounds: Sequence[Round], tokens: int) -> dict[str, Any]:
+    """Returns the figures of rounds that were not timed against a baseline, and gave that many tokens."""
+    speed = metrics.share(tokens, sum(sum(round.seconds) for round in rounds))
+    figures = {"policy": engine.policy.name, "adaptive": engine.policy.adapts, "decode_tps": speed}
+    return figures | metrics.acceptance(rounds)

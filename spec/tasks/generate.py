@@ -4,14 +4,13 @@ import logging
 from dataclasses import asdict
 
 from spec.api import Engine
-from spec.bench import metrics
 from spec.bench.verdict import acceptance_sentence
 from spec.cli.settings import Settings
 from spec.engine.round import Round
 from spec.prompts.records import Job, converse
 from spec.results import folder as results
 from spec.results.journal import Journal
-from spec.tasks.common import about, say
+from spec.tasks.common import about, decode_figures, say
 from spec.tasks.resume import resumable
 from target.parallel.group import ProcessGroup
 
@@ -46,11 +45,9 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
         for prompt, first in zip(start.prompts, start.firsts, strict=True):
             for job in converse(prompt, first, engine, settings.thinking, lambda _: writer.text):
                 writer.answer(job)
-        speed = metrics.share(writer.tokens, sum(sum(round.seconds) for round in writer.rounds))
-        figures = {"policy": engine.policy.name, "adaptive": engine.policy.adapts, "decode_tps": speed}
-        figures |= metrics.acceptance(writer.rounds)
+        figures = decode_figures(engine, writer.rounds, writer.tokens)
         summary = results.write_summary(start.out, asdict(settings), about(engine, settings) | figures)
-    if speed:
+    if speed := figures["decode_tps"]:
         log.info(
             "Measured %.0f t/s, with no warm-up. %s", speed, acceptance_sentence(summary) if engine.drafter else ""
         )
