@@ -66,5 +66,9 @@ class TrainedConfig(ABC):
         """Returns the shapes of the tensors that a file may omit, and borrow from the target."""
         return {EMBEDDING: (self.vocab, self.hidden), HEAD: (self.draft_vocab, self.hidden)}
 
+    def spare(self, name: str) -> bool:
+        """Returns whether a file may hold this tensor, though `shapes` lacks it."""
+        return name in ("d2t", "t2d")
+
     def vocabulary_map(self) -> Shapes:
         return {"d2t": (self.draft_vocab,), "t2d": (self.vocab,)} if self.draft_vocab < self.vocab else {}

@@ -33,6 +33,7 @@ class DrafterSettings(Corrections):
     path: str | None = None
     quant: str | None = None
     borrow: bool = False
+    head: str | None = None
     _target_: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
 

@@ -38,7 +38,7 @@ def check_files(checkpoint: Checkpoint, config: TrainedConfig) -> None:
         if name in checkpoint or config.target_hidden != config.hidden
     }
     shapes = {name: shape for name, shape in config.shapes().items() if name != "t2d" or config.format != "GGUF"}
-    checkpoint.expect(shapes | own, spare=lambda name: name in ("d2t", "t2d"))
+    checkpoint.expect(shapes | own, spare=config.spare)
     if config.draft_vocab < config.vocab:
         ids = draft_ids(checkpoint, config)
         if config.format != "GGUF" and not torch.equal(ids.sort().values, checkpoint["t2d"].nonzero()[:, 0]):

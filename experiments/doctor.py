@@ -10,11 +10,11 @@ import numpy as np
 from drafter.base import Drafter, Text
 from drafter.config import TrainedConfig
 from drafter.dspark.config import DSparkConfig
-from drafter.dspark.trainer import rounds_along
 from drafter.eagle3.config import Eagle3Config
 from drafter.registry import DrafterSettings
 from drafter.train.examples import Example
-from experiments.training.corpus import Recorder
+from drafter.train.trainer import rounds_along
+from experiments.training.writer import Recorder
 from spec.engine.loop import Loop
 from spec.engine.pages import pages_for
 from spec.policy.base import Policy

@@ -7,6 +7,8 @@ from spec.cli.packages import claim as _claim
 
 if TYPE_CHECKING:
     from drafter.base import Drafter, Proposal
+    from drafter.dspark.user_head import Head
+    from drafter.train.loss import Loss
     from spec.api import Engine
     from spec.policy.auto import Auto
     from spec.policy.base import Fixed, Planner, Policy, Threshold, Tree
@@ -21,6 +23,8 @@ __all__ = [
     "Drafter",
     "Engine",
     "Fixed",
+    "Head",
+    "Loss",
     "Planner",
     "Policy",
     "Proposal",
@@ -35,6 +39,8 @@ __all__ = [
 
 _MODULES = {
     "drafter.base": ("Drafter", "Proposal"),
+    "drafter.dspark.user_head": ("Head",),
+    "drafter.train.loss": ("Loss",),
     "spec.api": ("Engine",),
     "spec.policy.auto": ("Auto",),
     "spec.policy.base": ("Fixed", "Planner", "Policy", "Threshold", "Tree"),

@@ -47,6 +47,7 @@ class Engine(Loop):
         dtype: str = "auto",
         quant: str | None = None,
         drafter_quant: str | None = None,
+        drafter_head: str | None = None,
         kernels: str = "auto",
         threads: int | None = None,
         download: bool = False,
@@ -66,7 +67,7 @@ class Engine(Loop):
             preset=preset or Preset(), path=None if preset else str(target), dtype=dtype, quant=quant
         )
         check_policy(policy := policy or Fixed())
-        sizes, named = EngineOptions(**options), drafter_named(drafter, drafter_path, drafter_quant)
+        sizes, named = EngineOptions(**options), drafter_named(drafter, drafter_path, drafter_quant, drafter_head)
         resolved = resolve(chosen, named, download, cache_dtype, policy.k)
         return load(cls, resolved, policy, Machine(kernels, threads, device, overcommit), sizes)
 
@@ -168,7 +169,7 @@ def prompts_in(given: Any) -> list[Prompt]:
 
 
 def drafter_named(
-    drafter: object, path: str | PathLike[str] | None, quant: str | None
+    drafter: object, path: str | PathLike[str] | None, quant: str | None, head: str | None
 ) -> DrafterSettings | Drafter | None:
     if drafter is None or isinstance(drafter, Drafter):
         return drafter
@@ -177,5 +178,5 @@ def drafter_named(
     if drafter == "none":
         return None
     if drafter in KINDS:
-        return DrafterSettings(str(drafter), None if path is None else str(path), quant)
-    return DrafterSettings("dspark", str(drafter), quant)
+        return DrafterSettings(str(drafter), None if path is None else str(path), quant, head=head)
+    return DrafterSettings("dspark", str(drafter), quant, head=head)

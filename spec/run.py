@@ -37,6 +37,7 @@ from spec.results.format import JOURNAL, SUMMARY
 from spec.tasks.resume import differences
 from target.errors import DeviceLost, UserError, printable, suggestion
 
+CLASS_KEYS = "drafter._target_ policy._target_ verify._target_ drafter.head train.head train.loss".split()
 PACKAGES = "target", "drafter", "spec", "experiments"
 
 
@@ -74,7 +75,7 @@ def keeping_tracebacks(config: DictConfig) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:
-        named = (OmegaConf.select(config, f"{group}._target_") for group in ("drafter", "policy", "verify"))
+        named = (OmegaConf.select(config, key) for key in CLASS_KEYS)
         if raised_by(error, [str(name) for name in named if name]):
             traceback.print_exception(error)
             raise UserError(f"A plug-in raised {error!r}. Its traceback is above.") from error

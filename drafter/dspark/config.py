@@ -1,10 +1,13 @@
 """A DSpark drafter's shape, whatever format it came in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from drafter.config import TrainedConfig
 from target.checkpoint.hf import Shapes
 from target.models.layers import Mlp, layer_shapes, under
+
+OWN = "own_head."  # starts the names of a user's head's tensors
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class DSparkConfig(TrainedConfig):
     conv_group: int = 0
     selector_rank: int = 0
     shortlist: int = 0
+    own_head: dict[str, Any] = field(default_factory=dict)  # the `class` and `options` of a user's
 
     @property
     def name(self) -> str:
@@ -59,6 +63,9 @@ class DSparkConfig(TrainedConfig):
     @property
     def block(self) -> int:
         return self.slots - self.first_slot
+
+    def spare(self, name: str) -> bool:
+        return super().spare(name) or (bool(self.own_head) and name.startswith(OWN))
 
     def slots_for(self, k: int) -> int:
         """Returns how many slots must run for k drafts. Later slots can be left out only if every layer is causal."""

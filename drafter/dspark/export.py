@@ -16,7 +16,7 @@ from target.checkpoint.names import NAMES
 from target.checkpoint.vocabulary import as_metadata
 from target.checkpoint.weight import Weight
 from target.checkpoint.writer import Entry, header_of, write_gguf
-from target.errors import UserError, check_choice
+from target.errors import UserError
 from target.load import fingerprint
 from target.models.rotary import Rotary
 from target.tokenizer import Tokenizer
@@ -28,7 +28,8 @@ FILE_TYPES = {"q8_0": gguf.LlamaFileType.MOSTLY_Q8_0, "f16": gguf.LlamaFileType.
 FILE_TYPES |= {"f32": gguf.LlamaFileType.ALL_F32}
 
 
-def sizes_of(config: DSparkConfig) -> dict[str, Any]:
+def beyond_gguf(config: DSparkConfig) -> list[str]:
+    """Returns what the drafter has that a GGUF file cannot hold."""
     heads, sliding = config.heads, [mask for mask in config.masks if mask.window]
     inexpressible = {
         f"a {config.markov} Markov head": config.markov not in (None, "vanilla"),
@@ -37,8 +38,14 @@ def sizes_of(config: DSparkConfig) -> dict[str, Any]:
         "rotary pairs that are neighbours": heads.interleaved,
         "causal layers beside others that are not": len({mask.causal for mask in config.masks}) > 1,
         "a window that hides later slots": any(mask.symmetric and not mask.causal for mask in sliding),
+        "a head of your own": bool(config.own_head),
     }
-    if features := [feature for feature, present in inexpressible.items() if present]:
+    return [feature for feature, present in inexpressible.items() if present]
+
+
+def sizes_of(config: DSparkConfig) -> dict[str, Any]:
+    heads, sliding = config.heads, [mask for mask in config.masks if mask.window]
+    if features := beyond_gguf(config):
         raise UserError(f"A {LAYOUT} GGUF file cannot hold {' or '.join(features)}. Use the drafter's folder as it is.")
     if not all(mask.trailing for mask in sliding):
         log.warning(
@@ -90,7 +97,6 @@ def export_gguf(drafter: DSparkSpec, tokenizer: Tokenizer, kind: str, path: Path
 
     llama.cpp borrows the target's head only for a whole vocabulary, so a reduced one gets a copy of its rows.
     """
-    check_choice("convert.drafter", kind, FILE_TYPES)
     assert drafter.checkpoint
     config, own = drafter.config, {EMBEDDING, HEAD} - set(drafter.borrowed)
     weights = {name: drafter.weights[name] for name in [*config.shapes(), *sorted(own)] if name not in ("d2t", "t2d")}

@@ -35,7 +35,9 @@ FORMAT_KEYS = "speculators_model_type", "dflash_config", "target_layer_ids"  # a
 def read_config(checkpoint: Checkpoint) -> DSparkConfig:
     if isinstance(checkpoint, GgufCheckpoint) and checkpoint.layout == "dflash":
         return dflash_gguf(checkpoint)
-    return read_json_config(checkpoint.config)
+    own = checkpoint.config.section("spec")
+    own.require("format_version", FORMAT_VERSION)
+    return replace(read_json_config(checkpoint.config), own_head=own.get("head", dict, {}))
 
 
 def read_json_config(config: Config) -> DSparkConfig:
@@ -123,7 +125,6 @@ def z_lab(config: Config) -> DSparkConfig:
 
 def speculators(config: Config) -> DSparkConfig:
     config.require("speculators_model_type", "dspark", "dflash", "dflash2")
-    config.section("spec").require("format_version", FORMAT_VERSION)
     defaults = SPECULATORS_DEFAULTS.get(config.get("speculators_model_type", str), {})
     keys = Config(defaults | gather(config, *(key for key in DFLASH2_KEYS if key in defaults)).values, config.path)
     taps = listed_taps(config, "aux_hidden_state_layer_ids")
@@ -227,57 +228,3 @@ def check_dflash2(config: DSparkConfig, keys: Config, sizes: list[int]) -> None:
             f"'conv_group_size' must divide 'hidden_size', and 'selector_top_k' be at most {MOST_SHORTLIST} and within "
             "the vocabulary. Correct them."
         )
-
-
-def as_speculators(
-    config: DSparkConfig, target: str, architectures: list[str], training: dict[str, Any]
-) -> dict[str, Any]:
-    """Returns the config.json of a drafter trained here, whose layers are all alike."""
-    heads, mask = config.heads, config.masks[0]
-    method = {
-        "proposal_type": "greedy",
-        "speculative_tokens": config.block,
-        "verifier_accept_k": 1,
-        "accept_tolerance": 0.0,
-    }
-    return {
-        "architectures": ["DSparkDraftModel"],
-        "speculators_model_type": "dspark",
-        "speculators_config": {
-            "algorithm": "dspark",
-            "default_proposal_method": "greedy",
-            "proposal_methods": [method],
-            "verifier": {"name_or_path": target, "architectures": architectures},
-        },
-        "dtype": "bfloat16",
-        "aux_hidden_state_layer_ids": list(config.taps),
-        "num_target_layers": config.target_depth,
-        "block_size": config.slots,
-        "sample_from_anchor": config.anchor_first,
-        "sliding_window_non_causal": not mask.causal,
-        "mask_token_id": config.mask_token,
-        "draft_vocab_size": config.draft_vocab,
-        "markov_rank": config.rank,
-        "markov_head_type": config.markov or "vanilla",
-        "enable_confidence_head": config.confidence,
-        "confidence_head_with_markov": config.confidence_with_markov,
-        "transformer_layer_config": {
-            "model_type": "qwen3",
-            "vocab_size": config.vocab,
-            "hidden_size": config.hidden,
-            "intermediate_size": config.width,
-            "num_hidden_layers": len(config.masks),
-            "num_attention_heads": heads.queries,
-            "num_key_value_heads": heads.keys,
-            "head_dim": heads.dim,
-            "hidden_act": "silu",
-            "attention_bias": heads.biased,
-            "rms_norm_eps": config.eps,
-            "max_position_embeddings": config.context,
-            "rope_parameters": {"rope_type": "default", "rope_theta": config.theta},
-            "layer_types": ["sliding_attention" if mask.window else "full_attention"] * len(config.masks),
-            "use_sliding_window": mask.window is not None,
-            "sliding_window": mask.window,
-        },
-        "spec": {"format_version": FORMAT_VERSION, "training": training},
-    }

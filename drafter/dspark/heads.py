@@ -60,11 +60,37 @@ class Chain:
         links, previous = [], anchors
         for position, (h, base) in enumerate(zip(slots, bases, strict=True)):
             logits, e, state = self._follow(h, base, previous, state)
-            features = ops.concat([h, e]) if e is not None and config.confidence_with_markov else h
-            confidence = ops.linear(features, self.confidence, self.confidence_bias) if config.confidence else None
+            confidence = self._confidence(h, e)
             previous = choose(position, logits)
             links.append(Link(logits, confidence, previous))
         return links
+
+    def forced(self, hidden: Tensor, previous: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Returns the logits and confidences [blocks, k, ...] after the true `previous` tokens [blocks, k].
+
+        These logits come before any selector.
+        """
+        config, (blocks, k) = self.config, previous.shape
+        h = hidden[:, config.first_slot :][:, :k].flatten(0, 1)
+        logits, e = self.bases(h), None
+        if config.markov == "rnn":
+            state, rows = self._first_state(hidden, previous[:, 0]), []
+            for slot, base, token in zip(
+                self._slots(hidden, k), logits.view(blocks, k, -1).unbind(1), previous.T, strict=True
+            ):
+                row, _, state = self._follow(slot, base, token, state)
+                rows.append(row)
+            logits, e = self.kernels.concat(rows), self.kernels.take(self.w1, previous.flatten())
+        elif config.markov:
+            logits, e, _ = self._follow(h, logits, previous.flatten(), h)
+        confidence = self._confidence(h, e)
+        return logits.view(blocks, k, -1), None if confidence is None else confidence.view(blocks, k)
+
+    def _confidence(self, h: Tensor, e: Tensor | None) -> Tensor | None:
+        if not self.config.confidence:
+            return None
+        features = self.kernels.concat([h, e]) if e is not None and self.config.confidence_with_markov else h
+        return self.kernels.linear(features, self.confidence, self.confidence_bias)
 
     def branching(self, hidden: Tensor, anchors: Tensor, k: int) -> Callable[[Pick], Tensor]:
         """Returns a function from each node of a tree, in turn, to the logits of its children."""

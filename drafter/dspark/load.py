@@ -10,6 +10,7 @@ from drafter.dspark.config import DSparkConfig
 from drafter.dspark.drafter import DSpark
 from drafter.dspark.formats import read_config
 from drafter.dspark.published import PUBLISHED
+from drafter.dspark.user_head import DSparkWithHead, Head
 from drafter.trained import TrainedSpec, check_files, check_pair
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.loader import Loader
@@ -20,6 +21,11 @@ from target.models.decoder import Architecture, stored_ends
 from target.models.target import Target
 
 SHIPPED = Path(__file__).with_name("shipped")  # for SmolLM2-135M-Instruct and the stand-in
+
+
+def path_of(name: str) -> str:
+    """Returns a drafter's path or hub id, from that or from `shipped`."""
+    return str(SHIPPED) if name == "shipped" else name
 
 
 def inspect(checkpoint: Checkpoint, corrections: Corrections | None = None) -> DSparkConfig:
@@ -33,6 +39,7 @@ class DSparkSpec(TrainedSpec):
     """The headers of a DSpark, DFlash or DFlash2 drafter that fits its target."""
 
     config: DSparkConfig
+    own_head: Head | None = None
 
     @classmethod
     def read(
@@ -83,7 +90,8 @@ class DSparkSpec(TrainedSpec):
 
     def build(self, weights: Loader, head: Matrix | None) -> DSpark:
         tables = {f"{name}.weight": weight for name, weight in weights.tensors.items() if name.endswith("_codebook")}
-        return DSpark(self.config, replace(weights, tensors={**weights.tensors, **tables}), head)
+        inputs = self.config, replace(weights, tensors={**weights.tensors, **tables}), head
+        return DSparkWithHead(*inputs, self.own_head) if self.own_head else DSpark(*inputs)
 
 
 def load_dspark(checkpoint: Checkpoint, target: Target, quant: str = "none") -> DSpark:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from drafter.base import LONGEST_BLOCK
-from drafter.dspark.formats import FORMAT_KEYS, check_depth, common_fields
+from drafter.dspark.formats import FORMAT_KEYS, FORMAT_VERSION, check_depth, common_fields
 from drafter.dspark.keys import first_of, gather, listed_taps, warn
 from drafter.dspark.masks import read_window, sliding_layers
 from drafter.eagle3.config import Eagle3Config
@@ -49,6 +49,7 @@ def read_config(checkpoint: Checkpoint, target_depth: int) -> Eagle3Config:
 
 def read_json_config(config: Config, target_depth: int, tensors: Container[str] = ()) -> Eagle3Config:
     config.require("speculators_model_type", "eagle3")
+    config.section("spec").require("format_version", FORMAT_VERSION)
     layers = config.section("transformer_layer_config") if "speculators_model_type" in config else config
     check_backbone(config, layers)
     keys, normed = gather(config, *SWITCHES), HEAD_NORMS[layers.get("model_type", str, "llama")]

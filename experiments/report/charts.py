@@ -229,3 +229,16 @@ def time_chart(curves: Curves) -> Figure:
     axes.invert_yaxis()
     figure.legend(loc="outside lower center", ncols=4, frameon=False, fontsize=8)
     return figure
+
+
+def training_chart(history: list[dict[str, float]], method: str) -> Figure:
+    figure, axes = canvas(f"Training {method}", "Step", "Training loss")
+    steps, other = [entry["step"] for entry in history], axes.twinx()
+    other.spines[["top", "left"]].set_visible(False)
+    lines = (axes, "loss", "Training loss"), (other, "accepted_length", "Held-out accepted length")
+    for (own, key, label), colour in zip(lines, COLOURS, strict=False):
+        own.plot(steps, [entry[key] for entry in history], "o-", color=colour, markersize=4)
+        own.set_ylabel(label, color=colour)
+    axes.set_xlim(left=0)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return figure

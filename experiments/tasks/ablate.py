@@ -9,13 +9,14 @@ from typing import Any
 import pandas as pd
 
 from drafter.dspark.load import load_dspark
-from drafter.dspark.trainer import Trainer
+from drafter.train.build import contents_of
 from experiments import ablation
 from experiments.report import charts
 from experiments.report.page import Section, png, write_page
-from experiments.tasks.train import fit, source_of, split
 from experiments.trace import Trace, record
-from experiments.training.corpus import Writer, read_corpus, write_corpus
+from experiments.training.data import gather_data
+from experiments.training.fit import fit
+from experiments.training.setup import Setup
 from spec.bench.verdict import caveats, interval, samples_sentence
 from spec.cli.settings import Settings
 from spec.engine.loop import Loop
@@ -24,7 +25,7 @@ from spec.tasks.common import about, say
 from spec.tasks.resume import Start, resumable
 from target.checkpoint.hf import Checkpoint
 from target.errors import UserError
-from target.parallel.group import ProcessGroup
+from target.parallel.group import ProcessGroup, SingleProcess
 
 log = logging.getLogger(__name__)
 
@@ -34,33 +35,36 @@ MAIN = "vanilla"  # the head for calibration and scheduling; it and DFlash are a
 
 def run(settings: Settings, group: ProcessGroup | None) -> None:
     began = time.monotonic()
-    if settings.train.start or not settings.keeps_text:
-        raise UserError("task=ablate trains from nothing, and replays. Drop train.start, and use verify.rule=match.")
+    own = settings.train
+    if own.start or own.minutes or own.head or own.method not in (None, "dspark") or not settings.keeps_text:
+        raise UserError(
+            "task=ablate trains DSpark's heads from nothing, for equal steps, and replays. "
+            "Drop train.start, train.minutes, train.head and train.method, and use verify.rule=match."
+        )
+    setup = Setup.of(settings, SingleProcess())
     with resumable(settings, group, drafts=False, batch_size=1) as start:
-        figures = about(start.engine, settings) | ablate(settings, start)
+        figures = about(start.engine, settings) | ablate(setup, start)
         figures["minutes"] = (time.monotonic() - began) / 60
         report(results.write_summary(start.out, asdict(settings), figures), start.out)
 
 
-def ablate(settings: Settings, start: Start) -> dict[str, Any]:
-    recipe, engine, out = settings.train, start.engine, start.out
+def ablate(setup: Setup, start: Start) -> dict[str, Any]:
+    settings, recipe, engine, out = setup.settings, setup.recipe, start.engine, start.out
     if len(start.prompts) < 2:
         raise UserError("task=ablate calibrates on half of the prompts, so it needs at least two.")
     variants = {(name, recipe.block): replace(recipe, markov=markov) for name, markov in HEADS.items()}
     for block in settings.ablate.blocks:
         variants |= {(name, block): replace(recipe, markov=HEADS[name], block=block) for name in ("DFlash", MAIN)}
     target, jobs = engine.target, start.jobs(settings.thinking)
-    taps = recipe.taps_for(target.architecture)
-    writer = Writer(target, engine.tokenizer, taps, [], recipe.answer_tokens, settings.thinking)
-    log.info("Training %d drafters in %s. If it stops, run the same command with out=%s.", len(variants), out, out)
-    write_corpus(out / "corpus", writer, recipe.conversations, recipe.seed)
-    examples, held_out = split(read_corpus(out / "corpus"))
+    log.info("Training %d drafters. The estimate is for one.", len(variants))
+    data = gather_data(setup, start, [], time.monotonic())
     traces = {}
     for (name, block), variant in variants.items():
         folder = out / f"{name}-{block}"
         if not (folder / "drafter").exists():
-            fit(trainer := Trainer(target, examples, variant), held_out, folder, checks=1)
-            trainer.export(folder / "drafter", source_of(settings, target.standin))
+            own = replace(setup, recipe=variant)
+            fit(trainer := own.trainer(data.states, data.examples), data.held_out, folder, brief=True)
+            own.export(folder / "drafter", contents_of(trainer.student, None), target)
         if not (folder / "trace.json").exists():
             drafter = load_dspark(Checkpoint(folder / "drafter"), target, target.quant)
             loop = Loop(target, engine.tokenizer, drafter, context=settings.context, batch_size=1)

@@ -1,113 +1,104 @@
-"""task=train: the target writes a corpus, and a DSpark drafter learns from it. The same command resumes."""
+"""task=train: the target writes a corpus, and a drafter learns from it. The same command resumes."""
 
-import json
 import logging
 import time
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
+from typing import Any
 
-from drafter.dspark.recipe import read_start
-from drafter.dspark.trainer import Trainer
-from drafter.train.examples import Example
-from experiments.training.corpus import Writer, read_corpus, write_corpus
+from drafter.train.build import contents_of
+from drafter.train.trainer import Diverged, Trainer
+from experiments.report.charts import training_chart
+from experiments.report.page import png
+from experiments.training.data import CORPUS, Data, gather_data
+from experiments.training.fit import STATE, accepted, fit
+from experiments.training.setup import Setup
 from spec.cli.settings import Settings
 from spec.results import folder as results
 from spec.tasks.common import about, say
 from spec.tasks.resume import resumable
 from target.errors import UserError
-from target.files import write_text
+from target.files import remove, write_bytes
 from target.parallel.group import ProcessGroup, SingleProcess
-from target.progress import progress
-from target.standin import SOURCE
 
 log = logging.getLogger(__name__)
 
-HELD_OUT = 32  # conversations, at most a tenth of them
-CHECKS = 12  # how often a run measures the held-out accepted length
-SAVE_SECONDS = 120
-STATE, LOG = "state.safetensors", "log.jsonl"
+DRAFTER, LAST_GOOD, CHART = "drafter", "last-good", "training.png"
+WEAK = 1.3  # an accepted length under which speculation seldom pays
 
 
 def run(settings: Settings, group: ProcessGroup | None) -> None:
     """Trains a drafter. Under torchrun the ranks split the corpus and each batch, and need one shared folder."""
-    recipe, ranks = settings.train, group or SingleProcess()
-    if recipe.batch < ranks.size:
-        raise UserError(f"{ranks.size} ranks cannot share train.batch={recipe.batch}. Raise it, or start fewer.")
+    began, ranks = time.monotonic(), group or SingleProcess()
+    setup = ranks.attempt(lambda: Setup.of(settings, ranks)) if group else Setup.of(settings, ranks)
+    for sentence in setup.obstacles().values():
+        log.warning("%s This engine can.", sentence)
     with resumable(settings, group, bundled=0, drafts=False, batch_size=1) as start:
-        engine, target, out = start.engine, start.engine.target, start.out
-        taps, prompts = recipe.taps_for(target.architecture), [job.prompt_ids for job in start.firsts]
-        if recipe.start:  # before the corpus, which takes long
-            ranks.attempt(partial(read_start, recipe.start, recipe.config(target.architecture, mask_token=0)))
-        writer = Writer(target, engine.tokenizer, taps, prompts, recipe.answer_tokens, settings.thinking)
-        log.info("Training in %s. If it stops, run the same command with out=%s.", out, out)
-        ranks.attempt(
-            partial(write_corpus, out / "corpus", writer, recipe.conversations, recipe.seed, ranks.rank, ranks.size)
-        )
-        del writer
-
-        examples, held_out = split(read_corpus(out / "corpus"))
-        trainer = Trainer(target, examples, recipe, ranks)
-        history = fit(trainer, held_out, out)
+        target, out = start.engine.target, start.out
+        data = gather_data(setup, start, [(job.prompt_ids, job.domain) for job in start.firsts], began)
+        figures: dict[str, Any] = {}
+        if setup.start:
+            figures["before"] = accepted(setup.unchanged(data.states, data.examples), data.states, data.held_out, ranks)
+        trainer = setup.trainer(data.states, data.examples)
+        try:
+            history = fit(trainer, data.held_out, out, data.seconds)
+        except Diverged as error:
+            raise keep_last_good(setup, trainer, out, error) from error
+        figures |= history[-1] | accepted(trainer.student, data.states, data.held_out, ranks)
         if ranks.rank:
             return
-        if not (out / "drafter").exists():
-            trainer.export(out / "drafter", source_of(settings, target.standin))
-        answers = sum(len(example.tokens) - example.prompt for example in examples)
-        ran = about(engine, settings)
+        better = not setup.first or figures["accepted_length"] > figures["before"]["accepted_length"]
+        if not (out / DRAFTER).exists():
+            kept = setup.first if setup.first and not better else contents_of(trainer.student, setup.first)
+            setup.export(out / DRAFTER, kept, target)
+        write_bytes(out / CHART, png(training_chart(history, setup.config().name)))
+        figures |= {"kept": "trained" if better else "start"} | sizes_of(setup, data, trainer)
+        ran = about(start.engine, settings)
         ran["target"]["ranks"] = ranks.size
-        results.write_summary(out, asdict(settings), ran | history[-1] | {"training_tokens": answers})
-    accepted = history[-1]["accepted_length"]
-    say(f"Accepted length {accepted:.2f} with {recipe.block} drafts, on {len(held_out)} held-out conversations.")
-    say(f"Use it with drafter.path={out / 'drafter'} drafter.quant=q8_0, and find its best policy.k with task=bench.")
-    say(f"For llama.cpp, task=convert convert.drafter=q8_0 drafter.path={out / 'drafter'} writes it as GGUF.")
-    say(f"The corpus in {out / 'corpus'} is no longer needed.")
+        results.write_summary(out, asdict(settings), ran | figures)
+    report(setup, figures, out)
 
 
-def source_of(settings: Settings, standin: bool) -> str:
-    return SOURCE if standin else settings.target.path or settings.target.preset.source
+def sizes_of(setup: Setup, data: Data, trainer: Trainer) -> dict[str, Any]:
+    return {
+        "conversations": len(data.examples),
+        "held_out": len(data.held_out),
+        "training_tokens": sum(len(example.tokens) - example.prompt for example in data.examples),
+        "training_seconds": trainer.position.seconds,
+        "training_device": str(setup.kernels.device),
+        "training_dtype": str(setup.kernels.dtype).removeprefix("torch."),
+    }
 
 
-def split(corpus: list[Example]) -> tuple[list[Example], list[Example]]:
-    """Holds out whole prompts, so that no answer to a held-out prompt is trained on."""
-    usable = [example for example in corpus if len(example.tokens) - example.prompt > 1]
-    if len(usable) < 2:
-        raise UserError("The target's answers are too short to learn from. Give other prompts, or more conversations.")
-    prompts = [tuple(example.tokens[: example.prompt].tolist()) for example in usable]
-    distinct = list(dict.fromkeys(prompts))
-    if len(distinct) == 1:
-        log.warning("There is one prompt, so the held-out answer is to a prompt that training sees too.")
-        return usable[1:], usable[:1]
-    kept = distinct[: max(1, min(HELD_OUT, len(distinct) // 10))]
-    training = [example for example, prompt in zip(usable, prompts, strict=True) if prompt not in kept]
-    return training, [usable[prompts.index(prompt)] for prompt in kept]
+def keep_last_good(setup: Setup, trainer: Trainer, out: Path, error: Diverged) -> UserError:
+    """Writes the last saved state as a drafter, and returns the error that says how to go on."""
+    corpus = f"train.corpus={setup.recipe.corpus or out / CORPUS}"
+    if not (out / STATE).exists():
+        return UserError(f"{error} Start a new run with a lower train.lr, and {corpus}.")
+    trainer.load_state(out / STATE)
+    if not setup.ranks.rank:
+        remove(out / LAST_GOOD)
+        setup.export(out / LAST_GOOD, contents_of(trainer.student, setup.first), trainer.states.target)
+    return UserError(
+        f"{error} The drafter after step {trainer.done} is kept. "
+        f"Go on in a new folder, with a lower train.lr, train.start={out / LAST_GOOD} and {corpus}."
+    )
 
 
-def fit(trainer: Trainer, held_out: list[Example], out: Path, checks: int = CHECKS) -> list[dict[str, float]]:
-    steps, history = trainer.recipe.steps, []
-    if (out / STATE).exists():
-        trainer.load_state(out / STATE)
-    if (out / LOG).exists():
-        history = [
-            entry for entry in map(json.loads, (out / LOG).read_text().splitlines()) if entry["step"] <= trainer.done
-        ]
-    saved = time.monotonic()
-    with progress("Training", steps, trainer.done) as advance:
-        while trainer.done < steps:
-            trainer.losses.append(trainer.step())
-            loss = sum(trainer.losses) / len(trainer.losses)
-            if trainer.group.rank:
-                continue
-            checking = trainer.done % max(1, steps // checks) == 0 or trainer.done == steps
-            if checking:
-                history.append(
-                    {"step": trainer.done, "loss": loss, "accepted_length": trainer.accepted_length(held_out)}
-                )
-                write_text(out / LOG, "".join(json.dumps(entry) + "\n" for entry in history))
-                trainer.losses.clear()
-            if checking or time.monotonic() - saved > SAVE_SECONDS:
-                trainer.save_state(out / STATE)
-                saved = time.monotonic()
-            accepted = f", held-out accepted length {history[-1]['accepted_length']:.2f}" if history else ""
-            advance(note=f"loss {loss:.3f}{accepted}")
-    return history
+def report(setup: Setup, figures: dict[str, Any], out: Path) -> None:
+    recipe, length, before = setup.recipe, figures["accepted_length"], figures.get("before")
+    change = f"{before['accepted_length']:.3f} before and {length:.3f} after," if before else f"{length:.2f}"
+    say(f"Accepted length {change} with {recipe.block} drafts, on {figures['held_out']} held-out conversations.")
+    if len(domains := figures["accepted_by_domain"]) > 1:
+        say("By domain: " + ", ".join(f"{domain} {value:.2f}" for domain, value in [*domains.items()][:12]) + ".")
+    if figures["kept"] == "start":
+        say("That is no gain, so the drafter is the one that the run started from. Try a lower train.lr, or more time.")
+    elif length < WEAK:
+        say(f"That is too little to pay. To train it for longer, give train.start={out / DRAFTER} and train.minutes.")
+    head = f" drafter.head={recipe.head}" if recipe.head and figures["kept"] == "trained" else ""
+    say(f"Use it with drafter.path={out / DRAFTER}{head} drafter.quant=q8_0, and time it with task=bench.")
+    if "llama.cpp" not in setup.obstacles():
+        say(f"For llama.cpp, task=convert convert.drafter=q8_0 drafter.path={out / DRAFTER} writes it as GGUF.")
+    say(f"The chart is {out / CHART}.")
+    if not recipe.corpus:
+        say(f"Remove {out / CORPUS}, unless another run is to take it as train.corpus.")

@@ -74,7 +74,7 @@ def acceptance_sentence(figures: dict[str, Any]) -> str:
     if figures["acceptance_rate"] is None:
         found = "No draft was sent to the target."
     elif figures["acceptance_rate"] == 0:
-        found = "No draft was accepted. Check that the drafter was trained for this target, or run task=doctor."
+        found = "No draft was accepted. The drafter is too weak or does not fit this target: task=doctor tells which."
     else:
         found = (
             f"Accepted length {figures['accepted_length']:.2f} (tokens per round, the target's own included); "

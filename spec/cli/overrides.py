@@ -14,7 +14,8 @@ from target.errors import UserError, suggestion
 
 PATHS = {"prompts", "out", "target.path", "drafter.path", "selftest.logprobs"}
 PATHS |= {"peer.build", "peer.drafter", "train.start", "replay.trace", "target.template"}
-OPTIONS = "drafter.options.", "policy.options.", "verify.options."  # of a user's own class
+# The options of a user's own class
+OPTIONS = "drafter.options.", "policy.options.", "verify.options.", "train.loss_options.", "train.head_options."
 TEXTS = {"prompt", "stop", "server.api_key", "server.name", "server.host", "chat.system"}
 TEXTS |= {"regex", "json_schema", "tools", "tool_choice", "logit_bias"}
 DEFAULT_TARGET = "glm_standin"  # as in conf/config.yaml

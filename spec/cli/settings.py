@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from drafter.base import LONGEST_BLOCK
-from drafter.dspark.recipe import Recipe
 from drafter.registry import DrafterSettings
+from drafter.train.loss import LOSSES
+from drafter.train.recipe import TrainSettings, inherit
 from spec.cli.task import Task, task_named
 from spec.loading.options import Machine, Preset, TargetSettings, choose_cache
 from spec.loading.plugins import instantiate
@@ -246,7 +247,7 @@ class Settings:
     replay: ReplaySettings = field(default_factory=ReplaySettings)
     predict: PredictSettings = field(default_factory=PredictSettings)
     ablate: AblateSettings = field(default_factory=AblateSettings)
-    train: Recipe = field(default_factory=Recipe)
+    train: TrainSettings = field(default_factory=TrainSettings)
     plan: PlanSettings = field(default_factory=PlanSettings)
     hardware: Hardware = field(default_factory=Hardware)
     convert: ConvertSettings = field(default_factory=ConvertSettings)
@@ -269,9 +270,11 @@ class Settings:
         """Fills in the defaults that depend on the run, and refuses bad values before any long work."""
         task, self.seeded = self.kind, self.seed is not None
         if self.seed is None and not task.serves:  # a server gives each request its own seed
-            self.seed = self.train.seed if task.trains else fresh_seed()
+            self.seed = (self.train.seed or 0) if task.trains else fresh_seed()
         if task.trains and self.seed is not None:
             self.train = replace(self.train, seed=self.seed)
+        if not task.trains:  # such a run records values that it never reads, and resumes only if they stay the same
+            inherit(self.train, {})
         if self.target.path is not None:  # the files say what the model is, so no preset applies
             self.target.name, self.target.preset = "", Preset()
         if self.max_new_tokens is None:
@@ -313,6 +316,12 @@ class Settings:
     @property
     def kind(self) -> Task:
         return task_named(self.task)
+
+    @property
+    def classes(self) -> dict[str, str]:
+        """The user's losses and heads, by their settings."""
+        named = {"drafter.head": self.drafter.head, "train.head": self.train.head, "train.loss": self.train.loss}
+        return {setting: name for setting, name in named.items() if name and name not in LOSSES}
 
     @property
     def keeps_text(self) -> bool:

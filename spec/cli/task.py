@@ -91,7 +91,7 @@ TASKS = {
     "train": Task(
         "experiments.tasks.train",
         "Trains a drafter",
-        "model machine context input thinking seed train.*",
+        "model machine context input thinking seed train.* corrections",
         trains=True,
         data_parallel=True,
     ),

@@ -46,6 +46,15 @@ def in_task(*names: str) -> Callable[[Settings], bool]:
     return lambda s: s.task in names
 
 
+def trains(*methods: str) -> Callable[[Settings], bool]:
+    """The method of a run that starts from a drafter is known only if it is given."""
+    return lambda s: s.kind.trains and (s.train.method or (None if s.train.start else "dspark")) in methods
+
+
+def has_prompts(s: Settings) -> bool:
+    return any(source is not None for source in (s.prompt, s.prompt_ids, s.prompts))
+
+
 def drafter_of(s: Settings) -> str:
     usual = s.drafter.name == "dspark" and s.drafter.path is None and s.target.preset.without_dspark
     return usual or s.drafter.name
@@ -72,10 +81,25 @@ CASES = [
     Case("json_schema regex tools tool_choice", lambda s: not s.constrains, UNCONSTRAINED, True),
     Case(DECODING, in_task("train"), "task=train writes its corpus with its own sampling", True),
     Case("max_new_tokens", in_task("train"), "train.answer_tokens sets the answers' length"),
-    Case("drafter.*", in_task("train"), "task=train makes a drafter. To go on from one, give train.start"),
+    Case(
+        "drafter.*",
+        lambda s: s.task == "train" and not s.train.start,
+        "task=train makes a drafter. To go on from one, give train.start",
+    ),
     Case("split", lambda s: s.kind.data_parallel, "every rank trains with a whole target", True),
     Case("train.markov", in_task("ablate"), "task=ablate trains every head"),
-    Case("train.rank", lambda s: s.task == "train" and s.train.markov == "none", "there is no Markov head"),
+    Case("train.markov", trains("dflash2", "eagle3"), "only DSpark has a Markov head", True),
+    Case(
+        "train.rank",
+        lambda s: trains("eagle3")(s) or (s.task == "train" and s.train.markov == "none"),
+        "there is no Markov head",
+    ),
+    Case("train.conv train.shortlist", trains("dspark", "eagle3"), "it is for train.method=dflash2", True),
+    Case("train.draft_vocab", trains("dflash2"), "DFlash2 drafts from the whole vocabulary"),
+    Case("train.head_options", lambda s: not s.train.head, "it is for the class that train.head names", True),
+    Case("input", lambda s: s.task == "train" and s.train.corpus, "train.corpus has its own prompts", True),
+    Case("train.answer_tokens", lambda s: s.train.corpus, "train.corpus has its own answers"),
+    Case("train.domains", lambda s: s.task == "train" and has_prompts(s), "the prompts are your own", True),
     Case(DECODING, in_task("doctor"), "task=doctor scores whole greedy answers", True),
     Case(
         "policy.*", lambda s: s.task == "doctor" and not s.policy.build().needs_trees, "task=doctor scores whole blocks"
@@ -170,9 +194,11 @@ CASES = [
     Case("split", lambda s: not (s.kind.modelled or launched()), "it is for the ranks that torchrun starts", True),
     # Drafters and policies
     Case("drafter.path drafter._target_", has_no_drafter, "drafter=none loads no drafter", True),
-    Case("drafter.quant drafter.borrow corrections policy.* verify.*", has_no_drafter, "nothing is drafted"),
     Case(
-        "drafter.path drafter.quant drafter.borrow corrections",
+        "drafter.quant drafter.borrow drafter.head corrections policy.* verify.*", has_no_drafter, "nothing is drafted"
+    ),
+    Case(
+        "drafter.path drafter.quant drafter.borrow drafter.head corrections",
         lambda s: s.drafter._target_ and own_drafter(s.drafter),  # which first names a mistake in the class
         "your own drafter gets only drafter.options",
         True,

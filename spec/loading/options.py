@@ -8,7 +8,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from drafter.dspark.load import SHIPPED
+from drafter.dspark.load import path_of
 from drafter.registry import DSPARK_KINDS, DrafterChoice, DrafterSettings
 from target.errors import UserError, check_choice
 from target.kernels.matrix import CACHE_BYTES, QUANTS, Packing
@@ -125,7 +125,7 @@ def choose_drafter(target: TargetSettings, drafter: DrafterSettings, preset: Pre
         if kind == "model" and preset.small_model:
             path, quant = preset.small_model, "q8_0"
         elif kind in DSPARK_KINDS:
-            path = str(SHIPPED) if preset.drafter == "shipped" else preset.drafter
+            path = preset.drafter and path_of(preset.drafter)
             quant, k = preset.drafter_quant or quant, preset.k
     quant = drafter.quant or ("none" if target.dtype == "float32" else quant)
     return DrafterChoice(drafter, kind, path, checked_quant("drafter.quant", quant, target), path == preset.drafter, k)

@@ -1,16 +1,18 @@
-"""A user's own drafter, policy or rule, named in their config."""
+"""A user's own drafter, policy, rule, loss or head, named in their config."""
 
 import inspect
 import sys
 import traceback
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from importlib.util import find_spec
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 from drafter.base import Drafter
+from drafter.dspark.load import DSparkSpec
+from drafter.dspark.user_head import Head
 from drafter.registry import DrafterSettings
 from drafter.spec import DrafterSpec
 from drafter.target_view import TargetSizes
@@ -39,26 +41,45 @@ def module_of(name: str) -> str:
 
 
 def instantiate(group: str, name: str, base: type[T], options: dict[str, Any]) -> T:
+    """Builds the class that `group._target_` names."""
+    return build_class(f"{group}._target_", name, base, f"{group}.options", options)
+
+
+def build_class(
+    setting: str, name: str, base: type[T], options_setting: str, options: dict[str, Any], *sizes: int
+) -> T:
     """Builds a user's class from its name and options. What its module or constructor raises is left as it is."""
     remedy = "Write module.Class, for a module that is installed or in the folder that --config-dir names."
     if not (module := module_of(name)):
-        raise UserError(f"{group}._target_={name} cannot be found. {remedy}")
+        raise UserError(f"{setting}={name} cannot be found. {remedy}")
     loaded, attribute = import_module(module), name[len(module) + 1 :]
     try:
         found = attrgetter(attribute)(loaded)
     except AttributeError as error:
-        raise UserError(f"{group}._target_={name} cannot be found: {module} has no {attribute}. {remedy}") from error
+        raise UserError(f"{setting}={name} cannot be found: {module} has no {attribute}. {remedy}") from error
     if not (isinstance(found, type) and issubclass(found, base)):
-        raise UserError(f"{group}._target_={name} must be a subclass of spec.{base.__name__}.")
+        raise UserError(f"{setting}={name} must be a subclass of spec.{base.__name__}.")
     if lacking := sorted(getattr(found, "__abstractmethods__", ())):
-        raise UserError(
-            f"{group}._target_={name} must be a complete subclass of spec.{base.__name__}. Define `{lacking[0]}`."
-        )
+        raise UserError(f"{setting}={name} must be a complete subclass of spec.{base.__name__}. Define `{lacking[0]}`.")
     try:
-        inspect.signature(found).bind(**options)
+        inspect.signature(found).bind(*sizes, **options)
     except TypeError as error:
-        raise UserError(f"{group}.options do not fit {name}: {error}.") from error
-    return found(**options)
+        raise UserError(f"{options_setting} do not fit {name}: {error}.") from error
+    return found(*sizes, **options)
+
+
+def with_own_head(spec: DrafterSpec, name: str | None) -> DrafterSpec:
+    """Builds the head of a drafter that was trained with a user's. Its files name the class, but never choose code."""
+    if not (isinstance(spec, DSparkSpec) and spec.config.own_head):
+        if name:
+            raise UserError(f"drafter.head={name} is for a drafter that was trained with train.head. Drop it.")
+        return spec
+    config, options = spec.config, spec.config.own_head.get("options", {})
+    if not name:
+        trained = shown(config.own_head.get("class"))
+        raise UserError(f"{spec.label} was trained with a head of its own, {trained}. Name its class in drafter.head.")
+    head = build_class("drafter.head", name, Head, "The drafter's options", options, config.hidden, config.vocab)
+    return replace(spec, own_head=head)
 
 
 def raised_by(error: BaseException | None, names: Collection[str]) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from drafter.base import Drafter
 from drafter.dspark.formats import FORMAT_KEYS
-from drafter.dspark.load import SHIPPED
+from drafter.dspark.load import path_of
 from drafter.eagle3.formats import is_eagle3
 from drafter.registry import DSPARK_KINDS, KINDS, DrafterChoice, DrafterSettings, Pairing, check_ahead, read_drafter
 from drafter.spec import DrafterSpec
@@ -20,7 +20,7 @@ from spec.loading.options import (
     choose_packing,
     presets,
 )
-from spec.loading.plugins import PluginSpec, own_drafter
+from spec.loading.plugins import PluginSpec, own_drafter, with_own_head
 from spec.loading.recognition import Match, match_of
 from spec.policy.base import Policy
 from target.checkpoint.config import Config
@@ -119,7 +119,7 @@ def resolve(
     elif target.path is not None and drafter.path is None and choice.kind in DSPARK_KINDS and choice.path:
         log.info("The target has %s's config, so it gets that drafter. A fine-tune needs its own.", match.preset.label)
     pairing = Pairing(checkpoint, architecture, tokenizer, packing.quant, k, most_k, download)
-    return replace(resolved, drafter=read_drafter(choice, pairing), usual_k=choice.usual_k)
+    return replace(resolved, drafter=with_own_head(read_drafter(choice, pairing), drafter.head), usual_k=choice.usual_k)
 
 
 def match_for(target: TargetSettings, source: Checkpoint | Config) -> Match:
@@ -139,7 +139,7 @@ def choice_for(target: TargetSettings, drafter: DrafterSettings, match: Match) -
     choice, alike = choose_drafter(target, drafter, match.preset), match.alike
     if not match.difference:
         return choice
-    path = SHIPPED if alike.drafter == "shipped" else alike.drafter
+    path = alike.drafter and path_of(alike.drafter)
     return choice._replace(
         doubt=f"It has {alike.label}'s shape, but {match.difference}. That model's is drafter.path={path}\n"
     )

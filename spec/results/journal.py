@@ -37,7 +37,7 @@ def first_change(earlier: dict[str, Any], now: dict[str, Any], free: Collection[
     """Returns the first setting that differs. Those that one release has and the other lacks do not count."""
     earlier, now = flatten(earlier), flatten(json.loads(json.dumps(now)))
     keys = [key for key in earlier if key in now and key not in free]
-    keys = [key for key in keys if key.endswith(".options") or not isinstance(now[key], dict)]
+    keys = [key for key in keys if key.endswith("options") or not isinstance(now[key], dict)]
     return next((key for key in keys if earlier[key] != now[key]), None)
 
 

@@ -25,10 +25,12 @@ from spec.prompts.files import read_prompts
 from spec.prompts.records import Prompt
 from spec.results import folder as results
 from spec.verify import rule_labels
+from target.checkpoint.hf import Checkpoint
 from target.devices import find_devices, name_of
 from target.errors import UserError, printable
 from target.models.target import Target
 from target.parallel.group import ProcessGroup
+from target.standin import SOURCE
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +43,11 @@ def say(text: str, end: str = "\n") -> None:
 def out_folder(settings: Settings) -> Path:
     settings.out = settings.out or results.default_out(settings.task)
     return Path(settings.out).expanduser()
+
+
+def source_of(settings: Settings, checkpoint: Checkpoint) -> str:
+    """Returns the hub id or path of the target, or of the model that a stand-in was made from."""
+    return SOURCE if "standin" in checkpoint.config else settings.target.path or settings.target.preset.source
 
 
 def given_prompts(settings: Settings) -> list[Prompt]:

@@ -13,6 +13,7 @@ from os.path import expanduser, isdir, isfile
 from pathlib import Path
 from typing import Any
 
+from drafter.dspark.load import path_of
 from spec.cli.settings import Settings
 from spec.loading.options import choose_drafter
 from spec.loading.resolve import preset_of
@@ -61,7 +62,7 @@ def inputs_of(
     }
     with quiet(logging.WARNING):
         if trains:
-            path = settings.train.start
+            path = settings.train.start and path_of(settings.train.start)
         elif settings.drafter._target_ or settings.drafter.name == "none":
             path = None
         else:
@@ -74,6 +75,8 @@ def inputs_of(
         if plugin._target_:
             facts[f"the code of {group}._target_ has"] = files_digest(code_of(plugin._target_))
             facts[f"a file that {group}.options names has"] = files_digest(files_named(plugin.options))
+    for setting, name in settings.classes.items():
+        facts[f"the code of {setting} has"] = files_digest(code_of(name))
     return facts
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from drafter.registry import DSPARK_KINDS, DrafterSettings
+from drafter.train.recipe import inherit
 from spec.api import Engine
 from spec.cli.settings import Settings
 from spec.cli.unused import UNCONSTRAINED
@@ -34,6 +35,7 @@ T = TypeVar("T")
 
 # Training times nothing, so it may go on elsewhere. Its seed is train.seed.
 FREE_IN_TRAINING = *FREE, *"seed device kernels threads split offload.experts offload.layers prefill_chunk".split()
+FREE_IN_TRAINING += "train.device", "train.precision"
 
 
 @dataclass
@@ -59,6 +61,7 @@ def changed_setting(settings: Settings, out: Path) -> str | None:
     """Returns the first setting that differs from the run in `out`. An unset seed or prefill chunk takes that run's."""
     earlier = read_json(out / SETTINGS).get("settings", {})
     if settings.kind.trains:
+        inherit(settings.train, earlier.get("train", {}))
         return first_change(earlier, asdict(settings), FREE_IN_TRAINING)
     if not settings.seeded:
         settings.seed = earlier.get("seed")

@@ -122,4 +122,4 @@ class ProcessGroup(SingleProcess):
         return json.loads(data[8:size])
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
-        dist.all_reduce(tensor)
+        dist.all_reduce(tensor, group=self.group_for(tensor.device))

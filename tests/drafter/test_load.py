@@ -1,6 +1,4 @@
-import json
 import logging
-from dataclasses import asdict
 
 import pytest
 import torch
@@ -8,7 +6,6 @@ from safetensors.torch import load_file
 
 from drafter.dspark.config import AttentionMask
 from drafter.dspark.load import SHIPPED, inspect
-from drafter.dspark.recipe import Recipe
 from spec import Engine, Fixed, Threshold, UserError
 from target.checkpoint.hf import Checkpoint
 from tests.support import GOLDEN, PAIR, altered
@@ -87,13 +84,10 @@ def test_a_threshold_needs_confidences():
         Engine.load(GOLDEN / "e2e_zlab/target", GOLDEN / "e2e_zlab", policy=Threshold(threshold=0.5))
 
 
-def test_the_shipped_drafter_has_the_default_recipes_shape():
+def test_the_shipped_drafter_is_a_small_dspark():
     config = inspect(Checkpoint(SHIPPED))
     assert (config.format, len(config.masks), config.block, config.confidence) == ("speculators", 5, 7, True)
     assert sum(file.stat().st_size for file in SHIPPED.iterdir()) <= 25_000_000
-    recipe, shape = json.loads((SHIPPED / "config.json").read_text())["spec"]["training"], asdict(Recipe())
-    effort = "conversations", "steps", "batch", "lr", "scored", "start", "seed"
-    assert all(recipe[key] == value for key, value in shape.items() if key not in effort)
 
 
 @pytest.mark.hub

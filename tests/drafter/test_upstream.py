@@ -10,7 +10,9 @@ from safetensors.torch import load_file
 from drafter.base import Text
 from drafter.dspark.drafter import DSpark
 from drafter.dspark.load import inspect, load_dspark
-from drafter.dspark.loss import Blocks, block_loss, labels_of, teacher_force
+from drafter.train.dspark import run_blocks
+from drafter.train.examples import Blocks, labels_of
+from drafter.train.loss import Drafts, Paper, weighted_mean
 from spec import Engine, Fixed, Sampling, Threshold
 from spec.engine.pages import pages_for
 from target.batch import Chunk
@@ -45,6 +47,13 @@ def load(case, folder, kernels):
 
 def close(ours, theirs):
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+
+def teacher_force(drafter, sequences, tokens):
+    config = drafter.config
+    slots = torch.nn.functional.pad(tokens[:, :1], (0, config.slots - 1), value=config.mask_token)
+    x = drafter.kernels.take(drafter.embedding, slots.flatten())
+    return drafter.chain.forced(run_blocks(drafter.backbone, sequences, x, config.slots)[0], tokens[:, :-1])
 
 
 def check_links(links, data, row, prefix=""):
@@ -87,9 +96,8 @@ def test_the_training_pass_gives_the_same_blocks(case, folder):
     data, drafter = CASES[case], load(case, folder, "torch")
     prefix = "forced_" if "forced_tokens" in data else ""
     tokens = torch.cat([data["anchor_tokens"][:, None], data["forced_tokens" if prefix else "draft_tokens"]], 1)
-    sequences = [Blocks(data["features"], part) for part in data["context_lengths"].chunk(2)]
-    links = teacher_force(drafter.backbone, drafter.chain, drafter.embedding, sequences, tokens)
-    close(torch.stack([link.logits for link in links], 1), data["forced_logits" if prefix else "base_logits"])
+    sequences = [Blocks(data["features"], part, None) for part in data["context_lengths"].chunk(2)]
+    close(teacher_force(drafter, sequences, tokens)[0], data["forced_logits" if prefix else "base_logits"])
 
 
 @pytest.mark.parametrize("case, folder", drafters("input_ids"))
@@ -127,12 +135,13 @@ def test_loss(case, folder):
         anchors = anchors[anchors >= 0]
         logits, taps = forward(target, ids.tolist(), drafter.taps)
         positions, carries = labels_of(ids, mask, anchors, drafter.block)
-        sequences.append(Blocks(taps, anchors))
+        sequences.append(Blocks(taps, anchors, ids))
         tokens.append(ids[torch.cat([anchors[:, None], positions], 1)])
         p.append(logits.softmax(-1)[positions - 1])
         supervised.append(carries)
     tokens, supervised = torch.cat(tokens), torch.cat(supervised)
     assert torch.equal(supervised, data["supervised"][data["anchors"] >= 0].bool())
-    links = teacher_force(drafter.backbone, drafter.chain, drafter.embedding, sequences, tokens)
-    for name, value in block_loss("paper", links, torch.cat(p).unbind(1), tokens[:, 1:], supervised).items():
-        close(value, data[name])
+    logits, confidence = teacher_force(drafter, sequences, tokens)
+    drafts = Drafts(logits, torch.cat(p), tokens[:, 1:], confidence)
+    for name, value in (Paper().terms(drafts) | {"loss": Paper()(drafts)}).items():
+        close(weighted_mean(value, supervised), data[name])

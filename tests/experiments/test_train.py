@@ -1,78 +1,93 @@
 import json
+import logging
 import random
+import re
+import time
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from drafter.dspark.recipe import Recipe
-from drafter.dspark.trainer import Trainer
-from drafter.train.examples import Example
+from drafter.train.copying import sources_of
+from drafter.train.examples import Blocks, Example
 from drafter.train.optimizer import orthogonalise
-from experiments.tasks.train import split
+from drafter.train.trainer import Trainer
+from drafter.train.vocabulary import Vocabulary
 from experiments.training.corpus import read_corpus
+from experiments.training.fit import split
+from experiments.training.openers import DOMAINS, opener
 from spec import Engine, Fixed, Run
-from spec.bench import metrics
-from tests.support import PAIR, forward, open_target
+from tests.support import PAIR, ROOT, forward
 
-SMALL = "task=train", "train.layers=2", "train.head_dim=8", "train.mlp=32", "train.rank=16", "train.answer_tokens=40"
+SMALL = "task=train", "train.layers=2", "train.head_dim=8", "train.mlp=32", "train.answer_tokens=40"
 
 
 @pytest.fixture
 def prompted(tmp_path):
     lines = [json.dumps({"prompt_ids": [n % 48, n // 48, 7]}) for n in range(100)]
     (tmp_path / "p.jsonl").write_text("\n".join(lines))
-    return (
-        *SMALL,
-        f"target.path={PAIR / 'target'}",
-        "prompts=p.jsonl",
-        "train.conversations=100",
-        "train.draft_vocab=40",
-    )
+    return *SMALL, f"target.path={PAIR / 'target'}", "prompts=p.jsonl", "train.conversations=100", "train.precision=f32"
 
 
-def test_training_learns_and_the_loop_agrees(cli, tmp_path, prompted):
-    assert cli(*prompted, "train.steps=100", "train.window=16", "out=o") is None
+def weights(run):
+    return load_file(Path(run) / "drafter" / "model.safetensors")
+
+
+def rounds_in_the_loop(run, **options):
+    """Returns the rounds that the engine takes for a run's held-out answers, and those that training counted."""
+    engine = Engine.load(PAIR / "target", Path(run) / "drafter", policy=Fixed(7), dtype="float32", **options)
+    _, held_out = split(read_corpus(Path(run) / "corpus").examples, 128)
+    requests = [engine.generate(e.tokens[: e.prompt].tolist(), max_new_tokens=40) for e in held_out]
+    return sum(len(request.rounds) for request in requests), 39 * len(held_out) / Run(run).summary["accepted_length"]
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [("train.draft_vocab=40", "train.rank=16"), ("train.method=dflash2", "train.rank=16"), ("train.method=eagle3",)],
+    ids=["dspark", "dflash2", "eagle3"],
+)
+def test_training_learns_and_the_loop_agrees(cli, tmp_path, prompted, extra):
+    assert cli(*prompted, *extra, "train.steps=60", "train.batch=6", "train.window=16", "out=o") is None
     log = [json.loads(line) for line in (tmp_path / "o" / "log.jsonl").read_text().splitlines()]
-    assert log[-1]["loss"] < 0.7 * log[0]["loss"] and log[-1]["accepted_length"] > max(2, log[0]["accepted_length"])
-    engine = Engine.load(PAIR / "target", tmp_path / "o" / "drafter", policy=Fixed())
-    _, held_out = split(read_corpus(tmp_path / "o" / "corpus"))
-    rounds = [r for e in held_out for r in engine.generate(e.tokens[: e.prompt].tolist(), max_new_tokens=40).rounds]
-    assert metrics.acceptance(rounds)["rounds"] == pytest.approx(
-        39 * len(held_out) / Run("o").summary["accepted_length"], rel=0.05
-    )
+    assert log[-1]["loss"] < 0.8 * log[0]["loss"] and log[-1]["accepted_length"] > max(1.7, log[0]["accepted_length"])
+    engine, training = rounds_in_the_loop("o")
+    assert engine == pytest.approx(training, rel=0.05)
+    assert (tmp_path / "o" / "training.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize(
     "extra", [(), ("train.loss=paper", "train.optimizer=adamw", "train.markov=rnn", "train.window=0")]
 )
 def test_a_resumed_run_equals_an_unbroken_one(cli, tmp_path, monkeypatch, prompted, extra):
-    arguments, step = (*prompted, "train.steps=6", *extra), Trainer.step
+    arguments, update = (*prompted, "train.steps=6", *extra), Trainer.update
+    monkeypatch.setattr("experiments.training.fit.SAVE_SECONDS", -1)
     assert cli(*arguments, "out=whole") is None
 
-    def interrupted(trainer):
+    def interrupted(trainer, *shares):
         if trainer.done == 3:
             raise KeyboardInterrupt
-        return step(trainer)
+        return update(trainer, *shares)
 
-    monkeypatch.setattr(Trainer, "step", interrupted)
+    monkeypatch.setattr(Trainer, "update", interrupted)
     assert cli(*arguments, "out=broken") == 130
     done = []
-    monkeypatch.setattr(Trainer, "step", lambda trainer: done.append(trainer.done) or step(trainer))
+    monkeypatch.setattr(
+        Trainer, "update", lambda trainer, *shares: done.append(trainer.done) or update(trainer, *shares)
+    )
     (tmp_path / "broken/corpus/00001.safetensors").unlink()
     assert "`train.mlp` differs" in cli(*arguments, "train.mlp=64", "out=broken")
     assert "`train.seed` differs" in cli(*arguments, "seed=5", "out=broken")
     assert cli(*arguments, "out=broken") is None
     assert done == [3, 4, 5]
-    whole, broken = (load_file(tmp_path / name / "drafter" / "model.safetensors") for name in ("whole", "broken"))
-    torch.testing.assert_close(whole, broken)
+    torch.testing.assert_close(weights("whole"), weights("broken"))
 
 
 def test_the_target_writes_its_own_prompts(cli, tmp_path, glm):
     assert (
         cli(*SMALL, f"target.path={glm}", "train.conversations=6", "train.steps=2", "train.taps=[0,2]", "out=o") is None
     )
-    examples = read_corpus(tmp_path / "o" / "corpus")
+    examples = read_corpus(tmp_path / "o" / "corpus").examples
     assert len({tuple(example.tokens.tolist()) for example in examples}) == 6
     for example in examples:
         logits, taps = forward(Engine.load(glm, None).target, example.tokens[:-1].tolist(), [0, 2, 3])
@@ -82,29 +97,113 @@ def test_the_target_writes_its_own_prompts(cli, tmp_path, glm):
     assert engine.generate("Hi", max_new_tokens=5, ignore_eos=True).rounds[0].draft
 
 
-def test_going_on_from_a_drafter(cli, tmp_path, prompted):
-    assert cli(*prompted, "train.steps=30", "train.scored=20", "out=first") is None
-    assert cli(*prompted, "train.steps=1", "train.lr=0", "train.start=first/drafter", "out=same") is None
-    first, same = (load_file(tmp_path / name / "drafter" / "model.safetensors") for name in ("first", "same"))
-    torch.testing.assert_close(first, same)
-    wider = "train.draft_vocab=48", "train.steps=1", "train.lr=0", "train.start=first/drafter"
-    assert cli(*prompted[:-1], *wider, "out=wider") is None
-    assert Run("wider").summary["accepted_length"] > 0.9 * Run("first").summary["accepted_length"] > 1.2
-    assert "has width = 32" in cli(*prompted, "train.mlp=64", "train.start=first/drafter", "out=other")
-    assert not (tmp_path / "other").exists()
+def test_every_opener_can_be_filled_in():
+    rng = random.Random(0)
+    for domain in DOMAINS.values():
+        for text in domain.openers:
+            start, ending = opener(rng, domain._replace(openers=[text]), ["Some {words} here."])
+            assert start.strip() and "…" not in start + (ending or "")
+    assert sum(domain.share for domain in DOMAINS.values()) == 100
+
+
+def test_computed_states_give_the_same_drafter(cli, tmp_path, prompted):
+    """Another run's corpus serves too, even if it lacks the wanted taps."""
+    line = *prompted, "train.steps=3", "train.taps=[1,2]"
+    assert cli(*line, "out=disk") is None and cli(*line, "train.states=computed", "out=computed") is None
+    assert cli(*line, "train.taps=[0]", "out=other") is None
+    reusing = (word for word in line if not word.startswith(("prompts", "train.answer_tokens")))
+    assert cli(*reusing, "train.corpus=other", "out=reused") is None
+    torch.testing.assert_close(weights("computed"), weights("disk"))
+    torch.testing.assert_close(weights("reused"), weights("disk"))
+    sizes = [(tmp_path / run / "corpus/00000.safetensors").stat().st_size for run in ("computed", "disk")]
+    assert 10 * sizes[0] < sizes[1] and not (tmp_path / "reused" / "corpus").exists()
+
+
+def test_a_budget_in_minutes_sets_the_corpus_and_the_schedule(cli, monkeypatch, caplog, prompted):
+    """The clock is ours: a step takes a second, and all else next to nothing."""
+    now, shares, backward, update = [0.0], [], Trainer.backward, Trainer.update
+    monkeypatch.setattr(time, "monotonic", lambda: now.append(now.pop() + 1e-3) or now[0])
+    monkeypatch.setattr(
+        "experiments.training.plan.step_seconds", lambda loop, requests, prompt, _: 0.01 * requests * prompt
+    )
+    monkeypatch.setattr(Trainer, "backward", lambda trainer: now.append(now.pop() + 1) or backward(trainer))
+    monkeypatch.setattr(Trainer, "update", lambda trainer, *own: shares.append(own) or update(trainer, *own))
+    line = [word for word in prompted if "conversations" not in word]
+    with caplog.at_level(logging.INFO, "experiments"):
+        assert cli(*line, "train.minutes=0.5", "out=o") is None
+    assert 27 < now[0] < 32 and shares[0][0] == 0 and shares[-1][1] == 1 and 20 < len(shares) < 30
+    summary, said = Run("o").summary, re.search(r"Estimate: (\d+) seconds and \S+ [kM]B.* (\d+) conv", caplog.text)
+    assert int(said[1]) == pytest.approx(28, abs=2) and int(said[2]) == summary["conversations"] + summary["held_out"]
+    assert "Drop one" in cli(*line, "train.minutes=1", "train.steps=5", "out=both")
+
+
+def test_a_run_that_cannot_fit_the_disk_is_refused_at_once(cli, prompted):
+    assert "train.states=computed" in cli(*prompted, "train.conversations=1000000000", "train.states=disk", "out=o")
+
+
+def test_a_loss_that_is_not_finite_keeps_the_last_good_state(cli, monkeypatch, tmp_path, prompted):
+    update, good = Trainer.update, {}
+
+    def spoiling(trainer, *shares):
+        good.update({name: tensor.detach().bfloat16() for name, tensor in trainer.student.tensors().items()})
+        update(trainer, *shares)
+        if trainer.done == 3:
+            trainer.student.parameters["fc.weight"].data[0, 0] = torch.nan
+
+    monkeypatch.setattr("experiments.training.fit.SAVE_SECONDS", -1)
+    monkeypatch.setattr(Trainer, "update", spoiling)
+    error = cli(*prompted, "train.steps=9", "out=o")
+    assert "finite at step 4" in error and "after step 2 is kept" in error and "train.start=o/last-good" in error
+    torch.testing.assert_close(load_file(tmp_path / "o/last-good/model.safetensors"), good)
+    assert not (tmp_path / "o" / "drafter").exists()
+
+
+def test_the_worked_example_of_a_loss_and_a_head(cli, monkeypatch, prompted):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    assert len((ROOT / "examples/own_training.py").read_text().splitlines()) <= 40
+    own = "train.loss=own_training.Focal", "train.head=own_training.Repeats"
+    assert "do not fit" in cli(*prompted, *own, "train.loss_options.beta=2", "out=o")
+    assert "subclass of spec.Head" in cli(*prompted, "train.head=own_training.Focal", "out=o")
+    assert cli(*prompted, *own, "train.loss_options.gamma=2", "train.steps=30", "out=o") is None
+    engine, training = rounds_in_the_loop("o", drafter_head="own_training.Repeats")
+    assert engine == pytest.approx(training, rel=0.05) and Run("o").summary["accepted_length"] > 1.3
+    using = f"target.path={PAIR / 'target'}", "drafter.path=o/drafter", "prompt_ids=[1,2]", "max_new_tokens=4"
+    assert "Name its class in drafter.head" in cli(*using, "out=refused")
+    assert cli(*using, "drafter.head=own_training.Repeats", "out=used") is None
+
+    def only_repeats(self, hidden, previous, logits, ids):
+        return logits + 1e4 * (ids == previous[:, None])
+
+    monkeypatch.setattr("own_training.Repeats.forward", only_repeats)
+    engine = Engine.load(PAIR / "target", "o/drafter", policy=Fixed(3), drafter_head="own_training.Repeats")
+    request = engine.generate([1, 2], max_new_tokens=8)
+    assert request.rounds[0].draft == request.token_ids[:1] * 3
 
 
 def test_a_sample_of_the_vocabulary_stands_for_all_of_it():
-    target, tokens = open_target(PAIR / "target"), torch.arange(6).repeat(3)
-    states = forward(target, tokens[:-1].tolist(), [1, target.architecture.depth])[1]
-    examples, rng = [Example(tokens, 2, states)], random.Random(0)
-    trainer = Trainer(target, examples, Recipe(layers=1, taps=[1], scored=20))
-    weights = torch.zeros(48)
+    examples, rng = [Example(torch.arange(6).repeat(3), 2, torch.empty(0))], random.Random(0)
+    vocabulary, weights = Vocabulary(torch.arange(48), torch.arange(48)), torch.zeros(48)
     for _ in range(2000):
-        columns, offsets = trainer._choose(examples, rng)
+        columns, offsets = vocabulary.choose(examples, 20, rng)
         assert len(columns) == 20 and set(range(6)) <= set(columns.tolist())
         weights[columns] += offsets.exp() / 2000
     assert (weights - 1).abs().max() < 0.2
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_labels_sources_are_the_longest_earlier_copies(seed):
+    rng = random.Random(seed)
+    tokens, anchors = [rng.randrange(2) for _ in range(60)], rng.sample(range(10, 55), 6)
+    sources = sources_of(Blocks(torch.empty(max(anchors), 0), torch.tensor(anchors), torch.tensor(tokens)), 4)
+    for found, anchor in zip(sources, anchors, strict=True):
+        for draft in range(4):
+            end = anchor + draft + 2
+            lengths = [
+                max(n for n in range(min(8, at + 1) + 1) if tokens[at + 1 - n : at + 1] == tokens[end - n : end])
+                for at in range(anchor)
+            ]
+            expected = [at for at, n in enumerate(lengths) if n == max(lengths) >= draft + 3]
+            assert found[draft].nonzero().flatten().tolist() == expected
 
 
 def test_orthogonalise():

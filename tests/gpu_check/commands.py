@@ -6,6 +6,7 @@ import re
 import socket
 import subprocess
 import sys
+from functools import partial
 from importlib.util import find_spec
 
 from tests.gpu_check.stage import NotRun
@@ -81,15 +82,31 @@ def job(setup):
 
 
 def training(setup):
-    def problem():
-        recipe = f"steps={setup.sized(20, 2)} conversations=20 answer_tokens=8 batch=2 draft_vocab=64 layers=1"
-        target = f"target.path={setup.golden() / 'hf'}", f"device={setup.device}"
-        out = run(setup, "run", "task=train", *target, *(f"train.{setting}" for setting in recipe.split()))
-        losses = [json.loads(line).get("loss") for line in (out / "log.jsonl").read_text().splitlines()]
-        setup.note(losses=(losses := [loss for loss in losses if loss is not None]))
-        return not (losses and all(0 <= loss < 1e3 for loss in losses)) and f"its losses are {losses}"
+    """Each method must learn on the device in mixed precision, about as it does on the CPU in float32."""
+    prompts = setup.scratch / "training.jsonl"
+    prompts.write_text("".join(json.dumps({"prompt_ids": [n % 48, n // 48, 7]}) + "\n" for n in range(60)))
+    recipe = f"steps={setup.sized(60, 12)} conversations=60 answer_tokens=16 batch=4 layers=1 head_dim=8 mlp=32"
+    line = "task=train", f"target.path={PAIR / 'target'}", f"prompts={prompts}"
+    line += tuple(f"train.{setting}" for setting in recipe.split())
+    on_device = f"device={setup.device}", f"train.device={setup.device}", "train.precision=bf16"
 
-    setup.check("training", problem)
+    def problem(method, states):
+        out = run(setup, method, *line, f"train.method={method}", *on_device, f"train.states={states}")
+        summary, first = summary_of(out), json.loads((out / "log.jsonl").read_text().splitlines()[0])
+        setup.note(**{method: {key: summary[key] for key in ("loss", "accepted_length", "training_seconds")}})
+        if not (setup.rehearsal or summary["training_device"].startswith("cuda")):
+            return f"it trained on {summary['training_device']}"
+        if not summary["loss"] < first["loss"]:
+            return f"its loss went from {first['loss']} to {summary['loss']}"
+        if setup.rehearsal:
+            return None
+        exact = run(setup, f"{method}-cpu", *line, f"train.method={method}", "device=cpu", "train.precision=f32")
+        theirs = summary_of(exact)["loss"]
+        return abs(summary["loss"] / theirs - 1) > 0.1 and f"its loss is {summary['loss']}, and the CPU's {theirs}"
+
+    runs = ("dspark", "computed"), ("dflash2", "disk"), ("eagle3", "disk")
+    for method, states in setup.sized(runs, runs[:1]):
+        setup.check(f"training {method}", partial(problem, method, states))
 
 
 def gpus(setup):

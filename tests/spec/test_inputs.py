@@ -48,8 +48,8 @@ def files(tmp_path, monkeypatch, llama):
     shutil.copytree(llama, tmp_path / "llama")
     (tmp_path / "p.jsonl").write_text("".join(json.dumps({"prompt_ids": [1, n]}) + "\n" for n in range(3)))
     monkeypatch.setattr("experiments.trace.LEAST_ROUNDS", 1)
-    monkeypatch.setattr("experiments.tasks.train.SAVE_SECONDS", -1)
-    monkeypatch.setattr("experiments.tasks.train.fit.__defaults__", (1,))  # so that most saves fall between checks
+    monkeypatch.setattr("experiments.training.fit.SAVE_SECONDS", -1)
+    monkeypatch.setattr("experiments.training.fit.CHECKS", 1)  # so that most saves fall between checks
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
     monkeypatch.setattr("target.kernels.cpu.ops.PROBE_BYTES", 1 << 20)
 

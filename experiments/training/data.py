@@ -1,0 +1,145 @@
+"""Gets a run its examples: it plans the run, and writes a corpus or opens another run's."""
+
+import logging
+import time
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from drafter.train.examples import Example, HiddenStates
+from experiments.training.corpus import Corpus, Origin, read_corpus, write_corpus
+from experiments.training.fit import split
+from experiments.training.openers import DOMAINS
+from experiments.training.plan import Plan, duration, make_plan
+from experiments.training.setup import Setup
+from experiments.training.writer import Prompts, Writer
+from spec.results.journal import Journal
+from spec.tasks.resume import Start
+from target.devices import name_of
+from target.digests import digest_of
+from target.errors import UserError
+from target.files import check_space, decimal
+from target.load import fingerprint
+
+log = logging.getLogger(__name__)
+
+CORPUS = "corpus"
+OVERRUN = 1.25  # how far past its planned time the corpus of a timed run may go
+LEAST_SHARE = 0.25  # of train.minutes that training gets, however long the rest took
+CLOSING_STEPS = 2  # what checking a held-out answer costs, against training on one
+LONG = 3 * 3600  # seconds from which a run suggests a limit
+
+
+class Data(NamedTuple):
+    """What training reads, and how long it has."""
+
+    examples: list[Example]
+    held_out: list[Example]
+    states: HiddenStates
+    seconds: float | None
+
+
+class Clock(NamedTuple):
+    """The time that a run has taken, over all its attempts."""
+
+    began: float
+    minutes: float | None
+    journal: Journal
+
+    def left(self) -> float | None:
+        return 60 * self.minutes - (time.monotonic() - self.began) if self.minutes else None
+
+    def note(self) -> None:
+        if self.minutes:
+            self.journal.note("spent", time.monotonic() - self.began)
+
+
+def reused_corpus(setup: Setup) -> Corpus:
+    """Opens train.corpus, which names a corpus or the run that holds one."""
+    recipe = setup.recipe
+    folder = Path(str(recipe.corpus)).expanduser()
+    examples, origin = read_corpus(folder / CORPUS if (folder / CORPUS).is_dir() else folder)
+    if not examples:
+        raise UserError(f"train.corpus={recipe.corpus} holds no corpus. Give the folder of a run of task=train.")
+    if max(int(example.tokens.max()) for example in examples) >= setup.architecture.vocab:
+        raise UserError(f"train.corpus={recipe.corpus} has another vocabulary than this target. Drop it.")
+    return Corpus(examples[: recipe.conversations], origin)
+
+
+def announce(setup: Setup, plan: Plan, seconds: float | None, out: Path) -> None:
+    recipe, ops = setup.recipe, setup.kernels
+    steps = recipe.steps or max(1, round(((seconds or 0) - plan.corpus_seconds) / plan.step_seconds))
+    training = steps * plan.step_seconds
+    source = "another run's" if recipe.corpus else f"{duration(plan.corpus_seconds)} to write"
+    log.info(
+        "Estimate: %s and %s of disk. That is %s %d conversations, and %s for %d steps on %s in %s.%s",
+        duration(plan.corpus_seconds + training),
+        decimal(plan.corpus_bytes + plan.other_bytes),
+        source,
+        plan.conversations,
+        duration(training),
+        steps,
+        name_of(ops.device),
+        str(ops.dtype).removeprefix("torch."),
+        "" if plan.stored else " The hidden states are computed at each step, and not stored.",
+    )
+    if not recipe.minutes and plan.corpus_seconds + training > LONG:
+        log.info("For a shorter run, stop this one and set train.minutes.")
+    if seconds is not None and plan.corpus_seconds > (1 - LEAST_SHARE) * seconds:
+        log.warning("train.minutes=%g is too short for that corpus, so the run may take longer.", recipe.minutes)
+    log.info("Training in %s. If it stops, run the same command with out=%s.", out, out)
+
+
+def planned(setup: Setup, start: Start, writer: Writer, clock: Clock, reused: int) -> Plan:
+    """Makes the plan, or takes an earlier attempt's, says what it is, and checks that the disk has room."""
+    ranks, journal = setup.ranks, start.journal
+    own = journal.earlier.get("plan") or make_plan(setup, writer, start.out, clock.left(), reused)
+    announce(setup, plan := Plan(*ranks.broadcast(own)), clock.left(), start.out)
+    size = plan.corpus_bytes + plan.other_bytes - sum(path.stat().st_size for path in start.out.rglob("*.safetensors"))
+    remedy = "Free some space, or set train.states=computed."
+    ranks.attempt(partial(check_space, start.out, size, "Training", remedy))
+    journal.once("plan", lambda: plan)
+    return plan
+
+
+def obtain_corpus(setup: Setup, start: Start, prompts: Prompts, clock: Clock) -> tuple[Corpus, Plan]:
+    """Writes the corpus, unless it is another run's. Its origin has only the taps that this run can use."""
+    recipe, ranks, engine, journal = setup.recipe, setup.ranks, start.engine, start.journal
+    ours = Origin(f"{fingerprint(engine.target.checkpoint)} {engine.target.quant}", list(setup.config().taps))
+    if reused := recipe.corpus and reused_corpus(setup):
+        facts = {"train.corpus has": digest_of([example.tokens.tolist() for example in reused.examples])}
+        ranks.attempt(lambda: None if ranks.rank else journal.require(facts))
+        prompts = [(example.tokens[: example.prompt].tolist(), "") for example in reused.examples]  # for the timing
+    words = prompts, recipe.domains or [*DOMAINS], recipe.answer_tokens, recipe.seed, setup.settings.thinking
+    writer = Writer(engine.target, engine.tokenizer, ours.taps, *words)
+    plan = planned(setup, start, writer, clock, len(reused.examples) if reused else 0)
+    if reused:
+        if not reused.origin or reused.origin.target != ours.target:
+            log.warning("train.corpus may be from another target or weight type, whose greedy answers would differ.")
+            return reused._replace(origin=ours._replace(taps=[])), plan
+        return reused, plan
+    folder, origin = start.out / CORPUS, ours if plan.stored else ours._replace(taps=[])
+    deadline = float("inf") if recipe.conversations else clock.began + OVERRUN * plan.corpus_seconds
+    if not ranks.broadcast("training seconds" in journal.earlier):  # after which a corpus that was cut short stays so
+        ranks.attempt(partial(write_corpus, folder, writer, origin, plan.conversations, ranks, deadline, clock.note))
+    return read_corpus(folder)._replace(origin=origin), plan
+
+
+def gather_data(setup: Setup, start: Start, prompts: Prompts, began: float) -> Data:
+    """`began` is when this attempt did."""
+    recipe, ranks, engine, journal = setup.recipe, setup.ranks, start.engine, start.journal
+    clock = Clock(began - ranks.broadcast(journal.earlier.get("spent", 0)), recipe.minutes, journal)
+    (corpus, origin), plan = obtain_corpus(setup, start, prompts, clock)
+    examples, held_out = split(corpus, recipe.held_out)
+    if recipe.corpus and recipe.domains:
+        examples = [example for example in examples if example.domain in recipe.domains]
+        if not examples:
+            raise UserError(f"train.corpus has no conversation in train.domains={recipe.domains}. Change one of them.")
+    if (seconds := clock.left()) is not None and recipe.minutes:
+        closing = CLOSING_STEPS * plan.step_seconds / recipe.batch * len(held_out) * (2 if recipe.start else 1)
+        allowed = max(seconds - closing, LEAST_SHARE * 60 * recipe.minutes)
+        seconds = ranks.broadcast(journal.once("training seconds", lambda: allowed))
+    stored = origin.taps if origin and recipe.states != "computed" else []
+    return Data(
+        examples, held_out, HiddenStates(engine.target, setup.config().taps, stored, engine.prefill_chunk), seconds
+    )

@@ -1,0 +1,104 @@
+"""The training loop, with its held-out checks, its log and its saves."""
+
+import json
+import logging
+import time
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from drafter.train.allocator import keeping_memory
+from drafter.train.examples import Example, HiddenStates
+from drafter.train.student import Student
+from drafter.train.trainer import Trainer, count_rounds
+from spec.results.journal import whole_lines
+from target.errors import UserError
+from target.files import write_text
+from target.parallel.group import SingleProcess
+from target.progress import progress
+
+log = logging.getLogger(__name__)
+
+CHECKS, CHECKED = 12, 32  # how often a run measures the accepted length, and on how many held-out answers
+CHECK_SHARE = 0.05  # of a timed run; a check is left out while more has gone on them
+SAVE_SECONDS = 120
+STATE, LOG = "state.safetensors", "log.jsonl"
+TICKS = 1000  # of the progress bar
+
+
+def split(corpus: Sequence[Example], most: int) -> tuple[list[Example], list[Example]]:
+    """Holds out whole prompts, so that no answer to a held-out prompt is trained on."""
+    usable = [example for example in corpus if example.anchors]
+    if len(usable) < 2:
+        raise UserError("The target's answers are too short to learn from. Give other prompts, or more conversations.")
+    prompts = [tuple(example.tokens[: example.prompt].tolist()) for example in usable]
+    distinct = list(dict.fromkeys(prompts))
+    if len(distinct) == 1:
+        log.warning("There is one prompt, so the held-out answer is to a prompt that training sees too.")
+        return usable[1:], usable[:1]
+    kept = dict.fromkeys(distinct[: max(1, min(most, len(distinct) // 10))])
+    training = [example for example, prompt in zip(usable, prompts, strict=True) if prompt not in kept]
+    return training, [usable[prompts.index(prompt)] for prompt in kept]
+
+
+def accepted(
+    student: Student, states: HiddenStates, examples: Sequence[Example], ranks: SingleProcess
+) -> dict[str, Any]:
+    """Returns the accepted length of greedy rounds with the whole block, in all and by domain. The ranks share it."""
+    mine = examples[ranks.rank :: ranks.size]
+    counts = [(example.domain, len(example.anchors), count_rounds(student, states, example)) for example in mine]
+    tokens, rounds = Counter[str](), Counter[str]()
+    for domain, length, count in (row for rows in ranks.gather(counts) for row in rows):
+        tokens[domain] += length
+        rounds[domain] += count
+    domains = {domain: tokens[domain] / rounds[domain] for domain in sorted(tokens) if domain}
+    return {"accepted_length": tokens.total() / rounds.total(), "accepted_by_domain": domains}
+
+
+@keeping_memory()
+def fit(
+    trainer: Trainer, held_out: Sequence[Example], out: Path, seconds: float | None = None, brief: bool = False
+) -> list[dict[str, float]]:
+    """Trains for the recipe's steps, or else for `seconds`, and returns the log. A `brief` one has only the last check.
+
+    A state is saved only once the next loss has shown it to be good.
+    """
+    steps, ranks, checks = trainer.recipe.steps, trainer.group, 1 if brief else CHECKS
+    if (out / STATE).exists():
+        trainer.load_state(out / STATE)
+    position = trainer.position
+    history = ranks.broadcast(None if ranks.rank else [e for e in whole_lines(out / LOG) if e["step"] <= position.done])
+    began, saved, checking, checked = time.monotonic() - position.seconds, time.monotonic(), 0.0, False
+
+    def reached() -> float:
+        if steps or not position.done:
+            return position.done / (steps or 1)
+        return min(position.seconds / seconds, 1) if seconds else 1
+
+    with progress("Training", TICKS, shown := int(TICKS * (share := reached()))) as advance:
+        while True:
+            trainer.backward()
+            due = ranks.broadcast(checked or time.monotonic() - saved > SAVE_SECONDS)
+            if due:
+                ranks.attempt(lambda: None if ranks.rank else trainer.save_state(out / STATE))
+                saved = time.monotonic()
+            if share >= 1:
+                return list(history)
+            position.seconds = ranks.broadcast(time.monotonic() - began)
+            ends = (position.done + 1) / steps if steps else min(position.seconds / (seconds or 1), 1)
+            trainer.update(share, ends)
+            before, share = share, reached()
+            spare = steps or checking <= CHECK_SHARE * position.seconds
+            loss = fmean(position.losses)
+            if checked := bool(share >= 1 or (spare and int(share * checks) > int(before * checks))):
+                length = accepted(trainer.student, trainer.states, held_out[:CHECKED], ranks)["accepted_length"]
+                history.append({"step": position.done, "loss": loss, "accepted_length": length})
+                lines = "".join(json.dumps(entry) + "\n" for entry in history)
+                ranks.attempt(lambda: None if ranks.rank else write_text(out / LOG, lines))  # noqa: B023
+                position.losses.clear()
+                checking += ranks.broadcast(time.monotonic() - began) - position.seconds
+            note = f", held-out accepted length {history[-1]['accepted_length']:.2f}" if history else ""
+            advance(int(TICKS * share) - shown, note=f"loss {loss:.3f}{note}")
+            shown = int(TICKS * share)

@@ -1,0 +1,143 @@
+"""Turns the `train.*` settings into a recipe and a drafter's config, and those into a trainer."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from drafter.config import TrainedConfig
+from drafter.contents import Contents, config_of, read_contents
+from drafter.dspark.config import DSparkConfig
+from drafter.dspark.load import path_of
+from drafter.dspark.user_head import Head
+from drafter.folder import obstacles, with_head_rows, write_folder
+from drafter.formats import read_spec
+from drafter.train.build import new_student, parameter_sizes
+from drafter.train.examples import Example, HiddenStates
+from drafter.train.kernels import TrainingKernels, has_bfloat16
+from drafter.train.loss import LOSSES, Loss
+from drafter.train.recipe import Recipe, TrainSettings
+from drafter.train.shapes import changed_config, fill, new_config, shape_of
+from drafter.train.student import Student
+from drafter.train.trainer import Trainer
+from drafter.trained import TrainedSpec
+from experiments.training.openers import DOMAINS
+from spec.cli.settings import Settings
+from spec.loading.plugins import build_class
+from spec.loading.resolve import resolve
+from spec.tasks.common import out_folder, source_of
+from spec.tasks.inputs import quiet
+from spec.tasks.resume import can_resume
+from target.checkpoint.hub import locate
+from target.devices import find_devices
+from target.errors import UserError, check_choice, shown
+from target.load import open_checkpoint
+from target.models.decoder import Architecture
+from target.models.target import Target
+from target.parallel.group import SingleProcess
+
+
+@dataclass
+class Setup:
+    """What a run knows before its target is loaded."""
+
+    settings: Settings
+    recipe: Recipe
+    architecture: Architecture
+    start: TrainedSpec | None
+    kernels: TrainingKernels
+    ranks: SingleProcess
+
+    @classmethod
+    def of(cls, settings: Settings, ranks: SingleProcess) -> "Setup":
+        """Checks the settings against the headers, and fills them in, so that settings.json has every choice."""
+        can_resume(settings, out_folder(settings))  # which gives the unset ones an unfinished run's values
+        with quiet(logging.WARNING):
+            target = resolve(settings.target, None, settings.download)
+        start = None
+        if settings.train.start:
+            files = open_checkpoint(locate(path_of(settings.train.start), "train.start", settings.download))
+            start = read_spec(files, target.checkpoint, target.architecture, settings.drafter)
+        recipe = fill(settings.train, target.architecture, start.config if start else None)
+        settings.train = TrainSettings(**asdict(recipe))
+        if recipe.batch < ranks.size:
+            raise UserError(f"{ranks.size} ranks cannot share train.batch={recipe.batch}. Raise it, or start fewer.")
+        if not recipe.corpus:
+            for domain in recipe.domains:
+                check_choice("train.domains", domain, DOMAINS)
+        setup = cls(settings, recipe, target.architecture, start, kernels_for(settings, recipe, ranks), ranks)
+        setup.config(), setup.loss(), setup.head()  # for their errors
+        return setup
+
+    def config(self) -> TrainedConfig:
+        recipe = self.recipe
+        config = changed_config(recipe, config_of(self.start)) if self.start else new_config(recipe, self.architecture)
+        if not isinstance(config, DSparkConfig):
+            return config
+        if config.own_head and not recipe.head:
+            trained = shown(config.own_head.get("class"))
+            raise UserError(f"train.start was trained with a head of its own, {trained}. Name its class in train.head.")
+        options = recipe.head_options or config.own_head.get("options", {})
+        return replace(config, own_head={"class": recipe.head, "options": options} if recipe.head else {})
+
+    def obstacles(self) -> dict[str, str]:
+        return obstacles(self.config(), self.architecture, self.recipe.portable)
+
+    def loss(self) -> Loss:
+        name = self.recipe.loss
+        name = f"{Loss.__module__}.{LOSSES[name].__name__}" if name in LOSSES else name
+        return build_class("train.loss", name, Loss, "train.loss_options", self.recipe.loss_options)  # type: ignore[type-abstract]
+
+    def head(self) -> Head | None:
+        """Builds the user's head, with the same first weights on every rank and at every attempt."""
+        if not (isinstance(config := self.config(), DSparkConfig) and self.recipe.head):
+            return None
+        with torch.random.fork_rng([]):
+            torch.manual_seed(self.recipe.seed)
+            options, sizes = config.own_head["options"], (config.hidden, config.vocab)
+            return build_class("train.head", self.recipe.head, Head, "train.head_options", options, *sizes)
+
+    @cached_property
+    def first(self) -> Contents | None:
+        """The drafter that the run starts from."""
+        return read_contents(self.start) if self.start else None
+
+    def unchanged(self, states: HiddenStates, examples: Sequence[Example]) -> Student:
+        """Returns the drafter that the run starts from, with its own window and vocabulary, at this run's block."""
+        assert self.first
+        config, own = self.first.config, shape_of(self.first.config)
+        recipe = replace(self.recipe, draft_vocab=None, window=own["window"], theta=own["theta"])
+        head = self.head() if isinstance(config, DSparkConfig) and config.own_head else None
+        return new_student(changed_config(recipe, config), recipe, states, examples, self.kernels, self.first, head)
+
+    def trainer(self, states: HiddenStates, examples: Sequence[Example]) -> Trainer:
+        student = new_student(self.config(), self.recipe, states, examples, self.kernels, self.first, self.head())
+        foreign = (
+            self.start and self.start.checkpoint and "training" not in self.start.checkpoint.config.section("spec")
+        )
+        sizes = parameter_sizes(student) if foreign else {}
+        own = {name: size for name, size in sizes.items() if name in student.config.shapes()}
+        return Trainer(student, states, examples, self.recipe, self.loss(), self.ranks, own)
+
+    def export(self, folder: Path, drafter: Contents, target: Target) -> None:
+        about = {"training": asdict(self.recipe)} if drafter is not self.first else {}
+        if self.recipe.portable:
+            drafter = with_head_rows(drafter, target.checkpoint, target.architecture)
+        source = source_of(self.settings, target.checkpoint)
+        write_folder(folder, drafter, target.checkpoint, target.architecture, source, about)
+
+
+def kernels_for(settings: Settings, recipe: Recipe, ranks: SingleProcess) -> TrainingKernels:
+    """By default the drafter trains on this rank's GPU, or on the last one, unless `device` keeps the run off them."""
+    name = settings.device if recipe.device == "auto" and settings.device in ("cpu", "mps") else recipe.device
+    try:
+        with quiet(logging.WARNING):
+            device = find_devices(name, "auto" if name == "auto" else "torch", getattr(ranks, "local_rank", None))[-1]
+    except UserError as error:
+        raise UserError(str(error).replace("device=", "train.device=")) from error
+    exact = settings.target.dtype == "float32"
+    mixed = recipe.precision == "bf16" or (recipe.precision == "auto" and has_bfloat16(device) and not exact)
+    return TrainingKernels(torch.bfloat16 if mixed else torch.float32, device)
