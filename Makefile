@@ -20,7 +20,7 @@ run: .venv/.installed
 test: .venv/.installed-test
 	$(PYTEST) --dist loadfile $(if $(SPEC_FULL),,-m 'not slow')
 
-test-slow: .venv/.installed-test $(TRITONS)
+test-slow: .venv/.installed-test $(TRITONS) .venv/speculators
 	$(PYTEST) --dist worksteal -m slow
 
 test-gpu test-card: .venv/.installed-test
@@ -36,6 +36,10 @@ lint: .venv/.installed-test
 
 .venv/triton-%: | .venv/bin/python
 	.venv/bin/python -m pip install --quiet --no-deps --target $@ triton==$*
+
+# The loader that trained drafters are checked in, with only what it needs to import.
+.venv/speculators: | .venv/bin/python
+	.venv/bin/python -m pip install --quiet --no-deps --target $@ speculators==0.9.0 loguru==0.7.3
 
 .venv/.installed: pyproject.toml requirements.lock | .venv/bin/python
 	$(INSTALL) .

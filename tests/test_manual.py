@@ -47,6 +47,8 @@ def shrunk(line, model, drafter):
     small = [*SMALL, f"target.path={model}", *BY_TASK.get(task, ())]
     small += [f"drafter.path={drafter}"] * ("drafter" not in given and "baseline" not in str(line))
     small += [f"drafter.path={model}"] * (given.get("drafter") == "model")
+    small += [f"compare.drafters=[{drafter}]"] * ("ROW" in given.get("compare.drafters", ""))
+    small += ["train.minutes=null", "train.corpus=null", "train.domains=[]", "target.quant=null"] * (task == "train")
     small += ["drafter=mtp,ngram"] * ("--multirun" in given) + ["prompts=null"] * ("prompt" in given)
     small += ["ignore_eos=false"] * ("regex" in given)
     small += [f"peer.build={llama_cpp_prefix()}", "peer.drafter=null"] if task == "peer" else []

@@ -27,23 +27,21 @@ class BlockAttention:
             seen = torch.cat([(behind >= start) & (behind < 0), near], -1)
             self.biases.append(torch.where(seen, 0.0, -torch.inf).to(like.dtype))
 
-    def __call__(self, q: Tensor, block: Sequence[Tensor], context: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        """Attends from the last slots of `block` that have a query. Returns the values and each context's weights.
+    def __call__(self, q: Tensor, block: Sequence[Tensor], context: Sequence[Tensor]) -> Tensor:
+        """Attends from the last slots of `block` that have a query. Returns [blocks * slots, heads, dim].
 
-        q and the block's keys and values are [blocks, slots, heads, dim], and the context's [rows, heads, dim]. The
-        values are [blocks * slots, heads, dim], and the weights [kv heads, group, blocks, slots, rows].
+        q and the block's keys and values are [blocks, slots, heads, dim], and the context's [rows, heads, dim].
         """
         asking, slots = q.shape[1], block[0].shape[1]
         q = (q * q.shape[-1] ** -0.5).unflatten(2, (context[0].shape[1], -1))
         own_scores = torch.einsum("bskgd,btkd->kgbst", q, block[0]).split(self.counts, 2)
         parts = q.split(self.counts), own_scores, *(part.split(self.rows) for part in context), self.biases
-        outs, weights, own_weights = [], [], []
+        outs, own_weights = [], []
         for queries, own, keys, values, bias in zip(*parts, strict=True):
             scores = torch.cat([torch.einsum("bskgd,pkd->kgbsp", queries, keys), own], -1)
             scores += bias[:, slots - asking : slots, : len(keys) + slots]
             far, near = scores.softmax(-1).split([len(keys), slots], -1)
             outs.append(torch.einsum("kgbsp,pkd->bskgd", far, values))
-            weights.append(far)
             own_weights.append(near)
         out = torch.cat(outs) + torch.einsum("kgbst,btkd->bskgd", torch.cat(own_weights, 2), block[1])
-        return out.flatten(2, 3).flatten(0, 1), weights
+        return out.flatten(2, 3).flatten(0, 1)

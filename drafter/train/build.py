@@ -56,13 +56,13 @@ def new_student(
 
     student: Student
     if isinstance(config, Eagle3Config):
-        student = Eagle3Student(config, frozen, kernels, recipe.seed, recipe.copying)
+        student = Eagle3Student(config, frozen, kernels, recipe.seed)
     else:
         assert isinstance(config, DSparkConfig)
         if head and any(name.startswith(OWN) for name in own):
             load_head(head, own)
         config = config if start else replace(config, mask_token=int(ranked[-1]))
-        student = BlockStudent(config, frozen, kernels, recipe.seed, recipe.copying, head)
+        student = BlockStudent(config, frozen, kernels, recipe.seed, head)
     if start:
         student.adopt(own, columns)
     return student

@@ -12,7 +12,6 @@ from drafter.dspark.heads import Chain
 from drafter.dspark.model import Backbone
 from drafter.dspark.user_head import Head, checked_logits
 from drafter.train.attention import BlockAttention
-from drafter.train.copying import copying_loss, sources_of
 from drafter.train.examples import Blocks
 from drafter.train.student import OUTPUTS, Frozen, Outputs, Student, rms
 from target.checkpoint.hf import Shapes
@@ -35,22 +34,20 @@ def factor(features: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
     return basis.T, table - features @ basis
 
 
-def run_blocks(backbone: Backbone, batch: Sequence[Blocks], x: Tensor, slots: int) -> tuple[Tensor, list[list[Tensor]]]:
-    """Returns the hidden states [blocks, slots, hidden], and each layer's attention weights over each context."""
+def run_blocks(backbone: Backbone, batch: Sequence[Blocks], x: Tensor, slots: int) -> Tensor:
+    """Returns the hidden states [blocks, slots, hidden]."""
     ops, masks = backbone.kernels, backbone.config.masks
     anchors, rows = [blocks.anchors for blocks in batch], [len(blocks.taps) for blocks in batch]
     taps = torch.cat([blocks.taps for blocks in batch])
     contexts = backbone.context(taps, ops.put(torch.cat([torch.arange(length) for length in rows])))
-    attentions, weights = {mask: BlockAttention(mask, anchors, rows, slots, x) for mask in set(masks)}, []
+    attentions = {mask: BlockAttention(mask, anchors, rows, slots, x) for mask in set(masks)}
 
     def attend(layer: int, *qkv: Tensor) -> Tensor:
         q, *block = (part.unflatten(0, (-1, slots)) for part in qkv)
-        attended, own = attentions[masks[layer]](q, block, contexts[layer])
-        weights.append(own)
-        return attended
+        return attentions[masks[layer]](q, block, contexts[layer])
 
     positions = ops.put(torch.cat(anchors)[:, None] + torch.arange(slots))
-    return backbone.block(x, positions.flatten(), attend, slots).unflatten(0, (-1, slots)), weights
+    return backbone.block(x, positions.flatten(), attend, slots).unflatten(0, (-1, slots))
 
 
 class BlockStudent(Student):
@@ -62,10 +59,8 @@ class BlockStudent(Student):
 
     config: DSparkConfig
 
-    def __init__(
-        self, config: DSparkConfig, frozen: Frozen, kernels: Kernels, seed: int, copying: float, head: Head | None
-    ) -> None:
-        """`copying` weighs the loss of that name, and `head` is a user's."""
+    def __init__(self, config: DSparkConfig, frozen: Frozen, kernels: Kernels, seed: int, head: Head | None) -> None:
+        """`head` is a user's."""
         self.tables = (W1, W2) if config.markov else (PREDECESSORS, SUCCESSORS) if config.shortlist else ()
         self.rank = config.rank or config.selector_rank
         super().__init__(config, frozen, kernels, seed)
@@ -76,7 +71,7 @@ class BlockStudent(Student):
         self.scales |= {name: residual for name in self.parameters if name.endswith(OUTPUTS)}
         if config.shortlist:
             self.scales[GATE] = 1 / self.scales["norm.weight"]
-        self.copying, self.own_head = copying, head and head.to(kernels.device)
+        self.own_head = head and head.to(kernels.device)
         self.parameters |= {OWN + name: value for name, value in (head.named_parameters() if head else ())}
 
     def shapes(self) -> Shapes:
@@ -135,7 +130,7 @@ class BlockStudent(Student):
         weights, slots = Loader(tensors | {HEAD: head}, ops), config.slots_for(k)
 
         x = self.embed(F.pad(tokens[:, :1], (0, slots - 1), value=config.mask_token).flatten())
-        hidden, attention = run_blocks(Backbone(config, weights), batch, x * config.embedding_scale, slots)
+        hidden = run_blocks(Backbone(config, weights), batch, x * config.embedding_scale, slots)
         chain, drafting = Chain(config, weights), slice(config.first_slot, config.first_slot + k)
         logits, confidence = chain.forced(hidden, previous)
         if self.own_head:
@@ -145,15 +140,9 @@ class BlockStudent(Student):
                 logits.flatten(0, 1).float(),
             )
             logits = checked_logits(self.own_head, *inputs, ops.put(self.vocabulary.ids[columns])).view(logits.shape)
-        outputs = Outputs(logits, confidence)
         if chain.selector:
-            outputs = select(chain, hidden[:, drafting], logits, previous, labels)
-        if self.copying and torch.is_grad_enabled():
-            sources = [ops.put(sources_of(blocks, k)) for blocks in batch]
-            pointing = [[own[0, 0, :, drafting] for own in layer] for layer in attention[len(attention) // 2 :]]
-            lost = sum(copying_loss(layer, sources) for layer in pointing) / len(pointing)
-            outputs = outputs._replace(losses=outputs.losses + self.copying * lost)
-        return outputs
+            return select(chain, hidden[:, drafting], logits, previous, labels)
+        return Outputs(logits, confidence)
 
 
 def select(chain: Chain, hidden: Tensor, logits: Tensor, previous: Tensor, labels: Tensor) -> Outputs:

@@ -9,7 +9,6 @@ from drafter.dspark.config import AttentionMask
 from drafter.eagle3.config import Eagle3Config
 from drafter.eagle3.model import Model
 from drafter.train.attention import BlockAttention
-from drafter.train.copying import copying_loss, sources_of
 from drafter.train.examples import Blocks
 from drafter.train.student import Frozen, Outputs, Student
 from target.checkpoint.loader import Loader
@@ -24,12 +23,11 @@ class Eagle3Student(Student):
 
     config: Eagle3Config
 
-    def __init__(self, config: Eagle3Config, frozen: Frozen, kernels: Kernels, seed: int, copying: float) -> None:
+    def __init__(self, config: Eagle3Config, frozen: Frozen, kernels: Kernels, seed: int) -> None:
         super().__init__(config, frozen, kernels, seed)
         if config.norm_before_fc or config.fc_norm:
             del self.scales["fc.weight"]
         self.masks = [AttentionMask(window and window - 1, causal=True) for window in config.windows]
-        self.copying = copying
 
     def _attentions(self, firsts: list[Tensor], rows: list[int], slots: int) -> list[BlockAttention]:
         made = {mask: BlockAttention(mask, firsts, rows, slots, self.head) for mask in set(self.masks)}
@@ -45,7 +43,7 @@ class Eagle3Student(Student):
             contexts.append([k, v])
             if layer == len(self.masks) - 1:
                 return None
-            return attentions[layer](q[:, None], [k[:, None], v[:, None]], [k, v])[0]
+            return attentions[layer](q[:, None], [k[:, None], v[:, None]], [k, v])
 
         embedded = self.embed(torch.cat([blocks.tokens[1 : len(blocks.taps) + 1] for blocks in batch]))
         model.run(embedded, features, self.kernels.put(torch.cat(positions)), attend)
@@ -57,24 +55,15 @@ class Eagle3Student(Student):
         features = model.features(torch.cat([blocks.taps for blocks in batch]))
         contexts, firsts = self._contexts(model, batch, features), [blocks.anchors - 1 for blocks in batch]
         attentions, drafted = self._attentions(firsts, rows, k), [list[tuple[Tensor, Tensor]]() for _ in contexts]
-        pointing: list[list[Tensor]] = []
 
         def attend(layer: int, q: Tensor, key: Tensor, value: Tensor) -> Tensor:
             drafted[layer].append((key, value))
             block = [torch.stack(part, 1) for part in zip(*drafted[layer], strict=True)]
-            attended, weights = attentions[layer](q[:, None], block, contexts[layer])
-            if layer == len(contexts) - 1:
-                pointing.append([own[0, 0] for own in weights])
-            return attended
+            return attentions[layer](q[:, None], block, contexts[layer])
 
         features = torch.cat([own[first] for own, first in zip(features.split(rows), firsts, strict=True)])
         positions, hidden = ops.put(torch.cat(firsts)), []
         for slot, embedded in enumerate(self.embed(tokens[:, :-1]).unbind(1)):
             normed, features = model.outputs(model.run(embedded, features, positions + slot, attend))
             hidden.append(normed)
-        outputs = Outputs(torch.stack(hidden, 1) @ self.head[columns].T)
-        if self.copying and torch.is_grad_enabled():
-            sources = [ops.put(sources_of(blocks, k).roll(-1, -1)) for blocks in batch]  # a token is in the row before
-            weights = [torch.cat(own, 1) for own in zip(*pointing, strict=True)]
-            outputs = outputs._replace(losses=self.copying * copying_loss(weights, sources))
-        return outputs
+        return Outputs(torch.stack(hidden, 1) @ self.head[columns].T)

@@ -42,3 +42,13 @@ class TrainingKernels(Kernels):
     def rope(self, x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
         cos, sin = angles[:, :1], angles[:, 1:]
         return torch.addcmul(x * torch.cat([cos, cos], -1), x.roll(x.shape[-1] // 2, -1), torch.cat([-sin, sin], -1))
+
+    def convolve(self, x: Tensor, base: Tensor, delta: Tensor, slots: int, add: Tensor | None = None) -> Tensor:
+        groups = delta.shape[2]
+        rows = x.view(-1, slots, groups, x.shape[1] // groups)
+        out = None if add is None else add.view_as(rows)
+        for tap, (own, changes) in enumerate(zip(base.unbind(), delta.unbind(1), strict=True)):
+            weights = own.view(groups, -1) + changes.reshape(-1, slots, groups, 1)
+            earlier = F.pad(rows, (0, 0, 0, 0, tap, 0))[:, :slots] if tap else rows
+            out = earlier * weights if out is None else torch.addcmul(out, earlier, weights)
+        return cast(Tensor, out).view_as(x)

@@ -36,7 +36,6 @@ class Recipe:
     scored: int = 2048  # how many tokens of the draft vocabulary a step scores; 0 for all
     loss: str = "distill"
     loss_options: dict[str, Any] = field(default_factory=dict)
-    copying: float = 0.3  # the weight of that loss
     optimizer: str = "muon"
     lr: float = 0.012  # Muon's; the rates of the other parameters follow it
 
@@ -48,8 +47,8 @@ class Recipe:
     mlp: int = 384
     block: int = 7
     window: int = 1024  # causal sliding layers; 0 for full layers, as in the paper
-    theta: float = 10000.0
-    draft_vocab: int | None = 16384  # None keeps the tokens of `start`
+    theta: float = 1e6
+    draft_vocab: int | None = 8192  # None keeps the tokens of `start`
     markov: str = "vanilla"
     rank: int = 64  # of the Markov head, or the selector
     conv: int = 2  # DFlash2's kernel size
@@ -61,7 +60,7 @@ class Recipe:
 # The defaults of version 1, and what its runs did where it had no setting.
 VERSION_1 = asdict(Recipe(precision="f32", domains=["math", "code", "chat"], states="disk", held_out=32))
 VERSION_1 |= {"conversations": 4096, "answer_tokens": 144, "steps": 1800, "batch": 6, "anchors": 96, "scored": 0}
-VERSION_1 |= {"loss": "distill", "copying": 0.0, "optimizer": "muon", "lr": 0.012, "portable": False}
+VERSION_1 |= {"loss": "distill", "optimizer": "muon", "lr": 0.012, "portable": False}
 VERSION_1 |= {"mlp": 384, "window": 256, "theta": 10000.0, "draft_vocab": 8192, "markov": "vanilla", "rank": 64}
 NEVER_CHOSEN = "start", "minutes", "corpus", "head", "device", "loss_options", "head_options"
 CHOICES = {
@@ -72,7 +71,7 @@ CHOICES = {
     "markov": ["vanilla", "gated", "rnn", "none"],
 }
 MOST = 1e9
-RANGES = dict.fromkeys(["window", "scored", "lr", "copying", "portable"], (0.0, MOST)) | {
+RANGES = dict.fromkeys(["window", "scored", "lr", "portable"], (0.0, MOST)) | {
     **dict.fromkeys(["conversations", "answer_tokens"], (2, MOST)),
     "minutes": (0.01, 1e6),
     "seed": (0, 2**63 - 1),

@@ -54,7 +54,7 @@ class Clock(NamedTuple):
             self.journal.note("spent", time.monotonic() - self.began)
 
 
-def reused_corpus(setup: Setup) -> Corpus:
+def reused_corpus(setup: Setup, ours: Origin) -> Corpus:
     """Opens train.corpus, which names a corpus or the run that holds one."""
     recipe = setup.recipe
     folder = Path(str(recipe.corpus)).expanduser()
@@ -63,7 +63,13 @@ def reused_corpus(setup: Setup) -> Corpus:
         raise UserError(f"train.corpus={recipe.corpus} holds no corpus. Give the folder of a run of task=train.")
     if max(int(example.tokens.max()) for example in examples) >= setup.architecture.vocab:
         raise UserError(f"train.corpus={recipe.corpus} has another vocabulary than this target. Drop it.")
-    return Corpus(examples[: recipe.conversations], origin)
+    if not origin or origin.target != ours.target:
+        log.warning("train.corpus may be from another target or weight type, whose greedy answers would differ.")
+        origin = ours._replace(taps=[])
+    examples = [e for e in examples[: recipe.conversations] if not recipe.domains or e.domain in recipe.domains]
+    if not examples:
+        raise UserError(f"train.corpus has no conversation in train.domains={recipe.domains}. Change one of them.")
+    return Corpus(examples, origin)
 
 
 def announce(setup: Setup, plan: Plan, seconds: float | None, out: Path) -> None:
@@ -90,7 +96,7 @@ def announce(setup: Setup, plan: Plan, seconds: float | None, out: Path) -> None
     log.info("Training in %s. If it stops, run the same command with out=%s.", out, out)
 
 
-def planned(setup: Setup, start: Start, writer: Writer, clock: Clock, reused: int) -> Plan:
+def planned(setup: Setup, start: Start, writer: Writer, clock: Clock, reused: Corpus | None) -> Plan:
     """Makes the plan, or takes an earlier attempt's, says what it is, and checks that the disk has room."""
     ranks, journal = setup.ranks, start.journal
     own = journal.earlier.get("plan") or make_plan(setup, writer, start.out, clock.left(), reused)
@@ -106,17 +112,14 @@ def obtain_corpus(setup: Setup, start: Start, prompts: Prompts, clock: Clock) ->
     """Writes the corpus, unless it is another run's. Its origin has only the taps that this run can use."""
     recipe, ranks, engine, journal = setup.recipe, setup.ranks, start.engine, start.journal
     ours = Origin(f"{fingerprint(engine.target.checkpoint)} {engine.target.quant}", list(setup.config().taps))
-    if reused := recipe.corpus and reused_corpus(setup):
+    if reused := reused_corpus(setup, ours) if recipe.corpus else None:
         facts = {"train.corpus has": digest_of([example.tokens.tolist() for example in reused.examples])}
         ranks.attempt(lambda: None if ranks.rank else journal.require(facts))
         prompts = [(example.tokens[: example.prompt].tolist(), "") for example in reused.examples]  # for the timing
     words = prompts, recipe.domains or [*DOMAINS], recipe.answer_tokens, recipe.seed, setup.settings.thinking
     writer = Writer(engine.target, engine.tokenizer, ours.taps, *words)
-    plan = planned(setup, start, writer, clock, len(reused.examples) if reused else 0)
+    plan = planned(setup, start, writer, clock, reused)
     if reused:
-        if not reused.origin or reused.origin.target != ours.target:
-            log.warning("train.corpus may be from another target or weight type, whose greedy answers would differ.")
-            return reused._replace(origin=ours._replace(taps=[])), plan
         return reused, plan
     folder, origin = start.out / CORPUS, ours if plan.stored else ours._replace(taps=[])
     deadline = float("inf") if recipe.conversations else clock.began + OVERRUN * plan.corpus_seconds
@@ -131,10 +134,6 @@ def gather_data(setup: Setup, start: Start, prompts: Prompts, began: float) -> D
     clock = Clock(began - ranks.broadcast(journal.earlier.get("spent", 0)), recipe.minutes, journal)
     (corpus, origin), plan = obtain_corpus(setup, start, prompts, clock)
     examples, held_out = split(corpus, recipe.held_out)
-    if recipe.corpus and recipe.domains:
-        examples = [example for example in examples if example.domain in recipe.domains]
-        if not examples:
-            raise UserError(f"train.corpus has no conversation in train.domains={recipe.domains}. Change one of them.")
     if (seconds := clock.left()) is not None and recipe.minutes:
         closing = CLOSING_STEPS * plan.step_seconds / recipe.batch * len(held_out) * (2 if recipe.start else 1)
         allowed = max(seconds - closing, LEAST_SHARE * 60 * recipe.minutes)

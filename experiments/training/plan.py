@@ -12,6 +12,7 @@ import torch
 from drafter.train.allocator import keeping_memory
 from drafter.train.examples import Example, HiddenStates
 from drafter.train.trainer import BLOCK_SHARES
+from experiments.training.corpus import Corpus
 from experiments.training.setup import Setup
 from experiments.training.writer import TOGETHER, Writer
 from spec.engine.loop import Loop
@@ -66,8 +67,8 @@ def time_trainer(setup: Setup, writer: Writer, prompt: int, answer: int) -> tupl
     return time.monotonic() - began, sum(parameter.numel() for parameter in trainer.student.parameters.values())
 
 
-def make_plan(setup: Setup, writer: Writer, out: Path, seconds: float | None, reused: int) -> Plan:
-    """`seconds` are what is left of train.minutes, and `reused` counts train.corpus."""
+def make_plan(setup: Setup, writer: Writer, out: Path, seconds: float | None, reused: Corpus | None) -> Plan:
+    """`seconds` are what is left of train.minutes, and `reused` is train.corpus."""
     recipe, loop, ranks = setup.recipe, writer.loop, setup.ranks.size
     prompt = round(fmean([len(ids) for ids, _ in writer.prompts] or [min(PROMPT, loop.context // 2)]))
     answer, chunk = max(2, round(ANSWERED * recipe.answer_tokens)), min(loop.prefill_chunk, loop.context - 1)
@@ -77,13 +78,15 @@ def make_plan(setup: Setup, writer: Writer, out: Path, seconds: float | None, re
     share = replace(setup, recipe=replace(recipe, batch=-(-recipe.batch // ranks)), ranks=SingleProcess())
     step, parameters = time_trainer(share, writer, prompt, answer)
 
-    conversations = reused or recipe.conversations or 0
+    conversations = len(reused.examples) if reused else recipe.conversations or 0
     if not conversations:
         assert seconds is not None
         conversations = max(LEAST_CONVERSATIONS, round(CORPUS_SHARE * seconds / each))
     size = 0 if reused else conversations * (prompt + answer) * writer.recorder.pool[0].nbytes
     fits = size <= min(MOST_STORED, shutil.disk_usage(out).free / 2)
     stored = recipe.states == "disk" or (recipe.states == "auto" and fits)
+    if reused and not (reused.origin and set(setup.config().taps) <= set(reused.origin.taps)):
+        stored = False
     if not stored:
         step += recipe.batch / ranks * (prompt + answer) * read
         size = 0 if reused else conversations * (prompt + answer) * torch.int64.itemsize

@@ -53,7 +53,7 @@ def teacher_force(drafter, sequences, tokens):
     config = drafter.config
     slots = torch.nn.functional.pad(tokens[:, :1], (0, config.slots - 1), value=config.mask_token)
     x = drafter.kernels.take(drafter.embedding, slots.flatten())
-    return drafter.chain.forced(run_blocks(drafter.backbone, sequences, x, config.slots)[0], tokens[:, :-1])
+    return drafter.chain.forced(run_blocks(drafter.backbone, sequences, x, config.slots), tokens[:, :-1])
 
 
 def check_links(links, data, row, prefix=""):

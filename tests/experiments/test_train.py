@@ -9,8 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from drafter.train.copying import sources_of
-from drafter.train.examples import Blocks, Example
+from drafter.train.examples import Example
 from drafter.train.optimizer import orthogonalise
 from drafter.train.trainer import Trainer
 from drafter.train.vocabulary import Vocabulary
@@ -95,6 +94,10 @@ def test_the_target_writes_its_own_prompts(cli, tmp_path, glm):
         assert torch.equal(logits.argmax(-1)[example.prompt - 1 :], example.tokens[example.prompt :])
     engine = Engine.load(glm, tmp_path / "o" / "drafter", policy=Fixed())
     assert engine.generate("Hi", max_new_tokens=5, ignore_eos=True).rounds[0].draft
+    last = max(domains := [example.domain for example in reversed(examples)], key=domains.count)
+    one = "train.corpus=o", f"train.domains=[{last}]", "train.steps=1"
+    assert cli(*SMALL[:-1], f"target.path={glm}", *one, "out=one") is None
+    assert list(Run("one").summary["accepted_by_domain"]) == [last]
 
 
 def test_every_opener_can_be_filled_in():
@@ -106,13 +109,14 @@ def test_every_opener_can_be_filled_in():
     assert sum(domain.share for domain in DOMAINS.values()) == 100
 
 
-def test_computed_states_give_the_same_drafter(cli, tmp_path, prompted):
+def test_computed_states_give_the_same_drafter(cli, tmp_path, prompted, caplog):
     """Another run's corpus serves too, even if it lacks the wanted taps."""
     line = *prompted, "train.steps=3", "train.taps=[1,2]"
     assert cli(*line, "out=disk") is None and cli(*line, "train.states=computed", "out=computed") is None
     assert cli(*line, "train.taps=[0]", "out=other") is None
     reusing = (word for word in line if not word.startswith(("prompts", "train.answer_tokens")))
-    assert cli(*reusing, "train.corpus=other", "out=reused") is None
+    caplog.clear()
+    assert cli(*reusing, "train.corpus=other", "out=reused") is None and "computed at each step" in caplog.text
     torch.testing.assert_close(weights("computed"), weights("disk"))
     torch.testing.assert_close(weights("reused"), weights("disk"))
     sizes = [(tmp_path / run / "corpus/00000.safetensors").stat().st_size for run in ("computed", "disk")]
@@ -188,22 +192,6 @@ def test_a_sample_of_the_vocabulary_stands_for_all_of_it():
         assert len(columns) == 20 and set(range(6)) <= set(columns.tolist())
         weights[columns] += offsets.exp() / 2000
     assert (weights - 1).abs().max() < 0.2
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_a_labels_sources_are_the_longest_earlier_copies(seed):
-    rng = random.Random(seed)
-    tokens, anchors = [rng.randrange(2) for _ in range(60)], rng.sample(range(10, 55), 6)
-    sources = sources_of(Blocks(torch.empty(max(anchors), 0), torch.tensor(anchors), torch.tensor(tokens)), 4)
-    for found, anchor in zip(sources, anchors, strict=True):
-        for draft in range(4):
-            end = anchor + draft + 2
-            lengths = [
-                max(n for n in range(min(8, at + 1) + 1) if tokens[at + 1 - n : at + 1] == tokens[end - n : end])
-                for at in range(anchor)
-            ]
-            expected = [at for at, n in enumerate(lengths) if n == max(lengths) >= draft + 3]
-            assert found[draft].nonzero().flatten().tolist() == expected
 
 
 def test_orthogonalise():

@@ -1,0 +1,73 @@
+"""The students on a second device, and in mixed precision."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from drafter.train.build import new_student
+from drafter.train.examples import Example, HiddenStates
+from drafter.train.kernels import TrainingKernels
+from drafter.train.loss import Distill
+from drafter.train.recipe import Recipe
+from drafter.train.shapes import new_config
+from drafter.train.trainer import Trainer
+from target.kernels.reference import Kernels
+from target.parallel.group import SingleProcess
+from tests.support import PAIR, open_target
+
+KINDS = {"dspark": {}, "rnn": {"markov": "rnn"}, "dflash2": {"method": "dflash2"}, "eagle3": {"method": "eagle3"}}
+every_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+
+
+def trainer_for(kind, dtype, device="cpu"):
+    sizes = dict(layers=2, head_dim=8, mlp=16, rank=8, draft_vocab=40, scored=24, batch=2, taps=[1, 2])
+    target, recipe = open_target(PAIR / "target"), Recipe(**sizes | kind)
+    tokens = torch.randint(5, (2, 40), generator=torch.Generator().manual_seed(0))
+    examples, states = [Example(own, 9, torch.empty(39, 0)) for own in tokens], HiddenStates(target, [1, 2], [], 64)
+    config, kernels = new_config(recipe, target.architecture), TrainingKernels(dtype, torch.device(device))
+    student = new_student(config, recipe, states, examples, kernels)
+    return Trainer(student, states, examples, recipe, Distill(), SingleProcess(), {})
+
+
+class LikeCuda(TorchDispatchMode):
+    """Refuses what CUDA does: two devices in one operation, but for copies, scalars and the CPU's indices."""
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        name, tensors = operation.overloadpacket.__name__, tree_leaves([arguments, options])
+        devices = {tensor.device.type for tensor in tensors if isinstance(tensor, torch.Tensor) and tensor.ndim}
+        indexed = name in ("index", "index_put", "index_put_", "_index_put_impl_") and arguments[0].is_meta
+        assert len(devices) < 2 or indexed or name == "copy_", operation
+        return 1.0 if name == "_local_scalar_dense" and arguments[0].is_meta else operation(*arguments, **options or {})
+
+
+@every_kind
+def test_a_step_keeps_each_tensor_on_its_device(kind):
+    """The meta device stands in for a GPU."""
+    with LikeCuda():
+        (trainer := trainer_for(kind, torch.bfloat16, "meta")).backward()
+        assert all(parameter.grad.is_meta for parameter in trainer.student.parameters.values())
+        assert all(tensor.is_meta for tensor in trainer.student.tensors().values())
+
+
+@every_kind
+def test_mixed_precision_has_nearly_the_same_gradients(kind):
+    exact, mixed = trainer_for(kind, torch.float32), trainer_for(kind, torch.bfloat16)
+    for _ in range(2):  # until no layer's output is zero
+        exact.backward()
+        exact.update(0.1, 0.1)
+    mixed.position.done = exact.done
+    for name, parameter in mixed.student.parameters.items():
+        parameter.data = exact.student.parameters[name].data
+    exact.backward(), mixed.backward()
+    ours, theirs = (torch.cat([p.grad.flatten() for p in own.student.parameters.values()]) for own in (mixed, exact))
+    assert ours.dtype == torch.float32 and 0 < (ours - theirs).norm() < 0.1 * theirs.norm()
+
+
+@pytest.mark.parametrize("taps, slots", [(1, 3), (2, 4), (4, 2)])
+def test_trainings_convolution_is_the_reference(taps, slots):
+    torch.manual_seed(taps)
+    x, base, delta = torch.randn(3 * slots, 8), torch.randn(taps, 8), torch.randn(3 * slots, taps, 2)
+    for add in (None, torch.randn_like(x)):
+        ours, reference = (ops.convolve(x, base, delta, slots, add) for ops in (TrainingKernels(), Kernels()))
+        torch.testing.assert_close(ours, reference)
