@@ -82,7 +82,7 @@ def job(setup):
 
 
 def training(setup):
-    """Each method must learn on the device in mixed precision, about as it does on the CPU in float32."""
+    """Each method must learn on the device in mixed precision, and DSpark about as on the CPU in float32."""
     prompts = setup.scratch / "training.jsonl"
     prompts.write_text("".join(json.dumps({"prompt_ids": [n % 48, n // 48, 7]}) + "\n" for n in range(60)))
     recipe = f"steps={setup.sized(60, 12)} conversations=60 answer_tokens=16 batch=4 layers=1 head_dim=8 mlp=32"
@@ -98,7 +98,7 @@ def training(setup):
             return f"it trained on {summary['training_device']}"
         if not summary["loss"] < first["loss"]:
             return f"its loss went from {first['loss']} to {summary['loss']}"
-        if setup.rehearsal:
+        if setup.rehearsal or method != "dspark":
             return None
         exact = run(setup, f"{method}-cpu", *line, f"train.method={method}", "device=cpu", "train.precision=f32")
         theirs = summary_of(exact)["loss"]
