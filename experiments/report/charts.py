@@ -233,11 +233,12 @@ def time_chart(curves: Curves) -> Figure:
 
 def training_chart(history: list[dict[str, float]], method: str) -> Figure:
     figure, axes = canvas(f"Training {method}", "Step", "Training loss")
-    steps, other = [entry["step"] for entry in history], axes.twinx()
+    other = axes.twinx()
     other.spines[["top", "left"]].set_visible(False)
     lines = (axes, "loss", "Training loss"), (other, "accepted_length", "Held-out accepted length")
     for (own, key, label), colour in zip(lines, COLOURS, strict=False):
-        own.plot(steps, [entry[key] for entry in history], "o-", color=colour, markersize=4)
+        points = [(entry["step"], entry[key]) for entry in history if key in entry]
+        own.plot(*zip(*points, strict=True), "o-", color=colour, markersize=4)
         own.set_ylabel(label, color=colour)
     axes.set_xlim(left=0)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))

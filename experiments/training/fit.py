@@ -21,7 +21,7 @@ from target.progress import progress
 
 log = logging.getLogger(__name__)
 
-CHECKS, CHECKED = 12, 32  # how often a run measures the accepted length, and on how many held-out answers
+CHECKS, CHECKED = 12, 32  # how often a run logs its loss and accepted length, and on how many held-out answers
 CHECK_SHARE = 0.05  # of a timed run; a check is left out while more has gone on them
 SAVE_SECONDS = 120
 STATE, LOG = "state.safetensors", "log.jsonl"
@@ -70,7 +70,8 @@ def fit(
         trainer.load_state(out / STATE)
     position = trainer.position
     history = ranks.broadcast(None if ranks.rank else [e for e in whole_lines(out / LOG) if e["step"] <= position.done])
-    began, saved, checking, checked = time.monotonic() - position.seconds, time.monotonic(), 0.0, False
+    began, saved = time.monotonic() - position.seconds, time.monotonic()
+    checking, logged, note = 0.0, False, ""
 
     def reached() -> float:
         if steps or not position.done:
@@ -80,7 +81,7 @@ def fit(
     with progress("Training", TICKS, shown := int(TICKS * (share := reached()))) as advance:
         while True:
             trainer.backward()
-            due = ranks.broadcast(checked or time.monotonic() - saved > SAVE_SECONDS)
+            due = ranks.broadcast(logged or time.monotonic() - saved > SAVE_SECONDS)
             if due:
                 ranks.attempt(lambda: None if ranks.rank else trainer.save_state(out / STATE))
                 saved = time.monotonic()
@@ -90,15 +91,15 @@ def fit(
             ends = (position.done + 1) / steps if steps else min(position.seconds / (seconds or 1), 1)
             trainer.update(share, ends)
             before, share = share, reached()
-            spare = steps or checking <= CHECK_SHARE * position.seconds
             loss = fmean(position.losses)
-            if checked := bool(share >= 1 or (spare and int(share * checks) > int(before * checks))):
-                length = accepted(trainer.student, trainer.states, held_out[:CHECKED], ranks)["accepted_length"]
-                history.append({"step": position.done, "loss": loss, "accepted_length": length})
+            if logged := share >= 1 or int(share * checks) > int(before * checks):
+                history.append({"step": position.done, "loss": loss})
+                if share >= 1 or steps or checking <= CHECK_SHARE * position.seconds:
+                    length = accepted(trainer.student, trainer.states, held_out[:CHECKED], ranks)["accepted_length"]
+                    history[-1]["accepted_length"], note = length, f", held-out accepted length {length:.2f}"
+                    checking += ranks.broadcast(time.monotonic() - began) - position.seconds
                 lines = "".join(json.dumps(entry) + "\n" for entry in history)
                 ranks.attempt(lambda: None if ranks.rank else write_text(out / LOG, lines))  # noqa: B023
                 position.losses.clear()
-                checking += ranks.broadcast(time.monotonic() - began) - position.seconds
-            note = f", held-out accepted length {history[-1]['accepted_length']:.2f}" if history else ""
             advance(int(TICKS * share) - shown, note=f"loss {loss:.3f}{note}")
             shown = int(TICKS * share)

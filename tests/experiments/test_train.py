@@ -138,6 +138,7 @@ def test_a_budget_in_minutes_sets_the_corpus_and_the_schedule(cli, monkeypatch, 
     assert 27 < now[0] < 32 and shares[0][0] == 0 and shares[-1][1] == 1 and 20 < len(shares) < 30
     summary, said = Run("o").summary, re.search(r"Estimate: (\d+) seconds and \S+ [kM]B.* (\d+) conv", caplog.text)
     assert int(said[1]) == pytest.approx(28, abs=2) and int(said[2]) == summary["conversations"] + summary["held_out"]
+    assert len(Path("o/log.jsonl").read_text().splitlines()) == 12
     assert "Drop one" in cli(*line, "train.minutes=1", "train.steps=5", "out=both")
 
 
