@@ -75,11 +75,11 @@ def test_eagle3(case, folder, kernels):
     data = CASES[case]
     k = data["draft_tokens"].shape[1]
     for row, drafter, text in rounds_of(case, folder, kernels):
-        hidden, norm = [], drafter.norm
-        drafter.norm = lambda x, hidden=hidden, norm=norm: hidden.append(norm(x)) or hidden[-1]
+        hidden, norm = [], drafter.model.norm
+        drafter.model.norm = lambda x, hidden=hidden, norm=norm: hidden.append(norm(x)) or hidden[-1]
         close(torch.cat(unrecorded(drafter, text, k)[1]), data["logits"][row])
         close(torch.cat(hidden), data["hidden"][row])
-        drafter.norm = norm
+        drafter.model.norm = norm
         close(torch.cat(unrecorded(drafter, text, k, data["forced_tokens"][row])[1]), data["forced_logits"][row])
 
 
