@@ -43,6 +43,11 @@ class TrainedConfig(ABC):
 
     @property
     @abstractmethod
+    def window(self) -> int:
+        """The sliding layers' window, or 0 if there are none."""
+
+    @property
+    @abstractmethod
     def block(self) -> int: ...
 
     @abstractmethod

@@ -22,7 +22,7 @@ VERIFIER, NORM = "verifier", "model.norm.weight"
 
 
 def layer_keys(config: TrainedConfig, windows: list[int | None], target: Architecture) -> dict[str, Any]:
-    heads, window = config.heads, max(window or 0 for window in windows) or None
+    heads, window = config.heads, config.window or None
     return {
         "model_type": "qwen3" if heads.normed else "llama",
         "vocab_size": config.vocab,
@@ -45,7 +45,7 @@ def layer_keys(config: TrainedConfig, windows: list[int | None], target: Archite
 
 def block_keys(config: DSparkConfig) -> dict[str, Any]:
     keys = {"block_size": config.slots, "sample_from_anchor": config.anchor_first, "mask_token_id": config.mask_token}
-    if all(mask.causal for mask in config.masks) and not all(mask.window for mask in config.masks):
+    if config.causal and not all(mask.window for mask in config.masks):
         keys["is_causal"] = True
     keys["sliding_window_non_causal"] = not any(mask.causal for mask in config.masks)
     if config.shortlist:

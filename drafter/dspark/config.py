@@ -56,6 +56,14 @@ class DSparkConfig(TrainedConfig):
         return len(self.masks)
 
     @property
+    def window(self) -> int:
+        return max(mask.window or 0 for mask in self.masks)
+
+    @property
+    def causal(self) -> bool:
+        return all(mask.causal for mask in self.masks)
+
+    @property
     def first_slot(self) -> int:
         """The slot that predicts the first draft."""
         return 0 if self.anchor_first else 1
@@ -69,7 +77,7 @@ class DSparkConfig(TrainedConfig):
 
     def slots_for(self, k: int) -> int:
         """Returns how many slots must run for k drafts. Later slots can be left out only if every layer is causal."""
-        return k + self.first_slot if all(mask.causal for mask in self.masks) else self.slots
+        return k + self.first_slot if self.causal else self.slots
 
     def shapes(self) -> Shapes:
         hidden, rank = self.hidden, self.rank

@@ -30,6 +30,10 @@ class Eagle3Config(TrainedConfig):
         return len(self.windows)
 
     @property
+    def window(self) -> int:
+        return max(window or 0 for window in self.windows)
+
+    @property
     def block(self) -> int:
         return self.usual_block
 

@@ -33,7 +33,7 @@ class Eagle3(TapChainDrafter):
 
     def widened(self, ranges: np.ndarray, stops: np.ndarray) -> np.ndarray:
         """Adds the sliding layers' ranges. A draft's window ends where the first draft's does, as in training."""
-        if not (window := max(window or 0 for window in self.config.windows)):
+        if not (window := self.config.window):
             return ranges
         sliding = ranges.copy()
         sliding[..., 1] = np.maximum(stops - window, 0)

@@ -88,7 +88,7 @@ class BlockStudent(Student):
 
     @property
     def prefixes(self) -> bool:
-        return all(mask.causal for mask in self.config.masks)
+        return self.config.causal
 
     def _features(self, tokens: Tensor | slice) -> Tensor:
         return (self.frozen.embedding[tokens] - self.centre) / self.spread

@@ -37,18 +37,17 @@ def sized(method: str, target: Architecture) -> dict[str, Any]:
 def shape_of(config: TrainedConfig) -> dict[str, Any]:
     """Returns the settings that describe a drafter."""
     heads = config.heads
-    shape = {"layers": config.depth, "heads": heads.queries, "kv_heads": heads.keys, "head_dim": heads.dim}
-    shape |= {"mlp": config.width, "block": config.block}
-    own: dict[str, Any] = {"taps": list(config.taps), "theta": config.theta}
+    shape: dict[str, Any] = {"layers": config.depth, "mlp": config.width, "block": config.block}
+    shape |= {"heads": heads.queries, "kv_heads": heads.keys, "head_dim": heads.dim}
+    shape |= {"taps": list(config.taps), "theta": config.theta, "window": config.window}
     if isinstance(config, Eagle3Config):
-        return shape | own | {"method": "eagle3", "window": max(window or 0 for window in config.windows)}
+        return shape | {"method": "eagle3"}
     assert isinstance(config, DSparkConfig)
-    own |= {"window": max(mask.window or 0 for mask in config.masks)}
     if config.shortlist:
         sizes = {"rank": config.selector_rank, "conv": config.conv_taps, "shortlist": config.shortlist}
-        return shape | own | sizes | {"method": "dflash2"}
-    own |= {"method": "dspark", "markov": config.markov or "none"}
-    return shape | own | ({"rank": config.rank} if config.markov else {})
+        return shape | sizes | {"method": "dflash2"}
+    shape |= {"method": "dspark", "markov": config.markov or "none"}
+    return shape | ({"rank": config.rank} if config.markov else {})
 
 
 def fill(settings: Any, target: Architecture, start: TrainedConfig | None) -> Recipe:
@@ -126,7 +125,7 @@ def new_config(recipe: Recipe, target: Architecture) -> TrainedConfig:
 
 def changed_config(recipe: Recipe, start: TrainedConfig) -> TrainedConfig:
     """Returns the config of a drafter that goes on from `start`."""
-    config, same_window = replace(start, theta=recipe.theta), recipe.window == shape_of(start)["window"]
+    config, same_window = replace(start, theta=recipe.theta), recipe.window == start.window
     if recipe.draft_vocab and recipe.method != "dflash2":
         config = replace(config, draft_vocab=min(recipe.draft_vocab, config.vocab))
     if isinstance(config, Eagle3Config):

@@ -20,7 +20,7 @@ from drafter.train.examples import Example, HiddenStates
 from drafter.train.kernels import TrainingKernels, has_bfloat16
 from drafter.train.loss import LOSSES, Loss
 from drafter.train.recipe import Recipe, TrainSettings
-from drafter.train.shapes import changed_config, fill, new_config, shape_of
+from drafter.train.shapes import changed_config, fill, new_config
 from drafter.train.student import Student
 from drafter.train.trainer import Trainer
 from drafter.trained import TrainedSpec
@@ -108,8 +108,8 @@ class Setup:
     def unchanged(self, states: HiddenStates, examples: Sequence[Example]) -> Student:
         """Returns the drafter that the run starts from, with its own window and vocabulary, at this run's block."""
         assert self.first
-        config, own = self.first.config, shape_of(self.first.config)
-        recipe = replace(self.recipe, draft_vocab=None, window=own["window"], theta=own["theta"])
+        config = self.first.config
+        recipe = replace(self.recipe, draft_vocab=None, window=config.window, theta=config.theta)
         head = self.head() if isinstance(config, DSparkConfig) and config.own_head else None
         return new_student(changed_config(recipe, config), recipe, states, examples, self.kernels, self.first, head)
 

@@ -100,13 +100,8 @@ class Projections:
 class GroupedAttention(Projections):
     """A target layer's GQA, which writes the paged KV cache and attends over it."""
 
-    def remember(self, x: Tensor, step: Step, pools: list[Tensor]) -> Tensor:
-        """Caches these rows, and returns their queries."""
-        q, *rows = self.split(x, step.angles)
-        for pool, part in zip(pools, rows, strict=True):
-            self.kernels.store(pool, step.batch.slots, part)
-        return q
-
     def __call__(self, x: Tensor, residual: Tensor, step: Step, pools: list[Tensor]) -> Tensor:
-        q, batch, (keys, values) = self.remember(x, step, pools), step.batch, pools
+        (q, k, v), batch, (keys, values) = self.split(x, step.angles), step.batch, pools
+        self.kernels.store(keys, batch.slots, k)
+        self.kernels.store(values, batch.slots, v)
         return self.merge(self.kernels.attention(q, keys, values, batch.pages, batch.ranges, self.scale), residual)
