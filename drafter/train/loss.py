@@ -10,6 +10,7 @@ from torch import Tensor
 from target.errors import mistake_of, shown
 
 DECAY = 4.0  # draft k weighs exp(-(k - 1) / DECAY)
+LEAST_CHANCE = 0.5  # that `Pace` gives a draft, so that the drafts after it still learn
 
 
 class Drafts(NamedTuple):
@@ -59,14 +60,30 @@ class Distill(Loss):
     Confidence learns whether the greedy draft is right.
     """
 
+    def weights(self, log_q: Tensor, labels: Tensor) -> Tensor | float:
+        return 1.0
+
     def __call__(self, drafts: Drafts) -> Tensor:
-        labels = drafts.labels[..., None]
+        labels, log_q = drafts.labels[..., None], drafts.logits.log_softmax(-1)
         target = drafts.p.scatter_add(2, labels.clamp(min=0), (labels >= 0).float())
-        ce = -(drafts.logits.log_softmax(-1) * target).sum(-1) / 2
+        ce = -(log_q * target).sum(-1) / 2 * self.weights(log_q, drafts.labels)
         return ce + 0.2 * drafts.confidence_loss(drafts.logits.argmax(-1) == drafts.labels)
 
 
-LOSSES: dict[str, type[Loss]] = {"distill": Distill, "paper": Paper}
+class Pace(Distill):
+    """`Distill`, with each draft weighed by the accepted length that depends on it, as in D-PACE (arXiv:2605.18810).
+
+    A draft counts for little after one that is likely wrong. These weights replace the trainer's, at the same mean.
+    """
+
+    def weights(self, log_q: Tensor, labels: Tensor) -> Tensor:
+        right = torch.exp(-label_loss(log_q.detach(), labels)) * (labels >= 0)
+        reached = (LEAST_CHANCE + (1 - LEAST_CHANCE) * right).cumprod(1)
+        weights, usual = reached.flip(1).cumsum(1).flip(1), draft_weights(torch.ones_like(right))
+        return weights / weights.mean() * usual.mean() / usual
+
+
+LOSSES: dict[str, type[Loss]] = {"distill": Distill, "pace": Pace, "paper": Paper}
 
 
 def losses_of(loss: Loss, drafts: Drafts) -> Tensor:

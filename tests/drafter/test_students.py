@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 from drafter.train.build import new_student
 from drafter.train.examples import Example, HiddenStates
 from drafter.train.kernels import TrainingKernels
-from drafter.train.loss import Distill
+from drafter.train.loss import Distill, Drafts, Pace, draft_weights
 from drafter.train.recipe import Recipe
 from drafter.train.shapes import new_config
 from drafter.train.trainer import Trainer
@@ -71,3 +71,15 @@ def test_trainings_convolution_is_the_reference(taps, slots):
     for add in (None, torch.randn_like(x)):
         ours, reference = (ops.convolve(x, base, delta, slots, add) for ops in (TrainingKernels(), Kernels()))
         torch.testing.assert_close(ours, reference)
+
+
+@pytest.mark.parametrize("k", [1, 3, 7])
+def test_pace_weighs_a_draft_by_the_derivative_of_the_accepted_length(k):
+    generator = torch.Generator().manual_seed(k)
+    logits, labels = 3 * torch.randn(9, k, 5, generator=generator), torch.randint(-1, 5, (9, k), generator=generator)
+    drafts = Drafts(logits, torch.randn(9, k, 5, generator=generator).softmax(-1), labels, None)
+    right = torch.nn.functional.pad(logits.softmax(-1), (1, 0)).gather(2, labels[..., None] + 1)[..., 0]
+    log_chances = ((1 + right) / 2).log().requires_grad_()
+    (wanted,) = torch.autograd.grad(log_chances.cumsum(1).exp().sum(), log_chances)
+    usual = draft_weights(torch.ones(9, k))
+    torch.testing.assert_close(Pace()(drafts) / Distill()(drafts) * usual, wanted / wanted.sum() * usual.sum())
