@@ -35,7 +35,9 @@ from spec.loading.plugins import raised_by
 from spec.results import folder as results
 from spec.results.format import JOURNAL, SUMMARY
 from spec.tasks.resume import differences
+from spec.tasks.upgrade import set_aside_outdated
 from target.errors import DeviceLost, UserError, printable, suggestion
+from target.parallel.group import ProcessGroup
 
 CLASS_KEYS = "drafter._target_ policy._target_ verify._target_ drafter.head train.head train.loss".split()
 PACKAGES = "target", "drafter", "spec", "experiments"
@@ -97,7 +99,15 @@ def one_of_many(config: DictConfig, runtime: HydraConf, launch: Launch, mixed: b
 def run_task(settings: Settings, launch: Launch) -> None:
     if settings.threads:
         torch.set_num_threads(settings.threads)
-    launch.run(importlib.import_module(settings.kind.module).run, settings)
+    launch.run(begin, settings)
+
+
+def begin(settings: Settings, group: ProcessGroup | None) -> None:
+    if group and settings.kind.data_parallel:
+        group.attempt(lambda: None if group.rank else set_aside_outdated(settings))
+    else:
+        set_aside_outdated(settings)
+    importlib.import_module(settings.kind.module).run(settings, group)
 
 
 @contextmanager

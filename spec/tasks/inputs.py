@@ -29,6 +29,7 @@ from target.tokenizer import Tokenizer
 Facts = dict[str, str]
 
 OURS = {"target", "drafter", "spec", "experiments"}
+DRAFTER_FILES = "the drafter's files have"
 
 
 @contextmanager
@@ -61,16 +62,9 @@ def inputs_of(
         "the sampling has": sampling_digest([settings.sampling()]),
     }
     with quiet(logging.WARNING):
-        if trains:
-            path = settings.train.start and path_of(settings.train.start)
-        elif settings.drafter._target_ or settings.drafter.name == "none":
-            path = None
-        else:
-            preset = preset_of(settings.target, checkpoint, architecture)
-            path = choose_drafter(settings.target, settings.drafter, preset).path
-        if path:
+        if path := drafter_path(settings, checkpoint, architecture):
             drafter = open_checkpoint(locate(path, "drafter.path", settings.download))
-            facts["the drafter's files have"] = checkpoint_digest(drafter, portable=trains)
+            facts[DRAFTER_FILES] = checkpoint_digest(drafter, portable=trains)
     for group, plugin in (("drafter", settings.drafter), ("policy", settings.policy), ("verify", settings.verify)):
         if plugin._target_:
             facts[f"the code of {group}._target_ has"] = files_digest(code_of(plugin._target_))
@@ -78,6 +72,15 @@ def inputs_of(
     for setting, name in settings.classes.items():
         facts[f"the code of {setting} has"] = files_digest(code_of(name))
     return facts
+
+
+def drafter_path(settings: Settings, checkpoint: Checkpoint, architecture: Architecture) -> str | None:
+    """Returns the drafter that a run reads, or that its training starts from."""
+    if settings.kind.trains:
+        return path_of(settings.train.start) if settings.train.start else None
+    if settings.drafter._target_ or settings.drafter.name == "none":
+        return None
+    return choose_drafter(settings.target, settings.drafter, preset_of(settings.target, checkpoint, architecture)).path
 
 
 def given(record: Any, but: str = "") -> dict[str, Any]:
