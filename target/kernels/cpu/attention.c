@@ -6,18 +6,20 @@
 #include "keys.h"
 
 #define SCRATCH_FLOATS (1 << 22)
+#define FEW_PARTS 4
 
 // Consecutive rows that read the same keys, as far as each of them reads.
 typedef struct {
     i64 row, rows, longest;  // `longest` is the row that reads furthest
-    i64 first_part, parts, blocks, first_task;
+    i64 first_part, parts, first_task;
 } Sharers;
 
 typedef struct {
     const View *out, *q, *keys, *values, *pages, *ranges, *selection;
     i64 page_size, kind, group, first_row, parts, stride;
     float scale, *partial;  // [rows, heads, parts, stride]: the weighted sum, then the top score and the total weight
-    Sharers *sharers;
+    int merges;             // whether a task takes all the parts of its queries, and merges them
+    Sharers sharers[];
 } Attention;
 
 INLINE Range range_of(const Attention *a, i64 row) {
@@ -142,22 +144,15 @@ static void weigh_tails(const Attention *a, Scoring *s, Tail *const *tails, cons
     }
 }
 
-// Tasks go by key-value head, then by part, then by block of queries, so that neighbours read the same memory.
-static void attend_part(const void *context, i64 index) {
-    const Attention *a = context;
-    const Sharers *sharers = a->sharers;
-    while (index >= sharers[1].first_task) sharers++;
-    index -= sharers->first_task;
-    i64 block = index % sharers->blocks, part = sharers->first_part + index / sharers->blocks % sharers->parts;
-    i64 kv = index / sharers->blocks / sharers->parts, queries = sharers->rows * a->group;
-
+// Sums one part for some of the queries that share a key-value head. They count by row, and then by head.
+static void attend_part(const Attention *a, const Sharers *sharers, i64 kv, i64 part, Range queries) {
     Scoring s;
     s.count = 0, s.dim = a->q->dim, s.kind = a->kind;
     Range ranges[QUERIES], shared[QUERIES], all = {PART, 0};
     Tail found[QUERIES], *tails[QUERIES];
     i64 branches = 0;
     float *out[QUERIES];
-    for (i64 n = queries * block / sharers->blocks, stop = queries * (block + 1) / sharers->blocks; n < stop; n++) {
+    for (i64 n = queries.first; n < queries.stop; n++) {
         i64 row = sharers->row + n / a->group, head = kv * a->group + n % a->group;
         Range whole = range_of(a, row), range = within(whole, part * PART, PART);
         if (range.first >= range.stop) continue;
@@ -169,6 +164,7 @@ static void attend_part(const void *context, i64 index) {
             if (found[branches].count) tail = found + branches++;
         }
         tails[s.count] = tail, shared[s.count] = (Range){range.first, range.stop - (tail ? tail->count : 0)};
+        prefetch_bytes((const u8 *)floats(a->q, row, head), s.dim * sizeof(float));
         s.queries[s.count++] = floats(a->q, row, head);
     }
     if (!s.count) return;
@@ -192,9 +188,8 @@ static void attend_part(const void *context, i64 index) {
     if (branches) weigh_tails(a, &s, tails, shared, kv, pages, out);
 }
 
-static void merge_parts(const void *context, i64 index) {
-    const Attention *a = context;
-    i64 row = a->first_row + index / a->out->heads, head = index % a->out->heads, dim = a->out->dim;
+static void merge_parts(const Attention *a, i64 row, i64 head) {
+    i64 dim = a->out->dim;
     float *out = floats(a->out, row, head), *first = partial_of(a, row, head, 0), top = -INFINITY, total = 0;
     float *stop = first + parts_in(range_of(a, row)) * a->stride;
     for (float *part = first; part < stop; part += a->stride) top = MAX(tally_of(a, part)[0], top);
@@ -208,6 +203,34 @@ static void merge_parts(const void *context, i64 index) {
         for (float *part = first; part < stop; part += a->stride)
             EACH_OF_FOUR sums[j] = mul_add(splat(tally_of(a, part)[0]), load(part + i + j * LANES), sums[j]);
         EACH_OF_FOUR save_some(out + i + j * LANES, sums[j] * (1 / total), dim - i - j * LANES);
+    }
+}
+
+static void merge(const void *context, i64 index) {
+    const Attention *a = context;
+    merge_parts(a, a->first_row + index / a->out->heads, index % a->out->heads);
+}
+
+static void attend_whole(const Attention *a, const Sharers *sharers, i64 kv, Range queries) {
+    for (i64 n = queries.first; n < queries.stop; n++)
+        claim(floats(a->out, sharers->row + n / a->group, kv * a->group + n % a->group), a->out->dim);
+    for (i64 part = 0; part < sharers->parts; part++) attend_part(a, sharers, kv, sharers->first_part + part, queries);
+    for (i64 n = queries.first; n < queries.stop; n++)
+        merge_parts(a, sharers->row + n / a->group, kv * a->group + n % a->group);
+}
+
+// The work goes by key-value head, then by part, then by query, so that neighbours read the same memory. Tasks cut it evenly.
+static void attend(const void *context, i64 index) {
+    const Attention *a = context;
+    const Sharers *s = a->sharers;
+    while (index >= s[1].first_task) s++;
+    i64 task = index - s->first_task, tasks = s[1].first_task - s->first_task, parts = a->merges ? 1 : s->parts;
+    i64 queries = s->rows * a->group, all = a->keys->heads * parts * queries;
+    for (i64 n = all * task / tasks, stop = all * (task + 1) / tasks, count; n < stop; n += count) {
+        i64 kv = n / queries / parts, first = n % queries;
+        count = MIN(MIN(stop - n, queries - first), QUERIES);
+        if (a->merges) attend_whole(a, s, kv, (Range){first, first + count});
+        else attend_part(a, s, kv, s->first_part + n / queries % parts, (Range){first, first + count});
     }
 }
 
@@ -231,10 +254,11 @@ static i64 plan_tasks(Attention *a, i64 stop) {
             all.first = MIN(all.first, range.first);
         }
         s->first_part = all.first / PART, s->parts = parts_in(all);
-        i64 each = a->keys->heads * s->parts, queries = s->rows * a->group;
-        // Smaller blocks repeat the transposing, so they are only for threads that would have nothing to do.
-        s->blocks = MAX(CEIL_DIV(queries, QUERIES), MIN(thread_count() / MAX(each, 1), CEIL_DIV(queries, 2 * PASS_QUERIES)));
-        tasks += each * s->blocks;
+        i64 each = a->keys->heads * (a->merges ? 1 : s->parts), queries = s->rows * a->group, threads = thread_count();
+        // Cutting a head's queries repeats the transposing, so it is only for threads that would have nothing to do.
+        i64 cuts = CEIL_DIV(queries, 2 * PASS_QUERIES), count = each * MAX(CEIL_DIV(queries, QUERIES), MIN(threads / MAX(each, 1), cuts));
+        int alone = s->rows == stop - a->first_row;
+        tasks += alone && cuts > 1 && count > threads && count < 4 * threads ? count - count % threads : count;
     }
     return s->first_task = tasks;
 }
@@ -242,16 +266,17 @@ static i64 plan_tasks(Attention *a, i64 stop) {
 // out <- q, keys, values, pages, ranges, selection; args: page size, scale, the cache's type
 void op_attention(const Op *op) {
     const View *v = op->view;
-    Attention a = {v, v + 1, v + 2, v + 3, v + 4, v + 5, v + 6, .page_size = op->arg[0], .scale = op->arg[1], .kind = op->arg[2]};
-    a.group = a.q->heads / a.keys->heads, a.stride = CEIL_DIV(a.out->dim, WIDE) * WIDE + 16, a.parts = 1;
-    for (i64 row = 0; row < a.q->rows; row++) a.parts = MAX(a.parts, parts_in(range_of(&a, row)));
-    i64 per_row = a.parts * a.out->heads * a.stride, together = MIN(a.q->rows, MAX(1, SCRATCH_FLOATS / per_row));
-    a.partial = scratch(together * per_row * sizeof(float));
-    a.sharers = scratch((together + 1) * sizeof(Sharers));
-    for (; a.first_row < a.q->rows; a.first_row += together) {
-        i64 rows = MIN(together, a.q->rows - a.first_row);
-        parallel(attend_part, &a, plan_tasks(&a, a.first_row + rows));
-        spread(merge_parts, &a, rows * a.out->heads, rows * per_row / 4);
+    Attention *a = scratch(sizeof *a + (v->rows + 1) * sizeof(Sharers));
+    *a = (Attention){v, v + 1, v + 2, v + 3, v + 4, v + 5, v + 6, .page_size = op->arg[0], .scale = op->arg[1], .kind = op->arg[2]};
+    a->group = a->q->heads / a->keys->heads, a->stride = CEIL_DIV(v->dim, WIDE) * WIDE + 16, a->parts = 1;
+    for (i64 row = 0; row < v->rows; row++) a->parts = MAX(a->parts, parts_in(range_of(a, row)));
+    a->merges = a->parts <= (a->keys->heads < thread_count() ? 1 : FEW_PARTS);
+    i64 per_row = a->parts * v->heads * a->stride, together = MIN(v->rows, MAX(1, SCRATCH_FLOATS / per_row));
+    a->partial = scratch(together * per_row * sizeof(float));
+    for (; a->first_row < v->rows; a->first_row += together) {
+        i64 rows = MIN(together, v->rows - a->first_row);
+        parallel(attend, a, plan_tasks(a, a->first_row + rows));
+        if (!a->merges) spread(merge, a, rows * v->heads, rows * per_row / 4);
     }
 }
 

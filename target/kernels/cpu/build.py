@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 SOURCES = Path(__file__).parent
 COMMON = "-O3 -std=gnu11 -shared -fPIC -pthread -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wno-psabi"
 ELSEWHERE = "Set SPEC_CACHE to a folder that can be written, and from which programs may run."
-AVX2 = "-mavx2 -mfma -mf16c"
+AVX2 = "-mavx2 -mfma -mf16c -mprfchw"
 AVX512 = f"{AVX2} -mavx512f -mavx512bw -mavx512vl -mavx512dq"
 # name: (the bit that probe.c sets, compiler flags), fastest first
 INSTRUCTION_SETS = {

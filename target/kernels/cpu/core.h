@@ -38,9 +38,16 @@ INLINE float *floats(const View *v, i64 row, i64 head) {
 
 INLINE i64 *ints(const View *v, i64 row) { return (i64 *)(v->data + row * v->row_stride); }
 
+// Fetches floats that are about to be written. If another core has read them last, every later store would wait.
+INLINE void claim(float *p, i64 count) {
+    for (i64 i = 0; i < count; i += 16) __builtin_prefetch(p + i, 1);
+}
+
 // Runs task(context, 0..count-1) on the pool. Tasks own disjoint outputs, so no result depends on who ran what.
+// Each thread prefetches `bytes` of the context, as following its pointers would fetch one line after another.
 typedef void Task(const void *context, i64 index);
-static void parallel(Task *task, const void *context, i64 count);
+static void parallel_on(Task *task, const void *context, i64 bytes, i64 count);
+INLINE void parallel(Task *task, const void *context, i64 count) { parallel_on(task, context, sizeof(Op), count); }
 static int thread_count(void);
 
 // Memory that lasts until the running operation returns. Tasks must not call it.

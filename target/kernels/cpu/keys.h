@@ -119,10 +119,12 @@ INLINE void add_rows(int n, int kind, const Sums *s, i64 query, Coming *coming) 
     i64 j = s->first, at = s->row_at * size_of(kind);
     if (s->stop - j == SPAN && coming->next != coming->stop) {
         Rows next = coming->next;
+        i64 turn = SPAN / TURNS;
+        __asm__("" : "+r"(turn));  // or GCC unrolls a turn whatever it is told, and spills a sum
         for (i64 bytes = coming->bytes, each = coming->each; j < SPAN;) {
             for (Rows stop = next + each; next < stop; next++)
                 for (i64 i = 0; i < bytes; i += 128) prefetch_bytes(*next + i, 128);
-            NO_UNROLL for (int i = 0; i < SPAN / TURNS; i++, j++) add_multiples(n, kind, sum, factors, j, rows[j] + at);
+            for (i64 stop = j + turn; j < stop; j++) add_multiples(n, kind, sum, factors, j, rows[j] + at);
         }
         coming->next = next;
     }

@@ -12,16 +12,18 @@ void op_linear(const Op *op) {
     const View *out = &op->view[0], *x = &op->view[1], *stored = &op->view[2], *ids = &op->view[3], *add = &op->view[4];
     const float *factors = (const float *)op->view[5].data;
     const Stored *matrices = (const Stored *)stored->data;
-    Product p = {.x = x, .kind = matrices->kind, .rounding = op->arg[1], .inputs = x->dim, .outputs = out->dim};
-    i64 tiled = op->arg[0], first = op->arg[2], inputs = x->rows * x->heads, used = 0;
-    if (p.rounding) {
-        p.rounded_bytes = tiled ? x->dim / BLOCK * sizeof(InputBlock) : CEIL_DIV(x->dim, RUN) * sizeof(InputRun);
-        p.rounded = scratch(inputs * p.rounded_bytes);
-        spread(tiled ? round_blocks : round_runs, &p, inputs, inputs * x->dim);
-    }
+    i64 tiled = op->arg[0], rounding = op->arg[1], first = op->arg[2], inputs = x->rows * x->heads, used = 0;
+    i64 rounded_bytes = !rounding ? 0 : tiled ? x->dim / BLOCK * sizeof(InputBlock) : CEIL_DIV(x->dim, RUN) * sizeof(InputRun);
 
-    Group *groups = p.groups = scratch(stored->rows * sizeof(Group));
-    Row *next = scratch(out->rows * out->heads * sizeof(Row));
+    // All that the tasks read lies together.
+    i64 header = sizeof(Product) + out->rows * out->heads * sizeof(Row) + stored->rows * sizeof(Group);
+    i64 padded = CEIL_DIV(header, 64) * 64, bytes = padded + inputs * rounded_bytes;
+    Product *p = scratch(bytes);
+    Row *next = (Row *)(p + 1);
+    Group *groups = (Group *)(next + out->rows * out->heads);
+    *p = (Product){x, (char *)p + padded, groups, matrices->kind, rounding, rounded_bytes, .inputs = x->dim, .outputs = out->dim};
+    if (rounding) spread(tiled ? round_blocks : round_runs, p, inputs, inputs * x->dim);
+
     memset(groups, 0, stored->rows * sizeof(Group));
     for (i64 row = 0; row < out->rows; row++)
         for (i64 h = 0; h < out->heads; h++) {
@@ -40,17 +42,17 @@ void op_linear(const Op *op) {
             if (g < 0 || g >= stored->rows) continue;
             Group *group = &groups[g];
             const void *input = floats(x, row, head);
-            if (p.rounding) input = p.rounded + (row * x->heads + head) * p.rounded_bytes;
+            if (p->rounding) input = p->rounded + (row * x->heads + head) * p->rounded_bytes;
             const float *added = add->data && !factors ? floats(add, row, h) : NULL;
             group->rows[group->count++] = (Row){input, added, floats(out, row, h)};
         }
     for (i64 g = 0; g < stored->rows; g++)
         if (groups[g].count) groups[used++] = groups[g];
 
-    p.tiles = CEIL_DIV(p.outputs, TILE);
-    p.tiles_per_task = MAX(1, TASK_BYTES / (matrices->row_bytes * (tiled ? 1 : TILE)));
-    p.tasks_per_group = CEIL_DIV(p.tiles, p.tiles_per_task);
-    parallel(tiled ? multiply_tiles : multiply_mapped, &p, used * p.tasks_per_group);
+    p->tiles = CEIL_DIV(p->outputs, TILE);
+    p->tiles_per_task = MAX(1, TASK_BYTES / (matrices->row_bytes * (tiled ? 1 : TILE)));
+    p->tasks_per_group = CEIL_DIV(p->tiles, p->tiles_per_task);
+    parallel_on(tiled ? multiply_tiles : multiply_mapped, p, bytes, used * p->tasks_per_group);
     for (i64 row = 0; factors && row < out->rows; row++)
         for (i64 h = 0; h < out->heads; h++) {
             i64 g = ids->data ? ints(ids, row)[h] - first : h;

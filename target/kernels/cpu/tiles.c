@@ -250,6 +250,10 @@ static void multiply_tiles(const void *context, i64 index) {
         for (i64 row = 0; row < group->count; row += even, ahead.at += share) {
             vf totals[PASS_ROWS][VECTORS];
             i64 count = MIN(even, group->count - row);
+            for (const Row *r = group->rows + row; r < group->rows + row + count; r++) {
+                claim(r->out + t * TILE, TILE);
+                if (r->add) __builtin_prefetch(r->add + t * TILE);
+            }
             by_kind[laid_out_as(p->kind)](count, totals, p, tile, group->rows + row, ahead);
             write_outputs(count, totals, group->rows + row, t * TILE, p->outputs);
         }
