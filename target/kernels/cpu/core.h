@@ -44,10 +44,11 @@ INLINE void claim(float *p, i64 count) {
 }
 
 // Runs task(context, 0..count-1) on the pool. Tasks own disjoint outputs, so no result depends on who ran what.
-// Each thread prefetches `bytes` of the context, as following its pointers would fetch one line after another.
+// A line that one core has written moves to the next core that reads it, so the caller may keep its `own` copy of the
+// context. The workers prefetch `bytes` of theirs, as following its pointers would fetch one line after another.
 typedef void Task(const void *context, i64 index);
-static void parallel_on(Task *task, const void *context, i64 bytes, i64 count);
-INLINE void parallel(Task *task, const void *context, i64 count) { parallel_on(task, context, sizeof(Op), count); }
+static void parallel_on(Task *task, const void *own, const void *shared, i64 bytes, i64 count);
+INLINE void parallel(Task *task, const void *context, i64 count) { parallel_on(task, context, context, sizeof(Op), count); }
 static int thread_count(void);
 
 // Memory that lasts until the running operation returns. Tasks must not call it.

@@ -4,60 +4,84 @@
 #include "tiles.c"
 
 #define TASK_BYTES 32768
+#define COPIED_BYTES 32768  // of a plan, up to which the workers get their own copy
+
+enum { OUT, INPUTS, MATRICES, IDS, ADDED, FACTORS };  // the views of a product
+enum { TILED, ROUNDING, FIRST_ID };                   // its arguments
+
+// Returns the matrix that gives one head of one row, or -1.
+INLINE i64 matrix_for(const Op *op, i64 row, i64 head) {
+    i64 g = op->view[IDS].data ? ints(op->view + IDS, row)[head] - (i64)op->arg[FIRST_ID] : head;
+    return g >= 0 && g < op->view[MATRICES].rows ? g : -1;
+}
+
+// Lays out all that the tasks read, in one piece: the product, its rows, their groups, and room for the rounded inputs.
+static Product *plan_product(const Op *op) {
+    const View *out = op->view + OUT, *x = op->view + INPUTS, *add = op->view + ADDED;
+    const Stored *matrices = (const Stored *)op->view[MATRICES].data;
+    i64 tiled = op->arg[TILED], rounding = op->arg[ROUNDING], count = op->view[MATRICES].rows, rows = out->rows * out->heads;
+    i64 each = !rounding ? 0 : tiled ? x->dim / BLOCK * sizeof(InputBlock) : CEIL_DIV(x->dim, RUN) * sizeof(InputRun);
+    i64 header = CEIL_DIV(sizeof(Product) + rows * sizeof(Row) + count * sizeof(Group), 64) * 64;
+    i64 bytes = header + x->rows * x->heads * each;
+    Product *p = scratch(bytes);
+    Row *next = (Row *)(p + 1);
+    Group *groups = memset(next + rows, 0, count * sizeof(Group));
+    *p = (Product){x, (char *)p + header, groups, matrices->kind, rounding, each, x->dim, out->dim, .bytes = bytes};
+
+    for (i64 row = 0; row < out->rows; row++)
+        for (i64 h = 0, g; h < out->heads; h++)
+            if ((g = matrix_for(op, row, h)) >= 0) groups[g].count++;
+    for (i64 g = 0; g < count; g++) {
+        i64 size = groups[g].count;
+        groups[g] = (Group){matrices + g, next, 0};
+        next += size;
+    }
+    for (i64 row = 0; row < out->rows; row++)
+        for (i64 h = 0, g; h < out->heads; h++) {
+            if ((g = matrix_for(op, row, h)) < 0) continue;
+            i64 head = x->heads > 1 ? h : 0;
+            const void *input = rounding ? p->rounded + (row * x->heads + head) * each : (char *)floats(x, row, head);
+            const float *added = add->data && !op->view[FACTORS].data ? floats(add, row, h) : NULL;
+            groups[g].rows[groups[g].count++] = (Row){input, added, floats(out, row, h)};
+        }
+    for (i64 g = 0; g < count; g++)
+        if (groups[g].count) groups[p->used++] = groups[g];
+
+    p->tiles = CEIL_DIV(p->outputs, TILE);
+    p->tiles_per_task = MAX(1, TASK_BYTES / (matrices->row_bytes * (tiled ? 1 : TILE)));
+    p->tasks_per_group = CEIL_DIV(p->tiles, p->tiles_per_task);
+    return p;
+}
+
+typedef struct {
+    Task *round;
+    const Product *own, *shared;
+} Rounding;
+
+static void round_input(const void *context, i64 index) {
+    const Rounding *r = context;
+    i64 bytes = r->own->rounded_bytes;
+    r->round(r->own, index);
+    if (r->shared != r->own) memcpy(r->shared->rounded + index * bytes, r->own->rounded + index * bytes, bytes);
+}
 
 // out[row, h] = stored[ids[row, h]] . x[row, h] + add[row, h]. Without `ids`, head h uses matrix h. An `x` with one
 // head serves every h. args: whether the matrices are in tiles; how many inputs share an 8-bit scale, or 0; the
 // first matrix's id. An id that names none of them gives zeros. Any `factors` multiply each matrix's products.
 void op_linear(const Op *op) {
-    const View *out = &op->view[0], *x = &op->view[1], *stored = &op->view[2], *ids = &op->view[3], *add = &op->view[4];
-    const float *factors = (const float *)op->view[5].data;
-    const Stored *matrices = (const Stored *)stored->data;
-    i64 tiled = op->arg[0], rounding = op->arg[1], first = op->arg[2], inputs = x->rows * x->heads, used = 0;
-    i64 rounded_bytes = !rounding ? 0 : tiled ? x->dim / BLOCK * sizeof(InputBlock) : CEIL_DIV(x->dim, RUN) * sizeof(InputRun);
-
-    // All that the tasks read lies together.
-    i64 header = sizeof(Product) + out->rows * out->heads * sizeof(Row) + stored->rows * sizeof(Group);
-    i64 padded = CEIL_DIV(header, 64) * 64, bytes = padded + inputs * rounded_bytes;
-    Product *p = scratch(bytes);
-    Row *next = (Row *)(p + 1);
-    Group *groups = (Group *)(next + out->rows * out->heads);
-    *p = (Product){x, (char *)p + padded, groups, matrices->kind, rounding, rounded_bytes, .inputs = x->dim, .outputs = out->dim};
-    if (rounding) spread(tiled ? round_blocks : round_runs, p, inputs, inputs * x->dim);
-
-    memset(groups, 0, stored->rows * sizeof(Group));
+    const View *out = op->view + OUT, *x = op->view + INPUTS, *add = op->view + ADDED;
+    const float *factors = (const float *)op->view[FACTORS].data;
+    const Product *own = plan_product(op);
+    i64 tiled = op->arg[TILED], inputs = x->rows * x->heads, tasks = own->used * own->tasks_per_group;
+    const Product *shared = thread_count() > 1 && tasks > 1 && own->bytes <= COPIED_BYTES ? plan_product(op) : own;
+    if (own->rounding) spread(round_input, &(Rounding){tiled ? round_blocks : round_runs, own, shared}, inputs, inputs * x->dim);
+    parallel_on(tiled ? multiply_tiles : multiply_mapped, own, shared, own->bytes, tasks);
     for (i64 row = 0; row < out->rows; row++)
         for (i64 h = 0; h < out->heads; h++) {
-            i64 g = ids->data ? ints(ids, row)[h] - first : h;
-            if (g >= 0 && g < stored->rows) groups[g].count++;
-            else memset(floats(out, row, h), 0, out->dim * sizeof(float));
-        }
-    for (i64 g = 0; g < stored->rows; g++) {
-        i64 count = groups[g].count;
-        groups[g] = (Group){matrices + g, next, 0};
-        next += count;
-    }
-    for (i64 row = 0; row < out->rows; row++)
-        for (i64 h = 0; h < out->heads; h++) {
-            i64 g = ids->data ? ints(ids, row)[h] - first : h, head = x->heads > 1 ? h : 0;
-            if (g < 0 || g >= stored->rows) continue;
-            Group *group = &groups[g];
-            const void *input = floats(x, row, head);
-            if (p->rounding) input = p->rounded + (row * x->heads + head) * p->rounded_bytes;
-            const float *added = add->data && !factors ? floats(add, row, h) : NULL;
-            group->rows[group->count++] = (Row){input, added, floats(out, row, h)};
-        }
-    for (i64 g = 0; g < stored->rows; g++)
-        if (groups[g].count) groups[used++] = groups[g];
-
-    p->tiles = CEIL_DIV(p->outputs, TILE);
-    p->tiles_per_task = MAX(1, TASK_BYTES / (matrices->row_bytes * (tiled ? 1 : TILE)));
-    p->tasks_per_group = CEIL_DIV(p->tiles, p->tiles_per_task);
-    parallel_on(tiled ? multiply_tiles : multiply_mapped, p, bytes, used * p->tasks_per_group);
-    for (i64 row = 0; factors && row < out->rows; row++)
-        for (i64 h = 0; h < out->heads; h++) {
-            i64 g = ids->data ? ints(ids, row)[h] - first : h;
-            if (g < 0 || g >= stored->rows) continue;
             float *product = floats(out, row, h);
+            i64 g = matrix_for(op, row, h);
+            if (g < 0) memset(product, 0, out->dim * sizeof(float));
+            if (g < 0 || !factors) continue;
             for (i64 i = 0; i < out->dim; i++) product[i] *= factors[g];
             if (add->data) accumulate(product, 1, floats(add, row, h), out->dim);
         }

@@ -51,14 +51,15 @@ static i64 now_ns(void) {
     return t.tv_sec * 1000000000LL + t.tv_nsec;
 }
 
-static void work(int self) {
+// The caller of a job has its `own` context, and a worker has none.
+static void work(int self, const void *own) {
     for (int threads = pool.threads, i = 0; i < threads; i++) {
         Share *share = &pool.shares[(self + i) % threads];
         i64 done = 0;
         for (uint64_t seen = share->range; seen >> 32 < (uint32_t)seen;) {
             // The owner takes from the front, others from the back. A claim keeps the job alive: read it after.
             if (!atomic_compare_exchange_weak(&share->range, &seen, i ? seen - 1 : seen + (1ULL << 32))) continue;
-            share->task(PEEK(share->context), i ? (uint32_t)seen - 1 : seen >> 32);
+            share->task(own ? own : PEEK(share->context), i ? (uint32_t)seen - 1 : seen >> 32);
             done++;
             seen = share->range;
         }
@@ -85,7 +86,7 @@ static void *worker(void *argument) {
         seen = own->job;
         const char *context = PEEK(own->context);
         for (i64 at = 0, bytes = MIN(PEEK(own->bytes), MOST_AHEAD); at < bytes; at += 64) __builtin_prefetch(context + at);
-        work(self);
+        work(self, NULL);
     }
     return NULL;
 }
@@ -106,23 +107,23 @@ static void announce(void) {
 
 static int thread_count(void) { return pool.threads; }
 
-static void parallel_on(Task *task, const void *context, i64 bytes, i64 count) {
+static void parallel_on(Task *task, const void *own, const void *shared, i64 bytes, i64 count) {
     int threads = pool.threads;
     if (threads == 1 || count == 1) {
-        for (i64 i = 0; i < count; i++) task(context, i);
+        for (i64 i = 0; i < count; i++) task(own, i);
         return;
     }
     for (int t = 0; t < threads; t++) {
         Share *share = &pool.shares[t];
         i64 first = count * t / threads, stop = count * (t + 1) / threads;
         share->task = task;
-        POST(share->context, context), POST(share->bytes, bytes), POST(share->unfinished, stop - first);
+        POST(share->context, shared), POST(share->bytes, bytes), POST(share->unfinished, stop - first);
         POST(share->range, (uint64_t)first << 32 | stop);
         POST(share->job, pool.jobs + 1);
     }
     pool.jobs++;
     if (pool.sleepers) wake_workers();
-    work(0);
+    work(0, own);
     for (int t = 0; t < threads; t++)
         for (i64 spins = 0; pool.shares[t].unfinished; spins++) relax(spins);
 }

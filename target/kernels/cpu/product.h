@@ -23,6 +23,7 @@ typedef struct {
     char *rounded;  // the inputs in 8 bits, `rounded_bytes` for each
     Group *groups;
     i64 kind, rounding, rounded_bytes, inputs, outputs, tiles, tiles_per_task, tasks_per_group;
+    i64 used, bytes;  // the groups that have rows; the size of this with its groups, rows and rounded inputs
 } Product;
 
 // The greatest size, or a NaN if there is one. As a scale, it then carries that NaN through the product.
