@@ -181,6 +181,7 @@ static void attend_part(const Attention *a, const Sharers *sharers, i64 kv, i64 
     find_rows(s.keys + first, a->keys, kv, pages, a->page_size, selected, wanted, held);
 
     i64 dim = a->out->dim, size = size_of(s.kind), calls = calls_for(s.count, SPAN);
+    for (i64 j = 0; j < SPAN; j++) prefetch_bytes(s.keys[first + j], s.dim * size);
     score_keys(&s, all.first, all.stop, coming_rows(values + first, dim * size, calls));
     if (branches) score_tails(a, &s, tails, ranges, kv, pages);
     for (i64 q = 0; q < s.count; q++) soften(s.scores[q], ranges[q], a->scale, tally_of(a, out[q]));

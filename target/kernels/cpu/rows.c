@@ -84,11 +84,13 @@ EACH_ROW(rope) {
 
 // out <- gate, up
 EACH_ROW(swiglu) {
-    for (i64 h = 0; h < v->heads; h++)
-        for (i64 i = 0, left = v->dim; left > 0; i += LANES, left -= LANES) {
-            vf gate = load_some(floats(v + 1, row, h) + i, left, 0), up = load_some(floats(v + 2, row, h) + i, left, 0);
-            save_some(floats(v, row, h) + i, gate * sigmoid(gate) * up, left);
+    for (i64 h = 0, n = v->dim; h < v->heads; h++) {
+        float *out = floats(v, row, h), *gates = floats(v + 1, row, h), *ups = floats(v + 2, row, h);
+        for (i64 i = 0; i < n; i += LANES) {
+            vf gate = load_some(gates + i, n - i, 0);
+            save_some(out + i, gate * sigmoid(gate) * load_some(ups + i, n - i, 0), n - i);
         }
+    }
 }
 
 // out <- gate, x, other
