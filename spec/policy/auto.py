@@ -102,6 +102,8 @@ class LoadStats:
     steps: int = 0
     patience: int = 0  # the steps until the curve can be refuted
     plain_at: int = 0  # the last step with no drafts
+    revised_at: int = 0
+    explored_at: int = 0  # the last whole block
     probe_at: int = 0  # while drafting is paused, the step that tries again
     pause: int = 0  # the length of that pause, until drafting gains again
     gains: bool = False  # whether drafting has been seen to pay
@@ -163,7 +165,7 @@ class AutoPlanner(Planner):
         self.by_load: dict[Load, LoadStats] = {}
         self.branching = False  # whether the last step's drafts were to be a tree
         self.calibrations: dict[tuple[str, float, bool], Calibration] = defaultdict(Calibration)
-        self.paused = self.probing = self.revising = False
+        self.paused = self.probing = self.revising = self.exploring = False
         self.count = self.spacing = 1
 
     def bind(self, target: Target) -> None:
@@ -217,16 +219,20 @@ class AutoPlanner(Planner):
             return 0
         # Python runs slowly on the caches that a step leaves, so a settled plan is revised only now and then.
         settled = stats.positions[most].rounds * len(requests) >= FIRST_ROUNDS
-        self.revising = self.probing or not settled or stats.steps % REVISE == 0 or len(stats.verifying) != most + 1
+        stale = stats.steps - stats.revised_at >= REVISE or len(stats.verifying) != most + 1
+        self.exploring = not self.probing and stats.steps - stats.explored_at >= EXPLORE * self.spacing
+        self.revising = self.probing or not settled or stale
         if self.revising:
+            stats.revised_at = stats.steps
             stats.verifying = stats.target.table(most, TREND if self.count > 2 or load[1] >= LONG else 0)
             stats.drafting = stats.drafter.table(most)
         if self.probing:
             self.drafts = min(1 if crowded else PROBE_DRAFTS, most)
         elif len(requests) > 2 and not stats.target.knows(1):  # whole blocks for many could cost many steps
             self.drafts, self.revising = 1, True
-        elif stats.steps % (EXPLORE * self.spacing) == 0 or not settled:
+        elif self.exploring or not settled:
             self.drafts = most
+            stats.explored_at = stats.steps if self.exploring else stats.explored_at
         else:
             self.drafts = min(stats.depth, most)
         return self.drafts
@@ -254,7 +260,7 @@ class AutoPlanner(Planner):
         survivals = [self._calibration(request).survival(p) for request, p in proposals.items()]
         early_stop = not all(request.rule.allows_lookahead for request in proposals)
         lengths = schedule(survivals, seconds, early_stop, ROW_STEP if count > 1 else 1)
-        if self.stats.steps % (EXPLORE * self.spacing) == 0:  # a width that once seemed dear is measured again
+        if self.exploring:  # a width that once seemed dear is measured again
             lengths = [length + 1 for length in lengths]
         return [proposal.prefix(length) for proposal, length in zip(proposals.values(), lengths, strict=True)]
 

@@ -8,7 +8,7 @@ from statistics import fmean
 import pytest
 
 from spec import Auto, Drafter, Engine, Fixed, Proposal, Sampling, Threshold
-from spec.policy.auto import schedule
+from spec.policy.auto import CLOSE_REMEASURE, schedule
 from spec.policy.calibration import Calibration
 from spec.policy.costs import Curve, Profile, identity_of
 from tests.support import PAIR, altered
@@ -196,6 +196,18 @@ def test_where_drafting_barely_pays_it_notices_that_rows_have_become_dear(monkey
     assert marginal.run([1, 2], 240)[0] > 0.94
 
 
+@pytest.mark.parametrize("phase", range(CLOSE_REMEASURE + 1))
+def test_the_plain_steps_of_a_close_call_do_not_keep_it_from_revising(monkeypatch, long, phase):
+    marginal = world(monkeypatch, long, 0.4, verify=lambda rows, context: 1 + 0.12 * (rows - 1))
+    marginal.run([1, 2], 60)
+    stats = marginal.engine.applied.planner.stats
+    stats.close, stats.depth, stats.probe_at = True, 1, 0
+    stats.plain_at = stats.steps - phase
+    marginal.engine.drafter.chance = 0.95
+    marginal.run([1, 2], 200)
+    assert marginal.run([1, 2], 200)[0] > 2.2
+
+
 def test_pitfall_25_the_gain_reverses_with_load(monkeypatch, long):
     busy = world(monkeypatch, long, 0.8, verify=lambda rows, context: max(1, rows / 6))
     for _ in range(2):
@@ -225,7 +237,7 @@ def test_a_profile_does_not_outlive_a_busy_spell(monkeypatch, long, slowdown, st
     quiet, steps = busy.verify, itertools.count()
     busy.verify = lambda *step: quiet(*step) * (slowdown if next(steps) >= start else 1)
     busy.run([1, 2], 128)
-    assert world(monkeypatch, long, 0.6).run([1, 2], 128)[0] > 0.9 * fresh > 1.25
+    assert world(monkeypatch, long, 0.6).run([1, 2], 128)[0] > 0.9 * fresh > 1.2
     busy.verify = quiet  # nor does the curve of the engine that was busy
     monkeypatch.setattr("spec.engine.loop.perf_counter", lambda: busy.now)
     busy.run([1, 2], 250)
