@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from drafter.base import Drafter, Proposal, Text
-from drafter.draws import drawn_from, sampling_inputs
+from drafter.draws import drawn_from, plain, sampling_inputs
 from drafter.dspark.config import DSparkConfig
 from drafter.dspark.heads import Chain, Link
 from drafter.dspark.model import Backbone
@@ -54,10 +54,10 @@ class DSpark(Drafter):
         if self.captures:
             self.append(*pad_rows([taps, positions, slots]))
             return
-        cut = len(taps) // FEW * FEW  # in two parts, so that few shapes have to be recorded
+        rows, cut = plain(taps), len(positions) // FEW * FEW  # in two parts, so that few shapes have to be recorded
         for part in (slice(cut), slice(cut, None)):
             if len(positions[part]):
-                self.append(taps[part], positions[part], slots[part])
+                self.append(rows[part], positions[part], slots[part])
 
     def _append(self, taps: Tensor, positions: Tensor, slots: Tensor) -> None:
         for pools, rows in zip(self.cache, self.backbone.context(taps, positions), strict=True):

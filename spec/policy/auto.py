@@ -37,6 +37,9 @@ REVISE, EXPLORE, REMEASURE = (
 # Below a speedup of CLOSE, a small error in a cost decides wrongly, and a plain step loses next to nothing. So one
 # comes every few steps, and the curve's shape follows them at CLOSE_RATE.
 CLOSE, CLOSE_REMEASURE, CLOSE_RATE = 1.15, 3, 0.2
+# From a speedup of CLEAR, little is left to decide, and learning costs a small model 2% of a round. So each step that
+# teaches is followed by REPEATS that only repeat its plan, and that none of the counts above includes.
+CLEAR, REPEATS = 1.25, 3
 # Steps for which a curve that was measured again stands. They double each time, as some machines are never steady.
 LEAST_PATIENCE, MOST_PATIENCE = 16, 1024
 CPU_NODES = 7  # a CPU decodes each weight once for eight rows, so a larger tree only costs its trials
@@ -99,6 +102,8 @@ class LoadStats:
     drafting: list[float] = field(default_factory=list)
     depth: int = 1
     close: bool = False  # whether drafting barely pays
+    clear: bool = False  # whether it pays well, now and usually
+    repeats: int = 0  # the steps to come that only repeat the plan
     steps: int = 0
     patience: int = 0  # the steps until the curve can be refuted
     plain_at: int = 0  # the last step with no drafts
@@ -165,7 +170,7 @@ class AutoPlanner(Planner):
         self.by_load: dict[Load, LoadStats] = {}
         self.branching = False  # whether the last step's drafts were to be a tree
         self.calibrations: dict[tuple[str, float, bool], Calibration] = defaultdict(Calibration)
-        self.paused = self.probing = self.revising = self.exploring = False
+        self.paused = self.probing = self.revising = self.exploring = self.repeating = False
         self.count = self.spacing = 1
 
     def bind(self, target: Target) -> None:
@@ -206,6 +211,11 @@ class AutoPlanner(Planner):
         self.count, crowded = len(requests), len(requests) > CROWD
         self.load = load = load_of(self.count, sum([len(request.tokens) - 1 for request in requests]))
         self.stats = stats = self._stats_for(load, crowded)
+        self.repeating = stats.repeats > 0 and len(stats.verifying) == most + 1
+        stats.repeats = stats.repeats - 1 if self.repeating else 0
+        if self.repeating:
+            self.drafts, self.paused, self.probing, self.exploring = stats.depth, False, False, False
+            return self.drafts
         stats.steps += 1
         self.spacing = -(-self.count // CROWD)  # many requests teach as much in fewer steps
         self.paused, self.probing = stats.steps < stats.probe_at, stats.steps == stats.probe_at
@@ -266,7 +276,7 @@ class AutoPlanner(Planner):
 
     def learn(self, result: StepResult) -> None:
         stats, proposals, seconds = self.stats, result.proposals, result.seconds
-        if self.paused and stats.steps % EXPLORE and stats.target.knows(0):
+        if self.repeating or (self.paused and stats.steps % EXPLORE and stats.target.knows(0)):
             return
         rounds = list(result.rounds.values())
         verified = sum([len(round.draft) for round in rounds])
@@ -294,11 +304,12 @@ class AutoPlanner(Planner):
             stats.positions[position].add(sent / len(rounds), kept / len(rounds), stats.steps)
         if self.revising:
             self._revise(len(rounds))
+        stats.repeats = REPEATS * stats.clear
 
     def _revise(self, requests: int) -> None:
         stats, crowded = self.stats, self.count > CROWD
         speedup, stats.depth = self._best()
-        stats.close = self.count == 1 and speedup < CLOSE
+        stats.close, stats.clear = self.count == 1 and speedup < CLOSE, min(speedup, stats.usual) > CLEAR
         if stats.positions[1].rounds * requests < FIRST_ROUNDS or stats.positions[1].rounds <= 2:
             return
         stats.gains, stats.pause = speedup >= (CROWDED_SLACK if crowded else SLACK), 0

@@ -63,10 +63,12 @@ class Curve:
     def table(self, most: int, trend: float = 0) -> list[float]:
         """Returns the seconds by drafts, smoothed and never falling, as a planner would seek out the dips of noise.
 
+        A point with many samples is smoothed less, as a curve has real bends: where a kernel needs another pass, say.
         Each row past the measured ones costs at least `trend` times their slope.
         """
         raw = [self.pace * self._point(drafts, trend) for drafts in range(most + 1)]
-        inner = [(a + 2 * b + c) / 4 for a, b, c in zip(raw, raw[1:], raw[2:], strict=False)]
+        weights = [max(2, self.samples.get(drafts, 0) / 4) for drafts in range(1, most)]
+        inner = [(a + w * b + c) / (w + 2) for w, a, b, c in zip(weights, raw, raw[1:], raw[2:], strict=False)]
         return list(accumulate([raw[0], *inner, raw[-1]][: len(raw)], max))
 
     def refuted_by(self, drafts: float, seconds: float) -> bool:

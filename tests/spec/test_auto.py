@@ -59,6 +59,16 @@ def test_a_curve_keeps_its_shape_when_the_machine_slows():
     assert curve.table(3)[3] == pytest.approx(3, rel=0.02) and curve.table(3)[0] > 1.65
 
 
+def test_a_curve_keeps_a_bend_that_many_samples_show():
+    curve, seconds = Curve(), [1, 1, 1, 1, 1.4, 1.5]
+    for drafts in [*range(6)] * 3:
+        curve.add(drafts, seconds[drafts])
+    assert curve.table(5)[3] == pytest.approx(1.1)
+    for drafts in [*range(6)] * 200:
+        curve.add(drafts, seconds[drafts])
+    assert curve.table(5) == pytest.approx(seconds, abs=0.01)
+
+
 class Guesser(Drafter):
     """Each draft is right with a chance that the test sets. It has no confidences."""
 
@@ -150,6 +160,17 @@ def test_one_hard_passage_does_not_cost_the_next_text(monkeypatch, long):
     changing.run([1, 2], 90)
     changing.engine.drafter.chance = 0.7
     assert changing.run([1, 2], 100)[0] > 0.75 * usual
+
+
+def test_a_clear_gain_is_checked_less_often_and_its_end_is_still_noticed(monkeypatch, long):
+    changing, taught = world(monkeypatch, long, 0.7), []
+    changing.run([1, 2], 250)
+    monkeypatch.setattr(Calibration, "learn", lambda *given, learn=Calibration.learn: taught.append(learn(*given)))
+    speedup, request = changing.run([1, 2], 250)
+    assert speedup > 1.6 and len(taught) < len(request.rounds) / 3
+    changing.engine.drafter.chance = 0
+    changing.run([1, 2], 250)
+    assert changing.run([1, 2], 250)[0] > 0.95
 
 
 def test_pitfall_23_a_slow_target_is_no_promise(monkeypatch, long):
