@@ -8,6 +8,7 @@ import torch
 from target.batch import Chunk, lay_out
 from target.kernels.cases import OPERATIONS, SMALL, disagreement
 from target.kernels.reference import Kernels
+from target.kernels.select import select_kernels
 
 WITH_TRITON = True
 REFERENCE = Kernels()
@@ -59,6 +60,20 @@ def test_a_row_has_the_same_bits_beside_any_others(ops, dtype, heads, kv, dim, v
         for row in (slice(n, n + 1) for n in rng.sample(range(len(q)), 2)):
             chosen = None if selection is None else selection[row]
             assert torch.equal(ops.attention(q[row], keys, values, pages, ranges[row], 0.2, chosen), whole[row])
+
+
+@pytest.mark.parametrize("heads, kv", [(9, 3), (10, 5), (70, 1)])
+@pytest.mark.parametrize("context", [40, 255, 600, 1022])
+def test_the_threads_cut_a_block_anywhere_with_the_same_bits(heads, kv, context):
+    """The counts decide whether a task merges its own part, and whether it crosses from one head to another."""
+    torch.manual_seed(context)
+    q, (keys, values) = torch.randn(7, heads, 24), torch.randn(2, 1040, kv, 24).half()
+    pages, ranges = torch.randperm(65)[None], torch.tensor([[0, 0, context + row] for row in range(7)])
+    for rows in (1, 3, 7):
+        arguments = q[:rows], keys, values, pages, ranges[:rows], 0.2
+        first, *others = (select_kernels(threads=threads).attention(*arguments) for threads in (1, 2, 3, 4, 7))
+        torch.testing.assert_close(first, REFERENCE.attention(*arguments))
+        assert all(torch.equal(first, other) for other in others)
 
 
 @pytest.mark.parametrize("heads", [2, 20])

@@ -6,7 +6,6 @@
 #include "keys.h"
 
 #define SCRATCH_FLOATS (1 << 22)
-#define FEW_PARTS 4
 
 // Consecutive rows that read the same keys, as far as each of them reads.
 typedef struct {
@@ -18,7 +17,7 @@ typedef struct {
     const View *out, *q, *keys, *values, *pages, *ranges, *selection;
     i64 page_size, kind, group, first_row, parts, stride;
     float scale, *partial;  // [rows, heads, parts, stride]: the weighted sum, then the top score and the total weight
-    int merges;             // whether a task takes all the parts of its queries, and merges them
+    int merges;             // whether each row has one part, so that its task can finish it and save a job
     Sharers sharers[];
 } Attention;
 
@@ -258,8 +257,9 @@ static i64 plan_tasks(Attention *a, i64 stop) {
         i64 each = a->keys->heads * (a->merges ? 1 : s->parts), queries = s->rows * a->group, threads = thread_count();
         // Cutting a head's queries repeats the transposing, so it is only for threads that would have nothing to do.
         i64 cuts = CEIL_DIV(queries, 2 * PASS_QUERIES), count = each * MAX(CEIL_DIV(queries, QUERIES), MIN(threads / MAX(each, 1), cuts));
-        int alone = s->rows == stop - a->first_row;
-        tasks += alone && cuts > 1 && count > threads && count < 4 * threads ? count - count % threads : count;
+        // A few tasks become a multiple of the threads, so that none waits for another's last.
+        int few = s->rows == stop - a->first_row && count > threads && count < 4 * threads;
+        tasks += few && cuts > 1 ? count - count % threads : count;
     }
     return s->first_task = tasks;
 }
@@ -271,7 +271,7 @@ void op_attention(const Op *op) {
     *a = (Attention){v, v + 1, v + 2, v + 3, v + 4, v + 5, v + 6, .page_size = op->arg[0], .scale = op->arg[1], .kind = op->arg[2]};
     a->group = a->q->heads / a->keys->heads, a->stride = CEIL_DIV(v->dim, WIDE) * WIDE + 16, a->parts = 1;
     for (i64 row = 0; row < v->rows; row++) a->parts = MAX(a->parts, parts_in(range_of(a, row)));
-    a->merges = a->parts <= (a->keys->heads < thread_count() ? 1 : FEW_PARTS);
+    a->merges = a->parts == 1;
     i64 per_row = a->parts * v->heads * a->stride, together = MIN(v->rows, MAX(1, SCRATCH_FLOATS / per_row));
     a->partial = scratch(together * per_row * sizeof(float));
     for (; a->first_row < v->rows; a->first_row += together) {

@@ -11,8 +11,7 @@
 
 #define MAX_THREADS 256
 #define IDLE_NS 2000000  // workers spin across the Python between two steps, then sleep
-
-#define MOST_AHEAD 16384   // bytes of a context that a worker asks for at once
+#define MOST_AHEAD 16384  // bytes of a context that a worker asks for at once
 
 #define PEEK(x) atomic_load_explicit(&(x), memory_order_relaxed)
 #define POST(x, value) atomic_store_explicit(&(x), value, memory_order_release)
@@ -69,23 +68,23 @@ static void work(int self, const void *own) {
 
 static void *worker(void *argument) {
     int self = (int)(intptr_t)argument;
-    Share *own = &pool.shares[self];
+    Share *share = &pool.shares[self];
     for (i64 seen = 0;;) {
         i64 since = 0;
-        for (i64 spins = 0; own->job == seen; spins++) {
+        for (i64 spins = 0; share->job == seen; spins++) {
             relax(spins);
             if (spins % 256 != 255) continue;
             if (!since) since = now_ns();
             if (now_ns() - since < IDLE_NS) continue;
             pthread_mutex_lock(&sleeping);
             pool.sleepers += self < pool.threads;
-            if (own->job == seen) pthread_cond_wait(&wake, &sleeping);
+            if (share->job == seen) pthread_cond_wait(&wake, &sleeping);
             pthread_mutex_unlock(&sleeping);
             since = 0;
         }
-        seen = own->job;
-        const char *context = PEEK(own->context);
-        for (i64 at = 0, bytes = MIN(PEEK(own->bytes), MOST_AHEAD); at < bytes; at += 64) __builtin_prefetch(context + at);
+        seen = share->job;
+        const char *context = PEEK(share->context);
+        for (i64 at = 0, bytes = MIN(PEEK(share->bytes), MOST_AHEAD); at < bytes; at += 64) __builtin_prefetch(context + at);
         work(self, NULL);
     }
     return NULL;
