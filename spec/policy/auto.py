@@ -107,13 +107,16 @@ class LoadStats:
     steps: int = 0
     patience: int = 0  # the steps until the curve can be refuted
     plain_at: int = 0  # the last step with no drafts
-    revised_at: int = 0
-    explored_at: int = 0  # the last whole block
+    drafted_at: int = 0  # the last step with some
     probe_at: int = 0  # while drafting is paused, the step that tries again
     pause: int = 0  # the length of that pause, until drafting gains again
     gains: bool = False  # whether drafting has been seen to pay
     usual: float = 1.0  # the speedup over a long time
     catching_up: float = 0.0  # the most seconds that drafting has taken since the last pause, catching up included
+
+    def passed(self, period: int) -> bool:
+        """Returns whether a multiple of `period` has come since drafting last ran, as a plain step may fall on it."""
+        return self.steps // period > self.drafted_at // period
 
 
 @dataclass(frozen=True)
@@ -229,11 +232,10 @@ class AutoPlanner(Planner):
             return 0
         # Python runs slowly on the caches that a step leaves, so a settled plan is revised only now and then.
         settled = stats.positions[most].rounds * len(requests) >= FIRST_ROUNDS
-        stale = stats.steps - stats.revised_at >= REVISE or len(stats.verifying) != most + 1
-        self.exploring = not self.probing and stats.steps - stats.explored_at >= EXPLORE * self.spacing
-        self.revising = self.probing or not settled or stale
+        self.exploring = not self.probing and stats.passed(EXPLORE * self.spacing)
+        self.revising = self.probing or not settled or stats.passed(REVISE) or len(stats.verifying) != most + 1
+        stats.drafted_at = stats.steps
         if self.revising:
-            stats.revised_at = stats.steps
             stats.verifying = stats.target.table(most, TREND if self.count > 2 or load[1] >= LONG else 0)
             stats.drafting = stats.drafter.table(most)
         if self.probing:
@@ -242,7 +244,6 @@ class AutoPlanner(Planner):
             self.drafts, self.revising = 1, True
         elif self.exploring or not settled:
             self.drafts = most
-            stats.explored_at = stats.steps if self.exploring else stats.explored_at
         else:
             self.drafts = min(stats.depth, most)
         return self.drafts

@@ -258,7 +258,7 @@ def test_a_profile_does_not_outlive_a_busy_spell(monkeypatch, long, slowdown, st
     quiet, steps = busy.verify, itertools.count()
     busy.verify = lambda *step: quiet(*step) * (slowdown if next(steps) >= start else 1)
     busy.run([1, 2], 128)
-    assert world(monkeypatch, long, 0.6).run([1, 2], 128)[0] > 0.9 * fresh > 1.2
+    assert world(monkeypatch, long, 0.6).run([1, 2], 128)[0] > 0.9 * fresh > 1.25
     busy.verify = quiet  # nor does the curve of the engine that was busy
     monkeypatch.setattr("spec.engine.loop.perf_counter", lambda: busy.now)
     busy.run([1, 2], 250)
