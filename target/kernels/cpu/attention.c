@@ -17,9 +17,11 @@ typedef struct {
     const View *out, *q, *keys, *values, *pages, *ranges, *selection;
     i64 page_size, kind, group, first_row, parts, stride;
     float scale, *partial;  // [rows, heads, parts, stride]: the weighted sum, then the top score and the total weight
-    int merges;             // whether each row has one part, so that its task can finish it and save a job
     Sharers sharers[];
 } Attention;
+
+// Where each row has one part, its task can finish it, which saves a job.
+INLINE int tasks_merge(const Attention *a) { return a->parts == 1; }
 
 INLINE Range range_of(const Attention *a, i64 row) {
     const i64 *ranges = ints(a->ranges, row);
@@ -213,7 +215,7 @@ static void merge(const void *context, i64 index) {
 
 static void attend_whole(const Attention *a, const Sharers *sharers, i64 kv, Range queries) {
     for (i64 n = queries.first; n < queries.stop; n++)
-        claim(floats(a->out, sharers->row + n / a->group, kv * a->group + n % a->group), a->out->dim);
+        prefetch_outputs(floats(a->out, sharers->row + n / a->group, kv * a->group + n % a->group), a->out->dim);
     for (i64 part = 0; part < sharers->parts; part++) attend_part(a, sharers, kv, sharers->first_part + part, queries);
     for (i64 n = queries.first; n < queries.stop; n++)
         merge_parts(a, sharers->row + n / a->group, kv * a->group + n % a->group);
@@ -224,12 +226,12 @@ static void attend(const void *context, i64 index) {
     const Attention *a = context;
     const Sharers *s = a->sharers;
     while (index >= s[1].first_task) s++;
-    i64 task = index - s->first_task, tasks = s[1].first_task - s->first_task, parts = a->merges ? 1 : s->parts;
+    i64 task = index - s->first_task, tasks = s[1].first_task - s->first_task, parts = tasks_merge(a) ? 1 : s->parts;
     i64 queries = s->rows * a->group, all = a->keys->heads * parts * queries;
     for (i64 n = all * task / tasks, stop = all * (task + 1) / tasks, count; n < stop; n += count) {
         i64 kv = n / queries / parts, first = n % queries;
         count = MIN(MIN(stop - n, queries - first), QUERIES);
-        if (a->merges) attend_whole(a, s, kv, (Range){first, first + count});
+        if (tasks_merge(a)) attend_whole(a, s, kv, (Range){first, first + count});
         else attend_part(a, s, kv, s->first_part + n / queries % parts, (Range){first, first + count});
     }
 }
@@ -254,7 +256,7 @@ static i64 plan_tasks(Attention *a, i64 stop) {
             all.first = MIN(all.first, range.first);
         }
         s->first_part = all.first / PART, s->parts = parts_in(all);
-        i64 each = a->keys->heads * (a->merges ? 1 : s->parts), queries = s->rows * a->group, threads = thread_count();
+        i64 each = a->keys->heads * (tasks_merge(a) ? 1 : s->parts), queries = s->rows * a->group, threads = thread_count();
         // Cutting a head's queries repeats the transposing, so it is only for threads that would have nothing to do.
         i64 cuts = CEIL_DIV(queries, 2 * PASS_QUERIES), count = each * MAX(CEIL_DIV(queries, QUERIES), MIN(threads / MAX(each, 1), cuts));
         // A few tasks become a multiple of the threads, so that none waits for another's last.
@@ -271,13 +273,12 @@ void op_attention(const Op *op) {
     *a = (Attention){v, v + 1, v + 2, v + 3, v + 4, v + 5, v + 6, .page_size = op->arg[0], .scale = op->arg[1], .kind = op->arg[2]};
     a->group = a->q->heads / a->keys->heads, a->stride = CEIL_DIV(v->dim, WIDE) * WIDE + 16, a->parts = 1;
     for (i64 row = 0; row < v->rows; row++) a->parts = MAX(a->parts, parts_in(range_of(a, row)));
-    a->merges = a->parts == 1;
     i64 per_row = a->parts * v->heads * a->stride, together = MIN(v->rows, MAX(1, SCRATCH_FLOATS / per_row));
     a->partial = scratch(together * per_row * sizeof(float));
     for (; a->first_row < v->rows; a->first_row += together) {
         i64 rows = MIN(together, v->rows - a->first_row);
         parallel(attend, a, plan_tasks(a, a->first_row + rows));
-        if (!a->merges) spread(merge, a, rows * v->heads, rows * per_row / 4);
+        if (!tasks_merge(a)) spread(merge, a, rows * v->heads, rows * per_row / 4);
     }
 }
 

@@ -39,7 +39,7 @@ INLINE float *floats(const View *v, i64 row, i64 head) {
 INLINE i64 *ints(const View *v, i64 row) { return (i64 *)(v->data + row * v->row_stride); }
 
 // Fetches floats that are about to be written. If another core has read them last, every later store would wait.
-INLINE void claim(float *p, i64 count) {
+INLINE void prefetch_outputs(float *p, i64 count) {
     for (i64 i = 0; i < count; i += 16) __builtin_prefetch(p + i, 1);
 }
 

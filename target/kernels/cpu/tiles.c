@@ -251,7 +251,7 @@ static void multiply_tiles(const void *context, i64 index) {
             vf totals[PASS_ROWS][VECTORS];
             i64 count = MIN(even, group->count - row);
             for (const Row *r = group->rows + row; r < group->rows + row + count; r++) {
-                claim(r->out + t * TILE, TILE);
+                prefetch_outputs(r->out + t * TILE, TILE);
                 if (r->add) __builtin_prefetch(r->add + t * TILE);
             }
             by_kind[laid_out_as(p->kind)](count, totals, p, tile, group->rows + row, ahead);
