@@ -9,8 +9,8 @@ from torch import Tensor
 
 from drafter.base import Drafter, Proposal, Text
 from drafter.draws import drawn_from, rows_of, sampling_inputs
-from drafter.tree import Tree, children_of
-from target.batch import MOST_NODES, PAGE_SIZE, Batch, Chunk, lay_out, lay_out_chain
+from drafter.tree import Tree, children_of, tree_of_levels
+from target.batch import MOST_NODES, PAGE_SIZE, Batch, Chunk, lay_out, lay_out_chain, lay_out_levels
 from target.capture import captured
 from target.kernels.reference import Kernels
 from target.kernels.trees import NO_CHANCE
@@ -22,7 +22,7 @@ Carried = Sequence[Tensor]  # what a row's pass hands to its children's, by row
 
 
 class ChainDrafter(Drafter):
-    """A drafter with one pass for each draft. A chain's K passes are captured as one step, so the host reads once."""
+    """A drafter with one pass for each draft. A chain's passes are one captured step, as are a tree's on a GPU."""
 
     kernels: Kernels
     vocab: int
@@ -53,6 +53,7 @@ class ChainDrafter(Drafter):
 
     def allocate(self, pages: int) -> None:
         self.draft, self.level = captured(self.kernels, self._draft), captured(self.kernels, self._level)
+        self.grow = captured(self.kernels, self._grow)
 
     def _first_row(self, text: Text) -> int:
         return len(text.tokens) - 1 - self.lookahead
@@ -77,20 +78,68 @@ class ChainDrafter(Drafter):
             batch = Batch(tokens[-1], positions[n], slots[n], ranges[n], pages, every_row)
             scores, carried = self.run_pass(batch, carried)
             logits.append(scores)
-            tokens.append(self.kernels.sample(scores, filters, keys[n], self.ids))
+            tokens.append(self.kernels.fused.sample(scores, filters, keys[n], self.ids))
         return tokens[1:], logits
 
     def propose_tree(self, texts: Sequence[Text], k: int, nodes: int) -> list[Proposal]:
-        """Grows a level with each pass. A CPU skips the nodes whose children cannot be among the best `nodes`."""
+        """Grows a level with each pass."""
+        trees = self._grown_on_device(texts, k) if self.captures else self._grown_on_host(texts, k, nodes)
+        return [tree.proposal(nodes) for tree in trees]
+
+    def _grown_on_device(self, texts: Sequence[Text], k: int) -> list[Tree]:
+        """Runs all the levels as one step, each with a whole beam, so that the host reads once."""
+        lines, beam = pad_requests(texts), self._beam()
+        starts, (filters, keys) = [(self._first_row(text), text.pages) for text in lines], sampling_inputs(lines, k)
+        *root, table = lay_out_chain(starts, 1)
+        positions, slots, ranges = lay_out_levels(starts, k - 1, beam)
+        stops = root[0][0] + 1
+        found = self.grow(
+            np.array([self.first_input(text) for text in lines], np.int64),
+            *(root[0][0], root[1][0], self.widened(root[2][0], stops), table, np.arange(len(lines) * beam)),
+            *(filters, keys[0], np.array([text.calibration for text in lines], np.float32), filters.repeat(beam, 0)),
+            *(positions, slots, self.widened(ranges, stops.repeat(beam)), keys[1:].repeat(beam, 1)),
+        )
+        values, trees = self.kernels.read(found), []
+        for line, text in enumerate(texts):
+            tree, ran = tree_of_levels(text.calibration, [level[line] for level in values])
+            self.drafted_tree(text, *self._rows_of(text, tree, ran))
+            trees.append(tree)
+        return trees
+
+    def _grow(self, *inputs: Tensor) -> list[Tensor]:
+        """Returns by line each level's children, as chances and tokens, and between two levels which of them ran."""
+        firsts, positions, slots, ranges, pages, every_row, filters, keys, calibration, each_filter, *levels = inputs
+        ops, lines = self.kernels, len(firsts)
+        batch, scores, found = (
+            Batch(firsts, positions, slots, ranges, pages, every_row[:lines]),
+            ops.zeros(lines, 1),
+            [],
+        )
+        carried: Carried = ()
+        for depth in range(len(levels[0]) + 1):
+            *children, carried = self._level(*batch, filters, keys, *carried)
+            chances, tokens = (tensor.view(lines, -1) for tensor in children)
+            found += [chances, tokens]
+            if depth < len(levels[0]):
+                (positions, slots, ranges, keys), filters = (field[depth] for field in levels), each_filter
+                above, ranges = (rows.unflatten(0, (lines, -1)) for rows in (batch.ranges, ranges))
+                scores, links, ranges = ops.beam(scores, above, chances, tokens, ranges, calibration)
+                found.append(links)
+                tokens, parents, _ = links.flatten(0, 1).unbind(1)
+                batch = Batch(tokens, positions, slots, ranges.flatten(0, 1), pages, every_row)
+                carried = [ops.take(tensor, parents) for tensor in carried]
+        return found
+
+    def _grown_on_host(self, texts: Sequence[Text], k: int, nodes: int) -> list[Tree]:
+        """Reads each level, and so can skip the nodes whose children cannot be among the best `nodes`."""
         filters, keys = sampling_inputs(texts, k)
         trees, ran = [Tree(text.calibration) for text in texts], [[-1] for _ in texts]
         rows = [(line, -1) for line in range(len(texts))]  # the nodes to run, with their lines
         carried: Carried = ()
         for depth in range(k):
             lines = [line for line, _ in rows]
-            inputs = [*self._lay_out(texts, trees, ran, lines), filters[lines], keys[depth, lines], *carried]
-            most = len(pad_requests(texts)) * (self._beam() if depth else 1)
-            chances, tokens, carried = self.level(*(pad_rows(inputs, most) if self.captures else inputs))
+            fields = self._lay_out(texts, trees, ran, lines)
+            chances, tokens, carried = self.level(*fields, filters[lines], keys[depth, lines], *carried)
             source = {}  # the row of each new node's parent
             for row, ((line, parent), *found) in enumerate(
                 zip(rows, *self.kernels.read([tokens, chances]), strict=False)
@@ -100,14 +149,18 @@ class ChainDrafter(Drafter):
                         source[line, trees[line].add(parent, token, math.exp(chance))] = row
             rows = []
             for line, tree in enumerate(trees if depth + 1 < k else ()):
-                hopeful = tree.best(len(tree.tokens) if self.captures else nodes - 1)
-                beam = [node for node in hopeful if (line, node) in source][: self._beam()]
+                beam = [node for node in tree.best(nodes - 1) if (line, node) in source][: self._beam()]
                 rows += [(line, node) for node in beam]
                 ran[line] += beam
             if not rows:
                 break
             carried = [rows_of(tensor, [source[row] for row in rows]) for tensor in carried]
-        return [tree.proposal(nodes) for tree in trees]
+        return trees
+
+    def _rows_of(self, text: Text, tree: Tree, ran: list[int]) -> tuple[list[int], list[int]]:
+        """Returns the tokens of the nodes that ran, the root being the first, and the others' parents among them."""
+        tokens = [self.first_input(text), *(tree.tokens[node] for node in ran[1:])]
+        return tokens, [ran.index(tree.parents[node]) - 1 for node in ran[1:]]
 
     def _lay_out(
         self, texts: Sequence[Text], trees: list[Tree], ran: list[list[int]], lines: list[int]
@@ -115,10 +168,10 @@ class ChainDrafter(Drafter):
         """Returns a `Batch` of the last nodes in `ran`, one for each of `lines`. All that ran keep their places."""
         chunks, parents = [], []
         for line, (text, tree, nodes) in enumerate(zip(texts, trees, ran, strict=True)):
-            tokens = [self.first_input(text), *(tree.tokens[node] for node in nodes[1:])]
+            tokens, above = self._rows_of(text, tree, nodes)
             chunks.append(Chunk(tokens, self._first_row(text), text.pages, lines.count(line)))
-            parents.append([nodes.index(tree.parents[node]) - 1 for node in nodes[1:]])
-            self.drafted_tree(text, tokens, parents[-1])
+            parents.append(above)
+            self.drafted_tree(text, tokens, above)
         *fields, table, rows = lay_out(chunks, trees=parents)
         *fields, ranges = (field[rows] for field in fields)
         stops = np.array([chunks[line].start + 1 for line in lines])

@@ -67,7 +67,7 @@ class Mtp(TapChainDrafter):
         x = self._input(batch.tokens, carried[0]) if carried else ops.take(self.newest, batch.tokens)
         if carried[1:]:  # reuse the first draft's positions, plus the new rows
             step.selection, step.indexes = ops.extend(carried[1], batch.positions), False
-        state = self.norm(self.layer(x, step, self.pools))
+        _, state = self.norm.after(self.layer(x, step, self.pools)[1])
         shared = [step.selection] if step.selection is not None and self.glm.mtp_shares_index else []
         return ops.linear(state, self.target.head), [state, *shared]
 

@@ -5,7 +5,7 @@ Nodes are listed best first. Parents then precede their children, and each tree 
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from torch import Tensor
@@ -31,7 +31,9 @@ def children_of(
     ops: Kernels, logits: Tensor, width: int, filters: Tensor, keys: Tensor, ids: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Returns the log chances and tokens of each row's children, among which is the draft that a chain would have."""
-    return ops.children(logits, min(width, logits.shape[1]), filters, keys, ids, ops.sample(logits, filters, keys, ids))
+    return ops.children(
+        logits, min(width, logits.shape[1]), filters, keys, ids, ops.fused.sample(logits, filters, keys, ids)
+    )
 
 
 def search_inputs(texts: Sequence[Text], keys: np.ndarray) -> list[np.ndarray]:
@@ -88,6 +90,25 @@ class Tree:
 
     def proposal(self, count: int) -> Proposal:
         return Proposal(self.tokens, self.chances, parents=self.parents).subtree(self.best(count))
+
+
+def tree_of_levels(calibration: tuple[float, float], found: list[list[Any]]) -> tuple[Tree, list[int]]:
+    """Builds a line's tree from each level's log chances and tokens, and the `Kernels.beam` links between levels.
+
+    Also returns the nodes that ran, in order, as far as each had a chance. The root is -1.
+    """
+    tree = Tree(calibration)
+    level: list[int | None] = [-1]
+    ran = level.copy()
+    for chances, tokens, links in zip(found[0::3], found[1::3], [*found[2::3], []], strict=True):
+        parents = [parent for parent in level for _ in range(len(tokens) // len(level))]
+        children = [
+            tree.add(parent, token, math.exp(chance)) if parent is not None and chance > NO_CHANCE else None
+            for parent, token, chance in zip(parents, tokens, chances, strict=True)
+        ]
+        level = [children[child] for _, _, child in links]
+        ran += level
+    return tree, cast(list[int], ran[: [*ran, None].index(None)])
 
 
 def with_branch(proposal: Proposal, branch: Proposal, text: Text, nodes: int) -> Proposal:

@@ -10,7 +10,8 @@ PAGE_SIZE = 16  # slots in a page
 RANGES = 5  # the columns of `Batch.ranges`
 MOST_NODES = 64  # in a tree, beside its root, as a path is one integer
 TABLE_STEP = 64  # page tables widen in steps, so that a recorded step serves many context lengths
-CPU_CHUNK, GPU_CHUNK = 128, 512  # prompt tokens in a step. Either count activates nearly all of GLM-5.2's experts.
+CPU_CHUNK, GPU_CHUNK = 128, 1024  # prompt tokens in a step. Either count activates nearly all of GLM-5.2's experts.
+MICRO_BATCHES = 4  # of GPU_CHUNK each, in a step whose layers are on several GPUs
 
 
 def slot_at(pages: Sequence[int], position: int) -> int:
@@ -49,6 +50,16 @@ class Batch(NamedTuple):
     pages: Tensor  # [chunks, width]
     logit_rows: Tensor  # [rows that need logits]
 
+    def rows(self, some: slice) -> "Batch":
+        return Batch(self.tokens[some], self.positions[some], self.slots[some], self.ranges[some], *self[4:])
+
+
+def micro_batches(rows: int) -> list[slice]:
+    """Cuts a step's rows into runs of about GPU_CHUNK. A row reads only what earlier rows cache, so any cut will do."""
+    count = max(1, round(rows / GPU_CHUNK))
+    size = -(-rows // (PAGE_SIZE * count)) * PAGE_SIZE  # which keeps every field aligned
+    return [slice(start, start + size) for start in range(0, rows, size)]
+
 
 def branches(start: int, parents: Sequence[int]) -> list[tuple[int, int, int]]:
     """Returns the stop, fork and path of a root at position `start`, and of its nodes. A parent of -1 is the root."""
@@ -86,3 +97,18 @@ def lay_out_chain(starts: Sequence[tuple[int, Sequence[int]]], k: int) -> list[n
     """Lays out k one-row passes from each (position, pages): positions, slots and ranges by pass, then the table."""
     _, *rows, table, _ = lay_out([Chunk([0] * k, start, pages) for start, pages in starts])
     return [*(field.reshape(len(starts), k, *field.shape[1:]).swapaxes(0, 1) for field in rows), table]
+
+
+def lay_out_levels(starts: Sequence[tuple[int, Sequence[int]]], levels: int, beam: int) -> list[np.ndarray]:
+    """Lays out levels of `beam` nodes after each root's (position, pages): positions, slots and ranges by level.
+
+    Which node is whose child is not yet known, so a row's fork holds its place, for `Kernels.beam` to replace.
+    """
+    rows = [
+        (start + 1 + level, slot_at(pages, place), line, 0, start + 2 + level, place, 0)
+        for level in range(levels)
+        for line, (start, pages) in enumerate(starts)
+        for place in range(start + 1 + level * beam, start + 1 + (level + 1) * beam)
+    ]
+    flat = np.array(rows, np.int64).reshape(levels, len(starts) * beam, 2 + RANGES)
+    return [flat[..., 0], flat[..., 1], flat[..., 2:]]

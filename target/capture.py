@@ -104,8 +104,12 @@ class CapturedGraphs(Captured[Outputs]):
         super().__init__(piecewise, step)
         self.kernels, self.outputs = cast(Kernels, piecewise.back_ends[0]), Buffer(piecewise.device)
         self.table, self.table_at = ResidentTable((0, 0), piecewise.device), -1
+        self.revision = piecewise.revision
 
     def __call__(self, *values: Input) -> Outputs:
+        if self.revision != self.piecewise.revision:  # or a row's bits would depend on when its graph was captured
+            self.revision = self.piecewise.revision
+            self._drop_all()
         for self.table_at, table in [(at, value) for at, value in enumerate(values) if isinstance(value, PageTable)]:
             if (shape := tuple(map(max, table.shape, self.table.host.shape))) != self.table.host.shape:
                 self.table = ResidentTable(shape, self.piecewise.device)

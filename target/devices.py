@@ -19,6 +19,8 @@ CPU = torch.device("cpu")
 OLDEST = 8, 0  # the first GPUs whose tensor cores take bfloat16
 # The architectures that can be compiled for without a GPU, and the most shared memory that a program may take on each.
 ARCHITECTURES = {"sm_80": 166_912, "sm_89": 101_376, "sm_90": 232_448, "sm_120": 101_376}
+ARCHITECTURES |= {"gfx942": 65_536, "gfx1151": 65_536}
+TRITON = "triton", "triton_unfused"  # the values of `kernels` that name a GPU's
 ON_CPU = "Running on the CPU, whose memory is typically 10 to 50 times slower"
 NAMES = re.compile(r"auto|cpu|mps|cuda(:\d+(,\d+)*)?")
 
@@ -35,7 +37,7 @@ def find_devices(device: str = "auto", kernels: str = "auto", local_rank: int | 
         if not torch.backends.mps.is_available():
             raise UserError("device=mps needs an Apple GPU, and torch finds none. Use device=cpu.")
         return [torch.device("mps")]
-    if device == "cpu" or (device == "auto" and kernels not in ("auto", "triton")):
+    if device == "cpu" or (device == "auto" and kernels not in ("auto", *TRITON)):
         return [CPU]
     try:
         return gpus(device, kernels, local_rank)
@@ -49,6 +51,8 @@ def find_devices(device: str = "auto", kernels: str = "auto", local_rank: int | 
 
 def gpus(device: str, kernels: str, local_rank: int | None) -> list[torch.device]:
     if not torch.cuda.is_available():
+        if torch.version.hip:
+            raise UserError("torch finds no AMD GPU. Check the driver and HIP_VISIBLE_DEVICES.")
         if torch.version.cuda is None:
             raise UserError("this torch is built without CUDA, so it finds no GPU. Install a CUDA build of torch.")
         raise UserError("torch finds no NVIDIA GPU. Check the driver and CUDA_VISIBLE_DEVICES.")
@@ -63,7 +67,9 @@ def gpus(device: str, kernels: str, local_rank: int | None) -> list[torch.device
     if kernels != "torch":
         if find_spec("triton") is None:
             raise UserError("the kernels need Triton, which is not installed. Install the one that torch asks for.")
-        old = [number for number in numbers if torch.cuda.get_device_capability(number) < OLDEST]
+        old = [
+            number for number in numbers if not torch.version.hip and torch.cuda.get_device_capability(number) < OLDEST
+        ]
         if old == numbers or (old and ":" in device):
             major, minor = torch.cuda.get_device_capability(old[0])
             raise UserError(
@@ -112,6 +118,12 @@ def describe_gpus(devices: list[torch.device]) -> Gpus:
         log.warning("%s It is left out.", problem)
     roomiest = max(free.values(), key=lambda gpu: gpu.memory)
     return Gpus("cuda", roomiest.label, True, roomiest.memory_gib, len(free), free=free, shared=shared)
+
+
+def architecture_of(device: torch.device) -> str:
+    """A ROCm build of torch calls its GPUs cuda too."""
+    gpu = torch.cuda.get_device_properties(device)
+    return gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
 
 
 def name_of(device: torch.device) -> str:

@@ -24,6 +24,7 @@ from target import capture
 from target.checkpoint.loader import Loader
 from target.kernels.cuda.graphs import Launch
 from target.kernels.cuda.guarded import GuardedKernels
+from target.kernels.cuda.nvrtc import CudaKernel, defines_of
 from target.kernels.cuda.specialization import launch_of
 from target.kernels.cuda.workers import compile_launch
 from target.models.target import Target
@@ -104,6 +105,10 @@ class ModelledGpu(GuardedKernels):
     def launch(self, kernel, grid, *arguments, **options):
         if self.listing is not None:
             return super().launch(kernel, grid, *arguments, **options)
+        if isinstance(kernel, CudaKernel):  # which is compiled at its first launch
+            key = kernel.__name__, defines_of(options)
+            Seen.late += ["compiling experts"] * (key not in Seen.compiled and (Seen.ready or bool(self.filling)))
+            return Seen.compiled.add(key)
         self.launches = []
         super().launch(kernel, grid, *arguments, **options)
         if (key := key_of(Launch(*self.launches.pop()))) not in Seen.compiled:

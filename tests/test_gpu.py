@@ -11,7 +11,8 @@ import torch
 
 from spec import Auto, Engine, Fixed, Run, Sampling, Tree
 from target.checkpoint.synthetic import random_weight
-from target.kernels.cases import SMALL, Inputs, all_cases, disagreement
+from target.kernels.case_inputs import SMALL, Inputs
+from target.kernels.cases import all_cases, disagreement
 from target.kernels.matrix import NATIVE
 from target.kernels.select import select_kernels
 from tests.files import tiny
@@ -29,6 +30,7 @@ def gpu(exact=False):
 def recorded(engine):
     return (
         engine.target.kernels.tuned
+        and not getattr(engine.target.kernels, "without", None)
         and not engine.target.varying
         and any(replay.replay not in (None, replay.step) for _, replay in engine.forward.recordings.values())
     )
@@ -57,8 +59,9 @@ def test_golden_tokens(weights):
     assert recorded(engine)
 
 
-def test_a_step_has_the_same_bits_in_any_batch():
-    target = Engine.load(tiny(FILES["iq2mix"]), None, device=DEVICE).target
+@pytest.mark.parametrize("weights", ["iq2mix", "q2k"])
+def test_a_step_has_the_same_bits_in_any_batch(weights):
+    target = Engine.load(tiny(FILES[weights]), None, device=DEVICE).target
     alone = forward(target, TOKENS, [3], chunk=1)
     for chunk in (5, 13, 80):
         assert all(map(torch.equal, alone, forward(target, TOKENS, [3], chunk)))

@@ -9,6 +9,7 @@ from itertools import groupby
 
 import pytest
 
+from target.kernels.cuda.tuning import Table
 from tests.gpu_check.stages import STAGES
 from tests.gpu_check.wheels import TRAVELLING, with_dependencies
 from tests.support import ROOT, shared
@@ -70,8 +71,10 @@ def test_with_no_gpu_nothing_passes(tmp_path):
 
 def test_the_counts():
     found = json.loads(check("--count").stdout.splitlines()[-1])
-    assert found["launches_per_layer"] == 34
-    assert 3.5 < found["instructions_per_weight"]["iq2_xxs"] < found["instructions_per_weight"]["iq3_xxs"] < 5.5
+    instructions = found["instructions_per_weight"]
+    assert found["launches_per_layer"] == found["launches_for_four_rows"] == 16
+    assert 1.5 < instructions["iq2_xxs"] <= 2.4 and 1.5 < instructions["iq3_xxs"] <= 2.8
+    assert not any(found["spilled_bytes"].values()) and 1 < found["attention_bytes_over_keys"] <= 2
 
 
 @pytest.mark.slow
@@ -79,6 +82,11 @@ def test_planted_faults_are_named_and_later_stages_run(tree, tmp_path):
     cuda = tree / "target/kernels/cuda"
     plant(cuda / "rows.py", "2 * tl.sigmoid(2 * x) - 1", "2 * tl.sigmoid(x) - 1")
     plant(cuda / "rows.py", "x = x * tl.sigmoid(x) * y", "x = x * tl.sigmoid(x) * y * (1 + 1e-6 * tl.num_programs(0))")
+    plant(
+        cuda / "fused/consumers.py",
+        "sigmoid(gate) * up,",
+        "sigmoid(gate) * up * (1 + 2e-3 * (tl.num_programs(0) > 3)),",
+    )
     plant(
         tree / "spec/selftest/kernels.py",
         "        return FLUSH_BYTES / min(",
@@ -111,3 +119,5 @@ def test_a_rehearsal_needs_only_the_tree_and_the_pack(tree, tmp_path, smollm2):
     assert result.returncode == 0 and len(result.stdout.splitlines()) < 50
     assert {line["kind"] for line in lines_of(tmp_path / "o")} == {"rehearsal"}
     assert sorted(os.listdir(tmp_path / "o")) == ["log.txt", "results.jsonl", "tuning.json", "verdict.txt"]
+    tuned = set(Table.model_validate_json((tmp_path / "o" / "tuning.json").read_text()).changes())
+    assert tuned > {"latent_attention", "add_norm", "dispatch", "index", "sample", "iq2_xxs 4x512x256"}

@@ -113,7 +113,7 @@ class DSpark(Drafter):
         *block, filters, keys = inputs
 
         def choose(position: int, logits: Tensor) -> Tensor:
-            return self.kernels.sample(logits, filters, keys[position], self.ids)
+            return self.kernels.fused.sample(logits, filters, keys[position], self.ids)
 
         hidden, anchors = self._block(len(filters), *block)
         return hidden, self.chain(hidden, anchors, len(keys), choose)

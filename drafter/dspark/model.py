@@ -8,13 +8,14 @@ from torch import Tensor
 
 from drafter.dspark.config import DSparkConfig
 from target.checkpoint.loader import Loader
+from target.kernels.fusions import Rows
 from target.models.gqa import Projections
 from target.models.layers import Mlp, Norm
 
 # (layer, queries, the block's keys, the block's values) -> attended values. Drafting reads a paged cache here, and
 # training reads whole sequences.
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
-Sublayer = Callable[[Tensor, Tensor | None], Tensor]  # (input, residual) -> output
+Sublayer = Callable[[Tensor, Tensor | None], Rows]  # (input, residual) -> output
 
 
 class Convolution:
@@ -27,10 +28,11 @@ class Convolution:
     def __call__(self, sublayer: Sublayer, x: Tensor, residual: Tensor, slots: int) -> Tensor:
         ops, (first, second) = self.kernels, self.bases
         before, after = ops.linear(x, self.deltas).unflatten(1, (2, len(first), -1)).unbind(1)
-        return ops.convolve(sublayer(ops.convolve(x, first, before, slots), None), second, after, slots, residual)
+        out = ops.fused.total(sublayer(ops.convolve(x, first, before, slots), None))
+        return ops.convolve(out, second, after, slots, residual)
 
 
-def unconvolved(sublayer: Sublayer, x: Tensor, residual: Tensor, slots: int) -> Tensor:
+def unconvolved(sublayer: Sublayer, x: Tensor, residual: Tensor, slots: int) -> Rows:
     return sublayer(x, residual)
 
 
@@ -41,8 +43,8 @@ class Layer(NamedTuple):
     attention: Projections
     mlp_norm: Norm
     mlp: Mlp
-    around_attention: Callable[[Sublayer, Tensor, Tensor, int], Tensor]
-    around_mlp: Callable[[Sublayer, Tensor, Tensor, int], Tensor]
+    around_attention: Callable[[Sublayer, Tensor, Tensor, int], Rows]
+    around_mlp: Callable[[Sublayer, Tensor, Tensor, int], Rows]
 
 
 class Backbone:
@@ -90,11 +92,13 @@ class Backbone:
         """Returns the final hidden state of every slot, from the embeddings of the anchors and mask tokens."""
         angles = self.kernels.angles(positions, self.frequencies, self.gain)
 
-        def attention(index: int, x: Tensor, residual: Tensor | None) -> Tensor:
+        def attention(index: int, x: Tensor, residual: Tensor | None) -> Rows:
             projections = self.layers[index].attention
             return projections.merge(attend(index, *projections.split(x, angles)), residual)
 
+        rows: Rows = x
         for index, layer in enumerate(self.layers):
-            x = layer.around_attention(partial(attention, index), layer.input_norm(x), x, slots)
-            x = layer.around_mlp(layer.mlp, layer.mlp_norm(x), x, slots)
-        return self.norm(x)
+            x, normed = layer.input_norm.after(rows)
+            x, normed = layer.mlp_norm.after(layer.around_attention(partial(attention, index), normed, x, slots))
+            rows = layer.around_mlp(layer.mlp, normed, x, slots)
+        return self.norm.after(rows)[1]

@@ -70,7 +70,7 @@ class DSparkWithHead(DSpark):
         def choose(position: int, logits: Tensor) -> Tensor:
             h = hidden[:, self.config.first_slot + position]
             logits.copy_(checked_logits(self.own, h, tokens[-1], logits, self.columns))
-            tokens.append(self.kernels.sample(logits, filters, keys[position], self.ids))
+            tokens.append(self.kernels.fused.sample(logits, filters, keys[position], self.ids))
             return tokens[-1]
 
         return hidden, self.chain(hidden, anchors, len(keys), choose)

@@ -50,8 +50,8 @@ class Model:
             read = layer.input_norm(x) if index else ops.concat([layer.input_norm(embedded), normed])
             if (attended := attend(index, *layer.attention.split(read, angles))) is None:
                 break
-            x = layer.attention.merge(attended, x)
-            x = layer.mlp(layer.mlp_norm(x), x)
+            x, read = layer.mlp_norm.after(layer.attention.merge(attended, x))
+            x = ops.fused.total(layer.mlp(read, x))
         return x
 
     def outputs(self, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -187,7 +187,7 @@ class OffloadSettings:
 class SelftestSettings:
     """The `selftest.*` settings."""
 
-    architectures: list[str] = field(default_factory=lambda: list(ARCHITECTURES))
+    architectures: list[str] = field(default_factory=lambda: [name for name in ARCHITECTURES if name.startswith("sm_")])
     only: list[str] = field(default_factory=list)
     slice: bool | None = None
     logprobs: str | None = None

@@ -13,6 +13,7 @@ from spec.loading.options import TargetSettings
 from spec.loading.resolve import ResolvedOptions
 from target.checkpoint.kinds import FLOATS
 from target.checkpoint.weight import Weight
+from target.devices import TRITON
 from target.footprint import TABLES, UNROUNDED
 
 
@@ -25,7 +26,7 @@ def check_target(settings: Settings, resolved: ResolvedOptions) -> None:
     target, architecture, template = settings.target, resolved.architecture, resolved.tokenizer.source
     check_quant("target.quant", target.quant, resolved.checkpoint.weights)
     # With no GPU, the loader refuses all offloading.
-    on_gpu = settings.kind.modelled or settings.kernels == "triton" or torch.cuda.is_available()
+    on_gpu = settings.kind.modelled or settings.kernels in TRITON or torch.cuda.is_available()
     if settings.offload.experts and on_gpu and architecture.native and not architecture.experts:
         raise refusal("offload.experts", f"{resolved.label} has no routed experts, only layers for offload.layers")
     for name in ("latent_eps", "indexer"):

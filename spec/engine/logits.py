@@ -85,7 +85,7 @@ def followed(entry: Entry, samples: list[int]) -> Iterator[int]:
 
 
 def sample_again(logits: Tensor, plan: StepPlan, ops: Kernels) -> Tensor:
-    return ops.sample(logits, *(ops.put(torch.from_numpy(inputs)) for inputs in plan.sampling_inputs))
+    return ops.fused.sample(logits, *(ops.put(torch.from_numpy(inputs)) for inputs in plan.sampling_inputs))
 
 
 def masks_on_host(request: Request, logits: Tensor) -> bool:

@@ -270,7 +270,7 @@ class Loop:
         *batch, filters, keys = inputs
         logits, taps = self.target.forward(Batch(*batch), self.cache, self.drafter.taps if self.drafter else ())
         ops = self.target.kernels
-        return logits, taps, None if logits is None else ops.finite(logits, ops.sample(logits, filters, keys))
+        return logits, taps, None if logits is None else ops.finite(logits, ops.fused.sample(logits, filters, keys))
 
     def _observe(self, plan: StepPlan, outcomes: list[Outcome], taps: Tensor | None, paused: bool) -> None:
         if self.tap_buffer:

@@ -114,14 +114,16 @@ def capture_all(loop: Loop) -> None:
                 for step in steps:
                     step()
                     advance()
-    shapes.logits.clear()
-    quick = all(ops.pads and ops.tuned for ops in back_ends)
-    steps = list(shapes.steps(shapes.most_rows if quick else FEW_ROWS))
-    with progress("Checking the kernels and capturing graphs", len(steps)) as advance:
-        for step in steps:
-            step()  # without a graph, and with a trial of each new kind of call
-            step()
-            advance()
+    revision = None
+    while revision != target.piecewise.revision:  # a fused kernel that gives way outdates the graphs so far
+        revision, quick = target.piecewise.revision, all(ops.pads and ops.tuned for ops in back_ends)
+        steps = list(shapes.steps(shapes.most_rows if quick else FEW_ROWS))
+        shapes.logits.clear()
+        with progress("Checking the kernels and capturing graphs", len(steps)) as advance:
+            for step in steps:
+                step()  # without a graph, and with a trial of each new kind of call
+                step()
+                advance()
     if all(ops.tuned for ops in back_ends) and not target.varying and (varying := shapes.varying()):
         log.warning(varying)
         target.varying = varying

@@ -11,7 +11,7 @@ from spec.engine.options import EngineOptions
 from spec.loading.memory import NO_OFFLOAD, MemoryEstimate, Offload, Plan, advice, check_fit
 from spec.loading.options import Machine
 from spec.loading.repacking import choose_repack, repacked_for, room_on
-from target.devices import CPU, ON_CPU, Gpus, describe_gpus, find_devices
+from target.devices import CPU, ON_CPU, TRITON, Gpus, describe_gpus, find_devices
 from target.errors import UserError
 from target.kernels.matrix import Packing, Repack
 from target.kernels.reference import Kernels
@@ -36,6 +36,8 @@ class DeviceMap(NamedTuple):
         own = [select_kernels(machine.kernels, machine.threads, exact, device, stored) for device in self.devices]
         if not self.plan:
             return own[0], Places()
+        if self.plan.prefill_chunk and not own[-1].interpreted:
+            own[-1].prefill_chunk = self.plan.prefill_chunk
         host = cache(lambda: select_kernels("auto", machine.threads, exact, CPU, stored))
         layers = {n: kernels for kernels, device in zip(own, self.plan.devices, strict=True) for n in device.layers}
         experts = {n: host() for n in range(self.plan.offload.experts)}
@@ -71,7 +73,7 @@ def map_devices(wanted: MemoryEstimate, options: EngineOptions, machine: Machine
                 raise
             log.warning("%s: %s", ON_CPU, error)
             devices = [CPU]
-    if devices[0].type != "cuda" and machine.kernels != "triton":
+    if devices[0].type != "cuda" and machine.kernels not in TRITON:
         if asked != NO_OFFLOAD:
             raise UserError("`offload` keeps part of a model off the GPUs, and this run uses none. Drop it.")
         return on_cpu(wanted, options, machine, devices)
@@ -83,7 +85,7 @@ def map_devices(wanted: MemoryEstimate, options: EngineOptions, machine: Machine
         plan = estimate.offloaded(options, gpus)
     if plan is None:
         problem = f"{resolved.label}: {estimate.plan(options, gpus, asked).verdict()}"
-        if machine.device != "auto" or asked != NO_OFFLOAD or machine.kernels == "triton":
+        if machine.device != "auto" or asked != NO_OFFLOAD or machine.kernels in TRITON:
             raise UserError(f"{problem}\n{advice(estimate.remedies(options, gpus))}")
         log.warning("%s %s.", problem, ON_CPU)
         return on_cpu(wanted, options, machine, [CPU])

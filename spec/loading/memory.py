@@ -11,7 +11,7 @@ from spec.engine.options import DEFAULT_CONTEXT, SHORT_CONTEXT, EngineOptions
 from spec.engine.pages import pool_size
 from spec.engine.tap_buffer import buffer_pages
 from spec.loading.resolve import ResolvedOptions
-from target.batch import CPU_CHUNK, GPU_CHUNK, PAGE_SIZE, TABLE_STEP
+from target.batch import CPU_CHUNK, GPU_CHUNK, MICRO_BATCHES, PAGE_SIZE, TABLE_STEP
 from target.capture import SPARE_BYTES
 from target.checkpoint.weight import Weight
 from target.errors import UserError
@@ -60,6 +60,7 @@ class Plan(NamedTuple):
     devices: list[Device]  # those that hold something
     offload: Offload = NO_OFFLOAD
     host: int = 0  # the bytes that are offloaded to the CPU
+    prefill_chunk: int | None = None  # on GPUs, the one that the plan allows for
 
     @property
     def total(self) -> int:
@@ -100,10 +101,12 @@ class MemoryEstimate:
     def context(self, options: EngineOptions) -> int:
         return min(options.context or DEFAULT_CONTEXT, self.resolved.architecture.context)
 
-    def loads(self, options: EngineOptions, gpu: bool, offloaded: int = 0) -> Callable[[range], dict[str, int]]:
+    def loads(
+        self, options: EngineOptions, gpu: bool, offloaded: int = 0, pipelined: bool = False
+    ) -> Callable[[range], dict[str, int]]:
         """Returns a function from a run of pieces to the bytes that its device needs, by purpose.
 
-        The experts of the first `offloaded` layers are left out.
+        The experts of the first `offloaded` layers are left out. If `pipelined`, the layers take micro-batches.
         """
         architecture, drafter, pieces = self.resolved.architecture, self.resolved.drafter, len(self.target)
         context = self.context(options)
@@ -112,9 +115,10 @@ class MemoryEstimate:
         chunk = options.prefill_chunk or (GPU_CHUNK if gpu else CPU_CHUNK)
         rows = min(chunk, options.batch_size * context) + options.batch_size * width
         rows = bucket(rows) if gpu else rows
-        step = FLOAT * rows * self.target[1].floats
+        at_once = min(rows, 3 * GPU_CHUNK // 2) if pipelined else rows
+        step = FLOAT * (at_once * self.target[1].floats + (rows - at_once) * architecture.hidden)
         if gpu and architecture.scores_positions:
-            step += FLOAT * rows * (context + TABLE_STEP * PAGE_SIZE)  # the indexer's score of every position
+            step += FLOAT * at_once * (context + TABLE_STEP * PAGE_SIZE)  # the indexer's score of every position
         logits = FLOAT * options.batch_size * width * architecture.vocab
         # The taps are held as the layers give them, then joined, and again as the drafter's input.
         tapped = architecture.hidden * (drafter.taps if drafter else 0)
@@ -144,13 +148,26 @@ class MemoryEstimate:
         return needs
 
     def plan(self, options: EngineOptions, hardware: Hardware, offload: Offload = NO_OFFLOAD) -> Plan:
-        needs, layers = self.loads(options, hardware.card, offload.experts), range(self.resolved.architecture.depth)
+        """On GPUs, an unset `prefill_chunk` is the largest that fits, so that it never costs a GPU or an offload."""
+        pipelined = hardware.card and hardware.count > 1 and offload == NO_OFFLOAD
+        chunks: list[int | None] = [options.prefill_chunk]
+        if hardware.card and options.prefill_chunk is None:
+            chunks = [*([MICRO_BATCHES * GPU_CHUNK] if pipelined else []), GPU_CHUNK, GPU_CHUNK // 2]
+        for chunk in chunks:
+            if not (plan := self._plan(replace(options, prefill_chunk=chunk), hardware, offload, pipelined)).shortfall:
+                break
+        return plan
+
+    def _plan(self, options: EngineOptions, hardware: Hardware, offload: Offload, pipelined: bool) -> Plan:
+        needs = self.loads(options, hardware.card, offload.experts, pipelined)
+        layers = range(self.resolved.architecture.depth)
         pieces = range(offload.layers + bool(offload.layers), len(self.target))  # the embedding goes with layer 0
         runs = split(len(pieces), hardware.rooms, lambda run: sum(needs(pieces[run.start : run.stop]).values()))
         runs = [pieces[run.start : run.stop] for run in runs]
         devices = [Device(layers[max(run.start - 1, 0) : run.stop - 1], needs(run)) for run in runs]
         host = sum(needs(range(pieces.start)).values()) + self.experts[1 + offload.experts]
-        return Plan(hardware, self.context(options), devices, offload, 0 if offload == NO_OFFLOAD else host)
+        host = 0 if offload == NO_OFFLOAD else host
+        return Plan(hardware, self.context(options), devices, offload, host, options.prefill_chunk)
 
     def offloaded(self, options: EngineOptions, hardware: Hardware) -> Plan | None:
         """Returns the plan that fits with the least on the CPU. Experts go first: a token reads few of their bytes."""

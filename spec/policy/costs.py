@@ -100,6 +100,7 @@ def identity_of(target: Target) -> dict[str, Any]:
         "cpu": cpu_name(),
         "kernels": [target.kernels.name, target.kernels.threads, target.kernels.exact, target.kernels.cache],
         "source": source_digest(),
+        "tuning": dict(target.kernels.tuning),
         "devices": [name_of(ops.device) for ops in target.piecewise.back_ends],
         "layers": [len(stage.layers) for stage in target.stages],
         "target": [target.label, target.quant, target.weights.repack, sum(weight.size for weight in weights)],

@@ -16,7 +16,8 @@ import torch
 
 from spec.selftest.widths import cases_by_width, check_widths
 from target.checkpoint.synthetic import random_weight
-from target.kernels.cases import REAL, SMALL, Inputs, all_cases, disagreement, selected
+from target.kernels.case_inputs import REAL, SMALL, Inputs
+from target.kernels.cases import all_cases, disagreement, selected
 from target.kernels.reference import Kernels
 from target.limits import usable_cpus
 

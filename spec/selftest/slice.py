@@ -15,6 +15,7 @@ from drafter.dspark.published import PUBLISHED
 from spec.bench.timing import fixed_at
 from spec.engine.loop import Loop
 from spec.engine.precompile import precompile
+from target.batch import GPU_CHUNK
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Checkpoint, Shapes
 from target.checkpoint.loader import Loader
@@ -89,7 +90,7 @@ def random_weights(shapes: Shapes, kinds: dict[str, str], hollow: bool) -> dict[
 def time_slice(ops: Kernels, bandwidth: float) -> dict[str, Any]:
     """Times prefill, decode, verify and draft. A CPU gets fewer experts and a shorter prompt, to finish sooner."""
     gpu = ops.device.type == "cuda"
-    checkpoint, (chunks, chunk) = Slice(256 if gpu else 16), (6, 512) if gpu else (3, 128)
+    checkpoint, (chunks, chunk) = Slice(256 if gpu else 16), (3, GPU_CHUNK) if gpu else (3, 128)
     target = Target(checkpoint.architecture, checkpoint, Loader(checkpoint.weights, ops, repack=False))
     precompile(loop := checkpoint.loop(target, DRAFTER, context=4096, batch_size=1, prefill_chunk=chunk))
     request, prefills = loop.add(range(chunks * chunk), Sampling(max_new_tokens=1000)), []

@@ -6,12 +6,10 @@ from functools import partial
 
 import torch
 
+from target.kernels.case_inputs import REAL, Case, Sizes
 from target.kernels.cases import (
     IN_PLACE,
-    REAL,
     WIDTHS,
-    Case,
-    Sizes,
     all_cases,
     difference,
     exact_reference,

@@ -12,9 +12,10 @@ from spec.results.format import SUMMARY
 from spec.selftest import kernels, logprobs
 from spec.selftest.slice import time_slice
 from spec.tasks.common import load_engine, out_folder, say
-from target.devices import ARCHITECTURES, CPU, find_devices, name_of
+from target.devices import ARCHITECTURES, CPU, TRITON, find_devices, name_of
 from target.errors import UserError, check_choice
-from target.kernels.cases import SMALL, all_cases
+from target.kernels.case_inputs import SMALL
+from target.kernels.cases import all_cases
 from target.kernels.reference import Kernels
 from target.kernels.select import select_kernels
 from target.parallel.group import ProcessGroup
@@ -40,7 +41,7 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
         ops = select_kernels(settings.kernels, settings.threads, device=device)
         report["back_ends"].append(try_back_end(ops, options, timed=device == devices[0]))
     if devices[0].type != "cuda":
-        without_a_gpu(report, options, interpret=settings.kernels != "triton")
+        without_a_gpu(report, options, interpret=settings.kernels not in TRITON)
     if saved:
         engine = load_engine(replace(settings, drafter=DrafterSettings("none")), group, batch_size=1)
         report["logprobs"] = found = logprobs.compare(engine.target, engine.tokenizer, saved)
@@ -66,15 +67,15 @@ def try_back_end(guarded: Kernels, options: SelftestSettings, timed: bool) -> Re
     reading = f", which reads memory at {bandwidth / 1e9:.0f} GB/s" if clock else ""
     say(f"\nThe {ops.name} kernels on {name_of(ops.device)}{reading}")
     if clock:
-        say(f"{'at GLM-5.2 sizes':<20}{'1 row, us':>10}{'of bandwidth':>14}{'8 rows':>8}  against the reference")
+        say(f"{'at GLM-5.2 sizes':<24}{'1 row, us':>10}{'of bandwidth':>14}{'8 rows':>8}  against the reference")
     cases = []
     for case in kernels.check(ops, options.only):
         if clock and not case["problem"] and case["case"] != "batch invariance":
             case |= kernels.time_case(clock, case["case"], bandwidth)
             share = f"{case['bandwidth_share']:.0%}" if case["bandwidth_share"] else "-"
-            say(f"{case['case']:<20}{case['seconds'] * 1e6:>10.0f}{share:>14}{case['eight_rows']:>7.2f}x  ok")
+            say(f"{case['case']:<24}{case['seconds'] * 1e6:>10.0f}{share:>14}{case['eight_rows']:>7.2f}x  ok")
         elif clock or case["problem"]:
-            say(f"{case['case']:<52}  {case['problem'] or 'ok'}")
+            say(f"{case['case']:<56}  {case['problem'] or 'ok'}")
         cases.append(case)
     if not clock:
         say(f"{sum(not case['problem'] for case in cases)} of {len(cases)} cases match the reference kernels.")
@@ -93,7 +94,7 @@ def try_back_end(guarded: Kernels, options: SelftestSettings, timed: bool) -> Re
             f"  decode reads at {found['bandwidth_share']:.0%} of bandwidth (aim: 50%)\n"
             f"  8 rows cost {found['eight_rows']:.2f} steps (aim: 1.15 for the dense kernels above)\n"
             f"  prefill in chunks of {found['prefill_chunk']}, extrapolated to 78 layers: "
-            f"{found['extrapolated_prefill_tps']:.1f} t/s (aim: 700)\n"
+            f"{found['extrapolated_prefill_tps']:.1f} t/s (aim: 1,500)\n"
             f"  a draft of the published size, in Q8_0: {found['draft_seconds'] * 1e3:.1f} ms (aim: 2)"
         )
     return report

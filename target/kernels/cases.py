@@ -2,98 +2,27 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from target.batch import PAGE_SIZE
+from target.batch import RANGES, branches
 from target.checkpoint.kinds import block_of, row_bytes
 from target.checkpoint.scales import scaled
 from target.checkpoint.synthetic import random_weight
 from target.checkpoint.weight import Weight
+from target.kernels.case_inputs import LAST, REAL, Case, Inputs, Sizes, index_inputs, sampling_inputs
+from target.kernels.fused_cases import fused_cases
 from target.kernels.matrix import NATIVE
 from target.kernels.reference import Kernels
 from target.kernels.trees import Node
 
-
-class Sizes(NamedTuple):
-    """The model and batch dimensions that cases are built at."""
-
-    rows: int
-    hidden: int
-    outputs: int
-    width: int  # of an expert
-    experts: int
-    top_k: int
-    heads: int
-    latent: int
-    rope: int
-    context: int
-    index_top_k: int
-    vocab: int
-
-
-SMALL = Sizes(3, 1024, 21, 19, 5, 2, 18, 40, 8, 150, 70, 1001)
-REAL = Sizes(8, 6144, 16384, 2048, 256, 8, 64, 512, 64, 8192, 2048, 154880)
-PREFILL = REAL._replace(rows=128)
-LAST = 8  # positions at the end of a text, which the rows take in turn
 WIDTHS = 1, 8, 9, 16, 17, 33, 128  # on each side of every change of tile
-FILTERS = (1, 0, 0.9), (0, 0, 1), (0.7, 20, 1)  # top-p, greedy and top-k
 MOVES = (3, 0), (3, 1), (5, 3), (9, 5), (2, 7)  # the last lies past the count
 IN_PLACE = "store", "move"  # the operations whose result is their first argument
 ROUNDED, FLOAT = 0.03, 2e-4  # the error allowed, as a share of the answer's size, with and without rounded factors
 CUTOFF = 0.005  # the error allowed in a distribution, as rounding may move one token of many across the top-p cutoff
-
-
-class Case(NamedTuple):
-    """One call of a kernel operation, which any back end can run on the same inputs."""
-
-    name: str  # the operation or weight type, then what tells its cases apart
-    rows: int
-    prepare: Callable[[Kernels], Callable[[], Any]]  # makes the inputs on that back end, and returns the call
-    size: int = 0  # bytes that the call must read, where they are many
-    rounds: bool = False
-
-
-class Inputs:
-    """Makes random inputs: the same for every back end, with the same first rows for any count of rows."""
-
-    def __init__(self, ops: Kernels) -> None:
-        self.ops, self.generators = ops, map(np.random.default_rng, count(1))
-
-    def _normal(self, shape: tuple[int, ...]) -> Tensor:
-        if self.ops.device.type == "meta":
-            return torch.empty(shape, device="meta")
-        return torch.from_numpy(next(self.generators).standard_normal(shape, np.float32))
-
-    def floats(self, *shape: int) -> Tensor:
-        return self.ops.put(self._normal(shape))
-
-    def whole(self, *shape: int) -> Tensor:
-        """Returns small whole numbers, whose products and sums are exact in any precision."""
-        return self.ops.put(self._normal(shape).round().clamp(-2, 2))
-
-    def cached(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        """Returns values that any KV cache type holds exactly, in `dtype` or else the back end's cache type."""
-        values = (self._normal(shape) * 32).round() / 32
-        return self.ops.put(values.to(dtype or self.ops.cache_dtype))
-
-    def distinct(self, rows: int, count: int, among: int) -> Tensor:
-        return self.ops.put(self._normal((rows, among)).argsort(stable=True)[:, :count].contiguous())
-
-    def paged(self, rows: int, context: int) -> tuple[Tensor, Tensor, int]:
-        """Returns a page table, the attention ranges of the text's last rows, and the pool's number of slots."""
-        pages = -(-context // PAGE_SIZE)
-        ranges = torch.tensor([[0, 0, *branch_to(context - row % LAST, row % 2)] for row in range(rows)])
-        return self.distinct(1, pages, pages), self.ops.put(ranges), pages * PAGE_SIZE
-
-
-def branch_to(reach: int, forks: int) -> tuple[int, int, int]:
-    """Returns the stop, fork and path of a row whose place is before `reach`. If it `forks`, it skips three places."""
-    return (reach - 3, reach - 6, 0b10101) if forks and reach > 6 else (reach, reach, 0)
 
 
 def case(name: str, s: Sizes, inputs: Callable[[Inputs], tuple[Any, ...]], size: int = 0, rounds: bool = False) -> Case:
@@ -177,17 +106,6 @@ def route_cases(s: Sizes) -> Iterator[Case]:
     yield case("route softmax", s, lambda m: (m.floats(s.rows, s.experts), None, s.top_k, 0.5, False))
 
 
-def index_inputs(make: Inputs, s: Sizes) -> tuple[Any, ...]:
-    pages, ranges, slots = make.paged(s.rows, s.context)
-    q, weights = make.whole(s.rows, s.heads // 2, 2 * s.rope), make.whole(s.rows, s.heads // 2)
-    return q, weights, make.whole(slots, 1, 2 * s.rope).to(make.ops.cache_dtype), pages, ranges, s.index_top_k
-
-
-def sampling_inputs(make: Inputs, s: Sizes) -> tuple[Tensor, Tensor]:
-    filters = torch.tensor(FILTERS).repeat(s.rows, 1)[: s.rows]
-    return 3 * make.floats(s.rows, s.vocab), make.ops.put(filters)
-
-
 def children_inputs(make: Inputs, s: Sizes) -> tuple[Any, ...]:
     (logits, filters), ids = sampling_inputs(make, s), make.distinct(1, s.vocab, s.vocab)[0]
     return logits, 8, filters, make.distinct(s.rows, 1, 500)[:, 0] - 250, ids, make.distinct(s.rows, 1, 500)[:, 0]
@@ -198,6 +116,21 @@ def frontier_of(lines: int, width: int, expanded: int = 1) -> Tensor:
     nodes = [Node(-0.4 - 0.1 * n, -0.4, n % 20, n // width, 1) for n in range(width * expanded)]
     rows = [nodes[0], nodes[0]._replace(depth=0), *nodes[1:]] if nodes else [Node(0, 0, 0, 0, 0)]
     return torch.tensor([rows] * lines, dtype=torch.float32)
+
+
+def levels_of(lines: int, parents: int, beam: int, columns: int) -> tuple[Tensor, Tensor]:
+    """Returns the attention ranges of a tree's first level, or of its root alone, and those that `beam` finishes."""
+    first = 0 if parents == 1 else 1
+    above = [(0, 0, *branch) for branch in branches(30, [-1] * parents)][first : first + parents]
+    ranges = [(0, 0, above[0][2] + 1, 31 + first * parents + n, 0) for n in range(beam)]
+    sets = lines, 1, columns // RANGES
+    return torch.tensor(above).repeat(sets), torch.tensor(ranges).repeat(sets)
+
+
+def beam_inputs(make: Inputs, s: Sizes) -> tuple[Any, ...]:
+    above, ranges = map(make.ops.put, levels_of(s.rows, 4, 4, 2 * RANGES))
+    children = -make.floats(s.rows, 16).abs(), make.distinct(s.rows, 16, 20)
+    return -make.floats(s.rows, 4).abs(), above, *children, ranges, 0.5 + make.floats(s.rows, 2).abs()
 
 
 def spoilt(logits: Tensor) -> Tensor:
@@ -232,7 +165,7 @@ SIMPLE: dict[str, Callable[[Inputs, Sizes], tuple[Any, ...]]] = {
     "index": index_inputs,
     "extend": lambda m, s: (m.distinct(s.rows, s.index_top_k, s.context), m.distinct(1, s.rows, 500)[0] + s.context),
     "distribution": sampling_inputs,
-    "sample": lambda m, s: (*sampling_inputs(m, s), m.distinct(1, s.rows, 500)[0] - 250),
+    "sample": lambda m, s: (*sampling_inputs(m, s), (m.distinct(s.rows, 4, 500) - 250)[:, 2]),
     "convolve": lambda m, s: (
         *(m.floats(s.rows, s.hidden), m.floats(2, s.hidden), m.floats(s.rows, 2, s.hidden // 16)),
         *(LAST, m.floats(s.rows, s.hidden)),
@@ -247,6 +180,7 @@ SIMPLE: dict[str, Callable[[Inputs, Sizes], tuple[Any, ...]]] = {
         *(m.ops.put(frontier_of(s.rows, 8)), -m.floats(s.rows, 8).abs(), m.distinct(s.rows, 8, 20)),
         *(m.distinct(s.rows, 3, 500), m.floats(s.rows, 2).abs()),
     ),
+    "beam": beam_inputs,
     "finite": lambda m, s: (spoilt(m.floats(s.rows, s.vocab)), m.distinct(1, s.rows, 500)[0]),
 }
 OPERATIONS: dict[str, Callable[[Sizes], Any]] = {name: one(name, inputs) for name, inputs in SIMPLE.items()}
@@ -256,7 +190,7 @@ OPERATIONS |= {"attention": attention_cases, "route": route_cases}
 def all_cases(s: Sizes) -> Iterator[Case]:
     for kind in sorted(NATIVE):
         yield from matrix_case(kind, s)
-    for cases in (per_head_cases, *OPERATIONS.values()):
+    for cases in (per_head_cases, *OPERATIONS.values(), fused_cases):
         yield from cases(s)
 
 

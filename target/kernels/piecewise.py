@@ -39,6 +39,7 @@ class BackEnd(Protocol):
     device: torch.device
     pads: bool
     listing: set[str] | None
+    revision: int
 
     def recorder(self, shared: list[Any]) -> Recorder | None:
         """Returns a recorder, if it has one. That may keep memory in `shared`, for recordings given the same list."""
@@ -69,6 +70,10 @@ class PiecewiseCapture:
         self.recorders: dict[BackEnd, Recorder] = {}  # while recording
         self.pieces: list[Callable[[], object]] = []
         self.current: Recorder | None = None
+
+    @property
+    def revision(self) -> int:
+        return sum(back_end.revision for back_end in self.back_ends)
 
     def record(self, step: Callable[[], Outputs], shared: Shared | None = None) -> "Recording[Outputs]":
         """Makes `step` repeatable on new values in the same tensors.

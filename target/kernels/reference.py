@@ -4,9 +4,10 @@ Operations return new tensors and never branch on a value in Python that a back 
 A NaN or an infinity in a target's row stays in that row, and in those that attend to it, until `finite` sees it.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any
 from weakref import WeakSet
 
@@ -20,6 +21,7 @@ from target.batch import CPU_CHUNK, PAGE_SIZE
 from target.checkpoint.kinds import DTYPES, GGML, QUANTIZED
 from target.checkpoint.scales import ScaledWeight, without_factor
 from target.checkpoint.weight import Weight, kind_of, read
+from target.kernels.fusions import Fusions
 from target.kernels.matrix import COPY_ROUNDING, NARROW, ROUNDING, Matrix, Packing, Part, Repack, Stack
 from target.kernels.piecewise import Outputs, PiecewiseCapture, Recorder, Recording, Shared
 from target.kernels.trees import TreeKernels, placed, places_of
@@ -72,12 +74,18 @@ class Kernels(TreeKernels):
     prefill_chunk = CPU_CHUNK
     pads = False  # whether steps are padded to a few shapes, as each is a graph
     architecture = ""  # a GPU's architecture, such as sm_90
+    tuning: Mapping[str, dict[str, int]] = MappingProxyType({})  # a GPU's tuning table
     listing: set[str] | None = None  # while this is a set, kernels are noted in it and not launched
+    revision = 0  # rises when a fused kernel gives way, which outdates the steps that were recorded with it
 
     def __init__(self, dtype: torch.dtype = torch.float32, device: torch.device = device) -> None:
         self.dtype, self.device, self.threads = dtype, device, torch.get_num_threads()
         self.in_place: WeakSet[Weight] = WeakSet()  # the weights that are read in place, with no copy
         self.clipped = torch.zeros(1, dtype=torch.int32, device=device)  # set when `store` has to clip a value
+
+    @property
+    def fused(self) -> Fusions:
+        return Fusions(self)
 
     def unguarded(self) -> "Kernels":
         """Returns the same kernels with nothing to fall back on, for testing them."""
@@ -182,7 +190,7 @@ class Kernels(TreeKernels):
 
     def take(self, table: Tensor | Matrix, ids: Tensor) -> Tensor:
         if isinstance(table, Tensor):
-            return F.embedding(ids, table).to(self.dtype)
+            return F.embedding(ids, table).to(self.dtype if table.is_floating_point() else table.dtype)
         (part,) = table
         if part.copy is not None:
             return F.embedding(ids, part.copy.squeeze(0))

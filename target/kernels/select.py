@@ -11,8 +11,10 @@ import torch
 
 from target.checkpoint.kinds import GGML
 from target.checkpoint.weight import Weight
+from target.devices import TRITON
 from target.errors import UserError, check_choice, check_least
-from target.kernels.cases import OPERATIONS, SMALL, disagreement
+from target.kernels.case_inputs import SMALL
+from target.kernels.cases import OPERATIONS, disagreement
 from target.kernels.cpu.build import INSTRUCTION_SETS, BuildError, load_library, runnable
 from target.kernels.cpu.ops import CpuKernels
 from target.kernels.reference import Kernels
@@ -28,14 +30,15 @@ def select_kernels(
     device: torch.device = Kernels.device,
     cache: str = "f32",
 ) -> Kernels:
-    check_choice("kernels", name, ["auto", "torch", "triton", *INSTRUCTION_SETS])
+    check_choice("kernels", name, ["auto", "torch", *TRITON, *INSTRUCTION_SETS])
     check_least("threads", threads, 1)
     if name in INSTRUCTION_SETS and device.type != "cpu":
         raise UserError(f"kernels={name} is for a CPU, and the device is {device.type}. Drop one of the two.")
     if name == "torch" or device.type == "mps":
         kernels = Kernels(device=device)
-    elif name == "triton" or device.type == "cuda":
-        kernels = triton_kernels(device, functools.cache(lambda: select_kernels("auto", threads, exact)))
+    elif name in TRITON or device.type == "cuda":
+        host = functools.cache(lambda: select_kernels("auto", threads, exact))
+        kernels = triton_kernels(device, host, fuses=name != "triton_unfused")
     else:
         kernels = cpu_kernels(name, threads)
     kernels.exact = exact
@@ -44,7 +47,7 @@ def select_kernels(
     return kernels
 
 
-def triton_kernels(device: torch.device, host: Callable[[], Kernels]) -> Kernels:
+def triton_kernels(device: torch.device, host: Callable[[], Kernels], fuses: bool) -> Kernels:
     """Loads the Triton kernels. Without a GPU they run in Triton's interpreter, which is right but very slow."""
     if device.type == "cpu":
         if "triton.language" in sys.modules and os.environ.get("TRITON_INTERPRET") != "1":
@@ -54,7 +57,7 @@ def triton_kernels(device: torch.device, host: Callable[[], Kernels]) -> Kernels
         from target.kernels.cuda.guarded import GuardedKernels
     except ImportError as error:
         raise UserError(f"The Triton kernels cannot be loaded ({error}). Install triton, or use device=cpu.") from error
-    return GuardedKernels(device, host)
+    return GuardedKernels(device, host, fuses)
 
 
 def triton_problem(device: torch.device) -> str | None:

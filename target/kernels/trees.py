@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from target.batch import RANGES
 from target.sampling import uniform
 
 NO_CHANCE = -60.0  # the lowest log chance, which also stands for a NaN
@@ -39,6 +40,12 @@ def placed(positions: Tensor, ranges: list[int]) -> Tensor:
         return positions
     moved = positions.new_tensor(tail)[(positions - ranges[3]).clamp(0, len(tail) - 1)]
     return torch.where(positions < ranges[3], positions, moved)
+
+
+def calibrated(chances: Tensor, calibration: Tensor) -> Tensor:
+    """Returns the log chances [lines, n] after each line's slope and bias are applied to their logits."""
+    logit = chances - (1 - chances.exp()).clamp(min=SURE).log()
+    return F.logsigmoid(calibration[:, :1] * logit + calibration[:, 1:])
 
 
 class TreeKernels:
@@ -94,8 +101,7 @@ class TreeKernels:
             (frontier.shape[1] - 1) // width,
             torch.arange(lines, device=keys.device),
         )
-        logit = chances - (1 - chances.exp()).clamp(min=SURE).log()
-        scores = newest[..., SCORE] + F.logsigmoid(calibration[:, :1] * logit + calibration[:, 1:])
+        scores = newest[..., SCORE] + calibrated(chances, calibration)
         depths = torch.where(newest[..., DEPTH] < k, newest[..., DEPTH] + 1, 0).expand_as(scores)
         added = torch.stack([scores, chances, tokens.to(scores), torch.full_like(scores, number), depths], 2)
         frontier = torch.cat([frontier, added], 1)
@@ -105,3 +111,23 @@ class TreeKernels:
         token, parent, depth = frontier[:, 0, TOKEN:].long().T
         row = every * k + depth.clamp(max=k - 1)
         return frontier, torch.stack([token, row, keys.flatten()[row], every * (number + 1) + parent], 1)
+
+    def beam(
+        self, scores: Tensor, above: Tensor, chances: Tensor, tokens: Tensor, ranges: Tensor, calibration: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Chooses the best children of each line's last level, as the rows of its next. Ties take the first.
+
+        The last level has `scores` [lines, parents], attention ranges `above`, and children [lines, parents * width].
+        `ranges` [lines, beam, some sets of 5] are the new rows', with each row's place where its fork belongs.
+
+        Returns their scores; their token, their parent's row and which child they are; and their finished ranges.
+        """
+        (lines, parents), width = scores.shape, chances.shape[1] // scores.shape[1]
+        scores = scores.repeat_interleave(width, 1) + calibrated(chances, calibration)
+        best = scores.argsort(dim=1, descending=True, stable=True)[:, : ranges.shape[1]]
+        rows = best // width + parents * torch.arange(lines, device=best.device)[:, None]
+        (fork, path), (stop, place) = above.flatten(0, 1)[rows, 3:5].unbind(2), ranges[..., 2:4].unbind(2)
+        straight, ranges = place == stop - 1, ranges.clone()
+        ranges[..., 3::RANGES] = torch.where(straight, stop, fork)[..., None]
+        ranges[..., 4::RANGES] = torch.where(straight, 0, path | 1 << (place - fork - 1).clamp(min=0))[..., None]
+        return scores.gather(1, best), torch.stack([tokens.gather(1, best), rows, best], 2), ranges

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -13,6 +13,7 @@ from target.checkpoint.config import Config
 from target.checkpoint.hf import Checkpoint, Shapes
 from target.checkpoint.loader import Loader
 from target.checkpoint.weight import Weight
+from target.kernels.fusions import Rows
 from target.models.layers import Norm, under
 from target.models.moe import ExpertOffload, ExpertSizes
 from target.models.rotary import Rotary, context_of
@@ -31,14 +32,27 @@ class Step:
     indexes: bool = True  # if false, no indexer runs and `selection` is used as given
 
 
-Attention = Callable[[Tensor, Tensor, Step, list[Tensor]], Tensor]  # (x, residual, step, the layer's pools)
+class Attention(Protocol):
+    """A layer's attention, which adds its output to the residual."""
+
+    narrow: bool  # whether it may be given x in bfloat16
+
+    def __call__(self, x: Tensor, residual: Tensor, step: Step, pools: list[Tensor]) -> Rows: ...
+
+
+class FeedForward(Protocol):
+    """A layer's MLP or mixture of experts, which adds its output to the residual."""
+
+    narrow: bool
+
+    def __call__(self, x: Tensor, residual: Tensor) -> Rows: ...
 
 
 # Adds every rank's part of a sublayer to the residual. A part is called with what it should add itself to.
-Joined = Callable[[Callable[[Tensor], Tensor], Tensor], Tensor]
+Joined = Callable[[Callable[[Tensor], Rows], Tensor], Rows]
 
 
-def whole(part: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+def whole(part: Callable[[Tensor], Rows], x: Tensor) -> Rows:
     return part(x)
 
 
@@ -48,11 +62,14 @@ class Layer(NamedTuple):
     input_norm: Norm
     attention: Attention
     mlp_norm: Norm
-    mlp: Callable[[Tensor, Tensor], Tensor]
+    mlp: FeedForward
 
-    def __call__(self, x: Tensor, step: Step, pools: list[Tensor], joined: Joined = whole) -> Tensor:
-        x = joined(lambda residual: self.attention(self.input_norm(x), residual, step, pools), x)
-        return joined(lambda residual: self.mlp(self.mlp_norm(x), residual), x)
+    def __call__(self, rows: Rows, step: Step, pools: list[Tensor], joined: Joined = whole) -> tuple[Tensor, Rows]:
+        """Returns the layer's input, added up, and its output. So a tap costs no launch, and changes no bit."""
+        first, normed = self.input_norm.after(rows, self.attention.narrow)
+        rows = joined(lambda residual: self.attention(normed, residual, step, pools), first)
+        x, normed = self.mlp_norm.after(rows, self.mlp.narrow)
+        return first, joined(lambda residual: self.mlp(normed, residual), x)
 
 
 class Architecture(ABC):
@@ -97,7 +114,7 @@ class Architecture(ABC):
     def attention(self, weights: Loader, layer: int) -> Attention: ...
 
     @abstractmethod
-    def mlp(self, weights: Loader, layer: int, offload: ExpertOffload | None) -> Callable[[Tensor, Tensor], Tensor]: ...
+    def mlp(self, weights: Loader, layer: int, offload: ExpertOffload | None) -> FeedForward: ...
 
     def layer(self, weights: Loader, layer: int, offload: ExpertOffload | None = None) -> Layer:
         return Layer(

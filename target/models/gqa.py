@@ -8,6 +8,7 @@ from target.cache import Pools
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Shapes
 from target.checkpoint.loader import Loader
+from target.kernels.fusions import HeadNorms, Rows, Slots
 from target.models.decoder import Step
 from target.models.layers import Norm
 
@@ -77,21 +78,22 @@ class Projections:
         self.q_norm, self.k_norm = (
             Norm(weights / name, eps) if heads.normed else None for name in ("q_norm", "k_norm")
         )
+        self.norms = HeadNorms(self.q_norm.weight, self.k_norm.weight, eps) if self.q_norm and self.k_norm else None
+        self.narrow = self.kernels.fused.narrows(self.qkv)
 
     def turn(self, x: Tensor, norm: Norm | None, angles: Tensor) -> Tensor:
         return self.kernels.rope(norm(x) if norm else x, angles, self.heads.interleaved)
 
-    def split(self, x: Tensor, angles: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def split(self, x: Tensor, angles: Tensor, cache: Slots | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the queries, keys and values, each [rows, heads, dim]."""
-        heads = self.heads
-        qkv = self.kernels.linear(x, self.qkv, self.qkv_bias).unflatten(1, (-1, heads.dim))
-        q, k, v = qkv.split([heads.queries, heads.keys, heads.keys], 1)
-        return self.turn(q, self.q_norm, angles), self.turn(k, self.k_norm, angles), v
+        fused, heads = self.kernels.fused, self.heads
+        qkv = fused.project(x, self.qkv, self.qkv_bias)
+        return fused.heads(qkv, (heads.queries, heads.keys), self.norms, angles, heads.interleaved, cache)
 
-    def merge(self, attended: Tensor, residual: Tensor | None) -> Tensor:
+    def merge(self, attended: Tensor, residual: Tensor | None) -> Rows:
         ops, scale = self.kernels, self.heads.out_scale
         if self.out_bias is None and scale == 1:
-            return ops.linear(attended.flatten(1), self.out, residual)
+            return ops.fused.project(attended.flatten(1), self.out, residual)
         out = ops.linear(attended.flatten(1), self.out, self.out_bias)
         out = out if scale == 1 else ops.scale(out, scale)
         return out if residual is None else ops.add(out, residual)
@@ -100,8 +102,7 @@ class Projections:
 class GroupedAttention(Projections):
     """A target layer's GQA, which writes the paged KV cache and attends over it."""
 
-    def __call__(self, x: Tensor, residual: Tensor, step: Step, pools: list[Tensor]) -> Tensor:
-        (q, k, v), batch, (keys, values) = self.split(x, step.angles), step.batch, pools
-        self.kernels.store(keys, batch.slots, k)
-        self.kernels.store(values, batch.slots, v)
+    def __call__(self, x: Tensor, residual: Tensor, step: Step, pools: list[Tensor]) -> Rows:
+        batch, (keys, values) = step.batch, pools
+        q, _, _ = self.split(x, step.angles, Slots(keys, values, batch.slots))
         return self.merge(self.kernels.attention(q, keys, values, batch.pages, batch.ranges, self.scale), residual)

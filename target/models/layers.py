@@ -4,6 +4,7 @@ from torch import Tensor
 
 from target.checkpoint.hf import Shapes
 from target.checkpoint.loader import Loader
+from target.kernels.fusions import Rows
 
 
 def under(prefix: str, shapes: Shapes) -> Shapes:
@@ -24,6 +25,10 @@ class Norm:
     def __call__(self, x: Tensor) -> Tensor:
         return self.kernels.rms_norm(x, self.weight, self.eps)
 
+    def after(self, x: Rows, narrow: bool = False) -> tuple[Tensor, Tensor]:
+        """Adds up a sublayer's result, and returns it with its norm."""
+        return self.kernels.fused.add_norm(x, self.weight, self.eps, narrow)
+
 
 class Mlp:
     """A SwiGLU feed-forward block, which adds its output to the residual."""
@@ -39,7 +44,8 @@ class Mlp:
     def __init__(self, weights: Loader) -> None:
         self.kernels = weights.kernels
         self.gate_up, self.down = weights.matrix("gate_proj", "up_proj"), weights.matrix("down_proj")
+        self.narrow, self.narrow_inner = map(self.kernels.fused.narrows, (self.gate_up, self.down))
 
-    def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        ops = self.kernels
-        return ops.linear(ops.swiglu(ops.linear(x, self.gate_up)), self.down, residual)
+    def __call__(self, x: Tensor, residual: Tensor | None) -> Rows:
+        fused = self.kernels.fused
+        return fused.project(fused.activate(fused.project(x, self.gate_up), self.narrow_inner), self.down, residual)

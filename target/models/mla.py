@@ -9,9 +9,9 @@ from target.checkpoint.config import Config
 from target.checkpoint.hf import Shapes
 from target.checkpoint.loader import Loader
 from target.checkpoint.weight import read
+from target.kernels.fusions import HeadNorms, Rows
 from target.kernels.matrix import Matrix
 from target.models.decoder import Step
-from target.models.layers import Norm
 from target.models.rotary import score_gain
 
 INDEX_NORM_EPS = 1e-6
@@ -119,7 +119,8 @@ class Indexer:
         ops, sizes, batch = self.kernels, self.sizes, step.batch
         q = ops.linear(q_latent, self.query).unflatten(1, (sizes.index_heads, -1))
         q = ops.rope(q, step.angles, sizes.index_interleaved)
-        return ops.index(q, ops.linear(x, self.head_weights), pool, batch.pages, batch.ranges, sizes.index_top_k)
+        weights = ops.linear(x, self.head_weights)
+        return ops.fused.index(q, weights, pool, batch.pages, batch.ranges, sizes.index_top_k)
 
 
 class LatentAttention:
@@ -128,35 +129,32 @@ class LatentAttention:
     def __init__(self, weights: Loader, sizes: LatentSizes, indexed: bool) -> None:
         self.kernels, self.sizes = weights.kernels, sizes
         self.down = weights.matrix("q_a_proj", "kv_a_proj_with_mqa")
-        self.q_norm = Norm(weights / "q_a_layernorm", sizes.eps)
-        self.kv_norm = Norm(weights / "kv_a_layernorm", sizes.eps)
+        self.norms = HeadNorms(
+            weights.vector("q_a_layernorm.weight"), weights.vector("kv_a_layernorm.weight"), sizes.eps
+        )
         self.query = weights.matrix("q_b_proj")
         self.key, self.value = key_and_value(weights, sizes)
         self.out = weights.matrix("o_proj")
         self.indexer = Indexer(weights / "indexer", sizes) if indexed else None
+        narrows = self.kernels.fused.narrows
+        self.narrow, self.narrow_latent = (not indexed and narrows(matrix) for matrix in (self.down, self.query))
 
     def remember(self, x: Tensor, step: Step, pools: list[Tensor]) -> Tensor:
-        """Caches these rows, and returns their query latents."""
-        ops, sizes, slots = self.kernels, self.sizes, step.batch.slots
-        latents, rope_keys = pools[0].split([sizes.kv_rank, sizes.rope], 2)
-        q_latent, latent, k_rope = ops.linear(x, self.down).split([sizes.q_rank, sizes.kv_rank, sizes.rope], 1)
-        ops.store(latents, slots, self.kv_norm(latent)[:, None])
-        ops.store(rope_keys, slots, ops.rope(k_rope[:, None], step.angles, sizes.interleaved))
+        """Caches these rows, and returns their normed query latents."""
+        fused, slots, turns = self.kernels.fused, step.batch.slots, (step.angles, self.sizes.interleaved)
+        q_latent = fused.latents(fused.project(x, self.down), self.norms, *turns, pools[0], slots, self.narrow_latent)
         if self.indexer and step.indexes:
             self.indexer.remember(x, step, pools[1])
         return q_latent
 
-    def __call__(self, x: Tensor, residual: Tensor, step: Step, pools: list[Tensor]) -> Tensor:
-        ops, sizes, batch, rows = self.kernels, self.sizes, step.batch, pools[0]
-        q_latent = self.q_norm(self.remember(x, step, pools))
+    def __call__(self, x: Tensor, residual: Tensor, step: Step, pools: list[Tensor]) -> Rows:
+        fused, sizes, batch = self.kernels.fused, self.sizes, step.batch
+        q_latent = self.remember(x, step, pools)
         if self.indexer and step.indexes:
             step.selection = self.indexer(x, q_latent, step, pools[1])
-        q_nope, q_rope = (
-            ops.linear(q_latent, self.query).unflatten(1, (sizes.heads, -1)).split([sizes.nope, sizes.rope], 2)
-        )
-        q_nope = ops.grouped(q_nope, self.key) if self.key else q_nope
-        q = ops.concat([q_nope, ops.rope(q_rope, step.angles, sizes.interleaved)])
+        q = fused.absorb(fused.project(q_latent, self.query), self.key, sizes.heads, step.angles, sizes.interleaved)
         scale = sizes.score_gain * (sizes.nope + sizes.rope) ** -0.5  # of the real head, not of the cache row
-        values = rows[..., : self.value[0].inputs]
-        attended = ops.attention(q, rows, values, batch.pages, batch.ranges, scale, step.selection)
-        return ops.linear(ops.grouped(attended, self.value).flatten(1), self.out, residual)
+        seen = pools[0], self.value[0].inputs, batch.pages, batch.ranges
+        attended = fused.latent_attention(q, *seen, scale, step.selection, fused.narrows(self.value))
+        values = fused.per_head(attended, self.value, fused.narrows(self.out))
+        return fused.project(values.flatten(1), self.out, residual)

@@ -8,6 +8,7 @@ from torch import Tensor
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Shapes
 from target.checkpoint.loader import Loader
+from target.kernels.fusions import Dispatch, Routed, Routing, Rows
 from target.kernels.piecewise import PiecewiseCapture
 from target.kernels.reference import Kernels
 from target.models.layers import Mlp, under
@@ -65,29 +66,37 @@ class Experts:
     """A mixture-of-experts MLP: the router, the routed experts and any shared expert."""
 
     chosen: list[Tensor] | None = None  # while this is a list, it gains the ids that the router chooses
+    narrow = False  # as the router reads float32
 
     def __init__(self, weights: Loader, sizes: ExpertSizes, offload: ExpertOffload | None = None) -> None:
         self.kernels, self.sizes, self.offload = weights.kernels, sizes, offload
         self.router = weights.unrounded.matrix("gate")
-        self.bias = weights.vector("gate.e_score_correction_bias") if sizes.sigmoid else None
+        bias = weights.vector("gate.e_score_correction_bias") if sizes.sigmoid else None
+        self.routing = Routing(bias, sizes.top_k, sizes.scale, sizes.normalise)
         self.shared = Mlp(weights / "shared_experts") if sizes.shared else None
         weights = replace(weights, kernels=offload.kernels) if offload else weights
         experts = [weights / "experts" / expert for expert in sizes.held or range(sizes.routed)]
         gate, up, down = ([expert.weight(f"{part}_proj") for expert in experts] for part in ("gate", "up", "down"))
-        self.gate_up, self.down = weights.join(gate, up), weights.join(down)
+        self.routed = Routed(weights.join(gate, up), weights.join(down), sizes.held.start if sizes.held else None)
 
-    def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
-        ops, sizes = self.kernels, self.sizes
-        ids, weights = ops.route(ops.linear(x, self.router), self.bias, sizes.top_k, sizes.scale, sizes.normalise)
+    def __call__(self, x: Tensor, residual: Tensor) -> Rows:
+        ops, fused, shared = self.kernels, self.kernels.fused, self.shared
+        logits, gate_up = fused.scores(x, self.router, shared.gate_up if shared else None)
+        narrow, here = bool(shared and shared.narrow_inner), None if self.offload else self.routed
+        dispatch = fused.dispatch(x, logits, self.routing, gate_up, narrow, here)
         if self.chosen is not None:
-            self.chosen.append(ids)
-        residual = self.shared(x, residual) if self.shared else residual
+            self.chosen.append(dispatch.ids)
+        onto = (
+            fused.project(dispatch.shared, shared.down, residual)
+            if shared and dispatch.shared is not None
+            else residual
+        )
         if not self.offload:
-            return self._routed(ops, x, ids, weights, residual)
+            return self._mix(ops, x, dispatch, onto)
         there, piecewise = self.offload
-        return piecewise.send([self._routed(there, *piecewise.send([x, ids, weights, residual], there))], ops)[0]
+        x, ids, weights, onto = piecewise.send([x, dispatch.ids, dispatch.weights, fused.total(onto)], there)
+        return piecewise.send([there.fused.total(self._mix(there, x, Dispatch(ids, weights), onto))], ops)[0]
 
-    def _routed(self, ops: Kernels, x: Tensor, ids: Tensor, weights: Tensor, residual: Tensor) -> Tensor:
-        first = self.sizes.held.start if self.sizes.held else None
-        inner = ops.swiglu(ops.grouped(x[:, None], self.gate_up, ids, first))
-        return ops.mix(ops.grouped(inner, self.down, ids, first), weights, residual)
+    def _mix(self, ops: Kernels, x: Tensor, dispatch: Dispatch, onto: Rows) -> Rows:
+        inner = ops.fused.routed(x, self.routed, dispatch, True)
+        return ops.fused.mixed(ops.fused.routed(inner, self.routed, dispatch, False), dispatch.weights, onto)

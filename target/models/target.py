@@ -11,10 +11,11 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from target.batch import PAGE_SIZE, Batch, Chunk, lay_out
+from target.batch import PAGE_SIZE, Batch, Chunk, lay_out, micro_batches
 from target.cache import Cache, allocate
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.loader import Loader
+from target.kernels.fusions import Rows
 from target.kernels.matrix import Matrix
 from target.kernels.piecewise import PiecewiseCapture
 from target.kernels.reference import Kernels
@@ -68,7 +69,7 @@ class Link:
         """Starts a step. Returns the input of this rank's first layer, or None if that is the model's first."""
         return None
 
-    def joined(self, target: "Target", part: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    def joined(self, target: "Target", part: Callable[[Tensor], Rows], x: Tensor) -> Rows:
         return part(x)
 
     def end(self, target: "Target", flow: Flow) -> None:
@@ -97,6 +98,7 @@ class Target:
     """The model that verifies drafts, or this rank's share of it, with its weights loaded."""
 
     clipped = False  # whether the cache has ever had to clip a value
+    pipelined = False  # whether its layers are on several GPUs of this process, which then overlap in a wide step
     varying: str | None = None  # a note on how the kernels were found not to be batch-invariant
 
     def __init__(
@@ -121,6 +123,8 @@ class Target:
         self.held = self.link.layers(architecture)
         runs = groupby(self.held, lambda layer: places.layers.get(layer, self.kernels))
         self.stages = [Stage(ops, list(run), ops.put(architecture.rotary.frequencies)) for ops, run in runs]
+        on_gpus = all(ops.pads for ops in self.piecewise.back_ends)
+        self.pipelined = on_gpus and len(self.stages) > 1 and self.link.ranks == 1
         self.layers = []
         for ops, run, _ in self.stages:
             for layer in run:
@@ -195,23 +199,11 @@ class Target:
         Tap t is the residual stream after t layers, with no norm.
         """
         flow, ops = self.link.begin(self, batch, cache, taps), self.kernels
-        for stage in self.stages:
-            here = (
-                batch
-                if stage.kernels is self.kernels
-                else Batch(*self.piecewise.send(batch, stage.kernels, inputs=True))
-            )
-            if flow is None:
-                x = stage.kernels.take(self.entrance, here.tokens)
-                if self.architecture.embedding_scale != 1:
-                    x = stage.kernels.scale(x, self.architecture.embedding_scale)
-                flow = Flow(x, None, {0: x} if 0 in taps else {})
-            elif stage.kernels is not ops:
-                flow = flow.on(stage.kernels, self.piecewise)
-            flow, ops = self._run(stage, flow, here, cache, taps), stage.kernels
-        assert flow is not None
-        if ops is not self.kernels:
-            flow, ops = flow.on(self.kernels, self.piecewise), self.kernels
+        batches, runs = {ops: batch}, micro_batches(len(batch.tokens))
+        if self.pipelined and len(runs) > 1:
+            flow = self._overlapped(batches, runs, cache, taps)
+        else:
+            flow = self._through_stages(flow, batches, slice(None), cache, taps)
         self.link.end(self, flow)
         if not self.link.leads:
             return None, None
@@ -241,12 +233,47 @@ class Target:
     def _batch_of(self, chunk: Chunk) -> Batch:
         return Batch(*(self.kernels.put(torch.from_numpy(field.copy())) for field in lay_out([chunk])))
 
+    def _overlapped(self, batches: dict[Kernels, Batch], runs: list[slice], cache: Cache, taps: Sequence[int]) -> Flow:
+        """Runs micro-batches one after another. Nothing waits on the host, so each GPU works on a different one."""
+        ops, shape = self.kernels, (len(batches[self.kernels].tokens), self.architecture.hidden)
+        whole = Flow(ops.empty(*shape), None, {tap: ops.empty(*shape) for tap in taps})
+        for some in runs:
+            flow = self._through_stages(None, batches, some, cache, taps)
+            ops.copy(whole.x[some], flow.x)
+            for tap, tapped in whole.tapped.items():
+                ops.copy(tapped[some], flow.tapped[tap])
+        return whole
+
+    def _through_stages(
+        self, flow: Flow | None, batches: dict[Kernels, Batch], some: slice, cache: Cache, taps: Sequence[int]
+    ) -> Flow:
+        """Takes some rows through every stage, and back to the head. `batches` gains each stage's copy of the batch."""
+        ops = self.kernels
+        for stage in self.stages:
+            if flow is not None and stage.kernels is not ops:  # first, while the stage that made it is being recorded
+                flow = flow.on(stage.kernels, self.piecewise)
+            if stage.kernels not in batches:
+                batches[stage.kernels] = Batch(*self.piecewise.send(batches[self.kernels], stage.kernels, inputs=True))
+            elif flow is None and stage.kernels is not ops:
+                self.piecewise.pause(None, stage.kernels)
+            here, ops = batches[stage.kernels].rows(some), stage.kernels
+            if flow is None:
+                x = ops.take(self.entrance, here.tokens)
+                if self.architecture.embedding_scale != 1:
+                    x = ops.scale(x, self.architecture.embedding_scale)
+                flow = Flow(x, None, {0: x} if 0 in taps else {})
+            flow = self._run(stage, flow, here, cache, taps)
+        assert flow is not None
+        return flow if ops is self.kernels else flow.on(self.kernels, self.piecewise)
+
     def _run(self, stage: Stage, flow: Flow, batch: Batch, cache: Cache, taps: Sequence[int]) -> Flow:
         angles = stage.kernels.angles(batch.positions, stage.frequencies, self.architecture.rotary.gain)
-        step, x, tapped = Step(batch, angles, flow.selection), flow.x, dict(flow.tapped)
+        step, tapped = Step(batch, angles, flow.selection), dict(flow.tapped)
+        rows: Rows = flow.x
         for layer in stage.layers:
             at = layer - self.held.start
-            x = self.layers[at](x, step, cache[at], partial(self.link.joined, self))
-            if layer + 1 in taps:
-                tapped[layer + 1] = x
-        return Flow(x, step.selection, tapped)
+            x, rows = self.layers[at](rows, step, cache[at], partial(self.link.joined, self))
+            if layer in taps:
+                tapped[layer] = x
+        x, last = stage.kernels.fused.total(rows), stage.layers[-1] + 1
+        return Flow(x, step.selection, tapped | ({last: x} if last in taps else {}))

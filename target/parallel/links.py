@@ -13,6 +13,7 @@ from torch import Tensor
 from target.batch import Batch
 from target.cache import Cache
 from target.capture import Captured, captured
+from target.kernels.fusions import Rows
 from target.kernels.reference import compiling
 from target.models.decoder import Architecture
 from target.models.target import Flow, Link, Target
@@ -55,10 +56,10 @@ class GroupLink(Link):
 class HeadsLink(GroupLink):
     """Tensor parallelism (split=heads): every rank has a slice of every layer."""
 
-    def joined(self, target: Target, part: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    def joined(self, target: Target, part: Callable[[Tensor], Rows], x: Tensor) -> Tensor:
         """Each rank adds up all the parts itself, in order, as an all-reduce's order can depend on the batch."""
         ops = target.kernels
-        mine = part(x if self.leads else ops.zeros(*x.shape))
+        mine = ops.fused.total(part(x if self.leads else ops.zeros(*x.shape)))
         mine, gathered = target.piecewise.staged([mine, ops.empty(self.group.size, *x.shape)])
         parts = list(gathered)
         target.piecewise.pause(lambda: dist.all_gather(parts, mine, self.tensor_group), ops)

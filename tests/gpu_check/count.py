@@ -1,12 +1,11 @@
-"""--count: launches in a layer and instructions for a weight, from the real code and with no GPU."""
+"""--count: launches in a layer, instructions for a weight and attention's bytes, from the real code and with no GPU."""
 
 import json
 import os
 import re
 import subprocess
-import tempfile
+import sys
 from collections import Counter
-from pathlib import Path
 
 os.environ.pop("TRITON_INTERPRET", None)  # before Triton is imported
 
@@ -16,35 +15,38 @@ import triton
 from spec.selftest.slice import Slice
 from target.batch import Batch, Chunk, lay_out
 from target.checkpoint.loader import Loader
-from target.kernels.cases import REAL, matrix_case
-from target.kernels.cuda.compile import absent_kernels
-from target.kernels.cuda.workers import compile_launch
+from target.kernels.case_inputs import REAL
+from target.kernels.cases import last_line
+from target.kernels.cuda.compile import absent_kernels, binary_of, dump, resources
+from target.kernels.cuda.fused.mixture_ops import CUDA_C
+from target.kernels.fused_cases import routed
 from target.models.target import Target
+from tests.gpu_check.stages import ROOT
 
 ARCHITECTURE = "sm_90"
 KINDS = "iq2_xxs", "iq3_xxs", "q2_k", "q4_k", "q5_k", "q6_k", "q8_0"
 THREADS = 32
+TWICE = ("q2_k",)  # the CUDA C kernel multiplies these weights, and then their minimums
 
 
-def step_launches(depth):
-    """Of a step of one row, by kernel. Only the first of the layers has an indexer."""
-    ops, checkpoint = absent_kernels(ARCHITECTURE), Slice(256, depth, hollow=True)
+def step_launches(ops, depth, rows):
+    """By kernel. Only the first of the layers has an indexer."""
+    checkpoint = Slice(256, depth, hollow=True)
     target = Target(checkpoint.architecture, checkpoint, Loader(checkpoint.weights, ops, repack=False))
-    fields = [ops.put(torch.from_numpy(field.copy())) for field in lay_out([Chunk([0], 2560, range(161), 1)])]
+    fields = [ops.put(torch.from_numpy(field.copy())) for field in lay_out([Chunk([0] * rows, 2560, range(161), 1)])]
     ops.launches = []
     target.forward(Batch(*fields), target.allocate(161))
     return Counter(launch.kernel.__name__ for launch in ops.launches)
 
 
-def machine_code(compiled):
+def layer_launches(ops, rows):
+    return step_launches(ops, 2, rows) - step_launches(ops, 1, rows)
+
+
+def machine_code(cubin):
     """Each instruction by its address."""
-    tool = Path(triton.knobs.nvidia.cuobjdump.path)
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(compiled.asm["cubin"])
-        file.flush()
-        environment = os.environ | {"PATH": f"{tool.parent}{os.pathsep}{os.environ['PATH']}"}  # for nvdisasm
-        listing = subprocess.check_output([tool, "--dump-sass", file.name], env=environment, text=True)
-    return {int(at, 16): text for at, text in re.findall(r"^\s+/\*([0-9a-f]{4,})\*/\s+(.*?);", listing, re.MULTILINE)}
+    lines = re.findall(r"^\s+/\*([0-9a-f]{4,})\*/\s+(.*?);", dump(cubin, "sass"), re.MULTILINE)
+    return {int(at, 16): text for at, text in lines}
 
 
 def inner_loop(code):
@@ -55,21 +57,36 @@ def inner_loop(code):
     return min((loop for loop in loops if any("MMA" in text for text in loop)), key=len)
 
 
-def instructions_per_weight(kind):
-    """In one row's product with its experts. A warp's mma of shape m16n8kK takes 16 x K weights."""
-    ops = absent_kernels(ARCHITECTURE)
-    (case,) = (case for case in matrix_case(kind, REAL._replace(rows=1)) if case.name.endswith("experts"))
+def expert_kernel(ops, kind):
+    """The instructions for a weight in one row's first product with its experts, and the bytes that it spills.
+
+    A warp's mma of shape m16n8kK takes 16 x K weights.
+    """
     ops.launches = []
-    case.prepare(ops)()
-    (launch,) = (launch for launch in ops.launches if launch.kernel.__name__ == "multiply")
-    loop = inner_loop(machine_code(compile_launch(launch, ARCHITECTURE)))
+    routed((kind, kind), ops, REAL._replace(rows=1))()
+    launch = next(launch for launch in ops.launches if launch.kernel.__name__ in ("experts", "multiply"))
+    loop = inner_loop(machine_code((binary := binary_of(launch, ARCHITECTURE)).code))
     weights = sum(16 * int(found[1]) for text in loop if (found := re.search(r"MMA\.168(\d+)", text)))
-    return round(len(loop) * THREADS / weights, 2)
+    weights //= 2 if launch.kernel.__name__ == "experts" and kind in TWICE else 1
+    return round(len(loop) * THREADS / weights, 2), resources(binary)["spilled"]
 
 
 def count():
-    layer = step_launches(2) - step_launches(1)
-    print(f"An expert layer of GLM-5.2 with no indexer, for one row: {dict(layer.most_common())}")
-    instructions = {kind: instructions_per_weight(kind) for kind in KINDS}
-    figures = {"launches_per_layer": layer.total(), "instructions_per_weight": instructions}
+    line = [sys.executable, "-m", "tests.gpu_check.traffic"]
+    ops = absent_kernels(ARCHITECTURE)
+    with subprocess.Popen(line, cwd=ROOT, stdout=subprocess.PIPE) as traffic:
+        try:
+            expert_kernel(ops, KINDS[0])
+        except (ImportError, RuntimeError) as error:
+            print(f"The CUDA C kernel is not counted, but Triton's in its place: {last_line(error)}", file=sys.stderr)
+            ops.without = frozenset([CUDA_C])
+        layer, kernels = layer_launches(ops, 1), {kind: expert_kernel(ops, kind) for kind in KINDS}
+        print(f"An expert layer of GLM-5.2 with no indexer, for one row: {dict(layer.most_common())}")
+        figures = {
+            "launches_per_layer": layer.total(),
+            "launches_for_four_rows": layer_launches(ops, 4).total(),
+            "instructions_per_weight": {kind: found[0] for kind, found in kernels.items()},
+            "spilled_bytes": {kind: found[1] for kind, found in kernels.items()},
+            "attention_bytes_over_keys": json.load(traffic.stdout),
+        }
     print(json.dumps(figures | {"architecture": ARCHITECTURE, "triton": triton.__version__}))

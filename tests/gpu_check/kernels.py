@@ -9,7 +9,9 @@ from spec.results import folder as results
 from spec.selftest.kernels import Clock
 from spec.selftest.widths import cases_by_width, check_widths
 from target.devices import name_of
-from target.kernels.cases import OPERATIONS, REAL, SMALL, WIDTHS, all_cases, disagreement, selected
+from target.kernels.case_inputs import REAL, SMALL
+from target.kernels.cases import OPERATIONS, WIDTHS, all_cases, disagreement, selected
+from target.kernels.fused_cases import FUSED
 
 # Those of GLM-5.2's releases and of its usual GGUF files.
 GLM_KINDS = "iq2_xxs iq3_xxs q2_k q4_k q5_k q6_k q8_0 fp8 bf16 f32".split()
@@ -18,7 +20,9 @@ TINY = SMALL._replace(hidden=512, width=40, heads=2)
 
 def extent(setup):
     """The operations and types, the sizes, and the widths."""
-    return setup.sized(([*GLM_KINDS, *OPERATIONS], REAL, WIDTHS), (["iq2_xxs", *OPERATIONS], TINY, (1, 17)))
+    return setup.sized(
+        ([*GLM_KINDS, *OPERATIONS, *FUSED], REAL, WIDTHS), (["iq2_xxs", *OPERATIONS, "mixture"], TINY, (1, 17))
+    )
 
 
 def versions(setup):

@@ -29,10 +29,15 @@ def repeat_layers(architecture):
 
 
 def name_of(launch):
-    """Scheduling adds to zeros, so the two are timed together."""
-    name, values = launch.kernel.__name__, dict(zip(launch.kernel.arg_names, launch.arguments, strict=False))
+    """A product is named with its matrix. The plain `schedule` adds to zeros, so the two are timed together."""
+    name, options = launch.kernel.__name__, launch.options
+    if name == "experts":
+        return f"experts {'gate and up' if options['GATED'] else 'down'}"
+    values = dict(zip(launch.kernel.arg_names, launch.arguments, strict=False))
     if name == "multiply":
-        return f"multiply {launch.options['KIND']} {values['groups']}x{values['outputs']}x{values['inputs']}"
+        return f"multiply {options['KIND']} {values['groups']}x{values['outputs']}x{values['inputs']}"
+    if name == "project":
+        return f"project {options['KIND']} {values['outputs'] + values['next_outputs']}x{options['INPUTS']}"
     return "schedule" if values.get("OP") == "zeros" else values.get("OP", name)
 
 
@@ -70,7 +75,7 @@ def layers(setup):
     )
 
     contexts, widths = setup.sized(((2560, 32768), (1, 2, 4, 8, 9)), ((40,), (1, 2)))
-    drafter = setup.sized(DRAFTER, TINY_DRAFTER)
+    drafter, verified = setup.sized((DRAFTER, 4), (TINY_DRAFTER, 2))  # the rows of a round of three drafts
     for after in contexts:
         # As in a run with that context, since the indexer's grid follows the page table.
         context = after + chunk
@@ -90,7 +95,8 @@ def layers(setup):
             step_seconds=times,
             step_bytes=checkpoint.step_bytes(),
             headline=f"{depth} random layers after {after:,} tokens: {1 / times[1]:.1f} t/s; in steps, {costs}; "
-            f"a draft {times['draft'] * 1e3:.1f} ms; prefill {chunk / times[chunk]:,.0f} t/s",
+            f"a round {(times[verified] + times['draft']) / times[1]:.2f}; a draft {times['draft'] * 1e3:.1f} ms; "
+            f"prefill {chunk / times[chunk]:,.0f} t/s",
         )
         for rows, count in setup.sized([(1, depth), (4, depth), (chunk, DEPTH)], [(1, depth)]):
             setup.starting(f"the profile of {rows} rows after {after} tokens")

@@ -10,7 +10,8 @@ import torch
 from spec.engine.pages import pages_for
 from spec.engine.precompile import capture_all
 from spec.selftest.slice import DEPTH, DRAFTER, SIZES, Slice
-from target.batch import Chunk, lay_out
+from target import batch
+from target.batch import MICRO_BATCHES, Chunk, lay_out
 from target.checkpoint.loader import Loader
 from target.kernels.reference import compiling
 from target.kernels.select import select_kernels
@@ -72,9 +73,9 @@ def seconds_of(call, ops, repeats):
 
 
 def unsound(loop):
-    failed = [
-        name for ops in loop.target.piecewise.back_ends for name, ok in getattr(ops, "sound", {}).items() if not ok
-    ]
+    back_ends = loop.target.piecewise.back_ends
+    failed = [name for ops in back_ends for name, ok in getattr(ops, "sound", {}).items() if not ok]
+    failed += [name for ops in back_ends for name in getattr(ops, "without", ())]
     return failed and f"these kernels failed their trials, as log.txt says: {', '.join(failed)}"
 
 
@@ -130,13 +131,22 @@ def offload(setup):
 
 
 def across_two(setup):
-    """Layers on two GPUs give the bits of one. Layer 1 shares layer 0's indexer, so the selection crosses too."""
+    """Layers on two GPUs give the bits of one. Layer 1 shares layer 0's indexer, so the selection crosses too.
+
+    The wide step is cut into micro-batches, which overlap.
+    """
     checkpoint, first, last = slice_of(setup, depth=2), setup.kernels(0), setup.kernels(1)
-    logits = []
+    wide, logits, seconds = setup.sized(MICRO_BATCHES * batch.GPU_CHUNK, 20), [], []
+    batch.GPU_CHUNK = setup.sized(batch.GPU_CHUNK, 10)
     for places in (Places(), Places({0: first, 1: last})):
-        loop = filled(checkpoint.loop(loaded(checkpoint, last, places), context=setup.sized(4096, 64)))
-        compile_for(loop, [call := step(loop, 1, setup.sized(2560, 40))])
-        if problem := replay_problem(loop, call, setup.sized(10, 1)):
-            return problem
-        logits.append(call().clone())
+        options = dict(context=setup.sized(8192, 64), batch_size=1, prefill_chunk=wide)
+        loop = filled(checkpoint.loop(loaded(checkpoint, last, places), **options))
+        compile_for(loop, calls := [step(loop, rows, setup.sized(2560, 40)) for rows in (1, wide)])
+        for call in calls[: setup.sized(2, 1)]:
+            if problem := replay_problem(loop, call, setup.sized(10, 1)):
+                return problem
+        logits.append(torch.cat([call().clone() for call in calls]))
+        seconds += [] if setup.rehearsal else [seconds_of(calls[1], last, 5)]
+    if seconds:
+        setup.note(prefill_seconds=seconds, headline=f"prefill on two GPUs: {seconds[0] / seconds[1]:.2f}x one's speed")
     return not torch.equal(*logits) and "the logits differ from one GPU's"

@@ -1,131 +1,156 @@
-"""Times other tiles for each of GLM-5.2's matrices and its attention, and writes the best to tuning.json."""
+"""Times other tiles for each of GLM-5.2's matrices and for each fused kernel, and writes the best to tuning.json."""
 
 import json
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from itertools import product
+from typing import NamedTuple, get_args
 
 import torch
 
 from spec.selftest.kernels import Clock
-from spec.selftest.widths import cases_by_width, first_problem, reference_outputs
-from target.batch import Chunk
-from target.kernels.cases import REAL, ROUNDED, difference, last_line
-from target.kernels.cuda.guarded import sizes_of
-from target.kernels.cuda.ops import TritonKernels
+from target.batch import GPU_CHUNK
+from target.kernels.case_inputs import REAL, Inputs
+from target.kernels.cases import ROUNDED, all_cases, difference, last_line, outputs_of
+from target.kernels.cuda.tiles import MANY, name_of
+from target.kernels.cuda.tuning import FORMAT_VERSION, Changes
+from target.kernels.fusions import Routed
 from target.kernels.reference import compiling
 from tests.gpu_check.kernels import TINY
 from tests.gpu_check.model import loaded, slice_of
 
-FORMAT_VERSION = 1
 ROTATED_BYTES, MOST_COPIES = 1 << 30, 32  # so that no weight is still in the L2 cache when its turn comes
+# For each kernel that is not a product: the case that calls it, and the tile sizes to vary.
+KERNELS = {
+    "latent_attention": ("fused latent_attention", "latent_splits span"),
+    "attention": ("attention grouped", "splits"),
+    "index": ("fused index", "chunks warps"),
+    "sample": ("fused sample", "chunks warps"),
+    "dispatch": ("mixture iq2_xxs iq3_xxs", "warps"),
+    **{name: (f"fused {name}", "warps") for name in ("add_norm", "activate", "heads", "latents", "scores")},
+}
 
 
-def products_of(setup, rows):
-    """The arguments of each distinct product in a real step."""
-    ops, found = setup.kernels().unguarded(), {}
-    target, own = loaded(slice_of(setup, 64, depth=1), ops), ops.multiply
-
-    def multiply(out, x, part, ids, first, add):
-        found.setdefault((part.kind, sizes_of(part)), (out, x, part, ids, add))
-        own(out, x, part, ids, first, add)
-
-    def run():
-        found.clear()
-        target.logits(Chunk(range(rows), 0, range(4), rows), target.allocate(4))
-
-    ops.multiply = multiply
-    with compiling([ops]) as lists:
-        if lists:
-            run()
-    run()
-    return list(found.values())
+class Job(NamedTuple):
+    name: str  # in the table
+    varied: str
+    calls: Callable  # given the rows, it returns calls that are timed in turn, and checked by the first
+    widths: tuple = (1, 4, 16, 33)
+    timed: tuple = (1, 4)
 
 
-def product(ops, arguments, rows, part=None):
-    like, x, own, ids, add = arguments
-    out, (ids, add) = ops.empty(rows, *like.shape[1:]), (None if t is None else t[:rows] for t in (ids, add))
-    ops.multiply(out, x[:rows], part or own, ids, None, add)
-    return out
+def candidates(setup, job, tiles):
+    """The default tiles, and then every other choice."""
+    choices = {name: get_args(Changes.model_fields[name].annotation) for name in job.varied.split()}
+    every = [dict(zip(choices, values, strict=True)) for values in product(*choices.values())]
+    return [{}, *(changes for changes in every if tiles._replace(**changes) != tiles)][: setup.sized(None, 2)]
 
 
-def rejection(ops, arguments, widths):
-    """The default tiles' result is the reference, and `references` holds those to the reference kernels."""
-    *others, widest = (product(ops, arguments, rows) for rows in widths)
-    if not all(torch.equal(out, widest[: len(out)]) for out in others):
+def kernel_jobs(setup, usual):
+    for name, (called, varied) in KERNELS.items():
+
+        @cache
+        def prepared(rows, called=called):
+            sizes = setup.sized(REAL, TINY)._replace(rows=rows)
+            return next(case for case in all_cases(sizes) if case.name == called).prepare(usual)
+
+        job = Job(name, varied, lambda rows, prepared=prepared: [prepared(rows)])
+        yield job._replace(timed=(33,)) if name == "scores" else job  # with few rows it joins a product's launch
+
+
+def matrix_jobs(setup, ops):
+    """The calls of a real layer. Each has copies of its matrix, which last until the next job's are made."""
+    target = loaded(slice_of(setup, 64, depth=1), ops)
+    attention, mlp, fused = target.layers[0].attention, target.layers[0].mlp, ops.fused
+    sizes, held = attention.sizes, {}
+
+    def copies(matrix):
+        if ops.listing is None and id(matrix) not in held:
+            count = max(1, min(ROTATED_BYTES // sum(part.copy.nbytes for part in matrix), setup.sized(MOST_COPIES, 1)))
+            held.clear()
+            held[id(matrix)] = [tuple(replace(part, copy=part.copy.clone()) for part in matrix) for _ in range(count)]
+        return held.get(id(matrix), [matrix])
+
+    def dense(matrix, rows):
+        x = Inputs(ops).floats(rows, matrix[0].inputs).to(torch.bfloat16 if fused.narrows(matrix) else torch.float32)
+        return [lambda copy=copy: fused.total(fused.project(x, copy)) for copy in copies(matrix)]
+
+    def keys(rows):
+        make = Inputs(ops)
+        q, angles = make.floats(rows, sizes.heads * (sizes.nope + sizes.rope)), make.floats(rows, 2, sizes.rope // 2)
+        return [partial(fused.absorb, q, copy, sizes.heads, angles, True) for copy in copies(attention.key)]
+
+    def values(rows):
+        x = Inputs(ops).floats(rows, sizes.heads, sizes.kv_rank).bfloat16()
+        return [partial(fused.per_head, x, copy, True) for copy in copies(attention.value)]
+
+    def routed(gated, rows):
+        make, matrix = Inputs(ops), mlp.routed[0 if gated else 1]
+        x, logits = make.floats(rows, sizes.hidden), make.floats(rows, mlp.sizes.routed)
+        chosen = fused.dispatch(x, logits, mlp.routing, None, False, mlp.routed)
+        x = x if gated else make.floats(rows, mlp.sizes.top_k, mlp.sizes.width)
+        return [partial(fused.routed, x, Routed(copy, copy), chosen, gated) for copy in copies(matrix)]
+
+    for gated, matrix in ((True, mlp.routed.gate_up), (False, mlp.routed.down)):
+        yield Job(name_of(matrix), "warps ahead" if fused.in_cuda_c(matrix) else "outputs", partial(routed, gated))
+    yield Job(name_of(attention.key), "outputs", keys)
+    yield Job(name_of(attention.value), "outputs", values)
+    each_layer = attention.out, attention.query, attention.down, mlp.shared.gate_up, mlp.shared.down
+    for matrix in (*each_layer, target.head, attention.indexer.query)[: setup.sized(None, 1)]:
+        yield Job(name_of(matrix), "outputs programs", partial(dense, matrix))
+    for matrix in each_layer[: setup.sized(None, 1)]:
+        chunk = setup.sized(GPU_CHUNK, MANY + 1)
+        yield Job(name_of(matrix), "tall_rows", partial(dense, matrix), (1, chunk), (chunk,))
+
+
+def rejection(job, right):
+    """`right` is the widest result with the default tiles, which `references` holds to the reference kernels."""
+    *others, widest = (outputs_of(job.calls(rows)[0]()) for rows in job.widths)
+    if not all(torch.equal(few, many[: len(few)]) for found in others for few, many in zip(found, widest, strict=True)):
         return "a row's bits depend on the batch"
-    return difference(widest.flatten(), arguments[0].flatten(), ROUNDED)
+    right += [] if right else widest
+    return difference(tuple(widest), tuple(right), ROUNDED)
 
 
-def time_jobs(setup, name, candidates, reject, seconds):
-    """The first candidate has the default tiles."""
-    setup.starting(name)
-    entries = []
-    for changes, ops in candidates:
+def seconds(job, clock):
+    lists = {rows: job.calls(rows) for rows in job.timed}
+    return {rows: clock.seconds(lambda c=calls: [call() for call in c]) / len(calls) for rows, calls in lists.items()}
+
+
+def tune(setup, ops, job, clock):
+    setup.starting(job.name)
+    entries, right = [], []
+    for changes in candidates(setup, job, ops.tiles):
+        ops.tuning = {job.name: changes}
         try:
-            problem = reject(ops)
+            problem = rejection(job, right)
         except Exception as error:  # a tile may not compile, or not fit
             problem = last_line(error)
-        entries.append({"tiles": changes} | ({"rejected": problem} if problem else {"seconds": seconds(ops)}))
-    setup.check(name, lambda: entries[0].get("rejected"))
+        entries.append({"tiles": changes} | ({"rejected": problem} if problem else {"seconds": seconds(job, clock)}))
+        if problem and not changes:
+            break
+    setup.check(job.name, lambda: entries[0].get("rejected"))
     best = min(entries, key=lambda entry: sum(entry.get("seconds", {1: 1e9}).values()))
-    return {"name": name, "best": best, "candidates": entries}
+    return {"name": job.name, "best": best, "candidates": entries}
 
 
 def tuning(setup):
-    usual = setup.kernels().unguarded()
-    widths, timed = setup.sized(((1, 4, 16, 33), (1, 4)), ((1, 2), (1,)))
-    clock, table = Clock(usual, setup.sized(5, 1)), []
-
-    def candidates(*changes):
-        made = [(change, TritonKernels(usual.device, usual.tiles._replace(**change))) for change in ({}, *changes)]
-        for _, ops in made:
-            ops.cache = usual.cache
-        return made
-
-    def add(entry):
-        table.append(entry)
-        gpu = "rehearsal" if setup.rehearsal else torch.cuda.get_device_name(usual.device)
-        whole = {"format_version": FORMAT_VERSION, "gpu": gpu, "defaults": usual.tiles._asdict(), "entries": table}
+    ops, table = setup.kernels().unguarded(), []
+    jobs, clock = [*matrix_jobs(setup, ops), *kernel_jobs(setup, ops)], Clock(ops, setup.sized(5, 1))
+    if setup.rehearsal:
+        jobs = [job._replace(widths=(1, 2), timed=(1,)) if job.varied != "tall_rows" else job for job in jobs]
+    with compiling([ops]) as lists:
+        for job in jobs if lists else ():
+            for changes, rows in product(candidates(setup, job, ops.tiles), job.widths):
+                ops.tuning = {job.name: changes}
+                job.calls(rows)[0]()
+    gpu = "rehearsal" if setup.rehearsal else torch.cuda.get_device_name(ops.device)
+    for job in jobs:
+        table.append(tune(setup, ops, job, clock))
+        whole = {"format_version": FORMAT_VERSION, "gpu": gpu, "defaults": ops.tiles._asdict(), "entries": table}
         (setup.results.out / "tuning.json").write_text(json.dumps(whole, indent=1) + "\n")
-
-    grid = [dict(outputs=outputs, programs=programs) for outputs in (32, 64, 128) for programs in (256, 512, 1024)]
-    tilings = candidates(*setup.sized(grid, [dict(programs=1)]))
-    products = products_of(setup, widths[-1])[: setup.sized(None, 2)]
-    with compiling([ops for _, ops in tilings]) as lists:
-        for _, ops in tilings if lists else ():
-            for arguments in products:
-                for rows in widths:
-                    product(ops, arguments, rows)
-    for arguments in products:
-        part = arguments[2]
-        count = setup.sized(max(1, min(ROTATED_BYTES // part.copy.nbytes, MOST_COPIES)), 2)
-        copies = [replace(part, copy=part.copy.clone()) for _ in range(count)]
-
-        def seconds(ops, arguments=arguments, copies=copies):
-            clock.ops = ops
-            runs = {rows: lambda rows=rows: [product(ops, arguments, rows, copy) for copy in copies] for rows in timed}
-            return {rows: clock.seconds(run) / len(copies) for rows, run in runs.items()}
-
-        name = f"{part.kind} {part.groups}x{part.outputs}x{part.inputs}"
-        add(time_jobs(setup, name, tilings, partial(rejection, arguments=arguments, widths=widths), seconds))
-
-    cases = cases_by_width(setup.sized(REAL, TINY), ["attention"], widths)[0]
-
-    def attention_seconds(ops):
-        clock.ops = ops
-        return {case.rows: clock.seconds(case.prepare(ops)) for case in cases if case.rows in timed}
-
-    splits = candidates(*setup.sized([dict(splits=8), dict(splits=16)], [dict(splits=1)]))
-    add(
-        time_jobs(
-            setup,
-            "attention",
-            splits,
-            partial(first_problem, cases=cases, right=reference_outputs(cases[0])),
-            attention_seconds,
-        )
-    )
-    pairs = [(entry["candidates"][0], entry["best"]) for entry in table if "seconds" in entry["candidates"][0]]
+    pairs = [(entry["candidates"][0], entry["best"]) for entry in table if 1 in entry["best"].get("seconds", {})]
     default, best = (sum(pair[side]["seconds"][1] for pair in pairs) for side in range(2))
     setup.note(
         headline=f"one row through each of {len(pairs)} kernels: {default * 1e6:.0f} us, or {best * 1e6:.0f} tuned"

@@ -100,7 +100,7 @@ def test_a_gpus_plan_counts_the_indexers_scores():
     short, long = (
         needs.plan(EngineOptions(context, 1), Hardware(card=True)).devices[0].needs for context in (1 << 17, 1 << 18)
     )
-    assert long["workspace"] - short["workspace"] == 4 * 640 * (1 << 17)  # a chunk and a round are padded to 640 rows
+    assert long["workspace"] - short["workspace"] == 4 * 1280 * (1 << 17)  # a chunk and a round, padded
 
 
 def test_pitfall_26_a_shortfall_comes_before_loading(monkeypatch, caplog):

@@ -52,7 +52,7 @@ def test_nor_does_the_main_job_once_it_is_timing(tmp_path, models):
     }
     _, said = modelled("+experiment=glm_dspark", *settings[models], "out=o", cwd=tmp_path)
     summary = Run(tmp_path / "o").summary
-    assert "Checking the kernels" in said and summary["settings"]["prefill_chunk"] == (16 if models == "pair" else 512)
+    assert "Checking the kernels" in said and summary["settings"]["prefill_chunk"] == (16 if models == "pair" else 1024)
     if models == "mtp":  # whose curve needs no second load
         assert len(summary["curves"]) == 2 and said.count("Target: ") == 1
 
@@ -60,7 +60,8 @@ def test_nor_does_the_main_job_once_it_is_timing(tmp_path, models):
 def test_kernels_compile_in_other_processes_and_only_once(tmp_path):
     code = """
 import json, triton
-from target.kernels.cases import SMALL, all_cases, selected
+from target.kernels.case_inputs import SMALL
+from target.kernels.cases import all_cases, selected
 from target.kernels.cuda.compile import absent_kernels, list_cases
 from target.kernels.cuda.workers import compile_in_parallel, compile_launch
 ops, cases, hits = absent_kernels("sm_90"), selected(all_cases(SMALL), ["add", "rope", "mix", "store"]), []
@@ -80,10 +81,10 @@ print(json.dumps([failed, hits]))
 
 
 def test_bits_that_depend_on_the_batch_are_found_on_loading(monkeypatch, caplog):
-    def swiglu(self, x, own=cuda.TritonKernels.swiglu):
-        return self.scale(own(self, x), 1 + 1e-5 * (len(x) == 2))
+    def activate(self, *arguments, own=cuda.TritonFusions.activate):
+        return self.ops.scale(x := own(self, *arguments), 1 + 1e-5 * (len(x) == 2))
 
-    monkeypatch.setattr(cuda.TritonKernels, "swiglu", swiglu)
+    monkeypatch.setattr(cuda.TritonFusions, "activate", activate)
     engine = Engine.load(PAIR / "target", None, kernels="triton", device="cpu", batch_size=1, prefill_chunk=3)
     engine.target.stages[0].layers[1:] = []
     capture_all(engine)

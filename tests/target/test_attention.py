@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from target.batch import Chunk, lay_out
-from target.kernels.cases import OPERATIONS, SMALL, disagreement
+from target.kernels.case_inputs import SMALL
+from target.kernels.cases import OPERATIONS, disagreement
 from target.kernels.reference import Kernels
 from target.kernels.select import select_kernels
 

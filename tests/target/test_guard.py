@@ -3,14 +3,16 @@
 import pytest
 import torch
 
-from spec import Engine, UserError
+from spec import Engine, Tree, UserError
 from spec.selftest.widths import check_widths
 from target.checkpoint.synthetic import random_weight
 from target.devices import CPU
-from target.kernels.cases import OPERATIONS, REAL, SMALL, WIDTHS, Inputs, all_cases, selected
+from target.kernels.case_inputs import REAL, SMALL, Inputs
+from target.kernels.cases import OPERATIONS, WIDTHS, all_cases, selected
 from target.kernels.cpu.stored import NUMBERS
 from target.kernels.select import select_kernels
-from tests.support import PAIR
+from tests.files import tiny
+from tests.support import GOLDEN, PAIR, slow
 
 cuda = pytest.importorskip("target.kernels.cuda.ops")
 TINY = SMALL._replace(hidden=256, heads=2, width=40)
@@ -21,7 +23,8 @@ CASES = [c for c in selected(all_cases(TINY), [*OPERATIONS, "q4_k", "fp8", "f16"
 def thorough(monkeypatch):
     from target.kernels.cuda import guarded, trials
 
-    monkeypatch.setattr(guarded, "THOROUGH", trials.BRIEF)
+    for module in (guarded, trials):
+        monkeypatch.setattr(module, "THOROUGH", trials.BRIEF)
     (ops := select_kernels("triton", cache="bf16")).thorough = True
     return ops
 
@@ -95,6 +98,17 @@ def test_a_trial_launches_the_real_calls_programs(thorough, monkeypatch):
     monkeypatch.setattr(Launch, "__call__", note)
     thorough.rms_norm(x, torch.ones(32), 1e-5)
     assert len(seen) == 2 and seen[0] == seen[1]
+
+
+@pytest.mark.parametrize("name", ["dspark", slow("mtp"), slow("eagle31_speculators_deep"), slow("dflash2_zlab_scaled")])
+def test_every_call_of_a_tree_round_passes_its_trial(monkeypatch, thorough, name):
+    """As on a GPU, each layout of arguments is tried, so a kernel that takes a strided tensor as dense would fail."""
+    monkeypatch.setattr("spec.loading.device_map.select_kernels", lambda *_: thorough)
+    folder = GOLDEN.with_name("methods") / name
+    known = {"dspark": (PAIR / "target", PAIR), "mtp": (tiny("glm-tiny-q2k.gguf"), "mtp")}
+    engine = Engine.load(*known.get(name, (folder / "target", folder)), policy=Tree(2, nodes=3))
+    engine.generate([1], max_new_tokens=2, temperature=1, ignore_eos=True)
+    assert all(thorough.sound.values()) and not thorough.without and "children" in thorough.sound
 
 
 def test_the_selftest_checks_every_width(monkeypatch):

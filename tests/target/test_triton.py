@@ -14,7 +14,9 @@ from spec.selftest.kernels import compile_for
 from target.checkpoint.kinds import GGML
 from target.checkpoint.synthetic import random_weight
 from target.devices import ARCHITECTURES, CPU
-from target.kernels.cases import OPERATIONS, SMALL, Inputs, all_cases, disagreement
+from target.kernels.case_inputs import SMALL, Inputs
+from target.kernels.cases import OPERATIONS, all_cases, disagreement
+from target.kernels.fused_cases import FUSED
 from target.kernels.matrix import NATIVE, ROUNDING
 from target.kernels.reference import Kernels
 from tests.files import tiny
@@ -69,6 +71,7 @@ def test_golden_tokens(name, drafter, tokens):
     engine = Engine.load(tiny(file), drafter, policy=Fixed(2), kernels="triton", device="cpu", dtype="float32")
     request = engine.generate(golden["prompts"][name]["ids"], max_new_tokens=len(expected), ignore_eos=True)
     assert request.token_ids == expected and all(engine.target.kernels.sound.values())
+    assert not engine.target.kernels.without and any("fused" in key for key in engine.target.kernels.tried)
     assert any(replay.size for _, replay in engine.forward.recordings.values())  # so a frozen list of launches ran
 
 
@@ -86,7 +89,7 @@ class Hollow(cuda.TritonKernels):
 
     def __init__(self):
         super().__init__(torch.device("meta"))
-        self.log, self.reads = [], 0
+        self.log, self.reads, self.token = [], 0, 1
 
     def recorder(self, shared):
         return None
@@ -98,7 +101,8 @@ class Hollow(cuda.TritonKernels):
 
     def read(self, tensors):
         self.reads += 1
-        return [torch.ones(tensor.shape, dtype=tensor.dtype).tolist() for tensor in tensors]
+        rows = [torch.full(t.shape, self.token if t.ndim == 1 else 1, dtype=t.dtype) for t in tensors]
+        return [(row.cumsum(1) if row.ndim == 2 else row).tolist() for row in rows]  # as siblings must differ
 
 
 class OnlyViews(TorchDispatchMode):
@@ -128,9 +132,13 @@ def viewed(step):
     return guarded
 
 
-@pytest.mark.parametrize("sampling", [{}, {"temperature": 1, "top_p": 0.9}, {"temperature": 1, "rule": "ratio"}])
+SAMPLINGS = {}, {"temperature": 1, "top_p": 0.9}, {"temperature": 1, "rule": "ratio"}, {"temperature": 1, "top_k": 5}
+
+
+@pytest.mark.parametrize("sampling", SAMPLINGS)
 @pytest.mark.parametrize("drafter", [None, "mtp", "dspark"])
 def test_a_round_reads_the_device_twice_and_freezes_no_length(monkeypatch, drafter, sampling):
+    monkeypatch.setattr("target.kernels.cuda.fused.ops.LONG_ROW", 40)
     models = (PAIR / "target", PAIR) if drafter == "dspark" else (tiny("glm-tiny-q2k.gguf"), drafter)
     engine, ops = hollow_engine(monkeypatch, *models, policy=Threshold(threshold=0.1) if drafter == "dspark" else None)
     request, logs = engine.add([1] * 20, Sampling(max_new_tokens=60, **sampling)), []
@@ -140,7 +148,23 @@ def test_a_round_reads_the_device_twice_and_freezes_no_length(monkeypatch, draft
         engine.step()
         logs.append(ops.log)
         assert ops.reads == (2 if drafter else 1)
-    assert len(logs[0]) > 50 and all(log == logs[0] for log in logs) and len(request.rounds) == 5
+    assert len(logs[0]) > 30 and all(log == logs[0] for log in logs) and len(request.rounds) == 5
+
+
+@pytest.mark.parametrize("sampling", [{"temperature": 1, "top_k": 5}, {"regex": '"+', "repetition_penalty": 1.2}])
+@pytest.mark.parametrize("drafter", ["mtp", "model"])
+def test_nor_does_a_tree_or_a_grammar_add_a_read(monkeypatch, drafter, sampling):
+    target = tiny("glm-tiny-q2k.gguf")
+    path = target if drafter == "model" else None
+    engine, ops = hollow_engine(monkeypatch, target, drafter, drafter_path=path, policy=Tree(3, nodes=7))
+    engine.drafter.grow.step, ops.token = viewed(engine.drafter.grow.step), engine.tokenizer.encode('"')[-1]
+    request = engine.add([1] * 20, Sampling(max_new_tokens=60, **sampling))
+    engine.step()
+    for _ in range(3):
+        ops.reads = 0
+        engine.step()
+        assert ops.reads == 2
+    assert len(request.rounds) == 3 and not request.error
 
 
 @pytest.mark.parametrize("policy", [Fixed(), Tree(nodes=5)])
@@ -148,12 +172,33 @@ def test_a_round_reads_the_device_twice_and_freezes_no_length(monkeypatch, draft
 def test_eagle3_and_dflash2_stay_on_the_device(monkeypatch, name, policy):
     folder = GOLDEN.with_name("methods") / name
     engine, ops = hollow_engine(monkeypatch, folder / "target", folder, policy=policy)
-    tree = getattr(engine.drafter, "grow", None) or engine.drafter.level
+    tree = engine.drafter.grow
     tree.step, request = viewed(tree.step), engine.add([1] * 20, Sampling(temperature=1))
     engine.step()
     monkeypatch.setattr(ops, "read", lambda tensors: [torch.zeros(t.shape, dtype=t.dtype).tolist() for t in tensors])
     engine.drafter.propose_tree([request], 3, 5) if policy.needs_trees else engine.drafter.propose([request], 3)
     assert (tree if policy.needs_trees else engine.drafter.draft).misses > 0
+
+
+@pytest.mark.parametrize("drafter", ["mtp", "eagle31_speculators_deep", "model"])
+def test_trees_grown_on_the_device_are_those_grown_on_the_host(llama, drafter):
+    """The reference kernels run both. The host prunes nothing while a tree has room for every node."""
+    folder = GOLDEN.with_name("methods") / drafter
+    models, path = {"mtp": ((tiny(), drafter), None), "model": ((llama, drafter), llama)}.get(
+        drafter, ((folder / "target", folder), None)
+    )
+    found = []
+    for on_device in (False, True):
+        engine = Engine.load(*models, drafter_path=path, policy=Tree(3, nodes=40), kernels="torch", dtype="float32")
+        engine.drafter.captures, requests = on_device, []
+        for seed in range(3):
+            sampling = Sampling(max_new_tokens=12, temperature=seed, seed=seed, ignore_eos=True)
+            requests.append(engine.add(range(1, 20 + 9 * seed), sampling))
+        while engine.step():
+            pass
+        found.append([[(round.draft, round.parents) for round in request.rounds] for request in requests])
+        assert bool(engine.drafter.grow.misses) == on_device
+    assert found[0] == found[1] and len(found[0][0][0][0]) == 36
 
 
 def test_a_tree_keeps_the_text():
@@ -187,14 +232,15 @@ def test_packing_on_the_device_is_ggmls(kind):
 def check_compiles(architecture, names):
     reports = compile_for(architecture, names)
     assert [report for report in reports if report["problem"]] == []
-    assert len(reports) > 8 and all(0 < report["registers"] <= 255 for report in reports)
+    most = {"gfx942": 512, "gfx1151": 256}.get(architecture, 255)  # that a thread can have
+    assert len(reports) > 8 and all(0 < report["registers"] <= most for report in reports)
 
 
 @pytest.mark.parametrize("turn, architecture", list(enumerate(ARCHITECTURES)))
 def test_the_kernels_compile_within_a_gpus_limits(turn, architecture):
-    """Each architecture gets a quarter of the operations, and one type of each family."""
+    """Each architecture gets a share of the operations, and a type."""
     operations = list(OPERATIONS)[turn :: len(ARCHITECTURES)]
-    check_compiles(architecture, [*operations, ["fp8", "q8_0", "iq2_xxs", "q5_k"][turn]])
+    check_compiles(architecture, [*operations, ["fp8", "q8_0", "iq2_xxs", "q5_k", "iq3_xxs", "q4_k"][turn]])
 
 
 @pytest.fixture(params=["3.6.0", "3.7.1"])
@@ -211,12 +257,22 @@ def pinned(request, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", [name for name in ARCHITECTURES if name != "gfx1151"])
 def test_users_releases_compile_them(pinned, architecture):
-    """For sm_90 each takes the operations, 2-bit GLM-5.2's types and half of the others. Elsewhere they take less."""
+    """For sm_90 each takes the operations, 2-bit GLM-5.2's types and half of the others. Elsewhere they take less.
+
+    gfx1151 is slow to compile for, and shares its compiler with gfx942.
+    """
     older, glm = pinned == "3.6.0", ["iq2_xxs", "q8_0", "iq3_xxs", "q4_k", "q5_k", "q6_k", "f32"]
-    whole = [*OPERATIONS, *glm, *sorted(NATIVE - set(glm))[older::2]]
-    check_compiles(architecture, whole if architecture == "sm_90" else list(OPERATIONS) if older else glm[:2])
+    whole = [*OPERATIONS, *FUSED[: 1 + older], *glm, *sorted(NATIVE - set(glm))[older::2]]
+    some = [*OPERATIONS, *glm[: architecture.startswith("gfx")]] if older else glm[:2]
+    some += FUSED if architecture == "gfx942" and not older else ()
+    check_compiles(architecture, whole if architecture == "sm_90" else some)
+
+
+@pytest.mark.slow
+def test_the_fused_kernels_fit_a_gpu_with_little_shared_memory():
+    check_compiles("sm_120", FUSED)
 
 
 @pytest.mark.slow

@@ -48,14 +48,14 @@ def load_library(instruction_set: str) -> ctypes.CDLL:
 
 
 @functools.cache
-def compile_library(source: str, flags: str) -> ctypes.CDLL:
+def compile_library(source: str, flags: str, sources: Path = SOURCES) -> ctypes.CDLL:
     """Loads a library from the cache, and builds it if it is absent or damaged.
 
     A file's name ends in the hash of its bytes, as loading one that is cut short would crash the process.
     """
     compiler, folder = os.environ.get("CC") or "cc", cache_folder() / "kernels"
     recipe = f"{compiler} {COMMON} {flags} {platform.system()} {platform.machine()} {platform.libc_ver()}".encode()
-    stem = f"{Path(source).stem}-{hash_of(recipe + b''.join(map(Path.read_bytes, sorted(SOURCES.glob('*.[ch]')))))}"
+    stem = f"{Path(source).stem}-{hash_of(recipe + b''.join(map(Path.read_bytes, sorted(sources.glob('*.[ch]*')))))}"
 
     def path_for(library: bytes) -> Path:
         return folder / f"{stem}-{hash_of(library)}.so"
@@ -65,9 +65,9 @@ def compile_library(source: str, flags: str) -> ctypes.CDLL:
         if not (path := next((file for file in cached if file == path_for(file.read_bytes())), None)):
             if cached:
                 log.warning("%s is damaged, so it is being compiled again.", cached[0])
-            elif source != "probe.c":
+            elif source == "program.c":
                 log.info("Compiling the CPU kernels (once)")
-            library = build(compiler, source, flags)
+            library = build(compiler, sources / source, flags)
             write_bytes(path := path_for(library), library)
     except OSError as error:
         raise BuildError(f"The CPU kernels cannot be kept in {folder}: {error.strerror}. {ELSEWHERE}") from error
@@ -83,11 +83,11 @@ def hash_of(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
-def build(compiler: str, source: str, flags: str) -> bytes:
+def build(compiler: str, source: Path, flags: str) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "library.so")
         try:
-            line = [*shlex.split(f"{compiler} {COMMON} {flags}"), "-o", str(out), str(SOURCES / source), "-lm"]
+            line = [*shlex.split(f"{compiler} {COMMON} {flags}"), "-o", str(out), str(source), "-lm"]
             subprocess.run(line, check=True, capture_output=True, text=True)
             return out.read_bytes()
         except subprocess.CalledProcessError as error:

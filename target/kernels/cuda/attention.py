@@ -98,8 +98,8 @@ def attend(
             query = tl.load(
                 q + row * q_row + head[:, None] * q_head + at[None, :],
                 (member < GROUP)[:, None] & (at < DIM)[None, :],
-                0,
-            )
+                0.0,
+            ).to(tl.float32)
             key = tl.load(
                 keys + slots[None, :] * keys_row + kv * keys_head + at[:, None],
                 live[None, :] & (at < DIM)[:, None],

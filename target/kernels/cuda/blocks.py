@@ -10,9 +10,11 @@ first word of the block, and `d` is the block's scale where that lies apart.
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_hip
 
 from target.checkpoint.kinds import block_of
 from target.kernels.cuda import upload
+from target.kernels.cuda.overlap import COMPILED
 from target.kernels.matrix import NATIVE
 
 BAND = tl.constexpr(upload.BAND)
@@ -23,7 +25,10 @@ NIBBLES = tl.constexpr(0x0F0F0F0F)
 @triton.jit
 def load(p: tl.tensor) -> tl.tensor:
     """Triton deals a flat tensor to its threads in order, so the last axes get threads and the others registers."""
-    return tl.reshape(tl.load(tl.reshape(p, (p.numel,))), p.shape)
+    if COMPILED and is_hip():  # whose compiler cannot reshape pointers in Triton 3.6 and 3.7
+        return tl.reshape(tl.load(tl.reshape(p.to(tl.int64), (p.numel,)).to(p.dtype)), p.shape)
+    else:
+        return tl.reshape(tl.load(tl.reshape(p, (p.numel,))), p.shape)
 
 
 @triton.jit

@@ -6,46 +6,78 @@ It prints a JSON line for each. Triton cannot compile in a process that interpre
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 import triton
 
 from target.devices import ARCHITECTURES
-from target.kernels.cases import PREFILL, REAL, Case, all_cases, selected
-from target.kernels.cuda.ops import TritonKernels, tiles_for
+from target.kernels.case_inputs import PREFILL, REAL, Case
+from target.kernels.cases import all_cases, selected
+from target.kernels.cuda.graphs import Launch
+from target.kernels.cuda.nvrtc import CudaKernel
+from target.kernels.cuda.ops import TritonKernels
+from target.kernels.cuda.tiles import default_tiles
 from target.kernels.cuda.workers import compile_launch
 
+SPILLING = ("gfx1151",)  # its matrix instructions hold each factor twice, so a run of weights outgrows its registers
 
-def absent_kernels(architecture: str) -> TritonKernels:
+
+def absent_kernels(architecture: str, fuses: bool = True) -> TritonKernels:
     """Returns kernels that make the launches that a GPU of that architecture would, on tensors with no values."""
-    ops = TritonKernels(torch.device("meta"), tiles_for(ARCHITECTURES[architecture]))
-    ops.architecture, ops.overlaps, ops.cache = architecture, int(architecture.removeprefix("sm_")) >= 90, "bf16"
+    ops = TritonKernels(torch.device("meta"), default_tiles(architecture, ARCHITECTURES[architecture]), fuses)
+    ops.architecture, ops.cache = architecture, "bf16"
+    ops.overlaps = not ops.amd and int(architecture.removeprefix("sm_")) >= 90
     return ops
 
 
 def list_cases(ops: TritonKernels, cases: Iterable[Case]) -> set[str]:
     """Returns the kernels that the cases launch on the GPU of `ops`, found on tensors that hold no values."""
-    hollow = TritonKernels(torch.device("meta"), ops.tiles)
-    hollow.exact, hollow.cache, hollow.overlaps, hollow.listing = ops.exact, ops.cache, ops.overlaps, set()
+    hollow = ops.twin(torch.device("meta"))
+    hollow.listing = set()
     for case in cases:
         case.prepare(hollow)()
     return hollow.listing
 
 
-def resources(compiled: Any) -> dict[str, Any]:
+class Binary(NamedTuple):
+    """A compiled kernel: a cubin or, for AMD, its assembly."""
+
+    code: bytes | str
+    shared: int  # bytes of shared memory
+
+
+def binary_of(launch: Launch, architecture: str) -> Binary:
+    if isinstance(launch.kernel, CudaKernel):
+        return Binary(launch.kernel.cubin(architecture, launch.options), launch.options["shared"])
+    compiled = compile_launch(launch, architecture)
+    return Binary(compiled.asm["amdgcn" if architecture.startswith("gfx") else "cubin"], compiled.metadata.shared)
+
+
+def dump(cubin: bytes, what: str) -> str:
+    tool = Path(triton.knobs.nvidia.cuobjdump.path)
+    environment = os.environ | {"PATH": f"{tool.parent}{os.pathsep}{os.environ['PATH']}"}  # for nvdisasm
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(compiled.asm["cubin"])
+        file.write(cubin)
         file.flush()
-        line = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-        listing = subprocess.run(line, capture_output=True, text=True, check=True).stdout
-    usage = dict(re.findall(r"(REG|STACK):(\d+)", listing))
-    return {"registers": int(usage["REG"]), "spilled": int(usage["STACK"]), "shared": compiled.metadata.shared}
+        return subprocess.check_output([tool, f"--dump-{what}", file.name], env=environment, text=True)
+
+
+def resources(binary: Binary) -> dict[str, int]:
+    if isinstance(binary.code, str):
+        usage = dict(re.findall(r"\.(vgpr_count|private_segment_fixed_size):\s*(\d+)", binary.code))
+        registers, spilled = usage["vgpr_count"], usage["private_segment_fixed_size"]
+    else:
+        usage = dict(re.findall(r"(REG|STACK):(\d+)", dump(binary.code, "resource-usage")))
+        registers, spilled = usage["REG"], usage["STACK"]
+    return {"registers": int(registers), "spilled": int(spilled), "shared": binary.shared}
 
 
 def compile_all(architecture: str, only: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
@@ -56,17 +88,17 @@ def compile_all(architecture: str, only: Sequence[str] = ()) -> Iterator[dict[st
         for launch in ops.launches:
             report: dict[str, Any] = {"case": case.name, "kernel": launch.kernel.__name__, "rows": case.rows}
             try:
-                compiled = compile_launch(launch, architecture)
+                binary = binary_of(launch, architecture)
             except Exception as error:  # the compiler's stages share no narrower type
                 yield report | {"problem": f"does not compile: {str(error).strip()[-300:]}"}
                 continue
-            if compiled.hash in seen:
+            if binary in seen:
                 continue
-            seen.add(compiled.hash)
-            report |= resources(compiled)
+            seen.add(binary)
+            report |= resources(binary)
             problems = {
                 "needs too much shared memory": report["shared"] > ARCHITECTURES[architecture],
-                "spills registers": report["spilled"] and case.rows < PREFILL.rows,
+                "spills registers": report["spilled"] and case.rows < PREFILL.rows and architecture not in SPILLING,
             }
             yield report | {"problem": next((problem for problem, found in problems.items() if found), None)}
 

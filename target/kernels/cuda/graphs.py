@@ -46,7 +46,7 @@ class Launches:
 
     def end(self) -> Callable[[], object]:
         launches, self.kernels.launches, device = self.kernels.launches or [], None, self.kernels.device
-        outputs = [launch.arguments[0] for launch in launches]
+        outputs = [next(a for a in launch.arguments if a is not None) for launch in launches]
         self.size += sum({output.data_ptr(): output.nbytes for output in outputs}.values())
         return lambda: [launch(device) for launch in launches]
 

@@ -14,7 +14,9 @@ from target.checkpoint.scales import scaled
 from target.checkpoint.weight import Weight, kind_of
 from target.errors import UserError
 from target.kernels.cases import last_line
-from target.kernels.cuda.ops import TritonKernels, heads_of
+from target.kernels.cuda.arguments import heads_of
+from target.kernels.cuda.fused.guard import GuardedFusions
+from target.kernels.cuda.ops import TritonKernels
 from target.kernels.cuda.trials import (
     ARGUMENTS,
     BRIEF,
@@ -25,7 +27,9 @@ from target.kernels.cuda.trials import (
     try_operation,
     try_product,
 )
+from target.kernels.cuda.tuning import read_tuning
 from target.kernels.cuda.upload import download
+from target.kernels.fusions import Fusions
 from target.kernels.matrix import NATIVE, Matrix, Part, Repack, Stack
 from target.kernels.piecewise import Recorder
 from target.kernels.reference import Kernels
@@ -43,8 +47,11 @@ class GuardedKernels(TritonKernels):
     Either way steps are no longer recorded, as both read values on the host.
     """
 
-    def __init__(self, device: torch.device, host: Callable[[], Kernels]) -> None:
-        super().__init__(device)
+    def __init__(self, device: torch.device, host: Callable[[], Kernels], fuses: bool = True) -> None:
+        super().__init__(device, fuses=fuses)
+        if fuses and device.type == "cuda":
+            self.tuning = read_tuning(torch.cuda.get_device_name(device))
+        self.fusions = GuardedFusions(self)
         self.host, self.reference = host, Kernels(device=device)
         self.reference.clipped = self.clipped
         self.thorough = not self.interpreted  # otherwise only a kernel's first call is tried
@@ -59,10 +66,12 @@ class GuardedKernels(TritonKernels):
     def recorder(self, shared: list[Any]) -> Recorder | None:
         return super().recorder(shared) if all(self.sound.values()) else None
 
+    @property
+    def fused(self) -> Fusions:
+        return self.fusions if self.fuses else Fusions(self)
+
     def unguarded(self) -> TritonKernels:
-        plain = TritonKernels(self.device, self.tiles)
-        plain.exact, plain.cache, plain.overlaps = self.exact, self.cache, self.overlaps
-        return plain
+        return self.twin()
 
     def _give_up(self, name: str, problem: str) -> None:
         self.check_device()
@@ -85,6 +94,24 @@ class GuardedKernels(TritonKernels):
     def _trial(self, trial: Callable[[TritonKernels], str | None]) -> str | None:
         return trial(self.unguarded())
 
+    def tried_call(
+        self, key: Hashable, trial: Callable[[TritonKernels], str | None], fast: Callable[[], Result]
+    ) -> tuple[Result] | str:
+        """Returns the result of `fast` if its trial passes, or else the problem.
+
+        Trials happen in the warm-up run, so never inside a graph.
+        """
+        try:
+            problem = None if key in self.tried else self._trial(trial)
+            self.tried.add(key)
+            return problem or (fast(),)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # Triton, its compilers and the driver share no narrower type
+            if self.capturing:  # the recording fails, and the step then runs eagerly
+                raise
+            return last_line(error)
+
     def _attempt(
         self,
         name: str,
@@ -93,23 +120,13 @@ class GuardedKernels(TritonKernels):
         fast: Callable[[], Result],
         slow: Callable[[], Result],
     ) -> Result:
-        """Runs `fast` if its trial passes, else `slow`. Trials happen in the warm-up run, so never inside a graph."""
         if self.listing is not None:
             return fast()
         if self.sound.setdefault(name, True):
-            key = name, signature if self.thorough else signature[0]
-            try:
-                problem = None if key in self.tried else self._trial(trial)
-                self.tried.add(key)
-                if not problem:
-                    return fast()
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:  # Triton, its compilers and the driver share no narrower type
-                if self.capturing:  # the recording fails, and the step then runs eagerly
-                    raise
-                problem = last_line(error)
-            self._give_up(name, problem)
+            outcome = self.tried_call((name, signature if self.thorough else signature[0]), trial, fast)
+            if not isinstance(outcome, str):
+                return outcome[0]
+            self._give_up(name, outcome)
         return slow()
 
     def _guard(self, name: str, fast: Callable[..., Any]) -> Callable[..., Any]:
@@ -154,10 +171,10 @@ class GuardedKernels(TritonKernels):
             self.on_host[id(part)] = part, self.host().join([weights], "none", repack=False)
         return self.on_host[id(part)][1]
 
-    def _sample(self, part: Part, routed: bool) -> Sample:
+    def sample_of(self, part: Part, routed: bool, halves: int = 1) -> Sample:
         """Returns a sample of the part's weights, read once for all the tilings that it is tried with."""
-        if (key := (id(part), routed)) not in self.samples:
-            self.samples[key] = Sample.of(part, routed)
+        if (key := (id(part), routed, halves)) not in self.samples:
+            self.samples[key] = Sample.of(part, routed, halves)
             finalize(part, self.samples.pop, key)
         return self.samples[key]
 
@@ -167,29 +184,25 @@ class GuardedKernels(TritonKernels):
         def on_host() -> None:
             host, matrix = self.host(), self._host_matrix(part)
             if out.ndim == 2:
-                out.copy_(host.linear(x.cpu(), matrix, None if add is None else add.cpu()))
+                out.copy_(host.linear(x.cpu().float(), matrix, None if add is None else add.cpu()))
             else:
-                out.copy_(host.grouped(x.cpu(), matrix, None if ids is None else ids.cpu(), first))
+                out.copy_(host.grouped(x.cpu().float(), matrix, None if ids is None else ids.cpu(), first))
 
         def trial(ops: TritonKernels) -> str | None:
-            return try_product(ops, self._sample(part, ids is not None), out, x, part, ids, first, add)
+            return try_product(ops, self.sample_of(part, ids is not None), out, x, part, ids, first, add)
 
         pairs = None if ids is None else ids.numel()
         tiling = self.tiling(part, len(x), heads_of(out), pairs)
         # `schedule` has a program for each power of two.
         rows = len(x) == 1, len(x) > tiling.rows, pairs and next_power_of_2(pairs)
-        signature = "multiply", sizes_of(part), layout([out, x, ids, first, add]), tiling, rows
+        signature = "multiply", layout([part, out, x, ids, first, add]), tiling, rows
         self._attempt(part.kind, signature, trial, partial(super().multiply, out, x, part, ids, first, add), on_host)
 
     def look_up(self, part: Part, ids: Tensor) -> Tensor:
         return self._attempt(
             part.kind,
-            ("look_up", sizes_of(part), layout(ids)),
-            lambda ops: try_look_up(ops, self._sample(part, False), part, ids),
+            ("look_up", layout([part, ids])),
+            lambda ops: try_look_up(ops, self.sample_of(part, False), part, ids),
             partial(super().look_up, part, ids),
             lambda: self.put(self.host().take(self._host_matrix(part), ids.cpu())),
         )
-
-
-def sizes_of(part: Part) -> Hashable:
-    return part.groups, part.outputs, part.inputs, part.tile, part.factors is None

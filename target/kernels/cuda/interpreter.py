@@ -1,11 +1,31 @@
-"""Mends Triton's interpreter where NumPy, which it computes with, behaves unlike a GPU."""
+"""Mends Triton's interpreter where NumPy, which it computes with, behaves unlike a GPU, and where it repeats work."""
 
+import functools
 from typing import Any
 
 import numpy as np
 import triton
 
 
+def patch_once_a_launch(interpreter: Any) -> None:
+    """The interpreter patches Triton's language again at every call inside a kernel, which is a third of its time."""
+    patch, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
+    patched: set[str] = set()  # the modules whose view of the language has been patched in this launch
+
+    def patch_if_new(function: Any) -> Any:
+        if function.__module__ in patched:
+            return None
+        patched.add(function.__module__)
+        return patch(function)
+
+    def launch_afresh(executor: Any, *arguments: Any, **options: Any) -> Any:
+        patched.clear()
+        return launch(executor, *arguments, **options)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_if_new, launch_afresh
+
+
+@functools.cache
 def mend_interpreter() -> None:
     from triton.runtime import interpreter
 
@@ -22,5 +42,6 @@ def mend_interpreter() -> None:
         return interpreter.TensorHandle(np.einsum("...ik,...kj->...ij", left, right) + onto.data, onto.dtype.scalar)
 
     interpreter.InterpreterBuilder.create_dot = dot
-    if triton.__version__.startswith("3.6.") and own.__module__ != __name__:
+    if triton.__version__.startswith("3.6."):
         interpreter._patch_lang_tensor = patch
+    patch_once_a_launch(interpreter)

@@ -6,13 +6,15 @@ rows give each segment a program of its own, to fill the GPU; many rows walk the
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_cuda
 
 from target.kernels.cuda.blocks import BAND, weights_in
 from target.kernels.cuda.overlap import prefetch, take_turn
+from target.kernels.cuda.rows import put
 from target.kernels.cuda.unpack import RUN, SHRUNK, unpack_blocks, unpack_floats
 
 # The inputs that Triton gives a thread at a time. Another value gives the same products, but threads exchange weights.
-HAND = tl.constexpr(4 if triton.__version__.startswith(("3.6.", "3.7.")) else 2)
+WARP_HAND = tl.constexpr(4 if triton.__version__.startswith(("3.6.", "3.7.")) else 2)
 AHEAD = tl.constexpr(2)  # runs that a program prefetches
 
 
@@ -53,7 +55,7 @@ def schedule(
 
 
 @triton.jit
-def dealt(run: tl.tensor) -> tl.tensor:
+def dealt(run: tl.tensor, HAND: tl.constexpr) -> tl.tensor:
     """Tensor cores want a row's inputs dealt to four threads HAND at a time, but each has decoded 64 in a row.
 
     A sum may take its terms in any order, so both factors take that one, and no weight leaves its register.
@@ -105,8 +107,14 @@ def multiply(
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     STEP: tl.constexpr,
+    column: tl.tensor = None,
+    x_segment: tl.tensor = 0,
+    X_SEGMENTS: tl.constexpr = 1,
 ) -> None:
-    """out[row, h] = matrix . x[row, h] + add[row]. The matrix is the tile's, or a lone row's ids[h], or the h-th."""
+    """out[row, h] = matrix . x[row, h] + add[row]. The matrix is the tile's, or a lone row's ids[h], or the h-th.
+
+    A kernel that calls this may name the `column` of tiles, and give x as segments to be added.
+    """
     tile, lanes = tl.program_id(0), tl.arange(0, ROWS)
     if tiles is not None:
         take_turn()
@@ -122,13 +130,14 @@ def multiply(
             group = (tl.load(ids + tile) - first_group).to(tl.int32)
             if (group < 0) | (group >= groups):
                 return
-    corner, n = tl.program_id(1) * OUTPUTS, tl.arange(0, OUTPUTS)
+    corner, n = (tl.program_id(1) if column is None else column) * OUTPUTS, tl.arange(0, OUTPUTS)
     columns, start = corner + n, tl.program_id(2) * segment
     stop = inputs if WALK else tl.minimum(start + segment, inputs)
     data += group.to(tl.int64) * data_group
     if table is not None:
         table += group * table_group
     BLOCKS: tl.constexpr = SIZE > 4
+    ASSEMBLY: tl.constexpr = PRECISION == "bf16" and is_cuda()
     if BLOCKS:
         # A warp decodes the two bands that it multiplies.
         within = tl.minimum(corner + n % (OUTPUTS // 2) // 8 * 16 + n // (OUTPUTS // 2) * 8 + n % 8, outputs - 1)
@@ -143,34 +152,43 @@ def multiply(
     x += (row * x_row + head * x_head)[:, None]
 
     WARPS: tl.constexpr = OUTPUTS // 16
-    SHAPE: tl.constexpr = (WARPS, 16, ROWS) if BLOCKS else (OUTPUTS, ROWS)
+    TALL: tl.constexpr = ROWS > 32  # on sm_90, four warps then multiply together and read the inputs in place
+    HAND: tl.constexpr = 2 if TALL else WARP_HAND
+    SHAPE: tl.constexpr = (WARPS, 16, ROWS) if BLOCKS and not TALL else (OUTPUTS, ROWS)
     total = tl.zeros(SHAPE, tl.float32)
     for opening in range(start, stop, segment):
         part = tl.zeros(SHAPE, tl.float32)
         for first in range(opening, tl.minimum(opening + segment, inputs), STEP):
             at = tl.multiple_of(first, STEP) + tl.arange(0, STEP)[None, :]
             values = tl.load(x + at, live[:, None] & (at < inputs), 0)
+            if not (ASSEMBLY and values.dtype == tl.bfloat16):
+                values = values.to(tl.float32)
+            for later in tl.static_range(1, X_SEGMENTS):
+                values += tl.load(x + later * x_segment + at, live[:, None] & (at < inputs), 0)
             if factors is not None:  # on the inputs, so that the segments' sums are the same either way
                 values *= tl.load(factors + group)
             if BLOCKS:
                 fetch_run(bands, first + AHEAD * RUN, stop, KIND, SIZE)
-                weights = unpack_blocks(data, table, within, first, inputs, row_bytes, KIND, SIZE, PRECISION == "bf16")
-                weights = tl.permute(tl.reshape(dealt(weights), (2, WARPS, 8, RUN)), (1, 0, 2, 3))
-                if PRECISION == "bf16":  # as impure, so that they are narrowed before the threads share them
+                weights = unpack_blocks(data, table, within, first, inputs, row_bytes, KIND, SIZE, ASSEMBLY)
+                weights = tl.permute(tl.reshape(dealt(weights, HAND), (2, WARPS, 8, RUN)), (1, 0, 2, 3))
+                if ASSEMBLY and values.dtype == tl.float32:  # as impure, to narrow them before the threads share them
                     asm: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;"
                     values = tl.inline_asm_elementwise(asm, "=r,f,f", [values], tl.bfloat16, False, 2)
-                values = tl.broadcast_to(tl.trans(dealt(values))[None], (WARPS, RUN, ROWS))
-                part = product(tl.reshape(weights, (WARPS, 16, RUN)), values, part, PRECISION)
+                if TALL:
+                    part = product(tl.reshape(weights, (OUTPUTS, RUN)), tl.trans(dealt(values, HAND)), part, PRECISION)
+                else:
+                    values = tl.broadcast_to(tl.trans(dealt(values, HAND))[None], (WARPS, RUN, ROWS))
+                    part = product(tl.reshape(weights, (WARPS, 16, RUN)), values, part, PRECISION)
             else:
                 weights = unpack_floats(data, table, within, first, inputs, KIND, TILE_ROWS, TILE_COLUMNS, STEP)
                 part = product(weights, tl.trans(values), part, PRECISION)
-        total += part * (1 / SHRUNK) if BLOCKS and PRECISION == "bf16" else part
+        total += part * (1 / SHRUNK) if BLOCKS and ASSEMBLY else part
     total = tl.reshape(total, (OUTPUTS, ROWS))
     written = live[None, :] & (columns < outputs)[:, None]
     if add is not None:
         total += tl.load(add + row[None, :] * add_row + columns[:, None], written, 0)
     out += tl.program_id(2) * out_segment
-    tl.store(out + (row * out_row + head * out_head)[None, :] + columns[:, None], total, written)
+    put(out + (row * out_row + head * out_head)[None, :] + columns[:, None], total, written)
 
 
 @triton.jit(do_not_specialize=["parts_segment"])
@@ -194,7 +212,7 @@ def add_segments(
         total += tl.load(parts + segment * parts_segment + pair * outputs + columns, live, 0)
     if add is not None:
         total += tl.load(add + pair // heads * add_row + columns, live, 0)
-    tl.store(out + pair // heads * out_row + pair % heads * out_head + columns, total, live)
+    put(out + pair // heads * out_row + pair % heads * out_head + columns, total, live)
 
 
 @triton.jit

@@ -2,107 +2,91 @@
 
 import weakref
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from target.batch import CPU_CHUNK, GPU_CHUNK, PAGE_SIZE
-from target.checkpoint.kinds import QUANTIZED, block_of
+from target.checkpoint.kinds import QUANTIZED
 from target.checkpoint.weight import Weight
+from target.devices import architecture_of
 from target.errors import DeviceLost
 from target.kernels.cuda import attention, linear, rows, sample, trees
+from target.kernels.cuda.arguments import format_of, heads_of, row_bytes_of, stack_of, strided
+from target.kernels.cuda.fused import experts
+from target.kernels.cuda.fused.ops import TritonFusions
 from target.kernels.cuda.graphs import Graphs, Launch, Launches
 from target.kernels.cuda.interpreter import mend_interpreter
+from target.kernels.cuda.nvrtc import CudaKernel
 from target.kernels.cuda.specialization import specialization_of
+from target.kernels.cuda.tiles import GPU, INTERPRETER, RUN, Tiles, Tiling, default_tiles, name_of, tiling_of
 from target.kernels.cuda.upload import book_on, upload
 from target.kernels.cuda.workers import compile_in_parallel
+from target.kernels.fusions import Fusions, Schedule
 from target.kernels.matrix import NATIVE, Matrix, Packing, Part, Repack, Stack
 from target.kernels.piecewise import Recorder
 from target.kernels.reference import Kernels
 
-FEW = 16  # up to this many rows, a product is bound by memory and not by arithmetic
-RUN = 256
 ATTENTION_ROWS = 32  # rows at a time, which bounds the splits' working memory
 SPAN = 64  # keys at a time
-ROOMY = "q4_1 q5_0 q5_1 q2_k q3_k q6_k iq4_nl mxfp4 nvfp4 iq4_xs iq1_m iq3_s".split()  # types that need more registers
-
-
-class Tiles(NamedTuple):
-    """The tile sizes that suit one kind of device."""
-
-    outputs: int  # outputs in a tile, for a product with few rows
-    wide_outputs: int  # the same for many rows
-    wide_rows: int
-    step: int  # inputs at a time, of a matrix of floats
-    splits: int  # how many ways a row's keys are split
-    block: int  # elements of a row
-    heads: int
-    members: int = 64  # heads that share one read of their keys
-    programs: int = 512  # programs that a product should have, to keep a large GPU's memory busy
-
-
-class Tiling(NamedTuple):
-    """The tile sizes and launch options of one product."""
-
-    rows: int
-    outputs: int
-    step: int
-    segment: int  # inputs that are summed together
-    segments: int  # how many segments have programs of their own
-    warps: int
-    registers: int
-
-
-GPU = Tiles(outputs=64, wide_outputs=128, wide_rows=32, step=64, splits=32, block=1024, heads=1)  # chosen on an H200
-# The interpreter takes as long over a large tile as over a small one.
-INTERPRETER = Tiles(outputs=512, wide_outputs=512, wide_rows=64, step=RUN, splits=2, block=1024, heads=16)
-
-
-def tiles_for(shared_bytes: int) -> Tiles:
-    """Returns the tile sizes for a GPU that gives a program this much shared memory."""
-    return GPU if shared_bytes > 140_000 else GPU._replace(members=16)
-
-
-def strided(tensor: Tensor | None) -> tuple[Tensor | None, int, int]:
-    """Returns the tensor with its row and head strides, as kernels take it."""
-    if tensor is None:
-        return None, 0, 0
-    return tensor, tensor.stride(0), tensor.stride(1) if tensor.ndim == 3 and tensor.shape[1] > 1 else 0
-
-
-def heads_of(tensor: Tensor) -> int:
-    return tensor.shape[1] if tensor.ndim == 3 else 1
+NVIDIA_ONLY = "launch_pdl", "maxnreg"
 
 
 class TritonKernels(Kernels):
     """The GPU back end. Activations are float32. Unless `exact`, a product's factors are rounded to bfloat16."""
 
     tuned = pads = True
+    overlaps = False  # whether a kernel starts while the one before it runs
+    without: frozenset[str] = frozenset()  # the fused kernels that have given way
 
-    def __init__(self, device: torch.device, tiles: Tiles | None = None) -> None:
+    def __init__(self, device: torch.device, tiles: Tiles | None = None, fuses: bool = True) -> None:
         super().__init__(device=device)
-        self.interpreted = device.type == "cpu"
-        self.name = "interpreted triton" if self.interpreted else "triton"
-        gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
-        usual = tiles_for(gpu.shared_memory_per_multiprocessor) if gpu else INTERPRETER if self.interpreted else GPU
-        self.tiles = tiles or usual
-        self.overlaps = gpu is not None and gpu.major >= 9
-        self.architecture = f"sm_{gpu.major}{gpu.minor}" if gpu else ""
+        self.interpreted, self.fuses = device.type == "cpu", fuses
+        self.name = ("interpreted " if self.interpreted else "") + ("triton" if fuses else "triton_unfused")
+        self.tiles = tiles or (INTERPRETER if self.interpreted else GPU)
+        if device.type == "cuda":
+            gpu = torch.cuda.get_device_properties(device)
+            self.architecture = architecture_of(device)
+            self.tiles = tiles or default_tiles(self.architecture, gpu.shared_memory_per_multiprocessor)
+            self.overlaps = not self.amd and gpu.major >= 9
         self.prefill_chunk = CPU_CHUNK if self.interpreted else GPU_CHUNK
         if self.interpreted:
             mend_interpreter()
         self.launches: list[Launch] | None = None  # while this is a list, launches go there instead
         self.uploaded: weakref.WeakKeyDictionary[Weight, dict[str, Part]] = weakref.WeakKeyDictionary()
 
+    @property
+    def amd(self) -> bool:
+        return self.architecture.startswith("gfx")
+
+    @property
+    def fused(self) -> Fusions:
+        return TritonFusions(self) if self.fuses else Fusions(self)
+
+    def twin(self, device: torch.device | None = None) -> "TritonKernels":
+        """Returns unguarded kernels that make the same launches as these."""
+        twin = TritonKernels(device or self.device, self.tiles, self.fuses)
+        for name in ("exact", "cache", "overlaps", "architecture", "tuning", "without"):
+            setattr(twin, name, getattr(self, name))
+        return twin
+
+    def tiles_for(self, name: str) -> Tiles:
+        """Returns the tile sizes for a kernel or a matrix, with any changes that the tuning table has for it."""
+        return self.tiles._replace(**self.tuning.get(name, {}))
+
     def recorder(self, shared: list[Any]) -> Recorder | None:
         return Graphs(self.device, shared) if self.device.type == "cuda" else Launches(self)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-        launch = Launch(kernel, grid, arguments, options | {"enable_fp_fusion": True, "launch_pdl": self.overlaps})
+        options = {"enable_fp_fusion": True, "launch_pdl": self.overlaps} | options
+        if self.amd:
+            options = {name: value for name, value in options.items() if name not in NVIDIA_ONLY}
+        launch = Launch(kernel, grid, arguments, options)
         if self.listing is not None:
-            self.listing.add(specialization_of(launch))
+            if not isinstance(kernel, CudaKernel):  # which takes a moment, and so is compiled at first use
+                self.listing.add(specialization_of(launch))
         elif self.launches is not None:
             self.launches.append(launch)
         else:
@@ -130,9 +114,10 @@ class TritonKernels(Kernels):
         except RuntimeError as error:
             raise DeviceLost.of(error) from error
 
-    def _precision(self, kind: str = "bf16") -> str:
+    def precision(self, kind: str = "bf16") -> str:
         """Picks a product's precision. Float32 routers keep theirs with tf32x3. The interpreter's bfloat16 is wrong."""
-        return "ieee" if self.exact or self.interpreted else {"f32": "tf32x3", "f16": "tf32"}.get(kind, "bf16")
+        precision = {"f32": "tf32x3", "f16": "tf32"}.get(kind, "bf16")
+        return "ieee" if self.exact or self.interpreted or (self.amd and precision != "bf16") else precision
 
     def _join(self, stacks: Sequence[Stack], quant: str, repack: Repack) -> Matrix:
         weights, kinds = [[*map(Weight.of, stack)] for stack in stacks], []
@@ -149,6 +134,8 @@ class TritonKernels(Kernels):
         known = self.uploaded.setdefault(first, {}) if len(stacks) == len(stacks[0]) == 1 else {}
         if kind not in known:
             data, table = upload(stacks, kind, self.device), book_on(kind, self.device)
+            if kind in experts.TABLE_BYTES:  # now, as a step must copy nothing from the host
+                experts.table_on(kind, self.device)
             if kind == "fp8":
                 table = self.put(torch.stack([weight.scales.read().float() for weight in stacks[0] if weight.scales]))
             tile = first.tile if kind == "fp8" else (0, 0)
@@ -157,69 +144,55 @@ class TritonKernels(Kernels):
             )
         return known[kind]
 
-    @staticmethod
-    def _format(part: Part) -> dict[str, Any]:
-        return {
-            "KIND": part.kind,
-            "SIZE": block_of(part.kind)[1],
-            "TILE_ROWS": part.tile[0],
-            "TILE_COLUMNS": part.tile[1],
-        }
-
-    def _schedule(self, ids: Tensor, groups: int, first: int, size: int) -> tuple[Tensor, int]:
+    def _schedule(self, ids: Tensor, groups: int, first: int, size: int) -> Schedule:
         pairs = ids.numel()
-        most = min(pairs, groups + pairs // size)
-        tiles = self._each("zeros", self.empty(1, 1 + most * (1 + size), dtype=torch.int32))
+        tiles = self._each("zeros", self.empty(1, Schedule.length(pairs, groups, size), dtype=torch.int32))
         self.launch(linear.schedule, (pairs,), tiles, ids, pairs, first, groups, size, max(128, next_power_of_2(pairs)))
-        return tiles, most
+        return Schedule(tiles, size)
 
-    def tiling(self, part: Part, count: int, heads: int, pairs: int | None) -> Tiling:
-        """Chooses a product's tiling. `pairs` counts the (row, choice) pairs, where rows choose their matrices."""
-        tiles, blocks = self.tiles, part.kind in QUANTIZED
-        cores = self._precision(part.kind) != "ieee" or self.interpreted  # float32 has no use for a large tile
-        # Few rows choose any one expert.
-        share = count if pairs is None else min(count, 2 * pairs // part.groups)
-        wide = cores and share > FEW
-        # With floats, a narrower tile would take other instructions, and so break batch invariance.
-        narrow = share <= FEW // 2 and blocks and not self.interpreted
-        width = tiles.wide_outputs if wide else tiles.outputs if cores else 16
-        width = min(width, max(16, next_power_of_2(part.outputs))) if self.interpreted else width
-        roomy = part.kind in ROOMY or (part.kind == "q5_k" and pairs is not None and count > 1)
-        runs = cdiv(part.inputs, RUN)
-        segment = RUN * cdiv(runs, max(1, min(runs // 2, tiles.programs // (cdiv(part.outputs, 64) * heads))))
-        return Tiling(
-            rows=tiles.wide_rows if wide else FEW // 2 if narrow else FEW,
-            outputs=width,
-            step=RUN if blocks or not cores else tiles.step,
-            segment=segment,
-            segments=cdiv(part.inputs, segment) if count <= FEW else 1,
-            warps=min(8, width // 16) if cores else 8,
-            registers=(168 if roomy else 128) if narrow and cores else 255,
-        )
+    def tiling(self, part: Part, count: int, heads: int, pairs: int | None, tiles: Tiles | None = None) -> Tiling:
+        cores = self.precision(part.kind) != "ieee" or self.interpreted
+        return tiling_of(tiles or self.tiles_for(name_of([part])), part, count, heads, pairs, cores)
+
+    def product_options(self, part: Part, tiling: Tiling) -> dict[str, Any]:
+        sizes = dict(ROWS=tiling.rows, OUTPUTS=tiling.outputs, STEP=tiling.step, PRECISION=self.precision(part.kind))
+        stages = 1 if part.kind in QUANTIZED else 2 if self.amd else 3
+        return format_of(part) | sizes | dict(num_warps=tiling.warps, num_stages=stages, maxnreg=tiling.registers)
 
     def multiply(
         self, out: Tensor, x: Tensor, part: Part, ids: Tensor | None, first: int | None, add: Tensor | None
     ) -> None:
-        assert part.copy is not None
-        count, heads, outputs = len(x), heads_of(out), part.outputs
-        tiling = self.tiling(part, count, heads, None if ids is None else ids.numel())
-        tiles, count_tiles, segments = None, cdiv(count, tiling.rows) * heads, tiling.segments
-        if ids is not None and count > 1:
-            (tiles, count_tiles), ids = self._schedule(ids, part.groups, first or 0, tiling.rows), None
+        tiling = self.tiling(part, len(x), heads_of(out), None if ids is None else ids.numel())
+        chosen = ids if ids is None or len(x) == 1 else self._schedule(ids, part.groups, first or 0, tiling.rows)
+        self.multiply_tiles(out, x, part, tiling, chosen, first, add)
+
+    def multiply_tiles(
+        self,
+        out: Tensor,
+        x: Tensor,
+        part: Part,
+        tiling: Tiling,
+        chosen: Schedule | Tensor | None,
+        first: int | None = None,
+        add: Tensor | None = None,
+    ) -> None:
+        """Multiplies by the matrices that a schedule or a lone row's ids have `chosen`, or else by each in turn."""
+        count, heads, outputs, segments = len(x), heads_of(out), part.outputs, tiling.segments
+        if isinstance(chosen, Schedule):
+            tiles, ids, count_tiles = chosen.tiles, None, chosen.room
+        else:
+            tiles, ids, count_tiles = None, chosen, cdiv(count, tiling.rows) * heads
         parts = out if segments == 1 else self.empty(segments * count, heads, outputs)
         if first is not None:  # some pairs belong to no tile
             self._each("zeros", parts)
-        table_group = part.stored.stride(0) if part.kind == "fp8" and part.stored is not None else 0
         self.launch(
             linear.multiply,
             (count_tiles, cdiv(outputs, tiling.outputs), segments),
             *(*strided(parts), count * heads * outputs, *strided(x), *strided(add if segments == 1 else None)[:2]),
-            *(tiles, ids, first or 0, part.groups, part.copy, part.copy.stride(0), part.stored, table_group),
-            *(part.factors, count, heads, outputs, part.inputs, part.copy.shape[2], tiling.segment),
-            **self._format(part),
-            **dict(PRECISION=self._precision(part.kind), WALK=segments == 1),
-            **dict(ROWS=tiling.rows, OUTPUTS=tiling.outputs, STEP=tiling.step),
-            **dict(num_warps=tiling.warps, num_stages=1 if part.kind in QUANTIZED else 3, maxnreg=tiling.registers),
+            *(tiles, ids, first or 0, part.groups, *stack_of(part)),
+            *(part.factors, count, heads, outputs, part.inputs, row_bytes_of(part), tiling.segment),
+            **self.product_options(part, tiling),
+            WALK=segments == 1,
         )
         if segments > 1:
             arguments = *strided(out), parts, count * heads * outputs, *strided(add)[:2], heads, outputs, segments
@@ -248,7 +221,7 @@ class TritonKernels(Kernels):
         assert part.copy is not None
         out, grid = self.empty(len(ids), part.inputs), (len(ids), cdiv(part.inputs, RUN))
         arguments = *strided(ids)[:2], part.copy, part.stored, part.inputs, part.copy.shape[2]
-        self.launch(linear.look_up, grid, out, *arguments, **self._format(part), num_warps=1)
+        self.launch(linear.look_up, grid, out, *arguments, **format_of(part), num_warps=1)
         return out
 
     def _each(
@@ -266,7 +239,8 @@ class TritonKernels(Kernels):
 
     def take(self, table: Tensor | Matrix, ids: Tensor) -> Tensor:
         if isinstance(table, Tensor):
-            return self._each("take", self.empty(len(ids), table.shape[1]), table, ids)
+            out = self.empty(len(ids), table.shape[1], dtype=None if table.is_floating_point() else table.dtype)
+            return self._each("take", out, table, ids)
         return self.look_up(table[0], ids)
 
     def store(self, pool: Tensor, slots: Tensor, x: Tensor) -> None:
@@ -341,14 +315,20 @@ class TritonKernels(Kernels):
         )
         return out
 
-    def index(self, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, ranges: Tensor, top_k: int) -> Tensor:
+    def ranks(self, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, ranges: Tensor, top_k: int) -> Tensor:
+        """Returns the indexer's score of every position, as `attention.score` writes it."""
         (count, heads, dim), room, span = q.shape, pages.shape[1] * PAGE_SIZE, SPAN
-        ranks, out = self.empty(count, room, dtype=torch.int32), self.empty(count, top_k, dtype=torch.int64)
+        ranks = self.empty(count, room, dtype=torch.int32)
         if room > top_k:
             tensors = *strided(q), weights, *strided(keys)[:2], pages, pages.shape[1], *strided(ranges)[:2]
-            sizes = self._precision("f16"), max(16, next_power_of_2(heads)), max(16, next_power_of_2(dim)), span
+            sizes = self.precision("f16"), max(16, next_power_of_2(heads)), max(16, next_power_of_2(dim)), span
             grid, options = (cdiv(room, span), count), {"TREES": ranges.shape[1] > 3, "num_warps": 8}
             self.launch(attention.score, grid, ranks, *tensors, heads, dim, top_k, *sizes, **options)
+        return ranks
+
+    def index(self, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, ranges: Tensor, top_k: int) -> Tensor:
+        ranks = self.ranks(q, weights, keys, pages, ranges, top_k)
+        (count, room), out = ranks.shape, self.empty(len(q), top_k, dtype=torch.int64)
         arguments = ranks, room, *strided(ranges)[:2], top_k, 2 * self.tiles.block
         self.launch(attention.select, (count,), out, *arguments, num_warps=16)
         return out
@@ -371,7 +351,7 @@ class TritonKernels(Kernels):
         scale: float,
         selection: Tensor | None = None,
     ) -> Tensor:
-        (count, heads, dim), (_, kv, value), tiles = q.shape, values.shape, self.tiles
+        (count, heads, dim), (_, kv, value), tiles = q.shape, values.shape, self.tiles_for("attention")
         out, most, group = self.empty(count, heads, value), min(count, ATTENTION_ROWS), heads // kv
         parts, totals = self.empty(most, heads, tiles.splits, value), self.empty(most, heads, tiles.splits, 2)
         columns, piece = (
@@ -387,7 +367,7 @@ class TritonKernels(Kernels):
                 (n, tiles.splits * cdiv(value, columns), kv * cdiv(group, members)),
                 *(parts, totals, *strided(q[some]), *strided(keys), *strided(values)),
                 *(*strided(pages)[:2], *strided(ranges[some])[:2], *chosen, float(scale)),
-                *(heads, group, dim, value, self._precision(), tiles.splits, SPAN, piece, columns, members),
+                *(heads, group, dim, value, self.precision(), tiles.splits, SPAN, piece, columns, members),
                 TREES=ranges.shape[1] > 3,
                 num_warps=8 if columns > 128 else 4,
                 num_stages=1,
@@ -401,7 +381,7 @@ class TritonKernels(Kernels):
 
     def sample(self, logits: Tensor, filters: Tensor, keys: Tensor, ids: Tensor | None = None) -> Tensor:
         out = self.empty(len(logits), dtype=torch.int64)
-        arguments = *strided(logits)[:2], filters, keys, ids, logits.shape[1], 2 * self.tiles.block
+        arguments = *strided(logits)[:2], filters, *strided(keys)[:2], ids, logits.shape[1], 2 * self.tiles.block
         self.launch(sample.sample, (len(logits),), out, *arguments, num_warps=16, maxnreg=128)
         return out
 
@@ -474,3 +454,13 @@ class TritonKernels(Kernels):
         arguments = *strided(frontier)[:2], chances, tokens, *strided(keys)[:2], calibration, held, width, keys.shape[1]
         self.launch(trees.pick, (lines,), grown, links, *arguments, max(256, next_power_of_2(held + width)))
         return grown, links
+
+    def beam(
+        self, scores: Tensor, above: Tensor, chances: Tensor, tokens: Tensor, ranges: Tensor, calibration: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        (lines, size, columns), parents = ranges.shape, scores.shape[1]
+        out, links = self.empty(lines, size), self.empty(lines, size, 3, dtype=torch.int64)
+        finished, sizes = self.empty(*ranges.shape, dtype=torch.int64), (chances.shape[1] // parents, size, columns)
+        arguments = out, links, finished, scores, above, chances, tokens, ranges, calibration, parents, *sizes
+        self.launch(trees.beam, (lines,), *arguments, num_warps=1)
+        return out, links, finished

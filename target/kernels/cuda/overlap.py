@@ -2,7 +2,7 @@
 
 import triton
 import triton.language as tl
-from triton.language.target_info import cuda_capability_geq
+from triton.language.target_info import cuda_capability_geq, is_cuda
 
 COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 
@@ -18,6 +18,6 @@ def take_turn() -> None:
 @triton.jit
 def prefetch(p: tl.tensor, wanted: tl.tensor) -> None:
     """Prefetches the `wanted` addresses into the L2 cache."""
-    if COMPILED:
+    if COMPILED and is_cuda():
         asm: tl.constexpr = "{.reg .pred w; setp.ne.b32 w, $2, 0; @w prefetch.global.L2 [$1];} // $0"
         tl.inline_asm_elementwise(asm, "=r,l,r", [p.to(tl.int64), wanted.to(tl.int32)], tl.int32, False, 1)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from target.kernels.cuda.overlap import take_turn
+from target.kernels.cuda.overlap import COMPILED, take_turn
 
 
 @triton.jit
@@ -13,19 +13,25 @@ def finite_or_nan(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def narrowed(x: tl.tensor, clipped: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    """Rounds to the nearest finite 16-bit value. The interpreter truncates bfloat16, so that is rounded bitwise."""
-    limit = 65504.0 if tl.float16 == TYPE else 3.3895313892515355e38
-    large = tl.abs(x) > limit
-    tl.store(clipped + tl.zeros(x.shape, tl.int32), 1, large)
-    x = tl.where(large, tl.where(x < 0, -limit, limit), x)
-    if tl.bfloat16 == TYPE:
+def put(out: tl.tensor, x: tl.tensor, live: tl.tensor) -> None:
+    """Stores float32 as the nearest of the type of `out`. The interpreter would truncate it to bfloat16."""
+    if not COMPILED and out.dtype.element_ty == tl.bfloat16:
         bits = x.to(tl.int32, bitcast=True)
         bits = tl.where(x == x, bits + 0x7FFF + (bits >> 16 & 1) >> 16, 0x7FC0)
-        result = bits.to(tl.int16).to(tl.bfloat16, bitcast=True)
-    else:
-        result = x.to(tl.float16)
-    return result
+        x = bits.to(tl.int16).to(tl.bfloat16, bitcast=True)
+    tl.store(out, x, live)
+
+
+@triton.jit
+def cache(pool: tl.tensor, x: tl.tensor, live: tl.tensor, clipped: tl.tensor) -> None:
+    """Stores keys or values. One too large for a 16-bit pool is clamped, and sets `clipped`."""
+    x = finite_or_nan(x)
+    if pool.dtype.element_ty != tl.float32:
+        limit = 65504.0 if pool.dtype.element_ty == tl.float16 else 3.3895313892515355e38
+        large = live & (tl.abs(x) > limit)
+        tl.store(clipped + tl.zeros(x.shape, tl.int32), 1, large)
+        x = tl.where(large, tl.where(x < 0, -limit, limit), x)
+    put(pool, x, live)
 
 
 @triton.jit
@@ -61,10 +67,6 @@ def each(
         x = tl.zeros((BLOCK,), out.dtype.element_ty)
     else:
         x = tl.load(a + source * a_row + head * a_head + at, live, 0)
-    if OP == "store":
-        x = finite_or_nan(x)
-    if OP == "store" and out.dtype.element_ty != tl.float32:
-        x = narrowed(x, c, out.dtype.element_ty)
     if OP == "scale":
         x *= factor
     if OP == "tanh":
@@ -79,7 +81,10 @@ def each(
             x = tl.sigmoid(x) * y
         else:
             x = tl.sigmoid(x) * y + (1 - tl.sigmoid(x)) * tl.load(c + row * c_row + head * c_head + at, live, 0)
-    tl.store(out + place * out_row + head * out_head + at, x, live)
+    if OP == "store":
+        cache(out + place * out_row + head * out_head + at, x, live, c)
+    else:
+        tl.store(out + place * out_row + head * out_head + at, x, live)
 
 
 @triton.jit
@@ -132,6 +137,17 @@ def angles(
 
 
 @triton.jit
+def rotation(turns: tl.tensor, at: tl.tensor, pairs: tl.tensor, INTERLEAVED: tl.constexpr) -> tuple:
+    """Returns what multiplies element `at` of a head, what multiplies its partner, and where the partner is."""
+    if INTERLEAVED:
+        pair, second, partner = at // 2, at % 2 == 1, at ^ 1
+    else:
+        pair, second, partner = at % pairs, at >= pairs, (at + pairs) % (2 * pairs)
+    sin = tl.load(turns + pairs + pair, at < 2 * pairs, 0)
+    return tl.load(turns + pair, at < 2 * pairs, 1), tl.where(second, sin, -sin), partner
+
+
+@triton.jit
 def rope(
     out: tl.tensor,
     x: tl.tensor,
@@ -151,17 +167,10 @@ def rope(
         tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None],
         tl.arange(0, BLOCK)[None, :],
     )
-    if INTERLEAVED:
-        pair, second, partner = at // 2, at % 2 == 1, at ^ 1
-    else:
-        pair, second, partner = at % pairs, at >= pairs, (at + pairs) % (2 * pairs)
-    live, turned = (head < heads) & (at < dim), at < 2 * pairs
+    live = (head < heads) & (at < dim)
+    cos, sin, partner = rotation(turns + 2 * row * pairs, at, pairs, INTERLEAVED)
     x += row * x_row + head * x_head
-    cos, sin = (
-        tl.load(turns + 2 * row * pairs + pair, turned, 1),
-        tl.load(turns + (2 * row + 1) * pairs + pair, turned, 0),
-    )
-    values = tl.load(x + at, live, 0) * cos + tl.load(x + partner, live & turned, 0) * tl.where(second, sin, -sin)
+    values = tl.load(x + at, live, 0) * cos + tl.load(x + partner, live & (at < 2 * pairs), 0) * sin
     tl.store(out + (row * heads + head) * dim + at, values, live)
 
 

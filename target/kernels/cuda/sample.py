@@ -7,11 +7,11 @@ from target.kernels.cuda.overlap import take_turn
 
 
 @triton.jit
-def argmax(logits: tl.tensor, n: tl.tensor, BLOCK: tl.constexpr) -> tuple:
-    """Returns the top logit, and the first index that has it."""
+def argmax(logits: tl.tensor, n: tl.tensor, BLOCK: tl.constexpr, start: tl.tensor = 0) -> tuple:
+    """Returns the top logit, and the first index that has it. Here and below, only those from `start` count."""
     lanes = tl.arange(0, BLOCK)
     tops, places = tl.full((BLOCK,), -float("inf"), tl.float32), tl.zeros((BLOCK,), tl.int32)
-    for first in range(0, n, BLOCK):
+    for first in range(start, n, BLOCK):
         values = tl.load(logits + first + lanes, first + lanes < n, -float("inf"))
         places, tops = tl.where(values > tops, first + lanes, places), tl.where(values > tops, values, tops)
     top = tl.max(tops, 0)
@@ -25,11 +25,17 @@ def weights_at(logits: tl.tensor, at: tl.tensor, n: tl.tensor, top: tl.tensor, t
 
 @triton.jit
 def measure(
-    logits: tl.tensor, n: tl.tensor, top: tl.tensor, temperature: tl.tensor, floor: tl.tensor, BLOCK: tl.constexpr
+    logits: tl.tensor,
+    n: tl.tensor,
+    top: tl.tensor,
+    temperature: tl.tensor,
+    floor: tl.tensor,
+    BLOCK: tl.constexpr,
+    start: tl.tensor = 0,
 ) -> tuple:
     """Returns the number and the sum of the weights that reach `floor`, which is given as a float's bits."""
     count, mass = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
-    for first in range(0, n, BLOCK):
+    for first in range(start, n, BLOCK):
         weights = weights_at(logits, first + tl.arange(0, BLOCK), n, top, temperature)
         kept = weights.to(tl.int32, bitcast=True) >= floor
         count, mass = count + kept.to(tl.float32), mass + tl.where(kept, weights, 0)
@@ -84,11 +90,12 @@ def race(
     key: tl.tensor,
     ids: tl.tensor,
     BLOCK: tl.constexpr,
+    start: tl.tensor = 0,
 ) -> tuple:
-    """Returns the index and the weight's bits of the Gumbel maximum among the weights that reach `floor`."""
+    """Returns the index, the weight's bits and the score of the Gumbel maximum among the weights that reach `floor`."""
     records, places = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.int32)
     held = tl.zeros((BLOCK,), tl.int32)
-    for first in range(0, n, BLOCK):
+    for first in range(start, n, BLOCK):
         at = first + tl.arange(0, BLOCK)
         weights = weights_at(logits, at, n, top, temperature)
         bits = weights.to(tl.int32, bitcast=True)
@@ -100,7 +107,28 @@ def race(
             tl.where(faster, bits, held),
         )
     place = tl.min(tl.where(records == tl.max(records, 0), places, n - 1), 0)
-    return place, tl.max(tl.where(places == place, held, 0), 0)
+    return place, tl.max(tl.where(places == place, held, 0), 0), tl.max(records, 0)
+
+
+@triton.jit
+def in_nucleus(
+    logits: tl.tensor,
+    n: tl.tensor,
+    top: tl.tensor,
+    temperature: tl.tensor,
+    key: tl.tensor,
+    ids: tl.tensor,
+    best: tl.tensor,
+    bits: tl.tensor,
+    above: tl.tensor,
+    nucleus: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """Top-p needs no cutoff: a winner with the nucleus's mass `above` it rules out all that weigh no more."""
+    while (above >= nucleus) & (above > 0):
+        best, bits, _record = race(logits, n, top, temperature, bits + 1, key, ids, BLOCK)
+        _count, above = measure(logits, n, top, temperature, bits + 1, BLOCK)
+    return best
 
 
 @triton.jit
@@ -110,25 +138,23 @@ def sample(
     logits_row: tl.tensor,
     filters: tl.tensor,
     keys: tl.tensor,
+    keys_row: tl.tensor,
     ids: tl.tensor,
     n: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Samples a token. Top-p needs no cutoff: a winner outside the nucleus rules out all that weigh no more."""
     take_turn()
     row = tl.program_id(0)
     logits, filters = logits + row * logits_row, filters + 3 * row
     top, best = argmax(logits, n, 4 * BLOCK)
-    temperature, top_p, key = tl.load(filters), tl.load(filters + 2), tl.load(keys + row)
+    temperature, top_p, key = tl.load(filters), tl.load(filters + 2), tl.load(keys + row * keys_row)
     if temperature > 0:
         floor = top_k_floor(logits, n, top, filters, BLOCK)
-        best, bits = race(logits, n, top, temperature, floor, key, ids, BLOCK)
+        best, bits, _ = race(logits, n, top, temperature, floor, key, ids, BLOCK)
         if top_p < 1:
             _, total = measure(logits, n, top, temperature, floor, BLOCK)
             _, above = measure(logits, n, top, temperature, bits + 1, BLOCK)
-            while (above >= top_p * total) & (above > 0):
-                best, bits = race(logits, n, top, temperature, bits + 1, key, ids, BLOCK)
-                _, above = measure(logits, n, top, temperature, bits + 1, BLOCK)
+            best = in_nucleus(logits, n, top, temperature, key, ids, best, bits, above, top_p * total, BLOCK)
     tl.store(out + row, best.to(tl.int64) if ids is None else tl.load(ids + best))
 
 

@@ -3,11 +3,13 @@
 import triton
 import triton.language as tl
 
+from target.batch import RANGES
 from target.kernels import trees
 from target.kernels.cuda.overlap import take_turn
 from target.kernels.cuda.sample import waiting_time
 
 NO_CHANCE, PLAIN_SHARE, SURE = map(tl.constexpr, (trees.NO_CHANCE, trees.PLAIN_SHARE, trees.SURE))
+SET = tl.constexpr(RANGES)
 FIELDS = tl.constexpr(len(trees.Node._fields))
 
 
@@ -110,6 +112,50 @@ def children(
     tl.store(tokens + row * count + ranks, found, ranks < count)
 
 
+@triton.jit
+def calibrated(chance: tl.tensor, calibration: tl.tensor) -> tl.tensor:
+    z = tl.load(calibration) * (chance - tl.log(tl.maximum(1 - tl.exp(chance), SURE))) + tl.load(calibration + 1)
+    return tl.minimum(z, 0) - tl.log(1 + tl.exp(-tl.abs(z)))
+
+
+@triton.jit
+def beam(
+    out: tl.tensor,
+    links: tl.tensor,
+    finished: tl.tensor,
+    scores: tl.tensor,
+    above: tl.tensor,
+    chances: tl.tensor,
+    tokens: tl.tensor,
+    ranges: tl.tensor,
+    calibration: tl.tensor,
+    PARENTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BEAM: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    take_turn()
+    CHILDREN: tl.constexpr = PARENTS * WIDTH
+    line, at = tl.program_id(0), tl.arange(0, max(32, triton.next_power_of_2(CHILDREN)))
+    live, column = at < CHILDREN, tl.arange(0, triton.next_power_of_2(COLUMNS))
+    score = calibrated(tl.load(chances + line * CHILDREN + at, live, 0), calibration + 2 * line)
+    score += tl.load(scores + line * PARENTS + at // WIDTH, live, 0)
+    for n in tl.static_range(BEAM):
+        top, row = tl.max(tl.where(live, score, -float("inf")), 0), line * BEAM + n
+        best = tl.min(tl.where(live & (score == top), at, CHILDREN - 1), 0)
+        live, parent = live & (at != best), line * PARENTS + best // WIDTH
+        tl.store(out + row, top)
+        tl.store(links + 3 * row, tl.load(tokens + line * CHILDREN + best))
+        tl.store(links + 3 * row + 1, parent)
+        tl.store(links + 3 * row + 2, best)
+        fork, path = tl.load(above + parent * COLUMNS + 3), tl.load(above + parent * COLUMNS + 4)
+        stop, place = tl.load(ranges + row * COLUMNS + 2), tl.load(ranges + row * COLUMNS + 3)
+        path = tl.where(place == stop - 1, 0, path | tl.full((), 1, tl.int64) << tl.maximum(place - fork - 1, 0))
+        own = tl.load(ranges + row * COLUMNS + column, column < COLUMNS)
+        own = tl.where(column % SET == 3, tl.where(place == stop - 1, stop, fork), own)
+        tl.store(finished + row * COLUMNS + column, tl.where(column % SET == 4, path, own), column < COLUMNS)
+
+
 @triton.jit(do_not_specialize=["held", "k", "last_row", "keys_row"])
 def pick(
     frontier: tl.tensor,
@@ -131,9 +177,7 @@ def pick(
     last, number = last + line * last_row, (held - 1) // width
     old, new = at < held, (at >= held) & (at < held + width)
     chance = tl.where(old, tl.load(last + at * FIELDS + 1, old, 0), tl.load(chances + line * width + at - held, new, 0))
-    logit = chance - tl.log(tl.maximum(1 - tl.exp(chance), SURE))
-    z = tl.load(calibration + 2 * line) * logit + tl.load(calibration + 2 * line + 1)
-    score = tl.load(last) + (tl.minimum(z, 0) - tl.log(1 + tl.exp(-tl.abs(z))))
+    score = tl.load(last) + calibrated(chance, calibration + 2 * line)
     score = tl.where(old, tl.load(last + at * FIELDS, old, 0), score)
     token = tl.load(tokens + line * width + at - held, new, 0).to(tl.float32) + tl.load(last + at * FIELDS + 2, old, 0)
     parent = tl.where(old, tl.load(last + at * FIELDS + 3, old, 0), number.to(tl.float32))

@@ -11,17 +11,17 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from target.batch import PAGE_SIZE
+from target.kernels.case_inputs import FILTERS, branch_to
 from target.kernels.cases import (
     CUTOFF,
-    FILTERS,
     FLOAT,
     IN_PLACE,
     MOVES,
     ROUNDED,
-    branch_to,
     difference,
     exact_reference,
     frontier_of,
+    levels_of,
     spoilt,
 )
 from target.kernels.cuda.ops import TritonKernels
@@ -47,6 +47,8 @@ def layout(value: Any) -> Any:
     """Returns what in an argument can change the program or its arithmetic, apart from the number of rows."""
     if isinstance(value, Tensor):
         return value.shape[1:], value.stride(), value.dtype, value.data_ptr() % 16 == 0
+    if isinstance(value, Part):
+        return value.kind, value.groups, value.outputs, value.inputs, value.tile, value.factors is None
     return tuple(map(layout, value)) if isinstance(value, list | tuple) else value
 
 
@@ -199,11 +201,25 @@ def pick(
     )
 
 
+def beam(
+    make: Maker, scores: Tensor, above: Tensor, chances: Tensor, tokens: Tensor, ranges: Tensor, calibration: Tensor
+) -> Sequence[Any]:
+    levels, rows, children = levels_of(make.rows, scores.shape[1], *ranges.shape[1:]), make.rows, chances.shape[1]
+    return (
+        make.floats(scores),
+        make.like(above, levels[0]),
+        make.like(chances, -make.normal(rows, children).abs()),
+        make.like(tokens, make.order(rows * children).view(rows, -1)),
+        make.like(ranges, levels[1]),
+        make.like(calibration, 0.5 + make.normal(rows, 2).abs()),
+    )
+
+
 ARGUMENTS: dict[str, Callable[..., Sequence[Any]]] = {
     **dict.fromkeys(["add", "scale", "swiglu", "blend", "tanh", "rope", "mix", "copy"], by_row),
     **dict.fromkeys(["rms_norm", "layer_norm"], first_by_row),
     **{function.__name__: function for function in (route, index, extend, attention, sample, distribution, finite)},
-    **{function.__name__: function for function in (convolve, rescore, children, pick)},
+    **{function.__name__: function for function in (convolve, rescore, children, pick, beam)},
     "move": lambda make, pool, moves: (make.floats(pool, 40), make.like(moves, torch.tensor(MOVES))),
     "zeros": lambda make, rows, *shape: (make.rows, *shape),
     "concat": lambda make, parts: [by_row(make, *parts)],
@@ -213,10 +229,17 @@ ARGUMENTS: dict[str, Callable[..., Sequence[Any]]] = {
 }
 
 
+def on_host(arguments: Any) -> Any:
+    """Returns copies for a reference kernel, whose floats have 32 bits."""
+    return tree_map_only(
+        Tensor, lambda t: t.to("cpu", torch.float32 if t.is_floating_point() else None, copy=True), arguments
+    )
+
+
 def try_operation(ops: TritonKernels, name: str, real: Sequence[Any], extent: Extent) -> str | None:
     """Says how the operation departs from its reference kernel, or returns None if they agree."""
     ours = ARGUMENTS[name](Maker(ops.device, extent), *real)
-    theirs = tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), ours)
+    theirs = on_host(ours)
     found, right = getattr(ops, name)(*ours), getattr(exact_reference(), name)(*theirs)
     if name in IN_PLACE:
         found, right = ours[0], theirs[0]
@@ -232,9 +255,12 @@ class Sample(NamedTuple):
     weights: Tensor  # [groups, outputs, inputs]
 
     @classmethod
-    def of(cls, part: Part, routed: bool) -> "Sample":
+    def of(cls, part: Part, routed: bool, halves: int = 1) -> "Sample":
+        """Takes the outputs at each end of the matrix, or of each of its two `halves`."""
         groups = torch.linspace(0, part.groups - 1, EXPERTS if routed else part.groups).round().long().unique().tolist()
-        spans = [range(at, min(at + SPAN, part.outputs)) for at in sorted({0, (part.outputs - 1) // SPAN * SPAN})]
+        size = part.outputs // halves
+        ends = [(at, min(at + SPAN, size)) for at in sorted({0, (size - 1) // SPAN * SPAN})]
+        spans = [range(half * size + start, half * size + stop) for half in range(halves) for start, stop in ends]
         weights = [torch.cat([read_back(part, group, span) for span in spans]) for group in groups]
         return cls(groups, [output for span in spans for output in span], torch.stack(weights))
 
@@ -264,9 +290,9 @@ def try_product(
     reference = exact_reference()
     matrices = (Part(len(sample.outputs), part.inputs, 0, sample.weights),)
     if out.ndim == 2:
-        right = reference.linear(x.cpu(), matrices, None if add is None else add[:, sample.outputs].cpu())
+        right = reference.linear(on_host(x), matrices, None if add is None else add[:, sample.outputs].cpu())
     else:
-        right = reference.grouped(x.cpu(), matrices, picks)
+        right = reference.grouped(on_host(x), matrices, picks)
     return difference(out[..., sample.outputs].flatten(), right.flatten(), FLOAT if ops.exact else ROUNDED)
 
 

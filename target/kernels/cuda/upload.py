@@ -81,9 +81,10 @@ def download(data: Tensor, kind: str, rows: int) -> Tensor:
 
 
 def read_back(part: Part, group: int, rows: range) -> Tensor:
-    """Returns those rows of one matrix, as floats on the host. `rows` must start at a band."""
+    """Returns those rows of one matrix, as floats on the host."""
     assert part.copy is not None
-    data = download(part.copy[group : group + 1, rows.start : rows.stop + -rows.stop % BAND], part.kind, len(rows))
+    start, stop = rows.start - rows.start % BAND, rows.stop + -rows.stop % BAND
+    data = download(part.copy[group : group + 1, start:stop], part.kind, rows.stop - start)[:, rows.start - start :]
     values = Weight(data.numpy().reshape(-1), 0, part.kind, (len(rows), part.inputs)).read().float()
     values = values if part.factors is None else values * part.factors[group].cpu()
     if part.kind != "fp8" or part.stored is None:

@@ -1,6 +1,7 @@
 """Compiles kernels into Triton's cache, on all cores. A worker is this module, and needs no GPU."""
 
 import hashlib
+import json
 import os
 import subprocess
 import sys
@@ -22,6 +23,7 @@ from target.progress import progress
 MOST_WORKERS = 16  # each takes about 0.7 GB
 LEAST_EACH = 3  # kernels for each worker, as starting one takes as long as compiling one or two
 ROOT = str(Path(__file__).parents[3])
+SLOW = "multiply", "project", "absorb", "attend", "attend_latents"  # these are started first
 DONE = "done\n"
 
 
@@ -29,15 +31,18 @@ class AbsentGpu:
     """Stands in for Triton's driver, so that arguments are bound and specialised just as for a real launch."""
 
     def __init__(self, architecture: str) -> None:
-        self.target = GPUTarget("cuda", int(architecture.removeprefix("sm_")), 32)
+        if architecture.startswith("gfx"):
+            self.target = GPUTarget("hip", architecture, 64 if architecture.startswith("gfx9") else 32)
+        else:
+            self.target = GPUTarget("cuda", int(architecture.removeprefix("sm_")), 32)
 
     def get_current_target(self) -> GPUTarget:
         return self.target
 
-    def get_current_device(self) -> int:
-        return int(self.target.arch)  # Triton keeps its compiled kernels by device
+    def get_current_device(self) -> int | str:
+        return self.target.arch  # Triton keeps its compiled kernels by device
 
-    def get_current_stream(self, device: int) -> int:
+    def get_current_stream(self, device: int | str) -> int:
         return 0
 
 
@@ -57,7 +62,7 @@ def compile_in_parallel(specializations: Collection[str], architecture: str) -> 
     missing = [one for one in specializations if not marker_of(one, architecture).exists()]
     if not missing:
         return 0
-    missing.sort(key=lambda one: ('"multiply"' not in one and '"attend"' not in one, one))  # the slow ones first
+    missing.sort(key=lambda one: (json.loads(one)[1] not in SLOW, one))
     count, pipe = min(-(-len(missing) // LEAST_EACH), usable_cpus(), MOST_WORKERS), subprocess.PIPE
     line = [sys.executable, "-m", __name__, architecture]
     idle: SimpleQueue[subprocess.Popen[str]] = SimpleQueue()
@@ -93,7 +98,9 @@ def work(architecture: str) -> None:
             compiled = compile_launch(launch_of(line), architecture)
             (marker := marker_of(line.rstrip("\n"), architecture)).parent.mkdir(parents=True, exist_ok=True)
             marker.touch()
-            if triton.__version__.startswith("3.6."):  # which builds a launcher in C for each kernel
+            if triton.__version__.startswith("3.6.") and architecture.startswith(
+                "sm_"
+            ):  # which builds a launcher in C for each kernel
                 triton.backends.nvidia.driver.CudaLauncher(compiled.src, compiled.metadata)
         print(DONE, end="", flush=True)
 

@@ -1,0 +1,39 @@
+"""Tensors, as kernels take them: an address and its strides."""
+
+from typing import Any
+
+from torch import Tensor
+
+from target.checkpoint.kinds import block_of
+from target.kernels.matrix import Part
+
+
+def strided(tensor: Tensor | None) -> tuple[Tensor | None, int, int]:
+    """Returns the tensor with its row and head strides."""
+    if tensor is None:
+        return None, 0, 0
+    return tensor, tensor.stride(0), tensor.stride(1) if tensor.ndim == 3 and tensor.shape[1] > 1 else 0
+
+
+def heads_of(tensor: Tensor) -> int:
+    return tensor.shape[1] if tensor.ndim == 3 else 1
+
+
+def stack_of(part: Part) -> tuple[Tensor, int, Tensor | None, int]:
+    """Returns a part's weights and its codebook or scales, each with the stride between its matrices."""
+    assert part.copy is not None
+    return (
+        part.copy,
+        part.copy.stride(0),
+        part.stored,
+        part.stored.stride(0) if part.kind == "fp8" and part.stored is not None else 0,
+    )
+
+
+def row_bytes_of(part: Part) -> int:
+    assert part.copy is not None
+    return part.copy.shape[2]
+
+
+def format_of(part: Part) -> dict[str, Any]:
+    return {"KIND": part.kind, "SIZE": block_of(part.kind)[1], "TILE_ROWS": part.tile[0], "TILE_COLUMNS": part.tile[1]}

@@ -1,0 +1,153 @@
+"""What lies between a router's logits and its experts: choosing them, scheduling them, and rounding their inputs."""
+
+import triton
+import triton.language as tl
+
+from target.kernels.cuda.fused.consumers import activate, tree_sum
+from target.kernels.cuda.overlap import take_turn
+from target.kernels.cuda.unpack import RUN
+
+ROUTED = tl.constexpr(8)  # rows that one program routes. It also schedules a step of no more than these.
+RUNS = tl.constexpr(4)  # runs of a row that one program rounds
+WHOLE = tl.constexpr(1.5 * 2**23)  # adding this rounds a small float to a whole number
+
+
+@triton.jit
+def round_inputs(
+    levels: tl.tensor,
+    scales: tl.tensor,
+    x: tl.tensor,
+    x_row: tl.tensor,
+    runs: tl.tensor,
+    program: tl.tensor = None,
+) -> None:
+    """Rounds runs of inputs to 8 bits, in the order of experts.cu. One that is not finite gets a NaN for its scale."""
+    take_turn()
+    place, blocks = tl.program_id(0) if program is None else program, (runs + RUNS - 1) // RUNS
+    row, run, at = place // blocks, place % blocks * RUNS + tl.arange(0, RUNS)[:, None], tl.arange(0, RUN)[None, :]
+    values = tl.load(x + row * x_row + run * RUN + at, run < runs, 0)
+    peak = tl.max(tl.where(values == values, tl.abs(values), float("inf")), 1)[:, None]
+    scale = tl.where(peak < float("inf"), tl.div_rn(peak, 127.0), float("nan"))
+    level = tl.where(scale > 1e-30, values * tl.div_rn(1.0, scale) + WHOLE - WHOLE, 0)
+    order = at & 0xC7 | (at & 0x18) << 1 | (at & 0x20) >> 2
+    tl.store(levels + (row * runs + run) * RUN + order, level.to(tl.int8), run < runs)
+    tl.store(scales + row * runs + run, scale, run < runs)
+
+
+@triton.jit
+def route(
+    ids: tl.tensor,
+    weights: tl.tensor,
+    tiles: tl.tensor,
+    logits: tl.tensor,
+    bias: tl.tensor,
+    scale: tl.tensor,
+    count: tl.tensor,
+    first: tl.tensor,
+    groups: tl.tensor,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    NORMALISE: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> None:
+    """Routes ROUTED rows. Given `tiles`, they are the whole step: an expert needs one tile, with a place for each."""
+    take_turn()
+    lane, at = tl.arange(0, ROUTED)[:, None], tl.arange(0, triton.next_power_of_2(EXPERTS))[None, :]
+    row, known = tl.program_id(0) * ROUTED + lane, at < EXPERTS
+    ranked = tl.load(logits + tl.minimum(row, count - 1) * EXPERTS + at, known, -float("inf"))
+    checked = ranked if bias is None else ranked + tl.load(bias + at, known, 0)
+    sound = tl.sum((tl.abs(checked) < float("inf")).to(tl.int32), 1)[:, None] == EXPERTS
+    if bias is None:
+        scores = tl.exp(ranked - tl.max(ranked, 1)[:, None])
+        scores /= tree_sum(scores)
+    else:
+        scores = tl.sigmoid(ranked)
+        ranked = scores + tl.load(bias + at, known, 0)
+    ranked, place = tl.where(ranked == ranked, ranked, -float("inf")), tl.full(ranked.shape, -1, tl.int32)
+    for k in range(TOP_K):
+        free = (place < 0) & known
+        top = tl.max(tl.where(free, ranked, -float("inf")), 1)[:, None]
+        place = tl.where(at == tl.min(tl.where(free & (ranked == top), at, EXPERTS), 1)[:, None], k, place)
+    if NORMALISE:
+        scores = scores / (tree_sum(tl.where(place >= 0, scores, 0)) + 1e-20)
+    chosen, pair = (place >= 0) & (row < count), row * TOP_K + place
+    tl.store(ids + pair, at.to(tl.int64), chosen)
+    tl.store(weights + pair, tl.where(sound, scores * scale, float("nan")), chosen)
+    if tiles is not None:
+        used = tl.max((chosen & (at >= first) & (at < first + groups)).to(tl.int32), 0)
+        tile, wanted = tiles + 1 + (tl.cumsum(used, 0) - 1)[None, :] * (1 + SIZE), used[None, :] == 1
+        tl.store(tiles, tl.sum(used, 0))
+        tl.store(tile, at - first, wanted)
+        for start in tl.static_range(0, SIZE, ROUTED):
+            tl.store(tile + 1 + start + lane, tl.where(chosen & (start == 0), pair + 1, 0), wanted)
+
+
+@triton.jit(do_not_specialize=["count", "first", "groups"])
+def dispatch(
+    ids: tl.tensor,
+    weights: tl.tensor,
+    tiles: tl.tensor,
+    logits: tl.tensor,
+    bias: tl.tensor,
+    scale: tl.tensor,
+    count: tl.tensor,
+    first: tl.tensor,
+    groups: tl.tensor,
+    levels: tl.tensor,
+    scales: tl.tensor,
+    x: tl.tensor,
+    x_row: tl.tensor,
+    runs: tl.tensor,
+    inner: tl.tensor,
+    shared: tl.tensor,
+    shared_row: tl.tensor,
+    shared_segment: tl.tensor,
+    width: tl.tensor,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    NORMALISE: tl.constexpr,
+    SIZE: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """The first programs route, the next round x if there are `levels`, and the rest activate any shared expert."""
+    program = tl.program_id(0) - (count + ROUTED - 1) // ROUTED
+    rounding = count * ((runs + RUNS - 1) // RUNS)
+    if program < 0:
+        route(ids, weights, tiles, logits, bias, scale, count, first, groups, EXPERTS, TOP_K, NORMALISE, SIZE)
+    elif program < rounding:
+        if levels is not None:
+            round_inputs(levels, scales, x, x_row, runs, program)
+    elif inner is not None:
+        activate(inner, shared, shared_row, shared_segment, width, SEGMENTS, BLOCK, program - rounding)
+
+
+@triton.jit(do_not_specialize=["pairs", "first"])
+def schedule(
+    tiles: tl.tensor,
+    ids: tl.tensor,
+    pairs: tl.tensor,
+    first: tl.tensor,
+    SIZE: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Gathers one expert's pairs into tiles, in two passes over the ids. The first finds where its tiles start."""
+    take_turn()
+    mine, bins, lanes = first + tl.program_id(0), tl.arange(0, EXPERTS), tl.arange(0, BLOCK)
+    counts = tl.zeros((EXPERTS,), tl.int32)
+    for start in range(0, pairs, BLOCK):
+        counts += tl.histogram(tl.load(ids + start + lanes, start + lanes < pairs, 0).to(tl.int32), EXPERTS)
+    counts -= tl.where(bins == 0, (pairs + BLOCK - 1) // BLOCK * BLOCK - pairs, 0)
+    before = tl.sum(tl.where((bins >= first) & (bins < mine), (counts + SIZE - 1) // SIZE, 0), 0)
+    own, placed = tiles + 1 + before * (1 + SIZE), before * 0
+    for start in range(0, pairs, BLOCK):
+        same = tl.load(ids + start + lanes, start + lanes < pairs, -1) == mine
+        place = placed + tl.cumsum(same.to(tl.int32), 0) - 1
+        tl.store(own + place // SIZE * (1 + SIZE), tl.program_id(0), same & (place % SIZE == 0))
+        tl.store(own + place // SIZE * (1 + SIZE) + 1 + place % SIZE, start + lanes + 1, same)
+        placed += tl.sum(same.to(tl.int32), 0)
+    spare = tl.arange(0, SIZE)
+    tl.store(own + placed // SIZE * (1 + SIZE) + 1 + spare, 0, spare > (placed + SIZE - 1) % SIZE)
+    if tl.program_id(0) == tl.num_programs(0) - 1:
+        tl.store(tiles, before + (placed + SIZE - 1) // SIZE)

@@ -1,0 +1,99 @@
+"""Launches the fused kernels of routed experts, in CUDA C where it takes their type and otherwise in Triton."""
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from target.checkpoint.kinds import block_of
+from target.kernels.cuda.arguments import strided
+from target.kernels.cuda.fused import dispatch, experts
+from target.kernels.cuda.fused.dense_ops import DenseFusions, as_sum
+from target.kernels.cuda.tiles import RUN, name_of
+from target.kernels.fusions import Dispatch, Rounded, Routed, Routing, Rows, Schedule
+from target.kernels.matrix import Matrix, Part
+
+CUDA_C = "CUDA C experts"  # a variant, which can give way to Triton's product
+
+
+class MixtureFusions(DenseFusions):
+    """Adds the operations between a router's logits and its experts' outputs."""
+
+    def in_cuda_c(self, matrix: Matrix) -> bool:
+        return not (CUDA_C in self.ops.without or self.ops.exact or self.ops.amd) and experts.takes(matrix)
+
+    def tile_size(self, held: Routed, count: int, top_k: int) -> int:
+        """Returns the pairs in a tile that serves all the experts' matrices."""
+        return max(self.ops.tiling(part, count, top_k, count * top_k).rows for part in (*held.gate_up, *held.down))
+
+    def _rounded(self, count: int, inputs: int) -> Rounded:
+        runs = inputs // RUN
+        return Rounded(self.ops.empty(count, runs, RUN, dtype=torch.int8), self.ops.empty(count, runs))
+
+    def dispatch(
+        self, x: Tensor, logits: Tensor, routing: Routing, shared: Rows | None, narrow: bool, experts: Routed | None
+    ) -> Dispatch:
+        ops, (count, known), top_k, block = self.ops, logits.shape, routing.top_k, self.ops.tiles.block
+        ids, weights = ops.empty(count, top_k, dtype=torch.int64), ops.empty(count, top_k)
+        schedule, rounded, first, groups, pairs = None, None, 0, 0, count * top_k
+        if experts:
+            size, first, groups = self.tile_size(experts, count, top_k), experts.first or 0, experts.down[0].groups
+            schedule = Schedule(ops.empty(Schedule.length(pairs, groups, size), dtype=torch.int32), size)
+            rounded = self._rounded(*x.shape) if self.in_cuda_c(experts.gate_up) else None
+        terms = None if shared is None else self._segments(shared)
+        segments, width = (0, 0) if terms is None else (terms.shape[1], terms.shape[2] // 2)
+        inner, runs = self._empty(narrow, count, width) if width else None, x.shape[1] // RUN if rounded else 0
+        inside = schedule if count <= dispatch.ROUTED.value else None
+        self._launch(
+            "dispatch",
+            dispatch.dispatch,
+            (cdiv(count, dispatch.ROUTED.value) + count * (cdiv(runs, dispatch.RUNS.value) + cdiv(width, block)),),
+            *(ids, weights, inside and inside.tiles, logits, routing.bias, float(routing.scale), count, first, groups),
+            *(*(rounded or (None, None)), *strided(x)[:2], runs, inner, *strided(terms), width),
+            *(known, top_k, routing.normalise, inside and inside.size, segments, block),
+        )
+        if schedule and not inside:
+            arguments = schedule.tiles, ids, pairs, first, schedule.size, max(32, next_power_of_2(known)), block
+            self._launch("dispatch", dispatch.schedule, (groups,), *arguments)
+        return Dispatch(ids, weights, inner, schedule, rounded)
+
+    def round_inputs(self, x: Tensor) -> Rounded:
+        rounded, runs = self._rounded(*x.shape), x.shape[1] // RUN
+        grid = (len(x) * cdiv(runs, dispatch.RUNS.value),)
+        self._launch("dispatch", dispatch.round_inputs, grid, *rounded, *strided(x)[:2], runs)
+        return rounded
+
+    def routed(self, x: Tensor, experts: Routed, dispatch: Dispatch, gated: bool) -> Tensor:
+        if dispatch.schedule is None:
+            return super().routed(x, experts, dispatch, gated)
+        ops, matrix, (count, top_k) = self.ops, experts.gate_up if gated else experts.down, dispatch.ids.shape
+        if self.in_cuda_c(matrix):
+            rounded = dispatch.rounded if gated and dispatch.rounded else self.round_inputs(x.flatten(0, -2))
+            shape = count, top_k, matrix[0].outputs // (2 if gated else 1)
+            out = ops.empty(*shape) if experts.first is None else ops.zeros(*shape)
+            return self._integer_product(out, rounded, matrix[0], dispatch.schedule, gated)
+        out = ops.empty(count, top_k, sum(part.outputs for part in matrix))
+        for part, columns in zip(matrix, out.split([part.outputs for part in matrix], 2), strict=True):
+            tiling = ops.tiling(part, count, top_k, count * top_k)
+            if tiling.rows != dispatch.schedule.size:
+                tiling = tiling._replace(rows=dispatch.schedule.size, registers=255)
+            ops.multiply_tiles(columns, x[:, None] if gated else x, part, tiling, dispatch.schedule, experts.first)
+        return self.activate(out.flatten(0, 1), False).unflatten(0, (count, top_k)) if gated else out
+
+    def _integer_product(self, out: Tensor, x: Rounded, part: Part, schedule: Schedule, gated: bool) -> Tensor:
+        tiles, outputs, table = (
+            self.ops.tiles_for(name_of([part])),
+            out.shape[2],
+            experts.table_on(part.kind, self.ops.device),
+        )
+        self.ops.launch(
+            experts.EXPERTS,
+            (cdiv(part.outputs, 16 * tiles.warps), schedule.room),
+            *(out, schedule.tiles, *x, part.copy, table, outputs, part.inputs // RUN, out.shape[1] if gated else 1),
+            **{part.kind.upper(): True, "SIZE": block_of(part.kind)[1], "PAIRS": schedule.size, "GATED": gated},
+            **dict(WARPS=tiles.warps, AHEAD=tiles.ahead),
+            **dict(architecture=self.ops.architecture, shared=experts.TABLE_BYTES[part.kind]),
+        )
+        return out
+
+    def mixed(self, experts: Tensor, weights: Tensor, onto: Rows) -> Rows:
+        return as_sum(onto)._replace(experts=experts, weights=weights)

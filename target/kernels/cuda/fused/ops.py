@@ -1,0 +1,83 @@
+"""Launches the fused kernels of long rows: MLA's attention, the indexer's selection, and sampling."""
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from target.batch import PAGE_SIZE
+from target.kernels.cuda.arguments import strided
+from target.kernels.cuda.fused import latent, radix
+from target.kernels.cuda.fused.mixture_ops import MixtureFusions
+
+LATENT_ROWS = 128  # rows that attend at a time, which bounds the splits' working memory
+WIDEST_LATENT = 512  # whose sums still fit in registers
+LONG_ROW = 8192  # past this many positions or tokens, programs share a row
+SELECTED_ROWS = 32  # more rows than these fill the GPU with one program each
+
+
+class TritonFusions(MixtureFusions):
+    """All the fused operations of a GPU. One that its kernel cannot take runs as its plain operations."""
+
+    def latent_attention(
+        self,
+        q: Tensor,
+        pool: Tensor,
+        width: int,
+        pages: Tensor,
+        ranges: Tensor,
+        scale: float,
+        selection: Tensor | None,
+        narrow: bool,
+    ) -> Tensor:
+        ops, (count, heads, dim), tiles = self.ops, q.shape, self.ops.tiles_for("latent_attention")
+        widest = WIDEST_LATENT // 4 if ops.exact and not ops.interpreted else WIDEST_LATENT  # without tensor cores
+        if width == dim or width > widest:
+            return super().latent_attention(q, pool, width, pages, ranges, scale, selection, narrow)
+        splits, most = tiles.splits if selection is None else tiles.latent_splits, min(count, LATENT_ROWS)
+        out = self._empty(narrow, count, heads, width)
+        members = max(16, min(tiles.latent_members, next_power_of_2(heads)))
+        parts, totals = self._empty(not ops.exact, most, heads, splits, width), ops.empty(most, heads, splits, 2)
+        for start in range(0, count, LATENT_ROWS):
+            some, n = slice(start, start + LATENT_ROWS), min(LATENT_ROWS, count - start)
+            chosen = (None, 0) if selection is None else (selection[some], selection.shape[1])
+            ops.launch(
+                latent.attend_latents,
+                (splits, cdiv(heads, members), n),
+                *(parts, totals, q[some], pool, *strided(pages)[:2], *strided(ranges[some])[:2], *chosen, float(scale)),
+                *(heads, width, dim - width, ops.precision(), splits, tiles.span, members),
+                num_warps=8,
+                num_stages=1,
+            )
+            arguments = out[some], parts, totals, n * heads, width, splits, tiles.heads
+            ops.launch(latent.merge_latents, (cdiv(n * heads, tiles.heads),), *arguments)
+        return out
+
+    def index(self, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, ranges: Tensor, top_k: int) -> Tensor:
+        ops, count, room, tiles = self.ops, len(q), pages.shape[1] * PAGE_SIZE, self.ops.tiles_for("index")
+        if room <= max(LONG_ROW, top_k) or count > SELECTED_ROWS:
+            return super().index(q, weights, keys, pages, ranges, top_k)
+        ranks, grid = ops.ranks(q, weights, keys, pages, ranges, top_k), (tiles.chunks, count)
+        counts, spoilt = (ops.empty(count, *shape, dtype=torch.int32) for shape in ((4, tiles.chunks, 256), grid[:1]))
+        arguments, sizes = (counts, spoilt, ranks, room, *strided(ranges)[:2], top_k), (tiles.chunks, 2 * tiles.block)
+        for byte in range(4):
+            self._launch("index", radix.count_ranks, grid, *arguments, byte, *sizes)
+        out = ops.empty(count, top_k, dtype=torch.int64)
+        self._launch("index", radix.write_selection, grid, out, *arguments, *sizes)
+        return out
+
+    def sample(self, logits: Tensor, filters: Tensor, keys: Tensor, ids: Tensor | None = None) -> Tensor:
+        ops, (count, n), tiles = self.ops, logits.shape, self.ops.tiles_for("sample")
+        if n <= LONG_ROW:
+            return super().sample(logits, filters, keys, ids)
+        counts = ops.empty(count, 4, tiles.chunks, 256, dtype=torch.int32)
+        notes, out = (
+            ops.empty(count, radix.NOTES.value, tiles.chunks, dtype=torch.int32),
+            ops.empty(count, dtype=torch.int64),
+        )
+        grid, row, sizes = (tiles.chunks, count), (*strided(logits)[:2], filters), (tiles.chunks, tiles.block)
+        for byte in range(4):
+            self._launch("sample", radix.count_logits, grid, counts, notes, *row, n, byte, *sizes)
+        self._launch("sample", radix.race_chunks, grid, notes, counts, *row, *strided(keys)[:2], ids, n, *sizes)
+        self._launch("sample", radix.weigh_chunks, grid, notes, *row, n, *sizes)
+        self._launch("sample", radix.choose_token, (1, count), out, notes, *row, *strided(keys)[:2], ids, n, *sizes)
+        return out

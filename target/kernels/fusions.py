@@ -1,0 +1,203 @@
+"""Runs of operations that a GPU does in fewer launches, or over more programs.
+
+Here each is made of the plain operations. That is its reference, what a CPU runs, and what a GPU falls back on.
+Where `narrow` is set, only products that round to bfloat16 read the result, so a back end may round it at once.
+"""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from torch import Tensor
+
+from target.kernels.matrix import Matrix
+
+if TYPE_CHECKING:
+    from target.kernels.reference import Kernels
+
+
+class Sum(NamedTuple):
+    """Rows whose terms are not yet added. Whatever reads them adds the terms, in this order."""
+
+    segments: Tensor  # [rows, segments, dim]: a product's sums over runs of its inputs
+    add: Tensor | None = None  # [rows, dim]
+    experts: Tensor | None = None  # [rows, top_k, dim]
+    weights: Tensor | None = None  # [rows, top_k], of the experts
+
+
+Rows = Tensor | Sum
+
+
+class HeadNorms(NamedTuple):
+    """The RMS norms of each query head and each key head."""
+
+    query: Tensor
+    key: Tensor
+    eps: float
+
+
+class Slots(NamedTuple):
+    """Where a step's keys and values are cached."""
+
+    keys: Tensor
+    values: Tensor
+    slots: Tensor
+
+
+class Routing(NamedTuple):
+    """The arguments of `Kernels.route` that follow the logits."""
+
+    bias: Tensor | None
+    top_k: int
+    scale: float
+    normalise: bool
+
+
+class Routed(NamedTuple):
+    """A layer's routed experts. Under tensor parallelism they are only those from the id `first` on."""
+
+    gate_up: Matrix
+    down: Matrix
+    first: int | None = None
+
+
+class Schedule(NamedTuple):
+    """The (row, choice) pairs, gathered by expert into tiles."""
+
+    tiles: Tensor  # their count, then for each its expert and its pairs plus one, with zeros for none
+    size: int  # pairs in a tile
+
+    @staticmethod
+    def length(pairs: int, groups: int, size: int) -> int:
+        """Returns how many numbers `tiles` needs. An expert fills all its tiles but one."""
+        return 1 + min(pairs, groups + pairs // size) * (1 + size)
+
+    @property
+    def room(self) -> int:
+        """The most tiles that there can be."""
+        return self.tiles.numel() // (1 + self.size)
+
+
+class Rounded(NamedTuple):
+    """Inputs in 8 bits, in the order of the kernel that reads them."""
+
+    levels: Tensor  # [rows, runs, 256]
+    scales: Tensor  # [rows, runs]
+
+
+class Dispatch(NamedTuple):
+    """A router's choices, and what was made ready beside them."""
+
+    ids: Tensor
+    weights: Tensor
+    shared: Tensor | None = None  # the shared expert's activations
+    schedule: Schedule | None = None
+    rounded: Rounded | None = None
+
+
+class Fusions:
+    """The fused operations, each as a run of a back end's plain ones."""
+
+    def __init__(self, ops: "Kernels") -> None:
+        self.ops = ops
+
+    def narrows(self, *readers: Matrix) -> bool:
+        """Returns whether products with all these matrices round their inputs to bfloat16."""
+        return False
+
+    def total(self, x: Rows) -> Tensor:
+        if isinstance(x, Tensor):
+            return x
+        total, *others = x.segments.unbind(1)
+        for term in others if x.add is None else (*others, x.add):
+            total = self.ops.add(total, term)
+        return total if x.experts is None or x.weights is None else self.ops.mix(x.experts, x.weights, total)
+
+    def project(self, x: Tensor, matrix: Matrix, add: Tensor | None = None) -> Rows:
+        return self.ops.linear(x, matrix, add)
+
+    def add_norm(self, x: Rows, weight: Tensor, eps: float, narrow: bool) -> tuple[Tensor, Tensor]:
+        """Returns the rows, and their RMS norm."""
+        total = self.total(x)
+        return total, self.ops.rms_norm(total, weight, eps)
+
+    def activate(self, x: Rows, narrow: bool) -> Tensor:
+        return self.ops.swiglu(self.total(x))
+
+    def heads(
+        self,
+        qkv: Rows,
+        counts: tuple[int, int],
+        norms: HeadNorms | None,
+        angles: Tensor,
+        interleaved: bool,
+        cache: Slots | None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns GQA's rotated queries and keys, and its values. `counts` has the query heads and the key heads."""
+        ops, sizes = self.ops, [*counts, counts[1]]
+        q, k, v = self.total(qkv).unflatten(1, (sum(sizes), -1)).split(sizes, 1)
+        if norms:
+            q, k = ops.rms_norm(q, norms.query, norms.eps), ops.rms_norm(k, norms.key, norms.eps)
+        q, k = ops.rope(q, angles, interleaved), ops.rope(k, angles, interleaved)
+        if cache:
+            ops.store(cache.keys, cache.slots, k)
+            ops.store(cache.values, cache.slots, v)
+        return q, k, v
+
+    def latents(
+        self, x: Rows, norms: HeadNorms, angles: Tensor, interleaved: bool, pool: Tensor, slots: Tensor, narrow: bool
+    ) -> Tensor:
+        """Caches MLA's normed latent and rotated key, and returns the normed query latent. x has all three."""
+        ops, sizes = self.ops, [len(norms.key), 2 * angles.shape[2]]
+        q_latent, latent, key = self.total(x).split([len(norms.query), *sizes], 1)
+        latents, keys = pool.split(sizes, 2)
+        ops.store(latents, slots, ops.rms_norm(latent, norms.key, norms.eps)[:, None])
+        ops.store(keys, slots, ops.rope(key[:, None], angles, interleaved))
+        return ops.rms_norm(q_latent, norms.query, norms.eps)
+
+    def absorb(self, q: Rows, key: Matrix | None, heads: int, angles: Tensor, interleaved: bool) -> Tensor:
+        """Returns MLA's queries for the cache's rows: each head times its key matrix, and then its rotated end."""
+        ops, rope = self.ops, 2 * angles.shape[2]
+        whole = self.total(q).unflatten(1, (heads, -1))
+        plain, turned = whole.split([whole.shape[2] - rope, rope], 2)
+        return ops.concat([ops.grouped(plain, key) if key else plain, ops.rope(turned, angles, interleaved)])
+
+    def latent_attention(
+        self,
+        q: Tensor,
+        pool: Tensor,
+        width: int,
+        pages: Tensor,
+        ranges: Tensor,
+        scale: float,
+        selection: Tensor | None,
+        narrow: bool,
+    ) -> Tensor:
+        """Attends to a pool whose keys' first `width` numbers are also its values."""
+        return self.ops.attention(q, pool, pool[..., :width], pages, ranges, scale, selection)
+
+    def per_head(self, x: Tensor, matrices: Matrix, narrow: bool) -> Tensor:
+        return self.ops.grouped(x, matrices)
+
+    def scores(self, x: Tensor, router: Matrix, beside: Matrix | None) -> tuple[Tensor, Rows | None]:
+        """Returns the router's logits, and the product with the shared expert's first matrix."""
+        return self.ops.linear(x, router), self.project(x, beside) if beside else None
+
+    def dispatch(
+        self, x: Tensor, logits: Tensor, routing: Routing, shared: Rows | None, narrow: bool, experts: Routed | None
+    ) -> Dispatch:
+        """Routes, and activates the shared expert. A back end may also prepare for `experts` to read x."""
+        return Dispatch(*self.ops.route(logits, *routing), None if shared is None else self.activate(shared, narrow))
+
+    def routed(self, x: Tensor, experts: Routed, dispatch: Dispatch, gated: bool) -> Tensor:
+        """Returns the chosen experts' activations for x if `gated`, or else their outputs for those activations."""
+        if gated:
+            return self.ops.swiglu(self.ops.grouped(x[:, None], experts.gate_up, dispatch.ids, experts.first))
+        return self.ops.grouped(x, experts.down, dispatch.ids, experts.first)
+
+    def mixed(self, experts: Tensor, weights: Tensor, onto: Rows) -> Rows:
+        return self.ops.mix(experts, weights, self.total(onto))
+
+    def index(self, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, ranges: Tensor, top_k: int) -> Tensor:
+        return self.ops.index(q, weights, keys, pages, ranges, top_k)
+
+    def sample(self, logits: Tensor, filters: Tensor, keys: Tensor, ids: Tensor | None = None) -> Tensor:
+        return self.ops.sample(logits, filters, keys, ids)
