@@ -94,6 +94,10 @@ class Gpus(Hardware):
         return sorted(roomiest, key=lambda device: self.free[device].memory // GIB)
 
     @property
+    def offloads(self) -> bool:
+        return not self.shared
+
+    @property
     def rooms(self) -> list[int]:
         """The usable bytes of each GPU. Any that `count` adds to this machine's are like its largest."""
         own = [self.free[device].usable for device in self.devices]
@@ -117,7 +121,8 @@ def describe_gpus(devices: list[torch.device]) -> Gpus:
     for problem in problems:
         log.warning("%s It is left out.", problem)
     roomiest = max(free.values(), key=lambda gpu: gpu.memory)
-    return Gpus("cuda", roomiest.label, True, roomiest.memory_gib, len(free), free=free, shared=shared)
+    host = Hardware().memory / GIB
+    return Gpus("cuda", roomiest.label, True, roomiest.memory_gib, len(free), host_gib=host, free=free, shared=shared)
 
 
 def architecture_of(device: torch.device) -> str:

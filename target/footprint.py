@@ -25,6 +25,7 @@ class Footprint:
     floats: int = 0  # activation floats per token
     experts: int = 0  # how many of the weights' bytes are routed experts'
     repeated: int = 0  # bytes that are used twice in place, and that a GPU therefore holds twice
+    expert_matrix: int = 0  # the stored bytes of a routed expert's largest matrix
 
     @property
     def weights(self) -> int:
@@ -34,7 +35,7 @@ class Footprint:
 def weigh(
     weights: Iterable[tuple[str, Weight]], packing: Packing, pools: Pools | None = None, floats: int = 0
 ) -> Footprint:
-    mapped, copied, experts = [], 0, 0
+    mapped, copied, experts, largest = [], 0, 0, 0
     for name, weight in weights:
         kind, inputs = weight.kind, weight.shape[-1]
         split = name.endswith("kv_b_proj.weight")  # into two stacks, in memory
@@ -51,9 +52,9 @@ def weigh(
         else:
             mapped.append(weight)
         if ".experts." in name:
-            experts += size
+            experts, largest = experts + size, max(largest, weight.size)
     cache = CACHE_BYTES[packing.cache] * sum(heads * dim for heads, dim in pools or ())
-    return Footprint(tuple(mapped), copied, cache, floats, experts)
+    return Footprint(tuple(mapped), copied, cache, floats, experts, expert_matrix=largest)
 
 
 def weigh_target(architecture: Architecture, weights: Mapping[str, Weight], packing: Packing) -> list[Footprint]:

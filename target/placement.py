@@ -14,7 +14,7 @@ GIB = 1 << 30
 RESERVE_SHARE = 0.05
 LEAST_GPU_RESERVE, GPU_RESERVE, HOST_RESERVE = GIB, 4 * GIB, GIB // 2
 MOST_GPUS = 1024
-LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"  # a container's memory limit
+CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def amount(size: int) -> str:
@@ -22,10 +22,15 @@ def amount(size: int) -> str:
 
 
 def host_memory() -> int:
+    """Returns this computer's memory, or the least limit of this process's control group and those above it."""
     sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for file in LIMITS:
-        with suppress(OSError, ValueError):
-            sizes.append(int(Path(file).read_text()))
+    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers in ("", "memory"):  # the first is version 2
+            for folder in (own := Path(group.lstrip("/")), *own.parents):
+                with suppress(OSError, ValueError):
+                    name = "memory.limit_in_bytes" if controllers else "memory.max"
+                    sizes.append(int((CGROUPS / controllers / folder / name).read_text()))
     return min(sizes)
 
 
@@ -50,11 +55,14 @@ class Hardware:
     tflops: float | None = None
     link_gbs: float = 32
     link_us: float = 10
+    host_gib: float | None = None  # the memory beside the GPUs. With no GPU, it replaces `memory_gib`
+    host_bandwidth_gbs: float | None = None
+    disk_gbs: float | None = None
 
     def __post_init__(self) -> None:
         check_least("hardware.count", self.count, 1)
         check_least("hardware.memory_gib", self.memory_gib, 0.001)
-        for name in ("bandwidth_gbs", "tflops", "link_gbs", "link_us"):
+        for name in ("bandwidth_gbs", "tflops", "link_gbs", "link_us", "host_gib", "host_bandwidth_gbs", "disk_gbs"):
             check_range(f"hardware.{name}", getattr(self, name), 0 if name == "link_us" else 0.001, 1e9)
         if self.count > MOST_GPUS or self.memory_gib == float("inf"):
             raise UserError(f"Describe at most {MOST_GPUS} GPUs (hardware.count), each of a finite size.")
@@ -64,7 +72,18 @@ class Hardware:
     @property
     def memory(self) -> int:
         """The bytes of memory on each device."""
-        return host_memory() if self.memory_gib is None else int(self.memory_gib * GIB)
+        gib = self.memory_gib if self.card else self.host_gib or self.memory_gib
+        return host_memory() if gib is None else int(gib * GIB)
+
+    @property
+    def host(self) -> "Hardware | None":
+        """The computer that holds the GPUs, if its memory is known."""
+        return Hardware(memory_gib=self.host_gib) if self.card and self.host_gib else None
+
+    @property
+    def offloads(self) -> bool:
+        """Whether what the GPUs cannot hold goes to the host unasked."""
+        return self.host is not None
 
     @property
     def reserve(self) -> int:

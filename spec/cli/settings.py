@@ -181,6 +181,12 @@ class OffloadSettings:
 
     experts: int | None = None
     layers: int | None = None
+    cache_gib: float | None = None
+
+    def __post_init__(self) -> None:
+        check_least("offload.experts", self.experts, 0)
+        check_least("offload.layers", self.layers, 0)
+        check_range("offload.cache_gib", self.cache_gib, 1e-9, 1e9)
 
 
 @dataclass
@@ -288,8 +294,6 @@ class Settings:
         check_device(self.device)
         choose_cache(self.target, self.cache.dtype)
         check_choice("split", self.split, ["layers", "heads"])
-        for name, count in vars(self.offload).items():
-            check_least(f"offload.{name}", count, 0)
         for name in ("threads", "repeats", "prefill_chunk"):
             check_least(name, getattr(self, name), 1)
         check_least("peer.k", self.peer.k, 1)
@@ -344,10 +348,12 @@ class Settings:
             )
 
     def machine(self, group: ProcessGroup | None = None) -> Machine:
-        offload = self.offload.experts, self.offload.layers
+        experts, layers, cache = offload = self.offload.experts, self.offload.layers, self.offload.cache_gib
         if group and any(offload):
             raise UserError("`offload` is for one process. Under torchrun each rank's share stays on its device.")
-        return Machine(self.kernels, self.threads, self.device, self.overcommit, *offload, self.split, group)
+        return Machine(
+            self.kernels, self.threads, self.device, self.overcommit, experts, layers, self.split, group, cache
+        )
 
     def sampling(self) -> Sampling:
         names = "max_new_tokens temperature top_k top_p seed stop stop_ids ignore_eos".split()

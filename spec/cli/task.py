@@ -114,7 +114,7 @@ TASKS = {
     "predict": Task(
         "experiments.tasks.predict",
         "Forecasts the speedup, with no weights",
-        f"{MODELS} split kernels threads predict.*",
+        f"{MODELS} split kernels threads offload.* predict.*",
         modelled=True,
     ),
     "doctor": Task(

@@ -144,14 +144,8 @@ CASES = [
     Case("predict.context", in_task("plan"), "task=plan takes `context`", True),
     Case("context plan.requests", in_task("predict"), "task=predict takes predict.context and predict.requests", True),
     Case(
-        "offload.*",
-        lambda s: s.task == "predict" and any(vars(s.offload).values()),
-        "task=predict does not model offloading",
-        True,
-    ),
-    Case(
-        "offload.*",
-        lambda s: s.task == "plan" and not s.hardware.card and any(vars(s.offload).values()),
+        "offload.experts offload.layers",
+        lambda s: s.kind.modelled and not s.hardware.card and (s.offload.experts or s.offload.layers),
         "it keeps weights off a GPU, and `hardware` names none, such as h200",
         True,
     ),
@@ -191,6 +185,7 @@ CASES = [
         "this drafter has no files of its own",
         True,
     ),
+    Case("server.cache_gib", lambda s: s.kind.serves and not s.server.cache_dir, "it limits server.cache_dir"),
     Case("split", lambda s: not (s.kind.modelled or launched()), "it is for the ranks that torchrun starts", True),
     # Drafters and policies
     Case("drafter.path drafter._target_", has_no_drafter, "drafter=none loads no drafter", True),

@@ -8,8 +8,9 @@ from typing import NamedTuple, cast
 import torch
 
 from spec.engine.options import EngineOptions
-from spec.loading.memory import NO_OFFLOAD, MemoryEstimate, Offload, Plan, advice, check_fit
+from spec.loading.memory import MemoryEstimate, advice, check_fit
 from spec.loading.options import Machine
+from spec.loading.plan import NO_OFFLOAD, Plan
 from spec.loading.repacking import choose_repack, repacked_for, room_on
 from target.devices import CPU, ON_CPU, TRITON, Gpus, describe_gpus, find_devices
 from target.errors import UserError
@@ -17,7 +18,8 @@ from target.kernels.matrix import Packing, Repack
 from target.kernels.reference import Kernels
 from target.kernels.select import select_kernels, triton_problem
 from target.models.target import Places
-from target.placement import Hardware, amount
+from target.offload.cache import ExpertCache
+from target.placement import GIB, Hardware, amount
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +28,7 @@ class DeviceMap(NamedTuple):
     """The devices that hold the target, and how the part on the CPU is kept."""
 
     devices: list[torch.device]  # the last has the head and the drafter
-    plan: Plan | None = None  # None where one device holds everything
+    plan: Plan | None = None  # None where the CPU's memory holds everything
     resident: bool = True  # whether what stays on the CPU fits in its memory
     repack: Repack = False  # how the weights that stay on the CPU are repacked
 
@@ -38,17 +40,21 @@ class DeviceMap(NamedTuple):
             return own[0], Places()
         if self.plan.prefill_chunk and not own[-1].interpreted:
             own[-1].prefill_chunk = self.plan.prefill_chunk
-        host = cache(lambda: select_kernels("auto", machine.threads, exact, CPU, stored))
+        gpus, offload = self.plan.hardware.card, self.plan.offload
+        host = cache(lambda: select_kernels("auto", machine.threads, exact, CPU, stored) if gpus else own[0])
         layers = {n: kernels for kernels, device in zip(own, self.plan.devices, strict=True) for n in device.layers}
-        experts = {n: host() for n in range(self.plan.offload.experts)}
-        return own[-1], Places({n: layers.get(n) or host() for n in range(depth)}, experts)
+        layers = {n: layers.get(n) or host() for n in range(depth)}
+        experts = {n: host() for n in range(offload.experts)}
+        return own[-1], Places(layers, experts, expert_cache=ExpertCache(offload.cache) if offload.cache else None)
 
 
 def on_cpu(
     estimate: MemoryEstimate, options: EngineOptions, machine: Machine, devices: list[torch.device]
 ) -> DeviceMap:
+    """The repacking is chosen as if no expert were on disk, as it changes the rounding and the cache must not."""
     estimate = repacked_for(estimate, options, Hardware())
-    return DeviceMap(devices, None, check_fit(estimate, options, machine.overcommit), estimate.resolved.packing.repack)
+    plan, resident = check_fit(estimate, options, machine)
+    return DeviceMap(devices, plan if plan.disk else None, resident, estimate.resolved.packing.repack)
 
 
 def working_gpus(devices: list[torch.device], machine: Machine) -> Gpus:
@@ -61,10 +67,11 @@ def working_gpus(devices: list[torch.device], machine: Machine) -> Gpus:
 def map_devices(wanted: MemoryEstimate, options: EngineOptions, machine: Machine) -> DeviceMap:
     """Uses as few GPUs as will hold the models. If all are too few, experts and then whole layers stay on the CPU."""
     resolved = wanted.resolved
-    devices, depth = find_devices(machine.device, machine.kernels), resolved.architecture.depth
-    asked = Offload(min(machine.offload_experts or 0, depth), min(machine.offload_layers or 0, depth))
+    devices = find_devices(machine.device, machine.kernels)
+    asked = machine.offload_experts or machine.offload_layers
     # Triton's interpreter counts as one GPU with unlimited memory.
-    gpus = Gpus(card=True, memory_gib=1 << 20, free={CPU: Hardware(card=True, memory_gib=1 << 20)})
+    unlimited = Hardware(card=True, memory_gib=1 << 20)
+    gpus = Gpus(card=True, memory_gib=unlimited.memory_gib, host_gib=Hardware().memory / GIB, free={CPU: unlimited})
     if devices[0].type == "cuda":
         try:
             gpus = working_gpus(devices, machine)
@@ -74,28 +81,21 @@ def map_devices(wanted: MemoryEstimate, options: EngineOptions, machine: Machine
             log.warning("%s: %s", ON_CPU, error)
             devices = [CPU]
     if devices[0].type != "cuda" and machine.kernels not in TRITON:
-        if asked != NO_OFFLOAD:
+        if asked:
             raise UserError("`offload` keeps part of a model off the GPUs, and this run uses none. Drop it.")
         return on_cpu(wanted, options, machine, devices)
 
     estimate = wanted.repacked(False)
-    plans = (estimate.plan(options, replace(gpus, count=count), asked) for count in range(1, gpus.count + 1))
-    plan = next((plan for plan in plans if not plan.shortfall), None)
-    if plan is None and (machine.offload_experts, machine.offload_layers) == (None, None) and not gpus.shared:
-        plan = estimate.offloaded(options, gpus)
-    if plan is None:
-        problem = f"{resolved.label}: {estimate.plan(options, gpus, asked).verdict()}"
-        if machine.device != "auto" or asked != NO_OFFLOAD or machine.kernels in TRITON:
-            raise UserError(f"{problem}\n{advice(estimate.remedies(options, gpus))}")
+    plans = (estimate.place(options, replace(gpus, count=count), machine) for count in range(1, gpus.count))
+    plan = next((plan for plan in plans if not plan.shortfall and (asked or plan.offload == NO_OFFLOAD)), None)
+    plan = plan or estimate.place(options, gpus, machine)
+    problem = f"{resolved.label}: {plan.verdict()}"
+    if plan.shortfall and machine.device == "auto" and not asked and machine.kernels not in TRITON:
         log.warning("%s %s.", problem, ON_CPU)
         return on_cpu(wanted, options, machine, [CPU])
+    if plan.shortfall or (plan.host_shortfall and not machine.overcommit):
+        raise UserError(f"{problem}\n{advice(estimate.remedies(options, gpus))}")
 
-    short = plan.host - Hardware().usable
-    if short > 0 and not machine.overcommit:
-        raise UserError(
-            f"{resolved.label}: {estimate.plan(options, gpus).verdict()}\nThe rest does not fit the CPU's memory "
-            f"either: that is {amount(short)} short.\n{advice(estimate.remedies(options, gpus))}"
-        )
     devices = cast(Gpus, plan.hardware).devices[-len(plan.devices) :]
     for device, held in zip(devices, plan.devices, strict=True):
         log.info("Memory: %s holds %d layers in at most %s.", device, len(held.layers), amount(held.total))
@@ -103,7 +103,7 @@ def map_devices(wanted: MemoryEstimate, options: EngineOptions, machine: Machine
     if (offload := plan.offload) != NO_OFFLOAD:
         log.warning("The CPU keeps %s (%s), which slows every step.", offload.describe(), amount(plan.host))
         repack = repack and choose_repack(
-            lambda choice: wanted.repacked(choice).plan(options, gpus, offload).host,
+            lambda choice: wanted.repacked(choice).plan(options, gpus, offload._replace(cache=0)).host,
             room_on(Hardware()),
         )
-    return DeviceMap(devices, plan, short <= 0, repack)
+    return DeviceMap(devices, plan, plan.fits, repack)

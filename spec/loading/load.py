@@ -91,6 +91,10 @@ def load_native(
     if machine.group:
         return lead(resolved, options, machine, paired), False  # each rank reads its own share in
     device_map = map_devices(MemoryEstimate(resolved, paired), options, machine)
+    if device_map.plan and device_map.plan.disk:
+        log.info("Memory: %s", device_map.plan.elsewhere()[-1])
+    elif machine.offload_cache_gib:
+        log.warning("offload.cache_gib has no effect: the CPU has none of this model's routed experts.")
     kernels, places = device_map.build(machine, resolved.packing, architecture.depth)
     repack = affordable(device_map.repack, resolved, kernels)
     weights = Loader(resolved.checkpoint.weights, kernels, resolved.packing.quant, repack)
@@ -100,7 +104,7 @@ def load_native(
 
 
 def adapt(resolved: ResolvedOptions, machine: Machine) -> Target:
-    if machine.group or machine.offload_experts or machine.offload_layers:
+    if machine.group or machine.offload_experts or machine.offload_layers or machine.offload_cache_gib:
         raise UserError(
             "A target that transformers runs takes one process and one device. Drop torchrun and `offload`."
         )

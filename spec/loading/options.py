@@ -66,6 +66,7 @@ class Machine:
     offload_layers: int | None = None
     split: str = "layers"
     group: ProcessGroup | None = None
+    offload_cache_gib: float | None = None
 
 
 def conf_folder() -> Path:

@@ -23,7 +23,9 @@ def room_on(hardware: Hardware) -> int:
 
     Unlike a mapped file, a copy cannot give way to other programs, so on this machine it must fit beside them.
     """
-    return min(hardware.usable, free_host_memory()) if hardware.memory_gib is None else hardware.usable
+    return (
+        min(hardware.usable, free_host_memory()) if not (hardware.memory_gib or hardware.host_gib) else hardware.usable
+    )
 
 
 def choose_repack(needed: Callable[[Repack], int], room: int) -> Repack:

@@ -9,9 +9,10 @@ from drafter.base import Drafter, Proposal
 from spec.engine.request import Request
 from spec.policy.base import USUAL_NODES, Fixed, Planner, StepResult, check_nodes
 from spec.policy.calibration import Calibration
-from spec.policy.costs import POINT_RATE, Curve, Load, Profile, identity_of, load_of
+from spec.policy.costs import POINT_RATE, Curve, Load, Profile, Waits, identity_of, load_of
 from target.batch import MOST_NODES
 from target.models.target import Target
+from target.offload.cache import ExpertCache
 
 MEMORY, BOLDEST = 40, 0.2  # steps over which a position's statistics fade, and the most weight that one round gets
 FIRST_ROUNDS = 6  # rounds under a new load before drafting may pause
@@ -95,7 +96,8 @@ class PositionStats:
 class LoadStats:
     """What has been seen under one load."""
 
-    target: Curve  # includes the host's time
+    target: Curve  # includes the host's time, but no wait for experts on disk
+    waits: Waits = field(default_factory=Waits)
     drafter: Curve = field(default_factory=Curve)
     positions: dict[int, PositionStats] = field(default_factory=lambda: defaultdict(PositionStats))
     verifying: list[float] = field(default_factory=list)  # the two curves and the best depth, as last revised
@@ -167,6 +169,7 @@ class AutoPlanner(Planner):
 
     load: Load  # the last step's, and its statistics
     stats: LoadStats
+    expert_cache: ExpertCache | None = None
 
     def __init__(self) -> None:
         self.profile = Profile()
@@ -177,7 +180,7 @@ class AutoPlanner(Planner):
         self.count = self.spacing = 1
 
     def bind(self, target: Target) -> None:
-        self.profile = Profile(identity_of(target))
+        self.profile, self.expert_cache = Profile(identity_of(target)), target.expert_cache
 
     def _calibration(self, request: Request) -> Calibration:
         return self.calibrations[request.rule.name, round(request.sampling.temperature * 4) / 4, self.branching]
@@ -236,7 +239,8 @@ class AutoPlanner(Planner):
         self.revising = self.probing or not settled or stats.passed(REVISE) or len(stats.verifying) != most + 1
         stats.drafted_at = stats.steps
         if self.revising:
-            stats.verifying = stats.target.table(most, TREND if self.count > 2 or load[1] >= LONG else 0)
+            table = stats.target.table(most, TREND if self.count > 2 or load[1] >= LONG else 0)
+            stats.verifying = [seconds + stats.waits.of(self.count * rows) for rows, seconds in enumerate(table, 1)]
             stats.drafting = stats.drafter.table(most)
         if self.probing:
             self.drafts = min(1 if crowded else PROBE_DRAFTS, most)
@@ -284,7 +288,9 @@ class AutoPlanner(Planner):
         if not verified:
             stats.plain_at = stats.steps
         if seconds:
-            sample = verified / len(rounds) if verified else 0, seconds.target + seconds.host
+            waits = self.expert_cache.waits() if self.expert_cache else []
+            stats.waits.add(waits)
+            sample = verified / len(rounds) if verified else 0, seconds.target + seconds.host - sum(waits)
             if stats.steps > stats.patience and stats.target.refuted_by(*sample):
                 return self._measure_again()
             stats.target.add(*sample, CLOSE_RATE if stats.close and not self.paused else POINT_RATE)

@@ -6,6 +6,7 @@ import json
 import logging
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
@@ -27,6 +28,7 @@ OUTLIER, PACE_RATE, POINT_RATE = 0.25, 0.3, 0.04
 REFUTING = (
     1.5  # a step this many times as fast as a curve predicts shows that the machine was busy when it was measured
 )
+WAIT_RATE = 0.05
 SHORT_CONTEXT = 256
 SAVE_SECONDS = 10
 
@@ -93,6 +95,30 @@ class Curve:
         self.points[at], self.last = self.points[at] * math.exp(rate * error), at
 
 
+class Waits:
+    """The seconds that each further row of a step waits for experts on disk.
+
+    A step's misses vary too much for a `Curve`, which takes a fast step for the truth. But each step shows which row
+    first needed each missing expert, and so what every narrower step would have waited.
+    """
+
+    def __init__(self) -> None:
+        self.seconds: list[float] = []  # by row
+        self.samples: list[int] = []
+
+    def add(self, waits: Sequence[float]) -> None:
+        new = len(waits) - len(self.seconds)
+        self.seconds += [0.0] * new
+        self.samples += [0] * new
+        for row, seconds in enumerate(waits):
+            self.samples[row] += 1
+            self.seconds[row] += (seconds - self.seconds[row]) * max(WAIT_RATE, 1 / self.samples[row])
+
+    def of(self, rows: int) -> float:
+        """Returns a step's wait. A row past the measured ones is given none, so that it is tried."""
+        return sum(self.seconds[:rows])
+
+
 def identity_of(target: Target) -> dict[str, Any]:
     """Returns everything that decides a step's cost."""
     weights = target.checkpoint.weights.values()
@@ -104,6 +130,7 @@ def identity_of(target: Target) -> dict[str, Any]:
         "devices": [name_of(ops.device) for ops in target.piecewise.back_ends],
         "layers": [len(stage.layers) for stage in target.stages],
         "target": [target.label, target.quant, target.weights.repack, sum(weight.size for weight in weights)],
+        **({"expert_cache": target.expert_cache.size} if target.expert_cache else {}),
     }
 
 

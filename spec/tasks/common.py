@@ -4,7 +4,7 @@ import json
 import logging
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -116,6 +116,7 @@ def about(engine: Engine, settings: Settings) -> dict[str, Any]:
             "threads": target.kernels.threads,
             "devices": sorted({name_of(ops.device) for ops in target.piecewise.back_ends}),
             "ranks": target.link.ranks,
+            **({"expert_cache": asdict(target.expert_cache.counts)} if target.expert_cache else {}),
         },
         "drafter": about_drafter(engine.drafter),
         "k": engine.k,

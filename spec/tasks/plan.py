@@ -5,7 +5,8 @@ from dataclasses import asdict
 from spec.cli.settings import Settings
 from spec.engine.options import EngineOptions
 from spec.loading.load import stored_kinds
-from spec.loading.memory import NO_OFFLOAD, MemoryEstimate, Offload, Plan, advice
+from spec.loading.memory import MemoryEstimate, advice
+from spec.loading.plan import Plan
 from spec.loading.repacking import repacked_for
 from spec.results import folder as results
 from spec.tasks.common import out_folder, resolve_settings, say
@@ -17,26 +18,27 @@ GPUS_NOTE = "This is arithmetic on the headers. No GPU has confirmed it."
 
 
 def run(settings: Settings, group: ProcessGroup | None) -> None:
-    out, hardware, asked = out_folder(settings), settings.hardware, settings.offload
+    out, hardware = out_folder(settings), settings.hardware
     results.check_unused(out)
     options = EngineOptions(settings.context, settings.plan.requests, settings.prefill_chunk)
     resolved = resolve_settings(settings).under(settings.policy.build())
     if resolved.drafter and not resolved.drafter.fetch:
         settings.policy.build().check(resolved.drafter)
     estimate = repacked_for(MemoryEstimate(resolved), options, hardware)
-    offload = Offload(*(min(count or 0, resolved.architecture.depth) for count in (asked.experts, asked.layers)))
-    plan = estimate.plan(options, hardware, offload)
-    remedies = estimate.remedies(options, hardware) if plan.shortfall else []
+    plan = estimate.place(options, hardware, settings.machine())
+    remedies = [] if plan.fits else estimate.remedies(options, hardware)
     results.claim(out, asdict(settings))
     figures = {
         "kind": "modelled",
-        "fits": not plan.shortfall,
-        "shortfall_bytes": plan.shortfall,
+        "fits": plan.fits,
+        "shortfall_bytes": plan.shortfall + plan.host_shortfall,
         "remedies": remedies,
         "context": plan.context,
         "memory_bytes": hardware.memory,
         "reserve_bytes": hardware.reserve,
         "host_bytes": plan.host,
+        "disk_bytes": plan.disk,
+        "offload": {"experts": plan.offload.experts, "layers": plan.offload.layers, "cache_bytes": plan.offload.cache},
         "devices": [{"layers": list(device.layers), "bytes": device.needs} for device in plan.devices],
     }
     results.write_summary(out, asdict(settings), figures)
@@ -45,10 +47,8 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
     say(f"Target: {resolved.label}, {resolved.architecture.depth} layers, {stored}")
     say(f"Drafter: {resolved.drafter.label if resolved.drafter else 'none'}")
     say(f"Caches: {options.batch_size} x {plan.context:,} tokens, in {8 * CACHE_BYTES[resolved.packing.cache]} bits\n")
-    say("\n".join([*table(plan), "", plan.verdict()]))
-    if offload != NO_OFFLOAD:
-        say(f"The CPU keeps {offload.describe()}, in {amount(plan.host)} of its own memory.")
-    if plan.shortfall:
+    say("\n".join([*table(plan), "", plan.verdict(), *plan.elsewhere()]))
+    if not plan.fits:
         say(advice(remedies))
     for note in resolved.architecture.caveats() + ([GPUS_NOTE] if hardware.card else []):
         say(note)

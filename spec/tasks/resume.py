@@ -35,7 +35,7 @@ T = TypeVar("T")
 
 # Training times nothing, so it may go on elsewhere. Its seed is train.seed.
 FREE_IN_TRAINING = *FREE, *"seed device kernels threads split offload.experts offload.layers prefill_chunk".split()
-FREE_IN_TRAINING += "train.device", "train.precision"
+FREE_IN_TRAINING += "train.device", "train.precision", "offload.cache_gib"
 
 
 @dataclass

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from target.checkpoint.direct import DirectFile
 from target.checkpoint.kinds import DTYPES, dequantize, row_bytes
 
 PIECE = 1 << 22  # values that are expanded at a time
@@ -27,6 +28,10 @@ class File:
         """The file's mapping. It is read-only, so that the system sets no memory aside and can drop pages at will."""
         with self.path.open("rb") as file:
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    @cached_property
+    def direct(self) -> DirectFile:
+        return DirectFile(self.path)
 
 
 @dataclass(frozen=True, slots=True, eq=False, weakref_slot=True)

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from torch import Tensor
 
 from target.checkpoint.kinds import FLOATS, block_of, row_bytes
-from target.checkpoint.weight import Weight
+from target.checkpoint.weight import Weight, kind_of
 
 TILE = 16  # outputs that a repacked copy keeps together
 QUANTS = ["q8_0", "q4_0"]  # what floats can be packed to on loading
@@ -71,3 +71,8 @@ class Packing(NamedTuple):
         if copyable and self.repack and not (self.repack == "compact" and kind in WIDENED):
             return kind
         return "f32" if kind == "f64" else None
+
+    def kind_of_stack(self, stack: Stack) -> str | None:
+        """Returns the one type that all these matrices are copied into, or None if they stay in their file."""
+        found = {self.kind_of_copy(kind, stack[0].shape[1]) for kind in set(map(kind_of, stack))}
+        return found.pop() if len(found) == 1 else None

@@ -136,16 +136,12 @@ class Kernels(TreeKernels):
         return tuple(parts)
 
     def _join(self, stacks: Sequence[Stack], quant: str, repack: Repack) -> Matrix:
-        packing, kinds = Packing(quant, repack, self.exact), []
-        for stack in stacks:
-            stored = {kind_of(weight) for weight in stack}
-            found = {packing.kind_of_copy(kind, stack[0].shape[1]) for kind in stored}
-            kinds.append(found.pop() if len(found) == 1 else None)
+        kinds = [*map(Packing(quant, repack, self.exact).kind_of_stack, stacks)]
         if kinds[0] and len(set(kinds)) == 1:
             return (self._copy(stacks, kinds[0]),)
         return tuple(self._copy([s], kind) if kind else self._leave(s) for s, kind in zip(stacks, kinds, strict=True))
 
-    def _rounding(self, kind: str, copied: bool) -> int:
+    def rounding(self, kind: str, copied: bool) -> int:
         if self.exact or kind not in ROUNDING:
             return 0
         return COPY_ROUNDING if copied else ROUNDING[kind]
@@ -153,14 +149,14 @@ class Kernels(TreeKernels):
     def _copy(self, stacks: Sequence[Stack], kind: str) -> Part:
         joined = [torch.cat([round_weights(weight, kind) for weight in parts]) for parts in zip(*stacks, strict=True)]
         copy = (torch.stack(joined) if len(joined) > 1 else joined[0][None]).to(self.device, self.dtype)
-        return Part(copy.shape[1], copy.shape[2], self._rounding(kind, copied=True), copy, kind=kind)
+        return Part(copy.shape[1], copy.shape[2], self.rounding(kind, copied=True), copy, kind=kind)
 
     def _leave(self, stack: Stack) -> Part:
         (outputs, inputs), first = stack[0].shape, stack[0]
         if self.device.type != "cpu" or (isinstance(first, Tensor) and first.requires_grad):
             return self._copy([stack], kind_of(first))
         self.in_place.update(weights := [*map(Weight.of, stack)])
-        return Part(outputs, inputs, self._rounding(kind_of(first), copied=False), weights=weights)
+        return Part(outputs, inputs, self.rounding(kind_of(first), copied=False), weights=weights)
 
     def _product(self, x: Tensor, matrix: Matrix, group: int) -> Tensor:
         products = []

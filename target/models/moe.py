@@ -11,7 +11,9 @@ from target.checkpoint.loader import Loader
 from target.kernels.fusions import Dispatch, Routed, Routing, Rows
 from target.kernels.piecewise import PiecewiseCapture
 from target.kernels.reference import Kernels
-from target.models.layers import Mlp, under
+from target.models.layers import Mlp, Norm, under
+from target.offload.cache import ExpertCache
+from target.offload.experts import CachedExperts
 
 EXPERT_COUNTS = "num_local_experts", "num_experts"  # transformers reads either key
 
@@ -56,10 +58,11 @@ class ExpertSizes:
 
 
 class ExpertOffload(NamedTuple):
-    """The other back end that runs a layer's routed experts, and the capture that sends tensors to it."""
+    """The back end that runs a layer's routed experts, the capture that sends tensors to it, and any cache."""
 
     kernels: Kernels
     piecewise: PiecewiseCapture
+    cache: ExpertCache | None = None  # if the experts stay on disk
 
 
 class Experts:
@@ -67,6 +70,7 @@ class Experts:
 
     chosen: list[Tensor] | None = None  # while this is a list, it gains the ids that the router chooses
     narrow = False  # as the router reads float32
+    following: "tuple[Norm, Experts] | None" = None  # the next mixture and its input's norm, for prefetching
 
     def __init__(self, weights: Loader, sizes: ExpertSizes, offload: ExpertOffload | None = None) -> None:
         self.kernels, self.sizes, self.offload = weights.kernels, sizes, offload
@@ -77,13 +81,23 @@ class Experts:
         weights = replace(weights, kernels=offload.kernels) if offload else weights
         experts = [weights / "experts" / expert for expert in sizes.held or range(sizes.routed)]
         gate, up, down = ([expert.weight(f"{part}_proj") for expert in experts] for part in ("gate", "up", "down"))
-        self.routed = Routed(weights.join(gate, up), weights.join(down), sizes.held.start if sizes.held else None)
+        self.routed: Routed | CachedExperts
+        if offload and offload.cache:
+            self.routed = CachedExperts(weights, (gate, up, down), offload.cache)
+        else:
+            self.routed = Routed(weights.join(gate, up), weights.join(down), sizes.held.start if sizes.held else None)
+
+    def precede(self, norm: Norm, other: "Experts") -> None:
+        """Has this layer prefetch for the next, if both have their experts on disk and their routers together."""
+        if isinstance(self.routed, CachedExperts) and isinstance(other.routed, CachedExperts):
+            self.routed.following = other.routed
+            self.following = (norm, other) if other.kernels is self.kernels else None
 
     def __call__(self, x: Tensor, residual: Tensor) -> Rows:
         ops, fused, shared = self.kernels, self.kernels.fused, self.shared
         logits, gate_up = fused.scores(x, self.router, shared.gate_up if shared else None)
-        narrow, here = bool(shared and shared.narrow_inner), None if self.offload else self.routed
-        dispatch = fused.dispatch(x, logits, self.routing, gate_up, narrow, here)
+        here = self.routed if isinstance(self.routed, Routed) and not self.offload else None
+        dispatch = fused.dispatch(x, logits, self.routing, gate_up, bool(shared and shared.narrow_inner), here)
         if self.chosen is not None:
             self.chosen.append(dispatch.ids)
         onto = (
@@ -93,10 +107,22 @@ class Experts:
         )
         if not self.offload:
             return self._mix(ops, x, dispatch, onto)
-        there, piecewise = self.offload
-        x, ids, weights, onto = piecewise.send([x, dispatch.ids, dispatch.weights, fused.total(onto)], there)
-        return piecewise.send([there.fused.total(self._mix(there, x, Dispatch(ids, weights), onto))], ops)[0]
+        there, piecewise, _ = self.offload
+        leaving = [x, dispatch.ids, dispatch.weights, fused.total(onto), *self._foresee(residual)]
+        x, ids, weights, onto, *foreseen = piecewise.send(leaving, there)
+        return piecewise.send([there.fused.total(self._mix(there, x, Dispatch(ids, weights), onto, *foreseen))], ops)[0]
 
-    def _mix(self, ops: Kernels, x: Tensor, dispatch: Dispatch, onto: Rows) -> Rows:
-        inner = ops.fused.routed(x, self.routed, dispatch, True)
-        return ops.fused.mixed(ops.fused.routed(inner, self.routed, dispatch, False), dispatch.weights, onto)
+    def _foresee(self, residual: Tensor) -> list[Tensor]:
+        """Returns the likeliest of the ids that the next mixture would choose if the residual did not change."""
+        if not self.following:
+            return []
+        ops, (norm, other) = self.kernels, self.following
+        ids, _ = ops.route(ops.linear(norm(residual), other.router), *other.routing)
+        return [ids]
+
+    def _mix(self, ops: Kernels, x: Tensor, dispatch: Dispatch, onto: Rows, foreseen: Tensor | None = None) -> Rows:
+        if isinstance(self.routed, CachedExperts):
+            outputs = self.routed(x, dispatch.ids, foreseen)
+        else:
+            outputs = ops.fused.routed(ops.fused.routed(x, self.routed, dispatch, True), self.routed, dispatch, False)
+        return ops.fused.mixed(outputs, dispatch.weights, onto)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import NamedTuple, cast
 
 import torch
@@ -22,6 +22,7 @@ from target.kernels.reference import Kernels
 from target.models.decoder import EMBEDDING, Architecture, Step
 from target.models.layers import Norm
 from target.models.moe import ExpertOffload, Experts
+from target.offload.cache import ExpertCache
 from target.progress import do_nothing
 
 log = logging.getLogger(__name__)
@@ -84,6 +85,7 @@ class Places:
     experts: Mapping[int, Kernels] = field(default_factory=dict)  # the routed ones, by layer
     link: Link = field(default_factory=Link)
     share: tuple[Architecture, Loader] | None = None  # this rank's slice of each layer
+    expert_cache: ExpertCache | None = None  # if given, the layers in `experts` read theirs from disk through it
 
 
 class Stage(NamedTuple):
@@ -100,6 +102,8 @@ class Target:
     clipped = False  # whether the cache has ever had to clip a value
     pipelined = False  # whether its layers are on several GPUs of this process, which then overlap in a wide step
     varying: str | None = None  # a note on how the kernels were found not to be batch-invariant
+    expert_cache: ExpertCache | None = None
+    placement: Sequence[tuple[str, str]] = ()  # the devices of each layer here, and of its routed experts
 
     def __init__(
         self,
@@ -125,20 +129,30 @@ class Target:
         self.stages = [Stage(ops, list(run), ops.put(architecture.rotary.frequencies)) for ops, run in runs]
         on_gpus = all(ops.pads for ops in self.piecewise.back_ends)
         self.pipelined = on_gpus and len(self.stages) > 1 and self.link.ranks == 1
-        self.layers = []
+        self.layers, self.placement = [], []
         for ops, run, _ in self.stages:
             for layer in run:
-                there = places.experts.get(layer, ops)
-                offload = None if there is ops else ExpertOffload(there, self.piecewise)
+                there, cached = places.experts.get(layer, ops), places.expert_cache if layer in places.experts else None
+                offload = ExpertOffload(there, self.piecewise, cached) if cached or there is not ops else None
                 self.layers.append(
                     self.share.layer(replace(share, kernels=ops) / "model.layers" / layer, layer, offload)
                 )
+                self.placement.append((str(ops.device), str(there.device)))
                 advance()
+        if places.expert_cache:
+            self._stream(places.expert_cache)
         if self.held.start == 0:
             self.entrance = replace(weights, kernels=self.stages[0].kernels).table(EMBEDDING)
         if self.link.leads:
             self.norm, self.head = Norm(weights / "model.norm", architecture.eps), weights.matrix(architecture.head)
             self.norm.weight = self.norm.weight * architecture.logit_scale
+
+    def _stream(self, cache: ExpertCache) -> None:
+        cache.allocate()
+        mixtures = [(layer.mlp_norm, layer.mlp) for layer in self.layers if isinstance(layer.mlp, Experts)]
+        for (_, mixture), following in pairwise(mixtures):
+            mixture.precede(*following)
+        self.expert_cache = cache
 
     @property
     def runs_on(self) -> str:

@@ -10,8 +10,9 @@ from spec import Engine, UserError
 from spec.cli.settings import Settings
 from spec.engine.options import EngineOptions
 from spec.loading.device_map import map_devices
-from spec.loading.memory import MemoryEstimate, Offload
+from spec.loading.memory import MemoryEstimate
 from spec.loading.options import Machine, TargetSettings
+from spec.loading.plan import Offload
 from spec.loading.resolve import resolve
 from spec.prompts.records import Prompt
 from spec.tasks.common import load_engine
@@ -101,7 +102,7 @@ def test_two_bit_glm_on_machines_of_many_sizes(gpus, monkeypatch, tmp_path, capl
         return len(device_map.devices), plan and plan.offload
 
     assert placed(140, 8) == (2, Offload(0, 0))
-    count, (experts, layers) = placed(96, 2)
+    count, (experts, layers, _) = placed(96, 2)
     assert (count, layers) == (2, 0) and 15 < experts < 25 and f"the experts of {experts} layers" in caplog.text
     with pytest.raises(UserError, match="short"):
         placed(96, 2, offload_experts=experts - 1)

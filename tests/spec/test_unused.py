@@ -59,7 +59,7 @@ def test_every_setting_has_a_task_and_every_name_a_setting():
         "task=plan device=cuda",
         "task=plan predict.bits=2",
         "task=plan hardware=h200 hardware.count=2 split=heads",
-        "task=predict hardware=h200 offload.experts=3",
+        "task=predict hardware=m4 offload.experts=3",
         "task=predict context=32768",
         "task=predict predict.bits=4 target.quant=q8_0",
         "task=predict drafter=ngram drafter.path=d",

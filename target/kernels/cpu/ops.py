@@ -106,10 +106,16 @@ class CpuKernels(Kernels):
         for stack in stacks:
             for matrix, weight in zip(stored, map(Weight.of, stack), strict=True):
                 source = weight if weight.kind in NUMBERS else Weight.of(weight.read().float())
-                self._call("pack", matrix, in_place([source]), args=[first, weight.rows, inputs])
+                self.repack(matrix, in_place([source]), first, weight.rows, inputs)
                 weight.release()
             first += stack[0].shape[0]
-        return Part(outputs, inputs, self._rounding(kind, copied=True), tiles, stored=stored)
+        return Part(outputs, inputs, self.rounding(kind, copied=True), tiles, stored=stored)
+
+    def repack(self, tiles: Tensor, source: Tensor, first: int, rows: int, inputs: int) -> None:
+        """Copies a described matrix into described tiles, from their row `first` on. Any thread may call it."""
+        program = Program(self.library)
+        program.add("pack", (tiles, source), [first, rows, inputs])
+        program.run(program.cut(), self.threads)
 
     def _leave(self, stack: Stack) -> Part:
         part = super()._leave(stack)
@@ -123,7 +129,7 @@ class CpuKernels(Kernels):
             columns = slice(start, start := start + part.outputs)
             operands = out[..., columns], x, ids, None if add is None else add[..., columns]
             if part.stored is None:
-                self._in_python(partial(self._multiply_untuned, first), part, *operands)
+                self._in_python(partial(self._multiply_untuned, first, part), *operands)
             else:
                 arguments = [not part.weights, part.rounding, first]
                 self._call("linear", *operands[:2], part.stored, *operands[2:], part.factors, args=arguments)
@@ -131,11 +137,16 @@ class CpuKernels(Kernels):
                     self.program.operands.append(part)
         return out
 
-    def _in_python(self, function: Callable[..., object], part: Part, *tensors: Tensor | None) -> None:
+    def _in_python(self, function: Callable[..., object], *tensors: Tensor | None) -> None:
         if self.program:
-            self.program.add_python(partial(function, part), tensors)
+            self.program.add_python(function, tensors)
         else:
-            function(part, *tensors)
+            function(*tensors)
+
+    def on_host(self, function: Callable[..., object], shape: Sequence[int], *tensors: Tensor | None) -> Tensor:
+        """Returns what `function(out, *tensors)` writes. Every replay calls it, so it may branch on the values."""
+        self._in_python(function, out := self._empty(*shape), *tensors)
+        return out
 
     def _multiply_untuned(
         self, first: int, part: Part, out: Tensor, x: Tensor, ids: Tensor | None, add: Tensor | None
@@ -168,7 +179,7 @@ class CpuKernels(Kernels):
         out = self._empty(len(ids), part.inputs)
         if part.stored is not None:
             return self._call("take_stored", out, part.stored, ids)
-        self._in_python(lambda part, out, ids: out.copy_(part.weights[0].read_rows(ids.numpy())), part, out, ids)
+        self._in_python(lambda out, ids: out.copy_(part.weights[0].read_rows(ids.numpy())), out, ids)
         return out
 
     def zeros(self, *shape: int) -> Tensor:

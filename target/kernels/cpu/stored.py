@@ -10,7 +10,7 @@ from torch import Tensor
 
 from target.checkpoint.kinds import GGML
 from target.checkpoint.weight import Weight
-from target.kernels.matrix import NATIVE
+from target.kernels.matrix import NATIVE, tile_bytes
 
 NUMBERS = {kind: int(GGML[kind]) for kind in NATIVE - {"fp8"}} | {"fp8": 100}
 
@@ -38,3 +38,8 @@ def in_place(weights: Sequence[Weight]) -> Tensor:
 def in_tiles(tiles: Tensor, kind: str) -> Tensor:
     """Describes repacked matrices. `tiles` is [matrices, tiles, bytes]."""
     return torch.tensor([(matrix.data_ptr(), NUMBERS[kind], tiles.shape[2], 0, 0, 0, 0) for matrix in tiles])
+
+
+def unplaced_tiles(count: int, kind: str, inputs: int) -> Tensor:
+    """Describes repacked matrices whose addresses, in the first column, are yet to be written."""
+    return torch.tensor([(0, NUMBERS[kind], tile_bytes(kind, inputs), 0, 0, 0, 0)] * count)

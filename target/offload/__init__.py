@@ -1,0 +1,1 @@
+"""Routed experts that stay on disk, and are read through a cache."""
