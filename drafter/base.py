@@ -103,6 +103,11 @@ class Drafter(ABC):
     def allocate(self, pages: int) -> None:  # noqa: B027
         """Makes a cache of this many pages of 16 slots, if the drafter keeps one. The engine decides who owns each."""
 
+    def cache_pools(self) -> Sequence[Tensor] | None:
+        """Returns the tensors [slots, ...] that hold all it keeps of earlier rows, for server.cache_dir, or None."""
+        kind = type(self)
+        return [] if kind.allocate is Drafter.allocate and kind.observe is Drafter.observe else None
+
     def observe(self, chunks: Sequence[Chunk], taps: Tensor | None, next_tokens: Sequence[int]) -> None:  # noqa: B027
         """Takes committed rows: their taps [rows, taps * hidden], and the token that follows each row.
 

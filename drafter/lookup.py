@@ -90,6 +90,9 @@ class Mix(Drafter):
     def allocate(self, pages: int) -> None:
         self.other.allocate(pages)
 
+    def cache_pools(self) -> Sequence[Tensor] | None:
+        return self.other.cache_pools()
+
     def observe(self, chunks: Sequence[Chunk], taps: Tensor | None, next_tokens: Sequence[int]) -> None:
         self.other.observe(chunks, taps, next_tokens)
 

@@ -1,6 +1,7 @@
 """GLM's own multi-token prediction layer, chained to a block of drafts."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -47,6 +48,9 @@ class Mtp(TapChainDrafter):
         self.pools = allocate(self.glm.pools(self.glm.depth), pages, self.kernels)
         self.newest = self.kernels.empty(pages, self.glm.hidden)
         super().allocate(pages)
+
+    def cache_pools(self) -> Sequence[Tensor]:
+        return self.pools
 
     def _input(self, tokens: Tensor, states: Tensor) -> Tensor:
         ops = self.kernels

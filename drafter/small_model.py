@@ -46,6 +46,9 @@ class SmallModel(ChainDrafter):
         self.append = captured(self.kernels, self._append)
         super().allocate(pages)
 
+    def cache_pools(self) -> Sequence[Tensor]:
+        return [pool for layer in self.cache for pool in layer]
+
     def _known(self, tokens: Sequence[int]) -> list[int]:
         return [token if token < self.common else 0 for token in tokens]
 

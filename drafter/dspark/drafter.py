@@ -48,6 +48,9 @@ class DSpark(Drafter):
         self.append, self.draft = captured(self.kernels, self._append), captured(self.kernels, self._draft)
         self.grow = captured(self.kernels, self._grow)
 
+    def cache_pools(self) -> Sequence[Tensor]:
+        return [pool for layer in self.cache for pool in layer]
+
     def observe(self, chunks: Sequence[Chunk], taps: Tensor | None, next_tokens: Sequence[int]) -> None:
         assert taps is not None
         _, positions, slots, *_ = lay_out(chunks)

@@ -31,6 +31,9 @@ class Eagle3(TapChainDrafter):
         self.newest = self.kernels.empty(pages, 2 * self.config.hidden)
         super().allocate(pages)
 
+    def cache_pools(self) -> Sequence[Tensor]:
+        return [pool for layer in self.cache for pool in layer]
+
     def widened(self, ranges: np.ndarray, stops: np.ndarray) -> np.ndarray:
         """Adds the sliding layers' ranges. A draft's window ends where the first draft's does, as in training."""
         if not (window := self.config.window):

@@ -3,11 +3,13 @@
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from drafter.base import Proposal
 from spec.engine.options import EngineOptions
 from spec.engine.pages import Pages, pages_for
 from spec.engine.request import Request
+from spec.engine.saved_prefixes import SavedPrefixes
 from spec.engine.step import NO_DRAFTS, Entry, StepPlan
 from spec.engine.tap_buffer import TapBuffer
 from target.batch import PAGE_SIZE, Chunk
@@ -29,6 +31,7 @@ class Scheduler:
     scratch: int  # slots past the text that the drafter writes to
     waiting: deque[Request] = field(default_factory=deque)
     running: list[Request] = field(default_factory=list)
+    saved: SavedPrefixes | None = None
 
     def admit(self, patient: bool) -> None:
         """If `patient`, a request waits while another runs the same prompt, and then shares its pages."""
@@ -41,18 +44,23 @@ class Scheduler:
                 if patient and self._awaits_prompt(request):
                     passed += 1
                     continue
-                rows = request.unscored.start if request.unscored else request.given - 1  # the last is always run
-                request.pages = self.pages.share(request.tokens[: rows + self.pages.lookahead])
+                request.pages = self.pages.share(self._shareable(request))
             if sum(self._wanted(one, HEADROOM) for one in (*self.running, request)) > len(self.pages.free):
                 self.pages.release(request.pages)
                 request.pages = []
                 return
+            if self.saved:
+                self.saved.restore(self._shareable(request), request.pages, partial(self.grow, request))
             request.consumed = len(request.pages) * PAGE_SIZE
             request.shared = request.shared if request.token_ids else request.consumed
             self.running.append(request)
             del self.waiting[passed]
             if self.tap_buffer:
                 self.tap_buffer.inherit(request)
+
+    def _shareable(self, request: Request) -> list[int]:
+        rows = request.unscored.start if request.unscored else request.given - 1  # the last is always run
+        return request.tokens[: rows + self.pages.lookahead]
 
     def _awaits_prompt(self, request: Request) -> bool:
         shareable = len(request.prompt_ids) > PAGE_SIZE and not request.unscored
@@ -100,7 +108,11 @@ class Scheduler:
             self.tap_buffer.drop(new)
 
     def publish(self, request: Request) -> None:
-        """Offers the request's full pages for prefix sharing."""
+        """Offers the request's full pages for prefix sharing, and saves a long text's."""
+        if self.saved and self.saved.takes(request.consumed):
+            if self.tap_buffer:  # a page is saved with the drafter's rows
+                self.tap_buffer.catch_up([request])
+            self.saved.save(request.tokens[: request.consumed + self.pages.lookahead], request.pages)
         if self.options.share_prefixes:
             rows = self.tap_buffer.shareable(request) if self.tap_buffer else request.consumed
             self.pages.publish(request.pages, request.tokens[: rows + self.pages.lookahead])

@@ -53,25 +53,37 @@ def inputs_of(
 
     Training reads even the largest model once, so that hours of work can go on from a copy of its files.
     """
-    trains, backend = settings.kind.trains, tokenizer.backend
-    facts = {
-        "the target's files have": checkpoint_digest(checkpoint, portable=trains),
+    backend = tokenizer.backend
+    return model_inputs(settings, checkpoint, architecture) | {
         "the tokenizer has": digest_of([backend and backend.to_str(), tokenizer.special, sorted(tokenizer.stop_ids)]),
         "the chat template has": digest_of(tokenizer.source),
         "the prompts' contents have": value_digest([given(prompt, but="origin") for prompt in prompts]),
         "the sampling has": sampling_digest([settings.sampling()]),
+        **plugin_inputs(settings, "policy"),
+        **plugin_inputs(settings, "verify"),
     }
+
+
+def model_inputs(settings: Settings, checkpoint: Checkpoint, architecture: Architecture) -> Facts:
+    """Returns the digests of the target and the drafter. A user's drafter or head is known by its code."""
+    trains = settings.kind.trains
+    facts = {"the target's files have": checkpoint_digest(checkpoint, portable=trains)}
     with quiet(logging.WARNING):
         if path := drafter_path(settings, checkpoint, architecture):
             drafter = open_checkpoint(locate(path, "drafter.path", settings.download))
             facts[DRAFTER_FILES] = checkpoint_digest(drafter, portable=trains)
-    for group, plugin in (("drafter", settings.drafter), ("policy", settings.policy), ("verify", settings.verify)):
-        if plugin._target_:
-            facts[f"the code of {group}._target_ has"] = files_digest(code_of(plugin._target_))
-            facts[f"a file that {group}.options names has"] = files_digest(files_named(plugin.options))
     for setting, name in settings.classes.items():
         facts[f"the code of {setting} has"] = files_digest(code_of(name))
-    return facts
+    return facts | plugin_inputs(settings, "drafter")
+
+
+def plugin_inputs(settings: Settings, group: str) -> Facts:
+    if not (plugin := getattr(settings, group))._target_:
+        return {}
+    return {
+        f"the code of {group}._target_ has": files_digest(code_of(plugin._target_)),
+        f"a file that {group}.options names has": files_digest(files_named(plugin.options)),
+    }
 
 
 def drafter_path(settings: Settings, checkpoint: Checkpoint, architecture: Architecture) -> str | None:

@@ -15,6 +15,7 @@ from spec.server.app import make_app
 from spec.server.parsing import Defaults
 from spec.server.service import Service
 from spec.tasks.common import about, load_engine, out_folder
+from spec.tasks.prefixes import prefix_folder, save_prefixes
 from target.errors import DeviceLost
 from target.parallel.group import ProcessGroup
 from target.sampling import Sampling
@@ -37,11 +38,13 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
     service = Service(options, Defaults(settings.sampling(), settings.max_new_tokens, settings.seed, settings.thinking))
     if group:
         group.on_lost = lambda: lose_a_rank(service)
-    with service.listening(make_app(service)) as address:
+    with prefix_folder(settings, group) as files, service.listening(make_app(service)) as address:
         log.info("Listening at %s", address)
         if not options.api_key and options.host not in ("127.0.0.1", "::1", "localhost"):
             log.warning("Anyone who can reach %s can use the model. Set SPEC_API_KEY.", options.host)
         engine = load_for_serving(settings, group)
+        if files:
+            save_prefixes(engine, settings, files)
         if out:
             results.claim(out, asdict(settings))
         for number in STOPS:

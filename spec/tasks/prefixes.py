@@ -1,0 +1,73 @@
+"""Gives a server its folder of saved prefixes, and works out what their values depend on."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import asdict
+from importlib import resources
+from pathlib import Path
+from typing import cast
+
+from spec.api import Engine
+from spec.cli.settings import Settings
+from spec.engine.page_files import PageFiles
+from spec.engine.saved_prefixes import LEAST_TOKENS, SavedPrefixes
+from spec.results.folder import versions
+from spec.tasks.inputs import model_inputs
+from target.batch import PAGE_SIZE
+from target.devices import name_of
+from target.digests import digest_of, files_digest
+from target.errors import UserError
+from target.kernels.reference import Kernels
+from target.parallel.group import ProcessGroup
+from target.placement import GIB
+
+log = logging.getLogger(__name__)
+
+SOURCES = ".py", ".c", ".h", ".cu"
+
+
+@contextmanager
+def prefix_folder(settings: Settings, group: ProcessGroup | None) -> Iterator[PageFiles | None]:
+    """Opens and locks server.cache_dir, ahead of a long load. Leaving waits for the last writes."""
+    if settings.server.cache_dir is None:
+        yield None
+        return
+    if group:
+        raise UserError("server.cache_dir is for one process. Under torchrun each rank has a share of the cache.")
+    with closing(
+        PageFiles(Path(settings.server.cache_dir).expanduser(), int(settings.server.cache_gib * GIB))
+    ) as files:
+        yield files
+
+
+def save_prefixes(engine: Engine, settings: Settings, files: PageFiles) -> None:
+    target, drafter = engine.target, engine.drafter
+    if (drafters := drafter.cache_pools() if drafter else []) is None:
+        log.warning("server.cache_dir has no effect: %s defines no `cache_pools`.", type(drafter).__name__)
+        return
+    pools, identity = [*(pool for layer in engine.cache for pool in layer), *drafters], identity_of(engine, settings)
+    identity += digest_of([(pool.dtype, pool.shape[1:]) for pool in pools])
+    # The revision rises when a GPU's fused kernel gives way to one that rounds differently.
+    saved = SavedPrefixes(files, pools, engine.pages.lookahead, lambda: f"{identity} {target.piecewise.revision}")
+    if (tokens := saved.most_pages * PAGE_SIZE) < LEAST_TOKENS:
+        log.warning("server.cache_gib=%g holds only %d tokens of this model.", settings.server.cache_gib, tokens)
+    log.info("Prefixes are saved in %s, which has room for %s tokens.", files.folder, f"{tokens:,}")
+    engine.scheduler.saved = saved
+
+
+def identity_of(engine: Engine, settings: Settings) -> str:
+    """Returns a digest of the models, their forms, the kernels that each part runs on, and the code of all these."""
+    target = engine.target
+    code = [file for name in ("target", "drafter") for file in Path(str(resources.files(name))).rglob("*")]
+    back_ends = cast(list[Kernels], target.piecewise.back_ends)
+    return digest_of(
+        [
+            model_inputs(settings, target.checkpoint, target.architecture),
+            [settings.target.dtype, settings.target.latent_eps, settings.target.indexer, target.architecture.native],
+            asdict(settings.drafter) | {"path": None},
+            [target.quant, target.weights.repack, target.placement],
+            [[ops.name, name_of(ops.device), ops.exact, ops.cache, dict(ops.tuning)] for ops in back_ends],
+            [files_digest(file for file in code if file.suffix in SOURCES), versions()],
+        ]
+    )
