@@ -16,11 +16,11 @@ from drafter.spec import DrafterSpec
 from drafter.target_view import SIZE_KEYS, TargetSizes
 from drafter.trained import TrainedSpec, check_pair
 from target.checkpoint.config import Config
-from target.checkpoint.hf import Checkpoint
+from target.checkpoint.hf import Checkpoint, Shapes
 from target.checkpoint.hub import cached, locate, locate_header, short_name
 from target.errors import UserError
 from target.files import read_json
-from target.load import label_of, open_checkpoint
+from target.load import label_of, open_checkpoint, open_unfetched, shapes_in
 from target.models.decoder import Architecture
 from target.tokenizer import Tokenizer
 
@@ -60,6 +60,12 @@ class Pairing(NamedTuple):
     k: int | None
     most_k: int | None  # the largest K that a sweep will try
     download: bool
+    planned: bool = False  # whether only a memory plan is wanted, which downloads no weights
+
+    def open(self, path: str, shapes_of: Callable[[Config], Shapes], size: int = 0) -> Checkpoint:
+        if self.planned:
+            return open_unfetched(path, "drafter.path", shapes_of)
+        return open_checkpoint(locate(path, "drafter.path", self.download, size))
 
 
 def no_drafter(choice: DrafterChoice, has_mtp: bool) -> UserError:
@@ -107,8 +113,12 @@ def read_dspark(choice: DrafterChoice, target: Pairing) -> TrainedSpec:
     def as_chosen(spec: TrainedSpec) -> TrainedSpec:
         return replace(spec, quant=choice.quant, borrow=settings.borrow, with_lookup=choice.kind == "mix")
 
+    def shapes_of(stored: Config) -> Shapes:
+        config = settings.apply(read_json_config(stored, target.architecture.depth))
+        return config.shapes() | config.borrowable()
+
     def read(size: int = 0) -> TrainedSpec:
-        checkpoint = open_checkpoint(locate(path, "drafter.path", target.download, size))
+        checkpoint = target.open(path, shapes_of, size)
         spec = read_spec(checkpoint, *pair, settings, target.k or target.most_k)
         return as_chosen(replace(spec, label=label_of(short_name(path), checkpoint)))
 
@@ -132,7 +142,7 @@ def read_mtp(choice: DrafterChoice, target: Pairing) -> MtpSpec:
 
 def read_small_model(choice: DrafterChoice, target: Pairing) -> SmallModelSpec:
     path = small_model_path(choice)
-    checkpoint, k = open_checkpoint(locate(path, "drafter.path", target.download)), target.k or target.most_k
+    checkpoint, k = target.open(path, shapes_in), target.k or target.most_k
     spec = SmallModelSpec.read(checkpoint, target.architecture, target.tokenizer, k, choice.quant)
     return replace(spec, label=label_of(short_name(path), checkpoint))
 

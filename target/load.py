@@ -2,15 +2,22 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from pathlib import Path
+from typing import cast
 
+from target.checkpoint.config import Config
 from target.checkpoint.gguf import GgufCheckpoint
-from target.checkpoint.hf import Checkpoint
+from target.checkpoint.hf import Checkpoint, Shapes
+from target.checkpoint.hub import cached, hub_id
+from target.checkpoint.outline import Outline
+from target.checkpoint.remote import locate_hollow
 from target.checkpoint.vocabulary import GgufTokenizer
 from target.errors import UserError
+from target.files import read_json
 from target.kernels.reference import Kernels
 from target.models.decoder import EMBEDDING, Architecture
-from target.models.glm import LATENT_EPS
+from target.models.glm import LATENT_EPS, Glm
 from target.models.glm_gguf import Conversion
 from target.models.moe import EXPERT_COUNTS
 from target.models.registry import FAMILIES
@@ -18,12 +25,32 @@ from target.models.target import Target
 from target.progress import no_progress, progress
 from target.tokenizer import Tokenizer
 
+TENSORS, MOST_EXPERTS = "*.safetensors*", 1 << 17
 QUICK_BYTES = 2 << 30  # less than this loads with no progress bar
 SAMPLED = 16  # tensors whose first bytes go into a fingerprint
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
     return Checkpoint(path) if path.is_dir() else GgufCheckpoint(path)
+
+
+def open_unfetched(path: str, setting: str, shapes_of: Callable[[Config], Shapes]) -> Checkpoint:
+    """Opens a model for a plan, and downloads no weights. If they are not here, its config or headers stand in."""
+    file = locate_hollow(path, setting)
+    if file.suffix.lower() != ".json":
+        return open_checkpoint(file)
+    if cached(path, setting) if hub_id(path) else (file.name == "config.json" and any(file.parent.glob(TENSORS))):
+        return open_checkpoint(file.parent)
+    return Outline(config := Config(read_json(file), file), shapes_of(config))
+
+
+def shapes_in(config: Config, latent_eps: float = LATENT_EPS, indexer: bool = True) -> Shapes:
+    """Returns the shapes of the tensors that a config promises, with those of any MTP layer."""
+    config.require("model_type", *FAMILIES)
+    architecture = FAMILIES[config.get("model_type", str)].architecture.read(config, latent_eps, indexer)
+    if architecture.experts and architecture.experts.routed * architecture.depth > MOST_EXPERTS:
+        raise config.error(f"it has more than {MOST_EXPERTS:,} experts in all its layers. Correct it.")
+    return architecture.shapes() | (cast(Glm, architecture).mtp_shapes() if architecture.declares_mtp(config) else {})
 
 
 def label_of(path: str, checkpoint: Checkpoint) -> str:

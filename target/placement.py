@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from target.errors import UserError, check_least, check_range
+from target.errors import UserError, check_choice, check_least, check_range
 
 GIB = 1 << 30
 RESERVE_SHARE = 0.05
@@ -58,16 +58,27 @@ class Hardware:
     host_gib: float | None = None  # the memory beside the GPUs. With no GPU, it replaces `memory_gib`
     host_bandwidth_gbs: float | None = None
     disk_gbs: float | None = None
+    vector_tflops: float | None = None  # in float32, without the matrix units
+    engine: str | None = None  # the kind of program that a forecast assumes
 
     def __post_init__(self) -> None:
         check_least("hardware.count", self.count, 1)
         check_least("hardware.memory_gib", self.memory_gib, 0.001)
-        for name in ("bandwidth_gbs", "tflops", "link_gbs", "link_us", "host_gib", "host_bandwidth_gbs", "disk_gbs"):
+        check_choice("hardware.engine", self.engine_kind, ["gpu", "metal", "cpu"])
+        for name in "bandwidth_gbs tflops vector_tflops link_gbs link_us host_gib host_bandwidth_gbs disk_gbs".split():
             check_range(f"hardware.{name}", getattr(self, name), 0 if name == "link_us" else 0.001, 1e9)
         if self.count > MOST_GPUS or self.memory_gib == float("inf"):
             raise UserError(f"Describe at most {MOST_GPUS} GPUs (hardware.count), each of a finite size.")
         if self.count > 1 and not self.card:
             raise UserError("hardware.count counts GPUs. Name one too, as in hardware=h200 hardware.count=2.")
+
+    @property
+    def described(self) -> str:
+        return f"{self.count} x {self.label}" if self.count > 1 else self.label
+
+    @property
+    def engine_kind(self) -> str:
+        return self.engine or ("gpu" if self.card else "cpu")
 
     @property
     def memory(self) -> int:

@@ -1,5 +1,7 @@
 name: dgx_spark
 label: DGX Spark
-memory_gib: 128
+memory_gib: 120
 bandwidth_gbs: 273
 tflops: 100
+vector_tflops: 31
+engine: gpu

@@ -2,4 +2,6 @@ name: m5
 label: M5
 memory_gib: 32
 bandwidth_gbs: 153
-tflops: 8
+tflops: 17.5
+vector_tflops: 4.5
+engine: metal

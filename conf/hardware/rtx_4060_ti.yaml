@@ -4,4 +4,5 @@ card: true
 memory_gib: 16
 bandwidth_gbs: 288
 tflops: 44
+vector_tflops: 22
 link_gbs: 16

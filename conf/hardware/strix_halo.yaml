@@ -2,4 +2,6 @@ name: strix_halo
 label: Strix Halo
 memory_gib: 128
 bandwidth_gbs: 256
-tflops: 30
+tflops: 59
+vector_tflops: 29.7
+engine: gpu

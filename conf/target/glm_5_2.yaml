@@ -29,3 +29,11 @@ preset:
     max_position_embeddings: 1048576
     rope_theta: 8000000
   other_names: 'GLM.?5[._ -]?[013-9](?![0-9b])'
+  rest:
+    index_n_heads: 32
+    index_head_dim: 128
+    index_topk_freq: 4
+    index_skip_topk_offset: 3
+    num_nextn_predict_layers: 1
+    routed_scaling_factor: 2.5
+    rms_norm_eps: 1.0e-05

@@ -16,3 +16,7 @@ preset:
     num_key_value_heads: 8
     num_local_experts: 32
     num_experts_per_tok: 8
+  rest:
+    max_position_embeddings: 131072
+    rms_norm_eps: 1.0e-06
+    tie_word_embeddings: true

@@ -18,3 +18,6 @@ preset:
     rope_theta: 1000000
     eos_token_id: 151645
   other_names: '8B.Base|R1.0528'
+  rest:
+    head_dim: 128
+    rms_norm_eps: 1.0e-06

@@ -18,3 +18,6 @@ preset:
     max_position_embeddings: 8192
     rope_theta: 100000
     eos_token_id: 2
+  rest:
+    rms_norm_eps: 1.0e-05
+    tie_word_embeddings: true

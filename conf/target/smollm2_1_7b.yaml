@@ -15,3 +15,7 @@ preset:
     intermediate_size: 8192
     num_attention_heads: 32
     num_key_value_heads: 32
+  rest:
+    max_position_embeddings: 8192
+    rms_norm_eps: 1.0e-05
+    tie_word_embeddings: true

@@ -19,9 +19,9 @@ from experiments.forecast.published import Row, read_rows
 
 GRID = [
     Constants(*values)
-    for values in itertools.product((0.3, 0.4, 0.5, 0.7), (0, 0.15, 0.3, 0.5, 0.75), (0, 0.2, 0.4), (0, 0.1, 0.2, 0.3))
+    for values in itertools.product((0.3, 0.4, 0.5, 0.7), (0, 0.25, 0.5, 0.75, 1), (0, 1e-3, 2e-3, 4e-3, 8e-3, 16e-3))
 ]
-COVERAGE = 0.8
+COVERAGE = 0.85  # of the fitted rows, which leaves about 80% of a new source's
 MISS = 0.2
 
 
@@ -88,6 +88,16 @@ class Check:
                 scores.append(Score(row, (row.speedup or 0) * factor, 1 / spread <= factor <= spread))
         return scores
 
+    def untimed(self) -> tuple[list[Score], list[float]]:
+        """Forecasts each row without its plain speed. Returns the scores, and the errors in that speed."""
+        scores, speeds = [], []
+        for row, *_ in self.blind():
+            assert row.forecast and row.length
+            forecast = replace(row.forecast, measured_step=None, constants=GRID[self.fit(row.source)])
+            scores.append(Score(row, row.length / forecast.round(row.k)))
+            speeds += [forecast.plain_tps / row.baseline_tps - 1] if row.baseline_tps else []
+        return scores, speeds
+
     def given_one(self) -> list[Score]:
         """Forecasts each row from each other workload of its set-up. At one K, that needs no constants."""
         pairs = [(a, b) for a, b in itertools.permutations(self.timed, 2) if a.setup == b.setup]
@@ -112,17 +122,24 @@ def rules(scores: Sequence[Score]) -> dict[str, list[Score]]:
     }
 
 
+def spread_of(scores: Sequence[Score]) -> float:
+    return float(np.exp(np.quantile([abs(np.log1p(score.error)) for score in scores], COVERAGE)))
+
+
 def main(path: str) -> None:
     check = Check(read_rows(Path(path)))
-    blind, given = check.blind(), check.given_one()
-    print("| Forecast | Cases | Sources | Median error | With each source counting once |\n|---|---|---|---|---|")
-    for name, scores in ({"Given one timed workload": given, "Blind": blind} | rules(blind)).items():
-        by_row, by_source = medians(scores)
-        print(f"| {name} | {len(scores)} | {len({s.row.source for s in scores})} | {by_row:.1%} | {by_source:.1%} |")
+    blind, given, (untimed, speeds) = check.blind(), check.given_one(), check.untimed()
+    glm = [score for score in blind if "GLM" in score.row.label]
+    forecasts = {"Given one timed workload": given, "Blind": blind, "Blind, GLM": glm, "With no plain speed": untimed}
+    print("| Forecast | Cases | Sources | Median error | By source | Worst | Range |\n" + "|---" * 7 + "|")
+    for name, scores in (forecasts | rules(blind)).items():
+        counts, (by_row, by_source) = f"{len(scores)} | {len({s.row.source for s in scores})}", medians(scores)
+        worst = max((score.error for score in scores), key=abs)
+        print(f"| {name} | {counts} | {by_row:.1%} | {by_source:.1%} | {worst:+.0%} | {spread_of(scores):.2f} |")
     print(f"\nThe blind range covers {np.mean([bool(score.covered) for score in blind]):.0%} of rows.")
-    spread = np.exp(np.quantile([abs(np.log1p(score.error)) for score in given], COVERAGE))
+    print(f"On all rows: {GRID[check.fit()]}; the range is a factor of {check.spread():.2f}.")
     print(
-        f"On all rows: {GRID[check.fit()]}; the range is a factor of {check.spread():.2f}, or given one {spread:.2f}."
+        f"A modelled plain speed misses by a median {np.median(np.abs(speeds)):.0%}, up to {max(speeds, key=abs):+.0%}."
     )
     print("\n| Source | Blind miss | K | Published | Forecast | Error |\n|---|---|---|---|---|---|")
     for score in blind:

@@ -1,69 +1,31 @@
-"""The cost model behind the forecast. docs/forecast.md explains each term."""
+"""The cost of a round, from the machine's least times and what the user has measured. docs/forecast.md explains it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from experiments.forecast.sizes import Sizes
-from target.placement import Hardware
+from experiments.forecast.drafters import DrafterSizes
+from experiments.forecast.passes import Passes
 
-LINK_BYTES = 2  # for each value that crosses between GPUs, as most engines send them
-BANDWIDTH_SHARE = 0.8  # the share of the nominal bandwidth that a good kernel reaches
-KNEE = 3  # how sharply a step turns from waiting for memory to waiting for arithmetic
-LAYER_SECONDS = {True: 60e-6, False: 20e-6}  # a layer's launches and small kernels, on a GPU and elsewhere
+MOST_HOST = 0.2  # of a plain step: an engine whose step is fast spends little on the host
+SLOWEST_BREAK_EVEN = 1  # t/s
 
 
 class Constants(NamedTuple):
     """The model's free parameters, fitted to published measurements by `python -m experiments.forecast.check`."""
 
-    flops_share: float = 0.3  # the share of the nominal TFLOP/s that a few rows reach
-    waste_growth: float = 0.3  # the share of a step's unexplained time that grows with its work
-    routing_overlap: float = 0  # how much less than a whole row's worth of new experts a further row activates
-    host_share: float = 0.2  # a round's host time, as a share of a plain step
-
-
-class DrafterSizes(NamedTuple):
-    """What one pass of a drafter reads and computes."""
-
-    bytes: float = 0
-    parameters: float = 0
-    depth: int = 0
-    chained: bool = False  # whether each draft takes a pass, rather than one pass for the block
-
-
-def usual_drafter(target: Sizes, bits: float = 16, depth: int = 5) -> DrafterSizes:
-    """Returns the sizes of a DSpark with five taps and layers as wide as the target, which reads the target's head."""
-    parameters = (12 * depth + 5) * target.hidden**2
-    return DrafterSizes((parameters * bits + target.head * target.bits) / 8, parameters + target.head, depth)
-
-
-def mtp_drafter(target: Sizes) -> DrafterSizes:
-    share = target.top_k / target.experts
-    parameters = (target.fixed - target.head + share * target.routed) / target.depth + 2 * target.hidden**2
-    size = (target.fixed_bytes - target.head * target.bits / 8 + share * target.routed_bytes) / target.depth
-    return DrafterSizes(
-        size + (2 * target.hidden**2 + target.head) * target.bits / 8, parameters + target.head, 1, True
-    )
-
-
-def model_drafter(sizes: Sizes) -> DrafterSizes:
-    share = sizes.top_k / sizes.experts
-    return DrafterSizes(
-        sizes.fixed_bytes + share * sizes.routed_bytes, sizes.fixed + share * sizes.routed, sizes.depth, True
-    )
+    flops_share: float = 0.5  # the share of the nominal TFLOP/s that a few rows reach
+    waste_growth: float = 1  # the share of a step's unexplained time that grows with its work
+    host_seconds: float = 8e-3  # a round's host time
 
 
 @dataclass(frozen=True)
 class Forecast:
     """The modelled times of a target and drafter on a machine, in seconds. A measured time replaces its estimate."""
 
-    target: Sizes
+    machine: Passes
     drafter: DrafterSizes
-    hardware: Hardware
-    split: str = "layers"
-    requests: int = 1
-    context: int = 1024
     measured_step: float | None = None
     measured_k: int = 1  # the K at which the next three were measured
     measured_verify: float | None = None
@@ -71,63 +33,47 @@ class Forecast:
     measured_round: float | None = None  # in plain steps
     constants: Constants = Constants()  # noqa: RUF009
 
-    def experts(self, width: int) -> float:
-        """Returns how many distinct experts a layer is expected to activate in a pass of this width."""
-        target, rows = self.target, self.requests * (1 + (width - 1) * (1 - self.constants.routing_overlap))
-        return target.experts * (1 - (1 - target.top_k / target.experts) ** rows)
+    @cached_property
+    def passes(self) -> Passes:
+        return replace(self.machine, flops_share=self.constants.flops_share)
 
-    def bytes(self, width: int) -> float:
-        target = self.target
-        cache = self.requests * min(self.context, target.seen * width) * target.cached * target.cache_bytes
-        return target.fixed_bytes + target.routed_bytes * self.experts(width) / target.experts + cache
-
-    def _ideal(self, size: float, multiply_adds: float, gpus: int = 1) -> float:
-        hardware = self.hardware
-        assert hardware.bandwidth_gbs and hardware.tflops
-        memory = size / (BANDWIDTH_SHARE * hardware.bandwidth_gbs * 1e9)
-        arithmetic = 2 * multiply_adds / (self.constants.flops_share * hardware.tflops * 1e12)
-        return float((memory**KNEE + arithmetic**KNEE) ** (1 / KNEE) / gpus)
-
-    def links(self, width: int) -> float:
-        hardware, target = self.hardware, self.target
-        crossings = 2 * target.depth if self.split == "heads" and hardware.count > 1 else hardware.count - 1
-        size = self.requests * width * target.hidden * LINK_BYTES
-        return crossings * (hardware.link_us * 1e-6 + size / (hardware.link_gbs * 1e9))
-
-    def ideal(self, width: int) -> float:
-        """Returns the hardware's least time for a pass. Pipeline-parallel GPUs take turns, so they add no speed."""
-        target = self.target
-        row = target.fixed + target.routed * target.top_k / target.experts
-        row += min(self.context, target.seen) * target.attending
-        gpus = self.hardware.count if self.split == "heads" else 1
-        return self._ideal(self.bytes(width), self.requests * width * row, gpus)
+    @cached_property
+    def ideal_step(self) -> float:
+        return self.passes.ideal(1)
 
     @cached_property
     def latency(self) -> float:
-        return self.links(1) + self.target.depth * LAYER_SECONDS[self.hardware.card]
+        passes = self.passes
+        return passes.links(1) + passes.latency(passes.target.depth, sum(passes.target.mixtures))
 
     @cached_property
     def step(self) -> float:
-        return self.measured_step or self.ideal(1) + self.latency
+        return self.measured_step or self.ideal_step + self.latency
+
+    @property
+    def plain_tps(self) -> float:
+        return self.machine.requests / self.step
 
     def _real(self, ideal: float, layers: float) -> float:
         """Adds overhead to an ideal time.
 
         A plain step's time beyond its ideal is paid for each layer, except for a share that grows with the work.
         """
-        waste = self.step - self.ideal(1)
+        waste = self.step - self.ideal_step
         growing = min(waste, self.constants.waste_growth * max(waste - self.latency, 0))
-        return ideal + growing * ideal / self.ideal(1) + (waste - growing) * layers / self.target.depth
+        return ideal + growing * ideal / self.ideal_step + (waste - growing) * layers / self.machine.target.depth
 
     def _verify(self, k: int) -> float:
-        return self._real(self.ideal(k + 1), self.target.depth) + self.links(k + 1) - self.links(1)
+        passes = self.passes
+        return self._real(passes.ideal(k + 1), passes.target.depth) + passes.links(k + 1) - passes.links(1)
 
     def _draft(self, k: int) -> float:
-        drafter = self.drafter
-        passes, rows = (k, 1) if drafter.chained else (1, k)
-        gpus = self.hardware.count if self.split == "heads" else 1
-        ideal = self._ideal(drafter.bytes, self.requests * rows * drafter.parameters, gpus)
-        return passes * self._real(ideal, drafter.depth)
+        drafter, passes, device = self.drafter, self.passes, self.passes.device
+        count, width = (k, 1) if drafter.chained else (1, k)
+        each = sum(device.product(weights, passes.requests_each * width) for weights in (drafter.layers, drafter.head))
+        each = each / passes.sharing + drafter.mixtures * passes.routed(width)
+        markov = k * device.product(drafter.markov, passes.requests_each) / passes.sharing
+        return count * self._real(each, drafter.depth) + self._real(markov, 0)
 
     def verify(self, k: int) -> float:
         if self.measured_verify is None:
@@ -140,8 +86,9 @@ class Forecast:
         return stretched(self._draft(k), self._draft(self.measured_k), self.measured_draft, 0)
 
     def _round(self, k: int) -> float:
-        host = self.constants.host_share if self.drafter.bytes else 0
-        return (self.verify(k) + self.draft(k)) / self.step + host
+        host = self.machine.engine.host or min(self.constants.host_seconds, MOST_HOST * self.step)
+        host = host if self.drafter.bytes else 0
+        return (self.verify(k) + self.draft(k) + host) / self.step
 
     def round(self, k: int) -> float:
         """Returns the cost of a round with k drafts, in plain steps."""
@@ -152,11 +99,14 @@ class Forecast:
     def break_even(self, k: int, length: float) -> tuple[float | None, str | None]:
         """Returns the plain speed above which speculation loses, or why there is none. Only target time varies."""
         verify = min(self.verify(k) / self.step, self.round(k))
+        trade = f"a verify pass costs {verify:.2f} steps and yields {length:.2f} tokens"
         if length <= verify:
-            return None, f"a verify pass costs {verify:.2f} steps and yields {length:.2f} tokens, so any speed loses"
+            return None, f"{trade}, so any speed loses"
         if (outside := (self.round(k) - verify) * self.step) <= 1e-12:
             return None, "drafting costs nothing, so any speed wins"
-        return self.requests * (length - verify) / outside, None
+        if (speed := self.machine.requests * (length - verify) / outside) < SLOWEST_BREAK_EVEN:
+            return None, f"{trade}, which pays for the drafter only below {SLOWEST_BREAK_EVEN} t/s"
+        return speed, None
 
 
 def stretched(estimate: float, there: float, measured: float, base: float) -> float:

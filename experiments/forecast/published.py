@@ -2,36 +2,28 @@
 
 import csv
 import re
+from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from experiments.forecast.model import DrafterSizes, Forecast, model_drafter, mtp_drafter, usual_drafter
+from omegaconf import OmegaConf
+
+from experiments.forecast.configs import from_config
+from experiments.forecast.drafters import USUAL_K, DrafterSizes, model_drafter, mtp_drafter, usual_drafter
+from experiments.forecast.model import Forecast
+from experiments.forecast.passes import Passes
+from experiments.forecast.routing import Routing
 from experiments.forecast.sizes import Sizes
-from spec.loading.options import hardware_named
+from spec.loading.options import hardware_named, presets
+from target.checkpoint.config import Config
 
-# Layers, hidden size, thousands of tokens, and billions of weights that a step always reads; then for a mixture,
-# billions in routed experts, their number, and how many a token takes. All but GLM-5.2's are estimates from the name.
-TARGETS: dict[str, tuple[float, ...]] = {
-    "GLM-5.2": (78, 6144, 155, 17.6, 724.8, 256, 8),
-    "LFM2.5-1.2B": (16, 2048, 66, 1.2),
-    "LFM2.5-2.6B": (30, 2048, 66, 2.6),
-    "Gemma-4 12B": (48, 3840, 262, 12),
-    "Qwen3-4B": (36, 2560, 152, 4.0),
-    "Qwen3-8B": (36, 4096, 152, 7.6),
-    "Qwen3-14B": (40, 5120, 152, 14),
-    **dict.fromkeys(["Qwen3.6-27B", "Qwen3.8-27B", "Ternary-Bonsai-27B"], (64, 5120, 248, 26)),
-    "Muse-Glimmer-30B": (52, 6144, 200, 29),
-    "Nemotron-3.5-Lightning-30B-A3B": (52, 2688, 131, 1.9, 29.4, 128, 6),
-    "Qwen3.6-35B-A3B": (40, 2048, 248, 2.0, 32.2, 256, 8),
-    "Vicuna-7B": (32, 4096, 32, 6.6),
-    "Vicuna-33B": (60, 6656, 32, 32.3),
-}
+TARGETS = Path(__file__).with_suffix(".yaml")
 MACHINES = {
     **{"H200": "h200", "RTX 3090": "rtx_3090", "A100": "a100", "L40S": "l40s"},
     **{"M4 Pro": "m4_pro", "M5 Max": "m5_max", "Air M5": "m5", "M2 Ultra": "m2_ultra"},
 }
-SMALL_DRAFTER = Sizes(2, 768, 32000, 44e6, 16)  # Spec-Bench's has 68M weights
-USUAL_K = 7  # where a row gives none
+EXPERT_PARALLEL = {"pegainfer"}  # the engines that run attention data-parallel. The others split heads
+SMALL_DRAFTER = "Vicuna-68M"  # Spec-Bench's
 
 
 class Row(NamedTuple):
@@ -54,27 +46,38 @@ def number(text: str) -> float | None:
     return float(text) if text else None
 
 
+@cache
+def configs() -> dict[str, Any]:
+    listed: Any = OmegaConf.to_container(OmegaConf.load(TARGETS))
+    return {name: presets()[values].config if isinstance(values, str) else values for name, values in listed.items()}
+
+
+def target_named(name: str, quant: str = "bf16") -> Sizes:
+    """Reads the sizes as a user's config is read. An integer type has half a bit of scales."""
+    fp8 = {"quantization_config": {"quant_method": "fp8"}} if quant == "FP8" else {}
+    sizes, bits = from_config(Config(configs()[name] | fp8, TARGETS)), re.search(r"16|\d", quant)
+    return sizes if fp8 or not bits or bits[0] == "16" else sizes.with_bits(int(bits[0]) + 0.5)
+
+
 def drafter_named(name: str, target: Sizes) -> DrafterSizes:
     if "lookup" in name:
         return DrafterSizes()
     if "model" in name:
-        return model_drafter(SMALL_DRAFTER)
-    return mtp_drafter(target) if re.match("MTP|EAGLE", name) else usual_drafter(target, 4.5 if "W4" in name else 16)
+        return model_drafter(target_named(SMALL_DRAFTER))
+    if re.match("MTP|EAGLE", name):
+        return mtp_drafter(target)
+    return usual_drafter(target, 4.5 if "W4" in name else 16, markov="DSpark" in name)
 
 
 def forecast_of(row: dict[str, str], step: float | None) -> Forecast | None:
     machine = next((preset for name, preset in MACHINES.items() if name in row["hardware"]), None)
-    bits = re.search(r"16|8|6|4|2", row["quant"])
-    if not (machine and bits and row["target"] in TARGETS):
+    if not (machine and row["quant"] and row["target"] in configs()):
         return None
-    depth, hidden, vocab, fixed, *mixture = TARGETS[row["target"]]
-    stored = int(bits[0]) + (0.0 if re.match("f|b", row["quant"], re.IGNORECASE) else 0.5)
-    routed, experts, top_k = mixture or (0, 1, 1)
-    shape = int(depth), int(hidden), int(1000 * vocab)
-    target = Sizes(*shape, fixed * 1e9, stored, routed * 1e9, stored, int(experts), int(top_k))
-    gpus = re.match(r"(\d+)x ", row["hardware"])
+    target, gpus = target_named(row["target"], row["quant"]), re.match(r"(\d+)x ", row["hardware"])
     hardware = hardware_named(machine, int(gpus[1]) if gpus else 1)
-    return Forecast(target, drafter_named(row["drafter"], target), hardware, "heads", measured_step=step)
+    split = "experts" if row["engine"] in EXPERT_PARALLEL else "heads"
+    passes = Passes(target, hardware, Routing(target.experts, target.top_k), split)
+    return Forecast(passes, drafter_named(row["drafter"], target), step)
 
 
 def read_row(row: dict[str, str]) -> Row:

@@ -5,9 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from drafter.dspark.published import PUBLISHED
-from experiments.forecast.answer import BLIND, by_k, sized_drafter
-from experiments.forecast.model import Constants, Forecast, mtp_drafter
-from experiments.forecast.sizes import from_config
+from experiments.forecast.answer import BLIND, by_k
+from experiments.forecast.configs import from_config
+from experiments.forecast.drafters import mtp_drafter, trained_drafter
+from experiments.forecast.model import Constants, Forecast
+from experiments.forecast.passes import Passes
+from experiments.forecast.routing import Routing
 from spec.loading.options import hardware_named, presets
 from target.checkpoint.config import Config
 
@@ -30,16 +33,16 @@ WORKLOADS = {
 
 def forecast_write_up() -> dict[str, Any]:
     preset = presets()["glm_5_2"]
-    target = from_config(Config(dict(preset.sizes), Path(preset.source)))
+    target = from_config(Config(preset.config, Path(preset.source)))
     target = replace(target, bits=8 * FIXED_BYTES / target.fixed, expert_bits=EXPERT_BITS)
-    drafters = {"DSpark": sized_drafter(PUBLISHED[str(preset.drafter)], target), "MTP": mtp_drafter(target)}
-    rows, needed = [], {}
+    drafters = {"DSpark": trained_drafter(PUBLISHED[str(preset.drafter)], target), "MTP": mtp_drafter(target)}
+    passes, rows, needed = Passes(target, hardware_named("h200", 2), Routing(target.experts, target.top_k)), [], {}
     for name, drafter in drafters.items():
-        forecast = Forecast(target, drafter, hardware_named("h200", 2), measured_step=1 / PLAIN_TPS)
+        forecast = Forecast(passes, drafter, measured_step=1 / PLAIN_TPS)
         needed[name] = [SPEEDUP * forecast.round(k) for k in KS]
         for workload, measured in WORKLOADS[name].items():
             speedups = [row["speedup"] for row in by_k(forecast, KS, *measured)]
-            steep = by_k(replace(forecast, constants=Constants(waste_growth=1)), KS, *measured)
-            best = max(row["speedup"] for row in steep)  # if a pass's whole time grows with its bytes
-            rows.append({"drafter": name, "workload": workload, "speedups": speedups, "steep": best})
+            shared = by_k(replace(forecast, constants=Constants(waste_growth=0)), KS, *measured)
+            best = max(row["speedup"] for row in shared)  # if all rows share the step's unexplained time
+            rows.append({"drafter": name, "workload": workload, "speedups": speedups, "shared": best})
     return {"kind": "modelled", "k": list(KS), "rows": rows, "needed_lengths": needed, "range_factor": BLIND}

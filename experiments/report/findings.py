@@ -68,12 +68,12 @@ def caveats(curves: list[dict[str, Any]]) -> list[str]:
 
 def on_the_forecast(forecast: dict[str, Any]) -> str:
     usual = {f"{row['drafter']} on {row['workload']}": max(row["speedups"]) for row in forecast["rows"]}
-    steep = dict(zip(usual, (row["steep"] for row in forecast["rows"]), strict=True))
+    shared = dict(zip(usual, (row["shared"] for row in forecast["rows"]), strict=True))
 
     def reaching(bests: dict[str, float]) -> str:
         return ", ".join(name for name, best in bests.items() if best >= SPEEDUP) or "no workload"
 
     return (
-        f"At their best K, these reach it: {reaching(usual)}. That takes most of the port's slow step to be overhead, "
-        f"which more rows share. If instead its time grows with the bytes read, only these do: {reaching(steep)}."
+        f"At their best K, these reach it: {reaching(usual)}. That takes the port's slow step to grow with the bytes "
+        f"read. If instead it is overhead, which more rows share, these do: {reaching(shared)}."
     )

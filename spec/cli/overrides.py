@@ -13,7 +13,7 @@ from spec.results.format import flatten
 from target.errors import UserError, suggestion
 
 PATHS = {"prompts", "out", "target.path", "drafter.path", "selftest.logprobs"}
-PATHS |= {"peer.build", "peer.drafter", "train.start", "replay.trace", "target.template"}
+PATHS |= {"peer.build", "peer.drafter", "train.start", "replay.trace", "target.template", "predict.distinct_experts"}
 # The options of a user's own class
 OPTIONS = "drafter.options.", "policy.options.", "verify.options.", "train.loss_options.", "train.head_options."
 TEXTS = {"prompt", "stop", "server.api_key", "server.name", "server.host", "chat.system"}
@@ -103,5 +103,6 @@ def unquoted(value: str) -> str:
 
 def values_of(key: str, value: str, multirun: bool) -> list[str]:
     """Returns the paths that a multirun sweeps over, or else the one text."""
-    swept = multirun and key in PATHS and not os.path.exists(value) and not QUOTED.fullmatch(value)
+    whole = os.path.exists(value) or QUOTED.fullmatch(value) or value.startswith("{")
+    swept = multirun and key in PATHS and not whole
     return value.split(",") if swept else [value]

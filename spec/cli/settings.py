@@ -148,12 +148,14 @@ class PredictSettings:
     timed_speedup: float | None = None
     timed_length: float | None = None
     timed_k: int | None = None
+    distinct_experts: Any = None  # by width, or the run that counted them
 
     def __post_init__(self) -> None:
         ranges = dict.fromkeys(["k", "timed_k"], (1.0, 64.0)) | dict.fromkeys(["bits", "expert_bits"], (1, 32))
         ranges |= dict.fromkeys(["accepted_length", "timed_length", "requests", "context"], (1, 1e9))
-        for name, value in vars(self).items():
-            check_range(f"predict.{name}", value, *ranges.get(name, (0 if name == "draft_ms" else 0.001, 1e9)))
+        ranges |= dict.fromkeys(["baseline_tps", "verify_ms", "round_ms", "timed_speedup"], (0.001, 1e9))
+        for name, limits in (ranges | {"draft_ms": (0, 1e9)}).items():
+            check_range(f"predict.{name}", getattr(self, name), *limits)
         if (self.timed_speedup is None) != (self.timed_length is None):
             raise UserError("A timed workload needs both predict.timed_speedup and predict.timed_length.")
         if self.baseline_tps is None and (self.verify_ms or self.draft_ms or self.round_ms):
@@ -293,7 +295,9 @@ class Settings:
             check_least("max_new_tokens", self.max_new_tokens, 2)
         check_device(self.device)
         choose_cache(self.target, self.cache.dtype)
-        check_choice("split", self.split, ["layers", "heads"])
+        check_choice("split", self.split, ["layers", "heads", "experts"])
+        if self.split == "experts" and self.task != "predict":
+            raise UserError("split=experts describes other engines, for task=predict. Use split=heads or layers.")
         for name in ("threads", "repeats", "prefill_chunk"):
             check_least(name, getattr(self, name), 1)
         check_least("peer.k", self.peer.k, 1)

@@ -35,6 +35,11 @@ class Preset:
     sizes: dict[str, int] = field(default_factory=dict)  # from its config.json, for a forecast with no download
     traits: dict[str, int] = field(default_factory=dict)  # more of it, which tells it from other models of its shape
     other_names: str = ""  # a pattern for the names of other models whose config may be the same
+    rest: dict[str, Any] = field(default_factory=dict)  # the rest of it that a plan needs, which files may differ in
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return {"model_type": self.model_type, **self.sizes, **self.traits, **self.rest}
 
 
 @dataclass

@@ -71,8 +71,7 @@ class Plan(NamedTuple):
         return not (self.shortfall or self.host_shortfall)
 
     def verdict(self) -> str:
-        hardware = self.hardware
-        place = f"{hardware.count} x {hardware.label}" if hardware.count > 1 else hardware.label
+        hardware, place = self.hardware, self.hardware.described
         amounts = f"{amount(self.total)} is needed, and {amount(sum(hardware.rooms))} is usable"
         if self.shortfall:
             return f"It does not fit {place}: {amounts}, so it is {amount(self.shortfall)} short."

@@ -18,6 +18,7 @@ from spec.loading.options import (
     checked_quant,
     choose_drafter,
     choose_packing,
+    conf_folder,
     presets,
 )
 from spec.loading.plugins import PluginSpec, own_drafter, with_own_head
@@ -25,12 +26,13 @@ from spec.loading.recognition import Match, match_of
 from spec.policy.base import Policy
 from target.checkpoint.config import Config
 from target.checkpoint.gguf import GgufCheckpoint
-from target.checkpoint.hf import Checkpoint, check_quantization
-from target.checkpoint.hub import Check, hub_id, locate, locate_tokenizer, short_name
+from target.checkpoint.hf import Checkpoint, Shapes, check_quantization
+from target.checkpoint.hub import Check, cached, hub_id, locate, locate_tokenizer, short_name
+from target.checkpoint.outline import Outline
 from target.errors import Unsupported, UserError, check_choice, check_least
 from target.files import read_bytes
 from target.kernels.matrix import Packing, Repack
-from target.load import label_of, open_checkpoint, read_architecture, read_tokenizer
+from target.load import label_of, open_checkpoint, open_unfetched, read_architecture, read_tokenizer, shapes_in
 from target.models.adaptable import check_adaptable
 from target.models.adapter import Foreign
 from target.models.decoder import Architecture
@@ -79,7 +81,7 @@ def resolve(
 ) -> ResolvedOptions:
     """Checks both models' headers. `k`, or else a sweep's `most_k`, sets the block of a drafter with no trained one.
 
-    `planned` asks only for a memory plan, which a target that transformers runs cannot have.
+    `planned` asks only for a memory plan, which needs no weights. A target that transformers runs cannot have one.
     """
     if isinstance(drafter, DrafterSettings) and drafter._target_:
         drafter = own_drafter(drafter)
@@ -94,11 +96,14 @@ def resolve(
         """Refuses all that the config shows to be wrong, ahead of a long download or load."""
         if not native:
             check_foreign(target, config, cache, planned)
-        if chosen:
+        if chosen and not planned:
             has_mtp = native and FAMILIES[config.get("model_type", str)].architecture.declares_mtp(config)
             check_ahead(choice_for(target, chosen, match_for(target, config)), config, has_mtp, download)
 
-    checkpoint = open_target(target, download, lambda config: check_config(config, runs_natively(target, config)))
+    def check(config: Config) -> None:
+        check_config(config, runs_natively(target, config))
+
+    checkpoint = outline_target(target, check) if planned else open_target(target, download, check)
     if not (architecture := read_native(target, checkpoint)):
         check_config(checkpoint.config, native=False)
         architecture = Foreign(checkpoint, exact=target.dtype == "float32")
@@ -118,7 +123,7 @@ def resolve(
         log.info("No DSpark drafter is known for %s, so this uses drafter=%s.", match.preset.label, choice.kind)
     elif target.path is not None and drafter.path is None and choice.kind in DSPARK_KINDS and choice.path:
         log.info("The target has %s's config, so it gets that drafter. A fine-tune needs its own.", match.preset.label)
-    pairing = Pairing(checkpoint, architecture, tokenizer, packing.quant, k, most_k, download)
+    pairing = Pairing(checkpoint, architecture, tokenizer, packing.quant, k, most_k, download, planned)
     return replace(resolved, drafter=with_own_head(read_drafter(choice, pairing), drafter.head), usual_k=choice.usual_k)
 
 
@@ -158,6 +163,22 @@ def open_target(settings: TargetSettings, download: bool, check: Check | None = 
                 f"{error}\nThis is the stand-in: delete {folder}, and the next run builds it again."
             ) from error
     return open_checkpoint(locate(preset.source, "target.path", download, int(preset.gigabytes * 1e9), check))
+
+
+def outline_target(settings: TargetSettings, check: Check) -> Checkpoint:
+    """Opens the target for a plan. A preset that has not been downloaded needs no network."""
+
+    def shapes_of(config: Config) -> Shapes:
+        check(config)
+        return shapes_in(config, settings.latent_eps, settings.indexer)
+
+    preset = settings.preset
+    if settings.path is None and preset.source == "standin":
+        return open_target(settings, download=False)
+    if settings.path is None and preset.sizes and hub_id(preset.source) and not cached(preset.source):
+        config = Config(preset.config, conf_folder() / "target" / f"{settings.name}.yaml")
+        return Outline(config, shapes_of(config))
+    return open_unfetched(preset.source if settings.path is None else settings.path, "target.path", shapes_of)
 
 
 def try_native(settings: TargetSettings, config: Config, read: Callable[[], Architecture]) -> Architecture | str:

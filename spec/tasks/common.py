@@ -69,7 +69,14 @@ def with_tools(prompt: Prompt, settings: Settings) -> Prompt:
 
 def resolve_settings(settings: Settings) -> ResolvedOptions:
     blocks = settings.policy.build().k, settings.sweep.most_k
-    resolved = resolve(settings.target, settings.drafter, settings.download, settings.cache.dtype, *blocks)
+    resolved = resolve(
+        settings.target,
+        settings.drafter,
+        settings.download,
+        settings.cache.dtype,
+        *blocks,
+        planned=settings.task == "plan",
+    )
     check_suited(settings, resolved)
     return resolved
 

@@ -10,10 +10,12 @@ from spec.loading.plan import Plan
 from spec.loading.repacking import repacked_for
 from spec.results import folder as results
 from spec.tasks.common import out_folder, resolve_settings, say
+from target.checkpoint.outline import Outline
 from target.kernels.matrix import CACHE_BYTES
 from target.parallel.group import ProcessGroup
 from target.placement import amount
 
+OUTLINE_NOTE = "The weights are not on this machine, so their sizes and types are worked out from the config."
 GPUS_NOTE = "This is arithmetic on the headers. No GPU has confirmed it."
 
 
@@ -50,6 +52,8 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
     say("\n".join([*table(plan), "", plan.verdict(), *plan.elsewhere()]))
     if not plan.fits:
         say(advice(remedies))
+    if isinstance(resolved.checkpoint, Outline):
+        say(OUTLINE_NOTE)
     for note in resolved.architecture.caveats() + ([GPUS_NOTE] if hardware.card else []):
         say(note)
 

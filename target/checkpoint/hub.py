@@ -167,11 +167,15 @@ def fetch_tokenizer(id: HubId, setting: str, folder: Path) -> None:
                 fetch_file(id._replace(revision=commit_of(folder)), name)
 
 
+def list_files(id: HubId) -> dict[str, int]:
+    listed = hub.list_repo_tree(id.repo, revision=id.revision, recursive=True)
+    return {file.path: file.size for file in listed if isinstance(file, RepoFile)}
+
+
 def fetch(id: HubId, setting: str, download: bool | None, size: int, check: Check | None) -> Path:
     check_size(id, setting, download, size)
     with reaching(id, setting):
-        listed = hub.list_repo_tree(id.repo, revision=id.revision, recursive=True)
-        sizes = {file.path: file.size for file in listed if isinstance(file, RepoFile)}
+        sizes = list_files(id)
         weights = [] if id.names_gguf else id.matching(sizes, ["model*.safetensors"])
         config = fetch_file(id, "config.json") if weights else None
     if config and check:

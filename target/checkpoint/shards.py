@@ -25,6 +25,10 @@ SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=T
 KINDS = {int(number): kind for kind, number in GGML.items() if kind in DTYPES or kind in QUANTIZED}
 
 
+class CutShort(UserError):
+    """A header could not be read to its end."""
+
+
 class Header(NamedTuple):
     """The metadata of a GGUF model, and its tensors by name, unread."""
 
@@ -88,7 +92,7 @@ def read_file(path: Path, whole: bool = True) -> Header:
                 entries = [reader.tensor() for _ in range(tensors)]
                 first = reader.at + -reader.at % range(metadata.get("general.alignment", 32)).stop
             except (struct.error, ValueError, KeyError, TypeError, ZeroDivisionError, RecursionError) as error:
-                raise UserError(f"{path} is truncated or damaged in its header. Fetch it again.") from error
+                raise CutShort(f"{path} is truncated or damaged in its header. Fetch it again.") from error
 
     source, weights = File(path), {}
     for name, shape, number, offset in entries:

@@ -1,24 +1,24 @@
 import json
-import math
 import random
+import re
 
 import pytest
 
 from experiments.forecast import answer
 from experiments.forecast.check import GRID, Check, medians, rules
-from experiments.forecast.model import Constants, Forecast, length_at, usual_drafter
+from experiments.forecast.model import Constants, length_at
 from experiments.forecast.published import read_rows
-from experiments.forecast.sizes import from_config, read_sizes
+from experiments.forecast.routing import Routing
 from experiments.forecast.write_up import forecast_write_up
 from spec import Run
 from spec.loading.options import conf_folder, hardware_named, presets
-from target.checkpoint.config import Config
-from target.load import open_checkpoint
+from target.placement import GIB
 from tests.files import tiny
-from tests.rehearsal import real
 from tests.support import shared, slow
 
 GLM = "task=predict", "target=glm_5_2", "hardware=h200", "hardware.count=2", "predict.bits=2.6"
+TWO_BIT = "task=predict", "target=glm_5_2", "predict.bits=6.5", "predict.expert_bits=2.4"
+EXPERT_BYTES = 75 * 8 * 3 * 6144 * 2048 * 2.4 / 8  # that a token reads
 
 
 @pytest.fixture
@@ -34,44 +34,92 @@ def predict(cli):
 def test_the_published_rows():
     check = Check(read_rows(shared("reference/published-speedups.csv")))
     blind = check.blind()
-    assert max(medians(check.given_one())) <= 0.05 and max(medians(blind)) <= 0.2
+    assert max(medians(check.given_one())) <= 0.05 and max(medians(blind)) <= 0.1
+    glm = [abs(score.error) for score in blind if "GLM" in score.row.label]
+    assert len(glm) == 6 and max(glm) <= 0.2 and answer.BLIND**2 < 1.6
     assert all(min(medians(scores)) > max(medians(blind)) for scores in rules(blind).values())
-    assert 0.7 <= sum(score.covered for score in blind) / len(blind) <= 0.9
+    assert 0.8 <= sum(score.covered for score in blind) / len(blind) <= 0.9
     assert GRID[check.fit()] == Constants() and check.spread() == pytest.approx(answer.BLIND, abs=0.01)
 
 
-def test_glms_sizes_are_the_published_ones():
-    sizes, preset = read_sizes(str(real("config.json")), ""), presets()["glm_5_2"]
-    assert sizes == from_config(Config(dict(preset.sizes), None))
-    assert (sizes.fixed + sizes.routed + sizes.head) / 1e9 == pytest.approx(743.4, abs=0.4)
-    assert sizes.routed * 8 / 256 * 2.625 / 8 / 1e9 == pytest.approx(7.43, abs=0.01)
-    assert read_sizes(str(real("config-fp8.json")), "").bits == 8
-    forecast = Forecast(sizes, usual_drafter(sizes), hardware_named("h200"))
-    assert [forecast.experts(width) for width in (1, 4, 8)] == pytest.approx([8, 30.5, 57.4], abs=0.1)
+def test_experts_in_the_hosts_memory_are_priced_at_its_speed(predict):
+    home = *TWO_BIT, "hardware=rtx_5090", "hardware.host_gib=256"
+    summary = predict(*home, "hardware.host_bandwidth_gbs=90", "offload.experts=78")
+    assert 0.5 < summary["baseline_tps"] * EXPERT_BYTES / 90e9 < 0.8
+    assert summary["fits"] and summary["placement"]["host_bytes"] == pytest.approx(32 * EXPERT_BYTES, rel=0.01)
+    assert "reading the host's memory" in summary["verdict"][2]
+    faster = predict(*home, "hardware.host_bandwidth_gbs=180")
+    assert 1.5 < faster["baseline_tps"] / summary["baseline_tps"] < 2  # the GPU's part takes as long as before
+    assert faster["placement"]["host_bytes"] < summary["placement"]["host_bytes"]  # the GPU takes what it can
 
 
-@pytest.mark.parametrize("model", ["llama", "glm"])
-def test_a_config_counts_what_the_checkpoint_holds(request, model):
-    folder = request.getfixturevalue(model)
-    weights, sizes = open_checkpoint(folder).weights, read_sizes(str(folder), "")
-    held = [
-        w.shape for name, w in weights.items() if len(w.shape) > 1 and "embed" not in name and "indexer" not in name
-    ]
-    assert sizes.fixed + sizes.routed == sum(map(math.prod, held))
+def test_what_fits_no_memory_is_refused_or_read_from_disk(cli, predict):
+    home = *TWO_BIT, "hardware=rtx_5090", "hardware.host_gib=64"
+    assert all(part in cli(*home) for part in ("216.6 GiB", "60.8 GiB is usable", "hardware.disk_gbs"))
+    slow, fast = (predict(*home, f"hardware.disk_gbs={speed}") for speed in (1, 7))
+    assert slow["baseline_tps"] < fast["baseline_tps"] / 3 and fast["placement"]["host_bytes"] <= 60.8 * GIB
+    assert predict(*home, "offload.cache_gib=8", "hardware.disk_gbs=7")["baseline_tps"] < fast["baseline_tps"]
+    assert "GiB short" in cli("task=predict", "target=qwen3_8b", "hardware=m4", "hardware.memory_gib=8")
 
 
-def test_a_gguf_header_needs_no_weights(tmp_path):
-    whole = tiny("glm-tiny-bf16.gguf")
-    first = min(weight.offset for weight in open_checkpoint(whole).weights.values())
-    (tmp_path / "head.gguf").write_bytes(whole.read_bytes()[:first])
-    sizes, config = read_sizes(str(tmp_path / "head.gguf"), ""), read_sizes(str(tiny()), "")
-    assert (sizes.routed, sizes.experts, sizes.top_k, sizes.cached) == (
-        config.routed,
-        config.experts,
-        config.top_k,
-        config.cached,
-    )
-    assert sizes.expert_bits == 16 and sizes.fixed == pytest.approx(config.fixed, rel=0.2)
+def test_a_tier_that_was_not_described_is_named(predict):
+    summary = predict(*TWO_BIT, "hardware=cpu_desktop")
+    assert not summary["fits"] and "needs a disk" in summary["verdict"][0] and summary["baseline_tps"] < 3
+    assert any("Give hardware.disk_gbs" in line for line in summary["assumptions"])
+    measured = predict(*TWO_BIT, "hardware=rtx_5090", "predict.baseline_tps=50")  # which no host's memory gives
+    assert measured["placement"]["step_shares"]["devices"] == 1 and "do not fit" in measured["warnings"][-1]
+
+
+def test_the_verdict(predict):
+    summary = predict(*TWO_BIT, "hardware=m3_ultra")
+    said, best = " ".join(summary["verdict"]), summary["drafters"][0]
+    assert {row["drafter"] for row in summary["drafters"]} == {"dspark", "mtp", "ngram"}
+    assert best["tps"] == max(row["tps"] for row in summary["drafters"])
+    assert all(part in said for part in ("It fits M3 Ultra", "Metal", f"drafter={best['drafter']} at K={best['k']}"))
+    untrained = predict("task=predict", f"target.path={tiny()}", "hardware=h200")["verdict"]
+    assert any("No DSpark is known" in line for line in untrained)
+
+
+def test_the_measurement_that_is_advised_narrows_the_range_as_promised(predict):
+    figures = {"predict.accepted_length": 2.5, "predict.baseline_tps": 50, "predict.round_ms": 40}
+    given, promised = [], None
+    while True:
+        summary = predict(*GLM, "predict.k=3", *given)
+        assert promised in (None, pytest.approx(summary["speedup_high"] / summary["speedup_low"]))
+        if not (advice := summary["next_measurement"]):
+            break
+        given, promised = [*given, f"{advice['setting']}={figures.pop(advice['setting'])}"], advice["range_ratio"]
+    assert not figures
+
+
+def test_a_users_counts_of_experts(cli, predict, glm):
+    for given in ("{2: 12, 4: 18}", '{"1": 8, "2": 12, "4": 18}', "{2:12,4:18}"):
+        experts = [row["experts"] for row in predict(*GLM, f"predict.distinct_experts={given}")["by_k"]]
+        assert experts[0] == pytest.approx(12) and experts[2] == pytest.approx(18) and 18 < experts[6] < 36
+    target = f"target.path={glm}", "drafter=ngram"
+    assert cli("task=bench", *target, "prompt=Hi", "max_new_tokens=30", "ignore_eos=true", "repeats=1", "out=b") is None
+    summary = predict("task=predict", *target, "hardware=h200", "predict.distinct_experts=b")
+    assert summary["by_k"][2]["experts"] == pytest.approx(Run("b").summary["distinct_experts"]["4"])
+    for given in ("{}", "{2: many}", "{0: 3}", "absent", "13", "{2: 17}", "{2: 15, 3: 9}", "{2: NaN}"):
+        assert "predict.distinct_experts" in cli(*GLM, f"predict.distinct_experts={given}")
+
+
+def test_routing_is_orderly():
+    rng = random.Random(0)
+    for _ in range(100):
+        routing = Routing(experts := rng.randint(2, 400), top_k := rng.randint(1, min(experts, 12)))
+        counts = [routing.distinct(width) for width in range(1, 17)]
+        assert counts[0] == pytest.approx(top_k) and counts == sorted(counts)
+        assert counts[7] <= experts * (1 - (1 - top_k / experts) ** 8) == pytest.approx(routing.distinct(1, 8))
+        misses = [routing.missed(1, 1, cached / 10) for cached in range(11)]
+        assert misses[0] == pytest.approx(top_k) and misses[-1] == 0 and max(misses) == misses[0]
+
+
+def test_data_parallel_attention(cli, predict):
+    eight = "task=predict", "target=glm_5_2", "predict.bits=8", "hardware=h200", "hardware.count=8"
+    assert 40 <= predict(*eight, "split=experts")["baseline_tps"] <= 60  # PegaInfer measured 40 to 54
+    assert "no routed experts" in cli(*eight, "target=qwen3_8b", "split=experts")
+    assert "for task=predict" in cli("split=experts")
 
 
 def test_measured_figures_replace_estimates(predict):
@@ -93,12 +141,15 @@ def test_measured_figures_replace_estimates(predict):
 @pytest.mark.parametrize("stride", [4, slow(1)])
 def test_presets_and_drafters_give_an_orderly_answer(predict, stride):
     rng = random.Random(0)
-    for file in sorted((conf_folder() / "hardware").glob("[!l]*.yaml"))[::stride]:
+    for file in sorted((conf_folder() / "hardware").glob("*.yaml"))[::stride]:
+        if file.stem == "local":
+            continue
         choices = f"target={rng.choice(list(presets()))}", f"drafter={rng.choice(['dspark', 'mtp', 'ngram'])}"
-        summary = predict("task=predict", f"hardware={file.stem}", *choices, f"predict.requests={rng.choice([1, 32])}")
+        asked = "predict.bits=2.5", "hardware.disk_gbs=5", f"predict.requests={rng.choice([1, 32])}"
+        summary = predict("task=predict", f"hardware={file.stem}", *choices, *asked)
         rounds = [row["round_steps"] for row in summary["by_k"]]
         assert rounds == sorted(rounds) and 1 <= rounds[0] < 10
-        assert summary["speedup"] <= summary["accepted_length"]
+        assert summary["speedup"] <= summary["accepted_length"] and not re.search(r" 0(\.0+)?( t/s|x)", str(summary))
 
 
 def test_own_numbers_and_this_machine(predict, monkeypatch):

@@ -16,10 +16,11 @@ import pytest
 from huggingface_hub import constants
 
 from drafter.registry import DrafterSettings
-from spec import Engine, UserError
-from spec.loading.options import TargetSettings
+from spec import Engine, Run, UserError
+from spec.loading.options import TargetSettings, presets
 from spec.loading.resolve import resolve
 from target.checkpoint.hub import locate, locate_header
+from tests.files import tiny
 from tests.support import PAIR, TEMPLATE, shared
 
 COMMIT = "8bc9ac46" * 5
@@ -52,6 +53,9 @@ class Hub(BaseHTTPRequestHandler):
             return self.answer(200, {"id": repo, "sha": COMMIT, "siblings": siblings, "cardData": {"license": "own-1"}})
         if repo.endswith("gated"):
             return self.answer(403, error="GatedRepo")
+        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            self.server.sent += int(span[2]) + 1 - int(span[1])
+            return self.answer(206, files[name][int(span[1]) : int(span[2]) + 1])
         return self.answer(200, files[name]) if name in files else self.answer(404, error="EntryNotFound")
 
     do_HEAD = do_GET
@@ -73,6 +77,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.repos, server.asked, url = {"o/gguf": VARIANTS}, [], f"http://127.0.0.1:{server.server_port}"
+        server.sent = 0  # bytes, in answer to ranges
         monkeypatch.chdir(tmp_path)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", url)
@@ -178,6 +183,34 @@ def test_what_cannot_be_fetched_is_named(hub, llama, path, message):
     hub.repos |= {"o/gated": files_of(llama), "o/pickled": {"config.json": b"{}", "pytorch_model.bin": 1}}
     with pytest.raises(UserError, match=message):
         Engine.load(path, None)
+
+
+def test_a_plan_needs_only_the_config(hub, cli, glm):
+    hub.repos["o/m"], plan = files_of(glm) | {"model.safetensors": 1500 * GB}, ("task=plan", "drafter=ngram")
+    assert cli(*plan, "target.path=o/m", "out=remote") is None and fetched(hub) == {"config.json"}
+    assert cli(*plan, f"target.path={glm}", "out=local") is None
+    assert Run("remote").summary["devices"] == Run("local").summary["devices"]
+
+
+def test_a_plan_and_a_forecast_need_only_a_ggufs_header(hub, cli, monkeypatch, tmp_path):
+    monkeypatch.setattr("target.checkpoint.remote.FIRST_BYTES", 100)
+    hub.repos["o/m"] = {"M-Q2_K.gguf": (data := (file := tiny("glm-tiny-q2k.gguf")).read_bytes())}
+    for task, key in (("plan", "devices"), ("predict", "step_bytes")):
+        for path, out in (("o/m:Q2_K", f"{task}-remote"), (file, f"{task}-local")):
+            assert cli(f"task={task}", "drafter=mtp", "hardware=h200", f"target.path={path}", f"out={out}") is None
+        assert Run(f"{task}-remote").summary[key] == Run(f"{task}-local").summary[key]
+    assert 0 < hub.sent < len(data) / 2 and not list((tmp_path / "cache").rglob("*.gguf"))
+
+
+@pytest.mark.parametrize("name", ["glm_5_2", "qwen3_8b", "granite_moe", "smollm2_1_7b"])
+def test_a_preset_is_planned_with_no_weights(hub, cli, name):
+    small = presets()["smollm2"]
+    hub.repos[small.source] = {"config.json": json.dumps(small.config).encode()}
+    assert (
+        cli("task=plan", f"target={name}", "target.quant=none", "hardware=b200", "hardware.count=16", "out=o") is None
+    )
+    planned = sum(device["bytes"]["target weights"] for device in Run("o").summary["devices"])
+    assert planned == pytest.approx(presets()[name].gigabytes * GB, rel=0.07) and fetched(hub) <= {"config.json"}
 
 
 def test_a_template_comes_without_its_weights(hub, llama):

@@ -1,0 +1,28 @@
+"""A checkpoint that is known only by its config, so that its memory can be planned before a download."""
+
+import re
+from pathlib import Path
+
+from target.checkpoint.config import Config
+from target.checkpoint.hf import Checkpoint, Shapes, check_quantization
+from target.checkpoint.weight import File, Weight
+
+KINDS = {"float32": "f32", "float16": "f16"}
+SCALED = re.compile(r"\.(self_attn|mlp)\..*(?<!\.gate)(?<!weights_proj)\.weight")  # what FP8 releases quantize
+
+
+class Outline(Checkpoint):
+    """Tensors of these shapes, in the types that the config declares. None can be read."""
+
+    def __init__(self, config: Config, shapes: Shapes) -> None:
+        check_quantization(config)
+        self.path, self.config, self.weights = config.path.parent, config, {}
+        kind = KINDS.get(config.get("dtype", str, config.get("torch_dtype", str, "")), "bf16")
+        tile = config.section("quantization_config").items("weight_block_size", int, [128, 128], count=2)
+        source, fp8 = File(Path(config.path)), "quantization_config" in config and min(tile) > 0
+        for name, shape in shapes.items():
+            if fp8 and len(shape) == 2 and SCALED.search(name):
+                scales = Weight(source, 0, "f32", (-(-shape[0] // tile[0]), -(-shape[1] // tile[1])))
+                self.weights[name] = Weight(source, 0, "fp8", shape, scales, (tile[0], tile[1]))
+            else:
+                self.weights[name] = Weight(source, 0, kind, shape)
