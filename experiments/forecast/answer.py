@@ -144,6 +144,7 @@ def assumptions(chosen: Candidate) -> list[str]:
         f"Engine: {passes.engine.described}. hardware.engine may be gpu, metal or cpu.",
         *chosen.placed.assumed,
         f"Your timings give the {', '.join(given)}. The rest is estimated." if given else "Every time is estimated.",
+        *([f"Lookup finds a match in {forecast.drafting:.0%} of rounds."] if chosen.kind == "ngram" else []),
         *([routing] if target.routed else []),
         *([length] if chosen.assumes_length else []),
         "At other K, each draft is taken to have the same chance.",

@@ -96,6 +96,6 @@ def from_gguf(path: Path) -> Sizes:
         drafter="mtp" if len(layers) < len(blocks) else None,
     )
     if not sizes.routed:
-        return sizes
+        return replace(sizes, expert_bits=Sizes.expert_bits)
     experts, top_k = keys.size("expert_count"), keys.size("expert_used_count")
     return replace(sizes, experts=experts, top_k=min(top_k, experts))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from statistics import median
 from time import perf_counter
 
 import torch
@@ -13,6 +14,8 @@ from target.errors import UserError
 from target.kernels.cpu.ops import CpuKernels
 from target.kernels.select import select_kernels
 from target.placement import Hardware
+
+PROBES, PRODUCTS = 40, 20  # about two seconds in all, as a shared machine's speed wanders
 
 
 def with_speeds(hardware: Hardware, threads: int | None, name: str = "auto") -> Hardware:
@@ -26,7 +29,8 @@ def with_speeds(hardware: Hardware, threads: int | None, name: str = "auto") -> 
         raise UserError("task=predict needs hardware.bandwidth_gbs and hardware.tflops. Give both, or name a preset.")
     x, matrix = torch.ones(8, 4096), kernels.pack(torch.ones(4096, 4096), "q8_0")
     product = kernels.record(lambda: kernels.linear(x, matrix))
-    seconds, bandwidth = min(timed(product) for _ in range(9)), max(kernels.bandwidth() for _ in range(3))
+    probes = [(median(timed(product) for _ in range(PRODUCTS)), kernels.bandwidth()) for _ in range(PROBES)]
+    seconds, bandwidth = map(median, zip(*probes, strict=True))
     return replace(
         hardware,
         label=f"{cpu_name()}, {kernels.threads} threads (measured)",

@@ -10,6 +10,8 @@ from experiments.forecast.passes import Passes
 
 MOST_HOST = 0.2  # of a plain step: an engine whose step is fast spends little on the host
 SLOWEST_BREAK_EVEN = 1  # t/s
+# Heaps' law: a text's nth token is new to it with the chance NOVELTY / n ** HEAPS. These suit English and Python.
+NOVELTY, HEAPS = 2.5, 0.36
 
 
 class Constants(NamedTuple):
@@ -31,6 +33,8 @@ class Forecast:
     measured_verify: float | None = None
     measured_draft: float | None = None
     measured_round: float | None = None  # in plain steps
+    drafting: float = 1  # the share of rounds that have drafts
+    chance: float = 0  # of each draft, where a drafter takes one more pass after a round that accepted all
     constants: Constants = Constants()  # noqa: RUF009
 
     @cached_property
@@ -69,7 +73,7 @@ class Forecast:
 
     def _draft(self, k: int) -> float:
         drafter, passes, device = self.drafter, self.passes, self.passes.device
-        count, width = (k, 1) if drafter.chained else (1, k)
+        count, width = (k + self.chance**k, 1) if drafter.chained else (1, k)
         each = sum(device.product(weights, passes.requests_each * width) for weights in (drafter.layers, drafter.head))
         each = each / passes.sharing + drafter.mixtures * passes.routed(width)
         markov = k * device.product(drafter.markov, passes.requests_each) / passes.sharing
@@ -88,7 +92,7 @@ class Forecast:
     def _round(self, k: int) -> float:
         host = self.machine.engine.host or min(self.constants.host_seconds, MOST_HOST * self.step)
         host = host if self.drafter.bytes else 0
-        return (self.verify(k) + self.draft(k) + host) / self.step
+        return 1 + self.drafting * ((self.verify(k) + self.draft(k) + host) / self.step - 1)
 
     def round(self, k: int) -> float:
         """Returns the cost of a round with k drafts, in plain steps."""
@@ -115,10 +119,21 @@ def stretched(estimate: float, there: float, measured: float, base: float) -> fl
     return excess * (estimate - base) / (there - base) if excess > 0 and there - base > 1e-12 else excess
 
 
-def length_at(k: int, length: float, known_k: int) -> float:
-    """Returns the accepted length at k from that at `known_k`, if each draft has the same chance."""
+def chance_of(length: float, k: int) -> float:
+    """Returns the chance for each of k drafts that gives this accepted length."""
     low, high = 0.0, 1.0
     while high - low > 1e-9:
         chance = (low + high) / 2
-        low, high = (chance, high) if sum(chance**n for n in range(known_k + 1)) < length else (low, chance)
-    return length if k == known_k else math.fsum(low**n for n in range(k + 1))
+        low, high = (chance, high) if sum(chance**n for n in range(k + 1)) < length else (low, chance)
+    return low
+
+
+def length_at(k: int, length: float, known_k: int) -> float:
+    """Returns the accepted length at k from that at `known_k`, if each draft has the same chance."""
+    chance = chance_of(length, known_k)
+    return length if k == known_k else math.fsum(chance**n for n in range(k + 1))
+
+
+def lookup_share(context: int, k: int, length: float) -> float:
+    """Returns the share of rounds in which lookup has a match. Each new token ends a round, and the next has none."""
+    return max(1 - length * NOVELTY * math.pow(context, -HEAPS), (length - 1) / k)

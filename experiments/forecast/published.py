@@ -2,6 +2,7 @@
 
 import csv
 import re
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from omegaconf import OmegaConf
 
 from experiments.forecast.configs import from_config
 from experiments.forecast.drafters import USUAL_K, DrafterSizes, model_drafter, mtp_drafter, usual_drafter
-from experiments.forecast.model import Forecast
+from experiments.forecast.model import Forecast, lookup_share
 from experiments.forecast.passes import Passes
 from experiments.forecast.routing import Routing
 from experiments.forecast.sizes import Sizes
@@ -92,6 +93,8 @@ def read_row(row: dict[str, str]) -> Row:
     names = "source_id engine hardware target quant drafter draft_tokens temperature context_tokens".split()
     label = ", ".join(filter(None, (row[name] for name in "hardware target quant drafter workload".split())))
     forecast = forecast_of(row, 1 / base if base else None)
+    if forecast and length and "lookup" in row["drafter"]:
+        forecast = replace(forecast, drafting=lookup_share(forecast.machine.context, k, length))
     setup = (*(row[name] for name in names), row["notes"] if "MLX" in row["notes"] or "Paired" in row["notes"] else "")
     cost = verify / step if verify and step else None
     given = bool(row["draft_tokens"])

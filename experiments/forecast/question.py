@@ -10,7 +10,7 @@ from experiments.forecast.configs import from_config
 from experiments.forecast.drafters import USUAL_K, DrafterSizes, bits_of, drafter_sizes
 from experiments.forecast.headers import read_sizes
 from experiments.forecast.local import with_speeds
-from experiments.forecast.model import Forecast, length_at
+from experiments.forecast.model import Forecast, chance_of, length_at, lookup_share
 from experiments.forecast.passes import BANDWIDTH_SHARE, Passes
 from experiments.forecast.placing import Placed, place, unplaced
 from experiments.forecast.routing import Routing, read_counts
@@ -45,6 +45,15 @@ class Candidate(NamedTuple):
     @property
     def assumes_length(self) -> bool:
         return self.lengths[0] != self.lengths[2]
+
+    def priced(self) -> "Candidate":
+        """Adds the costs that depend on the accepted length: lookup's matches, and our small model's last pass."""
+        forecast, length = self.forecast, self.lengths[1]
+        if self.kind == "ngram":
+            forecast = replace(forecast, drafting=lookup_share(forecast.machine.context, self.k, length))
+        if self.kind == "model" and forecast.machine.hardware.engine_kind == "cpu":
+            forecast = replace(forecast, chance=chance_of(length, self.k))
+        return self._replace(forecast=forecast)
 
 
 def target_sizes(settings: Settings) -> Sizes:
@@ -125,7 +134,7 @@ class Question:
         if asked.accepted_length:
             check_length("predict.accepted_length", asked.accepted_length, k)
             lengths = [asked.accepted_length] * 3
-        return found._replace(forecast=forecast, k=k, lengths=lengths)
+        return found._replace(forecast=forecast, k=k, lengths=lengths).priced()
 
     def others(self, chosen: Candidate) -> list[Candidate]:
         """Returns the other drafters that are known for the target, and that fit."""
@@ -139,5 +148,5 @@ class Question:
         for kind in (kind for kind in known if known[kind] and kind != chosen.kind):
             with suppress(UserError):
                 other = self.candidate(choose_drafter(self.settings.target, DrafterSettings(kind), self.preset))
-                found.append(other._replace(forecast=replace(other.forecast, **timed)))
+                found.append(other._replace(forecast=replace(other.forecast, **timed)).priced())
         return found

@@ -3,6 +3,7 @@ import random
 import re
 
 import pytest
+from transformers import AutoModelForCausalLM
 
 from experiments.forecast import answer
 from experiments.forecast.check import GRID, Check, medians, rules
@@ -13,7 +14,7 @@ from experiments.forecast.write_up import forecast_write_up
 from spec import Run
 from spec.loading.options import conf_folder, hardware_named, presets
 from target.placement import GIB
-from tests.files import tiny
+from tests.files import as_gguf, tiny
 from tests.support import shared, slow
 
 GLM = "task=predict", "target=glm_5_2", "hardware=h200", "hardware.count=2", "predict.bits=2.6"
@@ -104,6 +105,24 @@ def test_a_users_counts_of_experts(cli, predict, glm):
         assert "predict.distinct_experts" in cli(*GLM, f"predict.distinct_experts={given}")
 
 
+def test_lookup_pays_only_in_rounds_with_a_match(predict):
+    def share(*options):
+        last = predict(*GLM, "predict.k=4", *options)["by_k"][3]
+        return (last["round_steps"] - 1) / (last["verify_steps"] - 1)
+
+    short, long = (share("drafter=ngram", f"predict.context={context}") for context in (150, 4000))
+    assert 0.3 < short < long < 1 == pytest.approx(share("drafter=ngram", "predict.accepted_length=5"))
+
+
+def test_a_dense_file_is_forecast_as_its_folder_is(predict, llama, tmp_path):
+    as_gguf(AutoModelForCausalLM.from_pretrained(llama), tmp_path / "m.gguf")
+    file, folder = (
+        predict("task=predict", "hardware=h200", f"target.path={path}", *bits)
+        for path, bits in (("m.gguf", []), (llama, ["predict.bits=32"]))
+    )
+    assert file["step_bytes"] == pytest.approx(folder["step_bytes"], rel=0.01)
+
+
 def test_routing_is_orderly():
     rng = random.Random(0)
     for _ in range(100):
@@ -154,6 +173,7 @@ def test_presets_and_drafters_give_an_orderly_answer(predict, stride):
 
 def test_own_numbers_and_this_machine(predict, monkeypatch):
     monkeypatch.setattr("target.kernels.cpu.ops.PROBE_BYTES", 1 << 24)
+    monkeypatch.setattr("experiments.forecast.local.PROBES", 2)
     slow, fast = (
         predict("task=predict", "target=qwen3_8b", f"hardware.bandwidth_gbs={speed}", "hardware.tflops=50")
         for speed in (50, 100)
