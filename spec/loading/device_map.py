@@ -17,6 +17,7 @@ from target.errors import UserError
 from target.kernels.matrix import Packing, Repack
 from target.kernels.reference import Kernels
 from target.kernels.select import select_kernels, triton_problem
+from target.limits import default_threads
 from target.models.target import Places
 from target.offload.cache import ExpertCache
 from target.placement import GIB, Hardware, amount
@@ -34,14 +35,16 @@ class DeviceMap(NamedTuple):
 
     def build(self, machine: Machine, packing: Packing, depth: int) -> tuple[Kernels, Places]:
         """Returns the head's kernels, and the `Places` that give every layer and offloaded expert its kernels."""
-        exact, stored = packing.exact, packing.cache
-        own = [select_kernels(machine.kernels, machine.threads, exact, device, stored) for device in self.devices]
+        exact, stored, threads = packing.exact, packing.cache, machine.threads
+        if self.plan and self.plan.disk:  # the kernels' threads spin, so the readers need a core of their own
+            threads = threads or max(default_threads() - 1, 1)
+        own = [select_kernels(machine.kernels, threads, exact, device, stored) for device in self.devices]
         if not self.plan:
             return own[0], Places()
         if self.plan.prefill_chunk and not own[-1].interpreted:
             own[-1].prefill_chunk = self.plan.prefill_chunk
         gpus, offload = self.plan.hardware.card, self.plan.offload
-        host = cache(lambda: select_kernels("auto", machine.threads, exact, CPU, stored) if gpus else own[0])
+        host = cache(lambda: select_kernels("auto", threads, exact, CPU, stored) if gpus else own[0])
         layers = {n: kernels for kernels, device in zip(own, self.plan.devices, strict=True) for n in device.layers}
         layers = {n: layers.get(n) or host() for n in range(depth)}
         experts = {n: host() for n in range(offload.experts)}

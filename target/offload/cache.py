@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from time import perf_counter
 
@@ -20,7 +20,7 @@ HALF_LIFE = 32
 EMPTY = 0  # the number of no expert
 UNUSED = -1e9  # the worth of an expert that no row has chosen, which is more than an empty slot's
 
-Load = Callable[[int, np.ndarray], None]  # reads the expert of that number into that memory
+Load = Callable[[int, np.ndarray], None]  # reads one matrix of the expert of that number, given the expert's slot
 
 
 @dataclass
@@ -47,19 +47,19 @@ class ExpertCache:
 
     def __init__(self, size: int) -> None:
         self.size, self.counts = size, Counts()
-        self.loads: list[Load | None] = [None]  # this and the next are by expert number
+        self.loads: list[Sequence[Load]] = [()]  # this and the next are by expert number
         self.sizes = [0]
         self.pools: dict[int, Pool] = {}  # by the size of their slots
         self.slots: dict[int, int] = {}  # of the experts that are in memory, or on their way
-        self.reading: dict[int, Future[None]] = {}
+        self.reading: dict[int, list[Future[None]]] = {}
         self.early: set[int] = set()  # the experts that were read for the coming layer
         self.readers = ThreadPoolExecutor(READERS, "experts")
         self.rows, self.busy = 0, False
         self.begin(0)
 
-    def add(self, count: int, size: int, load: Load) -> int:
+    def add(self, count: int, size: int, loads: Sequence[Load]) -> int:
         """Adds a layer's experts, each of `size` bytes. Returns the number of the first."""
-        self.loads += [load] * count
+        self.loads += [loads] * count
         self.sizes += [size] * count
         return len(self.sizes) - count
 
@@ -103,7 +103,7 @@ class ExpertCache:
                 wanted = [n for n in wanted if n not in ready]
             else:
                 began = perf_counter()
-                wait(self.reading.values(), return_when=FIRST_COMPLETED)
+                wait(self.reading[next((n for n in wanted if n in self.reading), next(iter(self.reading)))])
                 self.counts.waited += perf_counter() - began
             self._settle(wanted)
         self.busy = False
@@ -116,8 +116,8 @@ class ExpertCache:
         wanted: list[int] = numbers.tolist()
         early, self.early = self.early, set()
         for number in early.difference(wanted):
-            if number in self.reading and self.reading[number].cancel():
-                self.counts.reads -= 1
+            cancelled = [read.cancel() for read in self.reading.get(number, ())]
+            self.counts.reads -= bool(cancelled) and all(cancelled)
         self._settle(())
         missed = [number in early or number not in self.slots for number in wanted]
         np.add.at(self.misses, firsts[missed] // chosen.shape[1], 1)
@@ -130,8 +130,7 @@ class ExpertCache:
         """Reads a layer's missing experts into the slots of least worth, and returns those that got one."""
         if not (missing := [number for number in numbers if number not in self.slots]):
             return []
-        size, load = self.sizes[missing[0]], self.loads[missing[0]]
-        assert load
+        size, loads = self.sizes[missing[0]], self.loads[missing[0]]
         pool = self.pools[size]
         worth = self.worth[pool.owners]
         held = [n for n in (*numbers, *kept, *self.reading) if n in self.slots and self.sizes[n] == size]
@@ -141,19 +140,18 @@ class ExpertCache:
         for number, slot in zip(missing, slots, strict=False):
             self.slots.pop(int(pool.owners[slot]), None)
             pool.owners[slot], self.slots[number] = number, slot
-            self.reading[number] = self.readers.submit(load, number, pool.memory[slot])
+            self.reading[number] = [self.readers.submit(load, number, pool.memory[slot]) for load in loads]
         self.counts.reads += len(slots)
         return missing[: len(slots)]
 
     def _settle(self, wanted: Collection[int]) -> None:
         """Ends the reads that are done. One that failed frees its slot, and raises only if its expert is wanted."""
-        for number, read in [(number, read) for number, read in self.reading.items() if read.done()]:
-            del self.reading[number]
-            if read.cancelled() or read.exception():
+        for number in [number for number, reads in self.reading.items() if all(read.done() for read in reads)]:
+            for failed in [read for read in self.reading.pop(number) if read.cancelled() or read.exception()][:1]:
                 self.pools[self.sizes[number]].owners[self.slots.pop(number)] = EMPTY
                 if number in wanted:
                     self.busy = False
-                    read.result()
+                    failed.result()
 
     def _clear(self) -> None:
         self.readers.shutdown(cancel_futures=True)

@@ -5,6 +5,7 @@ So the products are the same, bit for bit, whatever the cache holds.
 
 import threading
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -78,18 +79,18 @@ class CachedExperts:
         ]
         self.count = len(stacks[0])
         self.starts = [0, *accumulate(projection.room for projection in self.projections)]
-        self.first = cache.add(self.count, self.starts[-1], self._load)
+        loads = [partial(self._load, *place) for place in zip(self.projections, self.starts, strict=False)]
+        self.first = cache.add(self.count, self.starts[-1], loads)
 
-    def _load(self, number: int, memory: np.ndarray) -> None:
+    def _load(self, projection: Projection, start: int, number: int, memory: np.ndarray) -> None:
         expert = number - self.first
-        for projection, start in zip(self.projections, self.starts, strict=False):
-            try:
-                projection.load(expert, memory[start : start + projection.room])
-            except OSError as error:
-                raise UserError(
-                    f"The expert {self.name}experts.{expert} could not be read from {projection.files[expert].path}: "
-                    f"{error.strerror}. Check the file and its disk."
-                ) from error
+        try:
+            projection.load(expert, memory[start : start + projection.room])
+        except OSError as error:
+            raise UserError(
+                f"The expert {self.name}experts.{expert} could not be read from {projection.files[expert].path}: "
+                f"{error.strerror}. Check the file and its disk."
+            ) from error
 
     def __call__(self, x: Tensor, ids: Tensor, foreseen: Tensor | None) -> Tensor:
         """Returns the chosen experts' outputs [rows, top_k, hidden]. `foreseen` guesses the next layer's ids."""

@@ -101,7 +101,7 @@ def numbered(slots, count=8, layers=1, load=None):
         memory[:] = number
 
     for _ in range(layers):
-        cache.add(count, SLOT, fill)
+        cache.add(count, SLOT, [fill])
     cache.allocate()
     return cache, reads
 
