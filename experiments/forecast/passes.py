@@ -23,6 +23,7 @@ class EngineKind(NamedTuple):
     groups: bool  # whether rows that choose the same expert share one read of it
     unpacking: float  # the share of the vector units' peak that integer work gets
     host: float | None = None  # a round's seconds on the host, where they are known
+    attention: float = 1  # the cost of its multiply-add, in those of a matrix product
 
 
 ENGINES = {
@@ -32,7 +33,7 @@ ENGINES = {
     "metal": EngineKind(
         "a Metal engine, such as MLX, llama.cpp or ds4 (this project has none)", 20e-6, 60e-6, False, 1
     ),
-    "cpu": EngineKind("this project's CPU kernels", 20e-6, 20e-6, True, 1, 2e-4),
+    "cpu": EngineKind("this project's CPU kernels", 20e-6, 20e-6, True, 1, 2e-4, 2),  # floats against 8-bit integers
 }
 
 
@@ -128,7 +129,7 @@ class Passes:
         target, requests = self.target, self.requests_each
         cache, attending = target.cache_read(self.context, width), width * target.attending(self.context)
         matrices = speeds.product(Weights(target.fixed, target.bits), requests * width)
-        return matrices + speeds.kernel(requests * cache, requests * attending)
+        return matrices + speeds.kernel(requests * cache, requests * attending * self.engine.attention)
 
     def _routed(self, speeds: Speeds, width: int, read: float) -> float:
         """Returns the time for reading this many experts in each layer, and multiplying each by its rows."""
