@@ -191,6 +191,7 @@ class TapChainDrafter(ChainDrafter):
 
     lookahead, on_device = 1, True
     newest: Tensor
+    span = 1  # the pages that share a row of it
 
     @abstractmethod
     def _append(self, taps: Tensor, last_pages: Tensor, *fields: Tensor) -> None:
@@ -204,9 +205,9 @@ class TapChainDrafter(ChainDrafter):
         assert taps is not None
         _, positions, slots, ranges, pages, last = lay_out([chunk._replace(logits=1) for chunk in chunks])
         fields = np.array(next_tokens, np.int64), positions, slots, self.widened(ranges, positions + 1), pages, last
-        inputs = [taps, slots[last] // PAGE_SIZE, *fields]
+        inputs = [taps, slots[last] // PAGE_SIZE // self.span, *fields]
         self.append(*(pad_rows(inputs) if self.captures else inputs))
 
     def first_input(self, text: Text) -> int:
-        """Returns the page of the newest row."""
-        return text.pages[self._first_row(text) // PAGE_SIZE]
+        """Returns where the newest row's input waits."""
+        return text.pages[self._first_row(text) // PAGE_SIZE] // self.span

@@ -88,6 +88,7 @@ class Mix(Drafter):
         return self.other.tree_scratch
 
     def allocate(self, pages: int) -> None:
+        self.other.recent = self.recent
         self.other.allocate(pages)
 
     def cache_pools(self) -> Sequence[Tensor] | None:

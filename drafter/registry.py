@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from drafter.corrections import Corrections
+from drafter.deepseek_v4.files import DrafterFile, holds_v4_layers
+from drafter.deepseek_v4.load import V4Spec, check_kind
 from drafter.dspark.load import DSparkSpec
 from drafter.dspark.published import PUBLISHED
 from drafter.formats import read_json_config, read_spec
@@ -18,10 +20,13 @@ from drafter.trained import TrainedSpec, check_pair
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Checkpoint, Shapes
 from target.checkpoint.hub import cached, locate, locate_header, short_name
+from target.checkpoint.remote import locate_hollow
+from target.checkpoint.shards import read_shards
 from target.errors import UserError
 from target.files import read_json
 from target.load import label_of, open_checkpoint, open_unfetched, shapes_in
 from target.models.decoder import Architecture
+from target.models.deepseek_v4 import DeepSeekV4
 from target.tokenizer import Tokenizer
 
 
@@ -90,6 +95,11 @@ def small_model_path(choice: DrafterChoice) -> str:
 
 def check_ahead(choice: DrafterChoice, target: Config, has_mtp: bool, download: bool) -> None:
     """Makes the checks that need only the target's config, for a target that would take long to fetch or load."""
+    if target.values.get("model_type") == "deepseek_v4" and choice.kind in (*DSPARK_KINDS, "mtp"):
+        if choice.path is None:
+            held = "dspark" if "dspark_block_size" in target else "mtp" if has_mtp else None
+            check_kind("mtp" if choice.kind == "mtp" else "dspark", held, target)
+        return
     if choice.kind == "mtp" and not has_mtp:
         raise UserError(f"drafter=mtp needs GLM's MTP layer, and {target.path} has none. Use another drafter.")
     if choice.kind == "model":
@@ -157,7 +167,30 @@ KINDS: dict[str, Callable[[DrafterChoice, Pairing], DrafterSpec]] = {
 DSPARK_KINDS = [kind for kind, read in KINDS.items() if read is read_dspark]
 
 
+def read_v4(choice: DrafterChoice, target: Pairing, v4: DeepSeekV4) -> V4Spec | None:
+    """Returns None if `drafter.path` is a drafter of the usual kinds, which may be trained for any target."""
+    files = target.checkpoint
+    if path := choice.path:
+        file = locate_hollow(path, "drafter.path")
+        if file.suffix.lower() == ".json":
+            if read_json(file).get("model_type") != "deepseek_v4":
+                return None
+            files = target.open(path, shapes_in)
+        elif holds_v4_layers(read_shards(file)):
+            file = file if target.planned else locate(path, "drafter.path", target.download)
+            files = DrafterFile(file, read_shards(file))
+        else:
+            return None
+    if choice.settings.corrects:
+        raise UserError("DeepSeek V4's own drafters have no config to correct. Drop those settings.")
+    kind, quant = "mtp" if choice.kind == "mtp" else "dspark", choice.settings.quant or target.quant
+    spec = V4Spec.read(files, target.checkpoint, v4, kind, target.k or target.most_k, quant)
+    return replace(spec, with_lookup=choice.kind == "mix")
+
+
 def read_drafter(choice: DrafterChoice, target: Pairing) -> DrafterSpec:
     if choice.settings.corrects and choice.kind not in DSPARK_KINDS:
         raise UserError(f"drafter={choice.kind} has no config to correct. Those settings are for drafter=dspark.")
+    if isinstance(v4 := target.architecture, DeepSeekV4) and choice.kind in (*DSPARK_KINDS, "mtp"):
+        return read_v4(choice, target, v4) or KINDS[choice.kind](choice, target)
     return KINDS[choice.kind](choice, target)

@@ -116,6 +116,8 @@ class SmallModelSpec(DrafterSpec):
         cls, checkpoint: Checkpoint, target: Architecture, tokenizer: Tokenizer, k: int | None, quant: str
     ) -> "SmallModelSpec":
         architecture = read_architecture(checkpoint)
+        if architecture.reaches:
+            raise UserError(f"{checkpoint.path} has a compressed cache, so it cannot be a small model. Use another.")
         check_vocabularies(read_tokenizer(checkpoint), tokenizer, (architecture.vocab, target.vocab))
         return cls(checkpoint, architecture, quant, label=checkpoint.label, block=chosen_block(k, USUAL_BLOCK))
 

@@ -96,7 +96,7 @@ def suitable(
     entry: str, resolved: ResolvedOptions, policies: dict[Policy, None], settings: Settings
 ) -> Iterator[Policy]:
     assert resolved.drafter
-    obstacle = tree_obstacle(resolved.architecture.native, [rule_for(settings.sampling())])
+    obstacle = resolved.architecture.tree_obstacle or tree_obstacle([rule_for(settings.sampling())])
     for policy in policies:
         try:
             policy.check(resolved.drafter)

@@ -159,10 +159,8 @@ def rule_labels(sampling: Sampling) -> dict[str, Any]:
     return {"rule": named_rule(sampling).name, "lossy": rule_for(sampling).lossy}
 
 
-def tree_obstacle(native: bool, rules: Sequence[Rule]) -> str | None:
-    """Says why a tree cannot be verified, or returns None if it can."""
-    if not native:
-        return "A target that transformers runs cannot verify a tree. Use policy=auto or policy=fixed."
+def tree_obstacle(rules: Sequence[Rule]) -> str | None:
+    """Says why these rules cannot verify a tree, or returns None if they can."""
     for rule in rules:
         if not rule.takes_trees:
             return f"The rule `{rule.name}` cannot verify a tree. Use verify.rule=match, policy=auto or policy=fixed."

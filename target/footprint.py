@@ -3,16 +3,16 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from target.cache import Pools
+from target.cache import AnyPools, Pool
 from target.checkpoint.kinds import DTYPES
 from target.checkpoint.weight import Weight
 from target.kernels.matrix import CACHE_BYTES, TILE, Packing, tile_bytes
 from target.models.decoder import EMBEDDING, Architecture
 from target.models.layers import under
 
-FLOAT = 4  # bytes of an activation
+FLOAT, ID = 4, 8  # bytes of an activation, and of an index
 TABLES = "embed_tokens.weight", "markov_w1.weight", "_codebook"
-UNROUNDED = "mlp.gate.weight", "weights_proj.weight", "confidence_head.proj.weight", "base_kernel"
+UNROUNDED = "mlp.gate.weight", "weights_proj.weight", "confidence_head.proj.weight", "base_kernel", "fn"
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Footprint:
     experts: int = 0  # how many of the weights' bytes are routed experts'
     repeated: int = 0  # bytes that are used twice in place, and that a GPU therefore holds twice
     expert_matrix: int = 0  # the stored bytes of a routed expert's largest matrix
+    recent: tuple[tuple[int, int], ...] = ()  # the reach of each pool of recent rows, and its bytes for a token
 
     @property
     def weights(self) -> int:
@@ -33,7 +34,7 @@ class Footprint:
 
 
 def weigh(
-    weights: Iterable[tuple[str, Weight]], packing: Packing, pools: Pools | None = None, floats: int = 0
+    weights: Iterable[tuple[str, Weight]], packing: Packing, pools: AnyPools | None = None, floats: int = 0
 ) -> Footprint:
     mapped, copied, experts, largest = [], 0, 0, 0
     for name, weight in weights:
@@ -41,8 +42,8 @@ def weigh(
         split = name.endswith("kv_b_proj.weight")  # into two stacks, in memory
         if split and (kind == "fp8" or kind not in DTYPES):
             kind = "f32"
-        if len(weight.shape) == 1:
-            copied += FLOAT * inputs
+        if len(weight.shape) == 1 or name.endswith(("position_bias", "tid2eid")):
+            copied += (ID if name.endswith("tid2eid") else FLOAT) * weight.rows * inputs
             continue
         rules = packing._replace(quant="none") if name.endswith(UNROUNDED) else packing
         copy = None if name.endswith(TABLES) else rules.kind_of_copy(kind, inputs)
@@ -53,8 +54,11 @@ def weigh(
             mapped.append(weight)
         if ".experts." in name:
             experts, largest = experts + size, max(largest, weight.size)
-    cache = CACHE_BYTES[packing.cache] * sum(heads * dim for heads, dim in pools or ())
-    return Footprint(tuple(mapped), copied, cache, floats, experts, expert_matrix=largest)
+    kept = [Pool(*pool) for pool in pools or ()]
+    sizes = [(pool, pool.heads * pool.dim * (FLOAT if pool.exact else CACHE_BYTES[packing.cache])) for pool in kept]
+    cache = sum(-(-size // pool.ratio) for pool, size in sizes if pool.ratio)
+    recent = tuple((pool.reach, size) for pool, size in sizes if pool.reach)
+    return Footprint(tuple(mapped), copied, cache, floats, experts, expert_matrix=largest, recent=recent)
 
 
 def weigh_target(architecture: Architecture, weights: Mapping[str, Weight], packing: Packing) -> list[Footprint]:
@@ -64,5 +68,6 @@ def weigh_target(architecture: Architecture, weights: Mapping[str, Weight], pack
     for layer in range(architecture.depth):
         names = under(f"model.layers.{layer}", architecture.layer_shapes(layer))
         pieces.append(weigh(((name, weights[name]) for name in names), packing, architecture.pools(layer), floats))
-    head = weigh([("head", weights[f"{architecture.head}.weight"]), ("norm", weights["model.norm.weight"])], packing)
+    ends = [(name, weights[name]) for name in architecture.final_shapes()]
+    head = weigh([("head", weights[f"{architecture.head}.weight"]), *ends], packing)
     return [*pieces, Footprint(copied=head.copied) if architecture.tied else head]

@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import cast
 
 from target.checkpoint.config import Config
 from target.checkpoint.gguf import GgufCheckpoint
@@ -17,7 +16,7 @@ from target.errors import UserError
 from target.files import read_json
 from target.kernels.reference import Kernels
 from target.models.decoder import EMBEDDING, Architecture
-from target.models.glm import LATENT_EPS, Glm
+from target.models.glm import LATENT_EPS
 from target.models.glm_gguf import Conversion
 from target.models.moe import EXPERT_COUNTS
 from target.models.registry import FAMILIES
@@ -26,6 +25,7 @@ from target.progress import no_progress, progress
 from target.tokenizer import Tokenizer
 
 TENSORS, MOST_EXPERTS = "*.safetensors*", 1 << 17
+V4_TEMPLATE = Path(__file__).with_name("deepseek_v4.jinja")
 QUICK_BYTES = 2 << 30  # less than this loads with no progress bar
 SAMPLED = 16  # tensors whose first bytes go into a fingerprint
 
@@ -45,12 +45,12 @@ def open_unfetched(path: str, setting: str, shapes_of: Callable[[Config], Shapes
 
 
 def shapes_in(config: Config, latent_eps: float = LATENT_EPS, indexer: bool = True) -> Shapes:
-    """Returns the shapes of the tensors that a config promises, with those of any MTP layer."""
+    """Returns the shapes of the tensors that a config promises, with those of any drafter."""
     config.require("model_type", *FAMILIES)
     architecture = FAMILIES[config.get("model_type", str)].architecture.read(config, latent_eps, indexer)
     if architecture.experts and architecture.experts.routed * architecture.depth > MOST_EXPERTS:
         raise config.error(f"it has more than {MOST_EXPERTS:,} experts in all its layers. Correct it.")
-    return architecture.shapes() | (cast(Glm, architecture).mtp_shapes() if architecture.declares_mtp(config) else {})
+    return architecture.shapes() | architecture.drafter_shapes(config)
 
 
 def label_of(path: str, checkpoint: Checkpoint) -> str:
@@ -69,7 +69,15 @@ def fingerprint(checkpoint: Checkpoint) -> str:
 
 
 def read_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
-    return GgufTokenizer(checkpoint.metadata) if isinstance(checkpoint, GgufCheckpoint) else Tokenizer(checkpoint.path)
+    """DeepSeek V4's releases have no template, and the one in llama.cpp's files misorders tools' results."""
+    packed, config = isinstance(checkpoint, GgufCheckpoint), checkpoint.config
+    tokenizer = (
+        GgufTokenizer(checkpoint.metadata) if isinstance(checkpoint, GgufCheckpoint) else Tokenizer(checkpoint.path)
+    )
+    if config.values.get("model_type") == "deepseek_v4" and (packed or not tokenizer.source):
+        preview = len(config.get("compress_ratios", list, [])) == config.size("num_hidden_layers") + 1
+        tokenizer.source = "{%- set preview = true -%}" * preview + V4_TEMPLATE.read_text(encoding="utf-8")
+    return tokenizer
 
 
 def read_architecture(checkpoint: Checkpoint, latent_eps: float = LATENT_EPS, indexer: bool = True) -> Architecture:

@@ -40,11 +40,16 @@ class DSpark(Drafter):
         self.context, self.confident = config.context, config.confidence
         self.embedding = weights.table("embed_tokens")
         self.backbone, self.chain = Backbone(config, weights), Chain(config, weights, head)
-        self.ids = self.kernels.put(target_ids(weights["d2t"])) if config.draft_vocab < config.vocab else None
+        self.ids: Tensor | None = (
+            self.kernels.put(target_ids(weights["d2t"])) if config.draft_vocab < config.vocab else None
+        )
         self.masks = list(dict.fromkeys(config.masks))
 
-    def allocate(self, pages: int) -> None:
+    def allocate_cache(self, pages: int) -> None:
         self.cache = [allocate(self.config.heads.pools, pages, self.kernels) for _ in self.config.masks]
+
+    def allocate(self, pages: int) -> None:
+        self.allocate_cache(pages)
         self.append, self.draft = captured(self.kernels, self._append), captured(self.kernels, self._draft)
         self.grow = captured(self.kernels, self._grow)
 

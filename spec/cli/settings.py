@@ -318,7 +318,7 @@ class Settings:
         # Where the text depends on the drafts, a seed repeats only if their lengths do, and auto's follow the clock.
         steady = not self.keeps_text or task.finds_k or self.policy.k is not None
         self.policy.name = self.policy.name or ("tree" if self.policy.nodes else "fixed" if steady else "auto")
-        if self.policy.build().needs_trees and (obstacle := tree_obstacle(True, [rule_for(self.sampling())])):
+        if self.policy.build().needs_trees and (obstacle := tree_obstacle([rule_for(self.sampling())])):
             raise UserError(obstacle)
 
     @property

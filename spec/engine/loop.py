@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from time import perf_counter
 from typing import Any, TypeVar, cast
 
@@ -14,6 +15,7 @@ from spec.engine.constraints import Constraints
 from spec.engine.logits import Outcome, decide
 from spec.engine.options import DEFAULT_CONTEXT, EngineOptions
 from spec.engine.pages import Pages, pool_size
+from spec.engine.recent import RecentPages, recent_pages
 from spec.engine.request import Request
 from spec.engine.round import Round, Seconds
 from spec.engine.scheduler import SCORED_ROWS, Scheduler
@@ -23,7 +25,7 @@ from spec.engine.undo import Undo
 from spec.policy.applied import AppliedPolicy
 from spec.policy.base import Fixed, Policy
 from spec.verify import Rule, rule_for, tree_obstacle
-from target.batch import Batch
+from target.batch import PAGE_SIZE, Batch
 from target.capture import captured
 from target.errors import TooLong, UserError, shown
 from target.models.target import Target
@@ -60,18 +62,26 @@ class Loop:
         self.batch_size, self.prefill_chunk = sizes.batch_size, sizes.prefill_chunk or target.kernels.prefill_chunk
         if drafter:
             drafter.bind(TargetView(target, drafter))
-            checked_taps(drafter.taps, target.architecture.depth, f"{type(drafter).__name__}.taps")
+            checked_taps(drafter.taps, target.architecture.last_tap, f"{type(drafter).__name__}.taps")
         self.policy = policy or Fixed()
         block, scratch, lookahead = (drafter.block, drafter.tree_scratch, drafter.lookahead) if drafter else (0, 0, 0)
-        pages = pool_size(self.context, scratch, self.batch_size, sizes.cache_tokens)
-        self.pages, self.cache, self.tap_buffer = Pages(pages, lookahead), target.allocate(pages), None
+        span, ahead = target.architecture.block_pages, 1 + max(block, scratch)
+        pages = pool_size(self.context, scratch, self.batch_size, sizes.cache_tokens, span)
+        recent = {
+            reach: recent_pages(reach, pages, sizes, self.prefill_chunk, ahead) for reach in target.architecture.reaches
+        }
+        self.pages, self.cache, self.tap_buffer = Pages(pages, lookahead, span), target.allocate(pages, recent), None
         if drafter:
+            drafter.recent = self.cache.recent
             drafter.allocate(pages)
             hidden = target.architecture.hidden
             self.tap_buffer = TapBuffer(
                 drafter, target.kernels, hidden, pages, self.prefill_chunk, sizes.share_prefixes
             )
         self.scheduler = Scheduler(self.pages, self.tap_buffer, sizes, self.context, self.prefill_chunk, block, scratch)
+        if recent:
+            remap = partial(target.remap, self.cache)
+            self.scheduler.recent = RecentPages(recent, span * PAGE_SIZE, sizes.share_prefixes, remap)
         self.waiting, self.running = self.scheduler.waiting, self.scheduler.running
         self.constraints = Constraints(tokenizer, target.architecture.vocab)
         self.undo: Undo | None = None  # set while the requests or their pages are being changed
@@ -121,7 +131,7 @@ class Loop:
         """Returns whether the target and these rules can verify a tree, and refuses a policy that needs one if not."""
         if not policy.nodes:
             return False
-        obstacle = tree_obstacle(self.target.architecture.native, rules)
+        obstacle = self.target.architecture.tree_obstacle or tree_obstacle(rules)
         if obstacle and policy.policy.needs_trees:
             raise UserError(obstacle)
         return not obstacle
@@ -288,7 +298,7 @@ class Loop:
         taken = request.commit(tokens, outcome.logprobs)
         request.consumed += taken if decoding else len(entry.chunk.tokens)
         if request.finish_reason or not decoding:
-            self.scheduler.publish(request)
+            self.scheduler.publish(request, leaving=bool(request.finish_reason))
         if request.finish_reason:
             self._retire(request)
         # A round that the budget cuts short counts in full, as in the paper.

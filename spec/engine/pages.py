@@ -2,42 +2,55 @@
 
 import hashlib
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
+from itertools import takewhile
 
 from target.batch import PAGE_SIZE
 
 
-def pages_for(slots: int) -> int:
-    return -(-slots // PAGE_SIZE)
+def pages_for(slots: int, span: int = 1) -> int:
+    """Pages come in blocks of `span`."""
+    return -(-slots // (PAGE_SIZE * span)) * span
 
 
-def pool_size(context: int, scratch: int, requests: int, tokens: int | None) -> int:
+def pool_size(context: int, scratch: int, requests: int, tokens: int | None, span: int = 1) -> int:
     """Returns the pages for that many tokens: at least enough for one whole request, and at most what all can fill."""
-    each = pages_for(context + scratch)
-    return requests * each if tokens is None else max(each, min(pages_for(tokens), requests * each))
+    each = pages_for(context + scratch, span)
+    return requests * each if tokens is None else max(each, min(pages_for(tokens, span), requests * each))
 
 
-def prefix_keys(tokens: Sequence[int], lookahead: int) -> Iterator[bytes]:
-    """Yields a hash for each full page, of its tokens, all before them, and `lookahead` more."""
-    digest = hashlib.blake2b(digest_size=16)
-    for stop in range(PAGE_SIZE, len(tokens) - lookahead + 1, PAGE_SIZE):
-        digest.update(repr(tokens[stop - PAGE_SIZE : stop + lookahead]).encode())
+def prefix_keys(tokens: Sequence[int], lookahead: int, span: int = 1) -> Iterator[bytes]:
+    """Yields a hash for each full block of pages, of its tokens, all before them, and `lookahead` more."""
+    digest, size = hashlib.blake2b(digest_size=16), PAGE_SIZE * span
+    for stop in range(size, len(tokens) - lookahead + 1, size):
+        digest.update(repr(tokens[stop - size : stop + lookahead]).encode())
         yield digest.digest()
 
 
 class Pages:
-    """Reference-counted pages. A free page that is published keeps its rows until it is needed for something else."""
+    """Reference-counted pages. A free page that is published keeps its rows until it is needed for something else.
 
-    def __init__(self, count: int, lookahead: int = 0) -> None:
+    They are taken and shared in blocks of `span` that lie together, and the books know a block by its first page.
+    """
+
+    def __init__(self, count: int, lookahead: int = 0, span: int = 1) -> None:
         self.lookahead = lookahead  # a page's rows also depend on this many tokens after it
-        self.count = count
+        self.count, self.span = count, span
         self.clear()
 
     def clear(self) -> None:
         self.owners = [0] * self.count
-        self.free = OrderedDict.fromkeys(range(self.count))  # the first is taken next; pages worth keeping go last
+        # The first is taken next, and those worth keeping go last.
+        self.free = OrderedDict.fromkeys(range(0, self.count, self.span))
         self.page_of: dict[bytes, int] = {}
         self.key_of: dict[int, bytes] = {}
+
+    @property
+    def room(self) -> int:
+        return len(self.free) * self.span
+
+    def is_published(self, page: int) -> bool:
+        return page - page % self.span in self.key_of
 
     def grow(self, pages: list[int], slots: int) -> list[int]:
         """Adds pages until there are that many slots, and returns the new ones."""
@@ -47,28 +60,29 @@ class Pages:
             if page in self.key_of:
                 del self.page_of[self.key_of.pop(page)]
             self.owners[page] = 1
-            pages.append(page)
+            pages += range(page, page + self.span)
         return pages[before:]
 
-    def share(self, tokens: Sequence[int]) -> list[int]:
-        """Takes a share in the pages that already hold the start of these tokens, and returns them."""
-        pages = []
-        for key in prefix_keys(tokens, self.lookahead):
-            if (page := self.page_of.get(key)) is None:
-                break
+    def holding(self, tokens: Sequence[int]) -> list[int]:
+        """Returns the pages that already hold the start of these tokens."""
+        keys = takewhile(self.page_of.__contains__, prefix_keys(tokens, self.lookahead, self.span))
+        return [self.page_of[key] + n for key in keys for n in range(self.span)]
+
+    def share(self, pages: list[int]) -> list[int]:
+        for page in pages[:: self.span]:
             self.free.pop(page, None)
             self.owners[page] += 1
-            pages.append(page)
         return pages
 
-    def publish(self, pages: Sequence[int], committed: Sequence[int]) -> None:
-        """Offers the pages that these tokens fill for sharing, until they are needed for something else."""
-        for page, key in zip(pages, prefix_keys(committed, self.lookahead), strict=False):
-            if key not in self.page_of:
+    def publish(self, pages: Sequence[int], committed: Sequence[int], preferred: Container[int] = ()) -> None:
+        """Offers the pages that these tokens fill for sharing. A `preferred` block replaces its like."""
+        for page, key in zip(pages[:: self.span], prefix_keys(committed, self.lookahead, self.span), strict=False):
+            if key not in self.page_of or page in preferred:
+                self.key_of.pop(self.page_of.get(key, -1), None)
                 self.page_of[key], self.key_of[page] = page, key
 
     def release(self, pages: Sequence[int]) -> None:
-        for page in reversed(pages):
+        for page in reversed(pages[:: self.span]):
             self.owners[page] -= 1
             if not self.owners[page]:
                 self.free[page] = None

@@ -4,10 +4,12 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from weakref import WeakKeyDictionary
 
 from drafter.base import Proposal
 from spec.engine.options import EngineOptions
 from spec.engine.pages import Pages, pages_for
+from spec.engine.recent import RecentPages
 from spec.engine.request import Request
 from spec.engine.saved_prefixes import SavedPrefixes
 from spec.engine.step import NO_DRAFTS, Entry, StepPlan
@@ -32,6 +34,8 @@ class Scheduler:
     waiting: deque[Request] = field(default_factory=deque)
     running: list[Request] = field(default_factory=list)
     saved: SavedPrefixes | None = None
+    recent: RecentPages | None = None
+    forks: WeakKeyDictionary[Request, int] = field(default_factory=WeakKeyDictionary)  # where each left an earlier text
 
     def admit(self, patient: bool) -> None:
         """If `patient`, a request waits while another runs the same prompt, and then shares its pages."""
@@ -44,8 +48,8 @@ class Scheduler:
                 if patient and self._awaits_prompt(request):
                     passed += 1
                     continue
-                request.pages = self.pages.share(self._shareable(request))
-            if sum(self._wanted(one, HEADROOM) for one in (*self.running, request)) > len(self.pages.free):
+                request.pages = self.pages.share(self._prefix(request))
+            if sum(self._wanted(one, HEADROOM) for one in (*self.running, request)) > self.pages.room:
                 self.pages.release(request.pages)
                 request.pages = []
                 return
@@ -58,6 +62,13 @@ class Scheduler:
             if self.tap_buffer:
                 self.tap_buffer.inherit(request)
 
+    def _prefix(self, request: Request) -> list[int]:
+        pages = self.pages.holding(self._shareable(request))
+        if not self.recent:
+            return pages
+        self.forks[request] = len(pages) * PAGE_SIZE
+        return pages[: self.recent.resumable(pages) // PAGE_SIZE]
+
     def _shareable(self, request: Request) -> list[int]:
         rows = request.unscored.start if request.unscored else request.given - 1  # the last is always run
         return request.tokens[: rows + self.pages.lookahead]
@@ -69,12 +80,12 @@ class Scheduler:
     def _wanted(self, request: Request, ahead: int = 0) -> int:
         """Returns the pages that it lacks for its whole prompt, its next round, and `ahead` slots more."""
         slots = min(len(request.tokens) + max(self.block, self.scratch) + ahead, self.context + self.scratch)
-        return max(pages_for(slots) - len(request.pages), 0)
+        return max(pages_for(slots, self.pages.span) - len(request.pages), 0)
 
     def _preempt(self) -> None:
         """While pages are short, the newest request gives up its own. It later runs its text again as a prompt."""
-        while sum(map(self._wanted, self.running)) > len(self.pages.free):
-            self.publish(request := self.running[-1])
+        while sum(map(self._wanted, self.running)) > self.pages.room:
+            self.publish(request := self.running[-1], leaving=True)
             self.retire(request)
             request.evict()
             self.waiting.appendleft(request)
@@ -106,8 +117,10 @@ class Scheduler:
     def grow(self, request: Request, slots: int) -> None:
         if (new := self.pages.grow(request.pages, slots)) and self.tap_buffer:
             self.tap_buffer.drop(new)
+        if self.recent:
+            self.recent.provide(request, slots, new, self.running)
 
-    def publish(self, request: Request) -> None:
+    def publish(self, request: Request, leaving: bool = False) -> None:
         """Offers the request's full pages for prefix sharing, and saves a long text's."""
         if self.saved and self.saved.takes(request.consumed):
             if self.tap_buffer:  # a page is saved with the drafter's rows
@@ -115,18 +128,32 @@ class Scheduler:
             self.saved.save(request.tokens[: request.consumed + self.pages.lookahead], request.pages)
         if self.options.share_prefixes:
             rows = self.tap_buffer.shareable(request) if self.tap_buffer else request.consumed
-            self.pages.publish(request.pages, request.tokens[: rows + self.pages.lookahead])
+            committed = request.tokens[: rows + self.pages.lookahead]
+            self.pages.publish(request.pages, committed, self._keep_ends(request, leaving))
+
+    def _keep_ends(self, request: Request, leaving: bool) -> list[int]:
+        """Keeps the recent rows where a later text may join this one, and returns the blocks that end there.
+
+        That is where it left an earlier text, at the end of its prompt, and at its own end.
+        """
+        if not (recent := self.recent):
+            return []
+        ends = self.forks.get(request, 0), len(request.prompt_ids) - 1, request.consumed * leaving
+        stops = [stop for end in ends if (stop := end // recent.block * recent.block) <= request.consumed]
+        return [request.pages[(stop - recent.block) // PAGE_SIZE] for stop in stops if recent.keep(request.pages, stop)]
 
     def retire(self, request: Request) -> None:
         self.running.remove(request)
         self.pages.release(request.pages)
         if self.tap_buffer:
             self.tap_buffer.forget(request)
-            self.tap_buffer.drop(page for page in request.pages if page not in self.pages.key_of)
+            self.tap_buffer.drop(page for page in request.pages if not self.pages.is_published(page))
 
     def start_over(self, requests: Sequence[Request]) -> None:
         """Empties the caches, whatever state they are in, and queues these requests to run their texts again."""
         self.pages.clear()
+        if self.recent:
+            self.recent.clear()
         if self.tap_buffer:
             self.tap_buffer.clear()
         for request in requests:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from spec.engine.options import DEFAULT_CONTEXT, EngineOptions
 from spec.engine.pages import pool_size
+from spec.engine.recent import recent_pages
 from spec.engine.tap_buffer import buffer_pages
 from spec.loading.options import Machine
 from spec.loading.plan import NO_OFFLOAD, Device, Offload, Plan
@@ -33,6 +34,7 @@ class Shape(NamedTuple):
     vocab: int
     context: int
     scores_positions: bool = False
+    block_pages: int = 1
 
 
 class Drafting(NamedTuple):
@@ -72,7 +74,7 @@ class Placer:
         shape, drafter, pieces = self.shape, self.drafting, len(self.target)
         context = self.context(options)
         width, engines = 1 + (drafter.drafts if drafter else 0), 1 + self.paired
-        slots = pool_size(context, width, options.batch_size, options.cache_tokens) * PAGE_SIZE
+        slots = pool_size(context, width, options.batch_size, options.cache_tokens, shape.block_pages) * PAGE_SIZE
         chunk = options.prefill_chunk or (GPU_CHUNK if gpu else CPU_CHUNK)
         rows = min(chunk, options.batch_size * context) + options.batch_size * width
         rows = bucket(rows) if gpu else rows
@@ -91,6 +93,12 @@ class Placer:
 
         drafter_weights = self.drafter_weights + (self.drafter.repeated if gpu else 0)
 
+        def recent(piece: Footprint) -> int:
+            counts = (recent_pages(reach, slots // PAGE_SIZE, options, chunk, width) + 1 for reach, _ in piece.recent)
+            return PAGE_SIZE * sum(count * size for count, (_, size) in zip(counts, piece.recent, strict=True))
+
+        recents = [0, *accumulate(map(recent, self.target))]
+
         def needs(run: range) -> dict[str, int]:
             last, away = run.stop == pieces, max(run.start, min(run.stop, 1 + offloaded))
             weights = self.weights[run.stop] - self.weights[run.start] - self.experts[away] + self.experts[run.start]
@@ -99,8 +107,9 @@ class Placer:
             return {
                 "target weights": weights,
                 "target cache": (self.caches[run.stop] - self.caches[run.start]) * slots * engines,
+                **({"recent rows": (recents[run.stop] - recents[run.start]) * engines} if recents[-1] else {}),
                 "drafter weights": drafter_weights + embedding if last else 0,
-                "drafter cache": self.drafter.cache * slots if last else 0,
+                "drafter cache": self.drafter.cache * slots + recent(self.drafter) if last else 0,
                 "taps": taps,
                 "tap buffer": tap_buffer if last else 0,
                 "workspace": with_spares(step + logits) * engines + drafting if last else with_spares(step) * engines,

@@ -25,6 +25,7 @@ from spec.loading.plugins import PluginSpec, own_drafter, with_own_head
 from spec.loading.recognition import Match, match_of
 from spec.policy.base import Policy
 from target.checkpoint.config import Config
+from target.checkpoint.deepseek_v4 import refuse_v4_1
 from target.checkpoint.gguf import GgufCheckpoint
 from target.checkpoint.hf import Checkpoint, Shapes, check_quantization
 from target.checkpoint.hub import Check, cached, hub_id, locate, locate_tokenizer, short_name
@@ -184,6 +185,8 @@ def outline_target(settings: TargetSettings, check: Check) -> Checkpoint:
 def try_native(settings: TargetSettings, config: Config, read: Callable[[], Architecture]) -> Architecture | str:
     """Returns what `read` gives where the family and its features allow, and otherwise why transformers runs it."""
     family = FAMILIES.get(config.get("model_type", str, ""))
+    if not settings.adapter:
+        refuse_v4_1(config)
     if settings.adapter or (settings.adapter is None and not family and "model_type" in config):
         return ""
     falls_back = True  # for a quantization that we lack, in any family

@@ -1,4 +1,4 @@
-"""The forms in which models write a tool call. Each reads the text after `<tool_call>`, through its closing tag."""
+"""The forms in which models write a tool call. Each reads what follows its opening tag, through the closing one."""
 
 import contextlib
 import json
@@ -27,9 +27,9 @@ class Call(NamedTuple):
 class JsonCalls:
     """Qwen3's and Hermes's form: {"name": NAME, "arguments": {...}}."""
 
-    between = "\n"
+    between, opening, closing = "\n", CALL, CALLED
 
-    def read(self, text: Scanner, types: Types) -> Call:
+    def read(self, text: Scanner, types: Types) -> list[Call]:
         text.expect("{")
         members: dict[str, str] = {}
         while not members or text.take(","):
@@ -43,7 +43,7 @@ class JsonCalls:
             arguments = json.loads(arguments)
         if not name.startswith('"') or json_kind(arguments) != "object":
             raise Malformed
-        return Call(json.loads(name), arguments)
+        return [Call(json.loads(name), arguments)]
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,14 @@ class TaggedCalls:
     after_value: str
     end: str
     between: str  # what separates two calls
+    opening: str = CALL
+    closing: str = CALLED
 
-    def read(self, text: Scanner, types: Types) -> Call:
+    def before_value(self, string: bool) -> str:
+        """Returns what the template writes between a key and its value."""
+        return self.key[1] + self.value[0]
+
+    def read(self, text: Scanner, types: Types) -> list[Call]:
         text.expect(self.name[0].strip())
         name, arguments = text.word(NAME), {}
         text.expect(self.name[1].strip())
@@ -70,7 +76,7 @@ class TaggedCalls:
             arguments[json.dumps(key, ensure_ascii=False)] = self._value(text, types(name, key))
         text.expect(self.end.strip())
         text.expect(CALLED)
-        return Call(name, "{" + ", ".join(f"{key}: {value}" for key, value in arguments.items()) + "}")
+        return [call_of(name, arguments)]
 
     def _value(self, text: Scanner, branches: list[Branch]) -> str:
         """Returns the next value as JSON. A closing tag that no further tag of the call follows is a part of it."""
@@ -97,6 +103,38 @@ class TaggedCalls:
         return value if text.take(self.value[1].strip()) else None
 
 
+@dataclass(frozen=True)
+class DsmlCalls(TaggedCalls):
+    """DeepSeek V4's form. One pair of tags holds all the calls, and each argument says whether it is a string."""
+
+    def before_value(self, string: bool) -> str:
+        return f'" string="{json.dumps(string)}">'
+
+    def read(self, text: Scanner, types: Types) -> list[Call]:
+        calls = [self._call(text)]
+        while not text.take(self.closing):
+            calls.append(self._call(text))
+        return calls
+
+    def _call(self, text: Scanner) -> Call:
+        text.expect(self.name[0].strip())
+        name, arguments = text.word(NAME), {}
+        text.expect(self.name[1].strip())
+        while text.take(self.key[0]):
+            key = text.word('[^"<>\n]')
+            if not (string := text.take(self.before_value(True))):
+                text.expect(self.before_value(False))
+            raw = text.until(self.value[1], (self.key[0], self.end.strip()))
+            value = raw.strip() if not string and json_kind(raw) else json.dumps(raw, ensure_ascii=False)
+            arguments[json.dumps(key, ensure_ascii=False)] = value
+        text.expect(self.end.strip())
+        return call_of(name, arguments)
+
+
+def call_of(name: str, arguments: dict[str, str]) -> Call:
+    return Call(name, "{" + ", ".join(f"{key}: {value}" for key, value in arguments.items()) + "}")
+
+
 def json_kind(text: str) -> str | None:
     try:
         return kind_of(json.loads(text, parse_constant=no_constant))
@@ -111,12 +149,25 @@ def glm_calls(gap: str) -> TaggedCalls:
 XML_CALLS = TaggedCalls(
     ("\n<function=", ">\n"), ("<parameter=", ">"), ("\n", "\n</parameter>"), "\n", "</function>\n", "\n"
 )
+DSML = "\uff5cDSML\uff5c"
+DSML_CALLS = DsmlCalls(
+    name=(f'\n<{DSML}invoke name="', '">\n'),
+    key=(f'<{DSML}parameter name="', ""),
+    value=("", f"</{DSML}parameter>"),
+    after_value="\n",
+    end=f"</{DSML}invoke>",
+    between="",
+    opening=f"<{DSML}tool_calls>",
+    closing=f"</{DSML}tool_calls>",
+)
 CallForm = JsonCalls | TaggedCalls
 
 
 def form_of(template: str) -> CallForm | None:
     """Returns the form of call that a chat template writes, or None if it is none of these."""
     template = template.replace("\\n", "\n")
+    if DSML_CALLS.opening in template:
+        return DSML_CALLS
     if CALL not in template:
         return None
     if "<arg_key>" in template:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from spec.reply.calls import CallForm
+from spec.reply.calls import CALL, CallForm
 from spec.reply.schema import Branch, Schema
 from target.errors import UserError
 from target.tokenizer import Tokenizer
@@ -43,6 +43,10 @@ class ReplyFormat:
         tail = tokenizer.decode(prompt_ids[-TAIL:]).rstrip()
         gap = "\n\n" if f"{THOUGHT}\n\n" in tokenizer.source.replace("\\n", "\n") else ""
         return cls(not tail.endswith((THINK, THOUGHT)), tail.endswith(THINK), gap)
+
+    @property
+    def call_tag(self) -> str:
+        return self.form.opening if self.form else CALL
 
     @property
     def constrains_calls(self) -> bool:

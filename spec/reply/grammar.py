@@ -7,7 +7,7 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
-from spec.reply.calls import CALL, CALLED, JsonCalls, TaggedCalls
+from spec.reply.calls import DsmlCalls, JsonCalls, TaggedCalls
 from spec.reply.format import ReplyFormat, Tool
 from spec.reply.schema import Branch, Schema, choices_of, kinds_of, properties_of, property_of, required_of
 from target.errors import UserError
@@ -94,12 +94,18 @@ class Rules:
 
     def calls(self, format: ReplyFormat) -> str:
         assert format.form
-        call = self.define("call", f"{literal(CALL)} {self.call(format)}")
+        call = self.define("call", f"{literal(format.call_tag)} {self.call(format)}")
+        if isinstance(format.form, DsmlCalls):  # whose template puts a blank line first
+            return f'"\\n\\n" {call}'
         return call if format.single else f"{call} ({literal(format.form.between)} {call})*"
 
     def call(self, format: ReplyFormat) -> str:
         """Matches what follows the opening tag of a call to any of the tools."""
-        return f"{either([self._tool(format, tool) for tool in format.tools])} {literal(CALLED)}"
+        assert format.form
+        calls = either([self._tool(format, tool) for tool in format.tools])
+        if isinstance(format.form, DsmlCalls):
+            calls += ("" if format.single else "+") + ' "\\n"'
+        return f"{calls} {literal(format.form.closing)}"
 
     def _tool(self, format: ReplyFormat, tool: Tool) -> str:
         """A tool that is not strict may have any arguments if its schema cannot be enforced."""
@@ -128,35 +134,44 @@ class Rules:
             raise UserError(f"this model writes each argument apart, so '{found[0]}' cannot apply to them all.")
         if not any("properties" in part or "required" in part for part in branch):
             value = self._value(form, schema, property_of(branch, ""), "")
-            key = f"{literal(form.key[0])} /[\\w.-]+/ {literal(form.key[1] + form.value[0])}"
+            key = f"{literal(form.key[0])} /[\\w.-]+/"
             return f"({key} {value})*" if value else '""'
         arguments = ['""']
         for name in properties_of(branch):
             value, required = self._value(form, schema, property_of(branch, name), name), name in required_of(branch)
-            if value and name == name.strip() and re.fullmatch("[^<>\n]+", name):
-                opening = " ".join(map(literal, (form.key[0], name + form.key[1] + form.value[0])))
+            if (
+                value
+                and name == name.strip()
+                and re.fullmatch('[^"<>\n]+' if isinstance(form, DsmlCalls) else "[^<>\n]+", name)
+            ):
+                opening = " ".join(map(literal, (form.key[0], name)))
                 arguments.append(f"({opening} {value}){'' if required else '?'}")
             elif required:
                 raise UserError(f"its required argument {name[:80]!r} cannot be written.")
         return " ".join(arguments)
 
     def _value(self, form: TaggedCalls, schema: Schema, part: Any, name: str) -> str | None:
-        """Matches a value and its closing tag, so that the reader gives back a valid value. None if there is none.
+        """Matches what follows a key, through the value's closing tag, so that the reader gives back a valid value.
 
-        The reader knows only the types that the argument can have, so no string may look like a value of another.
+        It is None if there is none. The reader knows only the types that the argument can have, so no string may look
+        like a value of another.
         """
         branches, closer = schema.branches(part), literal(form.value[1])
         kinds = frozenset().union(*map(kinds_of, branches))
         read_as = frozenset().union(*map(kinds_of, schema.argument(name)))
         tag = f"~({ANY} {literal(form.value[1].strip())} {ANY})"
+        string, other, after = *(literal(form.before_value(kind)) for kind in (True, False)), literal(form.after_value)
         if any(map(unconstrained, branches)):
-            return f"{self.define('TEXT', f'({ANY} & {tag}) {closer}')} {literal(form.after_value)}"
+            return (
+                f"{either(dict.fromkeys([string, other]))} {self.define('TEXT', f'({ANY} & {tag}) {closer}')} {after}"
+            )
         texts = [f"({self._string(branch, read_as)} & {tag})" for branch in branches if "string" in kinds_of(branch)]
-        texts += [literal(word) for word, value in WORDS.items() if any(allows(branch, value) for branch in branches)]
-        found = [self.define("TEXT", f"{either(texts)} {closer}")] if texts else []
+        words = [literal(word) for word, value in WORDS.items() if any(allows(branch, value) for branch in branches)]
+        spelt = [(string, texts + words)] if string == other else [(string, texts), (other, words)]
+        found = [f"{mark} {self.define('TEXT', f'{either(some)} {closer}')}" for mark, some in spelt if some]
         if others := sorted(kinds & OPENINGS.keys()):
-            found.append(f"{self.json(schema.standalone(part) | {'type': others})} {closer}")
-        return f"{either(found)} {literal(form.after_value)}" if found else None
+            found.append(f"{other} {self.json(schema.standalone(part) | {'type': others})} {closer}")
+        return f"{either(found)} {after}" if found else None
 
     def _string(self, branch: Branch, kinds: frozenset[str]) -> str:
         if (choices := choices_of(branch)) is not None:

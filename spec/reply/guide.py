@@ -12,13 +12,12 @@ from typing import NamedTuple
 import numpy as np
 from llguidance import LLMatcher
 
-from spec.reply.calls import CALL
 from spec.reply.format import THINK, THOUGHT, ReplyFormat
 from spec.reply.grammar import LIMITS, Rules, cause_of, literal
 from spec.reply.vocabulary import Vocabulary
 from target.errors import UserError
 
-OPENING_TAG, CLOSING_TAG, CALL_TAG = THINK.encode(), THOUGHT.encode(), CALL.encode()
+OPENING_TAG, CLOSING_TAG = THINK.encode(), THOUGHT.encode()
 
 
 class Grammar:
@@ -27,6 +26,7 @@ class Grammar:
     def __init__(self, vocabulary: Vocabulary, format: ReplyFormat, schema: str | None, regex: str | None) -> None:
         self.vocabulary, self.format, self.rules = vocabulary, format, Rules()
         self.first = self.after_thought = self.call = None
+        self.call_tag = format.call_tag.encode()
         answers = [] if schema is None and regex is None else [self.rules.content(schema, regex)]
         if not (answers or format.required):
             self.call = self._compile(self.rules.call(format))
@@ -181,7 +181,7 @@ class Guide:
             if matcher.is_error() or (matcher.is_stopped() and not matcher.is_accepting()):
                 return None, cause_of(matcher.get_error()) or "this model has no token that continues it"
             return mask, None
-        tag = CLOSING_TAG if place.stage == Stage.THOUGHT else CALL_TAG
+        tag = CLOSING_TAG if place.stage == Stage.THOUGHT else self.grammar.call_tag
         written = next(n for n in reversed(range(len(tag))) if place.tail.endswith(tag[:n]))
         return self.vocabulary.without(tag, written, not self.grammar.after_thought), None
 
@@ -204,6 +204,6 @@ class Guide:
         if stage == Stage.THOUGHT and tail.endswith(CLOSING_TAG):
             answer = copied(self.grammar.after_thought)
             return Place(Stage.ANSWER if answer else Stage.TEXT, answer)
-        if stage == Stage.TEXT and tail.endswith(CALL_TAG):
+        if stage == Stage.TEXT and tail.endswith(self.grammar.call_tag):
             return Place(Stage.CALL, copied(self.grammar.call))
-        return Place(stage, matcher, tail[-len(CALL_TAG) :])
+        return Place(stage, matcher, tail[-len(self.grammar.call_tag) :])

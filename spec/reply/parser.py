@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from spec.reply.calls import CALL, Call
+from spec.reply.calls import Call, DsmlCalls
 from spec.reply.format import THINK, THOUGHT, ReplyFormat
 from spec.reply.scanner import Incomplete, Malformed, Scanner
 
@@ -25,7 +25,7 @@ class ReplyParser:
     """
 
     def __init__(self, format: ReplyFormat, stops: Sequence[str] = (), exact: bool = False) -> None:
-        self.format, self.stops, self.exact = format, stops, exact
+        self.format, self.stops, self.exact, self.tag = format, stops, exact, format.call_tag
         self.state: Callable[[], bool] = self._thought if format.thinking else self._opening
         self.parts: list[Part] = []
         self.text = ""  # what no state has consumed
@@ -43,7 +43,7 @@ class ReplyParser:
         if self.stopped:
             return
         self.text, self.fed = self.text + text, self.fed + len(text)
-        if len(self.text) < EARLY or ">" in text or not self.text.lstrip().startswith(CALL):
+        if len(self.text) < EARLY or ">" in text or not self.text.lstrip().startswith(self.tag):
             self._run()
 
     def _run(self) -> None:
@@ -86,7 +86,9 @@ class ReplyParser:
 
     def _thought(self) -> bool:
         """Tags here are text, unless the model ends its turn with calls and never closes the thought."""
-        tags = [THOUGHT, CALL] if self.format.form and not (self.format.constrains_calls or self.exact) else [THOUGHT]
+        tags = (
+            [THOUGHT, self.tag] if self.format.form and not (self.format.constrains_calls or self.exact) else [THOUGHT]
+        )
         found = [at for tag in tags if (at := self.text.find(tag)) >= 0]
         self._reason(min(found, default=len(self.text) - (0 if self.last else unfinished(self.text, tags))))
         if not found:
@@ -99,7 +101,7 @@ class ReplyParser:
             return True
         scanner = Scanner(self.text, 0, self.last)
         try:
-            while scanner.take(CALL):
+            while scanner.take(self.tag):
                 self._read_call(scanner)
                 if self.complete and not self.text[scanner.at :].strip():
                     self.state = self._answer
@@ -109,7 +111,7 @@ class ReplyParser:
         except Incomplete:
             if not self.last:
                 return False
-        self._reason(len(CALL))
+        self._reason(len(self.tag))
         return True
 
     def _reason(self, count: int) -> None:
@@ -131,9 +133,10 @@ class ReplyParser:
 
     def _answer(self) -> bool:
         """A constrained answer is calls or content from its start, so a tag inside its content is text."""
-        if self.format.form and self.exact and self._may_become(self.text, CALL):
+        start = "\n\n" * isinstance(self.format.form, DsmlCalls) + self.tag
+        if self.format.form and self.exact and self._may_become(self.text, start):
             return False
-        self.reads_calls = bool(self.format.form) and (not self.exact or self.text.startswith(CALL))
+        self.reads_calls = bool(self.format.form) and (not self.exact or self.text.startswith(start))
         self.state = self._content
         return True
 
@@ -141,8 +144,8 @@ class ReplyParser:
         if not self.reads_calls:
             self._say(len(self.text))
             return False
-        at = self.text.find(CALL)
-        sure = at if at >= 0 else len(self.text) - (0 if self.last else unfinished(self.text, [CALL]))
+        at = self.text.find(self.tag)
+        sure = at if at >= 0 else len(self.text) - (0 if self.last else unfinished(self.text, [self.tag]))
         self._say(len(self.text[:sure].rstrip()))  # space before a call is a part of its format
         if at >= 0:
             return not self.stopped and self._call()
@@ -153,9 +156,9 @@ class ReplyParser:
 
     def _call(self) -> bool:
         """Reads the call that comes next. One that is malformed or cut short is content."""
-        scanner = Scanner(self.text, self.text.index(CALL) + len(CALL), self.last)
+        scanner = Scanner(self.text, self.text.index(self.tag) + len(self.tag), self.last)
         try:
-            call = self._read_call(scanner)
+            calls = self._read_call(scanner)
         except Incomplete:
             if self.last:
                 self._say(len(self.text))
@@ -165,11 +168,11 @@ class ReplyParser:
             return True
         self._release(len(self.held))
         self._take(scanner.at)
-        self.parts.append((CALLS, call))
+        self.parts += [(CALLS, call) for call in (calls[:1] if self.format.single else calls)]
         self.called, self.stopped = True, self.format.single
         return True
 
-    def _read_call(self, scanner: Scanner) -> Call:
+    def _read_call(self, scanner: Scanner) -> list[Call]:
         assert self.format.form
         return self.format.form.read(scanner, self.format.types)
 

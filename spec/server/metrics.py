@@ -44,9 +44,7 @@ class Metrics:
         self._gauge("running", "Choices in the batch").set_function(lambda: len(loop.running))
         self._gauge("waiting", "Choices in the queue").set_function(lambda: len(loop.waiting))
         self._gauge("pages", "Pages of the cache").set(len(pages.owners))
-        self._gauge("pages_used", "Those that a request holds").set_function(
-            lambda: len(pages.owners) - len(pages.free)
-        )
+        self._gauge("pages_used", "Those that a request holds").set_function(lambda: len(pages.owners) - pages.room)
 
     def count(self, request: Request, tokens: int, rounds: int, seconds: float) -> None:
         """Counts what a request has gained since it had that many new tokens and rounds."""

@@ -43,6 +43,9 @@ def prefix_folder(settings: Settings, group: ProcessGroup | None) -> Iterator[Pa
 
 def save_prefixes(engine: Engine, settings: Settings, files: PageFiles) -> None:
     target, drafter = engine.target, engine.drafter
+    if engine.scheduler.recent:
+        log.warning("server.cache_dir has no effect: the pages of a compressed cache are not saved.")
+        return
     if (drafters := drafter.cache_pools() if drafter else []) is None:
         log.warning("server.cache_dir has no effect: %s defines no `cache_pools`.", type(drafter).__name__)
         return

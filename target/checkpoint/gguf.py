@@ -1,13 +1,16 @@
 """A GGUF file, presented as the Hugging Face folder that it was made from: the same config keys and tensor names."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from target.checkpoint import deepseek_v4
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Checkpoint
-from target.checkpoint.names import EXPERTS, NAMES
+from target.checkpoint.names import EXPERTS, NAMES, Names
 from target.checkpoint.scales import with_scales
 from target.checkpoint.shards import SHARD, read_shards
 from target.checkpoint.weight import Weight
@@ -46,19 +49,18 @@ class GgufCheckpoint(Checkpoint):
     def __init__(self, path: Path) -> None:
         metadata, stored = read_shards(path)
         self.path, self.metadata = path, Config(metadata, path)
+        deepseek_v4.refuse_v4_1(self.metadata)
+        if "mtp.0.attn_norm.weight" in stored or "dflash.hyper_connection.count" in self.metadata:
+            raise self.metadata.error("this is a drafter for DeepSeek V4. Give it as drafter.path, beside that target.")
         self.metadata.require("general.architecture", *NAMES)
         self.layout = self.metadata.get("general.architecture", str)
         self.names, keys = NAMES[self.layout], self.metadata.under(f"{self.layout}.")
         translate = TRANSLATIONS[self.layout]
+        if is_v4(self.metadata):
+            self.names, translate = deepseek_v4.NAMES, deepseek_v4.translated
+            keys = replace(keys, values={"rope.scaling.type": "yarn"} | keys.values)  # which ds4 takes for granted
         self.config = Config(common(keys, stored, self.metadata) | translate(keys, stored), path)
-        self.weights = {}
-        for name, weight in with_scales(stored, self.metadata).items():
-            layer, _, part = name.removeprefix("blk.").partition(".")
-            if part in EXPERTS and len(weight.shape) == 3:
-                prefix = f"{self.names.layers}.{layer}.mlp.experts"
-                self.weights |= {f"{prefix}.{n}.{EXPERTS[part]}": expert for n, expert in enumerate(weight.unbind())}
-            else:
-                self.weights[self.names.from_gguf(name)] = weight
+        self.weights = named(with_scales(stored, self.metadata), self.names)
 
     @property
     def label(self) -> str:
@@ -66,6 +68,27 @@ class GgufCheckpoint(Checkpoint):
 
     def stored_name(self, name: str) -> str:
         return self.names.to_gguf(name)
+
+
+def is_v4(metadata: Config) -> bool:
+    """The ds4 port's GLM has the same architecture name, and one stream."""
+    return (
+        metadata.values.get("general.architecture") == "deepseek4"
+        and metadata.values.get("deepseek4.hyper_connection.count") != 1
+    )
+
+
+def named(stored: dict[str, Weight], names: Names) -> dict[str, Weight]:
+    """Returns the tensors under Hugging Face's names, with each expert apart."""
+    weights: dict[str, Weight] = {}
+    for name, weight in stored.items():
+        layer, _, part = name.removeprefix("blk.").partition(".")
+        if part in EXPERTS and len(weight.shape) == 3:
+            prefix = f"{names.layers}.{layer}.mlp.experts"
+            weights |= {f"{prefix}.{n}.{EXPERTS[part]}": expert for n, expert in enumerate(weight.unbind())}
+        else:
+            weights[names.from_gguf(name)] = weight
+    return weights
 
 
 def rope_of(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
@@ -164,7 +187,11 @@ def any_glm(keys: Config) -> dict[str, Any]:
     keys.require("rope.scaling.type", "none", "linear")  # llama.cpp and transformers scale a GLM's YaRN differently
     keys.require("expert_gating_func", 0, SIGMOID)
     keys.require("expert_group_count", 0, 1)
-    return {ours: keys.size(theirs) for ours, theirs in GLM_SIZES.items()} | {
+    return latent_mixture(keys)
+
+
+def latent_mixture(keys: Config, indexed: bool = True) -> dict[str, Any]:
+    return {ours: keys.size(theirs) for ours, theirs in GLM_SIZES.items() if indexed or "index" not in ours} | {
         "model_type": "glm_moe_dsa",
         "n_shared_experts": keys.size("expert_shared_count", least=0),
         "routed_scaling_factor": keys.get("expert_weights_scale", float, 1.0),
@@ -172,37 +199,52 @@ def any_glm(keys: Config) -> dict[str, Any]:
     }
 
 
+def latent_layers(keys: Config) -> dict[str, Any]:
+    mtp = keys.size("nextn_predict_layers", 0, least=0)
+    return {
+        "gguf": {"kv_b": "split"},
+        "num_hidden_layers": keys.size("block_count", least=mtp + 1) - mtp,
+        "num_nextn_predict_layers": mtp,
+        "max_position_embeddings": keys.size("context_length"),
+        "intermediate_size": keys.size("feed_forward_length"),
+        "first_k_dense_replace": keys.size("leading_dense_block_count", 0, least=0),
+        "kv_lora_rank": keys.size("attention.kv_lora_rank"),
+        "qk_nope_head_dim": keys.size("attention.key_length_mla") - keys.size("rope.dimension_count"),
+        "v_head_dim": keys.size("attention.value_length_mla"),
+    }
+
+
 def glm(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
-    mtp, context = keys.size("nextn_predict_layers", 0, least=0), keys.size("context_length")
-    depth = keys.size("block_count", least=mtp + 1) - mtp
+    layers, newer = latent_layers(keys), keys.size("context_length") >= GLM_5_2_CONTEXT
     # Older files copy an indexer onto every layer and do not say which run one. As in llama.cpp, the context then
     # tells GLM-5.2 from its forerunners, in which all do.
-    sharing: dict[str, Any] = {"index_topk_freq": 4, "index_skip_topk_offset": 3} if context >= GLM_5_2_CONTEXT else {}
+    sharing: dict[str, Any] = {"index_topk_freq": 4, "index_skip_topk_offset": 3} if newer else {}
     if "attention.indexer.types" in keys:
-        listed = keys.get("attention.indexer.types", list)[:depth]
+        listed = keys.get("attention.indexer.types", list)[: layers["num_hidden_layers"]]
         sharing = {"indexer_types": ["full" if full else "shared" for full in listed]}
-    return (
-        any_glm(keys)
-        | sharing
-        | {
-            "gguf": {"kv_b": "split"},
-            "num_hidden_layers": depth,
-            "num_nextn_predict_layers": mtp,
-            "index_share_for_mtp_iteration": context >= GLM_5_2_CONTEXT,
-            "max_position_embeddings": context,
-            "intermediate_size": keys.size("feed_forward_length"),
-            "first_k_dense_replace": keys.size("leading_dense_block_count", 0, least=0),
-            "kv_lora_rank": keys.size("attention.kv_lora_rank"),
-            "qk_nope_head_dim": keys.size("attention.key_length_mla") - keys.size("rope.dimension_count"),
-            "v_head_dim": keys.size("attention.value_length_mla"),
-        }
-    )
+    return any_glm(keys) | sharing | layers | {"index_share_for_mtp_iteration": newer}
+
+
+def deepseek_v3(keys: Config, stored: dict[str, Weight], indexed: bool = False) -> dict[str, Any]:
+    """Older files have the key and value matrices joined, and other keys for their sizes."""
+    Config({"expert_gating_func": 0} | keys.values, keys.path, keys.prefix).require("expert_gating_func", SIGMOID)
+    joined = "attention.key_length_mla" not in keys
+    older = {f"attention.{part}_length_mla": keys.values.get(f"attention.{part}_length") for part in ("key", "value")}
+    layers = latent_layers(replace(keys, values=older | keys.values))
+    for name in [name for name in stored if name.endswith("attn_kv_b.weight") and not joined]:
+        del stored[name]
+    weight = 10 * keys.get("rope.scaling.yarn_log_multiplier", float, 0.0)
+    # As in llama.cpp, a file that does not give its groups has none.
+    groups = {"n_group": keys.size("expert_group_count", 1), "topk_group": keys.size("expert_group_used_count", 1)}
+    return (latent_mixture(keys, indexed) | layers | groups) | {
+        "model_type": "deepseek_v32" if indexed else "deepseek_v3",
+        "gguf": {"kv_b": "joined" if joined else "split"},
+        "rope_parameters": rope_of(keys, stored) | {"mscale": weight, "mscale_all_dim": weight},
+    }
 
 
 def port(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
     """Translates a GLM that the ds4 port stored as DeepSeek-V4, and restores GLM's own tensors in `stored`."""
-    if keys.size("hyper_connection.count", 0, least=0) != 1:
-        raise keys.error("this is DeepSeek-V4 itself. Of 'deepseek4' files, only the ds4 port's GLM-5.2 is supported.")
     dense, heads = keys.size("hash_layer_count", least=0), keys.size("attention.head_count")
     rank = keys.size("attention.key_length") - keys.size("rope.dimension_count")
     for name, weight in list(stored.items()):
@@ -230,9 +272,11 @@ def port(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
 
 
 # By `general.architecture`.
-TRANSLATIONS = {
+TRANSLATIONS: dict[str, Callable[[Config, dict[str, Weight]], dict[str, Any]]] = {
     "glm-dsa": glm,
     "deepseek4": port,
+    "deepseek2": deepseek_v3,
+    "deepseek32": partial(deepseek_v3, indexed=True),
     "llama": llama,
     "qwen2": qwen2,
     "qwen3": qwen3,

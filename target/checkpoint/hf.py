@@ -9,6 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from target.checkpoint.config import Config
+from target.checkpoint.deepseek_v4 import from_release, to_release
+from target.checkpoint.fp4 import BLOCK, Fp4Weight
 from target.checkpoint.fused import unfuse
 from target.checkpoint.kinds import FLOATS, QUANTIZED
 from target.checkpoint.stacks import unstacked
@@ -22,7 +24,9 @@ WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 MAX_HEADER = 100_000_000  # the format's own limit
 KINDS = {name: name.lower() for name in "F64 F32 F16 BF16 I64 I32 BOOL".split()} | {"F8_E4M3": "fp8"}
 # The types that other quantizers pack into. Only transformers reads them, so each is known here just by its width.
-OPAQUE = dict.fromkeys("U8 I8 F8_E5M2 F8_E8M0".split(), "i8") | {"I16": "i16", "U16": "i16", "U32": "i32", "U64": "i64"}
+OPAQUE = dict.fromkeys("U8 I8 F8_E5M2".split(), "i8") | {"F8_E8M0": "e8m0"}
+OPAQUE |= {"I16": "i16", "U16": "i16", "U32": "i32", "U64": "i64"}
+IDS = "i32", "i64"
 SCALES = "_scale_inv"  # despite the name, FP8 values are multiplied by these
 
 
@@ -65,7 +69,7 @@ def check_quantization(config: Config) -> None:
     config.section("quantization_config").require("quant_method", "fp8")
 
 
-def attach_scales(weights: dict[str, Weight], config: Config) -> None:
+def attach_scales(weights: dict[str, Weight], config: Config, stored_name: Callable[[str], str] = str) -> None:
     """Gives each FP8 weight its scales. The stored type decides, as GLM's list of exceptions names absent tensors."""
     section = config.section("quantization_config")
     tile = section.items("weight_block_size", int, [128, 128], count=2)
@@ -73,21 +77,37 @@ def attach_scales(weights: dict[str, Weight], config: Config) -> None:
         weight, scales = weights[name], weights.pop(name + SCALES, None)
         if scales is None or len(weight.shape) != 2 or min(tile) < 1:
             raise config.error(
-                f"{name} has type F8_E4M3 but no block scales in {name}{SCALES}. Use block-scaled FP8, or BF16."
+                f"{stored_name(name)} has type F8_E4M3 but no block scales in {stored_name(name + SCALES)}. "
+                "Use block-scaled FP8, or BF16."
             )
         shape = tuple(-(-size // step) for size, step in zip(weight.shape, tile, strict=True))
-        if scales.shape != shape or scales.kind not in ("f32", "f16", "bf16"):
+        if scales.shape != shape or scales.kind not in ("f32", "f16", "bf16", "e8m0"):
             raise config.error(
-                f"{name}{SCALES} should be floats of shape {list(shape)}, one for each {tile[0]}x{tile[1]} tile. "
+                f"{stored_name(name + SCALES)} should be floats of shape {list(shape)}, "
+                f"one for each {tile[0]}x{tile[1]} tile. "
                 "Take config.json and the weights from the same revision of the model."
             )
         weights[name] = replace(weight, scales=scales, tile=(tile[0], tile[1]))
+
+
+def attach_fp4_scales(weights: dict[str, Weight], config: Config) -> None:
+    for name in [name for name, weight in weights.items() if weight.kind == "i8" and ".experts." in name]:
+        codes, exponents = weights.get(name), weights.pop(name + SCALES, None)
+        if codes and name.endswith(".weight") and len(codes.shape) == 2:
+            shape = codes.shape[0], 2 * codes.shape[1] / BLOCK
+            if exponents is None or exponents.shape != shape or exponents.kind not in ("e8m0", "i8"):
+                raise config.error(
+                    f"{to_release(name)} is FP4, and {to_release(name + SCALES)} should hold an E8M0 scale for each "
+                    f"{BLOCK} of its weights. Fetch the release again."
+                )
+            weights[name] = Fp4Weight.joining(codes, exponents)
 
 
 class Checkpoint(Mapping[str, Tensor]):
     """A model's config and its tensors by name. Indexing reads a tensor; `weights` holds them unread."""
 
     unreadable: UserError | None = None  # why our kernels cannot read the weights, though transformers may
+    released = False  # whether the files have DeepSeek V4's own names
 
     def __init__(self, folder: Path) -> None:
         self.path = folder
@@ -99,9 +119,14 @@ class Checkpoint(Mapping[str, Tensor]):
                 set(map(str, Config(read_json(folder / INDEX), folder / INDEX).get("weight_map", dict).values()))
             )
         self.weights = {name: weight for file in files for name, weight in read_header(folder / file, kinds).items()}
+        if v4 := self.config.values.get("model_type") == "deepseek_v4":
+            self.released = any(".attn." in name for name in self.weights)
+            self.weights = {from_release(name): weight for name, weight in self.weights.items()}
         try:
             check_quantization(self.config)
-            attach_scales(self.weights, self.config)
+            attach_scales(self.weights, self.config, self.stored_name)
+            if v4:
+                attach_fp4_scales(self.weights, self.config)
         except UserError as error:
             self.unreadable = error
         self.weights = unstacked(self.weights)
@@ -111,7 +136,7 @@ class Checkpoint(Mapping[str, Tensor]):
         return self.path.absolute().name
 
     def stored_name(self, name: str) -> str:
-        return name
+        return to_release(name) if self.released else name
 
     def __getitem__(self, name: str) -> Tensor:
         return self.weights[name].read()
@@ -138,7 +163,9 @@ class Checkpoint(Mapping[str, Tensor]):
             "not floats": [
                 (name, "")
                 for name in shapes
-                if "." in name and name in found and self.weights[name].kind not in numbers
+                if "." in name
+                and name in found
+                and self.weights[name].kind not in (IDS if "tid2eid" in name else numbers)
             ],
             "misshapen": [
                 (name, f" is {list(found[name])}, not {list(shape)}")

@@ -1,4 +1,4 @@
-"""The types that tensors are stored in, by GGUF's names in lower case, and `fp8` and `bool` beside them."""
+"""The types that tensors are stored in, by GGUF's names in lower case, and `fp8`, `e8m0` and `bool` beside them."""
 
 import gguf
 import numpy as np
@@ -11,13 +11,14 @@ DTYPES = {
     "f16": torch.float16,
     "bf16": torch.bfloat16,
     "fp8": torch.float8_e4m3fn,
+    "e8m0": torch.float8_e8m0fnu,
     "i64": torch.int64,
     "i32": torch.int32,
     "i16": torch.int16,
     "i8": torch.int8,
     "bool": torch.bool,
 }
-FLOATS = {kind for kind, dtype in DTYPES.items() if dtype.is_floating_point}
+FLOATS = {kind for kind, dtype in DTYPES.items() if dtype.is_floating_point} - {"e8m0"}  # which holds only scales
 QUANTIZED = set(GGML) - set(DTYPES) - {"q8_1", "q8_k"}  # those two hold ggml's activations, and never weights
 
 

@@ -99,6 +99,8 @@ EAGLE3 = {"token_embd": "embed_tokens", "enc.output_norm": "input_norm", "output
 # By `general.architecture`.
 NAMES = {
     "glm-dsa": Names("model.layers", TOP, LAYER | LATENT | SPARSE | MTP),
+    "deepseek2": Names("model.layers", TOP, LAYER | LATENT | SPARSE | MTP | {"attn_kv_b": "self_attn.kv_b_proj"}),
+    "deepseek32": Names("model.layers", TOP, LAYER | LATENT | SPARSE | MTP),
     "deepseek4": Names("model.layers", TOP, LAYER | LATENT | SPARSE | PORT),
     "llama": Names("model.layers", TOP, LAYER | GROUPED),
     "qwen2": Names("model.layers", TOP, LAYER | GROUPED),

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from target.checkpoint.config import Config
+from target.checkpoint.deepseek_v4 import released_kind
 from target.checkpoint.hf import Checkpoint, Shapes, check_quantization
 from target.checkpoint.weight import File, Weight
 
@@ -20,9 +21,13 @@ class Outline(Checkpoint):
         kind = KINDS.get(config.get("dtype", str, config.get("torch_dtype", str, "")), "bf16")
         tile = config.section("quantization_config").items("weight_block_size", int, [128, 128], count=2)
         source, fp8 = File(Path(config.path)), "quantization_config" in config and min(tile) > 0
+        v4 = config.values.get("model_type") == "deepseek_v4"
         for name, shape in shapes.items():
-            if fp8 and len(shape) == 2 and SCALED.search(name):
-                scales = Weight(source, 0, "f32", (-(-shape[0] // tile[0]), -(-shape[1] // tile[1])))
+            own = released_kind(name, config) if v4 else "fp8" if fp8 and SCALED.search(name) else None
+            if own != "fp8":
+                self.weights[name] = Weight(source, 0, own or kind, shape)
+            elif fp8 and len(shape) == 2:
+                scales = Weight(source, 0, "e8m0" if v4 else "f32", (-(-shape[0] // tile[0]), -(-shape[1] // tile[1])))
                 self.weights[name] = Weight(source, 0, "fp8", shape, scales, (tile[0], tile[1]))
             else:
                 self.weights[name] = Weight(source, 0, kind, shape)

@@ -1,6 +1,7 @@
 """Rebuilds a GGUF file's tokenizer with `tokenizers`, and writes a tokenizer as GGUF metadata."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,17 @@ from gguf import TokenType
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from target.checkpoint.config import Config
+from target.checkpoint.gguf import is_v4
 from target.control_tokens import FIM_ENDS, turn_ends
 from target.errors import UserError
 from target.tokenizer import Tokenizer
 
 WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 THREE_DIGITS, ONE_DIGIT = WORDS % r"\p{N}{1,3}", WORDS % r"\p{N}"
+DEEPSEEK_FIRST = r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+"  # what it cuts out before the words
+DEEPSEEK_WORDS = (
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 # A file only names its pre-tokenizer. For each name: the pattern that cuts words (None for GPT-2's), and whether a
 # word that is in the vocabulary is one token whatever the merges say.
 SPLITS: dict[str, tuple[str | None, bool]] = {
@@ -22,6 +28,7 @@ SPLITS: dict[str, tuple[str | None, bool]] = {
     **dict.fromkeys(["chatglm-bpe", "smaug-bpe", "dbrx"], (THREE_DIGITS, False)),
     **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], (ONE_DIGIT, False)),
     **dict.fromkeys(["gpt-2", "smollm", "starcoder", "refact"], (None, False)),
+    **dict.fromkeys(["deepseek-v3", "joyai-llm"], (DEEPSEEK_WORDS, False)),
 }
 LONE_DIGITS = {"smollm", "starcoder", "refact"}
 GLM_STOPS = {"eos": "<|endoftext|>", "eot": "<|user|>", "eom": "<|observation|>"}
@@ -38,8 +45,9 @@ class GgufTokenizer(Tokenizer):
     def __init__(self, metadata: Config) -> None:
         self.metadata, self.path, keys = metadata, metadata.path, metadata.under("tokenizer.ggml.")
         layout, tokens = metadata.get("general.architecture", str), keys.get("tokens", list, [])
+        port = layout == "deepseek4" and not is_v4(metadata)
         if layout == "deepseek4":
-            keys = Config(ports_defaults(tokens) | keys.values, keys.path, keys.prefix)
+            keys = Config((ports_defaults if port else v4_defaults)(tokens) | keys.values, keys.path, keys.prefix)
         kinds = keys.get("token_type", list, [TokenType.NORMAL] * len(tokens))
         if len(kinds) != len(tokens) or not all(type(token) is str for token in tokens):
             raise keys.error("its tokens and their types do not pair up. The file is damaged; fetch it again.")
@@ -49,8 +57,8 @@ class GgufTokenizer(Tokenizer):
         ids = {name: id for name, id in ids.items() if id >= 0 and (id < len(tokens) or not tokens)}
         self.special = {name: tokens[ids[key]] for name, key in SPECIALS.items() if key in ids and tokens}
 
-        glm = layout in ("glm-dsa", "deepseek4")
-        supplied = GLM_TEMPLATE.read_text(encoding="utf-8") if layout == "deepseek4" else ""
+        glm = port or layout == "glm-dsa"
+        supplied = GLM_TEMPLATE.read_text(encoding="utf-8") if port else ""
         self.source = metadata.get("tokenizer.chat_template", str, supplied)
         self.templates["tool_use"] = metadata.get("tokenizer.chat_template.tool_use", str, self.source)
 
@@ -96,11 +104,19 @@ def ports_defaults(tokens: list[str]) -> dict[str, Any]:
     return {"model": "gpt2", "pre": "glm4", "token_type": [TokenType.NORMAL] * first + added}
 
 
+def v4_defaults(tokens: list[str]) -> dict[str, Any]:
+    """ds4 reads only tokens and merges, so its files need have no more."""
+    added = (re.fullmatch("<?\uff5c.+\uff5c>?|</?think>", str(token)) for token in tokens)
+    kinds = [TokenType.CONTROL if control else TokenType.NORMAL for control in added]
+    return {"model": "gpt2", "pre": "joyai-llm", "token_type": kinds}
+
+
 def byte_level(keys: Config, vocab: dict[str, int], split: str) -> tokenizers.Tokenizer:
     pattern, whole_words = SPLITS[split]
     merges = [tuple(merge.split(" ")) for merge in keys.get("merges", list, [])]
     backend = tokenizers.Tokenizer(models.BPE(vocab, merges, ignore_merges=whole_words))
-    cuts: list[Any] = [pre_tokenizers.Split(Regex(pattern), "isolated")] if pattern else []
+    patterns = [*(DEEPSEEK_FIRST if pattern == DEEPSEEK_WORDS else ()), pattern]
+    cuts: list[Any] = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns if pattern]
     if split in LONE_DIGITS:
         cuts.append(pre_tokenizers.Digits(individual_digits=True))
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pattern)

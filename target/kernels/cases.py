@@ -13,6 +13,7 @@ from target.checkpoint.scales import scaled
 from target.checkpoint.synthetic import random_weight
 from target.checkpoint.weight import Weight
 from target.kernels.case_inputs import LAST, REAL, Case, Inputs, Sizes, index_inputs, sampling_inputs
+from target.kernels.deepseek_cases import DEEPSEEK
 from target.kernels.fused_cases import fused_cases
 from target.kernels.matrix import NATIVE
 from target.kernels.reference import Kernels
@@ -139,8 +140,13 @@ def spoilt(logits: Tensor) -> Tensor:
     return logits
 
 
-def one(name: str, inputs: Callable[[Inputs, Sizes], tuple[Any, ...]]) -> Callable[[Sizes], list[Case]]:
-    return lambda s: [case(name, s, lambda make: inputs(make, s))]
+def listed(operation: str, s: Sizes) -> list[Case]:
+    names = [name for name in LISTED if name.split()[0] == operation]
+    return [case(name, s, partial(inputs_of, name, s), rounds=name == "attend") for name in names]
+
+
+def inputs_of(name: str, s: Sizes, make: Inputs) -> tuple[Any, ...]:
+    return LISTED[name](make, s)
 
 
 SIMPLE: dict[str, Callable[[Inputs, Sizes], tuple[Any, ...]]] = {
@@ -183,7 +189,8 @@ SIMPLE: dict[str, Callable[[Inputs, Sizes], tuple[Any, ...]]] = {
     "beam": beam_inputs,
     "finite": lambda m, s: (spoilt(m.floats(s.rows, s.vocab)), m.distinct(1, s.rows, 500)[0]),
 }
-OPERATIONS: dict[str, Callable[[Sizes], Any]] = {name: one(name, inputs) for name, inputs in SIMPLE.items()}
+LISTED = SIMPLE | DEEPSEEK
+OPERATIONS: dict[str, Callable[[Sizes], Any]] = {name.split()[0]: partial(listed, name.split()[0]) for name in LISTED}
 OPERATIONS |= {"attention": attention_cases, "route": route_cases}
 
 

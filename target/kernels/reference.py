@@ -17,10 +17,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from target.batch import CPU_CHUNK, PAGE_SIZE
+from target.batch import CPU_CHUNK
 from target.checkpoint.kinds import DTYPES, GGML, QUANTIZED
 from target.checkpoint.scales import ScaledWeight, without_factor
 from target.checkpoint.weight import Weight, kind_of, read
+from target.kernels.deepseek import DeepSeekKernels, slots_of
 from target.kernels.fusions import Fusions
 from target.kernels.matrix import COPY_ROUNDING, NARROW, ROUNDING, Matrix, Packing, Part, Repack, Stack
 from target.kernels.piecewise import Outputs, PiecewiseCapture, Recorder, Recording, Shared
@@ -57,11 +58,7 @@ def nan_unless_finite(x: Tensor, test: Tensor) -> Tensor:
     return x.where(test.isfinite(), torch.nan)
 
 
-def slots_of(pages: Tensor, positions: Tensor) -> Tensor:
-    return pages[positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
-
-
-class Kernels(TreeKernels):
+class Kernels(TreeKernels, DeepSeekKernels):
     """The reference back end, and the base class whose operations a tuned back end overrides."""
 
     name = "torch"
@@ -202,9 +199,9 @@ class Kernels(TreeKernels):
     def cache_dtype(self) -> torch.dtype:
         return self.dtype if self.cache == "f32" else DTYPES[self.cache]
 
-    def pool(self, slots: int, heads: int, dim: int) -> Tensor:
+    def pool(self, slots: int, heads: int, dim: int, dtype: torch.dtype | None = None) -> Tensor:
         """Allocates one KV cache pool [slots, heads, dim]."""
-        return self.empty(slots, heads, dim, dtype=self.cache_dtype)
+        return self.empty(slots, heads, dim, dtype=dtype or self.cache_dtype)
 
     def store(self, pool: Tensor, slots: Tensor, x: Tensor) -> None:
         """Writes x into the slots. A value too large for a 16-bit pool is clamped, and sets `clipped`.
@@ -252,10 +249,13 @@ class Kernels(TreeKernels):
         pair = [a * cos - b * sin, b * cos + a * sin]
         return torch.cat([torch.stack(pair, -1).flatten(-2), rest] if interleaved else [*pair, rest], -1)
 
-    def swiglu(self, x: Tensor) -> Tensor:
-        """Returns silu(gate) * value, where the last axis of x holds the gate and then the value."""
-        gate, up = x.chunk(2, -1)
-        return F.silu(gate) * up
+    def swiglu(self, x: Tensor, limit: float = 0) -> Tensor:
+        """Returns silu(gate) * value, where the last axis of x holds the gate and then the value.
+
+        A `limit` bounds the gate from above, and the value on both sides.
+        """
+        gate, up = (nan_unless_finite(x, x) if limit else x).chunk(2, -1)
+        return F.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit) if limit else F.silu(gate) * up
 
     def blend(self, gate: Tensor, x: Tensor, other: Tensor | None = None) -> Tensor:
         """Returns sigmoid(gate) * x + (1 - sigmoid(gate)) * other, where `other` defaults to zero."""
@@ -311,15 +311,19 @@ class Kernels(TreeKernels):
         """Returns add + the sum over k of weights[row, k] * parts[row, k]."""
         return add + (weights[..., None] * parts).sum(1)
 
-    def index(self, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, ranges: Tensor, top_k: int) -> Tensor:
+    def index(
+        self, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, ranges: Tensor, top_k: int, ratio: int = 1
+    ) -> Tensor:
         """Returns each row's top_k positions by the sum over heads of weight * relu(q . key), rising, -1 padded.
 
         A row that must choose by scores that are not finite selects nothing, and attention to nothing is NaN.
+        With a `ratio` there is a key for each block of that many tokens, and it selects among the finished blocks.
         """
         selection = torch.full((len(q), top_k), -1, device=q.device)
         for row, own in enumerate(ranges.tolist()):
-            request, _, stop, *_ = own
-            seen = keys[slots_of(pages[request], placed(torch.arange(stop, device=q.device), own)), 0].to(q.dtype)
+            request, stop = own[0], own[2] // ratio
+            positions = placed(torch.arange(stop, device=q.device) * ratio, own)
+            seen = keys[slots_of(pages[request], positions) // ratio, 0].to(q.dtype)
             matches = q[row] @ seen.T
             scores = weights[row] @ matches.relu()
             if stop <= top_k or (scores + matches.amin(0)).isfinite().all():

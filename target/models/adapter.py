@@ -1,7 +1,7 @@
 """Any causal model of transformers as a target. It uses our paged KV cache, so that rejected drafts can rewind."""
 
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -16,7 +16,7 @@ from target.errors import UserError
 from target.kernels.cases import last_line
 from target.kernels.piecewise import PiecewiseCapture
 from target.kernels.reference import Kernels, slots_of
-from target.models.decoder import EMBEDDING, HEAD, Architecture
+from target.models.decoder import EMBEDDING, HEAD, Architecture, PreNorm
 from target.models.target import Link, Target
 
 NO_WINDOW = 1 << 20
@@ -60,9 +60,10 @@ def expose_overflows(model: torch.nn.Module) -> None:
             weight.masked_fill_(weight.abs().float() >= LARGEST_WEIGHT, torch.nan)
 
 
-class Foreign(Architecture):
+class Foreign(PreNorm):
     """A model that transformers runs. It adds its embedding and head to the checkpoint, under names drafters know."""
 
+    tree_obstacle = "A target that transformers runs cannot verify a tree. Use policy=auto or policy=fixed."
     native = False
 
     def __init__(self, checkpoint: Checkpoint, exact: bool) -> None:
@@ -134,7 +135,7 @@ class Adapted(Target):
         self.head = self.weights.table(HEAD)
         architecture.model.to(kernels.device)
 
-    def allocate(self, pages: int) -> Cache:
+    def allocate(self, pages: int, recent: Mapping[int, int] | None = None) -> Cache:
         dtype = self.architecture.model.dtype
         layers = self.architecture.layers
         return Cache([self.kernels.empty(pages * PAGE_SIZE, *pool, dtype=dtype) for pool in pools] for pools in layers)

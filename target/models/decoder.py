@@ -1,14 +1,14 @@
 """What every architecture has in common: an embedding, pre-norm layers, and an output head."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 from torch import Tensor
 
 from target.batch import Batch
-from target.cache import Pools
+from target.cache import AnyPools, Pool, Recent
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Checkpoint, Shapes
 from target.checkpoint.loader import Loader
@@ -21,6 +21,8 @@ from target.models.rotary import Rotary, context_of
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 MOST_LAYERS = 1 << 10
 
+T = TypeVar("T")
+
 
 @dataclass
 class Step:
@@ -30,6 +32,15 @@ class Step:
     angles: Tensor
     selection: Tensor | None = None  # the positions that the nearest indexer below chose
     indexes: bool = True  # if false, no indexer runs and `selection` is used as given
+    recent: Mapping[int, Recent] = field(default_factory=dict)  # by reach
+    slots: int = 0  # of a drafter's block, which its rows see beside a whole window
+    found: dict[Hashable, Any] = field(default_factory=dict)
+
+    def once(self, key: Hashable, find: Callable[[], T]) -> T:
+        """Returns what several layers need alike, which only the first works out."""
+        if key not in self.found:
+            self.found[key] = find()
+        return cast(T, self.found[key])
 
 
 class Attention(Protocol):
@@ -54,6 +65,18 @@ Joined = Callable[[Callable[[Tensor], Rows], Tensor], Rows]
 
 def whole(part: Callable[[Tensor], Rows], x: Tensor) -> Rows:
     return part(x)
+
+
+class AnyLayer(Protocol):
+    """What a target needs of a layer."""
+
+    @property
+    def mlp_norm(self) -> Norm: ...
+
+    @property
+    def mlp(self) -> FeedForward: ...
+
+    def __call__(self, rows: Rows, step: Step, pools: list[Tensor], joined: Joined = whole) -> tuple[Tensor, Rows]: ...
 
 
 class Layer(NamedTuple):
@@ -81,6 +104,9 @@ class Architecture(ABC):
     embedding_scale = logit_scale = 1.0
     native = True  # whether it runs on our kernels, and so can be planned, packed and split
     scores_positions = False  # whether a row scores every earlier position in memory, as an indexer does
+    streams = 1  # of the residual, which lie end to end in a row
+    block_pages = 1  # how many pages a request takes at a time, which then lie together
+    tree_obstacle: str | None = None  # why it cannot verify a tree
 
     def __init__(self, config: Config) -> None:
         config.require("hidden_act", "silu")
@@ -108,21 +134,23 @@ class Architecture(ABC):
     def layer_shapes(self, layer: int) -> Shapes: ...
 
     @abstractmethod
-    def pools(self, layer: int) -> Pools: ...
+    def pools(self, layer: int) -> AnyPools: ...
 
     @abstractmethod
-    def attention(self, weights: Loader, layer: int) -> Attention: ...
+    def layer(self, weights: Loader, layer: int, offload: ExpertOffload | None = None) -> AnyLayer: ...
 
-    @abstractmethod
-    def mlp(self, weights: Loader, layer: int, offload: ExpertOffload | None) -> FeedForward: ...
+    def merger(self, weights: Loader) -> Callable[[Tensor], Tensor]:
+        """Returns what turns the last layer's streams into the final norm's input."""
+        return lambda x: x
 
-    def layer(self, weights: Loader, layer: int, offload: ExpertOffload | None = None) -> Layer:
-        return Layer(
-            Norm(weights / "input_layernorm", self.eps),
-            self.attention(weights / "self_attn", layer),
-            Norm(weights / "post_attention_layernorm", self.eps),
-            self.mlp(weights / "mlp", layer, offload),
-        )
+    @property
+    def reaches(self) -> set[int]:
+        """The reaches of its pools of recent rows."""
+        return {Pool(*pool).reach for layer in range(self.depth) for pool in self.pools(layer)} - {0}
+
+    @property
+    def last_tap(self) -> int:
+        return self.depth + (self.streams if self.streams > 1 else 0)
 
     @property
     def head(self) -> str:
@@ -141,6 +169,10 @@ class Architecture(ABC):
     def has_mtp(self, checkpoint: Checkpoint) -> bool:
         return False
 
+    def drafter_shapes(self, config: Config) -> Shapes:
+        """Returns the shapes of the drafter that the config promises beside the target."""
+        return {}
+
     def caveats(self) -> list[str]:
         """Returns a note for each way in which this differs from the model that was trained."""
         return []
@@ -149,13 +181,35 @@ class Architecture(ABC):
         """Returns whether a checkpoint may hold this tensor though the target does not read it."""
         return name.endswith("rotary_emb.inv_freq") or (self.tied and name == f"{HEAD}.weight")
 
+    def final_shapes(self) -> Shapes:
+        """Returns the shapes of what lies between the last layer and the head."""
+        return {"model.norm.weight": (self.hidden,)}
+
     def shapes(self) -> Shapes:
-        shapes: Shapes = {f"{EMBEDDING}.weight": (self.vocab, self.hidden), "model.norm.weight": (self.hidden,)}
+        shapes: Shapes = {f"{EMBEDDING}.weight": (self.vocab, self.hidden), **self.final_shapes()}
         if not self.tied:
             shapes[f"{HEAD}.weight"] = (self.vocab, self.hidden)
         for layer in range(self.depth):
             shapes |= under(f"model.layers.{layer}", self.layer_shapes(layer))
         return shapes
+
+
+class PreNorm(Architecture):
+    """An architecture with one residual stream."""
+
+    @abstractmethod
+    def attention(self, weights: Loader, layer: int) -> Attention: ...
+
+    @abstractmethod
+    def mlp(self, weights: Loader, layer: int, offload: ExpertOffload | None) -> FeedForward: ...
+
+    def layer(self, weights: Loader, layer: int, offload: ExpertOffload | None = None) -> Layer:
+        return Layer(
+            Norm(weights / "input_layernorm", self.eps),
+            self.attention(weights / "self_attn", layer),
+            Norm(weights / "post_attention_layernorm", self.eps),
+            self.mlp(weights / "mlp", layer, offload),
+        )
 
 
 def stored_ends(checkpoint: Checkpoint, architecture: Architecture) -> tuple[Weight, Weight]:

@@ -7,7 +7,7 @@ from target.cache import Pools
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Checkpoint, Shapes
 from target.checkpoint.loader import Loader
-from target.models.decoder import Architecture
+from target.models.decoder import PreNorm
 from target.models.layers import Mlp, layer_shapes, under
 from target.models.mla import LatentAttention, LatentSizes
 from target.models.moe import ExpertOffload, Experts, ExpertSizes
@@ -45,7 +45,7 @@ def expert_sizes(config: Config) -> ExpertSizes:
     )
 
 
-class Glm(Architecture):
+class Glm(PreNorm):
     """Latent attention that an indexer makes sparse, a mixture of experts, and an optional MTP layer."""
 
     experts: ExpertSizes
@@ -117,6 +117,9 @@ class Glm(Architecture):
         norms: Shapes = {f"{name}.weight": (self.hidden,) for name in ("enorm", "hnorm", "shared_head.norm")}
         joint: Shapes = {"eh_proj.weight": (self.hidden, 2 * self.hidden)}
         return under(f"model.layers.{self.depth}", self.layer_shapes(self.depth) | norms | joint)
+
+    def drafter_shapes(self, config: Config) -> Shapes:
+        return self.mtp_shapes() if self.declares_mtp(config) else {}
 
     def spare(self, name: str) -> bool:
         """The MTP layer belongs to a drafter, and some files copy an indexer onto layers that share one."""

@@ -6,14 +6,14 @@ from target.cache import Pools
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Shapes
 from target.checkpoint.loader import Loader
-from target.models.decoder import Architecture
+from target.models.decoder import PreNorm
 from target.models.gqa import GroupedAttention, Heads
 from target.models.layers import Mlp, layer_shapes
 from target.models.moe import ExpertOffload, Experts, ExpertSizes
 from target.models.rotary import read_rotary
 
 
-class Llama(Architecture):
+class Llama(PreNorm):
     """A GQA decoder with dense MLPs. Other families override how its heads and experts are read."""
 
     def __init__(self, config: Config) -> None:

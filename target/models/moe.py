@@ -8,6 +8,8 @@ from torch import Tensor
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Shapes
 from target.checkpoint.loader import Loader
+from target.errors import UserError
+from target.kernels.deepseek import Gating
 from target.kernels.fusions import Dispatch, Routed, Routing, Rows
 from target.kernels.piecewise import PiecewiseCapture
 from target.kernels.reference import Kernels
@@ -31,6 +33,9 @@ class ExpertSizes:
     normalise: bool
     sigmoid: bool  # whether the router takes sigmoids and chooses with a bias, or takes a softmax
     held: range | None = None  # under tensor parallelism, the experts that this rank holds
+    gating: Gating | None = None  # for DeepSeek's routers, which `Kernels.route` does not cover
+    limit: float = 0  # of the activations' inputs
+    hashed: int = 0  # the vocabulary, if each token's experts come from a table
 
     @classmethod
     def softmax(cls, config: Config, width_key: str, scale: float, normalise: bool) -> "ExpertSizes":
@@ -48,13 +53,21 @@ class ExpertSizes:
 
     def shapes(self) -> Shapes:
         shapes: Shapes = {"gate.weight": (self.routed, self.hidden)}
-        if self.sigmoid:
+        if self.hashed:
+            shapes["gate.tid2eid"] = (self.hashed, self.top_k)
+        elif self.sigmoid:
             shapes["gate.e_score_correction_bias"] = (self.routed,)
         for expert in self.held or range(self.routed):
             shapes |= under(f"experts.{expert}", Mlp.shapes(self.hidden, self.width))
         if self.shared:
             shapes |= under("shared_experts", Mlp.shapes(self.hidden, self.width * self.shared))
         return shapes
+
+
+def read_table(weights: Loader, experts: int) -> Tensor:
+    if (table := weights["gate.tid2eid"].long()).min() < 0 or table.max() >= experts:
+        raise UserError(f"{weights.prefix}gate.tid2eid names experts that the model lacks. Fetch the weights again.")
+    return weights.kernels.put(table)
 
 
 class ExpertOffload(NamedTuple):
@@ -75,7 +88,8 @@ class Experts:
     def __init__(self, weights: Loader, sizes: ExpertSizes, offload: ExpertOffload | None = None) -> None:
         self.kernels, self.sizes, self.offload = weights.kernels, sizes, offload
         self.router = weights.unrounded.matrix("gate")
-        bias = weights.vector("gate.e_score_correction_bias") if sizes.sigmoid else None
+        bias = weights.vector("gate.e_score_correction_bias") if sizes.sigmoid and not sizes.hashed else None
+        self.table = read_table(weights, sizes.routed) if sizes.hashed else None
         self.routing = Routing(bias, sizes.top_k, sizes.scale, sizes.normalise)
         self.shared = Mlp(weights / "shared_experts") if sizes.shared else None
         weights = replace(weights, kernels=offload.kernels) if offload else weights
@@ -83,7 +97,7 @@ class Experts:
         gate, up, down = ([expert.weight(f"{part}_proj") for expert in experts] for part in ("gate", "up", "down"))
         self.routed: Routed | CachedExperts
         if offload and offload.cache:
-            self.routed = CachedExperts(weights, (gate, up, down), offload.cache)
+            self.routed = CachedExperts(weights, (gate, up, down), offload.cache, sizes.limit)
         else:
             self.routed = Routed(weights.join(gate, up), weights.join(down), sizes.held.start if sizes.held else None)
 
@@ -93,11 +107,16 @@ class Experts:
             self.routed.following = other.routed
             self.following = (norm, other) if other.kernels is self.kernels else None
 
-    def __call__(self, x: Tensor, residual: Tensor) -> Rows:
+    def __call__(self, x: Tensor, residual: Tensor, tokens: Tensor | None = None, raw: Tensor | None = None) -> Rows:
+        """`raw` is x before its norm, if that is not the residual."""
         ops, fused, shared = self.kernels, self.kernels.fused, self.shared
         logits, gate_up = fused.scores(x, self.router, shared.gate_up if shared else None)
-        here = self.routed if isinstance(self.routed, Routed) and not self.offload else None
-        dispatch = fused.dispatch(x, logits, self.routing, gate_up, bool(shared and shared.narrow_inner), here)
+        if self.sizes.gating:
+            activated = None if gate_up is None else ops.swiglu(fused.total(gate_up), self.sizes.limit)
+            dispatch = Dispatch(*self.route(logits, tokens), activated)
+        else:
+            here = self.routed if isinstance(self.routed, Routed) and not self.offload else None
+            dispatch = fused.dispatch(x, logits, self.routing, gate_up, bool(shared and shared.narrow_inner), here)
         if self.chosen is not None:
             self.chosen.append(dispatch.ids)
         onto = (
@@ -108,21 +127,33 @@ class Experts:
         if not self.offload:
             return self._mix(ops, x, dispatch, onto)
         there, piecewise, _ = self.offload
-        leaving = [x, dispatch.ids, dispatch.weights, fused.total(onto), *self._foresee(residual)]
+        foreseen = self._foresee(residual if raw is None else raw, tokens)
+        leaving = [x, dispatch.ids, dispatch.weights, fused.total(onto), *foreseen]
         x, ids, weights, onto, *foreseen = piecewise.send(leaving, there)
         return piecewise.send([there.fused.total(self._mix(there, x, Dispatch(ids, weights), onto, *foreseen))], ops)[0]
 
-    def _foresee(self, residual: Tensor) -> list[Tensor]:
+    def route(self, logits: Tensor, tokens: Tensor | None) -> tuple[Tensor, Tensor]:
+        if gating := self.sizes.gating:
+            return self.kernels.gate(
+                logits, self.routing.bias, self.table, tokens if self.sizes.hashed else None, gating
+            )
+        return self.kernels.route(logits, *self.routing)
+
+    def _foresee(self, residual: Tensor, tokens: Tensor | None) -> list[Tensor]:
         """Returns the likeliest of the ids that the next mixture would choose if the residual did not change."""
         if not self.following:
             return []
         ops, (norm, other) = self.kernels, self.following
-        ids, _ = ops.route(ops.linear(norm(residual), other.router), *other.routing)
+        ids, _ = other.route(ops.linear(norm(residual), other.router), tokens)
         return [ids]
 
     def _mix(self, ops: Kernels, x: Tensor, dispatch: Dispatch, onto: Rows, foreseen: Tensor | None = None) -> Rows:
         if isinstance(self.routed, CachedExperts):
             outputs = self.routed(x, dispatch.ids, foreseen)
+        elif self.sizes.gating:  # a GPU's fused products need the schedule that its fused router makes
+            gate_up, down, first = self.routed
+            inner = ops.swiglu(ops.grouped(x[:, None], gate_up, dispatch.ids, first), self.sizes.limit)
+            outputs = ops.grouped(inner, down, dispatch.ids, first)
         else:
             outputs = ops.fused.routed(ops.fused.routed(x, self.routed, dispatch, True), self.routed, dispatch, False)
         return ops.fused.mixed(outputs, dispatch.weights, onto)

@@ -6,6 +6,8 @@ A new family is a file and a row here. To be read from GGUF it also needs its la
 from typing import NamedTuple
 
 from target.models.decoder import Architecture
+from target.models.deepseek_v3 import DeepSeekV3, DeepSeekV32
+from target.models.deepseek_v4 import DeepSeekV4
 from target.models.glm import Glm
 from target.models.glm_gguf import Conversion
 from target.models.granite import GraniteMoe
@@ -23,6 +25,9 @@ class Family(NamedTuple):
 
 FAMILIES = {
     "glm_moe_dsa": Family(Glm, conversion=Conversion),
+    "deepseek_v4": Family(DeepSeekV4),
+    "deepseek_v32": Family(DeepSeekV32, falls_back=True),
+    "deepseek_v3": Family(DeepSeekV3, falls_back=True),
     "llama": Family(Llama),
     "qwen2": Family(Qwen2, falls_back=True),
     "qwen3": Family(Qwen3),

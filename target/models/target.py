@@ -11,11 +11,12 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from target.batch import PAGE_SIZE, Batch, Chunk, lay_out, micro_batches
-from target.cache import Cache, allocate
+from target.batch import GPU_CHUNK, PAGE_SIZE, Batch, Chunk, lay_out, micro_batches
+from target.cache import Cache, Change, RecentMaps, allocate
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.loader import Loader
-from target.kernels.fusions import Rows
+from target.errors import UserError
+from target.kernels.fusions import Fusions, Rows, Sum
 from target.kernels.matrix import Matrix
 from target.kernels.piecewise import PiecewiseCapture
 from target.kernels.reference import Kernels
@@ -64,6 +65,9 @@ class Link:
         pass
 
     def moving(self, cache: Cache, moves: Sequence[Sequence[int]], room: int) -> None:
+        pass
+
+    def remapping(self, cache: Cache, changes: Sequence[Change]) -> None:
         pass
 
     def begin(self, target: "Target", batch: Batch, cache: Cache, taps: Sequence[int]) -> Flow | None:
@@ -145,6 +149,7 @@ class Target:
             self.entrance = replace(weights, kernels=self.stages[0].kernels).table(EMBEDDING)
         if self.link.leads:
             self.norm, self.head = Norm(weights / "model.norm", architecture.eps), weights.matrix(architecture.head)
+            self.merged = architecture.merger(weights)
             self.norm.weight = self.norm.weight * architecture.logit_scale
 
     def _stream(self, cache: ExpertCache) -> None:
@@ -160,18 +165,30 @@ class Target:
 
     def final_norm(self, states: Tensor) -> Tensor:
         """Turns the last tap into what the head reads, on the head's device."""
+        self.check_last_tap()
         return self.norm(states)
+
+    def check_last_tap(self) -> None:
+        if self.architecture.streams > 1:
+            raise UserError("This target's last tap is the mean of its streams, from which its head cannot predict.")
 
     @cached_property
     def embedding(self) -> Matrix:
         """The embedding table on the head's device, for a drafter."""
         return self.weights.table(EMBEDDING)
 
-    def allocate(self, pages: int) -> Cache:
+    def allocate(self, pages: int, recent: Mapping[int, int] | None = None) -> Cache:
+        """`recent` has the count of recent pages for each reach, for a cache that holds more than one text."""
         layers = [(n, stage.kernels) for stage in self.stages for n in stage.layers]
-        cache = Cache((allocate(self.share.pools(n), pages, ops) for n, ops in layers), [ops for _, ops in layers])
+        back_ends, counts = [ops for _, ops in layers], recent or RecentMaps.for_one_text(self.share.reaches, pages)
+        maps = RecentMaps(counts, pages, {self.kernels, *back_ends})
+        cache = Cache((allocate(self.share.pools(n), pages, ops, maps) for n, ops in layers), back_ends, maps)
         self.link.allocated(cache, pages)
         return cache
+
+    def remap(self, cache: Cache, changes: Sequence[Change]) -> None:
+        self.link.remapping(cache, changes)
+        cache.recent.change(changes)
 
     def move_rows(self, cache: Cache, moves: Sequence[Sequence[int]], room: int) -> None:
         self.link.moving(cache, moves, room)
@@ -210,7 +227,8 @@ class Target:
     def forward(self, batch: Batch, cache: Cache, taps: Sequence[int] = ()) -> tuple[Tensor | None, Tensor | None]:
         """Returns logits [batch.logit_rows, vocab] and taps [rows, len(taps) * hidden], or None if not asked for.
 
-        Tap t is the residual stream after t layers, with no norm.
+        Tap t is the residual stream after t layers, with no norm. Of several streams it is the mean, and the taps past
+        the last layer's are that layer's streams.
         """
         flow, ops = self.link.begin(self, batch, cache, taps), self.kernels
         batches, runs = {ops: batch}, micro_batches(len(batch.tokens))
@@ -222,11 +240,12 @@ class Target:
         if not self.link.leads:
             return None, None
         wanted = len(batch.logit_rows)
-        logits = ops.linear(self.norm(ops.take(flow.x, batch.logit_rows)), self.head) if wanted else None
+        logits = ops.linear(self.norm(self.merged(ops.take(flow.x, batch.logit_rows))), self.head) if wanted else None
         return logits, ops.concat([flow.tapped[tap] for tap in taps]) if taps else None
 
     def normed(self, states: Tensor) -> Tensor:
         """Turns the last tap into what the head reads, on the CPU."""
+        self.check_last_tap()
         return Kernels().rms_norm(states, self.norm.weight.cpu(), self.norm.eps)
 
     def logits(self, chunk: Chunk, cache: Cache) -> Tensor | None:
@@ -235,7 +254,7 @@ class Target:
 
     def hidden_states(self, tokens: Sequence[int], taps: Sequence[int], chunk: int) -> Tensor:
         """Runs a text in a cache of its own, and returns its taps [tokens, taps, hidden] on the CPU."""
-        pages = range(-(-len(tokens) // PAGE_SIZE))
+        pages, chunk = range(-(-len(tokens) // PAGE_SIZE)), min(chunk, GPU_CHUNK)
         cache, states = self.allocate(len(pages)), torch.empty(len(tokens), len(taps) * self.architecture.hidden)
         for start in range(0, len(tokens), chunk):
             _, tapped = self.forward(self._batch_of(Chunk(tokens[start : start + chunk], start, pages)), cache, taps)
@@ -250,7 +269,9 @@ class Target:
     def _overlapped(self, batches: dict[Kernels, Batch], runs: list[slice], cache: Cache, taps: Sequence[int]) -> Flow:
         """Runs micro-batches one after another. Nothing waits on the host, so each GPU works on a different one."""
         ops, shape = self.kernels, (len(batches[self.kernels].tokens), self.architecture.hidden)
-        whole = Flow(ops.empty(*shape), None, {tap: ops.empty(*shape) for tap in taps})
+        whole = Flow(
+            ops.empty(shape[0], shape[1] * self.architecture.streams), None, {tap: ops.empty(*shape) for tap in taps}
+        )
         for some in runs:
             flow = self._through_stages(None, batches, some, cache, taps)
             ops.copy(whole.x[some], flow.x)
@@ -275,19 +296,29 @@ class Target:
                 x = ops.take(self.entrance, here.tokens)
                 if self.architecture.embedding_scale != 1:
                     x = ops.scale(x, self.architecture.embedding_scale)
-                flow = Flow(x, None, {0: x} if 0 in taps else {})
+                streams = self.architecture.streams
+                flow = Flow(ops.concat([x] * streams) if streams > 1 else x, None, {0: x} if 0 in taps else {})
             flow = self._run(stage, flow, here, cache, taps)
         assert flow is not None
         return flow if ops is self.kernels else flow.on(self.kernels, self.piecewise)
 
     def _run(self, stage: Stage, flow: Flow, batch: Batch, cache: Cache, taps: Sequence[int]) -> Flow:
         angles = stage.kernels.angles(batch.positions, stage.frequencies, self.architecture.rotary.gain)
-        step, tapped = Step(batch, angles, flow.selection), dict(flow.tapped)
+        step, tapped = Step(batch, angles, flow.selection, recent=cache.recent.on[stage.kernels]), dict(flow.tapped)
         rows: Rows = flow.x
         for layer in stage.layers:
             at = layer - self.held.start
             x, rows = self.layers[at](rows, step, cache[at], partial(self.link.joined, self))
             if layer in taps:
-                tapped[layer] = x
+                tapped[layer] = self._tap(stage.kernels, x)
         x, last = stage.kernels.fused.total(rows), stage.layers[-1] + 1
-        return Flow(x, step.selection, tapped | ({last: x} if last in taps else {}))
+        if last in taps:
+            tapped[last] = self._tap(stage.kernels, x)
+        if last == self.architecture.depth:
+            tapped |= {tap: x.split(self.architecture.hidden, 1)[tap - last - 1] for tap in taps if tap > last}
+        return Flow(x, step.selection, tapped)
+
+    def _tap(self, ops: Kernels, x: Tensor) -> Tensor:
+        if (streams := self.architecture.streams) == 1:
+            return x
+        return ops.scale(Fusions(ops).total(Sum(x.unflatten(1, (streams, -1)))), 1 / streams)

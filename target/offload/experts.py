@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from target.checkpoint.direct import aligned, room_for
+from target.checkpoint.fp4 import Fp4Weight
 from target.checkpoint.loader import Loader
 from target.checkpoint.scales import ScaledWeight, without_factor
 from target.checkpoint.weight import File, Weight
@@ -51,16 +52,18 @@ class Projection:
         largest = max(weight.size for weight in self.weights)
         self.room = room_for(-(-outputs // TILE) * tile_bytes(self.copy, inputs) if self.copy else largest)
         ops.in_place.update(weight.scales for weight in self.weights if weight.scales)  # which stay mapped
+        ops.in_place.update(weight.exponents for weight in self.weights if isinstance(weight, Fp4Weight))
 
     def load(self, expert: int, memory: np.ndarray) -> None:
         weight, file = self.weights[expert], self.files[expert]
+        size = weight.codes.size if isinstance(weight, Fp4Weight) else weight.size
         if not self.copy:
-            self.addresses[expert] = file.read(weight.offset, weight.size, memory).ctypes.data
+            self.addresses[expert] = file.read(weight.offset, size, memory).ctypes.data
             return
         if len(getattr(staging, "buffer", ())) < room_for(weight.size):
             staging.buffer = aligned(room_for(weight.size))
         source = in_place([weight])
-        source[0, 0] = file.read(weight.offset, weight.size, staging.buffer).ctypes.data
+        source[0, 0] = file.read(weight.offset, size, staging.buffer).ctypes.data
         self.addresses[expert] = memory.ctypes.data
         self.ops.repack(self.stored[expert], source, 0, *weight.shape)
 
@@ -70,10 +73,10 @@ class CachedExperts:
 
     following: "CachedExperts | None" = None  # the next layer's
 
-    def __init__(self, weights: Loader, stacks: Sequence[Stack], cache: ExpertCache) -> None:
+    def __init__(self, weights: Loader, stacks: Sequence[Stack], cache: ExpertCache, limit: float = 0) -> None:
         if not isinstance(ops := weights.kernels, CpuKernels):
             raise UserError(f"offload.cache_gib needs the compiled CPU kernels, and these are {ops.name}. Drop one.")
-        self.ops, self.cache, self.name = ops, cache, weights.prefix
+        self.ops, self.cache, self.name, self.limit = ops, cache, weights.prefix, limit
         self.projections = [
             Projection(stack, ops, Packing(weights.quant, weights.repack, ops.exact)) for stack in stacks
         ]
@@ -111,5 +114,5 @@ class CachedExperts:
             for start in range(0, len(pairs), PAIRS):
                 some = pairs[start : start + PAIRS]
                 rows, experts = inputs[some // chosen.shape[1], None], torch.from_numpy(chosen.reshape(-1, 1)[some])
-                inner = ops.swiglu(ops.grouped(torch.from_numpy(rows), (gate, up), experts))
+                inner = ops.swiglu(ops.grouped(torch.from_numpy(rows), (gate, up), experts), self.limit)
                 outputs[some] = ops.grouped(inner, (down,), experts).numpy()[:, 0]

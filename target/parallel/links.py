@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from target.batch import Batch
-from target.cache import Cache
+from target.cache import Cache, Change
 from target.capture import Captured, captured
 from target.kernels.fusions import Rows
 from target.kernels.reference import compiling
@@ -34,11 +34,15 @@ class GroupLink(Link):
         if self.leads:
             cache.number = next(NUMBERS)
             dropped, self.dropped[:] = list(self.dropped), []
-            self.group.broadcast({"do": "allocate", "cache": cache.number, "pages": pages, "dropped": dropped})
+            sizes = {"pages": pages, "recent": [*cache.recent.counts.items()]}
+            self.group.broadcast({"do": "allocate", "cache": cache.number, "dropped": dropped} | sizes)
             weakref.finalize(cache, self.dropped.append, cache.number)
 
     def moving(self, cache: Cache, moves: Sequence[Sequence[int]], room: int) -> None:
         self.group.broadcast({"do": "move", "cache": cache.number, "moves": moves, "room": room})
+
+    def remapping(self, cache: Cache, changes: Sequence[Change]) -> None:
+        self.group.broadcast({"do": "remap", "cache": cache.number, "changes": changes})
 
     def begin(self, target: Target, batch: Batch, cache: Cache, taps: Sequence[int]) -> Flow | None:
         if self.leads:
@@ -86,7 +90,7 @@ class LayersLink(GroupLink):
         ops, rows, hidden = target.kernels, len(batch.tokens), target.architecture.hidden
         width = target.architecture.selection_into(start)
         shapes = Flow(
-            ops.empty(rows, hidden),
+            ops.empty(rows, hidden * target.architecture.streams),
             ops.empty(rows, width, dtype=torch.int64) if width else None,
             {tap: ops.empty(rows, hidden) for tap in sorted(set(taps)) if tap <= start},
         )
@@ -114,10 +118,13 @@ class Follower:
     def allocate(self, message: dict[str, Any]) -> None:
         for number in message["dropped"]:
             self.caches.pop(number, None)
-        self.caches[message["cache"]] = self.target.allocate(message["pages"]), {}
+        self.caches[message["cache"]] = self.target.allocate(message["pages"], dict(message["recent"])), {}
 
     def move(self, message: dict[str, Any]) -> None:
         self.caches[message["cache"]][0].commit(message["moves"], message["room"])
+
+    def remap(self, message: dict[str, Any]) -> None:
+        self.caches[message["cache"]][0].recent.change(message["changes"])
 
     def forward(self, message: dict[str, Any]) -> None:
         (cache, steps), taps, sizes = (

@@ -3,10 +3,9 @@
 import copy
 from dataclasses import replace
 
-import numpy as np
 import torch
 
-from target.checkpoint.kinds import block_of, row_bytes
+from target.checkpoint.narrow import narrow
 from target.checkpoint.weight import Weight
 from target.errors import UserError
 from target.models.decoder import Architecture
@@ -17,7 +16,7 @@ def part_of(count: int, rank: int, ranks: int) -> range:
 
 
 def slice_architecture(architecture: Architecture, rank: int, ranks: int) -> Architecture:
-    """Returns one rank's sizes. Routers, indexers, norms and the latent projections stay whole on every rank."""
+    """Returns one rank's sizes. Routers, indexers, compressors, norms and latent projections stay whole."""
     sliced = copy.copy(architecture)
     for name, count in sliced.split_heads(ranks).items():
         if count % ranks:
@@ -33,34 +32,16 @@ def slice_architecture(architecture: Architecture, rank: int, ranks: int) -> Arc
     return sliced
 
 
-BY_ROWS = "q_proj k_proj v_proj q_b_proj kv_b_proj k_b_proj v_b_proj gate_proj up_proj".split()
-BY_COLUMNS = "o_proj", "down_proj"
+BY_ROWS = "q_proj k_proj v_proj q_b_proj kv_b_proj k_b_proj v_b_proj o_a_proj gate_proj up_proj".split()
+BY_COLUMNS = "o_proj", "o_b_proj", "down_proj"
 
 
 def slice_weight(name: str, weight: Weight, rank: int, ranks: int, hollow: bool = False) -> Weight:
     """Returns one rank's slice of a weight. A `hollow` slice has the right type and shape, and reads nothing."""
     *_, module, kind = name.split(".")
-    if ".experts." in name or module not in (*BY_ROWS, *BY_COLUMNS):
+    if ".experts." in name or ".compressor." in name or (module not in (*BY_ROWS, *BY_COLUMNS) and kind != "sinks"):
         return weight
     if kind == "bias" and module in BY_COLUMNS:  # only rank 0 adds it, as the ranks' outputs are summed
         return weight if rank == 0 else Weight.of(torch.zeros(weight.shape))
     axis = int(module in BY_COLUMNS)
     return narrow(weight, axis, part_of(weight.shape[axis], rank, ranks), hollow)
-
-
-def narrow(weight: Weight, axis: int, kept: range, hollow: bool) -> Weight:
-    """Slices one axis. Rows stay in their file; columns are copied. A cut through a block gives floats."""
-    shape = (*weight.shape[:axis], len(kept), *weight.shape[axis + 1 :])
-    block = weight.tile[axis] if weight.scales else block_of(weight.kind)[0] if axis else 1
-    if kept.start % block or (kept.stop % block and not weight.scales):
-        if hollow:
-            return Weight(weight.source, 0, "f32", shape)
-        return Weight.of(weight.read().narrow(axis, kept.start, len(kept)))
-    if scales := weight.scales:
-        scales = narrow(scales, axis, range(kept.start // block, -(-kept.stop // block)), hollow)
-    if axis == 0 or hollow:
-        offset = weight.offset + (kept.start * (weight.size // weight.shape[0]) if axis == 0 else 0)
-        return replace(weight, offset=offset, shape=shape, scales=scales)
-    data = np.array(weight.bytes[:, row_bytes(weight.kind, kept.start) : row_bytes(weight.kind, kept.stop)])
-    weight.release()
-    return replace(weight, source=data.reshape(-1), offset=0, shape=shape, scales=scales)

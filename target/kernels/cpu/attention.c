@@ -14,7 +14,7 @@ typedef struct {
 } Sharers;
 
 typedef struct {
-    const View *out, *q, *keys, *values, *pages, *ranges, *selection;
+    const View *out, *q, *keys, *values, *pages, *ranges, *selection, *sinks;
     i64 page_size, kind, group, first_row, parts, stride;
     float scale, *partial;  // [rows, heads, parts, stride]: the weighted sum, then the top score and the total weight
     Sharers sharers[];
@@ -171,7 +171,7 @@ static void attend_part(const Attention *a, const Sharers *sharers, i64 kv, i64 
     if (!s.count) return;
 
     const u8 *values[PART];
-    const i64 *pages = ints(a->pages, ints(a->ranges, sharers->row)[REQUEST]);
+    const i64 *pages = a->pages->data ? ints(a->pages, ints(a->ranges, sharers->row)[REQUEST]) : NULL;
     const i64 *selected = a->selection->data ? ints(a->selection, sharers->longest) : NULL;
     i64 start = part * PART, first = all.first / SPAN * SPAN;
     Range held = {start + all.first, range_of(a, sharers->longest).stop};
@@ -200,6 +200,7 @@ static void merge_parts(const Attention *a, i64 row, i64 head) {
         tally[0] = expf((tally[0] - top) * a->scale);
         total += tally[0] * tally[1];
     }
+    if (a->sinks->data) total = first == stop ? NAN : total + expf(floats(a->sinks, head, 0)[0] - top * a->scale);
     for (i64 i = 0; i < dim; i += WIDE) {
         vf sums[4] = {0};
         for (float *part = first; part < stop; part += a->stride)
@@ -266,11 +267,11 @@ static i64 plan_tasks(Attention *a, i64 stop) {
     return s->first_task = tasks;
 }
 
-// out <- q, keys, values, pages, ranges, selection; args: page size, scale, the cache's type
+// out <- q, keys, values, pages, ranges, selection, sinks; args: page size, scale, the cache's type
 void op_attention(const Op *op) {
     const View *v = op->view;
     Attention *a = scratch(sizeof *a + (v->rows + 1) * sizeof(Sharers));
-    *a = (Attention){v, v + 1, v + 2, v + 3, v + 4, v + 5, v + 6, .page_size = op->arg[0], .scale = op->arg[1], .kind = op->arg[2]};
+    *a = (Attention){v, v + 1, v + 2, v + 3, v + 4, v + 5, v + 6, v + 7, .page_size = op->arg[0], .scale = op->arg[1], .kind = op->arg[2]};
     a->group = a->q->heads / a->keys->heads, a->stride = CEIL_DIV(v->dim, WIDE) * WIDE + 16, a->parts = 1;
     for (i64 row = 0; row < v->rows; row++) a->parts = MAX(a->parts, parts_in(range_of(a, row)));
     i64 per_row = a->parts * v->heads * a->stride, together = MIN(v->rows, MAX(1, SCRATCH_FLOATS / per_row));

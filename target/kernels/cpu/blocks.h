@@ -27,13 +27,13 @@ INLINE int has_float_scales(int family) { return family == SMALL || family == HA
     X(IQ2_S, 22, SIGNED, 82) X(IQ3_XXS, 18, SIGNED, 98) X(IQ3_S, 21, SIGNED, 110) X(IQ4_XS, 23, SIGNED, 136)
 
 #define NUMBER(name, number, family, size) name = number,
-enum { F32 = 0, F16 = 1, BF16 = 30, BLOCK_KINDS(NUMBER) FP8 = 100 };
+enum { F32 = 0, F16 = 1, BF16 = 30, BLOCK_KINDS(NUMBER) FP8 = 100, E8M0, FP4 };  // FP4 is MXFP4 as DeepSeek stores it
 
 // A matrix in memory. stored.py writes this layout.
 typedef struct {
     const u8 *data;
     i64 kind, row_bytes;                      // of a tile, if the matrix is in tiles
-    const u8 *table;                          // a codebook, or FP8's scales
+    const u8 *table;                          // a codebook, or FP8's or FP4's scales
     i64 scale_kind, tile_rows, tile_columns;  // the type of FP8's scales, and the tile of weights that share one
 } Stored;
 
@@ -285,12 +285,31 @@ INLINE void prefetch_bytes(const u8 *p, i64 size) {
     for (i64 i = 0; i < size; i += 64) __builtin_prefetch(p + i, 0, 2);
 }
 
+// Writes `count` FP4 weights of a row as MXFP4's blocks, which pair column j with j + 16 and not with its neighbour.
+static void join_fp4(u8 *restrict out, const Stored *m, i64 row, i64 first, i64 count) {
+    typedef uint16_t pairs __attribute__((vector_size(16)));
+    typedef u8 eight __attribute__((vector_size(8)));
+    const u8 *codes = m->data + row * m->row_bytes + first / 2, *scales = m->table + (row * m->row_bytes * 2 + first) / BLOCK;
+    for (i64 b = 0; b < count / BLOCK; b++, codes += 16, out += 17) {
+        pairs low = __builtin_convertvector((eight)u64_at(codes), pairs), high = __builtin_convertvector((eight)u64_at(codes + 8), pairs);
+        pairs joined = ((low | low << 4) & 0x0f0f) | ((high | high << 4) & 0x0f0f) << 4;
+        *out = scales[b];
+        memcpy(out + 1, &joined, 16);
+    }
+}
+
 // Unpacks `count` weights of a row from `first` on, and prefetches the same part of the row that lies `ahead`.
 // Returns the family.
 static int unpack_runs(Unpacked *restrict u, const Stored *m, i64 row, i64 first, i64 count, i64 ahead) {
     const u8 *data = m->data + row * m->row_bytes;
     const void *book = m->table;
     ahead *= m->row_bytes;
+    if (m->kind == FP4) {
+        u8 blocks[CEIL_DIV(count, RUN) * 136];
+        prefetch_bytes(data + first / 2 + ahead, count / 2);
+        join_fp4(blocks, m, row, first, count);
+        return unpack_runs(u, &(Stored){blocks, MXFP4}, 0, 0, count, 0);
+    }
 #define UNPACK(name, size, left)                                     \
     prefetch_bytes(data + ahead, size);                              \
     unpack_scales(name, size, u, data, left);                        \
@@ -306,6 +325,7 @@ static int unpack_runs(Unpacked *restrict u, const Stored *m, i64 row, i64 first
 
 INLINE float fp8_scale(const Stored *m, i64 at) {
     if (m->scale_kind == F16) return from_f16(u16_at(m->table + 2 * at));
+    if (m->scale_kind == E8M0) return m->table[at] == 255 ? NAN : ldexpf(1, m->table[at] - 127);
     uint32_t bits = m->scale_kind == F32 ? u32_at(m->table + 4 * at) : (uint32_t)u16_at(m->table + 2 * at) << 16;
     return *(float *)&bits;
 }

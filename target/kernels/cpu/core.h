@@ -28,8 +28,8 @@ typedef struct {
 // One recorded call. program.py writes this layout. `view[0]` is the result.
 typedef struct Op {
     void (*run)(const struct Op *);
-    View view[7];
-    double arg[3];
+    View view[8];
+    double arg[5];
 } Op;
 
 INLINE float *floats(const View *v, i64 row, i64 head) {

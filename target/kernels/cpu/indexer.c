@@ -5,7 +5,7 @@
 
 typedef struct {
     const View *selection, *q, *weights, *keys, *pages, *ranges;
-    i64 page_size, kind, first_row, rows, stop, stride;
+    i64 page_size, kind, ratio, first_row, rows, stop, stride;
     float *scores;  // [rows, stride]
 } Indexer;
 
@@ -40,7 +40,8 @@ INLINE i64 count_at_least(const uint32_t *ranks, i64 n, uint32_t floor) {
 
 static void select_row(const void *context, i64 row) {
     const Indexer *x = context;
-    i64 n = ints(x->ranges, x->first_row + row)[STOP], top_k = x->selection->dim, *out = ints(x->selection, x->first_row + row);
+    i64 n = ints(x->ranges, x->first_row + row)[STOP] / x->ratio, top_k = x->selection->dim;
+    i64 *out = ints(x->selection, x->first_row + row);
     Branch branch;  // the scores are by place
     read_branch(&branch, x->ranges, x->first_row + row);
     for (i64 i = 0; n > top_k && i < branch.count; i++)
@@ -60,17 +61,18 @@ static void select_row(const void *context, i64 row) {
         if (ranks[i] > cutoff || (ranks[i] == cutoff && ties-- > 0)) *out++ = i;
 }
 
-// selection <- q, head weights, keys, pages, ranges; args: page size, the cache's type. Positions rise; ties take the lowest.
+// selection <- q, head weights, keys, pages, ranges; args: page size, the cache's type, tokens for each key.
+// Positions rise; ties take the lowest.
 void op_index(const Op *op) {
     const View *v = op->view;
-    Indexer x = {v, v + 1, v + 2, v + 3, v + 4, v + 5, .page_size = op->arg[0], .kind = op->arg[1]};
+    Indexer x = {v, v + 1, v + 2, v + 3, v + 4, v + 5, .page_size = op->arg[0] / op->arg[2], .kind = op->arg[1], .ratio = op->arg[2]};
     x.stride = CEIL_DIV(x.pages->dim * x.page_size, PART) * PART;
     x.scores = scratch(MIN(v->rows, INDEX_ROWS) * x.stride * sizeof(float));
     for (; x.first_row < v->rows; x.first_row += x.rows) {
         for (x.rows = x.stop = 0; x.rows < MIN(INDEX_ROWS, v->rows - x.first_row); x.rows++) {
             const i64 *ranges = ints(x.ranges, x.first_row + x.rows);
             if (ranges[REQUEST] != ints(x.ranges, x.first_row)[REQUEST]) break;
-            x.stop = MAX(x.stop, reach_of(x.ranges, x.first_row + x.rows));
+            x.stop = MAX(x.stop, reach_of(x.ranges, x.first_row + x.rows) / x.ratio);
         }
         if (x.stop > v->dim) parallel(index_part, &x, CEIL_DIV(x.stop, PART));
         spread(select_row, &x, x.rows, x.rows * x.stop);

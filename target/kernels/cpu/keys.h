@@ -45,8 +45,9 @@ INLINE i64 reach_of(const View *ranges, i64 row) {
     return path ? ints(ranges, row)[FORK] + 65 - __builtin_clzll(path) : ints(ranges, row)[STOP];
 }
 
-// The page size is a power of two.
+// The page size is a power of two. With no pages, a position is its own slot.
 INLINE i64 slot_of(const i64 *pages, i64 page_size, uint32_t position) {
+    if (!pages) return position;
     return pages[position >> __builtin_ctzll(page_size)] * page_size + (position & (page_size - 1));
 }
 

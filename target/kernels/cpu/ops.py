@@ -17,6 +17,7 @@ from target.batch import PAGE_SIZE
 from target.checkpoint.weight import Weight, kind_of
 from target.kernels.cpu.program import Program
 from target.kernels.cpu.stored import NUMBERS, in_place, in_tiles
+from target.kernels.deepseek import Gating, Sight
 from target.kernels.matrix import TILE, Matrix, Part, Stack, tile_bytes
 from target.kernels.piecewise import Recorder
 from target.kernels.reference import NO_RESIDUAL, Kernels
@@ -185,12 +186,13 @@ class CpuKernels(Kernels):
     def zeros(self, *shape: int) -> Tensor:
         return torch.from_numpy(np.zeros(shape, np.float32))
 
-    def pool(self, slots: int, heads: int, dim: int) -> Tensor:
+    def pool(self, slots: int, heads: int, dim: int, dtype: torch.dtype | None = None) -> Tensor:
         """Each head's slots lie together, as attention reads them. Huge pages would commit megabytes for each head."""
-        memory = mmap.mmap(-1, slots * heads * dim * self.cache_dtype.itemsize, flags=mmap.MAP_PRIVATE)
+        dtype = dtype or self.cache_dtype
+        memory = mmap.mmap(-1, slots * heads * dim * dtype.itemsize, flags=mmap.MAP_PRIVATE)
         with contextlib.suppress(AttributeError, OSError):
             memory.madvise(mmap.MADV_NOHUGEPAGE)
-        return torch.frombuffer(memory, dtype=self.cache_dtype).view(heads, slots, dim).transpose(0, 1)
+        return torch.frombuffer(memory, dtype=dtype).view(heads, slots, dim).transpose(0, 1)
 
     def store(self, pool: Tensor, slots: Tensor, x: Tensor) -> None:
         self._call("store", x, pool, slots, self.clipped, args=[NUMBERS[kind_of(pool)]])
@@ -221,9 +223,9 @@ class CpuKernels(Kernels):
     def rope(self, x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
         return self._call("rope", self._empty(*x.shape), x, angles, args=[interleaved])
 
-    def swiglu(self, x: Tensor) -> Tensor:
+    def swiglu(self, x: Tensor, limit: float = 0) -> Tensor:
         gate, up = x.chunk(2, -1)
-        return self._call("swiglu", self._empty(*gate.shape), gate, up)
+        return self._call("swiglu", self._empty(*gate.shape), gate, up, args=[limit])
 
     def blend(self, gate: Tensor, x: Tensor, other: Tensor | None = None) -> Tensor:
         return self._call("blend", self._empty(*x.shape), gate, x, other)
@@ -279,9 +281,13 @@ class CpuKernels(Kernels):
     def mix(self, parts: Tensor, weights: Tensor, add: Tensor) -> Tensor:
         return self._call("mix", self._empty(*add.shape), parts, weights, add)
 
-    def index(self, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, ranges: Tensor, top_k: int) -> Tensor:
+    def index(
+        self, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, ranges: Tensor, top_k: int, ratio: int = 1
+    ) -> Tensor:
         out = self._empty(len(q), top_k, dtype=torch.int64)
-        return self._call("index", out, q, weights, keys, pages, ranges, args=[PAGE_SIZE, NUMBERS[kind_of(keys)]])
+        return self._call(
+            "index", out, q, weights, keys, pages, ranges, args=[PAGE_SIZE, NUMBERS[kind_of(keys)], ratio]
+        )
 
     def extend(self, selection: Tensor, positions: Tensor) -> Tensor:
         out = self._empty(len(selection), selection.shape[1] + 1, dtype=torch.int64)
@@ -299,6 +305,41 @@ class CpuKernels(Kernels):
     ) -> Tensor:
         out, args = self._empty(*q.shape[:2], values.shape[2]), [PAGE_SIZE, scale, NUMBERS[kind_of(keys)]]
         return self._call("attention", out, q, keys, values, pages, ranges, selection, args=args)
+
+    def sinkhorn(self, mixes: Tensor, gains: Tensor, base: Tensor, streams: int, rounds: int, eps: float) -> Tensor:
+        return self._call("sinkhorn", self._empty(*mixes.shape), mixes, gains, base, args=[streams, rounds, eps])
+
+    def combine(self, streams: Tensor, weights: Tensor, y: Tensor | None = None, post: Tensor | None = None) -> Tensor:
+        out = self._empty(len(streams), weights.shape[2], streams.shape[2])
+        return self._call("combine", out, streams, weights, y, post)
+
+    def gate(
+        self, logits: Tensor, bias: Tensor | None, table: Tensor | None, tokens: Tensor | None, gating: Gating
+    ) -> tuple[Tensor, Tensor]:
+        shape = len(logits), gating.top_k
+        ids, weights = self._empty(*shape, dtype=torch.int64), self._empty(*shape)
+        self._call("gate", self._empty(*logits.shape), ids, weights, logits, bias, table, tokens, args=gating[1:])
+        return ids, weights
+
+    def remap(self, slots: Tensor, recent: Tensor) -> Tensor:
+        return self._call("remap", self._empty(len(slots), dtype=torch.int64), slots, recent, args=[PAGE_SIZE])
+
+    def compress(
+        self, states: Tensor, bias: Tensor, pages: Tensor, ranges: Tensor, recent: Tensor, overlaps: bool
+    ) -> tuple[Tensor, Tensor]:
+        out = self._empty(len(ranges), bias.shape[1] // (1 + overlaps))
+        places = self._empty(len(ranges), 2, dtype=torch.int64)
+        return self._call("compress", out, places, states, bias, pages, ranges, recent, args=[PAGE_SIZE]), places
+
+    def visible(
+        self, pages: Tensor, ranges: Tensor, recent: Tensor, selection: Tensor | None, sight: Sight
+    ) -> tuple[Tensor, Tensor]:
+        lists, counts = (self._empty(len(ranges), n, dtype=torch.int64) for n in (sight.width(pages, selection), 3))
+        return self._call("visible", lists, counts, pages, ranges, recent, selection, args=[PAGE_SIZE, *sight]), counts
+
+    def attend(self, q: Tensor, pool: Tensor, lists: Tensor, ranges: Tensor, sinks: Tensor, scale: float) -> Tensor:
+        out, args = self._empty(*q.shape), [PAGE_SIZE, scale, NUMBERS[kind_of(pool)]]
+        return self._call("attention", out, q, pool, pool, None, ranges, lists, sinks, args=args)
 
     def sample(self, logits: Tensor, filters: Tensor, keys: Tensor, ids: Tensor | None = None) -> Tensor:
         return self._call("sample", self._empty(len(logits), dtype=torch.int64), logits, filters, keys, ids)

@@ -116,7 +116,10 @@ static void pack_tile(const void *context, i64 index) {
             i64 width = MIN(RUN, inputs - at);
             Stored run = *from;
             run.data += (row - first) * from->row_bytes + at * from->row_bytes / inputs;
-            if (from->kind != to->kind) {
+            if (from->kind == FP4 && to->kind == MXFP4) {
+                join_fp4(blocks, from, row - first, at, width);
+                run = (Stored){blocks, MXFP4};
+            } else if (from->kind != to->kind) {
                 widen(w, from, row - first, at, width, inputs, 1);
                 for (i64 b = 0; b < width / BLOCK; b++) {
                     if (to->kind == Q8_0) quantize_q8_0(blocks + 34 * b, w + b * BLOCK);

@@ -2,6 +2,7 @@
 #include <setjmp.h>
 
 #include "attention.c"
+#include "deepseek.c"
 #include "indexer.c"
 #include "linear.c"
 #include "pool.c"

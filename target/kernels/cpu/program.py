@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-VIEWS, ARGS = 7, 3
+VIEWS, ARGS = 8, 5
 OP = struct.Struct(f"{1 + 6 * VIEWS}q{ARGS}d")  # `Op` in core.h
 ALIGNMENT, SLAB = 64, 32 << 20
 

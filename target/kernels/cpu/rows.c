@@ -1,4 +1,5 @@
 // Operations that treat each row alone. reference.py defines what each computes.
+#pragma once
 #include "simd.h"
 
 // Defines op_NAME from a body that fills one row of the result.
@@ -82,13 +83,17 @@ EACH_ROW(rope) {
     }
 }
 
-// out <- gate, up
+// out <- gate, up; args: their limit, or 0
 EACH_ROW(swiglu) {
     for (i64 h = 0, n = v->dim; h < v->heads; h++) {
         float *out = floats(v, row, h), *gates = floats(v + 1, row, h), *ups = floats(v + 2, row, h);
         for (i64 i = 0; i < n; i += LANES) {
-            vf gate = load_some(gates + i, n - i, 0);
-            save_some(out + i, gate * sigmoid(gate) * load_some(ups + i, n - i, 0), n - i);
+            vf gate = load_some(gates + i, n - i, 0), up = load_some(ups + i, n - i, 0), limit = splat(arg[0]);
+            if (arg[0]) {
+                gate = finite_or_nan(gate), up = finite_or_nan(up);
+                gate = pick(gate > limit, limit, gate), up = pick(up > limit, limit, pick(up < -limit, -limit, up));
+            }
+            save_some(out + i, gate * sigmoid(gate) * up, n - i);
         }
     }
 }

@@ -8,11 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from target.checkpoint.fp4 import Fp4Weight
 from target.checkpoint.kinds import GGML
 from target.checkpoint.weight import Weight
 from target.kernels.matrix import NATIVE, tile_bytes
 
-NUMBERS = {kind: int(GGML[kind]) for kind in NATIVE - {"fp8"}} | {"fp8": 100}
+NUMBERS = {kind: int(GGML[kind]) for kind in NATIVE - {"fp8"}} | {"fp8": 100, "e8m0": 101}
+FP4 = 102
 
 
 @functools.cache
@@ -28,6 +30,10 @@ def in_place(weights: Sequence[Weight]) -> Tensor:
     """Describes weights that are read in place. The result holds their addresses, so they must outlive it."""
     rows = []
     for weight in weights:
+        if isinstance(weight, Fp4Weight):
+            codes, exponents = (part.bytes.ctypes.data for part in (weight.codes, weight.exponents))
+            rows.append((codes, FP4, weight.codes.row_bytes, exponents, 0, 0, 0))
+            continue
         table = weight.scales.bytes if weight.scales else codebook(weight.kind)
         addresses = weight.bytes.ctypes.data, 0 if table is None else table.ctypes.data
         scales = NUMBERS[weight.scales.kind] if weight.scales else 0

@@ -75,7 +75,8 @@ def attend(
     TILES: tl.constexpr = (GROUP + MEMBERS - 1) // MEMBERS
     kv, member = tl.program_id(2) // TILES, tl.program_id(2) % TILES * MEMBERS + tl.arange(0, MEMBERS)
     head, columns = kv * GROUP + member, tl.program_id(1) // SPLITS * VALUES + tl.arange(0, VALUES)
-    pages += tl.load(ranges + row * ranges_row) * pages_row
+    if pages is not None:  # or else the selection holds slots
+        pages += tl.load(ranges + row * ranges_row) * pages_row
     start, stop = (
         tl.load(ranges + row * ranges_row + 1).to(tl.int32),
         tl.load(ranges + row * ranges_row + 2).to(tl.int32),
@@ -92,7 +93,8 @@ def attend(
         positions = start + n if selection is None else tl.load(selection + row * width + n, live, 0)
         if TREES:
             positions = placed(positions, ranges + row * ranges_row)
-        slots, scores = slots_of(pages, positions, live), tl.zeros((MEMBERS, SPAN), tl.float32)
+        slots = positions if pages is None else slots_of(pages, positions, live)
+        scores = tl.zeros((MEMBERS, SPAN), tl.float32)
         for piece in tl.static_range(0, DIM, PIECE):
             at = piece + tl.arange(0, PIECE)
             query = tl.load(
@@ -132,7 +134,9 @@ def merge(
     out: tl.tensor,
     parts: tl.tensor,
     totals: tl.tensor,
+    sinks: tl.tensor,
     pairs: tl.tensor,
+    HEADS: tl.constexpr,
     VALUE: tl.constexpr,
     SPLITS: tl.constexpr,
     PAIRS: tl.constexpr,
@@ -146,6 +150,9 @@ def merge(
     tops = tl.load(totals + 2 * places, live, 0)
     weights = tl.exp(tops - tl.max(tops, 1)[:, None])
     total = tl.sum(weights * tl.load(totals + 2 * places + 1, live, 1), 1)[:, None]
+    if sinks is not None:
+        sunk = tl.exp(tl.load(sinks + pair % HEADS) - tl.max(tops, 1))[:, None]
+        total = tl.where(total == 0, total, total + sunk)
     tl.store(out + pair[:, None] * VALUE + columns[None, :], tl.sum(weights[:, :, None] * sums, 1) / total, wanted)
 
 
@@ -170,6 +177,7 @@ def score(
     DIM: tl.constexpr,
     SPAN: tl.constexpr,
     TREES: tl.constexpr,
+    RATIO: tl.constexpr,
 ) -> None:
     """Writes the indexer's scores as unsigned integers that sort the same way, with all ones for any not finite.
 
@@ -177,11 +185,11 @@ def score(
     """
     take_turn()
     row, positions = tl.program_id(1), tl.program_id(0) * SPAN + tl.arange(0, SPAN)
-    stop = tl.load(ranges + row * ranges_row + 2)
+    stop = tl.load(ranges + row * ranges_row + 2) // RATIO
     if (stop > top_k) & (tl.program_id(0) * SPAN < stop):
         live, head, at = positions < stop, tl.arange(0, HEADS), tl.arange(0, DIM)
         places = placed(positions, ranges + row * ranges_row) if TREES else positions
-        slots = slots_of(pages + tl.load(ranges + row * ranges_row) * pages_row, places, live)
+        slots = slots_of(pages + tl.load(ranges + row * ranges_row) * pages_row, places * RATIO, live) // RATIO
         query = tl.load(
             q + row * q_row + head[:, None] * q_head + at[None, :], (head < heads)[:, None] & (at < dim)[None, :], 0
         )
@@ -193,7 +201,7 @@ def score(
         total = tl.sum(matches * tl.load(weights + row * heads + head, head < heads, 0)[:, None], 0)
         bits = tl.where(total == 0, 0, total.to(tl.int32, bitcast=True))  # the two zeros tie
         bits = tl.where(tl.abs(total) < float("inf"), bits ^ (bits >> 31 | -0x80000000), -1)
-        tl.store(ranks + row * pages_row * PAGE + positions, bits, live)
+        tl.store(ranks + row * pages_row * (PAGE // RATIO) + positions, bits, live)
 
 
 @triton.jit(do_not_specialize=["ranks_row"])
@@ -205,11 +213,12 @@ def select(
     ranges_row: tl.tensor,
     top_k: tl.tensor,
     BLOCK: tl.constexpr,
+    RATIO: tl.constexpr,
 ) -> None:
     """A radix selection finds the k-th rank a byte at a time. Those above it and the first ties are then written."""
     take_turn()
     row, lanes, bins = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, 256)
-    stop = tl.load(ranges + row * ranges_row + 2).to(tl.int32)
+    stop = tl.load(ranges + row * ranges_row + 2).to(tl.int32) // RATIO
     selection, ranks = selection + row * top_k, ranks + row * ranks_row
     if stop <= top_k:
         for first in range(0, top_k, BLOCK):

@@ -13,7 +13,7 @@ from target.checkpoint.kinds import QUANTIZED
 from target.checkpoint.weight import Weight
 from target.devices import architecture_of
 from target.errors import DeviceLost
-from target.kernels.cuda import attention, linear, rows, sample, trees
+from target.kernels.cuda import attention, deepseek, linear, rows, sample, trees
 from target.kernels.cuda.arguments import format_of, heads_of, row_bytes_of, stack_of, strided
 from target.kernels.cuda.fused import experts
 from target.kernels.cuda.fused.ops import TritonFusions
@@ -24,6 +24,7 @@ from target.kernels.cuda.specialization import specialization_of
 from target.kernels.cuda.tiles import GPU, INTERPRETER, RUN, Tiles, Tiling, default_tiles, name_of, tiling_of
 from target.kernels.cuda.upload import book_on, upload
 from target.kernels.cuda.workers import compile_in_parallel
+from target.kernels.deepseek import Gating, Sight
 from target.kernels.fusions import Fusions, Schedule
 from target.kernels.matrix import NATIVE, Matrix, Packing, Part, Repack, Stack
 from target.kernels.piecewise import Recorder
@@ -262,8 +263,10 @@ class TritonKernels(Kernels):
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return self._each("scale", self.empty(*x.shape), x, factor=float(factor))
 
-    def swiglu(self, x: Tensor) -> Tensor:
+    def swiglu(self, x: Tensor, limit: float = 0) -> Tensor:
         gate, up = x.chunk(2, -1)
+        if limit:
+            return self._each("clamped", self.empty(*gate.shape), gate, up, factor=float(limit))
         return self._each("swiglu", self.empty(*gate.shape), gate, up)
 
     def blend(self, gate: Tensor, x: Tensor, other: Tensor | None = None) -> Tensor:
@@ -315,21 +318,25 @@ class TritonKernels(Kernels):
         )
         return out
 
-    def ranks(self, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, ranges: Tensor, top_k: int) -> Tensor:
+    def ranks(
+        self, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, ranges: Tensor, top_k: int, ratio: int = 1
+    ) -> Tensor:
         """Returns the indexer's score of every position, as `attention.score` writes it."""
-        (count, heads, dim), room, span = q.shape, pages.shape[1] * PAGE_SIZE, SPAN
+        (count, heads, dim), room, span = q.shape, pages.shape[1] * PAGE_SIZE // ratio, SPAN
         ranks = self.empty(count, room, dtype=torch.int32)
         if room > top_k:
             tensors = *strided(q), weights, *strided(keys)[:2], pages, pages.shape[1], *strided(ranges)[:2]
             sizes = self.precision("f16"), max(16, next_power_of_2(heads)), max(16, next_power_of_2(dim)), span
-            grid, options = (cdiv(room, span), count), {"TREES": ranges.shape[1] > 3, "num_warps": 8}
+            grid, options = (cdiv(room, span), count), {"TREES": ranges.shape[1] > 3, "RATIO": ratio, "num_warps": 8}
             self.launch(attention.score, grid, ranks, *tensors, heads, dim, top_k, *sizes, **options)
         return ranks
 
-    def index(self, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, ranges: Tensor, top_k: int) -> Tensor:
-        ranks = self.ranks(q, weights, keys, pages, ranges, top_k)
+    def index(
+        self, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, ranges: Tensor, top_k: int, ratio: int = 1
+    ) -> Tensor:
+        ranks = self.ranks(q, weights, keys, pages, ranges, top_k, ratio)
         (count, room), out = ranks.shape, self.empty(len(q), top_k, dtype=torch.int64)
-        arguments = ranks, room, *strided(ranges)[:2], top_k, 2 * self.tiles.block
+        arguments = ranks, room, *strided(ranges)[:2], top_k, 2 * self.tiles.block, ratio
         self.launch(attention.select, (count,), out, *arguments, num_warps=16)
         return out
 
@@ -350,6 +357,22 @@ class TritonKernels(Kernels):
         ranges: Tensor,
         scale: float,
         selection: Tensor | None = None,
+    ) -> Tensor:
+        return self._attention(q, keys, values, pages, ranges, scale, selection, None)
+
+    def attend(self, q: Tensor, pool: Tensor, lists: Tensor, ranges: Tensor, sinks: Tensor, scale: float) -> Tensor:
+        return self._attention(q, pool, pool, None, ranges, scale, lists, sinks)
+
+    def _attention(
+        self,
+        q: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        pages: Tensor | None,
+        ranges: Tensor,
+        scale: float,
+        selection: Tensor | None,
+        sinks: Tensor | None,
     ) -> Tensor:
         (count, heads, dim), (_, kv, value), tiles = q.shape, values.shape, self.tiles_for("attention")
         out, most, group = self.empty(count, heads, value), min(count, ATTENTION_ROWS), heads // kv
@@ -376,8 +399,56 @@ class TritonKernels(Kernels):
                 (cdiv(n * heads, tiles.heads), cdiv(value, columns)),
                 (value, tiles.splits, tiles.heads, columns),
             )
-            self.launch(attention.merge, grid, out[some], parts, totals, n * heads, *sizes)
+            self.launch(attention.merge, grid, out[some], parts, totals, sinks, n * heads, heads, *sizes)
         return out
+
+    def sinkhorn(self, mixes: Tensor, gains: Tensor, base: Tensor, streams: int, rounds: int, eps: float) -> Tensor:
+        out, sizes = self.empty(*mixes.shape), (streams, len(base), max(2, next_power_of_2(streams)))
+        arguments = *strided(mixes)[:2], gains, base, rounds, float(eps)
+        self.launch(deepseek.sinkhorn, (len(mixes),), out, *arguments, *sizes, num_warps=1)
+        return out
+
+    def combine(self, streams: Tensor, weights: Tensor, y: Tensor | None = None, post: Tensor | None = None) -> Tensor:
+        (count, inputs, dim), outputs, block = streams.shape, weights.shape[2], self.tiles.block
+        out, grid = self.empty(count, outputs, dim), (count * outputs, cdiv(dim, block))
+        arguments = *strided(streams), *strided(weights), *strided(y)[:2], *strided(post)[:2]
+        self.launch(deepseek.combine, grid, out, *arguments, dim, inputs, outputs, block)
+        return out
+
+    def gate(
+        self, logits: Tensor, bias: Tensor | None, table: Tensor | None, tokens: Tensor | None, gating: Gating
+    ) -> tuple[Tensor, Tensor]:
+        (count, experts), (top_k, scale, *choices) = logits.shape, gating
+        ids, weights = self.empty(count, top_k, dtype=torch.int64), self.empty(count, top_k)
+        arguments = *strided(logits)[:2], bias, table, *strided(tokens)[:2], experts, float(scale), top_k, *choices
+        sizes = max(2, next_power_of_2(top_k)), next_power_of_2(experts)
+        self.launch(deepseek.gate, (count,), ids, weights, *arguments, *sizes, num_warps=1)
+        return ids, weights
+
+    def remap(self, slots: Tensor, recent: Tensor) -> Tensor:
+        out = self.empty(len(slots), dtype=torch.int64)
+        self.launch(deepseek.remap, (len(slots),), out, *strided(slots)[:2], recent, num_warps=1)
+        return out
+
+    def compress(
+        self, states: Tensor, bias: Tensor, pages: Tensor, ranges: Tensor, recent: Tensor, overlaps: bool
+    ) -> tuple[Tensor, Tensor]:
+        (ratio, width), count = bias.shape, len(ranges)
+        dim, tokens = width // (1 + overlaps), next_power_of_2(ratio * (1 + overlaps))
+        out, places = self.empty(count, dim), self.empty(count, 2, dtype=torch.int64)
+        arguments = *strided(states)[:2], bias, *strided(pages)[:2], *strided(ranges)[:2], recent, ratio, width, dim
+        block = min(max(16, 2 * self.tiles.block // tokens), next_power_of_2(dim))
+        self.launch(deepseek.compress, (count, cdiv(dim, block)), out, places, *arguments, tokens, block)
+        return out, places
+
+    def visible(
+        self, pages: Tensor, ranges: Tensor, recent: Tensor, selection: Tensor | None, sight: Sight
+    ) -> tuple[Tensor, Tensor]:
+        count, width, block = len(ranges), sight.width(pages, selection), 256
+        lists, counts = (self.empty(count, n, dtype=torch.int64) for n in (width, 3))
+        arguments = *strided(pages)[:2], *strided(ranges)[:2], recent, selection, width, sight.first, *sight[:2]
+        self.launch(deepseek.visible, (count, cdiv(width, block)), lists, counts, *arguments, block)
+        return lists, counts
 
     def sample(self, logits: Tensor, filters: Tensor, keys: Tensor, ids: Tensor | None = None) -> Tensor:
         out = self.empty(len(logits), dtype=torch.int64)

@@ -71,6 +71,10 @@ def each(
         x *= factor
     if OP == "tanh":
         x = 2 * tl.sigmoid(2 * x) - 1
+    if OP == "clamped":
+        x, y = finite_or_nan(x), finite_or_nan(tl.load(b + row * b_row + head * b_head + at, live, 0))
+        x = tl.where(x > factor, factor, x)
+        x = x * tl.sigmoid(x) * tl.where(y > factor, factor, tl.where(y < -factor, -factor, y))
     if OP == "add" or (OP == "swiglu" or OP == "blend"):
         y = tl.load(b + row * b_row + head * b_head + at, live, 0)
         if OP == "add":

@@ -26,6 +26,7 @@ from target.kernels.cases import (
 )
 from target.kernels.cuda.ops import TritonKernels
 from target.kernels.cuda.upload import read_back
+from target.kernels.deepseek import Gating, Sight
 from target.kernels.matrix import Part
 
 SPAN = 128  # outputs at each end of a matrix that are compared, which is the widest tile
@@ -126,10 +127,10 @@ def route(make: Maker, logits: Tensor, bias: Tensor | None, *rest: Any) -> Seque
 
 
 def index(
-    make: Maker, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, ranges: Tensor, top_k: int
+    make: Maker, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, ranges: Tensor, *sizes: int
 ) -> Sequence[Any]:
     pages, ranges, slots = make.paged(pages, ranges, windows=False)
-    return make.whole(q), make.whole(weights), make.whole(keys, slots), pages, ranges, top_k
+    return make.whole(q), make.whole(weights), make.whole(keys, slots), pages, ranges, *sizes
 
 
 def extend(make: Maker, selection: Tensor, positions: Tensor) -> Sequence[Any]:
@@ -215,11 +216,52 @@ def beam(
     )
 
 
+def gate(
+    make: Maker, logits: Tensor, bias: Tensor | None, table: Tensor | None, tokens: Tensor | None, gating: Gating
+) -> Sequence[Any]:
+    """Scores stay below 1, and with the bias they are distinct whole numbers and a fraction, so no ranks are close."""
+    experts, among = logits.shape[1], 40 if table is None else min(len(table), 40)
+    logits = make.like(logits, make.normal(make.rows, experts).clamp(-2, 0.5))
+    bias = None if bias is None else make.like(bias, 2.0 * make.order(experts))
+    tokens = None if tokens is None else make.like(tokens, torch.arange(make.rows) % among)
+    return logits, bias, table, tokens, gating
+
+
+def compress(
+    make: Maker, states: Tensor, bias: Tensor, pages: Tensor, ranges: Tensor, recent: Tensor, overlaps: bool
+) -> Sequence[Any]:
+    pages, drawn, slots = make.paged(pages, ranges, windows=False)
+    ends = drawn.cpu()
+    ends[::2, 2] = (ends[::2, 2] // len(bias)).clamp(min=1) * len(bias)
+    recent = make.like(recent, make.order(slots // PAGE_SIZE) % 20)
+    return make.floats(states, 20 * PAGE_SIZE), bias, pages, make.like(ranges, ends), recent, overlaps
+
+
+def visible(
+    make: Maker, pages: Tensor, ranges: Tensor, recent: Tensor, selection: Tensor | None, sight: Sight
+) -> Sequence[Any]:
+    pages, ranges, slots = make.paged(pages, ranges, windows=False)
+    chosen = None if selection is None else make.selection(selection, ranges[:, 2] // sight.ratio)
+    return pages, ranges, make.like(recent, make.order(slots // PAGE_SIZE)), chosen, sight
+
+
+def attend(
+    make: Maker, q: Tensor, pool: Tensor, lists: Tensor, ranges: Tensor, sinks: Tensor, scale: float
+) -> Sequence[Any]:
+    most = min(lists.shape[1], make.context)
+    counts = torch.linspace(most, 1, make.rows).long()
+    q = make.floats(q, spread=1.5 / (scale * q.shape[2] ** 0.5))
+    ranges = make.like(ranges, counts[:, None] * torch.tensor([0, 0, 1]))
+    return q, make.floats(pool, most), make.selection(lists, counts), ranges, make.floats(sinks, len(sinks)), scale
+
+
 ARGUMENTS: dict[str, Callable[..., Sequence[Any]]] = {
-    **dict.fromkeys(["add", "scale", "swiglu", "blend", "tanh", "rope", "mix", "copy"], by_row),
-    **dict.fromkeys(["rms_norm", "layer_norm"], first_by_row),
+    **dict.fromkeys(["add", "scale", "swiglu", "blend", "tanh", "rope", "mix", "copy", "combine"], by_row),
+    **dict.fromkeys(["rms_norm", "layer_norm", "sinkhorn"], first_by_row),
     **{function.__name__: function for function in (route, index, extend, attention, sample, distribution, finite)},
     **{function.__name__: function for function in (convolve, rescore, children, pick, beam)},
+    **{function.__name__: function for function in (gate, compress, visible, attend)},
+    "remap": lambda make, slots, recent: (make.ids(slots, 40 * PAGE_SIZE), make.like(recent, make.order(40))),
     "move": lambda make, pool, moves: (make.floats(pool, 40), make.like(moves, torch.tensor(MOVES))),
     "zeros": lambda make, rows, *shape: (make.rows, *shape),
     "concat": lambda make, parts: [by_row(make, *parts)],
@@ -243,7 +285,7 @@ def try_operation(ops: TritonKernels, name: str, real: Sequence[Any], extent: Ex
     found, right = getattr(ops, name)(*ours), getattr(exact_reference(), name)(*theirs)
     if name in IN_PLACE:
         found, right = ours[0], theirs[0]
-    tolerances = {"attention": FLOAT if ops.exact else ROUNDED, "distribution": CUTOFF}
+    tolerances = dict.fromkeys(["attention", "attend"], FLOAT if ops.exact else ROUNDED) | {"distribution": CUTOFF}
     return difference(found, right, tolerances.get(name, FLOAT))
 
 

@@ -1,0 +1,62 @@
+"""The MTP layer of DeepSeek V4's previews, chained to a block of drafts."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from drafter.chain import Carried, TapChainDrafter
+from drafter.deepseek_v4.stages import Stages
+from target.batch import Batch
+from target.checkpoint.loader import Loader
+from target.models.deepseek_v4 import DeepSeekV4
+from target.models.layers import Norm
+from target.models.target import Target
+
+
+class V4Mtp(TapChainDrafter):
+    """It reads the last layer's streams, and hands its own on to the next draft, unmerged."""
+
+    name, branches = "MTP", False
+
+    def __init__(self, v4: DeepSeekV4, weights: Loader, target: Target, block: int) -> None:
+        self.kernels, self.embedding, self.head, own = weights.kernels, target.embedding, target.head, weights / "mtp.0"
+        self.captures, self.vocab, self.context = self.kernels.pads, v4.vocab, v4.context
+        self.block, self.scratch, self.taps = block, block - 1, range(v4.depth + 1, v4.last_tap + 1)
+        self.stages, self.token_proj, self.state_proj = (
+            Stages(v4, weights, 1),
+            own.matrix("e_proj"),
+            own.matrix("h_proj"),
+        )
+        self.token_norm, self.state_norm = (Norm(own / name, v4.eps) for name in ("enorm", "hnorm"))
+
+    @property
+    def tree_scratch(self) -> int:
+        return self.scratch
+
+    def allocate(self, pages: int) -> None:
+        self.stages.allocate(pages, self.recent)
+        self.span = self.stages.v4.block_pages
+        self.newest = self.kernels.empty(-(-pages // self.span), len(self.taps) * self.stages.v4.hidden)
+        super().allocate(pages)
+
+    def cache_pools(self) -> Sequence[Tensor]:
+        return self.stages.cache[0]
+
+    def _input(self, tokens: Tensor, streams: Tensor) -> Tensor:
+        ops, hidden = self.kernels, self.stages.v4.hidden
+        embedded = ops.linear(self.token_norm(ops.take(self.embedding, tokens)), self.token_proj)
+        each = ops.concat([embedded] * len(self.taps)).view(-1, hidden)
+        return ops.linear(self.state_norm(streams.view(-1, hidden)), self.state_proj, each).view(len(tokens), -1)
+
+    def _append(self, taps: Tensor, last_pages: Tensor, *fields: Tensor) -> None:
+        ops, batch, (layer,) = self.kernels, Batch(*fields), self.stages.layers
+        streams = self._input(batch.tokens, taps)
+        self.stages.remember(layer.input_norm(layer.attention_streams.merged(streams)), batch)
+        ops.store(self.newest, last_pages, ops.take(streams, batch.logit_rows))
+
+    def run_pass(self, batch: Batch, carried: Carried) -> tuple[Tensor, Carried]:
+        ops, stages = self.kernels, self.stages
+        streams = stages(
+            self._input(batch.tokens, carried[0]) if carried else ops.take(self.newest, batch.tokens), batch
+        )
+        return ops.linear(stages.norm(stages.merged(streams)), self.head), [streams]

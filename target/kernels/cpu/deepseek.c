@@ -1,0 +1,128 @@
+// Hyper-connections, DeepSeek's routers, and the cache of compressed attention. deepseek.py defines what each computes.
+#include "keys.h"
+#include "rows.c"
+
+// Divides each row or column of an n x n matrix by its sum. `along` is the step within one, and `between` to the next.
+static void balance(float *matrix, i64 n, i64 along, i64 between, float eps) {
+    for (i64 i = 0; i < n; i++) {
+        float *line = matrix + i * between, sum = 0;
+        for (i64 j = 0; j < n; j++) sum += line[j * along];
+        for (i64 j = 0; j < n; j++) line[j * along] /= sum + eps;
+    }
+}
+
+// out <- mixes, gains, base; args: streams, rounds, epsilon
+EACH_ROW(sinkhorn) {
+    i64 n = arg[0];
+    float *out = floats(v, row, 0), *matrix = out + 2 * n, eps = arg[2];
+    for (i64 i = 0; i < v->dim; i++) {
+        float x = floats(v + 1, row, 0)[i] * floats(v + 2, 0, 0)[MIN(i / n, 2)] + floats(v + 3, 0, 0)[i];
+        out[i] = i < n ? 1 / (1 + expf(-x)) + eps : i < 2 * n ? 2 / (1 + expf(-x)) : x;
+    }
+    if (v->dim == n) return;
+    for (float *line = matrix; line < matrix + n * n; line += n) {
+        float top = largest(line, n), sum = 0;
+        for (i64 j = 0; j < n; j++) sum += line[j] = expf(line[j] - top);
+        for (i64 j = 0; j < n; j++) line[j] = line[j] / sum + eps;
+    }
+    for (i64 round = 0; round < arg[1]; round++) {
+        if (round) balance(matrix, n, 1, n, eps);
+        balance(matrix, n, n, 1, eps);
+    }
+}
+
+// out <- streams, weights, y, post
+EACH_ROW(combine) {
+    for (i64 j = 0; j < v->heads; j++) {
+        float *out = memset(floats(v, row, j), 0, v->dim * sizeof(float));
+        for (i64 i = 0; i < v[1].heads; i++) accumulate(out, floats(v + 2, row, i)[j], floats(v + 1, row, i), v->dim);
+        if (v[3].data) accumulate(out, floats(v + 4, row, 0)[j], floats(v + 3, row, 0), v->dim);
+    }
+}
+
+INLINE float score_of(float logit, int rooted) {
+    return rooted ? sqrtf(logit > 20 ? logit : log1pf(expf(logit))) : 1 / (1 + expf(-logit));
+}
+
+// Returns the first of the largest that is not `other`.
+static i64 best_of(const float *x, i64 n, i64 other) {
+    i64 best = other == 0;
+    for (i64 i = best + 1; i < n; i++)
+        if (i != other && x[i] > x[best]) best = i;
+    return best;
+}
+
+static void drop_groups(float *ranks, i64 groups, i64 size, i64 kept) {
+    float sums[groups];
+    for (i64 g = 0; g < groups; g++) {
+        const float *group = ranks + g * size;
+        i64 best = best_of(group, size, -1);
+        sums[g] = group[best] + group[best_of(group, size, best)];
+    }
+    for (i64 g = 0; g < groups; g++) {
+        i64 ahead = 0;
+        for (i64 other = 0; other < groups; other++) ahead += sums[other] > sums[g] || (sums[other] == sums[g] && other < g);
+        for (i64 e = 0; ahead >= kept && e < size; e++) ranks[g * size + e] = -INFINITY;
+    }
+}
+
+// ranks (work space), ids, weights <- logits, bias, table, tokens; args: `Gating` from its scale on
+EACH_ROW(gate) {
+    float *ranks = floats(v, row, 0), *weights = floats(v + 2, row, 0), *logits = floats(v + 3, row, 0), total = 0;
+    const float *bias = (const float *)v[4].data;
+    i64 *ids = ints(v + 1, row), n = v->dim, groups = arg[3];
+    for (i64 e = 0; !v[5].data && e < n; e++) ranks[e] = score_of(logits[e], arg[2]) + (bias ? bias[e] : 0);
+    if (!v[5].data && arg[4] < groups) drop_groups(ranks, groups, n / groups, arg[4]);
+    for (i64 k = 0; k < v[1].dim; k++) {
+        ids[k] = v[5].data ? ints(v + 5, *ints(v + 6, row))[k] : best_of(ranks, n, -1);
+        ranks[ids[k]] = -INFINITY;
+        total += weights[k] = score_of(logits[ids[k]], arg[2]);
+    }
+    float scale = all_finite(logits, n) && (!bias || all_finite(bias, n)) ? arg[0] : NAN;
+    for (i64 k = 0; k < v[1].dim; k++) weights[k] = weights[k] / (arg[1] ? total + 1e-20f : 1) * scale;
+}
+
+// out <- slots, recent; args: page size
+EACH_ROW(remap) { *ints(v, row) = slot_of(ints(v + 2, 0), arg[0], *ints(v + 1, row)); }
+
+// out, places <- states, bias, pages, ranges, recent; args: page size
+EACH_ROW(compress) {
+    i64 stop = ints(v + 5, row)[STOP], ratio = v[3].rows, width = v[3].dim, dim = v->dim, *place = ints(v + 1, row);
+    float *out = memset(floats(v, row, 0), 0, dim * sizeof(float));
+    place[0] = place[1] = 0;
+    if (stop % ratio) return;
+    const i64 *pages = ints(v + 4, ints(v + 5, row)[REQUEST]);
+    i64 first = MAX(stop - ratio * width / dim, 0), count = stop - first;
+    const float *values[count], *biases[count];
+    for (i64 t = 0; t < count; t++) {
+        i64 half = first + t < stop - ratio ? 0 : width - dim;
+        values[t] = floats(v + 2, slot_of(ints(v + 6, 0), arg[0], slot_of(pages, arg[0], first + t)), 0) + half;
+        biases[t] = floats(v + 3, t % ratio, 0) + half;
+    }
+    for (i64 i = 0; i < dim; i += LANES) {
+        vf gates[count], top = splat(-INFINITY), total = {0}, sum = {0};
+        for (i64 t = 0; t < count; t++) {
+            gates[t] = load_some(values[t] + width + i, dim - i, 0) + load_some(biases[t] + i, dim - i, 0);
+            top = larger(gates[t], top);
+        }
+        for (i64 t = 0; t < count; t++) {
+            vf weight = exponential(gates[t] - top) - (gates[t] - gates[t]);  // which keeps a NaN
+            total += weight, sum = mul_add(weight, load_some(values[t] + i, dim - i, 0), sum);
+        }
+        save_some(out + i, sum / total, dim - i);
+    }
+    place[0] = slot_of(pages, arg[0], stop - ratio) / ratio + 1, place[1] = stop - ratio;
+}
+
+// lists, their ranges <- pages, ranges, recent, selection; args: page size, and `Sight`
+EACH_ROW(visible) {
+    const i64 *pages = ints(v + 2, ints(v + 3, row)[REQUEST]), *selected = v[5].data ? ints(v + 5, row) : NULL;
+    i64 *list = ints(v, row), stop = ints(v + 3, row)[STOP], window = arg[1], ratio = arg[2], count = 0;
+    for (i64 at = MAX(stop - window, 0); at < stop; at++) list[count++] = slot_of(ints(v + 4, 0), arg[0], slot_of(pages, arg[0], at));
+    for (i64 b = 0; ratio && b < MIN(stop / ratio, v->dim - window); b++) {
+        list[count++] = (i64)arg[3] + slot_of(pages, arg[0], (selected ? MAX(selected[b], 0) : b) * ratio) / ratio;
+        if (selected && *selected < 0) *list = -1;
+    }
+    ints(v + 1, row)[REQUEST] = ints(v + 1, row)[START] = 0, ints(v + 1, row)[STOP] = count;
+    while (count < v->dim) list[count++] = -1;
+}

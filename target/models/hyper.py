@@ -1,0 +1,81 @@
+"""Hyper-connections: several residual streams, which each sublayer reads as one and then mixes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from target.checkpoint.hf import Shapes
+from target.checkpoint.loader import Loader
+from target.kernels.fusions import Rows
+from target.models.compressed import CompressedAttention
+from target.models.decoder import Joined, Step, whole
+from target.models.layers import Norm
+from target.models.moe import Experts
+
+
+@dataclass(frozen=True)
+class HyperSizes:
+    """The streams, and the settings of Sinkhorn's normalisation."""
+
+    hidden: int
+    streams: int
+    rounds: int
+    eps: float
+    norm_eps: float
+
+    def shapes(self, last: bool = False) -> Shapes:
+        """The `last` one only merges the streams."""
+        mixes = self.streams if last else self.streams * (2 + self.streams)
+        return {"fn": (mixes, self.streams * self.hidden), "base": (mixes,), "scale": (1 if last else 3,)}
+
+
+class HyperConnection:
+    """Weighs the streams [rows, streams * hidden] by their own values."""
+
+    def __init__(self, weights: Loader, sizes: HyperSizes) -> None:
+        self.kernels, self.sizes = weights.kernels, sizes
+        self.fn = weights.unrounded.join([weights.tensors[f"{weights.prefix}fn"]])
+        self.gains, self.base = weights.vector("scale"), weights.vector("base")
+        self.ones = self.kernels.put(torch.ones(sizes.streams * sizes.hidden))
+
+    def _read(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the merged streams, and all the weights."""
+        ops, sizes, count = self.kernels, self.sizes, self.sizes.streams
+        mixes = ops.linear(ops.rms_norm(x, self.ones, sizes.norm_eps), self.fn)
+        weights = ops.sinkhorn(mixes, self.gains, self.base, count, sizes.rounds, sizes.eps)
+        return ops.combine(x.unflatten(1, (count, -1)), weights[:, :count, None])[:, 0], weights
+
+    def merged(self, x: Tensor) -> Tensor:
+        return self._read(x)[0]
+
+    def around(self, sublayer: Callable[[Tensor], Rows], x: Tensor) -> Tensor:
+        ops, (merged, weights) = self.kernels, self._read(x)
+        y, weights = ops.fused.total(sublayer(merged)), weights.unflatten(1, (-1, self.sizes.streams))
+        return ops.combine(x.unflatten(1, (self.sizes.streams, -1)), weights[:, 2:], y, weights[:, 1]).flatten(1)
+
+
+class HyperLayer(NamedTuple):
+    """Attention and then a mixture, each inside a hyper-connection. There is no other residual."""
+
+    attention_streams: HyperConnection
+    input_norm: Norm
+    attention: CompressedAttention
+    mlp_streams: HyperConnection
+    mlp_norm: Norm
+    mlp: Experts
+
+    def __call__(self, rows: Rows, step: Step, pools: list[Tensor], joined: Joined = whole) -> tuple[Tensor, Rows]:
+        ops = self.input_norm.kernels
+        first = ops.fused.total(rows)
+        zeros = step.once("zeros", lambda: ops.zeros(len(first), self.mlp.sizes.hidden))
+
+        def attend(x: Tensor) -> Rows:
+            return joined(lambda onto: self.attention(self.input_norm(x), onto, step, pools), zeros)
+
+        def mix(x: Tensor) -> Rows:
+            return joined(lambda onto: self.mlp(self.mlp_norm(x), onto, step.batch.tokens, x), zeros)
+
+        return first, self.mlp_streams.around(mix, self.attention_streams.around(attend, first))
