@@ -14,7 +14,7 @@ from target.checkpoint.kinds import block_of
 from target.checkpoint.synthetic import random_weight
 from tests.support import shared
 
-ITEM_BYTES = {"BF16": 2, "F32": 4, "F8_E4M3": 1, "I64": 8, "BOOL": 1}
+ITEM_BYTES = {"BF16": 2, "F32": 4, "F8_E4M3": 1, "I64": 8, "BOOL": 1, "I8": 1, "F8_E8M0": 1}
 
 
 class Hole(NamedTuple):

@@ -39,7 +39,9 @@ LAYER = [
     ("attn.indexer.weights_proj", "indexer.proj", f"{INDEXER}.scorer.weights_proj"),
     ("ffn.gate.tid2eid", "ffn_gate_tid2eid.weight", "mlp.gate.tid2eid"),
 ]
-RELEASED = {released: ours for released, _, ours in LAYER} | {
+RELEASED = {
+    "attn.norm": "self_attn.kv_norm",  # as transformers saves it
+    **{released: ours for released, _, ours in LAYER},
     "ffn.gate": "mlp.gate",
     "ffn.gate.bias": "mlp.gate.e_score_correction_bias",
     **{f"ffn.shared_experts.{w}": f"mlp.shared_experts.{ours}" for w, ours in PROJECTIONS.items()},

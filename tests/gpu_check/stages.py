@@ -24,6 +24,7 @@ STAGES = {
     "pair": Stage("commands:pair", 150, together=True),
     "gpus": Stage("commands:gpus", 150, together=True),
     "training": Stage("commands:training", 150, together=True),
+    "deepseek": Stage("deepseek:deepseek", 150, together=True),
     "layers": Stage("layers:layers", 90),
     "job": Stage("commands:job", 70),
     "scripted": Stage("serving:scripted", 30),

@@ -13,8 +13,9 @@ import torch
 from safetensors.torch import load_file
 
 from spec import Run
+from target.checkpoint.narrow import narrow
 from target.checkpoint.synthetic import random_weight
-from target.parallel.slices import narrow
+from tests.deepseek import copy_of, golden
 from tests.files import tiny
 from tests.support import GRANITE, PAIR, ROOT, altered, command, save_model, slow
 
@@ -197,3 +198,15 @@ def test_ddp_has_one_processs_gradients(cli, pair, tmp_path):
     for name in gradients:
         torch.testing.assert_close(two[name], one[name], atol=1e-5 * float(one[name].abs().max()) + 1e-12, rtol=1e-4)
     assert (tmp_path / "two" / "drafter" / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize("split, drafter", [slow("heads", "dspark"), slow("layers", "mtp")])
+def test_deepseek_v4(tmp_path, split, drafter):
+    (cases, _), folder = golden(), copy_of(tmp_path / "m", *["mtp"] * (drafter == "mtp"))
+    line = f"target.path={folder}", f"prompt_ids={cases['prompts']['crossing']['ids']}", "max_new_tokens=48", "out=o"
+    succeed(
+        start(
+            2, *line, "target.dtype=float32", f"drafter={drafter}", f"split={split}", "prefill_chunk=32", cwd=tmp_path
+        )
+    )
+    assert Run(tmp_path / "o").generations.token_ids[0] == cases["weights"]["hf"]["crossing"]["transformers"]

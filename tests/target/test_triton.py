@@ -19,6 +19,8 @@ from target.kernels.cases import OPERATIONS, all_cases, disagreement
 from target.kernels.fused_cases import FUSED
 from target.kernels.matrix import NATIVE, ROUNDING
 from target.kernels.reference import Kernels
+from tests.deepseek import golden as v4_golden
+from tests.deepseek import tiny_v4
 from tests.files import tiny
 from tests.support import GOLDEN, PAIR, ROOT, missing, slow
 
@@ -73,6 +75,16 @@ def test_golden_tokens(name, drafter, tokens):
     assert request.token_ids == expected and all(engine.target.kernels.sound.values())
     assert not engine.target.kernels.without and any("fused" in key for key in engine.target.kernels.tried)
     assert any(replay.size for _, replay in engine.forward.recordings.values())  # so a frozen list of launches ran
+
+
+@pytest.mark.slow
+def test_deepseek_v4s_golden_tokens():
+    cases, _ = v4_golden()
+    engine = Engine.load(tiny_v4(), policy=Fixed(2), kernels="triton", device="cpu", dtype="float32", context=128)
+    request = engine.generate(cases["prompts"]["tiny"]["ids"], max_new_tokens=2)
+    assert request.token_ids == cases["weights"]["hf"]["tiny"]["transformers"][:2]
+    assert request.rounds[0].draft == cases["dspark"]["hf"]["tiny"]["rounds"][0]["drafts"][:2]
+    assert all(engine.target.kernels.sound.values())
 
 
 def test_dspark_drafts_and_samples_as_on_the_cpu():

@@ -170,7 +170,7 @@ def compress(
     pages, stop = pages + tl.load(ranges + row * ranges_row) * pages_row, tl.load(ranges + row * ranges_row + 2)
     finishes, back = stop % RATIO == 0, tl.arange(0, TOKENS)
     positions = stop - 1 - back
-    live = finishes & (positions >= 0) & (back < RATIO * WIDTH // DIM)
+    live = back < tl.where(finishes, tl.minimum(stop, RATIO * WIDTH // DIM), 0)
     columns, inside = tl.where(back < RATIO, WIDTH - DIM, 0)[:, None] + at[None, :], live[:, None] & (at < DIM)[None, :]
     values = states + slots_of(recent, slots_of(pages, positions, live), live)[:, None] * states_row + columns
     gates = tl.load(values + WIDTH, inside, 0) + tl.load(
