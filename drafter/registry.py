@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from drafter.corrections import Corrections
 from drafter.deepseek_v4.files import DrafterFile, holds_v4_layers
@@ -27,6 +27,7 @@ from target.files import read_json
 from target.load import label_of, open_checkpoint, open_unfetched, shapes_in
 from target.models.decoder import Architecture
 from target.models.deepseek_v4 import DeepSeekV4
+from target.models.registry import family_of
 from target.tokenizer import Tokenizer
 
 
@@ -93,9 +94,13 @@ def small_model_path(choice: DrafterChoice) -> str:
     return choice.path
 
 
+def lends_layers(target: Config) -> bool:
+    return bool((family := family_of(target)) and family.architecture.lends_layers)
+
+
 def check_ahead(choice: DrafterChoice, target: Config, has_mtp: bool, download: bool) -> None:
     """Makes the checks that need only the target's config, for a target that would take long to fetch or load."""
-    if target.values.get("model_type") == "deepseek_v4" and choice.kind in (*DSPARK_KINDS, "mtp"):
+    if lends_layers(target) and choice.kind in (*DSPARK_KINDS, "mtp"):
         if choice.path is None:
             held = "dspark" if "dspark_block_size" in target else "mtp" if has_mtp else None
             check_kind("mtp" if choice.kind == "mtp" else "dspark", held, target)
@@ -173,7 +178,7 @@ def read_v4(choice: DrafterChoice, target: Pairing, v4: DeepSeekV4) -> V4Spec | 
     if path := choice.path:
         file = locate_hollow(path, "drafter.path")
         if file.suffix.lower() == ".json":
-            if read_json(file).get("model_type") != "deepseek_v4":
+            if not lends_layers(Config(read_json(file), file)):
                 return None
             files = target.open(path, shapes_in)
         elif holds_v4_layers(read_shards(file)):
@@ -191,6 +196,6 @@ def read_v4(choice: DrafterChoice, target: Pairing, v4: DeepSeekV4) -> V4Spec | 
 def read_drafter(choice: DrafterChoice, target: Pairing) -> DrafterSpec:
     if choice.settings.corrects and choice.kind not in DSPARK_KINDS:
         raise UserError(f"drafter={choice.kind} has no config to correct. Those settings are for drafter=dspark.")
-    if isinstance(v4 := target.architecture, DeepSeekV4) and choice.kind in (*DSPARK_KINDS, "mtp"):
-        return read_v4(choice, target, v4) or KINDS[choice.kind](choice, target)
+    if target.architecture.lends_layers and choice.kind in (*DSPARK_KINDS, "mtp"):
+        return read_v4(choice, target, cast(DeepSeekV4, target.architecture)) or KINDS[choice.kind](choice, target)
     return KINDS[choice.kind](choice, target)

@@ -19,13 +19,12 @@ from target.models.decoder import EMBEDDING, Architecture
 from target.models.glm import LATENT_EPS
 from target.models.glm_gguf import Conversion
 from target.models.moe import EXPERT_COUNTS
-from target.models.registry import FAMILIES
+from target.models.registry import FAMILIES, family_of
 from target.models.target import Target
 from target.progress import no_progress, progress
 from target.tokenizer import Tokenizer
 
 TENSORS, MOST_EXPERTS = "*.safetensors*", 1 << 17
-V4_TEMPLATE = Path(__file__).with_name("deepseek_v4.jinja")
 QUICK_BYTES = 2 << 30  # less than this loads with no progress bar
 SAMPLED = 16  # tensors whose first bytes go into a fingerprint
 
@@ -69,14 +68,11 @@ def fingerprint(checkpoint: Checkpoint) -> str:
 
 
 def read_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
-    """DeepSeek V4's releases have no template, and the one in llama.cpp's files misorders tools' results."""
-    packed, config = isinstance(checkpoint, GgufCheckpoint), checkpoint.config
     tokenizer = (
         GgufTokenizer(checkpoint.metadata) if isinstance(checkpoint, GgufCheckpoint) else Tokenizer(checkpoint.path)
     )
-    if config.values.get("model_type") == "deepseek_v4" and (packed or not tokenizer.source):
-        preview = len(config.get("compress_ratios", list, [])) == config.size("num_hidden_layers") + 1
-        tokenizer.source = "{%- set preview = true -%}" * preview + V4_TEMPLATE.read_text(encoding="utf-8")
+    if (family := family_of(checkpoint.config)) and (own := family.architecture.template(checkpoint, tokenizer.source)):
+        tokenizer.source = own
     return tokenizer
 
 

@@ -8,7 +8,7 @@ from target.placement import amount
 WORTHWHILE = 1.05  # a smaller speedup is within the error of any forecast
 TIERS = {"host": "reading the host's memory", "disk": "reading the disk"}
 MEASUREMENTS = {
-    "predict.accepted_length": "the accepted length on your prompts, which needs no fast machine (task=doctor)",
+    "predict.accepted_length": "the accepted length on your prompts, which needs no fast machine (task=bench)",
     "predict.baseline_tps": "the plain speed (drafter=none)",
     "predict.round_ms": "the time of one round at this K (task=bench)",
     "predict.timed_speedup": "one workload's speedup and accepted length at this K (task=bench)",

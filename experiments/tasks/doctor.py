@@ -42,10 +42,6 @@ class DrafterCheck:
             replace(settings, drafter=DrafterSettings("none")), group, batch_size=1
         )
         target = engine.target
-        if target.architecture.streams > 1 and not settings.drafter.path:
-            raise UserError(
-                "DeepSeek V4's own drafters have no settings to get wrong. task=bench gives their acceptance."
-            )
         path = dspark_path(self.choice(settings.drafter), target.checkpoint, target.architecture)
         self.checkpoint = open_checkpoint(locate(path, "drafter.path", settings.download))
         self.config = settings.drafter.apply(read_config(self.checkpoint, target.architecture.depth))

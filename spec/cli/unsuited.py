@@ -26,7 +26,11 @@ def check_suited(settings: Settings, resolved: ResolvedOptions) -> None:
 def check_target(settings: Settings, resolved: ResolvedOptions) -> None:
     target, architecture, template = settings.target, resolved.architecture, resolved.tokenizer.source
     if settings.kind.trains and architecture.streams > 1:
-        raise UserError(f"{resolved.label} has several residual streams, and no drafter can be trained for it yet.")
+        raise UserError(f"{resolved.label} has several residual streams, and no drafter can be trained for it.")
+    if settings.task == "doctor" and architecture.streams > 1:
+        raise UserError(
+            f"{resolved.label}'s drafters have no settings to get wrong. task=bench gives their acceptance."
+        )
     check_quant("target.quant", target.quant, resolved.checkpoint.weights)
     # With no GPU, the loader refuses all offloading.
     on_gpu = settings.kind.modelled or settings.kernels in TRITON or torch.cuda.is_available()

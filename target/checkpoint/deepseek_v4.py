@@ -76,6 +76,10 @@ SIZES = {
 FP8 = re.compile(r"(?<!compressor)(?<!indexer)\.(q_a|kv|o_a|o_b|main|e|h)_proj|q_b_proj|shared_experts")
 
 
+def has_v4_tensors(config: Config) -> bool:
+    return "hc_mult" in config and "o_groups" in config
+
+
 def refuse_v4_1(config: Config) -> None:
     named = str([config.values.get(key) for key in ("model_type", "architectures", "general.architecture")])
     if re.search("deepseek_?v?4_?1", named, re.IGNORECASE):

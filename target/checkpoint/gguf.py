@@ -235,7 +235,8 @@ def deepseek_v3(keys: Config, stored: dict[str, Weight], indexed: bool = False) 
         del stored[name]
     weight = 10 * keys.get("rope.scaling.yarn_log_multiplier", float, 0.0)
     # As in llama.cpp, a file that does not give its groups has none.
-    groups = {"n_group": keys.size("expert_group_count", 1), "topk_group": keys.size("expert_group_used_count", 1)}
+    counts = (keys.size(f"expert_group{part}_count", 0, least=0) or 1 for part in ("", "_used"))
+    groups = dict(zip(("n_group", "topk_group"), counts, strict=True))
     return (latent_mixture(keys, indexed) | layers | groups) | {
         "model_type": "deepseek_v32" if indexed else "deepseek_v3",
         "gguf": {"kv_b": "joined" if joined else "split"},

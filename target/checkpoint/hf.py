@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from target.checkpoint.config import Config
-from target.checkpoint.deepseek_v4 import from_release, to_release
+from target.checkpoint.deepseek_v4 import from_release, has_v4_tensors, to_release
 from target.checkpoint.fp4 import BLOCK, Fp4Weight
 from target.checkpoint.fused import unfuse
 from target.checkpoint.kinds import FLOATS, QUANTIZED
@@ -119,7 +119,7 @@ class Checkpoint(Mapping[str, Tensor]):
                 set(map(str, Config(read_json(folder / INDEX), folder / INDEX).get("weight_map", dict).values()))
             )
         self.weights = {name: weight for file in files for name, weight in read_header(folder / file, kinds).items()}
-        if v4 := self.config.values.get("model_type") == "deepseek_v4":
+        if v4 := has_v4_tensors(self.config):
             self.released = any(".attn." in name for name in self.weights)
             self.weights = {from_release(name): weight for name, weight in self.weights.items()}
         try:

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from target.checkpoint.config import Config
-from target.checkpoint.deepseek_v4 import released_kind
+from target.checkpoint.deepseek_v4 import has_v4_tensors, released_kind
 from target.checkpoint.hf import Checkpoint, Shapes, check_quantization
 from target.checkpoint.weight import File, Weight
 
@@ -21,7 +21,7 @@ class Outline(Checkpoint):
         kind = KINDS.get(config.get("dtype", str, config.get("torch_dtype", str, "")), "bf16")
         tile = config.section("quantization_config").items("weight_block_size", int, [128, 128], count=2)
         source, fp8 = File(Path(config.path)), "quantization_config" in config and min(tile) > 0
-        v4 = config.values.get("model_type") == "deepseek_v4"
+        v4 = has_v4_tensors(config)
         for name, shape in shapes.items():
             own = released_kind(name, config) if v4 else "fp8" if fp8 and SCALED.search(name) else None
             if own != "fp8":

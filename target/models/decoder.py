@@ -106,6 +106,7 @@ class Architecture(ABC):
     scores_positions = False  # whether a row scores every earlier position in memory, as an indexer does
     streams = 1  # of the residual, which lie end to end in a row
     block_pages = 1  # how many pages a request takes at a time, which then lie together
+    lends_layers = False  # whether its usual drafters are made of its own layers, as in drafter/deepseek_v4
     tree_obstacle: str | None = None  # why it cannot verify a tree
 
     def __init__(self, config: Config) -> None:
@@ -165,6 +166,11 @@ class Architecture(ABC):
     def declares_mtp(cls, config: Config) -> bool:
         """Returns whether the config alone promises an MTP layer that the engine can run."""
         return False
+
+    @classmethod
+    def template(cls, checkpoint: Checkpoint, stored: str) -> str | None:
+        """Returns a chat template to use in place of the checkpoint's."""
+        return None
 
     def has_mtp(self, checkpoint: Checkpoint) -> bool:
         return False

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 from torch import Tensor
 
@@ -19,6 +20,7 @@ from target.models.moe import ExpertOffload, Experts, ExpertSizes
 from target.models.rotary import Rotary, rope_settings, rotary_of
 
 RATIOS = {"sliding_attention": 0, "compressed_sparse_attention": SPARSE, "heavily_compressed_attention": HEAVY}
+TEMPLATE = Path(__file__).with_suffix(".jinja")
 MOST_STREAMS, MOST_ROUNDS, WIDEST_WINDOW = 16, 1000, 1 << 14
 
 
@@ -78,7 +80,7 @@ class DeepSeekV4(Architecture):
     """Its drafters are made of its own layers: those from `depth` on have a window alone, and a biased router."""
 
     experts: ExpertSizes
-    scores_positions = True
+    scores_positions = lends_layers = True
     tree_obstacle = (
         "DeepSeek V4 cannot verify a tree, as it pools neighbouring tokens. Use policy=auto or policy=fixed."
     )
@@ -154,6 +156,15 @@ class DeepSeekV4(Architecture):
     def declares_mtp(cls, config: Config) -> bool:
         """A release with DSpark still declares one MTP layer."""
         return config.size("num_nextn_predict_layers", 0, least=0) > 0 and "dspark_block_size" not in config
+
+    @classmethod
+    def template(cls, checkpoint: Checkpoint, stored: str) -> str | None:
+        """The releases have none, and the one in llama.cpp's files leaves tools' results out of order."""
+        if stored and not checkpoint.path.is_file():
+            return None
+        config = checkpoint.config
+        preview = len(config.get("compress_ratios", list, [])) == config.size("num_hidden_layers") + 1
+        return "{%- set preview = true -%}" * preview + TEMPLATE.read_text(encoding="utf-8")
 
     def has_mtp(self, checkpoint: Checkpoint) -> bool:
         return "mtp.0.e_proj.weight" in checkpoint

@@ -5,6 +5,7 @@ A new family is a file and a row here. To be read from GGUF it also needs its la
 
 from typing import NamedTuple
 
+from target.checkpoint.config import Config
 from target.models.decoder import Architecture
 from target.models.deepseek_v3 import DeepSeekV3, DeepSeekV32
 from target.models.deepseek_v4 import DeepSeekV4
@@ -34,3 +35,7 @@ FAMILIES = {
     "qwen3_moe": Family(Qwen3Moe, falls_back=True),
     "granitemoe": Family(GraniteMoe, falls_back=True),
 }
+
+
+def family_of(config: Config) -> Family | None:
+    return FAMILIES.get(config.get("model_type", str, ""))

@@ -128,7 +128,6 @@ def test_other_backbones_are_refused(tmp_path, config, message):
 def test_other_ggufs_are_refused(tmp_path):
     path = as_dflash(PAIR, tmp_path / "d.gguf")
     for key, value in (
-        (".hyper_connection.count", 4),
         (".logit_scale", 2.0),
         (".hidden_activation", "gelu"),
         (".attention.rope_pattern", [True, False]),
@@ -136,5 +135,7 @@ def test_other_ggufs_are_refused(tmp_path):
     ):
         with pytest.raises(UserError, match=f"'dflash{key}' is"):
             Engine.load(PAIR / "target", altered_gguf(path, tmp_path / f"{key}.gguf", {key: value}))
+    with pytest.raises(UserError, match="a drafter for DeepSeek V4"):
+        Engine.load(PAIR / "target", altered_gguf(path, tmp_path / "v4.gguf", {".hyper_connection.count": 4}))
     with pytest.raises(UserError, match="a drafter, not a target"):
         Engine.load(path, None)

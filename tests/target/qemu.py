@@ -69,6 +69,9 @@ class Emulated(ops.CpuKernels):
     def recorder(self, shared):
         return None
 
+    def repack(self, tiles, source, *args):
+        self._call("pack", tiles, source, args=args)
+
     def _call(self, name, *tensors, args=()):
         tensors += (None,) * (VIEWS - len(tensors))
         views = [field for tensor in tensors for field in describe(tensor)]

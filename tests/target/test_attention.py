@@ -8,6 +8,7 @@ import torch
 from target.batch import Chunk, lay_out
 from target.kernels.case_inputs import SMALL
 from target.kernels.cases import OPERATIONS, disagreement
+from target.kernels.deepseek_cases import DEEPSEEK
 from target.kernels.reference import Kernels
 from target.kernels.select import select_kernels
 
@@ -127,7 +128,7 @@ def test_a_trees_row_has_the_bits_of_plain_decoding(ops, seed):
         assert torch.equal(attend(ops, [row], plain, torch.tensor([[0, 0, start + len(path)]]))[0], whole[row])
 
 
-@pytest.mark.parametrize("name", ["move", "children", "pick", "convolve", "rescore"])
-def test_the_drafters_operations_match_their_references(ops, name):
-    (case,) = OPERATIONS[name](SMALL)
+@pytest.mark.parametrize("name", ["move", "children", "pick", "convolve", "rescore", *DEEPSEEK])
+def test_the_rarer_operations_match_their_references(ops, name):
+    (case,) = (case for case in OPERATIONS[name.split()[0]](SMALL) if case.name == name)
     assert disagreement(case, ops) is None

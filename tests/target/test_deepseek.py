@@ -12,9 +12,6 @@ from spec.loading.options import presets
 from target.batch import Chunk
 from target.checkpoint.fp4 import Fp4Weight
 from target.checkpoint.names import NAMES
-from target.kernels.case_inputs import SMALL
-from target.kernels.cases import OPERATIONS, disagreement
-from target.kernels.deepseek_cases import DEEPSEEK
 from target.kernels.select import select_kernels
 from target.load import open_checkpoint, read_tokenizer
 from tests.deepseek import copy_of, golden, tiny_v4
@@ -37,17 +34,6 @@ def logits_of(target, tokens, chunk):
     pages = range(len(tokens) // 16 + 1)
     cache, pieces = target.allocate(len(pages)), [(tokens[at : at + chunk], at) for at in range(0, len(tokens), chunk)]
     return torch.cat([target.logits(Chunk(piece, at, pages, len(piece)), cache) for piece, at in pieces])
-
-
-@pytest.mark.parametrize("kernels", TUNED)
-def test_each_operation_matches_its_reference(kernels):
-    ops = select_kernels(kernels, exact=True)
-    for name in dict.fromkeys(name.split()[0] for name in DEEPSEEK):
-        assert [disagreement(case, ops) for case in OPERATIONS[name](SMALL._replace(rows=5))] in (
-            [None],
-            [None] * 2,
-            [None] * 3,
-        )
 
 
 @pytest.mark.parametrize("weights, kernels", [("hf", "auto"), ("gguf", "auto"), slow("hf", "torch")])

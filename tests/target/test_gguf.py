@@ -73,7 +73,7 @@ def test_the_ports_layout_is_the_dense_model(tmp_path, caplog, kernels):
     assert engine.tokenizer.chat("Hi", False)[-3:] == [312, 314, 315]
     with pytest.raises(UserError, match="has none"):
         Engine.load(path, "mtp")
-    with pytest.raises(UserError, match="DeepSeek-V4 itself"):
+    with pytest.raises(UserError, match=r"'deepseek4\..*is missing"):  # as four streams make it DeepSeek V4
         Engine.load(altered_gguf(path, tmp_path / "v4.gguf", {".hyper_connection.count": 4}), None)
 
 
