@@ -57,10 +57,9 @@ class DrafterFile(Checkpoint):
         self.path, self.metadata = path, Config(header.metadata, path)
         refuse_v4_1(self.metadata)
         self.weights = named(by_stage(header.weights), replace(NAMES, layers="mtp"))
-        for name in (name for name in self.weights if "confidence_head" in name):  # a row may be stored as a vector
-            self.weights[name] = replace(
-                self.weights[name], shape=(self.weights[name].rows, self.weights[name].shape[-1])
-            )
+        for name, weight in self.weights.items():
+            if "confidence_head" in name and len(weight.shape) == 1:  # its one row may be stored as a vector
+                self.weights[name] = replace(weight, shape=(1, *weight.shape))
         self.config = Config(self._dspark_keys() if "mtp.0.main_proj.weight" in self else {}, path)
 
     def _dspark_keys(self) -> dict[str, object]:

@@ -79,7 +79,6 @@ def dflash_gguf(checkpoint: GgufCheckpoint) -> DSparkConfig:
         "attention.rope_pattern": (1, [1] * depth),
         "rope.dimension_sections": ([0] * 4, [dim // 2, 0, 0, 0]),
         "hidden_activation": ("silu",),
-        "hyper_connection.count": (0,),
     }
     markov, confidence = shapes.get("markov_head.markov_w1.weight"), shapes.get("confidence_head.proj.weight")
     names = {} if markov else dict(zip((*GGUF_SCALE_KEYS, *DFLASH2_KEYS), (*SCALE_KEYS, *DFLASH2_KEYS), strict=True))

@@ -1,10 +1,12 @@
 """What a drafter reads and computes, from its files, its published sizes or the target's."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from drafter.config import TrainedConfig
+from drafter.deepseek_v4.files import DrafterFile, holds_v4_layers
 from drafter.dspark.published import PUBLISHED
 from drafter.formats import read_config, read_json_config
 from drafter.registry import DSPARK_KINDS, DrafterChoice
@@ -15,6 +17,8 @@ from spec.loading.options import presets
 from target.checkpoint.config import Config
 from target.checkpoint.hub import locate_header
 from target.checkpoint.kinds import row_bytes
+from target.checkpoint.remote import locate_hollow
+from target.checkpoint.shards import read_shards
 from target.errors import UserError
 from target.files import read_json
 from target.footprint import TABLES
@@ -145,4 +149,9 @@ def drafter_sizes(choice: DrafterChoice, target: Sizes) -> DrafterSizes:
         return model_drafter(small_sizes(choice.path).with_bits(bits))
     if choice.path is None:
         return built_in_dspark(target) if target.drafter == "dspark" else usual_drafter(target, bits or 16)
+    file = None if choice.path in PUBLISHED else locate_hollow(choice.path, "drafter.path")
+    if file and file.suffix.lower() != ".json" and holds_v4_layers(header := read_shards(file, whole=False)):
+        files = DrafterFile(file, header)
+        stages = sum(name.endswith("input_layernorm.weight") for name in files)
+        return built_in_dspark(replace(target, drafter_depth=stages, block=files.config.size("dspark_block_size")))
     return trained_drafter(choice.settings.apply(trained_config(choice.path, target.depth)), target, bits or 16)

@@ -16,6 +16,7 @@ from target.checkpoint.weight import Weight
 from target.files import read_json
 from target.footprint import FLOAT
 
+V4_BLOCK = 5
 MODELOPT = "hf_quant_config.json"  # where ModelOpt's older releases describe their quantization
 
 
@@ -95,6 +96,13 @@ def from_gguf(path: Path) -> Sizes:
         state=FLOAT * recurrent * keys.size("ssm.state_size", 0, least=0),
         drafter="mtp" if len(layers) < len(blocks) else None,
     )
+    # DeepSeek V4's drafters are in files of their own, and its ratios go on with one for each of their layers.
+    if (stages := len(keys.get("attention.compress_ratios", list, [])) - len(layers)) > 0 and sizes.routed:
+        sizes = (
+            replace(sizes, drafter="mtp")
+            if stages == 1
+            else replace(sizes, drafter="dspark", drafter_depth=stages, block=V4_BLOCK)
+        )
     if not sizes.routed:
         return replace(sizes, expert_bits=Sizes.expert_bits)
     experts, top_k = keys.size("expert_count"), keys.size("expert_used_count")

@@ -182,7 +182,7 @@ CASES = [
     Case(
         "drafter.path drafter.quant corrections",
         lambda s: s.task == "predict" and drafter_of(s) in ("ngram", "mtp"),
-        "this drafter has no files of its own",
+        "a forecast sizes this drafter from the target alone",
         True,
     ),
     Case("server.cache_gib", lambda s: s.kind.serves and not s.server.cache_dir, "it limits server.cache_dir"),

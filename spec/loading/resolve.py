@@ -61,6 +61,8 @@ class ResolvedOptions:
     nodes: int = 0  # the drafts that every request verifies, if they are a tree
 
     def under(self, policy: Policy) -> "ResolvedOptions":
+        if policy.needs_trees and self.drafter and self.architecture.tree_obstacle:
+            raise UserError(self.architecture.tree_obstacle)
         return replace(self, nodes=max(policy.tree_sizes(1, 0)) if policy.needs_trees and self.drafter else 0)
 
     def repacked(self, repack: Repack) -> "ResolvedOptions":

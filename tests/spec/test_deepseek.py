@@ -1,5 +1,6 @@
 """DeepSeek V4 in the loop: its drafters, rollback, shared prefixes, offloading and chat."""
 
+import contextlib
 import json
 import random
 import re
@@ -155,7 +156,8 @@ def test_wrong_drafts_never_change_the_text(plain, texts, k):
     options = {"prefill_chunk": rng.choice([5, 37, 128]), "batch_size": 3, "share_prefixes": k % 2 == 1}
     engine = Engine(plain.target, plain.tokenizer, drafter, Fixed(k), context=400, cache_tokens=1, **options)
     order = [texts[2], texts[3], texts[1], *order]
-    found, _ = run_all(engine, [text.prompt_ids for text in order], 90)
+    found, preempted = run_all(engine, [text.prompt_ids for text in order], 90)
+    assert preempted or k > 8  # a longer block leaves too little room to admit that many
     assert [(one.token_ids, one.logprobs) for one in found] == [(text.token_ids, text.logprobs) for text in order]
     assert {round.accepted for one in found for round in one.rounds} >= {0, min(k, 8)}
 
@@ -227,8 +229,26 @@ def test_experts_from_disk(cli, options):
     assert cached.summary["target"]["expert_cache"]["foreseen"] > 0
 
 
+def test_a_forecast_finds_the_drafter_in_any_of_its_files(cli):
+    file = f"target.path={tiny_v4('v4-tiny.gguf')}"
+    lines = [f"target.path={tiny_v4()}"], [file], [file, f"drafter.path={tiny_v4('v4-tiny-dspark.gguf')}"]
+    for n, line in enumerate(lines):
+        assert cli("task=predict", "hardware=h200", *line, f"out={n}") is None
+        assert Run(str(n)).summary["k"] == 5 and "own DSpark, 3 layers" in Run(str(n)).summary["assumptions"][2]
+
+
+def test_a_damaged_config_runs_or_is_refused(tmp_path):
+    rng, folder = random.Random(0), copy_of(tmp_path / "m")
+    config = json.loads((folder / "config.json").read_text())
+    for key in config:
+        value = rng.choice([None, 0, -1, 3, 10**12, 0.5, "x", [], [1], {}, True])
+        (folder / "config.json").write_text(json.dumps(config | {key: value}))
+        with contextlib.suppress(UserError):
+            assert Engine.load(folder, context=64, batch_size=1).generate([0, 35], max_new_tokens=2).token_ids
+
+
 def test_trees_are_refused_and_auto_uses_chains():
-    with pytest.raises(UserError, match=r"DeepSeek V4 cannot verify a tree|only chains"):
+    with pytest.raises(UserError, match="DeepSeek V4 cannot verify a tree"):
         Engine.load(tiny_v4(), policy=Tree())
     engine = Engine.load(tiny_v4(), "mix", policy=Auto())
     assert any(round.draft for round in engine.generate([0, 35], max_new_tokens=30, ignore_eos=True).rounds)
