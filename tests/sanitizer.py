@@ -22,8 +22,8 @@ def environment():
 def allocate_apart():
     """The sanitizer guards only whole allocations from the heap, so nothing may be cut from a slab or mapped."""
 
-    def pool(self, slots, heads, dim):
-        return torch.zeros(heads, slots, dim, dtype=self.cache_dtype).transpose(0, 1)
+    def pool(self, slots, heads, dim, dtype=None):
+        return torch.zeros(heads, slots, dim, dtype=dtype or self.cache_dtype).transpose(0, 1)
 
     Program._cut = lambda self, size: torch.empty(max(size, 1), dtype=torch.uint8).numpy()[:size]
     CpuKernels._weight_memory = lambda self, size: torch.zeros(size, dtype=torch.uint8)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, Generic, Protocol, TypeVar
 
 import torch
@@ -88,11 +89,10 @@ class PiecewiseCapture:
             if work:
                 work()
             return
-        ending, self.current = self.current, None
-        self.pieces += [piece for piece in (ending and ending.end(), work) if piece]
-        if then:
-            self.recorders[then].begin()
-            self.current = self.recorders[then]
+        self.pieces += [piece for piece in (self.current and self.current.end(), work) if piece]
+        self.current = self.recorders[then] if then else None
+        if self.current:
+            self.current.begin()
 
     def staged(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Returns GPU tensors copied to a buffer for the next host work, which must not hold graph pool memory."""
@@ -127,15 +127,19 @@ class PiecewiseCapture:
         return outputs[0]
 
     def capture(self, step: Callable[[], Outputs], recorders: dict[BackEnd, Recorder]) -> Callable[[], Outputs]:
-        self.recorders, self.pieces = recorders, []
+        """Wherever it is stopped, no recorder is left open, whose calls would join the next recording."""
         try:
+            self.recorders, self.pieces = recorders, []
             self.pause(None, self.back_ends[0])
             outputs = step()
-        finally:
-            try:
-                self.pause(None, None)
-            finally:
-                pieces, self.recorders, self.pieces = self.pieces, {}, []
+            self.pause(None, None)
+            pieces, self.recorders, self.pieces = self.pieces, {}, []
+        except BaseException:
+            unfinished, self.current, self.recorders, self.pieces = self.current, None, {}, []
+            if unfinished:
+                with suppress(Exception):  # it may not have begun, or have ended already
+                    unfinished.end()
+            raise
 
         def replay() -> Outputs:
             for piece in pieces:

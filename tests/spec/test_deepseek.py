@@ -153,9 +153,9 @@ def texts(plain):
 def test_wrong_drafts_never_change_the_text(plain, texts, k):
     rng = random.Random(k)
     drafter, order = Erring([text.tokens for text in texts], k, rng), rng.sample(texts[:2] + texts[4:], 6)
-    options = {"prefill_chunk": rng.choice([5, 37, 128]), "batch_size": 3, "share_prefixes": k % 2 == 1}
+    options = {"prefill_chunk": rng.choice([5, 37, 128]), "batch_size": 4, "share_prefixes": k % 2 == 1}
     engine = Engine(plain.target, plain.tokenizer, drafter, Fixed(k), context=400, cache_tokens=1, **options)
-    order = [texts[2], texts[3], texts[1], *order]
+    order = [*texts[2:4] * 2, *order]  # four that are admitted with a block each, and all outgrow it
     found, preempted = run_all(engine, [text.prompt_ids for text in order], 90)
     assert preempted or k > 8  # a longer block leaves too little room to admit that many
     assert [(one.token_ids, one.logprobs) for one in found] == [(text.token_ids, text.logprobs) for text in order]

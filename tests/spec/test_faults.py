@@ -9,6 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 from spec import Auto, Drafter, Engine, Fixed, Proposal, Sampling, UserError
+from target.kernels.piecewise import PiecewiseCapture
+from target.kernels.select import select_kernels
 from tests.serving import COMPLETIONS, in_process
 from tests.support import PAIR, ROOT, Scripted, altered, slow
 
@@ -72,6 +74,18 @@ def test_an_interrupt_anywhere_leaves_the_right_text(llama, kind, tries):
             pass
         assert results(requests) == results(expected) and not any(engine.pages.owners)
         assert all(sum(round.length for round in r.rounds) >= len(r.token_ids) - 1 for r in requests)
+
+
+def test_an_interrupted_recording_leaves_nothing_in_the_next():
+    ops, x = select_kernels(), torch.ones(1, 8)
+    piecewise, pool, slots = PiecewiseCapture(ops), torch.zeros(1, 1, 8), torch.zeros(1, dtype=torch.int64)
+
+    def record():
+        piecewise.record(lambda: ops.store(pool, slots, x[:, None]))
+
+    for line in range(interrupted(record, 10**9)):
+        interrupted(record, line)
+        assert ops.add(x, x).sum() == 16 == piecewise.record(lambda: ops.add(x, x))().sum() and not pool.any()
 
 
 def poisoned(llama, folder, name, place, value):

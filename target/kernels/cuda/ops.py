@@ -337,7 +337,7 @@ class TritonKernels(Kernels):
         ranks = self.ranks(q, weights, keys, pages, ranges, top_k, ratio)
         (count, room), out = ranks.shape, self.empty(len(q), top_k, dtype=torch.int64)
         arguments = ranks, room, *strided(ranges)[:2], top_k, 2 * self.tiles.block, ratio
-        self.launch(attention.select, (count,), out, *arguments, num_warps=16)
+        self.launch(attention.select, (count,), out, *arguments, num_warps=16, maxnreg=128)
         return out
 
     def extend(self, selection: Tensor, positions: Tensor) -> Tensor:
