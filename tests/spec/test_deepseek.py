@@ -144,7 +144,7 @@ def texts(plain):
     """Prompts that end near the window, a block of 128 and the next, some with the same start."""
     rng = random.Random(0)
     start = [rng.randrange(320) for _ in range(140)]
-    prompts = [[rng.randrange(320) for _ in range(size)] for size in (2, 13, 50, 55, 121)]
+    prompts = [[rng.randrange(320) for _ in range(size)] for size in (2, 13, 42, 45, 121)]
     prompts += [start + [rng.randrange(320) for _ in range(size)] for size in (1, 40, 110)]
     return run_all(plain, prompts, 90)[0]
 
@@ -153,7 +153,8 @@ def texts(plain):
 def test_wrong_drafts_never_change_the_text(plain, texts, k):
     rng = random.Random(k)
     drafter, order = Erring([text.tokens for text in texts], k, rng), rng.sample(texts[:2] + texts[4:], 6)
-    options = {"prefill_chunk": rng.choice([5, 37, 128]), "batch_size": 4, "share_prefixes": k % 2 == 1}
+    chunk = [37, 5, 128, 128, 37, 128, 37, 128][k % 8]  # with small chunks and long rounds, no two run side by side
+    options = {"prefill_chunk": chunk, "batch_size": 4, "share_prefixes": k % 2 == 1}
     engine = Engine(plain.target, plain.tokenizer, drafter, Fixed(k), context=400, cache_tokens=1, **options)
     order = [*texts[2:4] * 2, *order]  # four that are admitted with a block each, and all outgrow it
     found, preempted = run_all(engine, [text.prompt_ids for text in order], 90)
