@@ -12,7 +12,7 @@ TRITONS = $(if $(filter Linux,$(shell uname)),.venv/triton-3.6.0 .venv/triton-3.
 
 PYTEST = .venv/bin/python -m pytest --numprocesses 2 --no-loadscope-reorder
 
-.PHONY: run test test-slow test-gpu test-card lint
+.PHONY: run test slow-tools test-slow test-gpu test-card lint
 
 run: .venv/.installed
 	.venv/bin/python -m spec.run +experiment=glm_dspark
@@ -20,7 +20,9 @@ run: .venv/.installed
 test: .venv/.installed-test
 	$(PYTEST) --dist loadfile $(if $(SPEC_FULL),,-m 'not slow')
 
-test-slow: .venv/.installed-test $(TRITONS) .venv/speculators
+slow-tools: $(TRITONS) .venv/speculators
+
+test-slow: .venv/.installed-test slow-tools
 	$(PYTEST) --dist worksteal -m slow
 
 test-gpu test-card: .venv/.installed-test

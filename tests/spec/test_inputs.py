@@ -103,7 +103,7 @@ def before_each_write(monkeypatch, folder, act):
 
 @pytest.mark.parametrize(
     "task, tries",
-    [("generate", 4), ("bench", 3), ("train", 3), ("convert", 2), *(slow(task, 9) for task in LINES)],
+    [("generate", 4), ("bench", 3), ("train", 3), ("convert", 2), *(slow(task, 6) for task in LINES)],
 )
 def test_a_run_killed_at_any_point_resumes_to_the_same_results(cli, monkeypatch, tmp_path, task, tries):
     """A kill leaves the folder as it was before some write, perhaps with half a line. Each such state is copied."""

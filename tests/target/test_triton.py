@@ -277,7 +277,8 @@ def test_users_releases_compile_them(pinned, architecture):
     """
     older, glm = pinned == "3.6.0", ["iq2_xxs", "q8_0", "iq3_xxs", "q4_k", "q5_k", "q6_k", "f32"]
     whole = [*OPERATIONS, *FUSED[: 1 + older], *glm, *sorted(NATIVE - set(glm))[older::2]]
-    some = [*OPERATIONS, *glm[: architecture.startswith("gfx")]] if older else glm[:2]
+    half = list(OPERATIONS)[list(ARCHITECTURES).index(architecture) % 2 :: 2]
+    some = [*half, *glm[: architecture.startswith("gfx")]] if older else glm[:2]
     some += FUSED if architecture == "gfx942" and not older else ()
     check_compiles(architecture, whole if architecture == "sm_90" else some)
 
