@@ -77,7 +77,7 @@ class Check:
         """Returns the factor either way that covers most rows, when each is forecast without its own source."""
         errors = np.array([self.errors[self.fit(source, *without), n] for n, source in enumerate(self.resolved)])
         kept = self.scored & ~np.isin(self.resolved, without)
-        return float(np.exp(np.quantile(np.abs(errors[kept]), COVERAGE)))
+        return covering_factor(errors[kept])
 
     def blind(self) -> list[Score]:
         scores = []
@@ -122,8 +122,8 @@ def rules(scores: Sequence[Score]) -> dict[str, list[Score]]:
     }
 
 
-def spread_of(scores: Sequence[Score]) -> float:
-    return float(np.exp(np.quantile([abs(np.log1p(score.error)) for score in scores], COVERAGE)))
+def covering_factor(log_errors: np.ndarray) -> float:
+    return float(np.exp(np.quantile(np.abs(log_errors), COVERAGE)))
 
 
 def main(path: str) -> None:
@@ -134,8 +134,9 @@ def main(path: str) -> None:
     print("| Forecast | Cases | Sources | Median error | By source | Worst | Range |\n" + "|---" * 7 + "|")
     for name, scores in (forecasts | rules(blind)).items():
         counts, (by_row, by_source) = f"{len(scores)} | {len({s.row.source for s in scores})}", medians(scores)
-        worst = max((score.error for score in scores), key=abs)
-        print(f"| {name} | {counts} | {by_row:.1%} | {by_source:.1%} | {worst:+.0%} | {spread_of(scores):.2f} |")
+        errors = [score.error for score in scores]
+        worst, spread = max(errors, key=abs), covering_factor(np.log1p(errors))
+        print(f"| {name} | {counts} | {by_row:.1%} | {by_source:.1%} | {worst:+.0%} | {spread:.2f} |")
     print(f"\nThe blind range covers {np.mean([bool(score.covered) for score in blind]):.0%} of rows.")
     print(f"On all rows: {GRID[check.fit()]}; the range is a factor of {check.spread():.2f}.")
     print(

@@ -1,14 +1,13 @@
 """This CPU's speeds, measured with our own kernels."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from statistics import median
-from time import perf_counter
 
 import torch
 
 from experiments.forecast.model import Constants
 from experiments.forecast.passes import BANDWIDTH_SHARE
+from spec.engine.loop import timed
 from target.devices import cpu_name
 from target.errors import UserError
 from target.kernels.cpu.ops import CpuKernels
@@ -29,7 +28,7 @@ def with_speeds(hardware: Hardware, threads: int | None, name: str = "auto") -> 
         raise UserError("task=predict needs hardware.bandwidth_gbs and hardware.tflops. Give both, or name a preset.")
     x, matrix = torch.ones(8, 4096), kernels.pack(torch.ones(4096, 4096), "q8_0")
     product = kernels.record(lambda: kernels.linear(x, matrix))
-    probes = [(median(timed(product) for _ in range(PRODUCTS)), kernels.bandwidth()) for _ in range(PROBES)]
+    probes = [(median(timed(product)[1] for _ in range(PRODUCTS)), kernels.bandwidth()) for _ in range(PROBES)]
     seconds, bandwidth = map(median, zip(*probes, strict=True))
     return replace(
         hardware,
@@ -37,9 +36,3 @@ def with_speeds(hardware: Hardware, threads: int | None, name: str = "auto") -> 
         bandwidth_gbs=hardware.bandwidth_gbs or bandwidth / BANDWIDTH_SHARE / 1e9,
         tflops=2 * x.numel() * 4096 / seconds / Constants().flops_share / 1e12,
     )
-
-
-def timed(work: Callable[[], object]) -> float:
-    began = perf_counter()
-    work()
-    return perf_counter() - began

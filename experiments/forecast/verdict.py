@@ -26,8 +26,7 @@ def on_memory(chosen: Candidate) -> list[str]:
         return [f"{weights}. Whether they fit was not {'checked' if chosen.placed.fits else 'settled'}."]
     if chosen.placed.fits:
         return [f"{weights}. {plan.verdict()}", *plan.elsewhere()]
-    helps = " and ".join(name for name, size in (("the host's memory", plan.host), ("a disk", plan.disk)) if size)
-    needs = f"{weights}. It does not fit {plan.hardware.described} alone, and needs {helps}."
+    needs = f"{weights}. It does not fit {plan.hardware.described} alone, and needs {plan.other_tiers}."
     return [f"{needs} {amount(plan.total)} stays in its own memory.", *plan.elsewhere()]
 
 

@@ -81,8 +81,12 @@ class Plan(NamedTuple):
                 f"either: {amount(self.host)} is needed, and {amount(hardware.host.usable)} is usable, so it is "
                 f"{amount(self.host_shortfall)} short."
             )
-        helped = [name for name, size in (("the host's memory", self.host), ("a disk", self.disk)) if size]
-        return f"It fits {place}{', with ' if helped else ''}{' and '.join(helped)}: {amounts}."
+        return f"It fits {place}{', with ' if self.other_tiers else ''}{self.other_tiers}: {amounts}."
+
+    @property
+    def other_tiers(self) -> str:
+        """Names what it uses beside the devices' own memory, if anything."""
+        return " and ".join(name for name, size in (("the host's memory", self.host), ("a disk", self.disk)) if size)
 
     def elsewhere(self) -> list[str]:
         """Says what is not in the devices' own memory."""

@@ -37,7 +37,7 @@ from target.load import label_of, open_checkpoint, open_unfetched, read_architec
 from target.models.adaptable import check_adaptable
 from target.models.adapter import Foreign
 from target.models.decoder import Architecture
-from target.models.registry import FAMILIES
+from target.models.registry import FAMILIES, family_of
 from target.standin import standin_folder
 from target.tokenizer import Tokenizer
 
@@ -186,7 +186,7 @@ def outline_target(settings: TargetSettings, check: Check) -> Checkpoint:
 
 def try_native(settings: TargetSettings, config: Config, read: Callable[[], Architecture]) -> Architecture | str:
     """Returns what `read` gives where the family and its features allow, and otherwise why transformers runs it."""
-    family = FAMILIES.get(config.get("model_type", str, ""))
+    family = family_of(config)
     if not settings.adapter:
         refuse_v4_1(config)
     if settings.adapter or (settings.adapter is None and not family and "model_type" in config):

@@ -140,7 +140,7 @@ class Experts:
         return self.kernels.route(logits, *self.routing)
 
     def _foresee(self, residual: Tensor, tokens: Tensor | None) -> list[Tensor]:
-        """Returns the likeliest of the ids that the next mixture would choose if the residual did not change."""
+        """Returns the ids that the next mixture would choose if the residual did not change."""
         if not self.following:
             return []
         ops, (norm, other) = self.kernels, self.following
