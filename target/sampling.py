@@ -64,6 +64,9 @@ class Sampling:
     json_schema: Any = None  # a dict, a pydantic model or JSON text, which is kept as text
     regex: str | None = None
     draft_forced: bool = True  # whether tokens that a grammar forces are verified as drafts
+    # Requests share what is kept between them, such as cache pages, only if their salts are equal. A server folds the
+    # client's API key into it.
+    cache_salt: str | None = field(default=None, repr=False)
     reply: Any = None  # internal: the `ReplyFormat` of a chat, where stop strings apply to the content alone
 
     def __post_init__(self) -> None:
@@ -89,6 +92,8 @@ class Sampling:
             raise UserError("stop holds an empty string, which would match at once. Remove it.")
         if self.regex is not None and not (isinstance(self.regex, str) and len(self.regex) <= MOST_REGEX):
             raise UserError(f"regex={shown(self.regex)} should be text of at most {MOST_REGEX:,} characters.")
+        if not isinstance(self.cache_salt, str | None) or self.cache_salt == "":
+            raise UserError("cache_salt should be text that is not empty. Give some, or leave it out.")
         if self.regex is not None and self.json_schema is not None:
             raise UserError("Give only one of json_schema and regex.")
         if self.constrained and self.ignore_eos:
