@@ -29,6 +29,8 @@ class Prompt:
     tools: Sequence[Mapping[str, Any]] = ()  # in OpenAI's form
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
+    json_schema: str | None = None  # as JSON text; this and `regex` constrain every turn's answer
+    regex: str | None = None
 
     def ids(self, tokenizer: Tokenizer, thinking: bool | None, context: int | None = None) -> list[int]:
         return self.encode(tokenizer, thinking, context)[0]
@@ -52,6 +54,15 @@ class Prompt:
         ids, format = chat.encode(tokenizer, context)
         return ids, format if offers else None
 
+    def constrained(self, sampling: Sampling) -> Sampling:
+        """Returns the run's sampling with this prompt's own schema or pattern."""
+        if self.json_schema is None and self.regex is None:
+            return sampling
+        own = replace(sampling, json_schema=self.json_schema, regex=self.regex)
+        if own != sampling and (sampling.json_schema is not None or sampling.regex is not None):
+            raise UserError("It has its own json_schema or regex, and the run is given another. Drop one.")
+        return own
+
     def answered(self, answer: str) -> "Prompt":
         """Returns the next turn's prompt, which follows this answer."""
         said = [{"role": "user", "content": self.content}] if isinstance(self.content, str) else self.content
@@ -72,10 +83,11 @@ class Job(NamedTuple):
         return Request(self.prompt_ids, self.sampling, loop.tokenizer, loop.context)
 
 
-def job_for(prompt: Prompt, loop: Loop, sampling: Sampling, thinking: bool | None, turn: int = 0) -> Job:
+def job_for(prompt: Prompt, loop: Loop, sampling: Sampling, thinking: bool | None, turn: int = 0, room: int = 1) -> Job:
+    """`room` is the number of tokens that must fit in the context after the prompt."""
     try:
         ids, format = prompt.encode(loop.tokenizer, thinking, loop.context)
-        loop.check(ids, sampling := replace(sampling, reply=format))
+        loop.check(ids, sampling := replace(prompt.constrained(sampling), reply=format), room)
     except UserError as error:
         raise type(error)(f"{prompt.origin}: {error}" if prompt.origin else str(error)) from error
     return Job(ids, sampling, prompt.domain, turn)
@@ -84,6 +96,27 @@ def job_for(prompt: Prompt, loop: Loop, sampling: Sampling, thinking: bool | Non
 def first_turns(prompts: Sequence[Prompt], loop: Loop, sampling: Sampling, thinking: bool | None) -> list[Job]:
     """Checks every prompt before any runs."""
     return [job_for(prompt, loop, sampling.derived(number), thinking) for number, prompt in enumerate(prompts)]
+
+
+def fitting(
+    prompts: Sequence[Prompt], loop: Loop, sampling: Sampling, thinking: bool | None, room: int = 1
+) -> tuple[list[Prompt], list[Job]]:
+    """Checks every prompt before any runs. Returns those that fit the context, and their first turns.
+
+    A prompt's seed follows its place among all of them, so skipping one changes no other's text.
+    """
+    kept, firsts, skipped = [], [], []
+    for number, prompt in enumerate(prompts):
+        try:
+            firsts.append(job_for(prompt, loop, sampling.derived(number), thinking, room=room))
+            kept.append(prompt)
+        except TooLong as error:
+            skipped.append(str(error))
+    if skipped and not kept:
+        raise TooLong(f"None of the {len(prompts)} prompts fits. {skipped[0]}" if skipped[1:] else skipped[0])
+    if skipped:
+        log.warning("Skipped %d of %d prompts as too long. The first: %s", len(skipped), len(prompts), skipped[0])
+    return kept, firsts
 
 
 def converse(
@@ -120,5 +153,4 @@ def every_turn(
 
 
 def prepare(prompts: Sequence[Prompt], loop: Loop, sampling: Sampling, thinking: bool | None) -> list[Job]:
-    firsts = first_turns(prompts, loop, sampling, thinking)
-    return every_turn(prompts, firsts, loop, thinking, lambda job: answer_of(job, loop))
+    return every_turn(*fitting(prompts, loop, sampling, thinking), loop, thinking, lambda job: answer_of(job, loop))
