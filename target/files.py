@@ -1,5 +1,6 @@
 """Where cached things live, and reading and writing files safely."""
 
+import errno
 import fcntl
 import json
 import os
@@ -24,14 +25,43 @@ def cache_folder() -> Path:
     return Path(os.environ.get("SPEC_CACHE") or base / "spec")
 
 
+def sync(path: Path) -> None:
+    """Waits until a file's bytes, or the names in a folder, would survive a power cut."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EACCES):  # some shared disks and drop folders offer no way
+            raise
+
+
+def make_folder(folder: Path) -> None:
+    """Creates the folder and any missing ones above it, so that they survive a power cut."""
+    new = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in new:
+        sync(path.parent)
+
+
+def rename(source: Path, path: Path) -> None:
+    """Gives a file or folder a new name. After a power cut, `path` is as it was or is all of `source`."""
+    for part in (*source.rglob("*"), source):
+        sync(part)
+    source.replace(path)
+    sync(path.parent)
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Gives a temporary name for a file or folder, which becomes `path` only if the block completes."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     partial = path.with_name(f".partial-{uuid.uuid4().hex[:8]}-{path.name}")
     try:
         yield partial
-        partial.replace(path)
+        rename(partial, path)
     finally:
         remove(partial)
 
@@ -39,7 +69,7 @@ def atomic(path: Path) -> Iterator[Path]:
 @contextmanager
 def locked(folder: Path, wait: bool = True) -> Iterator[None]:
     """Keeps other processes out, and clears away what a killed one left half written. A lock dies with its holder."""
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         try:
@@ -62,16 +92,19 @@ def remove(path: Path) -> None:
 
 
 def append_line(path: Path, value: Any) -> None:
-    """Appends the value as a line of JSON. A full disk leaves the file as it was."""
+    """Appends the value as a line of JSON, and waits for the disk. A full disk leaves the file as it was."""
     line = memoryview(json.dumps(value).encode() + b"\n")
     with path.open("ab", buffering=0) as file:
         end = file.tell()
         try:
             while line:
                 line = line[file.write(line) :]
+            sync(path)
         except BaseException:
             file.truncate(end)
             raise
+    if not end:
+        sync(path.parent)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -116,7 +149,7 @@ def read_json(path: Path, most: int = MOST_BYTES) -> dict[str, Any]:
 
 
 def check_space(folder: Path, size: int, purpose: str, remedy: str) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     free = shutil.disk_usage(folder).free
     if free < size:
         raise UserError(f"{purpose} needs {decimal(size)} in {folder}, which has {decimal(free)}. {remedy}")
