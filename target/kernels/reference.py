@@ -63,6 +63,7 @@ class Kernels(TreeKernels, DeepSeekKernels):
 
     name = "torch"
     tuned = False  # tuned kernels are batch-invariant; torch's are not
+    must_be_tuned = False  # whether the reference kernels were not asked for, so that timing them would mislead
     dtype, device = torch.float32, torch.device("cpu")
     interpreted = False  # whether it runs in an interpreter, so slowly that its times mean nothing
     claims = False  # whether a cache takes its memory at once, as on a GPU, and not as its pages are first written

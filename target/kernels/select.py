@@ -41,7 +41,7 @@ def select_kernels(
         kernels = triton_kernels(device, host, fuses=name != "triton_unfused")
     else:
         kernels = cpu_kernels(name, threads)
-    kernels.exact = exact
+    kernels.exact, kernels.must_be_tuned = exact, name != "torch"
     # A GPU rounds keys and values to bfloat16 for its products anyway.
     kernels.cache = cache if cache != "auto" else "bf16" if device.type == "cuda" else "f16"
     return kernels
