@@ -2,16 +2,19 @@
 
 python llama_worker.py LIBRARY MODEL CONTEXT THREADS
 
-Each line of input is JSON: a position to rewind to, and passes of [tokens, whether every row needs logits]. The answer
-is a line with the seconds of each pass.
+Each line of input is JSON: whether to use flash attention, a position to rewind to, and passes of [tokens, whether
+every row needs logits]. The answer is a line with the seconds of each pass. Each setting has its own cache.
 """
 
 import ctypes
+import functools
 import json
 import sys
 import time
 from ctypes import c_char_p, c_int32, c_void_p
 from typing import Any
+
+UNSET = 0xFFFFFFFF  # the -1 of llama.cpp's enums
 
 
 class Options(ctypes.Structure):
@@ -21,6 +24,13 @@ class Options(ctypes.Structure):
     """
 
     _fields_ = (("words", ctypes.c_uint32 * 256),)
+
+    def set_flash_attention(self, on: bool) -> None:
+        """It is the last of four enums that start unset, after those of RoPE scaling, pooling and attention."""
+        at = next((at for at in range(3, 32) if self.words[at - 3 : at + 1] == [UNSET] * 4), None)
+        if at is None:
+            sys.exit("error: this build's context has no flash_attn_type where it is expected")
+        self.words[at] = on
 
 
 class Batch(ctypes.Structure):
@@ -44,14 +54,18 @@ def main(path: str, model_path: str, length: str, threads: str) -> None:
     call("llama_backend_init", None)
     options = call("llama_model_default_params", Options)
     model = c_void_p(call("llama_model_load_from_file", c_void_p, c_char_p(model_path.encode()), options))
-    options = call("llama_context_default_params", Options)
-    options.words[0] = options.words[1] = int(length)  # the context's length, and the most rows in a call
-    if not (context := c_void_p(model.value and call("llama_init_from_model", c_void_p, model, options))):
-        sys.exit(1)
-    call("llama_set_n_threads", None, context, int(threads), int(threads))
-    memory = c_void_p(call("llama_get_memory", c_void_p, context))
 
-    def run(tokens: list[int], every_row: bool) -> float:
+    @functools.cache
+    def context_with(flash: bool) -> c_void_p:
+        options = call("llama_context_default_params", Options)
+        options.words[0] = options.words[1] = int(length)  # the context's length, and the most rows in a call
+        options.set_flash_attention(flash)
+        if not (context := c_void_p(model.value and call("llama_init_from_model", c_void_p, model, options))):
+            sys.exit(1)
+        call("llama_set_n_threads", None, context, int(threads), int(threads))
+        return context
+
+    def run(context: c_void_p, tokens: list[int], every_row: bool) -> float:
         ids, flags = (c_int32 * len(tokens))(*tokens), (ctypes.c_int8 * len(tokens))(*[1] * len(tokens))
         batch = Batch(len(tokens), ctypes.addressof(ids), logits=ctypes.addressof(flags) if every_row else None)
         began = time.perf_counter()
@@ -61,9 +75,10 @@ def main(path: str, model_path: str, length: str, threads: str) -> None:
         return time.perf_counter() - began
 
     for line in sys.stdin:
-        position, passes = json.loads(line)
+        flash, position, passes = json.loads(line)
+        memory = c_void_p(call("llama_get_memory", c_void_p, context := context_with(flash)))
         call("llama_memory_seq_rm", ctypes.c_bool, memory, 0, position, -1)
-        print(json.dumps([run(*entry) for entry in passes]), flush=True)
+        print(json.dumps([run(context, *entry) for entry in passes]), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,18 @@
 """This engine beside llama.cpp: one file, the same tokens and threads, taking turns."""
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from experiments.llama_cpp import LlamaCpp
+from experiments.llama_cpp import SETTINGS, LlamaCpp, PeerDrafter
 from spec.bench import metrics
+from spec.bench.learning import unseen
 from spec.bench.paired import baseline_of, compare
-from spec.bench.timing import Arm, Trial, no_collection, time_jobs, warm_up
+from spec.bench.timing import Arm, Trial, check_kernels, no_collection, time_jobs, warm_up
 from spec.engine.loop import Loop
 from spec.engine.pages import pages_for
 from spec.prompts.records import Job
@@ -38,13 +38,6 @@ class Timed(NamedTuple):
 Times = dict[str, list[Timed]]  # by measure, one for each trial
 
 
-class PeerDrafter(NamedTuple):
-    """The drafter file and the K for llama.cpp's own speculation."""
-
-    drafter: Path
-    k: int
-
-
 def step_bytes(target: Target) -> int:
     """Returns the bytes of weights that a one-row step reads."""
     architecture, packing = target.architecture, Packing(target.quant, target.weights.repack, target.kernels.exact)
@@ -59,10 +52,14 @@ class Comparison:
 
     def __init__(self, loop: Loop, peer: LlamaCpp, peer_drafter: PeerDrafter | None) -> None:
         self.plain, self.spec, self.peer, self.peer_drafter = Arm(baseline_of(loop)), Arm(loop), peer, peer_drafter
+        self.clear()
+
+    def clear(self) -> None:
         self.ours: Times = defaultdict(list)
-        self.theirs: Times = defaultdict(list)
+        self.theirs: dict[str, Times] = {setting: defaultdict(list) for setting in SETTINGS}
         self.bandwidths: list[float] = []
-        self.accepted = 0  # how many of llama.cpp's drafts were accepted
+        self.accepted: Counter[str] = Counter()  # how many of llama.cpp's drafts were accepted, by setting
+        self.plain.trials, self.spec.trials = [], []
 
     def _our_widths(self, tokens: Sequence[int], start: int) -> list[float]:
         """Times a pass of each width in the idle baseline's first pages, which hold what earlier prompts left."""
@@ -93,50 +90,61 @@ class Comparison:
         if isinstance(kernels := self.plain.loop.target.kernels, CpuKernels):
             self.bandwidths.append(kernels.bandwidth())
 
-    def their_turn(self, job: Job) -> None:
+    def their_turn(self, setting: str, job: Job) -> None:
         """Times llama.cpp on our last trial's tokens. It samples nothing, which is in its favour."""
-        prompt, decoded, block = self._text()
-        prefill, *steps = self.peer.run(0, [(prompt, False), *(([token], False) for token in decoded)])
-        self.theirs["decode"].append(Timed(len(steps), sum(steps)))
-        self.theirs["prefill"].append(Timed(len(prompt), prefill))
+        (prompt, decoded, block), times, run = self._text(), self.theirs[setting], partial(self.peer.run, setting)
+        prefill, *steps = run(0, [(prompt, False), *(([token], False) for token in decoded)])
+        times["decode"].append(Timed(len(steps), sum(steps)))
+        times["prefill"].append(Timed(len(prompt), prefill))
         for width in WIDTHS:
-            self.theirs[f"verify {width}"].append(Timed(width, *self.peer.run(len(prompt), [(block[:width], True)])))
+            times[f"verify {width}"].append(Timed(width, *run(len(prompt), [(block[:width], True)])))
         if self.peer_drafter:
-            text = self.plain.loop.tokenizer.decode(prompt)
-            tokens, seconds, accepted = self.peer.speculate(
-                self.peer_drafter.drafter, text, job.sampling.max_new_tokens, self.peer_drafter.k
-            )
-            self.theirs["speculation"].append(Timed(tokens, seconds))
-            self.accepted += accepted
+            text, sampling = self.plain.loop.tokenizer.decode(prompt), job.sampling
+            room = min(sampling.max_new_tokens, self.plain.loop.context - len(prompt))
+            tokens, seconds, accepted = self.peer.speculate(setting, self.peer_drafter, text, room, sampling.ignore_eos)
+            times["speculation"].append(Timed(tokens, seconds))
+            self.accepted[setting] += accepted
 
     def time_both(self, job: Job) -> dict[str, Any]:
         """Times one job on both engines, and returns the timings without keeping them."""
         turn: Callable[[Job], None]
-        for turn in (self.our_turn, self.their_turn):
+        for turn in (self.our_turn, *(partial(self.their_turn, setting) for setting in SETTINGS)):
             time.sleep(SETTLE_SECONDS)
             with no_collection():
                 turn(job)
         trials = [[trial.stored() for trial in arm.trials] for arm in (self.plain, self.spec)]
         taken = {name: getattr(self, name) for name in ("ours", "theirs", "bandwidths", "accepted")}
-        self.ours, self.theirs, self.bandwidths, self.accepted = defaultdict(list), defaultdict(list), [], 0
-        self.plain.trials, self.spec.trials = [], []
+        self.clear()
         return taken | {"trials": trials}
 
     def add(self, taken: dict[str, Any], job: Job) -> None:
         """Keeps one job's timings."""
-        for times, stored in ((self.ours, taken["ours"]), (self.theirs, taken["theirs"])):
+        theirs = ((self.theirs[setting], taken["theirs"][setting]) for setting in SETTINGS)
+        for times, stored in ((self.ours, taken["ours"]), *theirs):
             for measure, (timed,) in stored.items():
                 times[measure].append(Timed(*timed))
         for arm, trials in zip((self.plain, self.spec), taken["trials"], strict=True):
             arm.trials += [Trial.of(trial, job, arm.loop) for trial in trials]
         self.bandwidths += taken["bandwidths"]
-        self.accepted += taken["accepted"]
+        self.accepted.update(taken["accepted"])
 
 
-def ratio(ours: Sequence[Timed], theirs: Sequence[Timed], prompts: int) -> dict[str, Any]:
-    names = {"spec_tps": "our_tps", "baseline_tps": "peer_tps", "speedup": "ratio"}
-    speeds = metrics.speeds(theirs, ours, prompts)
-    return {names.get(key, key.removeprefix("speedup_")): value for key, value in speeds.items()}
+def speed(times: Sequence[Timed]) -> float:
+    return metrics.share(sum(timed.tokens for timed in times), sum(timed.seconds for timed in times)) or 0
+
+
+def fastest(theirs: dict[str, Times], measure: str) -> str:
+    """Returns llama.cpp's best setting for this measure, over all trials."""
+    return max(theirs, key=lambda setting: speed(theirs[setting][measure]))
+
+
+def ratio(ours: Sequence[Timed], theirs: dict[str, Times], measure: str, prompts: int) -> dict[str, Any]:
+    names, best = {"spec_tps": "our_tps", "baseline_tps": "peer_tps", "speedup": "ratio"}, fastest(theirs, measure)
+    speeds = metrics.speeds(theirs[best][measure], ours, prompts)
+    return {names.get(key, key.removeprefix("speedup_")): value for key, value in speeds.items()} | {
+        "peer_setting": best,
+        "peer_tps_by_setting": {setting: speed(times[measure]) for setting, times in theirs.items()},
+    }
 
 
 def side_by_side(
@@ -147,28 +155,33 @@ def side_by_side(
     peer_drafter: PeerDrafter | None,
     journal: Journal = NO_JOURNAL,
 ) -> dict[str, Any]:
-    with progress("Timing both engines", len(jobs)) as advance:
+    check_kernels(loop.target)
+    with unseen(loop, jobs[:prompts]) as learns, progress("Timing both engines", len(jobs)) as advance:
         comparison = Comparison(loop, peer, peer_drafter)
         costs = warm_up(loop, jobs[0]) if loop.drafter else {}
         comparison.time_both(jobs[0])  # records our steps, and pages llama.cpp's weights in
         timings = []
         for number, job in enumerate(jobs):
-            timings.append(journal.once(f"both {number}", partial(comparison.time_both, job)))
+            timings.append(journal.once(f"turns {number}", partial(comparison.time_both, job)))
             advance()
     for taken, job in zip(timings, jobs, strict=True):
         comparison.add(taken, job)
     ours, theirs = comparison.ours, comparison.theirs
-    ratios = {measure: ratio(ours[measure], times, prompts) for measure, times in theirs.items() if measure in ours}
+    shared = [measure for measure in ours if measure != "speculation" or peer_drafter]
+    ratios = {measure: ratio(ours[measure], theirs, measure, prompts) for measure in shared}
     if loop.drafter:
-        ratios["speculation, against its plain decode"] = ratio(ours["speculation"], theirs["decode"], prompts)
+        ratios["speculation, against its plain decode"] = ratio(ours["speculation"], theirs, "decode", prompts)
     figures: dict[str, Any] = {"kind": "measured", "ratios": ratios, "step_bytes": step_bytes(loop.target)}
-    if comparison.bandwidths and (speed := ratios["decode"]["our_tps"]):
+    figures["drafter_learns"] = learns
+    if comparison.bandwidths and (decoding := ratios["decode"]["our_tps"]):
         bandwidth = float(np.median(comparison.bandwidths))
-        figures |= {"bandwidth": bandwidth, "bandwidth_share": figures["step_bytes"] * speed / bandwidth}
+        figures |= {"bandwidth": bandwidth, "bandwidth_share": figures["step_bytes"] * decoding / bandwidth}
     if peer_drafter:
-        tokens = sum(timed.tokens for timed in theirs["speculation"])
+        best = fastest(theirs, "speculation")
+        tokens = sum(timed.tokens for timed in theirs[best]["speculation"])
         figures |= {
             "peer_k": peer_drafter.k,
-            "peer_accepted_length": metrics.share(tokens, tokens - comparison.accepted),
+            "peer_spec_type": peer_drafter.kind,
+            "peer_accepted_length": metrics.share(tokens, tokens - comparison.accepted[best]),
         }
     return (compare(comparison.plain, comparison.spec, prompts, costs).figures if loop.drafter else {}) | figures

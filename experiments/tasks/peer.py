@@ -5,13 +5,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from experiments.llama_cpp import SPECULATOR, LlamaCpp, find, library_in
-from experiments.peers import WIDTHS, PeerDrafter, side_by_side
+from experiments.llama_cpp import SPECULATOR, LlamaCpp, PeerDrafter, find, library_in
+from experiments.peers import WIDTHS, side_by_side
 from spec.bench import verdict
 from spec.bench.paired import repeated
 from spec.cli.settings import Settings
 from spec.results import folder as results
-from spec.tasks.common import about, say
+from spec.tasks.common import say
 from spec.tasks.resume import resumable
 from target.digests import files_digest
 from target.errors import UserError
@@ -27,41 +27,35 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
         raise UserError(
             "task=peer runs both engines on one file. Set target.path to a .gguf file, and no target.quant."
         )
-    peer_drafter = (
-        None
-        if settings.peer.drafter is None
-        else PeerDrafter(Path(settings.peer.drafter).expanduser(), settings.peer.k)
-    )
+    named = settings.peer.drafter
+    peer_drafter = None if named is None else PeerDrafter.read(Path(named).expanduser(), model, settings.peer.k)
     if peer_drafter and not settings.sampling().greedy:
         raise UserError("peer.drafter is compared on greedy text. Drop it, or set temperature=0.")
     settings.device = "cpu"
     programs = library, *library.parent.glob("libggml*"), *filter(None, [find(build, SPECULATOR)])
     facts = {"the build of llama.cpp has": files_digest(programs)}
-    if peer_drafter and peer_drafter.drafter.is_file():
-        facts["peer.drafter has"] = files_digest([peer_drafter.drafter])
-    with resumable(settings, group, facts=facts, batch_size=1) as start:
+    if peer_drafter:
+        facts["peer.drafter has"] = files_digest([peer_drafter.path])
+    with resumable(settings, group, facts=facts, batch_size=1, room=WIDTHS[-1]) as start:
         engine, jobs = start.engine, start.jobs(settings.thinking)
         longest = max(len(job.prompt_ids) for job in jobs)
-        if longest + WIDTHS[-1] > engine.context:
-            raise UserError(
-                f"task=peer verifies {WIDTHS[-1]} rows after each prompt. Shorten them, or raise `context`."
-            )
         context = min(longest + settings.sampling().max_new_tokens, engine.context) + 2 * WIDTHS[-1]
         with closing(LlamaCpp(build, model, context, engine.target.kernels.threads)) as peer:
             trials = repeated(jobs, settings.repeats)
             figures = side_by_side(engine, peer, trials, len(jobs), peer_drafter, start.journal)
-        summary = results.write_summary(start.out, asdict(settings), about(engine, settings) | figures)
+        summary = results.write_summary(start.out, asdict(settings), start.about(settings) | figures)
     show(summary)
     say(f"Results are in {start.out}")
 
 
 def show(figures: dict[str, Any]) -> None:
-    say(f"{'tokens/s, measured':<40}{'ours':>9}{'llama.cpp':>11}{'ratio':>7}{'95% interval':>14}")
+    say(f"{'tokens/s, measured':<40}{'ours':>9}{'llama.cpp':>11}{'ratio':>7}{'95% interval':>14}  its best")
     ratios = figures["ratios"]
     for measure, row in ratios.items():
         if row["ratio"]:
             interval = verdict.interval(row, "low", "high")
-            say(f"{measure:<40}{row['our_tps']:>9.1f}{row['peer_tps']:>11.1f}{row['ratio']:>7.2f}{interval:>14}")
+            speeds = f"{row['our_tps']:>9.1f}{row['peer_tps']:>11.1f}{row['ratio']:>7.2f}"
+            say(f"{measure:<40}{speeds}{interval:>14}  {row['peer_setting']}")
     if note := verdict.samples_sentence(ratios["decode"], "low", "high"):
         say(f"Which decodes faster is not settled. {note}")
     say("\nVerify cost in one-row steps, from 2 rows on:")
@@ -77,6 +71,7 @@ def show(figures: dict[str, Any]) -> None:
         sentences = verdict.speed_sentence, verdict.acceptance_sentence, verdict.text_sentence
         say("\n".join(sentence(figures) for sentence in sentences))
     if figures.get("peer_accepted_length"):
-        say(f"llama.cpp's accepted length is {figures['peer_accepted_length']:.2f}, with K={figures['peer_k']}.")
+        how = f"{figures['peer_spec_type']} and K={figures['peer_k']}"
+        say(f"llama.cpp's accepted length is {figures['peer_accepted_length']:.2f}, with {how}.")
     for caveat in verdict.caveats(figures):
         say(caveat)
