@@ -23,6 +23,7 @@ GREEDY_BELOW = 1e-5
 MOST_PENALTY = 10_000
 MOST_SCHEMA, MOST_REGEX = 100_000, 10_000  # characters
 RULE_NAMES = "match", "ratio", "block"
+NO_SEED = None, -1  # these ask for a fresh seed, as in llama.cpp and vLLM
 
 
 class Stream(IntEnum):
@@ -34,6 +35,10 @@ class Stream(IntEnum):
     CORRECTION = 3
     PROMPT = 4  # derives each prompt's seed from the run's
     ROUND = 5  # the drafts' noise under a rule that needs it fresh in each round
+
+
+class ExactSeed(int):
+    """A seed that is used as it stands, even one of NO_SEED, as that of a stored run must be."""
 
 
 def fresh_seed() -> int:
@@ -48,7 +53,7 @@ class Sampling:
     temperature: float = 0.0
     top_k: int = 0  # 0 keeps every token
     top_p: float = 1.0
-    seed: int = field(default_factory=fresh_seed)
+    seed: int = field(default_factory=fresh_seed)  # None or -1 draws a fresh one
     stop: Sequence[str] = ()
     stop_ids: Sequence[int] = ()  # beside the checkpoint's own
     ignore_eos: bool = False  # ignores the checkpoint's stop tokens, not `stop` or `stop_ids`
@@ -88,8 +93,6 @@ class Sampling:
             check_range("logit_bias", bias, -MOST_PENALTY, MOST_PENALTY)
         if not all(isinstance(stop, str) for stop in self.stop):
             raise UserError(f"stop={shown(self.stop)} should be text, or a list of texts. Ids go in stop_ids.")
-        if "" in self.stop:
-            raise UserError("stop holds an empty string, which would match at once. Remove it.")
         if self.regex is not None and not (isinstance(self.regex, str) and len(self.regex) <= MOST_REGEX):
             raise UserError(f"regex={shown(self.regex)} should be text of at most {MOST_REGEX:,} characters.")
         if not isinstance(self.cache_salt, str | None) or self.cache_salt == "":
@@ -103,12 +106,14 @@ class Sampling:
         """Returns the fields in their plain and immutable types, so that no step can trip over one."""
         reals = "temperature top_p min_p repetition_penalty frequency_penalty presence_penalty".split()
         found: dict[str, Any] = {name: real(name, getattr(self, name)) for name in reals}
-        found["seed"] = fresh_seed() if self.seed is None else whole("seed", self.seed)
+        if not isinstance(self.seed, ExactSeed):
+            seed = None if self.seed is None else whole("seed", self.seed)
+            found["seed"] = fresh_seed() if seed in NO_SEED else seed
         found["top_k"], unlimited = whole("top_k", self.top_k), self.max_new_tokens == math.inf
         found["max_new_tokens"] = 2**62 if unlimited else whole("max_new_tokens", self.max_new_tokens)
         for name in ("logprobs", "prompt_logprobs"):
             found[name] = None if getattr(self, name) is None else whole(name, getattr(self, name))
-        found["stop"] = several(self.stop)
+        found["stop"] = tuple(stop for stop in several(self.stop) if stop != "")
         found["stop_ids"] = tuple(whole("stop_ids", token) for token in several(self.stop_ids))
         try:
             biases = dict(self.logit_bias or ()).items()
