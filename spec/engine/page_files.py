@@ -14,12 +14,13 @@ from pathlib import Path
 import numpy as np
 
 from target.errors import UserError
-from target.files import atomic, locked
+from target.files import locked
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 FOLDER, SUFFIX = f"prefixes-v{FORMAT_VERSION}", ".page"
+LOCK = f"{FOLDER}.lock"  # an empty folder beside it, whose lock outlives a deletion of the pages
 MAGIC = b"SPECPAGE" + FORMAT_VERSION.to_bytes(8, "little")
 HEADER = len(MAGIC) + hashlib.sha256().digest_size
 MOST_QUEUED = 4  # writes that may wait, before the engine waits for them
@@ -33,32 +34,29 @@ def header_for(name: str, page: np.ndarray) -> bytes:
     return MAGIC + digest.digest()
 
 
-def make_private(parent: Path) -> Path:
-    """Returns the pages' folder. A `parent` that holds other things keeps its permissions."""
-    parent.mkdir(parents=True, exist_ok=True)
+def make_private(folder: Path) -> None:
+    """Makes the pages' folder. A parent that holds other things keeps its permissions."""
+    (parent := folder.parent).mkdir(parents=True, exist_ok=True)
     if all(child.name.startswith("prefixes-v") for child in parent.iterdir()):
         with suppress(PermissionError):  # it may be a volume that someone else owns
             parent.chmod(0o700)
-    (folder := parent / FOLDER).mkdir(0o700, exist_ok=True)
+    folder.mkdir(0o700, exist_ok=True)
     if not stat.S_ISDIR((status := folder.lstat()).st_mode) or status.st_uid != os.geteuid():
         raise UserError(f"{folder} is a link, or another user's. Give server.cache_dir a folder of your own.")
     folder.chmod(0o700)
-    return folder
 
 
 class PageFiles:
     """One thread of its own does every write and removal, in the order asked."""
 
     def __init__(self, parent: Path, limit: int) -> None:
-        self.limit, self.lock, self.retry_at = limit, ExitStack(), 0.0
+        self.folder, self.limit, self.lock, self.retry_at = parent / FOLDER, limit, ExitStack(), 0.0
+        self.claimed: os.stat_result | None = None  # the folder that is locked
+        self.sizes: OrderedDict[str, int] = OrderedDict()  # the first is removed next
         try:
-            self.folder = make_private(parent)
-            self.lock.enter_context(locked(self.folder, wait=False))
-            found = sorted(((file.stat(), file.stem) for file in self.folder.glob(f"*{SUFFIX}")), key=last_used)
+            self._claim()
         except OSError as error:
             raise UserError(f"server.cache_dir={parent} cannot be used: {error.strerror}. Choose another.") from error
-        self.sizes = OrderedDict((name, status.st_size) for status, name in found)  # the first is removed next
-        self.total = sum(self.sizes.values())
         self.writer = ThreadPoolExecutor(1, "prefixes")
         self.queue: deque[Future[None]] = deque()
         self.coming: set[str] = set()  # the pages in that queue
@@ -101,25 +99,50 @@ class PageFiles:
         self.writer.shutdown()
         self.lock.close()
 
+    def _claim(self) -> None:
+        """Locks the folder and lists its pages. After a deletion it goes to the first server that claims it again."""
+        with suppress(FileNotFoundError):
+            if self.claimed and os.path.samestat(self.claimed, self.folder.stat()):
+                return
+        self.lock.close()
+        self.claimed, self.sizes, self.total = None, OrderedDict(), 0
+        make_private(self.folder)
+        (beside := self.folder.with_name(LOCK)).mkdir(0o700, exist_ok=True)
+        with ExitStack() as locks:
+            for folder in (beside, self.folder):
+                locks.enter_context(locked(folder, wait=False))
+            found = sorted(((file.stat(), file.stem) for file in self.folder.glob(f"*{SUFFIX}")), key=last_used)
+            self.claimed, self.lock = self.folder.stat(), locks.pop_all()
+        self.sizes = OrderedDict((name, status.st_size) for status, name in found)
+        self.total = sum(self.sizes.values())
+
     def _write(self, prefix: Sequence[str], pages: Mapping[str, np.ndarray]) -> None:
-        self._touch(prefix)
         try:
-            self.folder.mkdir(0o700, parents=True, exist_ok=True)  # if someone has cleared it away
+            self._claim()
+            self._touch(prefix)
             self._make_room(sum(HEADER + len(page) for page in pages.values()))
             for name, page in pages.items():
-                with atomic(self.path(name)) as partial, open(partial, "wb", opener=open_private) as file:
-                    file.writelines([header_for(name, page), page.data])
-                self.total += HEADER + len(page) - self.sizes.get(name, 0)
-                self.sizes[name] = HEADER + len(page)
+                self._save(name, page)
                 self.retry_at = 0
-        except OSError as error:
+        except (OSError, UserError) as error:
             if not self.retry_at:
-                log.warning("Prefixes cannot be saved in %s for now: %s.", self.folder, error.strerror)
+                log.warning("Prefixes cannot be saved in %s for now: %s", self.folder, error)
             self.retry_at = time.monotonic() + RETRY_SECONDS
         finally:
             self.coming.difference_update(pages)
         if pages:
             self._touch(prefix)
+
+    def _save(self, name: str, page: np.ndarray) -> None:
+        """It does not wait for the disk, which would hold up prefill. A file cut short by a crash fails its hash."""
+        try:
+            with open(self.path(name), "wb", opener=open_private) as file:
+                file.writelines([header_for(name, page), page.data])
+        except OSError:
+            self._remove(name)
+            raise
+        self.total += HEADER + len(page) - self.sizes.get(name, 0)
+        self.sizes[name] = HEADER + len(page)
 
     def _touch(self, prefix: Sequence[str]) -> None:
         """A page is of no use without those before it, so the earlier ones count as used later."""

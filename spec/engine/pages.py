@@ -19,9 +19,13 @@ def pool_size(context: int, scratch: int, requests: int, tokens: int | None, spa
     return requests * each if tokens is None else max(each, min(pages_for(tokens, span), requests * each))
 
 
-def prefix_keys(tokens: Sequence[int], lookahead: int, span: int = 1) -> Iterator[bytes]:
-    """Yields a hash for each full block of pages, of its tokens, all before them, and `lookahead` more."""
-    digest, size = hashlib.blake2b(digest_size=16), PAGE_SIZE * span
+def prefix_keys(tokens: Sequence[int], salt: str | None, lookahead: int, span: int = 1) -> Iterator[bytes]:
+    """Yields a hash for each full block of pages, of the salt, its tokens, all before them, and `lookahead` more.
+
+    Pages are found only by these, in memory and on disk, so texts of different salts never share any.
+    """
+    key = hashlib.sha256(ascii(salt).encode()).digest() if salt else b""
+    digest, size = hashlib.blake2b(digest_size=16, key=key), PAGE_SIZE * span
     for stop in range(size, len(tokens) - lookahead + 1, size):
         digest.update(repr(tokens[stop - size : stop + lookahead]).encode())
         yield digest.digest()
@@ -63,9 +67,9 @@ class Pages:
             pages += range(page, page + self.span)
         return pages[before:]
 
-    def holding(self, tokens: Sequence[int]) -> list[int]:
+    def holding(self, tokens: Sequence[int], salt: str | None) -> list[int]:
         """Returns the pages that already hold the start of these tokens."""
-        keys = takewhile(self.page_of.__contains__, prefix_keys(tokens, self.lookahead, self.span))
+        keys = takewhile(self.page_of.__contains__, prefix_keys(tokens, salt, self.lookahead, self.span))
         return [self.page_of[key] + n for key in keys for n in range(self.span)]
 
     def share(self, pages: list[int]) -> list[int]:
@@ -74,9 +78,12 @@ class Pages:
             self.owners[page] += 1
         return pages
 
-    def publish(self, pages: Sequence[int], committed: Sequence[int], preferred: Container[int] = ()) -> None:
+    def publish(
+        self, pages: Sequence[int], committed: Sequence[int], salt: str | None, preferred: Container[int] = ()
+    ) -> None:
         """Offers the pages that these tokens fill for sharing. A `preferred` block replaces its like."""
-        for page, key in zip(pages[:: self.span], prefix_keys(committed, self.lookahead, self.span), strict=False):
+        keys = prefix_keys(committed, salt, self.lookahead, self.span)
+        for page, key in zip(pages[:: self.span], keys, strict=False):
             if key not in self.page_of or page in preferred:
                 self.key_of.pop(self.page_of.get(key, -1), None)
                 self.page_of[key], self.key_of[page] = page, key

@@ -26,16 +26,16 @@ class SavedPrefixes:
         self.most_pages = files.limit // (HEADER + self.page_bytes)  # so that a text never evicts its own start
         self.batch = max(1, BATCH_BYTES // self.page_bytes)
 
-    def _names(self, tokens: Sequence[int]) -> Iterator[str]:
+    def _names(self, tokens: Sequence[int], salt: str | None) -> Iterator[str]:
         identity = self.identity().encode()
-        return (hashlib.sha256(identity + key).hexdigest()[:32] for key in prefix_keys(tokens, self.lookahead))
+        return (hashlib.sha256(identity + key).hexdigest()[:32] for key in prefix_keys(tokens, salt, self.lookahead))
 
     def takes(self, rows: int) -> bool:
         return rows >= LEAST_TOKENS and not self.files.paused
 
-    def save(self, tokens: Sequence[int], pages: Sequence[int]) -> None:
+    def save(self, tokens: Sequence[int], salt: str | None, pages: Sequence[int]) -> None:
         """Saves the full pages of these tokens that the folder lacks."""
-        names = [*islice(self._names(tokens), self.most_pages)]
+        names = [*islice(self._names(tokens, salt), self.most_pages)]
         new = [number for number, name in enumerate(names) if name not in self.files]
         for first in range(0, len(new) or 1, self.batch):
             some = new[first : first + self.batch]
@@ -44,9 +44,9 @@ class SavedPrefixes:
                 stored.copy_(pool.index_select(0, slots).view(stored.shape))
             self.files.write(names, {names[number]: page for number, page in zip(some, data, strict=True)})
 
-    def restore(self, tokens: Sequence[int], pages: list[int], grow: Callable[[int], None]) -> None:
+    def restore(self, tokens: Sequence[int], salt: str | None, pages: list[int], grow: Callable[[int], None]) -> None:
         """Extends `pages`, which hold a start of these tokens, with those on disk. `grow` takes a count of slots."""
-        names = [*takewhile(self.files.__contains__, islice(self._names(tokens), len(pages), None))]
+        names = [*takewhile(self.files.__contains__, islice(self._names(tokens, salt), len(pages), None))]
         for first in range(0, len(names), self.batch):
             some, held = names[first : first + self.batch], len(pages)
             data = np.empty((len(some), self.page_bytes), np.uint8)

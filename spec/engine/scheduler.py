@@ -54,7 +54,8 @@ class Scheduler:
                 request.pages = []
                 return
             if self.saved:
-                self.saved.restore(self._shareable(request), request.pages, partial(self.grow, request))
+                salt = request.sampling.cache_salt
+                self.saved.restore(self._shareable(request), salt, request.pages, partial(self.grow, request))
             request.consumed = len(request.pages) * PAGE_SIZE
             request.shared = request.shared if request.token_ids else request.consumed
             self.running.append(request)
@@ -63,7 +64,7 @@ class Scheduler:
                 self.tap_buffer.inherit(request)
 
     def _prefix(self, request: Request) -> list[int]:
-        pages = self.pages.holding(self._shareable(request))
+        pages = self.pages.holding(self._shareable(request), request.sampling.cache_salt)
         if not self.recent:
             return pages
         self.forks[request] = len(pages) * PAGE_SIZE
@@ -75,7 +76,8 @@ class Scheduler:
 
     def _awaits_prompt(self, request: Request) -> bool:
         shareable = len(request.prompt_ids) > PAGE_SIZE and not request.unscored
-        return shareable and any(not one.decoding and one.prompt_ids == request.prompt_ids for one in self.running)
+        peers = (one for one in self.running if one.sampling.cache_salt == request.sampling.cache_salt)
+        return shareable and any(not one.decoding and one.prompt_ids == request.prompt_ids for one in peers)
 
     def _wanted(self, request: Request, ahead: int = 0) -> int:
         """Returns the pages that it lacks for its whole prompt, its next round, and `ahead` slots more."""
@@ -108,7 +110,8 @@ class Scheduler:
                     continue
                 budget, scorable, logits = budget - len(tokens), scorable - scored, int(stop == len(request.tokens))
             self.grow(request, start + len(tokens))
-            chunk, logit_row = Chunk(tokens, start, request.pages, scored + logits), logit_row + scored
+            rows = max(scored + logits, 1)  # every chunk's last row is checked, so that pages with a NaN are not shared
+            chunk, logit_row = Chunk(tokens, start, request.pages, rows), logit_row + rows - logits
             tree = parents if (parents := proposal.parents) and parents != [*range(-1, len(parents) - 1)] else None
             entries.append(Entry(request, chunk, proposal, row, slice(logit_row, logit_row + logits), scored, tree))
             row, logit_row = row + len(tokens), logit_row + logits
@@ -122,14 +125,15 @@ class Scheduler:
 
     def publish(self, request: Request, leaving: bool = False) -> None:
         """Offers the request's full pages for prefix sharing, and saves a long text's."""
+        salt = request.sampling.cache_salt
         if self.saved and self.saved.takes(request.consumed):
             if self.tap_buffer:  # a page is saved with the drafter's rows
                 self.tap_buffer.catch_up([request])
-            self.saved.save(request.tokens[: request.consumed + self.pages.lookahead], request.pages)
+            self.saved.save(request.tokens[: request.consumed + self.pages.lookahead], salt, request.pages)
         if self.options.share_prefixes:
             rows = self.tap_buffer.shareable(request) if self.tap_buffer else request.consumed
             committed = request.tokens[: rows + self.pages.lookahead]
-            self.pages.publish(request.pages, committed, self._keep_ends(request, leaving))
+            self.pages.publish(request.pages, committed, salt, self._keep_ends(request, leaving))
 
     def _keep_ends(self, request: Request, leaving: bool) -> list[int]:
         """Keeps the recent rows where a later text may join this one, and returns the blocks that end there.

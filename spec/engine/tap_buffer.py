@@ -69,7 +69,7 @@ class TapBuffer:
             request, (tokens, start, pages, _) = entry.request, entry.chunk
             kept = (outcome.path or [0]) if request.decoding else range(len(tokens))
             # Every row that a drafter observes has a token after it, even the last of a request that fails.
-            added = [0] * (entry.chunk.logits > entry.scored) if outcome.error else outcome.tokens
+            added = [0] * (entry.logit_rows.stop > entry.logit_rows.start) if outcome.error else outcome.tokens
             chunks.append(Chunk([tokens[row] for row in kept], start, pages))
             following += request.tokens[start + 1 : start + 1 + len(kept)] + added
             rows += [entry.row + row for row in kept]

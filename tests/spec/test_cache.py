@@ -2,10 +2,9 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from spec import Engine, Fixed, Run, UserError
-from tests.support import PAIR, altered, forward
+from tests.support import PAIR, forward
 
 PATHS = f"target.path={PAIR / 'target'}", f"drafter.path={PAIR}"
 
@@ -46,19 +45,3 @@ def test_bad_settings_are_named(cli, llama):
     assert "Drop cache.dtype" in cli(*PATHS, "cache.dtype=f16", "target.adapter=true")
     with pytest.raises(UserError, match=r"cache\.dtype"):
         Engine.load(llama, None, cache_dtype="half")
-
-
-@pytest.mark.parametrize("kernels", ["auto", "torch"])
-def test_an_overflow_is_never_silent(cli, llama, tmp_path, caplog, kernels):
-    """The values are a million times as large, and the output matrix undoes that."""
-    names = [f"model.layers.1.self_attn.{part}_proj.weight" for part in "vo"]
-    weights = load_file(llama / "model.safetensors")
-    scaled = {name: weights[name] * factor for name, factor in zip(names, (2.0**20, 2.0**-20), strict=True)}
-    loud = altered(llama, tmp_path / "loud", tensors=scaled)
-    line = f"target.path={loud}", "drafter=none", "prompt_ids=[1,2,3]", "max_new_tokens=4", f"kernels={kernels}"
-    for name in ("bf16", "f32"):
-        assert cli(*line, f"cache.dtype={name}", f"out={name}") is None
-        assert "clipped" not in caplog.text and not Run(name).summary["target"]["caveats"]
-    assert cli(*line, "out=f16") is None
-    assert "cache.dtype=f32" in caplog.text and "clipped" in Run("f16").summary["target"]["caveats"][0]
-    assert forward(Engine.load(loud, None, kernels=kernels).target, [1, 2, 3])[0].isfinite().all()

@@ -1,7 +1,9 @@
 """Prefixes on disk: the same text and drafts after a restart, and nothing used that could be wrong."""
 
 import errno
+import hashlib
 import random
+import shutil
 import signal
 import stat
 from contextlib import contextmanager
@@ -41,9 +43,9 @@ def serving(folder, pair=DSPARK, gib=1.0, **changes):
         yield engine
 
 
-def answer(engine, prompt=PROMPT):
+def answer(engine, prompt=PROMPT, **options):
     """The tokens that came from a cache, and the text with its drafts."""
-    request = engine.generate(prompt, max_new_tokens=12, ignore_eos=True, temperature=0.7, seed=3)
+    request = engine.generate(prompt, max_new_tokens=12, ignore_eos=True, temperature=0.7, seed=3, **options)
     return request.shared, (request.token_ids, [round.draft for round in request.rounds])
 
 
@@ -119,6 +121,54 @@ def test_only_its_owner_can_read_it_and_one_server_uses_it(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(UserError, match="cannot be used"):
         once(tmp_path / "file")
+
+
+def test_saved_pages_are_kept_apart_by_salt(tmp_path):
+    for expected in (0, 96):
+        with serving(tmp_path) as engine:
+            assert [answer(engine, cache_salt=salt)[0] for salt in ("pepper", None, "thyme")] == [expected] * 3
+    assert len(pages(tmp_path)) == 18 and not any(b"pepper" in file.read_bytes() for file in pages(tmp_path))
+
+
+def test_unsalted_pages_keep_the_names_of_version_1(tmp_path):
+    with serving(tmp_path) as engine:
+        answer(engine)
+        identity = engine.scheduler.saved.identity().encode()
+    texts = ["".join(repr(PROMPT[at : at + 16]) for at in range(0, stop, 16)) for stop in range(16, 97, 16)]
+    keys = [hashlib.blake2b(text.encode(), digest_size=16).digest() for text in texts]
+    assert {file.stem for file in pages(tmp_path)} == {hashlib.sha256(identity + key).hexdigest()[:32] for key in keys}
+
+
+def test_deleting_the_pages_lets_no_second_server_in(tmp_path):
+    with serving(tmp_path) as engine:
+        answer(engine)
+        (files := engine.scheduler.saved.files).flush()
+        for prompt in (OTHER, PROMPT[::-1]):
+            shutil.rmtree(tmp_path / FOLDER)
+            with pytest.raises(UserError, match="in use"):
+                once(tmp_path)
+            answer(engine, prompt)
+            files.flush()
+            assert len(pages(tmp_path)) == 6
+
+
+@pytest.mark.parametrize("first_writes", [False, True])
+def test_a_deleted_folder_goes_to_the_first_server_that_claims_it(tmp_path, caplog, first_writes):
+    with serving(folder := tmp_path / "saved") as first:
+        (files := first.scheduler.saved.files).flush()
+        shutil.rmtree(folder)
+        if first_writes:
+            answer(first)
+            files.flush()
+            with pytest.raises(UserError, match="in use"):
+                once(folder)
+        else:
+            with serving(folder) as second:
+                answer(first, OTHER)
+                files.flush()
+                assert not pages(folder) and "in use" in caplog.text
+                answer(second)
+    assert len(pages(folder)) == 6 and not stat.S_IMODE(folder.stat().st_mode) & 0o77
 
 
 def test_a_full_disk_stops_the_saving_and_not_the_server(tmp_path, monkeypatch, caplog):
