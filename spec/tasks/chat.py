@@ -4,9 +4,11 @@ import importlib
 import os
 import signal
 import sys
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
+from functools import cache
 from itertools import chain
 from threading import Event
 from typing import Any
@@ -15,7 +17,7 @@ from spec.api import Engine
 from spec.cli.settings import Settings
 from spec.engine.request import Request
 from spec.engine.round import Round
-from spec.prompts.records import Prompt, job_for
+from spec.prompts.records import Job, Prompt, job_for
 from spec.results import folder as results
 from spec.results.format import GENERATIONS
 from spec.tasks.common import about, decode_figures, load_engine, out_folder, say
@@ -76,23 +78,30 @@ class Conversation:
         self.colours = usual if settings.chat.colour is None else settings.chat.colour
 
     def start(self, asked: dict[str, Any]) -> Request:
-        """Queues the answer. It forgets the oldest turns if the context has no room for them and some answer."""
-        engine, sampling = self.engine, self.sampling.derived(self.turns)
-        room = min(sampling.max_new_tokens, engine.context // 4)
-        for first in range(0, len(self.messages) + 1, 2):
-            kept = self.messages[first:]
-            try:
-                job = job_for(Prompt([*self.system, *kept, asked]), engine, sampling, self.settings.thinking)
-            except TooLong:
-                if not kept:
-                    raise
-                continue
-            if not kept or len(job.prompt_ids) + room <= engine.context:
-                break
-        if first:
-            note(f"The context is full, so the first {first // 2} of the turns are forgotten.")
-        self.messages, self.turns = kept, self.turns + 1
-        return engine.add(job.prompt_ids, job.sampling)
+        """Queues the answer. It forgets the oldest turns if the context has no room for them and some answer.
+
+        Forgetting loses the cache of all that follows, so it frees half of the turns' space at once.
+        """
+        engine, sampling, turns = self.engine, self.sampling.derived(self.turns), len(self.messages) // 2
+
+        @cache
+        def job(forgotten: int) -> Job:
+            messages = [*self.system, *self.messages[2 * forgotten :], asked]
+            return job_for(Prompt(messages), engine, sampling, self.settings.thinking)
+
+        def fits(forgotten: int, most: int) -> bool:
+            with suppress(TooLong):
+                return len(job(forgotten).prompt_ids) <= most
+            return False
+
+        forgotten, most = 0, engine.context - min(sampling.max_new_tokens, engine.context // 4)
+        if turns and not fits(0, most):
+            halfway = (len(job(turns).prompt_ids) + most) // 2
+            forgotten = bisect_left(range(turns), True, key=lambda count: fits(count, halfway))
+            note(f"The context is full, so the first {forgotten} of the turns are forgotten.")
+        request = engine.add(job(forgotten).prompt_ids, job(forgotten).sampling)
+        self.messages, self.turns = self.messages[2 * forgotten :], self.turns + 1
+        return request
 
     def answer(self, text: str) -> Request:
         engine, shown = self.engine, 0

@@ -58,3 +58,10 @@ def test_ctrl_c_stops_the_answer_and_not_the_conversation(chat, monkeypatch):
 def test_a_full_context_forgets_the_oldest_turns(chat):
     turns, _, err = chat(f"One\nTwo\nThree\n{LONG * 9}\nFour\n", "context=128")
     assert len(turns) == 4 and "turns are forgotten" in err and "Error: " in err and "leaves no room" in err
+
+
+def test_a_full_chat_forgets_much_at_once_and_so_keeps_its_cache(chat):
+    turns, _, err = chat("".join(f"{n}\n" for n in range(60)), "context=256", "max_new_tokens=2", "chat.system=Hm.")
+    cached, lengths = [int(count) for count in re.findall(r"(\d+) of \d+ prompt", err)], turns["prompt_ids"].map(len)
+    assert len(cached) == 60 and 0 < err.count("forgotten") <= 8 and sum(cached) > 0.7 * lengths.sum()
+    assert lengths.max() > 220 and lengths[30:].min() > 100
