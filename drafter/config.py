@@ -11,6 +11,7 @@ from target.models.gqa import Heads
 from target.models.rotary import Rotary, rotary_of
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+TRAINING_ONLY = "verifier_lm_head.weight", "verifier_norm.weight"  # the target's, for speculators' loss
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +74,7 @@ class TrainedConfig(ABC):
 
     def spare(self, name: str) -> bool:
         """Returns whether a file may hold this tensor, though `shapes` lacks it."""
-        return name in ("d2t", "t2d")
+        return name in ("d2t", "t2d", *TRAINING_ONLY) or name.endswith("rotary_emb.inv_freq")
 
     def vocabulary_map(self) -> Shapes:
         return {"d2t": (self.draft_vocab,), "t2d": (self.vocab,)} if self.draft_vocab < self.vocab else {}

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from drafter.config import TrainedConfig
-from drafter.trained import TrainedSpec, draft_ids
+from drafter.config import TRAINING_ONLY, TrainedConfig
+from drafter.trained import BY_DRAFT_TOKEN, TrainedSpec, draft_ids
 from target.checkpoint.finite import check_finite
 
+UNREAD = "d2t", "t2d", "inv_freq", *TRAINING_ONLY
 ROTATED = "q_proj.weight", "k_proj.weight", "q_proj.bias", "k_proj.bias", "q_norm.weight", "k_norm.weight"
 
 
@@ -27,7 +28,10 @@ def config_of(spec: TrainedSpec) -> TrainedConfig:
 
 def read_contents(spec: TrainedSpec) -> Contents:
     assert spec.checkpoint
-    config, names = spec.config, [name for name in spec.weights if name not in ("d2t", "t2d", *spec.borrowed)]
+    config, names = (
+        spec.config,
+        [name for name in spec.weights if not name.endswith(UNREAD) and name not in spec.borrowed],
+    )
     check_finite(spec.checkpoint, names)
     tensors = {name: spec.weights[name].read() for name in names}
     if config.heads.interleaved:
@@ -36,5 +40,5 @@ def read_contents(spec: TrainedSpec) -> Contents:
     if config.draft_vocab == config.vocab:
         return Contents(config_of(spec), tensors, torch.arange(config.vocab))
     ids, order = draft_ids(spec.checkpoint, config).sort()
-    tensors |= {name: tensors[name][order] for name in names if name.endswith(("lm_head.weight", "markov_w2.weight"))}
+    tensors |= {name: tensors[name][order] for name in names if name in BY_DRAFT_TOKEN}
     return Contents(config_of(spec), tensors, ids)

@@ -45,12 +45,12 @@ def layer_keys(config: TrainedConfig, windows: list[int | None], target: Archite
 
 def block_keys(config: DSparkConfig) -> dict[str, Any]:
     keys = {"block_size": config.slots, "sample_from_anchor": config.anchor_first, "mask_token_id": config.mask_token}
-    if config.causal and not all(mask.window for mask in config.masks):
-        keys["is_causal"] = True
     keys["sliding_window_non_causal"] = not any(mask.causal for mask in config.masks)
     if config.shortlist:
         sizes = config.conv_taps, config.conv_group, config.selector_rank, config.shortlist
         return keys | dict(zip(DFLASH2_KEYS, sizes, strict=True))
+    if not (config.markov or config.confidence):
+        return keys
     return keys | {
         "markov_rank": config.rank,
         "markov_head_type": config.markov or "vanilla",
@@ -77,11 +77,16 @@ def config_json(config: TrainedConfig, target: Architecture, verifier: dict[str,
         own["target_hidden_size"] = None if config.tap_width == config.hidden else config.tap_width
     else:
         assert isinstance(config, DSparkConfig)
-        kind, name = ("dflash2", "DFlash2DraftModel") if config.shortlist else ("dspark", "DSparkDraftModel")
         layers, own = layer_keys(config, [mask.window for mask in config.masks], target), block_keys(config)
+        family = "DSpark" if "markov_rank" in own else config.name
+        kind, name = family.lower(), f"{family}DraftModel"
+        if not config.mixes_masks:  # vLLM looks for this beside the layers' sizes, in either format
+            layers["is_causal"] = config.causal
         if needs_z_lab(config):
             own |= scales_of(config) | {"target_layer_ids": [tap - 1 for tap in config.taps]}
-            return {"architectures": [f"{config.name}DraftModel"], "dflash_config": own} | common | layers
+            # vLLM reads a DSpark's keys at the top, and by that name. z-lab and SpecForge read the section.
+            top = own | {"architectures": ["Qwen3DSparkModel"]} if family == "DSpark" else {"architectures": [name]}
+            return top | {"dflash_config": own} | common | layers
         own["aux_hidden_state_layer_ids"] = list(config.taps)
     method = {"proposal_type": "greedy", "speculative_tokens": config.block}
     method |= {"verifier_accept_k": 1, "accept_tolerance": 0.0}
@@ -108,17 +113,27 @@ def with_head_rows(drafter: Contents, checkpoint: Checkpoint, target: Architectu
 
 
 def write_folder(
-    folder: Path, drafter: Contents, checkpoint: Checkpoint, target: Architecture, source: str, about: dict[str, Any]
+    folder: Path,
+    drafter: Contents,
+    checkpoint: Checkpoint,
+    target: Architecture,
+    source: str,
+    about: dict[str, Any],
+    located: bool = True,
 ) -> None:
-    """`source` is the target's hub id or path, and `about` goes in the config's `spec` section."""
+    """`source` names the target, and `about` goes in the config's `spec` section.
+
+    If `located`, the config says where a local target is, which speculators' own loader needs.
+    """
     config, tensors, ids = drafter
     tensors = {name: tensor.bfloat16() if tensor.is_floating_point() else tensor for name, tensor in tensors.items()}
     if config.draft_vocab < config.vocab:
         listed = torch.zeros(config.vocab, dtype=torch.bool).index_fill(0, ids, True)
         tensors |= {"d2t": ids - torch.arange(len(ids)), "t2d": listed}
-    packed = isinstance(checkpoint, GgufCheckpoint)
+    packed = located and isinstance(checkpoint, GgufCheckpoint)
     local = folder / VERIFIER if packed else Path(source).expanduser()
-    verifier: dict[str, Any] = {"name_or_path": str(local.resolve()) if packed or local.exists() else source}
+    name = str(local.resolve()) if packed or (located and local.exists()) else source
+    verifier: dict[str, Any] = {"name_or_path": name}
     verifier["architectures"] = checkpoint.config.items("architectures", str, [])
     with atomic(folder) as partial:
         head = {"head": config.own_head} if isinstance(config, DSparkConfig) and config.own_head else {}
@@ -133,15 +148,21 @@ def obstacles(config: TrainedConfig, target: Architecture, portable: bool = True
     """Returns a sentence for each other program that cannot run this drafter."""
     shared = {"a tap of the last layer, which they see after the final norm": target.depth in config.taps}
     vllm = {"a reduced vocabulary with train.portable=false": not portable and config.draft_vocab < config.vocab}
+    speculators = {"z-lab's scales or windows": needs_z_lab(config)}
+    by_pair = "gguf_gain" in config.scaling or "short_factor" in config.scaling
+    scaled = {"RoPE as a GGUF file scales it": config.format == "GGUF" and by_pair}
     gguf = ["EAGLE-3, which task=convert does not write as GGUF"]
     if isinstance(config, DSparkConfig):
         shared["a head of your own"] = bool(config.own_head)
         vllm[f"a {config.markov} Markov head"] = config.markov in ("gated", "rnn")
+        vllm["causal layers beside others in speculators' format"] = config.mixes_masks and not needs_z_lab(config)
+        vllm["scales outside DFlash2"] = bool(scales_of(config)) and not config.shortlist
+        speculators["causal layers with no window"] = any(mask.causal and not mask.window for mask in config.masks)
         gguf = beyond_gguf(config)
     everywhere = [feature for feature, present in shared.items() if present]
     lacking = {
-        "vLLM": everywhere + [feature for feature, present in vllm.items() if present],
-        "speculators": everywhere + (["z-lab's scales or windows"] if needs_z_lab(config) else []),
+        "vLLM": everywhere + [feature for feature, present in (vllm | scaled).items() if present],
+        "speculators": everywhere + [feature for feature, present in (speculators | scaled).items() if present],
         "llama.cpp": [*dict.fromkeys(everywhere + gguf)],
     }
     return {name: f"{name} cannot run {' or '.join(features)}." for name, features in lacking.items() if features}

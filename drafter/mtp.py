@@ -9,6 +9,8 @@ from torch import Tensor
 
 from drafter.base import chosen_block
 from drafter.chain import Carried, TapChainDrafter
+from drafter.config import EMBEDDING
+from drafter.ends import OwnEnds
 from drafter.spec import DrafterSpec
 from target.batch import PAGE_SIZE, Batch
 from target.cache import allocate
@@ -33,13 +35,14 @@ class Mtp(TapChainDrafter):
 
     name = "MTP"
 
-    def __init__(self, target: Target, block: int) -> None:
+    def __init__(self, target: Target, block: int, ends: OwnEnds) -> None:
         self.target, self.kernels, self.glm = target, target.kernels, cast(Glm, target.architecture)
         self.captures, self.vocab = self.kernels.pads, self.glm.vocab
         self.block, self.scratch, self.taps, self.context = block, block - 1, (self.glm.depth,), self.glm.context
         weights = target.weights / "model.layers" / self.glm.depth
         self.layer, self.joint = self.glm.layer(weights, self.glm.depth), weights.matrix("eh_proj")
-        self.embedding, self.frequencies = target.embedding, self.kernels.put(self.glm.rotary.frequencies)
+        self.embedding, self.head = ends.load(target, target.quant)
+        self.frequencies = self.kernels.put(self.glm.rotary.frequencies)
         self.token_norm, self.state_norm, self.norm = (
             Norm(weights / name, self.glm.eps) for name in ("enorm", "hnorm", "shared_head.norm")
         )
@@ -73,7 +76,7 @@ class Mtp(TapChainDrafter):
             step.selection, step.indexes = ops.extend(carried[1], batch.positions), False
         _, state = self.norm.after(self.layer(x, step, self.pools)[1])
         shared = [step.selection] if step.selection is not None and self.glm.mtp_shares_index else []
-        return ops.linear(state, self.target.head), [state, *shared]
+        return ops.linear(state, self.head), [state, *shared]
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,7 @@ class MtpSpec(DrafterSpec):
 
     checkpoint: Checkpoint
     glm: Glm
+    ends: OwnEnds
 
     @classmethod
     def read(cls, checkpoint: Checkpoint, architecture: Architecture, k: int | None) -> "MtpSpec":
@@ -89,18 +93,20 @@ class MtpSpec(DrafterSpec):
             raise UserError(f"drafter=mtp needs GLM's MTP layer, and {checkpoint.path} has none. Use another drafter.")
         glm = cast(Glm, architecture)
         checkpoint.expect(glm.mtp_shapes(), spare=lambda name: True)
-        return cls(checkpoint, glm, label="the target's MTP layer", block=chosen_block(k, USUAL_BLOCK), taps=1)
+        ends = OwnEnds.read(checkpoint, f"model.layers.{glm.depth}", checkpoint, glm)
+        return cls(checkpoint, glm, ends, label="the target's MTP layer", block=chosen_block(k, USUAL_BLOCK), taps=1)
 
     @property
     def borrows_embedding(self) -> bool:
-        return True
+        return EMBEDDING not in self.ends.names
 
     def footprint(self, target: Packing) -> Footprint:
         glm, weights = self.glm, [(name, self.checkpoint.weights[name]) for name in self.glm.mtp_shapes()]
+        weights += self.ends.weights.items()
         layer, newest = weigh(weights, target, glm.pools(glm.depth), 8 * glm.hidden), FLOAT * glm.hidden // PAGE_SIZE
         return replace(layer, cache=layer.cache + newest)
 
     def load(self, target: Target) -> Mtp:
         log.info("Drafter: %s, chained to %d drafts", self.label, self.block)
         check_finite(self.checkpoint, (name for name in self.glm.mtp_shapes() if ".experts." not in name))
-        return Mtp(target, self.block)
+        return Mtp(target, self.block, self.ends)

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from drafter.corrections import Corrections
-from drafter.deepseek_v4.files import DrafterFile, holds_v4_layers
-from drafter.deepseek_v4.load import V4Spec, check_kind
+from drafter.deepseek_v4.files import holds_v4_layers, open_drafter
+from drafter.deepseek_v4.load import V4Spec, check_kind, kind_in
 from drafter.dspark.load import DSparkSpec
 from drafter.dspark.published import PUBLISHED
 from drafter.formats import read_json_config, read_spec
@@ -19,7 +19,8 @@ from drafter.target_view import SIZE_KEYS, TargetSizes
 from drafter.trained import TrainedSpec, check_pair
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Checkpoint, Shapes
-from target.checkpoint.hub import cached, locate, locate_header, short_name
+from target.checkpoint.hub import at_revision, cached, locate, locate_header, short_name
+from target.checkpoint.outline import Outline
 from target.checkpoint.remote import locate_hollow
 from target.checkpoint.shards import read_shards
 from target.errors import UserError
@@ -54,6 +55,8 @@ class DrafterChoice(NamedTuple):
     usual: bool = False  # whether `path` is the preset's DSpark drafter, and so is known to fit
     usual_k: int | None = None  # the preset's K, which holds only for its own drafter
     doubt: str = ""  # why the drafter of a preset with the target's shape was not chosen
+    revision: str | None = None  # the commit of `path` that the preset pins
+    config: Config | None = None  # a small model's, if a preset has it
 
 
 class Pairing(NamedTuple):
@@ -85,13 +88,13 @@ def no_drafter(choice: DrafterChoice, has_mtp: bool) -> UserError:
 def dspark_path(choice: DrafterChoice, checkpoint: Checkpoint, architecture: Architecture) -> str:
     if choice.path is None or choice.kind not in DSPARK_KINDS:
         raise no_drafter(choice, architecture.has_mtp(checkpoint))
-    return choice.path
+    return at_revision(choice.path, choice.revision)
 
 
 def small_model_path(choice: DrafterChoice) -> str:
     if choice.path is None:
         raise UserError("drafter=model needs drafter.path, a small model with the target's vocabulary.")
-    return choice.path
+    return at_revision(choice.path, choice.revision)
 
 
 def lends_layers(target: Config) -> bool:
@@ -123,7 +126,7 @@ def check_ahead(choice: DrafterChoice, target: Config, has_mtp: bool, download: 
 def read_dspark(choice: DrafterChoice, target: Pairing) -> TrainedSpec:
     """Returns the spec of whatever kind the files hold. A published one is downloaded once the plan has room for it."""
     settings, pair = choice.settings, (target.checkpoint, target.architecture)
-    path = dspark_path(choice, *pair)
+    source, path = dspark_path(choice, *pair), str(choice.path)
 
     def as_chosen(spec: TrainedSpec) -> TrainedSpec:
         return replace(spec, quant=choice.quant, borrow=settings.borrow, with_lookup=choice.kind == "mix")
@@ -133,11 +136,11 @@ def read_dspark(choice: DrafterChoice, target: Pairing) -> TrainedSpec:
         return config.shapes() | config.borrowable()
 
     def read(size: int = 0) -> TrainedSpec:
-        checkpoint = target.open(path, shapes_of, size)
+        checkpoint = target.open(source, shapes_of, size)
         spec = read_spec(checkpoint, *pair, settings, target.k or target.most_k)
         return as_chosen(replace(spec, label=label_of(short_name(path), checkpoint)))
 
-    if not choice.usual or path not in PUBLISHED or Path(path).exists() or cached(path):
+    if not choice.usual or path not in PUBLISHED or Path(path).exists() or cached(source):
         return read()
     planned = as_chosen(DSparkSpec.published(path, *pair))
     return replace(planned, fetch=lambda: read(sum(weight.size for weight in planned.weights.values())))
@@ -156,10 +159,13 @@ def read_mtp(choice: DrafterChoice, target: Pairing) -> MtpSpec:
 
 
 def read_small_model(choice: DrafterChoice, target: Pairing) -> SmallModelSpec:
-    path = small_model_path(choice)
-    checkpoint, k = target.open(path, shapes_in), target.k or target.most_k
+    source, k = small_model_path(choice), target.k or target.most_k
+    if target.planned and choice.config and not cached(source):
+        checkpoint: Checkpoint = Outline(choice.config, shapes_in(choice.config))
+    else:
+        checkpoint = target.open(source, shapes_in)
     spec = SmallModelSpec.read(checkpoint, target.architecture, target.tokenizer, k, choice.quant)
-    return replace(spec, label=label_of(short_name(path), checkpoint))
+    return replace(spec, label=label_of(short_name(str(choice.path)), checkpoint))
 
 
 KINDS: dict[str, Callable[[DrafterChoice, Pairing], DrafterSpec]] = {
@@ -182,13 +188,14 @@ def read_v4(choice: DrafterChoice, target: Pairing, v4: DeepSeekV4) -> V4Spec | 
                 return None
             files = target.open(path, shapes_in)
         elif holds_v4_layers(read_shards(file)):
-            file = file if target.planned else locate(path, "drafter.path", target.download)
-            files = DrafterFile(file, read_shards(file))
+            files = open_drafter(file if target.planned else locate(path, "drafter.path", target.download))
         else:
             return None
     if choice.settings.corrects:
         raise UserError("DeepSeek V4's own drafters have no config to correct. Drop those settings.")
     kind, quant = "mtp" if choice.kind == "mtp" else "dspark", choice.settings.quant or target.quant
+    if path and choice.kind == "dspark":  # the default, under which the files tell their kind
+        kind = kind_in(files) or kind
     spec = V4Spec.read(files, target.checkpoint, v4, kind, target.k or target.most_k, quant)
     return replace(spec, with_lookup=choice.kind == "mix")
 

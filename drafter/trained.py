@@ -28,6 +28,8 @@ from target.models.target import Target
 
 log = logging.getLogger(__name__)
 
+BY_DRAFT_TOKEN = HEAD, "markov_head.markov_w2.weight"  # the matrices with a row for each
+
 
 def check_files(checkpoint: Checkpoint, config: TrainedConfig) -> None:
     """Makes every check that needs no target. It reads no tensor but the vocabulary map."""
@@ -37,17 +39,41 @@ def check_files(checkpoint: Checkpoint, config: TrainedConfig) -> None:
         for name, shape in config.borrowable().items()
         if name in checkpoint or config.target_hidden != config.hidden
     }
-    shapes = {name: shape for name, shape in config.shapes().items() if name != "t2d" or config.format != "GGUF"}
+    shapes = config.shapes()
+    if "t2d" not in checkpoint and config.mapping != "t2d":  # only training reads it, so some exports leave it out
+        shapes.pop("t2d", None)
     checkpoint.expect(shapes | own, spare=config.spare)
     if config.draft_vocab < config.vocab:
         ids = draft_ids(checkpoint, config)
-        if config.format != "GGUF" and not torch.equal(ids.sort().values, checkpoint["t2d"].nonzero()[:, 0]):
+        if "t2d" in shapes and not torch.equal(ids.sort().values, checkpoint["t2d"].nonzero()[:, 0]):
             raise UserError(
                 f"{checkpoint.path}: d2t and t2d name different tokens. d2t must hold offsets, not ids. "
                 "task=doctor finds the setting that reads it."
             )
-        if len(ids) != config.draft_vocab or ids.min() < 0 or ids.max() >= config.vocab or len(ids.unique()) < len(ids):
-            raise UserError(f"{checkpoint.path}: d2t must hold distinct target ids in a GGUF file. Convert it again.")
+        check_ids(checkpoint, config, ids)
+    elif "d2t" in checkpoint:
+        reorder(checkpoint, config)
+
+
+def check_ids(checkpoint: Checkpoint, config: TrainedConfig, ids: Tensor) -> None:
+    if len(ids) == config.draft_vocab == len(ids.unique()) and ids.min() >= 0 and ids.max() < config.vocab:
+        return
+    if config.format == "GGUF":
+        raise UserError(f"{checkpoint.path}: d2t must hold distinct target ids in a GGUF file. Convert it again.")
+    raise UserError(
+        f"{checkpoint.path}: d2t, read as {config.mapping}, does not give distinct tokens of the target. "
+        "task=doctor finds the setting that reads it."
+    )
+
+
+def reorder(checkpoint: Checkpoint, config: TrainedConfig) -> None:
+    """Puts a whole vocabulary in the target's order, if its d2t gives another."""
+    d2t, weights = checkpoint["d2t"].flatten(), checkpoint.weights
+    if not d2t.any() or torch.equal(d2t.long(), torch.arange(len(d2t))):  # no change, as offsets or as ids
+        return
+    check_ids(checkpoint, config, ids := d2t.long() if config.mapping == "ids" else target_ids(d2t))
+    weights |= {name: weights[name].gather(ids.argsort().numpy()) for name in BY_DRAFT_TOKEN if name in weights}
+    del weights["d2t"]
 
 
 def target_ids(d2t: Tensor) -> Tensor:

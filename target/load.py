@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from target.checkpoint.config import Config
+from target.checkpoint.copies import is_copy
 from target.checkpoint.gguf import GgufCheckpoint
 from target.checkpoint.hf import Checkpoint, Shapes
 from target.checkpoint.hub import cached, hub_id
@@ -15,7 +16,7 @@ from target.checkpoint.vocabulary import GgufTokenizer
 from target.errors import UserError
 from target.files import read_json
 from target.kernels.reference import Kernels
-from target.models.decoder import EMBEDDING, Architecture
+from target.models.decoder import EMBEDDING, HEAD, Architecture
 from target.models.glm import LATENT_EPS
 from target.models.glm_gguf import Conversion
 from target.models.moe import EXPERT_COUNTS
@@ -85,8 +86,17 @@ def read_architecture(checkpoint: Checkpoint, latent_eps: float = LATENT_EPS, in
         if config.size(key, 0, least=0) > len(checkpoint):
             raise config.error(f"'{key}' exceeds the number of tensors. Take config and weights from one model.")
     architecture = FAMILIES[config.get("model_type", str)].architecture.read(config, latent_eps, indexer)
+    architecture.tied = architecture.tied and tie(checkpoint)
     checkpoint.expect(architecture.shapes(), architecture.spare)
     return architecture
+
+
+def tie(checkpoint: Checkpoint) -> bool:
+    """Returns whether one matrix is both embedding and head. As in transformers, a head that differs is not tied."""
+    weights, embedding, head = checkpoint.weights, f"{EMBEDDING}.weight", f"{HEAD}.weight"
+    if head in weights and embedding not in weights:  # a file may keep the matrix under either name
+        weights[embedding] = weights.pop(head)
+    return head not in weights or is_copy(weights[head], weights[embedding])
 
 
 def conversion_of(source: Checkpoint, name: str, experts: str) -> Conversion:

@@ -16,12 +16,15 @@ from target.checkpoint.hub import locate
 from target.checkpoint.loader import Loader
 from target.files import atomic, cache_folder, check_space, locked, write_json
 from target.kernels.reference import Kernels
+from target.load import read_architecture
 from target.models.decoder import EMBEDDING
 from target.models.llama import Llama
 from target.models.rotary import rope_settings
 from target.progress import progress
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"  # as in conf/target/smollm2.yaml
+COMMIT_FILE = "commit.txt"  # in the stand-in's folder
 FORMAT_VERSION = 1
 NOPE = 32  # the keys' unrotated part, which is zero
 SLICES = 8  # routed slices of the MLP; as many again form the shared expert
@@ -37,16 +40,17 @@ def standin_folder() -> Path:
     if not folder.exists():
         with locked(folder.parent):
             if not folder.exists():  # unless another run built it meanwhile
-                source = Checkpoint(locate(SOURCE, "target.path"))
+                source = Checkpoint(locate(f"{SOURCE}@{REVISION}", "target.path"))
                 check_space(folder.parent, DISK_BYTES, "The stand-in", "Free some space, or set SPEC_CACHE.")
                 with atomic(folder) as partial:
                     build(source, partial)
+                    (partial / COMMIT_FILE).write_text(REVISION)
     return folder
 
 
 def build(source: Checkpoint, folder: Path) -> None:
-    llama = Llama(source.config)
-    source.expect(llama.shapes(), llama.spare)
+    llama = read_architecture(source)
+    assert isinstance(llama, Llama)
     folder.mkdir()
     files: dict[str, str] = {}
 

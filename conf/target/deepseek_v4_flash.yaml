@@ -3,6 +3,7 @@ name: deepseek_v4_flash
 preset:
   label: DeepSeek-V4-Flash-0731
   source: deepseek-ai/DeepSeek-V4-Flash-0731
+  revision: 7872f01b1d1fe23eabc4c98b48bffcef5a386062
   gigabytes: 167
   model_type: deepseek_v4
   shape: [4096, 43, 129280]

@@ -2,10 +2,12 @@ name: glm_5_2
 preset:
   label: GLM-5.2
   source: zai-org/GLM-5.2
+  revision: cf457fa734ab149ffef225f80893eb38c6ff5cdc
   gigabytes: 1507
   model_type: glm_moe_dsa
   shape: [6144, 78, 154880]
   drafter: RedHatAI/GLM-5.2-speculator.dspark
+  drafter_revision: 8bc9ac46fbf507f3ee3ad82304116a1f63e9edb4
   drafter_quant: q8_0
   k: 3
   sizes:

@@ -2,6 +2,7 @@ name: granite_moe
 preset:
   label: Granite-3.1-1B-A400M
   source: ibm-granite/granite-3.1-1b-a400m-instruct
+  revision: 0da7a48b0276d500ce5922fd2b33944091fc6c09
   gigabytes: 2.7
   model_type: granitemoe
   shape: [1024, 24, 49155]

@@ -2,10 +2,12 @@ name: qwen3_8b
 preset:
   label: Qwen3-8B
   source: Qwen/Qwen3-8B
+  revision: b968826d9c46dd6066d109eabc6255188de91218
   gigabytes: 16
   model_type: qwen3
   shape: [4096, 36, 151936]
   drafter: deepseek-ai/dspark_qwen3_8b_block7
+  drafter_revision: 03326e5043815da1f81b109078b2889737c26017
   sizes:
     hidden_size: 4096
     num_hidden_layers: 36

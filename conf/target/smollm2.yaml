@@ -2,6 +2,7 @@ name: smollm2
 preset:
   label: SmolLM2-135M
   source: HuggingFaceTB/SmolLM2-135M-Instruct
+  revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
   model_type: llama
   shape: [576, 30, 49152]
   quant: q8_0

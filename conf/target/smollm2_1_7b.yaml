@@ -2,6 +2,7 @@ name: smollm2_1_7b
 preset:
   label: SmolLM2-1.7B
   source: HuggingFaceTB/SmolLM2-1.7B-Instruct
+  revision: 31b70e2e869a7173562077fd711b654946d38674
   gigabytes: 3.4
   model_type: llama
   shape: [2048, 24, 49152]

@@ -15,7 +15,6 @@ from target.checkpoint.loader import Loader
 from target.kernels.matrix import Matrix
 from target.models.deepseek_v4 import DeepSeekV4
 from target.models.layers import Norm
-from target.models.target import Target
 
 
 class UnnormedChain(Chain):
@@ -34,13 +33,13 @@ class V4DSpark(DSpark):
 
     branches = False
 
-    def __init__(self, config: DSparkConfig, v4: DeepSeekV4, weights: Loader, target: Target) -> None:
+    def __init__(self, config: DSparkConfig, v4: DeepSeekV4, weights: Loader, embedding: Matrix, head: Matrix) -> None:
         self.config, self.kernels, self.name, self.ids = config, weights.kernels, config.name, None
         self.block, self.taps, self.scratch = config.block, config.taps, config.slots
         self.captures, self.context, self.confident = self.kernels.pads, config.context, True
-        self.embedding, self.stages, first = target.embedding, Stages(v4, weights, config.depth), weights / "mtp.0"
+        self.embedding, self.stages, first = embedding, Stages(v4, weights, config.depth), weights / "mtp.0"
         self.fc, self.context_norm = first.matrix("main_proj"), Norm(first / "main_norm", v4.eps)
-        self.chain = UnnormedChain(config, weights / "mtp" / (config.depth - 1), target.head, self.stages.norm)
+        self.chain = UnnormedChain(config, weights / "mtp" / (config.depth - 1), head, self.stages.norm)
 
     def allocate_cache(self, pages: int) -> None:
         self.stages.allocate(pages, self.recent)

@@ -9,11 +9,17 @@ from target.checkpoint.deepseek_v4 import MIXES, NAMES, refuse_v4_1
 from target.checkpoint.gguf import named
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.narrow import narrow
-from target.checkpoint.shards import Header
+from target.checkpoint.shards import Header, read_shards
 from target.checkpoint.weight import Weight
+from target.load import open_checkpoint
 
 # llama.cpp's tensors outside the layers, which belong to the first stage or the last.
-FIRST = {"fc.weight": "main_proj.weight", "enc.output_norm.weight": "main_norm.weight"}
+FIRST = {
+    "fc.weight": "main_proj.weight",
+    "enc.output_norm.weight": "main_norm.weight",
+    "token_embd.weight": "nextn.embed_tokens.weight",
+    "output.weight": "nextn.shared_head_head.weight",
+}
 LAST = {
     "output_norm.weight": "norm.weight",
     "conf_proj.weight": "confidence_head.proj.weight",
@@ -31,8 +37,15 @@ def holds_v4_layers(header: Header) -> bool:
     return any(name.endswith(".hc_attn_fn.weight") for name in header.weights)
 
 
+def open_drafter(path: Path) -> Checkpoint:
+    """Opens a drafter's files of any kind. Only V4's GGUF files need a reader of their own."""
+    if path.is_file() and holds_v4_layers(header := read_shards(path)):
+        return DrafterFile(path, header)
+    return open_checkpoint(path)
+
+
 def by_stage(stored: dict[str, Weight]) -> dict[str, Weight]:
-    """Returns the tensors as `blk.STAGE.*`. Copies of the target's embedding and head are left out."""
+    """Returns the tensors as `blk.STAGE.*`."""
     layers = {name: found for name in stored if (found := re.fullmatch(r"(?:blk|mtp)\.(\d+)\.(.+)", name))}
     numbers = sorted({int(found[1]) for found in layers.values()})
     staged = {f"blk.0.{ours}": stored[name] for name, ours in FIRST.items() if name in stored}

@@ -4,9 +4,11 @@ import logging
 from dataclasses import dataclass, replace
 
 from drafter.base import LONGEST_BLOCK, Drafter, chosen_block
+from drafter.config import EMBEDDING
 from drafter.deepseek_v4.dspark import V4DSpark
 from drafter.deepseek_v4.mtp import V4Mtp
 from drafter.dspark.config import AttentionMask, DSparkConfig
+from drafter.ends import OwnEnds
 from drafter.lookup import Mix
 from drafter.mtp import USUAL_BLOCK
 from drafter.spec import DrafterSpec
@@ -15,6 +17,7 @@ from target.checkpoint.config import Config
 from target.checkpoint.finite import check_finite
 from target.checkpoint.hf import Checkpoint, Shapes
 from target.checkpoint.loader import Loader
+from target.checkpoint.names import MTP_ENDS
 from target.errors import UserError
 from target.footprint import FLOAT, Footprint, weigh
 from target.kernels.matrix import Packing
@@ -100,13 +103,14 @@ def dspark_config(files: Checkpoint, v4: DeepSeekV4) -> DSparkConfig:
 
 @dataclass(frozen=True)
 class V4Spec(DrafterSpec):
-    """The headers of a V4 drafter, which uses the target's embedding and head."""
+    """The headers of a V4 drafter, which is made of the target's kind of layers."""
 
     files: Checkpoint
     v4: DeepSeekV4
     shapes: Shapes
     config: DSparkConfig | None  # None for MTP
     quant: str
+    ends: OwnEnds
     with_lookup: bool = False
 
     @classmethod
@@ -121,7 +125,8 @@ class V4Spec(DrafterSpec):
         check_release(files, target, v4, kind)
         config = dspark_config(files, v4) if kind == "dspark" else None
         shapes = v4.dspark_shapes(config.depth, len(config.taps), config.rank) if config else v4.mtp_shapes()
-        files.expect(shapes, spare=lambda name: not name.startswith("mtp."))
+        ends = tuple(part for parts in MTP_ENDS for part in parts)
+        files.expect(shapes, spare=lambda name: not name.startswith("mtp.") or name.removeprefix("mtp.0.") in ends)
         block, taps = (config.block, len(config.taps)) if config else (chosen_block(k, USUAL_BLOCK), v4.streams)
         label = (
             files.label if files is not target else "the target's own DSpark" if config else "the target's MTP layer"
@@ -132,6 +137,7 @@ class V4Spec(DrafterSpec):
             shapes,
             config,
             quant,
+            OwnEnds.read(files, "mtp.0", target, v4),
             label=label,
             block=block,
             taps=taps,
@@ -141,10 +147,11 @@ class V4Spec(DrafterSpec):
 
     @property
     def borrows_embedding(self) -> bool:
-        return True
+        return EMBEDDING not in self.ends.names
 
     def footprint(self, target: Packing) -> Footprint:
         v4, weights = self.v4, [(name, self.files.weights[name]) for name in self.shapes]
+        weights += self.ends.weights.items()
         pools = v4.pools(v4.depth) * (self.config.depth if self.config else 1)
         newest = 0 if self.config else FLOAT * v4.streams * v4.hidden // (PAGE_SIZE * v4.block_pages)
         return replace(
@@ -155,7 +162,8 @@ class V4Spec(DrafterSpec):
         log.info("Drafter: %s, for %d drafts", self.label, self.block)
         check_finite(self.files, (name for name in self.shapes if ".experts." not in name))
         weights = Loader(self.files.weights, target.kernels, self.quant, target.weights.repack)
+        ends = self.ends.load(target, self.quant)
         if not self.config:
-            return V4Mtp(self.v4, weights, target, self.block)
-        drafter = V4DSpark(self.config, self.v4, weights, target)
+            return V4Mtp(self.v4, weights, *ends, self.block)
+        drafter = V4DSpark(self.config, self.v4, weights, *ends)
         return Mix(drafter) if self.with_lookup else drafter

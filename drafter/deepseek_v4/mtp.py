@@ -8,9 +8,9 @@ from drafter.chain import Carried, TapChainDrafter
 from drafter.deepseek_v4.stages import Stages
 from target.batch import Batch
 from target.checkpoint.loader import Loader
+from target.kernels.matrix import Matrix
 from target.models.deepseek_v4 import DeepSeekV4
 from target.models.layers import Norm
-from target.models.target import Target
 
 
 class V4Mtp(TapChainDrafter):
@@ -18,8 +18,8 @@ class V4Mtp(TapChainDrafter):
 
     name, branches = "MTP", False
 
-    def __init__(self, v4: DeepSeekV4, weights: Loader, target: Target, block: int) -> None:
-        self.kernels, self.embedding, self.head, own = weights.kernels, target.embedding, target.head, weights / "mtp.0"
+    def __init__(self, v4: DeepSeekV4, weights: Loader, embedding: Matrix, head: Matrix, block: int) -> None:
+        self.kernels, self.embedding, self.head, own = weights.kernels, embedding, head, weights / "mtp.0"
         self.captures, self.vocab, self.context = self.kernels.pads, v4.vocab, v4.context
         self.block, self.scratch, self.taps = block, block - 1, range(v4.depth + 1, v4.last_tap + 1)
         self.stages, self.token_proj, self.state_proj = (

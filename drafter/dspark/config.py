@@ -64,6 +64,11 @@ class DSparkConfig(TrainedConfig):
         return all(mask.causal for mask in self.masks)
 
     @property
+    def mixes_masks(self) -> bool:
+        """Whether some layers are causal and some are not."""
+        return len({mask.causal for mask in self.masks}) > 1
+
+    @property
     def first_slot(self) -> int:
         """The slot that predicts the first draft."""
         return 0 if self.anchor_first else 1

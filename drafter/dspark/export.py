@@ -36,7 +36,7 @@ def beyond_gguf(config: DSparkConfig) -> list[str]:
         "anchor-first slots with no Markov head": config.anchor_first and not config.markov,
         "attention biases": heads.biased,
         "rotary pairs that are neighbours": heads.interleaved,
-        "causal layers beside others that are not": len({mask.causal for mask in config.masks}) > 1,
+        "causal layers beside others that are not": config.mixes_masks,
         "a window that hides later slots": any(mask.symmetric and not mask.causal for mask in sliding),
         "a head of your own": bool(config.own_head),
     }

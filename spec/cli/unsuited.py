@@ -24,7 +24,7 @@ def check_suited(settings: Settings, resolved: ResolvedOptions) -> None:
 
 
 def check_target(settings: Settings, resolved: ResolvedOptions) -> None:
-    target, architecture, template = settings.target, resolved.architecture, resolved.tokenizer.source
+    target, architecture = settings.target, resolved.architecture
     if settings.kind.trains and architecture.streams > 1:
         raise UserError(f"{resolved.label} has several residual streams, and no drafter can be trained for it.")
     if settings.task == "doctor" and architecture.streams > 1:
@@ -45,9 +45,9 @@ def check_target(settings: Settings, resolved: ResolvedOptions) -> None:
             raise refusal(f"target.{name}", "transformers runs this model as its config says")
     if target.repack is not None and not architecture.native:
         warn(["target.repack"], "transformers holds the weights")
-    if settings.thinking is not None and not settings.prompt_ids and "enable_thinking" not in template:
-        if settings.thinking != ("<think>" in template):
-            raise refusal("thinking", "this model's chat template has no `enable_thinking`")
+    if settings.thinking is not None and not settings.prompt_ids and not (traits := resolved.tokenizer.traits()).switch:
+        if settings.thinking != traits.thinks:
+            raise refusal("thinking", "this model's chat template has no switch for it")
         warn(["thinking"], "the chat template has no such switch")
 
 

@@ -10,6 +10,8 @@ from omegaconf import OmegaConf
 
 from drafter.dspark.load import path_of
 from drafter.registry import DSPARK_KINDS, DrafterChoice, DrafterSettings
+from target.checkpoint.config import Config
+from target.checkpoint.hub import at_revision
 from target.errors import UserError, check_choice
 from target.kernels.matrix import CACHE_BYTES, QUANTS, Packing
 from target.models.glm import LATENT_EPS
@@ -23,19 +25,25 @@ class Preset:
 
     label: str = ""
     source: str = ""  # a hub id or folder, or `standin`
+    revision: str | None = None  # the commit of that hub id
     gigabytes: float = 0
     model_type: str = ""
     shape: list[int] = field(default_factory=list)  # hidden size, layers and vocabulary, to recognise its files by
     quant: str = "none"
     drafter: str | None = None  # a hub id or folder, or `shipped`
+    drafter_revision: str | None = None
     drafter_quant: str | None = None  # that drafter's quantization, if it differs from the target's
-    small_model: str | None = None  # a hub id or folder for drafter=model
+    small_model: str | None = None  # a hub id or folder for drafter=model, pinned by its own preset
     without_dspark: str | None = None  # what drafts when `drafter` names none: `model` or `ngram`
     k: int | None = None  # a good K with that drafter
     sizes: dict[str, int] = field(default_factory=dict)  # from its config.json, for a forecast with no download
     traits: dict[str, int] = field(default_factory=dict)  # more of it, which tells it from other models of its shape
     other_names: str = ""  # a pattern for the names of other models whose config may be the same
     rest: dict[str, Any] = field(default_factory=dict)  # the rest of it that a plan needs, which files may differ in
+
+    @property
+    def pinned(self) -> str:
+        return at_revision(self.source, self.revision)
 
     @property
     def config(self) -> dict[str, Any]:
@@ -76,6 +84,10 @@ class Machine:
 
 def conf_folder() -> Path:
     return Path(str(resources.files("conf")))
+
+
+def preset_file(name: str) -> Path:
+    return conf_folder() / "target" / f"{name}.yaml"
 
 
 def presets() -> dict[str, Preset]:
@@ -124,14 +136,18 @@ def choose_packing(target: TargetSettings, cache: str) -> Packing:
 def choose_drafter(target: TargetSettings, drafter: DrafterSettings, preset: Preset) -> DrafterChoice:
     """Fills in the kind, path, type and K of the preset's usual drafter, where the settings name no other."""
     kind, path, quant, k = drafter.name, drafter.path, "none", None
+    revision, config = None, None
     if path is None:
         quant = usual_quant(target)
         if kind == "dspark" and preset.without_dspark:
             kind = preset.without_dspark
         if kind == "model" and preset.small_model:
             path, quant = preset.small_model, "q8_0"
+            for name, small in presets().items():
+                if small.source == path:
+                    revision, config = small.revision, Config(small.config, preset_file(name))
         elif kind in DSPARK_KINDS:
             path = preset.drafter and path_of(preset.drafter)
-            quant, k = preset.drafter_quant or quant, preset.k
-    quant = drafter.quant or ("none" if target.dtype == "float32" else quant)
-    return DrafterChoice(drafter, kind, path, checked_quant("drafter.quant", quant, target), path == preset.drafter, k)
+            quant, k, revision = preset.drafter_quant or quant, preset.k, preset.drafter_revision
+    quant = checked_quant("drafter.quant", drafter.quant or ("none" if target.dtype == "float32" else quant), target)
+    return DrafterChoice(drafter, kind, path, quant, path == preset.drafter, k, revision=revision, config=config)

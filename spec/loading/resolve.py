@@ -18,7 +18,7 @@ from spec.loading.options import (
     checked_quant,
     choose_drafter,
     choose_packing,
-    conf_folder,
+    preset_file,
     presets,
 )
 from spec.loading.plugins import PluginSpec, own_drafter, with_own_head
@@ -27,8 +27,8 @@ from spec.policy.base import Policy
 from target.checkpoint.config import Config
 from target.checkpoint.deepseek_v4 import refuse_v4_1
 from target.checkpoint.gguf import GgufCheckpoint
-from target.checkpoint.hf import Checkpoint, Shapes, check_quantization
-from target.checkpoint.hub import Check, cached, hub_id, locate, locate_tokenizer, short_name
+from target.checkpoint.hf import Checkpoint, Shapes, check_quantization, refuse_mlx
+from target.checkpoint.hub import Check, at_revision, cached, hub_id, locate, locate_tokenizer, short_name
 from target.checkpoint.outline import Outline
 from target.errors import Unsupported, UserError, check_choice, check_least
 from target.files import read_bytes
@@ -147,7 +147,7 @@ def choice_for(target: TargetSettings, drafter: DrafterSettings, match: Match) -
     choice, alike = choose_drafter(target, drafter, match.preset), match.alike
     if not match.difference:
         return choice
-    path = alike.drafter and path_of(alike.drafter)
+    path = alike.drafter and at_revision(path_of(alike.drafter), alike.drafter_revision)
     return choice._replace(
         doubt=f"It has {alike.label}'s shape, but {match.difference}. That model's is drafter.path={path}\n"
     )
@@ -165,7 +165,7 @@ def open_target(settings: TargetSettings, download: bool, check: Check | None = 
             raise UserError(
                 f"{error}\nThis is the stand-in: delete {folder}, and the next run builds it again."
             ) from error
-    return open_checkpoint(locate(preset.source, "target.path", download, int(preset.gigabytes * 1e9), check))
+    return open_checkpoint(locate(preset.pinned, "target.path", download, int(preset.gigabytes * 1e9), check))
 
 
 def outline_target(settings: TargetSettings, check: Check) -> Checkpoint:
@@ -178,15 +178,16 @@ def outline_target(settings: TargetSettings, check: Check) -> Checkpoint:
     preset = settings.preset
     if settings.path is None and preset.source == "standin":
         return open_target(settings, download=False)
-    if settings.path is None and preset.sizes and hub_id(preset.source) and not cached(preset.source):
-        config = Config(preset.config, conf_folder() / "target" / f"{settings.name}.yaml")
+    if settings.path is None and preset.sizes and hub_id(preset.source) and not cached(preset.pinned):
+        config = Config(preset.config, preset_file(settings.name))
         return Outline(config, shapes_of(config))
-    return open_unfetched(preset.source if settings.path is None else settings.path, "target.path", shapes_of)
+    return open_unfetched(preset.pinned if settings.path is None else settings.path, "target.path", shapes_of)
 
 
 def try_native(settings: TargetSettings, config: Config, read: Callable[[], Architecture]) -> Architecture | str:
     """Returns what `read` gives where the family and its features allow, and otherwise why transformers runs it."""
     family = family_of(config)
+    refuse_mlx(config)
     if not settings.adapter:
         refuse_v4_1(config)
     if settings.adapter or (settings.adapter is None and not family and "model_type" in config):

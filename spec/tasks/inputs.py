@@ -13,17 +13,18 @@ from os.path import expanduser, isdir, isfile
 from pathlib import Path
 from typing import Any
 
+from drafter.deepseek_v4.files import open_drafter
 from drafter.dspark.load import path_of
 from spec.cli.settings import Settings
 from spec.loading.options import choose_drafter
 from spec.loading.resolve import preset_of
 from spec.prompts.records import Prompt
 from target.checkpoint.hf import Checkpoint
-from target.checkpoint.hub import locate
+from target.checkpoint.hub import at_revision, commit_of, locate
 from target.digests import checkpoint_digest, digest_of, files_digest
-from target.load import open_checkpoint
 from target.models.decoder import Architecture
 from target.sampling import Sampling
+from target.standin import COMMIT_FILE
 from target.tokenizer import Tokenizer
 
 Facts = dict[str, str]
@@ -70,7 +71,7 @@ def model_inputs(settings: Settings, checkpoint: Checkpoint, architecture: Archi
     facts = {"the target's files have": checkpoint_digest(checkpoint, portable=trains)}
     with quiet(logging.WARNING):
         if path := drafter_path(settings, checkpoint, architecture):
-            drafter = open_checkpoint(locate(path, "drafter.path", settings.download))
+            drafter = open_drafter(locate(path, "drafter.path", settings.download))
             facts[DRAFTER_FILES] = checkpoint_digest(drafter, portable=trains)
     for setting, name in settings.classes.items():
         facts[f"the code of {setting} has"] = files_digest(code_of(name))
@@ -92,7 +93,18 @@ def drafter_path(settings: Settings, checkpoint: Checkpoint, architecture: Archi
         return path_of(settings.train.start) if settings.train.start else None
     if settings.drafter._target_ or settings.drafter.name == "none":
         return None
-    return choose_drafter(settings.target, settings.drafter, preset_of(settings.target, checkpoint, architecture)).path
+    choice = choose_drafter(settings.target, settings.drafter, preset_of(settings.target, checkpoint, architecture))
+    return choice.path and at_revision(choice.path, choice.revision)
+
+
+def commits_of(settings: Settings, checkpoint: Checkpoint, architecture: Architecture) -> dict[str, str | None]:
+    """Returns the hub's commits that the models came from. The stand-in has its source's, and a local model None."""
+    with quiet(logging.WARNING):
+        path = drafter_path(settings, checkpoint, architecture)
+        drafter = commit_of(locate(path, "drafter.path", settings.download)) if path else None
+    noted = checkpoint.path / COMMIT_FILE
+    standin = "standin" in checkpoint.config and noted.exists()
+    return {"target": noted.read_text() if standin else commit_of(checkpoint.path), "drafter": drafter}
 
 
 def given(record: Any, but: str = "") -> dict[str, Any]:

@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from target.checkpoint import deepseek_v4
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Checkpoint
@@ -40,6 +42,7 @@ YARN = {  # under `rope.scaling.`
 }
 SIGMOID = 2  # the value of `expert_gating_func` for a sigmoid router
 GLM_5_2_CONTEXT = 1 << 20
+GLM_4_7_FLASH = (47, 154880), (48, 154880)  # layers and vocabulary
 PORT_FILLER = re.compile(r"output_hc_|blk\.\d+\.(hc_|attn_sinks|ffn_gate_tid2eid)")
 
 
@@ -61,6 +64,8 @@ class GgufCheckpoint(Checkpoint):
             keys = replace(keys, values={"rope.scaling.type": "yarn"} | keys.values)  # which ds4 takes for granted
         self.config = Config(common(keys, stored, self.metadata) | translate(keys, stored), path)
         self.weights = named(with_scales(stored, self.metadata), self.names)
+        if "kv_lora_rank" in self.config:
+            self.weights |= named(optional_tensors(stored), self.names)
 
     @property
     def label(self) -> str:
@@ -89,6 +94,17 @@ def named(stored: dict[str, Weight], names: Names) -> dict[str, Weight]:
         else:
             weights[names.from_gguf(name)] = weight
     return weights
+
+
+def optional_tensors(stored: dict[str, Weight]) -> dict[str, Weight]:
+    """Returns what llama.cpp uses where a file of GLM or DeepSeek V3 has no router's bias, or no MTP's final norm."""
+    found = {}
+    for name, weight in stored.items():
+        if name.endswith(".ffn_gate_inp.weight"):
+            found[name.replace("ffn_gate_inp.weight", "exp_probs_b.bias")] = Weight.of(torch.zeros(weight.shape[0]))
+        elif name.endswith(".nextn.eh_proj.weight") and "output_norm.weight" in stored:
+            found[name.replace("eh_proj", "shared_head_norm")] = stored["output_norm.weight"]
+    return {name: weight for name, weight in found.items() if name not in stored}
 
 
 def rope_of(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
@@ -165,6 +181,8 @@ def mixture(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
 
 
 def qwen3_moe(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
+    if "feed_forward_length" not in keys:  # no layer is dense, so llama.cpp does without it
+        keys = replace(keys, values=keys.values | {"feed_forward_length": keys.size("expert_feed_forward_length")})
     width = keys.size("expert_feed_forward_length", keys.size("feed_forward_length") // keys.size("expert_used_count"))
     return mixture(keys, stored) | {"model_type": "qwen3_moe", "moe_intermediate_size": width}
 
@@ -225,12 +243,24 @@ def glm(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
     return any_glm(keys) | sharing | layers | {"index_share_for_mtp_iteration": newer}
 
 
+def check_router(keys: Config, depth: int, stored: dict[str, Weight]) -> None:
+    """As in llama.cpp, a file that names no router has a softmax, unless it has the sizes of GLM-4.7-Flash."""
+    vocab = table.shape[0] if (table := stored.get("token_embd.weight")) else 0
+    if not keys.size("expert_gating_func", 0, least=0) and (depth, vocab) not in GLM_4_7_FLASH:
+        raise keys.error(
+            f"it has no '{keys.prefix}expert_gating_func', so its router is a softmax, as in DeepSeek V2. "
+            "Only a sigmoid is supported. Use the model's safetensors, which transformers runs."
+        )
+    keys.require("expert_gating_func", 0, SIGMOID)
+
+
 def deepseek_v3(keys: Config, stored: dict[str, Weight], indexed: bool = False) -> dict[str, Any]:
     """Older files have the key and value matrices joined, and other keys for their sizes."""
-    Config({"expert_gating_func": 0} | keys.values, keys.path, keys.prefix).require("expert_gating_func", SIGMOID)
     joined = "attention.key_length_mla" not in keys
     older = {f"attention.{part}_length_mla": keys.values.get(f"attention.{part}_length") for part in ("key", "value")}
     layers = latent_layers(replace(keys, values=older | keys.values))
+    check_router(keys, layers["num_hidden_layers"], stored)
+    keys.require("attention.temperature_scale", 0)  # which scales the queries late in a text
     for name in [name for name in stored if name.endswith("attn_kv_b.weight") and not joined]:
         del stored[name]
     weight = 10 * keys.get("rope.scaling.yarn_log_multiplier", float, 0.0)

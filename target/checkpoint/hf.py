@@ -27,6 +27,7 @@ KINDS = {name: name.lower() for name in "F64 F32 F16 BF16 I64 I32 BOOL".split()}
 OPAQUE = dict.fromkeys("U8 I8 F8_E5M2".split(), "i8") | {"F8_E8M0": "e8m0"}
 OPAQUE |= {"I16": "i16", "U16": "i16", "U32": "i32", "U64": "i64"}
 IDS = "i32", "i64"
+OTHER_FILES = "Use the model's BF16, FP8 or GGUF files."
 SCALES = "_scale_inv"  # despite the name, FP8 values are multiplied by these
 
 
@@ -65,7 +66,28 @@ def some(items: list[str]) -> str:
     return ", ".join(items[:4]) + (f" and {len(items) - 4} more" if len(items) > 4 else "")
 
 
+def weight_map(index: Path) -> dict[str, str]:
+    """Returns the file of each tensor, or nothing if there is no index."""
+    listed = Config(read_json(index), index).get("weight_map", dict) if index.exists() else {}
+    return {name: str(file) for name, file in listed.items()}
+
+
+def weight_files(index: Path, has_whole: bool) -> list[str]:
+    """Returns the files that hold a folder's weights. As in transformers, a whole file overrules a stale index."""
+    files = sorted(set(weight_map(index).values()))
+    return files if WEIGHTS in files or (files and not has_whole) else [WEIGHTS]
+
+
+def refuse_mlx(config: Config) -> None:
+    for section in map(config.values.get, ("quantization", "quantization_config")):
+        if isinstance(section, dict) and {"bits", "group_size"} <= section.keys() and "quant_method" not in section:
+            raise config.error(
+                f"its weights are in MLX's {section['bits']}-bit quantization, which only MLX reads. {OTHER_FILES}"
+            )
+
+
 def check_quantization(config: Config) -> None:
+    refuse_mlx(config)
     config.section("quantization_config").require("quant_method", "fp8")
 
 
@@ -112,13 +134,12 @@ class Checkpoint(Mapping[str, Tensor]):
     def __init__(self, folder: Path) -> None:
         self.path = folder
         self.config = Config(read_json(folder / "config.json"), folder / "config.json")
-        kinds = KINDS | OPAQUE if "quantization_config" in self.config else KINDS
-        files = [WEIGHTS]
-        if (folder / INDEX).exists() and not (folder / WEIGHTS).exists():
-            files = sorted(
-                set(map(str, Config(read_json(folder / INDEX), folder / INDEX).get("weight_map", dict).values()))
-            )
-        self.weights = {name: weight for file in files for name, weight in read_header(folder / file, kinds).items()}
+        kinds = KINDS | OPAQUE if "quantization_config" in self.config or "quantization" in self.config else KINDS
+        files, places = weight_files(folder / INDEX, (folder / WEIGHTS).exists()), weight_map(folder / INDEX)
+        self.weights: dict[str, Weight] = {}
+        for file in files:  # of two tensors with one name, the index says which counts
+            found = read_header(folder / file, kinds)
+            self.weights |= {name: w for name, w in found.items() if name not in self or places.get(name, file) == file}
         if v4 := has_v4_tensors(self.config):
             self.released = any(".attn." in name for name in self.weights)
             self.weights = {from_release(name): weight for name, weight in self.weights.items()}
@@ -179,4 +200,6 @@ class Checkpoint(Mapping[str, Tensor]):
             if names
         ]:
             remedy = "Take the config and the weights from the same revision of the model."
+            if problems["not floats"] and "quantization_config" in self.config:
+                remedy = f"Its 'quantization_config' packs them in a form that is not read here. {OTHER_FILES}"
             raise UserError("\n".join([f"The tensors in {self.path} do not match its config.", *lines, remedy]))

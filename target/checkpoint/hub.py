@@ -2,7 +2,7 @@
 
 import glob
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -12,8 +12,16 @@ from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, LocalEntr
 from huggingface_hub.hf_api import RepoFile
 
 from target.checkpoint.config import Config
-from target.checkpoint.hf import INDEX, WEIGHTS, some
-from target.checkpoint.hub_ids import PICKLES, SMALL_FILES, HubId, gigabytes, pickled
+from target.checkpoint.hf import INDEX, WEIGHTS, some, weight_files
+from target.checkpoint.hub_ids import (
+    MASK_EMBEDDING,
+    PICKLES,
+    TEMPLATE_FILES,
+    TOKENIZER_FILES,
+    HubId,
+    gigabytes,
+    pickled,
+)
 from target.checkpoint.shards import shard_names
 from target.errors import UserError
 from target.files import check_space, read_json
@@ -21,7 +29,6 @@ from target.files import check_space, read_json
 log = logging.getLogger(__name__)
 
 FREE_BYTES = 2_000_000_000  # anything larger needs download=true
-TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json"
 
 Check = Callable[[Config], object]
 
@@ -45,11 +52,9 @@ def locate(path: str, setting: str, download: bool | None = None, size: int = 0,
                 raise
     elif setting == "target.path" and found.is_dir():
         try:
-            fetch_tokenizer(id, setting, found)
+            fetch_tokenizer(id._replace(revision=commit_of(found)), setting, found)
         except UserError as error:
-            log.warning(
-                "The cached %s has no tokenizer, and the hub gave none (%s).", id, type(error.__cause__).__name__
-            )
+            log.warning("The cached %s lacks files of its tokenizer. %s", id, error)
     log.info("%s is at commit %s.", id, commit_of(found))
     return found
 
@@ -72,9 +77,9 @@ def locate_tokenizer(path: str, setting: str, download: bool) -> Path:
     """Finds a folder with a model's tokenizer files, and fetches no weights unless they share a GGUF file with it."""
     if (id := hub_id(path)) and not id.names_gguf and not cached_gguf(id, setting):
         with reaching(id, setting):
-            files = [fetch_file(id, name) for name in ("tokenizer_config.json", "chat_template.jinja")]
-        if found := next(filter(None, files), None):
-            return found.parent
+            found = fetch_matching(id, TEMPLATE_FILES)
+        if any(any(found.glob(pattern)) for pattern in TEMPLATE_FILES):
+            return found
     return locate(path, setting, download)
 
 
@@ -82,6 +87,12 @@ def hub_id(path: str) -> HubId | None:
     """Returns what a path names on the hub, unless it is on disk, or lies deep in a folder that is."""
     local, id = Path(path).expanduser(), HubId.parse(path)
     return None if not id or local.exists() or (id.inner and Path(local.parts[0]).exists()) else id
+
+
+def at_revision(path: str, revision: str | None) -> str:
+    """Returns a hub id at this revision, unless it names its own. Any other path stays as it is."""
+    id = hub_id(path) if revision else None
+    return str(id._replace(revision=revision)) if id and not id.revision else path
 
 
 def short_name(path: str) -> str:
@@ -112,8 +123,10 @@ def gguf_in(folder: Path, setting: str) -> Path:
     return folder / models[0] if models else folder
 
 
-def commit_of(path: Path) -> str:
-    return next(part.name for part in (path, *path.parents) if part.parent.name == "snapshots")
+def commit_of(path: Path) -> str | None:
+    """Returns the commit of a file or folder in the hub's cache, and None for any other."""
+    snapshots = (part for part in (path, *path.parents) if part.parent.match("models--*/snapshots"))
+    return next((part.name for part in snapshots), None)
 
 
 def in_cache(id: HubId, name: str) -> Path | None:
@@ -129,9 +142,8 @@ def cached(path: str, setting: str = "drafter.path") -> Path | None:
         return cached_gguf(id, setting, exact=True)
     if not (config := in_cache(id, id.file("config.json"))):
         return None
-    index = config.with_name(INDEX)
-    files = Config(read_json(index), index).get("weight_map", dict).values() if index.exists() else [WEIGHTS]
-    return config.parent if all((config.parent / str(file)).exists() for file in files) else None
+    files = weight_files(config.with_name(INDEX), config.with_name(WEIGHTS).exists())
+    return config.parent if all((config.parent / file).exists() for file in files) else None
 
 
 def cached_gguf(id: HubId, setting: str, exact: bool = False) -> Path | None:
@@ -159,12 +171,21 @@ def fetch_file(id: HubId, name: str) -> Path | None:
         return None
 
 
+def fetch_matching(id: HubId, names: list[str], offline: bool = False) -> Path:
+    """Fetches the files of the id's folder that fit these patterns, and returns that folder."""
+    patterns = id.patterns(names)
+    snapshot = hub.snapshot_download(id.repo, revision=id.revision, allow_patterns=patterns, local_files_only=offline)
+    return Path(snapshot, id.inner)
+
+
 def fetch_tokenizer(id: HubId, setting: str, folder: Path) -> None:
-    """Completes a download that has only weights, as other programs leave them, from the same commit."""
-    if not all((folder / name).exists() for name in TOKENIZER_FILES):
-        with reaching(id, setting):
-            for name in ("generation_config.json", "chat_template.jinja", *TOKENIZER_FILES):
-                fetch_file(id._replace(revision=commit_of(folder)), name)
+    """Completes a download that has only some of the tokenizer's files, as other programs leave them."""
+    if (folder / "tokenizer.json").exists() and (folder / "tokenizer_config.json").exists():
+        with suppress(LocalEntryNotFoundError):  # which the client raises if its listing of the commit names more
+            fetch_matching(id, TOKENIZER_FILES, offline=True)
+            return
+    with reaching(id, setting):
+        fetch_matching(id, TOKENIZER_FILES)
 
 
 def list_files(id: HubId) -> dict[str, int]:
@@ -176,22 +197,35 @@ def fetch(id: HubId, setting: str, download: bool | None, size: int, check: Chec
     check_size(id, setting, download, size)
     with reaching(id, setting):
         sizes = list_files(id)
-        weights = [] if id.names_gguf else id.matching(sizes, ["model*.safetensors"])
-        config = fetch_file(id, "config.json") if weights else None
+        folder = not id.names_gguf and id.file("config.json") in sizes and {*map(id.file, (INDEX, WEIGHTS))} & {*sizes}
+        config = fetch_file(id, "config.json") if folder else None
     if config and check:
         check(Config(read_json(config), config))
-    others, weights = (id.matching(sizes, SMALL_FILES), weights) if config else ([], id.choose_gguf(sizes, setting))
+    weights = listed_weights(id, setting, sizes) if config else id.choose_gguf(sizes, setting)
     if total := sum(sizes.get(name, 0) for name in weights if not in_cache(id, name)):
         check_size(id, setting, download, total)
         check_space(Path(constants.HF_HUB_CACHE), total, str(id), "Free some space, or set HF_HUB_CACHE.")
         log.info("Downloading %s (%s)", id, gigabytes(total))
     with reaching(id, setting):
-        # The weights come last, so that `cached` never takes a half-finished download for a whole one.
-        for names in filter(None, [others, others + weights]):
-            folder = hub.snapshot_download(id.repo, revision=id.revision, allow_patterns=[*map(glob.escape, names)])
-    if not (found := Path(folder, id.inner if config else weights[0])).exists():
+        if config:  # the weights come last, so that `cached` never takes a half-finished download for a whole one
+            fetch_matching(id, [*TOKENIZER_FILES, MASK_EMBEDDING])
+        root = Path(hub.snapshot_download(id.repo, revision=id.revision, allow_patterns=[*map(glob.escape, weights)]))
+    if not all((root / name).exists() for name in weights if name in sizes):
         raise Unreachable(f"The hub stopped answering while {id} was downloading. Run again, and it goes on.")
-    return found
+    return root / (id.inner if config else weights[0])
+
+
+def listed_weights(id: HubId, setting: str, sizes: Mapping[str, int]) -> list[str]:
+    """Returns the repository's files that loading will open."""
+    with reaching(id, setting):
+        index = fetch_file(id, INDEX) if id.file(INDEX) in sizes else None
+    names = [*map(id.file, weight_files(index, id.file(WEIGHTS) in sizes) if index else [WEIGHTS])]
+    if absent := [name for name in names if name not in sizes]:
+        raise UserError(
+            f"{setting}={id}: its {INDEX} names {some(absent)}, which the repository lacks. "
+            "Use another upload, or another revision."
+        )
+    return names
 
 
 def check_size(id: HubId, setting: str, download: bool | None, size: int) -> None:

@@ -1,21 +1,22 @@
 """The ways to name a model on the hub, and which of a repository's files each one means."""
 
+import glob
 import re
 from collections.abc import Iterable, Mapping
-from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 from typing import NamedTuple
 from urllib.parse import unquote
 
 from huggingface_hub import constants
 
-from target.checkpoint.hf import INDEX
 from target.checkpoint.shards import SHARD, shard_names
 from target.errors import UserError
 
 PICKLES = "pytorch_model*.bin"
 MASK_EMBEDDING = "mask_embedding.pt"  # fetched only so that a drafter that has one can be warned about
-SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "chat_template.jinja", INDEX, MASK_EMBEDDING]
+TEMPLATE_FILES = ["tokenizer_config.json", "chat_template.jinja", "additional_chat_templates/*.jinja"]
+TOKENIZER_FILES = ["config.json", "generation_config.json", "tokenizer.json", "special_tokens_map.json"]
+TOKENIZER_FILES += TEMPLATE_FILES
 REPO, REVISION = r"(\w[\w.-]*/\w[\w.-]*)(?<!\.gguf)", r"(refs/pr/\d+|\w[\w.-]*)"
 ENDING = r"((?:/\w[^/:]*)*)/?(?::(\w[\w.-]*))?"  # a path in the repository, and llama.cpp's tag
 PLAIN = re.compile(rf"{REPO}(?:@{REVISION})?{ENDING}")
@@ -60,10 +61,9 @@ class HubId(NamedTuple):
     def file(self, name: str) -> str:
         return f"{self.inner}/{name}" if self.inner else name
 
-    def matching(self, files: Iterable[str], patterns: list[str]) -> list[str]:
-        """Returns the files that lie directly in this folder, and fit any of the patterns."""
-        folder, paths = PurePosixPath(self.inner), map(PurePosixPath, files)
-        return [str(p) for p in paths if p.parent == folder and any(fnmatchcase(p.name, each) for each in patterns)]
+    def patterns(self, names: Iterable[str]) -> list[str]:
+        """Returns the patterns for these files of its folder, as the hub's client takes them."""
+        return [glob.escape(self.file("")) + name for name in names]
 
     def ggufs(self, files: Iterable[str], drafter: bool) -> list[str]:
         """Returns the first shard of each GGUF model that this could mean."""

@@ -73,6 +73,11 @@ MTP = {
     "nextn.hnorm": "hnorm",
     "nextn.shared_head_norm": "shared_head.norm",
 }
+# An MTP layer's own embedding and head, in safetensors and in GGUF. Each keeps its name, as fingerprints hold those.
+MTP_ENDS = (
+    ("embed_tokens.weight", "nextn.embed_tokens.weight"),
+    ("shared_head.head.weight", "nextn.shared_head_head.weight"),
+)
 PORT = {
     "attn_kv": "self_attn.kv_a_proj_with_mqa",
     "attn_output_a": "self_attn.v_b_proj",

@@ -23,6 +23,8 @@ SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.IGNORECASE)
 STRING, ARRAY = gguf.GGUFValueType.STRING, gguf.GGUFValueType.ARRAY
 SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 KINDS = {int(number): kind for kind, number in GGML.items() if kind in DTYPES or kind in QUANTIZED}
+# llama.cpp's other types. The last two are newer than the `gguf` package.
+UNREAD = {int(n): kind.upper() for kind, n in GGML.items() if n not in KINDS} | {42: "Q2_0", 43: "F8_E4M3"}
 
 
 class CutShort(UserError):
@@ -97,10 +99,11 @@ def read_file(path: Path, whole: bool = True) -> Header:
     source, weights = File(path), {}
     for name, shape, number, offset in entries:
         if number not in KINDS:
-            known = next((f" ({kind.upper()})" for kind in GGML if GGML[kind] == number), "")
+            cause = ", which is unknown here, and may be a fork's or a newer llama.cpp's"
+            if number in UNREAD:
+                cause = f" ({UNREAD[number]}), which is not supported as a weight"
             raise UserError(
-                f"{path}: {name} has type {number}{known}, which is unknown as a weight. "
-                "Use a file in one of llama.cpp's own types."
+                f"{path}: {name} has type {number}{cause}. Use another quantization of the model, such as Q4_K_M."
             )
         if not shape or not all(shape) or shape[-1] % block_of(KINDS[number])[0]:
             raise UserError(f"{path}: the shape of {name} does not fit its type. The file is damaged; fetch it again.")

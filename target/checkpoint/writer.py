@@ -23,7 +23,7 @@ from target.checkpoint.quantize import quantize
 from target.checkpoint.weight import Weight
 from target.digests import weights_digest
 from target.errors import UserError
-from target.files import PARTIAL, check_space, read_json, write_json
+from target.files import PARTIAL, check_space, read_json, rename, write_json
 from target.progress import progress
 
 FORMAT_VERSION = 1  # of the journal
@@ -101,12 +101,11 @@ def write_gguf(path: Path, header: bytes, entries: Sequence[Entry], origin: str,
                     file.truncate(offsets[number + 1])
                     os.fsync(file.fileno())
             write_at(file.fileno(), header, 0)
-            os.fsync(file.fileno())
         except OSError as error:
             raise UserError(f"Cannot write {partial}: {error.strerror}. The same command resumes it.") from error
         finally:
             pool.shutdown(cancel_futures=True)
-        partial.rename(path)
+        rename(partial, path)
     journal.unlink()
 
 

@@ -15,7 +15,13 @@ def check_adaptable(config: Config) -> None:
         raise config.error(
             f"'model_type' is {kind!r}, which runs only through transformers. Install it: pip install 'spec[adapter]'."
         ) from error
-    if kind not in import_module("transformers.models.auto.modeling_auto").MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    known = import_module("transformers.models.auto.modeling_auto")
+    if kind not in known.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and kind in known.CONFIG_MAPPING_NAMES:
+        raise config.error(
+            f"{kind!r} is not supported: the engine lacks this family, and transformers has no text-only causal model "
+            "for it. Use a model that docs/checkpoints.md lists."
+        )
+    if kind not in known.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         raise config.error(
             f"transformers cannot load this {kind!r} as a causal model, and a checkpoint's own code is never run. "
             "Use a model that the installed transformers knows."

@@ -74,12 +74,18 @@ class Foreign(PreNorm):
         self.vocab, self.hidden = ends[HEAD].shape
         self.context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or NO_WINDOW
         self.tied, self.floats = False, 0
+        kind = checkpoint.config.get("model_type", str)
+        try:
+            model(torch.arange(1, PROBE + 1)[None], use_cache=False)
+        except Exception as error:  # transformers raises every type
+            raise checkpoint.config.error(f"transformers cannot run this {kind!r}: {last_line(error)}") from error
         try:
             self.depth, self.layers = self._probe()
         except Exception as error:  # a model that wants another kind of cache fails in its own way
             raise checkpoint.config.error(
-                f"the cache of a {model.config.model_type!r} model cannot rewind, as it is not just keys and values "
-                f"({last_line(error)}). Speculation needs a model with attention in every layer."
+                f"the cache of a {kind!r} model cannot rewind, as it has recurrent or other state besides keys and "
+                "values. This engine keeps only those, so hybrid and recurrent models are not supported, even with "
+                "drafter=none. Use a model with attention in every layer."
             ) from error
 
     def _probe(self) -> tuple[int, list[Pools]]:
@@ -104,7 +110,8 @@ class Foreign(PreNorm):
         return out.logits[0].float(), [state[0].float() for state in out.hidden_states], rows
 
     def pools(self, layer: int) -> Pools:
-        return self.layers[layer]
+        """The last layers may have none, as in Gemma 4, where they read an earlier layer's."""
+        return self.layers[layer] if layer < len(self.layers) else []
 
     def caveats(self) -> list[str]:
         return [NOTE]

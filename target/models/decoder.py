@@ -108,6 +108,7 @@ class Architecture(ABC):
     block_pages = 1  # how many pages a request takes at a time, which then lie together
     lends_layers = False  # whether its usual drafters are made of its own layers, as in drafter/deepseek_v4
     tree_obstacle: str | None = None  # why it cannot verify a tree
+    context_note: str | None = None  # why its context is shorter than the model's, and how to go on
 
     def __init__(self, config: Config) -> None:
         config.require("hidden_act", "silu")

@@ -36,13 +36,18 @@ class DeepSeekV32(Glm):
 
 
 class DeepSeekV3(DeepSeekV32):
-    """V3, V3.1 and R1."""
+    """V3, V3.1 and R1. A config that keeps an `index_topk` is of a later model, relabelled to run with no indexer."""
 
     def implied(self, config: Config) -> dict[str, Any]:
-        return {"index_n_heads": 1, "index_head_dim": config.size("qk_rope_head_dim"), "index_topk": 1}
+        top_k = config.size("index_topk", 1)
+        return {"index_n_heads": 1, "index_head_dim": config.size("qk_rope_head_dim"), "index_topk": top_k}
+
+    @property
+    def lacks_indexer(self) -> bool:
+        return self.latent.index_top_k > 1
 
     def runs_indexer(self, layer: int) -> bool:
         return False
 
     def caveats(self) -> list[str]:
-        return []
+        return super().caveats() if self.lacks_indexer else []

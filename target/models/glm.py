@@ -61,7 +61,13 @@ class Glm(PreNorm):
         self.indexed = indexed_layers(config, self.depth)
         if not self.indexed[0]:
             raise config.error("layer 0 shares an indexer, but none lies below it. Correct 'indexer_types'.")
-        self.indexer = indexer and self.latent.kv_b != "absorbed"  # the ds4 port's files have none
+        self.indexer = indexer and not self.lacks_indexer
+        if indexer and not self.indexer and self.context > self.latent.index_top_k:
+            self.context = self.latent.index_top_k  # up to which an indexer would select every position
+            self.context_note = (
+                f"The file lacks the model's indexer, so its context ends at {self.context:,} tokens. "
+                "target.indexer=false goes on with dense attention, which is not the true model."
+            )
         self.scores_positions = self.runs_indexer(0)
         self.floats = self.latent.floats + self.experts.floats + 3 * self.width
         if "mlp_layer_types" in config:
@@ -72,6 +78,11 @@ class Glm(PreNorm):
     @classmethod
     def read(cls, config: Config, latent_eps: float, indexer: bool) -> "Glm":
         return cls(config, latent_eps, indexer)
+
+    @property
+    def lacks_indexer(self) -> bool:
+        """Whether the model has an indexer that its file has lost, as the ds4 port's have."""
+        return self.latent.kv_b == "absorbed"
 
     def split_heads(self, ranks: int) -> dict[str, int]:
         heads = self.latent.heads
@@ -89,8 +100,8 @@ class Glm(PreNorm):
         return layer >= self.depth or self.sparse[layer]
 
     def caveats(self) -> list[str]:
-        if self.indexer:
-            return []
+        if self.indexer or self.context <= self.latent.index_top_k:
+            return [self.context_note] if self.context_note else []
         return [
             f"Attention is dense, with no indexer. Up to {self.latent.index_top_k:,} tokens of prompt and answer that "
             "is the true model. Past them it sees positions that the model would leave out, so the text may differ "

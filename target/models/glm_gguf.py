@@ -7,16 +7,17 @@ from typing import Any
 
 import gguf
 
+from target.checkpoint.copies import is_copy
 from target.checkpoint.gguf import GLM_SIZES, SIGMOID, SIZES
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.kinds import block_of
-from target.checkpoint.names import NAMES
+from target.checkpoint.names import MTP_ENDS, NAMES
 from target.checkpoint.vocabulary import as_metadata
 from target.checkpoint.weight import File, Weight
 from target.checkpoint.writer import Entry, header_of, write_gguf
 from target.errors import check_choice
 from target.footprint import UNROUNDED
-from target.models.decoder import Architecture
+from target.models.decoder import Architecture, stored_ends
 from target.models.glm import Glm
 from target.models.mla import split_kv_b
 from target.models.rotary import rope_settings
@@ -90,6 +91,10 @@ class Conversion:
         stacks: dict[str, list[str]] = {}
         for name in glm.shapes() | (glm.mtp_shapes() if self.mtp else {}):
             stacks.setdefault(NAMES[LAYOUT].to_gguf(name), []).append(name)
+        for (part, stored), end in zip(MTP_ENDS, stored_ends(self.source, glm), strict=True):
+            name = f"model.layers.{glm.depth}.{part}"
+            if self.mtp and name in weights and not is_copy(weights[name], end):
+                stacks[f"blk.{glm.depth}.{stored}"] = [name]
         # Older builds of llama.cpp want an indexer on every layer, so a layer without one gets a copy from below.
         for part in latent.indexer_shapes():
             below: list[str] = []

@@ -62,7 +62,8 @@ def test_golden_dense_cases(cli, tmp_path, weights):
 
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
 def test_the_ports_layout_is_the_dense_model(tmp_path, caplog, kernels):
-    engine = Engine.load(path := tiny_as_port(tmp_path / "port.gguf"), None, kernels=kernels, cache_dtype="f32")
+    path = tiny_as_port(tmp_path / "port.gguf")
+    engine = Engine.load(path, None, kernels=kernels, cache_dtype="f32", indexer=False)
     check_golden(engine, golden("bf16", "dense"))
     assert "no indexer. Up to 32 tokens" in caplog.text
     assert engine.tokenizer.stop_ids == {307, 311, 313}
