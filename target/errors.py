@@ -32,10 +32,16 @@ class NotFinite(UserError):
     """The target has computed NaN or infinity, so whatever it sampled would mean nothing."""
 
     @classmethod
-    def after(cls, tokens: int) -> "NotFinite":
+    def after(cls, tokens: int, cache: str, what: str = "logits") -> "NotFinite":
+        found = f"The target's {what} are not finite (NaN or infinity) after {tokens} tokens."
+        if cache == "f32":
+            return cls(
+                f"{found} Its weights are damaged, or a value overflowed. Fetch the checkpoint again, or try "
+                "target.dtype=float32."
+            )
         return cls(
-            f"The target's logits are not finite (NaN or infinity) after {tokens} tokens. Its weights are damaged, "
-            "or a value overflowed. Fetch the checkpoint again, or try target.dtype=float32."
+            f"{found} A key or value may be too large for the 16-bit KV cache: use cache.dtype=f32, or "
+            "target.dtype=float32. If that fails too, its weights are damaged. Fetch the checkpoint again."
         )
 
 

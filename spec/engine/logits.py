@@ -44,11 +44,12 @@ def decide(
     unchanged, changed, launched = {}, False, {}
     on_host = {request for request in guided if masks_on_host(request, logits)}
     for entry in plan.entries:
-        if entry.chunk.logits and (entry.scored or entry.sampling.logprobs is not None):
+        sampling = entry.logit_rows.stop > entry.logit_rows.start
+        if entry.scored or (sampling and entry.sampling.logprobs is not None):
             unchanged[entry.request] = (
                 logits[entry.logit_rows.start - entry.scored : entry.logit_rows.stop].cpu().numpy().copy()
             )
-        if entry.chunk.logits > entry.scored:
+        if sampling:
             changed |= adjust(logits, entry, None if entry.request in on_host else guided.get(entry.request), ops)
         if entry.proposal.tokens and not entry.tree and (tensor := launch_rule(entry, logits, ops)) is not None:
             launched[entry.request] = tensor
@@ -67,7 +68,7 @@ def decide(
             tokens = [tokens[row] for row in path]
         elif entry.proposal.tokens:
             tokens = kept_tokens(entry, [max(token, 0) for token in tokens], tested.get(request), logits.shape[1])
-        outcome = as_far_as_sound(entry, tokens, path, checks, samples[rows], guided.get(request))
+        outcome = as_far_as_sound(entry, tokens, path, checks, samples[rows], guided.get(request), ops.cache)
         outcomes.append(
             scored(entry, outcome, unchanged[request]) if request in unchanged and not outcome.error else outcome
         )
@@ -109,15 +110,23 @@ def resample_forbidden(samples: list[int], logits: Tensor, plan: StepPlan, entry
 
 
 def as_far_as_sound(
-    entry: Entry, tokens: list[int], path: list[int], checks: list[int], samples: list[int], rows: Rows | None
+    entry: Entry,
+    tokens: list[int],
+    path: list[int],
+    checks: list[int],
+    samples: list[int],
+    rows: Rows | None,
+    cache: str,
 ) -> Outcome:
     """Ends the tokens before a row that is not finite, or where the grammar is stuck.
 
-    A request fails only when that row is its anchor's, so a wrong draft cannot fail it.
+    A request fails only when that row is its anchor's, so a wrong draft cannot fail it. A chunk that does not end its
+    prompt has a row just for this check, which comes before its pages are shared.
     """
     first, request = entry.logit_rows.start, entry.request
-    if -1 in checks[first - entry.scored : first + min(len(tokens), 1)]:
-        return Outcome([], error=NotFinite.after(entry.chunk.start + len(entry.chunk.tokens) - len(entry.draft)))
+    if -1 in checks[entry.logit_rows.stop - entry.chunk.logits : first + min(len(tokens), 1)]:
+        read = entry.chunk.start + len(entry.chunk.tokens) - len(entry.draft)
+        return Outcome([], error=NotFinite.after(read, cache))
     if -1 in (own := [checks[first + row] for row in path]):
         tokens = tokens[: own.index(-1)]
     if rows and tokens:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TypeVar, cast
 
 from spec.bench.verdict import STANDIN_NOTE
@@ -16,6 +16,7 @@ from spec.loading.ranks import lead
 from spec.loading.repacking import affordable
 from spec.loading.resolve import ResolvedOptions
 from spec.policy.base import Fixed, Policy
+from target.cache_range import safe_cache
 from target.checkpoint.loader import Loader
 from target.devices import find_devices
 from target.errors import UserError
@@ -70,6 +71,8 @@ def load_target(
 ) -> tuple[Target, bool]:
     """Returns the target, and whether its mapped weights fit in memory and should be read in."""
     if resolved.architecture.native:
+        cache = safe_cache(resolved.packing.cache, resolved.checkpoint.weights)
+        resolved = replace(resolved, packing=resolved.packing._replace(cache=cache))
         target, resident = load_native(resolved, machine, options, paired)
     else:
         target, resident = adapt(resolved, machine), False

@@ -79,7 +79,6 @@ class Kernels(TreeKernels, DeepSeekKernels):
     def __init__(self, dtype: torch.dtype = torch.float32, device: torch.device = device) -> None:
         self.dtype, self.device, self.threads = dtype, device, torch.get_num_threads()
         self.in_place: WeakSet[Weight] = WeakSet()  # the weights that are read in place, with no copy
-        self.clipped = torch.zeros(1, dtype=torch.int32, device=device)  # set when `store` has to clip a value
 
     @property
     def fused(self) -> Fusions:
@@ -205,16 +204,12 @@ class Kernels(TreeKernels, DeepSeekKernels):
         return self.empty(slots, heads, dim, dtype=dtype or self.cache_dtype)
 
     def store(self, pool: Tensor, slots: Tensor, x: Tensor) -> None:
-        """Writes x into the slots. A value too large for a 16-bit pool is clamped, and sets `clipped`.
+        """Writes x into the slots. A value that the pool's type cannot hold becomes NaN, which fails its request.
 
-        An infinity becomes a NaN, as a key that scores minus infinity would only be passed over.
+        An infinity would not do, as a key that scores minus infinity is only passed over.
         """
-        x = nan_unless_finite(x, x)
-        if pool.dtype.itemsize == 2:
-            limit = torch.finfo(pool.dtype).max
-            self.clipped |= (x.abs() > limit).any()
-            x = x.clamp(-limit, limit)
-        pool[slots] = x.to(pool.dtype)
+        rounded = x.to(pool.dtype)
+        pool[slots] = nan_unless_finite(rounded, rounded)
 
     def copy(self, out: Tensor, x: Tensor) -> Tensor:
         return out.copy_(x)

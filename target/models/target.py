@@ -1,6 +1,5 @@
 """A loaded target: its layers on their devices, and one forward pass through them."""
 
-import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -15,7 +14,7 @@ from target.batch import GPU_CHUNK, PAGE_SIZE, Batch, Chunk, lay_out, micro_batc
 from target.cache import Cache, Change, RecentMaps, allocate
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.loader import Loader
-from target.errors import UserError
+from target.errors import NotFinite, UserError
 from target.kernels.fusions import Fusions, Rows, Sum
 from target.kernels.matrix import Matrix
 from target.kernels.piecewise import PiecewiseCapture
@@ -25,13 +24,6 @@ from target.models.layers import Norm
 from target.models.moe import ExpertOffload, Experts
 from target.offload.cache import ExpertCache
 from target.progress import do_nothing
-
-log = logging.getLogger(__name__)
-
-CLIPPED = (
-    "A key or value was too large for the 16-bit KV cache and was clipped, so the text may be wrong. "
-    "Use cache.dtype=f32, or bf16 for the same range in half the memory."
-)
 
 
 class Flow(NamedTuple):
@@ -103,7 +95,6 @@ class Stage(NamedTuple):
 class Target:
     """The model that verifies drafts, or this rank's share of it, with its weights loaded."""
 
-    clipped = False  # whether the cache has ever had to clip a value
     pipelined = False  # whether its layers are on several GPUs of this process, which then overlap in a wide step
     varying: str | None = None  # a note on how the kernels were found not to be batch-invariant
     expert_cache: ExpertCache | None = None
@@ -194,17 +185,8 @@ class Target:
         self.link.moving(cache, moves, room)
         cache.commit(moves, room)
 
-    def check_cache(self) -> None:
-        """Warns if a value has been clipped since the last call. This reads the device, so it is not for every step."""
-        for ops in self.piecewise.back_ends:
-            if isinstance(ops, Kernels) and ops.cache != "f32" and ops.read([ops.clipped]) != [[0]]:
-                ops.clipped.zero_()
-                self.clipped = True
-                log.warning(CLIPPED)
-
     def caveats(self) -> list[str]:
-        clipped = [CLIPPED] if self.clipped else []
-        return self.architecture.caveats() + clipped + ([self.varying] if self.varying else [])
+        return self.architecture.caveats() + ([self.varying] if self.varying else [])
 
     def check_devices(self) -> None:
         """Raises `DeviceLost` if any of the target's devices has stopped working."""
@@ -260,7 +242,8 @@ class Target:
             _, tapped = self.forward(self._batch_of(Chunk(tokens[start : start + chunk], start, pages)), cache, taps)
             assert tapped is not None
             states[start : start + chunk] = tapped
-        self.check_cache()
+        if not states.isfinite().all():
+            raise NotFinite.after(len(tokens), self.kernels.cache, "hidden states")
         return states.unflatten(1, (len(taps), -1))
 
     def _batch_of(self, chunk: Chunk) -> Batch:

@@ -144,4 +144,3 @@ class Follower:
                 if lists:
                     steps[taps](*fields)
         steps[taps](*fields)
-        self.target.check_cache()

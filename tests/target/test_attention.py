@@ -25,18 +25,20 @@ def test_storing_rounds_as_torch_does(ops, dtype):
     pool, slots = torch.zeros(3, 9, 37, dtype=dtype).transpose(0, 1), torch.tensor([8, 0, 3, 2, 5])
     ops.store(pool, slots, x)
     assert torch.equal(pool[slots].view(torch.int16), x.to(dtype).view(torch.int16))
-    assert not pool[[1, 4, 6, 7]].any() and not ops.clipped
+    assert not pool[[1, 4, 6, 7]].any()
 
 
-@pytest.mark.parametrize("dtype, large", [(torch.float16, 65520), (torch.float16, -1e30), (torch.bfloat16, -3.4e38)])
-def test_a_value_too_large_is_clipped_and_flagged(ops, dtype, large):
+@pytest.mark.parametrize(
+    "dtype, largest, large",
+    [(torch.float16, 65519, 65520), (torch.float16, -65519, -1e30), (torch.bfloat16, -3.396e38, -3.3962e38)],
+)
+def test_a_value_too_large_becomes_nan(ops, dtype, largest, large):
     for kernels in (ops, REFERENCE):
         pool, x = torch.zeros(1, 1, 19, dtype=dtype), torch.ones(1, 1, 19)
-        x[0, 0, 17:] = torch.tensor([torch.nan, large])
+        x[0, 0, 16:] = torch.tensor([largest, torch.nan, large])
         kernels.store(pool, torch.tensor([0]), x)
-        assert float(pool[0, 0, 18]) == torch.finfo(dtype).max * (1 if large > 0 else -1)
-        assert pool[0, 0, 17].isnan() and kernels.clipped
-        kernels.clipped.zero_()
+        assert pool[0, 0].isnan().tolist() == [False] * 17 + [True] * 2
+        assert abs(float(pool[0, 0, 16])) == torch.finfo(dtype).max
 
 
 def requests(rng, longest, windows):

@@ -120,7 +120,7 @@ def test_a_bad_key_or_value_reaches_just_the_rows_that_see_it(ops, dtype):
             rows[which, 69, 0, 17] = value
             for pool, x in zip(pools, rows, strict=True):
                 kernels.store(pool, torch.arange(72), x)
-            assert bad_rows(kernels.attention(q, *pools, pages, ranges, 0.2)) == [1, 2] and not kernels.clipped
+            assert bad_rows(kernels.attention(q, *pools, pages, ranges, 0.2)) == [1, 2]
 
 
 def test_bad_queries(ops):

@@ -283,13 +283,11 @@ void op_attention(const Op *op) {
     }
 }
 
-// x -> pool, slots, clipped; args: the cache's type. A value that 16 bits cannot hold is clipped, and sets the flag.
+// x -> pool, slots; args: the cache's type. A value that the type cannot hold becomes NaN.
 static void store_row(const void *context, i64 row) {
     const Op *op = context;
     const View *v = op->view;
     int kind = op->arg[0];
-    float limit = kind == F16 ? 65504 : 0x1.fep127f;
-    vi large = {0};
     for (i64 h = 0; h < v->heads; h++) {
         const float *x = floats(v, row, h);
         u8 *out = (u8 *)floats(v + 1, *ints(v + 2, row), h);
@@ -300,12 +298,10 @@ static void store_row(const void *context, i64 row) {
                 continue;
             }
             vh halves = __builtin_convertvector(kind == F16 ? to_f16s(values) : to_bf16s(values), vh);
-            large |= absolute(values) > limit;
             if (i + LANES <= v->dim) memcpy(out + 2 * i, &halves, sizeof halves);
             else memcpy(out + 2 * i, &halves, 2 * (v->dim - i));
         }
     }
-    if (lane_sum(pick(large, splat(1), splat(0)))) __atomic_store_n((int32_t *)v[3].data, 1, __ATOMIC_RELAXED);
 }
 
 void op_store(const Op *op) { spread(store_row, op, op->view->rows, op->view->rows * op->view->heads * op->view->dim); }

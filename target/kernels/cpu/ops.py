@@ -195,7 +195,7 @@ class CpuKernels(Kernels):
         return torch.frombuffer(memory, dtype=dtype).view(heads, slots, dim).transpose(0, 1)
 
     def store(self, pool: Tensor, slots: Tensor, x: Tensor) -> None:
-        self._call("store", x, pool, slots, self.clipped, args=[NUMBERS[kind_of(pool)]])
+        self._call("store", x, pool, slots, args=[NUMBERS[kind_of(pool)]])
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         widths = [part.shape[-1] for part in parts]

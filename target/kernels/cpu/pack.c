@@ -2,7 +2,7 @@
 #include "tiles.h"
 
 // A scale that 16 bits cannot hold becomes a NaN.
-INLINE uint16_t to_f16(float x) { return to_f16s(splat(fabsf(x) < 65520 ? x : NAN))[0]; }
+INLINE uint16_t to_f16(float x) { return to_f16s(splat(x))[0]; }
 INLINE u8 to_e4m3(float scale) { return to_f16(scale / unit_of(NVFP4)) >> 7; }
 
 // These two write a block as ggml would.

@@ -194,18 +194,18 @@ INLINE vi interleave(vi a, vi b, int size, int high) {
 INLINE vi load_sixteens(const uint8_t *const *rows, int step, i64 at) { return (vi)load(*rows + at); }
 #endif
 
-// The bits of the nearest 16-bit floats, with ties to even. What is too large becomes the largest finite value.
+// The bits of the nearest 16-bit floats, with ties to even. What is too large becomes NaN.
 INLINE vu to_f16s(vf x) {
-    vf size = pick(absolute(x) > 65504.f, splat(65504), absolute(x));
+    vf size = absolute(x);
     vu bits = (vu)size, normal = (bits + 0xfff + (bits >> 13 & 1) - (112u << 23)) >> 13;
     vu subnormal = (vu)(size + 0.5f) - (vu)splat(0.5f);  // a half's last place is 2^-24
     vf rounded = pick(size < 0x1p-14f, (vf)subnormal, (vf)normal);
-    return (vu)pick(x == x, rounded, (vf)(0x7e00 + (vu){0})) | (vu)x >> 31 << 15;
+    return (vu)pick(size < 65520.f, rounded, (vf)(0x7e00 + (vu){0})) | (vu)x >> 31 << 15;
 }
 
 INLINE vu to_bf16s(vf x) {
-    vu bits = (vu)pick(absolute(x) > 0x1.fep127f, splat(0x1.fep127f), absolute(x));
-    return (vu)pick(x == x, (vf)((bits + 0x7fff + (bits >> 16 & 1)) >> 16), (vf)(0x7fc0 + (vu){0})) | (vu)x >> 31 << 15;
+    vu bits = (vu)absolute(x), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    return (vu)pick((vf)bits < 0x1.ffp127f, (vf)rounded, (vf)(0x7fc0 + (vu){0})) | (vu)x >> 31 << 15;
 }
 
 INLINE vf4 fold(vf v) {

@@ -53,7 +53,6 @@ class GuardedKernels(TritonKernels):
             self.tuning = read_tuning(torch.cuda.get_device_name(device))
         self.fusions = GuardedFusions(self)
         self.host, self.reference = host, Kernels(device=device)
-        self.reference.clipped = self.clipped
         self.thorough = not self.interpreted  # otherwise only a kernel's first call is tried
         self.sound: dict[str, bool] = {}  # by operation or weight type
         self.tried: set[Hashable] = set()

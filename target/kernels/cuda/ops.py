@@ -245,7 +245,7 @@ class TritonKernels(Kernels):
         return self.look_up(table[0], ids)
 
     def store(self, pool: Tensor, slots: Tensor, x: Tensor) -> None:
-        self._each("store", pool, x, slots, self.clipped, like=x)
+        self._each("store", pool, x, slots, like=x)
 
     def copy(self, out: Tensor, x: Tensor) -> Tensor:
         return self._each("copy", out, x)

@@ -23,14 +23,13 @@ def put(out: tl.tensor, x: tl.tensor, live: tl.tensor) -> None:
 
 
 @triton.jit
-def cache(pool: tl.tensor, x: tl.tensor, live: tl.tensor, clipped: tl.tensor) -> None:
-    """Stores keys or values. One too large for a 16-bit pool is clamped, and sets `clipped`."""
-    x = finite_or_nan(x)
-    if pool.dtype.element_ty != tl.float32:
-        limit = 65504.0 if pool.dtype.element_ty == tl.float16 else 3.3895313892515355e38
-        large = live & (tl.abs(x) > limit)
-        tl.store(clipped + tl.zeros(x.shape, tl.int32), 1, large)
-        x = tl.where(large, tl.where(x < 0, -limit, limit), x)
+def cache(pool: tl.tensor, x: tl.tensor, live: tl.tensor) -> None:
+    """Stores keys or values. One that would round to infinity in the pool's type becomes NaN."""
+    if pool.dtype.element_ty == tl.float32:
+        x = finite_or_nan(x)
+    else:
+        limit = 65520.0 if pool.dtype.element_ty == tl.float16 else 3.39617752923046e38
+        x = tl.where(tl.abs(x) < limit, x, float("nan"))
     put(pool, x, live)
 
 
@@ -54,7 +53,7 @@ def each(
     OP: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Runs the elementwise OP. b holds row ids, of a for `take` and of out for `store`. `store` flags clipping in c."""
+    """Runs the elementwise OP. b holds row ids, of a for `take` and of out for `store`."""
     take_turn()
     row, head = tl.program_id(0) // heads, tl.program_id(0) % heads
     at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -86,7 +85,7 @@ def each(
         else:
             x = tl.sigmoid(x) * y + (1 - tl.sigmoid(x)) * tl.load(c + row * c_row + head * c_head + at, live, 0)
     if OP == "store":
-        cache(out + place * out_row + head * out_head + at, x, live, c)
+        cache(out + place * out_row + head * out_head + at, x, live)
     else:
         tl.store(out + place * out_row + head * out_head + at, x, live)
 

@@ -120,7 +120,6 @@ def heads(
     values: tl.tensor,
     slots: tl.tensor,
     slots_row: tl.tensor,
-    clipped: tl.tensor,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     DIM: tl.constexpr,
@@ -147,8 +146,8 @@ def heads(
     tl.store(out + (row * (QUERIES + 2 * KEYS) + head) * DIM + at, result, live)
     if keys is not None:
         place = (tl.load(slots + row * slots_row) * KEYS + head - QUERIES) * DIM + at
-        cache(keys + place, result, live & ~is_query & ~is_value, clipped)
-        cache(values + place - KEYS * DIM, result, live & is_value, clipped)
+        cache(keys + place, result, live & ~is_query & ~is_value)
+        cache(values + place - KEYS * DIM, result, live & is_value)
 
 
 @triton.jit
@@ -198,7 +197,6 @@ def latents(
     pool: tl.tensor,
     slots: tl.tensor,
     slots_row: tl.tensor,
-    clipped: tl.tensor,
     Q_RANK: tl.constexpr,
     KV_RANK: tl.constexpr,
     PAIRS: tl.constexpr,
@@ -214,7 +212,7 @@ def latents(
         put(out + row * Q_RANK + q_at, query, q_at < Q_RANK)
     elif job == 1:
         kv_at, latent = normed_run(x + Q_RANK, x_row, x_segment, kv_weight, eps, row, KV_RANK, SEGMENTS)
-        cache(pool + kv_at, latent, kv_at < KV_RANK, clipped)
+        cache(pool + kv_at, latent, kv_at < KV_RANK)
     else:
         at, key = rotated_run(x + Q_RANK + KV_RANK, x_row, x_segment, turns, row, PAIRS, INTERLEAVED, SEGMENTS)
-        cache(pool + KV_RANK + at, key, at < 2 * PAIRS, clipped)
+        cache(pool + KV_RANK + at, key, at < 2 * PAIRS)

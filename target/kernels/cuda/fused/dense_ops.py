@@ -98,7 +98,7 @@ class DenseFusions(Fusions):
             consumers.heads,
             (count, cdiv(sum(sizes), together)),
             *(out, *strided(x.segments), *strided(x.add)[:2], *(norms or (None, None, 0.0)), angles, angles.shape[2]),
-            *(*pools, self.ops.clipped, *counts, dim, interleaved, segments, together, next_power_of_2(dim)),
+            *(*pools, *counts, dim, interleaved, segments, together, next_power_of_2(dim)),
         )
         q, k, v = out.split(sizes, 1)
         return q, k, v
@@ -107,7 +107,7 @@ class DenseFusions(Fusions):
         self, x: Rows, norms: HeadNorms, angles: Tensor, interleaved: bool, pool: Tensor, slots: Tensor, narrow: bool
     ) -> Tensor:
         terms, out = self._segments(x), self._empty(narrow, len(slots), len(norms.query))
-        tensors = out, *strided(terms), *norms, angles, pool, *strided(slots)[:2], self.ops.clipped
+        tensors = out, *strided(terms), *norms, angles, pool, *strided(slots)[:2]
         sizes = len(norms.query), len(norms.key), angles.shape[2], interleaved, terms.shape[1]
         self._launch("latents", consumers.latents, (len(slots), 3), *tensors, *sizes)
         return out
