@@ -27,6 +27,8 @@ OPENERS: dict[bytes, Callable[[io.BytesIO], Any]] = {
 }
 UNICODE, WINDOWS = ["utf_8", "utf_16"], "cp1252"  # no others, as a short text cannot tell code pages apart
 MOST_CHAOS = 0.5  # charset_normalizer's measure of garbling, above which a file is taken to be in another code page
+BOM = "\ufeff"
+BINARY = "A workbook's name must end in .xlsx, and a Parquet file's in .parquet."
 
 
 def too_large(path: Path) -> UserError:
@@ -53,12 +55,15 @@ def text_of(data: bytes, path: Path, unicode_only: bool) -> str:
     encodings = UNICODE if unicode_only else [*UNICODE, WINDOWS]
     matches = from_bytes(data, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False)
     found = min(matches, key=lambda match: encodings.index(match.encoding), default=None)
-    if found is None or (found.encoding == WINDOWS and found.chaos > MOST_CHAOS) or "\0" in (text := str(found)):
+    if found is None or (found.encoding == WINDOWS and found.chaos > MOST_CHAOS):
+        raise UserError(f"prompts={path} is not UTF-8 or UTF-16 text. Save it as UTF-8. {BINARY}")
+    text = str(found).replace("\r\n", "\n").replace("\r", "\n").lstrip(BOM)
+    if (at := text.find("\0")) >= 0:
+        line = 1 + text.count("\n", 0, at)
         raise UserError(
-            f"prompts={path} is not UTF-8 or UTF-16 text. Save it as UTF-8. A workbook's name must end in .xlsx, "
-            "and a Parquet file's in .parquet."
+            f"{path}, line {line} has a NUL byte. Remove it. If the file is UTF-16 with no byte-order mark, "
+            f"save it as UTF-8. {BINARY}"
         )
     if found.encoding == WINDOWS:
         log.warning("%s is not UTF-8, so it is read as Windows-1252. If that is wrong, save it as UTF-8.", path)
-    # Files that were joined have a byte-order mark where each began.
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n").lstrip("\ufeff")
+    return text

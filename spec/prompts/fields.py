@@ -12,6 +12,7 @@ from typing import Any
 from spec.prompts.messages import joined, with_object
 from spec.prompts.records import Prompt
 from target.errors import UserError, shown
+from target.sampling import schema_text
 
 log = logging.getLogger(__name__)
 
@@ -20,9 +21,12 @@ QUESTIONS = "question", "instruction", "problem"  # data sets' names for `prompt
 PASSAGES = "input", "context"  # which follow one of those
 OTHERS = "category", "domain", "system"
 LISTS = "tools", "tool_choice"
-COLUMNS = *KEYS, *QUESTIONS, *PASSAGES, *OTHERS, *LISTS
+CONSTRAINTS = "json_schema", "regex", "response_format"
+COLUMNS = *KEYS, *QUESTIONS, *PASSAGES, *OTHERS, *LISTS, *CONSTRAINTS, "parallel_tool_calls"
 # Fields that would change the prompt or its answer elsewhere. Here they get a warning.
-RELATED = "system_prompt history choices options functions response_format chat_template_kwargs".split()
+RELATED = "system_prompt history choices options functions chat_template_kwargs".split()
+RELATED += "grammar guided_json guided_regex guided_choice guided_grammar structured_outputs".split()
+RELATED += "max_tokens max_new_tokens max_completion_tokens temperature top_p top_k stop".split()
 NAMED = "'prompt', 'question', 'instruction', 'turns', 'messages', 'conversations' or 'prompt_ids'"
 ROLES = {"human": "user", "developer": "system"} | dict.fromkeys("gpt chatgpt bot bing bard".split(), "assistant")
 
@@ -67,12 +71,24 @@ def fields_of(record: Any) -> dict[str, Any]:
     return {key_of(key): value for key, value in record.items()} if isinstance(record, dict) else {"prompt": record}
 
 
+def names_prompts(names: Iterable[str]) -> bool:
+    return not {*KEYS, *QUESTIONS}.isdisjoint(map(key_of, names))
+
+
+def check_names(names: list[str], origin: str) -> None:
+    read = (*KEYS, *OTHERS, *LISTS, *CONSTRAINTS) if {*KEYS} & {*names} else COLUMNS
+    if twice := next((name for name in read if names.count(name) > 1), None):
+        raise UserError(f"{origin} has two columns named '{twice}'. Rename one.")
+
+
 def unusable(origin: str) -> UserError:
     return UserError(f"{origin} has no usable prompt, or an empty turn. Give each record {NAMED}.")
 
 
 def parse(record: Any, origin: str, notes: Notes) -> Prompt | None:
     """Returns a record's prompt, or None for an empty conversation."""
+    if isinstance(record, list) and not any(isinstance(cell, dict) for cell in record):
+        raise UserError(f"{origin} is a list with no column names. Give each record {NAMED}, as orient='records' does.")
     fields = fields_of(record)
     system = (
         [{"role": "system", "content": text_in(fields, "system", origin)}] if is_given(fields.get("system")) else []
@@ -81,9 +97,9 @@ def parse(record: Any, origin: str, notes: Notes) -> Prompt | None:
     read = {key, *PASSAGES} if key in QUESTIONS else {key}
     others = (name for name in (*KEYS, *PASSAGES, *RELATED) if name not in read)
     notes.unread(fields, others, origin, f"is no part of '{key}'")
-    domain = folded(str(fields.get("category") or fields.get("domain") or "")) or "all"
     tools, choice = tools_of(fields, origin, notes)
-    prompt = Prompt(listed, domain, origin, (), tools, choice)
+    parallel = folded(str(fields.get("parallel_tool_calls"))) not in ("false", "0", "0.0")  # a table has it as text
+    prompt = Prompt(listed, domain_of(fields), origin, (), tools, choice, parallel, *constraint_of(fields, origin))
     if key == "prompt_ids":
         if tools:
             raise UserError(f"{origin} has 'tools', and 'prompt_ids' take no template. Give 'messages', or drop them.")
@@ -117,6 +133,29 @@ def parse(record: Any, origin: str, notes: Notes) -> Prompt | None:
     return replace(prompt, content=[*messages[:start], first] if start else first["content"], later=later)
 
 
+def domain_of(fields: dict[str, Any]) -> str:
+    values = (value for value in map(fields.get, ("category", "domain")) if is_given(value) or value == 0)
+    return next(filter(None, (folded(str(value)) for value in values)), "all")
+
+
+def constraint_of(fields: dict[str, Any], origin: str) -> tuple[str | None, str | None]:
+    """Returns a record's JSON Schema, as text, and its pattern. `response_format` is OpenAI's name for the first."""
+    given = {name: fields[name] for name in CONSTRAINTS if is_given(fields.get(name)) or fields.get(name) == {}}
+    format = given.pop("response_format", {})
+    match json_in(format, "response_format", origin) if isinstance(format, str) else format:
+        case {"type": "json_schema", "json_schema": {"schema": schema}} | {"schema": schema}:
+            given["response_format"] = schema
+        case {"type": "json_object"}:
+            given["response_format"] = {"type": "object"}
+        case other if other not in ({}, {"type": "text"}):
+            form = '{"type": "json_schema", "json_schema": {"schema": ...}}'
+            raise UserError(f"{origin}: 'response_format' is {shown(format)}. Give it in OpenAI's form, {form}.")
+    if len(given) > 1:
+        raise UserError(f"{origin} has {' and '.join(map(repr, given))}. Give only one.")
+    regex = given.pop("regex", None)
+    return next((schema_text(f"{origin}: '{name}'", schema) for name, schema in given.items()), None), regex
+
+
 def source_of(fields: dict[str, Any], origin: str) -> tuple[str, list[Any]]:
     """Returns the field that holds the prompt, and its messages or token ids."""
     match fields:
@@ -134,6 +173,8 @@ def source_of(fields: dict[str, Any], origin: str) -> tuple[str, list[Any]]:
             return "conversations", listed
         case {"prompt_ids": [*ids]} if all(type(token) is int for token in ids):
             return "prompt_ids", ids
+        case {"prompt": [str(), *_]}:
+            raise UserError(f"{origin} has a list as its 'prompt'. Name it 'turns' for one conversation, or 'prompts'.")
     if not any(is_given(fields.get(name)) for name in KEYS):
         if asked := [name for name in QUESTIONS if is_given(fields.get(name))]:
             names = [*sorted(asked), *(name for name in PASSAGES if is_given(fields.get(name)))]

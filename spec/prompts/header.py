@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from spec.prompts.fields import COLUMNS, KEYS, OTHERS, QUESTIONS, key_of
+from spec.prompts.fields import COLUMNS, KEYS, OTHERS, key_of, names_prompts
 
 HEADER_ROWS = 30  # a header must lie within this many rows
 HEAD_ROWS = 2 * HEADER_ROWS  # those that are looked at
@@ -27,7 +27,7 @@ class Row(NamedTuple):
 
     @property
     def names_prompts(self) -> bool:
-        return not {*KEYS, *QUESTIONS}.isdisjoint(self.names)
+        return names_prompts(self.names)
 
 
 class Header(NamedTuple):
@@ -75,6 +75,12 @@ class Header(NamedTuple):
         return self.row.filled > 1 and not self.has_prose and (even or self.rank[1] > 1)
 
     @property
+    def is_padded(self) -> bool:
+        """Whether spaces stand around its names, and around cells in at least half of the rows below."""
+        own, *below = (any(c != c.strip(" ") for c in row.cells) for row in self.head[self.at :] if row.filled)
+        return own and 2 * sum(below) >= len(below)
+
+    @property
     def continues(self) -> bool:
         """Whether the row just above is as full, so that both may be rows of one table."""
         return self.at > 0 and self.head[self.at - 1].filled >= self.row.filled
@@ -101,6 +107,8 @@ class Header(NamedTuple):
             return True
         if self.has_prose or not self.widths or (self.rank[0] == above.rank[0] and max(self.widths) == 1):
             return False
+        if self.row.filled == 1 and (self.continues or any(row.filled for row in self.head[above.at + 1 : self.at])):
+            return False  # a prompt that is only a column's name
         apart = self.at == above.at + 1 or not self.head[self.at - 1].filled
         return apart or self.row.filled > above.row.filled or self.rank[0] > above.rank[0]
 

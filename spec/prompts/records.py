@@ -93,11 +93,6 @@ def job_for(prompt: Prompt, loop: Loop, sampling: Sampling, thinking: bool | Non
     return Job(ids, sampling, prompt.domain, turn)
 
 
-def first_turns(prompts: Sequence[Prompt], loop: Loop, sampling: Sampling, thinking: bool | None) -> list[Job]:
-    """Checks every prompt before any runs."""
-    return [job_for(prompt, loop, sampling.derived(number), thinking) for number, prompt in enumerate(prompts)]
-
-
 def fitting(
     prompts: Sequence[Prompt], loop: Loop, sampling: Sampling, thinking: bool | None, room: int = 1
 ) -> tuple[list[Prompt], list[Job]]:

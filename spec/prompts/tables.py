@@ -1,11 +1,10 @@
-"""The records of CSV files, workbooks and Parquet files, which pandas reads."""
+"""The records of CSV files, workbooks and Parquet files."""
 
 import csv
 import io
 import json
 import logging
 import re
-import warnings
 import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -17,7 +16,7 @@ import pandas as pd
 from pyarrow import parquet
 
 from spec.prompts.contents import MOST_BYTES, too_large
-from spec.prompts.fields import COLUMNS, KEYS, NAMED, OTHERS, RELATED, Records, key_of
+from spec.prompts.fields import COLUMNS, KEYS, NAMED, RELATED, Records, check_names, key_of
 from spec.prompts.header import HEAD_ROWS, Header, Row, candidates, find_header
 from target.errors import UserError
 
@@ -57,26 +56,25 @@ def csv_records(text: str, path: Path, separators: str = SEPARATORS) -> Records:
         yield from row_records(header, csv_rows(body, header, below.line, path), f"{path}, line")
 
 
-def csv_rows(body: str, header: Header, line: int, path: Path) -> list[Row]:
-    """Returns the rows below a header, each with one more cell, which joins any that lie past the header's."""
-    width = len(header.names)
+def unpadded(body: str, separator: str, padded: bool) -> str:
+    """Removes the spaces around quoted cells, and in a `padded` table those around the others too."""
+    inner = f"[^\\n{re.escape(separator)}]"
+    quoted = rf'(?<!{inner}) *+("(?:[^"]++|"")*+") *+(?!{inner})'
+    return re.sub(rf"{quoted}|(?<!{inner}) ++|(?<! ) ++(?!{inner})" if padded else quoted, r"\1", body)
+
+
+def csv_rows(body: str, header: Header, first: int, path: Path) -> Iterator[Row]:
+    """Yields the rows below a header. Spaces belong to a cell, unless they only align the table."""
     # A lone column's cells are whole lines, as nothing shows which separator they would have quoted.
-    separator = header.separator if width > 1 else NO_SEPARATOR
-    options: dict[str, Any] = {"sep": separator, "header": None, "dtype": object, "na_filter": False}
-    options |= {"engine": "python", "skipinitialspace": True, "skip_blank_lines": False}  # C's takes stray quotes
-    text = f"{separator * width}\n{body}"  # pandas takes the width from the first row
-    frame = pd.read_csv(
-        io.StringIO(text), on_bad_lines=lambda cells: [*cells[:width], "".join(cells[width:])], **options
-    )
-    rows = [[cell if isinstance(cell, str) else "" for cell in row] for row in frame.to_numpy()[1:].tolist()]
-    starts = list(accumulate((1 + "".join(row).count("\n") for row in rows), initial=line))
-    try:  # only this way does pandas say which row it could not read
-        with warnings.catch_warnings(action="error", category=pd.errors.ParserWarning):
-            pd.read_csv(io.StringIO(text), on_bad_lines="warn", usecols=[0], **options)
-    except pd.errors.ParserWarning as error:
-        start = starts[int(re.findall(r"\d+", str(error))[0]) - 2]
-        raise UserError(f"{path}, line {start} has unmatched quotes. Quote the cell, and double those in it.") from None
-    return list(map(Row, starts, rows))
+    separator = header.separator if len(header.names) > 1 else NO_SEPARATOR
+    text = io.StringIO(unpadded(body, separator, header.is_padded))
+    reader, line = csv.reader(text, delimiter=separator, strict=True), first
+    try:
+        for cells in reader:
+            yield Row(line, cells)
+            line = first + reader.line_num
+    except csv.Error:
+        raise UserError(f"{path}, line {line} has unmatched quotes. Quote the cell, and double those in it.") from None
 
 
 def no_header(path: Path, first: str) -> UserError:
@@ -86,24 +84,18 @@ def no_header(path: Path, first: str) -> UserError:
     )
 
 
-def check_names(names: list[str], origin: str) -> None:
-    read = (*KEYS, *OTHERS) if {*KEYS} & {*names} else COLUMNS
-    if twice := next((name for name in read if names.count(name) > 1), None):
-        raise UserError(f"{origin} has two columns named '{twice}'. Rename one.")
-
-
 def row_records(header: Header, rows: Iterable[Row], place: str) -> Records:
     check_names(names := header.names, f"{place} {header.line}")
     if header.is_doubtful:
         log.warning("%s %d is read as the header, and all above it as a title.", place, header.line)
-    for line, padded in rows:
-        origin = f"{place} {line}"
-        cells = [cell if "\n" in cell.strip() else cell.strip() for cell in padded]  # indentation may matter
+    for row in rows:
+        origin, cells = f"{place} {row.line}", [cell if cell.strip() else "" for cell in row.cells]
         if any(cells[len(names) :]):
             remedy = f"Put quotes around any that holds {header.separator!r}."
             raise UserError(f"{origin} has more cells than the header. {remedy}")
-        ruled = header.separator == "|" and line == header.line + 1 and RULE.fullmatch("".join(cells))
-        if any(cells) and [*map(key_of, cells[: len(names)])] != names and not ruled:
+        ruled = header.separator == "|" and row.line == header.line + 1 and RULE.fullmatch("".join(cells))
+        repeated = row.filled > 1 and [*map(key_of, cells[: len(names)])] == names  # where tables were joined
+        if row.filled and not repeated and not ruled:
             yield origin, {name: value_of(name, cell, origin) for name, cell in zip(names, cells, strict=False) if cell}
 
 

@@ -10,7 +10,7 @@ from spec.engine.round import Round
 from spec.prompts.records import Job, converse
 from spec.results import folder as results
 from spec.results.journal import Journal
-from spec.tasks.common import about, decode_figures, say
+from spec.tasks.common import decode_figures, say
 from spec.tasks.resume import resumable
 from target.parallel.group import ProcessGroup
 
@@ -45,8 +45,8 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
         for prompt, first in zip(start.prompts, start.firsts, strict=True):
             for job in converse(prompt, first, engine, settings.thinking, lambda _: writer.text):
                 writer.answer(job)
-        figures = decode_figures(engine, writer.rounds, writer.tokens)
-        summary = results.write_summary(start.out, asdict(settings), about(engine, settings) | figures)
+        figures = decode_figures(engine, writer.rounds, writer.tokens) | {"skipped_prompts": start.skipped}
+        summary = results.write_summary(start.out, asdict(settings), start.about(settings) | figures)
     if speed := figures["decode_tps"]:
         log.info(
             "Measured %.0f t/s, with no warm-up. %s", speed, acceptance_sentence(summary) if engine.drafter else ""

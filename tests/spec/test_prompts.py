@@ -5,12 +5,14 @@ import io
 import json
 import lzma
 import random
+import re
 from itertools import count
 
 import openpyxl
 import pandas as pd
 import pytest
 
+from experiments.report.comparison import parts_of
 from spec import Engine, Run, UserError
 from spec.prompts.files import read_prompts
 from tests.damage import mutated, scrambled
@@ -125,6 +127,17 @@ def test_other_forms(tmp_path, name, text, expected):
         ("p.txt", '["a",\n"b",]', "line 1 is not valid JSON"),
         ("p.txt", "prompts:\n  - a", "YAML is not read"),
         ("p.yaml", "- a\n- b", "YAML is not read"),
+        *((f"p.{kind}", "# Prompts\n\na", f"a .{kind} file is not read") for kind in ("md", "markdown", "rst", "tex")),
+        ("p.MD.gz", gzip.compress(b"# Prompts\n\na"), "a .md file is not read"),
+        *((name, '"a"\r\n"b\0"', "line 2 has a NUL byte") for name in ("p.txt", "p.csv", "p.jsonl")),
+        ("p.txt", "ab".encode("utf-16-le"), "UTF-16 with no byte-order mark"),
+        ("p.json", '[["a", "math"], ["b", "code"]]', "item 1 is a list with no column names"),
+        ("p.json", '{"prompt": {"system": "a", "user": "b"}}', "one prompt's parts or a column"),
+        ("p.json", '{"prompt": ["a", "b"]}', "Name it 'turns'"),
+        ("p.json", '{"columns": ["prompt"], "data": [["a", "b"]]}', "a row of 'data'"),
+        ("p.json", '{"prompt": "a", "regex": "b", "json_schema": {}}', "'json_schema' and 'regex'. Give only one"),
+        ("p.json", '{"prompt": "a", "response_format": {"type": "xml"}}', "line 1: 'response_format'"),
+        ("p.csv", "prompt,json_schema\na,{", "line 2: 'json_schema' is not valid JSON"),
     ],
     ids=count(),
 )
@@ -152,6 +165,15 @@ DEFINE = "Define: kernel; prompt; system"
         ("p.csv", "| prompt | id |\n|---|---|\n| a | 1 |", ["a"]),
         ("p.csv", "prompt\nZoë\u2019s “café”, 5 €".encode("cp1252"), ["Zoë\u2019s “café”, 5 €"]),
         ("p.csv", "question,answer\na,b", ["a"]),
+        ("p.csv", 'prompt\n"    return x"\n "Say: " ', ["    return x", "Say: "]),
+        ("p.csv", 'id, prompt\n1, a \n2, "  b, c "', ["a", "  b, c "]),
+        ("p.csv", " prompt ,id\n  a,1\nb,2\nc,3", ["  a", "b", "c"]),
+        ("p.txt", "def f():\n    return x \n", ["def f():", "    return x"]),
+        ("p.csv", "prompt\na\nPrompt\nb", ["a", "Prompt", "b"]),
+        ("p.csv", "question\na\nPrompt\nb", ["a", "Prompt", "b"]),
+        ("p.csv", "prompt,id\na,1\nprompt,id\nPrompt,2", ["a", "Prompt"]),
+        ("p.json", pd.Series(["a", "b"]).to_json(), ["a", "b"]),
+        ("p.json", pd.DataFrame({"prompt": ["a", "b"]}).to_json(), ["a", "b"]),
         ("p.csv", "question,prompt,question\na,b,c", ["b"]),
         ("p.txt", "ÃƒÂ©€€€±±\x1b", ["ÃƒÂ©€€€±±\x1b"]),
         ("p.txt", '[\n "a",\n "b"\n]', ["a", "b"]),
@@ -177,6 +199,7 @@ def test_data_is_not_taken_for_syntax_nor_syntax_for_data(tmp_path, name, text, 
         ({"prompt": "a", "input": "b"}, ("a", "all"), "'input' is no part of 'prompt'"),
         ({"prompt": "a", "messages": [said("user", "b")]}, ("a", "all"), "'messages' is no part"),
         ({"question": "a", "choices": ["b"]}, ("a", "all"), "'choices' is no part"),
+        ({"prompt": "a", "max_tokens": 5}, ("a", "all"), "'max_tokens' is no part"),
         ({"prompt_ids": [1], "system": "s"}, ([1], "all"), "'system' is no part"),
         ({"prompt": "a", "tools": "hammer"}, ("a", "all"), "'tools' is not a JSON list"),
     ],
@@ -203,12 +226,28 @@ def test_a_record_means_what_it_would_to_the_server(tmp_path):
 
 @pytest.mark.parametrize("suffix", ["xlsx", "parquet", "csv.gz", "csv.bz2", "csv.xz", "jsonl.gz"])
 def test_what_pandas_writes(tmp_path, suffix):
-    rows = [*ROWS, ("NA", "null"), ("007", "1")]
+    rows = [*ROWS, ("NA", "null"), ("007", "1"), ("    return x", "0"), ("\tSay: ", "code")]
     frame, path = pd.DataFrame(rows, columns=["Question", "category"]), tmp_path / f"p.{suffix}"
     writers = {"xlsx": frame.to_excel, "parquet": frame.to_parquet}
     writers["jsonl.gz"] = lambda path: frame.to_json(path, orient="records", lines=True)
     writers.get(suffix, frame.to_csv)(path)
     assert read(tmp_path, path.name, path.read_bytes()) == rows
+
+
+@pytest.mark.parametrize("orient", [None, "columns", "index", "split", "table", "records"])
+@pytest.mark.parametrize("index", [[7, 3, 5], ["x", "y", "z"]])
+def test_pandas_json_in_each_orient(tmp_path, orient, index):
+    frame = pd.DataFrame({"prompt": ["a", None, "d"], "turns": [None, ["b", "c"], None], "category": [0, 1, 0]}, index)
+    assert read(tmp_path, "p.json", frame.to_json(orient=orient)) == [("a", "0"), ("b", "1", "c"), ("d", "0")]
+
+
+def test_any_cell_of_one_column_comes_back_as_it_was_written(tmp_path):
+    rng, pieces = random.Random(0), [" ", "  ", "\t", '"', ",", ";", "|", "\n", "a", "Prompt", "prompt", "question"]
+    for _ in range(300):
+        cells = [cell for _ in range(4) if (cell := "".join(rng.choices(pieces, k=rng.randint(1, 3)))).strip()] + ["z"]
+        quoting, text = rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL]), io.StringIO()
+        csv.writer(text, quoting=quoting).writerows([cell] for cell in ["prompt", *cells])
+        assert [content for content, _ in read(tmp_path, "p.csv", text.getvalue())] == cells, text.getvalue()
 
 
 def test_a_workbooks_sheets_titles_and_numbers(tmp_path, caplog):
@@ -286,3 +325,62 @@ def test_turns_run_one_by_one(cli, llama, tmp_path, caplog, task):
     assert found["turn"].tolist() == [0, 1, 0] and found["seed"].nunique() == 3
     assert (found["prompt_ids"][1], found["token_ids"][1]) == (second.prompt_ids, second.token_ids)
     assert "item 1: turn 3 does not fit the context" in caplog.text
+
+
+def write_records(path, *records):
+    path.write_text("\n".join(map(json.dumps, records)))
+    return path
+
+
+@pytest.mark.parametrize("task", ["generate", "bench"])
+def test_a_records_schema_or_pattern_constrains_its_answer(cli, llama, tmp_path, task):
+    format = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"const": [2]}}}
+    own = {"regex": "[ab]{3}"}, {"json_schema": {"const": [1]}}, {"response_format": format}, {}
+    write_records(tmp_path / "p.jsonl", *({"prompt": "a"} | more for more in own))
+    line = f"task={task}", f"target.path={llama}", "drafter=ngram", "prompts=p.jsonl", "max_new_tokens=12"
+    assert cli(*line, *["repeats=1"] * (task == "bench"), "out=o") is None
+    first, second, third, free = Run("o").generations["text"]
+    assert re.fullmatch("[ab]{3}", first) and (json.loads(second), json.loads(third)) == ([1], [2])
+    assert free == Engine.load(llama, None).generate("a", max_new_tokens=12).text
+    assert "line 1: It has its own json_schema or regex" in cli(*line, "regex=c", "out=other")
+
+
+@pytest.mark.parametrize("task", ["train", "traffic"])
+def test_a_task_with_no_grammar_refuses_a_records_pattern(cli, llama, tmp_path, task):
+    write_records(tmp_path / "p.jsonl", "a", {"prompt": "b", "regex": "c"})
+    line = "train.conversations=2 train.steps=1" if task == "train" else "drafter=ngram traffic.clients=[1] repeats=1"
+    error = cli(f"task={task}", f"target.path={llama}", "prompts=p.jsonl", *line.split(), "out=o")
+    assert "line 2 has" in error and "regex" in error
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "task=generate drafter=ngram max_new_tokens=4",
+        "task=bench drafter=ngram max_new_tokens=4 repeats=1",
+        "task=train train.conversations=4 train.answer_tokens=4 train.steps=1 train.layers=1 train.head_dim=8",
+    ],
+    ids=lambda line: line.split()[0],
+)
+def test_rows_past_the_context_are_skipped_and_counted(cli, llama, tmp_path, monkeypatch, caplog, line):
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+    line = *line.split(), f"target.path={llama}", "context=32"
+    write_records(tmp_path / "p.jsonl", "a", "b" * 30, "c" * 99_999, "d" * 26)
+    assert cli(*line, "prompts=p.jsonl", "out=o") is None
+    assert (run := Run("o")).summary["skipped_prompts"] == 2
+    assert "Skipped 2 of 4 prompts as too long. The first: p.jsonl, line 2" in caplog.text
+    assert "task=train" in line or [*map(len, run.generations["prompt_ids"])] == [3, 28]
+    write_records(tmp_path / "p.jsonl", "b" * 30, "c" * 31)
+    assert "None of the 2 prompts fits" in cli(*line, "prompts=p.jsonl", "out=none")
+    assert "leaves no room in a context of 32" in cli(*line, f"prompt={'b' * 30}", "out=lone")
+
+
+def test_python_skips_and_counts_them_too(llama):
+    figures = Engine.load(llama, "ngram", context=32).bench(["a", "b" * 40], max_new_tokens=4, repeats=1)
+    assert figures["skipped_prompts"] == 1
+
+
+def test_a_category_named_overall_is_not_the_total():
+    row = {"categories": {"overall": {"speedup": 1}, "math": {"speedup": 3}}, "speedup": 2}
+    speedups = {name: part["speedup"] for name, part in parts_of(row)}
+    assert speedups == {"overall (category)": 1, "math": 3, "overall": 2}
