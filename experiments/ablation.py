@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from experiments.replay import outcomes, replay
-from experiments.trace import Trace
+from experiments.trace import Trace, TracedText
 from spec.bench import metrics
 from spec.bench.intervals import Samples
 from spec.policy.base import Fixed
@@ -49,11 +49,20 @@ def gain(trace: Trace, base: Trace) -> dict[str, Any]:
     return {"gain": float(ratio(*samples.table.sum(0)))} | samples.ratio("gain", ratio)
 
 
-def judged(trace: Trace, texts: slice) -> tuple[np.ndarray, np.ndarray]:
+def halves(trace: Trace) -> list[list[TracedText]]:
+    """Deals the prompts out in turn. A prompt that comes again goes to the same half."""
+    sides: dict[tuple[int, ...], int] = {}
+    found: list[list[TracedText]] = [[], []]
+    for text in trace.texts:
+        found[sides.setdefault(tuple(text.prompt_ids), len(sides) % 2)].append(text)
+    return found
+
+
+def judged(trace: Trace, texts: Sequence[TracedText]) -> tuple[np.ndarray, np.ndarray]:
     """Returns the confidences' logits and whether each draft survives, both [blocks, drafts], for the whole blocks."""
     blocks = [
         (proposal.confidences, np.equal(proposal.tokens, truth))
-        for text in trace.texts[texts]
+        for text in texts
         for at, proposal in enumerate(text.proposals, 1)
         if len(truth := text.token_ids[at : at + trace.block]) == len(proposal.tokens) == trace.block
     ]
@@ -74,7 +83,7 @@ def survival(logits: np.ndarray, temperatures: Sequence[float]) -> np.ndarray:
 
 def calibration(trace: Trace) -> list[dict[str, float]]:
     """Fits the paper's sequential temperature scaling on every other prompt, and scores it on the rest."""
-    (logits, survived), (other, happened) = judged(trace, slice(0, None, 2)), judged(trace, slice(1, None, 2))
+    (logits, survived), (other, happened) = (judged(trace, half) for half in halves(trace))
     fitted: list[float] = []
     rows = []
     for place in range(trace.block):

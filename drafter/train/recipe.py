@@ -24,6 +24,7 @@ class Recipe:
     portable: bool = True  # whether a reduced vocabulary gets its rows of the head, which vLLM needs
 
     corpus: str | None = None  # another run's, to use instead of writing one
+    any_corpus: bool = False  # whether that may be another target's
     conversations: int | None = 4096  # None follows `minutes`, or takes all of `corpus`
     answer_tokens: int = 144
     domains: list[str] = field(default_factory=list)  # by default all
@@ -71,8 +72,8 @@ CHOICES = {
     "markov": ["vanilla", "gated", "rnn", "none"],
 }
 MOST = 1e9
-RANGES = dict.fromkeys(["window", "scored", "lr", "portable"], (0.0, MOST)) | {
-    **dict.fromkeys(["conversations", "answer_tokens"], (2, MOST)),
+RANGES = dict.fromkeys(["window", "scored", "lr", "portable", "any_corpus"], (0.0, MOST)) | {
+    **dict.fromkeys(["conversations", "answer_tokens", "draft_vocab"], (2, MOST)),
     "minutes": (0.01, 1e6),
     "seed": (0, 2**63 - 1),
     "layers": (1, MOST_LAYERS),

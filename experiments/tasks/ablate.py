@@ -16,12 +16,13 @@ from experiments.report.page import Section, png, write_page
 from experiments.trace import Trace, record
 from experiments.training.data import gather_data
 from experiments.training.fit import fit
+from experiments.training.sample import count_domains
 from experiments.training.setup import Setup
 from spec.bench.verdict import caveats, interval, samples_sentence
 from spec.cli.settings import Settings
 from spec.engine.loop import Loop
 from spec.results import folder as results
-from spec.tasks.common import about, say
+from spec.tasks.common import say
 from spec.tasks.resume import Start, resumable
 from target.checkpoint.hf import Checkpoint
 from target.errors import UserError
@@ -43,34 +44,36 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
         )
     setup = Setup.of(settings, SingleProcess())
     with resumable(settings, group, drafts=False, batch_size=1) as start:
-        figures = about(start.engine, settings) | ablate(setup, start)
+        figures = start.about(settings) | ablate(setup, start)
         figures["minutes"] = (time.monotonic() - began) / 60
         report(results.write_summary(start.out, asdict(settings), figures), start.out)
 
 
 def ablate(setup: Setup, start: Start) -> dict[str, Any]:
     settings, recipe, engine, out = setup.settings, setup.recipe, start.engine, start.out
-    if len(start.prompts) < 2:
-        raise UserError("task=ablate calibrates on half of the prompts, so it needs at least two.")
+    if len({tuple(job.prompt_ids) for job in start.firsts}) < 2:
+        raise UserError("task=ablate calibrates on half of the prompts, so it needs at least two that differ.")
     variants = {(name, recipe.block): replace(recipe, markov=markov) for name, markov in HEADS.items()}
     for block in settings.ablate.blocks:
         variants |= {(name, block): replace(recipe, markov=HEADS[name], block=block) for name in ("DFlash", MAIN)}
     target, jobs = engine.target, start.jobs(settings.thinking)
     log.info("Training %d drafters. The estimate is for one.", len(variants))
-    data = gather_data(setup, start, [], time.monotonic())
+    data = gather_data(setup, start, [], time.monotonic(), [job.prompt_ids for job in jobs])
     traces = {}
     for (name, block), variant in variants.items():
         folder = out / f"{name}-{block}"
         if not (folder / "drafter").exists():
             own = replace(setup, recipe=variant)
             fit(trainer := own.trainer(data.states, data.examples), data.held_out, folder, brief=True)
-            own.export(folder / "drafter", contents_of(trainer.student, None), target)
+            own.export(folder / "drafter", contents_of(trainer.student, None), trainer)
         if not (folder / "trace.json").exists():
             drafter = load_dspark(Checkpoint(folder / "drafter"), target, target.quant)
             loop = Loop(target, engine.tokenizer, drafter, context=settings.context, batch_size=1)
             record(loop, jobs).save(folder / "trace.json")
         traces[name, block] = Trace.read(folder / "trace.json")
     return {
+        "conversations": len(data.examples),
+        "conversations_by_domain": count_domains(data.examples),
         "variants": [
             {"head": name, "block": block} | ablation.acceptance(trace) | ablation.gain(trace, traces["DFlash", block])
             for (name, block), trace in traces.items()
@@ -83,14 +86,13 @@ def ablate(setup: Setup, start: Start) -> dict[str, Any]:
 
 def report(summary: dict[str, Any], out: Path) -> None:
     recipe, paper, variants = summary["settings"]["train"], summary["paper"], summary["variants"]
-    table = pd.DataFrame(
-        [{key: v[key] for key in ("head", "block", "accepted_length")} | v["domains"] for v in variants]
-    )
+    table = pd.DataFrame(variants, columns=["head", "block", "accepted_length"])
+    table = table.join(pd.DataFrame([v["domains"] for v in variants]), rsuffix=" (category)")
     table["over DFlash"] = [v["gain"] for v in variants]
     table["95% interval"] = ["-" if v["head"] == "DFlash" else interval(v, "gain_low", "gain_high") for v in variants]
     main = next(v for v in variants if (v["head"], v["block"]) == (MAIN, recipe["block"]))
     scale = (
-        f"Measured. Each drafter had {recipe['steps']} steps on {recipe['conversations']} conversations and one seed. "
+        f"Measured. Each drafter had {recipe['steps']} steps on {summary['conversations']} conversations and one seed. "
         "The intervals cover the choice of prompts, and not that of the seed."
     )
     if note := samples_sentence(main, "gain_low", "gain_high"):

@@ -10,12 +10,14 @@ from drafter.train.build import contents_of
 from drafter.train.trainer import Diverged, Trainer
 from experiments.report.charts import training_chart
 from experiments.report.page import png
-from experiments.training.data import CORPUS, Data, gather_data
+from experiments.training.data import MOST_LISTED, Data, gather_data
+from experiments.training.earlier import CORPUS
 from experiments.training.fit import STATE, accepted, fit
+from experiments.training.sample import count_domains
 from experiments.training.setup import Setup
 from spec.cli.settings import Settings
 from spec.results import folder as results
-from spec.tasks.common import about, say
+from spec.tasks.common import say
 from spec.tasks.resume import resumable
 from target.errors import UserError
 from target.files import remove, write_bytes
@@ -34,10 +36,10 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
     for sentence in setup.obstacles().values():
         log.warning("%s This engine can.", sentence)
     with resumable(settings, group, bundled=0, drafts=False, batch_size=1) as start:
-        target, out = start.engine.target, start.out
+        out = start.out
         data = gather_data(setup, start, [(job.prompt_ids, job.domain) for job in start.firsts], began)
         figures: dict[str, Any] = {}
-        if setup.start:
+        if setup.start and data.held_out:
             figures["before"] = accepted(setup.unchanged(data.states, data.examples), data.states, data.held_out, ranks)
         trainer = setup.trainer(data.states, data.examples)
         try:
@@ -47,13 +49,13 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
         figures |= history[-1] | accepted(trainer.student, data.states, data.held_out, ranks)
         if ranks.rank:
             return
-        better = not setup.first or figures["accepted_length"] > figures["before"]["accepted_length"]
+        better = "before" not in figures or figures["accepted_length"] > figures["before"]["accepted_length"]
         if not (out / DRAFTER).exists():
             kept = setup.first if setup.first and not better else contents_of(trainer.student, setup.first)
-            setup.export(out / DRAFTER, kept, target)
+            setup.export(out / DRAFTER, kept, trainer)
         write_bytes(out / CHART, png(training_chart(history, setup.config().name)))
         figures |= {"kept": "trained" if better else "start"} | sizes_of(setup, data, trainer)
-        ran = about(start.engine, settings)
+        ran = start.about(settings)
         ran["target"]["ranks"] = ranks.size
         results.write_summary(out, asdict(settings), ran | figures)
     report(setup, figures, out)
@@ -63,6 +65,8 @@ def sizes_of(setup: Setup, data: Data, trainer: Trainer) -> dict[str, Any]:
     return {
         "conversations": len(data.examples),
         "held_out": len(data.held_out),
+        "conversations_by_domain": count_domains(data.examples),
+        "held_out_by_domain": count_domains(data.held_out),
         "training_tokens": sum(len(example.tokens) - example.prompt for example in data.examples),
         "training_seconds": trainer.position.seconds,
         "training_device": str(setup.kernels.device),
@@ -73,12 +77,18 @@ def sizes_of(setup: Setup, data: Data, trainer: Trainer) -> dict[str, Any]:
 def keep_last_good(setup: Setup, trainer: Trainer, out: Path, error: Diverged) -> UserError:
     """Writes the last saved state as a drafter, and returns the error that says how to go on."""
     corpus = f"train.corpus={setup.recipe.corpus or out / CORPUS}"
+    corpus += " train.any_corpus=true" * setup.recipe.any_corpus
+    if not trainer.done:
+        return UserError(
+            f"{error} No weight has changed yet, so train.lr is not the cause. "
+            "Check the corpus and its hidden states, train.start, and any loss or head of your own."
+        )
     if not (out / STATE).exists():
         return UserError(f"{error} Start a new run with a lower train.lr, and {corpus}.")
     trainer.load_state(out / STATE)
     if not setup.ranks.rank:
         remove(out / LAST_GOOD)
-        setup.export(out / LAST_GOOD, contents_of(trainer.student, setup.first), trainer.states.target)
+        setup.export(out / LAST_GOOD, contents_of(trainer.student, setup.first), trainer)
     return UserError(
         f"{error} The drafter after step {trainer.done} is kept. "
         f"Go on in a new folder, with a lower train.lr, train.start={out / LAST_GOOD} and {corpus}."
@@ -87,13 +97,20 @@ def keep_last_good(setup: Setup, trainer: Trainer, out: Path, error: Diverged) -
 
 def report(setup: Setup, figures: dict[str, Any], out: Path) -> None:
     recipe, length, before = setup.recipe, figures["accepted_length"], figures.get("before")
-    change = f"{before['accepted_length']:.3f} before and {length:.3f} after," if before else f"{length:.2f}"
-    say(f"Accepted length {change} with {recipe.block} drafts, on {figures['held_out']} held-out conversations.")
+    if length is None:
+        say("The accepted length is not measured, as the drafter has been trained on every prompt. Give more prompts.")
+    else:
+        change = f"{before['accepted_length']:.3f} before and {length:.3f} after," if before else f"{length:.2f}"
+        say(f"Accepted length {change} with {recipe.block} drafts, on {figures['held_out']} held-out conversations.")
     if len(domains := figures["accepted_by_domain"]) > 1:
-        say("By domain: " + ", ".join(f"{domain} {value:.2f}" for domain, value in [*domains.items()][:12]) + ".")
+        say(
+            "By domain: "
+            + ", ".join(f"{domain} {value:.2f}" for domain, value in [*domains.items()][:MOST_LISTED])
+            + "."
+        )
     if figures["kept"] == "start":
         say("That is no gain, so the drafter is the one that the run started from. Try a lower train.lr, or more time.")
-    elif length < WEAK:
+    elif length and length < WEAK:
         say(f"That is too little to pay. To train it for longer, give train.start={out / DRAFTER} and train.minutes.")
     head = f" drafter.head={recipe.head}" if recipe.head and figures["kept"] == "trained" else ""
     say(f"Use it with drafter.path={out / DRAFTER}{head} drafter.quant=q8_0, and time it with task=bench.")

@@ -20,10 +20,12 @@ VERSIONS = "1", "2"  # version 1 always has hidden states, and does not say whos
 
 
 class Origin(NamedTuple):
-    """Whose hidden states a corpus holds."""
+    """Who wrote a corpus, and how. The first corpora of version 2 lack the last two fields."""
 
     target: str  # a fingerprint of its files and weight type
-    taps: list[int]  # empty if it holds none
+    taps: list[int]  # of its hidden states; empty if it holds none
+    digest: str = ""  # of every byte of the target, which tells a fine-tune from its base
+    shuffled: bool = False  # whether its prompts were shuffled, or taken from the top of their file
 
 
 def shard_path(folder: Path, shard: int) -> Path:
@@ -97,11 +99,13 @@ def read_corpus(folder: Path) -> Corpus:
         if not {"tokens", "lengths"} <= shard.keys():
             raise UserError(f"{path} is not part of a corpus. {remedy}")
         about, (lengths, prompts) = json.loads(metadata.get("about", "{}")), shard["lengths"].T.tolist()
+        if sum(lengths) != len(shard["tokens"]) or not all(0 < p <= n for p, n in zip(prompts, lengths, strict=True)):
+            raise UserError(f"{path} is damaged: it has an empty prompt, or lengths that are not its tokens'. {remedy}")
         rows = [length - 1 for length in lengths]
         states = shard.get("states", torch.empty(sum(rows), 0)).split(rows)
         domains = about.get("domains", [""] * len(lengths))
         examples += map(Example, shard["tokens"].split(lengths), prompts, states, domains)
-        origins += [Origin(about["target"], about["taps"])] if about else []
+        origins += [Origin(**{key: about[key] for key in Origin._fields if key in about})] if about else []
     if any(origin != origins[0] for origin in origins):
         raise UserError(f"{folder} holds the shards of different runs. Keep one run's.")
     return Corpus(examples, origins[0] if origins else None)

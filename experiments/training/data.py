@@ -2,28 +2,33 @@
 
 import logging
 import time
+from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from drafter.dspark.load import path_of
 from drafter.train.examples import Example, HiddenStates
 from experiments.training.corpus import Corpus, Origin, read_corpus, write_corpus
+from experiments.training.earlier import CORPUS, note_seen, reused_corpus, seen_by
 from experiments.training.fit import split
 from experiments.training.openers import DOMAINS
 from experiments.training.plan import Plan, duration, make_plan
+from experiments.training.sample import count_domains, prompt_digest, prompt_of, shuffled_prompts
 from experiments.training.setup import Setup
 from experiments.training.writer import Prompts, Writer
 from spec.results.journal import Journal
 from spec.tasks.resume import Start
 from target.devices import name_of
-from target.digests import digest_of
+from target.digests import checkpoint_digest, digest_of
 from target.errors import UserError
 from target.files import check_space, decimal
 from target.load import fingerprint
 
 log = logging.getLogger(__name__)
 
-CORPUS = "corpus"
+REUSED, SHUFFLED = "train.corpus has", "the order of the prompts has"  # facts in the journal
+MOST_LISTED = 12  # domains in a line of text
 OVERRUN = 1.25  # how far past its planned time the corpus of a timed run may go
 LEAST_SHARE = 0.25  # of train.minutes that training gets, however long the rest took
 CLOSING_STEPS = 2  # what checking a held-out answer costs, against training on one
@@ -52,24 +57,6 @@ class Clock(NamedTuple):
     def note(self) -> None:
         if self.minutes:
             self.journal.note("spent", time.monotonic() - self.began)
-
-
-def reused_corpus(setup: Setup, ours: Origin) -> Corpus:
-    """Opens train.corpus, which names a corpus or the run that holds one."""
-    recipe = setup.recipe
-    folder = Path(str(recipe.corpus)).expanduser()
-    examples, origin = read_corpus(folder / CORPUS if (folder / CORPUS).is_dir() else folder)
-    if not examples:
-        raise UserError(f"train.corpus={recipe.corpus} holds no corpus. Give the folder of a run of task=train.")
-    if max(int(example.tokens.max()) for example in examples) >= setup.architecture.vocab:
-        raise UserError(f"train.corpus={recipe.corpus} has another vocabulary than this target. Drop it.")
-    if not origin or origin.target != ours.target:
-        log.warning("train.corpus may be from another target or weight type, whose greedy answers would differ.")
-        origin = ours._replace(taps=[])
-    examples = [e for e in examples[: recipe.conversations] if not recipe.domains or e.domain in recipe.domains]
-    if not examples:
-        raise UserError(f"train.corpus has no conversation in train.domains={recipe.domains}. Change one of them.")
-    return Corpus(examples, origin)
 
 
 def announce(setup: Setup, plan: Plan, seconds: float | None, out: Path) -> None:
@@ -108,14 +95,34 @@ def planned(setup: Setup, start: Start, writer: Writer, clock: Clock, reused: Co
     return plan
 
 
-def obtain_corpus(setup: Setup, start: Start, prompts: Prompts, clock: Clock) -> tuple[Corpus, Plan]:
+def shuffles(start: Start) -> bool:
+    """Returns whether the run shuffles its prompts. One that an earlier release began goes on in its own order."""
+    facts = start.journal.facts
+    if SHUFFLED not in facts and (REUSED in facts or any(start.out.rglob("*.safetensors"))):
+        return False
+    start.journal.require({SHUFFLED: "shuffled"})
+    return True
+
+
+def origin_of(setup: Setup, start: Start) -> Origin:
+    """Returns the origin of a corpus that this run writes."""
+    ranks, target = setup.ranks, start.engine.target
+    origin = Origin(f"{fingerprint(target.checkpoint)} {target.quant}", list(setup.config().taps))
+    if not ranks.broadcast(ranks.attempt(lambda: None if ranks.rank else shuffles(start))):
+        return origin
+    return origin._replace(digest=checkpoint_digest(target.checkpoint, portable=True), shuffled=True)
+
+
+def obtain_corpus(setup: Setup, start: Start, ours: Origin, prompts: Prompts, clock: Clock) -> tuple[Corpus, Plan]:
     """Writes the corpus, unless it is another run's. Its origin has only the taps that this run can use."""
     recipe, ranks, engine, journal = setup.recipe, setup.ranks, start.engine, start.journal
-    ours = Origin(f"{fingerprint(engine.target.checkpoint)} {engine.target.quant}", list(setup.config().taps))
-    if reused := reused_corpus(setup, ours) if recipe.corpus else None:
-        facts = {"train.corpus has": digest_of([example.tokens.tolist() for example in reused.examples])}
+    if reused := reused_corpus(recipe, ours, engine) if recipe.corpus else None:
+        facts = {REUSED: digest_of([example.tokens.tolist() for example in reused.examples])}
         ranks.attempt(lambda: None if ranks.rank else journal.require(facts))
         prompts = [(example.tokens[: example.prompt].tolist(), "") for example in reused.examples]  # for the timing
+    elif prompts and ours.shuffled:
+        given, prompts = len(prompts), shuffled_prompts(prompts, recipe.seed)
+        log.info("%d of the %d prompts are distinct. They are answered in a seeded, random order.", len(prompts), given)
     words = prompts, recipe.domains or [*DOMAINS], recipe.answer_tokens, recipe.seed, setup.settings.thinking
     writer = Writer(engine.target, engine.tokenizer, ours.taps, *words)
     plan = planned(setup, start, writer, clock, reused)
@@ -128,12 +135,41 @@ def obtain_corpus(setup: Setup, start: Start, prompts: Prompts, clock: Clock) ->
     return read_corpus(folder)._replace(origin=origin), plan
 
 
-def gather_data(setup: Setup, start: Start, prompts: Prompts, began: float) -> Data:
-    """`began` is when this attempt did."""
+def counted(examples: Sequence[Example]) -> str:
+    domains = [f"{domain} {count}" for domain, count in count_domains(examples).items()]
+    listed = ", ".join(domains[:MOST_LISTED] + ["and more"] * (len(domains) > MOST_LISTED))
+    return f"{len(examples)} conversations" + (f" ({listed})" if listed else "")
+
+
+def divide(setup: Setup, start: Start, corpus: Sequence[Example], anew: bool) -> tuple[list[Example], list[Example]]:
+    """Splits the corpus, and holds out no prompt that train.start was trained on.
+
+    A run that an earlier release began does not choose `anew`, and only leaves such prompts out of its figures.
+    """
+    ranks, first, seen = setup.ranks, setup.recipe.start, set[str]()
+    if first:
+        known = partial(start.journal.once, "seen", lambda: seen_by(Path(path_of(first)).expanduser()))
+        seen = set(ranks.broadcast(ranks.attempt(lambda: None if ranks.rank else known())))
+    examples, held_out = split(corpus, setup.recipe.held_out, seen if anew else ())
+    held_out = [example for example in held_out if prompt_of(example) not in seen]
+    ranks.attempt(lambda: None if ranks.rank else note_seen(start.out, seen.union(map(prompt_of, examples))))
+    log.info("Training on %s, and holding out %s.", counted(examples), counted(held_out))
+    return examples, held_out
+
+
+def gather_data(
+    setup: Setup, start: Start, prompts: Prompts, began: float, judged: Collection[Sequence[int]] = ()
+) -> Data:
+    """`began` is when this attempt did. No conversation is kept whose prompt the drafter will be `judged` on."""
     recipe, ranks, engine, journal = setup.recipe, setup.ranks, start.engine, start.journal
     clock = Clock(began - ranks.broadcast(journal.earlier.get("spent", 0)), recipe.minutes, journal)
-    (corpus, origin), plan = obtain_corpus(setup, start, prompts, clock)
-    examples, held_out = split(corpus, recipe.held_out)
+    (corpus, origin), plan = obtain_corpus(setup, start, ours := origin_of(setup, start), prompts, clock)
+    judging = {*map(prompt_digest, judged)}
+    if not (others := [example for example in corpus if prompt_of(example) not in judging]):
+        raise UserError("The corpus has only the prompts that are to judge the drafters. Give other `prompts`.")
+    if len(others) < len(corpus):
+        log.warning("%d conversations are left out, as their prompts judge the drafters.", len(corpus) - len(others))
+    examples, held_out = divide(setup, start, others, ours.shuffled)
     if (seconds := clock.left()) is not None and recipe.minutes:
         closing = CLOSING_STEPS * plan.step_seconds / recipe.batch * len(held_out) * (2 if recipe.start else 1)
         allowed = max(seconds - closing, LEAST_SHARE * 60 * recipe.minutes)

@@ -4,7 +4,7 @@ import json
 import logging
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -13,6 +13,7 @@ from drafter.train.allocator import keeping_memory
 from drafter.train.examples import Example, HiddenStates
 from drafter.train.student import Student
 from drafter.train.trainer import Trainer, count_rounds
+from experiments.training.sample import prompt_of
 from spec.results.journal import whole_lines
 from target.errors import UserError
 from target.files import write_text
@@ -28,17 +29,21 @@ STATE, LOG = "state.safetensors", "log.jsonl"
 TICKS = 1000  # of the progress bar
 
 
-def split(corpus: Sequence[Example], most: int) -> tuple[list[Example], list[Example]]:
-    """Holds out whole prompts, so that no answer to a held-out prompt is trained on."""
+def split(corpus: Sequence[Example], most: int, seen: Collection[str] = ()) -> tuple[list[Example], list[Example]]:
+    """Returns what to train on, and an answer to each of the first prompts, which are kept from training whole.
+
+    `seen` are the digests of prompts that the drafter has met before, which therefore cannot judge it.
+    """
     usable = [example for example in corpus if example.anchors]
     if len(usable) < 2:
-        raise UserError("The target's answers are too short to learn from. Give other prompts, or more conversations.")
-    prompts = [tuple(example.tokens[: example.prompt].tolist()) for example in usable]
+        raise UserError(
+            f"{len(corpus) - len(usable)} of the corpus's {len(corpus)} answers are empty or too short to learn from, "
+            "and training needs two. Give other prompts, or more conversations."
+        )
+    prompts = [*map(prompt_of, usable)]
     distinct = list(dict.fromkeys(prompts))
-    if len(distinct) == 1:
-        log.warning("There is one prompt, so the held-out answer is to a prompt that training sees too.")
-        return usable[1:], usable[:1]
-    kept = dict.fromkeys(distinct[: max(1, min(most, len(distinct) // 10))])
+    count = min(most, max(1, len(distinct) // 10), len(distinct) - 1)
+    kept = dict.fromkeys([prompt for prompt in distinct if prompt not in seen][:count])
     training = [example for example, prompt in zip(usable, prompts, strict=True) if prompt not in kept]
     return training, [usable[prompts.index(prompt)] for prompt in kept]
 
@@ -54,7 +59,7 @@ def accepted(
         tokens[domain] += length
         rounds[domain] += count
     domains = {domain: tokens[domain] / rounds[domain] for domain in sorted(tokens) if domain}
-    return {"accepted_length": tokens.total() / rounds.total(), "accepted_by_domain": domains}
+    return {"accepted_length": tokens.total() / rounds.total() if rounds else None, "accepted_by_domain": domains}
 
 
 @keeping_memory()
@@ -94,7 +99,7 @@ def fit(
             loss = fmean(position.losses)
             if logged := share >= 1 or int(share * checks) > int(before * checks):
                 history.append({"step": position.done, "loss": loss})
-                if share >= 1 or steps or checking <= CHECK_SHARE * position.seconds:
+                if held_out and (share >= 1 or steps or checking <= CHECK_SHARE * position.seconds):
                     length = accepted(trainer.student, trainer.states, held_out[:CHECKED], ranks)["accepted_length"]
                     history[-1]["accepted_length"], note = length, f", held-out accepted length {length:.2f}"
                     checking += ranks.broadcast(time.monotonic() - began) - position.seconds

@@ -25,6 +25,7 @@ from drafter.train.student import Student
 from drafter.train.trainer import Trainer
 from drafter.trained import TrainedSpec
 from experiments.training.openers import DOMAINS
+from experiments.training.provenance import provenance, public_name, without_paths
 from spec.cli.settings import Settings
 from spec.loading.plugins import build_class
 from spec.loading.resolve import resolve
@@ -36,7 +37,6 @@ from target.devices import find_devices
 from target.errors import UserError, check_choice, shown
 from target.load import open_checkpoint
 from target.models.decoder import Architecture
-from target.models.target import Target
 from target.parallel.group import SingleProcess
 
 
@@ -54,7 +54,7 @@ class Setup:
     @classmethod
     def of(cls, settings: Settings, ranks: SingleProcess) -> "Setup":
         """Checks the settings against the headers, and fills them in, so that settings.json has every choice."""
-        can_resume(settings, out_folder(settings))  # which gives the unset ones an unfinished run's values
+        resuming = can_resume(settings, out_folder(settings))  # which gives the unset ones an unfinished run's values
         with quiet(logging.WARNING):
             target = resolve(settings.target, None, settings.download)
         start = None
@@ -65,6 +65,8 @@ class Setup:
         settings.train = TrainSettings(**asdict(recipe))
         if recipe.batch < ranks.size:
             raise UserError(f"{ranks.size} ranks cannot share train.batch={recipe.batch}. Raise it, or start fewer.")
+        if not resuming and without_paths(recipe.head_options, relative_too=False) != recipe.head_options:
+            raise UserError("train.head_options are saved in the drafter, and hold an absolute path. Make it relative.")
         if not recipe.corpus:
             for domain in recipe.domains:
                 check_choice("train.domains", domain, DOMAINS)
@@ -122,12 +124,13 @@ class Setup:
         own = {name: size for name, size in sizes.items() if name in student.config.shapes()}
         return Trainer(student, states, examples, self.recipe, self.loss(), self.ranks, own)
 
-    def export(self, folder: Path, drafter: Contents, target: Target) -> None:
-        about = {"training": asdict(self.recipe)} if drafter is not self.first else {}
+    def export(self, folder: Path, drafter: Contents, trainer: Trainer) -> None:
+        target = trainer.states.target
+        about = provenance(trainer, self.start.checkpoint if self.start else None, drafter is not self.first)
         if self.recipe.portable:
             drafter = with_head_rows(drafter, target.checkpoint, target.architecture)
-        source = source_of(self.settings, target.checkpoint)
-        write_folder(folder, drafter, target.checkpoint, target.architecture, source, about)
+        name = public_name(source_of(self.settings, target.checkpoint), target.checkpoint)
+        write_folder(folder, drafter, target.checkpoint, target.architecture, name, about, located=False)
 
 
 def kernels_for(settings: Settings, recipe: Recipe, ranks: SingleProcess) -> TrainingKernels:

@@ -41,7 +41,9 @@ def train(cli, tmp_path):
         (tmp_path / "p.jsonl").write_text("".join(json.dumps({"prompt_ids": [n, 3, 7]}) + "\n" for n in range(40)))
         recipe = (f"train.{setting}" for setting in (*RECIPE.split(), *settings))
         assert cli("task=train", f"target.path={target}", "prompts=p.jsonl", *recipe, "out=o") is None
-        return tmp_path / "o" / "drafter"
+        export = "task=convert", f"target.path={target}", "drafter.path=o/drafter", "convert.drafter=speculators"
+        assert cli(*export, "out=export") is None
+        return tmp_path / "export"
 
     return trained
 

@@ -8,6 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from drafter.train.loss import Distill
+from experiments.training.corpus import read_corpus
 from spec import Engine, Fixed, Run
 from tests.files import tiny
 from tests.support import GOLDEN, PAIR, methods
@@ -36,13 +38,14 @@ def test_a_refit_starts_where_the_published_drafter_is(cli, pair):
     assert cli(*BRIEF, f"target.path={target}", f"train.start={pair}", "train.steps=1", "train.lr=0", "out=o") is None
     summary = Run("o").summary
     engine = Engine.load(target, pair, policy=Fixed(summary["settings"]["train"]["block"]), dtype="float32")
-    requests = [engine.generate([n, 3, 7], max_new_tokens=24) for n in range(summary["held_out"])]
+    held_out = read_corpus(Path("o/corpus")).examples[: summary["held_out"]]
+    requests = [engine.generate(example.tokens[:3].tolist(), max_new_tokens=24) for example in held_out]
     length = sum(len(request.token_ids) - 1 for request in requests) / sum(len(request.rounds) for request in requests)
     assert summary["accepted_length"] == summary["before"]["accepted_length"] == pytest.approx(length, rel=0.05)
     assert summary["kept"] == "start" and length > 1.2 and drafts(target, "o/drafter") == drafts(target, pair)
 
 
-def test_a_refit_keeps_the_better_drafter(cli, capsys):
+def test_a_refit_keeps_the_better_drafter(cli, capsys, monkeypatch):
     assert cli(*NEW, TARGET, "train.steps=8", "train.draft_vocab=32", "out=first") is None
     assert cli("task=convert", TARGET, "drafter.path=first/drafter", "convert.drafter=speculators", "out=copy") is None
     refit = *BRIEF, TARGET, "train.steps=30", "train.lr=0.012", "train.start=copy"
@@ -52,7 +55,8 @@ def test_a_refit_keeps_the_better_drafter(cli, capsys):
     assert better["kept"] == "trained" and len(load_file("better/drafter/model.safetensors")["d2t"]) == 44
     assert " before and " in capsys.readouterr().out
 
-    assert cli(*refit, "train.start=better/drafter", "train.steps=2", "train.lr=5", "out=worse") is None
+    monkeypatch.setattr(Distill, "weights", lambda *_: -1.0)  # so that it unlearns
+    assert cli(*refit, "train.start=better/drafter", "train.steps=6", "train.lr=0.1", "out=worse") is None
     assert Run("worse").summary["kept"] == "start" and "no gain" in capsys.readouterr().out
     torch.testing.assert_close(*(load_file(f"{run}/drafter/model.safetensors") for run in ("worse", "better")))
     assert "has mlp = 32" in cli(*refit, "train.mlp=64", "out=other") and not Path("other").exists()
@@ -70,10 +74,16 @@ def test_a_reduced_vocabulary_comes_with_its_rows_of_the_head(cli):
 
 
 def test_gguf_files_serve_as_the_target_and_as_the_start(cli):
-    """speculators reads a target's ends from safetensors, so the drafter's folder gets a copy of them."""
+    """speculators reads a target's ends from safetensors, so the export for it gets a copy of them."""
     assert cli("task=convert", f"target.path={tiny()}", "out=m.gguf") is None
     assert cli(*NEW, "target.path=m.gguf", "train.draft_vocab=32", "train.taps=[0,1]", "out=o") is None
     config = json.loads(Path("o/drafter/config.json").read_text())
+    assert config["speculators_config"]["verifier"]["name_or_path"] == "m"
+    assert (
+        cli("task=convert", "target.path=m.gguf", "drafter.path=o/drafter", "convert.drafter=speculators", "out=e")
+        is None
+    )
+    config = json.loads(Path("e/config.json").read_text())
     ends = load_file(Path(config["speculators_config"]["verifier"]["name_or_path"]) / "model.safetensors")
     for name, tensor in load_file(tiny() / "model.safetensors").items():
         if name in ("model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"):

@@ -17,9 +17,16 @@ from experiments.training.corpus import read_corpus
 from experiments.training.fit import split
 from experiments.training.openers import DOMAINS, opener
 from spec import Engine, Fixed, Run
-from tests.support import PAIR, ROOT, forward
+from tests.support import PAIR, ROOT, forward, slow
 
 SMALL = "task=train", "train.layers=2", "train.head_dim=8", "train.mlp=32", "train.answer_tokens=40"
+
+
+@pytest.fixture(autouse=True)
+def undrawn(request, monkeypatch):
+    """A chart costs more than most of these runs, so only the test that looks at one draws it."""
+    if request.function is not test_training_learns_and_the_loop_agrees:
+        monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
 
 
 @pytest.fixture
@@ -43,8 +50,13 @@ def rounds_in_the_loop(run, **options):
 
 @pytest.mark.parametrize(
     "extra",
-    [("train.draft_vocab=40", "train.rank=16"), ("train.method=dflash2", "train.rank=16"), ("train.method=eagle3",)],
-    ids=["dspark", "dflash2", "eagle3"],
+    [
+        ("train.draft_vocab=40", "train.rank=16"),
+        slow(("train.draft_vocab=40", "train.rank=16", "train.precision=bf16")),
+        ("train.method=dflash2", "train.rank=16"),
+        ("train.method=eagle3",),
+    ],
+    ids=["dspark", "bf16", "dflash2", "eagle3"],
 )
 def test_training_learns_and_the_loop_agrees(cli, tmp_path, prompted, extra):
     assert cli(*prompted, *extra, "train.steps=60", "train.batch=6", "train.window=16", "out=o") is None
@@ -56,7 +68,8 @@ def test_training_learns_and_the_loop_agrees(cli, tmp_path, prompted, extra):
 
 
 @pytest.mark.parametrize(
-    "extra", [(), ("train.loss=paper", "train.optimizer=adamw", "train.markov=rnn", "train.window=0")]
+    "extra",
+    [("train.precision=bf16",), ("train.loss=paper", "train.optimizer=adamw", "train.markov=rnn", "train.window=0")],
 )
 def test_a_resumed_run_equals_an_unbroken_one(cli, tmp_path, monkeypatch, prompted, extra):
     arguments, update = (*prompted, "train.steps=6", *extra), Trainer.update
@@ -88,8 +101,9 @@ def test_the_target_writes_its_own_prompts(cli, tmp_path, glm):
     )
     examples = read_corpus(tmp_path / "o" / "corpus").examples
     assert len({tuple(example.tokens.tolist()) for example in examples}) == 6
+    target = Engine.load(glm, None).target
     for example in examples:
-        logits, taps = forward(Engine.load(glm, None).target, example.tokens[:-1].tolist(), [0, 2, 3])
+        logits, taps = forward(target, example.tokens[:-1].tolist(), [0, 2, 3])
         assert torch.equal(example.states, taps.bfloat16())
         assert torch.equal(logits.argmax(-1)[example.prompt - 1 :], example.tokens[example.prompt :])
     engine = Engine.load(glm, tmp_path / "o" / "drafter", policy=Fixed())
