@@ -11,7 +11,8 @@ from pathlib import Path
 import torch
 
 from target.errors import UserError
-from target.placement import GIB, Hardware, free_host_memory
+from target.limits import free_host_memory
+from target.placement import GIB, Hardware
 
 log = logging.getLogger(__name__)
 

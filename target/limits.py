@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-PROCESS, CPUS = Path("/proc/self"), Path("/sys/devices/system/cpu")
+PROCESS, CPUS, MEMORY = Path("/proc/self"), Path("/sys/devices/system/cpu"), Path("/proc/meminfo")
 
 
 def text_of(path: Path) -> str:
@@ -62,9 +62,17 @@ def memory_of(folder: Path) -> tuple[float, float]:
     return limit, limit if used == math.inf else max(limit - max(used - cached, 0), 0)
 
 
-def within_limits(size: int, free: bool = False) -> int:
-    """Returns that many bytes, or a cgroup's limit if that is lower. With `free`, only what is left of the limit."""
-    return int(min([size, *(memory_of(folder)[free] for folder in cgroups("memory"))]))
+def host_memory() -> int:
+    """Returns this computer's memory, or a cgroup's limit if that is lower."""
+    size = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return int(min([size, *(memory_of(folder)[0] for folder in cgroups("memory"))]))
+
+
+def free_host_memory() -> int:
+    """Returns the bytes that this process could take now without swapping. Off Linux, that is taken to be all."""
+    sizes = dict(line.split()[:2] for line in text_of(MEMORY).splitlines())
+    size = int(sizes["MemAvailable:"]) << 10 if sizes else host_memory()
+    return int(min([size, *(memory_of(folder)[1] for folder in cgroups("memory"))]))
 
 
 def allowed_cpus() -> list[int]:

@@ -1,45 +1,20 @@
 """The memory of a machine's devices, and which layers go on each."""
 
-import os
-import sys
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from target.errors import UserError, check_choice, check_least, check_range
+from target.limits import host_memory
 
 GIB = 1 << 30
 RESERVE_SHARE = 0.05
 LEAST_GPU_RESERVE, GPU_RESERVE, HOST_RESERVE = GIB, 4 * GIB, GIB // 2
 MOST_GPUS = 1024
-CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def amount(size: int) -> str:
     return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{size / (1 << 20):.1f} MiB"
-
-
-def host_memory() -> int:
-    """Returns this computer's memory, or the least limit of this process's control group and those above it."""
-    sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
-        _, controllers, group = line.split(":", 2)
-        if controllers in ("", "memory"):  # the first is version 2
-            for folder in (own := Path(group.lstrip("/")), *own.parents):
-                with suppress(OSError, ValueError):
-                    name = "memory.limit_in_bytes" if controllers else "memory.max"
-                    sizes.append(int((CGROUPS / controllers / folder / name).read_text()))
-    return min(sizes)
-
-
-def free_host_memory() -> int:
-    """Returns the bytes that the system could give now without swapping. Off Linux, that is taken to be all."""
-    if sys.platform != "linux":
-        return host_memory()
-    sizes = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
-    return int(sizes["MemAvailable:"]) << 10
 
 
 @dataclass

@@ -11,7 +11,7 @@ from spec.engine.options import EngineOptions
 from spec.loading.memory import MemoryEstimate, advice, check_fit
 from spec.loading.options import Machine
 from spec.loading.plan import NO_OFFLOAD, Plan
-from spec.loading.repacking import choose_repack, repacked_for, room_on
+from spec.loading.repacking import choose_repack, repacked_for
 from target.devices import CPU, ON_CPU, TRITON, Gpus, describe_gpus, find_devices
 from target.errors import UserError
 from target.kernels.matrix import Packing, Repack
@@ -32,6 +32,7 @@ class DeviceMap(NamedTuple):
     plan: Plan | None = None  # None where the CPU's memory holds everything
     resident: bool = True  # whether what stays on the CPU fits in its memory
     repack: Repack = False  # how the weights that stay on the CPU are repacked
+    held: int = 0  # the bytes of the CPU's memory that one request needs
 
     def build(self, machine: Machine, packing: Packing, depth: int) -> tuple[Kernels, Places]:
         """Returns the head's kernels, and the `Places` that give every layer and offloaded expert its kernels."""
@@ -57,7 +58,9 @@ def on_cpu(
     """The repacking is chosen as if no expert were on disk, as it changes the rounding and the cache must not."""
     estimate = repacked_for(estimate, options, Hardware())
     plan, resident = check_fit(estimate, options, machine)
-    return DeviceMap(devices, plan if plan.disk else None, resident, estimate.resolved.packing.repack)
+    mapped = sum(piece.weights - piece.copied for piece in (*estimate.target, estimate.drafter))  # these can give way
+    held = estimate.place(options.least, Hardware(), machine).total - mapped
+    return DeviceMap(devices, plan if plan.disk else None, resident, estimate.resolved.packing.repack, held)
 
 
 def working_gpus(devices: list[torch.device], machine: Machine) -> Gpus:
@@ -105,8 +108,9 @@ def map_devices(wanted: MemoryEstimate, options: EngineOptions, machine: Machine
     repack = resolved.packing.repack
     if (offload := plan.offload) != NO_OFFLOAD:
         log.warning("The CPU keeps %s (%s), which slows every step.", offload.describe(), amount(plan.host))
-        repack = repack and choose_repack(
+        repack = choose_repack(
+            resolved,
             lambda choice: wanted.repacked(choice).plan(options, gpus, offload._replace(cache=0)).host,
-            room_on(Hardware()),
+            Hardware(),
         )
-    return DeviceMap(devices, plan, plan.fits, repack)
+    return DeviceMap(devices, plan, plan.fits, repack, wanted.repacked(repack).plan(options, gpus, offload).host)

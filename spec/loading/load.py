@@ -13,7 +13,7 @@ from spec.loading.device_map import map_devices
 from spec.loading.memory import MemoryEstimate
 from spec.loading.options import Machine
 from spec.loading.ranks import lead
-from spec.loading.repacking import affordable
+from spec.loading.repacking import affordable, check_free
 from spec.loading.resolve import ResolvedOptions
 from spec.policy.base import Fixed, Policy
 from target.cache_range import safe_cache
@@ -100,6 +100,7 @@ def load_native(
         log.warning("offload.cache_gib has no effect: the CPU has none of this model's routed experts.")
     kernels, places = device_map.build(machine, resolved.packing, architecture.depth)
     repack = affordable(device_map.repack, resolved, kernels)
+    check_free(repack, device_map.held, machine.overcommit)
     weights = Loader(resolved.checkpoint.weights, kernels, resolved.packing.quant, repack)
     slow = sum(piece.weights if device_map.plan or repack else piece.copied for piece in estimate.target) > QUICK_BYTES
     with progress("Loading the target", architecture.depth) if slow else no_progress() as advance:

@@ -76,6 +76,8 @@ class MemoryEstimate(Placer):
         quants = [] if packing.exact else QUANTS
         if drafter:
             yield from ((name, replace(resolved, drafter=spec)) for name, spec in drafter.lighter(quants).items())
+        if resolved.settings.repack:
+            yield "target.repack=false", resolved.repacked(False)
         if packing.cache == "f32" and not packing.exact:
             yield "cache.dtype=auto", replace(resolved, packing=packing._replace(cache="auto"))
         if drafter:

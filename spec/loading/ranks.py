@@ -12,7 +12,7 @@ import torch
 from spec.engine.options import EngineOptions
 from spec.loading.memory import MemoryEstimate
 from spec.loading.options import Machine, Preset, TargetSettings
-from spec.loading.repacking import CHOICES, affordable, choose_repack, room_on
+from spec.loading.repacking import CHOICES, affordable, check_free, choose_repack
 from spec.loading.resolve import ResolvedOptions, resolve
 from target.checkpoint.loader import Loader
 from target.devices import describe_gpus, find_devices
@@ -89,7 +89,7 @@ def lead(resolved: ResolvedOptions, options: EngineOptions, machine: Machine, pa
 
 def load_share(resolved: ResolvedOptions, shares: list[dict[str, Any]], machine: Machine) -> Target:
     """Loads this rank's share. All ranks call it at once, and an error on one is raised on all before weights load."""
-    group, (quant, repack, exact, cache) = machine.group, resolved.packing
+    group, (quant, _, exact, cache) = machine.group, resolved.packing
     assert group
     (device,) = group.attempt(lambda: find_devices(machine.device, machine.kernels, group.local_rank))
     kernels = group.attempt(lambda: select_kernels(machine.kernels, machine.threads, exact, device, cache))
@@ -104,8 +104,10 @@ def load_share(resolved: ResolvedOptions, shares: list[dict[str, Any]], machine:
 
     hardware = group.attempt(lambda: describe_gpus([device]) if device.type == "cuda" else Hardware())
     group.attempt(lambda: check_room(needed(False), hardware, machine))
-    repack = repack and not hardware.card and affordable(choose_repack(needed, room_on(hardware)), resolved, kernels)
-    repack = max(group.gather(repack), key=[*CHOICES, False].index)  # layouts round differently, so all use one
+    chosen = not hardware.card and choose_repack(resolved, needed, hardware)
+    chosen = group.attempt(lambda: affordable(chosen, resolved, kernels))
+    repack = max(group.gather(chosen), key=[*CHOICES, False].index)  # layouts round differently, so all use one
+    group.attempt(lambda: check_free(repack, needed(repack), machine.overcommit))
 
     weights = Loader(resolved.checkpoint.weights, kernels, quant, repack)
     layers = range(*shares[group.rank]["layers"])

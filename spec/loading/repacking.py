@@ -1,4 +1,7 @@
-"""Decides how much of a model is copied into the CPU kernels' tiles, from the memory that there is for it."""
+"""Decides how much of a model is copied into the CPU kernels' tiles.
+
+Layouts round differently, so the choice follows the settings and the machine's total memory, and never what is free.
+"""
 
 import logging
 import math
@@ -8,9 +11,11 @@ from dataclasses import replace
 from spec.engine.options import EngineOptions
 from spec.loading.memory import MemoryEstimate
 from spec.loading.resolve import ResolvedOptions
+from target.errors import UserError
 from target.kernels.matrix import Repack
 from target.kernels.reference import Kernels
-from target.placement import Hardware, amount, free_host_memory
+from target.limits import free_host_memory
+from target.placement import Hardware, amount
 
 log = logging.getLogger(__name__)
 
@@ -18,24 +23,16 @@ CHOICES: tuple[Repack, ...] = True, "compact"  # fastest first
 MOST_EXPANDED = 1 << 30  # weights that the torch kernels may copy, as they keep them in float32
 
 
-def room_on(hardware: Hardware) -> int:
-    """Returns the bytes that repacked copies may take.
-
-    Unlike a mapped file, a copy cannot give way to other programs, so on this machine it must fit beside them.
-    """
-    return (
-        min(hardware.usable, free_host_memory()) if not (hardware.memory_gib or hardware.host_gib) else hardware.usable
-    )
-
-
-def choose_repack(needed: Callable[[Repack], int], room: int) -> Repack:
-    """Returns the fastest choice of repacking whose bytes fit, and warns unless that is the first."""
-    chosen = next((repack for repack in CHOICES if needed(repack) <= room), False)
+def choose_repack(resolved: ResolvedOptions, needed: Callable[[Repack], int], hardware: Hardware) -> Repack:
+    """Returns `target.repack`, or else the fastest choice whose bytes fit, with a warning unless that is the first."""
+    if resolved.settings.repack is not None or not resolved.packing.repack:
+        return resolved.packing.repack
+    chosen = next((repack for repack in CHOICES if needed(repack) <= hardware.usable), False)
     if chosen is not True:
         log.warning(
-            "Repacking %s would need %s, and %s is free. They stay in the mapped file, where verifying costs more.%s",
+            "Repacking %s would need %s, and %s is usable. They stay in the mapped file, where verifying costs more.%s",
             "the IQ1, IQ2 and IQ3 matrices" if chosen else "the matrices",
-            *(amount(needed(True if chosen else "compact")), amount(room)),
+            *(amount(needed(True if chosen else "compact")), amount(hardware.usable)),
             " So do any TQ or Q1_0 matrices." if chosen else "",
         )
     return chosen
@@ -56,10 +53,30 @@ def repacked_for(estimate: MemoryEstimate, options: EngineOptions, hardware: Har
     def needed(repack: Repack) -> int:
         return choices[repack].plan(one if grows and repack is True else options.least, hardware).total
 
-    return estimate.repacked(choose_repack(needed, room_on(hardware)))
+    return estimate.repacked(choose_repack(estimate.resolved, needed, hardware))
 
 
 def affordable(repack: Repack, resolved: ResolvedOptions, kernels: Kernels) -> Repack:
     """Returns `repack`, or False for a large model on kernels that are not tuned, which would copy it as float32."""
     weights = sum(math.prod(weight.shape) for weight in resolved.checkpoint.weights.values())
-    return repack if kernels.tuned or weights <= MOST_EXPANDED else False
+    if kernels.tuned or weights <= MOST_EXPANDED:
+        return repack
+    if repack and resolved.settings.repack:
+        raise UserError(
+            f"target.repack=true would copy this model as float32, in {amount(4 * weights)}, as the reference kernels "
+            "have no tiles. Drop it, or use the compiled kernels."
+        )
+    return False
+
+
+def check_free(repack: Repack, needed: int, overcommit: bool) -> None:
+    """Refuses copies for which other programs leave no room. Unlike a mapped file, a copy cannot give way to them."""
+    if not repack or needed <= (free := free_host_memory()):
+        return
+    problem = f"With its weights repacked this run needs {amount(needed)} of memory, and {amount(free)} is free."
+    if not overcommit:
+        raise UserError(
+            f"{problem} Close other programs, or set target.repack=false, which reads the weights in place and may "
+            "change a near-tie. overcommit=true runs it anyway."
+        )
+    log.warning("%s The system may swap, or end a program.", problem)

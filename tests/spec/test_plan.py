@@ -116,19 +116,6 @@ def test_pitfall_26_a_shortfall_comes_before_loading(monkeypatch, caplog):
     assert Engine.load(tiny(), "mtp", overcommit=True, **options).generate([1], max_new_tokens=2).finish_reason
 
 
-@pytest.mark.parametrize(
-    "line, file", [("0::/a/b", "a/memory.max"), ("7:memory:/a/b", "memory/a/b/memory.limit_in_bytes")]
-)
-def test_a_control_groups_limit_is_the_memory(tmp_path, monkeypatch, line, file):
-    (tmp_path / "own").write_text(f"3:cpu:/other\n{line}\n")
-    (tmp_path / file).parent.mkdir(parents=True)
-    (tmp_path / file).write_text(f"{GIB}\n")
-    (tmp_path / "memory.max").write_text("max\n")
-    monkeypatch.setattr(placement, "CGROUPS", tmp_path)
-    monkeypatch.setattr(placement, "OWN_CGROUPS", tmp_path / "own")
-    assert Hardware().memory == GIB
-
-
 def test_the_command_line(cli, tmp_path, capsys):
     pair = "task=plan", f"target.path={PAIR / 'target'}", f"drafter.path={PAIR}"
     assert cli(*pair, "out=o") is None

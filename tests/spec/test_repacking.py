@@ -3,7 +3,7 @@
 import pytest
 
 from drafter.registry import DrafterSettings
-from spec import Engine, Run
+from spec import Engine, Run, UserError
 from spec.engine.options import EngineOptions
 from spec.loading.memory import MemoryEstimate
 from spec.loading.options import TargetSettings
@@ -24,13 +24,9 @@ def mapped_kinds(engine):
     return {weight.kind for weight in engine.target.kernels.in_place if weight.shape[0] != 320}  # but the embedding
 
 
-@pytest.mark.parametrize("limit", ["total", "free"])
-def test_what_does_not_fit_stays_mapped_and_is_named(monkeypatch, caplog, limit):
+def test_what_does_not_fit_stays_mapped_and_is_named(monkeypatch, caplog):
     def load(room, **options):
-        if limit == "total":
-            monkeypatch.setattr("target.placement.host_memory", lambda: room + HOST_RESERVE)
-        else:
-            monkeypatch.setattr("spec.loading.repacking.free_host_memory", lambda: room)
+        monkeypatch.setattr("target.placement.host_memory", lambda: room + HOST_RESERVE)
         engine = Engine.load(tiny(MIXED), "mtp", **OPTIONS, **options)
         assert engine.bench([[1, 2, 3]], repeats=1, max_new_tokens=8, ignore_eos=True)["identical"]
         return mapped_kinds(engine)
@@ -44,6 +40,23 @@ def test_what_does_not_fit_stays_mapped_and_is_named(monkeypatch, caplog, limit)
     assert "Repacking the matrices would need" in caplog.text
 
 
+def test_free_memory_never_chooses_the_layout(monkeypatch, cli, caplog):
+    monkeypatch.setattr("spec.loading.repacking.free_host_memory", lambda: needed("compact") // 2)
+    line = f"target.path={tiny(MIXED)}", "drafter=mtp", "prompt_ids=[1]", "max_new_tokens=2", "context=64"
+    assert "is free. Close other programs, or set target.repack=false" in cli(*line, "out=refused")
+    assert cli(*line, "target.repack=false", "out=mapped") is None
+    assert cli(*line, "overcommit=true", "out=anyway") is None and "is free" in caplog.text
+    assert Run("anyway").summary["target"]["repack"] is True
+
+
+def test_asking_for_it_binds(monkeypatch):
+    size = needed(False) + HOST_RESERVE
+    monkeypatch.setattr("target.placement.host_memory", lambda: size)
+    with pytest.raises(UserError, match=r"(?s)does not fit.*target\.repack=false"):
+        Engine.load(tiny(MIXED), "mtp", repack=True, **OPTIONS)
+    assert not mapped_kinds(Engine.load(tiny(MIXED), "mtp", repack=True, overcommit=True, **OPTIONS))
+
+
 def test_it_can_be_turned_off(cli, caplog):
     line = f"target.path={tiny(MIXED)}", "drafter=none", "prompt_ids=[1]", "max_new_tokens=2"
     assert cli(*line, "out=on") is None and cli(*line, "target.repack=false", "out=off") is None
@@ -54,4 +67,6 @@ def test_it_can_be_turned_off(cli, caplog):
 def test_the_torch_kernels_do_not_expand_a_large_model(monkeypatch):
     assert not mapped_kinds(Engine.load(tiny(MIXED), None, kernels="torch"))
     monkeypatch.setattr("spec.loading.repacking.MOST_EXPANDED", 1000)
+    with pytest.raises(UserError, match=r"target\.repack=true would copy"):
+        Engine.load(tiny(MIXED), None, kernels="torch", repack=True)
     assert mapped_kinds(Engine.load(tiny(MIXED), None, kernels="torch"))

@@ -5,9 +5,12 @@ import math
 import pytest
 import torch
 
+from spec import Engine, UserError
 from spec.cli.torchrun import threads_of_rank
 from target import limits
 from target.kernels.select import select_kernels
+from target.placement import Hardware
+from tests.support import PAIR
 
 GIB = 1 << 30
 UNLIMITED = 9223372036854771712  # as version 1 writes it
@@ -22,7 +25,7 @@ V1 = (
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    """Has 16 CPUs, two to a core. Call it with the cgroups' files."""
+    """Has 64 GiB, and 16 CPUs, two to a core. Call it with the cgroups' files."""
 
     def lay_out(mounts="", own="", files=None, root="/"):
         table = "22 1 8:1 / / rw - ext4  rw\n" + mounts.format(root=root, top=tmp_path / "cgroup")
@@ -33,6 +36,9 @@ def machine(tmp_path, monkeypatch):
             (tmp_path / name).write_text(f"{text}\n" if text else "")
 
     monkeypatch.setattr(limits, "PROCESS", tmp_path / "self")
+    (tmp_path / "meminfo").write_text(f"MemTotal: {64 << 20} kB\nMemAvailable: {60 << 20} kB\nHugePages_Total: 0\n")
+    monkeypatch.setattr(limits, "MEMORY", tmp_path / "meminfo")
+    monkeypatch.setattr("os.sysconf", {"SC_PAGE_SIZE": 4096, "SC_PHYS_PAGES": 64 * GIB // 4096}.get)
     monkeypatch.setattr(limits, "CPUS", tmp_path / "cpus")
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(16)))
     monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
@@ -40,11 +46,11 @@ def machine(tmp_path, monkeypatch):
 
 
 def found():
-    return limits.cpu_quota(), limits.within_limits(64 * GIB) / GIB, limits.within_limits(64 * GIB, free=True) / GIB
+    return limits.cpu_quota(), Hardware().memory / GIB, limits.free_host_memory() / GIB
 
 
 def test_with_no_cgroups_nothing_is_limited(machine):
-    assert found() == (math.inf, 64, 64) and limits.default_threads() == 8
+    assert found() == (math.inf, 64, 60) and limits.default_threads() == 8
 
 
 @pytest.mark.parametrize("quota, threads", [("max", 8), ("250000", 2), ("50000", 1), ("3200000", 8)])
@@ -60,6 +66,15 @@ def test_version_2_limits_above_the_processs_own_group(machine, name):
     files |= {"job/memory.stat": f"anon 1\nactive_file {GIB}\ninactive_file {3 * GIB}", "other/memory.max": GIB}
     machine(V2, "0::/job/step/task", files)
     assert found() == (6, 8, 5)
+
+
+def test_a_load_meets_a_containers_limit_and_its_use(machine):
+    machine(V2, "0::/", {"memory.high": GIB // 2})
+    with pytest.raises(UserError, match="does not fit this machine"):
+        Engine.load(PAIR / "target", None)
+    machine(V2, "0::/", {"memory.high": 8 * GIB, "memory.current": 8 * GIB - 1000})
+    with pytest.raises(UserError, match=r"0\.0 MiB is free"):
+        Engine.load(PAIR / "target", None)
 
 
 def test_version_1_under_slurm(machine):

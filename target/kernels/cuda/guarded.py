@@ -33,7 +33,8 @@ from target.kernels.fusions import Fusions
 from target.kernels.matrix import NATIVE, Matrix, Part, Repack, Stack
 from target.kernels.piecewise import Recorder
 from target.kernels.reference import Kernels
-from target.placement import amount, free_host_memory
+from target.limits import free_host_memory
+from target.placement import amount
 
 log = logging.getLogger(__name__)
 
