@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from time import perf_counter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,6 +33,14 @@ class Counts:
     foreseen: int = 0  # the misses whose reads began a layer early
     reads: int = 0  # the misses, and the reads of experts that were foreseen wrongly
     waited: float = 0  # seconds in which no expert could be computed
+
+
+class Contents(NamedTuple):
+    """What a cache holds and has learnt."""
+
+    experts: frozenset[int]
+    worth: np.ndarray
+    rows: int
 
 
 class Pool:
@@ -72,8 +81,33 @@ class ExpertCache:
             )
         spare, rest = self.size - least, max(sum(self.sizes) - least, 1)
         self.pools = {size: Pool(1 + (n - 1) * min(spare, rest) // rest, size) for size, n in counts.items()}
-        self.worth = np.full(len(self.sizes), UNUSED)  # as a logarithm, so that nothing need decay
-        self.worth[EMPTY] = -math.inf
+        self.restore(None)
+
+    def contents(self) -> Contents:
+        self._finish_reads()
+        return Contents(frozenset(self.slots), self.worth.copy(), self.rows)
+
+    def restore(self, contents: Contents | None) -> None:
+        """Goes back to earlier contents, or to none, so that a benchmark's trial does not gain from another's reads."""
+        self._finish_reads()
+        unused = np.full(len(self.sizes), UNUSED)
+        unused[EMPTY] = -math.inf
+        experts, worth, self.rows = contents or Contents(frozenset(), unused, 0)
+        self.worth: np.ndarray = worth.copy()  # as a logarithm, so that nothing need decay
+        self.busy, self.early, reads = True, set(), self.counts.reads
+        for number in self.slots.keys() - experts:
+            self.pools[self.sizes[number]].owners[self.slots.pop(number)] = EMPTY
+        for number in sorted(experts):  # each takes an empty slot, as those have the least worth
+            self._start([number], ())
+        self.busy, self.counts.reads = False, reads
+        self._finish_reads()
+
+    def _finish_reads(self) -> None:
+        if self.busy:
+            self._clear()
+        wait([read for reads in self.reading.values() for read in reads])
+        self._settle(())
+        self.busy = False
 
     def begin(self, rows: int) -> None:
         """Starts a pass of the target."""
@@ -149,7 +183,7 @@ class ExpertCache:
         for number in [number for number, reads in self.reading.items() if all(read.done() for read in reads)]:
             for failed in [read for read in self.reading.pop(number) if read.cancelled() or read.exception()][:1]:
                 self.pools[self.sizes[number]].owners[self.slots.pop(number)] = EMPTY
-                if number in wanted:
+                if number in wanted and not failed.cancelled():  # a wrong guess that is now wanted is read again
                     self.busy = False
                     failed.result()
 

@@ -238,3 +238,42 @@ def test_the_setting(cli, models, llama, caplog):
     assert "needs the compiled CPU kernels" in cli(*granite, "offload.cache_gib=1", "kernels=torch")
     assert "offload.cache_gib" in cli(*granite, "offload.cache_gib=0")
     assert cli(*line, f"target.path={llama}", "offload.cache_gib=1") is None and "has no effect" in caplog.text
+
+
+def test_restored_contents_give_the_same_misses_and_logits(models):
+    target = with_room(models["granite"], 12).target
+    cache, expected = target.expert_cache, forward(opened(models["granite"]).target, TOKENS[:2])[0]
+
+    def misses():
+        before = cache.counts.missed
+        assert torch.equal(forward(target, TOKENS[:2])[0], expected)
+        return cache.counts.missed - before
+
+    cold = misses()
+    forward(target, TOKENS[20:], chunk=1)
+    contents, first = cache.contents(), misses()
+    assert misses() < first
+    reads = cache.counts.reads
+    cache.restore(contents)
+    assert set(cache.slots) == contents.experts and cache.counts.reads == reads and misses() == first
+    cache.restore(None)
+    assert not cache.slots and misses() == cold
+
+
+def test_an_expert_whose_early_read_was_half_cancelled_is_read_again(monkeypatch):
+    monkeypatch.setattr("target.offload.cache.READERS", 1)
+    begun, go, cache, read = threading.Event(), threading.Event(), ExpertCache(9 * SLOT), []
+
+    def load(number, memory):
+        if number == 3:
+            begun.set()
+            go.wait()
+        read.append(number)
+
+    cache.add(3, SLOT, [load, load])
+    cache.allocate()
+    cache.begin(1)
+    assert [*cache.waves(np.array([[1]]), [3])] == [[1]] and begun.wait(10)
+    assert [*cache.waves(np.array([[1]]), [])] == [[1]]  # which cancels the second matrix of expert 3
+    threading.Timer(0.05, go.set).start()
+    assert [*cache.waves(np.array([[3]]), [])] == [[3]] and read.count(3) == 3
