@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from target.errors import UserError
+from target.parallel.network import join
 
 T = TypeVar("T")
 
@@ -64,7 +65,7 @@ class ProcessGroup(SingleProcess):
     """The ranks that torchrun started. Messages are JSON, over gloo. Tensors on GPUs go over NCCL."""
 
     def __init__(self) -> None:
-        dist.init_process_group("gloo", timeout=NO_TIMEOUT)
+        join(NO_TIMEOUT)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.local_rank = int(os.environ.get("LOCAL_RANK", self.rank))
         self.gpus: Any = None

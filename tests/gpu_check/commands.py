@@ -3,12 +3,12 @@
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 from functools import partial
 from importlib.util import find_spec
 
+from target.parallel.network import PRIVATE_TORCHRUN
 from tests.gpu_check.stage import NotRun
 from tests.gpu_check.stages import ROOT
 
@@ -123,15 +123,7 @@ def gpus(setup):
     )
 
     def ranks(split):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        torchrun = (
-            "-m",
-            "torch.distributed.run",
-            "--nproc-per-node=2",
-            "--master-addr=127.0.0.1",
-            f"--master-port={port}",
-        )
+        torchrun = "-m", "torch.distributed.run", *flags, "--nproc-per-node=2"
         model = f"target.path={setup.golden() / 'hf'}", "target.dtype=float32", "drafter=mtp", "prefill_chunk=16"
         text = f"prompt_ids={prompt}", f"max_new_tokens={len(expected)}", "ignore_eos=true"
         where = f"device={setup.sized('cuda', 'cpu')}", f"split={split}"
@@ -139,7 +131,8 @@ def gpus(setup):
         tokens = json.loads((out / "generations.jsonl").read_text())["token_ids"]
         return target_problem(setup, summary_of(out)["target"]) or (tokens != expected and "the golden tokens differ")
 
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    variable, _, *flags = PRIVATE_TORCHRUN.split()
+    os.environ.update([variable.split("=")])
     setup.check("layers on two GPUs", lambda: across_two(setup))
     for split in ("layers", "heads"):
         setup.check(f"two ranks, split={split}", lambda split=split: ranks(split))

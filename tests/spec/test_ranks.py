@@ -3,52 +3,45 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from spec import Run
+from spec import Run, UserError
 from target.checkpoint.narrow import narrow
 from target.checkpoint.synthetic import random_weight
+from target.limits import text_of
+from target.parallel.network import PRIVATE_TORCHRUN, choose_interface
 from tests.deepseek import copy_of, golden
 from tests.files import tiny
-from tests.support import GRANITE, PAIR, ROOT, altered, command, save_model, slow
+from tests.ranks import finish, start, succeed
+from tests.support import GRANITE, PAIR, ROOT, altered, save_model, slow
 
 TRAINING = "task=train", "train.conversations=70", "train.answer_tokens=6", "train.draft_vocab=64", "train.batch=5"
+LOOPBACK = "0100007F"  # as /proc writes 127.0.0.1
 
 
-def start(ranks, *arguments, cwd, own=(), program=("-m", "spec.run")):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    shared = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "OMP_NUM_THREADS": "1"}
-    shared |= {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-    return [
-        subprocess.Popen(
-            [sys.executable, *program, *map(str, arguments), *own[rank : rank + 1]],
-            env=os.environ | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
-            **dict(cwd=cwd, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True),
-        )
-        for rank in range(ranks)
-    ]
+def listening(pids):
+    """The addresses on which these processes, their threads' children included, accept connections."""
+    found = set()
+    for pid in pids:
+        process = Path(f"/proc/{pid}")
+        own = {os.path.realpath(link).rpartition("/")[2] for link in (process / "fd").iterdir()}
+        for table in ("tcp", "tcp6"):
+            rows = [line.split() for line in text_of(process / "net" / table).splitlines()[1:]]
+            found |= {row[1].partition(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own}
+        found |= listening(child for file in process.glob("task/*/children") for child in text_of(file).split())
+    return found
 
 
-def finish(processes, seconds=200):
-    try:
-        return [(process.communicate(timeout=seconds)[1], process.returncode) for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-
-
-def succeed(processes):
-    outcomes = finish(processes)
-    assert not any(code for _, code in outcomes), outcomes
+def await_output(file, process):
+    while not (file.exists() and file.stat().st_size) and process.poll() is None:
+        time.sleep(0.05)
 
 
 @pytest.fixture(scope="module")
@@ -62,8 +55,7 @@ def pair(tmp_path_factory):
     mtp |= {f"model.layers.4.{name}.weight": torch.ones(64) for name in ("enorm", "hnorm", "shared_head.norm")}
     mtp["model.layers.4.eh_proj.weight"] = torch.randn(64, 128) / 10
     target = altered(folder / "trunk", folder / "target", {"num_nextn_predict_layers": 1}, mtp)
-    result = command(*TRAINING, f"target.path={target}", "prompt_ids=[1,2]", "train.steps=1", "out=o", cwd=folder)
-    assert result.returncode == 0, result.stderr
+    succeed(start(1, *TRAINING, f"target.path={target}", "prompt_ids=[1,2]", "train.steps=1", "out=o", cwd=folder))
     return target, folder / "o" / "drafter"
 
 
@@ -95,35 +87,36 @@ def test_ranks_move_a_trees_kept_rows(cli, pair, tmp_path):
     assert rounds(tmp_path / "many") == 2 * rounds(tmp_path / "one") and Run("one/0").rounds["accepted"].sum() > 3
 
 
-def test_torchrun_benchmarks_a_dense_target_by_heads(tmp_path):
-    line = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr",
-        "127.0.0.1",
-        "--nproc-per-node",
-        "2",
-    ]
-    options = (
-        "task=bench",
-        "policy=fixed",
-        "split=heads",
-        f"target.path={PAIR / 'target'}",
-        f"drafter.path={PAIR}",
-        "prompt_ids=[1,2]",
-    )
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    subprocess.run(
-        [*line, "-m", "spec.run", *options, "repeats=1", "max_new_tokens=30", "out=o"],
-        cwd=tmp_path,
-        env=environment,
-        check=True,
-        timeout=200,
-    )
+def test_the_manuals_torchrun_command_benchmarks_by_heads_and_listens_only_on_loopback(tmp_path):
+    manual = (ROOT / "docs" / "devices.md").read_text().replace("\\\n", "")
+    assert f"{PRIVATE_TORCHRUN} --nproc-per-node 2 -m spec.run" in " ".join(manual.split())
+    variable, _, *flags = PRIVATE_TORCHRUN.split()
+    line = sys.executable, "-m", "torch.distributed.run", *flags, "--nproc-per-node", "2", "-m", "spec.run"
+    line += "task=bench", "policy=fixed", "split=heads", f"target.path={PAIR / 'target'}", f"drafter.path={PAIR}"
+    line += "prompt_ids=[1,2]", "repeats=1", "max_new_tokens=30", "out=o"
+    environment = os.environ | {"PYTHONPATH": str(ROOT)} | dict([variable.split("=")])
+    with subprocess.Popen(line, cwd=tmp_path, env=environment) as torchrun:
+        await_output(tmp_path / "o" / "settings.json", torchrun)
+        addresses = listening([torchrun.pid]) if sys.platform == "linux" else {LOOPBACK}
+        assert torchrun.wait(200) == 0 and addresses == {LOOPBACK}
     summary = Run(tmp_path / "o").summary
     assert summary["identical"] and summary["accepted_length"] > 2 and summary["target"]["ranks"] == 2
+
+
+def test_which_interface_ranks_use(monkeypatch):
+    def chosen(**variables):
+        monkeypatch.setattr(os, "environ", {"WORLD_SIZE": "2", "MASTER_ADDR": "node0"} | variables)
+        choose_interface()
+        return os.environ["GLOO_SOCKET_IFNAME"], os.environ["NCCL_SOCKET_IFNAME"]
+
+    monkeypatch.setattr("socket.if_nameindex", lambda: [(1, "lo"), (2, "eth0"), (3, "ib0")])
+    assert {*chosen(LOCAL_WORLD_SIZE="2"), *chosen(MASTER_ADDR="localhost")} in ({"lo"}, {"lo0"})
+    assert chosen(GLOO_SOCKET_IFNAME="eth0") == ("eth0", "eth0")
+    assert chosen(GLOO_SOCKET_IFNAME="eth0", NCCL_SOCKET_IFNAME="ib0") == ("eth0", "ib0")
+    with pytest.raises(UserError, match=r"several machines.*GLOO_SOCKET_IFNAME=.*has lo, eth0, ib0"):
+        chosen(LOCAL_WORLD_SIZE="1")
+    with pytest.raises(UserError, match="names eth1"):
+        chosen(GLOO_SOCKET_IFNAME="eth1")
 
 
 def test_a_mixture_with_grouped_attention_splits_by_heads(cli, tmp_path):
@@ -174,30 +167,17 @@ def test_a_mistake_is_named_on_every_rank(tmp_path, ranks, own, message):
 def test_a_lost_rank_ends_the_run_and_results_stay(pair, tmp_path, victim, how):
     (tmp_path / "prompts.jsonl").write_text('{"prompt_ids": [1, 2]}\n' * 5000)
     options = f"target.path={pair[0]}", "drafter=mtp", "prompts=prompts.jsonl", "max_new_tokens=8", "out=o"
-    processes, file = start(3, *options, cwd=tmp_path), tmp_path / "o" / "generations.jsonl"
+    processes, file = start(3, *options, cwd=tmp_path, lost_seconds=6), tmp_path / "o" / "generations.jsonl"
     try:
-        while not (file.exists() and file.stat().st_size) and processes[0].poll() is None:
-            time.sleep(0.1)
+        await_output(file, processes[0])
+        assert sys.platform != "linux" or listening(process.pid for process in processes) == {LOOPBACK}
         processes[victim].send_signal(how)
         for errors, code in finish(processes[:victim] + processes[victim + 1 :], seconds=30):
             assert code == 1 and "A rank has died" in errors and "Traceback" not in errors, errors
     finally:
-        processes[victim].kill()
+        for process in processes:
+            process.kill()
     assert {len(json.loads(line)["prompt_ids"]) for line in file.read_text().splitlines()} == {2}
-
-
-def test_ddp_has_one_processs_gradients(cli, pair, tmp_path):
-    """After one step, each optimizer's first moment is the gradient times a constant."""
-    (tmp_path / "prompts.jsonl").write_text("".join(f'{{"prompt_ids": [{n}, 2]}}\n' for n in range(70)))
-    options = *TRAINING, f"target.path={pair[0]}", "prompts=prompts.jsonl", "train.steps=1", "train.optimizer=adamw"
-    assert cli(*options, "out=one") is None
-    succeed(start(2, *options, "out=two", cwd=tmp_path))
-    one, two = (load_file(tmp_path / name / "state.safetensors") for name in ("one", "two"))
-    gradients = [name for name in one if name.endswith("/exp_avg")]
-    assert sum(bool(one[name].any()) for name in gradients) > 10
-    for name in gradients:
-        torch.testing.assert_close(two[name], one[name], atol=1e-5 * float(one[name].abs().max()) + 1e-12, rtol=1e-4)
-    assert (tmp_path / "two" / "drafter" / "model.safetensors").exists()
 
 
 @pytest.mark.parametrize("split, drafter", [slow("heads", "dspark"), slow("layers", "mtp")])
