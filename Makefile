@@ -20,7 +20,7 @@ run: .venv/.installed
 test: .venv/.installed-test
 	$(PYTEST) --dist loadfile $(if $(SPEC_FULL),,-m 'not slow')
 
-slow-tools: $(TRITONS) .venv/speculators
+slow-tools: $(TRITONS) .venv/speculators .venv/lowest
 
 test-slow: .venv/.installed-test slow-tools
 	$(PYTEST) --dist worksteal -m slow
@@ -42,6 +42,12 @@ lint: .venv/.installed-test
 # The loader that trained drafters are checked in, with only what it needs to import.
 .venv/speculators: | .venv/bin/python
 	.venv/bin/python -m pip install --quiet --no-deps --target $@ speculators==0.9.0 loguru==0.7.3
+
+# The lowest release of each dependency that pyproject.toml admits. Torch's takes gigabytes, and is left out.
+LOWEST = $(shell sed -n '/^dependencies/,/^]/s/^ *"\([a-z0-9-]*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml)
+.venv/lowest: pyproject.toml | .venv/bin/python
+	rm -rf $@
+	.venv/bin/python -m pip install --quiet --no-compile --no-warn-conflicts --target $@ $(filter-out torch==%,$(LOWEST))
 
 .venv/.installed: pyproject.toml requirements.lock | .venv/bin/python
 	$(INSTALL) .

@@ -4,6 +4,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
@@ -71,6 +72,17 @@ class Proposal:
         return path[1:]
 
 
+@dataclass(frozen=True)
+class Feedback:
+    """How one round went for one text."""
+
+    text: Text  # which by now ends with the round's tokens
+    proposal: Proposal  # the drafts that were verified, the rejected ones too
+    accepted: list[int]  # the indices of those that were kept
+    tokens: list[int]  # those drafts, and the target's token after them
+    logits: Tensor  # [1 + drafts, vocab], after the anchor and after each draft, with any penalties
+
+
 class Drafter(ABC):
     """Guesses the target's next tokens. The engine calls `bind` and `allocate` once, then `observe` and `propose`."""
 
@@ -107,8 +119,7 @@ class Drafter(ABC):
 
     def cache_pools(self) -> Sequence[Tensor] | None:
         """Returns the tensors [slots, ...] that hold all it keeps of earlier rows, for server.cache_dir, or None."""
-        kind = type(self)
-        return [] if kind.allocate is Drafter.allocate and kind.observe is Drafter.observe else None
+        return None if defines(self, "allocate") or defines(self, "observe") else []
 
     def observe(self, chunks: Sequence[Chunk], taps: Tensor | None, next_tokens: Sequence[int]) -> None:  # noqa: B027
         """Takes committed rows: their taps [rows, taps * hidden], and the token that follows each row.
@@ -116,13 +127,27 @@ class Drafter(ABC):
         A text's rows arrive in order, and all before its next `propose`. The taps last only until this returns.
         """
 
+    def feedback(self, rounds: Sequence[Feedback]) -> None:  # noqa: B027
+        """Sees each text's round once it is committed. The logits last only until this returns."""
+
+    def learnt(self) -> object:
+        """Returns a copy of all that it has learnt from requests. Without this and `forget`, the engine copies it."""
+        return None
+
+    def forget(self, learnt: Any) -> None:  # noqa: B027
+        """Forgets all but what `learnt` once returned. That value may come again, so it must stay as it is."""
+
     @abstractmethod
     def propose(self, texts: Sequence[Text], k: int) -> list[Proposal]:
-        """Returns at most k drafts for each text, from the committed text and its sampling settings alone."""
+        """Returns at most k drafts for each text."""
 
     def propose_tree(self, texts: Sequence[Text], k: int, nodes: int) -> list[Proposal]:
         """Returns at most `nodes` drafts for each text, with `parents`, the likeliest first, and at most k deep."""
         return self.propose(texts, k)
+
+
+def defines(drafter: Drafter | None, method: str) -> bool:
+    return drafter is not None and getattr(type(drafter), method) is not getattr(Drafter, method)
 
 
 def depths_of(parents: Sequence[int]) -> list[int]:

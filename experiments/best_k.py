@@ -1,11 +1,51 @@
 """The K that suits a target and its drafter, from rounds of whole blocks and the measured cost of each width."""
 
+import logging
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import zip_longest
+from pathlib import Path
 from statistics import fmean, median
 
+from spec.cli.settings import Settings
+from spec.engine.loop import Loop
 from spec.engine.request import Request
 from spec.engine.round import Seconds
 from spec.policy.costs import FIRST_SAMPLES, Curve
+from spec.prompts.files import read_prompts
+from spec.prompts.records import Job, Prompt, fitting
+from spec.tasks.inputs import quiet
+from target.errors import TooLong, UserError
+
+OTHERS = Path(__file__).with_name("training") / "judging.jsonl"
+SEARCHED = 9  # the most of them that a search runs
+
+
+def other_jobs(loop: Loop, timed: Sequence[Job], settings: Settings) -> list[Job]:
+    """Returns jobs to find K on, none of which is timed. Ours are of the timed categories, where we have those."""
+    taken, sampling = {tuple(job.prompt_ids) for job in timed}, settings.sampling()
+
+    def untimed(prompts: Sequence[Prompt]) -> list[Job]:
+        jobs = fitting(prompts, loop, sampling, settings.thinking)[1]
+        return [job for job in jobs if tuple(job.prompt_ids) not in taken]
+
+    if file := settings.sweep.search_prompts:
+        if not (jobs := untimed(read_prompts(Path(file).expanduser()))):
+            raise UserError(f"sweep.search_prompts={file} has only prompts that are also timed. Give it others.")
+        return jobs
+    jobs = []
+    if loop.tokenizer.backend:
+        with quiet(logging.WARNING), suppress(TooLong):
+            jobs = untimed(read_prompts(OTHERS))
+    if not jobs:  # then the timed prompts' tokens, in another order, are all the text that there is
+        turned = [[*job.prompt_ids[::-1], job.prompt_ids[0]][-loop.context // 2 :] for job in timed[:SEARCHED]]
+        return untimed([*map(Prompt, turned)])
+    kinds: dict[str, list[Job]] = {}
+    wanted = {job.domain for job in timed}
+    for job in jobs:
+        kinds.setdefault(job.domain, []).append(job)
+    alike = [some for kind, some in kinds.items() if kind in wanted] if wanted <= kinds.keys() else kinds.values()
+    return [job for row in zip_longest(*alike) for job in row if job][:SEARCHED]
 
 
 def stretches(request: Request) -> Iterator[int]:

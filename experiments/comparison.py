@@ -20,7 +20,6 @@ log = logging.getLogger(__name__)
 
 OWN = "own"
 NUMBERS = {"fixed": ("k", int), "tree": ("nodes", int), "auto": ("nodes", int), "threshold": ("threshold", float)}
-DEFAULTS: dict[str, dict[str, Any]] = {"threshold": {"threshold": 0.4}}  # as in conf/policy/threshold.yaml
 ROW_KEYS = """
     k nodes adaptive baseline_tps spec_tps speedup speedup_low speedup_high samples sample_unit samples_needed
     accepted_length acceptance_rate accepted_by_position identical mismatches round_seconds departure
@@ -62,7 +61,7 @@ def policy_named(entry: str, own: PolicySettings) -> Policy:
         given: dict[str, Any] = {key: kind(number)} if number else {}
     except ValueError as error:
         raise UserError(f"compare.policies has {entry!r}, but its {key} should be a number, as in tree:7.") from error
-    return replace(PolicySettings(name, **DEFAULTS.get(name, {})), **given).build()
+    return PolicySettings(name, **given).build()
 
 
 def usual_entries(settings: Settings) -> list[str]:

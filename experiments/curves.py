@@ -48,6 +48,13 @@ class Curve(NamedTuple):
     points: list[Point]
 
 
+class Search(NamedTuple):
+    """How a sweep finds its K. None of these jobs is timed, so that the choice cannot flatter the result."""
+
+    most_k: int
+    jobs: Sequence[Job]
+
+
 def timed_point(label: str, plain: Arm, spec: Arm, prompts: int) -> Point:
     speeds = metrics.speeds(plain.trials, spec.trials, prompts)
     figures = (speeds[name] for name in ("baseline_tps", "speedup", "speedup_low", "speedup_high"))
@@ -97,12 +104,12 @@ def sweep_curve(
     suffix: str = "",
     journal: Journal = NO_JOURNAL,
     saves: bool = False,
-    most_k: int | None = None,
+    search: Search | None = None,
 ) -> Curve:
     """Measures one curve, with all speeds taking turns in one paired timing.
 
     `loop` needs a batch size of one more than the number of paced speeds. With `saves`, the curve's generations become
-    the run's. Given `most_k`, it leaves the best K as the loop's policy.
+    the run's. Given a `search`, it leaves the best K as the loop's policy.
     """
     label = loop.target.label + suffix + (" (lossy)" if rule_for(jobs[0].sampling).lossy else "")
     baseline, trials = baseline_of(loop), repeated(jobs, repeats)
@@ -115,14 +122,19 @@ def sweep_curve(
             time_jobs([arm for pair in pairs for arm in pair], trials, saved, journal, title)
         return pairs
 
-    whole = whole_block(loop, jobs, journal, label) if most_k else []
+    others = whole_block(loop, search.jobs, journal, f"{label}, to find K") if search else []
     warm_up(baseline, jobs[0])
     widths, by_k = time_widths(loop, jobs[0]), []
-    if whole:
-        by_k = journal.once(f"K of {label}", lambda: speedups_by_k([t.request for t in whole], widths)[:most_k])
+    if search:
+        requests = [trial.request for trial in others]
+        by_k = journal.once(f"K of {label}", lambda: speedups_by_k(requests, widths)[: search.most_k])
     if by_k:
         loop.policy = Fixed(1 + by_k.index(max(by_k)))
-        log.info("K=%d suits this pair best, of 1 to %d. policy.k sets another.", loop.k, len(by_k))
+        log.info(
+            "Of 1 to %d, K=%d suits this pair best, on prompts that are not timed. policy.k sets another.",
+            len(by_k),
+            loop.k,
+        )
     stretches = journal.once(label, lambda: stretches_for(speeds, baseline, jobs[0])) if speeds else STRETCHES
     pairs = run(f"Timing {label}", [1, *stretches])
     measured = compare(*pairs[0], len(jobs), verify_costs(widths))
@@ -138,7 +150,7 @@ def sweep_curve(
         if missing:
             pairs += run(f"Pacing {label} past break-even", missing)
 
-    whole = whole or whole_block(loop, jobs, journal, label)
+    whole = whole_block(loop, jobs, journal, label)
     points = [timed_point(label, *pair, len(jobs)) for pair in pairs]
     errors = [abs(point.speedup / pricing.speedup(point.target_tps) - 1) for point in points[1:] if not adapts]
     points += [] if adapts else modelled_line(label, pricing, [point.target_tps for point in points], break_even)

@@ -6,8 +6,10 @@ from functools import cached_property
 from itertools import chain
 from typing import Any, cast
 
+import numpy as np
+
 from drafter.base import Drafter, Proposal, Text
-from experiments.pricing import Pricing, amounts, break_even_interval
+from experiments.pricing import Pricing, amounts
 from experiments.trace import Trace, TracedText
 from spec.bench import metrics
 from spec.bench.intervals import Samples
@@ -96,6 +98,12 @@ def priced(trace: Trace, rounds: Sequence[Sequence[Round]]) -> Samples:
     return Samples.of(rows, unit="prompts")
 
 
+def speedup_of(*sums: Any) -> Any:
+    """Returns the speedup at the measured speed."""
+    pricing = Pricing.of_sums(*sums)
+    return pricing.speedup(1 / (pricing.t + pricing.h))
+
+
 @dataclass(frozen=True)
 class Outcome:
     """A policy's rounds on a trace, and their price."""
@@ -109,23 +117,23 @@ class Outcome:
     def pricing(self) -> Pricing:
         return Pricing.of(self.samples)
 
-    def intervals(self) -> dict[str, Any]:
-        """Returns the intervals of the speedup at the measured speed, and of break-even."""
-
-        def speedup(*sums: Any) -> Any:
-            pricing = Pricing.of_sums(*sums)
-            return pricing.speedup(1 / (pricing.t + pricing.h))
-
-        return self.samples.ratio("speedup", speedup) | break_even_interval(self.samples)
-
     def figures(self) -> dict[str, Any]:
-        pricing, (break_even, _) = self.pricing, self.pricing.break_even()
+        break_even, _ = self.pricing.break_even()
         return {
             "policy": self.name,
             **{key: metrics.acceptance(self.rounds)[key] for key in ("accepted_length", "acceptance_rate")},
-            "speedup": pricing.speedup(1 / (pricing.t + pricing.h)),
+            "speedup": speedup_of(*self.samples.table.sum(0).tolist()),
             "break_even_tps": None if self.policy.adapts else break_even,
         }
+
+
+def held_out(choices: Sequence[Outcome]) -> dict[str, Any]:
+    """Returns the speedup and its interval where each prompt has the choice that suits the other prompts best."""
+    tables = np.array([choice.samples.table for choice in choices])  # [choices, prompts, amounts]
+    others = tables.sum(1, keepdims=True) - tables if (chosen_apart := tables.shape[1] > 1) else tables
+    samples = Samples(tables[speedup_of(*np.moveaxis(others, 2, 0)).argmax(0), range(tables.shape[1])], "prompts")
+    figures = {"speedup": speedup_of(*samples.table.sum(0).tolist()), "held_out": chosen_apart}
+    return figures | samples.ratio("speedup", speedup_of)
 
 
 def outcomes(trace: Trace, thresholds: Sequence[float], *others: Policy) -> list[Outcome]:

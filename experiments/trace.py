@@ -10,7 +10,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from drafter.base import Drafter, Proposal
+from drafter.base import Drafter, Proposal, defines
+from spec.bench.learning import History
 from spec.bench.paired import baseline_of
 from spec.bench.timing import Arm, time_jobs, warm_up
 from spec.engine.loop import Loop
@@ -191,17 +192,30 @@ def record(loop: Loop, jobs: Sequence[Job], journal: Journal = NO_JOURNAL) -> Tr
     drafter, texts = loop.drafter, []
     if not drafter:
         raise UserError("A trace needs a drafter. Drop drafter=none.")
+    if defines(drafter, "feedback"):
+        raise UserError(
+            f"{drafter.name} takes feedback, so its drafts depend on K, and one trace cannot hold them. "
+            "Time each K with task=compare, as in 'compare.policies=[fixed:1,fixed:2]'."
+        )
 
     nodes = loop.applied.nodes if loop.policy.needs_trees else 0
     depth = loop.k if nodes else 0
 
+    histories = [History(loop, AppliedPolicy(policy, drafter)) for policy in (Watching(), Watching(depth, nodes))]
+
+    def traced(job: Job, history: History) -> TracedText:
+        with history.trial([job]):
+            return trace_text(loop, job, cast(Watching, history.applied.policy))
+
     def stored_trace(job: Job) -> dict[str, Any]:
-        trees = trace_text(loop, job, Watching(depth, nodes)).proposals if nodes else []
-        return asdict(replace(trace_text(loop, job, Watching()), trees=trees))
+        trees = traced(job, histories[1]).proposals if nodes else []
+        return asdict(replace(traced(job, histories[0]), trees=trees))
 
     with progress("Tracing", len(jobs)) as advance:
         for number, job in enumerate(jobs):
-            texts.append(TracedText.of(journal.once(f"trace {number}", partial(stored_trace, job))))
+            texts.append(
+                TracedText.of(journal.once(f"trace{histories[0].journal_mark} {number}", partial(stored_trace, job)))
+            )
             advance()
     target = {"label": loop.target.label, "fingerprint": fingerprint(loop.target.checkpoint)}
     if not (digest := checkpoint_digest(loop.target.checkpoint)).startswith(BY_TIMES):  # a trace may travel

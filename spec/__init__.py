@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from spec.cli.packages import claim as _claim
 
 if TYPE_CHECKING:
-    from drafter.base import Drafter, Proposal
+    from drafter.base import Drafter, Feedback, Proposal
     from drafter.dspark.user_head import Head
     from drafter.train.loss import Loss
     from spec.api import Engine
@@ -22,6 +22,7 @@ __all__ = [
     "Auto",
     "Drafter",
     "Engine",
+    "Feedback",
     "Fixed",
     "Head",
     "Loss",
@@ -38,7 +39,7 @@ __all__ = [
 ]
 
 _MODULES = {
-    "drafter.base": ("Drafter", "Proposal"),
+    "drafter.base": ("Drafter", "Feedback", "Proposal"),
     "drafter.dspark.user_head": ("Head",),
     "drafter.train.loss": ("Loss",),
     "spec.api": ("Engine",),

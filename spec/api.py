@@ -54,6 +54,8 @@ class Engine(Loop):
         overcommit: bool = False,
         device: str = "auto",
         cache_dtype: str = "auto",
+        indexer: bool = True,
+        repack: bool | None = None,
         **options: Any,
     ) -> "Engine":
         """Loads a target and its drafter.
@@ -64,7 +66,12 @@ class Engine(Loop):
         """
         preset = presets().get(target) if isinstance(target, str) else None
         chosen = TargetSettings(
-            preset=preset or Preset(), path=None if preset else str(target), dtype=dtype, quant=quant
+            preset=preset or Preset(),
+            path=None if preset else str(target),
+            dtype=dtype,
+            quant=quant,
+            indexer=indexer,
+            repack=repack,
         )
         check_policy(policy := policy or Fixed())
         sizes, named = EngineOptions(**options), drafter_named(drafter, drafter_path, drafter_quant, drafter_head)
@@ -123,7 +130,12 @@ class Engine(Loop):
         tools, sampling = split_options(options)
         check_least("repeats", repeats := None if repeats is None else whole("repeats", repeats), 1)
         listed = [replace(prompt, **tools) for prompt in prompts_in(prompts)]
-        return bench(self, prepare(listed, self, sampling, thinking), repeats).figures
+        if self.running or self.waiting:
+            raise UserError("The engine has unfinished requests, which would spoil the timing. Finish or abort them.")
+        with self.memory.aside(self.policy):  # this answers the earlier turns of conversations
+            jobs = prepare(listed, self, sampling, thinking)
+        skipped = len(listed) - sum(not job.turn for job in jobs)
+        return bench(self, jobs, repeats).figures | {"skipped_prompts": skipped}
 
     @property
     def sizes(self) -> TargetSizes:

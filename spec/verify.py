@@ -110,6 +110,8 @@ class Block(Rule):
         )
         p = ops.distribution(logits[:count], filters)
         q = ops.zeros(*p.shape) if given is None else ops.put(given[:count].detach().float().contiguous())
+        if given is not None:  # a draft whose chances are not finite counts as a fixed guess
+            q = q.where(q.sum(1, keepdim=True).isfinite(), torch.zeros_like(q).scatter(1, draft[:, None], 1))
         found = ops.zeros(3, count)
         (ws, masses, tokens), weighted, drafted, w = plain(found), plain(p), plain(q), 1.0
         for k, token in enumerate(entry.draft):

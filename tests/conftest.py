@@ -29,6 +29,20 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: [*SLOWEST, item.path.stem].index(item.path.stem))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """CI sets SPEC_NO_SKIPS, so that a missing tool or input cannot hide a test."""
+    report = yield
+    if report.skipped and not hasattr(report, "wasxfail") and os.environ.get("SPEC_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"SPEC_NO_SKIPS forbids this skip: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return (yield from pytest_runtest_makereport())
+
+
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     save_model(folder := tmp_path_factory.mktemp("llama"), "Llama")

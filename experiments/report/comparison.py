@@ -32,7 +32,8 @@ KEY = (
 
 def parts_of(row: Row) -> list[tuple[str, Row]]:
     """Returns the figures by category, if there are several, and then overall."""
-    return [*(row["categories"].items() if len(row["categories"]) > 1 else ()), (OVERALL, row)]
+    named = [(f"{name} (category)" if name == OVERALL else name, part) for name, part in row["categories"].items()]
+    return [*(named if len(named) > 1 else ()), (OVERALL, row)]
 
 
 def speedup_cell(figures: Row) -> str:
@@ -122,6 +123,8 @@ def notes_of(summary: dict[str, Any]) -> list[str]:
     rows = summary["rows"]
     best = max(rows, key=lambda row: row["speedup"])
     found = f"The highest speedup is {speedup_cell(best)}, by {best['drafter']} with {best['policy']}."
+    if close := sum(row is not best and (row["speedup_high"] or 0) >= (best["speedup_low"] or 0) for row in rows):
+        found += f" It is the highest of {len(rows)} on these prompts, and cannot be told from {close} of the others."
     few = verdict.too_few_sentence(part for row in rows for _, part in parts_of(row))
     return [
         f"Plain decoding ran at {summary['baseline_tps']:.0f} t/s. {found}",

@@ -47,7 +47,7 @@ def findings(curve: dict[str, Any]) -> list[str]:
     found = [verdict.speed_sentence(curve), verdict.acceptance_sentence(curve), crossing, verdict.text_sentence(curve)]
     if by_k := curve.get("modelled_speedup_by_k"):
         listed = ", ".join(f"{speedup:.2f}" for speedup in by_k.values())
-        found.insert(1, f"K={curve['k']} suits this pair best. The modelled speedups for K from 1 up are {listed}.")
+        found.insert(1, f"K={curve['k']} was best in the search. Its modelled speedups for K from 1 up are {listed}.")
     return found
 
 

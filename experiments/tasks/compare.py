@@ -1,10 +1,12 @@
 """task=compare: several drafters and policies on the same prompts, against one baseline."""
 
 import json
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 
 from experiments.comparison import entrants, labels_of, row_of
 from experiments.report.comparison import KEY, markdown, notes_of, write_comparison
+from spec.bench.learning import unseen
 from spec.bench.paired import repeated
 from spec.bench.timing import Arm, record_trees, time_jobs, warm_up
 from spec.cli.settings import Settings
@@ -12,7 +14,7 @@ from spec.engine.loop import Loop
 from spec.loading.load import load
 from spec.results import folder as results
 from spec.results.format import GENERATIONS
-from spec.tasks.common import about, say
+from spec.tasks.common import say
 from spec.tasks.resume import facts_of, inputs_to, resumable
 from target.files import write_text
 from target.parallel.group import ProcessGroup
@@ -33,7 +35,11 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
         arms = [(label, Arm(loop, policy=policy)) for label, loop, one in labelled for policy in one.policies]
 
         trials = repeated(jobs := start.jobs(settings.thinking), settings.repeats)
-        with progress(f"Timing {len(arms)} pairs of a drafter and a policy", len(trials)) as advance:
+        with (
+            progress(f"Timing {len(arms)} pairs of a drafter and a policy", len(trials)) as advance,
+            ExitStack() as held,
+        ):
+            learns = [held.enter_context(unseen(loop, jobs)) for loop in loops]
             for loop in (plain.loop, *loops):
                 warm_up(loop, jobs[0])
             for _, arm in arms:
@@ -46,8 +52,8 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
                 record = results.generation(trial.request, job.domain, job.turn)
                 lines.append(json.dumps({"drafter": row["drafter"], "policy": row["policy"]} | record) + "\n")
         write_text(start.out / GENERATIONS, "".join(lines))
-        figures = about(start.engine, settings) | {"kind": "measured", "baseline_tps": rows[0]["baseline_tps"]}
-        figures |= {"identical": all(row["identical"] for row in rows), "rows": rows}
+        figures = start.about(settings) | {"kind": "measured", "baseline_tps": rows[0]["baseline_tps"]}
+        figures |= {"identical": all(row["identical"] for row in rows), "rows": rows, "drafter_learns": any(learns)}
         write_comparison(start.out, figures)
         results.write_summary(start.out, asdict(settings), figures)
     say("\n".join([markdown(rows), KEY, *notes_of(figures), f"The tables and report.html are in {start.out}"]))

@@ -95,7 +95,9 @@ class DrafterCheck:
         if engine.target.quant != "none":
             candidates.append(Candidate("quantization", "target.quant", "none"))
         for candidate in candidates:
-            yield candidate, DrafterCheck(replace(settings, target=candidate.applied(settings.target)), self.group)
+            thinks = None if candidate.setting == "target.template" else settings.thinking  # it may have no switch
+            changed = replace(settings, target=candidate.applied(settings.target), thinking=thinks)
+            yield candidate, DrafterCheck(changed, self.group)
 
 
 def scored(check: DrafterCheck, drafter: DrafterSettings, journal: Journal) -> Score | UserError:
@@ -157,7 +159,7 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
         check, out = DrafterCheck(settings, group, start.engine), start.out
         with quiet():
             figures = examine(check, start.journal)
-        results.write_summary(out, asdict(settings), {"kind": "measured"} | figures)
+        results.write_summary(out, asdict(settings), {"kind": "measured", "skipped_prompts": start.skipped} | figures)
     before, after = figures["accepted_length"], figures["corrected_length"]
     say(f"As configured, the accepted length is {before:.2f}." if before else "As configured, it does not load.")
     if figures["sound"]:

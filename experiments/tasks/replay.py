@@ -8,18 +8,20 @@ import numpy as np
 import pandas as pd
 
 from experiments.curves import SLOWEST, Point
-from experiments.replay import TracedDrafter, outcomes
+from experiments.pricing import break_even_interval
+from experiments.replay import Outcome, TracedDrafter, held_out, outcomes
 from experiments.report import charts
 from experiments.report.findings import break_even_label
 from experiments.report.page import Section, png, write_page
 from experiments.trace import Trace, record
-from spec.bench.verdict import interval, samples_sentence
+from spec.bench.learning import unseen
+from spec.bench.verdict import LEARNING_NOTE, interval, samples_sentence
 from spec.cli.settings import Settings
 from spec.loading.resolve import resolve
 from spec.policy.base import Policy
 from spec.results import folder as results
 from spec.results.format import SWEEP
-from spec.tasks.common import about, out_folder, say
+from spec.tasks.common import out_folder, say
 from spec.tasks.resume import can_resume, journaled, resumable
 from target.digests import checkpoint_digest, digest_of
 from target.errors import UserError
@@ -48,8 +50,9 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
         raise UserError("task=replay needs a drafter, and verify.rule=match, under which the text is the target's own.")
     if settings.replay.trace is None:
         with resumable(settings, group, batch_size=1) as start:
-            (trace := record(start.engine, start.jobs(settings.thinking), start.journal)).save(start.out / TRACE)
-            price(settings, trace, start.out, about(start.engine, settings))
+            with unseen(start.engine, jobs := start.jobs(settings.thinking)) as learns:
+                (trace := record(start.engine, jobs, start.journal)).save(start.out / TRACE)
+            price(settings, trace, start.out, start.about(settings) | {"drafter_learns": learns})
     else:
         resuming = can_resume(settings, out := out_folder(settings))
         trace = stored_trace(settings, Path(settings.replay.trace).expanduser())
@@ -73,10 +76,14 @@ def verdict_on(figures: dict[str, Any]) -> str:
     sentences = [
         f"Modelled from exact rounds and measured costs. At the measured {figures['baseline_tps']:.0f} t/s the best K "
         f"is {figures['best_k']}, for {figures['speedup']:.2f}x ({spread}), with {break_even_label(figures)}.",
+        "For that figure each prompt has the K that suits the others."
+        if figures["held_out"]
+        else "With one prompt, that K was chosen on the text that judges it.",
         "The intervals cover the choice of prompts, and not the costs' noise." if figures["speedup_low"] else "",
         samples_sentence(figures),
         tree_sentence(figures.get("best_tree")),
         "The auto row is a simulation of its planner.",
+        LEARNING_NOTE if figures.get("drafter_learns") else "",
     ]
     return " ".join(filter(None, sentences))
 
@@ -97,14 +104,16 @@ def price(settings: Settings, trace: Trace, out: Path, ran: dict[str, Any]) -> N
     best_ks = [{"target_tps": tps, "k": max(fixed, key=lambda o: o.pricing.speedup(tps)).policy.k} for tps in speeds]
     best, best_row = max(zip(fixed, rows, strict=False), key=lambda pair: pair[1]["speedup"])
     figures = {"kind": "modelled", "baseline_tps": plain, "best_k": best.policy.k, "best_k_by_speed": best_ks}
-    figures |= {key: value for key, value in best_row.items() if key != "policy"} | best.intervals()
-    if trees := [row for outcome, row in zip(found, rows, strict=True) if outcome.policy.needs_trees]:
-        figures["best_tree"] = max(trees, key=lambda row: row["speedup"])
+    figures |= {key: value for key, value in best_row.items() if key != "policy"}
+    figures |= held_out(fixed) | break_even_interval(best.samples)
+    if trees := [outcome for outcome in found if outcome.policy.needs_trees]:
+        best_tree = max(map(Outcome.figures, trees), key=lambda row: row["speedup"])
+        figures["best_tree"] = best_tree | {"speedup": held_out(trees)["speedup"]}
     results.write_summary(out, asdict(settings), ran | figures | {"policies": rows})
     results.write_table(out / SWEEP, points)
 
     title = f"{trace.target['label']} with {trace.drafter}"
-    verdict = verdict_on(figures)
+    verdict = verdict_on(ran | figures)
     chart = png(charts.replay_chart(points, table, plain, title))
     write_bytes(out / "speedup.png", chart)
     write_page(out / "report.html", title, [Section("Every K, at every speed", verdict, chart, table)])

@@ -3,6 +3,7 @@
 import gc
 import logging
 import textwrap
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -13,16 +14,19 @@ import torch
 
 from drafter.lookup import Ngram
 from drafter.registry import DrafterSettings
-from experiments.curves import STRETCHES, WRITE_UP, Point, sweep_curve
+from experiments.best_k import other_jobs
+from experiments.curves import STRETCHES, WRITE_UP, Point, Search, sweep_curve
 from experiments.report import findings
 from experiments.report.sweep import write_report
 from spec.api import Engine
+from spec.bench.learning import unseen
 from spec.cli.settings import PolicySettings, Settings
 from spec.loading.options import Preset, TargetSettings, choose_drafter, presets
+from spec.prompts.records import Job
 from spec.results import folder as results
 from spec.results.format import JOURNAL, SETTINGS, SWEEP, flatten
 from spec.results.read import Run
-from spec.tasks.common import about, load_engine, out_folder, say
+from spec.tasks.common import load_engine, out_folder, say
 from spec.tasks.resume import Start, inputs_to, resumable
 from target.errors import UserError
 from target.files import read_json
@@ -57,9 +61,11 @@ def began_at_usual_k(out: Path) -> bool:
     return "sweep.most_k" not in flatten(read_json(out / SETTINGS).get("settings", {}))
 
 
-def most_k(settings: Settings, engine: Engine) -> int | None:
-    """Returns the largest K to try, or None if a preset gave K, or for lookup, which drafts what it finds."""
-    return settings.sweep.most_k if engine.policy.leaves_k and not isinstance(engine.drafter, Ngram) else None
+def search_for(settings: Settings, engine: Engine, jobs: Sequence[Job]) -> Search | None:
+    """There is no search if a preset gave K, or for lookup, which drafts what it finds."""
+    if not (settings.sweep.most_k and engine.policy.leaves_k) or isinstance(engine.drafter, Ngram):
+        return None
+    return Search(settings.sweep.most_k, other_jobs(engine, jobs, settings))
 
 
 def sweep(
@@ -72,11 +78,12 @@ def sweep(
     def add_curve(suffix: str = "") -> None:
         engine = start.engine
         arguments = settings.sweep.speeds, settings.repeats, suffix, start.journal
-        curve = sweep_curve(engine, jobs, *arguments, saves=not curves, most_k=most_k(settings, engine))
+        with unseen(engine, jobs) as learns:
+            curve = sweep_curve(engine, jobs, *arguments, saves=not curves, search=search_for(settings, engine, jobs))
         if not curves:
             first = curve.measured.spec[0].request
             say(f"{engine.target.label} wrote: {textwrap.shorten(first.text or str(first.token_ids), 300)}\n")
-        curves.append(about(engine, settings) | curve.figures)
+        curves.append(start.about(settings) | curve.figures | {"drafter_learns": learns})
         points.extend(curve.points)
         results.write_table(start.out / SWEEP, pd.DataFrame(points))
         results.write_summary(start.out, asdict(settings), curves[0] | {"curves": curves, "write_up": WRITE_UP})

@@ -1,6 +1,7 @@
 """task=traffic: the server's throughput under many clients, against the baseline's and the library's."""
 
 import json
+import logging
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -16,20 +17,25 @@ from experiments import clients as client_program
 from spec.api import Engine
 from spec.bench import metrics, verdict
 from spec.bench.intervals import LEAST_SAMPLES
+from spec.bench.learning import History, unseen
 from spec.bench.paired import baseline_of, repeated
+from spec.bench.timing import check_kernels
 from spec.cli.settings import Settings
 from spec.engine.loop import Loop
+from spec.policy.applied import AppliedPolicy
 from spec.prompts.records import Job
 from spec.results import folder as results
 from spec.server.app import make_app
 from spec.server.parsing import Defaults
 from spec.server.service import Service
-from spec.tasks.common import about, say
+from spec.tasks.common import say
 from spec.tasks.inputs import quiet
 from spec.tasks.resume import Start, resumable
 from target.errors import UserError
 from target.parallel.group import ProcessGroup
 from target.progress import progress
+
+log = logging.getLogger(__name__)
 
 REQUESTS_EACH = 2  # for each client, in a burst with several clients
 
@@ -84,19 +90,42 @@ def in_the_library(engine: Engine) -> Arm:
     return arm
 
 
-def time_bursts(arms: dict[str, Arm], groups: list[list[Job]], clients: int, start: Start) -> dict[str, list[Burst]]:
+def time_bursts(
+    arms: dict[str, tuple[Arm, History]], groups: list[list[Job]], clients: int, start: Start
+) -> dict[str, list[Burst]]:
     """Times each group of jobs on every arm, in alternating order, after a warm-up burst on each."""
 
     def burst(number: int) -> dict[str, Burst]:
-        return {name: arms[name](groups[number], clients) for name in list(arms)[:: 1 if number % 2 else -1]}
+        found = {}
+        for name, (arm, history) in list(arms.items())[:: 1 if number % 2 else -1]:
+            history.loop.applied = history.applied
+            with history.trial(groups[number]):
+                found[name] = arm(groups[number], clients)
+        check_kernels(start.engine.target)
+        return found
 
-    bursts = []
+    bursts, key = [], f"{clients}{arms['spec'][1].journal_mark}"
     with progress(f"Timing {clients} at once", len(groups)) as advance:
         burst(-1)
+        for _, history in arms.values():
+            history.forget()
         for number in range(len(groups)):
-            bursts.append(start.journal.once(f"{clients} {number}", partial(burst, number)))
+            bursts.append(start.journal.once(f"{key} {number}", partial(burst, number)))
             advance()
     return {name: [Burst(*burst[name]) for burst in bursts] for name in arms}
+
+
+def groups_for(jobs: Sequence[Job], clients: int, repeats: int | None, learns: bool) -> list[list[Job]]:
+    """Returns each burst's jobs. A drafter that learns gets no prompt twice in one, and so no burst if they are few."""
+    if clients == 1:
+        return [[job] for job in repeated(jobs, repeats)]
+    size = REQUESTS_EACH * clients
+    if learns:
+        jobs = list({tuple(job.prompt_ids): job for job in jobs}.values())
+        if (size := min(size, len(jobs))) < clients:
+            return []
+    endless = cycle(jobs)
+    return [[*islice(endless, size)] for _ in range(repeats or LEAST_SAMPLES)]
 
 
 def load_figures(bursts: dict[str, list[Burst]], prompts: int | None) -> dict[str, Any]:
@@ -112,22 +141,31 @@ def load_figures(bursts: dict[str, list[Burst]], prompts: int | None) -> dict[st
 
 
 def run(settings: Settings, group: ProcessGroup | None) -> None:
-    with resumable(settings, group, **settings.server.engine_options()) as start, ExitStack() as servers:
-        jobs, loads = start.jobs(settings.thinking), []
-        loops = {"plain": baseline_of(start.engine), "spec": start.engine}
-        arms = {name: servers.enter_context(served(loop, settings)) for name, loop in loops.items()}
-        for clients in settings.traffic.clients:
-            if clients == 1:
-                groups = [[job] for job in repeated(jobs, settings.repeats)]
-            else:
-                endless = cycle(jobs)
-                groups = [[*islice(endless, REQUESTS_EACH * clients)] for _ in range(settings.repeats or LEAST_SAMPLES)]
-            entered = arms | ({"library": in_the_library(start.engine)} if clients == 1 else {})
-            bursts = time_bursts(entered, groups, clients, start)
-            loads.append({"clients": clients} | load_figures(bursts, len(jobs) if clients == 1 else None))
-        figures = about(start.engine, settings) | {
+    with resumable(settings, group, **settings.server.engine_options()) as start, ExitStack() as held:
+        engine, jobs, loads = start.engine, start.jobs(settings.thinking), []
+        learns = held.enter_context(unseen(engine, jobs))
+        planned = {clients: groups_for(jobs, clients, settings.repeats, learns) for clients in settings.traffic.clients}
+        if left_out := [clients for clients, groups in planned.items() if not groups]:
+            reason = f"The drafter learns, so {min(left_out)} clients need as many different prompts. Give more."
+            if not any(planned.values()):
+                raise UserError(reason)
+            log.warning("Leaving out %s of traffic.clients. %s", left_out, reason)
+
+        def with_history(arm: Arm, loop: Loop) -> tuple[Arm, History]:
+            return arm, History(loop, AppliedPolicy(loop.policy, loop.drafter, loop.target))
+
+        loops = {"plain": baseline_of(engine), "spec": engine}
+        arms = {name: with_history(held.enter_context(served(loop, settings)), loop) for name, loop in loops.items()}
+        for clients, groups in planned.items():
+            if groups:
+                entered = arms | ({"library": with_history(in_the_library(engine), engine)} if clients == 1 else {})
+                bursts = time_bursts(entered, groups, clients, start)
+                loads.append({"clients": clients} | load_figures(bursts, len(jobs) if clients == 1 else None))
+        figures = start.about(settings) | {
             "kind": "measured",
             "policy": start.engine.policy.name,
+            "drafter_learns": learns,
+            "clients_left_out": left_out,
             "loads": loads,
         }
         results.write_summary(start.out, asdict(settings), figures)

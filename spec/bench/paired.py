@@ -7,8 +7,9 @@ from typing import Any
 from spec.bench import metrics
 from spec.bench.departure import departure
 from spec.bench.intervals import LEAST_SAMPLES
+from spec.bench.learning import unseen
 from spec.bench.routing import distinct_experts
-from spec.bench.timing import Arm, Trial, time_jobs, warm_up
+from spec.bench.timing import Arm, Trial, check_kernels, time_jobs, warm_up
 from spec.engine.loop import Loop
 from spec.engine.pages import pages_for
 from spec.engine.precompile import precompile
@@ -58,14 +59,15 @@ def saving(
 
 def bench(loop: Loop, jobs: Sequence[Job], repeats: int | None = None, journal: Journal = NO_JOURNAL) -> Bench:
     """Times a loop against its baseline. With no drafter the two are the same, which shows the machine's noise."""
-    if loop.running or loop.waiting:
-        raise UserError("The engine has unfinished requests, which would spoil the timing. Finish or abort them.")
-    plain, spec, trials = Arm(baseline_of(loop)), Arm(loop), repeated(jobs, repeats)
-    with progress("Timing", len(trials)) as advance:
+    check_kernels(loop.target)
+    trials = repeated(jobs, repeats)
+    with unseen(loop, jobs) as learns, progress("Timing", len(trials)) as advance:
+        plain, spec = Arm(baseline_of(loop)), Arm(loop)
         warm_up(plain.loop, jobs[0])
         costs = warm_up(loop, jobs[0])
         time_jobs([plain, spec], trials, saving(spec, jobs, len(trials), journal, advance), journal)
     measured = compare(plain, spec, len(jobs), costs)
+    measured.figures["drafter_learns"] = learns
     if loop.target.architecture.experts:
         answers = [trial.request for trial in plain.trials[: len(jobs)]]
         measured.figures["distinct_experts"] = distinct_experts(loop.target, answers, loop.k)

@@ -6,8 +6,9 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from statistics import median_high
 from time import perf_counter
-from typing import Any
+from typing import Any, cast
 
+from spec.bench.learning import History
 from spec.engine.loop import Loop
 from spec.engine.request import Request
 from spec.engine.round import Round, Seconds
@@ -17,6 +18,9 @@ from spec.prompts.records import Job
 from spec.results import folder as results
 from spec.results.journal import NO_JOURNAL, Journal
 from spec.verify import rule_for
+from target.errors import UserError
+from target.kernels.reference import Kernels
+from target.models.target import Target
 
 TURN, SHORT_TURN = 12, 6  # tokens that an arm decodes before the next takes over, for a pair and for more arms
 COST_SAMPLES = 7
@@ -62,16 +66,17 @@ class Arm:
     def __post_init__(self) -> None:
         # An empty step to spin on. Sleeping kernel threads would make the next draft slower than in the real loop.
         self.idle = self.loop.target.kernels.keep_awake
-        self.applied = self.loop.applied
-        if self.policy or self.stretch != 1:
-            self.applied = AppliedPolicy(self.policy or self.loop.policy, self.loop.drafter, stretch=self.stretch)
+        real = None if self.policy or self.stretch != 1 else self.loop.target
+        self.applied = AppliedPolicy(self.policy or self.loop.policy, self.loop.drafter, real, self.stretch)
+        self.history = History(self.loop, self.applied)
 
     def start(self, job: Job, cleanup: ExitStack) -> None:
+        cleanup.enter_context(self.history.trial([job]))
         self.trials.append(trial := Trial(self.loop.add(job.prompt_ids, job.sampling), job.domain))
         cleanup.callback(self.loop.abort, trial.request)  # an interrupted timing leaves the engine usable
         began = perf_counter()
         while not (trial.request.decoding or trial.request.finish_reason):
-            self.loop.step(trial.request)
+            self.loop.step(trial.request, self.applied)
         trial.prefill_seconds = perf_counter() - began
 
     def step(self, request: Request) -> None:
@@ -109,6 +114,31 @@ def no_collection() -> Iterator[None]:
             gc.enable()
 
 
+def check_kernels(target: Target) -> None:
+    """Refuses to time a path that is not the engine's own, unless kernels=torch asked for it."""
+    remedy = "kernels=torch times the reference kernels on purpose"
+    if any(ops.must_be_tuned and not ops.tuned for ops in cast(list[Kernels], target.piecewise.back_ends)):
+        raise UserError(
+            "The tuned kernels are not running, and the reference kernels' slow baseline would flatter the speedup. "
+            f"Mend what the warning above names, such as a missing C compiler. Or {remedy}."
+        )
+    if target.varying:
+        raise UserError(f"{target.varying} So nothing is timed. Or {remedy}.")
+
+
+def groups_of(arms: Sequence[Arm]) -> list[list[Arm]]:
+    """Returns the arms that can take turns. Those that share a plug-in or an expert cache would teach each other."""
+    if arms[0].history.expert_cache:
+        return [[arm] for arm in arms]
+    groups: list[list[Arm]] = [[]]
+    for arm in arms:
+        groups[-1].append(arm)
+        if arm.history.has_plugin:
+            groups.append([])
+    *closed, rest = groups
+    return [closed[0] + rest, *closed[1:]] if closed else [rest]
+
+
 def time_job(arms: Sequence[Arm], job: Job, number: int) -> None:
     with no_collection(), ExitStack() as started:
         for arm in arms:
@@ -124,12 +154,15 @@ def time_jobs(
     arms: Sequence[Arm], jobs: Sequence[Job], advance: Callable[[], None], journal: Journal = NO_JOURNAL, name: str = ""
 ) -> None:
     """Times each job on every arm. A job's trials go in the journal together, so that a resumed run has whole pairs."""
+    groups, name = groups_of(arms), name + max(arm.history.journal_mark for arm in arms)
     for number, job in enumerate(jobs):
         if earlier := journal.earlier.get(key := f"{name} {number}"):
             for arm, stored in zip(arms, earlier, strict=True):
                 arm.trials.append(Trial.of(stored, job, arm.loop))
         else:
-            time_job(arms, job, number)
+            for group in groups[:: -1 if number % 2 else 1]:
+                time_job(group, job, number)
+            check_kernels(arms[0].loop.target)  # on a GPU, one may give way at its first use
             if journal.folder:
                 journal.note(key, [arm.trials[-1].stored() for arm in arms])
         advance()
@@ -140,18 +173,23 @@ def fixed_at(k: int, loop: Loop) -> AppliedPolicy:
     return AppliedPolicy(Fixed(k), loop.drafter)
 
 
+def rehearse(loop: Loop, job: Job, policies: Sequence[AppliedPolicy], most: int) -> list[Round]:
+    """Runs a round of at most `most` tokens under each policy, and leaves nothing learnt."""
+    with loop.memory.aside():
+        request = loop.add(job.prompt_ids, job.sampling.endless(len(policies) * most + 1))
+        try:
+            while not request.finish_reason and len(request.rounds) < len(policies):
+                loop.step(request, policies[len(request.rounds)])
+        finally:
+            loop.abort(request)
+    return request.rounds
+
+
 def time_widths(loop: Loop, job: Job) -> dict[int, list[Seconds]]:
     """Runs real rounds of every width in turn. The first of each records its step, and is left out."""
     widths = 1 + (loop.drafter.block if loop.drafter else 0)
-    steps = widths * (COST_SAMPLES + 1)
-    request = loop.add(job.prompt_ids, job.sampling.endless(steps * widths + 1))
-    try:
-        while not request.finish_reason and len(request.rounds) < steps:
-            loop.step(request, fixed_at(len(request.rounds) % widths, loop))
-    finally:
-        loop.abort(request)
     seconds: dict[int, list[Seconds]] = {}
-    for round in request.rounds:
+    for round in rehearse(loop, job, [fixed_at(k, loop) for k in range(widths)] * (COST_SAMPLES + 1), widths):
         seconds.setdefault(len(round.draft) + 1, []).append(round.seconds)
     return {width: times[1:] for width, times in sorted(seconds.items()) if times[1:]}
 
@@ -171,9 +209,4 @@ def record_trees(loop: Loop, job: Job, policy: AppliedPolicy) -> None:
     if not (policy.nodes and loop.takes_trees(policy, [rule_for(job.sampling)])):
         return
     sizes = [nodes for nodes in policy.policy.tree_sizes(1, policy.k) if nodes <= policy.nodes] * 2
-    request = loop.add(job.prompt_ids, job.sampling.endless(len(sizes) * (1 + policy.k) + 1))
-    try:
-        while not request.finish_reason and len(request.rounds) < len(sizes):
-            loop.step(request, AppliedPolicy(Tree(policy.k, nodes=sizes[len(request.rounds)]), loop.drafter))
-    finally:
-        loop.abort(request)
+    rehearse(loop, job, [AppliedPolicy(Tree(policy.k, nodes=size), loop.drafter) for size in sizes], 1 + policy.k)

@@ -9,6 +9,10 @@ from spec.bench.intervals import LEAST_SAMPLES
 STANDIN_NOTE = "The stand-in is SmolLM2-135M-Instruct in GLM's architecture. Its figures are not GLM-5.2's."
 REFERENCE_NOTE = "This ran on the torch reference kernels, whose slow baseline flatters the speedup."
 LOSSY_NOTE = "The rule `{rule}` is lossy: it keeps neither the target's text nor its distribution."
+LEARNING_NOTE = (
+    "The drafter may learn from requests. Each prompt was timed with what it had learnt from the prompts before it, "
+    "and with nothing from that prompt itself."
+)
 MORE_PAIRS = "give more prompts, or raise `repeats`"
 
 
@@ -109,6 +113,8 @@ def text_sentence(figures: dict[str, Any]) -> str:
 def caveats(figures: dict[str, Any]) -> list[str]:
     target = figures["target"]
     notes = [LOSSY_NOTE.format(rule=figures["rule"])] if figures.get("lossy") else []
+    if figures.get("drafter_learns"):
+        notes.append(LEARNING_NOTE)
     if target.get("standin"):
         notes.append(STANDIN_NOTE)
     if not target.get("tuned_kernels", True):

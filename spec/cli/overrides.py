@@ -14,6 +14,7 @@ from target.errors import UserError, suggestion
 
 PATHS = {"prompts", "out", "target.path", "drafter.path", "selftest.logprobs"}
 PATHS |= {"peer.build", "peer.drafter", "train.start", "replay.trace", "target.template", "predict.distinct_experts"}
+PATHS |= {"sweep.search_prompts"}
 # The options of a user's own class
 OPTIONS = "drafter.options.", "policy.options.", "verify.options.", "train.loss_options.", "train.head_options."
 TEXTS = {"prompt", "stop", "server.api_key", "server.name", "server.host", "chat.system"}
@@ -53,7 +54,7 @@ def unknown_key(key: str) -> UserError:
 def protect(arguments: list[str]) -> list[str]:
     """Returns the flags first, as Hydra needs, and then the overrides with their text values quoted."""
     flags, overrides = [], []
-    multirun = bool({"-m", "--multirun"} & set(arguments))
+    multirun = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(arguments))
     for before, argument in zip(["", *arguments], arguments, strict=False):
         if argument.startswith("-") or before in TAKES_VALUE:
             flags.append(argument)
@@ -66,6 +67,8 @@ def protect(arguments: list[str]) -> list[str]:
             )
         if key not in {*known_keys(), "experiment"} and not key.startswith(("hydra", *OPTIONS)):
             raise unknown_key(key)
+        if multirun and key == "server.api_key":
+            raise UserError("A multirun records its command line, so it takes no server.api_key. Set SPEC_API_KEY.")
         if key == "experiment":
             name = "+experiment"
         if name == key and key.startswith(OPTIONS):  # whether or not a config file has given it a value

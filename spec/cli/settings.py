@@ -85,6 +85,7 @@ class SweepSettings:
 
     speeds: list[float] = field(default_factory=list)
     most_k: int | None = None  # the sweep finds the best K up to this one
+    search_prompts: str | None = None  # on these
 
 
 @dataclass
@@ -276,6 +277,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         """Fills in the defaults that depend on the run, and refuses bad values before any long work."""
+        if self.seed == -1 and not self.kind.trains:  # as in llama.cpp and vLLM
+            self.seed = None
         task, self.seeded = self.kind, self.seed is not None
         if self.seed is None and not task.serves:  # a server gives each request its own seed
             self.seed = (self.train.seed or 0) if task.trains else fresh_seed()

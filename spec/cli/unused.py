@@ -99,6 +99,7 @@ CASES = [
     Case("train.head_options", lambda s: not s.train.head, "it is for the class that train.head names", True),
     Case("input", lambda s: s.task == "train" and s.train.corpus, "train.corpus has its own prompts", True),
     Case("train.answer_tokens", lambda s: s.train.corpus, "train.corpus has its own answers"),
+    Case("train.any_corpus", lambda s: not s.train.corpus, "it is for train.corpus"),
     Case("train.domains", lambda s: s.task == "train" and has_prompts(s), "the prompts are your own", True),
     Case(DECODING, in_task("doctor"), "task=doctor scores whole greedy answers", True),
     Case(
@@ -111,6 +112,7 @@ CASES = [
         True,
     ),
     Case("device", lambda s: s.task == "peer" and s.device != "cpu", "task=peer runs on the CPU", True),
+    Case("sweep.search_prompts", lambda s: s.kind.finds_k and not s.sweep.most_k, "this sweep is given its K"),
     Case("peer.k", lambda s: s.task == "peer" and not s.peer.drafter, "it is the K of peer.drafter"),
     Case(
         f"drafter.* input length {DECODING} seed thinking machine batch cache.dtype",

@@ -9,10 +9,11 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from torch import Tensor
 
-from drafter.base import Drafter, Proposal
+from drafter.base import Drafter, Feedback, Proposal, defines
 from drafter.target_view import TargetView
 from spec.engine.constraints import Constraints
 from spec.engine.logits import Outcome, decide
+from spec.engine.memory import Memory
 from spec.engine.options import DEFAULT_CONTEXT, EngineOptions
 from spec.engine.pages import Pages, pool_size
 from spec.engine.recent import RecentPages, recent_pages
@@ -83,6 +84,7 @@ class Loop:
             remap = partial(target.remap, self.cache)
             self.scheduler.recent = RecentPages(recent, span * PAGE_SIZE, sizes.share_prefixes, remap)
         self.waiting, self.running = self.scheduler.waiting, self.scheduler.running
+        self.memory, self.gives_feedback = Memory(drafter, self.scheduler), defines(drafter, "feedback")
         self.constraints = Constraints(tokenizer, target.architecture.vocab)
         self.undo: Undo | None = None  # set while the requests or their pages are being changed
         self.active: list[Request] = []  # the requests in the last step
@@ -119,7 +121,7 @@ class Loop:
             more = f", or raise `context` (at most {window})" if self.context < window else ""
             raise TooLong(
                 f"The prompt has {len(prompt_ids)} tokens, which leaves no room in a context of {self.context}. "
-                f"Shorten it{more}."
+                f"Shorten it{more}. {self.target.architecture.context_note or ''}".rstrip()
             )
         if sampling.stop and not self.tokenizer.backend:
             raise UserError("`stop` needs a tokenizer, and this checkpoint has none. Use stop_ids.")
@@ -146,6 +148,7 @@ class Loop:
         request = Request(ids, sampling, self.tokenizer, self.context)
         self._recover()
         if sampling.max_new_tokens or request.unscored:
+            self.memory.note(ids)
             self.waiting.append(request)
         else:
             request.finish("length")
@@ -215,6 +218,8 @@ class Loop:
             self.target.move_rows(self.cache, moves, self.batch_size * policy.k)
         _, observing = timed(self._observe, plan, outcomes, taps, bool(ready) and not depth and policy.paused)
         counts = [self._commit(*entry) for entry in zip(plan.entries, outcomes, strict=True)]
+        if self.gives_feedback:
+            observing += timed(self._feed_back, plan, outcomes, counts, logits)[1]
         ended = perf_counter()
         seconds = Seconds(drafting, verifying, observing, ended - began - drafting - verifying - observing)
         for entry, outcome, count in zip(plan.entries, outcomes, counts, strict=True):
@@ -286,6 +291,18 @@ class Loop:
         if self.tap_buffer:
             self.tap_buffer.take(plan.entries, outcomes, taps, paused)
 
+    def _feed_back(self, plan: StepPlan, outcomes: list[Outcome], counts: Sequence[object], logits: Tensor) -> None:
+        assert self.drafter
+        rounds = []
+        for entry, outcome, count in zip(plan.entries, outcomes, counts, strict=True):
+            if count:
+                tokens, rows = entry.request.tokens[entry.position :], logits[entry.logit_rows]
+                accepted = [row - 1 for row in outcome.path[1 : len(outcome.tokens)]][: len(tokens)]
+                rows = rows if self.drafter.on_device else rows.cpu()
+                rounds.append(Feedback(entry.request, entry.proposal, accepted, tokens, rows))
+        if rounds:
+            self.drafter.feedback(rounds)
+
     def _commit(self, entry: Entry, outcome: Outcome) -> tuple[int, int] | None:
         """Returns the round's accepted drafts and its length. A chunk of the prompt is no round."""
         request, decoding, tokens = entry.request, entry.request.decoding, outcome.tokens
@@ -308,7 +325,6 @@ class Loop:
     def _retire(self, request: Request) -> None:
         self.scheduler.retire(request)
         self.constraints.guides.pop(request, None)
-        self.target.check_cache()
 
 
 def token_ids(prompt_ids: Iterable[int]) -> list[int]:

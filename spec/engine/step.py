@@ -126,7 +126,10 @@ def index_in(value: object, stop: int) -> int | None:
 
 @functools.cache
 def warn_of_nan(drafter: str) -> None:
-    log.warning("The %s drafter computes NaN or infinity, so its drafts will fail. Check its weights.", drafter)
+    log.warning(
+        "The %s drafter computes NaN or infinity, so its drafts will fail. Check its weights, or try cache.dtype=f32.",
+        drafter,
+    )
 
 
 def checked_proposals(

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
-from drafter.base import Drafter
+from drafter.base import Drafter, defines
 from drafter.dspark.load import DSparkSpec
 from drafter.dspark.user_head import Head
 from drafter.registry import DrafterSettings
@@ -121,20 +121,16 @@ class PluginSpec(DrafterSpec):
                 raise mistake_of(drafter, f"needs a whole number from 0 up for {name}, and has {shown(count)}.")
         checked_taps(drafter.taps, target.depth, f"{type(drafter).__name__}.taps")
         block, weights, cache = map(int, cast(Iterable[int], counts.values()))
-        taps = len(drafter.taps) or int(binds(drafter))  # it may choose its taps when it binds
+        taps = len(drafter.taps) or int(defines(drafter, "bind"))  # it may choose its taps when it binds
         label, confident, branches = type(drafter).__name__, drafter.confident, drafter.branches
         return cls(drafter, weights, cache, label=label, block=block, confident=confident, branches=branches, taps=taps)
 
     @property
     def borrows_embedding(self) -> bool:
-        return binds(self.drafter)
+        return defines(self.drafter, "bind")
 
     def footprint(self, target: Packing) -> Footprint:
         return Footprint(copied=self.weights, cache=self.cache)
 
     def load(self, target: Target) -> Drafter:
         return self.drafter
-
-
-def binds(drafter: Drafter) -> bool:
-    return type(drafter).bind is not Drafter.bind

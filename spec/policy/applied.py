@@ -41,6 +41,12 @@ class AppliedPolicy:
             planner.bind(self.target)
         return planner
 
+    def forget(self) -> None:
+        """Starts a planner that knows nothing of any text."""
+        if self.k:
+            earlier, self.planner = self.planner, self._new_planner()
+            self.planner.take_costs(earlier)
+
     def _call(self, method: Callable[..., T], *arguments: object) -> T:
         self.calling = True
         try:

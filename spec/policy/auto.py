@@ -182,6 +182,13 @@ class AutoPlanner(Planner):
     def bind(self, target: Target) -> None:
         self.profile, self.expert_cache = Profile(identity_of(target)), target.expert_cache
 
+    def take_costs(self, earlier: "AutoPlanner") -> None:
+        """A crowd's statistics stay whole. They are means over many texts, and relearning its pause is costly."""
+        self.profile = earlier.profile
+        for load, stats in earlier.by_load.items():
+            crowded = load[0] > load_of(CROWD, 0)[0]
+            self.by_load[load] = stats if crowded else LoadStats(stats.target, stats.waits, stats.drafter)
+
     def _calibration(self, request: Request) -> Calibration:
         return self.calibrations[request.rule.name, round(request.sampling.temperature * 4) / 4, self.branching]
 

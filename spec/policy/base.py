@@ -4,6 +4,7 @@ import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from drafter.base import Drafter, Proposal
 from drafter.spec import DrafterSpec
@@ -34,6 +35,9 @@ class Planner:
 
     def bind(self, target: Target) -> None:
         """Lets a built-in planner load cached costs. A paced or replayed run, whose times are not real, omits it."""
+
+    def take_costs(self, earlier: Self) -> None:
+        """Lets a built-in planner keep what the one that it replaces has measured of the machine."""
 
     def depth(self, requests: Sequence[Request], most: int) -> int:
         """Returns how many drafts to ask for, from 0 to `most`. `requests` are all that are running."""
@@ -184,7 +188,7 @@ class Threshold(Fixed):
     A draft's confidence does not depend on that draft or on later ones, so the cut cannot bias sampling.
     """
 
-    threshold: float = 0.5
+    threshold: float = 0.4
 
     def __post_init__(self) -> None:
         super().__post_init__()

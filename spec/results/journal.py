@@ -20,11 +20,13 @@ def damaged(path: Path) -> UserError:
 
 
 def whole_lines(path: Path) -> list[Any]:
-    """Returns a JSON Lines file's values. A last line that a kill cut short is removed, so that more can follow."""
+    """Returns a JSON Lines file's values. A last line that is not whole is removed, so that more can follow."""
     if not path.exists():
         return []
     with path.open("r+b") as file:
         lines = [line for line in file if line.endswith(b"\n")]
+        if lines and b"\0" in lines[-1]:  # its blocks reached the disk out of order
+            lines.pop()
         try:
             values = [json.loads(line) for line in lines]
         except (ValueError, RecursionError) as error:

@@ -7,7 +7,7 @@ from spec.bench import verdict
 from spec.bench.paired import bench
 from spec.cli.settings import Settings
 from spec.results import folder as results
-from spec.tasks.common import about, say
+from spec.tasks.common import say
 from spec.tasks.resume import resumable
 from target.parallel.group import ProcessGroup
 
@@ -15,7 +15,7 @@ from target.parallel.group import ProcessGroup
 def run(settings: Settings, group: ProcessGroup | None) -> None:
     with resumable(settings, group, batch_size=1) as start:
         measured = bench(start.engine, start.jobs(settings.thinking), settings.repeats, start.journal)
-        figures = results.write_summary(start.out, asdict(settings), about(start.engine, settings) | measured.figures)
+        figures = results.write_summary(start.out, asdict(settings), start.about(settings) | measured.figures)
     say(f"{'domain':<16}{'plain t/s':>10}{'spec t/s':>10}{'speedup':>9}{'95% interval':>14}{'accepted length':>17}")
     for domain, row in figures["domains"].items():
         if row["speedup"]:

@@ -13,6 +13,7 @@ import torch
 from drafter.base import Drafter
 from spec.api import Engine
 from spec.bench import metrics
+from spec.bench.timing import check_kernels
 from spec.bench.verdict import LOSSY_NOTE
 from spec.cli.settings import Settings, json_text
 from spec.cli.unsuited import check_suited
@@ -24,6 +25,7 @@ from spec.prompts.context import context_for
 from spec.prompts.files import read_prompts
 from spec.prompts.records import Prompt
 from spec.results import folder as results
+from spec.tasks.inputs import commits_of
 from spec.verify import rule_labels
 from target.checkpoint.hf import Checkpoint
 from target.devices import find_devices, name_of
@@ -99,7 +101,10 @@ def load_engine(
     if task.verifies and (labels := rule_labels(settings.sampling()))["lossy"]:
         log.warning(LOSSY_NOTE.format(**labels))
     sizes = EngineOptions(context, prefill_chunk=settings.prefill_chunk, **options)
-    return load(Engine, resolved, settings.policy.build(), machine, sizes, task.paired, target)
+    engine = load(Engine, resolved, settings.policy.build(), machine, sizes, task.paired, target)
+    if task.paired:
+        check_kernels(engine.target)
+    return engine
 
 
 def about_drafter(drafter: Drafter | None) -> dict[str, Any] | None:
@@ -126,6 +131,7 @@ def about(engine: Engine, settings: Settings) -> dict[str, Any]:
             **({"expert_cache": asdict(target.expert_cache.counts)} if target.expert_cache else {}),
         },
         "drafter": about_drafter(engine.drafter),
+        "commits": commits_of(settings, target.checkpoint, target.architecture),
         "k": engine.k,
         **(rule_labels(settings.sampling()) if settings.kind.verifies else {}),
     }

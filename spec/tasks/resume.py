@@ -16,11 +16,11 @@ from spec.cli.settings import Settings
 from spec.cli.unused import UNCONSTRAINED
 from spec.loading.resolve import preset_of, resolve
 from spec.prompts.files import BUNDLED, read_prompts
-from spec.prompts.records import Job, Prompt, answer_of, every_turn, first_turns
+from spec.prompts.records import Job, Prompt, answer_of, every_turn, fitting
 from spec.results import folder as results
 from spec.results.format import JOURNAL, SETTINGS, SUMMARY
 from spec.results.journal import FREE, Journal, first_change
-from spec.tasks.common import about_drafter, given_prompts, load_engine, out_folder, resolve_settings, with_tools
+from spec.tasks.common import about, about_drafter, given_prompts, load_engine, out_folder, resolve_settings, with_tools
 from spec.tasks.inputs import Facts, inputs_of, quiet, sampling_digest
 from target.devices import cpu_name, name_of
 from target.errors import DeviceLost, UserError
@@ -28,6 +28,7 @@ from target.files import PARTIAL, locked, read_json, remove
 from target.kernels.source import source_digest
 from target.load import fingerprint
 from target.parallel.group import ProcessGroup, SingleProcess
+from target.sampling import ExactSeed
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,10 @@ class Start:
     firsts: list[Job]  # each prompt's first turn
     out: Path
     journal: Journal
+    skipped: int = 0  # prompts that do not fit the context
+
+    def about(self, settings: Settings) -> dict[str, Any]:
+        return about(self.engine, settings) | {"skipped_prompts": self.skipped}
 
     def jobs(self, thinking: bool | None) -> list[Job]:
         numbers = count()
@@ -54,7 +59,8 @@ class Start:
         def answer(job: Job) -> str:
             return str(self.journal.once(f"answer {next(numbers)}", lambda: answer_of(job, self.engine)))
 
-        return every_turn(self.prompts, self.firsts, self.engine, thinking, answer)
+        with self.engine.memory.aside(self.engine.policy):
+            return every_turn(self.prompts, self.firsts, self.engine, thinking, answer)
 
 
 def changed_setting(settings: Settings, out: Path) -> str | None:
@@ -64,7 +70,7 @@ def changed_setting(settings: Settings, out: Path) -> str | None:
         inherit(settings.train, earlier.get("train", {}))
         return first_change(earlier, asdict(settings), FREE_IN_TRAINING)
     if not settings.seeded:
-        settings.seed = earlier.get("seed")
+        settings.seed = None if (seed := earlier.get("seed")) is None else ExactSeed(seed)
     settings.prefill_chunk = settings.prefill_chunk or earlier.get("prefill_chunk")
     return first_change(earlier, asdict(settings))
 
@@ -82,12 +88,15 @@ def differences(settings: Settings, out: Path) -> str | None:
 
 
 def as_begun(settings: Settings, out: Path) -> Settings:
-    """Returns settings that load the drafter as the unfinished run in `out` did.
+    """Returns settings that load the models as the unfinished run in `out` did.
 
     A run begun before presets could pack their drafters took GLM-5.2's as stored, at its whole block. Naming that
     drafter's path gives the same.
     """
     begun = read_json(out / SETTINGS)["settings"]["target"]["preset"]
+    if "revision" not in begun:  # it followed the hub's main branch
+        preset = replace(settings.target.preset, revision=None, drafter_revision=None)
+        settings = replace(settings, target=replace(settings.target, preset=preset))
     if "drafter_quant" in begun or settings.drafter.path or settings.drafter.name not in DSPARK_KINDS:
         return settings
     resolved = resolve_settings(settings)
@@ -159,12 +168,14 @@ def resumable(
     *,
     drafts: bool = True,
     facts: Facts | None = None,
+    room: int = 1,
     **options: Any,
 ) -> Iterator[Start]:
     """Loads a task's engine, and then claims `out`, so that a refused run leaves nothing behind.
 
     With no prompts given, it takes `bundled` of ours. Without `drafts` it loads the target alone. `facts` are the
-    task's own inputs. In a data-parallel task every rank calls this, and the first holds the folder.
+    task's own inputs. A prompt that leaves no `room` for new tokens is skipped. In a data-parallel task every rank
+    calls this, and the first holds the folder.
     """
     ranks, out = group if group and settings.kind.data_parallel else SingleProcess(), out_folder(settings)
 
@@ -177,13 +188,14 @@ def resumable(
         loaded = settings if drafts else replace(settings, drafter=DrafterSettings("none"))
         engine = load_engine(as_begun(loaded, out) if resuming else loaded, group, prompts, **options)
         settings.prefill_chunk = engine.prefill_chunk
-        firsts = first_turns(prompts, engine, settings.sampling(), settings.thinking)
-        check_constraints(settings, prompts, firsts)
-        return Start(engine, prompts, firsts, out, Journal()), resuming, inputs_to(engine, settings, given)
+        kept, firsts = fitting(prompts, engine, settings.sampling(), settings.thinking, room)
+        check_constraints(settings, kept, firsts)
+        start = Start(engine, kept, firsts, out, Journal(), len(prompts) - len(kept))
+        return start, resuming, inputs_to(engine, settings, given)
 
     start, resuming, inputs = on_every_rank(load)
     ranks.agree({key.rpartition(" ")[0]: digest for key, digest in inputs.items()}, "Give all the same.")
-    every = facts_of(start, timed=settings.kind.timed and drafts) | (facts or {})
+    every = facts_of(start, settings.kind.timed and drafts, settings.kind.trains) | (facts or {})
     with ExitStack() as stack:
 
         def hold() -> None:
@@ -199,14 +211,16 @@ def check_constraints(settings: Settings, prompts: Sequence[Prompt], firsts: Seq
     """A file's records may ask for constrained calls, which only some tasks can make."""
     for prompt, job in zip(prompts, firsts, strict=True):
         if job.sampling.constrained and not settings.constrains:
-            raise UserError(f"{prompt.origin} has strict tools or requires a call, but {UNCONSTRAINED}.")
+            raise UserError(
+                f"{prompt.origin} has a json_schema, regex, strict tool or required call, but {UNCONSTRAINED}."
+            )
 
 
 def inputs_to(engine: Engine, settings: Settings, prompts: Sequence[Prompt] = ()) -> Facts:
     return inputs_of(settings, engine.target.checkpoint, engine.target.architecture, engine.tokenizer, prompts)
 
 
-def facts_of(start: Start, timed: bool) -> Facts:
+def facts_of(start: Start, timed: bool, trains: bool = False) -> Facts:
     """Returns what else a resumed run must share with its first attempt, and only a loaded engine shows.
 
     Version 1 journals hold those on the prompts, the target, the drafter and the machine, so they keep their form.
@@ -217,6 +231,8 @@ def facts_of(start: Start, timed: bool) -> Facts:
     facts = {"the prompts have": digest.hexdigest(), "the target has": fingerprint(target.checkpoint)}
     facts["the drafter has"] = repr(about_drafter(start.engine.drafter))
     facts["the prompts' sampling has"] = sampling_digest(job.sampling for job in start.firsts)
+    if not trains:
+        facts["the weights' layout has"] = repr([target.weights.repack, target.kernels.cache])
     if timed:
         kernels, devices = target.kernels, [name_of(ops.device) for ops in target.piecewise.back_ends]
         facts["the machine has"] = repr([cpu_name(), kernels.name, kernels.threads, name_of(kernels.device)])

@@ -12,7 +12,7 @@ from spec.tasks.inputs import DRAFTER_FILES, drafter_path, quiet
 from spec.tasks.resume import changed_setting, is_unfinished
 from target.digests import checkpoint_digest
 from target.errors import UserError
-from target.files import locked, read_json
+from target.files import locked, read_json, rename
 from target.load import open_checkpoint
 
 log = logging.getLogger(__name__)
@@ -41,5 +41,5 @@ def set_aside_outdated(settings: Settings) -> None:
     if (kept := out.with_name(f"{out.name}.earlier-drafter")).exists():
         raise UserError(f"The shipped drafter has changed, so out={out} must begin again. Move {kept} away first.")
     with locked(out, wait=False):
-        out.rename(kept)
+        rename(out, kept)
     log.warning("The shipped drafter has changed since this run began, so it begins again. Its work is in %s.", kept)

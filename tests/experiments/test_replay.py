@@ -5,10 +5,11 @@ import re
 import pytest
 
 from experiments.ablation import calibration
-from experiments.replay import outcomes, replay
+from experiments.replay import Outcome, held_out, outcomes, replay
 from experiments.report.page import png
 from experiments.trace import Trace, TracedText, record
 from spec import Engine, Fixed, Proposal, Run, Sampling, Threshold, Tree
+from spec.bench.intervals import Samples
 from spec.prompts.records import Job
 from tests.files import tiny
 from tests.spec.test_auto import World
@@ -121,9 +122,21 @@ def test_a_released_trace_still_opens():
 
 def test_temperature_scaling_finds_an_overconfident_head():
     rng, texts = random.Random(0), []
-    for _ in range(2):
+    for prompt in range(2):
         logits = [rng.gauss(0, 1.5) for _ in range(4000)]
         proposals = [Proposal([int(rng.random() < 1 / (1 + 2.718**-z))], [1 / (1 + 2.718 ** (-2 * z))]) for z in logits]
-        texts.append(TracedText([0], [1] * 4001, 4001, "length", "all", proposals))
+        texts.append(TracedText([prompt], [1] * 4001, 4001, "length", "all", proposals))
     (row,) = calibration(Trace({}, "", 1, True, 9999, texts, None, []))
     assert row["temperature"] == pytest.approx(2, rel=0.15) and row["scaled_error"] < 0.03 < 0.07 < row["raw_error"]
+
+
+def test_the_best_k_is_judged_on_prompts_that_did_not_choose_it():
+    """Each of two choices doubles the speed of one prompt, and halves the other's."""
+
+    def choice(*seconds):
+        rows = [[20, 10, 10, 10, 10, 10, own, own] for own in seconds]
+        return Outcome("", Fixed(), [], Samples.of(rows, unit="prompts"))
+
+    assert held_out([choice(5, 20), choice(20, 5)])["speedup"] == pytest.approx(0.5)
+    assert held_out([choice(5, 8), choice(20, 9)])["speedup"] == pytest.approx(20 / 13)
+    assert held_out([choice(5), choice(20)]).items() >= {"speedup": 2, "held_out": False}.items()

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from experiments.curves import sweep_curve
+from experiments.curves import Search, sweep_curve
 from experiments.pricing import Pricing
 from spec import Engine, Fixed, Run, Sampling
 from spec.prompts.records import Job
@@ -68,7 +68,8 @@ def test_a_sweep_finds_the_k_that_measures_best(llama, tick, draft, most_k, best
     propose = drafter.propose
     drafter.propose = lambda texts, k: tick(draft * k) and propose(texts, k)
     engine, sampling = Engine.load(llama, drafter), {"max_new_tokens": 61, "ignore_eos": True}
-    curve = sweep_curve(engine, [Job([1], Sampling(**sampling), "all")], [50], repeats=1, most_k=most_k)
+    jobs = [Job([1], Sampling(**sampling), "all")]
+    curve = sweep_curve(engine, jobs, [50], repeats=1, search=Search(most_k, jobs))
     assert engine.policy == Fixed(best) and curve.figures["k"] == best
 
     measured = {}
@@ -96,6 +97,21 @@ def test_the_job_says_which_k_it_found_unless_one_is_given(cli, capsys):
     assert Run("given").summary["k"] == 3 and not Run("given").summary["modelled_speedup_by_k"]
     assert "finds its own K" in cli(*line, "policy.k=3", "sweep.most_k=6")
     assert "sweep.most_k" in cli(*line, "sweep.most_k=0")
+
+
+@pytest.mark.parametrize("source", ["prompt_ids=[1,2]", "prompt=Hello", "prompts=timed.txt"])
+def test_k_is_found_on_prompts_that_are_not_timed(cli, llama, tmp_path, monkeypatch, source):
+    searched, target = [], llama if source[6] != "_" else PAIR / "target"
+    monkeypatch.setattr("experiments.curves.speedups_by_k", lambda whole, _: searched.extend(whole) or [1, 2])
+    monkeypatch.setattr("experiments.tasks.sweep.write_report", lambda run: None)
+    (tmp_path / "timed.txt").write_text("Hello\nBye\n")
+    (tmp_path / "search.txt").write_text("Hello\nAnother\n")
+    line = "task=sweep", f"target.path={target}", "drafter=model", f"drafter.path={target}", source, "out=o"
+    given = ["sweep.search_prompts=search.txt"] * source.endswith("txt")
+    assert cli(*line, *given, "max_new_tokens=6", "ignore_eos=true", "repeats=1", "sweep.speeds=[900]") is None
+    timed = [*Run("o").generations["prompt_ids"]]
+    assert searched and not any(request.prompt_ids in timed for request in searched) and Run("o").summary["k"] == 2
+    assert not given or ["Another" in request.tokenizer.decode(request.prompt_ids) for request in searched] == [True]
 
 
 def test_a_log_shows_the_time_left(monkeypatch, capsys):

@@ -72,7 +72,7 @@ def test_every_route(llama, tmp_path):
     )
     chat = shared | dict(messages=[{"role": "user", "content": "Hi"}], logprobs=True, top_logprobs=1, thinking=False)
     chat |= dict(max_completion_tokens=6, tool_choice="none", tools=[], chat_template_kwargs={})
-    line = f"target.path={llama}", "drafter=ngram", "server.name=m"
+    line = f"target.path={llama}", "drafter=ngram", "policy=fixed", "server.name=m"
     with started(*line, cwd=tmp_path, key="key") as (process, client):
         assert client("/health") == (200, {"status": "ready"})
         assert client("/v1/models")[1]["data"] == [client("/v1/models/m")[1]]
@@ -86,9 +86,12 @@ def test_every_route(llama, tmp_path):
             assert {field, "index", "logprobs", "finish_reason", "token_ids"} <= set(reply["choices"][0])
             usage = reply["usage"]
             assert usage["completion_tokens_details"]["accepted_prediction_tokens"] == usage["accepted_tokens"]
-            assert usage["drafted_tokens"] >= 0 == usage["prompt_tokens_details"]["cached_tokens"]
+            assert usage["prompt_tokens_details"]["cached_tokens"] == 0
             events = client(route, body | dict(stream=True, stream_options={"include_usage": True}))[1]
             assert events[-1]["usage"]["completion_tokens"] == usage["completion_tokens"]
+        # The text is one token over and over, so lookup drafts it rightly wherever it drafts.
+        usage = client(COMPLETIONS, dict(model="m", prompt=[7] * 9, max_tokens=40, logit_bias={"7": 100}))[1]["usage"]
+        assert usage["drafted_tokens"] == usage["accepted_tokens"] > 0
         with client.sending("/metrics") as connection:
             page = connection.getresponse().read().decode()
         counters = "prompt_tokens cached_tokens completion_tokens rounds drafted_tokens accepted_tokens finished errors"

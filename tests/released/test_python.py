@@ -95,7 +95,7 @@ def test_drafters_and_policies_of_ones_own(plain, drafter, policy, most):
 
 def test_policies_are_values():
     assert Fixed(3) == Fixed(k=3) != Auto(3) and len({Auto(), Auto(), Threshold(2, threshold=0.3)}) == 2
-    assert isinstance(Auto(), Fixed) and isinstance(Threshold(), Fixed) and Threshold().threshold == 0.5
+    assert isinstance(Auto(), Fixed) and isinstance(Threshold(), Fixed) and Threshold().threshold == 0.4
     assert [policy.name for policy in (Fixed(), Auto(), Threshold(), Half())] == ["fixed", "auto", "threshold", "half"]
     assert (Fixed().most(7), Fixed(2).most(7), Fixed().length(Proposal([4, 5]))) == (7, 2, 2)
     with pytest.raises(UserError, match="confidence"):

@@ -1,9 +1,10 @@
 import pytest
 
-from spec import Engine, Sampling
+from spec import Engine, Sampling, UserError
 from spec.bench.paired import bench
 from spec.bench.verdict import acceptance_sentence, caveats
 from spec.prompts.records import Job
+from target.kernels.cpu.build import BuildError
 from tests.support import PAIR, Scripted, forward
 
 
@@ -37,3 +38,36 @@ def test_bench_measures_every_width():
 def test_bad_news_is_said():
     assert "No draft was accepted" in acceptance_sentence({"acceptance_rate": 0})
     assert "flatters" in caveats({"target": {"standin": False, "tuned_kernels": False}})[0]
+
+
+@pytest.mark.parametrize("task", ["bench", "sweep", "compare", "replay", "traffic"])
+def test_a_missing_compiler_stops_a_timed_task(cli, no_compiler, tmp_path, task):
+    error = cli(f"task={task}", f"target.path={PAIR / 'target'}", f"drafter.path={PAIR}", "prompt_ids=[1]", "out=o")
+    assert "C compiler" in error and "kernels=torch" in error and not (tmp_path / "o").exists()
+
+
+@pytest.fixture
+def no_compiler(monkeypatch):
+    def fail(*_):
+        raise BuildError("There is no compiler.")
+
+    monkeypatch.setattr("target.kernels.select.checked", fail)
+
+
+def test_the_reference_kernels_generate_unasked_and_are_timed_only_if_asked(no_compiler):
+    engine = Engine.load(PAIR / "target", PAIR)
+    assert len(engine.generate([1], max_new_tokens=4).token_ids) == 4
+    with pytest.raises(UserError, match="kernels=torch"):
+        engine.bench([[1]], max_new_tokens=4)
+    assert Engine.load(PAIR / "target", PAIR, kernels="torch").bench([[1]], repeats=1, max_new_tokens=4)["identical"]
+
+
+@pytest.mark.parametrize("fault", ["varying", "gave way"])
+def test_a_kernel_that_fails_its_check_midway_ends_the_timing(monkeypatch, fault):
+    engine = Engine.load(PAIR / "target", PAIR)
+    spoilt = (
+        (engine.target, "varying", "Rows differ.") if fault == "varying" else (engine.target.kernels, "tuned", False)
+    )
+    monkeypatch.setattr("spec.bench.paired.warm_up", lambda *_: setattr(*spoilt))
+    with pytest.raises(UserError, match="kernels=torch"):
+        engine.bench([[1]], max_new_tokens=4)
