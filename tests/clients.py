@@ -105,7 +105,7 @@ CLIENTS = {
 
 def forwarded(method, path, body=None):
     connection = http.client.HTTPConnection("127.0.0.1", int(sys.argv[1]))
-    connection.request(method, path, body)
+    connection.request(method, path, body, {"Content-Type": "application/json"})
     return connection.getresponse()
 
 

@@ -38,6 +38,7 @@ class Client:
         """Leaving drops the connection."""
         data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
         headers = ({"Authorization": f"Bearer {self.key}"} if self.key else {}) | (headers or {})
+        headers = {"Content-Type": "application/json"} | headers
         with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)) as connection:
             connection.request("GET" if data is None else "POST", path, data, headers)
             yield connection
@@ -48,6 +49,8 @@ class Client:
             response = connection.getresponse()
             if response.getheader("content-type").startswith("text/event-stream"):
                 return response.status, list(events(response))
+            if response.getheader("content-type").startswith("text/plain"):
+                return response.status, response.read().decode()
             return response.status, json.load(response)
 
     def metrics(self):

@@ -1,7 +1,6 @@
 """The server's HTTP routes."""
 
 import asyncio
-import hmac
 import json
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, suppress
@@ -10,16 +9,18 @@ from typing import Any
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from spec.server.access import check_content_type, check_origin, guarded, key_of
 from spec.server.access_log import ERROR, REPLY, AccessLog
+from spec.server.body import Ignored, parse
 from spec.server.parsing import parse_request
-from spec.server.protocol import MOST_BODY_BYTES, ApiError, Chat, Completion, Options, parse
+from spec.server.protocol import MOST_BODY_BYTES, ApiError, Chat, Completion, Options, unsupported
 from spec.server.replies import ChatReply, CompletionReply
 from spec.server.service import READY, Admission, Service
 from spec.server.worker import Handle, Update
+from target.digests import digest_of
 
 BODY_SECONDS, QUIET_SECONDS = 60, 15
 GONE = 499  # by custom, the status of a request whose client has left
@@ -32,19 +33,29 @@ def as_json(value: Any, status: int = 200) -> Response:
     return Response(json.dumps(value), status, HEADERS.get(status), "application/json")
 
 
+def note_error(service: Service, scope: Scope, error: ApiError) -> None:
+    service.metrics.errors.labels(error.status).inc()
+    scope[ERROR] = error
+
+
+async def write(send: Send, body: bytes | memoryview) -> None:
+    await send({"type": "http.response.body", "body": body, "more_body": True})
+
+
 async def read_body(request: Request) -> bytes:
     body, declared = bytearray(), request.headers.get("content-length", "")
     large = ApiError(413, f"The body is larger than {MOST_BODY_BYTES >> 20} MiB.")
     if declared.isdecimal() and int(declared) > MOST_BODY_BYTES:
         raise large
     try:
-        async with asyncio.timeout(BODY_SECONDS):
+        async with asyncio.timeout(BODY_SECONDS) as deadline:
             async for piece in request.stream():
+                deadline.reschedule(asyncio.get_running_loop().time() + BODY_SECONDS)
                 body += piece
                 if len(body) > MOST_BODY_BYTES:
                     raise large
     except TimeoutError as error:
-        raise ApiError(408, f"The body did not arrive within {BODY_SECONDS} seconds.") from error
+        raise ApiError(408, f"No more of the body came for {BODY_SECONDS} seconds.") from error
     except ClientDisconnect as error:
         raise ApiError(GONE, "The client has left.") from error
     return bytes(body)
@@ -75,7 +86,7 @@ class Answer(Response):
             parsed = await asyncio.to_thread(parse_request, asked, loop, service.defaults)
             service.worker.submit(handle := Handle(parsed.jobs, asked.stream, deliver))
             ending.callback(service.worker.cancel, handle)
-            ending.callback(asyncio.create_task(self._watch(receive)).cancel)
+            ending.callback((left := asyncio.create_task(self._watch(receive))).cancel)
             echoed = asked.prompt if isinstance(asked, Completion) and asked.echo else None
             form = ChatReply if isinstance(asked, Chat) else CompletionReply
             scope[REPLY] = reply = form(service.name, parsed, loop.tokenizer, echoed)
@@ -83,7 +94,12 @@ class Answer(Response):
             if asked.stream:
                 await self._stream(reply, updates, scope, send)
             else:
-                await as_json(reply.whole([update async for update in updates if update]))(scope, receive, send)
+                whole = as_json(reply.whole([update async for update in updates if update]))
+                await send({"type": "http.response.start", "status": 200, "headers": whole.raw_headers})
+                await write(send, whole.body)
+            await send({"type": "http.response.body"})  # which waits until all before it has left
+            if left.done() and ERROR not in scope:
+                note_error(service, scope, ApiError(GONE, "The client has left."))
 
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -109,7 +125,7 @@ class Answer(Response):
 
         async def emit(*events: Any) -> None:
             body = "".join(f"data: {json.dumps(event)}\n\n" for event in events) or ": waiting\n\n"
-            await send({"type": "http.response.body", "body": body.encode(), "more_body": True})
+            await write(send, body.encode())
 
         def usage() -> dict[str, Any]:
             return {"usage": reply.counts() if options.continuous_usage_stats else None} if counts else {}
@@ -126,14 +142,17 @@ class Answer(Response):
             if options.include_usage:
                 await emit(reply.chunk([], usage=reply.usage()))
         except ApiError as error:
-            self.service.metrics.errors.labels(error.status).inc()
-            scope[ERROR] = error
+            note_error(self.service, scope, error)
             await emit(error.body)
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+        await write(send, b"data: [DONE]\n\n")
 
 
 def make_app(service: Service) -> ASGIApp:
-    app = FastAPI(openapi_url=None, redirect_slashes=False)  # the generated pages would need the network
+    async def check_page(request: Request) -> None:
+        check_origin(request, service.settings)
+
+    # The generated pages would need the network.
+    app, ignored = FastAPI(openapi_url=None, redirect_slashes=False, dependencies=[Depends(check_page)]), Ignored()
 
     @app.exception_handler(ApiError)
     @app.exception_handler(HTTPException)
@@ -143,27 +162,28 @@ def make_app(service: Service) -> ASGIApp:
             error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path[:200]}")
         if not isinstance(error, ApiError):
             error = ApiError(500, "The server failed. Its log has the cause.")
-        service.metrics.errors.labels(error.status).inc()
-        request.scope[ERROR] = error
+        note_error(service, request.scope, error)
         return as_json(error.body, error.status)
 
     async def check_key(request: Request) -> None:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        key = service.settings.api_key
-        if key and not (scheme.lower() == "bearer" and hmac.compare_digest(given.encode("latin-1"), key.encode())):
-            raise ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
+        request.state.key = key_of(request, service.settings)
 
     def model_called(name: str | None) -> dict[str, Any]:
         service.check_ready()
-        if name not in (None, service.name):
+        if name not in (None, "", service.name):
             raise ApiError(
                 404, f"There is no such model. This server has '{service.name}'.", "model", "model_not_found"
             )
         return {"id": service.name, "object": "model", "created": service.created, "owned_by": "spec"}
 
     async def answer(form: type[Options], request: Request) -> Response:
-        asked = await asyncio.to_thread(parse, form, await read_body(request))
+        check_content_type(request)
+        asked = await asyncio.to_thread(parse, form, await read_body(request), ignored)
         model_called(asked.model)
+        if asked.cache_salt and service.leak:
+            raise unsupported("cache_salt", f". {service.leak}")
+        if request.state.key or asked.cache_salt:  # so that no salt can pass for another client's key
+            asked.cache_salt = digest_of([request.state.key, asked.cache_salt])
         return Answer(service, asked)
 
     keyed = APIRouter(dependencies=[Depends(check_key)])
@@ -193,5 +213,4 @@ def make_app(service: Service) -> ASGIApp:
         return as_json({"status": (state := service.state)}, 200 if state == READY else 503)
 
     app.include_router(keyed)
-    origins = service.settings.origins
-    return AccessLog(CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"], allow_private_network=True))
+    return AccessLog(guarded(app, service.settings))

@@ -1,6 +1,5 @@
 """Turns what a client sent into jobs for the loop. It runs beside the loop, and changes nothing there."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -9,16 +8,18 @@ from typing import Any, NamedTuple
 from spec.engine.loop import Loop
 from spec.prompts import chat as chats
 from spec.prompts.records import Job
+from spec.prompts.thinking import RefusedOption, template_variables
 from spec.prompts.tools import chosen, read_tools
-from spec.reply.format import THINK, ReplyFormat
-from spec.server.protocol import MOST_CHOICES, ApiError, Chat, Completion, Message, Options, load_json, unsupported
+from spec.reply.format import ReplyFormat
+from spec.server.protocol import MOST_CHOICES, NO_LIMIT, ApiError, Chat, Completion, Message, Options, unsupported
 from target.errors import TooLong, UserError
-from target.sampling import Sampling, fresh_seed
+from target.sampling import Sampling
 
+UNSIGNED_NO_SEED = 2**32 - 1  # llama.cpp's -1, as its own replies show it
 COMPLETION_TOKENS = 16  # OpenAI's default; a chat goes on to the end of the context
 SHARED = """temperature top_p top_k min_p frequency_penalty presence_penalty repetition_penalty logit_bias stop
-    ignore_eos""".split()
-RESERVED = "messages", "tools", "add_generation_prompt"
+    ignore_eos cache_salt""".split()
+NO_PENALTIES = {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ def parse_request(asked: Options, loop: Loop, defaults: Defaults) -> ParsedReque
 def blaming(param: str | None) -> Iterator[None]:
     try:
         yield
+    except RefusedOption as error:
+        raise ApiError(400, str(error), error.param, "unsupported_parameter") from error
     except UserError as error:
         code = "context_length_exceeded" if isinstance(error, TooLong) else None
         raise ApiError(400, str(error), param, code) from error
@@ -82,14 +85,19 @@ def jobs_for(
     return jobs
 
 
-def sampling_of(asked: Options, defaults: Defaults, usual_tokens: int, **more: Any) -> Sampling:
+def sampling_of(asked: Options, defaults: Defaults, context: int, usual_tokens: int, **more: Any) -> Sampling:
     given = {name: value for name in SHARED if (value := getattr(asked, name)) is not None}
-    given |= {"top_k": 0} if asked.top_k == -1 else {}
+    given |= {"top_k": 0} if asked.top_k == NO_LIMIT else {}
+    given |= NO_PENALTIES if asked.repeat_last_n == 0 else {}
     given |= {} if asked.stop_token_ids is None else {"stop_ids": asked.stop_token_ids}
-    seed = next(seed for seed in (asked.seed, defaults.seed, fresh_seed()) if seed is not None)
+    given["seed"] = {None: defaults.seed, UNSIGNED_NO_SEED: None}.get(asked.seed, asked.seed)  # None is a fresh one
     budget = defaults.max_tokens or usual_tokens if asked.max_tokens is None else asked.max_tokens
+    budget = defaults.max_tokens or context if budget == NO_LIMIT else budget
     with blaming(None):
-        return replace(defaults.sampling, **given, **more, seed=seed, max_new_tokens=budget)
+        sampling = replace(defaults.sampling, **given, **more, max_new_tokens=budget)
+    if sampling.penalised and 0 < asked.repeat_last_n < context:
+        raise unsupported("repeat_last_n", " except as -1 or 0, as penalties here count the whole text")
+    return sampling
 
 
 def completion(asked: Completion, loop: Loop, defaults: Defaults) -> ParsedRequest:
@@ -99,8 +107,9 @@ def completion(asked: Completion, loop: Loop, defaults: Defaults) -> ParsedReque
         prompts = [loop.tokenizer.encode(p, loop.context, bare=True) if isinstance(p, str) else p for p in asked.prompt]
     if not all(isinstance(ids, list) and set(map(type, ids)) <= {int} for ids in prompts):
         raise ApiError(400, "`prompt` should be text, a list of token ids, or a list of either.", "prompt")
-    scores = {"logprobs": asked.logprobs, "prompt_logprobs": asked.logprobs if asked.echo else None}
-    sampling, constrained = sampling_of(asked, defaults, COMPLETION_TOKENS, **scores), constraint_of(asked)[0]
+    tops, constrained = asked.n_probs or asked.logprobs, constraint_of(asked)[0]
+    scores = {"logprobs": tops, "prompt_logprobs": tops if asked.echo else None}
+    sampling = sampling_of(asked, defaults, loop.context, COMPLETION_TOKENS, **scores)
 
     def format_after(ids: list[int]) -> ReplyFormat | None:
         """A completion is all text, so it may finish a thought that its prompt began, but not begin one."""
@@ -114,61 +123,49 @@ def completion(asked: Completion, loop: Loop, defaults: Defaults) -> ParsedReque
 def chat(asked: Chat, loop: Loop, defaults: Defaults) -> ParsedRequest:
     if asked.top_logprobs and not asked.logprobs:
         raise ApiError(400, "`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
-    if len({asked.max_tokens, asked.max_completion_tokens} - {None}) > 1:
-        raise ApiError(400, "`max_tokens` and `max_completion_tokens` differ. Give one of them.", "max_tokens")
+    if asked.max_tokens == 0:
+        raise ApiError(400, "`max_tokens` is 0, which leaves no answer. Use -1 for no limit.", "max_tokens")
     if asked.continue_final_message and asked.add_generation_prompt:
         raise ApiError(400, "A message cannot be both continued and answered.", "add_generation_prompt")
-    asked.max_tokens = asked.max_tokens or asked.max_completion_tokens
     tools = [tool.model_dump(exclude_unset=True) for tool in asked.tools]
     with blaming("tools"):
         offered = read_tools(tools)
     with blaming("tool_choice"):
         offered, _, _ = chosen(offered, asked.tool_choice)
     messages = [template_message(message, f"messages[{n}]") for n, message in enumerate(asked.messages)]
-    variables = variables_of(asked, loop.tokenizer.source_for(offered), defaults)
+    with blaming("chat_template_kwargs"):
+        variables = template_variables(
+            loop.tokenizer.traits(offered),
+            asked.chat_template_kwargs,
+            **thinking_of(asked),
+            clear_thinking=asked.thinking.clear_thinking,
+            earlier_thoughts=any(one.reasoning_content or one.reasoning or one.thinking for one in asked.messages),
+            default=defaults.thinking,
+        )
     variables |= {"add_generation_prompt": False} if asked.add_generation_prompt is False else {}
     options = asked.tool_choice, asked.parallel_tool_calls, asked.continue_final_message, variables
     with blaming("messages"):
         ids, format = chats.Chat(messages, tools, *options).encode(loop.tokenizer, loop.context)
     if asked.continue_final_message and not format.thinking and (format.constrains_calls or constraint_of(asked)[0]):
         raise unsupported("continue_final_message", " with a constraint, which must see the whole answer")
-    sampling = sampling_of(asked, defaults, loop.context, logprobs=asked.top_logprobs if asked.logprobs else None)
+    tops = asked.n_probs or (asked.top_logprobs if asked.logprobs else None)
+    sampling = sampling_of(asked, defaults, loop.context, loop.context, logprobs=tops)
     return ParsedRequest(jobs_for([(ids, format)], asked, loop, sampling), len(ids))
 
 
-def variables_of(asked: Chat, source: str, defaults: Defaults) -> dict[str, Any]:
-    """Returns the chat template's variables. One that the template does not name would do nothing, and is refused."""
-    variables, effort = dict(asked.chat_template_kwargs), asked.reasoning_effort
-    switched = asked.thinking.type and asked.thinking.type == "enabled"
-    switches = [variables.pop("enable_thinking", None), switched, False if effort == "none" else None]
-    switches = [switch for switch in switches if switch is not None]
-    if not all(type(switch) is bool and switch == switches[0] for switch in switches):
-        raise ApiError(400, "Thinking should be switched either on or off, with true or false.", "thinking")
-    if switches and switches[0] != (THINK in source) and "enable_thinking" not in source:
-        raise unsupported("thinking", " by this model's chat template")
-    words = set(re.findall(r"\w+", source))
-    # A template that lacks `clear_thinking` can ignore it only while no earlier turn has a thought.
-    thoughts = any(message.reasoning_content or message.reasoning for message in asked.messages)
-    clears = variables.pop("clear_thinking", asked.thinking.clear_thinking)
-    if clears is not None and ("clear_thinking" in words or (thoughts and not clears)):
-        variables["clear_thinking"] = clears
-    for name in variables:
-        if name not in words or name in RESERVED:
-            raise unsupported(f"chat_template_kwargs.{name[:80]}", " by this model's chat template")
-    if effort and effort != "none":
-        if "reasoning_effort" not in words or effort not in re.findall(r"""["'](\w+)["']""", source.lower()):
-            raise unsupported("reasoning_effort", f' as "{effort[:20]}" by this model\'s chat template')
-        variables["reasoning_effort"] = effort
-    thinking = switches[0] if switches else defaults.thinking
-    return variables | ({} if thinking is None else {"enable_thinking": thinking})
+def thinking_of(asked: Chat) -> dict[str, Any]:
+    """Returns the switch and the effort, from whichever API's fields the client used."""
+    typed = {"enabled": True, "disabled": False}.get(asked.thinking.type or "")
+    given = {typed, asked.enable_thinking, asked.think, asked.reasoning.enabled}
+    given |= {asked.reasoning_effort, asked.reasoning.effort}
+    switches, efforts = ([value for value in given if isinstance(value, kind) and value != ""] for kind in (bool, str))
+    if switches[1:] or efforts[1:]:
+        raise ApiError(400, "The request's fields for thinking disagree. Give one switch and one effort.", "thinking")
+    return {"thinking": next(iter(switches), None), "effort": next(iter(efforts), None)}
 
 
 def template_message(message: Message, param: str) -> dict[str, Any]:
-    """Returns the message with each call's arguments as an object, within the limits on a body."""
-    if "content" not in message.model_fields_set and message.role != "assistant":
+    if "content" not in message.model_fields_set and message.role not in ("assistant", "tool"):
         raise ApiError(400, f"`{param}.content` is missing.", f"{param}.content")
-    fields = message.model_dump(exclude_unset=True)
-    for n, call in enumerate(fields.get("tool_calls", ())):
-        arguments = call["function"]["arguments"] or "{}"
-        call["function"]["arguments"] = load_json(arguments, f"{param}.tool_calls[{n}].function.arguments")
-    return fields
+    calls = {"tool_calls": [call.model_dump() for call in message.tool_calls]} if message.tool_calls else {}
+    return message.model_dump(exclude_unset=True, exclude={"tool_calls"}) | calls

@@ -39,9 +39,11 @@ class Service:
     worker: Worker  # set by `open`
 
     def __init__(self, settings: ServerSettings, defaults: Defaults) -> None:
+        settings.check_exposure()
         self.settings, self.defaults, self.metrics = settings, defaults, Metrics()
         self.state, self.name, self.created = LOADING, settings.name or "", int(time.time())
         self.admissions: set[Admission] = set()
+        self.leak: str | None = None  # why it cannot keep clients apart, if it cannot
         self.deadline = float("inf")  # when draining stops waiting for requests
         self.metrics.ready.set_function(lambda: self.state == READY)
 
@@ -81,8 +83,7 @@ class Service:
         """Serves HTTP on another thread, and yields the address."""
         host, port = self.settings.host, self.settings.port
         try:
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
-            listener = socket.create_server((host, port), family=family, backlog=2048)
+            listener = socket.create_server((host, port), family=self.settings.family, backlog=2048)
         except (OSError, UnicodeError, TypeError) as error:
             raise UserError(f"Cannot listen on {host}:{port}: {error}. Change server.port or server.host.") from error
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -1,10 +1,14 @@
 """The `server.*` settings."""
 
+import ipaddress
 import re
+import socket
 from dataclasses import dataclass, field
 from typing import Any
 
 from target.errors import UserError, check_least, check_range
+
+NO_KEY = "none"
 
 
 @dataclass
@@ -13,7 +17,7 @@ class ServerSettings:
 
     host: str = "127.0.0.1"
     port: int = 8000
-    api_key: str | None = None
+    api_key: Any = field(default=None, repr=False)  # a key, several in a list or between commas, or NO_KEY
     name: str | None = None
     requests: int = 32
     queue: int = 256
@@ -33,10 +37,44 @@ class ServerSettings:
             raise UserError(
                 f"server.origins holds '{wrong[0]}'. Write an origin as http://localhost:3000, or * for all."
             )
-        if "" in (self.host, self.cache_dir, self.api_key):
+        if NO_KEY in self.keys:
+            raise UserError(f"server.api_key has '{NO_KEY}' beside other keys. Give keys, or only that word.")
+        if "" in (self.host, self.cache_dir, *self.keys):
             raise UserError(
                 "server.host, server.cache_dir, server.api_key and SPEC_API_KEY cannot be empty. "
                 "Give a value, or leave them out."
+            )
+
+    @property
+    def keys(self) -> list[str]:
+        if self.api_key is None:
+            return []
+        if isinstance(self.api_key, list):
+            keys = [*map(str, self.api_key)]
+        elif listed := re.fullmatch(r"\[(.*)\]", str(self.api_key)):  # the command line leaves a list as text
+            keys = [key.strip().strip("\"'") for key in listed[1].split(",")]
+        else:
+            keys = [key.strip() for key in str(self.api_key).split(",")]
+        return [] if keys == [NO_KEY] else keys or [""]
+
+    @property
+    def family(self) -> socket.AddressFamily:
+        return socket.AF_INET6 if ":" in self.host else socket.AF_INET
+
+    @property
+    def is_local(self) -> bool:
+        """Whether only this machine can reach the host."""
+        try:
+            found = socket.getaddrinfo(self.host, None, self.family)
+        except (OSError, UnicodeError) as error:
+            raise UserError(f"Cannot listen on {self.host}:{self.port}: {error}. Change server.host.") from error
+        return all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)
+
+    def check_exposure(self) -> None:
+        if self.api_key is None and not self.is_local:
+            raise UserError(
+                f"Anyone who can reach server.host={self.host} could use the model. "
+                f"Set SPEC_API_KEY or server.api_key to a key, or say server.api_key={NO_KEY} to let them."
             )
 
     def engine_options(self) -> dict[str, Any]:

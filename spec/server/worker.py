@@ -114,9 +114,11 @@ class Worker:
         if self.loop.target.link.ranks > 1:  # the ranks are now out of step
             raise error
         log.error("A step failed, and its requests with it: %r", error, exc_info=not isinstance(error, UserError))
+        # Any other exception may quote one client's text, and every client in the step gets this.
+        cause = str(error)[:200] if isinstance(error, UserError | OSError) else "the server's log has the cause."
         for handle in {choice.handle for request, choice in self.choices.items() if request in self.loop.active}:
             self._abort(handle)
-            handle.deliver(ApiError(500, f"A step of the model failed: {str(error)[:200]}"))
+            handle.deliver(ApiError(500, f"A step of the model failed: {cause}"))
 
     def _report(self, request: Request, choice: Choice) -> None:
         handle, finished = choice.handle, bool(request.finish_reason)

@@ -7,6 +7,7 @@ import time
 from dataclasses import asdict, replace
 
 from spec.api import Engine
+from spec.bench.learning import crosses_salts
 from spec.bench.timing import fixed_at
 from spec.cli.settings import Settings
 from spec.cli.torchrun import STOPS
@@ -16,7 +17,7 @@ from spec.server.parsing import Defaults
 from spec.server.service import Service
 from spec.tasks.common import about, load_engine, out_folder
 from spec.tasks.prefixes import prefix_folder, save_prefixes
-from target.errors import DeviceLost
+from target.errors import DeviceLost, UserError
 from target.parallel.group import ProcessGroup
 from target.sampling import Sampling
 
@@ -40,9 +41,8 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
         group.on_lost = lambda: lose_a_rank(service)
     with prefix_folder(settings, group) as files, service.listening(make_app(service)) as address:
         log.info("Listening at %s", address)
-        if not options.api_key and options.host not in ("127.0.0.1", "::1", "localhost"):
-            log.warning("Anyone who can reach %s can use the model. Set SPEC_API_KEY.", options.host)
         engine = load_for_serving(settings, group)
+        check_drafter(engine, service)
         if files:
             save_prefixes(engine, settings, files)
         if out:
@@ -72,6 +72,17 @@ def load_for_serving(settings: Settings, group: ProcessGroup | None = None) -> E
     while engine.step(policy=fixed_at(engine.k, engine)):
         pass
     return engine
+
+
+def check_drafter(engine: Engine, service: Service) -> None:
+    """A plug-in that learns could show one client's text to another, by which drafts are accepted."""
+    if crosses_salts(engine):
+        service.leak = (
+            f"The drafter {type(engine.drafter).__name__} remembers one client's text for another. "
+            "Keep its memory by `text.sampling.cache_salt`"
+        )
+        if len({*service.settings.keys}) > 1:
+            raise UserError(f"{service.leak}, or give server.api_key one key.")
 
 
 def check_devices(engine: Engine, service: Service) -> None:

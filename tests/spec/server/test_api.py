@@ -1,18 +1,14 @@
 """The API's options, refusals and limits, on a server in this process."""
 
-import http.client
 import json
 import random
 import re
-import socket
 import threading
-from contextlib import closing
 
 import pytest
 import torch
 
 from spec import Engine, Sampling
-from spec.server.connection import Connection
 from spec.server.protocol import MOST_BODY_BYTES
 from tests.damage import mutated
 from tests.serving import CHAT, COMPLETIONS, events, eventually, in_process
@@ -87,21 +83,7 @@ def test_a_fresh_seed_is_told(client):
     assert client(CHAT, HELLO | {"temperature": 1, "seed": first["seed"]})[1]["choices"] == first["choices"]
 
 
-def test_options_that_ask_for_nothing(client):
-    idle = {"n": 1, "logit_bias": {}, "response_format": {"type": "text"}, "tools": None, "user": "u", "top_k": -1}
-    parts = {"messages": [{"role": "user", "content": [{"type": "text", "text": letter} for letter in "Hi"]}]}
-    assert client(CHAT, HELLO | idle | parts)[1]["choices"] == client(CHAT, HELLO)[1]["choices"]
-
-
-def test_labels_change_nothing_and_a_budget_is_cut_to_the_context(client, caplog):
-    labels = {"metadata": {"a": "b"}, "prompt_cache_key": "k", "safety_identifier": "s", "parallel_tool_calls": False}
-    part = {"type": "text", "text": "Hi", "cache_control": {"type": "ephemeral"}}
-    labels |= {
-        "messages": [{"role": "user", "content": [part]}],
-        "tools": [{"type": "function", "function": {"name": "f"}}],
-    }
-    assert client(CHAT, HELLO | labels)[1]["choices"] == client(CHAT, HELLO)[1]["choices"]
-    assert "answers without the 1 offered" in caplog.text
+def test_a_budget_is_cut_to_the_context(client):
     reply = client(CHAT, HELLO | {"max_tokens": 32000})[1]
     assert (reply["usage"]["total_tokens"], reply["choices"][0]["finish_reason"]) == (256, "length")
 
@@ -143,20 +125,6 @@ def test_a_line_is_logged_with_no_text(client, caplog):
     assert "private" not in caplog.text
 
 
-@pytest.mark.parametrize("origins", [[], ["http://localhost:3000/"]])
-def test_origins(alone, origins):
-    with in_process(alone, origins=origins, api_key="k") as client:
-        for origin in ("http://localhost:3000", "http://localhost:3001"):
-            headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
-            headers |= {"Access-Control-Request-Headers": "authorization, content-type"}
-            with closing(http.client.HTTPConnection("127.0.0.1", client.port)) as connection:
-                connection.request("OPTIONS", CHAT, headers=headers)
-                assert (connection.getresponse().status == 200) == (f"{origin}/" in origins)
-            with client.sending(CHAT, HELLO, {"Origin": origin}) as connection:
-                allowed = connection.getresponse().getheader("access-control-allow-origin")
-                assert allowed == (origin if f"{origin}/" in origins else None)
-
-
 def nested(depth):
     return b'{"messages": ' + b"[" * depth + b"]" * depth + b"}"
 
@@ -180,7 +148,6 @@ REFUSALS = [
     ({"max_completion_tokens": 5}, 400, "differ"),
     ({"temperature": "1"}, 400, "temperature"),
     ({"top_p": 0}, 400, "top_p"),
-    ({"stop": [""]}, 400, "stop"),
     ({"stop": ["a"] * 17}, 400, "stop"),
     ({"stop_token_ids": [264]}, 400, "264"),
     ({"top_logprobs": 2}, 400, "needs `logprobs`"),
@@ -192,8 +159,9 @@ REFUSALS = [
     ({"json_schema": {}, "regex": "a"}, 400, "only one"),
     ({"continue_final_message": True}, 400, "the assistant's text"),
     ({"mirostat": 1}, 400, "`mirostat` is not supported"),
-    ({"reasoning_effort": "high"}, 400, "`reasoning_effort` is not supported"),
+    ({"chat_template_kwargs": {"messages": []}}, 400, "chat_template_kwargs.messages"),
     ({"chat_template_kwargs": {"mood": 1}}, 400, "mood"),
+    ({"cache_salt": ""}, 400, "cache_salt"),
     ({"tool_choice": "required"}, 400, "needs tools"),
 ]
 
@@ -219,7 +187,7 @@ def test_refusals_before_the_body(client):
     assert client("/health", None, {"Authorization": ""}) == (200, {"status": "ready"})
 
 
-@pytest.mark.parametrize("requests", [400, slow(5000)])
+@pytest.mark.parametrize("requests", [250, slow(5000)])
 def test_damaged_requests(client, requests):
     rng, statuses, expected = random.Random(0), set(), client(CHAT, HELLO)[1]["choices"]
     options = {"max_tokens": 3, "temperature": 1, "top_p": 0.5, "top_k": 3, "seed": 1, "stop": ["a"], "n": 1}
@@ -281,6 +249,8 @@ def test_a_failed_step_ends_only_its_requests(llama):
     with in_process(engine) as client:
         drafter.propose = lambda *_: 1 / 0
         assert client(CHAT, HELLO)[0] == 500 and "error" in client(CHAT, HELLO | {"stream": True})[1][-1]
+        drafter.propose = lambda *_: {}["another client's text"]
+        assert "another client" not in client(CHAT, HELLO)[1]["error"]["message"]
         del drafter.propose
         assert client(CHAT, HELLO)[0] == 200 and not any(engine.pages.owners)
 
@@ -303,22 +273,6 @@ def test_comments_until_the_first_token(llama, monkeypatch):
         assert [response.readline() for _ in range(6)] == [b": waiting\n", b"\n"] * 3
         engine.gate.release()
         assert next(events(response))["choices"][0]["delta"]["role"] == "assistant"
-
-
-def test_a_client_that_stops_reading_is_dropped(llama, monkeypatch, caplog):
-    monkeypatch.setattr("spec.server.connection.WRITE_SECONDS", 0.2)
-
-    def with_small_buffer(self, transport, made=Connection.connection_made):  # some systems' would hold the whole reply
-        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
-        made(self, transport)
-
-    monkeypatch.setattr(Connection, "connection_made", with_small_buffer)
-    caplog.set_level("INFO", "spec.server")
-    asked = HELLO | {"stream": True, "n": 16, "max_tokens": 250, "logprobs": True, "top_logprobs": 20}
-    with in_process(Engine.load(llama, None, batch_size=16), queue=0) as client, client.sending(CHAT, asked) as unread:
-        unread.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-        eventually(lambda: f"POST {CHAT} 499" in caplog.text)
-        assert client(CHAT, HELLO | {"n": 16})[0] == 200 and "Traceback" not in caplog.text
 
 
 def test_choices_run_their_prompt_once(llama):

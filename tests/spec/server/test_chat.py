@@ -31,10 +31,11 @@ class Puppet(Engine):
         self.prompt = self.tokenizer.decode(request.prompt_ids)
         script, stop = self.tokenizer.encode(self.script) + [307] * 999, chunk.start + len(chunk.tokens) + 1
         positions = range(stop - chunk.logits - len(request.prompt_ids), stop - len(request.prompt_ids))
+        said = [script[max(at, 0)] for at in positions]  # a chunk in the middle of the prompt has a row too
         logits, taps, _ = super()._verify(plan)
         if logits is not None:
-            logits[range(len(positions)), [script[at] for at in positions]] = 1000
-        return logits, taps, torch.tensor([script[at] for at in positions])
+            logits[range(len(said)), said] = 1000
+        return logits, taps, torch.tensor(said)
 
 
 @pytest.fixture(scope="module")
@@ -119,8 +120,43 @@ def test_pitfall_14_constraints_hold_after_the_thought(glm):
     assert both_ways(client, messages=HELLO, tools=tools)[0] == called
 
 
-def test_an_effort_that_the_template_would_ignore(glm):
-    assert glm[1](CHAT, {"messages": HELLO, "reasoning_effort": "low"})[1]["error"]["param"] == "reasoning_effort"
+def prompt_for(glm, **asked):
+    engine, client = glm
+    engine.script = "</think>a"
+    status, reply = client(CHAT, {"messages": HELLO} | asked)
+    assert status == 200, reply
+    return engine.prompt
+
+
+@pytest.mark.parametrize("effort, nearest", [("minimal", "High"), ("medium", "High"), ("xhigh", "Max")])
+def test_an_effort_goes_to_the_templates_nearest(glm, effort, nearest):
+    named = {"reasoning_effort": effort}
+    for asked in (named, {"chat_template_kwargs": named}, {"reasoning": {"effort": effort}}, {"think": effort}):
+        assert f"Reasoning Effort: {nearest}<" in prompt_for(glm, **asked)
+
+
+@pytest.mark.parametrize("on", [False, True])
+def test_every_apis_switch_for_thinking_reaches_the_template(glm, on):
+    ways = [{name: on} for name in ("thinking", "enable_thinking", "think")]
+    ways += [{"chat_template_kwargs": way} for way in ways[:2]]
+    ways += [{"reasoning": {"enabled": on}}, {"reasoning": {"effort": "high" if on else "none"}}]
+    for asked in ways:
+        assert prompt_for(glm, **asked).endswith("<think>" if on else "<think></think>"), asked
+    assert glm[1](CHAT, {"messages": HELLO, "think": on, "enable_thinking": not on})[1]["error"]["param"] == "thinking"
+
+
+@pytest.mark.parametrize("arguments", ['{"city": "Li', "null", "[1]", "", None, {"city": "Lima"}, 7, "[" * 999])
+def test_an_earlier_call_is_taken_as_it_comes(glm, arguments):
+    call = {"id": None, "index": 0, "type": None, "function": {"name": "weather", "arguments": arguments}}
+    turns = [*HELLO, {"role": "assistant", "content": None, "tool_calls": [call]}, {"role": "tool", "content": None}]
+    prompt = prompt_for(glm, messages=turns, tools=TOOLS, max_tokens=1)
+    assert "<tool_call>weather" in prompt and ("Lima" in prompt) == isinstance(arguments, dict)
+
+
+def test_labels_on_tools_and_messages_never_reach_the_prompt(glm):
+    tools = [TOOLS[0] | {"cache_control": {}, "function": TOOLS[0]["function"] | {"type": "function", "owner": "me"}}]
+    turns = [HELLO[0] | {"type": "message", "context": "a"}]
+    assert prompt_for(glm, messages=turns, tools=tools) == prompt_for(glm, tools=TOOLS)
 
 
 def test_stops_apply_to_the_answer(glm):

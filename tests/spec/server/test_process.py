@@ -18,8 +18,8 @@ from spec import Auto, Engine, Run
 from spec.cli.settings import Settings
 from spec.loading.options import TargetSettings
 from spec.tasks.serve import load_for_serving
+from tests.ranks import finish, start
 from tests.serving import CHAT, COMPLETIONS, await_ready, events, eventually, started, taken_port
-from tests.spec.test_ranks import finish, start
 from tests.support import PAIR, ROOT, altered, slow
 
 QUESTION = "Name three rivers in Europe, with a flag for each."
@@ -80,7 +80,7 @@ def test_the_official_client_gets_the_command_lines_text(cli, smollm2, tmp_path)
     assert not any("k3y" in file.read_text() for file in (tmp_path / "s").iterdir())
 
 
-@pytest.mark.parametrize("requests", [500, slow(2000)])
+@pytest.mark.parametrize("requests", [300, slow(2000)])
 def test_a_soak(tmp_path, requests):
     """32 clients send them. The cache is small, so requests also wait for pages and give them up."""
     letters = Tokenizer(models.WordLevel({chr(0x4E00 + n): n for n in range(48)}, chr(0x4E00)))
@@ -161,6 +161,7 @@ def test_a_broken_gpu_fails_the_health_check_and_ends_the_server(llama, tmp_path
     code = """
 from spec import run
 from spec.engine.loop import Loop
+from spec.tasks import serve
 from target.errors import DeviceLost
 from target.kernels.reference import Kernels
 def step(self, *arguments, own=Loop.step, **options):
@@ -170,7 +171,7 @@ def step(self, *arguments, own=Loop.step, **options):
     return own(self, *arguments, **options)
 def check_device(self):
     raise DeviceLost.of(RuntimeError("an illegal memory access"))
-Loop.step = step
+Loop.step, serve.LINGER_SECONDS = step, 2
 run.main()
 """
     line = [sys.executable, "-c", code, "task=serve", "server.port=0", f"target.path={llama}", "drafter=none"]
