@@ -11,6 +11,7 @@ from experiments.trace import Trace, TracedText
 from spec.bench import metrics
 from spec.bench.intervals import Samples
 from spec.policy.base import Fixed
+from target.errors import UserError
 
 BINS = 20
 TEMPERATURES = np.geomspace(0.25, 4, 41)
@@ -66,6 +67,8 @@ def judged(trace: Trace, texts: Sequence[TracedText]) -> tuple[np.ndarray, np.nd
         for at, proposal in enumerate(text.proposals, 1)
         if len(truth := text.token_ids[at : at + trace.block]) == len(proposal.tokens) == trace.block
     ]
+    if not blocks:
+        raise UserError("Calibration needs two prompts whose answers are longer than a block. Give more prompts.")
     confidences, right = (np.array(part, float).reshape(-1, trace.block) for part in zip(*blocks, strict=True))
     confidences = confidences.clip(1e-6, 1 - 1e-6)
     return np.log(confidences / (1 - confidences)), right.cumprod(1)

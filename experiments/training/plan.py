@@ -11,11 +11,12 @@ import torch
 
 from drafter.train.allocator import keeping_memory
 from drafter.train.examples import Example, HiddenStates
-from drafter.train.trainer import BLOCK_SHARES
+from drafter.train.trainer import BLOCK_SHARES, Diverged
 from experiments.training.corpus import Corpus
 from experiments.training.setup import Setup
 from experiments.training.writer import TOGETHER, Writer
 from spec.engine.loop import Loop
+from target.errors import UserError
 from target.parallel.group import SingleProcess
 from target.sampling import Sampling
 
@@ -61,7 +62,12 @@ def time_trainer(setup: Setup, writer: Writer, prompt: int, answer: int) -> tupl
     trainer = setup.trainer(HiddenStates(target, taps, taps, 0), [Example(tokens, prompt, states)])
     for _ in range(2):
         trainer.position.done, began = len(BLOCK_SHARES) - 1, time.monotonic()  # a block of about the mean length
-        trainer.backward()
+        try:
+            trainer.backward()
+        except Diverged as error:
+            raise UserError(
+                "The loss is not finite before any training. Check train.start, and any loss or head of your own."
+            ) from error
         trainer.schedule.step(0, 0)
         trainer.student.kernels.read([next(iter(trainer.student.parameters.values())).sum()])  # waits for a GPU
     return time.monotonic() - began, sum(parameter.numel() for parameter in trainer.student.parameters.values())

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from spec.prompts.messages import joined, with_object
+from spec.prompts.messages import joined
 from spec.prompts.records import Prompt
 from target.errors import UserError, shown
 from target.sampling import schema_text
@@ -215,9 +215,6 @@ def message_of(entry: Any, origin: str) -> Message:
         raise UserError(
             f"{origin} has the speaker {role!r:.40}. Use the roles 'system', 'user', 'assistant' and 'tool'."
         )
-    if calls := rest.get("tool_calls"):
-        listed = enumerate(calls if isinstance(calls, list) else [calls])
-        rest["tool_calls"] = [with_object(call, f"{origin}: tool_calls[{n}]") for n, call in listed]
     return {**rest, "role": role, "content": text_in({"content": content}, "content", origin)}
 
 

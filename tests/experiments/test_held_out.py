@@ -12,11 +12,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from drafter.dspark.load import SHIPPED
+from drafter.train.loss import Distill
 from drafter.train.trainer import Trainer
 from experiments.ablation import calibration
 from experiments.tasks import train
 from experiments.trace import Trace
 from experiments.training.corpus import read_corpus
+from experiments.training.writer import Recorder
 from spec import Run
 from tests.support import GOLDEN, PAIR, altered
 
@@ -173,6 +175,14 @@ def test_a_corpus_with_nothing_to_learn_says_so(cli, length, prompt, cause):
     shard = {"tokens": tokens, "lengths": torch.tensor([[length, prompt]] * 9)}
     save_file(shard, "c/00000.safetensors", {"format_version": "2"})
     assert cause in cli(*BRIEF, "train.corpus=c", "train.any_corpus=true", "out=o")
+
+
+def test_a_loss_that_never_was_finite_is_not_blamed_on_the_rate(cli, monkeypatch):
+    write_prompts(range(4))
+    monkeypatch.setattr(Recorder, "observe", lambda recorder, *_: recorder.pool.fill_(torch.nan))
+    assert "train.lr is not the cause" in cli(*OWN, "train.conversations=4", "out=states")
+    monkeypatch.setattr(Distill, "weights", lambda *_: torch.nan)
+    assert "not finite before any training" in cli(*OWN, "train.conversations=4", "out=loss")
 
 
 def test_a_trained_drafter_holds_no_local_path(cli, tmp_path, monkeypatch):

@@ -15,6 +15,7 @@ import pytest
 from experiments.report.comparison import parts_of
 from spec import Engine, Run, UserError
 from spec.prompts.files import read_prompts
+from spec.prompts.messages import prepare_messages
 from tests.damage import mutated, scrambled
 
 RECORDS = [
@@ -221,7 +222,7 @@ def test_a_record_means_what_it_would_to_the_server(tmp_path):
     first, second = read_prompts(path)
     assert first.content == second.content[:2] == [said("system", "s"), said("user", "a")]
     assert (first.tools, first.tool_choice, second.tools, second.tool_choice) == ([TOOL], "required", [TOOL], "auto")
-    assert second.content[2]["tool_calls"][0]["function"]["arguments"] == {"x": "y"}
+    assert prepare_messages(second.content)[2]["tool_calls"][0]["function"]["arguments"] == {"x": "y"}
 
 
 @pytest.mark.parametrize("suffix", ["xlsx", "parquet", "csv.gz", "csv.bz2", "csv.xz", "jsonl.gz"])
