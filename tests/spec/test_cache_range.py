@@ -14,7 +14,7 @@ from spec.tasks.prefixes import prefix_folder, save_prefixes
 from spec.tasks.serve import load_for_serving
 from tests.deepseek import tiny_v4
 from tests.files import tiny
-from tests.support import PAIR, altered, save_model, slow
+from tests.support import PAIR, altered, forward, save_model, slow
 
 RARE, BIG = 9, 2.0**24
 PROMPT = random.Random(0).choices(range(10, 250), k=70)
@@ -74,7 +74,8 @@ def test_one_small_value_is_enough_and_an_idle_one_is_harmless(llama, tmp_path):
     assert idle.cache[0][0].dtype == torch.float16 and idle.generate(PROMPT, **OPTIONS).finish_reason == "length"
     weights[o][:, [5, 24 + 5]] *= BIG  # the two query heads of its group
     needed = altered(llama, tmp_path / "needed", tensors={v: weights[v], o: weights[o]})
-    assert text(needed) == text(llama, cache_dtype="f32")
+    ours, exact = Engine.load(needed, None), Engine.load(llama, None, cache_dtype="f32")
+    assert torch.equal(forward(ours.target, PROMPT)[0], forward(exact.target, PROMPT)[0])
 
 
 def test_trained_and_golden_models_keep_sixteen_bits():
@@ -82,7 +83,7 @@ def test_trained_and_golden_models_keep_sixteen_bits():
         assert Engine.load(path, None).cache[0][0].dtype == torch.float16
 
 
-def test_deepseek_v4s_cache(monkeypatch):
+def test_deepseek_v4s_cache():
     """Its one vector is both key and value, so no scale keeps the function."""
     engine = Engine.load(tiny_v4(), None)
     expected = engine.generate(PROMPT, **OPTIONS).token_ids

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from drafter.ends import OwnEnds
 from drafter.registry import DrafterSettings
 from spec import Engine, UserError
 from spec.cli.settings import Settings
@@ -161,7 +162,8 @@ def test_a_step_that_crosses_back_ends_gives_the_same_rounds():
     first, second, host = (select_kernels(cache="f16") for _ in range(3))
     source, places = whole.target, Places({0: host, 1: first, 2: first, 3: second}, {2: host, 3: host})
     target = Target(source.architecture, source.checkpoint, Loader(source.checkpoint.weights, second), places=places)
-    parted = Engine(target, whole.tokenizer, type(whole.drafter)(target, 3))
+    ends = OwnEnds.read(source.checkpoint, "model.layers.4", source.checkpoint, source.architecture)
+    parted = Engine(target, whole.tokenizer, type(whole.drafter)(target, 3, ends))
     ours, theirs = (
         e.generate(range(40), max_new_tokens=20, temperature=9, seed=1, ignore_eos=True) for e in (parted, whole)
     )
