@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from spec import Run
-from tests.spec.test_ranks import start, succeed
+from tests.ranks import start, succeed
 from tests.support import PAIR, slow
 
 RECIPE = "conversations=70 answer_tokens=6 draft_vocab=40 batch=5 steps=1 optimizer=adamw layers=2 head_dim=8 mlp=16"
