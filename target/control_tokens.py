@@ -37,11 +37,11 @@ def turn_ends(has: Callable[[str], bool]) -> set[str]:
     return ends
 
 
-def control_tokens(backend: tokenizers.Tokenizer, template: str) -> frozenset[str]:
+def control_tokens(backend: tokenizers.Tokenizer, writes: Callable[[str], bool]) -> frozenset[str]:
     """Returns the special tokens, and the other added tags that the template writes, such as Qwen's <tool_response>."""
     added = backend.get_added_tokens_decoder().values()
     texts = (
-        t.content for t in added if t.special or (t.content.startswith(("<", "[", "\uff5c")) and t.content in template)
+        t.content for t in added if t.special or (t.content.startswith(("<", "[", "\uff5c")) and writes(t.content))
     )
     return frozenset(text for text in texts if len(text.strip()) > 1)
 

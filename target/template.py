@@ -17,12 +17,14 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
+import jinja2.meta
 from jinja2.ext import Extension
 from jinja2.nodes import Node, Scope
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 MOST_SECONDS, MOST_MEMORY, MOST_CHARACTERS = 5, 1 << 30, 64 << 20
+DEFAULTS = {"tools": None, "documents": None, "add_generation_prompt": True}  # as in transformers
 
 
 def refuse(message: str) -> NoReturn:
@@ -56,9 +58,13 @@ def compiled(source: str) -> jinja2.Template:
     return environment.from_string(source)
 
 
-def answer(source: str, variables: dict[str, Any]) -> dict[str, str]:
+def answer(source: str, variables: dict[str, Any] | None) -> dict[str, str]:
+    """Renders a template or, if it is given no variables, lists those that it reads."""
     try:
-        text = compiled(source).render(variables)
+        if variables is None:
+            text = " ".join(jinja2.meta.find_undeclared_variables(compiled(source).environment.parse(source)))
+        else:
+            text = compiled(source).render(variables)
     except MemoryError:
         return {"error": f"it needs more than {MOST_MEMORY >> 30} GiB of memory"}
     except Exception as error:  # a template can raise whatever Python's operators do
@@ -89,7 +95,11 @@ class Renderer:
         self.process: subprocess.Popen[bytes] | None = None
         self.lock = threading.Lock()
 
-    def __call__(self, source: str, variables: dict[str, Any]) -> str:
+    def variables(self, source: str) -> list[str]:
+        """Lists what a template reads. That evaluates its constants, and so needs the same limits as a render."""
+        return self(source, None).split()
+
+    def __call__(self, source: str, variables: dict[str, Any] | None) -> str:
         question = json.dumps([MOST_SECONDS, source, variables], default=plain).encode() + b"\n"
         with self.lock:
             process, self.process = self.process, None  # an exchange that is cut short must not be taken up again

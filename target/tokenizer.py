@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from target import template
 from target.control_tokens import BREAK, BREAKS, MARKUP, control_tokens, escaped, for_escaped_text, turn_ends
 from target.errors import TooLong, UserError
 from target.files import read_bytes, read_json
+from target.traits import Traits, traits_of
 
 Messages = Sequence[Mapping[str, Any]]
 LONGEST_TOKEN = 64  # characters, on average over a prompt
@@ -60,16 +61,34 @@ class Tokenizer:
         """Returns the template for a chat that offers these tools, as some checkpoints have one just for that."""
         return self.templates.get("tool_use", self.source) if tools else self.source
 
+    def traits(self, tools: object = None) -> Traits:
+        """Returns what the template for a chat with these tools does."""
+        return traits_of(self.source_for(tools), tuple((name, str(text)) for name, text in self.special.items()))
+
+    @functools.cached_property
+    def added(self) -> dict[str, int]:
+        """The ids of the tokens that were added to the tokenizer's model."""
+        added = self.backend.get_added_tokens_decoder() if self.backend else {}
+        return {token.content: id for id, token in added.items()}
+
     @functools.cached_property
     def stop_ids(self) -> frozenset[int]:
         """The declared stop tokens, and the undeclared turn ends that the template writes."""
-        added = self.backend.get_added_tokens_decoder() if self.backend else {}
-        ids = {token.content: id for id, token in added.items()}
-        return self.declared_stops | {ids[end] for end in turn_ends(ids.__contains__) if end in self.source}
+        ends = (end for end in turn_ends(self.added.__contains__) if self.added[end] not in self.declared_stops)
+        return self.declared_stops | {self.added[end] for end in ends if self.ends_turns_with(end)}
+
+    def ends_turns_with(self, end: str) -> bool:
+        return end in self.source or end in self.traits().turn_end
 
     @functools.cached_property
     def controls(self) -> frozenset[str]:
-        return control_tokens(self.backend, "".join(self.templates.values())) if self.backend else frozenset()
+        return control_tokens(self.backend, self._writes) if self.backend else frozenset()
+
+    def _writes(self, tag: str) -> bool:
+        """The source shows tags that no trial render reaches, and the renders show those that are built of pieces."""
+        if any(tag in source for source in self.templates.values()):
+            return True
+        return any(tag in text for text in (self.traits().plain, self.traits().turn_end, self.traits(True).history))
 
     @functools.cached_property
     def escaping_backend(self) -> tokenizers.Tokenizer:
@@ -115,8 +134,8 @@ class Tokenizer:
     ) -> str:
         """Returns the prompt as the model expects it, for `encode_chat`. With no template that is the bare text."""
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        given = {"tools": None, "documents": None, "add_generation_prompt": True, **(variables or {})}
-        given |= {} if thinking is None else {"enable_thinking": thinking}
+        given = {**template.DEFAULTS, **(variables or {})}
+        given |= {} if thinking is None else self.traits(given["tools"]).switched(thinking)
         try:
             if not (source := self.source_for(given["tools"])):
                 return "\n".join(str(message["content"]) for message in messages)
@@ -182,24 +201,22 @@ class Tokenizer:
         return before + ended[::-1]
 
     @functools.cached_property
-    def lead(self) -> tuple[list[int], int]:
-        """A token to decode others after, and its characters. Decoders drop a space at the very start of a text."""
-        token = self.backend.token_to_id("a") if self.backend else None
-        return ([], 0) if token is None else ([token], len(self.decode([token])))
+    def bytes_of(self) -> Callable[[int], bytes]:
+        """Gives the bytes that a token adds to a text, which may be only a part of a character."""
+        return functools.cache(self._bytes_of)
 
-    def continuation(self, ids: Sequence[int]) -> str:
-        """Returns the text that these tokens add to a text."""
-        lead, characters = self.lead
-        return self.decode([*lead, *ids])[characters:]
-
-    def bytes_of(self, token: int) -> bytes:
-        """Returns the bytes that a token adds to a text, which may be only a part of a character."""
-        text, piece = self.continuation([token]), (self.backend and self.backend.id_to_token(token)) or ""
+    def _bytes_of(self, token: int) -> bytes:
+        """Decoders drop a space at the very start of a text, so the token is decoded after a letter."""
+        if not (self.backend and (piece := self.backend.id_to_token(token))):
+            return b""
+        text = decoder.decode(["a", piece])[1:] if (decoder := self.backend.decoder) else f" {piece}"
         if "\ufffd" not in text:
             return text.encode()
-        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+        if re.fullmatch("<0x[0-9A-Fa-f]{2}>", piece):
             return bytes.fromhex(piece[3:5])
-        return bytes(BYTES[character] for character in piece) if set(piece) <= BYTES.keys() else text.encode()
+        if not set(piece) <= BYTES.keys():
+            return text.encode()
+        return piece.encode() if piece in self.added else bytes(BYTES[character] for character in piece)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode(list(ids), skip_special_tokens=False) if self.backend else ""

@@ -29,7 +29,7 @@ class Constraints:
             with self.building:
                 self.vocabulary = self.vocabulary or Vocabulary(self.tokenizer, self.vocab)
         format = format_of(prompt_ids, sampling, self.tokenizer)
-        return compiled(self.vocabulary, format, sampling.json_schema, sampling.regex)
+        return compiled(self.vocabulary, format, sampling.json_schema, sampling.regex, sampling.cache_salt)
 
     def apply(
         self, active: list[Request], selected: dict[Request, Proposal], k: int, nodes: int

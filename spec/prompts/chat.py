@@ -1,21 +1,28 @@
 """Turns a chat and its tools into a prompt, and into the format of the reply."""
 
-import logging
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from spec.prompts.messages import prepare_messages
+from spec.prompts.messages import prepare_messages, with_short_ids
+from spec.prompts.thinking import switched
 from spec.prompts.tools import Json, as_plain_turns, chosen, described, read_tools
-from spec.reply.calls import JsonCalls, form_of
-from spec.reply.format import THINK, THOUGHT, ReplyFormat
+from spec.reply.calls import CallForm, JsonCalls
+from spec.reply.format import ReplyFormat, tail_of
+from spec.reply.recognition import form_of
 from target.errors import UserError
 from target.tokenizer import Messages, Tokenizer
-
-log = logging.getLogger(__name__)
+from target.traits import THINK, THOUGHT
 
 HERE = "\ufdd1continue\ufdd1"  # marks where the last message's text ends
+
+
+class Layout(NamedTuple):
+    """One way to hand a chat to the template."""
+
+    messages: list[Json]
+    tools: Sequence[Any] | None  # None if the template is given none
+    form: CallForm | None  # None if the model is told of the tools in words, or is offered none
 
 
 @dataclass(frozen=True)
@@ -30,31 +37,50 @@ class Chat:
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
 
     def encode(self, tokenizer: Tokenizer, context: int | None = None) -> tuple[list[int], ReplyFormat]:
-        """A model whose form of call is unknown here is told of the tools in words, and calls them in JSON."""
+        """Where a template has no tools, or an unknown form of call, they are described, and called in JSON."""
         tools, required, named = chosen(read_tools(self.tools), self.tool_choice)
-        messages, variables = prepare_messages(self.messages), dict(self.variables)
-        source = tokenizer.source_for(tools)
-        form, takes_tools = form_of(source), re.search(r"\b(tools|tool_calls)\b", source)
-        if tools and not (required or takes_tools):
-            log.warning("This model's chat template has no tools, so it answers without the %d offered.", len(tools))
-            tools = []
-        if not form and (tools or not re.search(r"""["']tool["']""", source)):
-            messages = as_plain_turns(messages)
-        single = named or not self.parallel_tool_calls
-        if tools and form and re.search(r"\btools\b", source):
-            variables["tools"] = self.tools
-        elif tools:
-            messages, form = described(messages, self.tools), JsonCalls()
-            single = single or required  # it never learnt to end a list of calls, and would fill the context
-        text = self._continued(tokenizer, messages, variables) if self.continue_final_message else None
-        ids = tokenizer.encode_chat(text or tokenizer.render(messages, variables=variables), context)
-        format = ReplyFormat.after(ids, tokenizer)
-        if text is not None:
-            begun = messages[-1]["content"]
+        layout, text = self._rendered(tokenizer, bool(tools))
+        ids = tokenizer.encode_chat(text, context)
+        format = ReplyFormat.after(ids, tokenizer, layout.tools)
+        if self.continue_final_message:
+            begun = layout.messages[-1]["content"]
             format = replace(format, may_think=False, thinking=THINK in begun.rpartition(THOUGHT)[2])
         if not tools:
             return ids, format
+        # A model that is only told of tools never learnt to end a list of calls, and would fill the context.
+        single = named or not self.parallel_tool_calls or (required and not layout.form)
+        form, tail = layout.form or JsonCalls(), tail_of(ids, tokenizer)
+        form = replace(form, lead=form.lead[len(tail) - len(tail.rstrip()) :])  # the prompt may end with that space
         return ids, replace(format, form=form, tools=tuple(tools), required=required, single=single)
+
+    def _layouts(self, tokenizer: Tokenizer, offers: bool) -> Iterator[Layout]:
+        """Yields the layouts to try: the template's own, that with other call ids, and then one of plain turns."""
+        messages, traits = prepare_messages(self.messages), tokenizer.traits(offers)
+        called = any(message["role"] == "tool" or "tool_calls" in message for message in messages)
+        form, plain = form_of(traits) if offers and traits.offer else None, as_plain_turns(messages)
+        if form or not offers:
+            tools = self.tools if form else None
+            if called and traits.history:
+                yield Layout(messages, tools, form)
+                yield Layout(with_short_ids(messages), tools, form)
+            yield Layout(plain, tools, form)
+        if offers:
+            yield Layout(described(plain, self.tools), None, None)
+
+    def _rendered(self, tokenizer: Tokenizer, offers: bool) -> tuple[Layout, str]:
+        """Returns the first layout that the template takes, with its text."""
+        errors = []
+        for layout in self._layouts(tokenizer, offers):
+            variables = {**self.variables, **({"tools": layout.tools} if layout.tools else {})}
+            if isinstance(thinking := variables.get("enable_thinking"), bool):
+                variables = switched(tokenizer.traits(layout.tools), thinking) | variables
+            try:
+                if self.continue_final_message:
+                    return layout, self._continued(tokenizer, layout.messages, variables)
+                return layout, tokenizer.render(layout.messages, variables=variables)
+            except UserError as error:
+                errors.append(error)
+        raise errors[0]
 
     def _continued(self, tokenizer: Tokenizer, messages: list[Json], variables: Json) -> str:
         """Renders the chat up to the end of the last message's text."""

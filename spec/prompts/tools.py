@@ -69,26 +69,25 @@ def described(messages: list[Json], tools: Sequence[Json]) -> list[Json]:
 
 
 def as_plain_turns(messages: list[Json]) -> list[Json]:
-    """Writes earlier calls as the assistant's text, and their results as the user's."""
+    """Writes earlier calls as the assistant's text, and their results as the user's. The two still take turns."""
     turns: list[Json] = []
+    joins = False  # whether the last turn holds a call or a result
     for message in messages:
+        turn = message
         if message["role"] == "tool":
-            text = f"<tool_response>\n{message['content']}\n</tool_response>"
-            if turns and turns[-1]["role"] == "user":
-                turns[-1] = turns[-1] | {"content": f"{turns[-1]['content']}\n{text}"}
-            else:
-                turns.append({"role": "user", "content": text})
+            turn = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
         elif calls := message.get("tool_calls"):
             text = "\n".join([str(message["content"]), *map(as_text, calls)]).lstrip("\n")
-            turns.append({key: value for key, value in message.items() if key != "tool_calls"} | {"content": text})
+            turn = {key: value for key, value in message.items() if key != "tool_calls"} | {"content": text}
+        changed = turn is not message
+        if turns and turns[-1]["role"] == turn["role"] and (joins or changed):
+            turns[-1], joins = turns[-1] | {"content": f"{turns[-1]['content']}\n{turn['content']}"}, True
         else:
-            turns.append(message)
+            turns.append(turn)
+            joins = changed
     return turns
 
 
-def as_text(call: Any) -> str:
-    match call:
-        case {"function": {"name": name, **rest}} | {"name": name, **rest}:
-            written = json.dumps({"name": name, "arguments": rest.get("arguments", {})}, ensure_ascii=False)
-            return f"{CALL}\n{written}\n{CALLED}"
-    raise UserError(f"An earlier tool call has no function with a name: {shown(call)}.")
+def as_text(call: Json) -> str:
+    written = json.dumps({key: call["function"][key] for key in ("name", "arguments")}, ensure_ascii=False)
+    return f"{CALL}\n{written}\n{CALLED}"

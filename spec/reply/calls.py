@@ -1,19 +1,27 @@
-"""The forms in which models write a tool call. Each reads what follows its opening tag, through the closing one."""
+"""The forms in which models write a tool call, and how each is read."""
 
+import ast
 import contextlib
 import json
-from collections.abc import Callable
+import re
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from spec.reply.scanner import Incomplete, Malformed, Scanner, no_constant
 from spec.reply.schema import KINDS, Branch, choices_of, kind_of, kinds_of
 
 CALL, CALLED = "<tool_call>", "</tool_call>"
 NAME = r"[\w.-]"
-PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Qwen3-Coder's template writes these
 
-Types = Callable[[str, str], list[Branch]]  # the alternatives for a tool's argument
+
+class Signatures(Protocol):
+    """What the schemas of the offered tools say."""
+
+    def declared(self, name: str) -> set[str]:
+        """Returns the names of a tool's arguments."""
+
+    def types(self, name: str, key: str) -> list[Branch]:
+        """Returns the alternatives for one of them."""
 
 
 class Call(NamedTuple):
@@ -23,116 +31,184 @@ class Call(NamedTuple):
     arguments: str  # as JSON
 
 
-@dataclass(frozen=True)
-class JsonCalls:
+class Spelling(NamedTuple):
+    """How a template writes values."""
+
+    comma: str = ", "
+    colon: str = ": "
+    escapes: bool = False  # whether its JSON is ASCII
+    python: bool = False  # whether a whole argument is True or None, for true or null
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallForm:
+    """The exact text that a template writes around a call's name and arguments. The readers take any space."""
+
+    lead: str = ""  # the space before the first call
+    lead_after_thought: str | None = None  # None if the template does not show it
+    opening: str = CALL
+    after_opening: str = "\n"
+    before_name: str = '{"name": "'
+    after_name: str = '", "arguments": '
+    end: str = "}"  # what ends the arguments, if the closing tag alone does not
+    before_closing: str = "\n"
+    closing: str = CALLED
+    between: str = "\n"  # the space between two calls
+    trail: str = ""  # and after the last
+    grouped: bool = False  # whether one pair of tags holds all the calls
+    spelling: Spelling = Spelling()  # noqa: RUF009
+
+    @property
+    def starts(self) -> tuple[str, ...]:
+        """The texts with which a call can begin."""
+        return (self.opening,)
+
+    def read(self, text: Scanner, tools: Signatures) -> Call:
+        """Reads one call. An outer tag may be missing, where the call's own end shows that it is whole."""
+        opened = text.take(self.opening)
+        call = self._call(text, tools)
+        ended, at = bool(self.end) and text.take(self.end), text.at
+        if (ended and text.is_spent()) or not text.take(self.closing):
+            if not ended or (opened and not text.is_spent() and not text.is_at(*self.starts)):
+                raise Malformed
+            text.at = at
+        return call
+
+    def _call(self, text: Scanner, tools: Signatures) -> Call:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class JsonCalls(CallForm):
     """Qwen3's and Hermes's form: {"name": NAME, "arguments": {...}}."""
 
-    between, opening, closing = "\n", CALL, CALLED
-
-    def read(self, text: Scanner, types: Types) -> list[Call]:
+    def _call(self, text: Scanner, tools: Signatures) -> Call:
         text.expect("{")
         members: dict[str, str] = {}
         while not members or text.take(","):
             key = text.json()
             text.expect(":")
-            members[key.strip('"')] = text.json()
-        text.expect("}")
-        text.expect(CALLED)
-        name, arguments = members.get("name", ""), members.get("arguments", members.get("parameters", "{}"))
+            put(members, key.strip('"'), text.json())
+        name, given = members.get("name", ""), [members[key] for key in ("arguments", "parameters") if key in members]
+        if given[1:] or (not given and members.keys() - {"name", "id", "type"}):  # its arguments may be any of these
+            raise Malformed
+        arguments = given[0] if given and given[0] != "null" else "{}"
         if arguments.startswith('"'):  # some models quote them, as OpenAI's API does
             arguments = json.loads(arguments)
         if not name.startswith('"') or json_kind(arguments) != "object":
             raise Malformed
-        return [Call(json.loads(name), arguments)]
+        return Call(json.loads(name), arguments)
 
 
-@dataclass(frozen=True)
-class TaggedCalls:
-    """A name, and then each argument between tags. A string has no quotes, so only the schema tells "12" from 12.
+@dataclass(frozen=True, kw_only=True)
+class TaggedCalls(CallForm):
+    """A name, and then each argument between tags, as in GLM's, Qwen3-Coder's and DeepSeek V4's forms.
 
-    The fields hold the exact text that the template writes. The reader takes any space between tags.
+    A string has no quotes. So unless the tags say which values are strings, only the schema tells "12" from 12.
     """
 
-    name: tuple[str, str]  # what comes before and after it
-    key: tuple[str, str]
-    value: tuple[str, str]
+    before_arguments: str  # space, as are the next three
+    between_arguments: str
+    after_arguments: str
+    no_arguments: str
+    before_key: str
+    before_string: str  # what comes between a key and its value
+    before_other: str
     after_value: str
-    end: str
-    between: str  # what separates two calls
-    opening: str = CALL
-    closing: str = CALLED
 
-    def before_value(self, string: bool) -> str:
-        """Returns what the template writes between a key and its value."""
-        return self.key[1] + self.value[0]
+    @property
+    def starts(self) -> tuple[str, ...]:
+        return (self.opening, self.before_name) if self.before_name else (self.opening,)
 
-    def read(self, text: Scanner, types: Types) -> list[Call]:
-        text.expect(self.name[0].strip())
-        name, arguments = text.word(NAME), {}
-        text.expect(self.name[1].strip())
-        while text.take(self.key[0]):
-            key = text.word("[^<>\n]").strip()
-            text.expect(self.key[1].strip())
-            arguments[json.dumps(key, ensure_ascii=False)] = self._value(text, types(name, key))
-        text.expect(self.end.strip())
-        text.expect(CALLED)
-        return [call_of(name, arguments)]
+    @property
+    def marks_strings(self) -> bool:
+        return self.before_string != self.before_other
+
+    @property
+    def key_character(self) -> str:
+        return r'[^"<>\n]' if self.before_string.startswith('"') else r"[^<>\n]"
+
+    def _call(self, text: Scanner, tools: Signatures) -> Call:
+        text.expect(self.before_name)
+        name, arguments = text.word(NAME), dict[str, str]()
+        text.expect(self.after_name)
+        while text.take(self.before_key):
+            key = text.word(self.key_character).strip()
+            put(arguments, key, self._value(text, tools.types(name, key)), text.exact)
+        if not text.exact and (missing := tools.declared(name) - arguments.keys()):
+            strings = (json.loads(value) for value in arguments.values() if value.startswith('"'))
+            if any(self._may_hold(string, missing) for string in strings):
+                raise Malformed
+        pairs = (f"{json.dumps(key, ensure_ascii=False)}: {value}" for key, value in arguments.items())
+        return Call(name, "{" + ", ".join(pairs) + "}")
 
     def _value(self, text: Scanner, branches: list[Branch]) -> str:
-        """Returns the next value as JSON. A closing tag that no further tag of the call follows is a part of it."""
-        opener, closer = self.value
-        if opener.strip():
-            text.expect(opener)
-        kinds, start = frozenset().union(*map(kinds_of, branches)) or KINDS, text.at
+        """Returns the value that follows a key, as JSON."""
+        if self.marks_strings and text.take(self.before_string.rstrip()):
+            return json.dumps(self._raw(text), ensure_ascii=False)
+        for tag in tags_in(self.before_other):
+            text.expect(tag)
+        branches = [] if self.marks_strings else branches
+        kinds = KINDS - {"string"} if self.marks_strings else frozenset().union(*map(kinds_of, branches)) or KINDS
         if kinds & {"object", "array"} and kinds != KINDS:  # whose strings may hold any tags
+            start = text.at
             with contextlib.suppress(Malformed, *[Incomplete] * text.last):
-                if (text.take("{") or text.take("[")) and (value := self._whole_json(text, start)):
+                if text.is_at("{", "[") and (value := text.json()) and text.take(self.after_value.strip()):
                     return value
             text.at = start
-        raw = text.until(closer.strip(), (self.key[0], self.end.strip() or CALLED))
-        raw = raw.removeprefix(opener * opener.isspace()).removesuffix(closer.removesuffix(closer.strip()))
-        spelt = PYTHON_WORDS.get(raw.strip(), raw.strip()) if kinds != KINDS else raw.strip()
+        spelt = (raw := self._raw(text)).strip()
+        if not json_kind(spelt) and (self.spelling.python or "string" not in kinds):
+            spelt = from_python(spelt, nested="string" not in kinds)
         kind, literal = json_kind(spelt), any(raw in (choices_of(branch) or ()) for branch in branches)
         if kind and not literal and ("string" not in kinds or (kind in kinds and kind != "string")):
             return spelt
         return json.dumps(raw, ensure_ascii=False)
 
-    def _whole_json(self, text: Scanner, start: int) -> str | None:
-        text.at = start
-        value = text.json()
-        return value if text.take(self.value[1].strip()) else None
+    def _raw(self, text: Scanner) -> str:
+        """Returns a value's text, which runs to a closing tag that a further tag of the call follows.
+
+        Arguments that open inside it must close there too, as in a quoted call. If one never does, this value may have
+        lost its own closing tag, and so the call cannot be read.
+        """
+        closer, start = self.after_value.strip(), text.at
+        followers = self.before_key, self.closing, self.end or self.closing
+        before, after = self.before_string[len(self.before_string.rstrip()) :], self.after_value.removesuffix(closer)
+        pieces, depth = list[str](), 1
+        while depth > 0:
+            try:
+                pieces.append(piece := text.until(closer, followers))
+            except Incomplete:
+                if not (text.last and pieces):
+                    raise
+                text.at = start
+                raise Malformed from None
+            opened = 0 if text.exact else len(self._keys_in(piece.removesuffix(after), before))
+            depth += opened - piece.count(closer) - 1
+        return closer.join(pieces).removeprefix(before).removesuffix(after)
+
+    def _keys_in(self, value: str, space: str = "") -> list[str]:
+        """Returns the keys of the arguments that open in a value, with that space after their tags."""
+        marks = (r"\s*".join(map(re.escape, tags_in(mark))) for mark in (self.before_string, self.before_other))
+        return re.findall(f"{re.escape(self.before_key)}({self.key_character}+)(?:{'|'.join(marks)}){space}", value)
+
+    def _may_hold(self, value: str, missing: set[str]) -> bool:
+        """Returns whether a string may have run on through one of the missing arguments, for want of a tag."""
+        keys, closed = self._keys_in(value), value.count(self.after_value.strip())
+        if len(keys) >= closed:
+            return len(keys) > closed and bool(missing.intersection(keys))
+        _, found, rest = value.partition(self.after_value + self.between_arguments)
+        return bool(found) and (bool(self.between_arguments) or tags_in(self.before_string)[-1] in rest)
 
 
-@dataclass(frozen=True)
-class DsmlCalls(TaggedCalls):
-    """DeepSeek V4's form. One pair of tags holds all the calls, and each argument says whether it is a string."""
-
-    def before_value(self, string: bool) -> str:
-        return f'" string="{json.dumps(string)}">'
-
-    def read(self, text: Scanner, types: Types) -> list[Call]:
-        calls = [self._call(text)]
-        while not text.take(self.closing):
-            calls.append(self._call(text))
-        return calls
-
-    def _call(self, text: Scanner) -> Call:
-        text.expect(self.name[0].strip())
-        name, arguments = text.word(NAME), {}
-        text.expect(self.name[1].strip())
-        while text.take(self.key[0]):
-            key = text.word('[^"<>\n]')
-            if not (string := text.take(self.before_value(True))):
-                text.expect(self.before_value(False))
-            raw = text.until(self.value[1], (self.key[0], self.end.strip()))
-            value = raw.strip() if not string and json_kind(raw) else json.dumps(raw, ensure_ascii=False)
-            arguments[json.dumps(key, ensure_ascii=False)] = value
-        text.expect(self.end.strip())
-        return call_of(name, arguments)
+def tags_in(mark: str) -> list[str]:
+    return re.split(r"(?<=>)\s*(?=<)", mark.strip())
 
 
-def call_of(name: str, arguments: dict[str, str]) -> Call:
-    return Call(name, "{" + ", ".join(f"{key}: {value}" for key, value in arguments.items()) + "}")
+def put(members: dict[str, str], key: str, value: str, replacing: bool = False) -> None:
+    """A key with two values can be read in two ways."""
+    if members.get(key, value) != value and not replacing:
+        raise Malformed
+    members[key] = value
 
 
 def json_kind(text: str) -> str | None:
@@ -142,36 +218,9 @@ def json_kind(text: str) -> str | None:
         return None
 
 
-def glm_calls(gap: str) -> TaggedCalls:
-    return TaggedCalls(("", gap), ("<arg_key>", "</arg_key>" + gap), ("<arg_value>", "</arg_value>"), gap, "", gap)
-
-
-XML_CALLS = TaggedCalls(
-    ("\n<function=", ">\n"), ("<parameter=", ">"), ("\n", "\n</parameter>"), "\n", "</function>\n", "\n"
-)
-DSML = "\uff5cDSML\uff5c"
-DSML_CALLS = DsmlCalls(
-    name=(f'\n<{DSML}invoke name="', '">\n'),
-    key=(f'<{DSML}parameter name="', ""),
-    value=("", f"</{DSML}parameter>"),
-    after_value="\n",
-    end=f"</{DSML}invoke>",
-    between="",
-    opening=f"<{DSML}tool_calls>",
-    closing=f"</{DSML}tool_calls>",
-)
-CallForm = JsonCalls | TaggedCalls
-
-
-def form_of(template: str) -> CallForm | None:
-    """Returns the form of call that a chat template writes, or None if it is none of these."""
-    template = template.replace("\\n", "\n")
-    if DSML_CALLS.opening in template:
-        return DSML_CALLS
-    if CALL not in template:
-        return None
-    if "<arg_key>" in template:
-        return glm_calls("\n" if "</arg_key>\n<arg_value>" in template else "")
-    if "<function=" in template:
-        return XML_CALLS
-    return JsonCalls() if "arguments" in template or "tool_calls" not in template else None
+def from_python(text: str, nested: bool) -> str:
+    """Turns True, False, None and, if `nested`, a list or dict in Python's spelling into JSON. Other text stays."""
+    if text in ("True", "False", "None") or (nested and text.startswith(("[", "{"))):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            return json.dumps(ast.literal_eval(text), ensure_ascii=False, allow_nan=False)
+    return text

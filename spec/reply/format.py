@@ -1,17 +1,18 @@
 """What a reply may hold, as its prompt and its request decide."""
 
+import contextlib
 import functools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from spec.reply.calls import CALL, CallForm
+from spec.reply.calls import CallForm
 from spec.reply.schema import Branch, Schema
 from target.errors import UserError
 from target.tokenizer import Tokenizer
+from target.traits import THINK, THOUGHT
 
-THINK, THOUGHT = "<think>", "</think>"
 TAIL = 16  # tokens at the end of a prompt, which are enough to hold a tag and some space
 
 
@@ -36,30 +37,38 @@ class ReplyFormat:
     single: bool = False  # whether it ends with its first call
 
     @classmethod
-    def after(cls, prompt_ids: Sequence[int], tokenizer: Tokenizer) -> "ReplyFormat":
-        """Returns the format of a reply with no tools."""
-        if THINK not in tokenizer.source and THOUGHT not in tokenizer.source:
+    def after(cls, prompt_ids: Sequence[int], tokenizer: Tokenizer, tools: object = None) -> "ReplyFormat":
+        """Returns the format of a reply in which no call is read. The tools choose among a model's templates."""
+        if not (traits := tokenizer.traits(tools)).tagged:
             return cls()
-        tail = tokenizer.decode(prompt_ids[-TAIL:]).rstrip()
-        gap = "\n\n" if f"{THOUGHT}\n\n" in tokenizer.source.replace("\\n", "\n") else ""
-        return cls(not tail.endswith((THINK, THOUGHT)), tail.endswith(THINK), gap)
-
-    @property
-    def call_tag(self) -> str:
-        return self.form.opening if self.form else CALL
+        tail = tail_of(prompt_ids, tokenizer).rstrip()
+        return cls(not tail.endswith((THINK, THOUGHT)), tail.endswith(THINK), traits.gap)
 
     @property
     def constrains_calls(self) -> bool:
         return self.required or any(tool.strict for tool in self.tools)
 
+    def declared(self, name: str) -> set[str]:
+        return {key for _, keys in self._schema(name).objects for key in keys}
+
     def types(self, name: str, key: str) -> list[Branch]:
-        return next((argument_of(tool.parameters, key) for tool in self.tools if tool.name == name), [])
+        try:
+            return self._schema(name).argument(key)
+        except (UserError, RecursionError):
+            return []
+
+    def _schema(self, name: str) -> Schema:
+        return schema_of(next((tool.parameters for tool in self.tools if tool.name == name), "{}"))
 
 
-@functools.lru_cache(1024)
-def argument_of(parameters: str, key: str) -> list[Branch]:
-    """A schema that cannot be followed says nothing of the type. A strict tool's was refused before this."""
-    try:
-        return Schema(json.loads(parameters)).argument(key)
-    except (UserError, RecursionError):
-        return []
+def tail_of(prompt_ids: Sequence[int], tokenizer: Tokenizer) -> str:
+    return b"".join(map(tokenizer.bytes_of, prompt_ids[-TAIL:])).decode(errors="replace")
+
+
+@functools.lru_cache(64)
+def schema_of(parameters: str) -> Schema:
+    """A schema that cannot be followed says nothing of the types. A strict tool's is refused before any token."""
+    with contextlib.suppress(UserError, RecursionError):
+        if (schema := Schema(json.loads(parameters))).objects:
+            return schema
+    return Schema({})

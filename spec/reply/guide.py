@@ -12,31 +12,65 @@ from typing import NamedTuple
 import numpy as np
 from llguidance import LLMatcher
 
-from spec.reply.format import THINK, THOUGHT, ReplyFormat
-from spec.reply.grammar import LIMITS, Rules, cause_of, literal
+from spec.reply.format import ReplyFormat
+from spec.reply.grammar import Rules
+from spec.reply.lark import LIMITS, cause_of, literal, spelt
 from spec.reply.vocabulary import Vocabulary
 from target.errors import UserError
+from target.traits import THINK, THOUGHT
 
+TAIL = 64  # bytes, which is more than any tag has
 OPENING_TAG, CLOSING_TAG = THINK.encode(), THOUGHT.encode()
+OVERRUN = r"/\s+<?|</?"  # what a token may hold after the tag that it ends
 
 
 class Grammar:
     """A request's compiled constraint. Its matchers stay at their start, and each reply copies them."""
 
     def __init__(self, vocabulary: Vocabulary, format: ReplyFormat, schema: str | None, regex: str | None) -> None:
-        self.vocabulary, self.format, self.rules = vocabulary, format, Rules()
-        self.first = self.after_thought = self.call = None
-        self.call_tag = format.call_tag.encode()
-        answers = [] if schema is None and regex is None else [self.rules.content(schema, regex)]
-        if not (answers or format.required):
-            self.call = self._compile(self.rules.call(format))
+        self.vocabulary, self.format, self.rules = vocabulary, format, Rules(format)
+        self.first = self.after_thought = None
+        self.calls: dict[bytes, LLMatcher | None] = {}  # for what follows each text that starts a call
+        self.free_mask = functools.cache(self._free_mask)
+        form, rules = format.form, self.rules
+        content = [] if schema is None and regex is None else [rules.content(schema, regex)]
+        if form and not (content or format.required):
+            tools = rules.tools(form)
+            for start, rest in zip(form.starts, (rules.enclosed(form, tools), tools), strict=False):
+                self.calls[start.encode()] = self._compile(f"{rest} {OVERRUN}")
             return
-        answers = ([] if format.required else answers) + ([self.rules.calls(format)] if format.form else [])
-        answer = self.rules.define("answer", " | ".join(answers))
+        first = [] if format.required else content
+        later = [f"{spelt(format.gap)} {answer}" for answer in first]
+        if form:
+            calls, lead = rules.calls(form), form.lead_after_thought
+            first.append(f"({spelt(form.lead)}){'?' * format.may_think} {calls}")
+            later.append(f"{spelt(format.gap if lead is None else lead)} {calls}")
         if not format.thinking:
-            self.first = self._compile(f"{answer} | /\\n?{THINK}/" if format.may_think else answer)
+            thought = [f'"\\n"? {literal(THINK)} /\\n+/?'] * format.may_think
+            self.first = self._compile(" | ".join(first + thought))
         if format.thinking or format.may_think:
-            self.after_thought = self._compile(f"{literal(format.gap)} {answer}")
+            self.after_thought = self._compile(" | ".join(later))
+
+    def tags(self, thinking: bool) -> dict[bytes, LLMatcher | None]:
+        """Returns the tags that end a thought or free text, each with the matcher of what follows it, if any."""
+        return {CLOSING_TAG: self.after_thought} if thinking else self.calls
+
+    def after(self, matcher: LLMatcher, rest: bytes) -> LLMatcher | None:
+        """Returns a copy of a matcher that has read these bytes, or None if it forbids them."""
+        matcher, tokens = matcher.deep_copy(), [self.vocabulary.by_byte.get(bytes([byte]), -1) for byte in rest]
+        return matcher if -1 not in tokens and matcher.try_consume_tokens(tokens) == len(tokens) else None
+
+    def _free_mask(self, thinking: bool, written: tuple[int, ...]) -> np.ndarray | None:
+        """Returns the mask for free text that ends with so many bytes of each tag, or None if it forbids nothing.
+
+        A token that finishes a tag and goes on must go on as the grammar does.
+        """
+        banned = [*self.vocabulary.stops] if self.after_thought else []
+        for (tag, matcher), count in zip(self.tags(thinking).items(), written, strict=True):
+            for token, rest in self.vocabulary.overrunning(tag, count).items():
+                if not self.after(matcher, rest) if matcher else any(start in rest for start in self.calls):
+                    banned.append(token)
+        return self.vocabulary.all_but(banned) if banned else None
 
     def _compile(self, start: str) -> LLMatcher:
         matcher = LLMatcher(self.vocabulary.guidance, self.rules.grammar(start), log_level=0, limits=LIMITS)
@@ -46,7 +80,12 @@ class Grammar:
         return matcher
 
 
-compiled = functools.lru_cache(64)(Grammar)
+@functools.lru_cache(64)
+def compiled(
+    vocabulary: Vocabulary, format: ReplyFormat, schema: str | None, regex: str | None, salt: str | None
+) -> Grammar:
+    """The salt only keeps clients' grammars apart, as the time that a known one saves would show."""
+    return Grammar(vocabulary, format, schema, regex)
 
 
 class Stage(Enum):
@@ -64,7 +103,7 @@ class Place(NamedTuple):
 
     stage: Stage
     matcher: LLMatcher | None = None
-    tail: bytes = b""  # the last bytes of free text
+    tail: bytes = b""  # the last bytes, which may hold the start of a tag
 
 
 class Rows(NamedTuple):
@@ -181,9 +220,10 @@ class Guide:
             if matcher.is_error() or (matcher.is_stopped() and not matcher.is_accepting()):
                 return None, cause_of(matcher.get_error()) or "this model has no token that continues it"
             return mask, None
-        tag = CLOSING_TAG if place.stage == Stage.THOUGHT else self.grammar.call_tag
-        written = next(n for n in reversed(range(len(tag))) if place.tail.endswith(tag[:n]))
-        return self.vocabulary.without(tag, written, not self.grammar.after_thought), None
+        thinking = place.stage == Stage.THOUGHT
+        tags = self.grammar.tags(thinking)
+        written = (next(n for n in reversed(range(len(tag))) if place.tail.endswith(tag[:n])) for tag in tags)
+        return self.grammar.free_mask(thinking, tuple(written)), None
 
     def _advance(self, place: Place, token: int) -> Place:
         stage, matcher, tail = place
@@ -191,9 +231,9 @@ class Guide:
             matcher.consume_token(token)
         if stage == Stage.ANSWER:
             return place
-        if stage == Stage.CALL:
-            return Place(Stage.TEXT) if matcher and matcher.is_accepting() else place
         tail += self.vocabulary.spellings[token]
+        if stage == Stage.CALL:
+            return Place(Stage.TEXT, None, tail[-1:]) if matcher and matcher.is_accepting() else place
         if stage == Stage.OPENING:
             opening = tail.removeprefix(b"\n")
             if opening.startswith(OPENING_TAG):
@@ -201,9 +241,10 @@ class Guide:
             if OPENING_TAG.startswith(opening):
                 return Place(stage, matcher, tail)
             stage = Stage.ANSWER if matcher else Stage.TEXT
-        if stage == Stage.THOUGHT and tail.endswith(CLOSING_TAG):
-            answer = copied(self.grammar.after_thought)
-            return Place(Stage.ANSWER if answer else Stage.TEXT, answer)
-        if stage == Stage.TEXT and tail.endswith(self.grammar.call_tag):
-            return Place(Stage.CALL, copied(self.grammar.call))
-        return Place(stage, matcher, tail[-len(self.grammar.call_tag) :])
+        for tag, following in self.grammar.tags(stage == Stage.THOUGHT).items():
+            _, found, rest = tail.partition(tag)
+            if found and following:
+                return Place(Stage.CALL if stage == Stage.TEXT else Stage.ANSWER, self.grammar.after(following, rest))
+            if found:
+                return Place(Stage.TEXT, None, rest)
+        return Place(stage, matcher, tail[-TAIL:])

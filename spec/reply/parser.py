@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from spec.reply.calls import Call, DsmlCalls
-from spec.reply.format import THINK, THOUGHT, ReplyFormat
+from spec.reply.calls import Call
+from spec.reply.format import ReplyFormat
 from spec.reply.scanner import Incomplete, Malformed, Scanner
+from target.traits import THINK, THOUGHT
 
 REASONING, CONTENT, CALLS = "reasoning_content", "content", "tool_calls"
 EARLY = 256  # characters of a call within which every piece is judged. Later, only one that may end a tag is.
@@ -25,7 +26,9 @@ class ReplyParser:
     """
 
     def __init__(self, format: ReplyFormat, stops: Sequence[str] = (), exact: bool = False) -> None:
-        self.format, self.stops, self.exact, self.tag = format, stops, exact, format.call_tag
+        self.format, self.stops, self.exact = format, stops, exact
+        self.starts = format.form.starts if format.form else ()
+        self.exact_calls = exact or format.constrains_calls
         self.state: Callable[[], bool] = self._thought if format.thinking else self._opening
         self.parts: list[Part] = []
         self.text = ""  # what no state has consumed
@@ -43,7 +46,7 @@ class ReplyParser:
         if self.stopped:
             return
         self.text, self.fed = self.text + text, self.fed + len(text)
-        if len(self.text) < EARLY or ">" in text or not self.text.lstrip().startswith(self.tag):
+        if len(self.text) < EARLY or ">" in text or not self.text.lstrip().startswith(self.starts):
             self._run()
 
     def _run(self) -> None:
@@ -86,9 +89,7 @@ class ReplyParser:
 
     def _thought(self) -> bool:
         """Tags here are text, unless the model ends its turn with calls and never closes the thought."""
-        tags = (
-            [THOUGHT, self.tag] if self.format.form and not (self.format.constrains_calls or self.exact) else [THOUGHT]
-        )
+        tags = [THOUGHT, *(() if self.exact_calls else self.starts)]
         found = [at for tag in tags if (at := self.text.find(tag)) >= 0]
         self._reason(min(found, default=len(self.text) - (0 if self.last else unfinished(self.text, tags))))
         if not found:
@@ -99,9 +100,9 @@ class ReplyParser:
         if (closed := self.text.find(THOUGHT)) >= 0:
             self._reason(closed)
             return True
-        scanner = Scanner(self.text, 0, self.last)
+        scanner = self._scanner()
         try:
-            while scanner.take(self.tag):
+            while scanner.is_at(*self.starts):
                 self._read_call(scanner)
                 if self.complete and not self.text[scanner.at :].strip():
                     self.state = self._answer
@@ -111,7 +112,7 @@ class ReplyParser:
         except Incomplete:
             if not self.last:
                 return False
-        self._reason(len(self.tag))
+        self._reason(1)
         return True
 
     def _reason(self, count: int) -> None:
@@ -133,10 +134,10 @@ class ReplyParser:
 
     def _answer(self) -> bool:
         """A constrained answer is calls or content from its start, so a tag inside its content is text."""
-        start = "\n\n" * isinstance(self.format.form, DsmlCalls) + self.tag
-        if self.format.form and self.exact and self._may_become(self.text, start):
+        form, text = self.format.form, self.text.lstrip()
+        if form and self.exact and self._may_become(text, form.opening):
             return False
-        self.reads_calls = bool(self.format.form) and (not self.exact or self.text.startswith(start))
+        self.reads_calls = bool(form and (not self.exact or text.startswith(form.opening)))
         self.state = self._content
         return True
 
@@ -144,10 +145,10 @@ class ReplyParser:
         if not self.reads_calls:
             self._say(len(self.text))
             return False
-        at = self.text.find(self.tag)
-        sure = at if at >= 0 else len(self.text) - (0 if self.last else unfinished(self.text, [self.tag]))
+        found = [at for start in self.starts if (at := self.text.find(start)) >= 0]
+        sure = min(found, default=len(self.text) - (0 if self.last else unfinished(self.text, self.starts)))
         self._say(len(self.text[:sure].rstrip()))  # space before a call is a part of its format
-        if at >= 0:
+        if found:
             return not self.stopped and self._call()
         if self.last and not self.stopped:
             self.text = "" if self.called else self.text
@@ -155,10 +156,15 @@ class ReplyParser:
         return False
 
     def _call(self) -> bool:
-        """Reads the call that comes next. One that is malformed or cut short is content."""
-        scanner = Scanner(self.text, self.text.index(self.tag) + len(self.tag), self.last)
+        """Reads the call that comes next. One that is malformed or cut short is content.
+
+        So is one to an unknown tool, if it has no opening tag and follows no call.
+        """
+        scanner, meant = self._scanner(), self.called or self.text.lstrip().startswith(self.starts[0])
         try:
-            calls = self._read_call(scanner)
+            call = self._read_call(scanner)
+            if not (meant or any(tool.name == call.name for tool in self.format.tools)):
+                raise Malformed
         except Incomplete:
             if self.last:
                 self._say(len(self.text))
@@ -168,13 +174,16 @@ class ReplyParser:
             return True
         self._release(len(self.held))
         self._take(scanner.at)
-        self.parts += [(CALLS, call) for call in (calls[:1] if self.format.single else calls)]
+        self.parts.append((CALLS, call))
         self.called, self.stopped = True, self.format.single
         return True
 
-    def _read_call(self, scanner: Scanner) -> list[Call]:
+    def _scanner(self) -> Scanner:
+        return Scanner(self.text, 0, self.last, self.exact_calls)
+
+    def _read_call(self, scanner: Scanner) -> Call:
         assert self.format.form
-        return self.format.form.read(scanner, self.format.types)
+        return self.format.form.read(scanner, self.format)
 
     def _say(self, count: int) -> None:
         """Makes content of that many characters, up to the stop string that ends first."""

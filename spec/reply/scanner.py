@@ -21,22 +21,33 @@ def no_constant(name: str) -> NoReturn:
 
 
 class Scanner:
-    """Reads from `at` on. `last` says that no more text will come."""
+    """Reads from `at` on. `last` says that no more text will come, and `exact` that it follows a grammar."""
 
-    def __init__(self, text: str, at: int, last: bool) -> None:
-        self.text, self.at, self.last = text, at, last
+    def __init__(self, text: str, at: int, last: bool, exact: bool) -> None:
+        self.text, self.at, self.last, self.exact = text, at, last, exact
 
     def skip_space(self) -> None:
         self.at = SPACE.match(self.text, self.at).end()  # type: ignore[union-attr]
 
+    def is_spent(self) -> bool:
+        """Returns whether only space is left of the whole reply."""
+        self.skip_space()
+        return self.last and self.at == len(self.text)
+
+    def is_at(self, *literals: str) -> bool:
+        """Returns whether one of the literals comes next, after any space."""
+        self.skip_space()
+        if self.text.startswith(literals, self.at):
+            return True
+        if any(literal.startswith(self.text[self.at : self.at + len(literal)]) for literal in literals):
+            raise Incomplete
+        return False
+
     def take(self, literal: str) -> bool:
         """Passes the literal if it comes next, after any space."""
-        self.skip_space()
-        ahead = self.text[self.at : self.at + len(literal)]
-        if ahead != literal and literal.startswith(ahead):
-            raise Incomplete
-        self.at += len(literal) * (ahead == literal)
-        return ahead == literal
+        if found := self.is_at(literal):
+            self.at += len(literal)
+        return found
 
     def expect(self, literal: str) -> None:
         if not self.take(literal):

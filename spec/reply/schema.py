@@ -1,5 +1,7 @@
 """Reads JSON Schema as far as tool calls without quotes need: which types and strings a value can have."""
 
+import functools
+import json
 from collections.abc import Iterator
 from itertools import islice, product
 from typing import Any
@@ -48,14 +50,14 @@ class Schema:
             if key in schema:
                 factors.append([b for part in listed(schema[key]) for b in self._branches(part, followed, steps)])
         if isinstance(pointer := schema.get("$ref"), str):
-            target = False if pointer in followed else self._look_up(pointer)
+            target = False if pointer in followed else self.look_up(pointer)
             factors.append(self._branches(target, (*followed, pointer), steps))
         found = [[part for branch in each for part in branch] for each in islice(product(*factors), MOST_BRANCHES + 1)]
         if len(found) > MOST_BRANCHES or next(steps, None) is None:
             raise UserError(f"A value has more than {MOST_BRANCHES} alternatives. Simplify its anyOf and oneOf.")
         return found
 
-    def _look_up(self, pointer: str) -> Any:
+    def look_up(self, pointer: str) -> Any:
         found, (start, *path) = self.root, unquote(pointer).split("/")
         try:
             for part in path:
@@ -64,14 +66,20 @@ class Schema:
         except (LookupError, TypeError, ValueError) as error:
             raise UserError(f"$ref {pointer[:80]!r} points nowhere. Use a path such as #/$defs/name.") from error
 
+    @functools.cached_property
+    def objects(self) -> list[tuple[Branch, set[str]]]:
+        """The root's alternatives, each with the names that it declares."""
+        return [(branch, set(properties_of(branch))) for branch in self.branches(self.root)]
+
     def argument(self, name: str) -> list[Branch]:
         """Returns the alternatives for one property of the root."""
-        objects = self.branches(self.root)
-        declaring = [branch for branch in objects if name in properties_of(branch)]
-        return [found for branch in declaring or objects for found in self.branches(property_of(branch, name))]
+        declaring = [branch for branch, names in self.objects if name in names] or [one for one, _ in self.objects]
+        return [found for branch in declaring for found in self.branches(property_of(branch, name))]
 
     def standalone(self, part: Any) -> dict[str, Any]:
         """Returns a part as a schema of its own, whose references still hold."""
+        if '"$ref"' not in json.dumps(part):
+            return {"allOf": [part]}
         root = {key: value for key, value in named(self.root).items() if key not in ("$id", "$schema")}
         return {"allOf": [moved(part)], "$defs": {"root": moved(root)}}
 

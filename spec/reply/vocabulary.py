@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 from llguidance import LLTokenizer, TokenizerWrapper
 
+from spec.reply.recognition import form_of
 from target.control_tokens import MARKUP
 from target.errors import UserError
 from target.tokenizer import Tokenizer
@@ -14,7 +15,7 @@ SPECIAL = b"\xff"  # llguidance's mark for a token that no text matches
 
 
 class Vocabulary:
-    """Tags such as <tool_call> are plain bytes here, so a grammar need not know whether one token spells them."""
+    """The tags of a thought or a call are plain bytes here, so a grammar need not know how tokens spell them."""
 
     bos_token_id = None
 
@@ -22,7 +23,10 @@ class Vocabulary:
         self.tokenizer, self.stops = tokenizer, sorted(id for id in tokenizer.stop_ids if 0 <= id < size)
         if not (tokenizer.backend and self.stops):
             raise UserError("Constrained output needs a tokenizer and a stop token, and this checkpoint lacks one.")
-        special = {*self.stops, *map(tokenizer.backend.token_to_id, tokenizer.controls - MARKUP)}
+        form = form_of(tokenizer.traits(tools=True))
+        pieces = [*MARKUP, *(piece for piece in (vars(form) if form else {}).values() if isinstance(piece, str))]
+        controls = (text for text in tokenizer.controls if not any(text in piece for piece in pieces))
+        special = {*self.stops, *map(tokenizer.backend.token_to_id, controls)}
         self.spellings = [tokenizer.bytes_of(id) for id in range(size)]
         self.tokens = [
             SPECIAL + b"<%d>" % id if id in special or text[:1] in (b"", SPECIAL) else text
@@ -31,7 +35,7 @@ class Vocabulary:
         self.by_byte = {text: id for id, text in enumerate(self.tokens) if len(text) == 1}
         self.eos_token_id, self.words = self.stops[0], -(-size // 32)
         self.encode = functools.lru_cache(4096)(self._encode)
-        self.without = functools.lru_cache(256)(self._without)
+        self.overrunning = functools.lru_cache(256)(self._overrunning)
         self.guidance = LLTokenizer(TokenizerWrapper(self), eos_token=self.stops)
 
     def __call__(self, text: bytes) -> list[int]:
@@ -49,18 +53,12 @@ class Vocabulary:
                     return list(ids[-count:])
         return [self.by_byte[byte] for at in range(len(text)) if (byte := text[at : at + 1]) in self.by_byte]
 
-    def _without(self, tag: bytes, written: int, may_stop: bool) -> np.ndarray | None:
-        """Returns the mask for free text that ends with `written` bytes of a tag, or None if it forbids nothing.
+    def _overrunning(self, tag: bytes, written: int) -> dict[int, bytes]:
+        """Returns the tokens that finish a tag and go on, after `written` bytes of it, each with what it adds."""
+        begun = tag[:written]
+        return {id: rest for id, text in enumerate(self.spellings) if (rest := (begun + text).partition(tag)[2])}
 
-        It forbids the tokens that would finish the tag and go on, as what follows the tag is a grammar's to choose.
-        """
-        rest = tag[written:]
-        banned = [
-            id for id, text in enumerate(self.spellings) if (text.startswith(rest) and text != rest) or tag in text[:-1]
-        ]
-        return self._all_but([*banned, *([] if may_stop else self.stops)]) if banned or not may_stop else None
-
-    def _all_but(self, tokens: Iterable[int]) -> np.ndarray:
+    def all_but(self, tokens: Iterable[int]) -> np.ndarray:
         allowed = np.ones(32 * self.words, bool)
         allowed[list(tokens)] = False
         return np.packbits(allowed, bitorder="little").view(np.int32)

@@ -117,6 +117,17 @@ def test_a_turn_end_that_only_the_template_names(llama, tmp_path):
     assert not tokenizer.stop_ids
     tokenizer.source = "{{ messages[0].content }}<|end|>"
     assert tokenizer.stop_ids == {256}
+    tokenizer.source = "{% for m in messages %}{{ m.content }}{{ '<|' ~ 'end|>' }}{% endfor %}"
+    assert tokenizer.stop_ids == {256}
+
+
+def test_a_tag_that_the_template_builds_of_pieces_stays_text_in_a_message(llama, tmp_path):
+    backend = tokenizers.Tokenizer.from_file(str(llama / "tokenizer.json"))
+    backend.add_tokens(["<assistant>"])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    tokenizer = Tokenizer(tmp_path)
+    tokenizer.source = "{{ messages[0].content }}{{ '<' ~ 'assistant>' }}"
+    assert tokenizer.chat("<assistant>").count(backend.token_to_id("<assistant>")) == 1
 
 
 @pytest.mark.parametrize(

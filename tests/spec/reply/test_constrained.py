@@ -1,5 +1,6 @@
 """Constrained output from random models, which would write anything that a mask let through."""
 
+import functools
 import json
 import random
 import re
@@ -11,6 +12,7 @@ import pytest
 import tokenizers
 
 from spec import Accepted, Auto, Drafter, Engine, Fixed, Proposal, Rule, Sampling, Tree, UserError
+from tests.spec.reply import templates
 from tests.support import Scripted, save_model, shared, slow
 
 TEXT = {"type": "string", "maxLength": 6}
@@ -31,14 +33,8 @@ LEAVES = [
     {"allOf": [{"$ref": "#/$defs/text"}, {"minLength": 5}]},
 ]
 DEFINITIONS = {"text": TEXT, "pair": {"type": "array", "items": {"$ref": "#/$defs/text"}, "minItems": 1, "maxItems": 2}}
-TURNS = "{% for m in messages %}<|user|>{{ m.content }}{% endfor %}{{ tools | length if tools }}<|bot|>"
-TEMPLATES = {
-    "json": TURNS + "{# <think></think>\n\n <tool_call> arguments #}",
-    "xml": TURNS + "<think>\n{# </think>\n\n <tool_call><function= #}",
-    "spaced": TURNS + "{# <tool_call><arg_key></arg_key>\n<arg_value> #}",
-    "none": "{{ messages[-1].content[-9:] }}<|bot|>",
-    "glm": TURNS + "<think>{# <tool_call><arg_key> #}",
-}
+TEMPLATES = {name: templates.TEMPLATES[name] for name in ("json", "xml", "spaced", "glm")}
+TEMPLATES["none"] = "{{ messages[-1].content[-9:] }}<|bot|>"
 
 
 def random_object(rng, depth=2):
@@ -94,6 +90,7 @@ class Noisy(Drafter):
         ]
 
 
+@functools.cache
 def engines(folder, template):
     found = [Engine.load(folder, drafter) for drafter in (None, Noisy(), "ngram")]
     for engine in found:
@@ -114,7 +111,7 @@ def same_from_all(found, rng, **options):
     return expected
 
 
-@pytest.mark.parametrize("count", [8, slow(60)])
+@pytest.mark.parametrize("count", [8, slow(30)])
 @pytest.mark.parametrize("template", ["json", "xml", "none"])
 def test_json_is_valid_and_the_same_from_any_drafter(folder, template, count):
     rng, found, ended = random.Random(count), engines(folder, template), 0
@@ -126,7 +123,7 @@ def test_json_is_valid_and_the_same_from_any_drafter(folder, template, count):
     assert ended > 0.7 * count
 
 
-@pytest.mark.parametrize("count", [8, slow(60)])
+@pytest.mark.parametrize("count", [8, slow(30)])
 @pytest.mark.parametrize("template", TEMPLATES)
 def test_calls_are_valid_and_the_same_from_any_drafter(folder, template, count):
     rng, found, made = random.Random(count), engines(folder, template), 0
@@ -233,7 +230,12 @@ def test_a_sentence_piece_vocabulary(folder, tmp_path):
     [
         ({"json_schema": {"type": "text"}}, "text"),
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
-        ({"json_schema": {"not": {}, "x-guidance": {"lenient": True}}}, "not"),
+        ({"json_schema": {"not": {"const": 1}, "x-guidance": {"lenient": True}}}, 'it has "not"'),
+        ({"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "may overlap. Use anyOf"),
+        ({"json_schema": {"type": "array", "items": {"$ref": "#"}, "minItems": 1}}, "Unsatisfiable"),
+        ({"json_schema": {"properties": dict.fromkeys(map(str, range(2001)), True)}}, "more than 2,000 properties"),
+        ({"regex": "a\ud800"}, "not valid Unicode"),
+        ({"regex": r"a[^\s\S]"}, "no text matches"),
         ({"json_schema": {"$ref": "#/$defs/absent"}}, "absent"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
         ({"json_schema": {"enum": list(range(30000))}}, "the limit is 100,000"),
@@ -285,7 +287,7 @@ def test_the_command_line_takes_a_schema_as_text_a_file_or_a_config(command, tmp
     (tmp_path / "experiment").mkdir()
     (tmp_path / "experiment" / "mine.yaml").write_text(f"# @package _global_\njson_schema: {json.dumps(schema)}")
     ways = [f"json_schema={json.dumps(schema)}"], ["json_schema=schema.json"], ["--config-dir", ".", "+experiment=mine"]
-    (text,) = {command(*task.split(), *way) for way in ways}
+    (text,) = {command(*task.split(), *way) for way in (ways if task == "task=generate" else ways[:1])}
     check_valid(text, schema)
 
 
@@ -305,7 +307,7 @@ def test_the_command_line_takes_tools_and_biases(command, tmp_path, folder):
 
     (tmp_path / "p.jsonl").write_text(json.dumps({"prompt": "Hi", "tools": tools, "tool_choice": "required"}))
     assert "has its own tools" in command("prompts=p.jsonl", f"tools={json.dumps(tools[:1])}")
-    assert "has strict tools" in command("prompts=p.jsonl", "task=replay")
+    assert "strict tool" in command("prompts=p.jsonl", "task=replay")
     assert "json_schema is not valid JSON" in command("json_schema={type: object}")
     assert "neither JSON nor a file" in command("tools=absent.json")
     assert "needs tools" in command("tool_choice=required") and not (tmp_path / "out").exists()

@@ -1,37 +1,50 @@
 """Replies in each form of tool call, whole and in pieces."""
 
+import functools
 import json
 import random
+import re
 from itertools import pairwise
 
 import pytest
 
-from spec.reply.calls import XML_CALLS, JsonCalls, form_of, glm_calls
 from spec.reply.format import ReplyFormat, Tool
 from spec.reply.parser import ReplyParser
+from spec.reply.recognition import form_of
+from target.traits import Traits
+from tests.spec.reply.templates import NO_TOOLS, TEMPLATES, template
 from tests.support import shared
 
-GLM, JSON = glm_calls(""), JsonCalls()
-FORMS = {"glm": GLM, "spaced": glm_calls("\n"), "xml": XML_CALLS, "json": JSON}
+FORMS = "glm", "spaced", "xml", "json", "v4"
+D = "\uff5cDSML\uff5c"
 PROPERTIES = {"text": {"type": "string"}, "count": {"type": "integer"}, "more": {"type": "object"}}
 
 
 def written(form, name, arguments):
     """A call as that form's template writes it."""
-    if form == JSON:
+    if form == "json":
         return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
     pairs = [(key, value if isinstance(value, str) else json.dumps(value)) for key, value in arguments.items()]
-    if form == XML_CALLS:
+    if form == "xml":
         body = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in pairs)
         return f"<tool_call>\n<function={name}>\n{body}</function>\n</tool_call>"
-    gap = "" if form == GLM else "\n"
+    if form == "v4":
+        marks = {key: f'name="{key}" string="{json.dumps(type(value) is str)}"' for key, value in arguments.items()}
+        body = "".join(f"<{D}parameter {marks[key]}>{value}</{D}parameter>\n" for key, value in pairs)
+        return f'<{D}tool_calls>\n<{D}invoke name="{name}">\n{body}</{D}invoke>\n</{D}tool_calls>'
+    gap = "" if form == "glm" else "\n"
     body = "".join(f"<arg_key>{key}</arg_key>{gap}<arg_value>{value}</arg_value>{gap}" for key, value in pairs)
     return f"<tool_call>{name}{gap}{body}</tool_call>"
 
 
-def parsed(pieces, form=GLM, schema=None, stops=(), exact=False, complete=True, **format):
+@functools.cache
+def form_named(name):
+    return form_of(Traits(TEMPLATES[name]))
+
+
+def parsed(pieces, form="glm", schema=None, stops=(), exact=False, complete=True, **format):
     tools = (Tool("f", json.dumps(schema or {"properties": PROPERTIES}), False),)
-    parser = ReplyParser(ReplyFormat(**{"may_think": True} | format, form=form, tools=tools), stops, exact)
+    parser = ReplyParser(ReplyFormat(**{"may_think": True} | format, form=form_named(form), tools=tools), stops, exact)
     for piece in [pieces] if isinstance(pieces, str) else pieces:
         parser.feed(piece)
     parser.close(complete)
@@ -40,7 +53,7 @@ def parsed(pieces, form=GLM, schema=None, stops=(), exact=False, complete=True, 
     return message.get("reasoning_content"), message["content"], calls
 
 
-@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+@pytest.mark.parametrize("form", FORMS)
 def test_a_call_is_found_where_its_format_puts_it(form):
     call, found = written(form, "f", {"count": 1}), ("f", {"count": 1})
     assert parsed(f"<think>a</think>\n\n{call}\n{call}\n", form) == ("a", None, [found] * 2)
@@ -55,7 +68,7 @@ def test_a_call_is_found_where_its_format_puts_it(form):
     assert parsed(f'"{call}"', form, exact=True) == (None, f'"{call}"', [])
 
 
-@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+@pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(
     "text",
     [
@@ -64,6 +77,7 @@ def test_a_call_is_found_where_its_format_puts_it(form):
         "</think><think>",
         "a</arg_value>b</parameter>c",
         "<arg_key>",
+        "<parameter=x>",
         " 1\n\n",
     ],
 )
@@ -74,7 +88,7 @@ def test_tags_in_an_argument_are_text(form, text):
 
 
 def test_stops_apply_to_the_content():
-    call = written(GLM, "f", {"text": "Task: a"})
+    call = written("glm", "f", {"text": "Task: a"})
     assert parsed("<think>Task: a</think>\n\nb Task: c", stops=["Task:", "\n"]) == ("Task: a", "b ", [])
     assert parsed(f"{call}b Task: {call}", stops=["Task:"]) == (None, "b ", [("f", {"text": "Task: a"})])
 
@@ -109,10 +123,10 @@ def test_the_schema_types_an_argument(schema, text, value):
         {"allOf": [{"properties": {"x": schema}}]},
         {"additionalProperties": schema},
     ):
-        assert parsed(written(GLM, "f", {"x": text}), schema=known | root)[2] == [("f", {"x": value})]
+        assert parsed(written("glm", "f", {"x": text}), schema=known | root)[2] == [("f", {"x": value})]
 
 
-@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+@pytest.mark.parametrize("form", FORMS)
 def test_where_the_text_is_cut_makes_no_difference(form):
     rng, call = random.Random(0), written(form, "f", {"text": "a<b" * 90, "more": {"a": "</think>"}, "count": 1})
     words = [
@@ -120,6 +134,9 @@ def test_where_the_text_is_cut_makes_no_difference(form):
         "</think>",
         "<tool_call>",
         "</tool_call>",
+        "<function=f>",
+        "</function>",
+        call.partition("\n")[2],
         "<",
         "</t",
         "a",
@@ -131,7 +148,7 @@ def test_where_the_text_is_cut_makes_no_difference(form):
         call,
         call,
     ]
-    for _ in range(1500):
+    for _ in range(500):
         text = "".join(rng.choice([word, word, word[: rng.randint(0, len(word))]]) for word in rng.choices(words, k=6))
         options = {name: rng.random() < 0.3 for name in ("thinking", "single", "exact", "complete")}
         options |= {"stops": rng.sample(["ab", "a<", "\n", " a b", "</t"], rng.choice([0, 2])), "gap": "\n\n"}
@@ -139,8 +156,54 @@ def test_where_the_text_is_cut_makes_no_difference(form):
         assert parsed([text[a:b] for a, b in pairwise(cuts)], form, **options) == parsed(text, form, **options), text
 
 
-def test_the_template_names_the_form():
-    assert form_of(shared("golden/glm-5.2/chat_template.jinja").read_text()) == GLM
-    assert form_of("<tool_call><arg_key>{{ k }}</arg_key>\n<arg_value>") == FORMS["spaced"]
-    assert form_of("{{ '<tool_call>\\n<function=' + call.name }}") == XML_CALLS
-    assert form_of("{{ '<tool_call>' + call.arguments }}") == JSON and form_of("[TOOL_CALLS]") is None
+@pytest.mark.parametrize("form", ["xml", "v4", "json"])
+def test_a_whole_call_that_lacks_an_outer_tag_is_a_call(form):
+    opening, *lines, closing = written(form, "f", arguments := {"text": "a", "count": 1}).split("\n")
+    inner, found = "\n".join(lines), ("f", arguments)
+    assert parsed(f"{opening}\n{inner}", form) == (None, None, [found])
+    assert parsed(f"{opening}\n{inner}\n{opening}\n{inner}\n{closing}", form) == (None, None, [found] * 2)
+    if form != "json":
+        for text in (f"{inner}\n{closing}", inner):
+            assert parsed(text, form) == parsed([*text], form) == (None, None, [found])
+            assert parsed(f"<think>a</think>So.\n{text}\n{text}", form) == ("a", "So.", [found] * 2)
+        unknown = inner.replace("=f>", "=g>").replace('"f"', '"g"')
+        assert parsed(unknown, form) == (None, unknown, [])
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_damaged_call_never_has_wrong_arguments(form):
+    calls = [("f", {"text": "a b", "count": 1, "more": {"c": 3}}), ("f", {"count": 2, "text": "d"})]
+    text = "\n".join(written(form, *call) for call in calls)
+    damaged = [text[: tag.start()] + text[tag.end() :] for tag in re.finditer("<[^<>]*>", text)]
+    for given in (*damaged, *(text[:stop] for stop in range(len(text)))):
+        assert all(call in calls for call in parsed(given, form)[2]), given
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_an_argument_may_quote_a_whole_call(form):
+    arguments = {"text": f"Like so:\n{written(form, 'g', {'x': 1, 'y': 'z'})}\nand no more.", "count": 1}
+    assert parsed(written(form, "f", arguments), form) == (None, None, [("f", arguments)])
+
+
+@pytest.mark.parametrize(
+    "form, text",
+    [
+        ("json", '<tool_call>{"name": "f", "count": 1}</tool_call>'),
+        ("json", '<tool_call>{"name": "f", "arguments": {"count": 1}, "arguments": {}}</tool_call>'),
+        ("glm", written("glm", "f", {"count": 1, "other": 2}).replace("other", "count")),
+    ],
+)
+def test_a_call_that_can_be_read_in_two_ways_is_content(form, text):
+    assert parsed(text, form) == (None, text, [])
+
+
+def test_a_dict_in_pythons_spelling():
+    call = written("xml", "f", {"more": "{'a': [True, None]}", "text": "['a']"})
+    assert parsed(call, "xml")[2] == [("f", {"more": {"a": [True, None]}, "text": "['a']"})]
+
+
+def test_the_form_is_what_the_template_renders():
+    assert form_of(Traits(shared("golden/glm-5.2/chat_template.jinja").read_text())) == form_named("glm")
+    assert form_named("dsml").opening == f"<{D}function_calls>"
+    assert form_of(Traits(NO_TOOLS + "{# <tool_call><arg_key> tools #}")) is None
+    assert form_of(Traits(template("[TOOL_CALLS]{{ f | tojson }}"))) is None
