@@ -331,3 +331,16 @@ def as_dflash(folder, path):
     if tensors.pop("t2d", None) is not None:
         tensors["d2t"] += torch.arange(len(tensors["d2t"]))
     return write_gguf(path, "dflash", keys, gguf_tensors(tensors))
+
+
+def as_eagle3(folder, path, taps):
+    """An EAGLE-3 drafter in the speculators format, laid out as llama.cpp's converter does it."""
+    config, tensors = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
+    layers = config["transformer_layer_config"]
+    for name in (f"layers.0.self_attn.{part}_proj.weight" for part in "qk"):
+        tensors[name] = tensors[name].unflatten(0, (-1, 2, layers["head_dim"] // 2)).transpose(1, 2).flatten(0, 2)
+    if tensors.pop("t2d", None) is not None:
+        tensors["d2t"] += torch.arange(len(tensors["d2t"]))
+    tensors["blk.0.attn_norm_2.weight"] = tensors.pop("layers.0.hidden_norm.weight")
+    keys = {".target_layers": taps, ".norm_before_residual": True, ".target_hidden_size": layers["hidden_size"]}
+    return write_gguf(path, "eagle3", grouped_keys(layers) | keys, gguf_tensors(tensors))

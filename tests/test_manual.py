@@ -1,20 +1,24 @@
-"""The manual's commands run, its links lead somewhere, and it names every setting."""
+"""The manual's commands run and give the right results, its links lead somewhere, and it names every setting."""
 
+import functools
 import io
 import re
 import shlex
+from pathlib import Path
 
 import pytest
+import torch
 
-from spec import Engine
+from spec import Engine, Fixed, Run
 from spec.cli.overrides import known_keys
-from spec.server.service import Service
+from tests.commands import serve
+from tests.deepseek import tiny_v4
 from tests.files import tiny
-from tests.serving import in_process
-from tests.support import ROOT, llama_cpp_prefix
+from tests.serving import CHAT, in_process
+from tests.support import ROOT, forward, llama_cpp_prefix
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# Every command runs on a tiny GLM, and briefly. These replace what it says for the same keys.
+# Every command runs on a tiny model, and briefly. These replace what it says for the same keys.
 SMALL = "max_new_tokens=3 ignore_eos=true repeats=1 threads=1 prompts=p.jsonl device=cpu".split()
 TRAINING = "conversations=6 answer_tokens=6 steps=1 batch=2 draft_vocab=32 scored=0 layers=1 start=null".split()
 BY_TASK = {
@@ -25,8 +29,11 @@ BY_TASK = {
     "selftest": ["selftest.only=[add]", "selftest.architectures=[]"],
     "traffic": ["traffic.clients=[2]"],
     "serve": ["server.port=0", "prompts=null"],
+    "chat": ["prompts=null"],
     "sweep": ["sweep.speeds=[100]"],
 }
+V4_FILES = {"deepseek_v4_flash": "hf", "MODEL.gguf": "v4-tiny.gguf", "DSPARK.gguf": "v4-tiny-dspark.gguf"}
+V4_FILES |= {"MTP.gguf": "v4-tiny-mtp.gguf"}
 
 
 def commands(page):
@@ -38,40 +45,144 @@ def commands(page):
     return [line for line in lines if not any(re.match(r"\[|--config-dir|.*distilgpt2|.*\$\(", word) for word in line)]
 
 
-def shrunk(line, model, drafter):
+def task_of(given):
+    experiments = {"paper": "ablate", "glm_dspark": "sweep"}
+    return given.get("task") or experiments.get(given.get("+experiment"), "generate")
+
+
+def models_for(given, page, model, drafter):
+    """V4's page gets the kinds of file that it names. The others get a GLM, with a DSpark that was trained for it."""
+    if page == "deepseek":
+        named = {"target.path": given.get("target.path") or given["target"], "drafter.path": given.get("drafter.path")}
+        return {key: tiny_v4(V4_FILES[name]) for key, name in named.items() if name}
+    target = {"target.path": tiny() if task_of(given) == "convert" else model}
+    if given.get("drafter") == "model":
+        return target | {"drafter.path": model}
+    return target if "drafter" in given or "baseline" in str(given) else target | {"drafter.path": drafter}
+
+
+def shrunk(line, page, model, drafter):
+    """Returns the command's settings. A forecast, and a preset's plan, need no weights and run as they are written."""
     given = dict(word.partition("=")[::2] for word in line)
-    task = given.get("task") or {"paper": "ablate", "glm_dspark": "sweep"}.get(given.get("+experiment"))
-    if task == "predict":
-        return line
-    model = tiny() if task == "convert" else model
-    small = [*SMALL, f"target.path={model}", *BY_TASK.get(task, ())]
-    small += [f"drafter.path={drafter}"] * ("drafter" not in given and "baseline" not in str(line))
-    small += [f"drafter.path={model}"] * (given.get("drafter") == "model")
+    if (task := task_of(given)) == "predict" or (task == "plan" and "target.path" not in given):
+        return given
+    small = [*SMALL, *BY_TASK.get(task, ())]
     small += [f"compare.drafters=[{drafter}]"] * ("ROW" in given.get("compare.drafters", ""))
     small += ["train.minutes=null", "train.corpus=null", "train.domains=[]", "target.quant=null"] * (task == "train")
     small += ["drafter=mtp,ngram"] * ("--multirun" in given) + ["prompts=null"] * ("prompt" in given)
     small += ["ignore_eos=false"] * ("regex" in given)
     small += [f"peer.build={llama_cpp_prefix()}", "peer.drafter=null"] if task == "peer" else []
-    given |= dict(word.partition("=")[::2] for word in small)
+    return given | models_for(given, page, model, drafter) | dict(word.partition("=")[::2] for word in small)
+
+
+def words(given):
     return [f"{key}={value}" if value else key for key, value in given.items()]
 
 
+@functools.cache
+def baseline(target):
+    return Engine.load(target, None)
+
+
+def answer(engine, prompt="Hi", tokens=3):
+    return engine.generate(prompt, max_new_tokens=tokens, ignore_eos=True)
+
+
+def check_texts(given, run):
+    """Each text is the target's own, and was drafted if a drafter was asked for."""
+    records = run.generations.to_dict("records")
+    assert len(records) == (1 if "prompt" in given else 2)
+    for record in records:
+        if "regex" in given:
+            assert re.fullmatch(given["regex"], record["text"])
+        else:
+            assert record["token_ids"] == answer(baseline(given["target.path"]), record["prompt_ids"]).token_ids
+    assert (run.summary["drafter"] is None) == (given.get("drafter") == "none" or "baseline" in str(given))
+
+
+def check_speedup(given, run):
+    check_texts(given, run)
+    assert rows_agree([run.summary])
+
+
+def check_drafter(given, drafter):
+    request = answer(Engine.load(given["target.path"], drafter, policy=Fixed(2)))
+    assert request.token_ids == answer(baseline(given["target.path"])).token_ids and request.rounds[0].draft
+
+
+def check_conversion(given, out):
+    if "convert.drafter" in given:
+        return check_drafter(given, out)
+    ours, source = (baseline(path) for path in (out.absolute(), tiny()))
+    kinds = {weight.kind for name, weight in ours.target.checkpoint.weights.items() if ".experts." in name}
+    prompt = answer(source).prompt_ids
+    assert given["convert.experts"] in kinds and answer(ours).prompt_ids == prompt
+    rounded, exact = (forward(engine.target, prompt)[0].flatten() for engine in (ours, source))
+    assert torch.cosine_similarity(rounded, exact, 0) > 0.9
+
+
+def is_ratio(figures):
+    return figures["speedup"] == pytest.approx(figures["spec_tps"] / figures["baseline_tps"])
+
+
+def rows_agree(rows):
+    return rows and all(row["identical"] and is_ratio(row) for row in rows)
+
+
+# What must hold in the summary of each task that keeps no texts.
+HOLDS = {
+    "ablate": lambda s: {"DFlash", "vanilla"} <= {v["head"] for v in s["variants"] if 1 <= v["accepted_length"] <= 8},
+    "compare": lambda s: rows_agree(s["rows"]) and len({row["policy"] for row in s["rows"]}) == 2,
+    "doctor": lambda s: s["tried"] and not s["sound"] and s["accepted_length"] < 1.25,  # after one step of training
+    "peer": lambda s: (r := s["ratios"]["decode"])["ratio"] == pytest.approx(r["our_tps"] / r["peer_tps"]),
+    "plan": lambda s: s["fits"] and all(0 < sum(d["bytes"].values()) <= s["memory_bytes"] for d in s["devices"]),
+    "predict": lambda s: 0 < s["speedup_low"] <= s["speedup"] <= min(s["speedup_high"], s["accepted_length"]),
+    "replay": lambda s: s["policies"] and all(p["speedup"] > 0 and p["accepted_length"] >= 1 for p in s["policies"]),
+    "selftest": lambda s: s["problems"] == 0 and all(back_end["cases"] for back_end in s["back_ends"]),
+    "traffic": lambda s: rows_agree(s["loads"]),
+}
+
+
+def run_and_check(cli, capsys, given):
+    task, out = task_of(given), Path(given["out"])
+    if task == "serve":
+        body = {"messages": [{"role": "user", "content": "Hi"}]}
+        status, reply = serve(cli, words(given), lambda client: client(CHAT, body))
+        message = reply["choices"][0]["message"]
+        said = (message.get("reasoning_content") or "") + (message["content"] or "")
+        assert status == 200 and said == answer(baseline(given["target.path"])).text
+        return
+    capsys.readouterr()
+    error = cli(*words(given))
+    assert "not sound" in error if task == "doctor" else error is None, given
+    if task == "chat":
+        assert answer(baseline(given["target.path"])).text in capsys.readouterr().out
+    elif task == "convert":
+        check_conversion(given, out)
+    elif task == "train":
+        check_drafter(given, out / "drafter")
+    elif task == "generate":
+        check_texts(given, Run(out))
+    elif task in ("bench", "sweep"):
+        for folder in [out / str(job) for job in range(4)] if "--multirun" in given else [out]:
+            check_speedup(given, Run(folder))
+    else:
+        assert HOLDS[task](Run(out).summary), given
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.stem)
-def test_its_commands_run(cli, monkeypatch, tmp_path, tmp_path_factory, page):
+def test_its_commands_give_the_right_results(cli, capsys, monkeypatch, tmp_path, tmp_path_factory, page):
     """The manual's own drafter and its transformers model run in tests/spec/test_extending.py."""
-    monkeypatch.setattr(Service, "work", lambda self: None)
-    monkeypatch.setattr("spec.tasks.serve.signal.signal", lambda *_: None)
     monkeypatch.setattr("sys.stdin", io.StringIO("Hi"))
     monkeypatch.setattr("experiments.trace.LEAST_ROUNDS", 1)
     (tmp_path / "p.jsonl").write_text('"Hi"\n"Why?"')
     model, trained = (tmp_path_factory.getbasetemp() / name for name in ("manual.gguf", "manual"))
     if not trained.exists():
         assert cli("task=convert", f"target.path={tiny()}", f"out={model}") is None
-        assert cli(*shrunk(["task=train", f"out={trained}"], model, "null")) is None
+        assert cli(*words(shrunk(["task=train", f"out={trained}"], "", model, "null"))) is None
     for number, line in enumerate(commands(page)):
         out = [] if any(word.startswith("out=") for word in line) else [f"out={number}"]
-        error = cli(*shrunk([*line, *out], model, trained / "drafter"))
-        assert error is None or ("task=doctor" in line and "not sound" in error), line
+        run_and_check(cli, capsys, shrunk([*line, *out], page.stem, model, trained / "drafter"))
 
 
 def example(page):
@@ -80,12 +191,15 @@ def example(page):
 
 
 @pytest.mark.hub
-def test_the_python_example_runs(smollm2, capsys):
-    exec(example("python.md"), {})
-    assert len(capsys.readouterr().out) > 10
+def test_the_python_example_prints_the_targets_text_and_a_speedup(smollm2, capsys):
+    exec(example("python.md"), names := {})
+    engine, printed = names["engine"], capsys.readouterr().out
+    plain = Engine(engine.target, engine.tokenizer)
+    text = plain.generate("Tell me a joke.", max_new_tokens=24, temperature=0.8, seed=1).text
+    assert text and printed.startswith(text) and float(printed.removeprefix(text)) > 0
 
 
-def test_the_serving_example_runs(llama, capsys, monkeypatch):
+def test_the_serving_example_prints_the_targets_text(llama, capsys, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with in_process(Engine.load(llama, None)) as client:
         exec(example("serving.md").replace("8000", str(client.port)), {})

@@ -55,7 +55,7 @@ def locate(path: str, setting: str, download: bool | None = None, size: int = 0,
             fetch_tokenizer(id._replace(revision=commit_of(found)), setting, found)
         except UserError as error:
             log.warning("The cached %s lacks files of its tokenizer. %s", id, error)
-    log.info("%s is at commit %s.", id, commit_of(found))
+    log.info("%s is at commit %s.", id._replace(revision=None), commit_of(found))
     return found
 
 
@@ -76,6 +76,8 @@ def locate_header(path: str, setting: str, download: bool | None = None) -> Path
 def locate_tokenizer(path: str, setting: str, download: bool) -> Path:
     """Finds a folder with a model's tokenizer files, and fetches no weights unless they share a GGUF file with it."""
     if (id := hub_id(path)) and not id.names_gguf and not cached_gguf(id, setting):
+        if known := in_cache(id, id.file("tokenizer_config.json")):  # so that an earlier download stays as it is
+            id = id._replace(revision=commit_of(known))
         with reaching(id, setting):
             found = fetch_matching(id, TEMPLATE_FILES)
         if any(any(found.glob(pattern)) for pattern in TEMPLATE_FILES):
@@ -197,7 +199,8 @@ def fetch(id: HubId, setting: str, download: bool | None, size: int, check: Chec
     check_size(id, setting, download, size)
     with reaching(id, setting):
         sizes = list_files(id)
-        folder = not id.names_gguf and id.file("config.json") in sizes and {*map(id.file, (INDEX, WEIGHTS))} & {*sizes}
+        needed = id.file("config.json") in sizes and (id.file(WEIGHTS) in sizes or id.file(INDEX) in sizes)
+        folder = needed and not id.names_gguf and any(name.endswith(".safetensors") for name in sizes)
         config = fetch_file(id, "config.json") if folder else None
     if config and check:
         check(Config(read_json(config), config))
@@ -247,7 +250,10 @@ def reaching(id: HubId, setting: str) -> Iterator[None]:
             "and set HF_TOKEN to a token of that account."
         ) from error
     except RevisionNotFoundError as error:
-        raise UserError(f"{setting}={id}: the repository has no revision '{id.revision}'. Check it.") from error
+        raise UserError(
+            f"{setting}={id}: the repository has no revision '{id.revision}'. "
+            f"Check it, or take the latest with {setting}={id._replace(revision=None)}"
+        ) from error
     except Exception as error:  # the hub's client lets its HTTP library's errors through, and has changed library
         if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
             raise UserError(

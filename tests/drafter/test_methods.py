@@ -1,6 +1,5 @@
 """EAGLE-3, DFlash2 and the tree builders against their upstream outputs. Every size comes from the case."""
 
-import json
 import math
 from itertools import takewhile
 
@@ -16,7 +15,7 @@ from spec import Engine, Fixed, Run, Sampling, Tree, UserError
 from spec.engine.pages import pages_for
 from target.batch import Chunk
 from target.kernels.select import select_kernels
-from tests.files import gguf_tensors, grouped_keys, write_gguf
+from tests.files import as_eagle3
 from tests.support import GOLDEN, TUNED, altered, methods
 
 pytestmark = pytest.mark.upstream
@@ -183,18 +182,7 @@ def drafts_of(case, folder):
 
 def test_eagle3_as_llama_cpps_converter_writes_it(tmp_path):
     case = OURS / "eagle3_speculators"
-    config, tensors = json.loads((case / "config.json").read_text()), load_file(case / "model.safetensors")
-    layers = config["transformer_layer_config"]
-    for name in (f"layers.0.self_attn.{part}_proj.weight" for part in "qk"):
-        tensors[name] = tensors[name].unflatten(0, (-1, 2, layers["head_dim"] // 2)).transpose(1, 2).flatten(0, 2)
-    tensors["d2t"] += torch.arange(len(tensors["d2t"]))
-    tensors["blk.0.attn_norm_2.weight"], _ = tensors.pop("layers.0.hidden_norm.weight"), tensors.pop("t2d")
-    keys = grouped_keys(layers) | {
-        ".target_layers": [2, 4, 5],
-        ".norm_before_residual": True,
-        ".target_hidden_size": 32,
-    }
-    found, expected = drafts_of(case, write_gguf(tmp_path / "e.gguf", "eagle3", keys, gguf_tensors(tensors)))
+    found, expected = drafts_of(case, as_eagle3(case, tmp_path / "e.gguf", [2, 4, 5]))
     assert found == expected
 
 
@@ -208,6 +196,13 @@ def test_dflash2_as_gguf(cli, tmp_path):
     assert cli("task=convert", target, f"drafter.path={case}", "convert.drafter=f32", "out=d.gguf") is None
     first, second = (drafts_of(OURS / "dflash2_zlab_scaled", path)[0] for path in (case, tmp_path / "d.gguf"))
     assert first == second
+
+
+@pytest.mark.parametrize("name", ["eagle3_specforge", "eagle3_speculators"])
+def test_an_eagle3_needs_nothing_that_only_training_reads(tmp_path, name):
+    tensors = {"t2d": None, "verifier_norm.weight": torch.ones(32)}
+    found, expected = drafts_of(OURS / name, altered(OURS / name, tmp_path / "d", tensors=tensors))
+    assert found == expected
 
 
 def test_a_sliding_eagle3_forgets_what_is_outside_its_window(tmp_path):

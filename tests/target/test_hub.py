@@ -14,16 +14,20 @@ from urllib.parse import unquote
 import huggingface_hub
 import pytest
 from huggingface_hub import constants
+from safetensors.torch import load_file, save
 
 from drafter.registry import DrafterSettings
 from spec import Engine, Run, UserError
 from spec.loading.options import TargetSettings, presets
 from spec.loading.resolve import resolve
 from target.checkpoint.hub import locate, locate_header
+from target.standin import REVISION
 from tests.files import tiny
 from tests.support import PAIR, TEMPLATE, shared
 
 COMMIT = "8bc9ac46" * 5
+GLM_DRAFTER_PIN, SMOL_PIN = "8bc9ac46fbf507f3ee3ad82304116a1f63e9edb4", "12fd25f77366fa6b3b4b768ec3050bf629380bac"
+PINS = GLM_DRAFTER_PIN, SMOL_PIN, "31b70e2e869a7173562077fd711b654946d38674", "cf457fa734ab149ffef225f80893eb38c6ff5cdc"
 GB = 10**9
 SHARDS = [f"UD-IQ2_XXS/M-UD-IQ2_XXS-0000{n}-of-00002.gguf" for n in (1, 2)]
 VARIANTS = {
@@ -36,6 +40,8 @@ VARIANTS = {
 class Hub(BaseHTTPRequestHandler):
     """Serves `server.repos`. A file is its bytes, or just its size if it must never be fetched."""
 
+    commit = COMMIT
+
     def do_GET(self):
         path = unquote(self.path).partition("?")[0]
         self.server.asked.append(path)
@@ -43,14 +49,17 @@ class Hub(BaseHTTPRequestHandler):
         api, repo, verb, revision, name = match.groups() if match else [None] * 5
         if (files := self.server.repos.get(repo)) is None:
             return self.answer(401, error="RepoNotFound")
-        if revision not in (None, "main", COMMIT):
+        self.commit = revision if revision in PINS else COMMIT
+        if revision not in (None, "main", self.commit):
             return self.answer(404, error="RevisionNotFound")
         if verb == "tree":
             sizes = {name: data if isinstance(data, int) else len(data) for name, data in files.items()}
             return self.answer(200, [{"type": "file", "path": n, "size": s, "oid": COMMIT} for n, s in sizes.items()])
         if api:
             siblings = [{"rfilename": name} for name in files]
-            return self.answer(200, {"id": repo, "sha": COMMIT, "siblings": siblings, "cardData": {"license": "own-1"}})
+            return self.answer(
+                200, {"id": repo, "sha": self.commit, "siblings": siblings, "cardData": {"license": "own-1"}}
+            )
         if repo.endswith("gated"):
             return self.answer(403, error="GatedRepo")
         if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
@@ -64,7 +73,7 @@ class Hub(BaseHTTPRequestHandler):
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
         self.send_response(status)
         headers = {"Content-Length": len(body), "ETag": f'"{hashlib.sha256(body).hexdigest()}"', "X-Error-Code": error}
-        for name, value in (headers | {"X-Repo-Commit": COMMIT}).items():
+        for name, value in (headers | {"X-Repo-Commit": self.commit}).items():
             self.send_header(name, value)
         self.end_headers()
         self.wfile.write(body if self.command == "GET" else b"")
@@ -169,6 +178,55 @@ def test_a_cache_with_no_tokenizer_is_completed_once(hub, llama):
     assert Engine.load("o/m", None).tokenizer.encode("Hi") and not hub.asked
 
 
+@pytest.mark.parametrize("names", [("model", "mtp"), ("layers-0", "parts/rest")])
+def test_the_index_says_which_weights_are_fetched(hub, names):
+    tensors, files = load_file(tiny() / "model.safetensors"), files_of(tiny())
+    places = {name: f"{names['layers.4.' in name]}.safetensors" for name in tensors}
+    del files["model.safetensors"]
+    files |= {file: save({n: tensors[n] for n in tensors if places[n] == file}) for file in set(places.values())}
+    files["model.safetensors.index.json"] = json.dumps({"weight_map": places}).encode()
+    hub.repos["o/m"] = files | {"model-fp32.safetensors": 100 * GB}
+    assert resolve(TargetSettings(path="o/m"), DrafterSettings("mtp")).checkpoint.keys() == tensors.keys()
+    assert fetched(hub) == set(files)
+    hub.asked.clear()
+    assert locate("o/m", "target.path").is_dir() and not hub.asked
+    hub.repos["o/torn"] = {name: data for name, data in files.items() if not name.startswith(names[1])}
+    with pytest.raises(UserError, match=f"names {names[1]}.safetensors, which the repository lacks"):
+        locate("o/torn", "target.path")
+
+
+@pytest.mark.parametrize("earlier", [[], ["config.json", "tokenizer*", "*.safetensors"]])
+def test_all_that_the_tokenizer_reads_is_fetched(hub, llama, earlier):
+    hub.repos["o/m"] = files_of(llama) | {
+        "special_tokens_map.json": b'{"bos_token": "<|bot|>"}',
+        "chat_template.jinja": b"plain",
+        "additional_chat_templates/tool_use.jinja": b"with tools",
+    }
+    huggingface_hub.snapshot_download("o/m", allow_patterns=earlier)
+    tokenizer = resolve(TargetSettings(path="o/m")).tokenizer
+    assert (tokenizer.special["bos_token"], tokenizer.source_for([{}])) == ("<|bot|>", "with tools")
+
+
+def test_every_model_of_a_preset_is_pinned():
+    for preset in presets().values():
+        for name, commit in ((preset.source, preset.revision), (preset.drafter, preset.drafter_revision)):
+            assert "/" not in (name or "") or re.fullmatch("[0-9a-f]{40}", commit)
+        assert preset.small_model in (None, presets()["smollm2"].source)
+    assert presets()["smollm2"].revision == REVISION
+
+
+@pytest.mark.parametrize("name, pins", [("glm_5_2", (PINS[3], GLM_DRAFTER_PIN)), ("smollm2_1_7b", (PINS[2], SMOL_PIN))])
+def test_a_preset_fetches_its_commits_and_a_run_records_them(hub, cli, name, pins):
+    preset, line = presets()[name], ("prompt_ids=[1,2]", "max_new_tokens=2", "download=true", "target.quant=none")
+    hub.repos[preset.source] = files_of(PAIR / "target")
+    hub.repos[preset.drafter or preset.small_model] = files_of(PAIR if preset.drafter else PAIR / "target")
+    assert cli(f"target={name}", *line, "overcommit=true", "out=pinned") is None
+    assert Run("pinned").summary["commits"] == dict(zip(("target", "drafter"), pins, strict=True))
+    assert not [path for path in hub.asked if "/main" in path]
+    assert cli(f"target.path={preset.source}", "drafter=ngram", *line, "out=main") is None
+    assert Run("main").summary["commits"] == {"target": COMMIT, "drafter": None}
+
+
 @pytest.mark.parametrize(
     "path, message",
     [
@@ -204,13 +262,11 @@ def test_a_plan_and_a_forecast_need_only_a_ggufs_header(hub, cli, monkeypatch, t
 
 @pytest.mark.parametrize("name", ["glm_5_2", "qwen3_8b", "granite_moe", "smollm2_1_7b"])
 def test_a_preset_is_planned_with_no_weights(hub, cli, name):
-    small = presets()["smollm2"]
-    hub.repos[small.source] = {"config.json": json.dumps(small.config).encode()}
     assert (
         cli("task=plan", f"target={name}", "target.quant=none", "hardware=b200", "hardware.count=16", "out=o") is None
     )
     planned = sum(device["bytes"]["target weights"] for device in Run("o").summary["devices"])
-    assert planned == pytest.approx(presets()[name].gigabytes * GB, rel=0.07) and fetched(hub) <= {"config.json"}
+    assert planned == pytest.approx(presets()[name].gigabytes * GB, rel=0.07) and not hub.asked
 
 
 def test_a_template_comes_without_its_weights(hub, llama):
