@@ -1,4 +1,4 @@
-"""The command line on GLM-5.2's real headers and widths. Each run is a process of its own, whose memory is watched."""
+"""The command line on GLM-5.2's real headers and widths. A run whose memory is watched is a process of its own."""
 
 import json
 import math
@@ -67,12 +67,15 @@ def shards(tmp_path_factory):
 def plan(*arguments, cwd):
     run = watch("task=plan", *arguments, "out=plan", cwd=cwd)
     assert run.code == 0 and 1e8 < run.resident < 1e9, run
-    summary = Run(cwd / "plan").summary
-    shutil.rmtree(cwd / "plan")
+    return planned(cwd / "plan") | {"output": run.output}
+
+
+def planned(folder):
+    summary = Run(folder).summary
     totals = {
         part: sum(device["bytes"][part] for device in summary["devices"]) for part in summary["devices"][0]["bytes"]
     }
-    return summary | totals | {"output": run.output}
+    return summary | totals
 
 
 def test_the_rebuilt_shards_are_the_real_ones_size(shards):
@@ -85,15 +88,19 @@ def test_the_rebuilt_shards_are_the_real_ones_size(shards):
 
 
 @pytest.mark.parametrize("revision, k", [("current", 8), ("early", 7), ("preview", 7), ("specforge", 7)])
-def test_two_bit_glm_and_each_drafter_fit_two_h200s(shards, scratch, revision, k):
+def test_two_bit_glm_and_each_drafter_fit_two_h200s(shards, scratch, cli, revision, k):
     folder = scratch / "drafter"
     rehearsal.specforge(folder) if revision == "specforge" else rehearsal.drafter(folder, *rehearsal.DRAFTERS[revision])
     checkpoint = Checkpoint(folder)
     assert inspect(checkpoint).block == k
+    line = f"target.path={shards[2]}", f"drafter.path={folder}", *H200S
     if revision == "current":
         assert (len(checkpoint), sum(math.prod(w.shape) for w in checkpoint.weights.values())) == (42, 3_152_730_753)
         assert inspect(checkpoint) == PUBLISHED["RedHatAI/GLM-5.2-speculator.dspark"]
-    found = plan(f"target.path={shards[2]}", f"drafter.path={folder}", *H200S, cwd=scratch)
+        found = plan(*line, cwd=scratch)
+    else:  # their headers are of the same size, so one watched process is enough
+        assert cli("task=plan", *line, "out=plan") is None
+        found = planned(scratch / "plan")
     rows = rehearsal.table("gguf-ud-iq2_xxs-tensors.tsv")
     shared = tuple(f"blk.{n}.indexer" for n in range(3, 78) if n % 4 != 2)
     assert found["target weights"] == sum(
@@ -128,7 +135,7 @@ def test_the_write_ups_file(scratch):
     path = rehearsal.port(scratch)
     assert path.stat().st_size / GIB == pytest.approx(252.3, abs=0.1)
     found = plan(f"target.path={path}", *H200S, cwd=scratch)
-    assert found["fits"] and "Up to 2,048 tokens" in found["output"]
+    assert found["fits"] and "ends at 2,048 tokens" in found["output"]
 
 
 def test_the_main_job_says_at_once_that_it_does_not_fit(shards, scratch, cli, monkeypatch):
@@ -137,10 +144,9 @@ def test_the_main_job_says_at_once_that_it_does_not_fit(shards, scratch, cli, mo
     assert "GLM-5.2-UD-IQ2_XXS: It does not fit" in message and "GiB short" in message and "at most" in message
     monkeypatch.setattr("target.placement.host_memory", lambda: 512 * GIB)
     monkeypatch.setattr("drafter.registry.cached", lambda _: None)
-    assert "RedHatAI/GLM-5.2-speculator.dspark is larger than 2 GB" in cli(
-        "+experiment=glm_dspark", f"target.path={shards[0]}"
-    )
-    assert "Qwen/Qwen3-8B is larger than 2 GB" in cli("+experiment=qwen3_dspark")
+    message = cli("+experiment=glm_dspark", f"target.path={shards[0]}")
+    assert re.search(r"RedHatAI/GLM-5\.2-speculator\.dspark\S* is larger than 2 GB", message)
+    assert re.search(r"Qwen/Qwen3-8B\S* is larger than 2 GB", cli("+experiment=qwen3_dspark"))
     assert not (scratch / "runs").exists()
 
 

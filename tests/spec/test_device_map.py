@@ -48,6 +48,13 @@ def gpus(monkeypatch):
     return install
 
 
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """2-bit GLM-5.2's headers."""
+    shard = rehearsal.unsloth(tmp_path_factory.mktemp("unsloth"))[0]
+    return MemoryEstimate(resolve(TargetSettings(path=str(shard)), DrafterSettings("mtp")))
+
+
 def test_finding_gpus(gpus, caplog):
     gpus(24, (7, 5), (8, 6), (9, 0))
     assert [device.index for device in find_devices()] == [1, 2]
@@ -85,12 +92,8 @@ def test_a_device_that_is_not_here_is_named(cli, monkeypatch, tmp_path):
     assert "this run uses none" in cli(*model, "offload.experts=1") and not list(tmp_path.iterdir())
 
 
-def test_two_bit_glm_on_machines_of_many_sizes(gpus, monkeypatch, tmp_path, caplog):
-    settings = TargetSettings(path=str(rehearsal.unsloth(tmp_path)[0]))
-    needs, usage = (
-        MemoryEstimate(resolve(settings, DrafterSettings("mtp"))),
-        EngineOptions(batch_size=1),
-    )
+def test_two_bit_glm_on_machines_of_many_sizes(gpus, monkeypatch, large, caplog):
+    needs, usage = large, EngineOptions(batch_size=1)
     monkeypatch.setattr("target.placement.host_memory", lambda: 256 * GIB)
 
     def placed(gib, count, **options):
@@ -116,7 +119,7 @@ def test_two_bit_glm_on_machines_of_many_sizes(gpus, monkeypatch, tmp_path, capl
         placed(96, 1)
 
 
-def test_each_gpu_is_judged_by_its_own_free_memory(gpus, monkeypatch, tmp_path, caplog):
+def test_each_gpu_is_judged_by_its_own_free_memory(gpus, monkeypatch, large, caplog):
     def placed(needs, gib, device="auto", **options):
         gpus(gib, *[(9, 0)] * len(gib), **options)
         device_map = map_devices(needs, EngineOptions(batch_size=1), Machine(device=device))
@@ -124,10 +127,7 @@ def test_each_gpu_is_judged_by_its_own_free_memory(gpus, monkeypatch, tmp_path, 
             assert options or held.total < (gib[where.index] - 1) * GIB
         return [device.index for device in device_map.devices], device_map.plan and device_map.plan.offload
 
-    small, large = (
-        MemoryEstimate(resolve(TargetSettings(path=str(path)), DrafterSettings("mtp")))
-        for path in (tiny(), rehearsal.unsloth(tmp_path)[0])
-    )
+    small = MemoryEstimate(resolve(TargetSettings(path=str(tiny())), DrafterSettings("mtp")))
     monkeypatch.setattr("target.placement.host_memory", lambda: 256 * GIB)
     assert placed(small, [0.5, 139]) == ([1], Offload(0, 0)) == placed(small, [None, 8])
     assert "cuda:0 is full or does not answer (CUDA error: out of memory). It is left out" in caplog.text

@@ -1,29 +1,36 @@
 """Runs the Arm build of the kernels under qemu-user. Each call sends its operands to serve.c, and takes them back."""
 
 import ctypes
-import functools
+import shutil
 import struct
 import subprocess
 from pathlib import Path
 
 import pytest
 
+from target.files import atomic, cache_folder
 from target.kernels.cpu import build, ops
 from target.kernels.cpu.program import ARGS, OP, VIEWS, describe
 from target.kernels.cpu.stored import codebook
+from tests.support import missing
 
 COMPILER, QEMU = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 TABLES = {"linear": [2], "take_stored": [1], "pack": [0, 1]}  # the operands that hold addresses of matrices
 STORED_WORDS, ADDRESS_WORDS = 7, (0, 3)
 
 
-@functools.cache
-def cross_compile(out, *sources, flags=""):
+def cross_compile(*sources, flags=""):
+    """Returns the program, which is kept in the cache so that each process need not build it."""
+    if not (shutil.which(COMPILER) and shutil.which(QEMU)):
+        missing("needs qemu-user and gcc-aarch64-linux-gnu")
     line = (
         f"{COMPILER} {build.COMMON.replace('-shared', '')} {flags} -O1 -rdynamic -Werror=implicit-function-declaration"
     )
-    subprocess.run([*line.split(), *sources, "-o", out, "-lm"], check=True)
-    return out
+    recipe = line.encode() + b"".join(map(Path.read_bytes, (*sources, *sorted(build.SOURCES.glob("*.[ch]")))))
+    if not (program := cache_folder() / "kernels" / f"arm-{build.hash_of(recipe)}").exists():
+        with atomic(program) as partial:
+            subprocess.run([*line.split(), *sources, "-o", partial, "-lm"], check=True)
+    return program
 
 
 def emulate(program, cpu="neoverse-n1"):
@@ -40,10 +47,10 @@ def extent(tensor):
 
 
 class Emulated(ops.CpuKernels):
-    def __init__(self, folder):
+    def __init__(self):
         super().__init__("neon", None, 3)
         sources = Path(__file__).with_name("serve.c"), build.SOURCES / "program.c"
-        program = cross_compile(folder / "serve", *sources, flags=build.INSTRUCTION_SETS["neon"][1])
+        program = cross_compile(*sources, flags=build.INSTRUCTION_SETS["neon"][1])
         self.server = subprocess.Popen(emulate(program), stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self.sizes, self.patch = {}, pytest.MonkeyPatch()  # of the memory at each address that a table holds
         in_place, in_tiles = ops.in_place, ops.in_tiles

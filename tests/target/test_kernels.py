@@ -17,7 +17,7 @@ from spec import UserError
 from target.kernels.cpu import build
 from target.kernels.reference import Kernels
 from target.kernels.select import select_kernels
-from tests.support import TUNED
+from tests.support import TUNED, missing
 from tests.target import qemu
 
 REFERENCE, EXACT_REFERENCE = Kernels(), select_kernels("torch", exact=True)
@@ -25,7 +25,7 @@ WITH_TRITON = True
 # The other tests build the sets that this CPU runs, with gcc.
 BUILDS = [
     (compiler, name)
-    for compiler in filter(shutil.which, ("gcc", "clang"))
+    for compiler in ("gcc", "clang")
     for name in build.INSTRUCTION_SETS
     if name != "neon" and (compiler == "clang" or name not in TUNED)
 ]
@@ -289,20 +289,27 @@ def test_a_noexec_cache_is_named(probe, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("compiler, name", BUILDS)
 def test_every_set_compiles(tmp_path, compiler, name):
+    if not shutil.which(compiler):
+        missing(f"needs {compiler}")
     flags = f"{build.COMMON} {build.INSTRUCTION_SETS[name][1]} -O1 -Werror=implicit-function-declaration".split()
     line = [compiler, *flags, "-o", tmp_path / "kernels.so", build.SOURCES / "program.c"]
     result = subprocess.run(line, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.skipif(
-    not (shutil.which(qemu.COMPILER) and shutil.which(qemu.QEMU)), reason="needs qemu-user and gcc for Arm"
-)
 def test_an_arm_cpu_without_dot_products_is_told_apart(tmp_path):
     (tmp_path / "main.c").write_text("int features(void);\nint main(void) { return features(); }\n")
-    probe = qemu.cross_compile(tmp_path / "probe", tmp_path / "main.c", build.SOURCES / "probe.c")
+    probe = qemu.cross_compile(tmp_path / "main.c", build.SOURCES / "probe.c")
     masks = [subprocess.run(qemu.emulate(probe, cpu)).returncode for cpu in ("cortex-a53", "neoverse-n1")]
     assert masks == [0, build.INSTRUCTION_SETS["neon"][0]]
+
+
+def test_ci_fails_without_the_emulator(monkeypatch):
+    monkeypatch.setenv("SPEC_NO_SKIPS", "1")
+    monkeypatch.setattr(shutil, "which", lambda _: None)
+    with pytest.raises((pytest.fail.Exception, pytest.skip.Exception), match="needs qemu") as raised:
+        qemu.Emulated()
+    assert raised.type is pytest.fail.Exception
 
 
 def test_an_absent_instruction_set_is_refused(monkeypatch):
