@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -16,6 +17,8 @@ from target.errors import UserError
 
 WORKER = Path(__file__).with_name("llama_worker.py")
 LIBRARIES, SPECULATOR = ("libllama.so", "libllama.dylib"), "llama-speculative-simple"
+TOTALS = re.compile(r"decoded +(\d+) tokens in +([\d.]+) seconds.*n_accept += (\d+)", re.DOTALL)
+ATTEMPTS = 5  # the program exits without waiting for its log's thread, so a busy machine can lose the totals
 # Which of these is faster depends on the CPU, the model, the context and the rows in a pass.
 SETTINGS = {"-fa on": True, "-fa off": False}
 
@@ -67,9 +70,10 @@ def library_in(build: Path) -> Path:
     return library
 
 
-def on_lost(output: str) -> str:
+def on_lost(output: str, status: int) -> str:
     lines = output.strip().splitlines() or ["no message"]
-    return next((line for line in lines if re.search("error|assert", line, re.IGNORECASE)), lines[-1]).strip()
+    last = f"it crashed ({signal.strsignal(-status)})" if status < 0 else lines[-1]
+    return next((line for line in lines if re.search("error|assert", line, re.IGNORECASE)), last).strip()
 
 
 class LlamaCpp:
@@ -77,13 +81,11 @@ class LlamaCpp:
 
     def __init__(self, build: Path, model: Path, context: int, threads: int) -> None:
         self.build, self.model, self.context, self.threads = build, model, context, threads
-        line = [
-            sys.executable,
-            "-I",
-            str(WORKER),
-            str(library_in(build).absolute()),
-            *map(str, (model, context, threads)),
-        ]
+        self._start()
+
+    def _start(self) -> None:
+        library = library_in(self.build).absolute()
+        line = [sys.executable, "-I", *map(str, (WORKER, library, self.model, self.context, self.threads))]
         self.log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         pipe = subprocess.PIPE
         self.worker = subprocess.Popen(line, stdin=pipe, stdout=pipe, stderr=self.log, text=True)
@@ -100,7 +102,10 @@ class LlamaCpp:
             print(json.dumps([SETTINGS[setting], position, passes]), file=self.worker.stdin, flush=True)
         if not (answer := self.worker.stdout.readline()):
             self.log.seek(0)
-            raise UserError(f"llama.cpp cannot run {self.model}: {on_lost(self.log.read())}\nTry another peer.build.")
+            reason = on_lost(self.log.read(), self.worker.wait())
+            self.close()
+            self._start()  # for the other setting
+            raise UserError(f"llama.cpp cannot run {self.model}: {reason}\nTry another peer.build.")
         return list(json.loads(answer))
 
     def speculate(self, setting: str, drafter: PeerDrafter, prompt: str, tokens: int, ignore_eos: bool) -> Speculated:
@@ -117,11 +122,14 @@ class LlamaCpp:
         line = [str(program), *flags, *(str(word) for pair in options.items() for word in pair)]
         # These variables would add options, such as a second kind of drafter.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_ARG_")}
-        result = subprocess.run(line, capture_output=True, text=True, errors="replace", env=environment)
-        found = re.search(r"decoded +(\d+) tokens in +([\d.]+) seconds.*n_accept += (\d+)", result.stderr, re.DOTALL)
+        for _ in range(ATTEMPTS):
+            result = subprocess.run(line, capture_output=True, text=True, errors="replace", env=environment)
+            if (found := TOTALS.search(result.stderr)) or result.returncode:
+                break
         failed = f"This build of llama.cpp did not run peer.drafter={drafter.path} as {drafter.kind}"
         if result.returncode or not found:
-            raise UserError(f"{failed}: {on_lost(result.stderr)}\nCheck that it fits the target, or try a newer build.")
+            reason = on_lost(result.stderr, result.returncode)
+            raise UserError(f"{failed}: {reason}\nCheck that it fits the target, or try a newer build.")
         if re.search(r"n_drafted += 0\b", result.stderr):
             raise UserError(f"{failed}: it drafted nothing. Try a newer build.")
         return Speculated(int(found[1]), float(found[2]), int(found[3]))

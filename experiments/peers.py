@@ -1,5 +1,6 @@
 """This engine beside llama.cpp: one file, the same tokens and threads, taking turns."""
 
+import logging
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -18,11 +19,14 @@ from spec.engine.pages import pages_for
 from spec.prompts.records import Job
 from spec.results.journal import NO_JOURNAL, Journal
 from target.batch import Chunk, lay_out
+from target.errors import UserError
 from target.footprint import weigh, weigh_target
 from target.kernels.cpu.ops import CpuKernels
 from target.kernels.matrix import Packing
 from target.models.target import Target
 from target.progress import progress
+
+log = logging.getLogger(__name__)
 
 WIDTHS = range(1, 9)
 SETTLE_SECONDS = 0.03  # for one engine's threads to stop spinning before the other's start
@@ -47,11 +51,18 @@ def step_bytes(target: Target) -> int:
     return round(sum(piece.weights - idle * piece.experts for piece in pieces))
 
 
+def take_turn(turn: Callable[[], None]) -> None:
+    time.sleep(SETTLE_SECONDS)
+    with no_collection():
+        turn()
+
+
 class Comparison:
     """The timings of this engine and of llama.cpp, which take turns on each job."""
 
     def __init__(self, loop: Loop, peer: LlamaCpp, peer_drafter: PeerDrafter | None) -> None:
         self.plain, self.spec, self.peer, self.peer_drafter = Arm(baseline_of(loop)), Arm(loop), peer, peer_drafter
+        self.working: dict[str, list[str]] = {}  # the settings that have not failed, by kind of turn
         self.clear()
 
     def clear(self) -> None:
@@ -90,7 +101,7 @@ class Comparison:
         if isinstance(kernels := self.plain.loop.target.kernels, CpuKernels):
             self.bandwidths.append(kernels.bandwidth())
 
-    def their_turn(self, setting: str, job: Job) -> None:
+    def their_passes(self, setting: str, job: Job) -> None:
         """Times llama.cpp on our last trial's tokens. It samples nothing, which is in its favour."""
         (prompt, decoded, block), times, run = self._text(), self.theirs[setting], partial(self.peer.run, setting)
         prefill, *steps = run(0, [(prompt, False), *(([token], False) for token in decoded)])
@@ -98,20 +109,33 @@ class Comparison:
         times["prefill"].append(Timed(len(prompt), prefill))
         for width in WIDTHS:
             times[f"verify {width}"].append(Timed(width, *run(len(prompt), [(block[:width], True)])))
-        if self.peer_drafter:
-            text, sampling = self.plain.loop.tokenizer.decode(prompt), job.sampling
-            room = min(sampling.max_new_tokens, self.plain.loop.context - len(prompt))
-            tokens, seconds, accepted = self.peer.speculate(setting, self.peer_drafter, text, room, sampling.ignore_eos)
-            times["speculation"].append(Timed(tokens, seconds))
-            self.accepted[setting] += accepted
+
+    def their_speculation(self, setting: str, job: Job) -> None:
+        assert self.peer_drafter
+        loop, prompt, sampling = self.plain.loop, self._text()[0], job.sampling
+        text, room = loop.tokenizer.decode(prompt), min(sampling.max_new_tokens, loop.context - len(prompt))
+        tokens, seconds, accepted = self.peer.speculate(setting, self.peer_drafter, text, room, sampling.ignore_eos)
+        self.theirs[setting]["speculation"].append(Timed(tokens, seconds))
+        self.accepted[setting] += accepted
+
+    def with_each_setting(self, turn: Callable[[str, Job], None], job: Job) -> None:
+        """A setting at which llama.cpp fails is left out, as long as another works."""
+        working = self.working.setdefault(turn.__name__, [*SETTINGS])
+        for setting in working.copy():
+            try:
+                take_turn(partial(turn, setting, job))
+            except UserError as error:
+                working.remove(setting)
+                if not working:
+                    raise
+                log.warning("With %s: %s", setting, str(error).partition("\n")[0])
 
     def time_both(self, job: Job) -> dict[str, Any]:
         """Times one job on both engines, and returns the timings without keeping them."""
-        turn: Callable[[Job], None]
-        for turn in (self.our_turn, *(partial(self.their_turn, setting) for setting in SETTINGS)):
-            time.sleep(SETTLE_SECONDS)
-            with no_collection():
-                turn(job)
+        take_turn(partial(self.our_turn, job))
+        self.with_each_setting(self.their_passes, job)
+        if self.peer_drafter:
+            self.with_each_setting(self.their_speculation, job)
         trials = [[trial.stored() for trial in arm.trials] for arm in (self.plain, self.spec)]
         taken = {name: getattr(self, name) for name in ("ours", "theirs", "bandwidths", "accepted")}
         self.clear()
@@ -133,17 +157,21 @@ def speed(times: Sequence[Timed]) -> float:
     return metrics.share(sum(timed.tokens for timed in times), sum(timed.seconds for timed in times)) or 0
 
 
-def fastest(theirs: dict[str, Times], measure: str) -> str:
-    """Returns llama.cpp's best setting for this measure, over all trials."""
-    return max(theirs, key=lambda setting: speed(theirs[setting][measure]))
+def speeds_of(theirs: dict[str, Times], measure: str, trials: int) -> dict[str, float]:
+    """Returns llama.cpp's speed at each setting that ran every trial, the fastest first."""
+    speeds = {setting: speed(times[measure]) for setting, times in theirs.items() if len(times[measure]) == trials}
+    if not speeds:
+        raise UserError(f"No setting of llama.cpp ran every trial of {measure}. Try another peer.build.")
+    return dict(sorted(speeds.items(), key=lambda item: -item[1]))
 
 
 def ratio(ours: Sequence[Timed], theirs: dict[str, Times], measure: str, prompts: int) -> dict[str, Any]:
-    names, best = {"spec_tps": "our_tps", "baseline_tps": "peer_tps", "speedup": "ratio"}, fastest(theirs, measure)
+    names = {"spec_tps": "our_tps", "baseline_tps": "peer_tps", "speedup": "ratio"}
+    best, *_ = by_setting = speeds_of(theirs, measure, len(ours))
     speeds = metrics.speeds(theirs[best][measure], ours, prompts)
     return {names.get(key, key.removeprefix("speedup_")): value for key, value in speeds.items()} | {
         "peer_setting": best,
-        "peer_tps_by_setting": {setting: speed(times[measure]) for setting, times in theirs.items()},
+        "peer_tps_by_setting": by_setting,
     }
 
 
@@ -177,7 +205,7 @@ def side_by_side(
         bandwidth = float(np.median(comparison.bandwidths))
         figures |= {"bandwidth": bandwidth, "bandwidth_share": figures["step_bytes"] * decoding / bandwidth}
     if peer_drafter:
-        best = fastest(theirs, "speculation")
+        best, *_ = speeds_of(theirs, "speculation", len(jobs))
         tokens = sum(timed.tokens for timed in theirs[best]["speculation"])
         figures |= {
             "peer_k": peer_drafter.k,

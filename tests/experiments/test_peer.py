@@ -52,6 +52,23 @@ def test_llama_cpp_gets_its_faster_setting_in_each_measure(cli, monkeypatch, cap
     assert "-fa off" in capsys.readouterr().out
 
 
+def test_a_setting_that_crashes_llama_cpp_is_left_out(cli, monkeypatch, caplog):
+    def run(self, setting, *passes, own=LlamaCpp.run):
+        if setting == "-fa on":
+            self.worker.kill()
+        return own(self, setting, *passes)
+
+    monkeypatch.setattr("target.kernels.cpu.ops.PROBE_BYTES", 1 << 20)
+    monkeypatch.setattr(LlamaCpp, "run", run)
+    line = "target.path=m.gguf", "drafter=none", "prompt_ids=[1]", "max_new_tokens=3", "ignore_eos=true", "threads=1"
+    assert cli("task=convert", f"target.path={tiny()}", "out=m.gguf") is None
+    assert cli("task=peer", f"peer.build={llama_cpp_prefix()}", *line, "repeats=2", "out=o") is None
+    assert {setting for row in Run("o").summary["ratios"].values() for setting in row["peer_tps_by_setting"]} == {
+        "-fa off"
+    }
+    assert caplog.text.count("it crashed") == 1
+
+
 def test_each_setting_reaches_llama_cpp(cli, tmp_path):
     assert cli("task=convert", f"target.path={tiny()}", "out=m.gguf") is None
     with closing(LlamaCpp(llama_cpp_prefix(), tmp_path / "m.gguf", 64, 1)) as peer:
@@ -109,6 +126,7 @@ def test_its_speculation_is_read_from_its_log(tmp_path, monkeypatch):
     assert speculate(f'echo "$@" $LLAMA_ARG_SPEC_TYPE > {tmp_path}/line; {log.format(20, 9)}') == (21, 0.25, 9)
     line = (tmp_path / "line").read_text()
     assert "-fa off" in line and "--spec-type draft-dflash" in line and "ngram" not in line
+    assert speculate(f"mkdir {tmp_path}/once 2>&- || {log.format(20, 8)}").accepted == 8  # its first log is lost
     with pytest.raises(UserError, match="drafted nothing"):
         speculate(log.format(0, 0))
     with pytest.raises(UserError, match=r"peer\.drafter=.* as draft-dflash.*GGML_ASSERT"):
