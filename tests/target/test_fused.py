@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
+from drafter.ends import OwnEnds
 from spec import Engine, Run
 from spec.engine.precompile import capture_all
 from spec.selftest.widths import cases_by_width, first_problem, reference_outputs
@@ -233,7 +234,8 @@ def test_a_wide_step_overlaps_across_gpus_and_keeps_its_bits(monkeypatch):
     target = Target(source.architecture, source.checkpoint, Loader(source.checkpoint.weights, gpus[2]), places=places)
     target.piecewise.pads = gpus[2].pads = False
     monkeypatch.setattr(PiecewiseCapture, "send", send)
-    parted = Engine(target, whole.tokenizer, type(whole.drafter)(target, 3))
+    ends = OwnEnds.read(target.checkpoint, "model.layers.4", target.checkpoint, target.architecture)
+    parted = Engine(target, whole.tokenizer, type(whole.drafter)(target, 3, ends))
     ours, theirs = (e.generate(range(45), max_new_tokens=8, logprobs=0, ignore_eos=True) for e in (parted, whole))
     assert ours.logprobs == theirs.logprobs and [r.draft for r in ours.rounds] == [r.draft for r in theirs.rounds]
     assert sent == [(0, 1), (1, 2)] * 4  # three micro-batches, and the rounds' step
