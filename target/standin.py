@@ -16,7 +16,7 @@ from target.checkpoint.hub import locate
 from target.checkpoint.loader import Loader
 from target.files import atomic, cache_folder, check_space, locked, write_json
 from target.kernels.reference import Kernels
-from target.load import read_architecture
+from target.load import tie
 from target.models.decoder import EMBEDDING
 from target.models.llama import Llama
 from target.models.rotary import rope_settings
@@ -49,8 +49,9 @@ def standin_folder() -> Path:
 
 
 def build(source: Checkpoint, folder: Path) -> None:
-    llama = read_architecture(source)
-    assert isinstance(llama, Llama)
+    llama = Llama(source.config)
+    llama.tied = llama.tied and tie(source)
+    source.expect(llama.shapes(), llama.spare)
     folder.mkdir()
     files: dict[str, str] = {}
 

@@ -155,7 +155,7 @@ def begun(cli, monkeypatch, *line):
 
     with monkeypatch.context() as patch:
         patch.setattr("spec.results.folder.write_summary", stop)
-        patch.setattr(Path, "rename", stop)
+        patch.setattr("target.checkpoint.writer.rename", stop)
         assert cli(*line, "out=o") == 130
 
 
