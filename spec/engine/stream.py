@@ -14,22 +14,24 @@ class TextStream:
         self.tokenizer, self.stops = tokenizer, stops
         self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self.starts: list[int] = []  # where in the text each token begins
-        self.decoded = ""
+        self.pieces: list[str] = []  # of the text, which are joined only when it is read
+        self.length, self.tail = 0, ""  # the tail is the longest ending that begins a stop string
         self.closed = self.stopped = False
 
     def push(self, token: int) -> bool:
         """Adds a token, and returns whether it completes a stop string. If so, the text ends before that string."""
         spelling, (held, _) = self.tokenizer.bytes_of(token), self.decoder.getstate()
         before = len((held + spelling[:1]).decode(errors="replace")[:-1])  # its first byte may go on with held ones
-        self.starts.append(len(self.decoded) + before)
+        self.starts.append(self.length + before)
         self._add(self.decoder.decode(spelling))
         return self.closed
 
     def _add(self, piece: str) -> None:
-        known = len(self.decoded)
-        self.decoded += piece
-        if found := [at for stop in self.stops if (at := self.decoded.find(stop, max(known - len(stop), 0))) >= 0]:
-            self.decoded, self.closed, self.stopped = self.decoded[: min(found)], True, True
+        self.pieces.append(piece)
+        self.length, window = self.length + len(piece), self.tail + piece
+        self.tail = window[len(window) - unfinished(window, self.stops) :]
+        if found := [at for stop in self.stops if (at := window.find(stop)) >= 0]:
+            self.length, self.closed, self.stopped = self.length - len(window) + min(found), True, True
 
     def close(self, complete: bool = False) -> None:
         """Ends the text. It is `complete` if the model ended it."""
@@ -38,11 +40,14 @@ class TextStream:
             self.closed = True
 
     @property
+    def certain(self) -> int:
+        """How many characters come before an ending that may yet become a stop string."""
+        return self.length if self.closed else self.length - len(self.tail)
+
+    @property
     def text(self) -> str:
-        """The text so far, without an ending that may yet become a stop string."""
-        if self.closed:
-            return self.decoded
-        return self.decoded[: len(self.decoded) - unfinished(self.decoded, self.stops)]
+        self.pieces = ["".join(self.pieces)]
+        return self.pieces[0][: self.certain]
 
 
 class ReplyStream(TextStream):
@@ -52,19 +57,17 @@ class ReplyStream(TextStream):
         super().__init__(tokenizer, ())
         self.parser = parser
 
-    def push(self, token: int) -> bool:
-        super().push(token)
-        self.parser.feed(self.decoded[self.parser.fed :])
+    def _add(self, piece: str) -> None:
+        super()._add(piece)
+        self.parser.feed(piece)
         self.closed = self.stopped = self.parser.stopped
-        return self.closed
 
     def close(self, complete: bool = False) -> None:
         if not self.closed:
             super().close()
-            self.parser.feed(self.decoded[self.parser.fed :])
             self.parser.close(complete)
             self.stopped = self.parser.stopped
 
     @property
-    def text(self) -> str:
-        return self.decoded[: self.parser.settled]
+    def certain(self) -> int:
+        return self.parser.settled

@@ -35,6 +35,8 @@ def template_variables(
     efforts = [effort, *(given.pop(name, None) for name in {"reasoning_effort", traits.effort_name or ""})]
     effort = agreed("reasoning_effort", [value.lower() if isinstance(value, str) else value for value in efforts])
     positions = take_positions(traits, given)
+    if thinking is False and traits.switch and traits.switch[0] in given:  # such as a budget
+        positions.append(True)
     thinking = agreed("thinking", [thinking, *positions, False if effort in NO_EFFORT else None])
     clears = [given.pop(name) == means for name, means in CLEARS.items() if type(given.get(name)) is bool]
     variables = clearing(traits, agreed("clear_thinking", [clear_thinking, *clears]), earlier_thoughts)

@@ -68,7 +68,8 @@ class GgufTokenizer(Tokenizer):
         self.declared_stops = frozenset(
             [*map(id_of.__getitem__, ends), *(ids[key] for key in {*GLM_STOPS, *FIM_ENDS} & ids.keys())]
         )
-        written = {id_of[end] for end in ends if end in self.source}  # which are control tokens, whatever their type
+        mistyped = (end for end in ends if kinds[id_of[end]] != TokenType.CONTROL)
+        written = {id_of[end] for end in mistyped if self.ends_turns_with(end)}  # which are control tokens even so
         kinds = [TokenType.CONTROL if id in written else kind for id, kind in enumerate(kinds)]
         self.backend, self.lack = None, "has no tokenizer. Use a file with one"
         if tokens:

@@ -13,7 +13,7 @@ import tokenizers
 
 from spec import Accepted, Auto, Drafter, Engine, Fixed, Proposal, Rule, Sampling, Tree, UserError
 from tests.spec.reply import templates
-from tests.support import Scripted, save_model, shared, slow
+from tests.support import Scripted, fixed_engine, save_model, shared, slow
 
 TEXT = {"type": "string", "maxLength": 6}
 LEAVES = [
@@ -92,7 +92,7 @@ class Noisy(Drafter):
 
 @functools.cache
 def engines(folder, template):
-    found = [Engine.load(folder, drafter) for drafter in (None, Noisy(), "ngram")]
+    found = [fixed_engine(folder, drafter) for drafter in (None, Noisy(), "ngram")]
     for engine in found:
         engine.tokenizer.source = TEMPLATES[template]
     return found
@@ -164,7 +164,7 @@ def test_forced_tokens_are_free_drafts(folder):
     class Answer(pydantic.BaseModel, extra="forbid"):
         a_rather_long_property: bool
 
-    engine = Engine.load(folder, Scripted([0] * 99, 7, right=0))
+    engine = fixed_engine(folder, Scripted([0] * 99, 7, right=0))
     with_them, without = (engine.generate([1], json_schema=Answer, draft_forced=on) for on in (True, False))
     assert Answer.model_validate_json(with_them.text) and with_them.text == without.text
     assert len(without.rounds) == len(without.token_ids) - 1 > 3 * len(with_them.rounds)
@@ -175,7 +175,7 @@ def test_rejection_sampling_stays_unbiased(folder):
     """The drafter always proposes `a`, which is allowed, and then a token that is not."""
     plain = Engine.load(folder, None, batch_size=64)
     a, x = plain.tokenizer.encode("ax")
-    engine = Engine.load(folder, Scripted([1, 0, a, x, x, x], 3), batch_size=64)
+    engine = fixed_engine(folder, Scripted([1, 0, a, x, x, x], 3), batch_size=64)
     shares = []
     for loop, rule in ((plain, "match"), (engine, "ratio")):
         options = dict(regex="-[ab][ab]=", temperature=1, rule=rule, logit_bias={a: 0.5})
@@ -191,12 +191,12 @@ def test_a_lossy_rule_cannot_break_the_grammar(folder):
         def accept(self, entry, samples, tested):
             return Accepted(len(entry.draft), 0)
 
-    engine = Engine.load(folder, Scripted([0] * 99, 3))
+    engine = fixed_engine(folder, Scripted([0] * 99, 3))
     assert re.fullmatch("[a-z]{9}", engine.generate([1], regex="[a-z]{9}", rule=Anything()).text)
 
 
 def test_glms_own_template(folder):
-    engine = Engine.load(folder, "ngram")
+    engine = fixed_engine(folder, "ngram")
     engine.tokenizer.source = shared("golden/glm-5.2/chat_template.jinja").read_text()
     tools = [tool("f", {"properties": {"x": {"const": "1.10"}}, "required": ["x"]})]
     request = engine.generate("Hi", thinking=False, tools=tools, tool_choice="f")
@@ -221,7 +221,7 @@ def test_a_sentence_piece_vocabulary(folder, tmp_path):
     backend.save(str(tmp_path / "model" / "tokenizer.json"))
     for name in ("generation_config.json", "tokenizer_config.json"):
         (tmp_path / "model" / name).unlink()
-    engine = Engine.load(tmp_path / "model", "ngram")
+    engine = fixed_engine(tmp_path / "model", "ngram")
     assert [engine.generate([1], regex=text).text for text in (" ab é", "ab a")] == [" ab é", "ab a"]
 
 
@@ -314,7 +314,7 @@ def test_the_command_line_takes_tools_and_biases(command, tmp_path, folder):
 
 
 def test_the_text_is_the_same_whichever_way_it_is_masked(folder, monkeypatch):
-    engine, rng = Engine.load(folder, "ngram"), random.Random(0)
+    engine, rng = fixed_engine(folder, "ngram"), random.Random(0)
     cases = [
         dict(json_schema=random_object(rng), presence_penalty=n % 2, temperature=n % 3 / 2, seed=n) for n in range(12)
     ]

@@ -68,6 +68,7 @@ def test_every_way_to_ask_reaches_the_templates_own_switch(prompt, tokenizer, th
         (V4, {"kwargs": {"thinking": "no"}}, "thinking"),
         (V4, {"kwargs": {"thinks": False}}, "chat_template_kwargs.thinks"),
         (V4, {"kwargs": {"messages": []}}, "chat_template_kwargs.messages"),
+        (THINKS + "{{ '</think>' if budget == 0 }}", {"kwargs": {"budget": 9}, "thinking": False}, "thinking"),
         (V4, {"effort": "hihg"}, "reasoning_effort"),
         (V4, {"kwargs": {"reasoning_effort": ["max"]}}, "reasoning_effort"),
         (V4, {"effort": "low", "kwargs": {"reasoning_effort": "max"}}, "reasoning_effort"),

@@ -104,6 +104,16 @@ def check_round_trip(tokenizer, constraints, rng, keys):
     assert json.dumps([(call["name"], json.loads(call["arguments"])) for call in found]) == json.dumps(calls), text
 
 
+def test_a_strict_call_without_its_opening_tag_is_constrained_too(vocabulary):
+    tokenizer = Tokenizer(vocabulary)
+    tokenizer.source = TEMPLATES["trailing"]
+    tools = [{"function": {"name": "f", "parameters": {"properties": {"n": {"type": "integer"}}}, "strict": True}}]
+    prompt, format = Chat(QUESTION, tools).encode(tokenizer)
+    grammar = Constraints(tokenizer, tokenizer.backend.get_vocab_size()).grammar(prompt, Sampling(reply=format))
+    (mask,) = Guide(grammar).rows(tokenizer.encode("So.\n<function=f>\n<parameter=n>\n"), 0, [], 0, False).masks
+    assert [allowed(mask, *tokenizer.encode(text)) for text in "1a"] == [True, False]
+
+
 @pytest.mark.parametrize("template", TEMPLATES)
 def test_what_a_template_writes_passes_the_grammar_and_parses_back(vocabulary, template):
     tokenizer, rng = Tokenizer(vocabulary), random.Random(template)
