@@ -21,7 +21,8 @@ from spec.engine.request import Request
 from spec.loading.load import load
 from spec.loading.options import Machine, Preset, TargetSettings, presets
 from spec.loading.resolve import resolve
-from spec.policy.applied import check_policy
+from spec.policy.applied import AppliedPolicy, check_policy
+from spec.policy.auto import Auto
 from spec.policy.base import Fixed, Policy
 from spec.prompts.fields import Notes, parse
 from spec.prompts.files import read_prompts
@@ -73,10 +74,13 @@ class Engine(Loop):
             indexer=indexer,
             repack=repack,
         )
-        check_policy(policy := policy or Fixed())
+        check_policy(usual := policy or Auto())
         sizes, named = EngineOptions(**options), drafter_named(drafter, drafter_path, drafter_quant, drafter_head)
-        resolved = resolve(chosen, named, download, cache_dtype, policy.k)
-        return load(cls, resolved, policy, Machine(kernels, threads, device, overcommit), sizes)
+        resolved = resolve(chosen, named, download, cache_dtype, usual.k)
+        engine = load(cls, resolved, usual, Machine(kernels, threads, device, overcommit), sizes)
+        if policy is None:  # auto's lengths follow the clock, so a seed would not repeat under verify.rule=ratio
+            engine.steady = AppliedPolicy(Fixed(resolved.usual_k), engine.drafter)
+        return engine
 
     def generate(self, prompt: Content, *, thinking: bool | None = None, **options: Any) -> Request:
         """Runs one prompt to its end. A prompt is text, chat messages or token ids.

@@ -4,18 +4,19 @@ import logging
 import platform
 import re
 import shutil
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
 from target.errors import UserError
-from target.limits import free_host_memory
+from target.limits import free_host_memory, host_memory
 from target.placement import GIB, Hardware
 
 log = logging.getLogger(__name__)
 
+DRIVER_BYTES = GIB  # of a GPU, which no plan counts on, so that small changes in its free memory change no plan
 CPU = torch.device("cpu")
 OLDEST = 8, 0  # the first GPUs whose tensor cores take bfloat16
 # The architectures that can be compiled for without a GPU, and the most shared memory that a program may take on each.
@@ -86,7 +87,12 @@ class Gpus(Hardware):
     """This machine's GPUs, each with its free memory. The `count` with the most free memory are used."""
 
     free: dict[torch.device, Hardware] = field(default_factory=dict)
+    idle: dict[torch.device, Hardware] = field(default_factory=dict)  # what is free with no other program on them
     shared: bool = False  # whether their memory is the host's
+
+    @property
+    def when_idle(self) -> "Gpus":
+        return replace(self, free=self.idle or self.free)
 
     @property
     def devices(self) -> list[torch.device]:
@@ -108,13 +114,16 @@ class Gpus(Hardware):
 def describe_gpus(devices: list[torch.device]) -> Gpus:
     """Measures each GPU's free memory, counting torch's cache as free. A GPU that does not answer is left out."""
     torch.cuda.empty_cache()
-    free, shared, problems = {}, False, []
+    free, idle, shared, problems = {}, {}, False, []
     for device in devices:
         try:
             shared = bool(torch.cuda.get_device_properties(device).is_integrated)
             # Where memory is shared, CUDA counts the page cache as used.
-            size = free_host_memory() if shared else torch.cuda.mem_get_info(device)[0]
-            free[device] = Hardware("cuda", torch.cuda.get_device_name(device), True, max(size / GIB, 0.001))
+            size, total = (free_host_memory(), host_memory()) if shared else torch.cuda.mem_get_info(device)
+            name, most = torch.cuda.get_device_name(device), total - DRIVER_BYTES
+            free[device], idle[device] = (
+                Hardware("cuda", name, True, max(n / GIB, 0.001)) for n in (min(size, most), most)
+            )
         except RuntimeError as error:
             problems.append(f"{device} is full or does not answer ({str(error).strip().splitlines()[0]}).")
     if not free:
@@ -123,7 +132,9 @@ def describe_gpus(devices: list[torch.device]) -> Gpus:
         log.warning("%s It is left out.", problem)
     roomiest = max(free.values(), key=lambda gpu: gpu.memory)
     host = Hardware().memory / GIB
-    return Gpus("cuda", roomiest.label, True, roomiest.memory_gib, len(free), host_gib=host, free=free, shared=shared)
+    return Gpus(
+        "cuda", roomiest.label, True, roomiest.memory_gib, len(free), host_gib=host, free=free, idle=idle, shared=shared
+    )
 
 
 def architecture_of(device: torch.device) -> str:

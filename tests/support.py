@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from spec import Drafter, Proposal
+from spec import Drafter, Engine, Fixed, Proposal
 from target.batch import Batch, Chunk, lay_out
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.loader import Loader
@@ -40,6 +41,8 @@ DENSE = [
 QWEN3_MOE = dict(num_experts=6, num_experts_per_tok=3, moe_intermediate_size=32, norm_topk_prob=True)
 GRANITE = dict(num_local_experts=6, num_experts_per_tok=3, intermediate_size=32, head_dim=16)
 GRANITE |= dict(embedding_multiplier=3.0, residual_multiplier=0.6, attention_multiplier=0.125, logits_scaling=2.0)
+
+fixed_engine = partial(Engine.load, policy=Fixed())  # by default it verifies every draft, whatever the clock says
 
 
 def slow(*values):

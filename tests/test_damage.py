@@ -21,7 +21,7 @@ from target.kernels.select import select_kernels
 from tests import sanitizer
 from tests.damage import mutated, scrambled
 from tests.files import tiny
-from tests.support import PAIR, ROOT, altered, slow
+from tests.support import PAIR, ROOT, altered, fixed_engine, slow
 
 SECONDS, MEMORY = 20, 3 << 30  # for each case, and for the process
 
@@ -40,7 +40,7 @@ def damage(file, rng):
 def outcome(target, drafter, rng):
     """If it loads, its drafter must still leave its text alone."""
     try:
-        engine = Engine.load(target, drafter, context=64, batch_size=2)
+        engine = fixed_engine(target, drafter, context=64, batch_size=2)
         ids = engine.tokenizer.chat("Hi") if engine.tokenizer.backend else [1, 2, 3]
         sampling = dict(max_new_tokens=6, temperature=rng.choice([0, 1]), top_p=0.9, seed=1)
         engine.add([1] * 36, Sampling(**sampling))

@@ -152,6 +152,8 @@ def drafter_sizes(choice: DrafterChoice, target: Sizes) -> DrafterSizes:
     file = None if choice.path in PUBLISHED else locate_hollow(choice.path, "drafter.path")
     if file and file.suffix.lower() != ".json" and holds_v4_layers(header := read_shards(file, whole=False)):
         files = DrafterFile(file, header)
+        if "dspark_block_size" not in files.config:
+            return mtp_drafter(target)
         stages = sum(name.endswith("input_layernorm.weight") for name in files)
         return built_in_dspark(replace(target, drafter_depth=stages, block=files.config.size("dspark_block_size")))
     return trained_drafter(choice.settings.apply(trained_config(choice.path, target.depth)), target, bits or 16)

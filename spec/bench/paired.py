@@ -16,7 +16,7 @@ from spec.engine.precompile import precompile
 from spec.engine.request import Request
 from spec.prompts.records import Job
 from spec.results.journal import NO_JOURNAL, Journal
-from spec.verify import rule_labels
+from spec.verify import rule_for, rule_labels
 from target.batch import Chunk
 from target.errors import UserError, check_least
 from target.models.target import Target
@@ -62,7 +62,8 @@ def bench(loop: Loop, jobs: Sequence[Job], repeats: int | None = None, journal: 
     check_kernels(loop.target)
     trials = repeated(jobs, repeats)
     with unseen(loop, jobs) as learns, progress("Timing", len(trials)) as advance:
-        plain, spec = Arm(baseline_of(loop)), Arm(loop)
+        applied = loop.policy_for(rule_for(job.sampling) for job in jobs)
+        plain, spec = Arm(baseline_of(loop)), Arm(loop, policy=None if applied is loop.applied else applied.policy)
         warm_up(plain.loop, jobs[0])
         costs = warm_up(loop, jobs[0])
         time_jobs([plain, spec], trials, saving(spec, jobs, len(trials), journal, advance), journal)

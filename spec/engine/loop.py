@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import chain
 from time import perf_counter
 from typing import Any, TypeVar, cast
 
@@ -100,8 +101,12 @@ class Loop:
     def policy(self, policy: Policy) -> None:
         applied = AppliedPolicy(policy, self.drafter, self.target)
         self.takes_trees(applied, [])
+        self.steady: AppliedPolicy | None = None  # replaces a default policy where the text depends on the drafts
         self.applied, block = applied, self.drafter.block if self.drafter else 0
         self.verify_rows = policy.most_rows(self.batch_size, block) if applied.nodes else self.batch_size * (1 + block)
+
+    def policy_for(self, rules: Iterable[Rule]) -> AppliedPolicy:
+        return self.steady if self.steady and not all([rule.keeps_text for rule in rules]) else self.applied
 
     @property
     def k(self) -> int:
@@ -175,7 +180,7 @@ class Loop:
         """
         self._recover()
         try:
-            return self._step(only, policy or self.applied)
+            return self._step(only, policy)
         except BaseException:
             self._recover()
             raise
@@ -186,8 +191,9 @@ class Loop:
             self.constraints.guides.clear()
             self.undo = None
 
-    def _step(self, only: Request | None, policy: AppliedPolicy) -> list[Request]:
+    def _step(self, only: Request | None, policy: AppliedPolicy | None) -> list[Request]:
         began = perf_counter() - self.unbilled
+        policy = policy or self.policy_for(one.rule for one in ([only] if only else chain(self.running, self.waiting)))
 
         # Schedule
         self.scheduler.block = max(self.drafter.block, policy.nodes) if self.drafter else 0

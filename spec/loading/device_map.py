@@ -70,6 +70,18 @@ def working_gpus(devices: list[torch.device], machine: Machine) -> Gpus:
     return gpus
 
 
+def check_as_when_idle(plan: Plan, idle: Plan) -> None:
+    """The CPU rounds differently from a GPU, so other programs must not decide what runs on it."""
+    if idle.shortfall or (not plan.shortfall and plan.offload[:2] == idle.offload[:2]):
+        return
+    experts, layers, _ = plan.offload
+    remedy = "device=cpu" if plan.shortfall else f"offload.experts={experts} offload.layers={layers}"
+    raise UserError(
+        "Other programs hold GPU memory that this model needs, and moving more of it to the CPU may change its text. "
+        f"Close them (nvidia-smi lists them), or accept that with {remedy}."
+    )
+
+
 def map_devices(wanted: MemoryEstimate, options: EngineOptions, machine: Machine) -> DeviceMap:
     """Uses as few GPUs as will hold the models. If all are too few, experts and then whole layers stay on the CPU."""
     resolved = wanted.resolved
@@ -95,6 +107,8 @@ def map_devices(wanted: MemoryEstimate, options: EngineOptions, machine: Machine
     plans = (estimate.place(options, replace(gpus, count=count), machine) for count in range(1, gpus.count))
     plan = next((plan for plan in plans if not plan.shortfall and (asked or plan.offload == NO_OFFLOAD)), None)
     plan = plan or estimate.place(options, gpus, machine)
+    if not asked:
+        check_as_when_idle(plan, estimate.place(options, gpus.when_idle, machine))
     problem = f"{resolved.label}: {plan.verdict()}"
     if plan.shortfall and machine.device == "auto" and not asked and machine.kernels not in TRITON:
         log.warning("%s %s.", problem, ON_CPU)

@@ -13,13 +13,15 @@ from target.checkpoint.hf import Checkpoint
 from target.checkpoint.weight import Weight
 from target.load import open_checkpoint
 from tests.files import altered_gguf, as_dflash, as_gguf, packed
-from tests.support import GOLDEN, PAIR, altered
+from tests.support import GOLDEN, PAIR, altered, fixed_engine
 
 PROMPT = [1, 2, 3, 4]
 
 
 def drafts(target, drafter, **options):
-    return [round.draft for round in Engine.load(target, drafter, **options).generate(PROMPT, max_new_tokens=30).rounds]
+    return [
+        round.draft for round in fixed_engine(target, drafter, **options).generate(PROMPT, max_new_tokens=30).rounds
+    ]
 
 
 @pytest.mark.parametrize(
@@ -93,7 +95,7 @@ def test_pitfall_20_a_packed_drafter_borrows_from_a_quantized_target(cli, tmp_pa
         )
         is None
     )
-    summary, whole = Run(tmp_path / "o").summary, Engine.load(PAIR / "target", PAIR).bench([PROMPT], repeats=1)
+    summary, whole = Run(tmp_path / "o").summary, fixed_engine(PAIR / "target", PAIR).bench([PROMPT], repeats=1)
     assert summary["identical"] and summary["accepted_length"] > 0.7 * whole["accepted_length"] > 1.5
 
 
@@ -122,7 +124,7 @@ def test_a_reduced_head_keeps_the_targets_blocks():
 )
 def test_other_backbones_are_refused(tmp_path, config, message):
     with pytest.raises(UserError, match=message):
-        Engine.load(PAIR / "target", altered(PAIR, tmp_path / "drafter", config))
+        fixed_engine(PAIR / "target", altered(PAIR, tmp_path / "drafter", config))
 
 
 def test_other_ggufs_are_refused(tmp_path):
@@ -134,8 +136,8 @@ def test_other_ggufs_are_refused(tmp_path):
         (".rope.dimension_sections", [2, 2, 2, 0]),
     ):
         with pytest.raises(UserError, match=f"'dflash{key}' is"):
-            Engine.load(PAIR / "target", altered_gguf(path, tmp_path / f"{key}.gguf", {key: value}))
+            fixed_engine(PAIR / "target", altered_gguf(path, tmp_path / f"{key}.gguf", {key: value}))
     with pytest.raises(UserError, match="a drafter for DeepSeek V4"):
-        Engine.load(PAIR / "target", altered_gguf(path, tmp_path / "v4.gguf", {".hyper_connection.count": 4}))
+        fixed_engine(PAIR / "target", altered_gguf(path, tmp_path / "v4.gguf", {".hyper_connection.count": 4}))
     with pytest.raises(UserError, match="a drafter, not a target"):
         Engine.load(path, None)

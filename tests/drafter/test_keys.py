@@ -14,7 +14,7 @@ from drafter.dspark.drafter import DSpark
 from drafter.dspark.export import export_gguf
 from drafter.dspark.formats import read_json_config
 from drafter.dspark.load import DSparkSpec, inspect
-from spec import Engine, Sampling, UserError
+from spec import Sampling, UserError
 from target.batch import Chunk
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Checkpoint
@@ -23,7 +23,7 @@ from target.kernels.select import select_kernels
 from target.load import open_checkpoint, read_architecture
 from target.tokenizer import Tokenizer
 from tests.files import altered_gguf, as_dflash, packed, read_gguf
-from tests.support import GOLDEN, LLAMA3, PAIR, altered
+from tests.support import GOLDEN, LLAMA3, PAIR, altered, fixed_engine
 
 Z_LAB, SPECULATORS = GOLDEN / "e2e_zlab", GOLDEN / "speculators_sliding"
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True, "sliding_window": 4}
@@ -212,12 +212,12 @@ def test_a_drafter_that_is_not_finite_is_named(llama, tmp_path):
     name = "layers.1.mlp.up_proj.weight"
     broken = load_file(PAIR / "model.safetensors")[name].index_fill(0, torch.tensor([5]), torch.nan)
     with pytest.raises(UserError, match=f"{name} holds a NaN"):
-        Engine.load(PAIR / "target", altered(PAIR, tmp_path / "d", tensors={name: broken}), drafter_quant="q8_0")
+        fixed_engine(PAIR / "target", altered(PAIR, tmp_path / "d", tensors={name: broken}), drafter_quant="q8_0")
     blocks = packed(torch.ones_like(broken), "Q8_0")
     blocks.data[3, :2] = 0, 0x7C
     path = altered_gguf(as_dflash(PAIR, tmp_path / "d.gguf"), tmp_path / "e.gguf", {}, {"blk.1.ffn_up.weight": blocks})
     with pytest.raises(UserError, match=r"blk\.1\.ffn_up\.weight holds a NaN"):
-        Engine.load(PAIR / "target", path)
+        fixed_engine(PAIR / "target", path)
     small = altered(llama, tmp_path / "small", tensors={"model.norm.weight": torch.full([64], torch.inf)})
     with pytest.raises(UserError, match=r"model\.norm\.weight holds a NaN or an infinity"):
-        Engine.load(llama, "model", drafter_path=small)
+        fixed_engine(llama, "model", drafter_path=small)

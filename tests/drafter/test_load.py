@@ -8,12 +8,12 @@ from drafter.dspark.config import AttentionMask
 from drafter.dspark.load import SHIPPED, inspect
 from spec import Engine, Fixed, Threshold, UserError
 from target.checkpoint.hf import Checkpoint
-from tests.support import GOLDEN, PAIR, altered
+from tests.support import GOLDEN, PAIR, altered, fixed_engine
 
 
 def test_loading_says_what_it_found(caplog):
     with caplog.at_level(logging.INFO, "drafter"):
-        Engine.load(GOLDEN / "e2e_zlab/target", GOLDEN / "e2e_zlab")
+        fixed_engine(GOLDEN / "e2e_zlab/target", GOLDEN / "e2e_zlab")
     for fact in (
         "DFlash in the z-lab format",
         "taps [2, 4]",
@@ -39,19 +39,19 @@ def test_loading_says_what_it_found(caplog):
 )
 def test_a_wrong_drafter_is_named(tmp_path, config, tensors, message):
     with pytest.raises(UserError, match=message):
-        Engine.load(PAIR / "target", altered(PAIR, tmp_path / "drafter", config, tensors))
+        fixed_engine(PAIR / "target", altered(PAIR, tmp_path / "drafter", config, tensors))
 
 
 def test_a_drafter_for_another_target(llama, tmp_path, caplog):
     with pytest.raises(
         UserError, match="another target: its hidden size is 32, and the target's is 64; its vocabulary"
     ):
-        Engine.load(llama, PAIR)
+        fixed_engine(llama, PAIR)
     with pytest.raises(UserError, match="not a DSpark, DFlash or EAGLE-3 drafter"):
-        Engine.load(llama, llama)
+        fixed_engine(llama, llama)
     with pytest.raises(UserError, match="No drafter is known"):
-        Engine.load(llama)
-    Engine.load(
+        fixed_engine(llama)
+    fixed_engine(
         PAIR / "target", altered(PAIR, tmp_path / "drafter", tensors={"embed_tokens.weight": torch.randn(48, 32)})
     )
     assert "embedding is not this target's" in caplog.text
@@ -104,4 +104,4 @@ def test_pitfall_19_other_padding_is_refused_by_name(tmp_path):
     embedding = load_file(PAIR / "target" / "model.safetensors")["model.embed_tokens.weight"]
     padded = {name: torch.cat([embedding, embedding[:16]]) for name in ("model.embed_tokens.weight", "lm_head.weight")}
     with pytest.raises(UserError, match="its vocabulary is 48, and the target's is 64"):
-        Engine.load(altered(PAIR / "target", tmp_path / "target", {"vocab_size": 64}, padded), PAIR)
+        fixed_engine(altered(PAIR / "target", tmp_path / "target", {"vocab_size": 64}, padded), PAIR)

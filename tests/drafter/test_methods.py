@@ -16,7 +16,7 @@ from spec.engine.pages import pages_for
 from target.batch import Chunk
 from target.kernels.select import select_kernels
 from tests.files import as_eagle3
-from tests.support import GOLDEN, TUNED, altered, methods
+from tests.support import GOLDEN, TUNED, altered, fixed_engine, methods
 
 pytestmark = pytest.mark.upstream
 
@@ -110,7 +110,7 @@ def test_drafts(case, folder, kernels):
 
 @pytest.mark.parametrize("case, folder", having("features"))
 def test_taps(case, folder):
-    data, engine = CASES[case], Engine.load(case / "target", folder, dtype="float32")
+    data, engine = CASES[case], fixed_engine(case / "target", folder, dtype="float32")
     close(engine.hidden_states(data["input_ids"][:-1].tolist(), engine.drafter.taps).flatten(1), data["features"])
 
 
@@ -231,12 +231,12 @@ def test_an_eagle3_of_another_width_than_its_target(llama, tmp_path):
     }
     tensors = {f"{name}.weight": torch.randn(sizes.vocab, 32) for name in ("embed_tokens", "lm_head")}
     tensors["fc.weight"] = torch.randn(32, 2 * sizes.hidden)
-    engine = Engine.load(llama, altered(case, tmp_path / "own", config, tensors))
+    engine = fixed_engine(llama, altered(case, tmp_path / "own", config, tensors))
     assert (
         engine.generate([1], max_new_tokens=9).tokens == Engine.load(llama, None).generate([1], max_new_tokens=9).tokens
     )
     with pytest.raises(UserError, match=r"missing: embed_tokens\.weight"):
-        Engine.load(llama, altered(case, tmp_path / "none", config, tensors | {"embed_tokens.weight": None}))
+        fixed_engine(llama, altered(case, tmp_path / "none", config, tensors | {"embed_tokens.weight": None}))
 
 
 @pytest.mark.parametrize(
@@ -260,7 +260,7 @@ def test_an_eagle3_of_another_width_than_its_target(llama, tmp_path):
 )
 def test_variants_are_refused_by_name(tmp_path, name, config, message):
     with pytest.raises(UserError, match=message):
-        Engine.load(OURS / name / "target", altered(OURS / name, tmp_path / "d", config))
+        fixed_engine(OURS / name / "target", altered(OURS / name, tmp_path / "d", config))
 
 
 def test_a_pickle_is_not_read_and_the_message_says_how_to_convert_it(tmp_path):
@@ -270,7 +270,7 @@ def test_a_pickle_is_not_read_and_the_message_says_how_to_convert_it(tmp_path):
         file.unlink()
     torch.save(load_file(case / "model.safetensors"), folder / "pytorch_model.bin")
     with pytest.raises(UserError, match="pickle") as error:
-        Engine.load(case / "target", folder)
+        fixed_engine(case / "target", folder)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         exec(str(error.value).partition('python -c "')[2].rstrip('"'), {})

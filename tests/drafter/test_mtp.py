@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from spec import Engine, Fixed, Run, Sampling, UserError
 from tests.files import tiny
-from tests.support import TUNED, altered, forward
+from tests.support import TUNED, altered, fixed_engine, forward
 
 PROMPT = random.Random(0).choices(range(300), k=45)  # past the top-k of 32
 
@@ -100,7 +100,7 @@ def plain_drafts(target, tokens, k, shared):
 @pytest.mark.parametrize("shared", [True, False])
 def test_every_round_past_the_top_k_equals_a_plain_reference(tmp_path, shared):
     folder = altered(tiny(), tmp_path / "model", {"index_share_for_mtp_iteration": shared})
-    engine = Engine.load(folder, "mtp", dtype="float32", prefill_chunk=7)
+    engine = fixed_engine(folder, "mtp", dtype="float32", prefill_chunk=7)
     logits, request, length = recorded(engine), engine.generate(PROMPT, max_new_tokens=8, ignore_eos=True), 46
     for round, ours in zip(request.rounds, logits, strict=True):
         torch.testing.assert_close(
@@ -116,24 +116,24 @@ def drafts(request):
 def test_the_text_is_the_baselines_and_drafts_ignore_neighbours():
     """At this temperature the shared noise gets drafts accepted, even from random weights."""
     path, sampling = tiny("glm-tiny-q2k.gguf"), Sampling(max_new_tokens=40, temperature=12, seed=1, ignore_eos=True)
-    engine, prompts = Engine.load(path, "mtp", prefill_chunk=11), [PROMPT, PROMPT[:5], [7]]
+    engine, prompts = fixed_engine(path, "mtp", prefill_chunk=11), [PROMPT, PROMPT[:5], [7]]
     together = [engine.add(prompt, sampling) for prompt in prompts]
     while engine.step():
         pass
     assert {round.accepted for request in together for round in request.rounds} == {0, 1, 2, 3}
     for prompt, request in zip(prompts, together, strict=True):
         assert request.tokens == Engine.load(path, None).generate(prompt, **vars(sampling)).tokens
-        alone = Engine.load(path, "mtp").generate(prompt, **vars(sampling))
+        alone = fixed_engine(path, "mtp").generate(prompt, **vars(sampling))
         assert drafts(alone) == drafts(request)
         # A draft depends on the committed text alone, not on how rounds happened to cut it.
         cut = len(prompt) + sum(round.length for round in request.rounds[:5])
-        resumed = Engine.load(path, "mtp").generate(request.tokens[:cut], **vars(sampling))
+        resumed = fixed_engine(path, "mtp").generate(request.tokens[:cut], **vars(sampling))
         assert drafts(resumed)[0] == drafts(request)[5]
     assert engine.generate(PROMPT, max_new_tokens=9, temperature=1, rule="ratio").finish_reason
 
 
 def test_a_page_is_shared_only_if_the_token_after_it_is_too():
-    warm, cold = (Engine.load(tiny(), "mtp", share_prefixes=share) for share in (True, False))
+    warm, cold = (fixed_engine(tiny(), "mtp", share_prefixes=share) for share in (True, False))
     warm.generate(PROMPT, max_new_tokens=2)
     logits = [recorded(engine) for engine in (warm, cold)]
     for prompt, shared in (([*PROMPT[:32], 1, 2], 16), ([*PROMPT[:33], 2], 32), (PROMPT[:32], 16)):
@@ -147,7 +147,7 @@ def test_what_cannot_work_is_named(cli, glm, tmp_path):
     assert "confidence head" in cli("task=plan", f"target.path={tiny()}", "drafter=mtp", "policy=threshold")
     assert "Drop drafter.path" in cli(f"target.path={tiny()}", "drafter=mtp", f"drafter.path={glm}")
     with pytest.raises(UserError, match=r"missing: model\.layers\.4\.hnorm"):
-        Engine.load(altered(tiny(), tmp_path / "model", tensors={"model.layers.4.hnorm.weight": None}), "mtp")
+        fixed_engine(altered(tiny(), tmp_path / "model", tensors={"model.layers.4.hnorm.weight": None}), "mtp")
 
 
 def test_the_main_job_draws_mtp_beside_dspark(cli, tmp_path, capsys):

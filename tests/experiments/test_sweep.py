@@ -9,7 +9,7 @@ from spec import Engine, Fixed, Run, Sampling
 from spec.prompts.records import Job
 from target.capture import captured
 from target.progress import progress
-from tests.support import PAIR, Scripted
+from tests.support import PAIR, Scripted, fixed_engine
 
 
 def test_break_even_is_where_the_speedup_is_one():
@@ -48,7 +48,7 @@ def test_a_sweep_recovers_known_costs(llama, tick, speeds, draft):
     drafter = Scripted(Engine.load(llama, None).generate([1], max_new_tokens=200, ignore_eos=True).tokens, 3, right=2)
     propose = drafter.propose
     drafter.propose = lambda *arguments: tick(draft) and propose(*arguments)
-    curve = sweep_curve(Engine.load(llama, drafter), [Job([1], sampling, "all")], speeds, repeats=1)
+    curve = sweep_curve(fixed_engine(llama, drafter), [Job([1], sampling, "all")], speeds, repeats=1)
 
     assert curve.figures["speedup"] == pytest.approx(3 * 0.010 / (0.016 + draft), rel=0.01)
     assert curve.figures["break_even_tps"] == pytest.approx((3 - 1.6) / draft, rel=0.05)
@@ -67,7 +67,7 @@ def test_a_sweep_finds_the_k_that_measures_best(llama, tick, draft, most_k, best
     drafter = Scripted([token ^ (n % 6 == 1) for n, token in enumerate(tokens)], 8)
     propose = drafter.propose
     drafter.propose = lambda texts, k: tick(draft * k) and propose(texts, k)
-    engine, sampling = Engine.load(llama, drafter), {"max_new_tokens": 61, "ignore_eos": True}
+    engine, sampling = fixed_engine(llama, drafter), {"max_new_tokens": 61, "ignore_eos": True}
     jobs = [Job([1], Sampling(**sampling), "all")]
     curve = sweep_curve(engine, jobs, [50], repeats=1, search=Search(most_k, jobs))
     assert engine.policy == Fixed(best) and curve.figures["k"] == best

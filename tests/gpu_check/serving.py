@@ -60,7 +60,9 @@ class Scripted(Drafter):
 def scripted(setup):
     texts = json.loads(setup.packed("trace.json").read_text())["texts"][: setup.sized(None, 1)]
     options, tokens = dict(context=1024, batch_size=1), setup.sized(48, 8)
-    real = Engine.load(random_smollm2(setup), quant="q8_0", drafter_quant="q8_0", device=setup.device, **options)
+    real = Engine.load(
+        random_smollm2(setup), quant="q8_0", drafter_quant="q8_0", device=setup.device, policy=Fixed(), **options
+    )
     prompts = [text["prompt_ids"] for text in texts]
     answers = [
         real.generate(ids, max_new_tokens=tokens + real.drafter.block, ignore_eos=True).token_ids for ids in prompts

@@ -53,7 +53,9 @@ def seeded_rounds():
     }
     found = {}
     for name, (drafter, options) in setups.items():
-        engine = Engine.load(PAIR / "target", drafter, dtype="float32", batch_size=3, prefill_chunk=4, **options)
+        engine = Engine.load(
+            PAIR / "target", drafter, dtype="float32", batch_size=3, prefill_chunk=4, **{"policy": Fixed()} | options
+        )
         samplings = [Sampling(max_new_tokens=24, seed=n, **sampling) for n, sampling in enumerate(SAMPLINGS)]
         requests = [engine.add(PROMPTS[n % len(PROMPTS)], sampling) for n, sampling in enumerate(samplings)]
         while engine.step():

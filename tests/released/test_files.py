@@ -9,7 +9,7 @@ import torch
 from gguf import GGUFReader
 from safetensors.torch import load_file
 
-from spec import Engine, Run, Runs
+from spec import Engine, Fixed, Run, Runs
 from tests.released.cases import COMMON, CONVERT, PROMPTS, RUNS, STORED, TRAIN, seeded_rounds, undated
 
 EXPECTED = json.loads((STORED / "expected.json").read_text())
@@ -86,7 +86,7 @@ def test_a_cost_profile_is_read(cli, stored, monkeypatch, caplog):
 
 @pytest.mark.parametrize("name", ["drafter", "drafter.gguf"])
 def test_a_trained_drafter_drafts_as_it_did(stored, name):
-    request = Engine.load("pair/target", name, dtype="float32").generate(PROMPTS[0], max_new_tokens=24)
+    request = Engine.load("pair/target", name, policy=Fixed(), dtype="float32").generate(PROMPTS[0], max_new_tokens=24)
     assert [round.draft for round in request.rounds] == EXPECTED["trained_drafts"]
 
 

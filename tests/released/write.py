@@ -19,7 +19,7 @@ from unittest.mock import patch
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from spec import Engine, run
+from spec import Engine, Fixed, run
 from target import standin
 from target.checkpoint.hf import Checkpoint
 from tests.released.cases import COMMON, CONVERT, PROMPTS, RUNS, STORED, TRAIN, prepare, seeded_rounds, undated
@@ -68,7 +68,9 @@ def write_training():
     interrupted((*TRAIN, "out=training"), "drafter.dspark.trainer.Trainer.step", lambda trainer: trainer.done == 2)
     add_tokenizer(shutil.copytree("pair/target", "worded"))
     cli("task=convert", "target.path=worded", "drafter.path=drafter", "convert.drafter=f32", "out=drafter.gguf")
-    request = Engine.load("pair/target", "drafter", dtype="float32").generate(PROMPTS[0], max_new_tokens=24)
+    request = Engine.load("pair/target", "drafter", policy=Fixed(), dtype="float32").generate(
+        PROMPTS[0], max_new_tokens=24
+    )
     return [round.draft for round in request.rounds]
 
 

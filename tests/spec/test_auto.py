@@ -7,7 +7,7 @@ from statistics import fmean
 
 import pytest
 
-from spec import Auto, Drafter, Engine, Fixed, Proposal, Sampling, Threshold
+from spec import Auto, Drafter, Engine, Fixed, Proposal, Run, Sampling, Threshold
 from spec.policy.auto import CLOSE_REMEASURE, schedule
 from spec.policy.calibration import Calibration
 from spec.policy.costs import Curve, Profile, identity_of
@@ -310,3 +310,22 @@ def test_auto_is_the_default_outside_sweeps(cli, tmp_path):
         summary = json.loads((tmp_path / str(number) / "summary.json").read_text())
         assert (summary["policy"], summary["k"]) == expected
     assert summary["break_even_tps"] is None and "modelled" not in (tmp_path / "4" / "sweep.csv").read_text()
+
+
+@pytest.mark.parametrize("rule", ["match", "ratio"])
+def test_python_has_the_command_lines_defaults(cli, rule):
+    line = f"target.path={PAIR / 'target'}", f"drafter.path={PAIR}", "prompt_ids=[1,2]", "temperature=1", "seed=3"
+    assert cli(*line, f"verify.rule={rule}", "max_new_tokens=40", "out=o") is None
+    engine, run = Engine.load(PAIR / "target", PAIR), Run("o")
+    sampling = {"temperature": 1, "seed": run.generations["seed"][0], "rule": rule, "max_new_tokens": 40}
+    assert engine.generate([1, 2], **sampling).token_ids == run.generations["token_ids"][0]
+    policy = engine.bench([[1, 2]], repeats=1, **sampling)["policy"]
+    assert policy == run.summary["policy"] == {"match": "auto", "ratio": "fixed"}[rule]
+
+
+def test_a_threshold_has_one_default(cli):
+    assert (
+        cli(f"target.path={PAIR / 'target'}", f"drafter.path={PAIR}", "prompt_ids=[1]", "policy=threshold", "out=o")
+        is None
+    )
+    assert Run("o").summary["settings"]["policy"]["threshold"] == Threshold().threshold

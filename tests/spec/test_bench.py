@@ -5,12 +5,12 @@ from spec.bench.paired import bench
 from spec.bench.verdict import acceptance_sentence, caveats
 from spec.prompts.records import Job
 from target.kernels.cpu.build import BuildError
-from tests.support import PAIR, Scripted, forward
+from tests.support import PAIR, Scripted, fixed_engine, forward
 
 
 def test_a_changed_text_is_reported_with_its_place(llama, monkeypatch):
     text = Engine.load(llama, None).generate([1, 2], max_new_tokens=20, ignore_eos=True)
-    engine = Engine.load(llama, Scripted(text.tokens, 3, right=2))
+    engine = fixed_engine(llama, Scripted(text.tokens, 3, right=2))
     monkeypatch.setattr("spec.engine.logits.kept_tokens", lambda entry, samples, *_: [*entry.draft, samples[-1]])
     figures = engine.bench([[1, 2]], max_new_tokens=20, ignore_eos=True)
     logits = forward(engine.target, text.tokens[:5])[0][-1]
@@ -23,14 +23,14 @@ def test_pitfall_27_an_easy_domain_cannot_hide_a_hard_one(llama):
     """Each has its own figures and interval, from paired repeats on the target's own text."""
     text, sampling = Engine.load(llama, None).generate([1], max_new_tokens=99, ignore_eos=True), {"ignore_eos": True}
     jobs = [Job([n], Sampling(max_new_tokens=17, **sampling), name) for n, name in ((1, "easy"), (2, "hard"))]
-    figures = bench(Engine.load(llama, Scripted(text.tokens, 3)), jobs, repeats=5).figures
+    figures = bench(fixed_engine(llama, Scripted(text.tokens, 3)), jobs, repeats=5).figures
     easy, hard = figures["domains"].values()
     assert easy["accepted_length"] == 4 > figures["accepted_length"] > hard["accepted_length"]
     assert all(row["speedup_low"] <= row["speedup"] <= row["speedup_high"] for row in (easy, hard, figures))
 
 
 def test_bench_measures_every_width():
-    figures = Engine.load(PAIR / "target", PAIR).bench([[1, 2, 3], [4]], max_new_tokens=20)
+    figures = fixed_engine(PAIR / "target", PAIR).bench([[1, 2, 3], [4]], max_new_tokens=20)
     assert [cost["width"] for cost in figures["verify_costs"]] == list(range(1, 9))
     assert figures["identical"] and (figures["prompts"], figures["trials"]) == (2, 6)
 
@@ -55,16 +55,16 @@ def no_compiler(monkeypatch):
 
 
 def test_the_reference_kernels_generate_unasked_and_are_timed_only_if_asked(no_compiler):
-    engine = Engine.load(PAIR / "target", PAIR)
+    engine = fixed_engine(PAIR / "target", PAIR)
     assert len(engine.generate([1], max_new_tokens=4).token_ids) == 4
     with pytest.raises(UserError, match="kernels=torch"):
         engine.bench([[1]], max_new_tokens=4)
-    assert Engine.load(PAIR / "target", PAIR, kernels="torch").bench([[1]], repeats=1, max_new_tokens=4)["identical"]
+    assert fixed_engine(PAIR / "target", PAIR, kernels="torch").bench([[1]], repeats=1, max_new_tokens=4)["identical"]
 
 
 @pytest.mark.parametrize("fault", ["varying", "gave way"])
 def test_a_kernel_that_fails_its_check_midway_ends_the_timing(monkeypatch, fault):
-    engine = Engine.load(PAIR / "target", PAIR)
+    engine = fixed_engine(PAIR / "target", PAIR)
     spoilt = (
         (engine.target, "varying", "Rows differ.") if fault == "varying" else (engine.target.kernels, "tuned", False)
     )

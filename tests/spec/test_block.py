@@ -13,7 +13,7 @@ from drafter.draws import noise_key
 from spec import Engine, Fixed, Proposal, Sampling
 from spec.verify import Block, thresholds
 from target.kernels.select import select_kernels
-from tests.support import PAIR, forward
+from tests.support import PAIR, fixed_engine, forward
 
 OPS = select_kernels()
 
@@ -93,7 +93,7 @@ def test_the_command_line(cli):
 
 def test_a_position_that_is_drafted_again_gets_fresh_noise():
     """The rule has looked at the drafts that it refused, so their noise is no longer independent of the text."""
-    engine = Engine.load(PAIR / "target", PAIR)
+    engine = fixed_engine(PAIR / "target", PAIR)
     for rule, fresh in (("block", True), ("ratio", False)):
         early, late = (engine.add(ids, Sampling(temperature=1, seed=0, rule=rule)) for ids in ([1], [1, 2]))
         assert (noise_key(early, 2) != noise_key(late, 1)) == fresh

@@ -17,7 +17,7 @@ from tests.deepseek import copy_of, golden, tiny_v4
 from tests.files import altered_gguf, read_gguf, write_gguf
 from tests.serving import in_process
 from tests.spec.server.test_chat import Puppet, both_ways
-from tests.support import shared, slow
+from tests.support import fixed_engine, shared, slow
 
 EOS, DSML = "<\uff5cend\u2581of\u2581sentence\uff5c>", "\uff5cDSML\uff5c"
 SCHEMA = {
@@ -236,6 +236,8 @@ def test_a_forecast_finds_the_drafter_in_any_of_its_files(cli):
     for n, line in enumerate(lines):
         assert cli("task=predict", "hardware=h200", *line, f"out={n}") is None
         assert Run(str(n)).summary["k"] == 5 and "own DSpark, 3 layers" in Run(str(n)).summary["assumptions"][2]
+    assert cli("task=predict", "hardware=h200", file, f"drafter.path={tiny_v4('v4-tiny-mtp.gguf')}", "out=mtp") is None
+    assert "MTP: one layer" in Run("mtp").summary["assumptions"][2]
 
 
 def test_a_damaged_config_runs_or_is_refused(tmp_path):
@@ -245,7 +247,7 @@ def test_a_damaged_config_runs_or_is_refused(tmp_path):
         value = rng.choice([None, 0, -1, 3, 10**12, 0.5, "x", [], [1], {}, True])
         (folder / "config.json").write_text(json.dumps(config | {key: value}))
         with contextlib.suppress(UserError):
-            assert Engine.load(folder, context=64, batch_size=1).generate([0, 35], max_new_tokens=2).token_ids
+            assert fixed_engine(folder, context=64, batch_size=1).generate([0, 35], max_new_tokens=2).token_ids
 
 
 def test_trees_are_refused_and_auto_uses_chains():
@@ -258,7 +260,7 @@ def test_trees_are_refused_and_auto_uses_chains():
 def test_a_drafter_of_another_release_or_kind(tmp_path, preview):
     def refusal(target, kind, path=None):
         with pytest.raises(UserError) as raised:
-            Engine.load(target, kind, drafter_path=path)
+            fixed_engine(target, kind, drafter_path=path)
         return str(raised.value)
 
     file, dspark, mtp = (tiny_v4(f"v4-tiny{part}.gguf") for part in ("", "-dspark", "-mtp"))
@@ -273,7 +275,7 @@ def test_a_drafter_of_another_release_or_kind(tmp_path, preview):
     assert "taps" in refusal(
         file, "dspark", altered_gguf(dspark, tmp_path / "deep.gguf", {".target_layers": [41, 42, 43]})
     )
-    assert Engine.load(file, "dspark", drafter_path=tiny_v4()).generate([0, 35], max_new_tokens=3).rounds
+    assert fixed_engine(file, "dspark", drafter_path=tiny_v4()).generate([0, 35], max_new_tokens=3).rounds
 
 
 @pytest.mark.parametrize("name", ["hf", "v4-tiny.gguf", "preview"])

@@ -1,5 +1,6 @@
 """Choosing devices and placing layers on them, with GPUs that are only described."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -24,18 +25,18 @@ from target.models.target import Places, Target
 from target.placement import GIB
 from tests import rehearsal
 from tests.files import tiny
-from tests.support import PAIR
+from tests.support import PAIR, fixed_engine
 
 
 @pytest.fixture
 def gpus(monkeypatch):
-    def install(gib, *capabilities, shared=False):
+    def install(gib, *capabilities, shared=False, total=None):
         """`gib` is free on each, or a list of what is. One with None does not answer."""
 
         def free(device):
             if (size := gib[device.index] if isinstance(gib, list) else gib) is None:
                 raise RuntimeError("CUDA error: out of memory\nSearch for the cause.")
-            return size * GIB, 140 * GIB
+            return size * GIB, (total or size + 1) * GIB
 
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: len(capabilities))
@@ -119,6 +120,22 @@ def test_two_bit_glm_on_machines_of_many_sizes(gpus, monkeypatch, large, caplog)
         placed(96, 1)
 
 
+def test_free_memory_never_decides_what_the_cpu_computes(gpus, monkeypatch, large):
+    monkeypatch.setattr("target.placement.host_memory", lambda: 256 * GIB)
+
+    def placed(free, **options):
+        gpus(free, (9, 0), (9, 0), total=96)
+        return map_devices(large, EngineOptions(batch_size=1), Machine(**options)).plan.offload
+
+    assert placed(95.7) == placed(95.1) != Offload(0, 0)
+    with pytest.raises(UserError, match="Other programs hold") as refusal:
+        placed(60)
+    experts, layers = map(int, re.search(r"experts=(\d+) offload.layers=(\d+)", str(refusal.value)).groups())
+    assert placed(60, offload_experts=experts, offload_layers=layers).experts == experts > placed(95.7).experts
+    with pytest.raises(UserError, match="device=cpu"):
+        placed(2)
+
+
 def test_each_gpu_is_judged_by_its_own_free_memory(gpus, monkeypatch, large, caplog):
     def placed(needs, gib, device="auto", **options):
         gpus(gib, *[(9, 0)] * len(gib), **options)
@@ -158,7 +175,7 @@ def test_on_a_gpu_a_benchmarks_context_follows_its_prompts(monkeypatch):
 
 def test_a_step_that_crosses_back_ends_gives_the_same_rounds():
     """Layer 3 shares layer 2's indexer, so the selection crosses too."""
-    whole = Engine.load(tiny("glm-tiny-q2k.gguf"), "mtp")
+    whole = fixed_engine(tiny("glm-tiny-q2k.gguf"), "mtp")
     first, second, host = (select_kernels(cache="f16") for _ in range(3))
     source, places = whole.target, Places({0: host, 1: first, 2: first, 3: second}, {2: host, 3: host})
     target = Target(source.architecture, source.checkpoint, Loader(source.checkpoint.weights, second), places=places)
@@ -172,7 +189,7 @@ def test_a_step_that_crosses_back_ends_gives_the_same_rounds():
 
 def test_the_reference_kernels_make_every_tensor_on_their_own_device():
     """As they must on Apple's GPU. Here a tensor made on the default device would be a hollow one."""
-    engine = Engine.load(tiny(), "mtp", kernels="torch")
+    engine = fixed_engine(tiny(), "mtp", kernels="torch")
     expected = engine.generate(range(40), max_new_tokens=3, temperature=1, seed=1).tokens
     for captured in (engine.forward, engine.drafter.draft, engine.drafter.append):
 

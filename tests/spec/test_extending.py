@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from spec import Engine, Fixed, Run, Runs, UserError
-from tests.support import PAIR, ROOT, altered, command, forward, save_model
+from tests.support import PAIR, ROOT, altered, command, fixed_engine, forward, save_model
 
 TINY = f"target.path={PAIR / 'target'}", "prompt_ids=[1,2,1]", "max_new_tokens=20"
 
@@ -51,7 +51,7 @@ def test_a_small_model_drafts_its_own_greedy_text(llama, tmp_path):
     tokenizer["model"]["vocab"] |= {"a": tokenizer["model"]["vocab"]["b"], "b": tokenizer["model"]["vocab"]["a"]}
     (small / "tokenizer.json").write_text(json.dumps(tokenizer))
     with pytest.raises(UserError, match="another vocabulary: its token"):
-        Engine.load(llama, "model", drafter_path=small)
+        fixed_engine(llama, "model", drafter_path=small)
 
 
 @pytest.mark.hub
@@ -86,12 +86,12 @@ def test_a_cache_that_cannot_rewind_is_refused(llama, tmp_path):
     config = transformers.MambaConfig(vocab_size=32, hidden_size=16, num_hidden_layers=2)
     transformers.MambaForCausalLM(config).save_pretrained(tmp_path / "mamba")
     with pytest.raises(UserError, match="'mamba' model cannot rewind"):
-        Engine.load(tmp_path / "mamba", "ngram")
+        fixed_engine(tmp_path / "mamba", "ngram")
     own_code = {"model_type": "mine", "auto_map": {"AutoConfig": "x.C", "AutoModelForCausalLM": "x.M"}}
     folder = altered(llama, tmp_path / "code", own_code)
     (folder / "x.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     with pytest.raises(UserError, match="cannot load this 'mine'"):
-        Engine.load(folder, "ngram")
+        fixed_engine(folder, "ngram")
     assert not (tmp_path / "ran").exists()
 
 

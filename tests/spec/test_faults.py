@@ -12,7 +12,7 @@ from spec import Auto, Drafter, Engine, Fixed, Proposal, Sampling, UserError
 from target.kernels.piecewise import PiecewiseCapture
 from target.kernels.select import select_kernels
 from tests.serving import COMPLETIONS, in_process
-from tests.support import PAIR, ROOT, Scripted, altered, slow
+from tests.support import PAIR, ROOT, Scripted, altered, fixed_engine, slow
 
 OURS = tuple(str(ROOT / package) for package in ("spec", "drafter", "target"))
 
@@ -98,7 +98,7 @@ def poisoned(llama, folder, name, place, value):
 @pytest.mark.parametrize("value", [torch.nan, 1e30])
 def test_a_damaged_weight_is_an_error(llama, tmp_path, value, quant):
     folder = poisoned(llama, tmp_path / "model", "model.layers.1.mlp.down_proj.weight", (3, 5), value)
-    engine = Engine.load(folder, "ngram", quant=quant)
+    engine = fixed_engine(folder, "ngram", quant=quant)
     for call in (lambda: engine.generate("Hi", temperature=1), lambda: engine.bench(["Hi"], max_new_tokens=4)):
         with pytest.raises(UserError, match="not finite"):
             call()
@@ -110,7 +110,7 @@ def test_only_the_request_that_reaches_a_nan_fails(llama, tmp_path):
     bad = next(token for token in range(3, 256) if token not in expected.tokens)
     folder = poisoned(llama, tmp_path / "model", "model.embed_tokens.weight", bad, torch.nan)
     drafts = [bad if at % 3 == 0 else token for at, token in enumerate(expected.tokens)]
-    engine = Engine.load(folder, Scripted(drafts, 4))
+    engine = fixed_engine(folder, Scripted(drafts, 4))
     sound, failing = (engine.add(ids, Sampling(**options)) for ids in ([1, 2], [1, bad]))
     with pytest.raises(UserError, match="not finite"):
         engine.step()
@@ -138,7 +138,7 @@ def test_a_drafter_that_computes_nan_is_named_once_and_changes_no_text(llama, ca
 
 @pytest.fixture(scope="module")
 def engine(llama):
-    return Engine.load(llama, "ngram")
+    return fixed_engine(llama, "ngram")
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from spec.bench.learning import crosses_salts
 from spec.bench.timing import Arm, time_jobs
 from spec.prompts.records import Job
 from target.sampling import Sampling
-from tests.support import PAIR, ROOT, Scripted, forward
+from tests.support import PAIR, ROOT, Scripted, fixed_engine, forward
 
 PROMPTS = [[5, 6, 7], [9, 3], [20, 21, 22, 23]]
 LENGTH = {"max_new_tokens": 24, "ignore_eos": True}
@@ -162,13 +162,13 @@ def test_going_back_before_an_answer_keeps_the_users_later_settings(llama):
 
 def test_memory_that_cannot_be_set_aside_is_refused(llama):
     with pytest.raises(UserError, match=r"InDatabase.*remembers its answers.*`learnt` and `forget`"):
-        Engine.load(llama, InDatabase()).bench(PROMPTS, **LENGTH)
+        fixed_engine(llama, InDatabase()).bench(PROMPTS, **LENGTH)
     (large := Remembering()).padding = [0] * 100_000
-    (engine := Engine.load(llama, large)).generate(PROMPTS[0], **LENGTH)
+    (engine := fixed_engine(llama, large)).generate(PROMPTS[0], **LENGTH)
     with pytest.raises(UserError, match="has answered one of these prompts"):
         engine.bench(PROMPTS, **LENGTH)
     with pytest.raises(UserError, match="only one of"):
-        Engine.load(llama, type("Half", (Remembering,), {"forget": lambda *_: None})())
+        fixed_engine(llama, type("Half", (Remembering,), {"forget": lambda *_: None})())
 
 
 def test_earlier_turns_are_answered_unseen(llama):
@@ -299,7 +299,7 @@ def test_the_example_learns_and_keeps_salts_apart(llama, monkeypatch):
     engine = Engine.load(PAIR / "target", Recycling(), policy=Fixed())
     figures = engine.bench(PROMPTS, repeats=2, **LENGTH)
     assert figures["accepted_length"] == length_of([engine.generate(prompt, **LENGTH) for prompt in PROMPTS]) > 1.1
-    assert not crosses_salts(Engine.load(llama, Recycling())) and crosses_salts(Engine.load(llama, Remembering()))
+    assert not crosses_salts(fixed_engine(llama, Recycling())) and crosses_salts(fixed_engine(llama, Remembering()))
 
 
 def test_a_snapshot_undoes_random_changes():

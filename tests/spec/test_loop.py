@@ -7,7 +7,7 @@ from spec import Engine, Fixed, Sampling, UserError
 from spec.bench import metrics
 from target.kernels.reference import slots_of
 from tests.files import tiny
-from tests.support import PAIR, Scripted, altered
+from tests.support import PAIR, Scripted, altered, fixed_engine
 
 PROMPT = [5, 9, 200, 31, 7]
 
@@ -25,7 +25,7 @@ def test_pitfall_1_an_end_token_inside_an_accepted_block(llama, tmp_path, file, 
     folder = altered(llama, tmp_path / "model", {"eos_token_id": ends} if file == "config.json" else {})
     if file != "config.json":
         (folder / file).write_text(f'{{"eos_token_id": {ends}}}')
-    engine = Engine.load(folder, Scripted(text.tokens, 4))
+    engine = fixed_engine(folder, Scripted(text.tokens, 4))
     request = engine.generate(PROMPT)
     assert (request.token_ids, request.finish_reason) == (text.token_ids[:3], "stop")
     assert request.text == engine.tokenizer.decode(text.token_ids[:2])
@@ -40,7 +40,7 @@ def test_pitfall_2_a_stop_string_inside_a_block(llama, tmp_path):
     tokenizer = Tokenizer(models.WordLevel({piece: token for token, piece in pieces.items()}, "<0>"))
     tokenizer.decoder = decoders.Fuse()
     tokenizer.save(str(folder / "tokenizer.json"))
-    engine = Engine.load(folder, Scripted(text.tokens, 8))
+    engine = fixed_engine(folder, Scripted(text.tokens, 8))
     request = engine.generate(PROMPT, stop="END")
     assert (request.token_ids, request.finish_reason) == (text.token_ids[:4], "stop")
     assert request.text == "<{}><{}>a ".format(*text.token_ids)
@@ -80,7 +80,7 @@ def committed_rows(cache, request):
 
 def test_pitfall_5_rejected_tokens_leave_no_trace(glm):
     """GLM has a second cache, of indexer keys."""
-    engines = Engine.load(glm, None), Engine.load(glm, Scripted(plain(glm).tokens, 5, right=0))
+    engines = Engine.load(glm, None), fixed_engine(glm, Scripted(plain(glm).tokens, 5, right=0))
     requests = [engine.add(PROMPT, Sampling(max_new_tokens=40, ignore_eos=True)) for engine in engines]
     while not requests[0].finish_reason:
         for engine in engines:
@@ -100,21 +100,21 @@ def test_pitfall_5_in_the_drafters_cache():
 def test_pitfall_7_blocks_across_the_indexers_top_k(glm):
     text = plain(glm, tokens=35)
     assert (
-        Engine.load(glm, Scripted(text.tokens, 6, 4)).generate(PROMPT, max_new_tokens=35, ignore_eos=True).tokens
+        fixed_engine(glm, Scripted(text.tokens, 6, 4)).generate(PROMPT, max_new_tokens=35, ignore_eos=True).tokens
         == text.tokens
     )
 
 
 @pytest.mark.parametrize("rule", ["match", "ratio"])
 def test_pitfall_13_a_seed_repeats(rule):
-    first, second = (Engine.load(PAIR / "target", PAIR) for _ in range(2))
+    first, second = (fixed_engine(PAIR / "target", PAIR) for _ in range(2))
     runs = ((first, 42), (first, 42), (second, 42), (first, 43))
     texts = [engine.generate([1, 2], temperature=2, seed=seed, rule=rule).tokens for engine, seed in runs]
     assert texts[0] == texts[1] == texts[2] != texts[3]
 
 
 def test_pitfall_28_metrics_count_tokens(llama):
-    engine = Engine.load(llama, Scripted(plain(llama).tokens, 5, right=3))
+    engine = fixed_engine(llama, Scripted(plain(llama).tokens, 5, right=3))
     request = engine.add(PROMPT, Sampling(max_new_tokens=41, ignore_eos=True))
     assert "".join(engine.follow(request)) == request.text
     expected = {"rounds": 10, "accepted_length": 4, "acceptance_rate": 0.6, "accepted_by_position": [1, 1, 1, 0, 0]}
@@ -127,7 +127,7 @@ def test_pitfall_28_metrics_count_tokens(llama):
 
 def test_a_failed_step_commits_nothing(llama):
     text = plain(llama)
-    engine = Engine.load(llama, drafter := Scripted(text.tokens, 4))
+    engine = fixed_engine(llama, drafter := Scripted(text.tokens, 4))
     request = engine.add(PROMPT, Sampling(max_new_tokens=60, ignore_eos=True))
     engine.step()
     drafter.observe = lambda *_: 1 / 0
@@ -142,7 +142,7 @@ def test_a_drafter_observes_each_row_once_with_its_next_token(llama):
     text, seen = plain(llama), []
     drafter = Scripted(text.tokens, 4, right=2)
     drafter.observe = lambda chunks, _, following: seen.extend(zip(chunks[0].tokens, following, strict=True))
-    Engine.load(llama, drafter, prefill_chunk=2).generate(PROMPT, max_new_tokens=31, ignore_eos=True)
+    fixed_engine(llama, drafter, prefill_chunk=2).generate(PROMPT, max_new_tokens=31, ignore_eos=True)
     assert seen == list(zip(text.tokens[:35], text.tokens[1:36], strict=True))
 
 
@@ -167,7 +167,7 @@ def test_pitfall_21_cold_chunked_and_cached_prompts_draft_alike(drafter):
         (PAIR / "target", PAIR) if drafter == "dspark" else (tiny("glm-tiny-q2k.gguf"), "mtp"),
         [*range(40)],
     )
-    cold, chunked = Engine.load(*models, share_prefixes=True), Engine.load(*models, prefill_chunk=4)
+    cold, chunked = fixed_engine(*models, share_prefixes=True), fixed_engine(*models, prefill_chunk=4)
     requests = [engine.generate(prompt, max_new_tokens=20, ignore_eos=True) for engine in (cold, chunked, cold)]
     drafts = [[round.draft for round in request.rounds] for request in requests]
     assert drafts[0] == drafts[1] == drafts[2] and all(drafts[0]) and [r.shared for r in requests] == [0, 0, 32]
@@ -176,7 +176,9 @@ def test_pitfall_21_cold_chunked_and_cached_prompts_draft_alike(drafter):
 @pytest.mark.parametrize("share", [False, True])
 @pytest.mark.parametrize("drafter", [None, PAIR])
 def test_requests_that_give_up_their_pages_lose_nothing(drafter, share):
-    tight = Engine.load(PAIR / "target", drafter, context=256, cache_tokens=300, share_prefixes=share, prefill_chunk=50)
+    tight = fixed_engine(
+        PAIR / "target", drafter, context=256, cache_tokens=300, share_prefixes=share, prefill_chunk=50
+    )
     sampling = dict(max_new_tokens=200, temperature=1, seed=1, frequency_penalty=0.1, logprobs=2)
     requests = [tight.add([n] * 10, Sampling(**sampling)) for n in range(4)]
     while tight.step():

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from drafter.registry import DrafterSettings
-from spec import Engine, Run, UserError
+from spec import Run, UserError
 from spec.engine.options import EngineOptions
 from spec.loading.memory import MemoryEstimate
 from spec.loading.options import TargetSettings
@@ -19,7 +19,7 @@ from target.kernels.matrix import Part
 from target.kernels.select import select_kernels
 from target.placement import GIB, Hardware, split
 from tests.files import as_fp8, tiny
-from tests.support import PAIR
+from tests.support import PAIR, fixed_engine
 
 NOT_WEIGHTS = "kernels piecewise stages link share checkpoint weights architecture glm config target".split()
 NOT_WEIGHTS += "cache pools newest append draft".split()
@@ -54,7 +54,7 @@ def test_the_plan_is_what_a_run_takes(tmp_path, name, quant):
     resolved = resolve(TargetSettings(path=str(path), quant=quant), drafter)
     options = {"context": 120, "batch_size": 2, "prefill_chunk": 48}
     (device,) = MemoryEstimate(resolved).plan(EngineOptions(**options), Hardware()).devices
-    engine = Engine.load(path, drafter.path or "mtp", quant=quant, drafter_quant=drafter.quant, **options)
+    engine = fixed_engine(path, drafter.path or "mtp", quant=quant, drafter_quant=drafter.quant, **options)
     engine.generate(list(range(48)), max_new_tokens=20, ignore_eos=True)
 
     seen = {}
@@ -107,13 +107,13 @@ def test_pitfall_26_a_shortfall_comes_before_loading(monkeypatch, caplog):
     monkeypatch.setattr(placement, "host_memory", lambda: GIB + GIB // 2)
     options = {"context": 1 << 20, "batch_size": 1}
     with pytest.raises(UserError, match=r"(?s)does not fit this machine.* GiB short.*context=(\d+)") as refusal:
-        Engine.load(tiny(), "mtp", **options)
+        fixed_engine(tiny(), "mtp", **options)
     fitting = int(str(refusal.value).partition("context=")[2].partition(";")[0].partition(".")[0])
-    assert Engine.load(tiny(), "mtp", context=fitting, batch_size=1) and "short" not in caplog.text
+    assert fixed_engine(tiny(), "mtp", context=fitting, batch_size=1) and "short" not in caplog.text
     with pytest.raises(UserError, match="short"):
-        Engine.load(tiny(), "mtp", context=fitting + 256, batch_size=1)
-    assert Engine.load(tiny(), "mtp", context=fitting, batch_size=2) and "If every request fills" in caplog.text
-    assert Engine.load(tiny(), "mtp", overcommit=True, **options).generate([1], max_new_tokens=2).finish_reason
+        fixed_engine(tiny(), "mtp", context=fitting + 256, batch_size=1)
+    assert fixed_engine(tiny(), "mtp", context=fitting, batch_size=2) and "If every request fills" in caplog.text
+    assert fixed_engine(tiny(), "mtp", overcommit=True, **options).generate([1], max_new_tokens=2).finish_reason
 
 
 def test_the_command_line(cli, tmp_path, capsys):

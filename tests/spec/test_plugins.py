@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from spec import Accepted, Drafter, Engine, Fixed, Planner, Policy, Proposal, Rule, Run, Runs, Sampling, UserError
 from tests.serving import CHAT, COMPLETIONS, in_process
-from tests.support import GRANITE, PAIR, ROOT, forward, methods, save_model
+from tests.support import GRANITE, PAIR, ROOT, fixed_engine, forward, methods, save_model
 
 TARGET, PROMPT = PAIR / "target", [1, 2, 1]
 LINE = f"target.path={TARGET}", f"drafter.path={PAIR}", "prompt_ids=[1,2,1]", "max_new_tokens=20", "repeats=1"
@@ -36,7 +36,7 @@ def test_hidden_states_are_upstreams_features():
 
 def test_hidden_states_take_any_prompt_and_leave_requests_alone(tmp_path):
     model = save_model(tmp_path, "Qwen3")
-    engine = Engine.load(tmp_path, "ngram", dtype="float32", context=32)
+    engine = fixed_engine(tmp_path, "ngram", dtype="float32", context=32)
     request = engine.add([1, 2], Sampling(max_new_tokens=9))
     engine.step()
     states = engine.hidden_states("Hi", np.array([2, 0, 2]))
@@ -72,7 +72,7 @@ class Bound(Drafter):
 def test_a_drafter_binds_to_the_targets_own_parts(tmp_path, family, sizes):
     """Granite scales its embedding and logits, and Mistral runs in transformers."""
     model, tokens = save_model(tmp_path, family, **sizes), [5, 6, 7]
-    engine = Engine.load(tmp_path, Bound(), dtype="float32")
+    engine = fixed_engine(tmp_path, Bound(), dtype="float32")
     target, (first, last) = engine.drafter.target, engine.hidden_states(tokens, [0, 3]).unbind(1)
     assert (target.hidden, target.depth, target.vocab) == engine.sizes == (64, 3, 264)
     torch.testing.assert_close(target.embedding([tokens])[0], first)
@@ -82,7 +82,7 @@ def test_a_drafter_binds_to_the_targets_own_parts(tmp_path, family, sizes):
     weight, x = torch.randn(5, 32, requires_grad=True), torch.randn(32, 2, 3).double().permute(2, 1, 0)
     torch.testing.assert_close(target.linear(weight)(x), x.float() @ weight.T, atol=1e-4, rtol=0)
     assert torch.equal(target.linear(weight, "q8_0")(x), target.linear(weight)(x))
-    rounding = Engine.load(TARGET, Bound()).drafter.target
+    rounding = fixed_engine(TARGET, Bound()).drafter.target
     for quant, most in (("q8_0", 0.3), ("q4_0", 3)):
         assert most / 300 < (rounding.linear(weight, quant)(x) - target.linear(weight)(x)).abs().max() < most
     assert target.head(last[:0]).shape == (0, 264)
@@ -107,11 +107,11 @@ def test_a_drafter_is_counted_in_the_plan(cli):
     assert needs["drafter weights"] == 4 * (1010 + 40) + 8 + 100
     assert needs["drafter cache"] == 3 * 32 * 16 * 9
     with pytest.raises(UserError, match="does not fit"):
-        Engine.load(TARGET, Heavy(1 << 40))
+        fixed_engine(TARGET, Heavy(1 << 40))
 
 
 def test_a_lossy_rule_keeps_what_it_says_and_is_measured(plain):
-    engine = Engine.load(TARGET, PAIR, dtype="float32")
+    engine = fixed_engine(TARGET, PAIR, dtype="float32")
     assert engine.generate(PROMPT, max_new_tokens=20, rule=TopK(1)).token_ids == plain.token_ids
     request = engine.generate(PROMPT, max_new_tokens=20, rule=TopK(4), logprobs=0)
     logits = [forward(engine.target, text.tokens[:-1])[0][2:] for text in (plain, request)]
@@ -159,7 +159,7 @@ def test_options_of_a_rule_can_be_swept_and_must_not_change_on_resuming(cli, tmp
 
 
 def test_a_server_labels_lossy_replies(llama):
-    with in_process(Engine.load(llama, "ngram"), sampling=Sampling(rule=TopK(9))) as client:
+    with in_process(fixed_engine(llama, "ngram"), sampling=Sampling(rule=TopK(9))) as client:
         body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 5}
         replies = [client(CHAT, body)[1], *client(COMPLETIONS, {"prompt": "Hi", "stream": True})[1]]
     assert all((reply["rule"], reply["lossy"]) == ("topk", True) for reply in replies)
@@ -176,7 +176,7 @@ class Exact(Rule):
 
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_a_rule_that_keeps_the_text_is_not_lossy(temperature):
-    figures = Engine.load(TARGET, PAIR).bench([PROMPT], repeats=1, temperature=temperature, rule=Exact())
+    figures = fixed_engine(TARGET, PAIR).bench([PROMPT], repeats=1, temperature=temperature, rule=Exact())
     assert figures["identical"] and not figures["lossy"] and "departure" not in figures
 
 

@@ -17,6 +17,7 @@ from spec import Engine, Run, UserError
 from spec.prompts.files import read_prompts
 from spec.prompts.messages import prepare_messages
 from tests.damage import mutated, scrambled
+from tests.support import fixed_engine
 
 RECORDS = [
     {"category": " Math", "turns": ["Zoë, 1+1?\u2028", "And then?"]},
@@ -377,7 +378,7 @@ def test_rows_past_the_context_are_skipped_and_counted(cli, llama, tmp_path, mon
 
 
 def test_python_skips_and_counts_them_too(llama):
-    figures = Engine.load(llama, "ngram", context=32).bench(["a", "b" * 40], max_new_tokens=4, repeats=1)
+    figures = fixed_engine(llama, "ngram", context=32).bench(["a", "b" * 40], max_new_tokens=4, repeats=1)
     assert figures["skipped_prompts"] == 1
 
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from spec import Engine, UserError
+from spec import UserError
 from spec.loading.options import presets
 from spec.loading.recognition import match_of
 from target.checkpoint.config import Config
-from tests.support import altered, shared
+from tests.support import altered, fixed_engine, shared
 
 
 def config_of(name, **changes):
@@ -45,4 +45,4 @@ def test_another_model_of_the_same_shape_is_not(preset, changes, name, differenc
 def test_smollm2_keeps_its_drafter_and_its_base_model_does_not(smollm2, tmp_path):
     assert match_of(Config(json.loads((smollm2 / "config.json").read_text()), smollm2), "m").preset.drafter == "shipped"
     with pytest.raises(UserError, match=r"No drafter is known.*SmolLM2-135M's shape, but its 'eos_token_id' is 0"):
-        Engine.load(altered(smollm2, tmp_path / "base", {"eos_token_id": 0}))
+        fixed_engine(altered(smollm2, tmp_path / "base", {"eos_token_id": 0}))

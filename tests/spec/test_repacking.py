@@ -10,6 +10,7 @@ from spec.loading.options import TargetSettings
 from spec.loading.resolve import resolve
 from target.placement import HOST_RESERVE, Hardware
 from tests.files import tiny
+from tests.support import fixed_engine
 
 MIXED = "glm-tiny-iq2mix-00001-of-00003.gguf"
 OPTIONS = {"context": 64, "batch_size": 1}
@@ -27,7 +28,7 @@ def mapped_kinds(engine):
 def test_what_does_not_fit_stays_mapped_and_is_named(monkeypatch, caplog):
     def load(room, **options):
         monkeypatch.setattr("target.placement.host_memory", lambda: room + HOST_RESERVE)
-        engine = Engine.load(tiny(MIXED), "mtp", **OPTIONS, **options)
+        engine = fixed_engine(tiny(MIXED), "mtp", **OPTIONS, **options)
         assert engine.bench([[1, 2, 3]], repeats=1, max_new_tokens=8, ignore_eos=True)["identical"]
         return mapped_kinds(engine)
 
@@ -53,8 +54,8 @@ def test_asking_for_it_binds(monkeypatch):
     size = needed(False) + HOST_RESERVE
     monkeypatch.setattr("target.placement.host_memory", lambda: size)
     with pytest.raises(UserError, match=r"(?s)does not fit.*target\.repack=false"):
-        Engine.load(tiny(MIXED), "mtp", repack=True, **OPTIONS)
-    assert not mapped_kinds(Engine.load(tiny(MIXED), "mtp", repack=True, overcommit=True, **OPTIONS))
+        fixed_engine(tiny(MIXED), "mtp", repack=True, **OPTIONS)
+    assert not mapped_kinds(fixed_engine(tiny(MIXED), "mtp", repack=True, overcommit=True, **OPTIONS))
 
 
 def test_it_can_be_turned_off(cli, caplog):

@@ -10,7 +10,7 @@ from drafter.lookup import Mix
 from spec import Auto, Engine, Fixed, Sampling, Threshold, UserError
 from target.kernels.select import select_kernels
 from tests.files import tiny
-from tests.support import PAIR, Scripted, forward, open_target
+from tests.support import PAIR, Scripted, fixed_engine, forward, open_target
 
 PROMPT = [5, 9, 20, 31, 7]
 
@@ -42,7 +42,7 @@ def test_nothing_but_the_request_decides_its_text(seed):
 
     def load(**options):
         if drafter == "mix":
-            options["drafter"] = Mix(Engine.load(target, PAIR, quant=quant).drafter)
+            options["drafter"] = Mix(fixed_engine(target, PAIR, quant=quant).drafter)
         return Engine.load(target, **{"drafter": drafter} | options, policy=policy, quant=quant, context=96)
 
     options = dict(batch_size=rng.randint(1, 4), prefill_chunk=rng.randint(1, 30), share_prefixes=rng.random() < 0.5)
@@ -120,7 +120,7 @@ def test_pitfall_12_each_row_is_penalised_for_the_drafts_before_it(llama, penalt
     expected = by_hand(plain.target, PROMPT, 30, **penalties)
     assert expected != by_hand(plain.target, PROMPT, 30)
     sampling = dict(max_new_tokens=30, ignore_eos=True, temperature=1, top_k=1, rule=rule, **penalties)
-    request = Engine.load(llama, Scripted(expected, 7)).generate(PROMPT, **sampling)
+    request = fixed_engine(llama, Scripted(expected, 7)).generate(PROMPT, **sampling)
     assert request.tokens == expected == plain.generate(PROMPT, **sampling).tokens
     assert request.rounds[0].accepted == 7
 
@@ -128,7 +128,7 @@ def test_pitfall_12_each_row_is_penalised_for_the_drafts_before_it(llama, penalt
 def test_pitfall_12_a_repeated_draft_is_cut(llama):
     settings = dict(max_new_tokens=12, ignore_eos=True, frequency_penalty=100)
     text = Engine.load(llama, None).generate(PROMPT, **settings).tokens
-    request = Engine.load(llama, Scripted(text[:7] + text[6:7] * 20, 4)).generate(PROMPT, **settings)
+    request = fixed_engine(llama, Scripted(text[:7] + text[6:7] * 20, 4)).generate(PROMPT, **settings)
     assert (request.tokens, request.rounds[0].draft, request.rounds[0].accepted) == (text, text[6:7] * 4, 1)
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from spec import Auto, Drafter, Engine, Fixed, Proposal, Run, Sampling, Tree, UserError
 from tests.files import tiny
-from tests.support import PAIR, slow
+from tests.support import PAIR, fixed_engine, slow
 
 
 class Bushy(Drafter):
@@ -97,7 +97,7 @@ def pairs(llama):
 @pytest.mark.parametrize("name", ["dspark", "mix", "mtp", "model", "ngram"])
 def test_each_drafters_trees(llama, name):
     target, drafter, path = pairs(llama)[name]
-    engine = Engine.load(target, drafter, drafter_path=path, batch_size=3, context=128, cache_tokens=256)
+    engine = fixed_engine(target, drafter, drafter_path=path, batch_size=3, context=128, cache_tokens=256)
     jobs = list(random_jobs(random.Random(0), engine.sizes.vocab, 8))
     expected, lengths = [*map(outcome, run_all(Engine.load(target, None, context=128), jobs))], []
     for engine.policy in (Fixed(1), Tree(nodes=20), Tree(2, nodes=5), Auto()):
@@ -123,7 +123,7 @@ def test_drafts_do_not_depend_on_earlier_trees(llama, name):
 @pytest.mark.parametrize("name", ["dspark", "mtp", "model"])
 def test_a_tree_of_width_one_is_the_chain(llama, name):
     target, drafter, path = pairs(llama)[name]
-    engine, drafts = Engine.load(target, drafter, drafter_path=path), []
+    engine, drafts = fixed_engine(target, drafter, drafter_path=path), []
     engine.drafter.width = 1
     for engine.policy in (Fixed(3), Tree(3, nodes=3)):
         drafts.append([round.draft for round in engine.generate([1, 2], max_new_tokens=30, ignore_eos=True).rounds])

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from spec import Drafter, Engine, Fixed, Proposal, Sampling, Threshold, verify
 from target.kernels.select import select_kernels
 from target.sampling import Stream
-from tests.support import PAIR, altered
+from tests.support import PAIR, altered, fixed_engine
 
 
 def surprise(counts, chances):
@@ -95,7 +95,7 @@ def test_a_drafter_that_shares_the_noise_is_accepted_more(monkeypatch):
         requests = [engine.generate([3, 1, 4], temperature=1.5, seed=seed) for seed in range(8)]
         return sum(r.accepted for request in requests for r in request.rounds), [request.tokens for request in requests]
 
-    engine = Engine.load(PAIR / "target", PAIR)
+    engine = fixed_engine(PAIR / "target", PAIR)
     shared, texts = accepted()
     monkeypatch.setattr(
         "drafter.draws.noise_key", lambda text, n: text.sampling.key(Stream.DRAFT, len(text.tokens) + n)
@@ -113,6 +113,6 @@ def test_pitfall_10_no_noise_serves_two_draws(monkeypatch):
         return value
 
     monkeypatch.setattr(Sampling, "key", spy)
-    Engine.load(PAIR / "target", PAIR).generate([3, 1, 4], temperature=0.3, seed=0, rule="ratio")
+    fixed_engine(PAIR / "target", PAIR).generate([3, 1, 4], temperature=0.3, seed=0, rule="ratio")
     assert len(set().union(*users.values())) == 4  # the draft, the coin, the correction and the target's sample
     assert all(len(callers) == 1 for callers in users.values())

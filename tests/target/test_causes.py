@@ -9,13 +9,13 @@ import torch
 from spec import Engine, UserError
 from target.load import open_checkpoint, read_architecture
 from tests.files import Hole, altered_gguf, packed, read_gguf, tiny, write_gguf
-from tests.support import altered, shared
+from tests.support import altered, fixed_engine, shared
 
 GLM, MLX = "glm-tiny-bf16.gguf", {"group_size": 64, "bits": 4}
 
 
 def generated(target, drafter=None):
-    return Engine.load(target, drafter).generate([5, 6, 7], max_new_tokens=6, ignore_eos=True)
+    return fixed_engine(target, drafter).generate([5, 6, 7], max_new_tokens=6, ignore_eos=True)
 
 
 def test_a_router_with_no_name_is_a_sigmoid_only_at_glm_4_7_flashs_sizes(tmp_path):
@@ -72,13 +72,13 @@ def test_another_programs_quantization_is_named(llama, tmp_path, config, cause):
     folder = altered(llama, tmp_path / "m", config, tensors)
     for target, drafter in ((folder, None), (llama, "model"))[: 1 if "model_type" in config else 2]:
         with pytest.raises(UserError, match=f"{cause}.*BF16, FP8 or GGUF"):
-            Engine.load(target, drafter, drafter_path=folder)
+            fixed_engine(target, drafter, drafter_path=folder)
 
 
 @pytest.mark.parametrize("family", ["gemma4", "gemma4_moe"])
 def test_gemma_4_gives_transformers_tokens(family):
     case = json.loads(shared(f"golden/families/{family}/expected.json").read_text())["prompts"]["long"]
-    engine = Engine.load(shared(f"golden/families/{family}/hf"), "ngram", dtype="float32", prefill_chunk=100)
+    engine = fixed_engine(shared(f"golden/families/{family}/hf"), "ngram", dtype="float32", prefill_chunk=100)
     assert engine.generate(case["ids"], max_new_tokens=12).token_ids == case["transformers"][:12]
 
 

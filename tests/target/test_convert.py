@@ -17,7 +17,7 @@ from target.checkpoint import writer
 from target.checkpoint.quantize import quantize
 from target.load import open_checkpoint
 from tests.files import as_fp8, read_gguf, tiny
-from tests.support import altered, forward
+from tests.support import altered, fixed_engine, forward
 
 
 @pytest.fixture
@@ -72,7 +72,7 @@ def test_fp8_converts_as_its_values_do(convert, tmp_path):
         (tmp_path / parent / "model" / "chat_template.jinja").write_text("[gMASK]{{ messages[0].content }}")
         assert convert(f"out={parent}.gguf", source=tmp_path / parent / "model") is None
     assert (tmp_path / "a.gguf").read_bytes() == (tmp_path / "b.gguf").read_bytes()
-    assert Engine.load(tmp_path / "a.gguf", "mtp").tokenizer.chat("a")[0] == 308
+    assert fixed_engine(tmp_path / "a.gguf", "mtp").tokenizer.chat("a")[0] == 308
 
 
 @pytest.mark.parametrize("fault", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])

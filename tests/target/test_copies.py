@@ -10,7 +10,7 @@ from spec import Engine, Fixed
 from target.load import open_checkpoint
 from tests.deepseek import tiny_v4
 from tests.files import altered_gguf, packed, tiny
-from tests.support import GOLDEN, altered, forward, open_target
+from tests.support import GOLDEN, altered, fixed_engine, forward, open_target
 
 EMBEDDING, HEAD, TOKENS = "model.embed_tokens.weight", "lm_head.weight", [5, 6, 7, 8]
 MTP_EMBEDDING, MTP_HEAD = (f"model.layers.4.{name}.weight" for name in ("embed_tokens", "shared_head.head"))
@@ -51,7 +51,7 @@ def test_the_index_chooses_between_two_tensors_of_one_name(llama, tmp_path):
 def test_an_mtp_layers_own_head_and_embedding_are_used_and_converted(cli, tmp_path):
     stored, usual = load_file(tiny() / "model.safetensors"), drafts(tiny(), "mtp")
     copies = altered(tiny(), tmp_path / "copies", tensors={MTP_EMBEDDING: stored[EMBEDDING], MTP_HEAD: stored[HEAD]})
-    engine = Engine.load(copies, "mtp")
+    engine = fixed_engine(copies, "mtp")
     assert engine.drafter.head is engine.target.head and engine.drafter.embedding is engine.target.embedding
     # The head gives each token the logit of the one before it, and the embedding undoes that.
     moved = {MTP_EMBEDDING: stored[EMBEDDING].clone(), MTP_HEAD: stored[HEAD].roll(1, 0)}
@@ -67,7 +67,7 @@ def test_a_v4_drafters_own_head_is_used_unless_it_is_a_rounded_copy(tmp_path):
     own = altered_gguf(source, tmp_path / "own.gguf", tensors={"output.weight": packed(head.roll(1, 0))})
     assert drafts(target, "mtp", drafter_path=own)[0] == drafts(target, "mtp", drafter_path=source)[0] + 1
     rounded = altered_gguf(source, tmp_path / "rounded.gguf", tensors={"output.weight": packed(head, "Q4_0")})
-    engine = Engine.load(target, "mtp", drafter_path=rounded)
+    engine = fixed_engine(target, "mtp", drafter_path=rounded)
     assert engine.drafter.head is engine.target.head
 
 

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from spec import Engine, Fixed, UserError
 from target.models.adapter import Adapted
 from tests.files import altered_gguf, as_gguf, read_gguf, tiny
-from tests.support import GRANITE, QWEN3_MOE, Scripted, altered, forward, open_target, save_model
+from tests.support import GRANITE, QWEN3_MOE, Scripted, altered, fixed_engine, forward, open_target, save_model
 
 TOKENS = random.Random(0).choices(range(256), k=40)
 FAMILIES = [("Qwen2", {}), ("Qwen3Moe", QWEN3_MOE), ("GraniteMoe", GRANITE)]
@@ -60,7 +60,7 @@ def test_drafts_leave_the_text_alone(tmp_path, family, overrides):
     save_model(tmp_path, family, **overrides)
     sampling = {"max_new_tokens": 40, "ignore_eos": True, "temperature": 1, "seed": 3}
     plain = Engine.load(tmp_path, None, quant="q8_0", threads=1).generate([1, 2], **sampling)
-    drafted = Engine.load(tmp_path, Scripted(plain.tokens, 5, 3), quant="q8_0", threads=3).generate([1, 2], **sampling)
+    drafted = fixed_engine(tmp_path, Scripted(plain.tokens, 5, 3), quant="q8_0", threads=3).generate([1, 2], **sampling)
     assert drafted.tokens == plain.tokens and drafted.rounds[0].accepted == 3
 
 
@@ -74,7 +74,7 @@ def test_granite_on_the_gpu_kernels(tmp_path):
 
 def test_distinct_experts_are_those_that_transformers_chooses(tmp_path):
     model = save_model(tmp_path, "Qwen3Moe", **QWEN3_MOE)
-    engine, sampling = Engine.load(tmp_path, "ngram", dtype="float32"), {"max_new_tokens": 20, "ignore_eos": True}
+    engine, sampling = fixed_engine(tmp_path, "ngram", dtype="float32"), {"max_new_tokens": 20, "ignore_eos": True}
     counts = engine.bench([TOKENS[:5]], repeats=1, **sampling)["distinct_experts"]
     tokens = engine.generate(TOKENS[:5], **sampling).tokens[:-1]
     with torch.no_grad():
@@ -87,7 +87,7 @@ def test_distinct_experts_are_those_that_transformers_chooses(tmp_path):
 
 
 def test_only_a_mixture_reports_distinct_experts(glm, llama):
-    mixture, dense = (Engine.load(path, "ngram").bench([[1, 2]], repeats=1, max_new_tokens=4) for path in (glm, llama))
+    mixture, dense = (fixed_engine(path, "ngram").bench([[1, 2]], repeats=1, max_new_tokens=4) for path in (glm, llama))
     assert mixture["distinct_experts"]["1"] == 3 and "distinct_experts" not in dense
 
 

@@ -23,7 +23,7 @@ from target.kernels.piecewise import PiecewiseCapture
 from target.kernels.select import select_kernels
 from target.models.target import Places, Target
 from tests.files import tiny
-from tests.support import PAIR, forward, slow
+from tests.support import PAIR, fixed_engine, forward, slow
 from tests.target.test_gguf import FILES, golden
 
 cuda = pytest.importorskip("target.kernels.cuda.ops")
@@ -222,7 +222,7 @@ def test_micro_batches_cover_a_step():
 def test_a_wide_step_overlaps_across_gpus_and_keeps_its_bits(monkeypatch):
     """The CPU's kernels stand in for three GPUs. A tensor must leave while its own device is being recorded."""
     monkeypatch.setattr("target.batch.GPU_CHUNK", 16)
-    whole, gpus, sent = Engine.load(tiny("glm-tiny-q2k.gguf"), "mtp"), [select_kernels(cache="f16") for _ in "abc"], []
+    whole, gpus, sent = fixed_engine(tiny("glm-tiny-q2k.gguf"), "mtp"), [select_kernels(cache="f16") for _ in "abc"], []
     for ops in gpus:
         ops.pads, ops.copy = True, partial(ops._call, "copy")
 

@@ -11,7 +11,7 @@ from gguf import GGUFValueType as Value
 from spec import Engine, Run, UserError
 from target.load import open_checkpoint, read_architecture
 from tests.files import Hole, altered_gguf, as_fp8, as_gguf, tiny, tiny_as_port
-from tests.support import DENSE, TUNED, altered, forward, open_target, save_model
+from tests.support import DENSE, TUNED, altered, fixed_engine, forward, open_target, save_model
 
 FILES = {
     "hf": "hf",
@@ -73,7 +73,7 @@ def test_the_ports_layout_is_the_dense_model(tmp_path, caplog, kernels):
     )
     assert engine.tokenizer.chat("Hi", False)[-3:] == [312, 314, 315]
     with pytest.raises(UserError, match="has none"):
-        Engine.load(path, "mtp")
+        fixed_engine(path, "mtp")
     with pytest.raises(UserError, match=r"'deepseek4\..*is missing"):  # as four streams make it DeepSeek V4
         Engine.load(altered_gguf(path, tmp_path / "v4.gguf", {".hyper_connection.count": 4}), None)
 
@@ -102,7 +102,7 @@ def test_llama_and_qwen3_are_transformers(tmp_path, family, overrides):
 @pytest.mark.parametrize("tile, scale_type", [((128, 128), torch.float32), ((48, 40), torch.bfloat16)])
 def test_fp8_is_its_widened_copy(tmp_path, tile, scale_type):
     as_fp8(tiny(), tmp_path / "fp8", tmp_path / "wide", tile, scale_type)
-    ours, wide = (Engine.load(tmp_path / name, "mtp", cache_dtype="f32") for name in ("fp8", "wide"))
+    ours, wide = (fixed_engine(tmp_path / name, "mtp", cache_dtype="f32") for name in ("fp8", "wide"))
     torch.testing.assert_close(
         forward(ours.target, TOKENS[:30])[0], forward(wide.target, TOKENS[:30])[0], atol=1e-3, rtol=0
     )
@@ -192,7 +192,7 @@ def test_damaged_headers_load_or_fail_clearly(tmp_path):
         (path := tmp_path / f"{trial % 2}.gguf").unlink(missing_ok=True)
         path.write_bytes(data)
         try:
-            Engine.load(path, "mtp", context=64, batch_size=1).generate("Hi there", max_new_tokens=3)
+            fixed_engine(path, "mtp", context=64, batch_size=1).generate("Hi there", max_new_tokens=3)
         except UserError:
             refused += 1
     assert refused > 100

@@ -23,7 +23,7 @@ from spec.loading.resolve import resolve
 from target.checkpoint.hub import locate, locate_header
 from target.standin import REVISION
 from tests.files import tiny
-from tests.support import PAIR, TEMPLATE, shared
+from tests.support import PAIR, TEMPLATE, fixed_engine, shared
 
 COMMIT = "8bc9ac46" * 5
 GLM_DRAFTER_PIN, SMOL_PIN = "8bc9ac46fbf507f3ee3ad82304116a1f63e9edb4", "12fd25f77366fa6b3b4b768ec3050bf629380bac"
@@ -152,14 +152,14 @@ def test_the_variants_are_listed_with_sizes(hub, path):
 
 def test_a_large_download_needs_asking_and_room(hub, monkeypatch):
     with pytest.raises(UserError, match=r"1,500\.0 GB\. Add download=true"):
-        Engine.load("o/gguf:BF16")
+        fixed_engine("o/gguf:BF16")
     with pytest.raises(UserError, match=r"1,507\.0 GB\. Add download=true"):
-        Engine.load("glm_5_2")
+        fixed_engine("glm_5_2")
     with pytest.raises(UserError, match="Fetch it, and set"):  # the caller has no `download` to turn on
         locate_header("o/gguf:BF16", "target.path")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=GB))
     with pytest.raises(UserError, match="Free some space"):
-        Engine.load("o/gguf:BF16", download=True)
+        fixed_engine("o/gguf:BF16", download=True)
     assert not fetched(hub)
 
 
@@ -314,9 +314,9 @@ def test_glm_5_is_asked_for_its_drafter(hub):
         changed = json.dumps(config | {"max_position_embeddings": context}).encode()
         hub.repos[name] = {"config.json": changed, "model.safetensors": 1500 * GB}
     with pytest.raises(UserError, match=r"(?s)GLM-5.2's shape, but .*202752.*drafter.path=RedHatAI.*drafter=mtp"):
-        Engine.load("o/older")
+        fixed_engine("o/older")
     with pytest.raises(UserError, match="Add download=true"):
-        Engine.load("o/same")
+        fixed_engine("o/same")
 
 
 def test_a_type_that_needs_transformers_says_so_first(hub, llama, monkeypatch):

@@ -22,7 +22,7 @@ from target.kernels.reference import Kernels
 from tests.deepseek import golden as v4_golden
 from tests.deepseek import tiny_v4
 from tests.files import tiny
-from tests.support import GOLDEN, PAIR, ROOT, missing, slow
+from tests.support import GOLDEN, PAIR, ROOT, fixed_engine, missing, slow
 
 cuda = pytest.importorskip("target.kernels.cuda.ops")
 
@@ -89,7 +89,7 @@ def test_deepseek_v4s_golden_tokens():
 
 def test_dspark_drafts_and_samples_as_on_the_cpu():
     options = {"policy": Fixed(3), "device": "cpu", "dtype": "float32"}
-    engines = [Engine.load(PAIR / "target", PAIR, kernels=name, **options) for name in ("triton", "auto")]
+    engines = [fixed_engine(PAIR / "target", PAIR, kernels=name, **options) for name in ("triton", "auto")]
     ours, theirs = (
         e.generate([1, 2, 3], max_new_tokens=5, temperature=1, top_p=0.9, seed=2, rule="ratio") for e in engines
     )
@@ -130,7 +130,7 @@ def hollow_engine(monkeypatch, *arguments, **options):
     ops = Hollow()
     monkeypatch.setattr("spec.loading.device_map.select_kernels", lambda *_: ops)
     monkeypatch.setattr("spec.loading.load.precompile", lambda _: None)
-    engine = Engine.load(*arguments, **options)
+    engine = fixed_engine(*arguments, **options)
     for captured in (engine.forward, *([engine.drafter.draft, engine.drafter.append] if engine.drafter else [])):
         captured.step = viewed(captured.step)
     return engine, ops

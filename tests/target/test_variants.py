@@ -15,7 +15,7 @@ from target.load import open_checkpoint
 from target.models.adapter import Adapted
 from target.parallel.slices import slice_weight
 from tests.files import Packed, altered_gguf, as_gguf, packed, read_gguf, tiny
-from tests.support import QWEN3_MOE, altered, forward, open_target, save_model
+from tests.support import QWEN3_MOE, altered, fixed_engine, forward, open_target, save_model
 
 TOKENS = random.Random(0).choices(range(256), k=40)
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
@@ -173,7 +173,7 @@ def gpt_oss(folder, **quantization):
 
 def test_gpt_oss_runs_in_transformers(tmp_path):
     model, folder = gpt_oss(tmp_path, dequantize=True)
-    engine = Engine.load(folder, "ngram")
+    engine = fixed_engine(folder, "ngram")
     assert isinstance(engine.target, Adapted)
     close(forward(engine.target, TOKENS, chunk=6)[0], expected(model))
 

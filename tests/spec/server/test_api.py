@@ -12,7 +12,7 @@ from spec import Engine, Sampling
 from spec.server.protocol import MOST_BODY_BYTES
 from tests.damage import mutated
 from tests.serving import CHAT, COMPLETIONS, events, eventually, in_process
-from tests.support import Scripted, slow
+from tests.support import Scripted, fixed_engine, slow
 
 HELLO = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 30, "ignore_eos": True}
 
@@ -26,7 +26,7 @@ def alone(llama):
 def client(llama, alone):
     drafter = Scripted(alone.generate("Hi", max_new_tokens=99, ignore_eos=True).tokens, 5, right=3)
     with in_process(
-        Engine.load(llama, drafter, dtype="float32", share_prefixes=True), name="m", api_key="sécret"
+        fixed_engine(llama, drafter, dtype="float32", share_prefixes=True), name="m", api_key="sécret"
     ) as client:
         client.key = "sécret".encode().decode("latin-1")
         yield client
@@ -245,7 +245,7 @@ def test_a_full_queue_and_dropped_connections(llama):
 
 
 def test_a_failed_step_ends_only_its_requests(llama):
-    engine = Engine.load(llama, drafter := Scripted([0] * 99, 2))
+    engine = fixed_engine(llama, drafter := Scripted([0] * 99, 2))
     with in_process(engine) as client:
         drafter.propose = lambda *_: 1 / 0
         assert client(CHAT, HELLO)[0] == 500 and "error" in client(CHAT, HELLO | {"stream": True})[1][-1]

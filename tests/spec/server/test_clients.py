@@ -5,16 +5,15 @@ import json
 import jsonschema
 import pytest
 
-from spec import Engine
 from tests.serving import in_process
-from tests.support import ROOT
+from tests.support import ROOT, fixed_engine
 
 REQUESTS = json.loads((ROOT / "tests" / "golden" / "clients.json").read_text())
 
 
 @pytest.fixture(scope="module")
 def client(smollm2):
-    with in_process(Engine.load("smollm2"), name=REQUESTS[0][2]["model"]) as client:
+    with in_process(fixed_engine("smollm2"), name=REQUESTS[0][2]["model"]) as client:
         yield client
 
 
