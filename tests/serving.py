@@ -103,8 +103,8 @@ def await_ready(process, key=None):
 
 
 @contextmanager
-def started(*arguments, cwd, key=None):
-    environment = os.environ | {"PYTHONPATH": str(ROOT)} | ({"SPEC_API_KEY": key} if key else {})
+def started(*arguments, cwd, key=None, env=None):
+    environment = os.environ | {"PYTHONPATH": str(ROOT)} | (env or {}) | ({"SPEC_API_KEY": key} if key else {})
     line = [sys.executable, "-m", "spec.run", "task=serve", "server.port=0", *map(str, arguments)]
     with subprocess.Popen(line, cwd=cwd, env=environment, stderr=subprocess.PIPE, text=True) as process:
         try:

@@ -267,7 +267,8 @@ def test_a_drafter_of_another_release_or_kind(tmp_path, preview):
     assert re.search("preview.*drafter=mtp", refusal(preview, "dspark")) and "drafter=dspark" in refusal(
         tiny_v4(), "mtp"
     )
-    assert "Set drafter.path" in refusal(file, "dspark") and "drafter=mtp" in refusal(file, "dspark", mtp)
+    assert "Set drafter.path" in refusal(file, "dspark")
+    assert "MTP" in fixed_engine(file, drafter_path=mtp).drafter.name
     later = altered_gguf(dspark, tmp_path / "later.gguf", {"general.version": "0813"})
     assert all(
         "another release" in refusal(target, "dspark", path) for target, path in ((file, later), (preview, dspark))

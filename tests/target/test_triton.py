@@ -152,7 +152,9 @@ SAMPLINGS = {}, {"temperature": 1, "top_p": 0.9}, {"temperature": 1, "rule": "ra
 def test_a_round_reads_the_device_twice_and_freezes_no_length(monkeypatch, drafter, sampling):
     monkeypatch.setattr("target.kernels.cuda.fused.ops.LONG_ROW", 40)
     models = (PAIR / "target", PAIR) if drafter == "dspark" else (tiny("glm-tiny-q2k.gguf"), drafter)
-    engine, ops = hollow_engine(monkeypatch, *models, policy=Threshold(threshold=0.1) if drafter == "dspark" else None)
+    engine, ops = hollow_engine(
+        monkeypatch, *models, policy=Threshold(threshold=0.1) if drafter == "dspark" else Fixed()
+    )
     request, logs = engine.add([1] * 20, Sampling(max_new_tokens=60, **sampling)), []
     engine.step()
     for _ in range(5):  # across a page, and across the indexer's top-k where there is a drafter
