@@ -8,7 +8,7 @@ import torch
 from drafter.config import HEAD, TrainedConfig
 from drafter.contents import Contents
 from drafter.dspark.config import DSparkConfig
-from drafter.dspark.export import beyond_gguf
+from drafter.dspark.export import NARROWER, beyond_gguf
 from drafter.dspark.formats import DFLASH2_KEYS, FORMAT_VERSION, SCALE_KEYS
 from drafter.eagle3.config import Eagle3Config
 from drafter.eagle3.formats import SWITCHES, TAPS
@@ -78,6 +78,7 @@ def config_json(config: TrainedConfig, target: Architecture, verifier: dict[str,
     else:
         assert isinstance(config, DSparkConfig)
         layers, own = layer_keys(config, [mask.window for mask in config.masks], target), block_keys(config)
+        own |= {"target_hidden_size": config.tap_width} if config.tap_width else {}
         family = "DSpark" if "markov_rank" in own else config.name
         kind, name = family.lower(), f"{family}DraftModel"
         if not config.mixes_masks:  # vLLM looks for this beside the layers' sizes, in either format
@@ -158,6 +159,7 @@ def obstacles(config: TrainedConfig, target: Architecture, portable: bool = True
         vllm["causal layers beside others in speculators' format"] = config.mixes_masks and not needs_z_lab(config)
         vllm["scales outside DFlash2"] = bool(scales_of(config)) and not config.shortlist
         speculators["causal layers with no window"] = any(mask.causal and not mask.window for mask in config.masks)
+        speculators[NARROWER] = bool(config.tap_width)
         gguf = beyond_gguf(config)
     everywhere = [feature for feature, present in shared.items() if present]
     lacking = {

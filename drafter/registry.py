@@ -80,7 +80,7 @@ class Pairing(NamedTuple):
 def no_drafter(choice: DrafterChoice, has_mtp: bool) -> UserError:
     own = "drafter=mtp for its own MTP layer, or " if has_mtp else ""
     return UserError(
-        f"No drafter is known for this target. {choice.doubt}Set drafter.path, train one with task=train, or use {own}"
+        f"No drafter is known for this target. {choice.doubt}Set drafter.path, make one with task=adapt, or use {own}"
         "drafter=ngram or drafter=none."
     )
 

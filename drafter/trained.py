@@ -103,7 +103,7 @@ def check_pair(config: TrainedConfig, target: Architecture | TargetSizes, name: 
     if problems:
         raise UserError(
             f"The drafter {name} was trained for another target: {'; '.join(problems)}.\n"
-            "Set drafter.path to this target's drafter, train one with task=train, or use drafter=none."
+            "Set drafter.path to this target's drafter, make one with task=adapt, or use drafter=none."
         )
 
 
@@ -173,7 +173,8 @@ class TrainedSpec(DrafterSpec):
             ids = draft_ids(self.checkpoint, config)
             weights["d2t"] = Weight.of(ids - torch.arange(len(ids)))
             head = head.gather(ids.numpy()) if HEAD in self.borrowed else head
-        if EMBEDDING in weights and config.target_hidden == config.hidden and not alike(weights[EMBEDDING], embedding):
+        suspect = EMBEDDING in weights and config.target_hidden == config.hidden and not is_carried(self.checkpoint)
+        if suspect and not alike(weights[EMBEDDING], embedding):
             log.warning(
                 "The drafter's embedding is not this target's. If it was trained for another, few drafts will pass."
             )
@@ -190,6 +191,11 @@ class TrainedSpec(DrafterSpec):
         if shared := " and ".join(name.removesuffix(".weight") for name in self.borrowed):
             facts.append(f"{shared} from the target")
         return ", ".join(facts)
+
+
+def is_carried(checkpoint: Checkpoint) -> bool:
+    """Returns whether task=adapt brought this drafter from another target, whose embedding it then keeps."""
+    return checkpoint.config.section("spec").get("carried", bool, False)
 
 
 def alike(ours: Weight, theirs: Weight) -> bool:

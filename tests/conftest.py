@@ -1,10 +1,12 @@
 import logging
 import os
 import sys
+import uuid
 
 import pytest
 import torch
 
+from drafter.adapt import store
 from spec import UserError, run
 from target.checkpoint.hub import locate
 from target.standin import SOURCE
@@ -41,6 +43,13 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
     return (yield from pytest_runtest_makereport())
+
+
+@pytest.fixture(autouse=True)
+def no_adapted_drafters(tmp_path_factory, monkeypatch):
+    """Each test has a store of its own, so none finds the drafters of another, or of whoever runs it."""
+    folder = tmp_path_factory.getbasetemp() / "stores" / uuid.uuid4().hex
+    monkeypatch.setattr(store, "cache_folder", lambda: folder)
 
 
 @pytest.fixture(scope="session")

@@ -24,6 +24,7 @@ TRAINING = "conversations=6 answer_tokens=6 steps=1 batch=2 draft_vocab=32 score
 BY_TASK = {
     "train": [f"train.{setting}" for setting in TRAINING],
     "ablate": [*(f"train.{setting}" for setting in TRAINING), "ablate.blocks=[]", "max_new_tokens=12"],
+    "adapt": ["train.conversations=6", "train.answer_tokens=6", "train.steps=1"],
     "compare": ["compare.policies=[fixed:2,tree:3]"],
     "doctor": ["max_new_tokens=40"],
     "selftest": ["selftest.only=[add]", "selftest.architectures=[]"],
@@ -56,6 +57,8 @@ def models_for(given, page, model, drafter):
         named = {"target.path": given.get("target.path") or given["target"], "drafter.path": given.get("drafter.path")}
         return {key: tiny_v4(V4_FILES[name]) for key, name in named.items() if name}
     target = {"target.path": tiny() if task_of(given) == "convert" else model}
+    if task_of(given) == "adapt":
+        return target
     if given.get("drafter") == "model":
         return target | {"drafter.path": model}
     return target if "drafter" in given or "baseline" in str(given) else target | {"drafter.path": drafter}
@@ -159,7 +162,7 @@ def run_and_check(cli, capsys, given):
         assert answer(baseline(given["target.path"])).text in capsys.readouterr().out
     elif task == "convert":
         check_conversion(given, out)
-    elif task == "train":
+    elif task in ("train", "adapt"):
         check_drafter(given, out / "drafter")
     elif task == "generate":
         check_texts(given, Run(out))
@@ -170,7 +173,12 @@ def run_and_check(cli, capsys, given):
         assert HOLDS[task](Run(out).summary), given
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.stem)
+def marked(page):
+    """Adapting starts from the shipped drafter, whose own target is downloaded."""
+    return pytest.param(page, marks=[pytest.mark.hub] * any("task=adapt" in line for line in commands(page)))
+
+
+@pytest.mark.parametrize("page", [marked(page) for page in PAGES if commands(page)], ids=lambda page: page.stem)
 def test_its_commands_give_the_right_results(cli, capsys, monkeypatch, tmp_path, tmp_path_factory, page):
     """The manual's own drafter and its transformers model run in tests/spec/test_extending.py."""
     monkeypatch.setattr("sys.stdin", io.StringIO("Hi"))

@@ -38,6 +38,7 @@ class DSparkConfig(TrainedConfig):
     markov: str | None  # vanilla, gated or rnn
     rank: int
     confidence_with_markov: bool
+    tap_width: int | None = None  # the target's hidden size, if it is not the drafter's
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float = 0.0  # 0 is none
@@ -58,6 +59,10 @@ class DSparkConfig(TrainedConfig):
     @property
     def window(self) -> int:
         return max(mask.window or 0 for mask in self.masks)
+
+    @property
+    def target_hidden(self) -> int:
+        return self.tap_width or self.hidden
 
     @property
     def causal(self) -> bool:
@@ -87,7 +92,7 @@ class DSparkConfig(TrainedConfig):
     def shapes(self) -> Shapes:
         hidden, rank = self.hidden, self.rank
         shapes: Shapes = {
-            "fc.weight": (hidden, len(self.taps) * hidden),
+            "fc.weight": (hidden, len(self.taps) * self.target_hidden),
             "hidden_norm.weight": (hidden,),
             "norm.weight": (hidden,),
         }

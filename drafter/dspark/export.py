@@ -24,6 +24,7 @@ from target.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 LAYOUT = "dflash"
+NARROWER = "a block drafter of another width than its target"
 FILE_TYPES = {"q8_0": gguf.LlamaFileType.MOSTLY_Q8_0, "f16": gguf.LlamaFileType.MOSTLY_F16}
 FILE_TYPES |= {"f32": gguf.LlamaFileType.ALL_F32}
 
@@ -34,6 +35,7 @@ def beyond_gguf(config: DSparkConfig) -> list[str]:
     inexpressible = {
         f"a {config.markov} Markov head": config.markov not in (None, "vanilla"),
         "anchor-first slots with no Markov head": config.anchor_first and not config.markov,
+        NARROWER: bool(config.tap_width),
         "attention biases": heads.biased,
         "rotary pairs that are neighbours": heads.interleaved,
         "causal layers beside others that are not": config.mixes_masks,

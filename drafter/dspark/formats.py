@@ -147,7 +147,6 @@ def from_json(name: str, config: Config, keys: Config, taps: list[int] | None, a
     """`anchor_first` is the format's layout, for a config that states none."""
     check_depth(keys)
     keys.require("projector_type", "dspark")
-    keys.require("target_hidden_size", keys.size("hidden_size"))
     by_layer = keys.section("rope_parameters")
     if "sliding_attention" in by_layer:
         warn(config, "'rope_parameters' differ by layer type. As in speculators, all layers get the sliding layers'.")
@@ -193,9 +192,11 @@ def assemble(
 ) -> DSparkConfig:
     keys.require("markov_head_type", "vanilla", "gated", "rnn")
     rank, sizes = keys.size("markov_rank", 0, least=0), [keys.size(key, 0, least=0) for key in DFLASH2_KEYS]
+    tap_width = keys.size("target_hidden_size", hidden := keys.size("hidden_size"))
     config = DSparkConfig(
         **common_fields(name, keys, taps, normed=True),
         masks=masks,
+        tap_width=None if tap_width == hidden else tap_width,
         slots=keys.size("block_size", least=1 if anchor_first else 2),
         anchor_first=anchor_first,
         mask_token=keys.size("mask_token_id", least=0),

@@ -21,11 +21,16 @@ class Scored(NamedTuple):
     offsets: Tensor | None = None  # for each logit, the log of how many tokens it stands for
 
 
+def counts_in(examples: Sequence[Example], vocab: int) -> Tensor:
+    counts = torch.zeros(vocab, dtype=torch.long)
+    for tokens, prompt, *_ in examples:
+        counts.index_add_(0, tokens, torch.where(torch.arange(len(tokens)) < prompt, 1, ANSWER_WEIGHT))
+    return counts
+
+
 def by_count(examples: Sequence[Example], vocab: int) -> Tensor:
     """Returns every token, the commonest first. Ties keep their order, which in most tokenizers follows frequency."""
-    answers = torch.cat([example.tokens[example.prompt :] for example in examples]).bincount(minlength=vocab)
-    counts = torch.cat([example.tokens for example in examples]).bincount(minlength=vocab)
-    return (counts + (ANSWER_WEIGHT - 1) * answers).argsort(descending=True, stable=True)
+    return counts_in(examples, vocab).argsort(descending=True, stable=True)
 
 
 class Vocabulary:

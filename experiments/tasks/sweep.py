@@ -18,6 +18,7 @@ from experiments.best_k import other_jobs
 from experiments.curves import STRETCHES, WRITE_UP, Point, Search, sweep_curve
 from experiments.report import findings
 from experiments.report.sweep import write_report
+from experiments.tasks.adapt import adapt_if_needed
 from spec.api import Engine
 from spec.bench.learning import unseen
 from spec.cli.settings import PolicySettings, Settings
@@ -27,7 +28,7 @@ from spec.results import folder as results
 from spec.results.format import JOURNAL, SETTINGS, SWEEP, flatten
 from spec.results.read import Run
 from spec.tasks.common import load_engine, out_folder, say
-from spec.tasks.resume import Start, inputs_to, resumable
+from spec.tasks.resume import Start, can_resume, inputs_to, resumable
 from target.errors import UserError
 from target.files import read_json
 from target.models.target import Target
@@ -45,6 +46,8 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
     options: dict[str, Any] = {"batch_size": 1 + len(settings.sweep.speeds or STRETCHES), "share_prefixes": True}
     if began_at_usual_k(out_folder(settings)):
         settings.sweep.most_k = None
+    if not can_resume(settings, out_folder(settings)):
+        adapt_if_needed(settings, group)
     with resumable(settings, group, **options) as start:
         curves = sweep(settings, group, start, options)
         write_report(Run(start.out))

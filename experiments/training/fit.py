@@ -4,7 +4,7 @@ import json
 import logging
 import time
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -18,7 +18,7 @@ from spec.results.journal import whole_lines
 from target.errors import UserError
 from target.files import write_text
 from target.parallel.group import SingleProcess
-from target.progress import progress
+from target.progress import do_nothing, progress
 
 log = logging.getLogger(__name__)
 
@@ -64,11 +64,16 @@ def accepted(
 
 @keeping_memory()
 def fit(
-    trainer: Trainer, held_out: Sequence[Example], out: Path, seconds: float | None = None, brief: bool = False
+    trainer: Trainer,
+    held_out: Sequence[Example],
+    out: Path,
+    seconds: float | None = None,
+    brief: bool = False,
+    checked: Callable[[float], object] = do_nothing,
 ) -> list[dict[str, float]]:
     """Trains for the recipe's steps, or else for `seconds`, and returns the log. A `brief` one has only the last check.
 
-    A state is saved only once the next loss has shown it to be good.
+    A state is saved only once the next loss has shown it to be good. `checked` gets each held-out accepted length.
     """
     steps, ranks, checks = trainer.recipe.steps, trainer.group, 1 if brief else CHECKS
     if (out / STATE).exists():
@@ -102,6 +107,7 @@ def fit(
                 if held_out and (share >= 1 or steps or checking <= CHECK_SHARE * position.seconds):
                     length = accepted(trainer.student, trainer.states, held_out[:CHECKED], ranks)["accepted_length"]
                     history[-1]["accepted_length"], note = length, f", held-out accepted length {length:.2f}"
+                    checked(length)
                     checking += ranks.broadcast(time.monotonic() - began) - position.seconds
                 lines = "".join(json.dumps(entry) + "\n" for entry in history)
                 ranks.attempt(lambda: None if ranks.rank else write_text(out / LOG, lines))  # noqa: B023

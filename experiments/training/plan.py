@@ -21,6 +21,7 @@ from target.parallel.group import SingleProcess
 from target.sampling import Sampling
 
 CORPUS_SHARE = 0.4  # of train.minutes
+WORKING_SHARE = 0.88  # of them, that a run with `epochs` has for its corpus and its steps
 LEAST_CONVERSATIONS = 8
 MOST_STORED = 100e9  # bytes of hidden states that go to disk unasked, if they take at most half of the free space
 # With the openers on SmolLM2: a prompt's tokens, those that are written for it, and an answer's share of its limit.
@@ -87,7 +88,8 @@ def make_plan(setup: Setup, writer: Writer, out: Path, seconds: float | None, re
     conversations = len(reused.examples) if reused else recipe.conversations or 0
     if not conversations:
         assert seconds is not None
-        conversations = max(LEAST_CONVERSATIONS, round(CORPUS_SHARE * seconds / each))
+        allowed = (each + setup.epochs * step / recipe.batch) / WORKING_SHARE if setup.epochs else each / CORPUS_SHARE
+        conversations = max(LEAST_CONVERSATIONS, round(seconds / allowed))
     size = 0 if reused else conversations * (prompt + answer) * writer.recorder.pool[0].nbytes
     fits = size <= min(MOST_STORED, shutil.disk_usage(out).free / 2)
     stored = recipe.states == "disk" or (recipe.states == "auto" and fits)

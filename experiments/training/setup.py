@@ -1,15 +1,16 @@
 """Turns the `train.*` settings into a recipe and a drafter's config, and those into a trainer."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from drafter.config import TrainedConfig
-from drafter.contents import Contents, config_of, read_contents
+from drafter.contents import Contents, plain_config, read_contents
 from drafter.dspark.config import DSparkConfig
 from drafter.dspark.load import path_of
 from drafter.dspark.user_head import Head
@@ -23,21 +24,37 @@ from drafter.train.recipe import Recipe, TrainSettings
 from drafter.train.shapes import changed_config, fill, new_config
 from drafter.train.student import Student
 from drafter.train.trainer import Trainer
-from drafter.trained import TrainedSpec
+from drafter.trained import is_carried
 from experiments.training.openers import DOMAINS
 from experiments.training.provenance import provenance, public_name, without_paths
 from spec.cli.settings import Settings
 from spec.loading.plugins import build_class
-from spec.loading.resolve import resolve
+from spec.loading.resolve import ResolvedOptions, resolve
 from spec.tasks.common import out_folder, source_of
 from spec.tasks.inputs import quiet
 from spec.tasks.resume import can_resume
+from target.checkpoint.hf import Checkpoint
 from target.checkpoint.hub import locate
 from target.devices import find_devices
 from target.errors import UserError, check_choice, shown
+from target.kernels.reference import Kernels
 from target.load import open_checkpoint
 from target.models.decoder import Architecture
 from target.parallel.group import SingleProcess
+
+
+class FirstDrafter(NamedTuple):
+    """The drafter that a run starts from. One that is carried to a new target has another config than its files."""
+
+    config: TrainedConfig
+    checkpoint: Checkpoint
+    read: Callable[[Kernels], Contents]
+
+    @classmethod
+    def named(cls, settings: Settings, target: ResolvedOptions) -> "FirstDrafter":
+        files = open_checkpoint(locate(path_of(settings.train.start), "train.start", settings.download))
+        spec = read_spec(files, target.checkpoint, target.architecture, settings.drafter)
+        return cls(plain_config(spec.config), files, lambda _: read_contents(spec))
 
 
 @dataclass
@@ -47,20 +64,18 @@ class Setup:
     settings: Settings
     recipe: Recipe
     architecture: Architecture
-    start: TrainedSpec | None
+    start: FirstDrafter | None
     kernels: TrainingKernels
     ranks: SingleProcess
+    epochs: float | None = None  # if given, the corpus of a timed run is as large as can be trained on that often
 
     @classmethod
-    def of(cls, settings: Settings, ranks: SingleProcess) -> "Setup":
+    def of(cls, settings: Settings, ranks: SingleProcess, start: FirstDrafter | None = None) -> "Setup":
         """Checks the settings against the headers, and fills them in, so that settings.json has every choice."""
         resuming = can_resume(settings, out_folder(settings))  # which gives the unset ones an unfinished run's values
         with quiet(logging.WARNING):
             target = resolve(settings.target, None, settings.download)
-        start = None
-        if settings.train.start:
-            files = open_checkpoint(locate(path_of(settings.train.start), "train.start", settings.download))
-            start = read_spec(files, target.checkpoint, target.architecture, settings.drafter)
+        start = start or (FirstDrafter.named(settings, target) if settings.train.start else None)
         recipe = fill(settings.train, target.architecture, start.config if start else None)
         settings.train = TrainSettings(**asdict(recipe))
         if recipe.batch < ranks.size:
@@ -76,7 +91,7 @@ class Setup:
 
     def config(self) -> TrainedConfig:
         recipe = self.recipe
-        config = changed_config(recipe, config_of(self.start)) if self.start else new_config(recipe, self.architecture)
+        config = changed_config(recipe, self.start.config) if self.start else new_config(recipe, self.architecture)
         if not isinstance(config, DSparkConfig):
             return config
         if config.own_head and not recipe.head:
@@ -105,7 +120,7 @@ class Setup:
     @cached_property
     def first(self) -> Contents | None:
         """The drafter that the run starts from."""
-        return read_contents(self.start) if self.start else None
+        return self.start.read(self.kernels) if self.start else None
 
     def unchanged(self, states: HiddenStates, examples: Sequence[Example]) -> Student:
         """Returns the drafter that the run starts from, with its own window and vocabulary, at this run's block."""
@@ -117,9 +132,7 @@ class Setup:
 
     def trainer(self, states: HiddenStates, examples: Sequence[Example]) -> Trainer:
         student = new_student(self.config(), self.recipe, states, examples, self.kernels, self.first, self.head())
-        foreign = (
-            self.start and self.start.checkpoint and "training" not in self.start.checkpoint.config.section("spec")
-        )
+        foreign = self.start and "training" not in self.start.checkpoint.config.section("spec")
         sizes = parameter_sizes(student) if foreign else {}
         own = {name: size for name, size in sizes.items() if name in student.config.shapes()}
         return Trainer(student, states, examples, self.recipe, self.loss(), self.ranks, own)
@@ -127,6 +140,8 @@ class Setup:
     def export(self, folder: Path, drafter: Contents, trainer: Trainer) -> None:
         target = trainer.states.target
         about = provenance(trainer, self.start.checkpoint if self.start else None, drafter is not self.first)
+        if self.start and (self.settings.kind.carries or is_carried(self.start.checkpoint)):
+            about["carried"] = True
         if self.recipe.portable:
             drafter = with_head_rows(drafter, target.checkpoint, target.architecture)
         name = public_name(source_of(self.settings, target.checkpoint), target.checkpoint)

@@ -14,7 +14,7 @@ from target.errors import UserError, suggestion
 
 PATHS = {"prompts", "out", "target.path", "drafter.path", "selftest.logprobs"}
 PATHS |= {"peer.build", "peer.drafter", "train.start", "replay.trace", "target.template", "predict.distinct_experts"}
-PATHS |= {"sweep.search_prompts"}
+PATHS |= {"sweep.search_prompts", "adapt.source", "adapt.source_target"}
 # The options of a user's own class
 OPTIONS = "drafter.options.", "policy.options.", "verify.options.", "train.loss_options.", "train.head_options."
 TEXTS = {"prompt", "stop", "server.api_key", "server.name", "server.host", "chat.system"}

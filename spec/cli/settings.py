@@ -10,7 +10,7 @@ from typing import Any
 from drafter.base import LONGEST_BLOCK
 from drafter.registry import DrafterSettings
 from drafter.train.loss import LOSSES
-from drafter.train.recipe import TrainSettings, inherit
+from drafter.train.recipe import RANGES, TrainSettings, inherit
 from spec.cli.task import Task, task_named
 from spec.loading.options import Machine, Preset, TargetSettings, choose_cache
 from spec.loading.plugins import instantiate
@@ -130,6 +130,18 @@ class AblateSettings:
     """The `ablate.*` settings."""
 
     blocks: list[int] = field(default_factory=lambda: [3, 15])  # beside train.block
+
+
+@dataclass
+class AdaptSettings:
+    """The `adapt.*` settings."""
+
+    source: str = "shipped"
+    source_target: str | None = None  # the model that the source was trained for, if its config does not say
+    minutes: float = 5.0
+
+    def __post_init__(self) -> None:
+        check_range("adapt.minutes", self.minutes, *RANGES["minutes"])
 
 
 @dataclass
@@ -257,6 +269,7 @@ class Settings:
     predict: PredictSettings = field(default_factory=PredictSettings)
     ablate: AblateSettings = field(default_factory=AblateSettings)
     train: TrainSettings = field(default_factory=TrainSettings)
+    adapt: AdaptSettings = field(default_factory=AdaptSettings)
     plan: PlanSettings = field(default_factory=PlanSettings)
     hardware: Hardware = field(default_factory=Hardware)
     convert: ConvertSettings = field(default_factory=ConvertSettings)
@@ -284,6 +297,9 @@ class Settings:
             self.seed = (self.train.seed or 0) if task.trains else fresh_seed()
         if task.trains and self.seed is not None:
             self.train = replace(self.train, seed=self.seed)
+        if task.carries:
+            minutes = None if self.train.steps else self.adapt.minutes
+            self.train = replace(self.train, start=self.adapt.source, minutes=minutes)
         if not task.trains:  # such a run records values that it never reads, and resumes only if they stay the same
             inherit(self.train, {})
         if self.target.path is not None:  # the files say what the model is, so no preset applies

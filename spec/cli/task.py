@@ -20,7 +20,9 @@ class Task(NamedTuple):
     finds_k: bool = False  # whether it runs at one K, which it looks for unless one is given
     modelled: bool = False  # whether it takes a `hardware` that is not this machine
     trains: bool = False  # whether it takes train.seed, and resumes from its own state
+    carries: bool = False  # whether it takes adapt.* for train.start and train.minutes
     data_parallel: bool = False  # whether every rank runs it, on a whole target of its own
+    answers: bool = False  # whether its text is what the user wants, so that lookup may stand in for an unknown drafter
     serves: bool = False  # whether its prompts and seeds come from clients
 
 
@@ -33,9 +35,21 @@ MODELS += " cache.dtype drafter.* policy.*"
 
 TASKS = {
     "generate": Task(
-        "spec.tasks.generate", "Streams each prompt's text", f"{RUNS} constraint", verifies=True, constrains=True
+        "spec.tasks.generate",
+        "Streams each prompt's text",
+        f"{RUNS} constraint",
+        verifies=True,
+        constrains=True,
+        answers=True,
     ),
-    "chat": Task("spec.tasks.chat", "Holds a conversation", f"{SPECULATES} prompt chat.*", tokens=None, verifies=True),
+    "chat": Task(
+        "spec.tasks.chat",
+        "Holds a conversation",
+        f"{SPECULATES} prompt chat.*",
+        tokens=None,
+        verifies=True,
+        answers=True,
+    ),
     "bench": Task(
         "spec.tasks.bench",
         "Times speculation against the baseline",
@@ -64,12 +78,13 @@ TASKS = {
         f"{SPECULATES} draft_forced server.*",
         tokens=None,
         verifies=True,
+        answers=True,
         serves=True,
     ),
     "sweep": Task(
         "experiments.tasks.sweep",
         "Charts speedup against target speed",
-        f"{TIMES} constraint sweep.*",
+        f"{TIMES} constraint sweep.* adapt.*",
         constrains=True,
         tokens=48,  # it decodes every prompt eight times
         timed=True,
@@ -94,6 +109,13 @@ TASKS = {
         "model machine context input thinking seed train.* corrections",
         trains=True,
         data_parallel=True,
+    ),
+    "adapt": Task(
+        "experiments.tasks.adapt",
+        "Carries a trained drafter to this target, in minutes",
+        "model machine context input thinking seed train.* adapt.* corrections",
+        trains=True,
+        carries=True,
     ),
     "peer": Task(
         "experiments.tasks.peer",

@@ -51,6 +51,10 @@ def trains(*methods: str) -> Callable[[Settings], bool]:
     return lambda s: s.kind.trains and (s.train.method or (None if s.train.start else "dspark")) in methods
 
 
+def makes_drafter(s: Settings) -> bool:
+    return s.task in ("train", "adapt")
+
+
 def has_prompts(s: Settings) -> bool:
     return any(source is not None for source in (s.prompt, s.prompt_ids, s.prompts))
 
@@ -79,8 +83,10 @@ CASES = [
     # Tasks
     Case("json_schema regex tools tool_choice", in_task("serve"), "each client sends its own", True),
     Case("json_schema regex tools tool_choice", lambda s: not s.constrains, UNCONSTRAINED, True),
-    Case(DECODING, in_task("train"), "task=train writes its corpus with its own sampling", True),
-    Case("max_new_tokens", in_task("train"), "train.answer_tokens sets the answers' length"),
+    Case("train.start train.minutes", in_task("adapt"), "task=adapt takes adapt.source and adapt.minutes", True),
+    Case("adapt.minutes", lambda s: s.kind.carries and s.train.steps, "train.steps sets the length", True),
+    Case(DECODING, makes_drafter, "the corpus is written with a sampling of its own", True),
+    Case("max_new_tokens", makes_drafter, "train.answer_tokens sets the answers' length"),
     Case(
         "drafter.*",
         lambda s: s.task == "train" and not s.train.start,
@@ -97,10 +103,10 @@ CASES = [
     Case("train.conv train.shortlist", trains("dspark", "eagle3"), "it is for train.method=dflash2", True),
     Case("train.draft_vocab", trains("dflash2"), "DFlash2 drafts from the whole vocabulary"),
     Case("train.head_options", lambda s: not s.train.head, "it is for the class that train.head names", True),
-    Case("input", lambda s: s.task == "train" and s.train.corpus, "train.corpus has its own prompts", True),
+    Case("input", lambda s: makes_drafter(s) and s.train.corpus, "train.corpus has its own prompts", True),
     Case("train.answer_tokens", lambda s: s.train.corpus, "train.corpus has its own answers"),
     Case("train.any_corpus", lambda s: not s.train.corpus, "it is for train.corpus"),
-    Case("train.domains", lambda s: s.task == "train" and has_prompts(s), "the prompts are your own", True),
+    Case("train.domains", lambda s: makes_drafter(s) and has_prompts(s), "the prompts are your own", True),
     Case(DECODING, in_task("doctor"), "task=doctor scores whole greedy answers", True),
     Case(
         "policy.*", lambda s: s.task == "doctor" and not s.policy.build().needs_trees, "task=doctor scores whole blocks"

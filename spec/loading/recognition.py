@@ -17,6 +17,7 @@ class Match(NamedTuple):
 
     alike: Preset
     difference: str | None = None
+    adapted: bool = False  # whether the preset's drafter has given way to one that task=adapt made
 
     @property
     def preset(self) -> Preset:

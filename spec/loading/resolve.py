@@ -1,16 +1,27 @@
 """From names and paths to a target and a drafter whose headers have passed every check. No weight is read."""
 
 import logging
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from drafter.adapt.store import adapted_for, any_adapted
 from drafter.base import Drafter
 from drafter.dspark.formats import FORMAT_KEYS
 from drafter.dspark.load import path_of
 from drafter.eagle3.formats import is_eagle3
-from drafter.registry import DSPARK_KINDS, KINDS, DrafterChoice, DrafterSettings, Pairing, check_ahead, read_drafter
+from drafter.registry import (
+    DSPARK_KINDS,
+    KINDS,
+    DrafterChoice,
+    DrafterSettings,
+    Pairing,
+    check_ahead,
+    lends_layers,
+    read_drafter,
+)
 from drafter.spec import DrafterSpec
 from spec.loading.options import (
     Preset,
@@ -81,10 +92,12 @@ def resolve(
     k: int | None = None,
     most_k: int | None = None,
     planned: bool = False,
+    or_lookup: bool = False,
 ) -> ResolvedOptions:
     """Checks both models' headers. `k`, or else a sweep's `most_k`, sets the block of a drafter with no trained one.
 
     `planned` asks only for a memory plan, which needs no weights. A target that transformers runs cannot have one.
+    `or_lookup` lets lookup draft for a target that has no known drafter.
     """
     if isinstance(drafter, DrafterSettings) and drafter._target_:
         drafter = own_drafter(drafter)
@@ -95,13 +108,18 @@ def resolve(
     packing, chosen = choose_packing(target, cache), drafter if isinstance(drafter, DrafterSettings) else None
     template = None if target.template is None else read_template(target.template, download)
 
+    def choose(drafter: DrafterSettings, match: Match, config: Config) -> DrafterChoice:
+        choice = choice_for(target, drafter, match)
+        falls_back = or_lookup and choice.kind in DSPARK_KINDS and lacks_drafter(choice, config)
+        return choice._replace(kind="ngram") if falls_back else choice
+
     def check_config(config: Config, native: bool) -> None:
         """Refuses all that the config shows to be wrong, ahead of a long download or load."""
         if not native:
             check_foreign(target, config, cache, planned)
-        if chosen and not planned:
+        if chosen and not planned and not (takes_usual(chosen) and any_adapted(config)):
             has_mtp = native and FAMILIES[config.get("model_type", str)].architecture.declares_mtp(config)
-            check_ahead(choice_for(target, chosen, match_for(target, config)), config, has_mtp, download)
+            check_ahead(choose(chosen, match_for(target, config), config), config, has_mtp, download)
 
     def check(config: Config) -> None:
         check_config(config, runs_natively(target, config))
@@ -121,16 +139,48 @@ def resolve(
         return replace(resolved, drafter=PluginSpec.of(drafter, architecture))
     if drafter is None or drafter.name == "none":
         return resolved
-    choice = choice_for(target, drafter, match := match_for(target, checkpoint))
-    if choice.kind != drafter.name:
-        log.info("No DSpark drafter is known for %s, so this uses drafter=%s.", match.preset.label, choice.kind)
-    elif target.path is not None and drafter.path is None and choice.kind in DSPARK_KINDS and choice.path:
+    choice = choose(drafter, match := match_for(target, checkpoint), checkpoint.config)
+    if match.adapted and takes_usual(drafter):
+        log.info("Using the drafter that task=adapt made for this target, in %s", choice.path)
+    elif choice.kind != drafter.name:
+        mtp = " drafter=mtp uses its own MTP layer." if architecture.has_mtp(checkpoint) else ""
+        log.info(
+            "No DSpark drafter is known for %s, so this uses drafter=%s. %sTo make one in five minutes, run:\n"
+            "    python -m spec.run task=adapt %s",
+            *(label, choice.kind, f"{mtp} {choice.doubt}".lstrip(), shlex.quote(setting_for(target))),
+        )
+    elif target.path is not None and takes_usual(drafter) and choice.path:
         log.info("The target has %s's config, so it gets that drafter. A fine-tune needs its own.", match.preset.label)
     pairing = Pairing(checkpoint, architecture, tokenizer, packing.quant, k, most_k, download, planned)
     return replace(resolved, drafter=with_own_head(read_drafter(choice, pairing), drafter.head), usual_k=choice.usual_k)
 
 
+def setting_for(target: TargetSettings) -> str:
+    if target.path is None:
+        return f"target={next((name for name, own in presets().items() if own == target.preset), target.name)}"
+    return f"target.path={hub_id(target.path) or target.path}"
+
+
+def takes_usual(drafter: DrafterSettings) -> bool:
+    return drafter.name in DSPARK_KINDS and drafter.path is None and not drafter._target_
+
+
+def lacks_drafter(choice: DrafterChoice, target: Config) -> bool:
+    """Returns whether the settings ask for the target's own DSpark drafter, and none is known."""
+    asked = choice.settings
+    return takes_usual(asked) and not (choice.kind in DSPARK_KINDS and choice.path) and not lends_layers(target)
+
+
 def match_for(target: TargetSettings, source: Checkpoint | Config) -> Match:
+    """A drafter that task=adapt made for this target comes before any preset's."""
+    match = recognised(target, source)
+    if isinstance(source, Config) or not (folder := adapted_for(source)):
+        return match
+    own = {"drafter": str(folder), "drafter_revision": None, "drafter_quant": "q8_0", "without_dspark": None, "k": None}
+    return Match(replace(match.preset, **own), adapted=True)  # type: ignore[arg-type]
+
+
+def recognised(target: TargetSettings, source: Checkpoint | Config) -> Match:
     if target.path is None:
         return Match(target.preset)
     if isinstance(source, Config):

@@ -78,6 +78,7 @@ def resolve_settings(settings: Settings) -> ResolvedOptions:
         settings.cache.dtype,
         *blocks,
         planned=settings.task == "plan",
+        or_lookup=settings.kind.answers,
     )
     check_suited(settings, resolved)
     return resolved

@@ -1,17 +1,26 @@
 """The students on a second device, and in mixed precision."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from drafter.adapt.carry import carried_config
+from drafter.adapt.regression import most_rows, ridge
+from drafter.dspark.load import SHIPPED, inspect
 from drafter.train.build import new_student
-from drafter.train.examples import Example, HiddenStates
+from drafter.train.dspark import BlockStudent
+from drafter.train.examples import Blocks, Example, HiddenStates
 from drafter.train.kernels import TrainingKernels
 from drafter.train.loss import Distill, Drafts, Pace, draft_weights
 from drafter.train.recipe import Recipe
 from drafter.train.shapes import new_config
+from drafter.train.student import Frozen
 from drafter.train.trainer import Trainer
+from drafter.train.vocabulary import Vocabulary
+from target.checkpoint.hf import Checkpoint
 from target.kernels.reference import Kernels
 from target.parallel.group import SingleProcess
 from tests.support import PAIR, open_target
@@ -83,3 +92,38 @@ def test_pace_weighs_a_draft_by_the_derivative_of_the_accepted_length(k):
     (wanted,) = torch.autograd.grad(log_chances.cumsum(1).exp().sum(), log_chances)
     usual = draft_weights(torch.ones(9, k))
     torch.testing.assert_close(Pace()(drafts) / Distill()(drafts) * usual, wanted / wanted.sum() * usual.sum())
+
+
+class Largest(LikeCuda):
+    """Also notes the bytes of the largest tensor that any operation makes."""
+
+    size = 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        made = super().__torch_dispatch__(operation, types, arguments, options)
+        self.size = max([self.size, *(t.nbytes for t in tree_leaves(made) if isinstance(t, torch.Tensor))])
+        return made
+
+
+def test_a_drafter_is_carried_to_glms_width_in_bounded_memory():
+    """The meta device stands in for a GPU. A Gram matrix of all 30,720 features would take 3.5 GiB."""
+    glm = SimpleNamespace(hidden=6144, depth=78, vocab=154880, context=202752)
+    source, tokens = inspect(Checkpoint(SHIPPED)), SimpleNamespace(spare=lambda token: token)
+    config, ops = (
+        carried_config(source, 30, glm, tokens, [], None),
+        TrainingKernels(torch.bfloat16, torch.device("meta")),
+    )
+    assert config.taps == (3, 21, 39, 57, 75) and config.shapes()["fc.weight"] == (576, 30720)
+    rows, ids = most_rows(features := 30720), torch.arange(glm.vocab)
+    with Largest() as largest:
+        x, y = ops.zeros(rows, features), ops.zeros(rows, config.hidden).float()
+        assert ridge(x, y, 1.0, ops).shape == (576, features)
+        ends = (
+            torch.linspace(0, 1, count)[:, None].expand(-1, config.hidden) for count in (glm.vocab, config.draft_vocab)
+        )
+        frozen = Frozen(Vocabulary(ids[: config.draft_vocab], ids), *ends, torch.ones(features))
+        student, text = BlockStudent(config, frozen, ops, 0, None), ids[:400]
+        batch = [Blocks(ops.zeros(len(text), features), torch.arange(100, 196), text)] * 8
+        blocks = ids[: 8 * 96 * 8].view(-1, 8)
+        student.run(batch, blocks, slice(2048), ops.put(blocks[:, 1:])).logits.sum().backward()
+    assert student.parameters["fc.weight"].grad.is_meta and rows >= 16384 and largest.size <= 1 << 30

@@ -1,0 +1,1 @@
+"""Carries a trained drafter to another target."""
