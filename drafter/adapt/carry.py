@@ -60,6 +60,11 @@ def carried_config(
     )
 
 
+def keeps_size(config: TrainedConfig) -> bool:
+    """Returns whether a drafter's layers see the size of its context, and not only the direction."""
+    return isinstance(config, Eagle3Config) and not config.norm_before_residual
+
+
 def context_of(source: Contents, taps: Tensor) -> Tensor:
     """Returns what the source makes of its own target's taps, without any scale that its layers ignore."""
     config, tensors = source.config, source.tensors
@@ -67,8 +72,7 @@ def context_of(source: Contents, taps: Tensor) -> Tensor:
         parts = zip(taps.chunk(len(norms), 1), norms, strict=True)
         taps = torch.cat([F.rms_norm(part, norm.shape, norm, config.eps) for part, norm in parts], 1)
     context = taps @ tensors[FC].float().T
-    exact = isinstance(config, Eagle3Config) and not config.norm_before_residual
-    return context if exact else F.rms_norm(context, (config.hidden,), eps=config.eps)
+    return context if keeps_size(config) else F.rms_norm(context, (config.hidden,), eps=config.eps)
 
 
 def with_one(rows: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from target.errors import mistake_of, shown
 
 DECAY = 4.0  # draft k weighs exp(-(k - 1) / DECAY)
 LEAST_CHANCE = 0.5  # that `Pace` gives a draft, so that the drafts after it still learn
+OVERLAP_SHARE, HOPELESS = 0.7, 0.1  # `Overlap`'s part of the loss, and the overlap below which a draft teaches little
 
 
 class Drafts(NamedTuple):
@@ -63,11 +64,14 @@ class Distill(Loss):
     def weights(self, log_q: Tensor, labels: Tensor) -> Tensor | float:
         return 1.0
 
+    def distance(self, log_q: Tensor, target: Tensor) -> Tensor:
+        return -(log_q * target).sum(-1)
+
     def __call__(self, drafts: Drafts) -> Tensor:
         labels, log_q = drafts.labels[..., None], drafts.logits.log_softmax(-1)
-        target = drafts.p.scatter_add(2, labels.clamp(min=0), (labels >= 0).float())
-        ce = -(log_q * target).sum(-1) / 2 * self.weights(log_q, drafts.labels)
-        return ce + 0.2 * drafts.confidence_loss(drafts.logits.argmax(-1) == drafts.labels)
+        target = drafts.p.scatter_add(2, labels.clamp(min=0), (labels >= 0).float()) / 2
+        distance = self.distance(log_q, target) * self.weights(log_q, drafts.labels)
+        return distance + 0.2 * drafts.confidence_loss(drafts.logits.argmax(-1) == drafts.labels)
 
 
 class Pace(Distill):
@@ -83,7 +87,18 @@ class Pace(Distill):
         return weights / weights.mean() * usual.mean() / usual
 
 
-LOSSES: dict[str, type[Loss]] = {"distill": Distill, "pace": Pace, "paper": Paper}
+class Overlap(Pace):
+    """`Pace`, mostly on the log of the mass that the two distributions share.
+
+    It gives up on a token that the drafter has no way to guess, which cross-entropy would have it learn by heart.
+    """
+
+    def distance(self, log_q: Tensor, target: Tensor) -> Tensor:
+        overlap = torch.minimum(log_q.exp(), target).sum(-1)
+        return torch.lerp(super().distance(log_q, target), -2 * torch.log(overlap + HOPELESS), OVERLAP_SHARE)
+
+
+LOSSES: dict[str, type[Loss]] = {"distill": Distill, "overlap": Overlap, "pace": Pace, "paper": Paper}
 
 
 def losses_of(loss: Loss, drafts: Drafts) -> Tensor:

@@ -64,7 +64,7 @@ def ablate(setup: Setup, start: Start) -> dict[str, Any]:
         folder = out / f"{name}-{block}"
         if not (folder / "drafter").exists():
             own = replace(setup, recipe=variant)
-            fit(trainer := own.trainer(data.states, data.examples), data.held_out, folder, brief=True)
+            fit(trainer := own.trainer(data.states, data.examples), data.held_out, folder, checks=1)
             own.export(folder / "drafter", contents_of(trainer.student, None), trainer)
         if not (folder / "trace.json").exists():
             drafter = load_dspark(Checkpoint(folder / "drafter"), target, target.quant)

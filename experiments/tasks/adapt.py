@@ -39,9 +39,10 @@ PROJECTION, BEST = "projection.safetensors", "best.safetensors"
 VERSION = "1"  # of those two
 AGAIN = "Remove it, and run the same command."
 # The recipe, where the settings give no other. The drafter stays small, whatever the target's size.
-USUAL = {"answer_tokens": 192, "batch": 8, "scored": 2048, "loss": "pace", "lr": 0.003}
+USUAL = {"answer_tokens": 192, "batch": 8, "scored": 2048, "loss": "overlap", "lr": 0.003}
 SHARED = "target cache adapt thinking device split offload kernels threads download overcommit".split()
 EPOCHS = 3.5  # after which a small corpus is learnt by heart
+CHECKS = 4  # each takes time, and is one more chance for a worse state to win by luck
 READING_SHARE = 0.05  # of the time, at most, in which the source's own target reads the corpus
 
 
@@ -99,7 +100,7 @@ def adapt(source: Source, setup: Setup, start: Start, began: float) -> dict[str,
         left = max(seconds - (time.monotonic() - gathered), LEAST_SHARE * seconds)
         seconds = journal.once("distilling seconds", lambda: left)
     try:
-        fit(trainer, choosing, out, seconds, checked=best.offer)
+        fit(trainer, choosing, out, seconds, CHECKS, best.offer)
         if choosing:  # halfway back to the start, it regains what a small corpus has made it forget
             for name, parameter in parameters.items():
                 parameter.data.lerp_(first[name], 0.5)

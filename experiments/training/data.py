@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from drafter.adapt.store import store_folder
 from drafter.dspark.load import path_of
 from drafter.train.examples import Example, HiddenStates
 from experiments.training.corpus import Corpus, Origin, read_corpus, write_corpus
@@ -79,8 +80,10 @@ def announce(setup: Setup, plan: Plan, seconds: float | None, out: Path) -> None
     if not recipe.minutes and plan.corpus_seconds + training > LONG:
         log.info("For a shorter run, stop this one and set train.minutes.")
     if seconds is not None and plan.corpus_seconds > (1 - LEAST_SHARE) * seconds:
-        log.warning("train.minutes=%g is too short for that corpus, so the run may take longer.", recipe.minutes)
-    log.info("Training in %s. If it stops, run the same command with out=%s.", out, out)
+        key = "adapt" if setup.settings.kind.carries else "train"
+        log.warning("%s.minutes=%g is too short for that corpus, so the run may take longer.", key, recipe.minutes)
+    found_again = out.is_relative_to(store_folder())  # where the main job adapts
+    log.info("Training in %s. If it stops, run the same command%s.", out, "" if found_again else f" with out={out}")
 
 
 def planned(setup: Setup, start: Start, writer: Writer, clock: Clock, reused: Corpus | None) -> Plan:

@@ -68,14 +68,14 @@ def fit(
     held_out: Sequence[Example],
     out: Path,
     seconds: float | None = None,
-    brief: bool = False,
+    checks: int = CHECKS,
     checked: Callable[[float], object] = do_nothing,
 ) -> list[dict[str, float]]:
-    """Trains for the recipe's steps, or else for `seconds`, and returns the log. A `brief` one has only the last check.
+    """Trains for the recipe's steps, or else for `seconds`, and returns the log, which has an entry for each check.
 
     A state is saved only once the next loss has shown it to be good. `checked` gets each held-out accepted length.
     """
-    steps, ranks, checks = trainer.recipe.steps, trainer.group, 1 if brief else CHECKS
+    steps, ranks = trainer.recipe.steps, trainer.group
     if (out / STATE).exists():
         trainer.load_state(out / STATE)
     position = trainer.position

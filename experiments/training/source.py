@@ -9,8 +9,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from drafter.adapt.carry import carried_config, carry, context_of
-from drafter.adapt.regression import most_rows, ridge
+from drafter.adapt.carry import carried_config, carry, context_of, keeps_size
+from drafter.adapt.regression import most_rows, unshrunk_ridge
 from drafter.adapt.tokens import Translation
 from drafter.config import EMBEDDING, HEAD
 from drafter.contents import Contents, contents_in, plain_config
@@ -38,7 +38,7 @@ from target.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-RIDGE = 0.5  # for each feature; from 0.3 to 3 it makes little difference
+RIDGE = 1.5  # for each feature; from 0.5 to 2 it makes little difference
 LEAST_SHARED = 64  # tokens that two vocabularies must have in common
 
 
@@ -155,4 +155,4 @@ class Source:
                 if rows == room or (rows and time.monotonic() > deadline):
                     break
         log.info("Fitting the projection of taps %s on %d positions.", list(self.config.taps), rows)
-        return ridge(x[:rows], y[:rows], RIDGE, ops).cpu() if rows else None
+        return unshrunk_ridge(x[:rows], y[:rows], RIDGE, keeps_size(self.old), ops).cpu() if rows else None

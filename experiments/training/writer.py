@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from drafter.adapt.tokens import MARK
 from drafter.base import Drafter, Proposal, Text
 from drafter.train.examples import Example
 from experiments.training.openers import DOMAINS, choose_domain, opener, passage_opener
@@ -23,7 +24,6 @@ PROMPT_TOKENS, PASSAGE_TOKENS = 72, 200  # the most that the target writes into 
 LONGEST_PROMPT = 1280
 # Each run of conversations draws on passages of its own. The first run is held out, so training sees none of those.
 RUN, RUN_PASSAGES = 128, 24
-MARK = "\ue000"  # stands for the user's words while the template is rendered
 
 Prompts = Sequence[tuple[list[int], str]]  # each with its domain
 Conversation = Generator[Request, None, tuple[Request, str]]  # yields what it waits for; returns its answer and domain

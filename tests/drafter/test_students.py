@@ -8,13 +8,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from drafter.adapt.carry import carried_config
-from drafter.adapt.regression import most_rows, ridge
+from drafter.adapt.regression import most_rows, unshrunk_ridge
 from drafter.dspark.load import SHIPPED, inspect
 from drafter.train.build import new_student
 from drafter.train.dspark import BlockStudent
 from drafter.train.examples import Blocks, Example, HiddenStates
 from drafter.train.kernels import TrainingKernels
-from drafter.train.loss import Distill, Drafts, Pace, draft_weights
+from drafter.train.loss import Distill, Drafts, Overlap, Pace, draft_weights
 from drafter.train.recipe import Recipe
 from drafter.train.shapes import new_config
 from drafter.train.student import Frozen
@@ -94,6 +94,16 @@ def test_pace_weighs_a_draft_by_the_derivative_of_the_accepted_length(k):
     torch.testing.assert_close(Pace()(drafts) / Distill()(drafts) * usual, wanted / wanted.sum() * usual.sum())
 
 
+def test_overlap_gives_up_on_a_token_that_it_has_no_way_to_guess():
+    def pull(loss, logit):
+        logits = torch.tensor([[[logit, 0.0]]], requires_grad=True)
+        drafts = Drafts(logits, torch.tensor([[[1.0, 0.0]]]), torch.tensor([[0]]), None)
+        return -float(torch.autograd.grad(loss(drafts).sum(), logits)[0][0, 0, 0])
+
+    assert pull(Overlap(), -12.0) == pytest.approx(0.3 * pull(Pace(), -12.0), abs=1e-3)
+    assert pull(Overlap(), 0.0) > pull(Pace(), 0.0) > 0
+
+
 class Largest(LikeCuda):
     """Also notes the bytes of the largest tensor that any operation makes."""
 
@@ -117,7 +127,7 @@ def test_a_drafter_is_carried_to_glms_width_in_bounded_memory():
     rows, ids = most_rows(features := 30720), torch.arange(glm.vocab)
     with Largest() as largest:
         x, y = ops.zeros(rows, features), ops.zeros(rows, config.hidden).float()
-        assert ridge(x, y, 1.0, ops).shape == (576, features)
+        assert unshrunk_ridge(x, y, 1.0, False, ops).shape == (576, features)
         ends = (
             torch.linspace(0, 1, count)[:, None].expand(-1, config.hidden) for count in (glm.vocab, config.draft_vocab)
         )

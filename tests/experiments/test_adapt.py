@@ -14,12 +14,14 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from drafter.adapt import regression, store
 from drafter.adapt.tokens import Translation
+from drafter.registry import DrafterSettings
 from drafter.train.trainer import Trainer
 from experiments.tasks import adapt
 from spec import Engine, Fixed, Run, Tree
 from target.kernels.reference import Kernels
 from target.tokenizer import Tokenizer
 from tests.serving import COMPLETIONS, in_process
+from tests.spec.server.test_saved_prefixes import once
 from tests.support import PAIR, altered, methods
 
 LETTERS = [*"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789+-*/=<>()[]{}.,:;_#$%&@^~|"]
@@ -152,6 +154,14 @@ def test_the_result_is_an_ordinary_drafter_that_its_target_finds(cli, pair, tmp_
     assert cli("task=convert", run[0], "convert.drafter=speculators", "out=export") is None
 
 
+def test_a_saved_prefix_holds_an_adapted_drafters_rows(cli, pair, tmp_path, monkeypatch):
+    monkeypatch.setattr("spec.engine.saved_prefixes.LEAST_TOKENS", 32)
+    _, new, line = pair()
+    assert cli(*line, "train.steps=1") is None
+    first, again = (once(tmp_path / "prefixes", (new, DrafterSettings())) for _ in range(2))
+    assert (first[0], again[0]) == (0, 96) and again[1] == first[1]
+
+
 def test_the_main_job_makes_a_drafter_once_and_never_from_its_own_prompts(cli, pair, monkeypatch):
     old, new, _ = pair()
     made, run = [], adapt.run
@@ -240,3 +250,19 @@ def test_ridge_is_the_least_squares_solution_in_pieces(monkeypatch, rows, featur
     wanted = np.linalg.lstsq(np.vstack([x, penalty]), np.vstack([y, np.zeros((features, 3))]), rcond=None)[0].T
     found = regression.ridge(torch.tensor(x).float(), torch.tensor(y).float(), 0.5, Kernels())
     np.testing.assert_allclose(found, wanted, rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("keeps_size", [False, True])
+def test_an_unshrunk_ridge_finds_the_map_that_a_ridge_shrinks(keeps_size):
+    """The rows' sizes vary sevenfold, and one output hangs on a faint direction of the inputs."""
+    generator = torch.Generator().manual_seed(0)
+    causes, sizes = torch.randn(20000, 2, generator=generator), torch.rand(20000, 1, generator=generator).mul(2).exp()
+    x = causes @ torch.tensor([[1.0, 1.0], [0.2, -0.2]]) * sizes
+    y = causes * sizes if keeps_size else torch.nn.functional.normalize(causes)
+
+    def cosine(weights):
+        return float(torch.cosine_similarity(x @ weights.T, y).mean())
+
+    unshrunk = regression.unshrunk_ridge(x.clone(), y.clone(), 5000, keeps_size, Kernels())
+    assert cosine(unshrunk) > 0.95 and cosine(regression.ridge(x.clone(), y, 5000, Kernels())) < 0.9
+    assert not keeps_size or float((x @ unshrunk.T - y).norm() / y.norm()) < 0.02
