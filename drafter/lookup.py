@@ -18,7 +18,8 @@ SIZES = (16, 8, 4, 3, 2, 1)  # lengths of the endings that are indexed
 LONGEST_MATCH = 32  # longer matches count as this long
 EVEN_ODDS = 3.0  # a match of n tokens goes on with a chance of about n / (n + this)
 BRANCH_ODDS = 8.0  # the same, where a drafter has its own chances to add
-LONG_MATCH = 8  # the match length from which `Mix` uses lookup
+LONG_MATCH = 8  # the match length from which `Mix` takes a chain from lookup alone
+COPYING = 16  # and a tree too
 
 
 class Match(NamedTuple):
@@ -75,7 +76,7 @@ def continuation(text: Text, match: Match, k: int, even: float = EVEN_ODDS) -> P
 
 
 class Mix(Drafter):
-    """A drafter that uses lookup where it has a long match, and another elsewhere. A tree gets both."""
+    """A drafter that uses lookup where it has a long match, and another elsewhere. A tree has a short match too."""
 
     def __init__(self, other: Drafter) -> None:
         self.other, self.lookup, self.name = other, Ngram(), f"n-gram + {other.name}"
@@ -97,6 +98,9 @@ class Mix(Drafter):
     def observe(self, chunks: Sequence[Chunk], taps: Tensor | None, next_tokens: Sequence[int]) -> None:
         self.other.observe(chunks, taps, next_tokens)
 
+    def copies(self, text: Text) -> bool:
+        return self.lookup.find(text).length >= COPYING
+
     def propose(self, texts: Sequence[Text], k: int) -> list[Proposal]:
         matches = {text: self.lookup.find(text) for text in texts}
         rest = [text for text in texts if matches[text].length < LONG_MATCH]
@@ -104,10 +108,18 @@ class Mix(Drafter):
         return [drafted.get(text) or continuation(text, matches[text], k) for text in texts]
 
     def propose_tree(self, texts: Sequence[Text], k: int, nodes: int) -> list[Proposal]:
-        return [
-            with_branch(tree, continuation(text, self.lookup.find(text), k, BRANCH_ODDS), text, nodes)
-            for text, tree in zip(texts, self.other.propose_tree(texts, k, nodes), strict=True)
-        ]
+        matches = {text: self.lookup.find(text) for text in texts}
+        rest = [text for text in texts if matches[text].length < COPYING]
+        trees = {
+            text: with_branch(tree, continuation(text, matches[text], k, BRANCH_ODDS), text, nodes)
+            for text, tree in zip(rest, self.other.propose_tree(rest, k, nodes) if rest else (), strict=True)
+        }
+        return [trees.get(text) or continuation(text, matches[text], min(k, nodes)) for text in texts]
+
+
+def mixed(drafter: Drafter) -> Mix | None:
+    """Returns the drafter with lookup, or None if it is lookup alone."""
+    return None if isinstance(drafter, Ngram) else drafter if isinstance(drafter, Mix) else Mix(drafter)
 
 
 @dataclass(frozen=True)

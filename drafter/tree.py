@@ -113,7 +113,8 @@ def tree_of_levels(calibration: tuple[float, float], found: list[list[Any]]) -> 
 
 def with_branch(proposal: Proposal, branch: Proposal, text: Text, nodes: int) -> Proposal:
     """Adds a chain from another source to a tree. Along it, each of its chances is taken from all the tree's own."""
-    assert proposal.confidences is not None and branch.confidences is not None
+    if proposal.confidences is None or not branch.confidences:
+        return proposal
     tokens, parents, chances, parent = [*proposal.tokens], [*proposal.edges], [*proposal.confidences], -1
     for token, chance in zip(branch.tokens, branch.confidences, strict=True):
         siblings = {tokens[node]: node for node, above in enumerate(parents) if above == parent}

@@ -1,6 +1,7 @@
 """The drafters and policies that task=compare names, and the figures of each pair."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -10,8 +11,8 @@ from spec.bench import metrics
 from spec.bench.paired import compare
 from spec.bench.timing import Arm, Trial
 from spec.cli.settings import POLICIES, PolicySettings, Settings
-from spec.engine.loop import Loop
 from spec.loading.resolve import ResolvedOptions, resolve
+from spec.policy.auto import Auto
 from spec.policy.base import Policy
 from spec.verify import rule_for, tree_obstacle
 from target.errors import UserError, check_choice
@@ -64,10 +65,15 @@ def policy_named(entry: str, own: PolicySettings) -> Policy:
     return PolicySettings(name, **given).build()
 
 
+def alone(policy: Policy) -> Policy:
+    """A drafter that an entry names is timed without lookup, unless policy.lookup asks for it."""
+    return replace(policy, lookup=False) if isinstance(policy, Auto) and not policy.lookup else policy
+
+
 def usual_entries(settings: Settings) -> list[str]:
     """Returns the run's own drafter, and those that need no further file."""
-    alone = resolve(settings.target, None, settings.download)
-    mtp = ["mtp"] if alone.architecture.has_mtp(alone.checkpoint) and settings.drafter.name != "mtp" else []
+    target = resolve(settings.target, None, settings.download)
+    mtp = ["mtp"] if target.architecture.has_mtp(target.checkpoint) and settings.drafter.name != "mtp" else []
     return [OWN, *mtp, *(["ngram"] if settings.drafter.name != "ngram" else [])]
 
 
@@ -85,6 +91,8 @@ def entrants(settings: Settings) -> list[Entrant]:
         if deepest > resolved.drafter.block:  # which a drafter with no trained block can reach
             resolved = resolve(settings.target, drafter, settings.download, settings.cache.dtype, deepest)
         own = [replace(policy, k=usual) if policy.leaves_k else policy for policy in policies]
+        if entry != OWN and drafter.name != "mix":
+            own = [*map(alone, own)]
         found.append(Entrant(entry, drafter, resolved, [*suitable(entry, resolved, dict.fromkeys(own), settings)]))
     if not (found := [entrant for entrant in found if entrant.policies]):
         raise UserError("No drafter can take any of compare.policies. Change one of the two lists.")
@@ -107,10 +115,11 @@ def suitable(
             yield policy
 
 
-def labels_of(found: list[Entrant], loops: list[Loop]) -> list[str]:
-    """Names each drafter by its kind, and by its entry too where two are of one kind."""
-    names = [loop.drafter.name for loop in loops if loop.drafter]
-    return [name if names.count(name) == 1 else f"{name} ({one.entry})" for name, one in zip(names, found, strict=True)]
+def labelled(arms: list[tuple[str, Arm]]) -> list[tuple[str, Arm]]:
+    """Names each entry's arm by what drafts in it, and by the entry too where two entries have one name."""
+    names = [arm.applied.drafter.name for _, arm in arms if arm.applied.drafter]
+    entries = Counter(name for name, _ in {*zip(names, (entry for entry, _ in arms), strict=True)})
+    return [(n if entries[n] == 1 else f"{n} ({entry})", arm) for n, (entry, arm) in zip(names, arms, strict=True)]
 
 
 def draft_cost(plain: list[Trial], spec: list[Trial]) -> float | None:

@@ -4,7 +4,7 @@ import json
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 
-from experiments.comparison import entrants, labels_of, row_of
+from experiments.comparison import entrants, labelled, row_of
 from experiments.report.comparison import KEY, markdown, notes_of, write_comparison
 from spec.bench.learning import unseen
 from spec.bench.paired import repeated
@@ -31,8 +31,8 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
             journal.require({f"for {entry}, {key}": digest for key, digest in inputs.items()})
             options = replace(start.engine.options, batch_size=len(policies))  # its policies take turns in one loop
             loops.append(load(Loop, resolved, policies[0], settings.machine(group), options, target=plain.loop.target))
-        labelled = zip(labels_of(found, loops), loops, found, strict=True)
-        arms = [(label, Arm(loop, policy=policy)) for label, loop, one in labelled for policy in one.policies]
+        pairs = zip(found, loops, strict=True)
+        arms = labelled([(one.entry, Arm(loop, policy=policy)) for one, loop in pairs for policy in one.policies])
 
         trials = repeated(jobs := start.jobs(settings.thinking), settings.repeats)
         with (

@@ -97,7 +97,7 @@ def compare(plain_arm: Arm, spec_arm: Arm, prompts: int, costs: dict[int, float]
         "nodes": applied.nodes if loop.takes_trees(applied, [rule]) else 0,
         "policy": applied.policy.name,
         "adaptive": applied.policy.adapts,
-        "drafter_name": loop.drafter.name if loop.drafter else None,
+        "drafter_name": applied.drafter.name if applied.drafter else None,
         **rule_labels(sampling),
         "prompts": prompts,
         "trials": len(spec),

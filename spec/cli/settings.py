@@ -37,6 +37,7 @@ class PolicySettings:
     k: int | None = None
     threshold: float | None = None
     nodes: int | None = None
+    lookup: bool | None = None
     _target_: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
 
@@ -45,10 +46,10 @@ class PolicySettings:
             options = self.options if self.k is None else {"k": self.k} | self.options
             return instantiate("policy", self._target_, Policy, options)  # type: ignore[type-abstract]
         check_choice("policy", name := self.name or "fixed", POLICIES)
-        given = {key: value for key in ("threshold", "nodes") if (value := getattr(self, key)) is not None}
+        owners = {"threshold": "threshold", "nodes": "tree", "lookup": "auto"}
+        given = {key: value for key in owners if (value := getattr(self, key)) is not None}
         for key in given.keys() - {own.name for own in fields(POLICIES[name])}:
-            owner = {"threshold": "threshold", "nodes": "tree"}[key]
-            raise UserError(f"policy.{key} has no effect under this policy. Add policy={owner}.")
+            raise UserError(f"policy.{key} has no effect under this policy. Add policy={owners[key]}.")
         return POLICIES[name](self.k, **given)
 
 

@@ -170,6 +170,7 @@ CASES = [
     Case("target.adapter", lambda s: s.task == "predict" and s.target.adapter, "transformers is not modelled", True),
     Case("target.quant", lambda s: s.task == "predict" and s.predict.bits, "predict.bits replaces it", True),
     Case("policy.threshold policy.nodes policy._target_", in_task("predict"), "task=predict models a fixed K", True),
+    Case("policy.lookup", in_task("predict", "replay", "doctor"), "this task takes one drafter alone"),
     Case("policy.name", lambda s: s.task == "predict" and s.policy.build().needs_trees, "trees are not modelled", True),
     Case("policy.name", lambda s: s.task == "predict" and s.policy.build().adapts, "task=predict models a fixed K"),
     Case("policy.k", lambda s: s.task == "predict" and s.policy.k == 0, "task=predict needs a draft", True),
@@ -210,7 +211,7 @@ CASES = [
     Case("drafter.borrow", lambda s: drafter_of(s) == "model", "a small model keeps its own embedding and head", True),
     Case("drafter.borrow", lambda s: drafter_of(s) not in DSPARK_KINDS, "this drafter has no embedding or head"),
     Case(
-        "policy.threshold policy.nodes",
+        "policy.threshold policy.nodes policy.lookup",
         lambda s: s.policy._target_,
         "your own policy gets only policy.k and its options",
         True,

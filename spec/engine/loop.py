@@ -204,9 +204,9 @@ class Loop:
         ready = self._draftable(active) if policy.k else []
         trees = self.takes_trees(policy, [request.rule for request in active])
         depth, nodes = policy.depth(active, trees) if ready else (0, 0)
-        proposals, drafting = timed(self._propose, ready, depth, nodes)
+        proposals, drafting = timed(self._propose, policy.drafter, ready, depth, nodes)
         selected = policy.select(proposals)
-        guided = self.constraints.apply(active, selected, policy.k, max(nodes, policy.k))
+        guided = self.constraints.apply(active, selected, max(depth, policy.k), max(nodes, policy.k))
         plan = self._guarded(self.scheduler.schedule, active, selected)
 
         # Launch
@@ -256,8 +256,10 @@ class Loop:
         last = self.drafter.context - self.drafter.scratch
         return [request for request in active if request.decoding and request.consumed <= last]
 
-    def _propose(self, ready: list[Request], depth: int, nodes: int) -> dict[Request, Proposal]:
-        if not (depth and (drafter := self.drafter) and self.tap_buffer):
+    def _propose(
+        self, drafter: Drafter | None, ready: list[Request], depth: int, nodes: int
+    ) -> dict[Request, Proposal]:
+        if not (depth and drafter and self.tap_buffer):
             return {}
         self._guarded(self._make_ready, ready, drafter.tree_scratch if nodes else drafter.scratch)
         proposals = drafter.propose_tree(ready.copy(), depth, nodes) if nodes else drafter.propose(ready.copy(), depth)

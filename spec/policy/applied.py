@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from drafter.base import Drafter, Proposal
+from drafter.lookup import mixed
 from spec.engine.request import Request
 from spec.engine.round import Seconds
 from spec.engine.step import index_in
@@ -29,6 +30,8 @@ class AppliedPolicy:
         self.policy, self.target, self.stretch, self.k, self.planner = policy, target, stretch, 0, Planner()
         self.calling = False  # stays set if an interrupt stops the planner halfway
         self.nodes = 0  # the most in a tree
+        self.mix = mixed(drafter) if drafter and policy.adds_lookup(drafter) else None
+        self.drafter = self.mix or drafter  # who proposes
         if drafter:
             policy.check(drafter)
             self.nodes = policy.most_nodes(drafter) if policy.most(drafter.block) else 0
@@ -68,10 +71,14 @@ class AppliedPolicy:
         room = self.nodes if trees else 0
         if self.nodes:
             self.planner.room = room
+        if mix := self.mix:
+            self.planner.copying = all([mix.copies(request) for request in requests if request.decoding])
         asked = self._call(self.planner.depth, tuple(requests), self.k)
         if (depth := index_in(asked, self.k + 1)) is None:
             raise self._mistake(f"returned {shown(asked)} from `depth`. Return a whole number from 0 to {self.k}.")
-        return depth, min(self.planner.nodes, room) if room and depth else 0
+        nodes = min(self.planner.nodes, room) if room and depth else 0
+        unbounded = self.planner.copying and self.policy.k is None  # by the drafter's block, as it does not run
+        return max(depth, nodes) if unbounded else depth, nodes
 
     def select(self, proposals: Mapping[Request, Proposal]) -> dict[Request, Proposal]:
         if not proposals:

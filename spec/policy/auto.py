@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from drafter.base import Drafter, Proposal
+from drafter.snapshot import is_plugin
 from spec.engine.request import Request
 from spec.policy.base import USUAL_NODES, Fixed, Planner, StepResult, check_nodes
 from spec.policy.calibration import Calibration
@@ -125,10 +126,12 @@ class LoadStats:
 class Auto(Fixed):
     """Verifies as many of at most k drafts as pay on this machine, and stops drafting where none do.
 
-    The drafts form a tree where they can. `nodes` is its largest size, and 0 keeps to chains.
+    The drafts form a tree where they can. `nodes` is its largest size, and 0 keeps to chains. `lookup` says whether
+    lookup joins the drafter, which by default it does for all but a user's own.
     """
 
     nodes: int | None = field(default=None, kw_only=True, repr=False)
+    lookup: bool | None = field(default=None, kw_only=True, repr=False)
 
     adapts = True
 
@@ -145,6 +148,9 @@ class Auto(Fixed):
 
     def label(self, block: int) -> str:
         return self.name if self.nodes is None else f"{self.name} {self.nodes or 'chain'}"
+
+    def adds_lookup(self, drafter: Drafter) -> bool:
+        return not is_plugin(drafter) if self.lookup is None else self.lookup
 
     def most_nodes(self, drafter: Drafter) -> int:
         if not drafter.branches:
@@ -175,7 +181,7 @@ class AutoPlanner(Planner):
         self.profile = Profile()
         self.by_load: dict[Load, LoadStats] = {}
         self.branching = False  # whether the last step's drafts were to be a tree
-        self.calibrations: dict[tuple[str, float, bool], Calibration] = defaultdict(Calibration)
+        self.calibrations: dict[tuple[str, float, bool, bool], Calibration] = defaultdict(Calibration)
         self.paused = self.probing = self.revising = self.exploring = self.repeating = False
         self.count = self.spacing = 1
 
@@ -190,7 +196,8 @@ class AutoPlanner(Planner):
             self.by_load[load] = stats if crowded else LoadStats(stats.target, stats.waits, stats.drafter)
 
     def _calibration(self, request: Request) -> Calibration:
-        return self.calibrations[request.rule.name, round(request.sampling.temperature * 4) / 4, self.branching]
+        temperature = round(request.sampling.temperature * 4) / 4
+        return self.calibrations[request.rule.name, temperature, self.branching, self.copying]
 
     def _stats_for(self, load: Load, crowded: bool) -> LoadStats:
         """A crowd passes through many loads, too briefly to try each, so a new load may inherit the last one's pause.
@@ -224,6 +231,11 @@ class AutoPlanner(Planner):
         self.count, crowded = len(requests), len(requests) > CROWD
         self.load = load = load_of(self.count, sum([len(request.tokens) - 1 for request in requests]))
         self.stats = stats = self._stats_for(load, crowded)
+        self.copying = self.copying and stats.target.knows(0) and not crowded
+        if self.copying:  # such drafts cost nothing, so even a pause lets them through
+            self._price(most)
+            self.drafts, self.repeating, self.probing, self.exploring = most, False, False, False
+            return most
         self.repeating = stats.repeats > 0 and len(stats.verifying) == most + 1
         stats.repeats = stats.repeats - 1 if self.repeating else 0
         if self.repeating:
@@ -246,9 +258,7 @@ class AutoPlanner(Planner):
         self.revising = self.probing or not settled or stats.passed(REVISE) or len(stats.verifying) != most + 1
         stats.drafted_at = stats.steps
         if self.revising:
-            table = stats.target.table(most, TREND if self.count > 2 or load[1] >= LONG else 0)
-            stats.verifying = [seconds + stats.waits.of(self.count * rows) for rows, seconds in enumerate(table, 1)]
-            stats.drafting = stats.drafter.table(most)
+            self._price(most)
         if self.probing:
             self.drafts = min(1 if crowded else PROBE_DRAFTS, most)
         elif len(requests) > 2 and not stats.target.knows(1):  # whole blocks for many could cost many steps
@@ -258,6 +268,12 @@ class AutoPlanner(Planner):
         else:
             self.drafts = min(stats.depth, most)
         return self.drafts
+
+    def _price(self, most: int) -> None:
+        stats = self.stats
+        table = stats.target.table(most, TREND if self.count > 2 or self.load[1] >= LONG else 0)
+        stats.verifying = [seconds + stats.waits.of(self.count * rows) for rows, seconds in enumerate(table, 1)]
+        stats.drafting = stats.drafter.table(most)
 
     def _best(self) -> tuple[float, int]:
         """Returns the best speedup that the positions' statistics promise, and its depth."""
@@ -273,7 +289,8 @@ class AutoPlanner(Planner):
     def select(self, proposals: Mapping[Request, Proposal]) -> list[Proposal]:
         if self.probing:
             return list(proposals.values())
-        verifying, count, spent = [*self.stats.verifying, 0.0], len(proposals), self.stats.drafting[self.drafts]
+        verifying, count = [*self.stats.verifying, 0.0], len(proposals)
+        spent = 0.0 if self.copying else self.stats.drafting[self.drafts]
 
         def seconds(drafts: int) -> float:
             each, extra = divmod(drafts, count)
@@ -288,7 +305,7 @@ class AutoPlanner(Planner):
 
     def learn(self, result: StepResult) -> None:
         stats, proposals, seconds = self.stats, result.proposals, result.seconds
-        if self.repeating or (self.paused and stats.steps % EXPLORE and stats.target.knows(0)):
+        if self.repeating or (self.paused and not self.copying and stats.steps % EXPLORE and stats.target.knows(0)):
             return
         rounds = list(result.rounds.values())
         verified = sum([len(round.draft) for round in rounds])
@@ -302,16 +319,16 @@ class AutoPlanner(Planner):
                 return self._measure_again()
             stats.target.add(*sample, CLOSE_RATE if stats.close and not self.paused else POINT_RATE)
             self.profile.save()
-        if not rounds:
+        for request, proposal in proposals.items():
+            if self.probing:
+                self._calibration(request).doubt()
+            self._calibration(request).learn(proposal, judging(request))
+        if not rounds or self.copying:  # which says nothing of the drafter
             return
         if seconds:
             stats.catching_up = max(stats.catching_up, seconds.draft)
             if not self.probing:  # a probe's time includes the drafter's catching up
                 stats.drafter.add(self.drafts, seconds.draft + seconds.observe)
-        for request, proposal in proposals.items():
-            if self.probing:
-                self._calibration(request).doubt()
-            self._calibration(request).learn(proposal, judging(request))
         passed = [position for request, proposal in proposals.items() for position in accepted_of(request, proposal)]
         for position in range(1, self.drafts + 1):
             sent, kept = sum([len(r.draft) >= position for r in rounds]), passed.count(position)

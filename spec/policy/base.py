@@ -31,6 +31,7 @@ class Planner:
 
     paused = False  # set it while `depth` returns 0 for long, and the drafter observes nothing until it is needed
     room = 0  # the most nodes that `depth` may ask for, which is 0 where no tree can be verified
+    copying = False  # whether lookup has so long a match for every request that the drafter need not run
     nodes = 0  # `depth` sets it to ask for a tree of that many drafts, and leaves it 0 for a chain
 
     def bind(self, target: Target) -> None:
@@ -88,6 +89,9 @@ class Policy(ABC):
         if self.k is not None and self.k > block:
             raise UserError(f"policy.k={self.k} is past the drafter's trained block. Use at most policy.k={block}.")
         return block if self.k is None else self.k
+
+    def adds_lookup(self, drafter: Drafter) -> bool:
+        return False
 
     def most_nodes(self, drafter: Drafter) -> int:
         """Returns the most drafts in a tree, or 0 if it uses only chains."""

@@ -103,6 +103,8 @@ def load_engine(
         log.warning(LOSSY_NOTE.format(**labels))
     sizes = EngineOptions(context, prefill_chunk=settings.prefill_chunk, **options)
     engine = load(Engine, resolved, settings.policy.build(), machine, sizes, task.paired, target)
+    if task.verifies and engine.applied.drafter is not engine.drafter:
+        log.info("Lookup drafts too, where the text repeats. policy.lookup=false leaves it out.")
     if task.paired:
         check_kernels(engine.target)
     return engine
@@ -132,6 +134,7 @@ def about(engine: Engine, settings: Settings) -> dict[str, Any]:
             **({"expert_cache": asdict(target.expert_cache.counts)} if target.expert_cache else {}),
         },
         "drafter": about_drafter(engine.drafter),
+        "lookup": engine.applied.drafter is not engine.drafter,
         "commits": commits_of(settings, target.checkpoint, target.architecture),
         "k": engine.k,
         **(rule_labels(settings.sampling()) if settings.kind.verifies else {}),

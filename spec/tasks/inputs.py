@@ -15,6 +15,7 @@ from typing import Any
 
 from drafter.deepseek_v4.files import open_drafter
 from drafter.dspark.load import path_of
+from drafter.snapshot import OURS
 from spec.cli.settings import Settings
 from spec.loading.options import choose_drafter
 from spec.loading.resolve import preset_of
@@ -29,7 +30,6 @@ from target.tokenizer import Tokenizer
 
 Facts = dict[str, str]
 
-OURS = {"target", "drafter", "spec", "experiments"}
 DRAFTER_FILES = "the drafter's files have"
 
 

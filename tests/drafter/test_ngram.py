@@ -1,3 +1,4 @@
+import itertools
 import json
 import random
 
@@ -5,7 +6,8 @@ import pytest
 
 from drafter.base import Text
 from drafter.lookup import LONG_MATCH, Mix, Ngram
-from spec import Sampling
+from spec import Auto, Engine, Fixed, Run, Sampling
+from tests.files import tiny
 from tests.support import PAIR, Scripted
 
 
@@ -50,3 +52,40 @@ def test_each_is_reported_under_its_own_name(cli, tmp_path, capsys):
         assert f"with {name} and K=4" in capsys.readouterr().out
     assert "no weights" in cli(*common, "drafter=ngram", f"drafter.path={PAIR}")
     assert "at most policy.k=32" in cli(*common[:-1], "drafter=ngram", "policy.k=33")
+
+
+@pytest.mark.parametrize("kind", ["dspark", "model", "mtp"])
+def test_lookup_joins_a_drafter_under_auto_and_not_at_a_fixed_k(kind, monkeypatch):
+    """A bias makes the target copy one token, which no drafter knows of."""
+    paths = {"dspark": PAIR, "model": PAIR / "target", "mtp": None}
+    engine = Engine.load(tiny() if kind == "mtp" else PAIR / "target", kind, drafter_path=paths[kind])
+    clock = itertools.count()
+    monkeypatch.setattr("spec.engine.loop.perf_counter", lambda: next(clock))
+
+    def rounds():
+        request = engine.generate([5] * 20, max_new_tokens=70, logit_bias={5: 100})
+        assert request.token_ids == [5] * 70
+        return request.rounds
+
+    joined = rounds()
+    assert max(round.accepted for round in joined) == 7 and len(joined) < 16
+    monkeypatch.setattr("drafter.lookup.Ngram.find", None)
+    for engine.policy in Auto(lookup=False), Fixed(3):
+        assert max(round.accepted for round in rounds()) <= engine.k
+    engine.policy = Auto(2)
+    monkeypatch.undo()
+    assert max(len(round.draft) for round in rounds()) <= 2
+
+
+def test_a_figure_that_lookup_shares_in_says_so(cli, capsys):
+    line = f"target.path={PAIR / 'target'}", f"drafter.path={PAIR}", "prompt_ids=[1,2,1,2]", "max_new_tokens=12"
+    for out, more, name in ("a", [], "n-gram + DSpark"), ("b", ["policy.lookup=false"], "DSpark"):
+        assert cli("task=bench", *line, *more, f"out={out}") is None and f"with {name} and" in capsys.readouterr().out
+        assert Run(out).summary["lookup"] is (not more)
+    assert "Add policy=auto" in cli(*line, "policy=fixed", "policy.lookup=true")
+    assert (
+        cli("task=compare", *line, "compare.drafters=[own,dspark]", "compare.policies=[fixed:2,auto]", "out=c") is None
+    )
+    names = [row["drafter"] for row in Run("c").summary["rows"]]
+    assert names == ["DSpark (own)", "n-gram + DSpark", "DSpark (dspark)", "DSpark (dspark)"]
+    assert Engine.load(PAIR / "target", Scripted([0] * 9, 2)).bench([[1]], max_new_tokens=4)["drafter_name"] == "custom"

@@ -145,6 +145,19 @@ def test_pitfall_24_every_cost_is_counted_and_off_costs_what_plain_costs(monkeyp
     assert silent.run([1, 2], 50)[0] == pytest.approx(1 / (1 + 0.17 + 0.023))
 
 
+def test_a_long_match_is_drafted_even_in_a_pause(monkeypatch, long):
+    paused = world(monkeypatch, long, 0, Auto(lookup=True))
+    engine, unlike = paused.engine, Sampling(max_new_tokens=60, temperature=5, seed=0, ignore_eos=True)
+    engine.add([1, 2], unlike)
+    while engine.step():
+        pass
+    assert engine.applied.paused
+    request = engine.add([5] * 20, Sampling(max_new_tokens=64, logit_bias={5: 100}))
+    while engine.step():
+        pass
+    assert len(request.rounds) <= 10 and engine.applied.paused
+
+
 def test_it_tries_again(monkeypatch, long):
     changing = world(monkeypatch, long, 0)
     changing.run([1, 2], 250)
