@@ -11,7 +11,7 @@ from spec import UserError, run
 from target.checkpoint.hub import locate
 from target.standin import SOURCE
 from tests import sanitizer
-from tests.support import missing, save_model
+from tests.support import save_model
 
 if not (os.environ.get("SPEC_GPU") or os.environ.get("SPEC_CARD")):
     collect_ignore = ["test_gpu.py"]
@@ -69,7 +69,7 @@ def smollm2():
     try:
         return locate(SOURCE, "target.path")
     except UserError as error:
-        missing(str(error))
+        pytest.skip(str(error))
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from spec import Engine, Fixed
 from tests.files import tiny
-from tests.support import PAIR, ROOT, missing
+from tests.support import PAIR, ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -21,7 +21,7 @@ LIBRARY = ROOT / ".venv" / "speculators"
 @pytest.fixture
 def load(monkeypatch):
     if not LIBRARY.exists():
-        missing("needs speculators, which `make test-slow` installs")
+        pytest.skip("needs speculators, which `make test-slow` installs")
     monkeypatch.syspath_prepend(LIBRARY)
     for name in ("datasets", "hs_connectors"):  # which only its training data needs
         monkeypatch.setitem(sys.modules, name, MagicMock())

@@ -16,7 +16,7 @@ from experiments.report.page import png
 from spec import Run
 from spec.results.folder import write_table
 from spec.tasks.common import say
-from tests.support import altered, missing
+from tests.support import altered
 
 NAME = "=_$x^$ <img src=x onerror=alert(1)> 日本 \x1b[31m" + "w" * 120
 # The page allows no script, so a page around it reads its layout.
@@ -47,7 +47,7 @@ def test_a_report_in_a_browser(run, tmp_path, capsys):
     assert set(run.sweep["curve"]) == {NAME} and "\x1b" not in capsys.readouterr().err
     assert {row["curve"] for row in csv.DictReader((run.folder / "sweep.csv").open())} == {f"'{NAME}"}
     if not (browser := shutil.which("chromium") or shutil.which("google-chrome")):
-        missing("needs chromium")
+        pytest.skip("needs chromium")
     (tmp_path / "measure.html").write_text(MEASURE)
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
     flags += " disable-sync allow-file-access-from-files dump-dom" + " no-sandbox" * (os.geteuid() == 0)

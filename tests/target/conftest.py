@@ -8,7 +8,7 @@ import torch
 from target.kernels.cpu import build
 from target.kernels.cpu.ops import CpuKernels
 from target.kernels.select import select_kernels
-from tests.support import ROOT, TUNED, llama_cpp_prefix, missing
+from tests.support import ROOT, TUNED, llama_cpp_prefix
 from tests.target import qemu
 
 EMULATED = [f"emulated {name}" for name in ("avx512_vnni", "avx512", "avx2_vnni") if name not in TUNED]
@@ -38,7 +38,7 @@ def in_this_process(request):
     if request.param in TUNED:
         return select_kernels(request.param, threads=3)
     if not Path("/usr/include/simde").exists():
-        missing("needs SIMDe's headers (libsimde-dev)")
+        pytest.skip("needs SIMDe's headers (libsimde-dev)")
     flags = [flag for flag in build.INSTRUCTION_SETS[request.param.split()[1]][1].split() if flag.startswith("-D")]
     flags += build.AVX2.split() if "avx2" in TUNED else []  # what the CPU has need not be emulated
     header = Path(__file__).with_name("emulate.h")

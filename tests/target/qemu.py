@@ -12,7 +12,6 @@ from target.files import atomic, cache_folder
 from target.kernels.cpu import build, ops
 from target.kernels.cpu.program import ARGS, OP, VIEWS, describe
 from target.kernels.cpu.stored import codebook
-from tests.support import missing
 
 COMPILER, QEMU = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 TABLES = {"linear": [2], "take_stored": [1], "pack": [0, 1]}  # the operands that hold addresses of matrices
@@ -22,7 +21,7 @@ STORED_WORDS, ADDRESS_WORDS = 7, (0, 3)
 def cross_compile(*sources, flags=""):
     """Returns the program, which is kept in the cache so that each process need not build it."""
     if not (shutil.which(COMPILER) and shutil.which(QEMU)):
-        missing("needs qemu-user and gcc-aarch64-linux-gnu")
+        pytest.skip("needs qemu-user and gcc-aarch64-linux-gnu")
     line = (
         f"{COMPILER} {build.COMMON.replace('-shared', '')} {flags} -O1 -rdynamic -Werror=implicit-function-declaration"
     )

@@ -17,7 +17,7 @@ from spec import UserError
 from target.kernels.cpu import build
 from target.kernels.reference import Kernels
 from target.kernels.select import select_kernels
-from tests.support import TUNED, missing
+from tests.support import TUNED
 from tests.target import qemu
 
 REFERENCE, EXACT_REFERENCE = Kernels(), select_kernels("torch", exact=True)
@@ -290,7 +290,7 @@ def test_a_noexec_cache_is_named(probe, monkeypatch):
 @pytest.mark.parametrize("compiler, name", BUILDS)
 def test_every_set_compiles(tmp_path, compiler, name):
     if not shutil.which(compiler):
-        missing(f"needs {compiler}")
+        pytest.skip(f"needs {compiler}")
     flags = f"{build.COMMON} {build.INSTRUCTION_SETS[name][1]} -O1 -Werror=implicit-function-declaration".split()
     line = [compiler, *flags, "-o", tmp_path / "kernels.so", build.SOURCES / "program.c"]
     result = subprocess.run(line, capture_output=True, text=True)

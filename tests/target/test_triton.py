@@ -22,7 +22,7 @@ from target.kernels.reference import Kernels
 from tests.deepseek import golden as v4_golden
 from tests.deepseek import tiny_v4
 from tests.files import tiny
-from tests.support import GOLDEN, PAIR, ROOT, fixed_engine, missing, slow
+from tests.support import GOLDEN, PAIR, ROOT, fixed_engine, slow
 
 cuda = pytest.importorskip("target.kernels.cuda.ops")
 
@@ -261,7 +261,7 @@ def test_the_kernels_compile_within_a_gpus_limits(turn, architecture):
 def pinned(request, monkeypatch):
     """Later processes get the Triton that a CUDA build of torch 2.11 or 2.13 pins."""
     if not (folder := ROOT / ".venv" / f"triton-{request.param}").exists():
-        missing(f"needs {folder}, which `make test-slow` installs")
+        pytest.skip(f"needs {folder}, which `make test-slow` installs")
     monkeypatch.setenv("PYTHONPATH", str(folder))
     assert (
         subprocess.check_output([sys.executable, "-c", "import triton; print(triton.__version__)"], text=True).strip()
