@@ -25,6 +25,6 @@ def measure(engine, tokens):
 
 
 if __name__ == "__main__":
-    engine = Engine.load("smollm2", policy=Auto(), share_prefixes=True, batch_size=1)
+    engine = Engine.load("smollm2", policy=Auto(lookup=False), share_prefixes=True, batch_size=1)
     for tokens in sys.argv[1:] or (1000, 2000, 4000, 7800):
         measure(engine, int(tokens))
