@@ -12,7 +12,6 @@ from spec.bench.paired import compare
 from spec.bench.timing import Arm, Trial
 from spec.cli.settings import POLICIES, PolicySettings, Settings
 from spec.loading.resolve import ResolvedOptions, resolve
-from spec.policy.auto import Auto
 from spec.policy.base import Policy
 from spec.verify import rule_for, tree_obstacle
 from target.errors import UserError, check_choice
@@ -65,11 +64,6 @@ def policy_named(entry: str, own: PolicySettings) -> Policy:
     return PolicySettings(name, **given).build()
 
 
-def alone(policy: Policy) -> Policy:
-    """A drafter that an entry names is timed without lookup, unless policy.lookup asks for it."""
-    return replace(policy, lookup=False) if isinstance(policy, Auto) and not policy.lookup else policy
-
-
 def usual_entries(settings: Settings) -> list[str]:
     """Returns the run's own drafter, and those that need no further file."""
     target = resolve(settings.target, None, settings.download)
@@ -91,8 +85,8 @@ def entrants(settings: Settings) -> list[Entrant]:
         if deepest > resolved.drafter.block:  # which a drafter with no trained block can reach
             resolved = resolve(settings.target, drafter, settings.download, settings.cache.dtype, deepest)
         own = [replace(policy, k=usual) if policy.leaves_k else policy for policy in policies]
-        if entry != OWN and drafter.name != "mix":
-            own = [*map(alone, own)]
+        if entry != OWN and drafter.name != "mix" and not settings.policy.lookup:
+            own = [policy.without_lookup() for policy in own]
         found.append(Entrant(entry, drafter, resolved, [*suitable(entry, resolved, dict.fromkeys(own), settings)]))
     if not (found := [entrant for entrant in found if entrant.policies]):
         raise UserError("No drafter can take any of compare.policies. Change one of the two lists.")

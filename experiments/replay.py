@@ -1,7 +1,7 @@
 """The rounds that a policy would have run on a trace, and their price."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
 from typing import Any, cast
@@ -85,8 +85,8 @@ def replay_text(trace: Trace, text: TracedText, drafter: Drafter, policy: Applie
 
 def replay(trace: Trace, policy: Policy) -> list[list[Round]]:
     """Returns each text's rounds. They are exact, unless the policy's live choices follow the clock."""
-    policy = replace(policy, lookup=False) if isinstance(policy, Auto) else policy  # a trace holds one drafter's drafts
-    applied = AppliedPolicy(policy, drafter := TracedDrafter(trace))
+    drafter = TracedDrafter(trace)
+    applied = AppliedPolicy(policy.without_lookup(), drafter)  # a trace holds one drafter's drafts
     return [replay_text(trace, text, drafter, applied) for text in trace.texts]
 
 

@@ -176,3 +176,11 @@ def test_the_other_notebooks_cells_run(monkeypatch, smollm2, name):
             exec(cell.source, names)
     assert plt.gca().has_data()
     plt.close("all")
+
+
+@pytest.mark.slow
+def test_ci_fails_a_test_that_skips(tmp_path):
+    (file := tmp_path / "test_tool.py").write_text("import pytest\ndef test_tool(): pytest.skip('needs a tool')\n")
+    command = [sys.executable, "-m", "pytest", "-p", "tests.conftest", file]
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | {"SPEC_NO_SKIPS": "1"}, capture_output=True, text=True)
+    assert done.returncode == 1 and "SPEC_NO_SKIPS forbids this skip" in done.stdout

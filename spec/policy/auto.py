@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from drafter.base import Drafter, Proposal
 from drafter.snapshot import is_plugin
@@ -151,6 +151,9 @@ class Auto(Fixed):
 
     def adds_lookup(self, drafter: Drafter) -> bool:
         return not is_plugin(drafter) if self.lookup is None else self.lookup
+
+    def without_lookup(self) -> "Auto":
+        return replace(self, lookup=False)
 
     def most_nodes(self, drafter: Drafter) -> int:
         if not drafter.branches:

@@ -93,6 +93,9 @@ class Policy(ABC):
     def adds_lookup(self, drafter: Drafter) -> bool:
         return False
 
+    def without_lookup(self) -> "Policy":
+        return self
+
     def most_nodes(self, drafter: Drafter) -> int:
         """Returns the most drafts in a tree, or 0 if it uses only chains."""
         return 0

@@ -304,14 +304,6 @@ def test_an_arm_cpu_without_dot_products_is_told_apart(tmp_path):
     assert masks == [0, build.INSTRUCTION_SETS["neon"][0]]
 
 
-def test_ci_fails_without_the_emulator(monkeypatch):
-    monkeypatch.setenv("SPEC_NO_SKIPS", "1")
-    monkeypatch.setattr(shutil, "which", lambda _: None)
-    with pytest.raises((pytest.fail.Exception, pytest.skip.Exception), match="needs qemu") as raised:
-        qemu.Emulated()
-    assert raised.type is pytest.fail.Exception
-
-
 def test_an_absent_instruction_set_is_refused(monkeypatch):
     monkeypatch.setattr("target.kernels.select.runnable", lambda: ["portable"])
     with pytest.raises(UserError, match="kernels=avx512: this CPU lacks"):
