@@ -36,7 +36,7 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
 
         trials = repeated(jobs := start.jobs(settings.thinking), settings.repeats)
         with (
-            progress(f"Timing {len(arms)} pairs of a drafter and a policy", len(trials)) as advance,
+            progress("Timing each drafter and policy", len(trials)) as advance,
             ExitStack() as held,
         ):
             learns = [held.enter_context(unseen(loop, jobs)) for loop in loops]
