@@ -13,8 +13,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from drafter.formats import read_json_config
 from spec import Drafter, Engine, Fixed, Proposal
 from target.batch import Batch, Chunk, lay_out
+from target.checkpoint.config import Config
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.loader import Loader
 from target.kernels.cpu.build import runnable
@@ -41,6 +43,16 @@ DENSE = [
 QWEN3_MOE = dict(num_experts=6, num_experts_per_tok=3, moe_intermediate_size=32, norm_topk_prob=True)
 GRANITE = dict(num_local_experts=6, num_experts_per_tok=3, intermediate_size=32, head_dim=16)
 GRANITE |= dict(embedding_multiplier=3.0, residual_multiplier=0.6, attention_multiplier=0.125, logits_scaling=2.0)
+YARN = dict(
+    rope_type="yarn", rope_theta=1e4, factor=4.0, original_max_position_embeddings=64, mscale=1.0, mscale_all_dim=1.0
+)
+LATENT = dict(q_lora_rank=32, kv_lora_rank=64, qk_nope_head_dim=32, qk_rope_head_dim=8, v_head_dim=16, head_dim=8)
+V3 = LATENT | dict(n_routed_experts=12, n_group=4, topk_group=2, num_experts_per_tok=3, moe_intermediate_size=32)
+V3 |= dict(first_k_dense_replace=1, num_key_value_heads=4, rope_parameters=YARN)
+V32 = V3 | dict(index_n_heads=16, index_head_dim=24, index_topk=8)
+V4 = dict(head_dim=32, q_lora_rank=32, o_groups=2, o_lora_rank=16, num_key_value_heads=1, partial_rotary_factor=0.25)
+V4 |= dict(n_routed_experts=6, num_experts_per_tok=2, moe_intermediate_size=32, sliding_window=20, swiglu_limit=1.0)
+V4 |= dict(index_n_heads=16, index_head_dim=16, index_topk=6, compress_ratios=[0, 4, 128], num_hash_layers=0)
 
 fixed_engine = partial(Engine.load, policy=Fixed())  # by default it verifies every draft, whatever the clock says
 
@@ -109,6 +121,19 @@ def altered(source, folder, config=None, tensors=None):
     if tensors:
         merged = load_file(source / "model.safetensors") | tensors
         save_file({name: tensor for name, tensor in merged.items() if tensor is not None}, folder / "model.safetensors")
+    return folder
+
+
+def random_drafter(folder, case, sizes, **keys):
+    """A golden drafter's config at the target's sizes, with random weights."""
+    config = json.loads((case / "config.json").read_text()) | keys | {"draft_vocab_size": sizes.vocab}
+    layers = config.get("transformer_layer_config", config)
+    layers |= {"hidden_size": sizes.hidden, "vocab_size": sizes.vocab, "num_target_layers": sizes.depth}
+    shapes, generator = read_json_config(Config(config, case), sizes.depth).shapes(), torch.Generator().manual_seed(0)
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    tensors = {name: torch.randn(shape, generator=generator) / 8 for name, shape in shapes.items()}
+    save_file(tensors, folder / "model.safetensors")
     return folder
 
 

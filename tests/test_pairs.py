@@ -4,17 +4,13 @@ import functools
 import json
 
 import pytest
-import torch
-from safetensors.torch import save_file
 
-from drafter.formats import read_json_config
 from spec import Engine, Fixed, Run
-from target.checkpoint.config import Config
 from tests.commands import serve
 from tests.deepseek import copy_of, tiny_v4
 from tests.files import altered_gguf, as_dflash, as_eagle3, as_fp8, as_gguf, tiny, tiny_as_port
 from tests.serving import COMPLETIONS
-from tests.support import GOLDEN, methods, save_model
+from tests.support import GOLDEN, methods, random_drafter, save_model
 
 PROMPT, TOKENS, TAPS = [5, 6, 7, 5, 6], 6, [1, 2]
 TRAINED = ["dspark", "dspark.gguf", "eagle3", "eagle3.gguf"]
@@ -39,19 +35,6 @@ EVERYWHERE = [
     *[("v4-preview", "mtp"), ("v4.gguf", "v4"), *(("v4.gguf", file) for file in V4_FILES)],
 ]
 OTHERS = [(name, kind) for name, kinds in FITTING.items() for kind in kinds if (name, kind) not in EVERYWHERE]
-
-
-def random_drafter(folder, case, sizes, **keys):
-    """A golden drafter's config at the target's sizes, with random weights."""
-    config = json.loads((case / "config.json").read_text()) | keys | {"draft_vocab_size": sizes.vocab}
-    layers = config.get("transformer_layer_config", config)
-    layers |= {"hidden_size": sizes.hidden, "vocab_size": sizes.vocab, "num_target_layers": sizes.depth}
-    shapes, generator = read_json_config(Config(config, case), sizes.depth).shapes(), torch.Generator().manual_seed(0)
-    folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(config))
-    tensors = {name: torch.randn(shape, generator=generator) / 8 for name, shape in shapes.items()}
-    save_file(tensors, folder / "model.safetensors")
-    return folder
 
 
 @pytest.fixture(scope="module")

@@ -17,16 +17,9 @@ from target.load import open_checkpoint, read_tokenizer
 from tests.deepseek import copy_of, golden, tiny_v4
 from tests.files import Hole, altered_gguf, packed, write_gguf, write_safetensors
 from tests.rehearsal import strings
-from tests.support import TUNED, forward, open_target, save_model, shared, slow
+from tests.support import TUNED, V3, V4, V32, forward, open_target, save_model, shared, slow
 
 FILES = {"hf": "hf", "gguf": "v4-tiny.gguf"}
-YARN = dict(
-    rope_type="yarn", rope_theta=1e4, factor=4.0, original_max_position_embeddings=64, mscale=1.0, mscale_all_dim=1.0
-)
-LATENT = dict(q_lora_rank=32, kv_lora_rank=64, qk_nope_head_dim=32, qk_rope_head_dim=8, v_head_dim=16, head_dim=8)
-V3 = LATENT | dict(n_routed_experts=12, n_group=4, topk_group=2, num_experts_per_tok=3, moe_intermediate_size=32)
-V3 |= dict(first_k_dense_replace=1, num_key_value_heads=4, rope_parameters=YARN)
-V32 = V3 | dict(index_n_heads=16, index_head_dim=24, index_topk=8)
 TOKENS = np.random.default_rng(0).integers(256, size=150).tolist()
 
 
@@ -83,14 +76,7 @@ def test_fp4_is_read_in_place_as_llama_cpp_converts_it(kernels, repack, exact):
 
 
 def test_a_model_that_transformers_saves(tmp_path):
-    sizes = dict(
-        head_dim=32, q_lora_rank=32, o_groups=2, o_lora_rank=16, num_key_value_heads=1, partial_rotary_factor=0.25
-    )
-    sizes |= dict(
-        n_routed_experts=6, num_experts_per_tok=2, moe_intermediate_size=32, sliding_window=20, swiglu_limit=1.0
-    )
-    sizes |= dict(index_n_heads=16, index_head_dim=16, index_topk=6, compress_ratios=[0, 4, 128], num_hash_layers=0)
-    model = save_model(tmp_path, "DeepseekV4", **sizes)
+    model = save_model(tmp_path, "DeepseekV4", **V4)
     with torch.no_grad():
         expected = model(torch.tensor([TOKENS])).logits[0]
     torch.testing.assert_close(logits_of(open_target(tmp_path), TOKENS, 64), expected, atol=1e-3, rtol=0)

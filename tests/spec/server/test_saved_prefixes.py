@@ -33,10 +33,10 @@ def short_prompts_count(monkeypatch):
 
 
 @contextmanager
-def serving(folder, pair=DSPARK, gib=1.0, **changes):
+def serving(folder, pair=DSPARK, gib=1.0, context=128, **changes):
     server = ServerSettings(cache_dir=str(folder), cache_gib=gib, requests=1)
     target = TargetSettings(path=str(pair[0]), **changes.pop("target", {}))
-    settings = Settings(task="serve", target=target, drafter=pair[1], server=server, context=128, **changes)
+    settings = Settings(task="serve", target=target, drafter=pair[1], server=server, context=context, **changes)
     settings.policy.name = "fixed"
     with prefix_folder(settings, None) as files:
         save_prefixes(engine := load_for_serving(settings), settings, files)
