@@ -12,7 +12,7 @@ TRITONS = $(if $(filter Linux,$(shell uname)),.venv/triton-3.6.0 .venv/triton-3.
 
 PYTEST = .venv/bin/python -m pytest --numprocesses 2 --no-loadscope-reorder
 
-.PHONY: run test slow-tools test-slow test-gpu test-card lint
+.PHONY: run test slow-tools test-slow test-gpu lint
 
 run: .venv/.installed
 	.venv/bin/python -m spec.run +experiment=glm_dspark
@@ -25,7 +25,7 @@ slow-tools: $(TRITONS) .venv/speculators .venv/lowest
 test-slow: .venv/.installed-test slow-tools
 	$(PYTEST) --dist worksteal -m slow
 
-test-gpu test-card: .venv/.installed-test
+test-gpu: .venv/.installed-test
 	SPEC_GPU=1 .venv/bin/python -m pytest tests/test_gpu.py --numprocesses auto --maxprocesses 6
 
 lint: .venv/.installed-test

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from drafter.target_view import TargetSizes, TargetView
 from target.batch import Chunk, slot_at
-from target.cache import RecentMaps
 from target.errors import UserError
 from target.sampling import Sampling
 
@@ -96,7 +95,6 @@ class Drafter(ABC):
     confident = False  # whether proposals carry confidences
     branches = False  # whether `propose_tree` can do better than a chain, so that policy=auto asks for trees
     captures = False  # for the built-in drafters: whether their steps are graphs, captured before the first request
-    recent: RecentMaps | None = None  # and, for those that keep only recent rows, the maps of the target's cache
 
     @property
     def tree_scratch(self) -> int:

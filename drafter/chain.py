@@ -7,24 +7,24 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from drafter.base import Drafter, Proposal, Text
+from drafter.base import Proposal, Text
+from drafter.cached import CachedDrafter
 from drafter.draws import drawn_from, rows_of, sampling_inputs
 from drafter.tree import Tree, children_of, tree_of_levels
 from target.batch import MOST_NODES, PAGE_SIZE, Batch, Chunk, lay_out, lay_out_chain, lay_out_levels
 from target.capture import captured
-from target.kernels.reference import Kernels
 from target.kernels.trees import NO_CHANCE
 from target.padding import pad_requests, pad_rows
+from target.state.store import Store
 
 WIDTH = 4  # the most nodes of a level that get children, and how many each gets
 
 Carried = Sequence[Tensor]  # what a row's pass hands to its children's, by row
 
 
-class ChainDrafter(Drafter):
+class ChainDrafter(CachedDrafter):
     """A drafter with one pass for each draft. A chain's passes are one captured step, as are a tree's on a GPU."""
 
-    kernels: Kernels
     vocab: int
     ids: Tensor | None = None  # the target's id for each column of a reduced vocabulary
     branches, width = True, WIDTH
@@ -51,7 +51,8 @@ class ChainDrafter(Drafter):
     def _beam(self) -> int:
         return min(self.width, MOST_NODES // max(self.block - 1, 1))
 
-    def allocate(self, pages: int) -> None:
+    def attach(self, store: Store) -> None:
+        super().attach(store)
         self.draft, self.level = captured(self.kernels, self._draft), captured(self.kernels, self._level)
         self.grow = captured(self.kernels, self._grow)
 
@@ -186,20 +187,20 @@ class ChainDrafter(Drafter):
 class TapChainDrafter(ChainDrafter):
     """A chained drafter whose row j joins the target's taps at j with token j + 1.
 
-    Observing only fills the KV cache. The newest row's input waits in `newest`, by page, for the first draft.
+    Observing only fills the KV cache. The newest row's input waits in `newest`, by span of pages, for the first draft.
     """
 
     lookahead, on_device = 1, True
-    newest: Tensor
-    span = 1  # the pages that share a row of it
+    input_width: int
 
     @abstractmethod
     def _append(self, taps: Tensor, last_pages: Tensor, *fields: Tensor) -> None:
         """Caches a `Batch` of rows, and stores the input of each chunk's last one."""
 
-    def allocate(self, pages: int) -> None:
-        self.append = captured(self.kernels, self._append)
-        super().allocate(pages)
+    def attach(self, store: Store) -> None:
+        super().attach(store)
+        self.append, self.span = captured(self.kernels, self._append), store.capacity.span
+        self.newest = self.kernels.empty(store.capacity.pages // self.span, self.input_width)
 
     def observe(self, chunks: Sequence[Chunk], taps: Tensor | None, next_tokens: Sequence[int]) -> None:
         assert taps is not None

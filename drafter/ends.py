@@ -11,7 +11,7 @@ from target.checkpoint.loader import Loader
 from target.checkpoint.names import MTP_ENDS
 from target.checkpoint.weight import Weight
 from target.kernels.matrix import Matrix
-from target.models.decoder import Architecture, stored_ends
+from target.models.architecture import Architecture, stored_ends
 from target.models.target import Target
 
 

@@ -15,7 +15,7 @@ from drafter.eagle3.formats import SWITCHES, TAPS
 from target.checkpoint.gguf import GgufCheckpoint
 from target.checkpoint.hf import WEIGHTS, Checkpoint
 from target.files import atomic, write_json
-from target.models.decoder import EMBEDDING, Architecture, stored_ends
+from target.models.architecture import EMBEDDING, Architecture, stored_ends
 from target.tensor_files import save_tensors
 
 VERIFIER, NORM = "verifier", "model.norm.weight"

@@ -10,7 +10,7 @@ from drafter.eagle3.load import Eagle3Spec
 from drafter.trained import TrainedSpec, check_files, check_pair
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Checkpoint
-from target.models.decoder import Architecture, stored_ends
+from target.models.architecture import Architecture, stored_ends
 
 
 def read_json_config(config: Config, target_depth: int) -> TrainedConfig:

@@ -8,10 +8,12 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 
 from drafter.base import Drafter, Proposal, Text, chosen_block
+from drafter.cached import CachedDrafter, attach
 from drafter.spec import DrafterSpec
 from drafter.tree import with_branch
 from target.batch import Chunk
 from target.models.target import Target
+from target.state.store import Store
 
 USUAL_BLOCK = 7
 SIZES = (16, 8, 4, 3, 2, 1)  # lengths of the endings that are indexed
@@ -75,7 +77,7 @@ def continuation(text: Text, match: Match, k: int, even: float = EVEN_ODDS) -> P
     return Proposal((following * k)[:k], [length / (length + even) for length in lengths])
 
 
-class Mix(Drafter):
+class Mix(CachedDrafter):
     """A drafter that uses lookup where it has a long match, and another elsewhere. A tree has a short match too."""
 
     def __init__(self, other: Drafter) -> None:
@@ -88,9 +90,8 @@ class Mix(Drafter):
     def tree_scratch(self) -> int:
         return self.other.tree_scratch
 
-    def allocate(self, pages: int) -> None:
-        self.other.recent = self.recent
-        self.other.allocate(pages)
+    def attach(self, store: Store) -> None:
+        attach(self.other, store)
 
     def cache_pools(self) -> Sequence[Tensor] | None:
         return self.other.cache_pools()

@@ -1,7 +1,6 @@
 """GLM's own multi-token prediction layer, chained to a block of drafts."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -13,13 +12,13 @@ from drafter.config import EMBEDDING
 from drafter.ends import OwnEnds
 from drafter.spec import DrafterSpec
 from target.batch import PAGE_SIZE, Batch
-from target.cache import allocate
 from target.checkpoint.finite import check_finite
 from target.checkpoint.hf import Checkpoint
 from target.errors import UserError
 from target.footprint import FLOAT, Footprint, weigh
 from target.kernels.matrix import Packing
-from target.models.decoder import Architecture, Step
+from target.models.architecture import Architecture
+from target.models.decoder import Step
 from target.models.glm import Glm
 from target.models.layers import Norm
 from target.models.mla import LatentAttention
@@ -39,6 +38,7 @@ class Mtp(TapChainDrafter):
         self.target, self.kernels, self.glm = target, target.kernels, cast(Glm, target.architecture)
         self.captures, self.vocab = self.kernels.pads, self.glm.vocab
         self.block, self.scratch, self.taps, self.context = block, block - 1, (self.glm.depth,), self.glm.context
+        self.pools, self.input_width = [self.glm.pools(self.glm.depth)], self.glm.hidden
         weights = target.weights / "model.layers" / self.glm.depth
         self.layer, self.joint = self.glm.layer(weights, self.glm.depth), weights.matrix("eh_proj")
         self.embedding, self.head = ends.load(target, target.quant)
@@ -46,14 +46,6 @@ class Mtp(TapChainDrafter):
         self.token_norm, self.state_norm, self.norm = (
             Norm(weights / name, self.glm.eps) for name in ("enorm", "hnorm", "shared_head.norm")
         )
-
-    def allocate(self, pages: int) -> None:
-        self.pools = allocate(self.glm.pools(self.glm.depth), pages, self.kernels)
-        self.newest = self.kernels.empty(pages, self.glm.hidden)
-        super().allocate(pages)
-
-    def cache_pools(self) -> Sequence[Tensor]:
-        return self.pools
 
     def _input(self, tokens: Tensor, states: Tensor) -> Tensor:
         ops = self.kernels
@@ -64,9 +56,9 @@ class Mtp(TapChainDrafter):
         return Step(batch, self.kernels.angles(batch.positions, self.frequencies, self.glm.rotary.gain))
 
     def _append(self, taps: Tensor, last_pages: Tensor, *fields: Tensor) -> None:
-        ops, batch = self.kernels, Batch(*fields)
+        ops, batch, (pools,) = self.kernels, Batch(*fields), self.cache.layers
         x = self._input(batch.tokens, self.target.norm(taps))
-        cast(LatentAttention, self.layer.attention).remember(self.layer.input_norm(x), self._step(batch), self.pools)
+        cast(LatentAttention, self.layer.attention).remember(self.layer.input_norm(x), self._step(batch), pools)
         ops.store(self.newest, last_pages, ops.take(x, batch.logit_rows))
 
     def run_pass(self, batch: Batch, carried: Carried) -> tuple[Tensor, Carried]:
@@ -74,7 +66,7 @@ class Mtp(TapChainDrafter):
         x = self._input(batch.tokens, carried[0]) if carried else ops.take(self.newest, batch.tokens)
         if carried[1:]:  # reuse the first draft's positions, plus the new rows
             step.selection, step.indexes = ops.extend(carried[1], batch.positions), False
-        _, state = self.norm.after(self.layer(x, step, self.pools)[1])
+        _, state = self.norm.after(self.layer(x, step, self.cache.layers[0])[1])
         shared = [step.selection] if step.selection is not None and self.glm.mtp_shares_index else []
         return ops.linear(state, self.head), [state, *shared]
 

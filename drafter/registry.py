@@ -26,7 +26,7 @@ from target.checkpoint.shards import read_shards
 from target.errors import UserError
 from target.files import read_json
 from target.load import label_of, open_checkpoint, open_unfetched, shapes_in
-from target.models.decoder import Architecture
+from target.models.architecture import Architecture
 from target.models.deepseek_v4 import DeepSeekV4
 from target.models.registry import family_of
 from target.tokenizer import Tokenizer
@@ -178,8 +178,10 @@ KINDS: dict[str, Callable[[DrafterChoice, Pairing], DrafterSpec]] = {
 DSPARK_KINDS = [kind for kind, read in KINDS.items() if read is read_dspark]
 
 
-def read_v4(choice: DrafterChoice, target: Pairing, v4: DeepSeekV4) -> V4Spec | None:
-    """Returns None if `drafter.path` is a drafter of the usual kinds, which may be trained for any target."""
+def read_lent(choice: DrafterChoice, target: Pairing) -> V4Spec | None:
+    """Returns a drafter that is made of its target's layers, or None for one of the usual kinds."""
+    if not (target.architecture.lends_layers and choice.kind in (*DSPARK_KINDS, "mtp")):
+        return None
     files = target.checkpoint
     if path := choice.path:
         file = locate_hollow(path, "drafter.path")
@@ -191,18 +193,23 @@ def read_v4(choice: DrafterChoice, target: Pairing, v4: DeepSeekV4) -> V4Spec | 
             files = open_drafter(file if target.planned else locate(path, "drafter.path", target.download))
         else:
             return None
-    if choice.settings.corrects:
-        raise UserError("DeepSeek V4's own drafters have no config to correct. Drop those settings.")
+    if replace(choice.settings, aux_hidden_state_layer_ids=None).corrects:
+        raise UserError("Of DeepSeek V4's own DSpark only the taps can be corrected. Drop the other corrections.")
     kind, quant = "mtp" if choice.kind == "mtp" else "dspark", choice.settings.quant or target.quant
     if path and choice.kind == "dspark":  # the default, under which the files tell their kind
         kind = kind_in(files) or kind
-    spec = V4Spec.read(files, target.checkpoint, v4, kind, target.k or target.most_k, quant)
-    return replace(spec, with_lookup=choice.kind == "mix")
+    spec = V4Spec.read(
+        files, target.checkpoint, cast(DeepSeekV4, target.architecture), kind, target.k or target.most_k, quant
+    )
+    if spec.config:
+        check_pair(config := choice.settings.apply(spec.config), target.architecture, spec.label)
+        return replace(spec, config=config, with_lookup=choice.kind == "mix")
+    if choice.settings.corrects:
+        raise UserError("An MTP layer has no config to correct. Drop drafter.aux_hidden_state_layer_ids.")
+    return spec
 
 
 def read_drafter(choice: DrafterChoice, target: Pairing) -> DrafterSpec:
     if choice.settings.corrects and choice.kind not in DSPARK_KINDS:
         raise UserError(f"drafter={choice.kind} has no config to correct. Those settings are for drafter=dspark.")
-    if target.architecture.lends_layers and choice.kind in (*DSPARK_KINDS, "mtp"):
-        return read_v4(choice, target, cast(DeepSeekV4, target.architecture)) or KINDS[choice.kind](choice, target)
-    return KINDS[choice.kind](choice, target)
+    return read_lent(choice, target) or KINDS[choice.kind](choice, target)

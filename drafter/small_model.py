@@ -18,9 +18,10 @@ from target.errors import UserError
 from target.footprint import Footprint, weigh_target
 from target.kernels.matrix import Packing
 from target.load import read_architecture, read_tokenizer
-from target.models.decoder import Architecture
+from target.models.architecture import Architecture
 from target.models.target import Target
 from target.padding import pad_rows
+from target.state.store import Store
 from target.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -39,15 +40,12 @@ class SmallModel(ChainDrafter):
         self.captures = self.kernels.pads
         self.block, self.scratch, self.context = block, block, model.architecture.context
         self.common = min(vocab, model.architecture.vocab)
+        self.pools = [*map(model.architecture.pools, range(model.architecture.depth))]
         self.drafted: dict[int, Chunk] = {}  # by the id of their request's page list
 
-    def allocate(self, pages: int) -> None:
-        self.cache = self.model.allocate(pages)
+    def attach(self, store: Store) -> None:
+        super().attach(store)
         self.append = captured(self.kernels, self._append)
-        super().allocate(pages)
-
-    def cache_pools(self) -> Sequence[Tensor]:
-        return [pool for layer in self.cache for pool in layer]
 
     def _known(self, tokens: Sequence[int]) -> list[int]:
         return [token if token < self.common else 0 for token in tokens]
@@ -116,7 +114,7 @@ class SmallModelSpec(DrafterSpec):
         cls, checkpoint: Checkpoint, target: Architecture, tokenizer: Tokenizer, k: int | None, quant: str
     ) -> "SmallModelSpec":
         architecture = read_architecture(checkpoint)
-        if architecture.reaches:
+        if any(pool.window or pool.ratio != 1 for pool in architecture.all_pools):
             raise UserError(f"{checkpoint.path} has a compressed cache, so it cannot be a small model. Use another.")
         check_vocabularies(read_tokenizer(checkpoint), tokenizer, (architecture.vocab, target.vocab))
         return cls(checkpoint, architecture, quant, label=checkpoint.label, block=chosen_block(k, USUAL_BLOCK))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from target.errors import check_choice, mistake_of, shown
 from target.kernels.matrix import QUANTS
-from target.models.decoder import Architecture
+from target.models.architecture import Architecture
 from target.models.target import Target
 
 SIZE_KEYS = "hidden_size", "num_hidden_layers", "vocab_size"  # `TargetSizes` in a config
@@ -35,7 +35,7 @@ class TargetView:
     def __init__(self, target: Target, drafter: object) -> None:
         self._target, self._drafter = target, drafter
         self.hidden, self.depth, self.vocab = TargetSizes.of(target.architecture)
-        self.device = target.kernels.device
+        self.device, self.last_tap = target.kernels.device, target.architecture.last_tap
 
     def embedding(self, tokens: Tensor | Sequence[int]) -> Tensor:
         """Returns the tokens' embeddings [..., hidden], which equal tap 0."""
@@ -53,7 +53,7 @@ class TargetView:
         return self._by_rows("norm", self._target.final_norm, states, self.hidden, self.hidden)
 
     def head(self, states: Tensor) -> Tensor:
-        """Returns the logits [..., vocab]. `head(norm(last tap))` are the target's own."""
+        """Returns the logits [..., vocab]. `head(norm(states))` at `last_tap` are the target's own."""
         ops, head = self._target.kernels, self._target.head
         return self._by_rows("head", lambda rows: ops.linear(rows, head), states, self.hidden, self.vocab)
 

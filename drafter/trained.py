@@ -23,7 +23,7 @@ from target.checkpoint.weight import Weight
 from target.errors import UserError
 from target.footprint import Footprint, weigh
 from target.kernels.matrix import Matrix, Packing
-from target.models.decoder import Architecture, stored_ends
+from target.models.architecture import Architecture, stored_ends
 from target.models.target import Target
 
 log = logging.getLogger(__name__)

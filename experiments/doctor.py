@@ -16,12 +16,12 @@ from drafter.train.examples import Example
 from drafter.train.trainer import rounds_along
 from experiments.training.writer import Recorder
 from spec.engine.loop import Loop
-from spec.engine.pages import pages_for
 from spec.policy.base import Policy
 from spec.prompts.records import Job
 from target.batch import Chunk
 from target.models.target import Target
 from target.sampling import Sampling
+from target.state.pages import pages_for
 from target.tokenizer import Tokenizer
 
 SHIFTS = (-1, 1, -2, 2)

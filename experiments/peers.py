@@ -15,7 +15,6 @@ from spec.bench.learning import unseen
 from spec.bench.paired import baseline_of, compare
 from spec.bench.timing import Arm, Trial, check_kernels, no_collection, time_jobs, warm_up
 from spec.engine.loop import Loop
-from spec.engine.pages import pages_for
 from spec.prompts.records import Job
 from spec.results.journal import NO_JOURNAL, Journal
 from target.batch import Chunk, lay_out
@@ -25,6 +24,7 @@ from target.kernels.cpu.ops import CpuKernels
 from target.kernels.matrix import Packing
 from target.models.target import Target
 from target.progress import progress
+from target.state.pages import pages_for
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ class Comparison:
             chunk = Chunk(tokens[:width], start, pages, width)
             inputs = *lay_out([chunk]), np.zeros((width, 3), np.float32), np.zeros(width, np.int64)
             began = time.perf_counter()
-            self.plain.loop.forward(*inputs)
+            self.plain.loop.verifier.forward(*inputs)
             seconds.append(time.perf_counter() - began)
         return seconds
 

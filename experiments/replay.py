@@ -76,7 +76,7 @@ def replay_text(trace: Trace, text: TracedText, drafter: Drafter, policy: Applie
         costs = trace.tree_rounds if nodes else trace.rounds
         seconds = costs[len(draft.tokens)]._replace(draft=costs[nodes or depth].draft)
         seconds = Seconds(0, seconds.target, 0, seconds.host) if policy.paused else seconds
-        replayed.rounds.append(Round(recorded(draft, path), min(len(path), kept), kept, seconds))
+        replayed.rounds.append(recorded(draft, path, min(len(path), kept), kept, seconds))
         tokens += outcome
         at += len(outcome)
         policy.learn(proposals, seconds)

@@ -151,7 +151,7 @@ class Engine(Loop):
 
         Tap t is the state after t layers, with no norm, so tap 0 is the embedding. Running requests are not affected.
         """
-        if not (depths := checked_taps(taps, self.sizes.depth, "taps")):
+        if not (depths := checked_taps(taps, self.target.architecture.last_tap, "taps")):
             raise UserError("taps is empty. Give at least one depth.")
         ids = Prompt(prompt).ids(self.tokenizer, thinking, self.context)
         self.check(ids, Sampling(), new_tokens=0)

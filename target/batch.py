@@ -9,6 +9,7 @@ from torch import Tensor
 PAGE_SIZE = 16  # slots in a page
 RANGES = 5  # the columns of `Batch.ranges`
 MOST_NODES = 64  # in a tree, beside its root, as a path is one integer
+SCRATCH_ROWS = 1 + MOST_NODES  # that each line of a step has, among pooled rows
 TABLE_STEP = 64  # page tables widen in steps, so that a recorded step serves many context lengths
 CPU_CHUNK, GPU_CHUNK = 128, 1024  # prompt tokens in a step. Either count activates nearly all of GLM-5.2's experts.
 MICRO_BATCHES = 4  # of GPU_CHUNK each, in a step whose layers are on several GPUs
@@ -16,6 +17,22 @@ MICRO_BATCHES = 4  # of GPU_CHUNK each, in a step whose layers are on several GP
 
 def slot_at(pages: Sequence[int], position: int) -> int:
     return pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
+
+
+def scratch_row(line: int, place: int) -> int:
+    """Returns where a row's pooled result waits. A tree's places are consecutive, so no two of them share one."""
+    return line * SCRATCH_ROWS + place % SCRATCH_ROWS
+
+
+class Pooling(NamedTuple):
+    """Where a pool has the rows that each stand for `ratio` tokens, or for none if that is 0."""
+
+    ratio: int = 1
+    scratch: int = 0  # the first scratch row
+    first: int = 0  # the first row that lasts
+
+
+UNPOOLED = Pooling()
 
 
 class PageTable(np.ndarray):

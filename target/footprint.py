@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from target.cache import AnyPools, Pool
 from target.checkpoint.kinds import DTYPES
 from target.checkpoint.weight import Weight
 from target.kernels.matrix import CACHE_BYTES, TILE, Packing, tile_bytes
-from target.models.decoder import EMBEDDING, Architecture
+from target.models.architecture import EMBEDDING, Architecture
 from target.models.layers import under
+from target.state.pools import Pool
 
 FLOAT, ID = 4, 8  # bytes of an activation, and of an index
 TABLES = "embed_tokens.weight", "markov_w1.weight", "_codebook"
@@ -26,7 +26,7 @@ class Footprint:
     experts: int = 0  # how many of the weights' bytes are routed experts'
     repeated: int = 0  # bytes that are used twice in place, and that a GPU therefore holds twice
     expert_matrix: int = 0  # the stored bytes of a routed expert's largest matrix
-    recent: tuple[tuple[int, int], ...] = ()  # the reach of each pool of recent rows, and its bytes for a token
+    pools: tuple[tuple[Pool, int], ...] = ()  # each with the bytes of a row
 
     @property
     def weights(self) -> int:
@@ -34,7 +34,7 @@ class Footprint:
 
 
 def weigh(
-    weights: Iterable[tuple[str, Weight]], packing: Packing, pools: AnyPools | None = None, floats: int = 0
+    weights: Iterable[tuple[str, Weight]], packing: Packing, pools: Iterable[Pool] = (), floats: int = 0
 ) -> Footprint:
     mapped, copied, experts, largest = [], 0, 0, 0
     for name, weight in weights:
@@ -54,11 +54,11 @@ def weigh(
             mapped.append(weight)
         if ".experts." in name:
             experts, largest = experts + size, max(largest, weight.size)
-    kept = [Pool(*pool) for pool in pools or ()]
-    sizes = [(pool, pool.heads * pool.dim * (FLOAT if pool.exact else CACHE_BYTES[packing.cache])) for pool in kept]
+    sizes = tuple(
+        (pool, pool.heads * pool.dim * (FLOAT if pool.exact else CACHE_BYTES[packing.cache])) for pool in pools
+    )
     cache = sum(-(-size // pool.ratio) for pool, size in sizes if pool.ratio)
-    recent = tuple((pool.reach, size) for pool, size in sizes if pool.reach)
-    return Footprint(tuple(mapped), copied, cache, floats, experts, expert_matrix=largest, recent=recent)
+    return Footprint(tuple(mapped), copied, cache, floats, experts, expert_matrix=largest, pools=sizes)
 
 
 def weigh_target(architecture: Architecture, weights: Mapping[str, Weight], packing: Packing) -> list[Footprint]:

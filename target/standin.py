@@ -17,7 +17,7 @@ from target.checkpoint.loader import Loader
 from target.files import atomic, cache_folder, check_space, locked, write_json
 from target.kernels.reference import Kernels
 from target.load import tie
-from target.models.decoder import EMBEDDING
+from target.models.architecture import EMBEDDING
 from target.models.llama import Llama
 from target.models.rotary import rope_settings
 from target.progress import progress

@@ -13,7 +13,7 @@ from target.standin import SOURCE
 from tests import sanitizer
 from tests.support import save_model
 
-if not (os.environ.get("SPEC_GPU") or os.environ.get("SPEC_CARD")):
+if not os.environ.get("SPEC_GPU"):
     collect_ignore = ["test_gpu.py"]
     os.environ["TRITON_INTERPRET"] = "1"  # before transformers can import Triton
     os.environ["CUDA_VISIBLE_DEVICES"] = ""

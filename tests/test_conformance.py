@@ -32,7 +32,6 @@ MODELS = {
     "deepseek_v32": ("DeepseekV32", V32),
     "deepseek_v4": ("DeepseekV4", V4),
 }
-REFUSED = {"deepseek_v4": "tree saved_prefix ranks constraints hidden_states training adapting doctor"}
 
 PROMPT = random.Random(0).choices(range(256), k=364)  # whose answer passes a multiple of 128
 SAMPLING = {"max_new_tokens": 40, "ignore_eos": True, "temperature": 1, "seed": 3, "logprobs": 0}
@@ -101,13 +100,6 @@ def model(request, tmp_path_factory):
     return Model(path, Engine.load(path, None))
 
 
-@pytest.fixture(autouse=True)
-def refusals(request):
-    family = request.node.callspec.params["model"] if "model" in request.fixturenames else ""
-    if request.function.__name__.removeprefix("test_") in REFUSED.get(family, "").split():
-        request.applymarker(pytest.mark.xfail(strict=True))
-
-
 def test_every_family_has_a_row():
     assert MODELS.keys() == FAMILIES.keys()
 
@@ -166,7 +158,7 @@ def test_constraints(model):
 def test_hidden_states(model):
     class Reading(Knowing):
         def bind(self, target):
-            self.target, self.taps, self.read = target, [0, model.baseline.target.architecture.last_tap], []
+            self.target, self.taps, self.read = target, [0, target.last_tap], []
 
         def observe(self, chunks, taps, next_tokens):
             self.read.append(taps.clone())

@@ -32,7 +32,7 @@ def recorded(engine):
         engine.target.kernels.tuned
         and not getattr(engine.target.kernels, "without", None)
         and not engine.target.varying
-        and any(replay.replay not in (None, replay.step) for _, replay in engine.forward.recordings.values())
+        and any(replay.replay not in (None, replay.step) for _, replay in engine.verifier.forward.recordings.values())
     )
 
 

@@ -14,7 +14,7 @@ from nbclient import NotebookClient
 import spec
 from spec import Policy, Rule
 from spec.verify import RULES
-from target.models.decoder import Architecture
+from target.models.architecture import Architecture
 from target.models.registry import FAMILIES
 from target.models.target import Target
 from tests.support import PAIR, ROOT

@@ -21,7 +21,7 @@ from drafter.train.dspark import PREDECESSORS, SUCCESSORS, W1, W2
 from drafter.trained import alike
 from target.checkpoint.weight import Weight
 from target.kernels.reference import Kernels
-from target.models.decoder import Architecture
+from target.models.architecture import Architecture
 
 FC = "fc.weight"
 BY_TOKEN_READ, BY_TOKEN_DRAFTED = (EMBEDDING, W1, PREDECESSORS), (HEAD, W2, SUCCESSORS)

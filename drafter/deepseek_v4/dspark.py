@@ -31,8 +31,6 @@ class UnnormedChain(Chain):
 class V4DSpark(DSpark):
     """Every slot sees the same rows: the window before the anchor, and the whole block."""
 
-    branches = False
-
     def __init__(self, config: DSparkConfig, v4: DeepSeekV4, weights: Loader, embedding: Matrix, head: Matrix) -> None:
         self.config, self.kernels, self.name, self.ids = config, weights.kernels, config.name, None
         self.block, self.taps, self.scratch = config.block, config.taps, config.slots
@@ -40,17 +38,12 @@ class V4DSpark(DSpark):
         self.embedding, self.stages, first = embedding, Stages(v4, weights, config.depth), weights / "mtp.0"
         self.fc, self.context_norm = first.matrix("main_proj"), Norm(first / "main_norm", v4.eps)
         self.chain = UnnormedChain(config, weights / "mtp" / (config.depth - 1), head, self.stages.norm)
-
-    def allocate_cache(self, pages: int) -> None:
-        self.stages.allocate(pages, self.recent)
-
-    def cache_pools(self) -> Sequence[Tensor]:
-        return [pool for layer in self.stages.cache for pool in layer]
+        self.pools = self.stages.pools
 
     def _append(self, taps: Tensor, positions: Tensor, slots: Tensor) -> None:
         """The context skips the hyper-connections and the stages' input norms."""
         batch = Batch(positions, positions, slots, *[slots[:0]] * 3)
-        self.stages.remember(self.context_norm(self.kernels.linear(taps, self.fc)), batch)
+        self.stages.remember(self.context_norm(self.kernels.linear(taps, self.fc)), batch, self.cache)
 
     def _block_inputs(self, lines: Sequence[Text], k: int) -> list[np.ndarray]:
         noise = [self.config.mask_token] * (self.block - 1)
@@ -62,6 +55,8 @@ class V4DSpark(DSpark):
 
     def _block(self, blocks: int, tokens: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         ops, (positions, slots, ranges, pages) = self.kernels, inputs
-        streams = ops.concat([ops.take(self.embedding, tokens)] * self.stages.v4.streams)
-        streams = self.stages(streams, Batch(tokens, positions, slots, ranges, pages, slots[:0]), self.block)
-        return self.stages.merged(streams).unflatten(0, (blocks, -1)), tokens.view(blocks, -1)[:, 0]
+        streams = self.stages.v4.residual.enter(ops, ops.take(self.embedding, tokens))
+        streams = self.stages(
+            streams, Batch(tokens, positions, slots, ranges, pages, slots[:0]), self.cache, self.block
+        )
+        return self.stages.readout(streams).unflatten(0, (blocks, -1)), tokens.view(blocks, -1)[:, 0]

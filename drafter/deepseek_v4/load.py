@@ -43,7 +43,7 @@ def check_kind(kind: str, held: str | None, target: Config) -> None:
         raise target.error(f"this is {release}. Use drafter={held}.")
     raise target.error(
         f"it holds no drafter. Set drafter.path to the {'MTP' if kind == 'mtp' else 'DSpark'} file of its release, "
-        "or use drafter=ngram or drafter=none."
+        "make one with task=adapt, or use drafter=ngram or drafter=none."
     )
 
 
@@ -127,7 +127,9 @@ class V4Spec(DrafterSpec):
         shapes = v4.dspark_shapes(config.depth, len(config.taps), config.rank) if config else v4.mtp_shapes()
         ends = tuple(part for parts in MTP_ENDS for part in parts)
         files.expect(shapes, spare=lambda name: not name.startswith("mtp.") or name.removeprefix("mtp.0.") in ends)
-        block, taps = (config.block, len(config.taps)) if config else (chosen_block(k, USUAL_BLOCK), v4.streams)
+        block, taps = (
+            (config.block, len(config.taps)) if config else (chosen_block(k, USUAL_BLOCK), v4.residual.streams)
+        )
         label = (
             files.label if files is not target else "the target's own DSpark" if config else "the target's MTP layer"
         )
@@ -142,7 +144,6 @@ class V4Spec(DrafterSpec):
             block=block,
             taps=taps,
             confident=bool(config),
-            branches=False,
         )
 
     @property
@@ -153,9 +154,9 @@ class V4Spec(DrafterSpec):
         v4, weights = self.v4, [(name, self.files.weights[name]) for name in self.shapes]
         weights += self.ends.weights.items()
         pools = v4.pools(v4.depth) * (self.config.depth if self.config else 1)
-        newest = 0 if self.config else FLOAT * v4.streams * v4.hidden // (PAGE_SIZE * v4.block_pages)
+        newest = 0 if self.config else FLOAT * v4.residual.streams * v4.hidden // (PAGE_SIZE * v4.span)
         return replace(
-            weigh(weights, target._replace(quant=self.quant), pools, 2 * v4.streams * v4.hidden), cache=newest
+            weigh(weights, target._replace(quant=self.quant), pools, 2 * v4.residual.streams * v4.hidden), cache=newest
         )
 
     def load(self, target: Target) -> Drafter:

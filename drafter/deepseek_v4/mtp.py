@@ -1,7 +1,5 @@
 """The MTP layer of DeepSeek V4's previews, chained to a block of drafts."""
 
-from collections.abc import Sequence
-
 from torch import Tensor
 
 from drafter.chain import Carried, TapChainDrafter
@@ -16,31 +14,19 @@ from target.models.layers import Norm
 class V4Mtp(TapChainDrafter):
     """It reads the last layer's streams, and hands its own on to the next draft, unmerged."""
 
-    name, branches = "MTP", False
+    name = "MTP"
 
     def __init__(self, v4: DeepSeekV4, weights: Loader, embedding: Matrix, head: Matrix, block: int) -> None:
         self.kernels, self.embedding, self.head, own = weights.kernels, embedding, head, weights / "mtp.0"
         self.captures, self.vocab, self.context = self.kernels.pads, v4.vocab, v4.context
-        self.block, self.scratch, self.taps = block, block - 1, range(v4.depth + 1, v4.last_tap + 1)
+        self.block, self.scratch, self.taps = block, block - 1, range(v4.depth + 1, v4.last_tap)
         self.stages, self.token_proj, self.state_proj = (
             Stages(v4, weights, 1),
             own.matrix("e_proj"),
             own.matrix("h_proj"),
         )
         self.token_norm, self.state_norm = (Norm(own / name, v4.eps) for name in ("enorm", "hnorm"))
-
-    @property
-    def tree_scratch(self) -> int:
-        return self.scratch
-
-    def allocate(self, pages: int) -> None:
-        self.stages.allocate(pages, self.recent)
-        self.span = self.stages.v4.block_pages
-        self.newest = self.kernels.empty(-(-pages // self.span), len(self.taps) * self.stages.v4.hidden)
-        super().allocate(pages)
-
-    def cache_pools(self) -> Sequence[Tensor]:
-        return self.stages.cache[0]
+        self.pools, self.input_width = self.stages.pools, len(self.taps) * v4.hidden
 
     def _input(self, tokens: Tensor, streams: Tensor) -> Tensor:
         ops, hidden = self.kernels, self.stages.v4.hidden
@@ -51,12 +37,12 @@ class V4Mtp(TapChainDrafter):
     def _append(self, taps: Tensor, last_pages: Tensor, *fields: Tensor) -> None:
         ops, batch, (layer,) = self.kernels, Batch(*fields), self.stages.layers
         streams = self._input(batch.tokens, taps)
-        self.stages.remember(layer.input_norm(layer.attention_streams.merged(streams)), batch)
+        self.stages.remember(layer.input_norm(layer.attention_streams.merged(streams)), batch, self.cache)
         ops.store(self.newest, last_pages, ops.take(streams, batch.logit_rows))
 
     def run_pass(self, batch: Batch, carried: Carried) -> tuple[Tensor, Carried]:
         ops, stages = self.kernels, self.stages
         streams = stages(
-            self._input(batch.tokens, carried[0]) if carried else ops.take(self.newest, batch.tokens), batch
+            self._input(batch.tokens, carried[0]) if carried else ops.take(self.newest, batch.tokens), batch, self.cache
         )
-        return ops.linear(stages.norm(stages.merged(streams)), self.head), [streams]
+        return ops.linear(stages.norm(stages.readout(streams)), self.head), [streams]

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from drafter.base import Drafter, Proposal, Text
+from drafter.base import Proposal, Text
+from drafter.cached import CachedDrafter
 from drafter.draws import drawn_from, plain, sampling_inputs
 from drafter.dspark.config import DSparkConfig
 from drafter.dspark.heads import Chain, Link
@@ -14,16 +15,16 @@ from drafter.dspark.model import Backbone
 from drafter.trained import target_ids
 from drafter.tree import WIDTH, Pick, best_first, children_of, grown, search_inputs
 from target.batch import Chunk, lay_out
-from target.cache import allocate
 from target.capture import captured
 from target.checkpoint.loader import Loader
 from target.kernels.matrix import Matrix
 from target.padding import pad_requests, pad_rows
+from target.state.store import Store
 
 FEW = 8
 
 
-class DSpark(Drafter):
+class DSpark(CachedDrafter):
     """Drafts a whole block in one pass.
 
     The block's own keys and values go in the slots past the context, where the next committed rows overwrite them.
@@ -43,18 +44,12 @@ class DSpark(Drafter):
         self.ids: Tensor | None = (
             self.kernels.put(target_ids(weights["d2t"])) if config.draft_vocab < config.vocab else None
         )
-        self.masks = list(dict.fromkeys(config.masks))
+        self.masks, self.pools = list(dict.fromkeys(config.masks)), [config.heads.pools] * config.depth
 
-    def allocate_cache(self, pages: int) -> None:
-        self.cache = [allocate(self.config.heads.pools, pages, self.kernels) for _ in self.config.masks]
-
-    def allocate(self, pages: int) -> None:
-        self.allocate_cache(pages)
+    def attach(self, store: Store) -> None:
+        super().attach(store)
         self.append, self.draft = captured(self.kernels, self._append), captured(self.kernels, self._draft)
         self.grow = captured(self.kernels, self._grow)
-
-    def cache_pools(self) -> Sequence[Tensor]:
-        return [pool for layer in self.cache for pool in layer]
 
     def observe(self, chunks: Sequence[Chunk], taps: Tensor | None, next_tokens: Sequence[int]) -> None:
         assert taps is not None
@@ -68,7 +63,7 @@ class DSpark(Drafter):
                 self.append(rows[part], positions[part], slots[part])
 
     def _append(self, taps: Tensor, positions: Tensor, slots: Tensor) -> None:
-        for pools, rows in zip(self.cache, self.backbone.context(taps, positions), strict=True):
+        for pools, rows in zip(self.cache.layers, self.backbone.context(taps, positions), strict=True):
             for pool, part in zip(pools, rows, strict=True):
                 self.kernels.store(pool, slots, part)
 
@@ -92,7 +87,10 @@ class DSpark(Drafter):
         ops, config, (positions, slots, pages, mask_ranges) = self.kernels, self.config, inputs
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            (key_pool, value_pool), ranges = self.cache[layer], mask_ranges[self.masks.index(config.masks[layer])]
+            (key_pool, value_pool), ranges = (
+                self.cache.layers[layer],
+                mask_ranges[self.masks.index(config.masks[layer])],
+            )
             ops.store(key_pool, slots, k)
             ops.store(value_pool, slots, v)
             return ops.attention(q, key_pool, value_pool, pages, ranges, config.heads.dim**-0.5)

@@ -10,7 +10,7 @@ from drafter.dspark.masks import gguf_masks, json_masks
 from target.checkpoint.config import Config
 from target.checkpoint.gguf import GgufCheckpoint
 from target.checkpoint.hf import Checkpoint
-from target.models.decoder import MOST_LAYERS
+from target.models.architecture import MOST_LAYERS
 from target.models.gqa import Heads
 from target.models.rotary import context_of, read_rotary, rope_settings
 

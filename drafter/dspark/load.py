@@ -17,7 +17,7 @@ from target.checkpoint.loader import Loader
 from target.checkpoint.weight import File, Weight
 from target.footprint import Footprint, weigh
 from target.kernels.matrix import Matrix, Packing
-from target.models.decoder import Architecture, stored_ends
+from target.models.architecture import Architecture, stored_ends
 from target.models.target import Target
 
 SHIPPED = Path(__file__).with_name("shipped")  # for SmolLM2-135M-Instruct and the stand-in
@@ -70,7 +70,7 @@ class DSparkSpec(TrainedSpec):
 
     def own_footprint(self, weights: Mapping[str, Weight], packing: Packing) -> Footprint:
         config, pools = self.config, self.config.heads.pools * self.config.depth
-        floats = config.heads.floats + 3 * config.width + 5 * config.hidden + 2 * sum(h * dim for h, dim in pools)
+        floats = config.heads.floats + 3 * config.width + 5 * config.hidden + 2 * sum(p.heads * p.dim for p in pools)
         layers = weigh(weights.items(), packing, pools, floats)
         # The context's keys and values have a matrix of their own.
         context = weigh(

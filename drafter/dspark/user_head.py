@@ -13,6 +13,7 @@ from drafter.dspark.heads import Link
 from target.checkpoint.loader import Loader
 from target.errors import mistake_of, shown
 from target.kernels.matrix import Matrix
+from target.state.store import Store
 
 
 class Head(torch.nn.Module):
@@ -57,8 +58,8 @@ class DSparkWithHead(DSpark):
         self.own, self.captures = own.to(self.kernels.device).eval(), False
         self.columns = self.kernels.put(torch.arange(config.vocab)) if self.ids is None else self.ids
 
-    def allocate(self, pages: int) -> None:
-        super().allocate(pages)
+    def attach(self, store: Store) -> None:
+        super().attach(store)
         self.draft = self._draft_with_head  # type: ignore[assignment]
 
     @torch.no_grad()

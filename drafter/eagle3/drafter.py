@@ -10,7 +10,6 @@ from drafter.eagle3.config import Eagle3Config
 from drafter.eagle3.model import Model
 from drafter.trained import target_ids
 from target.batch import RANGES, Batch
-from target.cache import allocate
 from target.checkpoint.loader import Loader
 from target.kernels.matrix import Matrix
 
@@ -25,14 +24,7 @@ class Eagle3(TapChainDrafter):
         self.embedding, self.head = weights.table("embed_tokens"), head or weights.matrix("lm_head")
         self.ids = self.kernels.put(target_ids(weights["d2t"])) if config.draft_vocab < config.vocab else None
         self.model = Model(config, weights)
-
-    def allocate(self, pages: int) -> None:
-        self.cache = [allocate(self.config.heads.pools, pages, self.kernels) for _ in self.config.windows]
-        self.newest = self.kernels.empty(pages, 2 * self.config.hidden)
-        super().allocate(pages)
-
-    def cache_pools(self) -> Sequence[Tensor]:
-        return [pool for layer in self.cache for pool in layer]
+        self.pools, self.input_width = [config.heads.pools] * config.depth, 2 * config.hidden
 
     def widened(self, ranges: np.ndarray, stops: np.ndarray) -> np.ndarray:
         """Adds the sliding layers' ranges. A draft's window ends where the first draft's does, as in training."""
@@ -53,7 +45,7 @@ class Eagle3(TapChainDrafter):
         ops, config, (embedded, features) = self.kernels, self.config, inputs
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor | None:
-            key_pool, value_pool = self.cache[layer]
+            key_pool, value_pool = self.cache.layers[layer]
             ops.store(key_pool, batch.slots, k)
             ops.store(value_pool, batch.slots, v)
             if layer == config.depth - 1 and not whole:

@@ -17,7 +17,7 @@ from drafter.train.recipe import Recipe
 from drafter.train.student import Frozen, Student, rms
 from drafter.train.vocabulary import Vocabulary, by_count
 from target.kernels.reference import Kernels
-from target.models.decoder import stored_ends
+from target.models.architecture import stored_ends
 
 SCALE_EXAMPLES = 64
 

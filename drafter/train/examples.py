@@ -14,7 +14,7 @@ class Example(NamedTuple):
 
     tokens: Tensor  # [length]
     prompt: int  # the prompt's length; the target wrote the rest
-    states: Tensor  # [length - 1, (taps + 1) * hidden]: the taps, then the last layer's output. It may have no columns.
+    states: Tensor  # [length - 1, (taps + 1) * hidden]: the taps, then the final norm's input. It may have no columns.
     domain: str = ""
 
     @property
@@ -43,12 +43,12 @@ class HiddenStates:
 
     def __init__(self, target: Target, taps: Sequence[int], stored: Sequence[int], chunk: int) -> None:
         """`stored` are the taps that the examples hold, and `chunk` the tokens in one of the target's passes."""
-        self.target, self.chunk, last = target, chunk, target.architecture.depth
+        self.target, self.chunk, last = target, chunk, target.architecture.last_tap
         self.wanted, self.stored = [*taps, last], [*stored, last] if stored else []
         self.computed = not set(self.wanted) <= set(self.stored)
 
     def __call__(self, example: Example) -> tuple[Tensor, Tensor]:
-        """Returns the taps, and the last layer's output, on the CPU."""
+        """Returns the taps, and the final norm's input, on the CPU."""
         hidden = self.target.architecture.hidden
         if self.computed:
             with torch.no_grad():

@@ -8,7 +8,7 @@ from drafter.base import LONGEST_BLOCK
 from drafter.dspark.formats import MOST_SHORTLIST
 from drafter.train.loss import LOSSES
 from target.errors import UserError, check_choice, check_range
-from target.models.decoder import MOST_LAYERS
+from target.models.architecture import MOST_LAYERS
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from drafter.dspark.config import AttentionMask, DSparkConfig
 from drafter.eagle3.config import Eagle3Config
 from drafter.train.recipe import Recipe, given
 from target.errors import UserError
-from target.models.decoder import Architecture
+from target.models.architecture import Architecture
 from target.models.gqa import Heads
 
 LARGE = 2048  # the hidden size from which a target gets the next line's defaults, which are nearer the published ones

@@ -18,7 +18,7 @@ from drafter.train.state import Position, read_state, write_state
 from drafter.train.student import Outputs, Student
 from drafter.train.vocabulary import Scored
 from target.errors import UserError
-from target.models.decoder import stored_ends
+from target.models.architecture import stored_ends
 from target.parallel.group import SingleProcess
 
 # The drafts that successive steps train, as shares of the block. Early drafts decide most of the accepted length,

@@ -7,7 +7,7 @@ import torch
 
 from experiments.forecast.model import Constants
 from experiments.forecast.passes import BANDWIDTH_SHARE
-from spec.engine.loop import timed
+from spec.engine.stopwatch import timed
 from target.devices import cpu_name
 from target.errors import UserError
 from target.kernels.cpu.ops import CpuKernels

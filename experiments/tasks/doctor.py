@@ -4,12 +4,14 @@ import random
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from drafter.config import TrainedConfig
 from drafter.formats import read_config, read_spec
-from drafter.registry import DSPARK_KINDS, DrafterChoice, DrafterSettings, dspark_path
+from drafter.registry import DSPARK_KINDS, DrafterChoice, DrafterSettings, Pairing, dspark_path, read_lent
+from drafter.spec import DrafterSpec
 from experiments.doctor import POOR, Candidate, RecordedAnswers, Score, drafter_candidates, nearby_taps
 from spec.api import Engine
 from spec.cli.settings import Settings
@@ -28,6 +30,8 @@ from target.load import open_checkpoint, read_tokenizer
 from target.parallel.group import ProcessGroup
 from target.progress import progress
 
+KINDS_EXAMINED = "task=doctor examines DSpark, DFlash and EAGLE-3 drafters. Use drafter=dspark, and set drafter.path."
+LENT_SETTINGS = "drafter.aux_hidden_state_layer_ids", "drafter.quant"
 MOST_FAULTS = 3
 LEAST_ANCHORS = 64
 MADE_UP_PROMPTS, MADE_UP_TOKENS = 9, 8  # for a target with no tokenizer
@@ -42,12 +46,25 @@ class DrafterCheck:
             replace(settings, drafter=DrafterSettings("none")), group, batch_size=1
         )
         target = engine.target
-        path = dspark_path(self.choice(settings.drafter), target.checkpoint, target.architecture)
-        self.checkpoint = open_checkpoint(locate(path, "drafter.path", settings.download))
-        self.config = settings.drafter.apply(read_config(self.checkpoint, target.architecture.depth))
+        self.pairing = Pairing(
+            target.checkpoint, target.architecture, engine.tokenizer, target.quant, None, None, settings.download
+        )
+        choice = self.choice(settings.drafter)
+        self.lent = read_lent(choice._replace(settings=DrafterSettings()), self.pairing)
+        if self.lent and self.lent.config:
+            self.checkpoint, self.config = self.lent.files, cast(TrainedConfig, self.lent.config)
+        elif self.lent:
+            raise UserError(KINDS_EXAMINED)
+        else:
+            path = dspark_path(choice, target.checkpoint, target.architecture)
+            self.checkpoint = open_checkpoint(locate(path, "drafter.path", settings.download))
+            self.config = read_config(self.checkpoint, target.architecture.depth)
         jobs = prepare(self._prompts(), engine, settings.sampling(), settings.thinking)
         self.answers = RecordedAnswers(
-            target, engine.tokenizer, jobs, nearby_taps(self.config.taps, target.architecture.depth)
+            target,
+            engine.tokenizer,
+            jobs,
+            nearby_taps(settings.drafter.apply(self.config).taps, target.architecture.depth),
         )
 
     def choice(self, drafter: DrafterSettings) -> DrafterChoice:
@@ -62,20 +79,27 @@ class DrafterCheck:
         rng, ids = random.Random(0), range(self.engine.target.architecture.vocab)
         return [Prompt(rng.choices(ids, k=MADE_UP_TOKENS)) for _ in range(MADE_UP_PROMPTS)]
 
+    def spec(self, drafter: DrafterSettings) -> DrafterSpec:
+        target, choice = self.engine.target, self.choice(drafter)
+        if self.lent and (lent := read_lent(choice._replace(kind="dspark"), self.pairing)):
+            return lent
+        spec = read_spec(self.checkpoint, target.checkpoint, target.architecture, drafter)
+        return replace(spec, quant=choice.quant, borrow=drafter.borrow)
+
     def score(self, drafter: DrafterSettings) -> Score | UserError:
-        target, quant = self.engine.target, self.choice(drafter).quant
         try:
-            spec = read_spec(self.checkpoint, target.checkpoint, target.architecture, drafter)
-            spec = replace(spec, quant=quant, borrow=drafter.borrow)
+            spec = self.spec(drafter)
         except UserError as error:
             return error
-        if not set(spec.config.taps) <= set(self.answers.taps):
+        if not set(drafter.apply(self.config).taps) <= set(self.answers.taps):
             return UserError("Those taps were not recorded.")
-        return self.answers.score(spec.load(target), self.settings.policy.build())
+        return self.answers.score(spec.load(self.engine.target), self.settings.policy.build())
 
     def candidates(self, drafter: DrafterSettings) -> list[Candidate]:
-        config, quant = drafter.apply(read_config(self.checkpoint, self.engine.sizes.depth)), self.choice(drafter).quant
-        return list(drafter_candidates(config, drafter, self.engine.target, quant))
+        """A drafter that is made of its target's layers can have only wrong taps, or too coarse a type."""
+        quant = drafter.quant or self.lent.quant if self.lent else self.choice(drafter).quant
+        found = drafter_candidates(drafter.apply(self.config), drafter, self.engine.target, quant)
+        return [one for one in found if not self.lent or one.setting in LENT_SETTINGS]
 
     def text_candidates(self) -> Iterator[tuple[Candidate, "DrafterCheck"]]:
         """Yields the corrections that change the target's text, each with a check that has run the target again."""
@@ -88,7 +112,7 @@ class DrafterCheck:
                         Candidate("template", "thinking", thinking),
                         DrafterCheck(replace(settings, thinking=thinking), self.group, engine),
                     )
-            if read_tokenizer(self.checkpoint).source not in ("", tokenizer.source):
+            if not self.lent and read_tokenizer(self.checkpoint).source not in ("", tokenizer.source):
                 candidates.append(Candidate("template", "target.template", str(self.checkpoint.path)))
             if tokenizer.source:
                 candidates.append(Candidate("template", "target.template", "none"))
@@ -152,9 +176,7 @@ def examine(check: DrafterCheck, journal: Journal = NO_JOURNAL) -> dict[str, Any
 
 def run(settings: Settings, group: ProcessGroup | None) -> None:
     if settings.drafter.name not in DSPARK_KINDS or settings.drafter._target_:
-        raise UserError(
-            "task=doctor examines DSpark, DFlash and EAGLE-3 drafters. Use drafter=dspark, and set drafter.path."
-        )
+        raise UserError(KINDS_EXAMINED)
     with resumable(settings, group, bundled=0, drafts=False, batch_size=1) as start:
         check, out = DrafterCheck(settings, group, start.engine), start.out
         with quiet():

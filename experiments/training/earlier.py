@@ -48,7 +48,7 @@ def is_ours(corpus: Corpus, ours: Origin, loop: Loop) -> bool:
         return origin.target == ours.target and (origin.digest == ours.digest or not origin.digest)
     sizes, (tokens, _, states, _) = loop.target.architecture, corpus.examples[0]
     with torch.no_grad():
-        last = loop.target.hidden_states(tokens[:-1].tolist(), [sizes.depth], loop.prefill_chunk)[:, 0]
+        last = loop.target.hidden_states(tokens[:-1].tolist(), [sizes.last_tap], loop.prefill_chunk)[:, 0]
     stored = states[:, -sizes.hidden :].float()
     return stored.shape == last.shape and float(((stored - last).norm(dim=1) / last.norm(dim=1)).mean()) < MOST_DRIFT
 

@@ -39,7 +39,7 @@ from target.devices import find_devices
 from target.errors import UserError, check_choice, shown
 from target.kernels.reference import Kernels
 from target.load import open_checkpoint
-from target.models.decoder import Architecture
+from target.models.architecture import Architecture
 from target.parallel.group import SingleProcess
 
 

@@ -32,7 +32,7 @@ from target.checkpoint.hub import locate
 from target.errors import UserError
 from target.kernels.reference import Kernels
 from target.load import open_checkpoint, read_tokenizer
-from target.models.decoder import stored_ends
+from target.models.architecture import stored_ends
 from target.progress import progress
 from target.tokenizer import Tokenizer
 

@@ -73,7 +73,7 @@ class Writer:
         self.answer_tokens, self.seed, self.thinking = answer_tokens, seed, thinking
         if not prompts and not (tokenizer.backend and MARK in tokenizer.render(MARK)):
             raise UserError("This target has no tokenizer to write prompts with. Give prompts=FILE with prompt_ids.")
-        self.recorder = Recorder([*taps, target.architecture.depth], target.architecture.hidden)
+        self.recorder = Recorder([*taps, target.architecture.last_tap], target.architecture.hidden)
         context = answer_tokens + max((len(ids) for ids, _ in prompts), default=LONGEST_PROMPT)
         self.loop = Loop(target, tokenizer, self.recorder, context=context, batch_size=TOGETHER, share_prefixes=True)
         self.passages: dict[str, tuple[str, Request]] = {}

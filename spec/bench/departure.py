@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from spec.engine.logits import score
-from spec.engine.pages import pages_for
 from spec.engine.request import Request
 from target.batch import CPU_CHUNK, Chunk
 from target.models.target import Target
+from target.state.pages import pages_for
 
 SCORED_PAIRS = 16
 

@@ -11,7 +11,6 @@ from spec.bench.learning import unseen
 from spec.bench.routing import distinct_experts
 from spec.bench.timing import Arm, Trial, check_kernels, time_jobs, warm_up
 from spec.engine.loop import Loop
-from spec.engine.pages import pages_for
 from spec.engine.precompile import precompile
 from spec.engine.request import Request
 from spec.prompts.records import Job
@@ -21,6 +20,7 @@ from target.batch import Chunk
 from target.errors import UserError, check_least
 from target.models.target import Target
 from target.progress import progress
+from target.state.pages import pages_for
 
 
 @dataclass(frozen=True)

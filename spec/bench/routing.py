@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from spec.engine.pages import pages_for
 from spec.engine.request import Request
 from target.batch import Chunk
 from target.models.target import Target
+from target.state.pages import pages_for
 
 ANSWERS, WIDEST, CHUNK = 8, 16, 128
 

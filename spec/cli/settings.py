@@ -26,7 +26,7 @@ from target.placement import Hardware
 from target.sampling import Sampling, fresh_seed
 
 MOST_K = 8
-POLICIES: dict[str, type[Fixed]] = {"auto": Auto, "fixed": Fixed, "threshold": Threshold, "tree": Tree}
+POLICIES: dict[str, type[Policy]] = {"auto": Auto, "fixed": Fixed, "threshold": Threshold, "tree": Tree}
 
 
 @dataclass

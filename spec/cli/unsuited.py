@@ -14,7 +14,6 @@ from spec.loading.resolve import ResolvedOptions
 from target.checkpoint.kinds import FLOATS
 from target.checkpoint.weight import Weight
 from target.devices import TRITON
-from target.errors import UserError
 from target.footprint import TABLES, UNROUNDED
 
 
@@ -25,12 +24,6 @@ def check_suited(settings: Settings, resolved: ResolvedOptions) -> None:
 
 def check_target(settings: Settings, resolved: ResolvedOptions) -> None:
     target, architecture = settings.target, resolved.architecture
-    if settings.kind.trains and architecture.streams > 1:
-        raise UserError(f"{resolved.label} has several residual streams, and no drafter can be trained for it.")
-    if settings.task == "doctor" and architecture.streams > 1:
-        raise UserError(
-            f"{resolved.label}'s drafters have no settings to get wrong. task=bench gives their acceptance."
-        )
     check_quant("target.quant", target.quant, resolved.checkpoint.weights)
     # With no GPU, the loader refuses all offloading.
     on_gpu = settings.kind.modelled or settings.kernels in TRITON or torch.cuda.is_available()

@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
     path: Sequence[int] = ()  # the entry's rows whose samples were followed
 
 
-def decide(
+def accept(
     plan: StepPlan, logits: Tensor | None, sampled: Tensor | None, ops: Kernels, guided: Mapping[Request, Rows]
 ) -> list[Outcome]:
     """Returns each entry's outcome, from one read of the device, and one more for each that asks for log-probabilities.

@@ -2,9 +2,13 @@
 
 from dataclasses import dataclass, replace
 
+from target.batch import MOST_NODES
 from target.errors import check_least
+from target.state.pages import pages_for
+from target.state.pools import Capacity
 
 DEFAULT_CONTEXT, DEFAULT_BATCH = 8192, 8
+LEAST_CHECKPOINTS = 8  # ends of prefixes, of which there is otherwise room for one for each request
 SHORT_CONTEXT = 256  # the least that a run is assumed to need
 
 
@@ -23,6 +27,20 @@ class EngineOptions:
         check_least("batch_size", self.batch_size, 1)
         check_least("prefill_chunk", self.prefill_chunk, 1)
         check_least("cache_tokens", self.cache_tokens, 1)
+
+    def capacity(self, context: int, chunk: int, span: int, drafts: int, scratch: int) -> Capacity:
+        """Sizes the store: for `cache_tokens`, but for at least one whole request, and at most what all can fill.
+
+        A round has that many `drafts`, or any tree, and the drafter writes to `scratch` slots past the text.
+        """
+        each, requests = pages_for(context + scratch, span), self.batch_size
+        pages = (
+            max(each, min(pages_for(self.cache_tokens, span), requests * each))
+            if self.cache_tokens
+            else requests * each
+        )
+        checkpoints = requests + max(requests, LEAST_CHECKPOINTS) if self.share_prefixes else 0
+        return Capacity(pages, span, requests, chunk, 1 + max(drafts, scratch, MOST_NODES), checkpoints)
 
     @property
     def least(self) -> "EngineOptions":

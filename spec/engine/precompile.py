@@ -9,13 +9,13 @@ import numpy as np
 
 from drafter.base import Drafter, Text
 from spec.engine.loop import Loop
-from spec.engine.pages import pages_for
 from spec.verify import ratio_test
 from target.batch import Chunk, lay_out
 from target.kernels.reference import Kernels, compiling
 from target.padding import bucket, pad_rows
 from target.progress import progress
 from target.sampling import Sampling
+from target.state.pages import pages_for
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +37,8 @@ class Shapes:
     def __init__(self, loop: Loop) -> None:
         self.loop, self.ops = loop, loop.target.kernels
         self.pages = list(range(pages_for(loop.context + (loop.drafter.tree_scratch if loop.drafter else 0))))
-        others = loop.verify_rows - loop.verify_rows // loop.batch_size  # the rounds beside a chunk of a prompt
-        self.most_rows = min(max(loop.prefill_chunk + others, loop.verify_rows), loop.batch_size * loop.context)
+        others = loop.verifier.rows - loop.verifier.rows // loop.batch_size  # the rounds beside a chunk of a prompt
+        self.most_rows = min(max(loop.prefill_chunk + others, loop.verifier.rows), loop.batch_size * loop.context)
         self.logits: dict[int, np.ndarray] = {}  # the watched position's, by width
 
     def verify(self, rows: int) -> None:
@@ -48,7 +48,7 @@ class Shapes:
         tokens = [position % loop.target.architecture.vocab for position in range(start, start + count)]
         *fields, _ = lay_out([Chunk(tokens, start, self.pages)], loop.batch_size)
         sampling_inputs = np.array([Sampling().filters], np.float32), np.zeros(1, np.int64)
-        logits, _, _ = loop.run_target([*pad_rows(fields, rows), np.array([watched - start])], sampling_inputs)
+        logits, _, _ = loop.verifier([*pad_rows(fields, rows), np.array([watched - start])], sampling_inputs)
         assert logits is not None
         self.logits[rows] = np.array(self.ops.read([logits[0]])[0], np.float32)
 
@@ -77,7 +77,7 @@ class Shapes:
         if drafter:
             yield from (partial(self.ratio, row) for row in range(2))
         if loop.applied.nodes:
-            yield partial(loop.target.move_rows, loop.cache, [], loop.batch_size * loop.k)
+            yield partial(loop.store.commit, [], loop.batch_size * loop.k)
         if drafter and drafter.captures and drafter.context > drafter.scratch:
             most = self.most_rows
             yield from (partial(self.observe, drafter, min(rows, most)) for rows in buckets(most))

@@ -75,6 +75,10 @@ class Request(Text):
         return parser.message()
 
     @property
+    def salt(self) -> str | None:
+        return self.sampling.cache_salt
+
+    @property
     def lossy(self) -> bool:
         """Whether its rule keeps neither the target's text nor its distribution."""
         return self.rule.lossy

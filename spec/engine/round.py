@@ -12,26 +12,14 @@ class Seconds(NamedTuple):
     host: float  # the rest: scheduling, acceptance and text
 
 
-class Branched(list[int]):
-    """The drafts of a tree, with the accepted ones first."""
-
-    def __init__(self, tokens: list[int], parents: list[int]) -> None:
-        super().__init__(tokens)
-        self.parents = parents
-
-
 class Round(NamedTuple):
     """One pass of the target over a request's anchor and drafts."""
 
-    draft: list[int]  # the drafts that were verified
+    draft: list[int]  # the drafts that were verified, with the accepted ones first
     accepted: int
     length: int  # the accepted drafts and the bonus token, which is left out after an accepted stop
     seconds: Seconds
-
-    @property
-    def parents(self) -> list[int]:
-        """The earlier draft that each draft follows, or -1 for the anchor."""
-        return self.draft.parents if isinstance(self.draft, Branched) else [*range(-1, len(self.draft) - 1)]
+    parents: list[int]  # the earlier draft that each draft follows, or -1 for the anchor
 
     @property
     def depth(self) -> int:

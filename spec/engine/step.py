@@ -13,12 +13,13 @@ from torch import Tensor
 
 from drafter.base import Drafter, Proposal, depths_of
 from spec.engine.request import Request
-from spec.engine.round import Branched
+from spec.engine.round import Round, Seconds
 from spec.verify import Accepted, Rule
 from target.batch import Chunk, lay_out, slot_at
 from target.errors import mistake_of, shown
 from target.kernels.reference import Kernels
 from target.sampling import Sampling, Stream
+from target.state.layer_state import Move
 
 log = logging.getLogger(__name__)
 
@@ -50,11 +51,6 @@ class Entry:
         """The position of the first draft."""
         return self.chunk.start + 1
 
-    def moves(self, path: Sequence[int]) -> list[tuple[int, int]]:
-        """Returns the slots that the path's cache rows come from and go to."""
-        _, start, pages, _ = self.chunk
-        return [(slot_at(pages, start + row), slot_at(pages, start + at)) for at, row in enumerate(path) if row != at]
-
 
 class StepPlan(NamedTuple):
     """What the scheduler hands to the target."""
@@ -78,13 +74,23 @@ class StepPlan(NamedTuple):
         batch = lay_out(chunks, batch_size if len(entries) > 1 else 1, trees)
         return cls(entries, batch, [np.array(filters, np.float32).reshape(-1, 3), np.array(keys, np.int64)])
 
+    def moves(self, paths: Iterable[Sequence[int]]) -> list[Move]:
+        """Returns the rows that are not at their positions, of those that each entry keeps."""
+        return [
+            Move(line, start + row, start + at, slot_at(pages, start + row), slot_at(pages, start + at))
+            for line, (entry, path) in enumerate(zip(self.entries, paths, strict=True))
+            if entry.tree
+            for _, start, pages, _ in [entry.chunk]
+            for at, row in enumerate(path)
+            if row != at
+        ]
 
-def recorded(proposal: Proposal, kept: Sequence[int]) -> list[int]:
-    """Returns the drafts as a round has them, with the `kept` ones first."""
-    if not proposal.parents:
-        return proposal.tokens
-    ordered = proposal.subtree([*kept, *(node for node in range(len(proposal.tokens)) if node not in kept)])
-    return Branched(ordered.tokens, ordered.edges)
+
+def recorded(proposal: Proposal, kept: Sequence[int], accepted: int, length: int, seconds: Seconds) -> Round:
+    """Returns a round that has the `kept` drafts first."""
+    if proposal.parents:
+        proposal = proposal.subtree([*kept, *(node for node in range(len(proposal.tokens)) if node not in kept)])
+    return Round(proposal.tokens, accepted, length, seconds, proposal.edges)
 
 
 def launch_rule(entry: Entry, logits: Tensor, ops: Kernels) -> Tensor | None:

@@ -14,12 +14,13 @@ from torch import Tensor
 from drafter.base import Drafter
 from drafter.draws import plain, rows_of
 from spec.engine.logits import Outcome
-from spec.engine.pages import pages_for
-from spec.engine.request import Request
 from spec.engine.step import Entry
 from target.batch import PAGE_SIZE, Chunk
 from target.footprint import FLOAT
 from target.kernels.reference import Kernels
+from target.state.layer_state import LayerState, Text
+from target.state.pages import pages_for
+from target.state.pools import Capacity
 
 MOST_BYTES = 256 << 20
 # A buffer that is smaller than the cache cannot keep the rows of finished requests, so only observed pages can be
@@ -39,24 +40,23 @@ class Held(NamedTuple):
     start: int  # the position of the first
 
 
-class TapBuffer:
-    """`piece` is the most rows that the drafter gets in one call while it catches up."""
+class TapBuffer(LayerState):
+    """The state of the taps that the drafter has yet to observe. It catches up on a chunk of them at a time."""
 
-    def __init__(self, drafter: Drafter, ops: Kernels, hidden: int, pages: int, piece: int, shared: bool) -> None:
-        self.drafter, self.piece, width = drafter, piece, len(drafter.taps) * hidden
-        count = buffer_pages(pages, width)
-        self.covers_cache = count == pages
-        self.most_lag = MOST_LAG if shared and not self.covers_cache else sys.maxsize
+    def __init__(self, drafter: Drafter, ops: Kernels, hidden: int, capacity: Capacity) -> None:
+        self.drafter, self.piece, width = drafter, capacity.chunk, len(drafter.taps) * hidden
+        self.count = count = buffer_pages(capacity.pages, width)
+        self.covers_cache = count == capacity.pages
+        self.most_lag = MOST_LAG if capacity.checkpoints and not self.covers_cache else sys.maxsize
         self.pool = ops.empty(count * PAGE_SIZE, width) if width else None
         if self.pool is not None and ops.claims:
             self.pool.zero_()
-        self.count = count
         self.clear()
 
     def clear(self) -> None:
         self.free = list(reversed(range(self.count)))
         self.held: dict[int, Held] = {}
-        self.behind: dict[Request, int] = {}  # the position up to which the drafter is sure to have a request's rows
+        self.behind: dict[Text, int] = {}  # the position up to which the drafter is sure to have a request's rows
 
     def take(self, entries: Sequence[Entry], outcomes: Sequence[Outcome], taps: Tensor | None, paused: bool) -> None:
         """Receives the rows that a step is about to commit."""
@@ -98,11 +98,11 @@ class TapBuffer:
         if taps is not None and self.pool is not None:
             plain(self.pool)[slots] = plain(taps)
 
-    def catch_up(self, requests: Sequence[Request]) -> None:
+    def catch_up(self, requests: Sequence[Text]) -> None:
         """Gives the drafter every row of these requests that it lacks, in order."""
         if not self.behind:
             return
-        rows: list[tuple[Request, int, int]] = []  # each with its position, and its slot in the buffer
+        rows: list[tuple[Text, int, int]] = []  # each with its position, and its slot in the buffer
         done: set[int] = set()
         for request in filter(self.behind.__contains__, requests):
             for number in range(self.behind[request] // PAGE_SIZE, pages_for(request.consumed)):
@@ -115,9 +115,9 @@ class TapBuffer:
             piece = rows[first : first + self.piece]
             following = [request.tokens[position + 1] for request, position, _ in piece]
             self._observe(chunks_of(piece), self.pool, [slot for _, _, slot in piece], following)
-        self.drop(done)
+        self.recycle(done)
         for request in requests:
-            self.forget(request)
+            self.behind.pop(request, None)
 
     def _observe(self, chunks: list[Chunk], source: Tensor | None, rows: list[int], following: list[int]) -> None:
         taps = source
@@ -125,27 +125,29 @@ class TapBuffer:
             taps = source[: len(rows)] if rows == [*range(len(rows))] else rows_of(source, rows)
         self.drafter.observe(chunks, taps if taps is None or self.drafter.on_device else taps.cpu(), following)
 
-    def observed(self, request: Request) -> int:
-        return self.behind.get(request, request.consumed)
+    def observed(self, text: Text) -> int:
+        return self.behind.get(text, text.consumed)
 
-    def shareable(self, request: Request) -> int:
-        """Returns how many of the request's rows a later request could draft from."""
-        return request.consumed if self.covers_cache else self.observed(request)
+    def settled(self, text: Text) -> int:
+        return text.consumed if self.covers_cache else self.observed(text)
 
-    def inherit(self, request: Request) -> None:
-        """Notes the unobserved rows in the pages that a new request shares."""
-        if first := next((self.held[page] for page in request.pages if page in self.held), None):
-            self.behind[request] = first.start
+    def settle(self, text: Text) -> None:
+        self.catch_up([text])
 
-    def forget(self, request: Request) -> None:
-        self.behind.pop(request, None)
+    def resume(self, text: Text) -> None:
+        """Notes the unobserved rows in the pages that it shares."""
+        if first := next((self.held[page] for page in text.pages if page in self.held), None):
+            self.behind[text] = first.start
 
-    def drop(self, pages: Iterable[int]) -> None:
-        """Frees what is held for pages that have been observed, or whose rows are gone."""
+    def release(self, text: Text, lost: Sequence[int]) -> None:
+        self.behind.pop(text, None)
+        self.recycle(lost)
+
+    def recycle(self, pages: Iterable[int]) -> None:
         self.free += [self.held.pop(page).place for page in pages if page in self.held]
 
 
-def chunks_of(rows: Sequence[tuple[Request, int, int]]) -> list[Chunk]:
+def chunks_of(rows: Sequence[tuple[Text, int, int]]) -> list[Chunk]:
     """Joins the consecutive positions of each request."""
     chunks = []
     for (request, _), run in groupby(enumerate(rows), lambda item: (item[1][0], item[1][1] - item[0])):

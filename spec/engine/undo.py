@@ -1,25 +1,39 @@
 """Makes a step commit whole or not at all, wherever an exception or a Ctrl-C stops it."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Self
 
+from spec.engine.constraints import Constraints
 from spec.engine.request import Request
 from spec.engine.scheduler import Scheduler
 
 
-class Undo(NamedTuple):
-    """The state before a change to the requests or their pages. It is kept until that change is complete."""
+class Undo:
+    """`with undo(requests)` guards a change to the queue, the store, and those requests' texts."""
 
-    requests: list[Request]  # the running ones, and then the waiting
-    lengths: list[tuple[Request, int, int]]  # the tokens and rounds of those whose text may change
+    def __init__(self, scheduler: Scheduler, constraints: Constraints) -> None:
+        self.scheduler, self.constraints = scheduler, constraints
+        # During a change: the running and waiting requests, and the tokens and rounds of those whose text may change.
+        self.before: tuple[list[Request], list[tuple[Request, int, int]]] | None = None
 
-    @classmethod
-    def before(cls, scheduler: Scheduler, changing: Iterable[Request] = ()) -> "Undo":
+    def __call__(self, changing: Iterable[Request] = ()) -> Self:
         lengths = [(request, len(request.tokens), len(request.rounds)) for request in changing]
-        return cls([*scheduler.running, *scheduler.waiting], lengths)
+        self.before = [*self.scheduler.running, *self.scheduler.waiting], lengths
+        return self
 
-    def restore(self, scheduler: Scheduler) -> None:
-        """Brings back the texts, and computes their cache rows anew. If this is stopped too, it can run again."""
-        for request, tokens, rounds in self.lengths:
-            request.rewind(tokens, rounds)
-        scheduler.start_over(self.requests)
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        if failure is None:
+            self.before = None
+
+    def recover(self) -> None:
+        """After a change that was stopped, brings back the texts to compute their rows anew. It can be stopped too."""
+        if self.before:
+            requests, lengths = self.before
+            for request, tokens, rounds in lengths:
+                request.rewind(tokens, rounds)
+            self.scheduler.start_over(requests)
+            self.constraints.guides.clear()
+            self.before = None

@@ -33,7 +33,7 @@ class MemoryEstimate(Placer):
         if spec := resolved.drafter:
             drafts = max(spec.block, resolved.nodes)
             drafting = Drafting(spec.footprint(resolved.packing), drafts, spec.taps, spec.borrows_embedding)
-        shape = Shape(sizes.hidden, sizes.vocab, sizes.context, sizes.scores_positions, sizes.block_pages)
+        shape = Shape(sizes.hidden, sizes.vocab, sizes.context, sizes.scores_positions, sizes.span)
         super().__init__(target, shape, drafting, paired)
 
     def repacked(self, repack: Repack) -> "MemoryEstimate":

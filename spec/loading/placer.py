@@ -11,8 +11,6 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from spec.engine.options import DEFAULT_CONTEXT, EngineOptions
-from spec.engine.pages import pool_size
-from spec.engine.recent import recent_pages
 from spec.engine.tap_buffer import buffer_pages
 from spec.loading.options import Machine
 from spec.loading.plan import NO_OFFLOAD, Device, Offload, Plan
@@ -34,7 +32,7 @@ class Shape(NamedTuple):
     vocab: int
     context: int
     scores_positions: bool = False
-    block_pages: int = 1
+    span: int = 1
 
 
 class Drafting(NamedTuple):
@@ -74,8 +72,9 @@ class Placer:
         shape, drafter, pieces = self.shape, self.drafting, len(self.target)
         context = self.context(options)
         width, engines = 1 + (drafter.drafts if drafter else 0), 1 + self.paired
-        slots = pool_size(context, width, options.batch_size, options.cache_tokens, shape.block_pages) * PAGE_SIZE
         chunk = options.prefill_chunk or (GPU_CHUNK if gpu else CPU_CHUNK)
+        capacity = options.capacity(context, chunk, shape.span, width - 1, width)
+        slots = capacity.pages * PAGE_SIZE
         rows = min(chunk, options.batch_size * context) + options.batch_size * width
         rows = bucket(rows) if gpu else rows
         at_once = min(rows, 3 * GPU_CHUNK // 2) if pipelined else rows
@@ -87,15 +86,14 @@ class Placer:
         tapped = shape.hidden * (drafter.taps if drafter else 0)
         taps, tap_buffer = (
             3 * FLOAT * rows * tapped,
-            FLOAT * PAGE_SIZE * buffer_pages(slots // PAGE_SIZE, tapped) * tapped,
+            FLOAT * PAGE_SIZE * buffer_pages(capacity.pages, tapped) * tapped,
         )
         drafting = with_spares(FLOAT * rows * self.drafter.floats) + with_spares(2 * logits) if drafter else 0
 
         drafter_weights = self.drafter_weights + (self.drafter.repeated if gpu else 0)
 
         def recent(piece: Footprint) -> int:
-            counts = (recent_pages(reach, slots // PAGE_SIZE, options, chunk, width) + 1 for reach, _ in piece.recent)
-            return PAGE_SIZE * sum(count * size for count, (_, size) in zip(counts, piece.recent, strict=True))
+            return sum(capacity.pooling(pool).first * size for pool, size in piece.pools)
 
         recents = [0, *accumulate(map(recent, self.target))]
 

@@ -21,7 +21,7 @@ from spec.engine.step import index_in
 from target.errors import UserError, mistake_of, shown
 from target.footprint import Footprint
 from target.kernels.matrix import Packing
-from target.models.decoder import Architecture
+from target.models.architecture import Architecture
 from target.models.target import Target
 
 T = TypeVar("T")
@@ -119,7 +119,7 @@ class PluginSpec(DrafterSpec):
         for name, count in counts.items():
             if index_in(count, sys.maxsize) is None:
                 raise mistake_of(drafter, f"needs a whole number from 0 up for {name}, and has {shown(count)}.")
-        checked_taps(drafter.taps, target.depth, f"{type(drafter).__name__}.taps")
+        checked_taps(drafter.taps, target.last_tap, f"{type(drafter).__name__}.taps")
         block, weights, cache = map(int, cast(Iterable[int], counts.values()))
         taps = len(drafter.taps) or int(defines(drafter, "bind"))  # it may choose its taps when it binds
         label, confident, branches = type(drafter).__name__, drafter.confident, drafter.branches

@@ -47,7 +47,7 @@ from target.kernels.matrix import Packing, Repack
 from target.load import label_of, open_checkpoint, open_unfetched, read_architecture, read_tokenizer, shapes_in
 from target.models.adaptable import check_adaptable
 from target.models.adapter import Foreign
-from target.models.decoder import Architecture
+from target.models.architecture import Architecture
 from target.models.registry import FAMILIES, family_of
 from target.standin import standin_folder
 from target.tokenizer import Tokenizer

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from drafter.base import Drafter, Proposal
 from drafter.snapshot import is_plugin
 from spec.engine.request import Request
-from spec.policy.base import USUAL_NODES, Fixed, Planner, StepResult, check_nodes
+from spec.policy.base import USUAL_NODES, Planner, Policy, StepResult, check_nodes
 from spec.policy.calibration import Calibration
 from spec.policy.costs import POINT_RATE, Curve, Load, Profile, Waits, identity_of, load_of
 from target.batch import MOST_NODES
@@ -123,7 +123,7 @@ class LoadStats:
 
 
 @dataclass(frozen=True)
-class Auto(Fixed):
+class Auto(Policy):
     """Verifies as many of at most k drafts as pay on this machine, and stops drafting where none do.
 
     The drafts form a tree where they can. `nodes` is its largest size, and 0 keeps to chains. `lookup` says whether
@@ -132,8 +132,6 @@ class Auto(Fixed):
 
     nodes: int | None = field(default=None, kw_only=True, repr=False)
     lookup: bool | None = field(default=None, kw_only=True, repr=False)
-
-    adapts = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from spec.engine.request import Request
-from spec.engine.round import Branched, Round, Seconds
+from spec.engine.round import Round, Seconds
 from spec.results.format import FORMAT_VERSION, FORMULA, SETTINGS, SUMMARY
 from spec.verify import rule_labels
 from target.devices import cpu_name
@@ -68,9 +68,7 @@ def claim(folder: Path, settings: dict[str, Any], inputs: dict[str, str] | None 
 
 
 def generation(request: Request, domain: str, turn: int = 0) -> dict[str, Any]:
-    rounds = [
-        round._asdict() | {"seconds": round.seconds._asdict(), "parents": round.parents} for round in request.rounds
-    ]
+    rounds = [round._asdict() | {"seconds": round.seconds._asdict()} for round in request.rounds]
     record = {name: getattr(request, name) for name in ("prompt_ids", "token_ids", "text", "finish_reason")}
     record |= {"domain": domain, "turn": turn, "seed": request.sampling.seed}
     return record | rule_labels(request.sampling) | {"rounds": rounds}
@@ -92,8 +90,8 @@ def restored(record: dict[str, Any], request: Request) -> Request:
 
 
 def restored_round(stored: dict[str, Any]) -> Round:
-    draft = Branched(stored["draft"], stored["parents"]) if "parents" in stored else stored["draft"]
-    return Round(draft, stored["accepted"], stored["length"], Seconds(**stored["seconds"]))
+    parents = stored.get("parents", [*range(-1, len(stored["draft"]) - 1)])  # the first runs had only chains
+    return Round(stored["draft"], stored["accepted"], stored["length"], Seconds(**stored["seconds"]), parents)
 
 
 def write_table(path: Path, table: "pd.DataFrame") -> None:

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from spec.engine.pages import pages_for
 from target.batch import CPU_CHUNK, Chunk
 from target.errors import UserError
 from target.models.target import Target
+from target.state.pages import pages_for
 from target.tokenizer import Tokenizer
 
 MAGIC = b"_logits_"

@@ -40,7 +40,7 @@ class Metrics:
         return Counter(f"spec_{name}", meaning, labels, registry=self.registry)
 
     def watch(self, loop: Loop) -> None:
-        pages = loop.pages
+        pages = loop.store.pages
         self._gauge("running", "Choices in the batch").set_function(lambda: len(loop.running))
         self._gauge("waiting", "Choices in the queue").set_function(lambda: len(loop.waiting))
         self._gauge("pages", "Pages of the cache").set(len(pages.owners))

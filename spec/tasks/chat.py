@@ -113,7 +113,7 @@ class Conversation:
                     self.show(request, request.text[shown:])
                     shown = len(request.text)
             if not request.finish_reason:
-                engine.scheduler.publish(request)
+                engine.store.publish(request)
         finally:
             engine.abort(request)
         say(request.text[shown:])

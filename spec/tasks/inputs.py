@@ -23,7 +23,7 @@ from spec.prompts.records import Prompt
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.hub import at_revision, commit_of, locate
 from target.digests import checkpoint_digest, digest_of, files_digest
-from target.models.decoder import Architecture
+from target.models.architecture import Architecture
 from target.sampling import Sampling
 from target.standin import COMMIT_FILE
 from target.tokenizer import Tokenizer

@@ -10,17 +10,16 @@ from typing import cast
 
 from spec.api import Engine
 from spec.cli.settings import Settings
-from spec.engine.page_files import PageFiles
-from spec.engine.saved_prefixes import LEAST_TOKENS, SavedPrefixes
 from spec.results.folder import versions
 from spec.tasks.inputs import model_inputs
-from target.batch import PAGE_SIZE
 from target.devices import name_of
 from target.digests import digest_of, files_digest
 from target.errors import UserError
 from target.kernels.reference import Kernels
 from target.parallel.group import ProcessGroup
 from target.placement import GIB
+from target.state.disk import LEAST_TOKENS
+from target.state.page_files import PageFiles
 
 log = logging.getLogger(__name__)
 
@@ -42,21 +41,14 @@ def prefix_folder(settings: Settings, group: ProcessGroup | None) -> Iterator[Pa
 
 
 def save_prefixes(engine: Engine, settings: Settings, files: PageFiles) -> None:
-    target, drafter = engine.target, engine.drafter
-    if engine.scheduler.recent:
-        log.warning("server.cache_dir has no effect: the pages of a compressed cache are not saved.")
+    if not engine.store.complete:
+        log.warning("server.cache_dir has no effect: %s defines no `cache_pools`.", type(engine.drafter).__name__)
         return
-    if (drafters := drafter.cache_pools() if drafter else []) is None:
-        log.warning("server.cache_dir has no effect: %s defines no `cache_pools`.", type(drafter).__name__)
-        return
-    pools, identity = [*(pool for layer in engine.cache for pool in layer), *drafters], identity_of(engine, settings)
-    identity += digest_of([(pool.dtype, pool.shape[1:]) for pool in pools])
     # The revision rises when a GPU's fused kernel gives way to one that rounds differently.
-    saved = SavedPrefixes(files, pools, engine.pages.lookahead, lambda: f"{identity} {target.piecewise.revision}")
-    if (tokens := saved.most_pages * PAGE_SIZE) < LEAST_TOKENS:
+    identity, piecewise = identity_of(engine, settings), engine.target.piecewise
+    if (tokens := engine.store.save_in(files, lambda: f"{identity} {piecewise.revision}").most_tokens) < LEAST_TOKENS:
         log.warning("server.cache_gib=%g holds only %d tokens of this model.", settings.server.cache_gib, tokens)
     log.info("Prefixes are saved in %s, which has room for %s tokens.", files.folder, f"{tokens:,}")
-    engine.scheduler.saved = saved
 
 
 def identity_of(engine: Engine, settings: Settings) -> str:

@@ -1,6 +1,6 @@
 """The reference kernels of DeepSeek's own operations: hyper-connections, compressed attention and their routers.
 
-`recent` is a map from the KV cache's pages to the few that hold recent rows, as `target/cache.py` explains.
+`recent` is a map from the store's pages to the few that a window has, as `target/state/window.py` explains.
 """
 
 from typing import NamedTuple
@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from target.batch import PAGE_SIZE
+from target.batch import PAGE_SIZE, SCRATCH_ROWS, Pooling, scratch_row
+from target.kernels.trees import placed
 
 
 class Gating(NamedTuple):
@@ -23,20 +24,22 @@ class Gating(NamedTuple):
     kept: int = 1  # the groups that experts may come from
 
 
-class Sight(NamedTuple):
-    """What a row of compressed attention sees."""
-
-    window: int
-    ratio: int = 0  # tokens for each pooled row, or 0 if there are none
-    first: int = 0  # the pool's first pooled row
-
-    def width(self, pages: Tensor, selection: Tensor | None) -> int:
-        pooled = pages.shape[1] * PAGE_SIZE // self.ratio if self.ratio else 0
-        return self.window + (pooled if selection is None else selection.shape[1])
+def most_visible(pages: Tensor, selection: Tensor | None, window: int, ratio: int) -> int:
+    """Returns how many keys a row of compressed attention can see."""
+    pooled = pages.shape[1] * PAGE_SIZE // ratio if ratio else 0
+    return window + (pooled if selection is None else selection.shape[1])
 
 
 def slots_of(pages: Tensor, positions: Tensor) -> Tensor:
     return pages[positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+
+
+def pooled_rows(pages: Tensor, ranges: list[int], numbers: Tensor, pooling: Pooling) -> Tensor:
+    """Returns where one row finds these pooled rows. Those that a node of its branch finished are in scratch rows."""
+    (ratio, scratch, first), line = pooling, ranges[0]
+    places = placed(ends := (numbers + 1) * ratio - 1, ranges)
+    lasting = first + slots_of(pages[line], numbers * ratio) // ratio
+    return lasting.where(places == ends, scratch + line * SCRATCH_ROWS + places % SCRATCH_ROWS)
 
 
 class DeepSeekKernels:
@@ -82,21 +85,29 @@ class DeepSeekKernels:
         return slots_of(recent, slots)
 
     def compress(
-        self, states: Tensor, bias: Tensor, pages: Tensor, ranges: Tensor, recent: Tensor, overlaps: bool
+        self,
+        states: Tensor,
+        bias: Tensor,
+        pages: Tensor,
+        ranges: Tensor,
+        recent: Tensor,
+        overlaps: bool,
+        pooling: Pooling,
     ) -> tuple[Tensor, Tensor]:
         """Pools the block that each row finishes, by a softmax over its tokens in each channel.
 
         `states` has each token's values and then its gates, and `bias` [ratio, width] is added to those. If blocks
         overlap, the first halves come from the block before. Beside the pooled rows it returns each one's place in
-        its pool plus one, and its block's first position. A row that finishes no block gets zeros.
+        its pool, and its block's first position. A row that finishes no block gets zeros, and its scratch row.
         """
         ratio, width = bias.shape
         out, places = bias.new_zeros(len(ranges), width // (1 + overlaps)), ranges.new_zeros(len(ranges), 2)
-        for row, (line, _, stop, *_) in enumerate(ranges.tolist()):
+        for row, own in enumerate(ranges.tolist()):
+            line, _, stop, *_ = own
+            places[row, 0] = pooling.scratch + scratch_row(line, int(placed(torch.tensor(stop - 1), own)))
             if stop % ratio == 0:
                 positions = torch.arange(max(stop - ratio * (1 + overlaps), 0), stop, device=states.device)
-                slots = slots_of(pages[line], positions)
-                values, gates = states[slots_of(recent, slots), 0].chunk(2, 1)
+                values, gates = states[slots_of(recent, slots_of(pages[line], placed(positions, own))), 0].chunk(2, 1)
                 gates = gates + bias[positions % ratio]
                 if overlaps:
                     earlier = (positions < stop - ratio)[:, None]
@@ -104,29 +115,26 @@ class DeepSeekKernels:
                         part[:, : width // 2].where(earlier, part[:, width // 2 :]) for part in (values, gates)
                     )
                 out[row] = (gates.softmax(0) * values).sum(0)
-                places[row, 0], places[row, 1] = slots[-ratio] // ratio + 1, stop - ratio
+                places[row, 0], places[row, 1] = pooled_rows(pages, own, positions[-1] // ratio, pooling), stop - ratio
         return out, places
 
     def visible(
-        self, pages: Tensor, ranges: Tensor, recent: Tensor, selection: Tensor | None, sight: Sight
+        self, pages: Tensor, ranges: Tensor, recent: Tensor, selection: Tensor | None, window: int, pooling: Pooling
     ) -> tuple[Tensor, Tensor]:
         """Lists the pool's rows that each row sees: its window, and then all the pooled rows or those selected.
 
         Returns the lists, -1 padded, and their ranges. A list starts with -1 if its selection failed.
         """
-        window, ratio, first = sight
-        lists, counts = (
-            pages.new_full((len(ranges), sight.width(pages, selection)), -1),
-            torch.zeros_like(ranges[:, :3]),
-        )
-        for row, (line, _, stop, *_) in enumerate(ranges.tolist()):
-            seen = slots_of(
-                recent, slots_of(pages[line], torch.arange(max(stop - window, 0), stop, device=pages.device))
-            )
+        ratio, counts = pooling.ratio, torch.zeros_like(ranges[:, :3])
+        lists = pages.new_full((len(ranges), most_visible(pages, selection, window, ratio)), -1)
+        for row, own in enumerate(ranges.tolist()):
+            line, _, stop, *_ = own
+            places = placed(torch.arange(max(stop - window, 0), stop, device=pages.device), own)
+            seen = slots_of(recent, slots_of(pages[line], places))
             if ratio and stop >= ratio:
                 blocks = torch.arange(stop // ratio, device=pages.device)
                 blocks = blocks if selection is None else selection[row, : stop // ratio]
-                seen = torch.cat([seen, first + slots_of(pages[line], blocks.clamp(min=0) * ratio) // ratio])
+                seen = torch.cat([seen, pooled_rows(pages, own, blocks.clamp(min=0), pooling)])
                 seen[0] = seen[0].where(blocks[0] >= 0, -1)
             lists[row, : len(seen)], counts[row, 2] = seen, len(seen)
         return lists, counts

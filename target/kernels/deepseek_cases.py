@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from target.batch import PAGE_SIZE
+from target.batch import PAGE_SIZE, Pooling
 from target.kernels.case_inputs import Inputs, Sizes, index_inputs
-from target.kernels.deepseek import Gating, Sight
+from target.kernels.deepseek import Gating
 
 STREAMS, WINDOW, RECENT_PAGES = 4, 20, 12
 
@@ -16,7 +16,18 @@ STREAMS, WINDOW, RECENT_PAGES = 4, 20, 12
 def paged(make: Inputs, s: Sizes) -> tuple[Any, ...]:
     """Returns a page table, ranges of which the first ends a block of 128, and a map of recent pages."""
     pages, _, slots = make.paged(s.rows, s.context)
-    ranges = torch.tensor([[0, 0, (s.context // 128 * 128, 4, 2, 37)[row % 4]] for row in range(s.rows)])
+    ranges = torch.tensor(
+        [
+            [
+                0,
+                0,
+                *((s.context // 128 * 128, s.context // 128 * 128 - 3, 0b10101), (4, 4, 0), (2, 2, 0), (37, 34, 0b111))[
+                    row % 4
+                ],
+            ]
+            for row in range(s.rows)
+        ]
+    )
     return pages, make.ops.put(ranges), make.distinct(1, slots // PAGE_SIZE, slots // PAGE_SIZE)[0] % RECENT_PAGES
 
 
@@ -40,11 +51,11 @@ def gate(make: Inputs, s: Sizes, rooted: bool, hashed: bool = False) -> tuple[An
 def compress(make: Inputs, s: Sizes, ratio: int) -> tuple[Any, ...]:
     width = s.latent * (1 + (ratio == 4))
     states = make.floats(RECENT_PAGES * PAGE_SIZE, 1, 2 * width + 16)[..., 16:]
-    return states, make.floats(ratio, width), *paged(make, s), ratio == 4
+    return states, make.floats(ratio, width), *paged(make, s), ratio == 4, Pooling(ratio, 200, 300)
 
 
 def visible(make: Inputs, s: Sizes, ratio: int) -> tuple[Any, ...]:
-    return *paged(make, s), make.distinct(s.rows, 5, 9) if ratio == 4 else None, Sight(WINDOW, ratio, 300)
+    return *paged(make, s), make.distinct(s.rows, 5, 9) if ratio == 4 else None, WINDOW, Pooling(ratio, 200, 300)
 
 
 def attend(make: Inputs, s: Sizes) -> tuple[Any, ...]:
@@ -56,7 +67,7 @@ def attend(make: Inputs, s: Sizes) -> tuple[Any, ...]:
 
 def pooled_index(make: Inputs, s: Sizes) -> tuple[Any, ...]:
     *inputs, ranges, top_k = index_inputs(make, s)
-    return *inputs, ranges[:, :3], top_k // 4, 4
+    return *inputs, ranges, top_k // 4, Pooling(4, 0, 65)
 
 
 DEEPSEEK: dict[str, Callable[[Inputs, Sizes], tuple[Any, ...]]] = {

@@ -17,11 +17,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from target.batch import CPU_CHUNK
+from target.batch import CPU_CHUNK, UNPOOLED, Pooling
 from target.checkpoint.kinds import DTYPES, GGML, QUANTIZED
 from target.checkpoint.scales import ScaledWeight, without_factor
 from target.checkpoint.weight import Weight, kind_of, read
-from target.kernels.deepseek import DeepSeekKernels, slots_of
+from target.kernels.deepseek import DeepSeekKernels, pooled_rows, slots_of
 from target.kernels.fusions import Fusions
 from target.kernels.matrix import COPY_ROUNDING, NARROW, ROUNDING, Matrix, Packing, Part, Repack, Stack
 from target.kernels.piecewise import Outputs, PiecewiseCapture, Recorder, Recording, Shared
@@ -308,18 +308,27 @@ class Kernels(TreeKernels, DeepSeekKernels):
         return add + (weights[..., None] * parts).sum(1)
 
     def index(
-        self, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, ranges: Tensor, top_k: int, ratio: int = 1
+        self,
+        q: Tensor,
+        weights: Tensor,
+        keys: Tensor,
+        pages: Tensor,
+        ranges: Tensor,
+        top_k: int,
+        pooling: Pooling = UNPOOLED,
     ) -> Tensor:
         """Returns each row's top_k positions by the sum over heads of weight * relu(q . key), rising, -1 padded.
 
         A row that must choose by scores that are not finite selects nothing, and attention to nothing is NaN.
-        With a `ratio` there is a key for each block of that many tokens, and it selects among the finished blocks.
+        Where keys are pooled, it selects among those that are finished.
         """
         selection = torch.full((len(q), top_k), -1, device=q.device)
         for row, own in enumerate(ranges.tolist()):
-            request, stop = own[0], own[2] // ratio
-            positions = placed(torch.arange(stop, device=q.device) * ratio, own)
-            seen = keys[slots_of(pages[request], positions) // ratio, 0].to(q.dtype)
+            numbers = torch.arange(stop := own[2] // pooling.ratio, device=q.device)
+            if pooling.ratio > 1:
+                seen = keys[pooled_rows(pages, own, numbers, pooling), 0].to(q.dtype)
+            else:
+                seen = keys[slots_of(pages[own[0]], placed(numbers, own)), 0].to(q.dtype)
             matches = q[row] @ seen.T
             scores = weights[row] @ matches.relu()
             if stop <= top_k or (scores + matches.amin(0)).isfinite().all():

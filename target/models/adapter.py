@@ -1,14 +1,15 @@
 """Any causal model of transformers as a target. It uses our paged KV cache, so that rejected drafts can rewind."""
 
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import chain
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from target.batch import PAGE_SIZE, Batch
-from target.cache import Cache, Pools
 from target.checkpoint.hf import Checkpoint, Shapes
 from target.checkpoint.loader import Loader
 from target.checkpoint.weight import Weight
@@ -16,8 +17,10 @@ from target.errors import UserError
 from target.kernels.cases import last_line
 from target.kernels.piecewise import PiecewiseCapture
 from target.kernels.reference import Kernels, slots_of
-from target.models.decoder import EMBEDDING, HEAD, Architecture, PreNorm
+from target.models.architecture import EMBEDDING, HEAD, Architecture, PreNorm
 from target.models.target import Link, Target
+from target.state.pools import Pool
+from target.state.store import Cache, Store
 
 NO_WINDOW = 1 << 20
 PROBE, PROBE_ERROR = 6, 0.05  # tokens; the share of the logits' spread by which a rewound pass may differ
@@ -88,14 +91,14 @@ class Foreign(PreNorm):
                 "drafter=none. Use a model with attention in every layer."
             ) from error
 
-    def _probe(self) -> tuple[int, list[Pools]]:
+    def _probe(self) -> tuple[int, list[list[Pool]]]:
         """Returns the depth and each layer's pools, after checking that a pass from a rewound KV cache agrees."""
         tokens, half = torch.arange(1, PROBE + 1), PROBE // 2
         whole, states, past = self.run(tokens, [])
         rewound = self.run(tokens[half:], [(keys[:half], values[:half]) for keys, values in past])[0]
         if getattr(self.model, "_is_stateful", False) or (rewound - whole[half:]).std() > PROBE_ERROR * whole.std():
             raise ValueError("it keeps other state")
-        return len(states) - 1, [[(part.shape[1], part.shape[2]) for part in layer] for layer in past]
+        return len(states) - 1, [[Pool(part.shape[1], part.shape[2]) for part in layer] for layer in past]
 
     def run(self, tokens: Tensor, past: Past) -> tuple[Tensor, list[Tensor], Past]:
         """Returns the logits, the hidden states, and the keys and values of these rows."""
@@ -109,7 +112,7 @@ class Foreign(PreNorm):
         rows = [(n.keys[0, :, start:].transpose(0, 1), n.values[0, :, start:].transpose(0, 1)) for n in cache.layers]
         return out.logits[0].float(), [state[0].float() for state in out.hidden_states], rows
 
-    def pools(self, layer: int) -> Pools:
+    def pools(self, layer: int) -> list[Pool]:
         """The last layers may have none, as in Gemma 4, where they read an earlier layer's."""
         return self.layers[layer] if layer < len(self.layers) else []
 
@@ -142,10 +145,11 @@ class Adapted(Target):
         self.head = self.weights.table(HEAD)
         architecture.model.to(kernels.device)
 
-    def allocate(self, pages: int, recent: Mapping[int, int] | None = None) -> Cache:
-        dtype = self.architecture.model.dtype
-        layers = self.architecture.layers
-        return Cache([self.kernels.empty(pages * PAGE_SIZE, *pool, dtype=dtype) for pool in pools] for pools in layers)
+    def _pools_in(self, store: Store) -> list[list[Tensor]]:
+        empty = partial(self.kernels.empty, store.capacity.pages * PAGE_SIZE, dtype=self.architecture.model.dtype)
+        layers = [[empty(pool.heads, pool.dim) for pool in pools] for pools in self.architecture.layers]
+        store.adopt(chain(*layers))
+        return layers
 
     def normed(self, states: Tensor) -> Tensor:
         """transformers gives its last hidden state after the final norm."""
@@ -159,9 +163,9 @@ class Adapted(Target):
             rows = batch.ranges[:, 0] == line
             earlier = slots_of(pages, torch.arange(int(batch.positions[rows][0]), device=pages.device))
             found, states, fresh = self.architecture.run(
-                batch.tokens[rows], [(k[earlier], v[earlier]) for k, v in cache]
+                batch.tokens[rows], [(k[earlier], v[earlier]) for k, v in cache.layers]
             )
-            for pools, parts in zip(cache, fresh, strict=True):
+            for pools, parts in zip(cache.layers, fresh, strict=True):
                 for pool, part in zip(pools, parts, strict=True):
                     pool[batch.slots[rows]] = part
             logits.append(found.where(found.any(1, keepdim=True), torch.nan))  # a norm that overflows gives zeros

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from target.cache import Pool
+from target.batch import Pooling
 from target.checkpoint.hf import Shapes
 from target.checkpoint.loader import Loader
 from target.checkpoint.narrow import narrow
 from target.checkpoint.weight import Weight
-from target.kernels.deepseek import Sight
 from target.kernels.fusions import Rows
 from target.kernels.matrix import Stack
 from target.kernels.reference import Kernels
 from target.models.decoder import Step
 from target.models.layers import Norm, under
+from target.state.pools import Pool
 
 SPARSE, HEAVY = 4, 128  # the two ratios. Blocks of the first overlap, and an indexer chooses among them.
 
@@ -100,19 +100,21 @@ class Compressor:
             Norm(weights / "kv_norm", eps),
         )
 
-    def __call__(self, states: Tensor, step: Step, reach: int, frequencies: Tensor, pooled: Tensor) -> None:
-        """`pooled` starts with the spare row, which takes what the rows that finish no block write."""
+    def __call__(
+        self, states: Tensor, step: Step, window: int, frequencies: Tensor, pool: Tensor, pooling: Pooling
+    ) -> None:
         ops, batch, overlaps = self.kernels, step.batch, len(self.bias) == SPARSE
-        rows, places = ops.compress(states, self.bias, batch.pages, batch.ranges, step.recent[reach].map, overlaps)
-        angles = step.once(("block angles", reach), lambda: ops.angles(places[:, 1], frequencies))
-        ops.store(pooled, places[:, 0], turned(ops, self.norm(rows)[:, None], angles))
+        place = batch.pages, batch.ranges, step.view.maps[window]
+        rows, places = ops.compress(states, self.bias, *place, overlaps, pooling)
+        angles = step.once(("pooled angles", window), lambda: ops.angles(places[:, 1], frequencies))
+        ops.store(pool, places[:, 0], turned(ops, self.norm(rows)[:, None], angles))
 
 
 class CompressedAttention:
     """One vector is a row's key and its value for every head, so each head's output is turned back."""
 
     def __init__(self, weights: Loader, sizes: CompressedSizes, ratio: int, frequencies: Tensor) -> None:
-        self.kernels, self.sizes, self.ratio = weights.kernels, sizes, ratio
+        self.kernels, self.sizes, self.ratio, self.pools = weights.kernels, sizes, ratio, sizes.pools(ratio)
         self.frequencies, self.backwards, self.ones = map(
             self.kernels.put, (frequencies, -frequencies, torch.ones(sizes.dim))
         )
@@ -125,7 +127,6 @@ class CompressedAttention:
             self.states = weights.matrix(
                 *(f"{name}.{part}_proj" for name in sizes.compressed(ratio) for part in ("kv", "gate"))
             )
-            self.reach = sizes.pools(ratio)[1].reach
         if ratio == SPARSE:
             self.index_query = weights.matrix("compressor.indexer.q_b_proj")
             self.index_weights = weights.unrounded.matrix("compressor.indexer.scorer.weights_proj")
@@ -136,8 +137,8 @@ class CompressedAttention:
             ("angles", self.ratio > 0, back), lambda: self.kernels.angles(step.batch.positions, frequencies)
         )
 
-    def _slots(self, step: Step, reach: int) -> Tensor:
-        return step.once(("slots", reach), lambda: self.kernels.remap(step.batch.slots, step.recent[reach].map))
+    def _slots(self, step: Step, window: int) -> Tensor:
+        return step.once(("slots", window), lambda: self.kernels.remap(step.batch.slots, step.view.maps[window]))
 
     def remember(self, x: Tensor, step: Step, pools: list[Tensor]) -> None:
         """Caches these rows, and the blocks that they finish."""
@@ -145,31 +146,28 @@ class CompressedAttention:
         row = turned(ops, self.key_norm(ops.linear(x, self.key))[:, None], self._angles(step))
         ops.store(pools[0], self._slots(step, window), row)
         if self.ratio:
-            ops.store(pools[1], self._slots(step, self.reach), ops.linear(x, self.states)[:, None])
+            ops.store(pools[1], self._slots(step, window := self.pools[1].window), ops.linear(x, self.states)[:, None])
             states = pools[1].split([2 * compressor.bias.shape[1] for compressor in self.compressors], 2)
-            targets = pools[0][step.recent[window].rows :], *pools[2:]
-            for compressor, own, pooled in zip(self.compressors, states, targets, strict=True):
-                compressor(own, step, self.reach, self.frequencies, pooled)
+            for compressor, own, pool, kind in zip(self.compressors, states, pools[::2], self.pools[::2], strict=True):
+                compressor(own, step, window, self.frequencies, pool, step.view.capacity.pooling(kind))
 
     def _select(self, x: Tensor, latent: Tensor, step: Step, keys: Tensor) -> Tensor:
         """It omits the published score's positive constant, which changes no rank."""
         ops, sizes, batch = self.kernels, self.sizes, step.batch
         q = turned(ops, ops.linear(latent, self.index_query).unflatten(1, (sizes.index_heads, -1)), self._angles(step))
-        weights = ops.linear(x, self.index_weights)
-        return ops.index(q, weights, keys[1:], batch.pages, batch.ranges[:, :3], sizes.index_top_k, self.ratio)
+        weights, pooling = ops.linear(x, self.index_weights), step.view.capacity.pooling(self.pools[2])
+        return ops.index(q, weights, keys, batch.pages, batch.ranges, sizes.index_top_k, pooling)
 
     def __call__(self, x: Tensor, residual: Tensor, step: Step, pools: list[Tensor]) -> Rows:
-        ops, sizes, batch, recent = self.kernels, self.sizes, step.batch, step.recent[self.sizes.window]
+        ops, sizes, batch = self.kernels, self.sizes, step.batch
         self.remember(x, step, pools)
         latent = self.q_norm(ops.linear(x, self.down))
-        sight, place = (
-            Sight(sizes.window + step.slots, self.ratio, recent.rows + 1),
-            (batch.pages, batch.ranges, recent.map),
-        )
+        place = batch.pages, batch.ranges, step.view.maps[sizes.window]
+        keys = sizes.window + step.slots, step.view.capacity.pooling(self.pools[0])
         if self.ratio == SPARSE:
-            seen = ops.visible(*place, self._select(x, latent, step, pools[2]), sight)
+            seen = ops.visible(*place, self._select(x, latent, step, pools[2]), *keys)
         else:
-            seen = step.once(sight, lambda: ops.visible(*place, None, sight))
+            seen = step.once(keys, lambda: ops.visible(*place, None, *keys))
         q = ops.rms_norm(ops.linear(latent, self.query).unflatten(1, (sizes.heads, -1)), self.ones, sizes.eps)
         heads = ops.attend(turned(ops, q, self._angles(step)), pools[0], seen[0], seen[1], self.sinks, sizes.dim**-0.5)
         groups = turned(ops, heads, self._angles(step, back=True)).view(len(x), sizes.groups, -1)

@@ -1,23 +1,19 @@
 """DeepSeek V4: hyper-connections, compressed attention, and clamped experts that the first layers choose by token."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from torch import Tensor
-
-from target.batch import PAGE_SIZE
-from target.cache import Pool
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Checkpoint, Shapes
 from target.checkpoint.loader import Loader
 from target.kernels.deepseek import Gating
+from target.models.architecture import Architecture
 from target.models.compressed import HEAVY, SPARSE, CompressedAttention, CompressedSizes
-from target.models.decoder import Architecture
-from target.models.hyper import HyperConnection, HyperLayer, HyperSizes
+from target.models.hyper import HyperConnection, HyperLayer, HyperSizes, Streams
 from target.models.layers import Norm, layer_shapes, under
 from target.models.moe import ExpertOffload, Experts, ExpertSizes
 from target.models.rotary import Rotary, rope_settings, rotary_of
+from target.state.pools import Pool
 
 RATIOS = {"sliding_attention": 0, "compressed_sparse_attention": SPARSE, "heavily_compressed_attention": HEAVY}
 TEMPLATE = Path(__file__).with_suffix(".jinja")
@@ -81,9 +77,6 @@ class DeepSeekV4(Architecture):
 
     experts: ExpertSizes
     scores_positions = lends_layers = True
-    tree_obstacle = (
-        "DeepSeek V4 cannot verify a tree, as it pools neighbouring tokens. Use policy=auto or policy=fixed."
-    )
 
     def __init__(self, config: Config) -> None:
         super().__init__(config := as_released(config))
@@ -91,11 +84,12 @@ class DeepSeekV4(Architecture):
         for key in ("attention_bias", "mlp_bias"):
             config.require(key, False)
         self.sizes, self.experts = attention_sizes(config, self.eps), expert_sizes(config)
-        self.streams, rounds = (
+        streams, rounds = (
             bounded(config, "hc_mult", MOST_STREAMS, 2),
             bounded(config, "hc_sinkhorn_iters", MOST_ROUNDS),
         )
-        self.hyper = HyperSizes(self.hidden, self.streams, rounds, config.get("hc_eps", float), self.eps)
+        self.hyper = HyperSizes(self.hidden, streams, rounds, config.get("hc_eps", float), self.eps)
+        self.residual = Streams(self.hyper)
         self.ratios, self.hashed = (
             config.items("compress_ratios", int)[: self.depth],
             config.size("num_hash_layers", least=0),
@@ -108,8 +102,7 @@ class DeepSeekV4(Architecture):
             Config({"rope_type": "default", "rope_theta": config.get("rope_theta", float)}, config.path), rope
         )
         self.compressed_rotary = Rotary(rotary_of(Config(scaled, config.path), rope).frequencies)  # with no gain
-        self.block_pages = -(-self.sizes.window // HEAVY) * HEAVY // PAGE_SIZE
-        self.floats = self.sizes.floats + self.experts.floats + 3 * self.streams * self.hidden
+        self.floats = self.sizes.floats + self.experts.floats + 3 * streams * self.hidden
 
     def split_heads(self, ranks: int) -> dict[str, int]:
         heads, groups = self.sizes.heads, self.sizes.groups
@@ -130,10 +123,7 @@ class DeepSeekV4(Architecture):
         return shapes | under("attn_hc", self.hyper.shapes()) | under("ffn_hc", self.hyper.shapes())
 
     def end_shapes(self) -> Shapes:
-        return {"norm.weight": (self.hidden,)} | under("hc_head", self.hyper.shapes(last=True))
-
-    def final_shapes(self) -> Shapes:
-        return under("model", self.end_shapes())
+        return {"norm.weight": (self.hidden,)} | self.residual.shapes()
 
     def layer(self, weights: Loader, layer: int, offload: ExpertOffload | None = None) -> HyperLayer:
         rotary = self.compressed_rotary if self.ratio(layer) else self.rotary
@@ -145,9 +135,6 @@ class DeepSeekV4(Architecture):
             Norm(weights / "post_attention_layernorm", self.eps),
             Experts(weights / "mlp", self.mixture(layer), offload),
         )
-
-    def merger(self, weights: Loader) -> Callable[[Tensor], Tensor]:
-        return HyperConnection(weights / "model.hc_head", self.hyper).merged
 
     def spare(self, name: str) -> bool:
         return name.startswith("mtp.") or super().spare(name)

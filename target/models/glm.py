@@ -3,15 +3,15 @@
 import re
 from dataclasses import replace
 
-from target.cache import Pools
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Checkpoint, Shapes
 from target.checkpoint.loader import Loader
-from target.models.decoder import PreNorm
+from target.models.architecture import PreNorm
 from target.models.layers import Mlp, layer_shapes, under
 from target.models.mla import LatentAttention, LatentSizes
 from target.models.moe import ExpertOffload, Experts, ExpertSizes
 from target.models.rotary import read_rotary
+from target.state.pools import Pool
 
 LATENT_EPS = 1e-5  # as vLLM, SGLang and llama.cpp; transformers uses 1e-6
 
@@ -108,7 +108,7 @@ class Glm(PreNorm):
             "and get worse, and each step slows as the text grows."
         ]
 
-    def pools(self, layer: int) -> Pools:
+    def pools(self, layer: int) -> list[Pool]:
         return self.latent.pools(self.runs_indexer(layer))
 
     def layer_shapes(self, layer: int) -> Shapes:

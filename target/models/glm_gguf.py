@@ -17,7 +17,7 @@ from target.checkpoint.weight import File, Weight
 from target.checkpoint.writer import Entry, header_of, write_gguf
 from target.errors import check_choice
 from target.footprint import UNROUNDED
-from target.models.decoder import Architecture, stored_ends
+from target.models.architecture import Architecture, stored_ends
 from target.models.glm import Glm
 from target.models.mla import split_kv_b
 from target.models.rotary import rope_settings

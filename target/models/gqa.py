@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from target.cache import Pools
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Shapes
 from target.checkpoint.loader import Loader
 from target.kernels.fusions import HeadNorms, Rows, Slots
 from target.models.decoder import Step
 from target.models.layers import Norm
+from target.state.pools import Pool
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,8 @@ class Heads:
         return cls(hidden, queries, keys, dim, normed, config.get("attention_bias", bool, False), interleaved)
 
     @property
-    def pools(self) -> Pools:
-        return [(self.keys, self.dim)] * 2
+    def pools(self) -> list[Pool]:
+        return [Pool(self.keys, self.dim)] * 2
 
     @property
     def floats(self) -> int:

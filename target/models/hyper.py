@@ -9,11 +9,13 @@ from torch import Tensor
 
 from target.checkpoint.hf import Shapes
 from target.checkpoint.loader import Loader
-from target.kernels.fusions import Rows
+from target.kernels.fusions import Fusions, Rows, Sum
+from target.kernels.reference import Kernels
 from target.models.compressed import CompressedAttention
 from target.models.decoder import Joined, Step, whole
-from target.models.layers import Norm
+from target.models.layers import Norm, under
 from target.models.moe import Experts
+from target.models.residual import Residual
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,25 @@ class HyperConnection:
         ops, (merged, weights) = self.kernels, self._read(x)
         y, weights = ops.fused.total(sublayer(merged)), weights.unflatten(1, (-1, self.sizes.streams))
         return ops.combine(x.unflatten(1, (self.sizes.streams, -1)), weights[:, 2:], y, weights[:, 1]).flatten(1)
+
+
+class Streams(Residual):
+    """Every stream starts as the embedding. A tap is their mean, and the readout weighs them as a sublayer does."""
+
+    def __init__(self, sizes: HyperSizes) -> None:
+        self.sizes, self.streams, self.last_taps = sizes, sizes.streams, sizes.streams + 1
+
+    def shapes(self) -> Shapes:
+        return under("hc_head", self.sizes.shapes(last=True))
+
+    def enter(self, ops: Kernels, embedded: Tensor) -> Tensor:
+        return ops.concat([embedded] * self.streams)
+
+    def tap(self, ops: Kernels, x: Tensor) -> Tensor:
+        return ops.scale(Fusions(ops).total(Sum(x.unflatten(1, (self.streams, -1)))), 1 / self.streams)
+
+    def readout(self, weights: Loader) -> Callable[[Tensor], Tensor]:
+        return HyperConnection(weights / "hc_head", self.sizes).merged
 
 
 class HyperLayer(NamedTuple):

@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
-from target.cache import Pools
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Shapes
 from target.checkpoint.loader import Loader
-from target.models.decoder import PreNorm
+from target.models.architecture import PreNorm
 from target.models.gqa import GroupedAttention, Heads
 from target.models.layers import Mlp, layer_shapes
 from target.models.moe import ExpertOffload, Experts, ExpertSizes
 from target.models.rotary import read_rotary
+from target.state.pools import Pool
 
 
 class Llama(PreNorm):
@@ -44,7 +44,7 @@ class Llama(PreNorm):
         mlp = experts.shapes() if experts else Mlp.shapes(self.hidden, self.width)
         return layer_shapes(self.hidden, self.heads.shapes(), mlp)
 
-    def pools(self, layer: int) -> Pools:
+    def pools(self, layer: int) -> list[Pool]:
         return self.heads.pools
 
     def attention(self, weights: Loader, layer: int) -> GroupedAttention:

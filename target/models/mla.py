@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from target.cache import Pools
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Shapes
 from target.checkpoint.loader import Loader
@@ -13,6 +12,7 @@ from target.kernels.fusions import HeadNorms, Rows
 from target.kernels.matrix import Matrix
 from target.models.decoder import Step
 from target.models.rotary import score_gain
+from target.state.pools import Pool
 
 INDEX_NORM_EPS = 1e-6
 
@@ -50,8 +50,8 @@ class LatentSizes:
             hidden, heads, q_rank, kv_rank, nope, rope, value, *index, *interleaved, eps, kv_b, score_gain(config)
         )
 
-    def pools(self, indexed: bool) -> Pools:
-        return [(1, self.kv_rank + self.rope)] + ([(1, self.index_dim)] if indexed else [])
+    def pools(self, indexed: bool) -> list[Pool]:
+        return [Pool(1, self.kv_rank + self.rope)] + ([Pool(1, self.index_dim)] if indexed else [])
 
     @property
     def floats(self) -> int:

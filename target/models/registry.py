@@ -6,7 +6,7 @@ A new family is a file and a row here. To be read from GGUF it also needs its la
 from typing import NamedTuple
 
 from target.checkpoint.config import Config
-from target.models.decoder import Architecture
+from target.models.architecture import Architecture
 from target.models.deepseek_v3 import DeepSeekV3, DeepSeekV32
 from target.models.deepseek_v4 import DeepSeekV4
 from target.models.glm import Glm

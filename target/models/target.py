@@ -11,19 +11,22 @@ import torch
 from torch import Tensor
 
 from target.batch import GPU_CHUNK, PAGE_SIZE, Batch, Chunk, lay_out, micro_batches
-from target.cache import Cache, Change, RecentMaps, allocate
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.loader import Loader
-from target.errors import NotFinite, UserError
-from target.kernels.fusions import Fusions, Rows, Sum
+from target.errors import NotFinite
+from target.kernels.fusions import Rows
 from target.kernels.matrix import Matrix
 from target.kernels.piecewise import PiecewiseCapture
 from target.kernels.reference import Kernels
-from target.models.decoder import EMBEDDING, Architecture, Step
+from target.models.architecture import EMBEDDING, Architecture
+from target.models.decoder import Step
 from target.models.layers import Norm
 from target.models.moe import ExpertOffload, Experts
 from target.offload.cache import ExpertCache
 from target.progress import do_nothing
+from target.state.layer_state import Mirror
+from target.state.pools import Capacity
+from target.state.store import ALONE, Cache, Store
 
 
 class Flow(NamedTuple):
@@ -53,14 +56,9 @@ class Link:
     def layers(self, architecture: Architecture) -> range:
         return range(architecture.depth)
 
-    def allocated(self, cache: Cache, pages: int) -> None:
-        pass
-
-    def moving(self, cache: Cache, moves: Sequence[Sequence[int]], room: int) -> None:
-        pass
-
-    def remapping(self, cache: Cache, changes: Sequence[Change]) -> None:
-        pass
+    def mirror(self, capacity: Capacity) -> Mirror:
+        """Has the other ranks make their shares of a new store."""
+        return ALONE
 
     def begin(self, target: "Target", batch: Batch, cache: Cache, taps: Sequence[int]) -> Flow | None:
         """Starts a step. Returns the input of this rank's first layer, or None if that is the model's first."""
@@ -140,7 +138,7 @@ class Target:
             self.entrance = replace(weights, kernels=self.stages[0].kernels).table(EMBEDDING)
         if self.link.leads:
             self.norm, self.head = Norm(weights / "model.norm", architecture.eps), weights.matrix(architecture.head)
-            self.merged = architecture.merger(weights)
+            self.readout = architecture.residual.readout(weights / "model")
             self.norm.weight = self.norm.weight * architecture.logit_scale
 
     def _stream(self, cache: ExpertCache) -> None:
@@ -156,34 +154,22 @@ class Target:
 
     def final_norm(self, states: Tensor) -> Tensor:
         """Turns the last tap into what the head reads, on the head's device."""
-        self.check_last_tap()
         return self.norm(states)
-
-    def check_last_tap(self) -> None:
-        if self.architecture.streams > 1:
-            raise UserError("This target's last tap is the mean of its streams, from which its head cannot predict.")
 
     @cached_property
     def embedding(self) -> Matrix:
         """The embedding table on the head's device, for a drafter."""
         return self.weights.table(EMBEDDING)
 
-    def allocate(self, pages: int, recent: Mapping[int, int] | None = None) -> Cache:
-        """`recent` has the count of recent pages for each reach, for a cache that holds more than one text."""
-        layers = [(n, stage.kernels) for stage in self.stages for n in stage.layers]
-        back_ends, counts = [ops for _, ops in layers], recent or RecentMaps.for_one_text(self.share.reaches, pages)
-        maps = RecentMaps(counts, pages, {self.kernels, *back_ends})
-        cache = Cache((allocate(self.share.pools(n), pages, ops, maps) for n, ops in layers), back_ends, maps)
-        self.link.allocated(cache, pages)
-        return cache
+    def allocate(self, capacity: Capacity | int, lookahead: int = 0) -> Cache:
+        """Makes a store that holds this model's rows. A count of pages is for one text."""
+        capacity = Capacity(capacity) if isinstance(capacity, int) else capacity
+        store = Store(capacity, self.architecture.all_pools, lookahead, self.link.mirror(capacity))
+        return Cache(store, self._pools_in(store))
 
-    def remap(self, cache: Cache, changes: Sequence[Change]) -> None:
-        self.link.remapping(cache, changes)
-        cache.recent.change(changes)
-
-    def move_rows(self, cache: Cache, moves: Sequence[Sequence[int]], room: int) -> None:
-        self.link.moving(cache, moves, room)
-        cache.commit(moves, room)
+    def _pools_in(self, store: Store) -> list[list[Tensor]]:
+        layers = ((layer, stage.kernels) for stage in self.stages for layer in stage.layers)
+        return [store.allocate(self.share.pools(layer), ops, verifies=True) for layer, ops in layers]
 
     def caveats(self) -> list[str]:
         return self.architecture.caveats() + ([self.varying] if self.varying else [])
@@ -209,25 +195,28 @@ class Target:
     def forward(self, batch: Batch, cache: Cache, taps: Sequence[int] = ()) -> tuple[Tensor | None, Tensor | None]:
         """Returns logits [batch.logit_rows, vocab] and taps [rows, len(taps) * hidden], or None if not asked for.
 
-        Tap t is the residual stream after t layers, with no norm. Of several streams it is the mean, and the taps past
-        the last layer's are that layer's streams.
+        Tap t is the residual stream after t layers, with no norm. A `Residual` may add taps past the last layer's.
         """
         flow, ops = self.link.begin(self, batch, cache, taps), self.kernels
-        batches, runs = {ops: batch}, micro_batches(len(batch.tokens))
+        batches, runs, depth = {ops: batch}, micro_batches(len(batch.tokens)), self.architecture.depth
         if self.pipelined and len(runs) > 1:
-            flow = self._overlapped(batches, runs, cache, taps)
+            flow = self._overlapped(batches, runs, cache, [tap for tap in taps if tap <= depth])
         else:
             flow = self._through_stages(flow, batches, slice(None), cache, taps)
         self.link.end(self, flow)
         if not self.link.leads:
             return None, None
         wanted = len(batch.logit_rows)
-        logits = ops.linear(self.norm(self.merged(ops.take(flow.x, batch.logit_rows))), self.head) if wanted else None
-        return logits, ops.concat([flow.tapped[tap] for tap in taps]) if taps else None
+        logits = ops.linear(self.norm(self.readout(ops.take(flow.x, batch.logit_rows))), self.head) if wanted else None
+        tapped = [flow.tapped[tap] if tap <= depth else self._last_tap(flow.x, tap) for tap in taps]
+        return logits, ops.concat(tapped) if taps else None
+
+    def _last_tap(self, x: Tensor, tap: int) -> Tensor:
+        sizes = self.architecture
+        return self.readout(x) if tap == sizes.last_tap else x.split(sizes.hidden, 1)[tap - sizes.depth - 1]
 
     def normed(self, states: Tensor) -> Tensor:
         """Turns the last tap into what the head reads, on the CPU."""
-        self.check_last_tap()
         return Kernels().rms_norm(states, self.norm.weight.cpu(), self.norm.eps)
 
     def logits(self, chunk: Chunk, cache: Cache) -> Tensor | None:
@@ -253,7 +242,9 @@ class Target:
         """Runs micro-batches one after another. Nothing waits on the host, so each GPU works on a different one."""
         ops, shape = self.kernels, (len(batches[self.kernels].tokens), self.architecture.hidden)
         whole = Flow(
-            ops.empty(shape[0], shape[1] * self.architecture.streams), None, {tap: ops.empty(*shape) for tap in taps}
+            ops.empty(shape[0], shape[1] * self.architecture.residual.streams),
+            None,
+            {tap: ops.empty(*shape) for tap in taps},
         )
         for some in runs:
             flow = self._through_stages(None, batches, some, cache, taps)
@@ -279,29 +270,22 @@ class Target:
                 x = ops.take(self.entrance, here.tokens)
                 if self.architecture.embedding_scale != 1:
                     x = ops.scale(x, self.architecture.embedding_scale)
-                streams = self.architecture.streams
-                flow = Flow(ops.concat([x] * streams) if streams > 1 else x, None, {0: x} if 0 in taps else {})
+                flow = Flow(self.architecture.residual.enter(ops, x), None, {0: x} if 0 in taps else {})
             flow = self._run(stage, flow, here, cache, taps)
         assert flow is not None
         return flow if ops is self.kernels else flow.on(self.kernels, self.piecewise)
 
     def _run(self, stage: Stage, flow: Flow, batch: Batch, cache: Cache, taps: Sequence[int]) -> Flow:
         angles = stage.kernels.angles(batch.positions, stage.frequencies, self.architecture.rotary.gain)
-        step, tapped = Step(batch, angles, flow.selection, recent=cache.recent.on[stage.kernels]), dict(flow.tapped)
+        step, tapped = Step(batch, angles, flow.selection, view=cache.store.view(stage.kernels)), dict(flow.tapped)
+        tap = self.architecture.residual.tap
         rows: Rows = flow.x
         for layer in stage.layers:
             at = layer - self.held.start
-            x, rows = self.layers[at](rows, step, cache[at], partial(self.link.joined, self))
+            x, rows = self.layers[at](rows, step, cache.layers[at], partial(self.link.joined, self))
             if layer in taps:
-                tapped[layer] = self._tap(stage.kernels, x)
+                tapped[layer] = tap(stage.kernels, x)
         x, last = stage.kernels.fused.total(rows), stage.layers[-1] + 1
         if last in taps:
-            tapped[last] = self._tap(stage.kernels, x)
-        if last == self.architecture.depth:
-            tapped |= {tap: x.split(self.architecture.hidden, 1)[tap - last - 1] for tap in taps if tap > last}
+            tapped[last] = tap(stage.kernels, x)
         return Flow(x, step.selection, tapped)
-
-    def _tap(self, ops: Kernels, x: Tensor) -> Tensor:
-        if (streams := self.architecture.streams) == 1:
-            return x
-        return ops.scale(Fusions(ops).total(Sum(x.unflatten(1, (streams, -1)))), 1 / streams)

@@ -11,46 +11,51 @@ import torch.distributed as dist
 from torch import Tensor
 
 from target.batch import Batch
-from target.cache import Cache, Change
 from target.capture import Captured, captured
 from target.kernels.fusions import Rows
 from target.kernels.reference import compiling
-from target.models.decoder import Architecture
+from target.models.architecture import Architecture
 from target.models.target import Flow, Link, Target
 from target.parallel.group import ProcessGroup
+from target.state.layer_state import Mirror, Move
+from target.state.pools import Capacity
+from target.state.store import ALONE, Cache
 
-NUMBERS = count()  # the ids that the leader gives its KV caches
+NUMBERS = count()  # the ids that the leader gives its stores
+
+
+class GroupMirror(Mirror):
+    """Broadcasts the leader's changes to one store."""
+
+    def __init__(self, group: ProcessGroup) -> None:
+        self.group, self.number = group, next(NUMBERS)
+
+    def tell(self, do: str, **message: object) -> None:
+        self.group.broadcast({"do": do, "store": self.number, **message})
 
 
 class GroupLink(Link):
-    """A link over a process group, in which the leader broadcasts each KV cache allocation and each batch."""
+    """A link over a process group, in which the leader broadcasts each change to a store, and each batch."""
 
     def __init__(self, group: ProcessGroup, device: torch.device) -> None:
         self.group, self.leads, self.tensor_group = group, group.rank == 0, group.group_for(device)
         self.ranks = group.size
         self.dropped: list[int] = []
 
-    def allocated(self, cache: Cache, pages: int) -> None:
-        if self.leads:
-            cache.number = next(NUMBERS)
-            dropped, self.dropped[:] = list(self.dropped), []
-            sizes = {"pages": pages, "recent": [*cache.recent.counts.items()]}
-            self.group.broadcast({"do": "allocate", "cache": cache.number, "dropped": dropped} | sizes)
-            weakref.finalize(cache, self.dropped.append, cache.number)
-
-    def moving(self, cache: Cache, moves: Sequence[Sequence[int]], room: int) -> None:
-        self.group.broadcast({"do": "move", "cache": cache.number, "moves": moves, "room": room})
-
-    def remapping(self, cache: Cache, changes: Sequence[Change]) -> None:
-        self.group.broadcast({"do": "remap", "cache": cache.number, "changes": changes})
+    def mirror(self, capacity: Capacity) -> Mirror:
+        if not self.leads:
+            return ALONE
+        dropped, self.dropped[:] = list(self.dropped), []
+        (mirror := GroupMirror(self.group)).tell("allocate", capacity=capacity, dropped=dropped)
+        weakref.finalize(mirror, self.dropped.append, mirror.number)
+        return mirror
 
     def begin(self, target: Target, batch: Batch, cache: Cache, taps: Sequence[int]) -> Flow | None:
         if self.leads:
             shapes = [list(field.shape) for field in batch]
-            message = {"do": "forward", "cache": cache.number, "taps": list(taps), "shapes": shapes}
 
             def announce() -> None:
-                self.group.broadcast(message)
+                cache.store.mirror.tell("forward", taps=list(taps), shapes=shapes)
                 dist.broadcast(torch.cat([field.flatten() for field in batch]), 0, self.tensor_group)
 
             target.piecewise.pause(announce, target.kernels)
@@ -90,7 +95,7 @@ class LayersLink(GroupLink):
         ops, rows, hidden = target.kernels, len(batch.tokens), target.architecture.hidden
         width = target.architecture.selection_into(start)
         shapes = Flow(
-            ops.empty(rows, hidden * target.architecture.streams),
+            ops.empty(rows, hidden * target.architecture.residual.streams),
             ops.empty(rows, width, dtype=torch.int64) if width else None,
             {tap: ops.empty(rows, hidden) for tap in sorted(set(taps)) if tap <= start},
         )
@@ -118,17 +123,17 @@ class Follower:
     def allocate(self, message: dict[str, Any]) -> None:
         for number in message["dropped"]:
             self.caches.pop(number, None)
-        self.caches[message["cache"]] = self.target.allocate(message["pages"], dict(message["recent"])), {}
+        self.caches[message["store"]] = self.target.allocate(Capacity(*message["capacity"])), {}
 
-    def move(self, message: dict[str, Any]) -> None:
-        self.caches[message["cache"]][0].commit(message["moves"], message["room"])
+    def commit(self, message: dict[str, Any]) -> None:
+        self.caches[message["store"]][0].store.commit([Move(*move) for move in message["moves"]], message["room"])
 
     def remap(self, message: dict[str, Any]) -> None:
-        self.caches[message["cache"]][0].recent.change(message["changes"])
+        self.caches[message["store"]][0].store.windows[message["window"]].remap(message["changes"])
 
     def forward(self, message: dict[str, Any]) -> None:
         (cache, steps), taps, sizes = (
-            self.caches[message["cache"]],
+            self.caches[message["store"]],
             tuple(message["taps"]),
             [*map(prod, message["shapes"])],
         )

@@ -8,7 +8,7 @@ import torch
 from target.checkpoint.narrow import narrow
 from target.checkpoint.weight import Weight
 from target.errors import UserError
-from target.models.decoder import Architecture
+from target.models.architecture import Architecture
 
 
 def part_of(count: int, rank: int, ranks: int) -> range:

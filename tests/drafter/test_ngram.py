@@ -60,7 +60,7 @@ def test_lookup_joins_a_drafter_under_auto_and_not_at_a_fixed_k(kind, monkeypatc
     paths = {"dspark": PAIR, "model": PAIR / "target", "mtp": None}
     engine = Engine.load(tiny() if kind == "mtp" else PAIR / "target", kind, drafter_path=paths[kind])
     clock = itertools.count()
-    monkeypatch.setattr("spec.engine.loop.perf_counter", lambda: next(clock))
+    monkeypatch.setattr("spec.engine.stopwatch.perf_counter", lambda: next(clock))
 
     def rounds():
         request = engine.generate([5] * 20, max_new_tokens=70, logit_bias={5: 100})

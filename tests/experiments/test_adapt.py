@@ -155,7 +155,7 @@ def test_the_result_is_an_ordinary_drafter_that_its_target_finds(cli, pair, tmp_
 
 
 def test_a_saved_prefix_holds_an_adapted_drafters_rows(cli, pair, tmp_path, monkeypatch):
-    monkeypatch.setattr("spec.engine.saved_prefixes.LEAST_TOKENS", 32)
+    monkeypatch.setattr("target.state.disk.LEAST_TOKENS", 32)
     _, new, line = pair()
     assert cli(*line, "train.steps=1") is None
     first, again = (once(tmp_path / "prefixes", (new, DrafterSettings())) for _ in range(2))

@@ -35,9 +35,9 @@ def tick(monkeypatch):
         clock.now += seconds
         return clock.now
 
-    for module in ("spec.engine.loop", "spec.bench.timing"):
+    for module in ("spec.engine.stopwatch", "spec.bench.timing"):
         monkeypatch.setattr(f"{module}.perf_counter", tick)
-    monkeypatch.setattr("spec.engine.loop.captured", lambda kernels, step: priced(kernels, step, tick))
+    monkeypatch.setattr("spec.engine.verifier.captured", lambda kernels, step: priced(kernels, step, tick))
     return tick
 
 

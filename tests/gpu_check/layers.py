@@ -7,10 +7,10 @@ import torch
 
 from drafter.base import Text
 from spec import Sampling
-from spec.engine.pages import pages_for
 from spec.selftest.kernels import Clock
 from spec.selftest.slice import DEPTH, DRAFTER, REAL_DEPTH
 from target.batch import GPU_CHUNK, Batch, Chunk, lay_out
+from target.state.pages import pages_for
 from tests.gpu_check.model import TINY_DRAFTER, compile_for, filled, loaded, seconds_of, slice_of, step, unsound
 from tests.gpu_check.stage import NotRun
 
@@ -44,7 +44,7 @@ def name_of(launch):
 def profile(loop, clock, rows, after, layers):
     """Seconds of each kind of launch in the first layers and the head, replayed alone in a graph."""
     target, ops, whole = loop.target, loop.target.kernels, loop.target.stages
-    chunk = Chunk(range(rows), after, range(pages_for(loop.context)), min(rows, loop.verify_rows))
+    chunk = Chunk(range(rows), after, range(pages_for(loop.context)), min(rows, loop.verifier.rows))
     batch, groups = Batch(*(ops.put(torch.from_numpy(field.copy())) for field in lay_out([chunk]))), defaultdict(list)
     target.stages, ops.launches = [whole[0]._replace(layers=whole[0].layers[:layers])], []
     target.forward(batch, loop.cache)

@@ -7,7 +7,6 @@ from time import perf_counter
 import numpy as np
 import torch
 
-from spec.engine.pages import pages_for
 from spec.engine.precompile import capture_all
 from spec.selftest.slice import DEPTH, DRAFTER, SIZES, Slice
 from target import batch
@@ -17,6 +16,7 @@ from target.kernels.reference import compiling
 from target.kernels.select import select_kernels
 from target.models.gqa import Heads
 from target.models.target import Places, Target
+from target.state.pages import pages_for
 
 TINY = SIZES | {
     **dict(hidden_size=256, vocab_size=320, intermediate_size=256, moe_intermediate_size=256, num_experts_per_tok=2),
@@ -40,7 +40,7 @@ def loaded(checkpoint, ops, places=None):
 
 def filled(loop):
     """With the same random keys on any device, as if after a long prompt."""
-    for pool in (pool for pools in loop.cache for pool in pools):
+    for pool in (pool for pools in loop.cache.layers for pool in pools):
         some = torch.randn(1024, *pool.shape[1:], generator=torch.Generator().manual_seed(0)).to(pool)
         pool.copy_(some[torch.arange(len(pool), device=pool.device) % len(some)])
     return loop
@@ -48,11 +48,11 @@ def filled(loop):
 
 def step(loop, rows, after):
     """A call that verifies those rows, and returns their logits. A chunk of a prompt has logits for one."""
-    wanted = min(rows, loop.verify_rows)
+    wanted = min(rows, loop.verifier.rows)
     tokens = [(7919 * row + 11) % loop.target.architecture.vocab for row in range(rows)]
     fields = lay_out([Chunk(tokens, after, range(pages_for(loop.context)), wanted)])
     sampling_inputs = np.tile(np.float32([0, 0, 1]), (wanted, 1)), np.zeros(wanted, np.int64)
-    return lambda: loop.run_target(fields, sampling_inputs)[0]
+    return lambda: loop.verifier(fields, sampling_inputs)[0]
 
 
 def compile_for(loop, calls):
@@ -85,7 +85,7 @@ def replay_problem(loop, call, repeats):
         return "its logits are not numbers"
     if differing := sum(not torch.equal(call(), plain) for _ in range(repeats)):
         return f"{differing} of {repeats} replays differ from the plain run"
-    recorded = all(replay.replay != replay.step for _, replay in loop.forward.recordings.values())
+    recorded = all(replay.replay != replay.step for _, replay in loop.verifier.forward.recordings.values())
     return unsound(loop) or (not recorded and "the step could not be captured")
 
 
@@ -96,7 +96,7 @@ def invariance(setup):
     loop = checkpoint.loop(loaded(checkpoint, ops), setup.sized(DRAFTER, None), **options)
     setup.check("each kernel of a real layer", lambda: capture_all(loop) or unsound(loop))
     setup.check("a row's bits at every width", lambda: loop.target.varying)
-    setup.note(graphs=len(loop.forward.recordings), trials=len(ops.tried))
+    setup.note(graphs=len(loop.verifier.forward.recordings), trials=len(ops.tried))
 
 
 def replays(setup):

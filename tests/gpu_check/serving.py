@@ -86,7 +86,7 @@ def server(setup):
     settings = Settings("serve", target, DrafterSettings(quant="q8_0"), device=setup.device)
     settings.max_new_tokens, settings.ignore_eos, rng = tokens, True, random.Random(0)
     engine, texts = load_for_serving(settings), []
-    steps = engine.forward, engine.drafter.draft, engine.drafter.append
+    steps = engine.verifier.forward, engine.drafter.draft, engine.drafter.append
     jobs = [
         Job(rng.choices(range(9999), k=rng.randint(2, setup.sized(700, 6))), Sampling(seed=0), "") for _ in range(5)
     ]

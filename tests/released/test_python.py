@@ -95,7 +95,7 @@ def test_drafters_and_policies_of_ones_own(plain, drafter, policy, most):
 
 def test_policies_are_values():
     assert Fixed(3) == Fixed(k=3) != Auto(3) and len({Auto(), Auto(), Threshold(2, threshold=0.3)}) == 2
-    assert isinstance(Auto(), Fixed) and isinstance(Threshold(), Fixed) and Threshold().threshold == 0.4
+    assert isinstance(Threshold(), Fixed) and Threshold().threshold == 0.4
     assert [policy.name for policy in (Fixed(), Auto(), Threshold(), Half())] == ["fixed", "auto", "threshold", "half"]
     assert (Fixed().most(7), Fixed(2).most(7), Fixed().length(Proposal([4, 5]))) == (7, 2, 2)
     with pytest.raises(UserError, match="confidence"):
@@ -120,8 +120,9 @@ def test_every_field_of_sampling_and_of_a_request(llama):
     assert (request.prompt_ids, request.finish_reason, dropped.finish_reason) == (ids, "length", "abort")
     assert [(entry.token, len(entry.top)) for entry in request.logprobs] == [(token, 2) for token in request.token_ids]
     assert all(entry.value <= entry.top[0][1] for entry in request.logprobs)
-    draft, accepted, length, seconds = round = request.rounds[0]
-    assert (draft, accepted, length, seconds) == (round.draft, round.accepted, round.length, round.seconds)
+    round = request.rounds[0]
+    assert round.accepted <= len(round.draft) == len(round.parents) and round.length == round.accepted + 1
+    seconds = round.seconds
     assert tuple(seconds) == (seconds.draft, seconds.target, seconds.observe, seconds.host)
 
     messages = [{"role": "user", "content": "Hi"}]

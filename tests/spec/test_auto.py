@@ -90,7 +90,7 @@ class World:
 
     def __init__(self, monkeypatch, engine, verify=lambda rows, context: 1 + 0.08 * (rows - 1)):
         self.now, self.engine, self.verify = 0.0, engine, verify
-        monkeypatch.setattr("spec.engine.loop.perf_counter", lambda: self.now)
+        monkeypatch.setattr("spec.engine.stopwatch.perf_counter", lambda: self.now)
         self.charge(engine, "forward", lambda tokens, positions, *_: self.verify(len(tokens), positions.max()))
         self.charge(engine.drafter, "propose", lambda texts, k: 0.1 + 0.01 * k)
         self.charge(engine.drafter, "observe", lambda chunks, taps, following: 0.02 + 0.003 * len(following))
@@ -273,7 +273,7 @@ def test_a_profile_does_not_outlive_a_busy_spell(monkeypatch, long, slowdown, st
     busy.run([1, 2], 128)
     assert world(monkeypatch, long, 0.6).run([1, 2], 128)[0] > 0.9 * fresh > 1.25
     busy.verify = quiet  # nor does the curve of the engine that was busy
-    monkeypatch.setattr("spec.engine.loop.perf_counter", lambda: busy.now)
+    monkeypatch.setattr("spec.engine.stopwatch.perf_counter", lambda: busy.now)
     busy.run([1, 2], 250)
     assert slowdown < 1.5 or busy.run([1, 2], 128)[0] > 0.9 * fresh
 

@@ -20,7 +20,7 @@ PATHS = f"target.path={PAIR / 'target'}", f"drafter.path={PAIR}"
 )
 def test_both_models_cache_in_the_type_and_the_text_is_the_baselines(options, dtype):
     engine = Engine.load(PAIR / "target", PAIR, policy=Fixed(5), **options)
-    assert {pool.dtype for pools in (*engine.cache, *engine.drafter.cache) for pool in pools} == {dtype}
+    assert {pool.dtype for pools in (*engine.cache.layers, *engine.drafter.cache.layers) for pool in pools} == {dtype}
     sampling = {"max_new_tokens": 60, "ignore_eos": True, "temperature": 1, "seed": 2}
     plain = Engine.load(PAIR / "target", None, **options).generate([1, 2, 3], **sampling)
     assert engine.generate([1, 2, 3], **sampling).tokens == plain.tokens

@@ -71,7 +71,7 @@ def test_one_small_value_is_enough_and_an_idle_one_is_harmless(llama, tmp_path):
     v, o = (f"model.layers.2.self_attn.{part}_proj.weight" for part in "vo")
     weights[v][5] /= BIG
     idle = Engine.load(altered(llama, tmp_path / "idle", tensors={v: weights[v]}), None)
-    assert idle.cache[0][0].dtype == torch.float16 and idle.generate(PROMPT, **OPTIONS).finish_reason == "length"
+    assert idle.cache.layers[0][0].dtype == torch.float16 and idle.generate(PROMPT, **OPTIONS).finish_reason == "length"
     weights[o][:, [5, 24 + 5]] *= BIG  # the two query heads of its group
     needed = altered(llama, tmp_path / "needed", tensors={v: weights[v], o: weights[o]})
     ours, exact = Engine.load(needed, None), Engine.load(llama, None, cache_dtype="f32")
@@ -80,7 +80,7 @@ def test_one_small_value_is_enough_and_an_idle_one_is_harmless(llama, tmp_path):
 
 def test_trained_and_golden_models_keep_sixteen_bits():
     for path in (PAIR / "target", tiny("glm-tiny-q2k.gguf"), tiny_v4(), tiny_v4("v4-tiny.gguf")):
-        assert Engine.load(path, None).cache[0][0].dtype == torch.float16
+        assert Engine.load(path, None).cache.layers[0][0].dtype == torch.float16
 
 
 def test_deepseek_v4s_cache():
@@ -119,17 +119,17 @@ def test_other_requests_go_on(one_loud_token, kernels):
 
 def test_a_bad_page_is_neither_shared_nor_saved(one_loud_token, tmp_path, monkeypatch):
     """The rare token is in the third page, and the prompt goes on for two more chunks."""
-    monkeypatch.setattr("spec.engine.saved_prefixes.LEAST_TOKENS", 16)
+    monkeypatch.setattr("target.state.disk.LEAST_TOKENS", 16)
     server = ServerSettings(cache_dir=str(tmp_path), requests=1)
     settings = Settings(task="serve", target=TargetSettings(path=str(one_loud_token)), server=server, prefill_chunk=16)
     settings.drafter.name = "ngram"
     with prefix_folder(settings, None) as files:
         save_prefixes(engine := load_for_serving(settings), settings, files)
-        before = len(engine.pages.page_of)
+        before = len(engine.store.pages.page_of)
         with pytest.raises(UserError, match=r"cache\.dtype"):
             engine.generate([*PROMPT[:40], RARE, *PROMPT[40:]], **OPTIONS)
         files.flush()
-        assert len(engine.pages.page_of) - before == len(files.sizes) == 2
+        assert len(engine.store.pages.page_of) - before == len(files.sizes) == 2
         again = engine.generate(PROMPT, **OPTIONS)
     assert again.shared == 32 and again.token_ids == text(one_loud_token)
 

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from drafter.base import Text
-from spec import Auto, Drafter, Engine, Fixed, Proposal, Run, Sampling, Tree, UserError
+from drafter.registry import DrafterSettings
+from spec import Drafter, Engine, Fixed, Proposal, Run, Sampling, Tree, UserError
 from spec.prompts.chat import Chat
 from target.batch import Chunk
 from target.load import open_checkpoint, read_tokenizer
@@ -17,6 +18,7 @@ from tests.deepseek import copy_of, golden, tiny_v4
 from tests.files import altered_gguf, read_gguf, write_gguf
 from tests.serving import in_process
 from tests.spec.server.test_chat import Puppet, both_ways
+from tests.spec.server.test_saved_prefixes import once
 from tests.support import fixed_engine, shared, slow
 
 EOS, DSML = "<\uff5cend\u2581of\u2581sentence\uff5c>", "\uff5cDSML\uff5c"
@@ -48,7 +50,6 @@ def pair(weights, kind, preview, path=None, **options):
 def distributions(engine, tokens):
     """The drafter's greedy block after these tokens, and the logits that it came from."""
     drafter, pages, seen = engine.drafter, list(range(32)), []
-    drafter.recent = None
     drafter.allocate(len(pages))
     taps = engine.target.hidden_states(tokens[:-1], drafter.taps, 100).flatten(1)
     drafter.observe([Chunk(tokens[:-1], 0, pages)], taps, tokens[1:])
@@ -214,7 +215,9 @@ def test_a_paused_drafter_catches_up_past_the_window(preview, texts, monkeypatch
 
 
 def test_the_cache_has_no_full_row_for_each_token(plain):
-    short, long = (Engine(plain.target, plain.tokenizer, context=size, batch_size=1).cache for size in (1024, 2048))
+    short, long = (
+        Engine(plain.target, plain.tokenizer, context=size, batch_size=1).cache.layers for size in (1024, 2048)
+    )
     grown = sum(
         b.nbytes - a.nbytes for one, other in zip(short, long, strict=True) for a, b in zip(one, other, strict=True)
     )
@@ -250,11 +253,30 @@ def test_a_damaged_config_runs_or_is_refused(tmp_path):
             assert fixed_engine(folder, context=64, batch_size=1).generate([0, 35], max_new_tokens=2).token_ids
 
 
-def test_trees_are_refused_and_auto_uses_chains():
-    with pytest.raises(UserError, match="DeepSeek V4 cannot verify a tree"):
-        Engine.load(tiny_v4(), policy=Tree())
-    engine = Engine.load(tiny_v4(), "mix", policy=Auto())
-    assert any(round.draft for round in engine.generate([0, 35], max_new_tokens=30, ignore_eos=True).rounds)
+@pytest.mark.parametrize("kind", ["dspark", "mtp"])
+def test_its_own_drafters_grow_trees(kind, preview, texts):
+    engine = pair("hf", kind, preview)
+    engine.policy = Tree(nodes=20)
+    found, _ = run_all(engine, [text.prompt_ids for text in texts], 90)
+    assert [one.logprobs for one in found] == [text.logprobs for text in texts]
+    assert any(round.accepted and round.depth < len(round.draft) for one in found for round in one.rounds)
+
+
+@pytest.mark.parametrize("kind", ["dspark", "mtp"])
+def test_a_saved_prefix_keeps_the_text_and_the_drafts(kind, preview, tmp_path):
+    models = preview if kind == "mtp" else tiny_v4(), DrafterSettings(kind)
+    prompt = random.Random(2).choices(range(320), k=400)
+    shared, expected = once(tmp_path, models, prompt=prompt, context=512)
+    assert shared == 0 and once(tmp_path, models, prompt=prompt, context=512) == (384, expected)
+
+
+def test_the_doctor_finds_the_taps_of_its_own_dspark(cli, tmp_path):
+    line = "task=doctor", "prompt=Hi", "max_new_tokens=150", "ignore_eos=true"
+    cli(*line, f"target.path={tiny_v4()}", "out=sound")
+    cli(*line, f"target.path={copy_of(tmp_path / 'm', dspark_target_layer_ids=[1, 2, 3])}", "out=shifted")
+    sound, shifted = Run("sound").summary, Run("shifted").summary
+    lengths = {one["override"]: one["accepted_length"] for one in shifted["tried"]}
+    assert lengths["'drafter.aux_hidden_state_layer_ids=[3,4,5]'"] == sound["accepted_length"] > 1
 
 
 def test_a_drafter_of_another_release_or_kind(tmp_path, preview):
@@ -353,4 +375,3 @@ def test_the_main_job(cli, tmp_path):
     line = "+experiment=glm_dspark", f"target.path={tiny_v4()}", "prompt=Hi", "repeats=1", "max_new_tokens=12"
     assert cli(*line, "out=o") is None
     assert Run("o").summary["identical"] and (tmp_path / "o" / "speedup.png").exists()
-    assert "streams" in cli("task=train", f"target.path={tiny_v4()}")

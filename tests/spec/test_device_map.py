@@ -191,7 +191,7 @@ def test_the_reference_kernels_make_every_tensor_on_their_own_device():
     """As they must on Apple's GPU. Here a tensor made on the default device would be a hollow one."""
     engine = fixed_engine(tiny(), "mtp", kernels="torch")
     expected = engine.generate(range(40), max_new_tokens=3, temperature=1, seed=1).tokens
-    for captured in (engine.forward, engine.drafter.draft, engine.drafter.append):
+    for captured in (engine.verifier.forward, engine.drafter.draft, engine.drafter.append):
 
         def step(*inputs, own=captured.step):
             with torch.device("meta"):

@@ -72,7 +72,7 @@ def test_an_interrupt_anywhere_leaves_the_right_text(llama, kind, tries):
         engine.abort(spare)
         while engine.step():
             pass
-        assert results(requests) == results(expected) and not any(engine.pages.owners)
+        assert results(requests) == results(expected) and not any(engine.store.pages.owners)
         assert all(sum(round.length for round in r.rounds) >= len(r.token_ids) - 1 for r in requests)
 
 

@@ -85,7 +85,7 @@ def test_pitfall_5_rejected_tokens_leave_no_trace(glm):
     while not requests[0].finish_reason:
         for engine in engines:
             engine.step()
-        rows = [committed_rows(engine.cache, request) for engine, request in zip(engines, requests, strict=True)]
+        rows = [committed_rows(engine.cache.layers, request) for engine, request in zip(engines, requests, strict=True)]
         assert len(rows[0]) == 5 and all(map(torch.equal, *rows))
     assert {(len(round.draft), round.accepted) for round in requests[1].rounds} == {(5, 0)}
 
@@ -94,7 +94,9 @@ def test_pitfall_5_in_the_drafters_cache():
     engines = [Engine.load(PAIR / "target", PAIR, policy=Fixed(k)) for k in (0, 7)]
     requests = [engine.generate([1, 2, 3], max_new_tokens=50) for engine in engines]
     assert any(round.accepted < 7 for round in requests[1].rounds)
-    assert all(map(torch.equal, *(committed_rows(e.drafter.cache, r) for e, r in zip(engines, requests, strict=True))))
+    assert all(
+        map(torch.equal, *(committed_rows(e.drafter.cache.layers, r) for e, r in zip(engines, requests, strict=True)))
+    )
 
 
 def test_pitfall_7_blocks_across_the_indexers_top_k(glm):
@@ -152,7 +154,7 @@ def test_leaving_a_stream_frees_its_pages(llama):
     next(stream)
     assert engine.running
     stream.close()
-    assert not engine.running and not any(engine.pages.owners)
+    assert not engine.running and not any(engine.store.pages.owners)
 
 
 @pytest.mark.parametrize("prompt", [[], [264], [-1], "", " "])
@@ -183,7 +185,7 @@ def test_requests_that_give_up_their_pages_lose_nothing(drafter, share):
     requests = [tight.add([n] * 10, Sampling(**sampling)) for n in range(4)]
     while tight.step():
         pass
-    assert sum(request.given > 10 for request in requests) > 1 and not any(tight.pages.owners)
+    assert sum(request.given > 10 for request in requests) > 1 and not any(tight.store.pages.owners)
     for request in requests:
         alone = Engine.load(PAIR / "target", None).generate(request.prompt_ids, **sampling)
         assert (request.tokens, request.logprobs) == (alone.tokens, alone.logprobs)

@@ -60,11 +60,11 @@ def test_the_plan_is_what_a_run_takes(tmp_path, name, quant):
     seen = {}
     assert 1 <= device.needs["target weights"] / held(engine.target, seen) < 1.05
     assert held(engine.drafter, seen) == pytest.approx(device.needs["drafter weights"], rel=0.05)
-    assert held(engine.cache, {}) == device.needs["target cache"]
-    own = engine.drafter.cache if name == "pair" else [*engine.drafter.pools, engine.drafter.newest]
+    assert held(engine.cache.layers, {}) == device.needs["target cache"]
+    own = [engine.drafter.cache.layers, getattr(engine.drafter, "newest", None)]
     assert held(own, {}) == device.needs["drafter cache"]
     assert held(engine.tap_buffer.pool, {}) == device.needs["tap buffer"]
-    largest = max(replay.size for _, replay in engine.forward.recordings.values())
+    largest = max(replay.size for _, replay in engine.verifier.forward.recordings.values())
     rows = 48 + 2 * (1 + engine.k)
     assert largest <= 4 * rows * MemoryEstimate(resolved).target[1].floats + device.needs["taps"] <= 3 * largest
 

@@ -257,7 +257,7 @@ def failure(own, plain, name, method, instead):
     with pytest.raises(Exception) as caught:
         engine.generate(PROMPT, max_new_tokens=20, rule=parts["OwnRule"])
     parts[name].fault = None
-    assert not any(engine.pages.owners)
+    assert not any(engine.store.pages.owners)
     request = engine.generate(PROMPT, max_new_tokens=20, rule=parts["OwnRule"])
     assert request.token_ids == plain.token_ids and json.dumps(request.rounds)
     return caught.value

@@ -63,7 +63,7 @@ def test_nothing_but_the_request_decides_its_text(seed):
         if not isinstance(policy, Auto):
             assert [r.draft for r in request.rounds] == [r.draft for r in alone.generate(prompt, **sampling).rounds]
     assert any(request.shared for request, *_ in jobs) == options["share_prefixes"]
-    assert len(engine.pages.free) == len(engine.pages.owners)
+    assert len(engine.store.pages.free) == len(engine.store.pages.owners)
 
 
 @pytest.mark.parametrize("quant", ["none", "q8_0", "q4_0"])

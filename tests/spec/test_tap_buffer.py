@@ -77,7 +77,7 @@ def test_pauses_change_no_draft(monkeypatch, drafter, pages, share):
         buffer = pausing.tap_buffer
         assert buffer.covers_cache == (pages == 99) and set(buffer.behind) <= set(pausing.running)
         places = sorted([*buffer.free, *(held.place for held in buffer.held.values())])
-        assert places == list(range(min(pages, len(pausing.pages.owners))))
+        assert places == list(range(min(pages, len(pausing.store.pages.owners))))
 
 
 def test_requests_that_come_and_go_in_a_pause_are_never_observed():

@@ -183,7 +183,7 @@ def test_graphs_are_captured_again_once_a_kernel_has_given_way(monkeypatch):
     engine.target.stages[0].layers[1:], engine.target.kernels.thorough = [], True
     capture_all(engine)
     assert engine.target.kernels.without == {"project"} and not engine.target.varying
-    assert all(replay.size for _, replay in engine.forward.recordings.values())
+    assert all(replay.size for _, replay in engine.verifier.forward.recordings.values())
 
 
 def test_a_setting_turns_them_off(cli, monkeypatch, tmp_path):

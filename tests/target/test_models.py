@@ -65,7 +65,7 @@ def test_absorbed_attention_equals_explicit(glm):
 
     batch = Batch(*(torch.from_numpy(field.copy()) for field in lay_out([Chunk([0] * rows, 0, [0])])))
     step = Step(batch, target.kernels.angles(batch.positions, frequencies))
-    absorbed = target.layers[0].attention(x, x * 0, step, target.allocate(1)[0])
+    absorbed = target.layers[0].attention(x, x * 0, step, target.allocate(1).layers[0])
     assert (absorbed - explicit @ w["o_proj"].T).abs().max() < 2e-8
 
 

@@ -74,7 +74,9 @@ def test_golden_tokens(name, drafter, tokens):
     request = engine.generate(golden["prompts"][name]["ids"], max_new_tokens=len(expected), ignore_eos=True)
     assert request.token_ids == expected and all(engine.target.kernels.sound.values())
     assert not engine.target.kernels.without and any("fused" in key for key in engine.target.kernels.tried)
-    assert any(replay.size for _, replay in engine.forward.recordings.values())  # so a frozen list of launches ran
+    assert any(
+        replay.size for _, replay in engine.verifier.forward.recordings.values()
+    )  # so a frozen list of launches ran
 
 
 @pytest.mark.slow
@@ -131,7 +133,10 @@ def hollow_engine(monkeypatch, *arguments, **options):
     monkeypatch.setattr("spec.loading.device_map.select_kernels", lambda *_: ops)
     monkeypatch.setattr("spec.loading.load.precompile", lambda _: None)
     engine = fixed_engine(*arguments, **options)
-    for captured in (engine.forward, *([engine.drafter.draft, engine.drafter.append] if engine.drafter else [])):
+    for captured in (
+        engine.verifier.forward,
+        *([engine.drafter.draft, engine.drafter.append] if engine.drafter else []),
+    ):
         captured.step = viewed(captured.step)
     return engine, ops
 

@@ -85,18 +85,44 @@ EACH_ROW(gate) {
 // out <- slots, recent; args: page size
 EACH_ROW(remap) { *ints(v, row) = slot_of(ints(v + 2, 0), arg[0], *ints(v + 1, row)); }
 
-// out, places <- states, bias, pages, ranges, recent; args: page size
+// One row's way to the pooled rows. `pooling` is the `Pooling` among an operation's arguments.
+typedef struct {
+    const i64 *pages;
+    i64 page_size, ratio, scratch, first;
+    Branch branch;
+} Pooled;
+
+INLINE void find_pooled(Pooled *p, const View *pages, const View *ranges, i64 row, i64 page_size, const double *pooling) {
+    i64 line = ints(ranges, row)[REQUEST];
+    p->pages = ints(pages, line), p->page_size = page_size;
+    p->ratio = pooling[0], p->scratch = (i64)pooling[1] + line * SCRATCH_ROWS, p->first = pooling[2];
+    read_branch(&p->branch, ranges, row);
+}
+
+INLINE i64 scratch_row(const Pooled *p, i64 position) { return p->scratch + place_of(&p->branch, position) % SCRATCH_ROWS; }
+
+INLINE i64 pooled_row(const Pooled *p, i64 number) {
+    i64 end = (number + 1) * p->ratio - 1;
+    return end < p->branch.fork ? p->first + slot_of(p->pages, p->page_size, number * p->ratio) / p->ratio : scratch_row(p, end);
+}
+
+INLINE i64 window_row(const Pooled *p, const View *recent, i64 position) {
+    return slot_of(ints(recent, 0), p->page_size, slot_of(p->pages, p->page_size, place_of(&p->branch, position)));
+}
+
+// out, places <- states, bias, pages, ranges, recent; args: page size, and `Pooling`
 EACH_ROW(compress) {
     i64 stop = ints(v + 5, row)[STOP], ratio = v[3].rows, width = v[3].dim, dim = v->dim, *place = ints(v + 1, row);
     float *out = memset(floats(v, row, 0), 0, dim * sizeof(float));
-    place[0] = place[1] = 0;
+    Pooled pooled;
+    find_pooled(&pooled, v + 4, v + 5, row, arg[0], arg + 1);
+    place[0] = scratch_row(&pooled, stop - 1), place[1] = 0;
     if (stop % ratio) return;
-    const i64 *pages = ints(v + 4, ints(v + 5, row)[REQUEST]);
     i64 first = MAX(stop - ratio * width / dim, 0), count = stop - first;
     const float *values[count], *biases[count];
     for (i64 t = 0; t < count; t++) {
         i64 half = first + t < stop - ratio ? 0 : width - dim;
-        values[t] = floats(v + 2, slot_of(ints(v + 6, 0), arg[0], slot_of(pages, arg[0], first + t)), 0) + half;
+        values[t] = floats(v + 2, window_row(&pooled, v + 6, first + t), 0) + half;
         biases[t] = floats(v + 3, t % ratio, 0) + half;
     }
     for (i64 i = 0; i < dim; i += LANES) {
@@ -111,16 +137,18 @@ EACH_ROW(compress) {
         }
         save_some(out + i, sum / total, dim - i);
     }
-    place[0] = slot_of(pages, arg[0], stop - ratio) / ratio + 1, place[1] = stop - ratio;
+    place[0] = pooled_row(&pooled, stop / ratio - 1), place[1] = stop - ratio;
 }
 
-// lists, their ranges <- pages, ranges, recent, selection; args: page size, and `Sight`
+// lists, their ranges <- pages, ranges, recent, selection; args: page size, window, and `Pooling`
 EACH_ROW(visible) {
-    const i64 *pages = ints(v + 2, ints(v + 3, row)[REQUEST]), *selected = v[5].data ? ints(v + 5, row) : NULL;
+    const i64 *selected = v[5].data ? ints(v + 5, row) : NULL;
+    Pooled pooled;
+    find_pooled(&pooled, v + 2, v + 3, row, arg[0], arg + 2);
     i64 *list = ints(v, row), stop = ints(v + 3, row)[STOP], window = arg[1], ratio = arg[2], count = 0;
-    for (i64 at = MAX(stop - window, 0); at < stop; at++) list[count++] = slot_of(ints(v + 4, 0), arg[0], slot_of(pages, arg[0], at));
+    for (i64 at = MAX(stop - window, 0); at < stop; at++) list[count++] = window_row(&pooled, v + 4, at);
     for (i64 b = 0; ratio && b < MIN(stop / ratio, v->dim - window); b++) {
-        list[count++] = (i64)arg[3] + slot_of(pages, arg[0], (selected ? MAX(selected[b], 0) : b) * ratio) / ratio;
+        list[count++] = pooled_row(&pooled, selected ? MAX(selected[b], 0) : b);
         if (selected && *selected < 0) *list = -1;
     }
     ints(v + 1, row)[REQUEST] = ints(v + 1, row)[START] = 0, ints(v + 1, row)[STOP] = count;

@@ -5,17 +5,20 @@
 
 typedef struct {
     const View *selection, *q, *weights, *keys, *pages, *ranges;
-    i64 page_size, kind, ratio, first_row, rows, stop, stride;
+    i64 page_size, kind, ratio, scratch, first, first_row, rows, stop, stride;
+    i64 parts;      // of the keys that last. One more part has the scratch rows, if pooled keys lie on branches.
     float *scores;  // [rows, stride]
 } Indexer;
 
 static void index_part(const void *context, i64 part) {
     const Indexer *x = context;
-    const i64 *pages = ints(x->pages, ints(x->ranges, x->first_row)[REQUEST]);
-    i64 heads = x->q->heads, count = MIN(PART, x->stop - part * PART);
+    i64 line = ints(x->ranges, x->first_row)[REQUEST], lasts = part < x->parts, start = lasts ? part * PART : 0;
+    i64 heads = x->q->heads, stop = lasts ? x->stop : SCRATCH_ROWS, count = MIN(PART, stop - start);
+    View keys = *x->keys;
+    keys.data += (lasts ? x->first : x->scratch + line * SCRATCH_ROWS) * keys.row_stride;
     Scoring s;
     s.dim = x->q->dim, s.kind = x->kind;
-    find_rows(s.keys, x->keys, 0, pages, x->page_size, NULL, (Range){part * PART, (part + 1) * PART + SPAN}, (Range){0, x->stop});
+    find_rows(s.keys, &keys, 0, lasts ? ints(x->pages, line) : NULL, x->page_size, NULL, (Range){start, start + PART + SPAN}, (Range){0, stop});
     Coming after = coming_rows(s.keys + PART, s.dim * size_of(s.kind), calls_for(heads, SPAN));
     for (i64 first = 0; first < x->rows * heads; first += QUERIES) {
         s.count = MIN(QUERIES, x->rows * heads - first);
@@ -44,8 +47,10 @@ static void select_row(const void *context, i64 row) {
     i64 *out = ints(x->selection, x->first_row + row);
     Branch branch;  // the scores are by place
     read_branch(&branch, x->ranges, x->first_row + row);
-    for (i64 i = 0; n > top_k && i < branch.count; i++)
-        x->scores[row * x->stride + branch.fork + i] = x->scores[row * x->stride + branch.places[i]];
+    for (i64 i = branch.fork / x->ratio; n > top_k && i < n; i++) {
+        i64 place = place_of(&branch, (i + 1) * x->ratio - 1);
+        x->scores[row * x->stride + i] = x->scores[row * x->stride + (x->ratio > 1 ? x->parts * PART + place % SCRATCH_ROWS : place)];
+    }
     if (n > top_k && !all_finite(x->scores + row * x->stride, n)) n = 0;
     if (n <= top_k) {
         for (i64 i = 0; i < top_k; i++) out[i] = i < n ? i : -1;
@@ -61,20 +66,23 @@ static void select_row(const void *context, i64 row) {
         if (ranks[i] > cutoff || (ranks[i] == cutoff && ties-- > 0)) *out++ = i;
 }
 
-// selection <- q, head weights, keys, pages, ranges; args: page size, the cache's type, tokens for each key.
+// selection <- q, head weights, keys, pages, ranges; args: page size, the cache's type, and `Pooling`.
 // Positions rise; ties take the lowest.
 void op_index(const Op *op) {
     const View *v = op->view;
     Indexer x = {v, v + 1, v + 2, v + 3, v + 4, v + 5, .page_size = op->arg[0] / op->arg[2], .kind = op->arg[1], .ratio = op->arg[2]};
-    x.stride = CEIL_DIV(x.pages->dim * x.page_size, PART) * PART;
+    x.scratch = op->arg[3], x.first = op->arg[4], x.stride = (CEIL_DIV(x.pages->dim * x.page_size, PART) + 1) * PART;
     x.scores = scratch(MIN(v->rows, INDEX_ROWS) * x.stride * sizeof(float));
     for (; x.first_row < v->rows; x.first_row += x.rows) {
+        int branches = 0;
         for (x.rows = x.stop = 0; x.rows < MIN(INDEX_ROWS, v->rows - x.first_row); x.rows++) {
             const i64 *ranges = ints(x.ranges, x.first_row + x.rows);
             if (ranges[REQUEST] != ints(x.ranges, x.first_row)[REQUEST]) break;
             x.stop = MAX(x.stop, reach_of(x.ranges, x.first_row + x.rows) / x.ratio);
+            branches |= x.ratio > 1 && path_of(x.ranges, x.first_row + x.rows);
         }
-        if (x.stop > v->dim) parallel(index_part, &x, CEIL_DIV(x.stop, PART));
+        x.parts = CEIL_DIV(x.stop, PART);
+        if (x.stop > v->dim) parallel(index_part, &x, x.parts + branches);
         spread(select_row, &x, x.rows, x.rows * x.stop);
     }
 }

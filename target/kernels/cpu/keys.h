@@ -9,6 +9,7 @@
 #define PART 256    // keys in a task, counted from position 0
 #define COLUMNS 64  // values of each key that are read together
 #define QUERIES 64  // the most queries that one product takes
+#define SCRATCH_ROWS 65  // as in batch.py
 #define WIDE (4 * LANES)
 #define WIDEN_FROM 16  // from this many queries on, they share one conversion to floats
 #if LANES == 16 || defined(ISA_NEON)
@@ -37,6 +38,10 @@ INLINE void read_branch(Branch *branch, const View *ranges, i64 row) {
     uint64_t path = path_of(ranges, row);
     branch->fork = ints(ranges, row)[path ? FORK : STOP];
     for (branch->count = 0; path; path &= path - 1) branch->places[branch->count++] = branch->fork + 1 + __builtin_ctzll(path);
+}
+
+INLINE i64 place_of(const Branch *branch, i64 position) {
+    return position < branch->fork ? position : branch->places[position - branch->fork];
 }
 
 // Returns the place after the row's own.

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from target.batch import PAGE_SIZE
+from target.batch import PAGE_SIZE, UNPOOLED, Pooling
 from target.checkpoint.weight import Weight, kind_of
 from target.kernels.cpu.program import Program
 from target.kernels.cpu.stored import NUMBERS, in_place, in_tiles
-from target.kernels.deepseek import Gating, Sight
+from target.kernels.deepseek import Gating, most_visible
 from target.kernels.matrix import TILE, Matrix, Part, Stack, tile_bytes
 from target.kernels.piecewise import Recorder
 from target.kernels.reference import NO_RESIDUAL, Kernels
@@ -282,11 +282,18 @@ class CpuKernels(Kernels):
         return self._call("mix", self._empty(*add.shape), parts, weights, add)
 
     def index(
-        self, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, ranges: Tensor, top_k: int, ratio: int = 1
+        self,
+        q: Tensor,
+        weights: Tensor,
+        keys: Tensor,
+        pages: Tensor,
+        ranges: Tensor,
+        top_k: int,
+        pooling: Pooling = UNPOOLED,
     ) -> Tensor:
         out = self._empty(len(q), top_k, dtype=torch.int64)
         return self._call(
-            "index", out, q, weights, keys, pages, ranges, args=[PAGE_SIZE, NUMBERS[kind_of(keys)], ratio]
+            "index", out, q, weights, keys, pages, ranges, args=[PAGE_SIZE, NUMBERS[kind_of(keys)], *pooling]
         )
 
     def extend(self, selection: Tensor, positions: Tensor) -> Tensor:
@@ -325,17 +332,31 @@ class CpuKernels(Kernels):
         return self._call("remap", self._empty(len(slots), dtype=torch.int64), slots, recent, args=[PAGE_SIZE])
 
     def compress(
-        self, states: Tensor, bias: Tensor, pages: Tensor, ranges: Tensor, recent: Tensor, overlaps: bool
+        self,
+        states: Tensor,
+        bias: Tensor,
+        pages: Tensor,
+        ranges: Tensor,
+        recent: Tensor,
+        overlaps: bool,
+        pooling: Pooling,
     ) -> tuple[Tensor, Tensor]:
         out = self._empty(len(ranges), bias.shape[1] // (1 + overlaps))
         places = self._empty(len(ranges), 2, dtype=torch.int64)
-        return self._call("compress", out, places, states, bias, pages, ranges, recent, args=[PAGE_SIZE]), places
+        return self._call(
+            "compress", out, places, states, bias, pages, ranges, recent, args=[PAGE_SIZE, *pooling]
+        ), places
 
     def visible(
-        self, pages: Tensor, ranges: Tensor, recent: Tensor, selection: Tensor | None, sight: Sight
+        self, pages: Tensor, ranges: Tensor, recent: Tensor, selection: Tensor | None, window: int, pooling: Pooling
     ) -> tuple[Tensor, Tensor]:
-        lists, counts = (self._empty(len(ranges), n, dtype=torch.int64) for n in (sight.width(pages, selection), 3))
-        return self._call("visible", lists, counts, pages, ranges, recent, selection, args=[PAGE_SIZE, *sight]), counts
+        lists, counts = (
+            self._empty(len(ranges), n, dtype=torch.int64)
+            for n in (most_visible(pages, selection, window, pooling.ratio), 3)
+        )
+        return self._call(
+            "visible", lists, counts, pages, ranges, recent, selection, args=[PAGE_SIZE, window, *pooling]
+        ), counts
 
     def attend(self, q: Tensor, pool: Tensor, lists: Tensor, ranges: Tensor, sinks: Tensor, scale: float) -> Tensor:
         out, args = self._empty(*q.shape), [PAGE_SIZE, scale, NUMBERS[kind_of(pool)]]

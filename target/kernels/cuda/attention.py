@@ -6,12 +6,12 @@ A row's keys are dealt out to a fixed number of splits, a span at a time, so its
 import triton
 import triton.language as tl
 
-from target.batch import PAGE_SIZE
+from target.batch import PAGE_SIZE, SCRATCH_ROWS
 from target.kernels.cuda.linear import product
 from target.kernels.cuda.overlap import take_turn
 from target.kernels.cuda.rows import finite_or_nan
 
-PAGE = tl.constexpr(PAGE_SIZE)
+PAGE, SCRATCH = tl.constexpr(PAGE_SIZE), tl.constexpr(SCRATCH_ROWS)
 LOWEST = tl.constexpr(-1e30)
 
 
@@ -32,6 +32,22 @@ def placed(positions: tl.tensor, ranges: tl.tensor) -> tl.tensor:
         places = tl.where((positions == position) & (taken == 1), place, places)
         position, place, path = position + taken, place + 1, path >> 1
     return places
+
+
+@triton.jit
+def pooled_rows(
+    pages: tl.tensor,
+    ranges: tl.tensor,
+    numbers: tl.tensor,
+    live: tl.tensor,
+    scratch: tl.tensor,
+    first: tl.tensor,
+    RATIO: tl.constexpr,
+) -> tl.tensor:
+    """Returns where a row finds these pooled rows. Those that a node of its branch finished are in scratch rows."""
+    ends = (numbers + 1) * RATIO - 1
+    places, lasting = placed(ends, ranges), first + slots_of(pages, numbers * RATIO, live) // RATIO
+    return tl.where(places == ends, lasting, scratch + tl.load(ranges) * SCRATCH + places % SCRATCH)
 
 
 @triton.jit(do_not_specialize=["pages_row", "width"])
@@ -156,7 +172,7 @@ def merge(
     tl.store(out + pair[:, None] * VALUE + columns[None, :], tl.sum(weights[:, :, None] * sums, 1) / total, wanted)
 
 
-@triton.jit(do_not_specialize=["pages_row"])
+@triton.jit(do_not_specialize=["pages_row", "scratch", "first"])
 def score(
     ranks: tl.tensor,
     q: tl.tensor,
@@ -172,6 +188,8 @@ def score(
     heads: tl.tensor,
     dim: tl.tensor,
     top_k: tl.tensor,
+    scratch: tl.tensor,
+    first: tl.tensor,
     PRECISION: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -188,8 +206,12 @@ def score(
     stop = tl.load(ranges + row * ranges_row + 2) // RATIO
     if (stop > top_k) & (tl.program_id(0) * SPAN < stop):
         live, head, at = positions < stop, tl.arange(0, HEADS), tl.arange(0, DIM)
-        places = placed(positions, ranges + row * ranges_row) if TREES else positions
-        slots = slots_of(pages + tl.load(ranges + row * ranges_row) * pages_row, places * RATIO, live) // RATIO
+        ranges += row * ranges_row
+        pages += tl.load(ranges) * pages_row
+        if RATIO > 1:
+            slots = pooled_rows(pages, ranges, positions, live, scratch, first, RATIO)
+        else:
+            slots = slots_of(pages, placed(positions, ranges) if TREES else positions, live)
         query = tl.load(
             q + row * q_row + head[:, None] * q_head + at[None, :], (head < heads)[:, None] & (at < dim)[None, :], 0
         )

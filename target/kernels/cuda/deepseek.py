@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from target.kernels.cuda.attention import slots_of
+from target.kernels.cuda.attention import SCRATCH, placed, pooled_rows, slots_of
 from target.kernels.cuda.overlap import take_turn
 
 
@@ -147,7 +147,7 @@ def remap(out: tl.tensor, slots: tl.tensor, slots_row: tl.tensor, recent: tl.ten
     tl.store(out + tl.program_id(0), slots_of(recent, slot, slot >= 0))
 
 
-@triton.jit(do_not_specialize=["pages_row"])
+@triton.jit(do_not_specialize=["pages_row", "scratch", "first"])
 def compress(
     out: tl.tensor,
     places: tl.tensor,
@@ -159,6 +159,8 @@ def compress(
     ranges: tl.tensor,
     ranges_row: tl.tensor,
     recent: tl.tensor,
+    scratch: tl.tensor,
+    first: tl.tensor,
     RATIO: tl.constexpr,
     WIDTH: tl.constexpr,
     DIM: tl.constexpr,
@@ -167,12 +169,14 @@ def compress(
 ) -> None:
     take_turn()
     row, at = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    pages, stop = pages + tl.load(ranges + row * ranges_row) * pages_row, tl.load(ranges + row * ranges_row + 2)
+    ranges += row * ranges_row
+    pages, stop = pages + tl.load(ranges) * pages_row, tl.load(ranges + 2)
     finishes, back = stop % RATIO == 0, tl.arange(0, TOKENS)
     positions = stop - 1 - back
+    held = placed(positions, ranges)
     live = back < tl.where(finishes, tl.minimum(stop, RATIO * WIDTH // DIM), 0)
     columns, inside = tl.where(back < RATIO, WIDTH - DIM, 0)[:, None] + at[None, :], live[:, None] & (at < DIM)[None, :]
-    values = states + slots_of(recent, slots_of(pages, positions, live), live)[:, None] * states_row + columns
+    values = states + slots_of(recent, slots_of(pages, held, live), live)[:, None] * states_row + columns
     gates = tl.load(values + WIDTH, inside, 0) + tl.load(
         bias + (positions % RATIO)[:, None] * WIDTH + columns, inside, 0
     )
@@ -180,11 +184,13 @@ def compress(
     weights = tl.exp(gates - tl.max(gates, 0)[None, :])
     tl.store(out + row * DIM + at, tl.sum(weights * tl.load(values, inside, 0), 0) / tl.sum(weights, 0), at < DIM)
     if tl.program_id(1) == 0:
-        tl.store(places + 2 * row, tl.where(finishes, slots_of(pages, stop - RATIO, finishes) // RATIO + 1, 0))
+        own, lasting = tl.sum(tl.where(back == 0, held, 0), 0), first + slots_of(pages, stop - RATIO, finishes) // RATIO
+        waiting = scratch + tl.load(ranges) * SCRATCH + own % SCRATCH
+        tl.store(places + 2 * row, tl.where(finishes & (own == stop - 1), lasting, waiting))
         tl.store(places + 2 * row + 1, tl.where(finishes, stop - RATIO, 0))
 
 
-@triton.jit(do_not_specialize=["pages_row", "width", "first"])
+@triton.jit(do_not_specialize=["pages_row", "width", "scratch", "first"])
 def visible(
     lists: tl.tensor,
     counts: tl.tensor,
@@ -195,6 +201,7 @@ def visible(
     recent: tl.tensor,
     selection: tl.tensor,
     width: tl.tensor,
+    scratch: tl.tensor,
     first: tl.tensor,
     WINDOW: tl.constexpr,
     RATIO: tl.constexpr,
@@ -202,9 +209,11 @@ def visible(
 ) -> None:
     take_turn()
     row, at = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    pages, stop = pages + tl.load(ranges + row * ranges_row) * pages_row, tl.load(ranges + row * ranges_row + 2)
+    ranges += row * ranges_row
+    pages, stop = pages + tl.load(ranges) * pages_row, tl.load(ranges + 2)
     count = tl.minimum(stop, WINDOW)
-    seen = tl.where(at < count, slots_of(recent, slots_of(pages, stop - count + at, at < count), at < count), -1)
+    held = placed(stop - count + at, ranges)
+    seen = tl.where(at < count, slots_of(recent, slots_of(pages, held, at < count), at < count), -1)
     if RATIO > 0:
         blocks, pooled = at - count, tl.minimum(stop // RATIO, width - WINDOW)
         live = (blocks >= 0) & (blocks < pooled)
@@ -212,6 +221,9 @@ def visible(
             selection += row * (width - WINDOW)
             blocks = tl.maximum(tl.load(selection + blocks, live, 0), 0)
             seen = tl.where((at == 0) & (pooled > 0) & (tl.load(selection) < 0), -1, seen)
-        seen, count = tl.where(live, first + slots_of(pages, blocks * RATIO, live) // RATIO, seen), count + pooled
+        seen, count = (
+            tl.where(live, pooled_rows(pages, ranges, blocks, live, scratch, first, RATIO), seen),
+            count + pooled,
+        )
     tl.store(lists + row * width + at, seen, at < width)
     tl.store(counts + 3 * row + at, tl.where(at == 2, count, 0), at < 3)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from target.batch import CPU_CHUNK, GPU_CHUNK, PAGE_SIZE
+from target.batch import CPU_CHUNK, GPU_CHUNK, PAGE_SIZE, UNPOOLED, Pooling
 from target.checkpoint.kinds import QUANTIZED
 from target.checkpoint.weight import Weight
 from target.devices import architecture_of
@@ -24,7 +24,7 @@ from target.kernels.cuda.specialization import specialization_of
 from target.kernels.cuda.tiles import GPU, INTERPRETER, RUN, Tiles, Tiling, default_tiles, name_of, tiling_of
 from target.kernels.cuda.upload import book_on, upload
 from target.kernels.cuda.workers import compile_in_parallel
-from target.kernels.deepseek import Gating, Sight
+from target.kernels.deepseek import Gating, most_visible
 from target.kernels.fusions import Fusions, Schedule
 from target.kernels.matrix import NATIVE, Matrix, Packing, Part, Repack, Stack
 from target.kernels.piecewise import Recorder
@@ -319,24 +319,41 @@ class TritonKernels(Kernels):
         return out
 
     def ranks(
-        self, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, ranges: Tensor, top_k: int, ratio: int = 1
+        self,
+        q: Tensor,
+        weights: Tensor,
+        keys: Tensor,
+        pages: Tensor,
+        ranges: Tensor,
+        top_k: int,
+        pooling: Pooling = UNPOOLED,
     ) -> Tensor:
         """Returns the indexer's score of every position, as `attention.score` writes it."""
-        (count, heads, dim), room, span = q.shape, pages.shape[1] * PAGE_SIZE // ratio, SPAN
+        (count, heads, dim), room, span = q.shape, pages.shape[1] * PAGE_SIZE // pooling.ratio, SPAN
         ranks = self.empty(count, room, dtype=torch.int32)
         if room > top_k:
             tensors = *strided(q), weights, *strided(keys)[:2], pages, pages.shape[1], *strided(ranges)[:2]
             sizes = self.precision("f16"), max(16, next_power_of_2(heads)), max(16, next_power_of_2(dim)), span
-            grid, options = (cdiv(room, span), count), {"TREES": ranges.shape[1] > 3, "RATIO": ratio, "num_warps": 8}
-            self.launch(attention.score, grid, ranks, *tensors, heads, dim, top_k, *sizes, **options)
+            grid, options = (
+                (cdiv(room, span), count),
+                {"TREES": ranges.shape[1] > 3, "RATIO": pooling.ratio, "num_warps": 8},
+            )
+            self.launch(attention.score, grid, ranks, *tensors, heads, dim, top_k, *pooling[1:], *sizes, **options)
         return ranks
 
     def index(
-        self, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, ranges: Tensor, top_k: int, ratio: int = 1
+        self,
+        q: Tensor,
+        weights: Tensor,
+        keys: Tensor,
+        pages: Tensor,
+        ranges: Tensor,
+        top_k: int,
+        pooling: Pooling = UNPOOLED,
     ) -> Tensor:
-        ranks = self.ranks(q, weights, keys, pages, ranges, top_k, ratio)
+        ranks = self.ranks(q, weights, keys, pages, ranges, top_k, pooling)
         (count, room), out = ranks.shape, self.empty(len(q), top_k, dtype=torch.int64)
-        arguments = ranks, room, *strided(ranges)[:2], top_k, 2 * self.tiles.block, ratio
+        arguments = ranks, room, *strided(ranges)[:2], top_k, 2 * self.tiles.block, pooling.ratio
         self.launch(attention.select, (count,), out, *arguments, num_warps=16, maxnreg=128)
         return out
 
@@ -431,23 +448,34 @@ class TritonKernels(Kernels):
         return out
 
     def compress(
-        self, states: Tensor, bias: Tensor, pages: Tensor, ranges: Tensor, recent: Tensor, overlaps: bool
+        self,
+        states: Tensor,
+        bias: Tensor,
+        pages: Tensor,
+        ranges: Tensor,
+        recent: Tensor,
+        overlaps: bool,
+        pooling: Pooling,
     ) -> tuple[Tensor, Tensor]:
         (ratio, width), count = bias.shape, len(ranges)
         dim, tokens = width // (1 + overlaps), next_power_of_2(ratio * (1 + overlaps))
         out, places = self.empty(count, dim), self.empty(count, 2, dtype=torch.int64)
-        arguments = *strided(states)[:2], bias, *strided(pages)[:2], *strided(ranges)[:2], recent, ratio, width, dim
+        arguments = *strided(states)[:2], bias, *strided(pages)[:2], *strided(ranges)[:2], recent, *pooling[1:]
         block = min(max(16, 2 * self.tiles.block // tokens), next_power_of_2(dim))
-        self.launch(deepseek.compress, (count, cdiv(dim, block)), out, places, *arguments, tokens, block)
+        self.launch(
+            deepseek.compress, (count, cdiv(dim, block)), out, places, *arguments, ratio, width, dim, tokens, block
+        )
         return out, places
 
     def visible(
-        self, pages: Tensor, ranges: Tensor, recent: Tensor, selection: Tensor | None, sight: Sight
+        self, pages: Tensor, ranges: Tensor, recent: Tensor, selection: Tensor | None, window: int, pooling: Pooling
     ) -> tuple[Tensor, Tensor]:
-        count, width, block = len(ranges), sight.width(pages, selection), 256
+        count, width, block = len(ranges), most_visible(pages, selection, window, pooling.ratio), 256
         lists, counts = (self.empty(count, n, dtype=torch.int64) for n in (width, 3))
-        arguments = *strided(pages)[:2], *strided(ranges)[:2], recent, selection, width, sight.first, *sight[:2]
-        self.launch(deepseek.visible, (count, cdiv(width, block)), lists, counts, *arguments, block)
+        arguments = *strided(pages)[:2], *strided(ranges)[:2], recent, selection, width, *pooling[1:]
+        self.launch(
+            deepseek.visible, (count, cdiv(width, block)), lists, counts, *arguments, window, pooling.ratio, block
+        )
         return lists, counts
 
     def sample(self, logits: Tensor, filters: Tensor, keys: Tensor, ids: Tensor | None = None) -> Tensor:

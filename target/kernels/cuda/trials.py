@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from target.batch import PAGE_SIZE
+from target.batch import PAGE_SIZE, Pooling
 from target.kernels.case_inputs import FILTERS, branch_to
 from target.kernels.cases import (
     CUTOFF,
@@ -26,7 +26,7 @@ from target.kernels.cases import (
 )
 from target.kernels.cuda.ops import TritonKernels
 from target.kernels.cuda.upload import read_back
-from target.kernels.deepseek import Gating, Sight
+from target.kernels.deepseek import Gating
 from target.kernels.matrix import Part
 
 SPAN = 128  # outputs at each end of a matrix that are compared, which is the widest tile
@@ -238,11 +238,11 @@ def compress(
 
 
 def visible(
-    make: Maker, pages: Tensor, ranges: Tensor, recent: Tensor, selection: Tensor | None, sight: Sight
+    make: Maker, pages: Tensor, ranges: Tensor, recent: Tensor, selection: Tensor | None, window: int, pooling: Pooling
 ) -> Sequence[Any]:
     pages, ranges, slots = make.paged(pages, ranges, windows=False)
-    chosen = None if selection is None else make.selection(selection, ranges[:, 2] // sight.ratio)
-    return pages, ranges, make.like(recent, make.order(slots // PAGE_SIZE)), chosen, sight
+    chosen = None if selection is None else make.selection(selection, ranges[:, 2] // pooling.ratio)
+    return pages, ranges, make.like(recent, make.order(slots // PAGE_SIZE)), chosen, window, pooling
 
 
 def attend(

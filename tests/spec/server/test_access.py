@@ -130,7 +130,7 @@ def test_clients_share_a_prefix_only_with_the_same_key_and_salt(serve, keys, tmp
                 assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == expected
         assert {client(COMPLETIONS, ASKED, bearing(key))[0] for key in (keys, "alpha", "none")} == {401}
 
-    monkeypatch.setattr("spec.engine.saved_prefixes.LEAST_TOKENS", 32)
+    monkeypatch.setattr("target.state.disk.LEAST_TOKENS", 32)
     line = "drafter=none", "server.host=0.0.0.0", f"server.api_key={keys}", "server.cache_dir=saved", "out=o"
     assert serve(visit, *line) == (None, 1)
     assert len([*tmp_path.rglob("*.page")]) == 12 and (tmp_path / "o" / "summary.json").exists()

@@ -239,7 +239,9 @@ def test_a_full_queue_and_dropped_connections(llama):
             eventually(lambda: client.metrics()["spec_pages_used"] == 1)
             status, reply = client(CHAT, HELLO)
             assert (status, reply["error"]["type"]) == (429, "rate_limit_error")
-        eventually(lambda: not (engine.running or engine.waiting or any(engine.pages.owners)))  # with no further step
+        eventually(
+            lambda: not (engine.running or engine.waiting or any(engine.store.pages.owners))
+        )  # with no further step
         engine.gate.release(1000)
         assert client(CHAT, HELLO)[0] == 200
 
@@ -252,7 +254,7 @@ def test_a_failed_step_ends_only_its_requests(llama):
         drafter.propose = lambda *_: {}["another client's text"]
         assert "another client" not in client(CHAT, HELLO)[1]["error"]["message"]
         del drafter.propose
-        assert client(CHAT, HELLO)[0] == 200 and not any(engine.pages.owners)
+        assert client(CHAT, HELLO)[0] == 200 and not any(engine.store.pages.owners)
 
 
 def test_a_drain_that_runs_out_of_time_says_so(llama):

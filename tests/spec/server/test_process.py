@@ -200,7 +200,7 @@ def test_the_warm_up_teaches_auto_nothing():
     """Its text is nonsense, on which drafting would pause."""
     settings = Settings("serve", TargetSettings(path=str(PAIR / "target")), DrafterSettings(path=str(PAIR)))
     engine = load_for_serving(settings)
-    assert engine.policy == Auto() and engine.forward.recordings and not engine.applied.planner.by_load
+    assert engine.policy == Auto() and engine.verifier.forward.recordings and not engine.applied.planner.by_load
 
 
 def test_the_traffic_benchmark(cli, llama):

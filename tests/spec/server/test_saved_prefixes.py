@@ -7,21 +7,22 @@ import shutil
 import signal
 import stat
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 
 from drafter.registry import DrafterSettings
 from spec import Drafter, Engine, UserError
 from spec.cli.settings import Settings
-from spec.engine.page_files import FOLDER, HEADER
 from spec.loading.options import TargetSettings
 from spec.server.settings import ServerSettings
 from spec.tasks.prefixes import prefix_folder, save_prefixes
 from spec.tasks.serve import load_for_serving
 from target.placement import GIB
+from target.state.page_files import FOLDER, HEADER
 from tests.files import tiny
 from tests.serving import COMPLETIONS, started
-from tests.support import PAIR, altered, methods
+from tests.support import PAIR, V4, altered, methods, save_model
 
 PROMPT, OTHER = (random.Random(seed).choices(range(48), k=100) for seed in (0, 1))
 DSPARK = PAIR / "target", DrafterSettings("dspark", str(PAIR))
@@ -29,7 +30,7 @@ DSPARK = PAIR / "target", DrafterSettings("dspark", str(PAIR))
 
 @pytest.fixture(autouse=True)
 def short_prompts_count(monkeypatch):
-    monkeypatch.setattr("spec.engine.saved_prefixes.LEAST_TOKENS", 32)
+    monkeypatch.setattr("target.state.disk.LEAST_TOKENS", 32)
 
 
 @contextmanager
@@ -73,7 +74,7 @@ def test_a_prefix_outlives_eviction(tmp_path):
     with serving(tmp_path) as engine:
         _, expected = answer(engine)
         answer(engine, OTHER)
-        assert len(engine.pages.page_of) < 12 and answer(engine) == (96, expected)
+        assert len(engine.store.pages.page_of) < 12 and answer(engine) == (96, expected)
 
 
 @pytest.mark.parametrize("harm", ["flip", "cut", "extend", "swap", "version", "remove"])
@@ -87,6 +88,19 @@ def test_a_damaged_page_is_computed_again_and_replaced(tmp_path, harm):
         file.write_bytes(changed[harm]) if harm in changed else file.unlink()
         assert answer(engine) == (48, expected)
     assert file.read_bytes() == data
+
+
+@pytest.mark.parametrize("damaged, shared", [(None, 384), (0, 0), (2, 256), ("-window", 256)])
+def test_windows_go_on_from_the_last_checkpoint_that_is_whole(tmp_path, damaged, shared):
+    save_model(tmp_path / "v4", "DeepseekV4", max_position_embeddings=512, **V4)
+    run = partial(once, tmp_path, (tmp_path / "v4", DrafterSettings("ngram")), context=512)
+    assert run(prompt=(PROMPT * 4)[:260])[0] == 0
+    found, expected = run(prompt=PROMPT * 4)
+    *spans, last = [file for file in pages(tmp_path) if file != pages(tmp_path)[2]]
+    assert found == 256 and len(spans) == 3 and last.stem.endswith("-window")
+    if damaged is not None:
+        (file := last if damaged == "-window" else spans[damaged]).write_bytes(file.read_bytes()[:-1])
+    assert run(prompt=PROMPT * 4) == (shared, expected) and run(prompt=PROMPT * 4) == (384, expected)
 
 
 def test_another_model_cache_type_or_kernel_set_never_uses_them(tmp_path):
@@ -133,7 +147,7 @@ def test_saved_pages_are_kept_apart_by_salt(tmp_path):
 def test_unsalted_pages_keep_the_names_of_version_1(tmp_path):
     with serving(tmp_path) as engine:
         answer(engine)
-        identity = engine.scheduler.saved.identity().encode()
+        identity = engine.store.saved.identity().encode()
     texts = ["".join(repr(PROMPT[at : at + 16]) for at in range(0, stop, 16)) for stop in range(16, 97, 16)]
     keys = [hashlib.blake2b(text.encode(), digest_size=16).digest() for text in texts]
     assert {file.stem for file in pages(tmp_path)} == {hashlib.sha256(identity + key).hexdigest()[:32] for key in keys}
@@ -142,7 +156,7 @@ def test_unsalted_pages_keep_the_names_of_version_1(tmp_path):
 def test_deleting_the_pages_lets_no_second_server_in(tmp_path):
     with serving(tmp_path) as engine:
         answer(engine)
-        (files := engine.scheduler.saved.files).flush()
+        (files := engine.store.saved.files).flush()
         for prompt in (OTHER, PROMPT[::-1]):
             shutil.rmtree(tmp_path / FOLDER)
             with pytest.raises(UserError, match="in use"):
@@ -155,7 +169,7 @@ def test_deleting_the_pages_lets_no_second_server_in(tmp_path):
 @pytest.mark.parametrize("first_writes", [False, True])
 def test_a_deleted_folder_goes_to_the_first_server_that_claims_it(tmp_path, caplog, first_writes):
     with serving(folder := tmp_path / "saved") as first:
-        (files := first.scheduler.saved.files).flush()
+        (files := first.store.saved.files).flush()
         shutil.rmtree(folder)
         if first_writes:
             answer(first)
@@ -177,9 +191,9 @@ def test_a_full_disk_stops_the_saving_and_not_the_server(tmp_path, monkeypatch, 
 
     _, expected = once(tmp_path / "other")
     with serving(tmp_path / "saved") as engine:
-        files = engine.scheduler.saved.files
+        files = engine.store.saved.files
         with monkeypatch.context() as patch:
-            patch.setattr("spec.engine.page_files.open_private", full)
+            patch.setattr("target.state.page_files.open_private", full)
             assert answer(engine) == (0, expected) and answer(engine, OTHER)
             files.flush()
         assert caplog.text.count("No space left") == 1 and not [*files.folder.glob("*.p*")]

@@ -1,4 +1,4 @@
-"""Who owns each page of the KV cache. The target and the drafter index their own pools with the same pages."""
+"""Who owns each page of a store, and which pages hold the start of a text."""
 
 import hashlib
 from collections import OrderedDict
@@ -9,18 +9,12 @@ from target.batch import PAGE_SIZE
 
 
 def pages_for(slots: int, span: int = 1) -> int:
-    """Pages come in blocks of `span`."""
+    """Pages are taken `span` at a time."""
     return -(-slots // (PAGE_SIZE * span)) * span
 
 
-def pool_size(context: int, scratch: int, requests: int, tokens: int | None, span: int = 1) -> int:
-    """Returns the pages for that many tokens: at least enough for one whole request, and at most what all can fill."""
-    each = pages_for(context + scratch, span)
-    return requests * each if tokens is None else max(each, min(pages_for(tokens, span), requests * each))
-
-
 def prefix_keys(tokens: Sequence[int], salt: str | None, lookahead: int, span: int = 1) -> Iterator[bytes]:
-    """Yields a hash for each full block of pages, of the salt, its tokens, all before them, and `lookahead` more.
+    """Yields a hash for each full span of pages, of the salt, its tokens, all before them, and `lookahead` more.
 
     Pages are found only by these, in memory and on disk, so texts of different salts never share any.
     """
@@ -34,7 +28,7 @@ def prefix_keys(tokens: Sequence[int], salt: str | None, lookahead: int, span: i
 class Pages:
     """Reference-counted pages. A free page that is published keeps its rows until it is needed for something else.
 
-    They are taken and shared in blocks of `span` that lie together, and the books know a block by its first page.
+    They are taken and shared in spans that lie together, and each span is known by its first page.
     """
 
     def __init__(self, count: int, lookahead: int = 0, span: int = 1) -> None:
@@ -81,7 +75,7 @@ class Pages:
     def publish(
         self, pages: Sequence[int], committed: Sequence[int], salt: str | None, preferred: Container[int] = ()
     ) -> None:
-        """Offers the pages that these tokens fill for sharing. A `preferred` block replaces its like."""
+        """Offers the pages that these tokens fill for sharing. A `preferred` span replaces its like."""
         keys = prefix_keys(committed, salt, self.lookahead, self.span)
         for page, key in zip(pages[:: self.span], keys, strict=False):
             if key not in self.page_of or page in preferred:

@@ -1,0 +1,1 @@
+"""What the layers keep of each text, and its one owner, the `Store`."""

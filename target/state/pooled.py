@@ -1,0 +1,26 @@
+"""One row for every few tokens, which the last of them writes."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from target.batch import SCRATCH_ROWS, scratch_row
+from target.state.layer_state import Move, RowState
+
+
+class Pooled(RowState):
+    """Several branches of a tree may finish the same row, so each writes a scratch row. A commit keeps the path's.
+
+    Its pools begin with the scratch rows of each of the `lines`.
+    """
+
+    def __init__(self, ratio: int, lines: int) -> None:
+        super().__init__()
+        self.ratio, self.first = ratio, lines * SCRATCH_ROWS
+
+    def moved(self, moves: Sequence[Move]) -> list[tuple[int, int]]:
+        finishing = (move for move in moves if (move.position + 1) % self.ratio == 0)
+        return [(scratch_row(move.line, move.place), self.first + move.target // self.ratio) for move in finishing]
+
+    def rows(self, slots: Tensor) -> Tensor:
+        return self.first + slots[:, :: self.ratio] // self.ratio

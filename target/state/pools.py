@@ -1,0 +1,57 @@
+"""What a layer keeps of a text, and how many rows that takes."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from torch import Tensor
+
+from target.batch import GPU_CHUNK, PAGE_SIZE, SCRATCH_ROWS, Pooling
+from target.state.pages import pages_for
+
+
+class Pool(NamedTuple):
+    """A tensor [rows, heads, dim] of a layer's cache: any window's rows, any scratch rows, and then those that last."""
+
+    heads: int
+    dim: int
+    ratio: int = 1  # tokens for each row that lasts, or 0 if none does
+    window: int = 0  # how many of a text's last tokens also have a row of their own
+    exact: bool = False  # whether it is float32, whatever the cache's type
+
+
+def span_of(pools: Iterable[Pool]) -> int:
+    """Returns how many pages a text takes at a time: enough for whole pooled rows, and for any window."""
+    listed = [Pool(0, 0, PAGE_SIZE, 1), *pools]
+    unit = math.lcm(*(pool.ratio or 1 for pool in listed))
+    return pages_for(max(pool.window for pool in listed), unit // PAGE_SIZE)
+
+
+class Capacity(NamedTuple):
+    """What a store has room for. The defaults serve one text."""
+
+    pages: int
+    span: int = 1  # pages that lie together, and are taken and shared together
+    lines: int = 1  # texts in a step
+    chunk: int = GPU_CHUNK  # tokens of their prompts in a step
+    ahead: int = 0  # slots past each text that a round writes to
+    checkpoints: int = 0  # ends of prefixes whose windows are kept. With none, no prefix is shared.
+
+    def window_pages(self, window: int) -> int:
+        running = self.lines * (pages_for(window + self.ahead) + 1) + pages_for(self.chunk)
+        return min(running + self.checkpoints * pages_for(window), self.pages)
+
+    def pooling(self, pool: Pool) -> Pooling:
+        """A window has one spare page, which takes the writes to pages that have left it."""
+        scratch = (self.window_pages(pool.window) + 1) * PAGE_SIZE if pool.window else 0
+        return Pooling(pool.ratio, scratch, scratch + (self.lines * SCRATCH_ROWS if pool.ratio > 1 else 0))
+
+    def rows(self, pool: Pool) -> int:
+        return self.pooling(pool).first + (-(-self.pages * PAGE_SIZE // pool.ratio) if pool.ratio else 0)
+
+
+class View(NamedTuple):
+    """What the layers on one device need, beside the batch, to find their rows."""
+
+    capacity: Capacity
+    maps: Mapping[int, Tensor]  # by window: which of its own pages stands for each of the store's

@@ -1,0 +1,162 @@
+"""The one owner of all that the target and the drafter keep of their texts."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from target.batch import PAGE_SIZE
+from target.kernels.reference import Kernels
+from target.state.disk import SavedPrefixes
+from target.state.layer_state import LayerState, Mirror, Move, RowState, Text
+from target.state.page_files import PageFiles
+from target.state.paged import Paged
+from target.state.pages import Pages, pages_for
+from target.state.pooled import Pooled
+from target.state.pools import Capacity, Pool, View
+from target.state.window import Window
+
+ALONE = Mirror()
+
+
+class Store:
+    """One page table for every layer, and a `LayerState` for each group of like layers.
+
+    A row depends on `lookahead` tokens after its own. `pools` may name kinds of state that only other ranks hold.
+    """
+
+    def __init__(
+        self, capacity: Capacity, pools: Iterable[Pool] = (), lookahead: int = 0, mirror: Mirror = ALONE
+    ) -> None:
+        self.capacity, self.mirror, self.pages = capacity, mirror, Pages(capacity.pages, lookahead, capacity.span)
+        self.paged = Paged()
+        self.windows: dict[int, Window] = {}  # by size
+        self.pooled: dict[int, Pooled] = {}  # by ratio
+        self.states: list[LayerState] = [self.paged]
+        self.complete = True  # whether every row that a text needs is in a known pool, and so can be saved
+        self.saved: SavedPrefixes | None = None
+        self.forks: WeakKeyDictionary[Text, int] = WeakKeyDictionary()  # the pages that each had in common with another
+        for pool in pools:
+            self._parts(pool)
+
+    def _parts(self, pool: Pool) -> list[tuple[RowState, slice]]:
+        """Returns the states that a pool belongs to, each with its rows of it."""
+        if pool.window and pool.window not in self.windows:
+            self.states.append(self.windows.setdefault(pool.window, Window(pool.window, self.capacity, self.mirror)))
+        if pool.ratio > 1 and pool.ratio not in self.pooled:
+            self.states.append(self.pooled.setdefault(pool.ratio, Pooled(pool.ratio, self.capacity.lines)))
+        cut, lasting = self.capacity.pooling(pool).scratch, {1: self.paged, **self.pooled}.get(pool.ratio)
+        parts = (self.windows.get(pool.window), slice(cut)), (lasting, slice(cut, None))
+        return [(state, rows) for state, rows in parts if state]
+
+    def allocate(self, pools: Iterable[Pool], ops: Kernels, verifies: bool = False) -> list[Tensor]:
+        """Returns one layer's pools. Those of the model that `verifies` follow each commit."""
+        made = []
+        for pool in pools:
+            made.append(ops.pool(self.capacity.rows(pool), pool.heads, pool.dim, torch.float32 if pool.exact else None))
+            for state, rows in self._parts(pool):
+                state.add(made[-1][rows], ops, verifies)
+        return [tensor.zero_() for tensor in made] if ops.claims else made
+
+    def adopt(self, pools: Iterable[Tensor] | None) -> None:
+        """Notes the tensors, by slot, of a model that allocates its own. None says that it does not show them."""
+        self.paged.pools += pools or ()
+        self.complete &= pools is not None
+
+    def view(self, ops: Kernels) -> View:
+        return View(
+            self.capacity, {size: window.maps[ops] for size, window in self.windows.items() if ops in window.maps}
+        )
+
+    def save_in(self, files: PageFiles, identity: Callable[[], str]) -> SavedPrefixes:
+        """From now on, long texts also go to these files. `identity` gives all that their rows depend on."""
+        lasting = self.paged, *self.pooled.values()
+        self.saved = SavedPrefixes(files, self.pages, lasting, [*self.windows.values()], identity)
+        return self.saved
+
+    def match_prefix(self, text: Text, most: int) -> None:
+        """Gives a text the pages of its longest start in memory, of `most` tokens, that every state can resume."""
+        if self.capacity.checkpoints:
+            pages = self.pages.holding(text.tokens[: most + self.pages.lookahead], text.salt)
+            self.forks[text], stops = len(pages), range(len(pages), -1, -self.capacity.span)
+            text.pages = self.pages.share(next(pages[:stop] for stop in stops if self._resumes(pages[:stop])))
+
+    def _resumes(self, pages: Sequence[int]) -> bool:
+        return all(state.resumes(pages) for state in self.states)
+
+    def fits(self, wanted: Iterable[tuple[Text, int]]) -> bool:
+        """Returns whether all these texts could have that many slots."""
+        lacking = (max(pages_for(slots, self.capacity.span) - len(text.pages), 0) for text, slots in wanted)
+        return sum(lacking) <= self.pages.room
+
+    def resume(self, text: Text, most: int) -> None:
+        """Takes in a text that fits. It goes on after its matched prefix, or after a longer one from the disk."""
+        if self.saved:
+            tokens = text.tokens[: most + self.pages.lookahead]
+            known = self.saved.restore(tokens, text.salt, text.pages, partial(self._grow, text))
+            self.forks[text] = max(self.forks.get(text, 0), known)
+        text.consumed = len(text.pages) * PAGE_SIZE
+        for state in self.states:
+            state.resume(text)
+
+    def _grow(self, text: Text, slots: int) -> None:
+        if new := self.pages.grow(text.pages, slots):
+            for state in self.states:
+                state.recycle(new)
+
+    def reserve(self, text: Text, slots: int) -> None:
+        """Makes room for a pass to write the text's rows, up to that many."""
+        self._grow(text, slots)
+        for state in self.states:
+            state.reserve(text, slots)
+
+    def commit(self, moves: Sequence[Move], room: int) -> None:
+        """Makes trees' accepted paths last. A chain's rows are in place, and last once `consumed` counts them."""
+        self.mirror.tell("commit", moves=moves, room=room)
+        for state in self.states:
+            state.commit(moves, room)
+
+    def publish(self, text: Text, leaving: bool = False) -> None:
+        """Offers the text's full pages to later texts, and saves a long one's."""
+        shares, ahead, span = self.capacity.checkpoints, self.pages.lookahead, self.capacity.span
+        stops = self._checkpoints(text, leaving) if shares else []
+        if self.saved and self.saved.takes(text.consumed):
+            for state in self.states:
+                state.settle(text)
+            self.saved.save(text.tokens[: text.consumed + ahead], text.salt, text.pages, stops)
+        if shares:
+            committed = text.tokens[: min(state.settled(text) for state in self.states) + ahead]
+            self.pages.publish(text.pages, committed, text.salt, [text.pages[stop - span] for stop in stops])
+
+    def _checkpoints(self, text: Text, leaving: bool) -> list[int]:
+        """Makes checkpoints where a later text may join this one, and returns the count of pages before each.
+
+        That is where it left an earlier text, at the end of its prompt, and at its own end.
+        """
+        span, written = self.capacity.span, text.consumed // PAGE_SIZE
+        ends = self.forks.get(text, 0), (len(text.prompt_ids) - 1) // PAGE_SIZE, written * leaving
+        stops = (stop for end in ends if 0 < (stop := end // span * span) <= written)
+        starts = [text.pages[:stop] for stop in stops if self._resumes(text.pages[:stop])]
+        return [len(pages) for pages in starts if any([state.checkpoint(pages) for state in self.states])]
+
+    def release(self, text: Text) -> None:
+        self.pages.release(text.pages)
+        lost = [page for page in text.pages if not self.pages.is_published(page)]
+        for state in self.states:
+            state.release(text, lost)
+
+    def clear(self) -> None:
+        """Forgets every text and prefix in memory, whatever state they were left in."""
+        self.pages.clear()
+        for state in self.states:
+            state.clear()
+
+
+class Cache(NamedTuple):
+    """One model's part of a store."""
+
+    store: Store
+    layers: list[list[Tensor]]  # the pools of each layer that this process holds
