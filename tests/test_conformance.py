@@ -64,8 +64,11 @@ class Knowing(Drafter):
             if best < len(coming) and self.rng.random() < 0.4:
                 path, best = tuple(coming[: best + 1]), best + 1
             else:
-                path = (*self.rng.choice(paths[-4:]), self.rng.randrange(256))
-            paths += [path] * (path not in paths and len(path) <= len(coming))
+                path = (
+                    *self.rng.choice([path for path in paths if len(path) < len(coming)][-4:]),
+                    self.rng.randrange(256),
+                )
+            paths += [path] * (path not in paths)
         return Proposal([path[-1] for path in paths[1:]], parents=[paths.index(path[:-1]) - 1 for path in paths[1:]])
 
 
@@ -166,7 +169,7 @@ def test_hidden_states(model):
     text = model.baseline.generate(PROMPT, **GREEDY)
     engine = model.engine(drafter := Reading([text.tokens]), Fixed())
     assert engine.generate(PROMPT, **GREEDY).tokens == text.tokens
-    states = engine.hidden_states(text.tokens[:-1], drafter.taps)
+    states = engine.hidden_states(text.tokens[:-1], drafter.taps).transpose(0, 1)
     assert torch.equal(torch.cat(drafter.read), states.flatten(1))
     assert torch.equal(states[:, 0], drafter.target.embedding(text.tokens[:-1]))
     logits = drafter.target.head(drafter.target.norm(states[len(PROMPT) - 1 :, 1]))
