@@ -1,27 +1,13 @@
-"""The reference kernels of DeepSeek's own operations: hyper-connections, compressed attention and their routers.
+"""The reference kernels of DeepSeek's own operations: hyper-connections and compressed attention.
 
 `recent` is a map from the store's pages to the few that a window has, as `target/state/window.py` explains.
 """
 
-from typing import NamedTuple
-
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from target.batch import PAGE_SIZE, SCRATCH_ROWS, Pooling, scratch_row
 from target.kernels.trees import placed
-
-
-class Gating(NamedTuple):
-    """The settings of `gate`."""
-
-    top_k: int
-    scale: float
-    normalise: bool
-    rooted: bool  # whether a score is sqrt(softplus), or a sigmoid
-    groups: int = 1
-    kept: int = 1  # the groups that experts may come from
 
 
 def most_visible(pages: Tensor, selection: Tensor | None, window: int, ratio: int) -> int:
@@ -64,21 +50,6 @@ class DeepSeekKernels:
         """out[row, j] = the sum over i of weights[row, i, j] * streams[row, i], plus any post[row, j] * y[row]."""
         out = (weights[..., None] * streams[:, :, None]).sum(1)
         return out if y is None or post is None else out + post[..., None] * y[:, None]
-
-    def gate(
-        self, logits: Tensor, bias: Tensor | None, table: Tensor | None, tokens: Tensor | None, gating: Gating
-    ) -> tuple[Tensor, Tensor]:
-        """As `route`, with groups ranked by their two best experts. A `table` gives each token's experts instead."""
-        scores = F.softplus(logits).sqrt() if gating.rooted else logits.sigmoid()
-        ranked = scores if bias is None else scores + bias
-        if gating.kept < gating.groups:
-            groups = ranked.unflatten(1, (gating.groups, -1))
-            order = groups.topk(2).values.sum(2).argsort(dim=1, descending=True, stable=True)
-            ranked = groups.masked_fill((order.argsort(dim=1) >= gating.kept)[..., None], -torch.inf).flatten(1)
-        ids = ranked.argsort(dim=1, descending=True, stable=True)[:, : gating.top_k] if table is None else table[tokens]
-        sound = (logits if bias is None else logits + bias).isfinite().all(1, keepdim=True)
-        weights = scores.gather(1, ids).where(sound, torch.nan)
-        return ids, weights / (weights.sum(1, keepdim=True) + 1e-20 if gating.normalise else 1) * gating.scale
 
     def remap(self, slots: Tensor, recent: Tensor) -> Tensor:
         """Returns the rows that a pool of recent rows keeps these slots in."""

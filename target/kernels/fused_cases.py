@@ -7,9 +7,10 @@ from typing import Any
 from target.checkpoint.kinds import row_bytes
 from target.checkpoint.synthetic import random_weight
 from target.kernels.case_inputs import LAST, REAL, Case, Inputs, Sizes, index_inputs, sampling_inputs
-from target.kernels.fusions import HeadNorms, Routed, Routing, Slots, Sum
+from target.kernels.fusions import HeadNorms, Routed, Slots, Sum
 from target.kernels.matrix import Matrix
 from target.kernels.reference import Kernels
+from target.kernels.router import Routing
 
 FUSED = "fused", "mixture"  # the first words of these cases' names
 LONG = 8300  # positions or tokens, which are enough for programs to share a row

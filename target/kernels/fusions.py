@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor
 
 from target.kernels.matrix import Matrix
+from target.kernels.router import Routing
 
 if TYPE_CHECKING:
     from target.kernels.reference import Kernels
@@ -42,13 +43,11 @@ class Slots(NamedTuple):
     slots: Tensor
 
 
-class Routing(NamedTuple):
-    """The arguments of `Kernels.route` that follow the logits."""
+class Activation(NamedTuple):
+    """The settings of a SwiGLU."""
 
-    bias: Tensor | None
-    top_k: int
-    scale: float
-    normalise: bool
+    narrow: bool = False
+    limit: float = 0  # of its inputs, as in `Kernels.swiglu`
 
 
 class Routed(NamedTuple):
@@ -57,6 +56,7 @@ class Routed(NamedTuple):
     gate_up: Matrix
     down: Matrix
     first: int | None = None
+    limit: float = 0
 
 
 class Schedule(NamedTuple):
@@ -119,8 +119,8 @@ class Fusions:
         total = self.total(x)
         return total, self.ops.rms_norm(total, weight, eps)
 
-    def activate(self, x: Rows, narrow: bool) -> Tensor:
-        return self.ops.swiglu(self.total(x))
+    def activate(self, x: Rows, activation: Activation) -> Tensor:
+        return self.ops.swiglu(self.total(x), activation.limit)
 
     def heads(
         self,
@@ -182,16 +182,29 @@ class Fusions:
         return self.ops.linear(x, router), self.project(x, beside) if beside else None
 
     def dispatch(
-        self, x: Tensor, logits: Tensor, routing: Routing, shared: Rows | None, narrow: bool, experts: Routed | None
+        self,
+        x: Tensor,
+        logits: Tensor,
+        routing: Routing,
+        tokens: Tensor | None,
+        shared: Rows | None,
+        activation: Activation,
+        experts: Routed | None,
     ) -> Dispatch:
         """Routes, and activates the shared expert. A back end may also prepare for `experts` to read x."""
-        return Dispatch(*self.ops.route(logits, *routing), None if shared is None else self.activate(shared, narrow))
+        inner = None if shared is None else self.activate(shared, activation)
+        return Dispatch(*self.ops.route(logits, routing, tokens), inner)
 
     def routed(self, x: Tensor, experts: Routed, dispatch: Dispatch, gated: bool) -> Tensor:
         """Returns the chosen experts' activations for x if `gated`, or else their outputs for those activations."""
         if gated:
-            return self.ops.swiglu(self.ops.grouped(x[:, None], experts.gate_up, dispatch.ids, experts.first))
+            both = self.ops.grouped(x[:, None], experts.gate_up, dispatch.ids, experts.first)
+            return self.ops.swiglu(both, experts.limit)
         return self.ops.grouped(x, experts.down, dispatch.ids, experts.first)
+
+    def outputs(self, x: Tensor, experts: Routed, dispatch: Dispatch) -> Tensor:
+        """Returns the chosen experts' outputs for x, as [rows, top_k, hidden]."""
+        return self.routed(self.routed(x, experts, dispatch, True), experts, dispatch, False)
 
     def mixed(self, experts: Tensor, weights: Tensor, onto: Rows) -> Rows:
         return self.ops.mix(experts, weights, self.total(onto))

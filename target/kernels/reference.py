@@ -25,6 +25,7 @@ from target.kernels.deepseek import DeepSeekKernels, pooled_rows, slots_of
 from target.kernels.fusions import Fusions
 from target.kernels.matrix import COPY_ROUNDING, NARROW, ROUNDING, Matrix, Packing, Part, Repack, Stack
 from target.kernels.piecewise import Outputs, PiecewiseCapture, Recorder, Recording, Shared
+from target.kernels.router import RouterKernels
 from target.kernels.trees import TreeKernels, placed, places_of
 from target.sampling import uniform
 
@@ -58,7 +59,7 @@ def nan_unless_finite(x: Tensor, test: Tensor) -> Tensor:
     return x.where(test.isfinite(), torch.nan)
 
 
-class Kernels(TreeKernels, DeepSeekKernels):
+class Kernels(RouterKernels, TreeKernels, DeepSeekKernels):
     """The reference back end, and the base class whose operations a tuned back end overrides."""
 
     name = "torch"
@@ -287,25 +288,6 @@ class Kernels(TreeKernels, DeepSeekKernels):
         """
         scores = logits + (successors * (gates * previous)[:, None]).sum(2)
         return scores.new_full((len(tokens), vocab), -torch.inf).scatter(1, tokens, scores)
-
-    def route(
-        self, logits: Tensor, bias: Tensor | None, top_k: int, scale: float, normalise: bool
-    ) -> tuple[Tensor, Tensor]:
-        """Returns expert ids and weights [rows, top_k]. Ties take the lowest id.
-
-        With a bias, which chooses but does not weigh, the scores are sigmoids. Without one they are a softmax.
-        A row's weights are NaN if any of its logits or biases is not finite.
-        """
-        scores = logits.softmax(-1) if bias is None else logits.sigmoid()
-        ids = (logits if bias is None else scores + bias).argsort(dim=-1, descending=True, stable=True)[:, :top_k]
-        weights = nan_unless_finite(
-            scores.gather(1, ids), (logits if bias is None else logits + bias).abs().amax(-1, True)
-        )
-        return ids, weights / (weights.sum(-1, keepdim=True) + 1e-20 if normalise else 1) * scale
-
-    def mix(self, parts: Tensor, weights: Tensor, add: Tensor) -> Tensor:
-        """Returns add + the sum over k of weights[row, k] * parts[row, k]."""
-        return add + (weights[..., None] * parts).sum(1)
 
     def index(
         self,

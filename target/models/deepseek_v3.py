@@ -5,7 +5,6 @@ from typing import Any
 
 from target.checkpoint.config import Config
 from target.errors import Unsupported
-from target.kernels.deepseek import Gating
 from target.models.glm import LATENT_EPS, Glm
 
 NORM_EPS = 1e-6  # of the latent norms
@@ -27,8 +26,7 @@ class DeepSeekV32(Glm):
         if (kept := config.size("topk_group", groups)) < groups:
             if experts.routed % groups or (size := experts.routed // groups) < 2 or kept * size < experts.top_k:
                 raise config.error(f"{experts.routed} experts do not suit 'n_group' and 'topk_group'. Correct them.")
-            gating = Gating(experts.top_k, experts.scale, experts.normalise, False, groups, kept)
-            self.experts = replace(experts, gating=gating)
+            self.experts = replace(experts, groups=groups, kept=kept)
 
     def implied(self, config: Config) -> dict[str, Any]:
         """Returns the keys of GLM's that this family's configs leave out."""

@@ -6,7 +6,6 @@ from pathlib import Path
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Checkpoint, Shapes
 from target.checkpoint.loader import Loader
-from target.kernels.deepseek import Gating
 from target.models.architecture import Architecture
 from target.models.compressed import HEAVY, SPARSE, CompressedAttention, CompressedSizes
 from target.models.hyper import HyperConnection, HyperLayer, HyperSizes, Streams
@@ -64,12 +63,9 @@ def expert_sizes(config: Config) -> ExpertSizes:
         config.size("moe_intermediate_size"),
         config.size("n_routed_experts", least=top_k),
     )
-    gating, limit = (
-        Gating(top_k, scale, config.get("norm_topk_prob", bool, True), True),
-        config.get("swiglu_limit", float),
-    )
-    shared = config.size("n_shared_experts", least=0)
-    return ExpertSizes(*sizes, shared, *gating[:3], sigmoid=True, gating=gating, limit=max(limit, 0))
+    shared, normalise = config.size("n_shared_experts", least=0), config.get("norm_topk_prob", bool, True)
+    limit = max(config.get("swiglu_limit", float), 0)
+    return ExpertSizes(*sizes, shared, top_k, scale, normalise, "sqrtsoftplus", limit=limit)
 
 
 class DeepSeekV4(Architecture):

@@ -41,7 +41,7 @@ def expert_sizes(config: Config) -> ExpertSizes:
         top_k,
         config.get("routed_scaling_factor", float),
         config.get("norm_topk_prob", bool, True),
-        sigmoid=True,
+        "sigmoid",
     )
 
 

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from target.checkpoint.hf import Shapes
 from target.checkpoint.loader import Loader
-from target.kernels.fusions import Rows
+from target.kernels.fusions import Activation, Rows
 
 
 def under(prefix: str, shapes: Shapes) -> Shapes:
@@ -41,11 +41,12 @@ class Mlp:
             "down_proj.weight": (hidden, width),
         }
 
-    def __init__(self, weights: Loader) -> None:
+    def __init__(self, weights: Loader, limit: float = 0) -> None:
         self.kernels = weights.kernels
         self.gate_up, self.down = weights.matrix("gate_proj", "up_proj"), weights.matrix("down_proj")
-        self.narrow, self.narrow_inner = map(self.kernels.fused.narrows, (self.gate_up, self.down))
+        self.narrow = self.kernels.fused.narrows(self.gate_up)
+        self.activation = Activation(self.kernels.fused.narrows(self.down), limit)
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> Rows:
         fused = self.kernels.fused
-        return fused.project(fused.activate(fused.project(x, self.gate_up), self.narrow_inner), self.down, residual)
+        return fused.project(fused.activate(fused.project(x, self.gate_up), self.activation), self.down, residual)

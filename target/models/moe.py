@@ -9,10 +9,10 @@ from target.checkpoint.config import Config
 from target.checkpoint.hf import Shapes
 from target.checkpoint.loader import Loader
 from target.errors import UserError
-from target.kernels.deepseek import Gating
-from target.kernels.fusions import Dispatch, Routed, Routing, Rows
+from target.kernels.fusions import Activation, Dispatch, Routed, Rows
 from target.kernels.piecewise import PiecewiseCapture
 from target.kernels.reference import Kernels
+from target.kernels.router import Routing
 from target.models.layers import Mlp, Norm, under
 from target.offload.cache import ExpertCache
 from target.offload.experts import CachedExperts
@@ -31,9 +31,10 @@ class ExpertSizes:
     top_k: int
     scale: float
     normalise: bool
-    sigmoid: bool  # whether the router takes sigmoids and chooses with a bias, or takes a softmax
+    score: str  # of the router, which has a bias unless this is a softmax
+    groups: int = 1
+    kept: int = 1  # the groups that experts may come from
     held: range | None = None  # under tensor parallelism, the experts that this rank holds
-    gating: Gating | None = None  # for DeepSeek's routers, which `Kernels.route` does not cover
     limit: float = 0  # of the activations' inputs
     hashed: int = 0  # the vocabulary, if each token's experts come from a table
 
@@ -42,9 +43,11 @@ class ExpertSizes:
         """Reads the sizes of a mixture with a softmax router and no shared expert."""
         top_k = config.size("num_experts_per_tok")
         routed = config.size(next((key for key in EXPERT_COUNTS if key in config), EXPERT_COUNTS[0]), least=top_k)
-        return cls(
-            config.size("hidden_size"), config.size(width_key), routed, 0, top_k, scale, normalise, sigmoid=False
-        )
+        return cls(config.size("hidden_size"), config.size(width_key), routed, 0, top_k, scale, normalise, "softmax")
+
+    @property
+    def biased(self) -> bool:
+        return self.score != "softmax" and not self.hashed
 
     @property
     def floats(self) -> int:
@@ -55,7 +58,7 @@ class ExpertSizes:
         shapes: Shapes = {"gate.weight": (self.routed, self.hidden)}
         if self.hashed:
             shapes["gate.tid2eid"] = (self.hashed, self.top_k)
-        elif self.sigmoid:
+        if self.biased:
             shapes["gate.e_score_correction_bias"] = (self.routed,)
         for expert in self.held or range(self.routed):
             shapes |= under(f"experts.{expert}", Mlp.shapes(self.hidden, self.width))
@@ -88,10 +91,12 @@ class Experts:
     def __init__(self, weights: Loader, sizes: ExpertSizes, offload: ExpertOffload | None = None) -> None:
         self.kernels, self.sizes, self.offload = weights.kernels, sizes, offload
         self.router = weights.unrounded.matrix("gate")
-        bias = weights.vector("gate.e_score_correction_bias") if sizes.sigmoid and not sizes.hashed else None
-        self.table = read_table(weights, sizes.routed) if sizes.hashed else None
-        self.routing = Routing(bias, sizes.top_k, sizes.scale, sizes.normalise)
-        self.shared = Mlp(weights / "shared_experts") if sizes.shared else None
+        bias = weights.vector("gate.e_score_correction_bias") if sizes.biased else None
+        table = read_table(weights, sizes.routed) if sizes.hashed else None
+        self.routing = Routing(
+            bias, sizes.top_k, sizes.scale, sizes.normalise, sizes.score, sizes.groups, sizes.kept, table
+        )
+        self.shared = Mlp(weights / "shared_experts", sizes.limit) if sizes.shared else None
         weights = replace(weights, kernels=offload.kernels) if offload else weights
         experts = [weights / "experts" / expert for expert in sizes.held or range(sizes.routed)]
         gate, up, down = ([expert.weight(f"{part}_proj") for expert in experts] for part in ("gate", "up", "down"))
@@ -99,7 +104,8 @@ class Experts:
         if offload and offload.cache:
             self.routed = CachedExperts(weights, (gate, up, down), offload.cache, sizes.limit)
         else:
-            self.routed = Routed(weights.join(gate, up), weights.join(down), sizes.held.start if sizes.held else None)
+            first = sizes.held.start if sizes.held else None
+            self.routed = Routed(weights.join(gate, up), weights.join(down), first, sizes.limit)
 
     def precede(self, norm: Norm, other: "Experts") -> None:
         """Has this layer prefetch for the next, if both have their experts on disk and their routers together."""
@@ -111,12 +117,9 @@ class Experts:
         """`raw` is x before its norm, if that is not the residual."""
         ops, fused, shared = self.kernels, self.kernels.fused, self.shared
         logits, gate_up = fused.scores(x, self.router, shared.gate_up if shared else None)
-        if self.sizes.gating:
-            activated = None if gate_up is None else ops.swiglu(fused.total(gate_up), self.sizes.limit)
-            dispatch = Dispatch(*self.route(logits, tokens), activated)
-        else:
-            here = self.routed if isinstance(self.routed, Routed) and not self.offload else None
-            dispatch = fused.dispatch(x, logits, self.routing, gate_up, bool(shared and shared.narrow_inner), here)
+        here = self.routed if isinstance(self.routed, Routed) and not self.offload else None
+        activation = shared.activation if shared else Activation()
+        dispatch = fused.dispatch(x, logits, self.routing, self._hashed(tokens), gate_up, activation, here)
         if self.chosen is not None:
             self.chosen.append(dispatch.ids)
         onto = (
@@ -132,28 +135,20 @@ class Experts:
         x, ids, weights, onto, *foreseen = piecewise.send(leaving, there)
         return piecewise.send([there.fused.total(self._mix(there, x, Dispatch(ids, weights), onto, *foreseen))], ops)[0]
 
-    def route(self, logits: Tensor, tokens: Tensor | None) -> tuple[Tensor, Tensor]:
-        if gating := self.sizes.gating:
-            return self.kernels.gate(
-                logits, self.routing.bias, self.table, tokens if self.sizes.hashed else None, gating
-            )
-        return self.kernels.route(logits, *self.routing)
+    def _hashed(self, tokens: Tensor | None) -> Tensor | None:
+        return tokens if self.sizes.hashed else None
 
     def _foresee(self, residual: Tensor, tokens: Tensor | None) -> list[Tensor]:
         """Returns the ids that the next mixture would choose if the residual did not change."""
         if not self.following:
             return []
         ops, (norm, other) = self.kernels, self.following
-        ids, _ = other.route(ops.linear(norm(residual), other.router), tokens)
+        ids, _ = ops.route(ops.linear(norm(residual), other.router), other.routing, other._hashed(tokens))
         return [ids]
 
     def _mix(self, ops: Kernels, x: Tensor, dispatch: Dispatch, onto: Rows, foreseen: Tensor | None = None) -> Rows:
         if isinstance(self.routed, CachedExperts):
             outputs = self.routed(x, dispatch.ids, foreseen)
-        elif self.sizes.gating:  # a GPU's fused products need the schedule that its fused router makes
-            gate_up, down, first = self.routed
-            inner = ops.swiglu(ops.grouped(x[:, None], gate_up, dispatch.ids, first), self.sizes.limit)
-            outputs = ops.grouped(inner, down, dispatch.ids, first)
         else:
-            outputs = ops.fused.routed(ops.fused.routed(x, self.routed, dispatch, True), self.routed, dispatch, False)
+            outputs = ops.fused.outputs(x, self.routed, dispatch)
         return ops.fused.mixed(outputs, dispatch.weights, onto)

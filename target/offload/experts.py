@@ -20,10 +20,12 @@ from target.checkpoint.weight import File, Weight
 from target.errors import UserError
 from target.kernels.cpu.ops import CpuKernels
 from target.kernels.cpu.stored import NUMBERS, in_place, unplaced_tiles
+from target.kernels.fusions import Dispatch, Routed
 from target.kernels.matrix import TILE, Packing, Part, Stack, tile_bytes
 from target.offload.cache import EMPTY, ExpertCache
 
 PAIRS = 256  # the most (row, choice) pairs in one product, which bounds its working memory
+UNWEIGHED = torch.empty(0)  # as the layer mixes the outputs itself
 
 staging = threading.local()  # a reader's `buffer`, for a matrix that is repacked on its way to the cache
 
@@ -76,11 +78,12 @@ class CachedExperts:
     def __init__(self, weights: Loader, stacks: Sequence[Stack], cache: ExpertCache, limit: float = 0) -> None:
         if not isinstance(ops := weights.kernels, CpuKernels):
             raise UserError(f"offload.cache_gib needs the compiled CPU kernels, and these are {ops.name}. Drop one.")
-        self.ops, self.cache, self.name, self.limit = ops, cache, weights.prefix, limit
+        self.ops, self.cache, self.name = ops, cache, weights.prefix
         self.projections = [
             Projection(stack, ops, Packing(weights.quant, weights.repack, ops.exact)) for stack in stacks
         ]
-        self.count = len(stacks[0])
+        gate, up, down = (projection.part for projection in self.projections)
+        self.routed, self.count = Routed((gate, up), (down,), limit=limit), len(stacks[0])
         self.starts = [0, *accumulate(projection.room for projection in self.projections)]
         loads = [partial(self._load, *place) for place in zip(self.projections, self.starts, strict=False)]
         self.first = cache.add(self.count, self.starts[-1], loads)
@@ -100,7 +103,6 @@ class CachedExperts:
         return self.ops.on_host(self._run, (*ids.shape, x.shape[1]), x, ids, foreseen)
 
     def _run(self, out: Tensor, x: Tensor, ids: Tensor, foreseen: Tensor | None) -> None:
-        ops, (gate, up, down) = self.ops, (projection.part for projection in self.projections)
         inputs, chosen, outputs = x.numpy(), ids.numpy(), out.flatten(0, 1).numpy()
         if self.first == EMPTY + 1:  # the pass's first such layer
             self.cache.begin(len(x))
@@ -113,6 +115,5 @@ class CachedExperts:
             pairs = np.concatenate([order[bounds[n - self.first] : bounds[n - self.first + 1]] for n in wave])
             for start in range(0, len(pairs), PAIRS):
                 some = pairs[start : start + PAIRS]
-                rows, experts = inputs[some // chosen.shape[1], None], torch.from_numpy(chosen.reshape(-1, 1)[some])
-                inner = ops.swiglu(ops.grouped(torch.from_numpy(rows), (gate, up), experts), self.limit)
-                outputs[some] = ops.grouped(inner, (down,), experts).numpy()[:, 0]
+                rows, experts = map(torch.from_numpy, (inputs[some // chosen.shape[1]], chosen.reshape(-1, 1)[some]))
+                outputs[some] = self.ops.fused.outputs(rows, self.routed, Dispatch(experts, UNWEIGHED)).numpy()[:, 0]

@@ -15,7 +15,7 @@ from target.kernels.case_inputs import REAL, Inputs
 from target.kernels.cases import ROUNDED, all_cases, difference, last_line, outputs_of
 from target.kernels.cuda.tiles import MANY, name_of
 from target.kernels.cuda.tuning import FORMAT_VERSION, Changes
-from target.kernels.fusions import Routed
+from target.kernels.fusions import Activation, Routed
 from target.kernels.reference import compiling
 from tests.gpu_check.kernels import TINY
 from tests.gpu_check.model import loaded, slice_of
@@ -88,7 +88,7 @@ def matrix_jobs(setup, ops):
     def routed(gated, rows):
         make, matrix = Inputs(ops), mlp.routed[0 if gated else 1]
         x, logits = make.floats(rows, sizes.hidden), make.floats(rows, mlp.sizes.routed)
-        chosen = fused.dispatch(x, logits, mlp.routing, None, False, mlp.routed)
+        chosen = fused.dispatch(x, logits, mlp.routing, None, None, Activation(), mlp.routed)
         x = x if gated else make.floats(rows, mlp.sizes.top_k, mlp.sizes.width)
         return [partial(fused.routed, x, Routed(copy, copy), chosen, gated) for copy in copies(matrix)]
 

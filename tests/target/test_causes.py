@@ -31,7 +31,7 @@ def test_a_router_with_no_name_is_a_sigmoid_only_at_glm_4_7_flashs_sizes(tmp_pat
         sizes = {".block_count": depth, ".nextn_predict_layers": 0, ".leading_dense_block_count": 0}
         return write_gguf(tmp_path / f"{depth}-{vocab}.gguf", "deepseek2", keys | sizes, tensors)
 
-    assert read_architecture(open_checkpoint(file(47, 154880))).experts.sigmoid
+    assert read_architecture(open_checkpoint(file(47, 154880))).experts.score == "sigmoid"
     with pytest.raises(UserError, match="router is a softmax"):
         open_checkpoint(file(47, 102400))
 

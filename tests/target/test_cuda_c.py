@@ -14,8 +14,9 @@ from target.devices import CPU
 from target.kernels.case_inputs import SMALL, Inputs
 from target.kernels.cases import all_cases, disagreement
 from target.kernels.fused_cases import MIXTURES
-from target.kernels.fusions import Routed, Routing
+from target.kernels.fusions import Activation, Routed
 from target.kernels.reference import round_inputs
+from target.kernels.router import Routing
 from target.kernels.select import select_kernels
 from tests.support import ROOT
 
@@ -24,17 +25,19 @@ cuda = pytest.importorskip("target.kernels.cuda.ops")
 CASES = [case for case in all_cases(SMALL) if case.name.startswith("mixture")][: len(MIXTURES) - 1]
 
 
-@pytest.mark.parametrize("rows, warps, ahead", [(1, 8, 2), (12, 4, 1), (40, 16, 4)])
+@pytest.mark.parametrize("rows, warps, ahead, limit", [(1, 8, 2, 0), (12, 4, 1, 0.75), (40, 16, 4, 0)])
 @pytest.mark.parametrize("kind", ["iq2_xxs", "iq3_xxs", "q2_k"])
-def test_its_sums_are_exact_for_the_weights_that_gguf_decodes(kind, rows, warps, ahead):
+def test_its_sums_are_exact_for_the_weights_that_gguf_decodes(kind, rows, warps, ahead, limit):
     """With each size of tile, and a last block of threads that is not full."""
     ops, stack = cuda.TritonKernels(CPU, cuda.GPU._replace(warps=warps, ahead=ahead)), random_weight(kind, (3, 80, 768))
-    make, experts = Inputs(ops), Routed(*[ops.pack(stack, "none")] * 2)
+    make, experts = Inputs(ops), Routed(*[ops.pack(stack, "none")] * 2, limit=limit)
     x, inner, logits = make.floats(rows, 768), make.floats(rows, 2, 768), make.floats(rows, 3)
-    chosen = ops.fused.dispatch(x, logits, Routing(None, 2, 1.0, True), None, False, experts)
+    chosen = ops.fused.dispatch(x, logits, Routing(None, 2, 1.0, True), None, None, Activation(), experts)
     assert chosen.schedule.size == {1: 8, 12: 16, 40: 32}[rows]
     weights = stack.read().double()[chosen.ids]
     gate, up = torch.einsum("rkoi,ri->rko", weights, round_inputs(x, 256).double()).chunk(2, 2)
+    if limit:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     down = torch.einsum("rkoi,rki->rko", weights, round_inputs(inner, 256).double())
     for found, right in (
         (ops.fused.routed(x, experts, chosen, True), torch.nn.functional.silu(gate) * up),

@@ -16,6 +16,7 @@ from target.checkpoint.quantize import quantize
 from target.checkpoint.synthetic import random_weight, set_scales
 from target.checkpoint.weight import Weight
 from target.kernels.reference import Kernels
+from target.kernels.router import Routing
 from target.kernels.select import select_kernels
 from target.load import read_architecture
 from target.models.target import Target
@@ -105,8 +106,9 @@ def test_routing_by_bad_logits(ops):
     cases += [(bias.index_fill(0, torch.tensor(5), value), [0, 1, 2, 3, 4]) for value in BAD]
     for kernels in (ops, Kernels()):
         for offsets, expected in cases:
-            ids, weights = kernels.route(logits, offsets, 3, 2.5, offsets is not None)
-            assert bad_rows(weights) == expected and set(ids.flatten().tolist()) <= set(range(21))
+            for score in [("softmax",)] if offsets is None else [("sigmoid",), ("sigmoid", 7, 2), ("sqrtsoftplus",)]:
+                ids, weights = kernels.route(logits, Routing(offsets, 3, 2.5, offsets is not None, *score))
+                assert bad_rows(weights) == expected and set(ids.flatten().tolist()) <= set(range(21))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

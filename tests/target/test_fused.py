@@ -18,8 +18,9 @@ from target.kernels import fused_cases
 from target.kernels.case_inputs import SMALL, Inputs
 from target.kernels.cases import all_cases, difference, disagreement, exact_reference, selected
 from target.kernels.fused_cases import FUSED, matrix_of
-from target.kernels.fusions import Routed, Routing
+from target.kernels.fusions import Activation, Routed
 from target.kernels.piecewise import PiecewiseCapture
+from target.kernels.router import Routing
 from target.kernels.select import select_kernels
 from target.models.target import Places, Target
 from tests.files import tiny
@@ -101,7 +102,7 @@ def test_many_programs_sample_what_the_reference_does(seed):
 
 def mixture(ops, x, logits, kind="iq2_xxs", first=None):
     experts = Routed(matrix_of(ops, 256, (kind, 512), groups=3), matrix_of(ops, 256, (kind, 16), groups=3), first)
-    chosen = ops.fused.dispatch(x, logits, Routing(None, 2, 1.0, True), None, False, experts)
+    chosen = ops.fused.dispatch(x, logits, Routing(None, 2, 1.0, True), None, None, Activation(), experts)
     return ops.fused.routed(ops.fused.routed(x, experts, chosen, True), experts, chosen, False)
 
 

@@ -16,6 +16,7 @@ import torch
 from spec import UserError
 from target.kernels.cpu import build
 from target.kernels.reference import Kernels
+from target.kernels.router import Routing
 from target.kernels.select import select_kernels
 from tests.support import TUNED
 from tests.target import qemu
@@ -102,14 +103,15 @@ def test_row_operations(ops, rows, dim):
 def test_route(ops, experts):
     logits, bias = torch.randn(7, experts), torch.randn(experts) / 4
     logits[0, -1] = bias[-1] = 9
-    agree(ops, lambda k: k.route(logits, bias, 8, 2.5, False))
+    agree(ops, lambda k: k.route(logits, Routing(bias, 8, 2.5, False, "sigmoid")))
     for kernels in (ops, REFERENCE):
-        for row, ids, weights in zip(logits.tolist(), *kernels.route(logits, bias, 8, 2.5, True), strict=True):
+        found = kernels.route(logits, Routing(bias, 8, 2.5, True, "sigmoid"))
+        for row, ids, weights in zip(logits.tolist(), *found, strict=True):
             scores = [1 / (1 + math.exp(-logit)) for logit in row]
             best = sorted(range(experts), key=lambda e, scores=scores: -scores[e] - float(bias[e]))[:8]
             assert ids.tolist() == best
             assert weights.tolist() == pytest.approx([2.5 * scores[e] / sum(scores[b] for b in best) for e in best])
-    assert ops.route(logits * 0, bias * 0, 3, 1, True)[0].tolist() == [[0, 1, 2]] * 7
+    assert ops.route(logits * 0, Routing(bias * 0, 3, 1, True, "sigmoid"))[0].tolist() == [[0, 1, 2]] * 7
 
 
 def paged(rows):

@@ -1,4 +1,4 @@
-// Hyper-connections, DeepSeek's routers, and the cache of compressed attention. deepseek.py defines what each computes.
+// Hyper-connections, and the cache of compressed attention. deepseek.py defines what each computes.
 #include "keys.h"
 #include "rows.c"
 
@@ -38,48 +38,6 @@ EACH_ROW(combine) {
         for (i64 i = 0; i < v[1].heads; i++) accumulate(out, floats(v + 2, row, i)[j], floats(v + 1, row, i), v->dim);
         if (v[3].data) accumulate(out, floats(v + 4, row, 0)[j], floats(v + 3, row, 0), v->dim);
     }
-}
-
-INLINE float score_of(float logit, int rooted) {
-    return rooted ? sqrtf(logit > 20 ? logit : log1pf(expf(logit))) : 1 / (1 + expf(-logit));
-}
-
-// Returns the first of the largest that is not `other`.
-static i64 best_of(const float *x, i64 n, i64 other) {
-    i64 best = other == 0;
-    for (i64 i = best + 1; i < n; i++)
-        if (i != other && x[i] > x[best]) best = i;
-    return best;
-}
-
-static void drop_groups(float *ranks, i64 groups, i64 size, i64 kept) {
-    float sums[groups];
-    for (i64 g = 0; g < groups; g++) {
-        const float *group = ranks + g * size;
-        i64 best = best_of(group, size, -1);
-        sums[g] = group[best] + group[best_of(group, size, best)];
-    }
-    for (i64 g = 0; g < groups; g++) {
-        i64 ahead = 0;
-        for (i64 other = 0; other < groups; other++) ahead += sums[other] > sums[g] || (sums[other] == sums[g] && other < g);
-        for (i64 e = 0; ahead >= kept && e < size; e++) ranks[g * size + e] = -INFINITY;
-    }
-}
-
-// ranks (work space), ids, weights <- logits, bias, table, tokens; args: `Gating` from its scale on
-EACH_ROW(gate) {
-    float *ranks = floats(v, row, 0), *weights = floats(v + 2, row, 0), *logits = floats(v + 3, row, 0), total = 0;
-    const float *bias = (const float *)v[4].data;
-    i64 *ids = ints(v + 1, row), n = v->dim, groups = arg[3];
-    for (i64 e = 0; !v[5].data && e < n; e++) ranks[e] = score_of(logits[e], arg[2]) + (bias ? bias[e] : 0);
-    if (!v[5].data && arg[4] < groups) drop_groups(ranks, groups, n / groups, arg[4]);
-    for (i64 k = 0; k < v[1].dim; k++) {
-        ids[k] = v[5].data ? ints(v + 5, *ints(v + 6, row))[k] : best_of(ranks, n, -1);
-        ranks[ids[k]] = -INFINITY;
-        total += weights[k] = score_of(logits[ids[k]], arg[2]);
-    }
-    float scale = all_finite(logits, n) && (!bias || all_finite(bias, n)) ? arg[0] : NAN;
-    for (i64 k = 0; k < v[1].dim; k++) weights[k] = weights[k] / (arg[1] ? total + 1e-20f : 1) * scale;
 }
 
 // out <- slots, recent; args: page size

@@ -17,10 +17,11 @@ from target.batch import PAGE_SIZE, UNPOOLED, Pooling
 from target.checkpoint.weight import Weight, kind_of
 from target.kernels.cpu.program import Program
 from target.kernels.cpu.stored import NUMBERS, in_place, in_tiles
-from target.kernels.deepseek import Gating, most_visible
+from target.kernels.deepseek import most_visible
 from target.kernels.matrix import TILE, Matrix, Part, Stack, tile_bytes
 from target.kernels.piecewise import Recorder
 from target.kernels.reference import NO_RESIDUAL, Kernels
+from target.kernels.router import SCORES, Routing
 
 SLAB = 32 << 20
 PROBE_BYTES, PROBE_PIECE = 1 << 30, 1 << 16  # more than any cache holds
@@ -271,11 +272,11 @@ class CpuKernels(Kernels):
         grown, links = self._empty(lines, held + chances.shape[1], fields), self._empty(lines, 4, dtype=torch.int64)
         return self._call("pick", grown, links, frontier, chances, tokens, keys, calibration), links
 
-    def route(
-        self, logits: Tensor, bias: Tensor | None, top_k: int, scale: float, normalise: bool
-    ) -> tuple[Tensor, Tensor]:
+    def route(self, logits: Tensor, routing: Routing, tokens: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        bias, top_k, scale, normalise, score, groups, kept, table = routing
         ids, weights = self._empty(len(logits), top_k, dtype=torch.int64), self._empty(len(logits), top_k)
-        self._call("route", self._empty(*logits.shape), ids, weights, logits, bias, args=[scale, normalise])
+        settings = [scale, normalise, SCORES.index(score), groups, kept]
+        self._call("route", self._empty(*logits.shape), ids, weights, logits, bias, table, tokens, args=settings)
         return ids, weights
 
     def mix(self, parts: Tensor, weights: Tensor, add: Tensor) -> Tensor:
@@ -319,14 +320,6 @@ class CpuKernels(Kernels):
     def combine(self, streams: Tensor, weights: Tensor, y: Tensor | None = None, post: Tensor | None = None) -> Tensor:
         out = self._empty(len(streams), weights.shape[2], streams.shape[2])
         return self._call("combine", out, streams, weights, y, post)
-
-    def gate(
-        self, logits: Tensor, bias: Tensor | None, table: Tensor | None, tokens: Tensor | None, gating: Gating
-    ) -> tuple[Tensor, Tensor]:
-        shape = len(logits), gating.top_k
-        ids, weights = self._empty(*shape, dtype=torch.int64), self._empty(*shape)
-        self._call("gate", self._empty(*logits.shape), ids, weights, logits, bias, table, tokens, args=gating[1:])
-        return ids, weights
 
     def remap(self, slots: Tensor, recent: Tensor) -> Tensor:
         return self._call("remap", self._empty(len(slots), dtype=torch.int64), slots, recent, args=[PAGE_SIZE])

@@ -111,36 +111,6 @@ EACH_ROW(tanh) {
     for (i64 i = 0; i < v->dim; i++) floats(v, row, 0)[i] = tanhf(floats(v + 1, row, 0)[i]);
 }
 
-// scores (work space), ids, weights <- logits, bias; args: scale, whether to normalise. No bias means a softmax.
-EACH_ROW(route) {
-    float *scores = floats(v, row, 0), *weights = floats(v + 2, row, 0), *logits = floats(v + 3, row, 0), total = 0;
-    i64 *ids = ints(v + 1, row), n = v->dim;
-    const float *bias = v[4].data ? floats(v + 4, 0, 0) : NULL, top = largest(logits, n);
-    vf all = {0};
-    for (i64 e = 0; e < n; e += LANES) {
-        vf some = load_some(logits + e, n - e, -INFINITY);
-        if (!bias) all += exponential(some - top);
-        save_some(scores + e, bias ? sigmoid(some) + load_some(bias + e, n - e, 0) : some, n - e);
-    }
-    for (i64 k = 0; k < v[1].dim; k++) {
-        i64 best = 0;
-        for (i64 e = 1; e < n; e++)
-            if (scores[e] > scores[best]) best = e;
-        scores[best] = -INFINITY;
-        ids[k] = best;
-        total += weights[k] = bias ? sigmoid(splat(logits[best]))[0] : exponential(splat(logits[best] - top))[0] / lane_sum(all);
-    }
-    float scale = all_finite(logits, n) && (!bias || all_finite(bias, n)) ? arg[0] : NAN;
-    for (i64 k = 0; k < v[1].dim; k++) weights[k] = weights[k] / (arg[1] ? total + 1e-20f : 1) * scale;
-}
-
-// out <- parts, weights, add
-EACH_ROW(mix) {
-    float *out = floats(v, row, 0);
-    memcpy(out, floats(v + 3, row, 0), v->dim * sizeof(float));
-    for (i64 k = 0; k < v[1].heads; k++) accumulate(out, floats(v + 2, row, 0)[k], floats(v + 1, row, k), v->dim);
-}
-
 // out <- x, base, delta, add; args: the slots of a block
 EACH_ROW(convolve) {
     float *out = floats(v, row, 0);

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from target.checkpoint.kinds import block_of
 from target.kernels.matrix import Part
+from target.kernels.router import Routing
 
 
 def strided(tensor: Tensor | None) -> tuple[Tensor | None, int, int]:
@@ -37,3 +38,9 @@ def row_bytes_of(part: Part) -> int:
 
 def format_of(part: Part) -> dict[str, Any]:
     return {"KIND": part.kind, "SIZE": block_of(part.kind)[1], "TILE_ROWS": part.tile[0], "TILE_COLUMNS": part.tile[1]}
+
+
+def routing_of(logits: Tensor, routing: Routing, tokens: Tensor | None) -> tuple[Any, ...]:
+    """Returns the arguments of `router.route`, from its logits to its kept groups."""
+    bias, top_k, scale, *settings, table = routing
+    return logits, bias, table, *strided(tokens)[:2], float(scale), *logits.shape, top_k, *settings

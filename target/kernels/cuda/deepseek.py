@@ -1,4 +1,4 @@
-"""Hyper-connections, DeepSeek's routers, and the cache of compressed attention. A program serves one row."""
+"""Hyper-connections, and the cache of compressed attention. A program serves one row."""
 
 import triton
 import triton.language as tl
@@ -69,75 +69,6 @@ def combine(
     if y is not None:
         total += tl.load(post + row * post_row + j) * tl.load(y + row * y_row + at, at < dim, 0)
     tl.store(out + tl.program_id(0) * dim + at, total, at < dim)
-
-
-@triton.jit
-def scores_of(logits: tl.tensor, ROOTED: tl.constexpr) -> tl.tensor:
-    """A series takes over where 1 + e^x would round away a small e^x."""
-    if ROOTED:
-        small = tl.exp(-tl.abs(logits))
-        rest = tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
-        scores = tl.sqrt(tl.where(logits > 0, logits, 0) + rest)
-    else:
-        scores = tl.sigmoid(logits)
-    return scores
-
-
-@triton.jit
-def first_best(ranks: tl.tensor, free: tl.tensor, at: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
-    top = tl.max(tl.where(free, ranks, -float("inf")), 0)
-    return at == tl.min(tl.where(free & (ranks == top), at, EXPERTS), 0)
-
-
-@triton.jit
-def gate(
-    ids: tl.tensor,
-    weights: tl.tensor,
-    logits: tl.tensor,
-    logits_row: tl.tensor,
-    bias: tl.tensor,
-    table: tl.tensor,
-    tokens: tl.tensor,
-    tokens_row: tl.tensor,
-    experts: tl.tensor,
-    scale: tl.tensor,
-    TOP_K: tl.constexpr,
-    NORMALISE: tl.constexpr,
-    ROOTED: tl.constexpr,
-    GROUPS: tl.constexpr,
-    KEPT: tl.constexpr,
-    CHOICES: tl.constexpr,
-    EXPERTS: tl.constexpr,
-) -> None:
-    take_turn()
-    row, at, choice = tl.program_id(0), tl.arange(0, EXPERTS), tl.arange(0, CHOICES)
-    logits, free = logits + row * logits_row, at < experts
-    x = tl.load(logits + at, free, 0)
-    offsets = tl.zeros((EXPERTS,), tl.float32) if bias is None else tl.load(bias + at, free, 0)
-    sound = tl.sum((tl.abs(x + offsets) < float("inf")).to(tl.int32), 0) == EXPERTS
-    if table is not None:
-        chosen = tl.load(table + tl.load(tokens + row * tokens_row) * TOP_K + choice, choice < TOP_K, 0)
-    else:
-        ranks = tl.where(sound, scores_of(x, ROOTED) + offsets, 0)
-        if KEPT < GROUPS:
-            group, sums = at // (experts // GROUPS), tl.zeros((EXPERTS,), tl.float32)
-            for g in range(GROUPS):
-                best = first_best(ranks, group == g, at, EXPERTS)
-                second = first_best(ranks, (group == g) & ~best, at, EXPERTS)
-                sums = tl.where(group == g, tl.sum(tl.where(best | second, ranks, 0), 0), sums)
-            left = free
-            for _ in range(KEPT):
-                left &= group != tl.sum(tl.where(first_best(sums, left, at, EXPERTS), group, 0), 0)
-            free &= ~left
-        chosen = tl.zeros((CHOICES,), tl.int64)
-        for k in range(TOP_K):
-            best = first_best(ranks, free, at, EXPERTS)
-            chosen, free = tl.where(choice == k, tl.sum(tl.where(best, at, 0), 0), chosen), free & ~best
-    scores = tl.where(choice < TOP_K, scores_of(tl.load(logits + chosen), ROOTED), 0)
-    if NORMALISE:
-        scores /= tl.sum(scores, 0) + 1e-20
-    tl.store(ids + row * TOP_K + choice, chosen, choice < TOP_K)
-    tl.store(weights + row * TOP_K + choice, tl.where(sound, scores * scale, float("nan")), choice < TOP_K)
 
 
 @triton.jit

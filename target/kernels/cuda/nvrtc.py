@@ -72,7 +72,7 @@ def launch_function(
 
 
 def defines_of(options: dict[str, Any]) -> Defines:
-    return tuple(f"-D{name}={value:d}" for name, value in options.items() if name.isupper())
+    return tuple(f"-D{name}={+value}" for name, value in options.items() if name.isupper())
 
 
 class CudaKernel:

@@ -13,8 +13,8 @@ from target.checkpoint.kinds import QUANTIZED
 from target.checkpoint.weight import Weight
 from target.devices import architecture_of
 from target.errors import DeviceLost
-from target.kernels.cuda import attention, deepseek, linear, rows, sample, trees
-from target.kernels.cuda.arguments import format_of, heads_of, row_bytes_of, stack_of, strided
+from target.kernels.cuda import attention, deepseek, linear, router, rows, sample, trees
+from target.kernels.cuda.arguments import format_of, heads_of, routing_of, row_bytes_of, stack_of, strided
 from target.kernels.cuda.fused import experts
 from target.kernels.cuda.fused.ops import TritonFusions
 from target.kernels.cuda.graphs import Graphs, Launch, Launches
@@ -24,11 +24,12 @@ from target.kernels.cuda.specialization import specialization_of
 from target.kernels.cuda.tiles import GPU, INTERPRETER, RUN, Tiles, Tiling, default_tiles, name_of, tiling_of
 from target.kernels.cuda.upload import book_on, upload
 from target.kernels.cuda.workers import compile_in_parallel
-from target.kernels.deepseek import Gating, most_visible
+from target.kernels.deepseek import most_visible
 from target.kernels.fusions import Fusions, Schedule
 from target.kernels.matrix import NATIVE, Matrix, Packing, Part, Repack, Stack
 from target.kernels.piecewise import Recorder
 from target.kernels.reference import Kernels
+from target.kernels.router import Routing
 
 ATTENTION_ROWS = 32  # rows at a time, which bounds the splits' working memory
 SPAN = 64  # keys at a time
@@ -226,7 +227,7 @@ class TritonKernels(Kernels):
         return out
 
     def _each(
-        self, op: str, out: Tensor, *operands: Tensor | None, like: Tensor | None = None, factor: float = 1.0
+        self, op: str, out: Tensor, *operands: Tensor | None, like: Tensor | None = None, factor: float | None = None
     ) -> Tensor:
         like, padded = out if like is None else like, (*operands, None, None, None)[:3]
         heads, dim = heads_of(like), like.shape[-1]
@@ -265,9 +266,7 @@ class TritonKernels(Kernels):
 
     def swiglu(self, x: Tensor, limit: float = 0) -> Tensor:
         gate, up = x.chunk(2, -1)
-        if limit:
-            return self._each("clamped", self.empty(*gate.shape), gate, up, factor=float(limit))
-        return self._each("swiglu", self.empty(*gate.shape), gate, up)
+        return self._each("swiglu", self.empty(*gate.shape), gate, up, factor=float(limit) or None)
 
     def blend(self, gate: Tensor, x: Tensor, other: Tensor | None = None) -> Tensor:
         return self._each("blend", self.empty(*x.shape), gate, x, other)
@@ -302,19 +301,16 @@ class TritonKernels(Kernels):
         self.launch(rows.rope, (count, cdiv(heads, together)), out, *arguments, num_warps=1)
         return out
 
-    def route(
-        self, logits: Tensor, bias: Tensor | None, top_k: int, scale: float, normalise: bool
-    ) -> tuple[Tensor, Tensor]:
-        count, experts = logits.shape
-        ids, weights = self.empty(count, top_k, dtype=torch.int64), self.empty(count, top_k)
-        arguments = logits, bias, experts, top_k, float(scale), normalise, next_power_of_2(experts)
-        self.launch(rows.route, (count,), ids, weights, *arguments, num_warps=1)
+    def route(self, logits: Tensor, routing: Routing, tokens: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        shape, grid = (len(logits), routing.top_k), (cdiv(len(logits), router.ROUTED.value),)
+        ids, weights = self.empty(*shape, dtype=torch.int64), self.empty(*shape)
+        self.launch(router.route, grid, ids, weights, *routing_of(logits, routing, tokens), None, 0, 0, None)
         return ids, weights
 
     def mix(self, parts: Tensor, weights: Tensor, add: Tensor) -> Tensor:
         out, (count, top_k, dim), block = self.empty(*add.shape), parts.shape, self.tiles.block
         self.launch(
-            rows.mix, (count, cdiv(dim, block)), out, *strided(parts), weights, *strided(add)[:2], dim, top_k, block
+            router.mix, (count, cdiv(dim, block)), out, *strided(parts), weights, *strided(add)[:2], dim, top_k, block
         )
         return out
 
@@ -431,16 +427,6 @@ class TritonKernels(Kernels):
         arguments = *strided(streams), *strided(weights), *strided(y)[:2], *strided(post)[:2]
         self.launch(deepseek.combine, grid, out, *arguments, dim, inputs, outputs, block)
         return out
-
-    def gate(
-        self, logits: Tensor, bias: Tensor | None, table: Tensor | None, tokens: Tensor | None, gating: Gating
-    ) -> tuple[Tensor, Tensor]:
-        (count, experts), (top_k, scale, *choices) = logits.shape, gating
-        ids, weights = self.empty(count, top_k, dtype=torch.int64), self.empty(count, top_k)
-        arguments = *strided(logits)[:2], bias, table, *strided(tokens)[:2], experts, float(scale), top_k, *choices
-        sizes = max(2, next_power_of_2(top_k)), next_power_of_2(experts)
-        self.launch(deepseek.gate, (count,), ids, weights, *arguments, *sizes, num_warps=1)
-        return ids, weights
 
     def remap(self, slots: Tensor, recent: Tensor) -> Tensor:
         out = self.empty(len(slots), dtype=torch.int64)

@@ -12,6 +12,27 @@ def finite_or_nan(x: tl.tensor) -> tl.tensor:
     return tl.where(tl.abs(x) < float("inf"), x, float("nan"))
 
 
+@triton.constexpr_function
+def halvings(n: int) -> int:
+    return n.bit_length() - 1
+
+
+@triton.jit
+def tree_sum(x: tl.tensor) -> tl.tensor:
+    """Sums each row of x to [rows, 1], half onto half. The order of `tl.sum` depends on how threads share a row."""
+    for _ in tl.static_range(halvings(x.shape[1])):
+        x = tl.sum(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), 1)
+    return x
+
+
+@triton.jit
+def swiglu(gate: tl.tensor, up: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    if limit is not None:
+        gate, up = finite_or_nan(gate), finite_or_nan(up)
+        gate, up = tl.where(gate > limit, limit, gate), tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
+    return gate * tl.sigmoid(gate) * up
+
+
 @triton.jit
 def put(out: tl.tensor, x: tl.tensor, live: tl.tensor) -> None:
     """Stores float32 as the nearest of the type of `out`. The interpreter would truncate it to bfloat16."""
@@ -70,16 +91,12 @@ def each(
         x *= factor
     if OP == "tanh":
         x = 2 * tl.sigmoid(2 * x) - 1
-    if OP == "clamped":
-        x, y = finite_or_nan(x), finite_or_nan(tl.load(b + row * b_row + head * b_head + at, live, 0))
-        x = tl.where(x > factor, factor, x)
-        x = x * tl.sigmoid(x) * tl.where(y > factor, factor, tl.where(y < -factor, -factor, y))
     if OP == "add" or (OP == "swiglu" or OP == "blend"):
         y = tl.load(b + row * b_row + head * b_head + at, live, 0)
         if OP == "add":
             x += y
         elif OP == "swiglu":
-            x = x * tl.sigmoid(x) * y
+            x = swiglu(x, y, factor)
         elif c is None:
             x = tl.sigmoid(x) * y
         else:
@@ -175,63 +192,6 @@ def rope(
     x += row * x_row + head * x_head
     values = tl.load(x + at, live, 0) * cos + tl.load(x + partner, live & (at < 2 * pairs), 0) * sin
     tl.store(out + (row * heads + head) * dim + at, values, live)
-
-
-@triton.jit
-def route(
-    ids: tl.tensor,
-    weights: tl.tensor,
-    logits: tl.tensor,
-    bias: tl.tensor,
-    experts: tl.tensor,
-    top_k: tl.tensor,
-    scale: tl.tensor,
-    NORMALISE: tl.constexpr,
-    EXPERTS: tl.constexpr,
-) -> None:
-    take_turn()
-    row, at = tl.program_id(0), tl.arange(0, EXPERTS)
-    ranked = tl.load(logits + row * experts + at, at < experts, -float("inf"))
-    checked = ranked if bias is None else ranked + tl.load(bias + at, at < experts, 0)
-    sound = tl.sum((tl.abs(checked) < float("inf")).to(tl.int32), 0) == experts
-    if bias is None:
-        scores = tl.exp(ranked - tl.max(ranked, 0))
-        scores /= tl.sum(scores, 0)
-    else:
-        scores = tl.sigmoid(ranked)
-        ranked = scores + tl.load(bias + at, at < experts, 0)
-    ranked, place = tl.where(ranked == ranked, ranked, -float("inf")), tl.full((EXPERTS,), -1, tl.int32)
-    for k in range(top_k):
-        free = (place < 0) & (at < experts)
-        top = tl.max(tl.where(free, ranked, -float("inf")), 0)
-        place = tl.where(at == tl.min(tl.where(free & (ranked == top), at, EXPERTS), 0), k, place)
-    if NORMALISE:
-        scores = scores / (tl.sum(tl.where(place >= 0, scores, 0), 0) + 1e-20)
-    tl.store(ids + row * top_k + place, at.to(tl.int64), place >= 0)
-    tl.store(weights + row * top_k + place, tl.where(sound, scores * scale, float("nan")), place >= 0)
-
-
-@triton.jit
-def mix(
-    out: tl.tensor,
-    parts: tl.tensor,
-    parts_row: tl.tensor,
-    parts_head: tl.tensor,
-    weights: tl.tensor,
-    add: tl.tensor,
-    add_row: tl.tensor,
-    dim: tl.tensor,
-    TOP_K: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    take_turn()
-    row, at = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.load(add + row * add_row + at, at < dim, 0)
-    for k in tl.static_range(TOP_K):
-        total += tl.load(weights + row * TOP_K + k) * tl.load(
-            parts + row * parts_row + k * parts_head + at, at < dim, 0
-        )
-    tl.store(out + row * dim + at, total, at < dim)
 
 
 @triton.jit(do_not_specialize=["slots"])

@@ -9,20 +9,7 @@ import triton
 import triton.language as tl
 
 from target.kernels.cuda.overlap import take_turn
-from target.kernels.cuda.rows import cache, finite_or_nan, put, rotation
-
-
-@triton.constexpr_function
-def halvings(n: int) -> int:
-    return n.bit_length() - 1
-
-
-@triton.jit
-def tree_sum(x: tl.tensor) -> tl.tensor:
-    """Sums each row of x to [rows, 1], half onto half. The order of `tl.sum` depends on how threads share a row."""
-    for _ in tl.static_range(halvings(x.shape[1])):
-        x = tl.sum(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), 1)
-    return x
+from target.kernels.cuda.rows import cache, finite_or_nan, put, rotation, swiglu, tree_sum
 
 
 @triton.jit
@@ -90,6 +77,7 @@ def activate(
     x_row: tl.tensor,
     x_segment: tl.tensor,
     dim: tl.tensor,
+    limit: tl.tensor,
     SEGMENTS: tl.constexpr,
     BLOCK: tl.constexpr,
     program: tl.tensor = None,
@@ -100,7 +88,7 @@ def activate(
     row, at = place // blocks, place % blocks * BLOCK + tl.arange(0, BLOCK)
     gate = summed(x, x_row, x_segment, None, 0, row, at, at < dim, SEGMENTS)
     up = summed(x, x_row, x_segment, None, 0, row, dim + at, at < dim, SEGMENTS)
-    put(out + row * dim + at, gate * tl.sigmoid(gate) * up, at < dim)
+    put(out + row * dim + at, swiglu(gate, up, limit), at < dim)
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from target.checkpoint.kinds import QUANTIZED, block_of
 from target.kernels.cuda.arguments import row_bytes_of, stack_of, strided
 from target.kernels.cuda.fused import consumers, products
 from target.kernels.cuda.tiles import FEW, MANY, Tiling, name_of
-from target.kernels.fusions import Fusions, HeadNorms, Rows, Slots, Sum
+from target.kernels.fusions import Activation, Fusions, HeadNorms, Rows, Slots, Sum
 from target.kernels.matrix import Matrix, Part
 
 if TYPE_CHECKING:
@@ -69,10 +69,11 @@ class DenseFusions(Fusions):
         self._add_norm(as_sum(x), None if total is x else total, normed, weight, eps)
         return total, normed
 
-    def activate(self, x: Rows, narrow: bool) -> Tensor:
+    def activate(self, x: Rows, activation: Activation) -> Tensor:
         (count, segments, both), block = (terms := self._segments(x)).shape, self.ops.tiles.block
-        out, grid = self._empty(narrow, count, both // 2), (count * cdiv(both // 2, block),)
-        self._launch("activate", consumers.activate, grid, out, *strided(terms), both // 2, segments, block)
+        out, grid = self._empty(activation.narrow, count, both // 2), (count * cdiv(both // 2, block),)
+        arguments = *strided(terms), both // 2, float(activation.limit) or None, segments, block
+        self._launch("activate", consumers.activate, grid, out, *arguments)
         return out
 
     def _segments(self, x: Rows) -> Tensor:

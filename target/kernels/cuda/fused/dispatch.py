@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
-from target.kernels.cuda.fused.consumers import activate, tree_sum
+from target.kernels.cuda.fused.consumers import activate
 from target.kernels.cuda.overlap import take_turn
+from target.kernels.cuda.router import ROUTED, route
 from target.kernels.cuda.unpack import RUN
 
-ROUTED = tl.constexpr(8)  # rows that one program routes. It also schedules a step of no more than these.
 RUNS = tl.constexpr(4)  # runs of a row that one program rounds
 WHOLE = tl.constexpr(1.5 * 2**23)  # adding this rounds a small float to a whole number
 
@@ -34,65 +34,27 @@ def round_inputs(
     tl.store(scales + row * runs + run, scale, run < runs)
 
 
-@triton.jit
-def route(
-    ids: tl.tensor,
-    weights: tl.tensor,
-    tiles: tl.tensor,
-    logits: tl.tensor,
-    bias: tl.tensor,
-    scale: tl.tensor,
-    count: tl.tensor,
-    first: tl.tensor,
-    groups: tl.tensor,
-    EXPERTS: tl.constexpr,
-    TOP_K: tl.constexpr,
-    NORMALISE: tl.constexpr,
-    SIZE: tl.constexpr,
-) -> None:
-    """Routes ROUTED rows. Given `tiles`, they are the whole step: an expert needs one tile, with a place for each."""
-    take_turn()
-    lane, at = tl.arange(0, ROUTED)[:, None], tl.arange(0, triton.next_power_of_2(EXPERTS))[None, :]
-    row, known = tl.program_id(0) * ROUTED + lane, at < EXPERTS
-    ranked = tl.load(logits + tl.minimum(row, count - 1) * EXPERTS + at, known, -float("inf"))
-    checked = ranked if bias is None else ranked + tl.load(bias + at, known, 0)
-    sound = tl.sum((tl.abs(checked) < float("inf")).to(tl.int32), 1)[:, None] == EXPERTS
-    if bias is None:
-        scores = tl.exp(ranked - tl.max(ranked, 1)[:, None])
-        scores /= tree_sum(scores)
-    else:
-        scores = tl.sigmoid(ranked)
-        ranked = scores + tl.load(bias + at, known, 0)
-    ranked, place = tl.where(ranked == ranked, ranked, -float("inf")), tl.full(ranked.shape, -1, tl.int32)
-    for k in range(TOP_K):
-        free = (place < 0) & known
-        top = tl.max(tl.where(free, ranked, -float("inf")), 1)[:, None]
-        place = tl.where(at == tl.min(tl.where(free & (ranked == top), at, EXPERTS), 1)[:, None], k, place)
-    if NORMALISE:
-        scores = scores / (tree_sum(tl.where(place >= 0, scores, 0)) + 1e-20)
-    chosen, pair = (place >= 0) & (row < count), row * TOP_K + place
-    tl.store(ids + pair, at.to(tl.int64), chosen)
-    tl.store(weights + pair, tl.where(sound, scores * scale, float("nan")), chosen)
-    if tiles is not None:
-        used = tl.max((chosen & (at >= first) & (at < first + groups)).to(tl.int32), 0)
-        tile, wanted = tiles + 1 + (tl.cumsum(used, 0) - 1)[None, :] * (1 + SIZE), used[None, :] == 1
-        tl.store(tiles, tl.sum(used, 0))
-        tl.store(tile, at - first, wanted)
-        for start in tl.static_range(0, SIZE, ROUTED):
-            tl.store(tile + 1 + start + lane, tl.where(chosen & (start == 0), pair + 1, 0), wanted)
-
-
-@triton.jit(do_not_specialize=["count", "first", "groups"])
+@triton.jit(do_not_specialize=["count", "first", "held"])
 def dispatch(
     ids: tl.tensor,
     weights: tl.tensor,
-    tiles: tl.tensor,
     logits: tl.tensor,
     bias: tl.tensor,
+    table: tl.tensor,
+    tokens: tl.tensor,
+    tokens_row: tl.tensor,
     scale: tl.tensor,
     count: tl.tensor,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    NORMALISE: tl.constexpr,
+    SCORE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    KEPT: tl.constexpr,
+    tiles: tl.tensor,
     first: tl.tensor,
-    groups: tl.tensor,
+    held: tl.tensor,
+    SIZE: tl.constexpr,
     levels: tl.tensor,
     scales: tl.tensor,
     x: tl.tensor,
@@ -103,10 +65,7 @@ def dispatch(
     shared_row: tl.tensor,
     shared_segment: tl.tensor,
     width: tl.tensor,
-    EXPERTS: tl.constexpr,
-    TOP_K: tl.constexpr,
-    NORMALISE: tl.constexpr,
-    SIZE: tl.constexpr,
+    limit: tl.tensor,
     SEGMENTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -114,12 +73,15 @@ def dispatch(
     program = tl.program_id(0) - (count + ROUTED - 1) // ROUTED
     rounding = count * ((runs + RUNS - 1) // RUNS)
     if program < 0:
-        route(ids, weights, tiles, logits, bias, scale, count, first, groups, EXPERTS, TOP_K, NORMALISE, SIZE)
+        route(
+            ids, weights, logits, bias, table, tokens, tokens_row, scale, count,
+            EXPERTS, TOP_K, NORMALISE, SCORE, GROUPS, KEPT, tiles, first, held, SIZE,
+        )  # fmt: skip
     elif program < rounding:
         if levels is not None:
             round_inputs(levels, scales, x, x_row, runs, program)
     elif inner is not None:
-        activate(inner, shared, shared_row, shared_segment, width, SEGMENTS, BLOCK, program - rounding)
+        activate(inner, shared, shared_row, shared_segment, width, limit, SEGMENTS, BLOCK, program - rounding)
 
 
 @triton.jit(do_not_specialize=["pairs", "first"])

@@ -5,7 +5,7 @@
 // in integers, and the runs are added in order, so the bits depend on no other pair.
 //
 // It is also C. With EMULATED set, warp.h runs it on a CPU. The other settings are the type's name, SIZE (a block's
-// bytes), PAIRS (in a tile), GATED, WARPS and AHEAD (runs that are prefetched).
+// bytes), PAIRS (in a tile), GATED, LIMIT (of the SwiGLU, or 0), WARPS and AHEAD (runs that are prefetched).
 
 typedef unsigned char u8;
 typedef unsigned int u32;
@@ -172,6 +172,8 @@ KERNEL experts(float *out, const int *tiles, const uint4 *levels, const float *s
 #else
         float sum = sums[n][i] * (SIZE == 66 ? 0.125f : 0.25f);
 #endif
+        const float limit = LIMIT;  // sum - sum turns an infinity into a NaN, which the bounds would hide
+        if (limit) sum = fminf(g < 4 ? sum : fmaxf(sum, -limit), limit) + (sum - sum);
         if (GATED) sum = sum / (1 + expf(-sum)) * __shfl_xor_sync(0xffffffff, sum, 16);
         const int pair = tile[1 + 8 * n + 2 * t + (i & 1)] - 1;
         if (pair >= 0 && (!GATED || g < 4)) out[(long long)pair * outputs + first + 2 * g + i / 2] = sum;

@@ -5,12 +5,14 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from target.checkpoint.kinds import block_of
-from target.kernels.cuda.arguments import strided
+from target.kernels.cuda.arguments import routing_of, strided
 from target.kernels.cuda.fused import dispatch, experts
 from target.kernels.cuda.fused.dense_ops import DenseFusions, as_sum
+from target.kernels.cuda.router import ROUTED
 from target.kernels.cuda.tiles import RUN, name_of
-from target.kernels.fusions import Dispatch, Rounded, Routed, Routing, Rows, Schedule
+from target.kernels.fusions import Activation, Dispatch, Rounded, Routed, Rows, Schedule
 from target.kernels.matrix import Matrix, Part
+from target.kernels.router import Routing
 
 CUDA_C = "CUDA C experts"  # a variant, which can give way to Triton's product
 
@@ -30,7 +32,14 @@ class MixtureFusions(DenseFusions):
         return Rounded(self.ops.empty(count, runs, RUN, dtype=torch.int8), self.ops.empty(count, runs))
 
     def dispatch(
-        self, x: Tensor, logits: Tensor, routing: Routing, shared: Rows | None, narrow: bool, experts: Routed | None
+        self,
+        x: Tensor,
+        logits: Tensor,
+        routing: Routing,
+        tokens: Tensor | None,
+        shared: Rows | None,
+        activation: Activation,
+        experts: Routed | None,
     ) -> Dispatch:
         ops, (count, known), top_k, block = self.ops, logits.shape, routing.top_k, self.ops.tiles.block
         ids, weights = ops.empty(count, top_k, dtype=torch.int64), ops.empty(count, top_k)
@@ -41,15 +50,20 @@ class MixtureFusions(DenseFusions):
             rounded = self._rounded(*x.shape) if self.in_cuda_c(experts.gate_up) else None
         terms = None if shared is None else self._segments(shared)
         segments, width = (0, 0) if terms is None else (terms.shape[1], terms.shape[2] // 2)
-        inner, runs = self._empty(narrow, count, width) if width else None, x.shape[1] // RUN if rounded else 0
-        inside = schedule if count <= dispatch.ROUTED.value else None
+        inner, runs = (
+            self._empty(activation.narrow, count, width) if width else None,
+            x.shape[1] // RUN if rounded else 0,
+        )
+        # A table may name an expert twice for one token, which would not fit the one tile of each.
+        inside = schedule if count <= ROUTED.value and routing.table is None else None
         self._launch(
             "dispatch",
             dispatch.dispatch,
-            (cdiv(count, dispatch.ROUTED.value) + count * (cdiv(runs, dispatch.RUNS.value) + cdiv(width, block)),),
-            *(ids, weights, inside and inside.tiles, logits, routing.bias, float(routing.scale), count, first, groups),
+            (cdiv(count, ROUTED.value) + count * (cdiv(runs, dispatch.RUNS.value) + cdiv(width, block)),),
+            *(ids, weights, *routing_of(logits, routing, tokens)),
+            *(inside and inside.tiles, first, groups, inside and inside.size),
             *(*(rounded or (None, None)), *strided(x)[:2], runs, inner, *strided(terms), width),
-            *(known, top_k, routing.normalise, inside and inside.size, segments, block),
+            *(float(activation.limit) or None, segments, block),
         )
         if schedule and not inside:
             arguments = schedule.tiles, ids, pairs, first, schedule.size, max(32, next_power_of_2(known)), block
@@ -70,16 +84,20 @@ class MixtureFusions(DenseFusions):
             rounded = dispatch.rounded if gated and dispatch.rounded else self.round_inputs(x.flatten(0, -2))
             shape = count, top_k, matrix[0].outputs // (2 if gated else 1)
             out = ops.empty(*shape) if experts.first is None else ops.zeros(*shape)
-            return self._integer_product(out, rounded, matrix[0], dispatch.schedule, gated)
+            return self._integer_product(out, rounded, matrix[0], dispatch.schedule, gated, experts.limit * gated)
         out = ops.empty(count, top_k, sum(part.outputs for part in matrix))
         for part, columns in zip(matrix, out.split([part.outputs for part in matrix], 2), strict=True):
             tiling = ops.tiling(part, count, top_k, count * top_k)
             if tiling.rows != dispatch.schedule.size:
                 tiling = tiling._replace(rows=dispatch.schedule.size, registers=255)
             ops.multiply_tiles(columns, x[:, None] if gated else x, part, tiling, dispatch.schedule, experts.first)
-        return self.activate(out.flatten(0, 1), False).unflatten(0, (count, top_k)) if gated else out
+        if not gated:
+            return out
+        return self.activate(out.flatten(0, 1), Activation(False, experts.limit)).unflatten(0, (count, top_k))
 
-    def _integer_product(self, out: Tensor, x: Rounded, part: Part, schedule: Schedule, gated: bool) -> Tensor:
+    def _integer_product(
+        self, out: Tensor, x: Rounded, part: Part, schedule: Schedule, gated: bool, limit: float
+    ) -> Tensor:
         tiles, outputs, table = (
             self.ops.tiles_for(name_of([part])),
             out.shape[2],
@@ -90,7 +108,7 @@ class MixtureFusions(DenseFusions):
             (cdiv(part.outputs, 16 * tiles.warps), schedule.room),
             *(out, schedule.tiles, *x, part.copy, table, outputs, part.inputs // RUN, out.shape[1] if gated else 1),
             **{part.kind.upper(): True, "SIZE": block_of(part.kind)[1], "PAIRS": schedule.size, "GATED": gated},
-            **dict(WARPS=tiles.warps, AHEAD=tiles.ahead),
+            **dict(WARPS=tiles.warps, AHEAD=tiles.ahead, LIMIT=limit or 0),
             **dict(architecture=self.ops.architecture, shared=experts.TABLE_BYTES[part.kind]),
         )
         return out

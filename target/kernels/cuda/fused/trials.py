@@ -13,9 +13,10 @@ from target.kernels.cuda.fused.dense_ops import FLOAT_KINDS, as_sum
 from target.kernels.cuda.fused.ops import TritonFusions
 from target.kernels.cuda.tiles import FEW, RUN
 from target.kernels.cuda.trials import Extent, Maker, Sample, on_host
-from target.kernels.fusions import Dispatch, Fusions, Rounded, Routed, Routing, Rows, Schedule, Slots
+from target.kernels.fusions import Dispatch, Fusions, Rounded, Routed, Rows, Schedule, Slots
 from target.kernels.matrix import Matrix, Part
 from target.kernels.reference import round_inputs
+from target.kernels.router import Routing
 
 CLOSE = 0.01  # the error allowed where a value may round the other way, to bfloat16 or to an input's 8 bits
 LONG = Extent(5, 40_000)  # for selecting, as a chunk must have several blocks

@@ -1,0 +1,125 @@
+"""Chooses each row's experts, and mixes their outputs."""
+
+import triton
+import triton.language as tl
+
+from target.kernels.cuda.overlap import take_turn
+from target.kernels.cuda.rows import tree_sum
+
+ROUTED = tl.constexpr(8)  # rows that one program routes. It also schedules a step of no more than these.
+
+
+@triton.jit
+def scores_of(logits: tl.tensor, SCORE: tl.constexpr) -> tl.tensor:
+    """A series takes over the softplus where 1 + e^x would round away a small e^x."""
+    if SCORE == "softmax":
+        scores = tl.exp(logits - tl.max(logits, 1)[:, None])
+        scores /= tree_sum(scores)
+    elif SCORE == "sigmoid":
+        scores = tl.sigmoid(logits)
+    else:
+        small = tl.exp(-tl.abs(logits))
+        rest = tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
+        scores = tl.sqrt(tl.where(logits > 0, logits, 0) + rest)
+    return scores
+
+
+@triton.jit
+def first_best(ranks: tl.tensor, free: tl.tensor, at: tl.tensor) -> tl.tensor:
+    """Returns the first of each row's largest ranks that are free, as [rows, 1]."""
+    top = tl.max(tl.where(free, ranks, -float("inf")), 1)[:, None]
+    return tl.min(tl.where(free & (ranks == top), at, at.shape[1]), 1)[:, None]
+
+
+@triton.jit
+def in_best_groups(
+    ranks: tl.tensor, at: tl.tensor, SIZE: tl.constexpr, GROUPS: tl.constexpr, KEPT: tl.constexpr
+) -> tl.tensor:
+    group, sums, kept = at // SIZE, tl.zeros(ranks.shape, tl.float32), tl.full(ranks.shape, 0, tl.int1)
+    for number in range(GROUPS):
+        best = at == first_best(ranks, group == number, at)
+        best |= at == first_best(ranks, (group == number) & ~best, at)
+        sums = tl.where(group == number, tl.sum(tl.where(best, ranks, 0), 1)[:, None], sums)
+    for _ in range(KEPT):
+        kept |= group == first_best(sums, (group < GROUPS) & ~kept, at) // SIZE
+    return kept
+
+
+@triton.jit(do_not_specialize=["count", "first", "held"])
+def route(
+    ids: tl.tensor,
+    weights: tl.tensor,
+    logits: tl.tensor,
+    bias: tl.tensor,
+    table: tl.tensor,
+    tokens: tl.tensor,
+    tokens_row: tl.tensor,
+    scale: tl.tensor,
+    count: tl.tensor,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    NORMALISE: tl.constexpr,
+    SCORE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    KEPT: tl.constexpr,
+    tiles: tl.tensor,
+    first: tl.tensor,
+    held: tl.tensor,
+    SIZE: tl.constexpr,
+) -> None:
+    """Routes ROUTED rows. Given `tiles`, they are the whole step: an expert needs one tile, with a place for each."""
+    take_turn()
+    lane, at = tl.arange(0, ROUTED)[:, None], tl.arange(0, triton.next_power_of_2(EXPERTS))[None, :]
+    row, known = tl.program_id(0) * ROUTED + lane, at < EXPERTS
+    logits += tl.minimum(row, count - 1) * EXPERTS
+    ranks = tl.load(logits + at, known, -float("inf"))
+    offsets = 0.0 if bias is None else tl.load(bias + at, known, 0)
+    sound = tl.sum((tl.abs(ranks + offsets) < float("inf")).to(tl.int32), 1)[:, None] == EXPERTS
+    if table is None:
+        scores, place, free = scores_of(ranks, SCORE), tl.full(ranks.shape, -1, tl.int32), known
+        if SCORE != "softmax":
+            ranks = scores + offsets
+        ranks = tl.where(sound, ranks, 0)
+        if KEPT < GROUPS:
+            free = in_best_groups(ranks, at, EXPERTS // GROUPS, GROUPS, KEPT)
+        for k in range(TOP_K):
+            place = tl.where(at == first_best(ranks, free & (place < 0), at), k, place)
+    else:  # the columns are now a row's choices
+        choice = tl.arange(0, triton.next_power_of_2(TOP_K + 1))[None, :]
+        at = tl.load(table + tl.load(tokens + row * tokens_row, row < count, 0) * TOP_K + choice, choice < TOP_K, 0)
+        scores, place = scores_of(tl.load(logits + at), SCORE), tl.where(choice < TOP_K, choice, -1)
+    if NORMALISE:
+        scores = scores / (tree_sum(tl.where(place >= 0, scores, 0)) + 1e-20)
+    chosen, pair = (place >= 0) & (row < count), row * TOP_K + place
+    tl.store(ids + pair, at.to(tl.int64), chosen)
+    tl.store(weights + pair, tl.where(sound, scores * scale, float("nan")), chosen)
+    if tiles is not None:
+        used = tl.max((chosen & (at >= first) & (at < first + held)).to(tl.int32), 0)
+        tile, wanted = tiles + 1 + (tl.cumsum(used, 0) - 1)[None, :] * (1 + SIZE), used[None, :] == 1
+        tl.store(tiles, tl.sum(used, 0))
+        tl.store(tile, at - first, wanted)
+        for start in tl.static_range(0, SIZE, ROUTED):
+            tl.store(tile + 1 + start + lane, tl.where(chosen & (start == 0), pair + 1, 0), wanted)
+
+
+@triton.jit
+def mix(
+    out: tl.tensor,
+    parts: tl.tensor,
+    parts_row: tl.tensor,
+    parts_head: tl.tensor,
+    weights: tl.tensor,
+    add: tl.tensor,
+    add_row: tl.tensor,
+    dim: tl.tensor,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    take_turn()
+    row, at = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.load(add + row * add_row + at, at < dim, 0)
+    for k in tl.static_range(TOP_K):
+        total += tl.load(weights + row * TOP_K + k) * tl.load(
+            parts + row * parts_row + k * parts_head + at, at < dim, 0
+        )
+    tl.store(out + row * dim + at, total, at < dim)
