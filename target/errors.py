@@ -85,3 +85,8 @@ def check_least(setting: str, value: float | None, least: float) -> None:
 def check_range(setting: str, value: float | None, least: float, most: float) -> None:
     if value is not None and not least <= value <= most:
         raise UserError(f"{setting}={value} is out of range. Use a number from {least:g} to {most:g}.")
+
+
+def last_line(error: Exception) -> str:
+    """Triton's errors quote the source first, and end with the reason."""
+    return f"{type(error).__name__}: {(str(error).strip() or '?').splitlines()[-1]}"

@@ -22,8 +22,8 @@ from spec.loading import device_map as device_map
 from spec.selftest.slice import DRAFTER, Slice
 from target import capture
 from target.checkpoint.loader import Loader
+from target.kernels.checks.guard import GuardedKernels
 from target.kernels.cuda.graphs import Launch
-from target.kernels.cuda.guarded import GuardedKernels
 from target.kernels.cuda.nvrtc import CudaKernel, defines_of
 from target.kernels.cuda.specialization import launch_of
 from target.kernels.cuda.workers import compile_launch

@@ -11,8 +11,9 @@ import torch
 
 from spec import Auto, Engine, Fixed, Run, Sampling, Tree
 from target.checkpoint.synthetic import random_weight
-from target.kernels.case_inputs import SMALL, Inputs
-from target.kernels.cases import all_cases, disagreement
+from target.kernels.checks.cases import all_cases, disagreement
+from target.kernels.checks.examples import SMALL
+from target.kernels.checks.inputs import Inputs
 from target.kernels.matrix import NATIVE
 from target.kernels.select import select_kernels
 from tests.files import tiny

@@ -16,8 +16,9 @@ import torch
 
 from spec.selftest.widths import cases_by_width, check_widths
 from target.checkpoint.synthetic import random_weight
-from target.kernels.case_inputs import REAL, SMALL, Inputs
-from target.kernels.cases import all_cases, disagreement, selected
+from target.kernels.checks.cases import all_cases, case_named, disagreement, selected
+from target.kernels.checks.examples import REAL, SMALL
+from target.kernels.checks.inputs import Inputs
 from target.kernels.reference import Kernels
 from target.limits import usable_cpus
 
@@ -65,7 +66,7 @@ def check(ops: Kernels, only: Sequence[str]) -> Iterator[dict[str, Any]]:
     """
     small, real = selected(all_cases(SMALL), only), {}
     if ops.pads and not ops.interpreted:
-        from target.kernels.cuda.compile import list_cases
+        from target.kernels.checks.compile import list_cases
 
         ops.compile(list_cases(cast(Any, ops), chain(small, *cases_by_width(REAL, only))))
         real = {name: problem() for name, problem in check_widths(ops, only)}
@@ -83,7 +84,7 @@ def batch_dependence(ops: Kernels) -> str | None:
 
 def time_case(clock: Clock, name: str, bandwidth: float) -> dict[str, Any]:
     """Times a case at GLM-5.2's sizes, for one row and for eight."""
-    one, eight = (next(c for c in all_cases(REAL._replace(rows=rows)) if c.name == name) for rows in (1, 8))
+    one, eight = (case_named(name, REAL._replace(rows=rows)) for rows in (1, 8))
     seconds = [clock.seconds(case.prepare(clock.ops)) for case in (one, eight)]
     share = one.size / seconds[0] / bandwidth if one.size else None
     return {"seconds": seconds[0], "bandwidth_share": share, "eight_rows": seconds[1] / seconds[0]}
@@ -91,7 +92,7 @@ def time_case(clock: Clock, name: str, bandwidth: float) -> dict[str, Any]:
 
 def compile_for(architecture: str, only: Sequence[str]) -> list[dict[str, Any]]:
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    line = [sys.executable, "-m", "target.kernels.cuda.compile", architecture, *only]
+    line = [sys.executable, "-m", "target.kernels.checks.compile", architecture, *only]
     result = subprocess.run(line, env=environment, cwd=ROOT, capture_output=True, text=True)
     reports = [json.loads(line) for line in result.stdout.splitlines() if line.startswith("{")]
     if result.returncode:

@@ -6,18 +6,10 @@ from functools import partial
 
 import torch
 
-from target.kernels.case_inputs import REAL, Case, Sizes
-from target.kernels.cases import (
-    IN_PLACE,
-    WIDTHS,
-    all_cases,
-    difference,
-    exact_reference,
-    last_line,
-    outputs_of,
-    selected,
-    tolerance_for,
-)
+from target.errors import last_line
+from target.kernels.checks.cases import WIDTHS, Case, all_cases, selected
+from target.kernels.checks.compare import exact_reference, outputs_of
+from target.kernels.checks.examples import REAL, Sizes
 from target.kernels.reference import Kernels
 
 AHEAD = 6  # reference kernels that run at once. At real sizes each expands 100M weights or more.
@@ -45,11 +37,11 @@ def first_problem(ops: Kernels, cases: Sequence[Case], right: list[torch.Tensor]
         except Exception as error:  # Triton, its compilers and the driver share no narrower type
             return f"at {case.rows} rows, {last_line(error)}"
         widest = widest or found
-        if case.name in IN_PLACE:  # whose result is a pool
+        if case.name in ("store", "move"):  # whose result is a pool
             expected = alike = reference_outputs(case)
         else:
             expected, alike = ([tensor[: case.rows] for tensor in tensors] for tensors in (right, widest))
-        if problem := difference(tuple(found), tuple(expected), tolerance_for(case, ops)):
+        if problem := case.difference(ops, found, expected):
             return f"at {case.rows} rows, {problem}"
         if not all(map(torch.equal, found, alike)):
             return f"a row's bits depend on the batch: they differ between {case.rows} and {cases[0].rows} rows"

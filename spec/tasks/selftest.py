@@ -14,8 +14,8 @@ from spec.selftest.slice import time_slice
 from spec.tasks.common import load_engine, out_folder, say
 from target.devices import ARCHITECTURES, CPU, TRITON, find_devices, name_of
 from target.errors import UserError, check_choice
-from target.kernels.case_inputs import SMALL
-from target.kernels.cases import all_cases
+from target.kernels.checks.cases import all_cases
+from target.kernels.checks.examples import SMALL
 from target.kernels.reference import Kernels
 from target.kernels.select import select_kernels
 from target.parallel.group import ProcessGroup

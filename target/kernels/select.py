@@ -13,8 +13,7 @@ from target.checkpoint.kinds import GGML
 from target.checkpoint.weight import Weight
 from target.devices import TRITON
 from target.errors import UserError, check_choice, check_least
-from target.kernels.case_inputs import SMALL
-from target.kernels.cases import OPERATIONS, disagreement
+from target.kernels.checks.cases import case_named, disagreement
 from target.kernels.cpu.build import INSTRUCTION_SETS, BuildError, load_library, runnable
 from target.kernels.cpu.ops import CpuKernels
 from target.kernels.reference import Kernels
@@ -54,7 +53,7 @@ def triton_kernels(device: torch.device, host: Callable[[], Kernels], fuses: boo
             raise UserError("Triton is loaded already, so it cannot interpret. Start with TRITON_INTERPRET=1 set.")
         os.environ["TRITON_INTERPRET"] = "1"
     try:
-        from target.kernels.cuda.guarded import GuardedKernels
+        from target.kernels.checks.guard import GuardedKernels
     except ImportError as error:
         raise UserError(f"The Triton kernels cannot be loaded ({error}). Install triton, or use device=cpu.") from error
     return GuardedKernels(device, host, fuses)
@@ -63,7 +62,7 @@ def triton_kernels(device: torch.device, host: Callable[[], Kernels], fuses: boo
 def triton_problem(device: torch.device) -> str | None:
     """Says why Triton cannot run even its simplest kernel on this GPU, or returns None if it can."""
     try:
-        return disagreement(OPERATIONS["add"](SMALL)[0], select_kernels(device=device).unguarded())
+        return disagreement(case_named("add"), select_kernels(device=device).unguarded())
     except UserError as error:
         return str(error)
 

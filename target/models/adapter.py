@@ -13,8 +13,7 @@ from target.batch import PAGE_SIZE, Batch
 from target.checkpoint.hf import Checkpoint, Shapes
 from target.checkpoint.loader import Loader
 from target.checkpoint.weight import Weight
-from target.errors import UserError
-from target.kernels.cases import last_line
+from target.errors import UserError, last_line
 from target.kernels.piecewise import PiecewiseCapture
 from target.kernels.reference import Kernels, slots_of
 from target.models.architecture import EMBEDDING, HEAD, Architecture, PreNorm

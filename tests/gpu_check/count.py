@@ -15,11 +15,11 @@ import triton
 from spec.selftest.slice import Slice
 from target.batch import Batch, Chunk, lay_out
 from target.checkpoint.loader import Loader
-from target.kernels.case_inputs import REAL
-from target.kernels.cases import last_line
-from target.kernels.cuda.compile import absent_kernels, binary_of, dump, resources
+from target.errors import last_line
+from target.kernels.checks.cases import Mixture, mixture
+from target.kernels.checks.compile import absent_kernels, binary_of, dump, resources
+from target.kernels.checks.examples import REAL
 from target.kernels.cuda.fused.mixture_ops import CUDA_C
-from target.kernels.fused_cases import routed
 from target.models.target import Target
 from tests.gpu_check.stages import ROOT
 
@@ -63,7 +63,7 @@ def expert_kernel(ops, kind):
     A warp's mma of shape m16n8kK takes 16 x K weights.
     """
     ops.launches = []
-    routed((kind, kind), ops, REAL._replace(rows=1))()
+    mixture(Mixture(kind, kind), REAL._replace(rows=1)).prepare(ops)()
     launch = next(launch for launch in ops.launches if launch.kernel.__name__ in ("experts", "multiply"))
     loop = inner_loop(machine_code((binary := binary_of(launch, ARCHITECTURE)).code))
     weights = sum(16 * int(found[1]) for text in loop if (found := re.search(r"MMA\.168(\d+)", text)))

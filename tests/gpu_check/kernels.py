@@ -9,9 +9,9 @@ from spec.results import folder as results
 from spec.selftest.kernels import Clock
 from spec.selftest.widths import cases_by_width, check_widths
 from target.devices import name_of
-from target.kernels.case_inputs import REAL, SMALL
-from target.kernels.cases import OPERATIONS, WIDTHS, all_cases, disagreement, selected
-from target.kernels.fused_cases import FUSED
+from target.kernels.checks.cases import FUSED, WIDTHS, all_cases, case_named, disagreement, selected
+from target.kernels.checks.examples import REAL, SMALL
+from target.kernels.checks.operations import PLAIN
 
 # Those of GLM-5.2's releases and of its usual GGUF files.
 GLM_KINDS = "iq2_xxs iq3_xxs q2_k q4_k q5_k q6_k q8_0 fp8 bf16 f32".split()
@@ -20,9 +20,7 @@ TINY = SMALL._replace(hidden=512, width=40, heads=2)
 
 def extent(setup):
     """The operations and types, the sizes, and the widths."""
-    return setup.sized(
-        ([*GLM_KINDS, *OPERATIONS, *FUSED], REAL, WIDTHS), (["iq2_xxs", *OPERATIONS, "mixture"], TINY, (1, 17))
-    )
+    return setup.sized(([*GLM_KINDS, *PLAIN, *FUSED], REAL, WIDTHS), (["iq2_xxs", *PLAIN, "mixture"], TINY, (1, 17)))
 
 
 def versions(setup):
@@ -38,12 +36,12 @@ def versions(setup):
         bandwidth=bandwidth,
         headline=f"{', '.join(gpus) or 'no GPU'}, reading {bandwidth / 1e9:,.0f} GB/s; {listed}",
     )
-    setup.check("the simplest kernel", lambda: disagreement(OPERATIONS["add"](SMALL)[0], ops))
+    setup.check("the simplest kernel", lambda: disagreement(case_named("add"), ops))
 
 
 def compile_all(setup):
     """What `tests` and `references` launch. The engines of the later stages compile their own, as a user's does."""
-    from target.kernels.cuda.compile import absent_kernels, list_cases
+    from target.kernels.checks.compile import absent_kernels, list_cases
     from target.kernels.cuda.workers import compile_in_parallel
 
     ops = absent_kernels("sm_90") if setup.rehearsal else setup.kernels().unguarded()

@@ -8,13 +8,14 @@ import os
 from contextlib import contextmanager
 from unittest.mock import patch
 
+from target.kernels.checks.cases import case_named
+
 os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
 
 from triton.runtime.interpreter import InterpreterBuilder
 
 from target.devices import CPU
-from target.kernels.case_inputs import REAL
-from target.kernels.cases import all_cases
+from target.kernels.checks.examples import REAL
 from target.kernels.cuda.ops import TritonKernels
 from target.kernels.cuda.tiles import GPU
 
@@ -42,7 +43,7 @@ def counting():
 def bytes_over_keys(name="fused latent_attention", cache="bf16"):
     ops = TritonKernels(CPU, GPU)
     ops.cache = cache
-    call = next(case for case in all_cases(REAL._replace(rows=1)) if case.name == name).prepare(ops)
+    call = case_named(name, REAL._replace(rows=1)).prepare(ops)
     with counting() as moved:
         call()
     return round(sum(moved) / (REAL.index_top_k * (REAL.latent + REAL.rope) * ops.cache_dtype.itemsize), 2)

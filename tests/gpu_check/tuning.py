@@ -11,8 +11,11 @@ import torch
 
 from spec.selftest.kernels import Clock
 from target.batch import GPU_CHUNK
-from target.kernels.case_inputs import REAL, Inputs
-from target.kernels.cases import ROUNDED, all_cases, difference, last_line, outputs_of
+from target.errors import last_line
+from target.kernels.checks.cases import case_named
+from target.kernels.checks.compare import ROUNDED, difference, outputs_of
+from target.kernels.checks.examples import REAL
+from target.kernels.checks.inputs import Inputs
 from target.kernels.cuda.tiles import MANY, name_of
 from target.kernels.cuda.tuning import FORMAT_VERSION, Changes
 from target.kernels.fusions import Activation, Routed
@@ -53,7 +56,7 @@ def kernel_jobs(setup, usual):
         @cache
         def prepared(rows, called=called):
             sizes = setup.sized(REAL, TINY)._replace(rows=rows)
-            return next(case for case in all_cases(sizes) if case.name == called).prepare(usual)
+            return case_named(called, sizes).prepare(usual)
 
         job = Job(name, varied, lambda rows, prepared=prepared: [prepared(rows)])
         yield job._replace(timed=(33,)) if name == "scores" else job  # with few rows it joins a product's launch

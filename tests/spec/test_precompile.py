@@ -60,9 +60,9 @@ def test_nor_does_the_main_job_once_it_is_timing(tmp_path, models):
 def test_kernels_compile_in_other_processes_and_only_once(tmp_path):
     code = """
 import json, triton
-from target.kernels.case_inputs import SMALL
-from target.kernels.cases import all_cases, selected
-from target.kernels.cuda.compile import absent_kernels, list_cases
+from target.kernels.checks.examples import SMALL
+from target.kernels.checks.cases import all_cases, selected
+from target.kernels.checks.compile import absent_kernels, list_cases
 from target.kernels.cuda.workers import compile_in_parallel, compile_launch
 ops, cases, hits = absent_kernels("sm_90"), selected(all_cases(SMALL), ["add", "rope", "mix", "store"]), []
 listed = list_cases(ops, cases)

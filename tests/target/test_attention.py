@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from target.batch import Chunk, lay_out
-from target.kernels.case_inputs import SMALL
-from target.kernels.cases import OPERATIONS, disagreement
-from target.kernels.deepseek_cases import DEEPSEEK
+from target.kernels.checks.cases import disagreement, operation_cases, selected
+from target.kernels.checks.examples import SMALL
+from target.kernels.checks.operations import PLAIN
 from target.kernels.reference import Kernels
 from target.kernels.select import select_kernels
 
@@ -130,7 +130,6 @@ def test_a_trees_row_has_the_bits_of_plain_decoding(ops, seed):
         assert torch.equal(attend(ops, [row], plain, torch.tensor([[0, 0, start + len(path)]]))[0], whole[row])
 
 
-@pytest.mark.parametrize("name", ["move", "children", "pick", "convolve", "rescore", *DEEPSEEK])
-def test_the_rarer_operations_match_their_references(ops, name):
-    (case,) = (case for case in OPERATIONS[name.split()[0]](SMALL) if case.name == name)
+@pytest.mark.parametrize("case", selected(operation_cases(SMALL), PLAIN), ids=lambda case: case.name)
+def test_every_operation_matches_its_reference(ops, case):
     assert disagreement(case, ops) is None

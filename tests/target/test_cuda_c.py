@@ -11,9 +11,9 @@ import torch
 
 from target.checkpoint.synthetic import random_weight
 from target.devices import CPU
-from target.kernels.case_inputs import SMALL, Inputs
-from target.kernels.cases import all_cases, disagreement
-from target.kernels.fused_cases import MIXTURES
+from target.kernels.checks.cases import MIXTURES, all_cases, disagreement
+from target.kernels.checks.examples import SMALL
+from target.kernels.checks.inputs import Inputs
 from target.kernels.fusions import Activation, Routed
 from target.kernels.reference import round_inputs
 from target.kernels.router import Routing
@@ -22,7 +22,7 @@ from tests.support import ROOT
 
 triton = pytest.importorskip("triton")
 cuda = pytest.importorskip("target.kernels.cuda.ops")
-CASES = [case for case in all_cases(SMALL) if case.name.startswith("mixture")][: len(MIXTURES) - 1]
+CASES = [case for case in all_cases(SMALL) if case.name.startswith("mixture")][: len(MIXTURES) - 2]
 
 
 @pytest.mark.parametrize("rows, warps, ahead, limit", [(1, 8, 2, 0), (12, 4, 1, 0.75), (40, 16, 4, 0)])
@@ -55,15 +55,15 @@ def test_what_cannot_be_built_gives_one_warning_and_tritons_kernel(monkeypatch, 
     if fault == "source":
         (tmp_path / "experts.cu").write_text("#error planted")
         monkeypatch.setattr(cuda.experts.EXPERTS, "source", tmp_path / "experts.cu")
-    assert [disagreement(case, ops) for case in CASES] == [None] * 3
+    assert [disagreement(case, ops) for case in CASES] == [None] * 4
     (warning,) = caplog.messages
     assert "CUDA C experts kernel is not used" in warning and said in warning and ops.without == {"CUDA C experts"}
 
 
 LAUNCH = """
 import ctypes, json, torch, types
-from target.kernels.case_inputs import SMALL
-from target.kernels.cases import all_cases, disagreement
+from target.kernels.checks.examples import SMALL
+from target.kernels.checks.cases import case_named, disagreement
 from target.kernels.cpu.build import compile_library
 from target.kernels.cuda import nvrtc
 from target.kernels.select import select_kernels
@@ -76,7 +76,7 @@ def compile_both(source, defines, architecture, own=nvrtc.compile_cubin):
 
 nvrtc.compile_cubin, torch.cuda.current_stream = compile_both, lambda device: types.SimpleNamespace(cuda_stream=1 << 40)
 for ops.architecture, ops.overlaps in (("sm_80", False), ("sm_90", True)):
-    problem = disagreement(next(case for case in all_cases(SMALL) if case.name == "mixture iq2_xxs iq3_xxs"), ops)
+    problem = disagreement(case_named("mixture iq2_xxs iq3_xxs", SMALL), ops)
     found.append([problem, *(ctypes.c_longlong * 6).in_dll(driver, "seen")])
 print(json.dumps(found))
 """

@@ -69,7 +69,7 @@ def test_granite_on_the_gpu_kernels(tmp_path):
     theirs = expected(save_model(tmp_path, "GraniteMoe", num_hidden_layers=1, **GRANITE), TOKENS[:3])
     target = Engine.load(tmp_path, None, kernels="triton", device="cpu", dtype="float32").target
     torch.testing.assert_close(forward(target, TOKENS[:3])[0], theirs.logits[0], atol=3e-4, rtol=0)
-    assert target.kernels.sound["scale"] and all(target.kernels.sound.values())
+    assert target.kernels.tried["scale"] and not target.kernels.without
 
 
 def test_distinct_experts_are_those_that_transformers_chooses(tmp_path):

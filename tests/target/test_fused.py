@@ -14,10 +14,11 @@ from spec.selftest.widths import cases_by_width, first_problem, reference_output
 from target.batch import micro_batches
 from target.checkpoint.loader import Loader
 from target.devices import CPU
-from target.kernels import fused_cases
-from target.kernels.case_inputs import SMALL, Inputs
-from target.kernels.cases import all_cases, difference, disagreement, exact_reference, selected
-from target.kernels.fused_cases import FUSED, matrix_of
+from target.kernels.checks import cases, examples, trials
+from target.kernels.checks.cases import FUSED, all_cases, disagreement, selected
+from target.kernels.checks.compare import difference, exact_reference
+from target.kernels.checks.examples import SMALL, matrix_of
+from target.kernels.checks.inputs import Inputs
 from target.kernels.fusions import Activation, Routed
 from target.kernels.piecewise import PiecewiseCapture
 from target.kernels.router import Routing
@@ -28,7 +29,6 @@ from tests.support import PAIR, fixed_engine, forward, slow
 from tests.target.test_gguf import FILES, golden
 
 cuda = pytest.importorskip("target.kernels.cuda.ops")
-trials = pytest.importorskip("target.kernels.cuda.trials")
 TINY = SMALL._replace(heads=2, width=40)
 NAMES = [case.name for case in selected(all_cases(TINY), FUSED)]
 
@@ -36,7 +36,7 @@ NAMES = [case.name for case in selected(all_cases(TINY), FUSED)]
 @pytest.fixture(autouse=True)
 def short_rows(monkeypatch):
     """Programs share rows of a few hundred."""
-    monkeypatch.setattr(fused_cases, "LONG", 300)
+    monkeypatch.setattr(examples, "LONG", 300)
     monkeypatch.setattr("target.kernels.cuda.fused.ops.LONG_ROW", 200)
 
 
@@ -47,15 +47,15 @@ def unguarded(**tiles):
 
 
 def case_named(name, sizes=TINY):
-    return next(case for case in all_cases(sizes) if case.name == name)
+    return cases.case_named(name, sizes)
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_each_is_right_and_batch_invariant_with_rounding(name):
     """Between these widths the segments, the tiles and the way of scheduling all change."""
     widths = (1, 4) if name in ("fused index", "fused sample") else (1, 9, 17)
-    (cases,) = (cases for cases in cases_by_width(TINY, FUSED, widths) if cases[0].name == name)
-    assert first_problem(unguarded(least_rows=8, wide_rows=32), cases, reference_outputs(cases[0])) is None
+    (own,) = (own for own in cases_by_width(TINY, FUSED, widths) if own[0].name == name)
+    assert first_problem(unguarded(least_rows=8, wide_rows=32), own, reference_outputs(own[0])) is None
 
 
 @pytest.mark.parametrize("name, rows", [("fused project", 130), ("fused scores", 2), ("fused absorb", 2)])
@@ -138,14 +138,14 @@ def spoil(monkeypatch, name, when=lambda *arguments: True, factor=1.2):
     monkeypatch.setattr(cuda.TritonFusions, name, spoilt)
 
 
-SPOILT = [(name, name.split()[1], name.split()[1]) for name in NAMES if name.startswith("fused")]
-SPOILT += [("fused add_norm", "total", "total"), ("mixture q4_k q8_0", "dispatch", "dispatch")]
-SPOILT += [("mixture q4_k q8_0", "routed", "routed"), ("mixture q2_k q2_k", "_integer_product", "CUDA C experts")]
+SPOILT = [(name, name.split()[1], name) for name in NAMES if name.startswith("fused")]
+SPOILT += [("mixture q4_k q8_0", "dispatch", "fused dispatch")]
+SPOILT += [("mixture q4_k q8_0", "routed", "fused routed"), ("mixture q2_k q2_k", "_integer_product", "CUDA C experts")]
 
 
 @pytest.mark.parametrize("name, operation, kernel", SPOILT)
 def test_a_wrong_kernel_gives_way_to_a_right_one(monkeypatch, caplog, name, operation, kernel):
-    monkeypatch.setattr("target.kernels.cuda.trials.BRIEF", trials.Extent(3, 300))
+    monkeypatch.setattr(trials, "BRIEF", trials.Extent(3, 300))
     assert disagreement(case_named(name), ops := select_kernels("triton", cache="bf16")) is None and not ops.without
     spoil(monkeypatch, operation)
     assert disagreement(case_named(name), ops := select_kernels("triton", cache="bf16")) is None
@@ -160,7 +160,7 @@ def test_the_trial_reads_what_is_made_ready_for_the_experts(monkeypatch, part):
 
     monkeypatch.setattr(cuda.TritonFusions, "dispatch", spoilt)
     assert disagreement(case_named("mixture q2_k q2_k"), ops := select_kernels("triton")) is None
-    assert ops.without == {"dispatch"}
+    assert ops.without == {"fused dispatch"}
 
 
 def test_a_tall_tile_must_give_the_bits_of_a_short_one(monkeypatch, caplog):
@@ -178,12 +178,11 @@ def test_graphs_are_captured_again_once_a_kernel_has_given_way(monkeypatch):
     """The fused kernel rounds otherwise, and fails only at the width that is captured last."""
     spoil(monkeypatch, "project", factor=1 + 1e-6)
     spoil(monkeypatch, "project", lambda x, *_: len(x) == 1)
-    monkeypatch.setattr("target.kernels.cuda.trials.THOROUGH", trials.BRIEF)
-    monkeypatch.setattr("target.kernels.cuda.guarded.THOROUGH", trials.BRIEF)
+    monkeypatch.setattr(trials, "THOROUGH", trials.BRIEF)
     engine = Engine.load(PAIR / "target", None, kernels="triton", device="cpu", batch_size=1, prefill_chunk=2)
     engine.target.stages[0].layers[1:], engine.target.kernels.thorough = [], True
     capture_all(engine)
-    assert engine.target.kernels.without == {"project"} and not engine.target.varying
+    assert engine.target.kernels.without == {"fused project"} and not engine.target.varying
     assert all(replay.size for _, replay in engine.verifier.forward.recordings.values())
 
 

@@ -7,24 +7,25 @@ from spec import Engine, Tree, UserError
 from spec.selftest.widths import check_widths
 from target.checkpoint.synthetic import random_weight
 from target.devices import CPU
-from target.kernels.case_inputs import REAL, SMALL, Inputs
-from target.kernels.cases import OPERATIONS, WIDTHS, all_cases, selected
+from target.kernels.checks import trials, values
+from target.kernels.checks.cases import WIDTHS, all_cases, selected
+from target.kernels.checks.examples import REAL, SMALL
+from target.kernels.checks.inputs import Inputs
+from target.kernels.checks.operations import PLAIN
 from target.kernels.cpu.stored import NUMBERS
+from target.kernels.router import Routing
 from target.kernels.select import select_kernels
 from tests.files import tiny
 from tests.support import GOLDEN, PAIR, slow
 
 cuda = pytest.importorskip("target.kernels.cuda.ops")
 TINY = SMALL._replace(hidden=256, heads=2, width=40)
-CASES = [c for c in selected(all_cases(TINY), [*OPERATIONS, "q4_k", "fp8", "f16"]) if "mapped" not in c.name]
+CASES = [c for c in selected(all_cases(TINY), [*PLAIN, "q4_k", "fp8", "f16"]) if "mapped" not in c.name]
 
 
 @pytest.fixture
 def thorough(monkeypatch):
-    from target.kernels.cuda import guarded, trials
-
-    for module in (guarded, trials):
-        monkeypatch.setattr(module, "THOROUGH", trials.BRIEF)
+    monkeypatch.setattr(trials, "THOROUGH", trials.BRIEF)
     (ops := select_kernels("triton", cache="bf16")).thorough = True
     return ops
 
@@ -49,29 +50,29 @@ def spoil(monkeypatch, name, when=lambda *arguments: True, factor=1.2):
 def test_a_trial_passes_a_sound_kernel_and_fails_a_wrong_one(monkeypatch, thorough, case):
     case.prepare(thorough)()
     name, _, variant = case.name.partition(" ")
-    assert thorough.sound == {name: True}
-    spoil(monkeypatch, name if name in OPERATIONS else "look_up" if variant == "rows" else "multiply")
+    assert thorough.tried.keys() == {name} and not thorough.without
+    spoil(monkeypatch, name if name in PLAIN else "look_up" if variant == "rows" else "multiply")
     case.prepare(ops := select_kernels("triton", cache="bf16"))()
-    assert ops.sound == {name: False}
+    assert ops.without == {name}
 
 
-@pytest.mark.parametrize("case", selected(all_cases(REAL._replace(rows=1)), OPERATIONS), ids=lambda case: case.name)
+@pytest.mark.parametrize("case", selected(all_cases(REAL._replace(rows=1)), PLAIN), ids=lambda case: case.name)
 def test_at_real_sizes_a_trial_raises_no_false_alarm(monkeypatch, case):
     """The CPU's kernels stand in, as they too sum in another order than the reference kernels."""
-    from target.kernels.cuda.trials import THOROUGH, try_operation
-
     name, spy, found = case.name.split()[0], select_kernels(cache="bf16"), []
     ops = select_kernels(cache="bf16")
-    monkeypatch.setattr(spy, name, lambda *real: found.append(try_operation(ops, name, real, THOROUGH)))
+    monkeypatch.setattr(spy, name, lambda *real: found.append(trials.try_operation(ops, name, real, True)))
     case.prepare(spy)()
     assert found == [None]
 
 
 def test_no_rounding_can_reorder_the_experts_of_the_widest_case():
-    make = Inputs(select_kernels())
-    logits, bias = make.floats(max(WIDTHS), REAL.experts), make.floats(REAL.experts) / 4
-    for ranks in (logits.sigmoid() + bias, logits):
-        assert -ranks.topk(REAL.top_k + 1).values.diff().max() > 2e-6
+    make = Inputs(select_kernels(), max(WIDTHS))
+    routing = Routing(make.floats(REAL.experts), REAL.top_k, 1, True, "sigmoid", 8, 4)
+    logits, routing, _ = values.route(make, make.blank(REAL.experts), routing)
+    ranks = logits.sigmoid() + routing.bias
+    for ranked in (ranks, ranks.unflatten(1, (8, -1)).topk(2).values.sum(2)):
+        assert ranked.sort().values.diff().min() > 2e-5
 
 
 def test_each_tile_and_each_size_has_its_own_trial(monkeypatch, thorough, caplog):
@@ -83,7 +84,7 @@ def test_each_tile_and_each_size_has_its_own_trial(monkeypatch, thorough, caplog
     assert thorough.tuned
     torch.testing.assert_close(thorough.linear(x, matrix), x @ weight.read().T, atol=0.05, rtol=0)
     thorough.rope(make.floats(3, 64, 8), make.floats(3, 2, 4), True)
-    assert thorough.sound == {"q8_0": False, "rope": False} and "several times as long" in caplog.text
+    assert thorough.without == {"q8_0", "rope"} and "several times as long" in caplog.text
 
 
 def test_a_trial_launches_the_real_calls_programs(thorough, monkeypatch):
@@ -108,7 +109,7 @@ def test_every_call_of_a_tree_round_passes_its_trial(monkeypatch, thorough, name
     known = {"dspark": (PAIR / "target", PAIR), "mtp": (tiny("glm-tiny-q2k.gguf"), "mtp")}
     engine = Engine.load(*known.get(name, (folder / "target", folder)), policy=Tree(2, nodes=3))
     engine.generate([1], max_new_tokens=2, temperature=1, ignore_eos=True)
-    assert all(thorough.sound.values()) and not thorough.without and "children" in thorough.sound
+    assert not thorough.without and thorough.tried["children"]
 
 
 def test_the_selftest_checks_every_width(monkeypatch):
@@ -135,7 +136,7 @@ def test_a_faulty_kernel_gives_way_aloud(monkeypatch, caplog):
 
 def test_a_fallback_that_does_not_fit_is_refused(monkeypatch):
     spoil(monkeypatch, "multiply")
-    monkeypatch.setattr("target.kernels.cuda.guarded.free_host_memory", lambda: 50_000)
+    monkeypatch.setattr("target.kernels.checks.guard.free_host_memory", lambda: 50_000)
     engine = Engine.load(PAIR / "target", None, kernels="triton", device="cpu")
     with pytest.raises(UserError, match=r"f32 kernel .* The CPU cannot take over"):
         engine.generate([1], max_new_tokens=1)
@@ -154,7 +155,7 @@ def test_a_broken_gpu_is_not_taken_for_a_wrong_kernel(monkeypatch):
 
 def test_a_type_with_no_kernel_runs_on_the_cpu(caplog, monkeypatch):
     """As for a type that a later release of the `gguf` package adds."""
-    monkeypatch.setattr("target.kernels.cuda.guarded.NATIVE", {"f16"})
+    monkeypatch.setattr("target.kernels.checks.guard.NATIVE", {"f16"})
     monkeypatch.delitem(NUMBERS, "tq2_0")
     ops, weight, x = select_kernels("triton"), random_weight("tq2_0", (5, 256)), torch.randn(2, 256)
     matrix = ops.join([[weight], [random_weight("f16", (3, 256))]], "none", False)

@@ -14,9 +14,10 @@ from spec.selftest.kernels import compile_for
 from target.checkpoint.kinds import GGML
 from target.checkpoint.synthetic import random_weight
 from target.devices import ARCHITECTURES, CPU
-from target.kernels.case_inputs import SMALL, Inputs
-from target.kernels.cases import OPERATIONS, all_cases, disagreement
-from target.kernels.fused_cases import FUSED
+from target.kernels.checks.cases import FUSED, all_cases, case_named, disagreement
+from target.kernels.checks.examples import SMALL
+from target.kernels.checks.inputs import Inputs
+from target.kernels.checks.operations import PLAIN
 from target.kernels.matrix import NATIVE, ROUNDING
 from target.kernels.reference import Kernels
 from tests.deepseek import golden as v4_golden
@@ -55,7 +56,7 @@ def test_a_gpus_own_tiles(rows):
 
 def test_attention_over_more_spans_than_splits():
     sizes = SMALL._replace(rows=1, heads=2, latent=264, context=2300, index_top_k=2200)
-    assert disagreement(next(OPERATIONS["attention"](sizes)), exact(cuda.TritonKernels(CPU, cuda.GPU))) is None
+    assert disagreement(case_named("attention latent", sizes), exact(cuda.TritonKernels(CPU, cuda.GPU))) is None
 
 
 @pytest.mark.parametrize(
@@ -72,8 +73,8 @@ def test_golden_tokens(name, drafter, tokens):
     expected = golden["weights"][weights][name]["sparse"]["transformers"][:tokens]
     engine = Engine.load(tiny(file), drafter, policy=Fixed(2), kernels="triton", device="cpu", dtype="float32")
     request = engine.generate(golden["prompts"][name]["ids"], max_new_tokens=len(expected), ignore_eos=True)
-    assert request.token_ids == expected and all(engine.target.kernels.sound.values())
-    assert not engine.target.kernels.without and any("fused" in key for key in engine.target.kernels.tried)
+    assert request.token_ids == expected and not engine.target.kernels.without
+    assert any("fused" in key for key in engine.target.kernels.tried)
     assert any(
         replay.size for _, replay in engine.verifier.forward.recordings.values()
     )  # so a frozen list of launches ran
@@ -86,7 +87,7 @@ def test_deepseek_v4s_golden_tokens():
     request = engine.generate(cases["prompts"]["tiny"]["ids"], max_new_tokens=2)
     assert request.token_ids == cases["weights"]["hf"]["tiny"]["transformers"][:2]
     assert request.rounds[0].draft == cases["dspark"]["hf"]["tiny"]["rounds"][0]["drafts"][:2]
-    assert all(engine.target.kernels.sound.values())
+    assert not engine.target.kernels.without
 
 
 def test_dspark_drafts_and_samples_as_on_the_cpu():
@@ -258,7 +259,7 @@ def check_compiles(architecture, names):
 @pytest.mark.parametrize("turn, architecture", list(enumerate(ARCHITECTURES)))
 def test_the_kernels_compile_within_a_gpus_limits(turn, architecture):
     """Each architecture gets a share of the operations, and a type."""
-    operations = list(OPERATIONS)[turn :: len(ARCHITECTURES)]
+    operations = list(PLAIN)[turn :: len(ARCHITECTURES)]
     check_compiles(architecture, [*operations, ["fp8", "q8_0", "iq2_xxs", "q5_k", "iq3_xxs", "q4_k"][turn]])
 
 
@@ -283,8 +284,8 @@ def test_users_releases_compile_them(pinned, architecture):
     gfx1151 is slow to compile for, and shares its compiler with gfx942.
     """
     older, glm = pinned == "3.6.0", ["iq2_xxs", "q8_0", "iq3_xxs", "q4_k", "q5_k", "q6_k", "f32"]
-    whole = [*OPERATIONS, *FUSED[: 1 + older], *glm, *sorted(NATIVE - set(glm))[older::2]]
-    half = list(OPERATIONS)[list(ARCHITECTURES).index(architecture) % 2 :: 2]
+    whole = [*PLAIN, *FUSED[: 1 + older], *glm, *sorted(NATIVE - set(glm))[older::2]]
+    half = list(PLAIN)[list(ARCHITECTURES).index(architecture) % 2 :: 2]
     some = [*half, *glm[: architecture.startswith("gfx")]] if older else glm[:2]
     some += FUSED if architecture == "gfx942" and not older else ()
     check_compiles(architecture, whole if architecture == "sm_90" else some)

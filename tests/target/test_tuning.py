@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from target.devices import find_devices
-from target.kernels.case_inputs import REAL
-from target.kernels.cases import all_cases
+from target.kernels.checks.cases import case_named
+from target.kernels.checks.examples import REAL
 from target.kernels.select import select_kernels
 
 cuda = pytest.importorskip("target.kernels.cuda.ops")
@@ -51,7 +51,7 @@ def gpu(monkeypatch):
 
 def launches(ops, name):
     ops.launches = []
-    next(case for case in all_cases(REAL._replace(rows=1)) if case.name == name).prepare(ops)()
+    case_named(name, REAL._replace(rows=1)).prepare(ops)()
     return {launch.kernel.__name__: launch for launch in reversed(ops.launches)}
 
 

@@ -41,7 +41,7 @@ class TritonKernels(Kernels):
 
     tuned = pads = True
     overlaps = False  # whether a kernel starts while the one before it runs
-    without: frozenset[str] = frozenset()  # the fused kernels that have given way
+    without: frozenset[str] = frozenset()  # the kernels and weight types that have given way
 
     def __init__(self, device: torch.device, tiles: Tiles | None = None, fuses: bool = True) -> None:
         super().__init__(device=device)

@@ -1,6 +1,6 @@
 """Compiles every kernel at GLM-5.2's sizes for a GPU that need not be here, and reports what each takes.
 
-    python -m target.kernels.cuda.compile sm_90 [OPERATION ...]
+    python -m target.kernels.checks.compile sm_90 [OPERATION ...]
 
 It prints a JSON line for each. Triton cannot compile in a process that interprets, so callers start one for this.
 """
@@ -19,8 +19,8 @@ import torch
 import triton
 
 from target.devices import ARCHITECTURES
-from target.kernels.case_inputs import PREFILL, REAL, Case
-from target.kernels.cases import all_cases, selected
+from target.kernels.checks.cases import Case, all_cases, selected
+from target.kernels.checks.examples import PREFILL, REAL
 from target.kernels.cuda.graphs import Launch
 from target.kernels.cuda.nvrtc import CudaKernel
 from target.kernels.cuda.ops import TritonKernels

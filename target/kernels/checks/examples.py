@@ -1,0 +1,182 @@
+"""Example calls, at small ragged sizes or at GLM-5.2's. Most of their tensors are blank until `values` fills them."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from target.batch import Pooling
+from target.checkpoint.synthetic import random_weight
+from target.kernels.checks.inputs import Inputs
+from target.kernels.checks.values import Call
+from target.kernels.fusions import HeadNorms, Slots, Sum
+from target.kernels.matrix import Matrix
+from target.kernels.reference import Kernels
+from target.kernels.router import Routing
+
+STREAMS, WINDOW = 4, 20
+LONG = 8300  # positions or tokens, which are enough for programs to share a row
+
+
+class Sizes(NamedTuple):
+    """The dimensions of a model and a batch."""
+
+    rows: int
+    hidden: int
+    outputs: int
+    width: int  # of an expert
+    experts: int
+    top_k: int
+    heads: int
+    latent: int
+    rope: int
+    context: int
+    index_top_k: int
+    vocab: int
+
+    @property
+    def real(self) -> bool:
+        return self.hidden == REAL.hidden
+
+
+SMALL = Sizes(3, 1024, 21, 19, 5, 2, 18, 40, 8, 150, 70, 1001)
+REAL = Sizes(8, 6144, 16384, 2048, 256, 8, 64, 512, 64, 8192, 2048, 154880)
+PREFILL = REAL._replace(rows=128)
+
+
+def matrix_of(ops: Kernels, inputs: int, *parts: tuple[str, int], groups: int = 1) -> Matrix:
+    hollow = ops.device.type == "meta"
+    stacks = [[random_weight(kind, (outputs, inputs), n, hollow) for n in range(groups)] for kind, outputs in parts]
+    return ops.join(stacks, "none", repack=True)
+
+
+def routing(m: Inputs, experts: int, top_k: int, kind: str) -> tuple[Routing, Any]:
+    """Returns one family's way of routing, and the tokens if it needs them. Its table may name an expert twice."""
+    if kind == "hashed":
+        table = m.distinct(200, top_k, 2 * experts) // 2
+        return Routing(None, top_k, 1.5, True, "sqrtsoftplus", table=table), m.blank_ids(2)[:, 1]
+    if kind == "softmax":
+        return Routing(None, top_k, 0.5, False), None
+    score = ("sigmoid", 8, 4) if kind == "grouped" else (kind,)
+    return Routing(m.floats(experts), top_k, 2.5, True, *score), None
+
+
+def route(kind: str, m: Inputs, s: Sizes) -> Call:
+    experts = 8 * max(s.experts // 8, 3) if kind == "grouped" else s.experts
+    return m.blank(experts), *routing(m, experts, s.top_k, kind)
+
+
+def index(m: Inputs, s: Sizes) -> Call:
+    q, weights, keys = m.blank(s.heads // 2, 2 * s.rope), m.blank(s.heads // 2), m.blank_pool(1, 2 * s.rope)
+    return q, weights, keys, *m.blank_pages(s.context), s.index_top_k
+
+
+def pooled_index(m: Inputs, s: Sizes) -> Call:
+    return *index(m, s)[:-1], s.index_top_k // 4, Pooling(4, 0, 130)
+
+
+def long_index(m: Inputs, s: Sizes) -> Call:
+    return index(m, s._replace(context=max(LONG, 2 * s.context)))
+
+
+def latent(m: Inputs, s: Sizes) -> Call:
+    q, pool = m.blank(s.heads, s.latent + s.rope), m.blank_pool(1, s.latent + s.rope)
+    return q, pool, pool[..., : s.latent], *m.blank_pages(s.context), s.latent**-0.5, m.blank_ids(s.index_top_k)
+
+
+def fused_latent(m: Inputs, s: Sizes) -> Call:
+    q, pool, _, *seen = latent(m, s)
+    return q.to(pool.dtype) if m.ops.pads and not m.ops.exact else q, pool, s.latent, *seen, not m.ops.exact
+
+
+def grouped(m: Inputs, s: Sizes) -> Call:
+    keys, values = (m.blank_pool(s.heads // 2, s.rope) for _ in "kv")
+    return m.blank(s.heads, s.rope), keys, values, *m.blank_pages(s.index_top_k), s.rope**-0.5
+
+
+def sinkhorn(width: int, m: Inputs, s: Sizes) -> Call:
+    return m.blank(width), m.floats(3), m.floats(width), STREAMS, 20, 1e-6
+
+
+def combine(m: Inputs, s: Sizes) -> Call:
+    weights = m.blank(6, STREAMS)
+    return m.blank(STREAMS, s.hidden - 8), weights[:, 2:], m.blank(s.hidden - 8), weights[:, 1]
+
+
+def compress(ratio: int, m: Inputs, s: Sizes) -> Call:
+    width = s.latent * (1 + (ratio == 4))
+    states, bias = m.blank(1, 2 * width + 16)[..., 16:], m.floats(ratio, width)
+    return states, bias, *m.blank_pages(s.context), m.blank_ids(), ratio == 4, Pooling(ratio, 200, 330)
+
+
+def visible(ratio: int, m: Inputs, s: Sizes) -> Call:
+    selection = m.blank_ids(5) if ratio == 4 else None
+    return *m.blank_pages(s.context), m.blank_ids(), selection, WINDOW, Pooling(ratio, 200, 330)
+
+
+def attend(m: Inputs, s: Sizes) -> Call:
+    seen = m.blank_ids(min(s.index_top_k, 640)), m.blank_ids(3)
+    return m.blank(s.heads, s.latent), m.blank_pool(1, s.latent), *seen, m.floats(s.heads), s.latent**-0.5
+
+
+def sample(m: Inputs, s: Sizes) -> Call:
+    return m.blank(s.vocab), m.blank(3), m.blank_ids(4)[:, 2]
+
+
+def long_sample(m: Inputs, s: Sizes) -> Call:
+    return sample(m, s._replace(vocab=max(LONG, s.vocab)))
+
+
+def convolve(m: Inputs, s: Sizes) -> Call:
+    return m.blank(s.hidden), m.floats(2, s.hidden), m.blank(2, s.hidden // 16), 8, m.blank(s.hidden)
+
+
+def rescore(m: Inputs, s: Sizes) -> Call:
+    return m.blank_ids(16), m.blank(16), m.blank(16, s.latent), m.blank(s.latent), m.blank(s.latent), s.vocab
+
+
+def children(m: Inputs, s: Sizes) -> Call:
+    return m.blank(s.vocab), 8, m.blank(3), m.blank_ids(), m.distinct(1, s.vocab, s.vocab)[0], m.blank_ids()
+
+
+def pick(m: Inputs, s: Sizes) -> Call:
+    return m.blank(9, 5), m.blank(8), m.blank_ids(8), m.blank_ids(3), m.blank(2)
+
+
+def beam(m: Inputs, s: Sizes) -> Call:
+    return m.blank(4), m.blank_ids(4, 10), m.blank(16), m.blank_ids(16), m.blank_ids(4, 10), m.blank(2)
+
+
+def terms(m: Inputs, s: Sizes) -> Sum:
+    return Sum(m.blank(3, s.hidden - 16), m.blank(s.hidden - 16), m.blank(s.top_k, s.hidden - 16), m.blank(s.top_k))
+
+
+def heads(m: Inputs, s: Sizes) -> Call:
+    counts, dim = (s.heads, s.heads // 2), 2 * s.rope
+    x, norms = Sum(m.blank(3, 2 * s.heads * dim), m.blank(2 * s.heads * dim)), (m.floats(dim), m.floats(dim))
+    cache = Slots(m.blank_pool(counts[1], dim), m.blank_pool(counts[1], dim), m.blank_ids())
+    return x, counts, HeadNorms(*norms, 1e-6), m.blank(2, s.rope), False, cache
+
+
+def latents(m: Inputs, s: Sizes) -> Call:
+    x, norms = Sum(m.blank(3, 5 * s.latent + s.rope)), HeadNorms(m.floats(4 * s.latent), m.floats(s.latent), 1e-5)
+    return x, norms, m.blank(2, s.rope // 2), True, m.blank_pool(1, s.latent + s.rope), m.blank_ids(), not m.ops.exact
+
+
+def project(m: Inputs, s: Sizes) -> Call:
+    matrix = matrix_of(m.ops, s.hidden, ("q5_k", s.width), ("q8_0", s.latent + s.rope))
+    return m.blank(s.hidden, dtype=torch.bfloat16 if m.ops.fused.narrows(matrix) else None), matrix
+
+
+def absorb(m: Inputs, s: Sizes) -> Call:
+    key = matrix_of(m.ops, 192, ("q8_0", s.latent), groups=s.heads)
+    return Sum(m.blank(2, s.heads * (192 + s.rope))), key, s.heads, m.blank(2, s.rope // 2), True
+
+
+def per_head(m: Inputs, s: Sizes) -> Call:
+    return m.blank(s.heads, 512), matrix_of(m.ops, 512, ("q8_0", s.latent // 2), groups=s.heads), not m.ops.exact
+
+
+def scores(m: Inputs, s: Sizes) -> Call:
+    return m.blank(s.hidden), *(
+        matrix_of(m.ops, s.hidden, part) for part in (("f32", s.experts), ("q5_k", 2 * s.width))
+    )

@@ -1,0 +1,54 @@
+"""Checks a kernel against its reference kernel, on random values with the real call's sizes, types and strides.
+
+So the program that is tried is the one that will run.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from target.kernels.checks.compare import FLOAT, ROUNDED, difference, exact_reference, on_host
+from target.kernels.checks.inputs import Inputs
+from target.kernels.checks.operations import OPERATIONS, PLAIN, method_of
+from target.kernels.checks.values import FILTERS, Call
+from target.kernels.matrix import Part
+from target.kernels.reference import Kernels
+
+
+class Extent(NamedTuple):
+    """How many rows a trial has, and how many positions they attend to."""
+
+    rows: int
+    context: int
+
+
+THOROUGH = Extent(33, 2600)  # past one round of attention's rows and of its splits, and past GLM-5.2's top-k
+BRIEF = Extent(3, 150)  # for the interpreter
+LONG = Extent(5, 40_000)  # for the fused indexer, as a chunk must have several blocks
+
+
+def layout(value: Any) -> Any:
+    """Returns what in an argument can change the program or its arithmetic, apart from the number of rows."""
+    if isinstance(value, Tensor):
+        return value.shape[1:], value.stride(), value.dtype, value.data_ptr() % 16 == 0
+    if isinstance(value, Part):
+        return value.kind, value.groups, value.outputs, value.inputs, value.tile, value.factors is None
+    return tuple(map(layout, value)) if isinstance(value, list | tuple) else value
+
+
+def try_operation(ops: Kernels, name: str, real: Call, thorough: bool) -> str | None:
+    """Says how the operation departs from its reference kernel, in its result or in what it leaves in its arguments."""
+    operation, (rows, context) = (
+        OPERATIONS[name],
+        BRIEF if not thorough else LONG if name == "fused index" else THOROUGH,
+    )
+    ours = operation.vary(
+        Inputs(ops, len(FILTERS) if operation.whole_vocabulary else rows, context, coarse=True), *real
+    )
+    theirs, rounds = on_host(ours), name not in PLAIN
+    found, right = method_of(ops, name)(*ours), method_of(exact_reference(), name)(*theirs)
+    tolerance = FLOAT if ops.exact and operation.tolerance == ROUNDED else operation.tolerance
+    ours, theirs = tree_map_only(Tensor, lambda tensor: torch.nan_to_num(tensor.cpu(), 1e4, 1e4, -1e4), (ours, theirs))
+    return difference(found, right, tolerance, rounds) or difference(ours, theirs, FLOAT, rounds)
