@@ -6,7 +6,7 @@ from torch import Tensor
 
 from drafter.base import Drafter
 from target.batch import PAGE_SIZE
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 from target.state.pools import Capacity, Pool
 from target.state.store import Cache, Store
 

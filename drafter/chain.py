@@ -13,7 +13,7 @@ from drafter.draws import drawn_from, rows_of, sampling_inputs
 from drafter.tree import Tree, children_of, tree_of_levels
 from target.batch import MOST_NODES, PAGE_SIZE, Batch, Chunk, lay_out, lay_out_chain, lay_out_levels
 from target.capture import captured
-from target.kernels.trees import NO_CHANCE
+from target.kernels.reference.trees import NO_CHANCE
 from target.padding import pad_requests, pad_rows
 from target.state.store import Store
 

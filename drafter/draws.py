@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from drafter.base import Text
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 from target.sampling import Stream
 
 

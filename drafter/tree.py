@@ -11,8 +11,8 @@ import numpy as np
 from torch import Tensor
 
 from drafter.base import Proposal, Text
-from target.kernels.reference import Kernels
-from target.kernels.trees import NO_CHANCE, SURE, Node
+from target.kernels.ops import Kernels
+from target.kernels.reference.trees import NO_CHANCE, SURE, Node
 
 WIDTH = 8  # the most children of a node, in a best-first search
 

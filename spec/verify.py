@@ -3,19 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from drafter.base import Proposal
 from drafter.draws import plain
 from target.errors import UserError, shown
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 from target.sampling import RULE_NAMES, Sampling, Stream, uniform
-
-if TYPE_CHECKING:
-    from spec.engine.step import Entry
 
 UNFILTERED = 1, 0, 1
 LEAST_CHANCE = 1e-30
@@ -27,6 +25,22 @@ class Accepted:
 
     count: int
     bonus: int
+
+
+class Drafted(Protocol):
+    """What a rule reads of one request's round."""
+
+    @property
+    def draft(self) -> list[int]: ...
+
+    @property
+    def proposal(self) -> Proposal: ...
+
+    @property
+    def sampling(self) -> Sampling: ...
+
+    @property
+    def position(self) -> int: ...
 
 
 class Rule(ABC):
@@ -55,12 +69,12 @@ class Rule(ABC):
         """Returns the rule that a request with these settings gets."""
         return self
 
-    def launch(self, entry: "Entry", logits: Tensor, ops: Kernels) -> Tensor | None:
+    def launch(self, entry: Drafted, logits: Tensor, ops: Kernels) -> Tensor | None:
         """Does any work that needs the logits [drafts + 1, vocab], on their device. Row n predicts draft n."""
         return None
 
     @abstractmethod
-    def accept(self, entry: "Entry", samples: list[int], tested: Any) -> Accepted:
+    def accept(self, entry: Drafted, samples: list[int], tested: Any) -> Accepted:
         """Decides on the host, from the target's sample for each row, and from what `launch` returned, as a list."""
 
 
@@ -69,7 +83,7 @@ class Match(Rule):
 
     keeps_text = keeps_distribution = allows_lookahead = takes_trees = True
 
-    def accept(self, entry: "Entry", samples: list[int], tested: None) -> Accepted:
+    def accept(self, entry: Drafted, samples: list[int], tested: None) -> Accepted:
         return first_mismatch(entry.draft, samples)
 
 
@@ -82,10 +96,10 @@ class Ratio(Rule):
     def for_sampling(self, sampling: Sampling) -> Rule:
         return Match() if sampling.greedy else self
 
-    def launch(self, entry: "Entry", logits: Tensor, ops: Kernels) -> Tensor:
+    def launch(self, entry: Drafted, logits: Tensor, ops: Kernels) -> Tensor:
         return ratio_test(entry.draft, logits, entry.proposal.probabilities, entry.sampling, entry.position, ops)
 
-    def accept(self, entry: "Entry", samples: list[int], tested: list[int]) -> Accepted:
+    def accept(self, entry: Drafted, samples: list[int], tested: list[int]) -> Accepted:
         return first_mismatch(entry.draft, [*tested, samples[-1]])
 
 
@@ -102,7 +116,7 @@ class Block(Rule):
     def for_sampling(self, sampling: Sampling) -> Rule:
         return Match() if sampling.greedy else self
 
-    def launch(self, entry: "Entry", logits: Tensor, ops: Kernels) -> Tensor:
+    def launch(self, entry: Drafted, logits: Tensor, ops: Kernels) -> Tensor:
         """Returns three rows: each draft's w, the mass of the residual before it, and a token from that residual."""
         count, sampling, given = len(entry.draft), entry.sampling, entry.proposal.probabilities
         filters, unfiltered, failing, draft, noise = rule_inputs(
@@ -123,7 +137,7 @@ class Block(Rule):
         tokens[:] = plain(ops.sample(ops.residual(p, q, draft, failing), unfiltered, noise))
         return found
 
-    def accept(self, entry: "Entry", samples: list[int], tested: list[list[float]]) -> Accepted:
+    def accept(self, entry: Drafted, samples: list[int], tested: list[list[float]]) -> Accepted:
         ws, masses, tokens = tested
         coins = uniform(np.array([entry.sampling.key(Stream.COIN, entry.position)]), np.arange(len(ws))).tolist()
         passed = [

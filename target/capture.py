@@ -13,8 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from target.batch import PageTable
 from target.buffers import Buffer, ResidentTable
-from target.kernels.piecewise import Outputs, PiecewiseCapture, Recording, Shared
-from target.kernels.reference import Kernels
+from target.kernels.piecewise import BackEnd, Outputs, PiecewiseCapture, Recording, Shared
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +101,7 @@ class CapturedGraphs(Captured[Outputs]):
 
     def __init__(self, piecewise: PiecewiseCapture, step: Callable[..., Outputs]) -> None:
         super().__init__(piecewise, step)
-        self.kernels, self.outputs = cast(Kernels, piecewise.back_ends[0]), Buffer(piecewise.device)
+        self.kernels, self.outputs = piecewise.back_ends[0], Buffer(piecewise.device)
         self.table, self.table_at = ResidentTable((0, 0), piecewise.device), -1
         self.revision = piecewise.revision
 
@@ -141,6 +140,6 @@ class CapturedGraphs(Captured[Outputs]):
         self.shared = {}
 
 
-def captured(kernels: Kernels | PiecewiseCapture, step: Callable[..., Outputs]) -> Captured[Outputs]:
+def captured(kernels: BackEnd | PiecewiseCapture, step: Callable[..., Outputs]) -> Captured[Outputs]:
     piecewise = kernels if isinstance(kernels, PiecewiseCapture) else PiecewiseCapture(kernels)
     return CapturedGraphs(piecewise, step) if piecewise.pads else Captured(piecewise, step)

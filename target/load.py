@@ -15,7 +15,7 @@ from target.checkpoint.remote import locate_hollow
 from target.checkpoint.vocabulary import GgufTokenizer
 from target.errors import UserError
 from target.files import read_json
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 from target.models.architecture import EMBEDDING, HEAD, Architecture
 from target.models.glm import LATENT_EPS
 from target.models.glm_gguf import Conversion

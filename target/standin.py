@@ -15,7 +15,7 @@ from target.checkpoint.hf import INDEX, Checkpoint
 from target.checkpoint.hub import locate
 from target.checkpoint.loader import Loader
 from target.files import atomic, cache_folder, check_space, locked, write_json
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 from target.load import tie
 from target.models.architecture import EMBEDDING
 from target.models.llama import Llama

@@ -20,7 +20,7 @@ from drafter.eagle3.config import Eagle3Config
 from drafter.train.dspark import PREDECESSORS, SUCCESSORS, W1, W2
 from drafter.trained import alike
 from target.checkpoint.weight import Weight
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 from target.models.architecture import Architecture
 
 FC = "fc.weight"

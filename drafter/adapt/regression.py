@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 
 MOST_SIDE = 16384  # of the system that is solved, which then takes 1 GiB
 MOST_VALUES = 3 << 28  # of the inputs, in bfloat16

@@ -16,7 +16,7 @@ from drafter.train.examples import Example, HiddenStates
 from drafter.train.recipe import Recipe
 from drafter.train.student import Frozen, Student, rms
 from drafter.train.vocabulary import Vocabulary, by_count
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 from target.models.architecture import stored_ends
 
 SCALE_EXAMPLES = 64

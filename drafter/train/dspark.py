@@ -16,7 +16,7 @@ from drafter.train.examples import Blocks
 from drafter.train.student import OUTPUTS, Frozen, Outputs, Student, rms
 from target.checkpoint.hf import Shapes
 from target.checkpoint.loader import Loader
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 
 W1, W2 = "markov_head.markov_w1.weight", "markov_head.markov_w2.weight"
 PREDECESSORS, SUCCESSORS = (f"candidate_selector.{name}_codebook" for name in ("predecessor", "successor"))

@@ -12,7 +12,7 @@ from drafter.train.attention import BlockAttention
 from drafter.train.examples import Blocks
 from drafter.train.student import Frozen, Outputs, Student
 from target.checkpoint.loader import Loader
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 
 
 class Eagle3Student(Student):

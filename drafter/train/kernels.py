@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from target.kernels.matrix import Matrix, Part, Repack, Stack
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 
 
 def has_bfloat16(device: torch.device) -> bool:

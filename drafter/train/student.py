@@ -11,7 +11,7 @@ from drafter.config import TrainedConfig
 from drafter.train.examples import Blocks
 from drafter.train.vocabulary import Vocabulary
 from target.checkpoint.hf import Shapes
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 
 OUTPUTS = ("o_proj.weight", "down_proj.weight")  # the matrices that add to the residual stream
 

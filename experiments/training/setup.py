@@ -37,7 +37,7 @@ from target.checkpoint.hf import Checkpoint
 from target.checkpoint.hub import locate
 from target.devices import find_devices
 from target.errors import UserError, check_choice, shown
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 from target.load import open_checkpoint
 from target.models.architecture import Architecture
 from target.parallel.group import SingleProcess

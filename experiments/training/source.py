@@ -30,7 +30,7 @@ from target.checkpoint.gguf import GgufCheckpoint
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.hub import locate
 from target.errors import UserError
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 from target.load import open_checkpoint, read_tokenizer
 from target.models.architecture import stored_ends
 from target.progress import progress

@@ -14,7 +14,7 @@ from spec.engine.loop import Loop
 from spec.engine.request import Request
 from target.batch import PAGE_SIZE, Chunk
 from target.errors import UserError
-from target.kernels.reference import slots_of
+from target.kernels.ops import slots_of
 from target.models.target import Target
 from target.sampling import Sampling
 from target.tokenizer import Tokenizer

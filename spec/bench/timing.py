@@ -19,7 +19,7 @@ from spec.results import folder as results
 from spec.results.journal import NO_JOURNAL, Journal
 from spec.verify import rule_for
 from target.errors import UserError
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 from target.models.target import Target
 
 TURN, SHORT_TURN = 12, 6  # tokens that an arm decodes before the next takes over, for a pair and for more arms

@@ -11,7 +11,7 @@ from drafter.base import Drafter, Text
 from spec.engine.loop import Loop
 from spec.verify import ratio_test
 from target.batch import Chunk, lay_out
-from target.kernels.reference import Kernels, compiling
+from target.kernels.ops import Kernels, compiling
 from target.padding import bucket, pad_rows
 from target.progress import progress
 from target.sampling import Sampling

@@ -17,7 +17,7 @@ from spec.engine.round import Round, Seconds
 from spec.verify import Accepted, Rule
 from target.batch import Chunk, lay_out, slot_at
 from target.errors import mistake_of, shown
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 from target.sampling import Sampling, Stream
 from target.state.layer_state import Move
 

@@ -17,7 +17,7 @@ from spec.engine.logits import Outcome
 from spec.engine.step import Entry
 from target.batch import PAGE_SIZE, Chunk
 from target.footprint import FLOAT
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 from target.state.layer_state import LayerState, Text
 from target.state.pages import pages_for
 from target.state.pools import Capacity

@@ -15,7 +15,7 @@ from spec.loading.repacking import choose_repack, repacked_for
 from target.devices import CPU, ON_CPU, TRITON, Gpus, describe_gpus, find_devices
 from target.errors import UserError
 from target.kernels.matrix import Packing, Repack
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 from target.kernels.select import select_kernels, triton_problem
 from target.limits import default_threads
 from target.models.target import Places

@@ -21,7 +21,7 @@ from target.checkpoint.loader import Loader
 from target.devices import find_devices
 from target.errors import UserError
 from target.kernels.matrix import NATIVE
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 from target.kernels.select import select_kernels
 from target.load import QUICK_BYTES, page_in
 from target.models.adapter import Adapted

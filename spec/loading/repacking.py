@@ -13,7 +13,7 @@ from spec.loading.memory import MemoryEstimate
 from spec.loading.resolve import ResolvedOptions
 from target.errors import UserError
 from target.kernels.matrix import Repack
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 from target.limits import free_host_memory
 from target.placement import Hardware, amount
 

@@ -19,7 +19,7 @@ from target.checkpoint.synthetic import random_weight
 from target.kernels.checks.cases import all_cases, case_named, disagreement, selected
 from target.kernels.checks.examples import REAL, SMALL
 from target.kernels.checks.inputs import Inputs
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 from target.limits import usable_cpus
 
 REPEATS = 5

@@ -22,7 +22,7 @@ from target.checkpoint.loader import Loader
 from target.checkpoint.synthetic import random_weight
 from target.checkpoint.vocabulary import GgufTokenizer
 from target.checkpoint.weight import Weight
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 from target.models.glm import Glm
 from target.models.target import Target
 from target.sampling import Sampling

@@ -10,7 +10,7 @@ from target.errors import last_line
 from target.kernels.checks.cases import WIDTHS, Case, all_cases, selected
 from target.kernels.checks.compare import exact_reference, outputs_of
 from target.kernels.checks.examples import REAL, Sizes
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 
 AHEAD = 6  # reference kernels that run at once. At real sizes each expands 100M weights or more.
 

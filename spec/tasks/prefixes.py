@@ -15,7 +15,7 @@ from spec.tasks.inputs import model_inputs
 from target.devices import name_of
 from target.digests import digest_of, files_digest
 from target.errors import UserError
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 from target.parallel.group import ProcessGroup
 from target.placement import GIB
 from target.state.disk import LEAST_TOKENS

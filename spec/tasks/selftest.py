@@ -16,7 +16,7 @@ from target.devices import ARCHITECTURES, CPU, TRITON, find_devices, name_of
 from target.errors import UserError, check_choice
 from target.kernels.checks.cases import all_cases
 from target.kernels.checks.examples import SMALL
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 from target.kernels.select import select_kernels
 from target.parallel.group import ProcessGroup
 

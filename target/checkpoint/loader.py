@@ -9,7 +9,7 @@ from torch import Tensor
 from target.checkpoint.scales import ScaledWeight
 from target.checkpoint.weight import Weight, read
 from target.kernels.matrix import Matrix, Repack, Stack
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,13 @@ Here each is made of the plain operations. That is its reference, what a CPU run
 Where `narrow` is set, only products that round to bfloat16 read the result, so a back end may round it at once.
 """
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 from target.kernels.matrix import Matrix
-from target.kernels.router import Routing
-
-if TYPE_CHECKING:
-    from target.kernels.reference import Kernels
+from target.kernels.reference.operations import Operations
+from target.kernels.reference.router import Routing
 
 
 class Sum(NamedTuple):
@@ -96,7 +94,7 @@ class Dispatch(NamedTuple):
 class Fusions:
     """The fused operations, each as a run of a back end's plain ones."""
 
-    def __init__(self, ops: "Kernels") -> None:
+    def __init__(self, ops: Operations) -> None:
         self.ops = ops
 
     def narrows(self, *readers: Matrix) -> bool:

@@ -42,6 +42,8 @@ class BackEnd(Protocol):
     listing: set[str] | None
     revision: int
 
+    def copy(self, out: Tensor, x: Tensor) -> Tensor: ...
+
     def recorder(self, shared: list[Any]) -> Recorder | None:
         """Returns a recorder, if it has one. That may keep memory in `shared`, for recordings given the same list."""
 

@@ -16,7 +16,7 @@ from target.errors import UserError, check_choice, check_least
 from target.kernels.checks.cases import case_named, disagreement
 from target.kernels.cpu.build import INSTRUCTION_SETS, BuildError, load_library, runnable
 from target.kernels.cpu.ops import CpuKernels
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 from target.limits import default_threads
 
 log = logging.getLogger(__name__)

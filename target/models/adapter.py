@@ -14,8 +14,8 @@ from target.checkpoint.hf import Checkpoint, Shapes
 from target.checkpoint.loader import Loader
 from target.checkpoint.weight import Weight
 from target.errors import UserError, last_line
+from target.kernels.ops import Kernels, slots_of
 from target.kernels.piecewise import PiecewiseCapture
-from target.kernels.reference import Kernels, slots_of
 from target.models.architecture import EMBEDDING, HEAD, Architecture, PreNorm
 from target.models.target import Link, Target
 from target.state.pools import Pool

@@ -12,7 +12,7 @@ from target.checkpoint.narrow import narrow
 from target.checkpoint.weight import Weight
 from target.kernels.fusions import Rows
 from target.kernels.matrix import Stack
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 from target.models.decoder import Step
 from target.models.layers import Norm, under
 from target.state.pools import Pool

@@ -10,7 +10,7 @@ from torch import Tensor
 from target.checkpoint.hf import Shapes
 from target.checkpoint.loader import Loader
 from target.kernels.fusions import Fusions, Rows, Sum
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 from target.models.compressed import CompressedAttention
 from target.models.decoder import Joined, Step, whole
 from target.models.layers import Norm, under

@@ -10,9 +10,9 @@ from target.checkpoint.hf import Shapes
 from target.checkpoint.loader import Loader
 from target.errors import UserError
 from target.kernels.fusions import Activation, Dispatch, Routed, Rows
+from target.kernels.ops import Kernels
 from target.kernels.piecewise import PiecewiseCapture
-from target.kernels.reference import Kernels
-from target.kernels.router import Routing
+from target.kernels.reference.router import Routing
 from target.models.layers import Mlp, Norm, under
 from target.offload.cache import ExpertCache
 from target.offload.experts import CachedExperts

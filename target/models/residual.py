@@ -6,7 +6,7 @@ from torch import Tensor
 
 from target.checkpoint.hf import Shapes
 from target.checkpoint.loader import Loader
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 
 
 class Residual:

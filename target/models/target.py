@@ -16,8 +16,8 @@ from target.checkpoint.loader import Loader
 from target.errors import NotFinite
 from target.kernels.fusions import Rows
 from target.kernels.matrix import Matrix
+from target.kernels.ops import Kernels
 from target.kernels.piecewise import PiecewiseCapture
-from target.kernels.reference import Kernels
 from target.models.architecture import EMBEDDING, Architecture
 from target.models.decoder import Step
 from target.models.layers import Norm

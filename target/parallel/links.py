@@ -13,7 +13,7 @@ from torch import Tensor
 from target.batch import Batch
 from target.capture import Captured, captured
 from target.kernels.fusions import Rows
-from target.kernels.reference import compiling
+from target.kernels.ops import compiling
 from target.models.architecture import Architecture
 from target.models.target import Flow, Link, Target
 from target.parallel.group import ProcessGroup

@@ -13,7 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from target.capture import Captured, captured
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 
 
 class Text(Protocol):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from target.batch import PAGE_SIZE
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 from target.state.disk import SavedPrefixes
 from target.state.layer_state import LayerState, Mirror, Move, RowState, Text
 from target.state.page_files import PageFiles

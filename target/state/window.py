@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from target.batch import PAGE_SIZE, slot_at
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 from target.state.layer_state import Mirror, Move, RowState, Text
 from target.state.pages import pages_for
 from target.state.pools import Capacity

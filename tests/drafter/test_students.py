@@ -21,7 +21,7 @@ from drafter.train.student import Frozen
 from drafter.train.trainer import Trainer
 from drafter.train.vocabulary import Vocabulary
 from target.checkpoint.hf import Checkpoint
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 from target.parallel.group import SingleProcess
 from tests.support import PAIR, open_target
 

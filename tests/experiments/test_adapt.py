@@ -18,7 +18,7 @@ from drafter.registry import DrafterSettings
 from drafter.train.trainer import Trainer
 from experiments.tasks import adapt
 from spec import Engine, Fixed, Run, Tree
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 from target.tokenizer import Tokenizer
 from tests.serving import COMPLETIONS, in_process
 from tests.spec.server.test_saved_prefixes import once

@@ -12,7 +12,7 @@ from spec.selftest.slice import DEPTH, DRAFTER, SIZES, Slice
 from target import batch
 from target.batch import MICRO_BATCHES, Chunk, lay_out
 from target.checkpoint.loader import Loader
-from target.kernels.reference import compiling
+from target.kernels.ops import compiling
 from target.kernels.select import select_kernels
 from target.models.gqa import Heads
 from target.models.target import Places, Target

@@ -19,7 +19,7 @@ from target.kernels.checks.inputs import Inputs
 from target.kernels.cuda.tiles import MANY, name_of
 from target.kernels.cuda.tuning import FORMAT_VERSION, Changes
 from target.kernels.fusions import Activation, Routed
-from target.kernels.reference import compiling
+from target.kernels.ops import compiling
 from tests.gpu_check.kernels import TINY
 from tests.gpu_check.model import loaded, slice_of
 

@@ -9,7 +9,7 @@ from target.batch import Chunk, lay_out
 from target.kernels.checks.cases import disagreement, operation_cases, selected
 from target.kernels.checks.examples import SMALL
 from target.kernels.checks.operations import PLAIN
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 from target.kernels.select import select_kernels
 
 WITH_TRITON = True

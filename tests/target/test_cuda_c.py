@@ -15,13 +15,14 @@ from target.kernels.checks.cases import MIXTURES, all_cases, disagreement
 from target.kernels.checks.examples import SMALL
 from target.kernels.checks.inputs import Inputs
 from target.kernels.fusions import Activation, Routed
-from target.kernels.reference import round_inputs
-from target.kernels.router import Routing
+from target.kernels.reference.products import round_inputs
+from target.kernels.reference.router import Routing
 from target.kernels.select import select_kernels
 from tests.support import ROOT
 
 triton = pytest.importorskip("triton")
 cuda = pytest.importorskip("target.kernels.cuda.ops")
+tiling = pytest.importorskip("target.kernels.cuda.tiles")
 CASES = [case for case in all_cases(SMALL) if case.name.startswith("mixture")][: len(MIXTURES) - 2]
 
 
@@ -29,7 +30,10 @@ CASES = [case for case in all_cases(SMALL) if case.name.startswith("mixture")][:
 @pytest.mark.parametrize("kind", ["iq2_xxs", "iq3_xxs", "q2_k"])
 def test_its_sums_are_exact_for_the_weights_that_gguf_decodes(kind, rows, warps, ahead, limit):
     """With each size of tile, and a last block of threads that is not full."""
-    ops, stack = cuda.TritonKernels(CPU, cuda.GPU._replace(warps=warps, ahead=ahead)), random_weight(kind, (3, 80, 768))
+    ops, stack = (
+        cuda.TritonKernels(CPU, tiling.GPU._replace(warps=warps, ahead=ahead)),
+        random_weight(kind, (3, 80, 768)),
+    )
     make, experts = Inputs(ops), Routed(*[ops.pack(stack, "none")] * 2, limit=limit)
     x, inner, logits = make.floats(rows, 768), make.floats(rows, 2, 768), make.floats(rows, 3)
     chosen = ops.fused.dispatch(x, logits, Routing(None, 2, 1.0, True), None, None, Activation(), experts)
@@ -54,7 +58,7 @@ def test_what_cannot_be_built_gives_one_warning_and_tritons_kernel(monkeypatch, 
         monkeypatch.setitem(sys.modules, "cuda.bindings", None)
     if fault == "source":
         (tmp_path / "experts.cu").write_text("#error planted")
-        monkeypatch.setattr(cuda.experts.EXPERTS, "source", tmp_path / "experts.cu")
+        monkeypatch.setattr("target.kernels.cuda.fused.experts.EXPERTS.source", tmp_path / "experts.cu")
     assert [disagreement(case, ops) for case in CASES] == [None] * 4
     (warning,) = caplog.messages
     assert "CUDA C experts kernel is not used" in warning and said in warning and ops.without == {"CUDA C experts"}

@@ -15,8 +15,8 @@ from target.checkpoint.loader import Loader
 from target.checkpoint.quantize import quantize
 from target.checkpoint.synthetic import random_weight, set_scales
 from target.checkpoint.weight import Weight
-from target.kernels.reference import Kernels
-from target.kernels.router import Routing
+from target.kernels.ops import Kernels
+from target.kernels.reference.router import Routing
 from target.kernels.select import select_kernels
 from target.load import read_architecture
 from target.models.target import Target

@@ -21,7 +21,7 @@ from target.kernels.checks.examples import SMALL, matrix_of
 from target.kernels.checks.inputs import Inputs
 from target.kernels.fusions import Activation, Routed
 from target.kernels.piecewise import PiecewiseCapture
-from target.kernels.router import Routing
+from target.kernels.reference.router import Routing
 from target.kernels.select import select_kernels
 from target.models.target import Places, Target
 from tests.files import tiny
@@ -29,6 +29,7 @@ from tests.support import PAIR, fixed_engine, forward, slow
 from tests.target.test_gguf import FILES, golden
 
 cuda = pytest.importorskip("target.kernels.cuda.ops")
+tiling = pytest.importorskip("target.kernels.cuda.tiles")
 TINY = SMALL._replace(heads=2, width=40)
 NAMES = [case.name for case in selected(all_cases(TINY), FUSED)]
 
@@ -41,7 +42,7 @@ def short_rows(monkeypatch):
 
 
 def unguarded(**tiles):
-    ops = cuda.TritonKernels(CPU, cuda.INTERPRETER._replace(**tiles))
+    ops = cuda.TritonKernels(CPU, tiling.INTERPRETER._replace(**tiles))
     ops.cache = "bf16"
     return ops
 
@@ -60,7 +61,7 @@ def test_each_is_right_and_batch_invariant_with_rounding(name):
 
 @pytest.mark.parametrize("name, rows", [("fused project", 130), ("fused scores", 2), ("fused absorb", 2)])
 def test_a_gpus_own_tiles(name, rows):
-    ops = cuda.TritonKernels(CPU, cuda.GPU)
+    ops = cuda.TritonKernels(CPU, tiling.GPU)
     ops.exact = True
     assert disagreement(case_named(name, TINY._replace(rows=rows, latent=72)), ops) is None
 

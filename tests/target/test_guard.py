@@ -13,7 +13,7 @@ from target.kernels.checks.examples import REAL, SMALL
 from target.kernels.checks.inputs import Inputs
 from target.kernels.checks.operations import PLAIN
 from target.kernels.cpu.stored import NUMBERS
-from target.kernels.router import Routing
+from target.kernels.reference.router import Routing
 from target.kernels.select import select_kernels
 from tests.files import tiny
 from tests.support import GOLDEN, PAIR, slow

@@ -15,8 +15,8 @@ import torch
 
 from spec import UserError
 from target.kernels.cpu import build
-from target.kernels.reference import Kernels
-from target.kernels.router import Routing
+from target.kernels.ops import Kernels
+from target.kernels.reference.router import Routing
 from target.kernels.select import select_kernels
 from tests.support import TUNED
 from tests.target import qemu

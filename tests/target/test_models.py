@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from target.batch import Batch, Chunk, lay_out
 from target.checkpoint.config import Config
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 from target.kernels.select import select_kernels
 from target.models.decoder import Step
 from target.models.glm import Glm, indexed_layers

@@ -12,7 +12,7 @@ from target.checkpoint.synthetic import BASE_AT, SCALE_AT
 from target.checkpoint.weight import Weight
 from target.kernels.cpu.stored import NUMBERS
 from target.kernels.matrix import NATIVE, ROUNDING
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 from tests.files import random_matrix
 
 PUBLISHED = "q4_0 q8_0 q2_k q3_k q4_k q5_k q6_k iq2_xxs iq2_xs iq2_s iq3_xxs iq4_xs mxfp4 tq1_0 tq2_0".split()

@@ -19,13 +19,14 @@ from target.kernels.checks.examples import SMALL
 from target.kernels.checks.inputs import Inputs
 from target.kernels.checks.operations import PLAIN
 from target.kernels.matrix import NATIVE, ROUNDING
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 from tests.deepseek import golden as v4_golden
 from tests.deepseek import tiny_v4
 from tests.files import tiny
 from tests.support import GOLDEN, PAIR, ROOT, fixed_engine, slow
 
 cuda = pytest.importorskip("target.kernels.cuda.ops")
+tiling = pytest.importorskip("target.kernels.cuda.tiles")
 
 
 def exact(kernels):
@@ -44,7 +45,7 @@ def test_each_kernel_matches_its_reference(case):
 @pytest.mark.parametrize("rows", [1, 17, 67])
 def test_a_gpus_own_tiles(rows):
     """Segments of a sum, tiles of many rows, and experts that more than one tile of rows chose."""
-    ops, reference, make = cuda.TritonKernels(CPU, cuda.GPU), exact(Kernels()), Inputs(Kernels())
+    ops, reference, make = cuda.TritonKernels(CPU, tiling.GPU), exact(Kernels()), Inputs(Kernels())
     stack, x, add = random_weight("q5_0", (3, 35, 1056)), make.floats(rows, 1056), make.floats(rows, 35)
     ids = make.distinct(rows, 2, 4)
     for call in (
@@ -56,7 +57,7 @@ def test_a_gpus_own_tiles(rows):
 
 def test_attention_over_more_spans_than_splits():
     sizes = SMALL._replace(rows=1, heads=2, latent=264, context=2300, index_top_k=2200)
-    assert disagreement(case_named("attention latent", sizes), exact(cuda.TritonKernels(CPU, cuda.GPU))) is None
+    assert disagreement(case_named("attention latent", sizes), exact(cuda.TritonKernels(CPU, tiling.GPU))) is None
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from target.kernels.checks.inputs import Inputs
 from target.kernels.checks.operations import OPERATIONS, Example, method_of
 from target.kernels.fusions import Activation, Routed, Sum
 from target.kernels.matrix import NATIVE
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 
 WIDTHS = 1, 8, 9, 16, 17, 33, 128  # on each side of every change of tile
 FUSED = "fused", "mixture"  # the first words of the fused operations' cases

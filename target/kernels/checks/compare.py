@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 
 # Each is the error allowed, as a share of the answer's size.
 FLOAT = 2e-4

@@ -10,8 +10,8 @@ from target.kernels.checks.inputs import Inputs
 from target.kernels.checks.values import Call
 from target.kernels.fusions import HeadNorms, Slots, Sum
 from target.kernels.matrix import Matrix
-from target.kernels.reference import Kernels
-from target.kernels.router import Routing
+from target.kernels.ops import Kernels
+from target.kernels.reference.router import Routing
 
 STREAMS, WINDOW = 4, 20
 LONG = 8300  # positions or tokens, which are enough for programs to share a row

@@ -27,8 +27,8 @@ from target.kernels.cuda.tuning import read_tuning
 from target.kernels.cuda.upload import download
 from target.kernels.fusions import Fusions
 from target.kernels.matrix import NATIVE, Matrix, Part, Repack, Stack
+from target.kernels.ops import Kernels
 from target.kernels.piecewise import Recorder
-from target.kernels.reference import Kernels
 from target.limits import free_host_memory
 from target.placement import amount
 

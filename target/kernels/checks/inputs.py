@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from target.batch import PAGE_SIZE
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 
 LAST = 8  # positions at the end of a text, which the rows of a timed call take in turn
 

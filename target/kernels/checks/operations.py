@@ -10,7 +10,7 @@ from target.kernels.checks.examples import STREAMS, Sizes
 from target.kernels.checks.inputs import Inputs
 from target.kernels.checks.values import Call, by_row
 from target.kernels.fusions import Activation, Sum
-from target.kernels.router import SCORES
+from target.kernels.reference.router import SCORES
 
 Example = Callable[[Inputs, Sizes], Call]
 

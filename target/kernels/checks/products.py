@@ -15,7 +15,7 @@ from target.kernels.cuda.tiles import FEW, RUN
 from target.kernels.cuda.upload import read_back
 from target.kernels.fusions import Dispatch, Rounded, Routed, Rows, Schedule
 from target.kernels.matrix import Matrix, Part
-from target.kernels.reference import round_inputs
+from target.kernels.reference.products import round_inputs
 
 SPAN = 128  # outputs at each end of a matrix that are compared, which is the widest tile
 EXPERTS = 8  # the number of experts among which a trial's rows choose

@@ -14,7 +14,7 @@ from target.kernels.checks.inputs import Inputs
 from target.kernels.checks.operations import OPERATIONS, PLAIN, method_of
 from target.kernels.checks.values import FILTERS, Call
 from target.kernels.matrix import Part
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 
 
 class Extent(NamedTuple):

@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_map
 from target.batch import PAGE_SIZE, RANGES, SCRATCH_ROWS, Pooling, branches
 from target.kernels.checks.inputs import Inputs
 from target.kernels.fusions import Rows, Slots
-from target.kernels.router import Routing
-from target.kernels.trees import Node
+from target.kernels.reference.router import Routing
+from target.kernels.reference.trees import Node
 
 SLOTS = 200  # of a pool or table whose rows are named one by one
 FILTERS = (1, 0, 0.9), (0, 0, 1), (0.7, 20, 1)  # top-p, greedy and top-k

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from target.checkpoint.kinds import block_of
 from target.kernels.matrix import Part
-from target.kernels.router import Routing
+from target.kernels.reference.router import Routing
 
 
 def strided(tensor: Tensor | None) -> tuple[Tensor | None, int, int]:

@@ -1,7 +1,7 @@
 """Launches the fused kernels of every layer: products, and the kernels that add up their segments."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,13 +9,11 @@ from triton import cdiv, next_power_of_2
 
 from target.checkpoint.kinds import QUANTIZED, block_of
 from target.kernels.cuda.arguments import row_bytes_of, stack_of, strided
+from target.kernels.cuda.attention_ops import Attention
 from target.kernels.cuda.fused import consumers, products
 from target.kernels.cuda.tiles import FEW, MANY, Tiling, name_of
 from target.kernels.fusions import Activation, Fusions, HeadNorms, Rows, Slots, Sum
 from target.kernels.matrix import Matrix, Part
-
-if TYPE_CHECKING:
-    from target.kernels.cuda.ops import TritonKernels
 
 TALL = "tall product"  # a variant, which can give way to the usual tile
 FLOAT_KINDS = "f32", "f16", "bf16"  # the types that the router's kernel takes
@@ -37,7 +35,7 @@ def router_programs(router: Part | None) -> int:
 class DenseFusions(Fusions):
     """The fused products and norms of a GPU."""
 
-    ops: "TritonKernels"
+    ops: Attention
 
     def _launch(self, name: str, kernel: Any, grid: tuple[int, ...], *arguments: Any) -> None:
         """Launches a kernel that multiplies no matrix, with the warps of the operation `name`."""

@@ -12,7 +12,7 @@ from target.kernels.cuda.router import ROUTED
 from target.kernels.cuda.tiles import RUN, name_of
 from target.kernels.fusions import Activation, Dispatch, Rounded, Routed, Rows, Schedule
 from target.kernels.matrix import Matrix, Part
-from target.kernels.router import Routing
+from target.kernels.reference.router import Routing
 
 CUDA_C = "CUDA C experts"  # a variant, which can give way to Triton's product
 

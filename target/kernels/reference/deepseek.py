@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from target.batch import PAGE_SIZE, SCRATCH_ROWS, Pooling, scratch_row
-from target.kernels.trees import placed
+from target.kernels.reference.trees import placed
 
 
 def most_visible(pages: Tensor, selection: Tensor | None, window: int, ratio: int) -> int:
