@@ -36,7 +36,7 @@ class Mtp(TapChainDrafter):
 
     def __init__(self, target: Target, block: int, ends: OwnEnds) -> None:
         self.target, self.kernels, self.glm = target, target.kernels, cast(Glm, target.architecture)
-        self.captures, self.vocab = self.kernels.pads, self.glm.vocab
+        self.captures, self.vocab = self.kernels.uses_graphs, self.glm.vocab
         self.block, self.scratch, self.taps, self.context = block, block - 1, (self.glm.depth,), self.glm.context
         self.pools, self.input_width = [self.glm.pools(self.glm.depth)], self.glm.hidden
         weights = target.weights / "model.layers" / self.glm.depth

@@ -21,7 +21,7 @@ from target.checkpoint.config import Config
 from target.checkpoint.hf import Checkpoint, Shapes
 from target.checkpoint.hub import at_revision, cached, locate, locate_header, short_name
 from target.checkpoint.outline import Outline
-from target.checkpoint.remote import locate_hollow
+from target.checkpoint.remote import locate_headers
 from target.checkpoint.shards import read_shards
 from target.errors import UserError
 from target.files import read_json
@@ -184,7 +184,7 @@ def read_lent(choice: DrafterChoice, target: Pairing) -> V4Spec | None:
         return None
     files = target.checkpoint
     if path := choice.path:
-        file = locate_hollow(path, "drafter.path")
+        file = locate_headers(path, "drafter.path")
         if file.suffix.lower() == ".json":
             if not lends_layers(Config(read_json(file), file)):
                 return None

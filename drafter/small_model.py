@@ -37,7 +37,7 @@ class SmallModel(ChainDrafter):
 
     def __init__(self, model: Target, block: int, vocab: int) -> None:
         self.model, self.kernels, self.vocab = model, model.kernels, vocab
-        self.captures = self.kernels.pads
+        self.captures = self.kernels.uses_graphs
         self.block, self.scratch, self.context = block, block, model.architecture.context
         self.common = min(vocab, model.architecture.vocab)
         self.pools = [*map(model.architecture.pools, range(model.architecture.depth))]

@@ -142,4 +142,4 @@ class CapturedGraphs(Captured[Outputs]):
 
 def captured(kernels: BackEnd | PiecewiseCapture, step: Callable[..., Outputs]) -> Captured[Outputs]:
     piecewise = kernels if isinstance(kernels, PiecewiseCapture) else PiecewiseCapture(kernels)
-    return CapturedGraphs(piecewise, step) if piecewise.pads else Captured(piecewise, step)
+    return CapturedGraphs(piecewise, step) if piecewise.uses_graphs else Captured(piecewise, step)

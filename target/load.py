@@ -11,7 +11,7 @@ from target.checkpoint.gguf import GgufCheckpoint
 from target.checkpoint.hf import Checkpoint, Shapes
 from target.checkpoint.hub import cached, hub_id
 from target.checkpoint.outline import Outline
-from target.checkpoint.remote import locate_hollow
+from target.checkpoint.remote import locate_headers
 from target.checkpoint.vocabulary import GgufTokenizer
 from target.errors import UserError
 from target.files import read_json
@@ -36,7 +36,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
 
 def open_unfetched(path: str, setting: str, shapes_of: Callable[[Config], Shapes]) -> Checkpoint:
     """Opens a model for a plan, and downloads no weights. If they are not here, its config or headers stand in."""
-    file = locate_hollow(path, setting)
+    file = locate_headers(path, setting)
     if file.suffix.lower() != ".json":
         return open_checkpoint(file)
     if cached(path, setting) if hub_id(path) else (file.name == "config.json" and any(file.parent.glob(TENSORS))):

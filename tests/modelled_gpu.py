@@ -132,7 +132,7 @@ def capture_all(loop, own=precompile.capture_all):
 
 def server():
     """GLM-5.2's widths and its published drafter, with the server's defaults and prompts of up to 6,000 tokens."""
-    checkpoint, ops = Slice(256, hollow=True), ModelledGpu()
+    checkpoint, ops = Slice(256, header_only=True), ModelledGpu()
     target = Target(checkpoint.architecture, checkpoint, Loader(checkpoint.weights, ops, repack=False))
     loop = checkpoint.loop(target, DRAFTER, batch_size=32, cache_tokens=16384, share_prefixes=True)
     loop.policy = Auto()

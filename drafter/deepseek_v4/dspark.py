@@ -34,7 +34,7 @@ class V4DSpark(DSpark):
     def __init__(self, config: DSparkConfig, v4: DeepSeekV4, weights: Loader, embedding: Matrix, head: Matrix) -> None:
         self.config, self.kernels, self.name, self.ids = config, weights.kernels, config.name, None
         self.block, self.taps, self.scratch = config.block, config.taps, config.slots
-        self.captures, self.context, self.confident = self.kernels.pads, config.context, True
+        self.captures, self.context, self.confident = self.kernels.uses_graphs, config.context, True
         self.embedding, self.stages, first = embedding, Stages(v4, weights, config.depth), weights / "mtp.0"
         self.fc, self.context_norm = first.matrix("main_proj"), Norm(first / "main_norm", v4.eps)
         self.chain = UnnormedChain(config, weights / "mtp" / (config.depth - 1), head, self.stages.norm)

@@ -18,7 +18,7 @@ class V4Mtp(TapChainDrafter):
 
     def __init__(self, v4: DeepSeekV4, weights: Loader, embedding: Matrix, head: Matrix, block: int) -> None:
         self.kernels, self.embedding, self.head, own = weights.kernels, embedding, head, weights / "mtp.0"
-        self.captures, self.vocab, self.context = self.kernels.pads, v4.vocab, v4.context
+        self.captures, self.vocab, self.context = self.kernels.uses_graphs, v4.vocab, v4.context
         self.block, self.scratch, self.taps = block, block - 1, range(v4.depth + 1, v4.last_tap)
         self.stages, self.token_proj, self.state_proj = (
             Stages(v4, weights, 1),

@@ -35,7 +35,7 @@ class DSpark(CachedDrafter):
 
     def __init__(self, config: DSparkConfig, weights: Loader, head: Matrix | None = None) -> None:
         self.config, self.kernels = config, weights.kernels
-        self.captures = self.kernels.pads
+        self.captures = self.kernels.uses_graphs
         self.name = config.name
         self.block, self.taps, self.scratch = config.block, config.taps, config.slots
         self.context, self.confident = config.context, config.confidence

@@ -84,7 +84,7 @@ class Backbone:
         rows = ops.linear(self.context_norm(ops.linear(taps, self.fc)), self.context_kv, self.context_bias)
         parts = rows.unflatten(1, (-1, heads.keys, heads.dim)).unbind(1)
         return [
-            (layer.attention.turn(keys, layer.attention.k_norm, angles), values)
+            (layer.attention.rotate(keys, layer.attention.k_norm, angles), values)
             for layer, keys, values in zip(self.layers, parts[0::2], parts[1::2], strict=True)
         ]
 

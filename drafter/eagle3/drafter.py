@@ -19,7 +19,7 @@ class Eagle3(TapChainDrafter):
 
     def __init__(self, config: Eagle3Config, weights: Loader, block: int, head: Matrix | None = None) -> None:
         self.config, self.kernels, self.name = config, weights.kernels, config.name
-        self.captures, self.vocab, self.taps = self.kernels.pads, config.vocab, config.taps
+        self.captures, self.vocab, self.taps = self.kernels.uses_graphs, config.vocab, config.taps
         self.block, self.scratch = block, block - 1
         self.embedding, self.head = weights.table("embed_tokens"), head or weights.matrix("lm_head")
         self.ids = self.kernels.put(target_ids(weights["d2t"])) if config.draft_vocab < config.vocab else None

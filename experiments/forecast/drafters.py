@@ -17,7 +17,7 @@ from spec.loading.options import presets
 from target.checkpoint.config import Config
 from target.checkpoint.hub import locate_header
 from target.checkpoint.kinds import row_bytes
-from target.checkpoint.remote import locate_hollow
+from target.checkpoint.remote import locate_headers
 from target.checkpoint.shards import read_shards
 from target.errors import UserError
 from target.files import read_json
@@ -149,7 +149,7 @@ def drafter_sizes(choice: DrafterChoice, target: Sizes) -> DrafterSizes:
         return model_drafter(small_sizes(choice.path).with_bits(bits))
     if choice.path is None:
         return built_in_dspark(target) if target.drafter == "dspark" else usual_drafter(target, bits or 16)
-    file = None if choice.path in PUBLISHED else locate_hollow(choice.path, "drafter.path")
+    file = None if choice.path in PUBLISHED else locate_headers(choice.path, "drafter.path")
     if file and file.suffix.lower() != ".json" and holds_v4_layers(header := read_shards(file, whole=False)):
         files = DrafterFile(file, header)
         if "dspark_block_size" not in files.config:

@@ -10,7 +10,7 @@ from experiments.forecast.configs import from_config
 from experiments.forecast.sizes import Cached, Sizes, merged
 from target.checkpoint.config import Config
 from target.checkpoint.hub import hub_id
-from target.checkpoint.remote import locate_hollow, optional_file
+from target.checkpoint.remote import locate_headers, optional_file
 from target.checkpoint.shards import read_shards
 from target.checkpoint.weight import Weight
 from target.files import read_json
@@ -22,7 +22,7 @@ MODELOPT = "hf_quant_config.json"  # where ModelOpt's older releases describe th
 
 def read_sizes(path: str, setting: str, stored: bool = True) -> Sizes:
     """Unless `stored`, a config's quantization is left unread."""
-    if (file := locate_hollow(path, setting)).suffix.lower() != ".json":
+    if (file := locate_headers(path, setting)).suffix.lower() != ".json":
         return from_gguf(file)
     values = read_json(file)
     if "modelopt" in str(values.get("quantization_config", "modelopt")) and "config_groups" not in str(values):

@@ -109,7 +109,7 @@ def load_second(start: Start, second: Settings, group: ProcessGroup | None, opti
     target, context = start.engine.target, start.engine.context
     del start.engine
     gc.collect()
-    if second.drafter.name == "mtp" and not target.standin and target.kernels.pads:
+    if second.drafter.name == "mtp" and not target.standin and target.kernels.uses_graphs:
         with suppress(torch.OutOfMemoryError):
             start.engine = load_engine(second, group, target=target, context=context, **options)
             return

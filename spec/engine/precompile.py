@@ -101,7 +101,7 @@ class Shapes:
 
 def precompile(loop: Loop) -> None:
     """Readies a GPU and checks batch invariance. It skips the interpreter, where that would take minutes."""
-    if loop.target.piecewise.pads and not loop.target.kernels.interpreted:
+    if loop.target.piecewise.uses_graphs and not loop.target.kernels.interpreted:
         capture_all(loop)
 
 
@@ -116,7 +116,7 @@ def capture_all(loop: Loop) -> None:
                     advance()
     revision = None
     while revision != target.piecewise.revision:  # a fused kernel that gives way outdates the graphs so far
-        revision, quick = target.piecewise.revision, all(ops.pads and ops.tuned for ops in back_ends)
+        revision, quick = target.piecewise.revision, all(ops.uses_graphs and ops.tuned for ops in back_ends)
         steps = list(shapes.steps(shapes.most_rows if quick else FEW_ROWS))
         shapes.logits.clear()
         with progress("Checking the kernels and capturing graphs", len(steps)) as advance:

@@ -27,7 +27,7 @@ class Verifier:
 
     def __call__(self, fields: Sequence[np.ndarray], sampling_inputs: Sequence[np.ndarray]) -> Verified:
         """On a GPU the rows are padded, and their count alone decides the step's shape."""
-        if not self.target.piecewise.pads:
+        if not self.target.piecewise.uses_graphs:
             return self.forward(*fields, *sampling_inputs)
         (*by_row, logit_rows), rows = fields, len(fields[0])
         by_row, wanted = pad_rows(by_row), len(logit_rows)

@@ -60,7 +60,7 @@ def load(
     if resident:
         page_in(target)
     for ops in cast(list[Kernels], target.piecewise.back_ends):
-        ops.claims = options.cache_tokens is not None  # so that a server's memory stays flat
+        ops.preallocates = options.cache_tokens is not None  # so that a server's memory stays flat
     policy = Fixed(resolved.usual_k) if policy.leaves_k else policy
     precompile(engine := kind(target, resolved.tokenizer, drafter, policy, **asdict(options)))
     return engine

@@ -30,12 +30,14 @@ from target.progress import no_progress, progress
 log = logging.getLogger(__name__)
 
 
-def sliced(resolved: ResolvedOptions, rank: int, ranks: int, hollow: bool) -> tuple[ResolvedOptions, dict[str, Any]]:
+def sliced(
+    resolved: ResolvedOptions, rank: int, ranks: int, header_only: bool
+) -> tuple[ResolvedOptions, dict[str, Any]]:
     """Returns the resolved options with this rank's tensor-parallel architecture, and its slices of the weights."""
     architecture, weights = slice_architecture(resolved.architecture, rank, ranks), dict(resolved.checkpoint.weights)
     for layer in range(architecture.depth):
         for name in under(f"model.layers.{layer}", architecture.layer_shapes(layer)):
-            weights[name] = slice_weight(name, weights[name], rank, ranks, hollow)
+            weights[name] = slice_weight(name, weights[name], rank, ranks, header_only)
     return replace(resolved, architecture=architecture), weights
 
 
@@ -51,7 +53,7 @@ def divide(
     if how == "heads":
 
         def share(resolved: ResolvedOptions, rank: int) -> int:
-            mine, weights = sliced(resolved, rank, ranks, hollow=True)
+            mine, weights = sliced(resolved, rank, ranks, header_only=True)
             needs = MemoryEstimate(mine, paired, weights).loads(options, gpu)
             return sum(needs(range(depth + 1 + (rank == 0))).values())
 
@@ -116,7 +118,7 @@ def load_share(resolved: ResolvedOptions, shares: list[dict[str, Any]], machine:
     def load() -> Target:
         share = None
         if machine.split == "heads":
-            mine, tensors = sliced(resolved, group.rank, group.size, hollow=False)
+            mine, tensors = sliced(resolved, group.rank, group.size, header_only=False)
             share = mine.architecture, replace(weights, tensors=tensors)
         slow = shares[group.rank]["bytes"][str(repack)] > QUICK_BYTES
         with progress(f"Loading rank {group.rank}", len(layers)) if slow else no_progress() as advance:

@@ -52,6 +52,7 @@ def read_data(path: Path) -> bytes:
 
 
 def text_of(data: bytes, path: Path, unicode_only: bool) -> str:
+    """Takes the first encoding that fits. The library's own favourite would garble UTF-8 such as "x → y ± 2"."""
     encodings = UNICODE if unicode_only else [*UNICODE, WINDOWS]
     matches = from_bytes(data, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False)
     found = min(matches, key=lambda match: encodings.index(match.encoding), default=None)

@@ -125,7 +125,10 @@ def check_cells(count: int, path: Path) -> None:
 
 
 def check_workbook(data: bytes, path: Path) -> None:
-    """Refuses an archive that unpacks past the limits. A text that many cells share counts for each."""
+    """Refuses an archive that unpacks past the limits. A text that many cells share counts for each.
+
+    The reader cannot be asked, as it first allocates every cell up to the farthest, and aborts if it cannot.
+    """
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         if sum(member.file_size for member in archive.infolist()) > MOST_BYTES:
             raise too_large(path)
@@ -171,10 +174,11 @@ def parquet_records(data: bytes, path: Path) -> Records:
             raise no_header(path, ",".join(file.schema_arrow.names))
         check_names([*map(key_of, columns)], str(path))
         check_cells(file.metadata.num_rows * len(columns), path)
-        # The file's own sizes count a repeated text once.
-        if any(size > MOST_BYTES for size in accumulate(b.nbytes for b in file.iter_batches(64, columns=columns))):
-            raise too_large(path)
-        records = pd.read_parquet(io.BytesIO(data), columns=columns, dtype_backend="pyarrow").to_dict("records")
+        records, size = [], 0
+        for batch in file.iter_batches(64, columns=columns):
+            if (size := size + batch.nbytes) > MOST_BYTES:  # the file's own sizes count a repeated text once
+                raise too_large(path)
+            records += batch.to_pylist()
     for number, record in enumerate(map(without_nulls, records), 1):
         origin = f"{path}, row {number}"
         if record:

@@ -65,7 +65,7 @@ def check(ops: Kernels, only: Sequence[str]) -> Iterator[dict[str, Any]]:
     On a GPU, real sizes and other widths compile to other programs, so those are checked too.
     """
     small, real = selected(all_cases(SMALL), only), {}
-    if ops.pads and not ops.interpreted:
+    if ops.uses_graphs and not ops.interpreted:
         from target.kernels.checks.compile import list_cases
 
         ops.compile(list_cases(cast(Any, ops), chain(small, *cases_by_width(REAL, only))))

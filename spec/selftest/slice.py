@@ -53,18 +53,20 @@ KINDS = {
 class Slice(Checkpoint):
     """A checkpoint of a few layers at GLM-5.2's sizes and types, with random weights."""
 
-    def __init__(self, experts: int, depth: int = DEPTH, sizes: dict[str, Any] = SIZES, hollow: bool = False) -> None:
+    def __init__(
+        self, experts: int, depth: int = DEPTH, sizes: dict[str, Any] = SIZES, header_only: bool = False
+    ) -> None:
         indexers = ["shared" if layer % DEPTH else "full" for layer in range(depth)]
         values = sizes | {"n_routed_experts": experts, "num_hidden_layers": depth, "indexer_types": indexers}
-        self.path, self.config, self.hollow = Path("slice"), Config(values, Path("slice")), hollow
+        self.path, self.config, self.header_only = Path("slice"), Config(values, Path("slice")), header_only
         self.architecture = Glm(self.config)
-        self.weights = random_weights(self.architecture.shapes(), KINDS, hollow)
+        self.weights = random_weights(self.architecture.shapes(), KINDS, header_only)
 
     def loop(self, target: Target, drafter: DSparkConfig | None = None, **options: Any) -> Loop:
         tokenizer = GgufTokenizer(Config({"general.architecture": "glm-dsa"}, self.path))
         if drafter is None:
             return Loop(target, tokenizer, **options)
-        weights = random_weights(drafter.shapes(), {"": "q8_0"}, self.hollow)
+        weights = random_weights(drafter.shapes(), {"": "q8_0"}, self.header_only)
         weights["embed_tokens.weight"] = self.weights["model.embed_tokens.weight"]
         loaded = DSpark(drafter, Loader(weights, target.kernels, repack=False), target.head)
         return Loop(target, tokenizer, loaded, **options)
@@ -76,11 +78,11 @@ class Slice(Checkpoint):
         return int(sum(size * (chosen if ".experts." in name else 1) for name, size in read.items()))
 
 
-def random_weights(shapes: Shapes, kinds: dict[str, str], hollow: bool) -> dict[str, Weight]:
+def random_weights(shapes: Shapes, kinds: dict[str, str], header_only: bool) -> dict[str, Weight]:
     """Returns random weights. Matrices repeat every so often to spare the host's memory, but a GPU copies each."""
     made = cache(random_weight)
     return {
-        name: replace(made(next(kinds[part] for part in kinds if part in name), shape, n % 61, hollow))
+        name: replace(made(next(kinds[part] for part in kinds if part in name), shape, n % 61, header_only))
         if len(shape) > 1
         else Weight.of(torch.ones(shape))
         for n, (name, shape) in enumerate(shapes.items())

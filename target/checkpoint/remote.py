@@ -3,22 +3,20 @@
 import atexit
 import shutil
 import tempfile
-import urllib.request
 from contextlib import suppress
 from pathlib import Path
 
 import huggingface_hub as hub
-from huggingface_hub.utils import build_hf_headers
 
 from target.checkpoint.hub import cached, fetch_file, hub_id, list_files, locate_header, reaching
 from target.checkpoint.hub_ids import HubId
 from target.checkpoint.shards import MAX_HEADER, CutShort, read_file
 
-FIRST_BYTES, TIMEOUT = 1 << 20, 60
+FIRST_BYTES = 1 << 20
 SMALL_TENSOR = "rope_freqs.weight"  # the only one that opening a file reads
 
 
-def locate_hollow(path: str, setting: str) -> Path:
+def locate_headers(path: str, setting: str) -> Path:
     """Returns a config.json or a GGUF file. For GGUF on the hub, that is a temporary copy whose weights are holes."""
     if not (id := hub_id(path)):
         return locate_header(path, setting)
@@ -62,13 +60,8 @@ def copy_header(id: HubId, name: str, size: int, copy: Path, setting: str) -> No
 
 def read_range(id: HubId, name: str, start: int, stop: int, setting: str) -> bytes:
     with reaching(id, setting):
-        url = hub.hf_hub_url(id.repo, name, revision=id.revision)
-        location = hub.get_hf_file_metadata(url).location
-        request = urllib.request.Request(location, headers={"Range": f"bytes={start}-{stop - 1}"})
-        for header, value in build_hf_headers().items() if location == url else ():  # the token is for the hub alone
-            request.add_unredirected_header(header, value)
-        with urllib.request.urlopen(request, timeout=TIMEOUT) as response:
-            skipped = 0 if response.status == 206 else start  # a server may send the whole file
-            if skipped > MAX_HEADER or len(data := response.read(skipped + stop - start)[skipped:]) < stop - start:
-                raise OSError("the server did not send the bytes that were asked for")
-            return data
+        files = hub.HfFileSystem(skip_instance_cache=True)
+        data: bytes = files.cat_file(f"{id.repo}/{name}", start, stop, revision=id.revision, cache_type="none")
+        if len(data) != stop - start:
+            raise OSError("the server did not send the bytes that were asked for")
+        return data

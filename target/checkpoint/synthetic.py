@@ -41,11 +41,11 @@ def random_blocks(kind: str, count: int, rng: np.random.Generator, spread: float
     return blocks
 
 
-def random_weight(kind: str, shape: tuple[int, ...], seed: int = 0, hollow: bool = False) -> Weight:
-    """Returns a weight whose product keeps its input's magnitude. A `hollow` one has a type and shape, but no bytes."""
+def random_weight(kind: str, shape: tuple[int, ...], seed: int = 0, header_only: bool = False) -> Weight:
+    """Returns a weight whose product keeps its input's magnitude. If `header_only`, it has no bytes."""
     rng, spread, count = np.random.default_rng(seed), shape[-1] ** -0.5, math.prod(shape) // block_of(kind)[0]
     source: File | np.ndarray = File(Path())
-    if not hollow:
+    if not header_only:
         pool = random_blocks(
             kind, min(count, VALUES if kind in DTYPES else BLOCKS), rng, 1 if kind == "fp8" else spread
         )

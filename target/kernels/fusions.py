@@ -1,7 +1,7 @@
 """Runs of operations that a GPU does in fewer launches, or over more programs.
 
 Here each is made of the plain operations. That is its reference, what a CPU runs, and what a GPU falls back on.
-Where `narrow` is set, only products that round to bfloat16 read the result, so a back end may round it at once.
+Where `bf16` is set, only products that round to bfloat16 read the result, so a back end may round it at once.
 """
 
 from typing import NamedTuple
@@ -44,7 +44,7 @@ class Slots(NamedTuple):
 class Activation(NamedTuple):
     """The settings of a SwiGLU."""
 
-    narrow: bool = False
+    bf16: bool = False
     limit: float = 0  # of its inputs, as in `Kernels.swiglu`
 
 
@@ -97,7 +97,7 @@ class Fusions:
     def __init__(self, ops: Operations) -> None:
         self.ops = ops
 
-    def narrows(self, *readers: Matrix) -> bool:
+    def takes_bf16(self, *readers: Matrix) -> bool:
         """Returns whether products with all these matrices round their inputs to bfloat16."""
         return False
 
@@ -112,7 +112,7 @@ class Fusions:
     def project(self, x: Tensor, matrix: Matrix, add: Tensor | None = None) -> Rows:
         return self.ops.linear(x, matrix, add)
 
-    def add_norm(self, x: Rows, weight: Tensor, eps: float, narrow: bool) -> tuple[Tensor, Tensor]:
+    def add_norm(self, x: Rows, weight: Tensor, eps: float, bf16: bool) -> tuple[Tensor, Tensor]:
         """Returns the rows, and their RMS norm."""
         total = self.total(x)
         return total, self.ops.rms_norm(total, weight, eps)
@@ -141,7 +141,7 @@ class Fusions:
         return q, k, v
 
     def latents(
-        self, x: Rows, norms: HeadNorms, angles: Tensor, interleaved: bool, pool: Tensor, slots: Tensor, narrow: bool
+        self, x: Rows, norms: HeadNorms, angles: Tensor, interleaved: bool, pool: Tensor, slots: Tensor, bf16: bool
     ) -> Tensor:
         """Caches MLA's normed latent and rotated key, and returns the normed query latent. x has all three."""
         ops, sizes = self.ops, [len(norms.key), 2 * angles.shape[2]]
@@ -155,8 +155,8 @@ class Fusions:
         """Returns MLA's queries for the cache's rows: each head times its key matrix, and then its rotated end."""
         ops, rope = self.ops, 2 * angles.shape[2]
         whole = self.total(q).unflatten(1, (heads, -1))
-        plain, turned = whole.split([whole.shape[2] - rope, rope], 2)
-        return ops.concat([ops.grouped(plain, key) if key else plain, ops.rope(turned, angles, interleaved)])
+        plain, rotated = whole.split([whole.shape[2] - rope, rope], 2)
+        return ops.concat([ops.grouped(plain, key) if key else plain, ops.rope(rotated, angles, interleaved)])
 
     def latent_attention(
         self,
@@ -167,12 +167,12 @@ class Fusions:
         ranges: Tensor,
         scale: float,
         selection: Tensor | None,
-        narrow: bool,
+        bf16: bool,
     ) -> Tensor:
         """Attends to a pool whose keys' first `width` numbers are also its values."""
         return self.ops.attention(q, pool, pool[..., :width], pages, ranges, scale, selection)
 
-    def per_head(self, x: Tensor, matrices: Matrix, narrow: bool) -> Tensor:
+    def per_head(self, x: Tensor, matrices: Matrix, bf16: bool) -> Tensor:
         return self.ops.grouped(x, matrices)
 
     def scores(self, x: Tensor, router: Matrix, beside: Matrix | None) -> tuple[Tensor, Rows | None]:

@@ -20,7 +20,7 @@ COPY_ROUNDING = 32  # how many inputs share a scale for a repacked copy of any t
 # A copy of a codebook type holds the weights that were looked up. These are its bytes for 256, as cpu/tiles.h has them.
 LOOKED_UP = {"iq1_s": 106, "iq2_xxs": 106, "iq1_m": 110, "iq2_xs": 110, "iq2_s": 110, "iq3_xxs": 138, "iq3_s": 138}
 WIDENED = LOOKED_UP | dict.fromkeys(["q1_0", "tq1_0", "tq2_0"], 80)  # all the types whose copies outgrow their files
-NARROW = {"q8_0", "iq4_nl", "iq4_xs", *LOOKED_UP}  # types whose copies need headroom in their inputs
+SHORT_SUMS = {"q8_0", "iq4_nl", "iq4_xs", *LOOKED_UP}  # types whose copies need headroom in their inputs
 CACHE_BYTES = {"auto": 2, "f32": 4, "f16": 2, "bf16": 2}  # bytes of a KV cache value, by cache.dtype
 
 Repack = bool | Literal["compact"]  # `compact` leaves the types whose copies are larger in their file

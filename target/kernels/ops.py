@@ -23,10 +23,10 @@ class Kernels(Operations):
     tuned = False  # tuned kernels are batch-invariant; torch's are not
     must_be_tuned = False  # whether the reference kernels were not asked for, so that timing them would mislead
     interpreted = False  # whether it runs in an interpreter, so slowly that its times mean nothing
-    claims = False  # whether a cache takes its memory at once, as on a GPU, and not as its pages are first written
+    preallocates = False  # whether a cache takes its memory at once, and not as its pages are first written
     cache = "f32"  # the type of the KV cache's pools
     prefill_chunk = CPU_CHUNK
-    pads = False  # whether steps are padded to a few shapes, as each is a graph
+    uses_graphs = False  # if so, steps are padded to a few shapes
     architecture = ""  # a GPU's architecture, such as sm_90
     tuning: Mapping[str, dict[str, int]] = MappingProxyType({})  # a GPU's tuning table
     listing: set[str] | None = None  # while this is a set, kernels are noted in it and not launched
@@ -90,7 +90,7 @@ def compiling(back_ends: Sequence[Kernels]) -> Iterator[bool]:
 
     It yields false, and lists nothing, where a reference kernel would use those values, or there is nothing to compile.
     """
-    listed: dict[Kernels, set[str]] = {ops: set() for ops in back_ends if ops.pads and not ops.interpreted}
+    listed: dict[Kernels, set[str]] = {ops: set() for ops in back_ends if ops.uses_graphs and not ops.interpreted}
     listed = listed if all(ops.tuned for ops in back_ends) else {}
     try:
         for ops, kernels in listed.items():

@@ -38,7 +38,7 @@ class BackEnd(Protocol):
     """What piecewise capture needs of a set of kernels."""
 
     device: torch.device
-    pads: bool
+    uses_graphs: bool
     listing: set[str] | None
     revision: int
 
@@ -68,7 +68,7 @@ class PiecewiseCapture:
 
     def __init__(self, *back_ends: BackEnd) -> None:
         self.back_ends, self.device = list(dict.fromkeys(back_ends)), back_ends[0].device
-        self.pads = back_ends[0].pads
+        self.uses_graphs = back_ends[0].uses_graphs
         self.buffers = {back_end.device: Buffer(back_end.device) for back_end in back_ends}  # for host work
         self.recorders: dict[BackEnd, Recorder] = {}  # while recording
         self.pieces: list[Callable[[], object]] = []

@@ -75,7 +75,7 @@ class CompressedSizes:
         return shapes
 
 
-def turned(ops: Kernels, x: Tensor, angles: Tensor) -> Tensor:
+def rotated(ops: Kernels, x: Tensor, angles: Tensor) -> Tensor:
     """Rotates the last pairs of each head."""
     plain, last = x.split([x.shape[2] - 2 * angles.shape[2], 2 * angles.shape[2]], 2)
     return ops.concat([plain, ops.rope(last, angles, True)]) if plain.shape[2] else ops.rope(last, angles, True)
@@ -107,11 +107,11 @@ class Compressor:
         place = batch.pages, batch.ranges, step.view.maps[window]
         rows, places = ops.compress(states, self.bias, *place, overlaps, pooling)
         angles = step.once(("pooled angles", window), lambda: ops.angles(places[:, 1], frequencies))
-        ops.store(pool, places[:, 0], turned(ops, self.norm(rows)[:, None], angles))
+        ops.store(pool, places[:, 0], rotated(ops, self.norm(rows)[:, None], angles))
 
 
 class CompressedAttention:
-    """One vector is a row's key and its value for every head, so each head's output is turned back."""
+    """One vector is a row's key and its value for every head, so each head's output is rotated back."""
 
     def __init__(self, weights: Loader, sizes: CompressedSizes, ratio: int, frequencies: Tensor) -> None:
         self.kernels, self.sizes, self.ratio, self.pools = weights.kernels, sizes, ratio, sizes.pools(ratio)
@@ -143,7 +143,7 @@ class CompressedAttention:
     def remember(self, x: Tensor, step: Step, pools: list[Tensor]) -> None:
         """Caches these rows, and the blocks that they finish."""
         ops, window = self.kernels, self.sizes.window
-        row = turned(ops, self.key_norm(ops.linear(x, self.key))[:, None], self._angles(step))
+        row = rotated(ops, self.key_norm(ops.linear(x, self.key))[:, None], self._angles(step))
         ops.store(pools[0], self._slots(step, window), row)
         if self.ratio:
             ops.store(pools[1], self._slots(step, window := self.pools[1].window), ops.linear(x, self.states)[:, None])
@@ -154,7 +154,7 @@ class CompressedAttention:
     def _select(self, x: Tensor, latent: Tensor, step: Step, keys: Tensor) -> Tensor:
         """It omits the published score's positive constant, which changes no rank."""
         ops, sizes, batch = self.kernels, self.sizes, step.batch
-        q = turned(ops, ops.linear(latent, self.index_query).unflatten(1, (sizes.index_heads, -1)), self._angles(step))
+        q = rotated(ops, ops.linear(latent, self.index_query).unflatten(1, (sizes.index_heads, -1)), self._angles(step))
         weights, pooling = ops.linear(x, self.index_weights), step.view.capacity.pooling(self.pools[2])
         return ops.index(q, weights, keys, batch.pages, batch.ranges, sizes.index_top_k, pooling)
 
@@ -169,6 +169,6 @@ class CompressedAttention:
         else:
             seen = step.once(keys, lambda: ops.visible(*place, None, *keys))
         q = ops.rms_norm(ops.linear(latent, self.query).unflatten(1, (sizes.heads, -1)), self.ones, sizes.eps)
-        heads = ops.attend(turned(ops, q, self._angles(step)), pools[0], seen[0], seen[1], self.sinks, sizes.dim**-0.5)
-        groups = turned(ops, heads, self._angles(step, back=True)).view(len(x), sizes.groups, -1)
+        heads = ops.attend(rotated(ops, q, self._angles(step)), pools[0], seen[0], seen[1], self.sinks, sizes.dim**-0.5)
+        groups = rotated(ops, heads, self._angles(step, back=True)).view(len(x), sizes.groups, -1)
         return ops.fused.project(ops.grouped(groups, self.by_group).flatten(1), self.out, residual)

@@ -36,7 +36,7 @@ class Step:
 class Attention(Protocol):
     """A layer's attention, which adds its output to the residual."""
 
-    narrow: bool  # whether it may be given x in bfloat16
+    bf16: bool  # whether it may be given x in bfloat16
 
     def __call__(self, x: Tensor, residual: Tensor, step: Step, pools: list[Tensor]) -> Rows: ...
 
@@ -44,7 +44,7 @@ class Attention(Protocol):
 class FeedForward(Protocol):
     """A layer's MLP or mixture of experts, which adds its output to the residual."""
 
-    narrow: bool
+    bf16: bool
 
     def __call__(self, x: Tensor, residual: Tensor) -> Rows: ...
 
@@ -79,7 +79,7 @@ class Layer(NamedTuple):
 
     def __call__(self, rows: Rows, step: Step, pools: list[Tensor], joined: Joined = whole) -> tuple[Tensor, Rows]:
         """Returns the layer's input, added up, and its output. So a tap costs no launch, and changes no bit."""
-        first, normed = self.input_norm.after(rows, self.attention.narrow)
+        first, normed = self.input_norm.after(rows, self.attention.bf16)
         rows = joined(lambda residual: self.attention(normed, residual, step, pools), first)
-        x, normed = self.mlp_norm.after(rows, self.mlp.narrow)
+        x, normed = self.mlp_norm.after(rows, self.mlp.bf16)
         return first, joined(lambda residual: self.mlp(normed, residual), x)

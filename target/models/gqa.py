@@ -79,9 +79,9 @@ class Projections:
             Norm(weights / name, eps) if heads.normed else None for name in ("q_norm", "k_norm")
         )
         self.norms = HeadNorms(self.q_norm.weight, self.k_norm.weight, eps) if self.q_norm and self.k_norm else None
-        self.narrow = self.kernels.fused.narrows(self.qkv)
+        self.bf16 = self.kernels.fused.takes_bf16(self.qkv)
 
-    def turn(self, x: Tensor, norm: Norm | None, angles: Tensor) -> Tensor:
+    def rotate(self, x: Tensor, norm: Norm | None, angles: Tensor) -> Tensor:
         return self.kernels.rope(norm(x) if norm else x, angles, self.heads.interleaved)
 
     def split(self, x: Tensor, angles: Tensor, cache: Slots | None = None) -> tuple[Tensor, Tensor, Tensor]:

@@ -25,9 +25,9 @@ class Norm:
     def __call__(self, x: Tensor) -> Tensor:
         return self.kernels.rms_norm(x, self.weight, self.eps)
 
-    def after(self, x: Rows, narrow: bool = False) -> tuple[Tensor, Tensor]:
+    def after(self, x: Rows, bf16: bool = False) -> tuple[Tensor, Tensor]:
         """Adds up a sublayer's result, and returns it with its norm."""
-        return self.kernels.fused.add_norm(x, self.weight, self.eps, narrow)
+        return self.kernels.fused.add_norm(x, self.weight, self.eps, bf16)
 
 
 class Mlp:
@@ -44,8 +44,8 @@ class Mlp:
     def __init__(self, weights: Loader, limit: float = 0) -> None:
         self.kernels = weights.kernels
         self.gate_up, self.down = weights.matrix("gate_proj", "up_proj"), weights.matrix("down_proj")
-        self.narrow = self.kernels.fused.narrows(self.gate_up)
-        self.activation = Activation(self.kernels.fused.narrows(self.down), limit)
+        self.bf16 = self.kernels.fused.takes_bf16(self.gate_up)
+        self.activation = Activation(self.kernels.fused.takes_bf16(self.down), limit)
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> Rows:
         fused = self.kernels.fused

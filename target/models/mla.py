@@ -136,13 +136,13 @@ class LatentAttention:
         self.key, self.value = key_and_value(weights, sizes)
         self.out = weights.matrix("o_proj")
         self.indexer = Indexer(weights / "indexer", sizes) if indexed else None
-        narrows = self.kernels.fused.narrows
-        self.narrow, self.narrow_latent = (not indexed and narrows(matrix) for matrix in (self.down, self.query))
+        takes_bf16 = self.kernels.fused.takes_bf16
+        self.bf16, self.bf16_latent = (not indexed and takes_bf16(matrix) for matrix in (self.down, self.query))
 
     def remember(self, x: Tensor, step: Step, pools: list[Tensor]) -> Tensor:
         """Caches these rows, and returns their normed query latents."""
-        fused, slots, turns = self.kernels.fused, step.batch.slots, (step.angles, self.sizes.interleaved)
-        q_latent = fused.latents(fused.project(x, self.down), self.norms, *turns, pools[0], slots, self.narrow_latent)
+        fused, slots, angles = self.kernels.fused, step.batch.slots, (step.angles, self.sizes.interleaved)
+        q_latent = fused.latents(fused.project(x, self.down), self.norms, *angles, pools[0], slots, self.bf16_latent)
         if self.indexer and step.indexes:
             self.indexer.remember(x, step, pools[1])
         return q_latent
@@ -155,6 +155,6 @@ class LatentAttention:
         q = fused.absorb(fused.project(q_latent, self.query), self.key, sizes.heads, step.angles, sizes.interleaved)
         scale = sizes.score_gain * (sizes.nope + sizes.rope) ** -0.5  # of the real head, not of the cache row
         seen = pools[0], self.value[0].inputs, batch.pages, batch.ranges
-        attended = fused.latent_attention(q, *seen, scale, step.selection, fused.narrows(self.value))
-        values = fused.per_head(attended, self.value, fused.narrows(self.out))
+        attended = fused.latent_attention(q, *seen, scale, step.selection, fused.takes_bf16(self.value))
+        values = fused.per_head(attended, self.value, fused.takes_bf16(self.out))
         return fused.project(values.flatten(1), self.out, residual)

@@ -85,7 +85,7 @@ class Experts:
     """A mixture-of-experts MLP: the router, the routed experts and any shared expert."""
 
     chosen: list[Tensor] | None = None  # while this is a list, it gains the ids that the router chooses
-    narrow = False  # as the router reads float32
+    bf16 = False  # as the router reads float32
     following: "tuple[Norm, Experts] | None" = None  # the next mixture and its input's norm, for prefetching
 
     def __init__(self, weights: Loader, sizes: ExpertSizes, offload: ExpertOffload | None = None) -> None:
@@ -130,15 +130,15 @@ class Experts:
         if not self.offload:
             return self._mix(ops, x, dispatch, onto)
         there, piecewise, _ = self.offload
-        foreseen = self._foresee(residual if raw is None else raw, tokens)
-        leaving = [x, dispatch.ids, dispatch.weights, fused.total(onto), *foreseen]
-        x, ids, weights, onto, *foreseen = piecewise.send(leaving, there)
-        return piecewise.send([there.fused.total(self._mix(there, x, Dispatch(ids, weights), onto, *foreseen))], ops)[0]
+        prefetch = self._prefetch_ids(residual if raw is None else raw, tokens)
+        leaving = [x, dispatch.ids, dispatch.weights, fused.total(onto), *prefetch]
+        x, ids, weights, onto, *prefetch = piecewise.send(leaving, there)
+        return piecewise.send([there.fused.total(self._mix(there, x, Dispatch(ids, weights), onto, *prefetch))], ops)[0]
 
     def _hashed(self, tokens: Tensor | None) -> Tensor | None:
         return tokens if self.sizes.hashed else None
 
-    def _foresee(self, residual: Tensor, tokens: Tensor | None) -> list[Tensor]:
+    def _prefetch_ids(self, residual: Tensor, tokens: Tensor | None) -> list[Tensor]:
         """Returns the ids that the next mixture would choose if the residual did not change."""
         if not self.following:
             return []
@@ -146,9 +146,9 @@ class Experts:
         ids, _ = ops.route(ops.linear(norm(residual), other.router), other.routing, other._hashed(tokens))
         return [ids]
 
-    def _mix(self, ops: Kernels, x: Tensor, dispatch: Dispatch, onto: Rows, foreseen: Tensor | None = None) -> Rows:
+    def _mix(self, ops: Kernels, x: Tensor, dispatch: Dispatch, onto: Rows, prefetch: Tensor | None = None) -> Rows:
         if isinstance(self.routed, CachedExperts):
-            outputs = self.routed(x, dispatch.ids, foreseen)
+            outputs = self.routed(x, dispatch.ids, prefetch)
         else:
             outputs = ops.fused.outputs(x, self.routed, dispatch)
         return ops.fused.mixed(outputs, dispatch.weights, onto)

@@ -120,7 +120,7 @@ class Target:
         self.held = self.link.layers(architecture)
         runs = groupby(self.held, lambda layer: places.layers.get(layer, self.kernels))
         self.stages = [Stage(ops, list(run), ops.put(architecture.rotary.frequencies)) for ops, run in runs]
-        on_gpus = all(ops.pads for ops in self.piecewise.back_ends)
+        on_gpus = all(ops.uses_graphs for ops in self.piecewise.back_ends)
         self.pipelined = on_gpus and len(self.stages) > 1 and self.link.ranks == 1
         self.layers, self.placement = [], []
         for ops, run, _ in self.stages:

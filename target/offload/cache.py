@@ -31,7 +31,7 @@ class Counts:
     used: int = 0
     missed: int = 0  # those that had to be read
     foreseen: int = 0  # the misses whose reads began a layer early
-    reads: int = 0  # the misses, and the reads of experts that were foreseen wrongly
+    reads: int = 0  # the misses, and the reads of experts that were prefetched in vain
     waited: float = 0  # seconds in which no expert could be computed
 
 
@@ -119,10 +119,10 @@ class ExpertCache:
         each = (self.counts.waited - self.waited_before) / max(float(self.misses.sum()), 1)
         return [each * misses for misses in self.misses.tolist()]
 
-    def waves(self, chosen: np.ndarray, foreseen: Sequence[int]) -> Iterator[list[int]]:
+    def waves(self, chosen: np.ndarray, prefetch: Sequence[int]) -> Iterator[list[int]]:
         """Yields each expert in `chosen` [rows, top_k] once, when it is in memory, where it stays until the next wave.
 
-        The `foreseen` experts, likeliest first, are read behind them.
+        The experts to `prefetch`, likeliest first, are read behind them.
         """
         if self.busy:  # the last call was interrupted, so its books may be wrong
             self._clear()
@@ -130,8 +130,8 @@ class ExpertCache:
         wanted = self._note(chosen)
         while wanted:
             self._start(wanted, ())
-            if foreseen and all(number in self.slots for number in wanted):
-                self.early, foreseen = set(self._start(foreseen, wanted)), ()
+            if prefetch and all(number in self.slots for number in wanted):
+                self.early, prefetch = set(self._start(prefetch, wanted)), ()
             if ready := [n for n in wanted if n in self.slots and n not in self.reading]:
                 yield ready
                 wanted = [n for n in wanted if n not in ready]

@@ -98,17 +98,17 @@ class CachedExperts:
                 f"{error.strerror}. Check the file and its disk."
             ) from error
 
-    def __call__(self, x: Tensor, ids: Tensor, foreseen: Tensor | None) -> Tensor:
-        """Returns the chosen experts' outputs [rows, top_k, hidden]. `foreseen` guesses the next layer's ids."""
-        return self.ops.on_host(self._run, (*ids.shape, x.shape[1]), x, ids, foreseen)
+    def __call__(self, x: Tensor, ids: Tensor, prefetch: Tensor | None) -> Tensor:
+        """Returns the chosen experts' outputs [rows, top_k, hidden]. `prefetch` guesses the next layer's ids."""
+        return self.ops.on_host(self._run, (*ids.shape, x.shape[1]), x, ids, prefetch)
 
-    def _run(self, out: Tensor, x: Tensor, ids: Tensor, foreseen: Tensor | None) -> None:
+    def _run(self, out: Tensor, x: Tensor, ids: Tensor, prefetch: Tensor | None) -> None:
         inputs, chosen, outputs = x.numpy(), ids.numpy(), out.flatten(0, 1).numpy()
         if self.first == EMPTY + 1:  # the pass's first such layer
             self.cache.begin(len(x))
         ahead = []
-        if self.following and foreseen is not None:
-            ahead = [*dict.fromkeys((foreseen.numpy().T + self.following.first).ravel().tolist())]
+        if self.following and prefetch is not None:
+            ahead = [*dict.fromkeys((prefetch.numpy().T + self.following.first).ravel().tolist())]
         order = chosen.argsort(axis=None)
         bounds = np.searchsorted(chosen.ravel()[order], np.arange(self.count + 1)).tolist()
         for wave in self.cache.waves(chosen + self.first, ahead):

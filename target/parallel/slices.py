@@ -36,12 +36,12 @@ BY_ROWS = "q_proj k_proj v_proj q_b_proj kv_b_proj k_b_proj v_b_proj o_a_proj ga
 BY_COLUMNS = "o_proj", "o_b_proj", "down_proj"
 
 
-def slice_weight(name: str, weight: Weight, rank: int, ranks: int, hollow: bool = False) -> Weight:
-    """Returns one rank's slice of a weight. A `hollow` slice has the right type and shape, and reads nothing."""
+def slice_weight(name: str, weight: Weight, rank: int, ranks: int, header_only: bool = False) -> Weight:
+    """Returns one rank's slice of a weight. A `header_only` slice has the right type and shape, and reads nothing."""
     *_, module, kind = name.split(".")
     if ".experts." in name or ".compressor." in name or (module not in (*BY_ROWS, *BY_COLUMNS) and kind != "sinks"):
         return weight
     if kind == "bias" and module in BY_COLUMNS:  # only rank 0 adds it, as the ranks' outputs are summed
         return weight if rank == 0 else Weight.of(torch.zeros(weight.shape))
     axis = int(module in BY_COLUMNS)
-    return narrow(weight, axis, part_of(weight.shape[axis], rank, ranks), hollow)
+    return narrow(weight, axis, part_of(weight.shape[axis], rank, ranks), header_only)

@@ -59,7 +59,7 @@ class Store:
             made.append(ops.pool(self.capacity.rows(pool), pool.heads, pool.dim, torch.float32 if pool.exact else None))
             for state, rows in self._parts(pool):
                 state.add(made[-1][rows], ops, verifies)
-        return [tensor.zero_() for tensor in made] if ops.claims else made
+        return [tensor.zero_() for tensor in made] if ops.preallocates else made
 
     def adopt(self, pools: Iterable[Tensor] | None) -> None:
         """Notes the tensors, by slot, of a model that allocates its own. None says that it does not show them."""

@@ -31,7 +31,7 @@ TWICE = ("q2_k",)  # the CUDA C kernel multiplies these weights, and then their 
 
 def step_launches(ops, depth, rows):
     """By kernel. Only the first of the layers has an indexer."""
-    checkpoint = Slice(256, depth, hollow=True)
+    checkpoint = Slice(256, depth, header_only=True)
     target = Target(checkpoint.architecture, checkpoint, Loader(checkpoint.weights, ops, repack=False))
     fields = [ops.put(torch.from_numpy(field.copy())) for field in lay_out([Chunk([0] * rows, 2560, range(161), 1)])]
     ops.launches = []

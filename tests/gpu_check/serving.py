@@ -110,7 +110,7 @@ def server(setup):
             problems = {
                 "the texts differ from one client's": time_job.answers
                 != [*islice(cycle(texts), len(time_job.answers))],
-                f"{misses} steps had no graph": misses and engine.target.piecewise.pads,
+                f"{misses} steps had no graph": misses and engine.target.piecewise.uses_graphs,
                 "a kernel gave way to its reference kernel": not engine.target.kernels.tuned,
             }
             setup.check(f"{clients} clients", lambda problems=problems: "; ".join(filter(problems.get, problems)))

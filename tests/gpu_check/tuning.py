@@ -76,7 +76,7 @@ def matrix_jobs(setup, ops):
         return held.get(id(matrix), [matrix])
 
     def dense(matrix, rows):
-        x = Inputs(ops).floats(rows, matrix[0].inputs).to(torch.bfloat16 if fused.narrows(matrix) else torch.float32)
+        x = Inputs(ops).floats(rows, matrix[0].inputs).to(torch.bfloat16 if fused.takes_bf16(matrix) else torch.float32)
         return [lambda copy=copy: fused.total(fused.project(x, copy)) for copy in copies(matrix)]
 
     def keys(rows):

@@ -188,7 +188,7 @@ def test_a_step_that_crosses_back_ends_gives_the_same_rounds():
 
 
 def test_the_reference_kernels_make_every_tensor_on_their_own_device():
-    """As they must on Apple's GPU. Here a tensor made on the default device would be a hollow one."""
+    """As they must on Apple's GPU. Here a tensor made on the default device would hold no values."""
     engine = fixed_engine(tiny(), "mtp", kernels="torch")
     expected = engine.generate(range(40), max_new_tokens=3, temperature=1, seed=1).tokens
     for captured in (engine.verifier.forward, engine.drafter.draft, engine.drafter.append):

@@ -106,10 +106,10 @@ def numbered(slots, count=8, layers=1, load=None):
     return cache, reads
 
 
-def used(cache, chosen, foreseen=()):
+def used(cache, chosen, prefetch=()):
     cache.begin(len(chosen))
     found = []
-    for wave in cache.waves(np.array(chosen), foreseen):
+    for wave in cache.waves(np.array(chosen), prefetch):
         assert all((cache.pools[SLOT].memory[cache.slots[number]] == number).all() for number in wave)
         found += wave
     return found

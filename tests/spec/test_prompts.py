@@ -165,6 +165,7 @@ DEFINE = "Define: kernel; prompt; system"
         ("p.csv", '"My list\n"An\nid",prompt\n1,a', ["a"]),
         ("p.csv", 'prompt,id\nNA,1,,\n007\nnull,\n1.50,2\n5" nail,3', ["NA", "007", "null", "1.50", '5" nail']),
         ("p.csv", "| prompt | id |\n|---|---|\n| a | 1 |", ["a"]),
+        ("p.txt", "x → y ± 2".encode(), ["x → y ± 2"]),
         ("p.csv", "prompt\nZoë\u2019s “café”, 5 €".encode("cp1252"), ["Zoë\u2019s “café”, 5 €"]),
         ("p.csv", "question,answer\na,b", ["a"]),
         ("p.csv", 'prompt\n"    return x"\n "Say: " ', ["    return x", "Say: "]),

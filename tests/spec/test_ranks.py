@@ -141,9 +141,11 @@ def test_a_mixture_with_grouped_attention_splits_by_heads(cli, tmp_path):
 )
 def test_a_slice_has_the_wholes_values(kind, axis, kept):
     whole = random_weight(kind, (200, 512))
-    part, hollow = (narrow(whole, axis, range(*kept), hollow) for hollow in (False, True))
+    part, header_only = (narrow(whole, axis, range(*kept), header_only) for header_only in (False, True))
     assert torch.equal(part.read(), whole.read().narrow(axis, kept[0], kept[1] - kept[0]))
-    assert (hollow.kind, hollow.shape) == (part.kind, part.shape) and (part.kind == kind) == (kept[0] not in (100, 5))
+    assert (header_only.kind, header_only.shape) == (part.kind, part.shape) and (part.kind == kind) == (
+        kept[0] not in (100, 5)
+    )
 
 
 @pytest.mark.parametrize(

@@ -107,7 +107,7 @@ def test_a_trees_row_has_the_bits_of_plain_decoding(ops, seed):
     start, dim = rng.choice([0, 61, 250, 254, 300]), rng.choice([24, 64, 72])
     parents = [
         rng.randrange(max(-1, n - rng.choice([1, 3, 64])), n)
-        for n in range(rng.choice([3, 12, 12 if ops.pads else 64]))
+        for n in range(rng.choice([3, 12, 12 if ops.uses_graphs else 64]))
     ]
     pages = torch.randperm(24).tolist()
     fields = lay_out([Chunk([0] * (1 + len(parents)), start, pages)], trees=[parents])
@@ -122,7 +122,7 @@ def test_a_trees_row_has_the_bits_of_plain_decoding(ops, seed):
 
     whole = attend(ops, slice(None), pools, ranges)
     torch.testing.assert_close(whole, attend(REFERENCE, slice(None), pools, ranges))
-    for row in rng.sample(range(len(slots)), min(len(slots), 3 if ops.pads else 6)):
+    for row in rng.sample(range(len(slots)), min(len(slots), 3 if ops.uses_graphs else 6)):
         path, plain = [row], pools.clone()
         while path[0]:
             path.insert(0, parents[path[0] - 1] + 1)

@@ -225,7 +225,7 @@ def test_a_wide_step_overlaps_across_gpus_and_keeps_its_bits(monkeypatch):
     monkeypatch.setattr("target.batch.GPU_CHUNK", 16)
     whole, gpus, sent = fixed_engine(tiny("glm-tiny-q2k.gguf"), "mtp"), [select_kernels(cache="f16") for _ in "abc"], []
     for ops in gpus:
-        ops.pads, ops.copy = True, partial(ops._call, "copy")
+        ops.uses_graphs, ops.copy = True, partial(ops._call, "copy")
 
     def send(self, tensors, to, inputs=False, own=PiecewiseCapture.send):
         sent.extend([] if inputs else [([self.recorders[ops] for ops in gpus].index(self.current), gpus.index(to))])
@@ -233,7 +233,7 @@ def test_a_wide_step_overlaps_across_gpus_and_keeps_its_bits(monkeypatch):
 
     source, places = whole.target, Places({0: gpus[0], 1: gpus[1], 2: gpus[1], 3: gpus[2]})
     target = Target(source.architecture, source.checkpoint, Loader(source.checkpoint.weights, gpus[2]), places=places)
-    target.piecewise.pads = gpus[2].pads = False
+    target.piecewise.uses_graphs = gpus[2].uses_graphs = False
     monkeypatch.setattr(PiecewiseCapture, "send", send)
     ends = OwnEnds.read(target.checkpoint, "model.layers.4", target.checkpoint, target.architecture)
     parted = Engine(target, whole.tokenizer, type(whole.drafter)(target, 3, ends))

@@ -9,7 +9,7 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
-from urllib.parse import unquote
+from urllib.parse import parse_qs, unquote
 
 import huggingface_hub
 import pytest
@@ -45,14 +45,18 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(self.path).partition("?")[0]
         self.server.asked.append(path)
-        match = re.fullmatch(r"(/api/models)?/([^/]+/[^/]+)(?:/(tree|revision|resolve)/([^/]+)/?(.*))?", path)
+        match = re.fullmatch(
+            r"(/api/models)?/([^/]+/[^/]+)(?:/(tree|paths-info|revision|resolve)/([^/]+)/?(.*))?", path
+        )
         api, repo, verb, revision, name = match.groups() if match else [None] * 5
         if (files := self.server.repos.get(repo)) is None:
             return self.answer(401, error="RepoNotFound")
         self.commit = revision if revision in PINS else COMMIT
         if revision not in (None, "main", self.commit):
             return self.answer(404, error="RevisionNotFound")
-        if verb == "tree":
+        if verb in ("tree", "paths-info"):
+            asked = parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()).get("paths", files)
+            files = {name: files[name] for name in asked}
             sizes = {name: data if isinstance(data, int) else len(data) for name, data in files.items()}
             return self.answer(200, [{"type": "file", "path": n, "size": s, "oid": COMMIT} for n, s in sizes.items()])
         if api:
@@ -67,7 +71,7 @@ class Hub(BaseHTTPRequestHandler):
             return self.answer(206, files[name][int(span[1]) : int(span[2]) + 1])
         return self.answer(200, files[name]) if name in files else self.answer(404, error="EntryNotFound")
 
-    do_HEAD = do_GET
+    do_HEAD = do_POST = do_GET
 
     def answer(self, status, body=b"", error=""):
         body = body if isinstance(body, bytes) else json.dumps(body).encode()

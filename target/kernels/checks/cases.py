@@ -87,7 +87,7 @@ def matrix_case(kind: str, s: Sizes) -> Iterator[Case]:
     experts = min(s.experts, 2 * s.top_k)
 
     def weights(ops: Kernels, *shape: int) -> Weight:
-        return random_weight(kind, shape, hollow=ops.device.type == "meta")
+        return random_weight(kind, shape, header_only=ops.device.type == "meta")
 
     def as_in_files(weight: Weight, number: int = 0) -> Weight:
         return scaled(weight, [0.7 + 0.1 * number]) if kind == "nvfp4" else weight
@@ -122,7 +122,7 @@ def per_head_cases(s: Sizes) -> Iterator[Case]:
 
     def prepare(ops: Kernels) -> Callable[[], Tensor]:
         matrices = ops.pack(
-            random_weight("q8_0", (s.heads, s.latent, 192), hollow=ops.device.type == "meta"), "none", False
+            random_weight("q8_0", (s.heads, s.latent, 192), header_only=ops.device.type == "meta"), "none", False
         )
         x = Inputs(ops).floats(s.rows, s.heads, 256)[..., :192]
         return lambda: ops.grouped(x, matrices)

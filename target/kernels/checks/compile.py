@@ -40,11 +40,11 @@ def absent_kernels(architecture: str, fuses: bool = True) -> TritonKernels:
 
 def list_cases(ops: TritonKernels, cases: Iterable[Case]) -> set[str]:
     """Returns the kernels that the cases launch on the GPU of `ops`, found on tensors that hold no values."""
-    hollow = ops.twin(torch.device("meta"))
-    hollow.listing = set()
+    absent = ops.twin(torch.device("meta"))
+    absent.listing = set()
     for case in cases:
-        case.prepare(hollow)()
-    return hollow.listing
+        case.prepare(absent)()
+    return absent.listing
 
 
 class Binary(NamedTuple):

@@ -44,8 +44,10 @@ PREFILL = REAL._replace(rows=128)
 
 
 def matrix_of(ops: Kernels, inputs: int, *parts: tuple[str, int], groups: int = 1) -> Matrix:
-    hollow = ops.device.type == "meta"
-    stacks = [[random_weight(kind, (outputs, inputs), n, hollow) for n in range(groups)] for kind, outputs in parts]
+    header_only = ops.device.type == "meta"
+    stacks = [
+        [random_weight(kind, (outputs, inputs), n, header_only) for n in range(groups)] for kind, outputs in parts
+    ]
     return ops.join(stacks, "none", repack=True)
 
 
@@ -85,7 +87,7 @@ def latent(m: Inputs, s: Sizes) -> Call:
 
 def fused_latent(m: Inputs, s: Sizes) -> Call:
     q, pool, _, *seen = latent(m, s)
-    return q.to(pool.dtype) if m.ops.pads and not m.ops.exact else q, pool, s.latent, *seen, not m.ops.exact
+    return q.to(pool.dtype) if m.ops.uses_graphs and not m.ops.exact else q, pool, s.latent, *seen, not m.ops.exact
 
 
 def grouped(m: Inputs, s: Sizes) -> Call:
@@ -164,7 +166,7 @@ def latents(m: Inputs, s: Sizes) -> Call:
 
 def project(m: Inputs, s: Sizes) -> Call:
     matrix = matrix_of(m.ops, s.hidden, ("q5_k", s.width), ("q8_0", s.latent + s.rope))
-    return m.blank(s.hidden, dtype=torch.bfloat16 if m.ops.fused.narrows(matrix) else None), matrix
+    return m.blank(s.hidden, dtype=torch.bfloat16 if m.ops.fused.takes_bf16(matrix) else None), matrix
 
 
 def absorb(m: Inputs, s: Sizes) -> Call:

@@ -111,10 +111,10 @@ class ProductTrial:
         """The result only names what it adds, so that is left out."""
         return self._dense(x, matrix, self.fused.project(x, matrix))
 
-    def per_head(self, x: Tensor, matrices: Matrix, narrow: bool) -> str | None:
+    def per_head(self, x: Tensor, matrices: Matrix, bf16: bool) -> str | None:
         theirs, outputs = self._sampled(matrices)
-        right = self.reference.per_head(on_host(x), theirs, narrow)
-        return self._product(self.fused.per_head(x, matrices, narrow), outputs, right)
+        right = self.reference.per_head(on_host(x), theirs, bf16)
+        return self._product(self.fused.per_head(x, matrices, bf16), outputs, right)
 
     def scores(self, x: Tensor, router: Matrix, beside: Matrix | None) -> str | None:
         (logits, shared), (theirs, outputs) = self.fused.scores(x, router, beside), self._sampled(router)

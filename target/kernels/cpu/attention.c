@@ -55,7 +55,7 @@ INLINE vf decay(vf x) {
 }
 
 // Turns the scores in the range into weights, and keeps the top score and the total weight.
-static __attribute__((noinline)) void soften(float *scores, Range range, float scale, float *tally) {
+static __attribute__((noinline)) void softmax(float *scores, Range range, float scale, float *tally) {
     i64 first = range.first / WIDE * WIDE, stop = CEIL_DIV(range.stop, WIDE) * WIDE;
     for (i64 at = first; at < range.first; at++) scores[at] = -INFINITY;
     for (i64 at = range.stop; at < stop; at++) scores[at] = -INFINITY;
@@ -185,7 +185,7 @@ static void attend_part(const Attention *a, const Sharers *sharers, i64 kv, i64 
     for (i64 j = 0; j < SPAN; j++) prefetch_bytes(s.keys[first + j], s.dim * size);
     score_keys(&s, all.first, all.stop, coming_rows(values + first, dim * size, calls));
     if (branches) score_tails(a, &s, tails, ranges, kv, pages);
-    for (i64 q = 0; q < s.count; q++) soften(s.scores[q], ranges[q], a->scale, tally_of(a, out[q]));
+    for (i64 q = 0; q < s.count; q++) softmax(s.scores[q], ranges[q], a->scale, tally_of(a, out[q]));
     weigh_values(&s, values, dim, out, shared, all, coming_rows(following ? s.keys + PART : NULL, s.dim * size, calls));
     if (branches) weigh_tails(a, &s, tails, shared, kv, pages, out);
 }

@@ -30,7 +30,7 @@ NVIDIA_ONLY = "launch_pdl", "maxnreg"
 class Launcher(Kernels):
     """A GPU, its tile sizes, and the one launch of every elementwise operation."""
 
-    tuned = pads = True
+    tuned = uses_graphs = True
     overlaps = False  # whether a kernel starts while the one before it runs
     without: frozenset[str] = frozenset()  # the kernels and weight types that have given way
 

@@ -157,14 +157,14 @@ def angles(
 
 
 @triton.jit
-def rotation(turns: tl.tensor, at: tl.tensor, pairs: tl.tensor, INTERLEAVED: tl.constexpr) -> tuple:
+def rotation(angles: tl.tensor, at: tl.tensor, pairs: tl.tensor, INTERLEAVED: tl.constexpr) -> tuple:
     """Returns what multiplies element `at` of a head, what multiplies its partner, and where the partner is."""
     if INTERLEAVED:
         pair, second, partner = at // 2, at % 2 == 1, at ^ 1
     else:
         pair, second, partner = at % pairs, at >= pairs, (at + pairs) % (2 * pairs)
-    sin = tl.load(turns + pairs + pair, at < 2 * pairs, 0)
-    return tl.load(turns + pair, at < 2 * pairs, 1), tl.where(second, sin, -sin), partner
+    sin = tl.load(angles + pairs + pair, at < 2 * pairs, 0)
+    return tl.load(angles + pair, at < 2 * pairs, 1), tl.where(second, sin, -sin), partner
 
 
 @triton.jit
@@ -173,7 +173,7 @@ def rope(
     x: tl.tensor,
     x_row: tl.tensor,
     x_head: tl.tensor,
-    turns: tl.tensor,
+    angles: tl.tensor,
     heads: tl.tensor,
     dim: tl.tensor,
     pairs: tl.tensor,
@@ -188,7 +188,7 @@ def rope(
         tl.arange(0, BLOCK)[None, :],
     )
     live = (head < heads) & (at < dim)
-    cos, sin, partner = rotation(turns + 2 * row * pairs, at, pairs, INTERLEAVED)
+    cos, sin, partner = rotation(angles + 2 * row * pairs, at, pairs, INTERLEAVED)
     x += row * x_row + head * x_head
     values = tl.load(x + at, live, 0) * cos + tl.load(x + partner, live & (at < 2 * pairs), 0) * sin
     tl.store(out + (row * heads + head) * dim + at, values, live)

@@ -79,18 +79,18 @@ def tiling_of(tiles: Tiles, part: Part, count: int, heads: int, pairs: int | Non
     share = count if pairs is None else min(count, 2 * pairs // part.groups)
     wide = cores and share > FEW
     # With floats, a narrower tile would take other instructions, and so break batch invariance.
-    narrow = share <= FEW // 2 and blocks
+    few = share <= FEW // 2 and blocks
     width = tiles.wide_outputs if wide else tiles.outputs if cores else 16
     width = min(width, max(16, next_power_of_2(part.outputs))) if width > GPU.wide_outputs else width
     roomy = part.kind in ROOMY or (part.kind == "q5_k" and pairs is not None and count > 1)
     runs = cdiv(part.inputs, RUN)
     segment = RUN * cdiv(runs, max(1, min(runs // 2, tiles.programs // (cdiv(part.outputs, 64) * heads))))
     return Tiling(
-        rows=tiles.wide_rows if wide else tiles.least_rows if narrow else FEW,
+        rows=tiles.wide_rows if wide else tiles.least_rows if few else FEW,
         outputs=width,
         step=RUN if blocks or not cores else tiles.step,
         segment=segment,
         segments=cdiv(part.inputs, segment) if count <= FEW else 1,
         warps=min(8, width // 16) if cores else 8,
-        registers=(168 if roomy else 128) if narrow and cores else 255,
+        registers=(168 if roomy else 128) if few and cores else 255,
     )

@@ -13,18 +13,18 @@ from torch import Tensor
 from target.checkpoint.kinds import GGML, QUANTIZED
 from target.checkpoint.scales import ScaledWeight, without_factor
 from target.checkpoint.weight import Weight, kind_of, read
-from target.kernels.matrix import COPY_ROUNDING, NARROW, ROUNDING, Matrix, Packing, Part, Repack, Stack
+from target.kernels.matrix import COPY_ROUNDING, ROUNDING, SHORT_SUMS, Matrix, Packing, Part, Repack, Stack
 
 
-def round_inputs(x: Tensor, block: int, narrow: bool = False) -> Tensor:
+def round_inputs(x: Tensor, block: int, short_sums: bool = False) -> Tensor:
     """Rounds x to 8 bits, with a scale for each block. A `block` of 0 leaves x as it is.
 
-    If `narrow`, the scale also keeps partial sums of products within 16 bits, as cpu/tiles.c explains.
+    If `short_sums`, the scale also keeps partial sums of products within 16 bits, as cpu/tiles.c explains.
     """
     if not block:
         return x
     sizes = (blocks := x.unflatten(-1, (-1, block))).abs()
-    if narrow:
+    if short_sums:
         eights = sizes.unflatten(-1, (-1, 2, 2, 2, 2)).sum(-4).sum(-3).sum(-1).flatten(-2)
         sizes = torch.cat([sizes, (blocks[..., 0::2] + blocks[..., 1::2]).abs(), eights * (127 / 251)], -1)
     scale = sizes.amax(-1, keepdim=True) / 127
@@ -91,7 +91,7 @@ class ProductKernels:
     def _product(self, x: Tensor, matrix: Matrix, group: int) -> Tensor:
         products = []
         for part in matrix:
-            inputs = round_inputs(x, part.rounding, narrow=part.kind in NARROW)
+            inputs = round_inputs(x, part.rounding, short_sums=part.kind in SHORT_SUMS)
             inputs = inputs if part.factors is None else inputs * part.factors[group]
             pieces = part.weights[group].pieces() if part.copy is None else [part.copy[group]]
             products += [F.linear(inputs, piece.to(self.dtype)) for piece in pieces]

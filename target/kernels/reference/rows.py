@@ -53,8 +53,8 @@ class RowKernels:
     def rope(self, x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
         """Rotates the leading pairs of x [rows, heads, dim]: neighbours if interleaved, else one from each half."""
         cos, sin = angles[:, :1], angles[:, 1:]
-        turned, rest = x.split([2 * cos.shape[-1], x.shape[-1] - 2 * cos.shape[-1]], -1)
-        a, b = (turned[..., 0::2], turned[..., 1::2]) if interleaved else turned.chunk(2, -1)
+        rotated, rest = x.split([2 * cos.shape[-1], x.shape[-1] - 2 * cos.shape[-1]], -1)
+        a, b = (rotated[..., 0::2], rotated[..., 1::2]) if interleaved else rotated.chunk(2, -1)
         pair = [a * cos - b * sin, b * cos + a * sin]
         return torch.cat([torch.stack(pair, -1).flatten(-2), rest] if interleaved else [*pair, rest], -1)
 

@@ -102,7 +102,7 @@ def heads(
     q_weight: tl.tensor,
     k_weight: tl.tensor,
     eps: tl.tensor,
-    turns: tl.tensor,
+    angles: tl.tensor,
     pairs: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -121,7 +121,7 @@ def heads(
     row, head = tl.program_id(0), tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     at = tl.arange(0, BLOCK)[None, :]
     live, is_query, is_value = (head < QUERIES + 2 * KEYS) & (at < DIM), head < QUERIES, head >= QUERIES + KEYS
-    cos, sin, partner = rotation(turns + 2 * row * pairs, at, pairs, INTERLEAVED)
+    cos, sin, partner = rotation(angles + 2 * row * pairs, at, pairs, INTERLEAVED)
     plain = summed(x, x_row, x_segment, add, add_row, row, head * DIM + at, live, SEGMENTS)
     other = summed(x, x_row, x_segment, add, add_row, row, head * DIM + partner, live & (at < 2 * pairs), SEGMENTS)
     own = plain
@@ -159,14 +159,14 @@ def rotated_run(
     x: tl.tensor,
     x_row: tl.tensor,
     x_segment: tl.tensor,
-    turns: tl.tensor,
+    angles: tl.tensor,
     row: tl.tensor,
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     SEGMENTS: tl.constexpr,
 ) -> tuple:
     at = tl.arange(0, triton.next_power_of_2(2 * PAIRS))[None, :]
-    cos, sin, partner = rotation(turns + 2 * row * PAIRS, at, PAIRS, INTERLEAVED)
+    cos, sin, partner = rotation(angles + 2 * row * PAIRS, at, PAIRS, INTERLEAVED)
     own = summed(x, x_row, x_segment, None, 0, row, at, at < 2 * PAIRS, SEGMENTS)
     other = summed(x, x_row, x_segment, None, 0, row, partner, at < 2 * PAIRS, SEGMENTS)
     return at, tl.fma(own, cos, other * sin)
@@ -181,7 +181,7 @@ def latents(
     q_weight: tl.tensor,
     kv_weight: tl.tensor,
     eps: tl.tensor,
-    turns: tl.tensor,
+    angles: tl.tensor,
     pool: tl.tensor,
     slots: tl.tensor,
     slots_row: tl.tensor,
@@ -202,5 +202,5 @@ def latents(
         kv_at, latent = normed_run(x + Q_RANK, x_row, x_segment, kv_weight, eps, row, KV_RANK, SEGMENTS)
         cache(pool + kv_at, latent, kv_at < KV_RANK)
     else:
-        at, key = rotated_run(x + Q_RANK + KV_RANK, x_row, x_segment, turns, row, PAIRS, INTERLEAVED, SEGMENTS)
+        at, key = rotated_run(x + Q_RANK + KV_RANK, x_row, x_segment, angles, row, PAIRS, INTERLEAVED, SEGMENTS)
         cache(pool + KV_RANK + at, key, at < 2 * PAIRS)

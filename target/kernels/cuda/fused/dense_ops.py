@@ -41,10 +41,10 @@ class DenseFusions(Fusions):
         """Launches a kernel that multiplies no matrix, with the warps of the operation `name`."""
         self.ops.launch(kernel, grid, *arguments, num_warps=self.ops.tiles_for(name).warps, enable_fp_fusion=False)
 
-    def _empty(self, narrow: bool, *shape: int) -> Tensor:
-        return self.ops.empty(*shape, dtype=torch.bfloat16 if narrow else None)
+    def _empty(self, bf16: bool, *shape: int) -> Tensor:
+        return self.ops.empty(*shape, dtype=torch.bfloat16 if bf16 else None)
 
-    def narrows(self, *readers: Matrix) -> bool:
+    def takes_bf16(self, *readers: Matrix) -> bool:
         parts = (part for matrix in readers for part in matrix)
         return not self.ops.exact and all(part.kind not in ("f32", "f16") and part.factors is None for part in parts)
 
@@ -61,15 +61,15 @@ class DenseFusions(Fusions):
         self._add_norm(x, out := self.ops.empty(*x.segments.shape[::2]), None, None, 0)
         return out
 
-    def add_norm(self, x: Rows, weight: Tensor, eps: float, narrow: bool) -> tuple[Tensor, Tensor]:
+    def add_norm(self, x: Rows, weight: Tensor, eps: float, bf16: bool) -> tuple[Tensor, Tensor]:
         shape = as_sum(x).segments.shape[::2]
-        total, normed = x if isinstance(x, Tensor) else self.ops.empty(*shape), self._empty(narrow, *shape)
+        total, normed = x if isinstance(x, Tensor) else self.ops.empty(*shape), self._empty(bf16, *shape)
         self._add_norm(as_sum(x), None if total is x else total, normed, weight, eps)
         return total, normed
 
     def activate(self, x: Rows, activation: Activation) -> Tensor:
         (count, segments, both), block = (terms := self._segments(x)).shape, self.ops.tiles.block
-        out, grid = self._empty(activation.narrow, count, both // 2), (count * cdiv(both // 2, block),)
+        out, grid = self._empty(activation.bf16, count, both // 2), (count * cdiv(both // 2, block),)
         arguments = *strided(terms), both // 2, float(activation.limit) or None, segments, block
         self._launch("activate", consumers.activate, grid, out, *arguments)
         return out
@@ -103,9 +103,9 @@ class DenseFusions(Fusions):
         return q, k, v
 
     def latents(
-        self, x: Rows, norms: HeadNorms, angles: Tensor, interleaved: bool, pool: Tensor, slots: Tensor, narrow: bool
+        self, x: Rows, norms: HeadNorms, angles: Tensor, interleaved: bool, pool: Tensor, slots: Tensor, bf16: bool
     ) -> Tensor:
-        terms, out = self._segments(x), self._empty(narrow, len(slots), len(norms.query))
+        terms, out = self._segments(x), self._empty(bf16, len(slots), len(norms.query))
         tensors = out, *strided(terms), *norms, angles, pool, *strided(slots)[:2]
         sizes = len(norms.query), len(norms.key), angles.shape[2], interleaved, terms.shape[1]
         self._launch("latents", consumers.latents, (len(slots), 3), *tensors, *sizes)
@@ -179,8 +179,8 @@ class DenseFusions(Fusions):
         )
         return out
 
-    def per_head(self, x: Tensor, matrices: Matrix, narrow: bool) -> Tensor:
+    def per_head(self, x: Tensor, matrices: Matrix, bf16: bool) -> Tensor:
         (part,), (count, heads, _) = matrices, x.shape
-        out = self._empty(narrow, count, heads, part.outputs)
+        out = self._empty(bf16, count, heads, part.outputs)
         self.ops.multiply_tiles(out, x, part, self.ops.tiling(part, count, heads, None), None)
         return out

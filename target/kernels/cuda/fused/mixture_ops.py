@@ -51,7 +51,7 @@ class MixtureFusions(DenseFusions):
         terms = None if shared is None else self._segments(shared)
         segments, width = (0, 0) if terms is None else (terms.shape[1], terms.shape[2] // 2)
         inner, runs = (
-            self._empty(activation.narrow, count, width) if width else None,
+            self._empty(activation.bf16, count, width) if width else None,
             x.shape[1] // RUN if rounded else 0,
         )
         # A table may name an expert twice for one token, which would not fit the one tile of each.

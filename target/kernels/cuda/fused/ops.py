@@ -27,14 +27,14 @@ class TritonFusions(MixtureFusions):
         ranges: Tensor,
         scale: float,
         selection: Tensor | None,
-        narrow: bool,
+        bf16: bool,
     ) -> Tensor:
         ops, (count, heads, dim), tiles = self.ops, q.shape, self.ops.tiles_for("latent_attention")
         widest = WIDEST_LATENT // 4 if ops.exact and not ops.interpreted else WIDEST_LATENT  # without tensor cores
         if width == dim or width > widest:
-            return super().latent_attention(q, pool, width, pages, ranges, scale, selection, narrow)
+            return super().latent_attention(q, pool, width, pages, ranges, scale, selection, bf16)
         splits, most = tiles.splits if selection is None else tiles.latent_splits, min(count, LATENT_ROWS)
-        out = self._empty(narrow, count, heads, width)
+        out = self._empty(bf16, count, heads, width)
         members = max(16, min(tiles.latent_members, next_power_of_2(heads)))
         parts, totals = self._empty(not ops.exact, most, heads, splits, width), ops.empty(most, heads, splits, 2)
         for start in range(0, count, LATENT_ROWS):

@@ -103,7 +103,7 @@ def absorb(
     q: tl.tensor,
     q_row: tl.tensor,
     q_segment: tl.tensor,
-    turns: tl.tensor,
+    angles: tl.tensor,
     count: tl.tensor,
     data: tl.tensor,
     data_group: tl.tensor,
@@ -139,5 +139,5 @@ def absorb(
         take_turn()
         head, row = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS * ROWS + tl.arange(0, ROWS)[:, None]
         ends, last = q + head * HEAD + INPUTS, tl.minimum(row, count - 1)
-        at, turned = rotated_run(ends, q_row, q_segment, turns, last, PAIRS, INTERLEAVED, SEGMENTS)
-        put(out + (row * HEADS + head) * WIDTH + RANK + at, turned, (row < count) & (at < 2 * PAIRS))
+        at, rotated = rotated_run(ends, q_row, q_segment, angles, last, PAIRS, INTERLEAVED, SEGMENTS)
+        put(out + (row * HEADS + head) * WIDTH + RANK + at, rotated, (row < count) & (at < 2 * PAIRS))
