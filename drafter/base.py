@@ -10,9 +10,9 @@ import numpy as np
 from torch import Tensor, nn
 
 from drafter.target_view import TargetSizes, TargetView
-from target.batch import Chunk, slot_at
-from target.errors import UserError
-from target.sampling import Sampling
+from target.base.errors import UserError
+from target.step.batch import Chunk, slot_at
+from target.step.sampling import Sampling
 
 LONGEST_BLOCK = 32  # for a drafter that has no trained block
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from drafter.base import Drafter
-from target.batch import PAGE_SIZE
 from target.kernels.ops import Kernels
 from target.state.pools import Capacity, Pool
 from target.state.store import Cache, Store
+from target.step.batch import PAGE_SIZE
 
 
 class CachedDrafter(Drafter):

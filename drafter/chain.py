@@ -11,11 +11,11 @@ from drafter.base import Proposal, Text
 from drafter.cached import CachedDrafter
 from drafter.draws import drawn_from, rows_of, sampling_inputs
 from drafter.tree import Tree, children_of, tree_of_levels
-from target.batch import MOST_NODES, PAGE_SIZE, Batch, Chunk, lay_out, lay_out_chain, lay_out_levels
-from target.capture import captured
 from target.kernels.reference.trees import NO_CHANCE
-from target.padding import pad_requests, pad_rows
 from target.state.store import Store
+from target.step.batch import MOST_NODES, PAGE_SIZE, Batch, Chunk, lay_out, lay_out_chain, lay_out_levels
+from target.step.capture import captured
+from target.step.padding import pad_requests, pad_rows
 
 WIDTH = 4  # the most nodes of a level that get children, and how many each gets
 

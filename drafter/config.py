@@ -7,8 +7,8 @@ from typing import Any
 
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Shapes
-from target.models.gqa import Heads
-from target.models.rotary import Rotary, rotary_of
+from target.layers.gqa import Heads
+from target.layers.rotary import Rotary, rotary_of
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 TRAINING_ONLY = "verifier_lm_head.weight", "verifier_norm.weight"  # the target's, for speculators' loss

@@ -5,7 +5,7 @@ from typing import TypeVar, cast
 
 from drafter.config import TrainedConfig
 from drafter.dspark.config import DSparkConfig
-from target.errors import UserError, check_choice, check_range
+from target.base.errors import UserError, check_choice, check_range
 
 Config = TypeVar("Config", bound=TrainedConfig)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from drafter.base import Text
 from target.kernels.ops import Kernels
-from target.sampling import Stream
+from target.step.sampling import Stream
 
 
 def noise_key(text: Text, position: int) -> int:

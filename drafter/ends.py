@@ -7,9 +7,9 @@ from drafter.config import EMBEDDING, HEAD
 from target.checkpoint.copies import is_rounded_copy
 from target.checkpoint.finite import check_finite
 from target.checkpoint.hf import Checkpoint
-from target.checkpoint.loader import Loader
 from target.checkpoint.names import MTP_ENDS
 from target.checkpoint.weight import Weight
+from target.kernels.loader import Loader
 from target.kernels.matrix import Matrix
 from target.models.architecture import Architecture, stored_ends
 from target.models.target import Target

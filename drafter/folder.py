@@ -12,11 +12,11 @@ from drafter.dspark.export import NARROWER, beyond_gguf
 from drafter.dspark.formats import DFLASH2_KEYS, FORMAT_VERSION, SCALE_KEYS
 from drafter.eagle3.config import Eagle3Config
 from drafter.eagle3.formats import SWITCHES, TAPS
+from target.base.files import atomic, write_json
+from target.base.tensor_files import save_tensors
 from target.checkpoint.gguf import GgufCheckpoint
 from target.checkpoint.hf import WEIGHTS, Checkpoint
-from target.files import atomic, write_json
 from target.models.architecture import EMBEDDING, Architecture, stored_ends
-from target.tensor_files import save_tensors
 
 VERIFIER, NORM = "verifier", "model.norm.weight"
 

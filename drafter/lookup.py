@@ -11,9 +11,9 @@ from drafter.base import Drafter, Proposal, Text, chosen_block
 from drafter.cached import CachedDrafter, attach
 from drafter.spec import DrafterSpec
 from drafter.tree import with_branch
-from target.batch import Chunk
 from target.models.target import Target
 from target.state.store import Store
+from target.step.batch import Chunk
 
 USUAL_BLOCK = 7
 SIZES = (16, 8, 4, 3, 2, 1)  # lengths of the endings that are indexed

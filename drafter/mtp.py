@@ -11,18 +11,18 @@ from drafter.chain import Carried, TapChainDrafter
 from drafter.config import EMBEDDING
 from drafter.ends import OwnEnds
 from drafter.spec import DrafterSpec
-from target.batch import PAGE_SIZE, Batch
+from target.base.errors import UserError
 from target.checkpoint.finite import check_finite
 from target.checkpoint.hf import Checkpoint
-from target.errors import UserError
-from target.footprint import FLOAT, Footprint, weigh
 from target.kernels.matrix import Packing
+from target.layers.common import Norm
+from target.layers.decoder import Step
+from target.layers.mla import LatentAttention
 from target.models.architecture import Architecture
-from target.models.decoder import Step
+from target.models.footprint import FLOAT, Footprint, weigh
 from target.models.glm import Glm
-from target.models.layers import Norm
-from target.models.mla import LatentAttention
 from target.models.target import Target
+from target.step.batch import PAGE_SIZE, Batch
 
 log = logging.getLogger(__name__)
 

@@ -17,19 +17,19 @@ from drafter.small_model import SmallModelSpec
 from drafter.spec import DrafterSpec
 from drafter.target_view import SIZE_KEYS, TargetSizes
 from drafter.trained import TrainedSpec, check_pair
+from target.base.errors import UserError
+from target.base.files import read_json
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Checkpoint, Shapes
 from target.checkpoint.hub import at_revision, cached, locate, locate_header, short_name
 from target.checkpoint.outline import Outline
 from target.checkpoint.remote import locate_headers
 from target.checkpoint.shards import read_shards
-from target.errors import UserError
-from target.files import read_json
-from target.load import label_of, open_checkpoint, open_unfetched, shapes_in
 from target.models.architecture import Architecture
 from target.models.deepseek_v4 import DeepSeekV4
+from target.models.load import label_of, open_checkpoint, open_unfetched, shapes_in
 from target.models.registry import family_of
-from target.tokenizer import Tokenizer
+from target.text.tokenizer import Tokenizer
 
 
 @dataclass

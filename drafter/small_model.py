@@ -9,20 +9,20 @@ from torch import Tensor
 from drafter.base import Proposal, Text, chosen_block
 from drafter.chain import Carried, ChainDrafter
 from drafter.spec import DrafterSpec
-from target.batch import Batch, Chunk, lay_out
-from target.capture import captured
+from target.base.errors import UserError
 from target.checkpoint.finite import check_finite
 from target.checkpoint.hf import Checkpoint
-from target.checkpoint.loader import Loader
-from target.errors import UserError
-from target.footprint import Footprint, weigh_target
+from target.kernels.loader import Loader
 from target.kernels.matrix import Packing
-from target.load import read_architecture, read_tokenizer
 from target.models.architecture import Architecture
+from target.models.footprint import Footprint, weigh_target
+from target.models.load import read_architecture, read_tokenizer
 from target.models.target import Target
-from target.padding import pad_rows
 from target.state.store import Store
-from target.tokenizer import Tokenizer
+from target.step.batch import Batch, Chunk, lay_out
+from target.step.capture import captured
+from target.step.padding import pad_rows
+from target.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from drafter.base import Drafter
-from target.footprint import Footprint
 from target.kernels.matrix import Packing
+from target.models.footprint import Footprint
 from target.models.target import Target
 
 

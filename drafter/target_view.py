@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from target.errors import check_choice, mistake_of, shown
+from target.base.errors import check_choice, mistake_of, shown
 from target.kernels.matrix import QUANTS
 from target.models.architecture import Architecture
 from target.models.target import Target

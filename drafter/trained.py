@@ -15,15 +15,15 @@ from drafter.dspark.keys import check_contents
 from drafter.lookup import Mix
 from drafter.spec import DrafterSpec
 from drafter.target_view import TargetSizes
+from target.base.errors import UserError
 from target.checkpoint.finite import check_finite
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.kinds import QUANTIZED
-from target.checkpoint.loader import Loader
 from target.checkpoint.weight import Weight
-from target.errors import UserError
-from target.footprint import Footprint, weigh
+from target.kernels.loader import Loader
 from target.kernels.matrix import Matrix, Packing
 from target.models.architecture import Architecture, stored_ends
+from target.models.footprint import Footprint, weigh
 from target.models.target import Target
 
 log = logging.getLogger(__name__)

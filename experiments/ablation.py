@@ -11,7 +11,7 @@ from experiments.trace import Trace, TracedText
 from spec.bench import metrics
 from spec.bench.intervals import Samples
 from spec.policy.base import Fixed
-from target.errors import UserError
+from target.base.errors import UserError
 
 BINS = 20
 TEMPERATURES = np.geomspace(0.25, 4, 41)

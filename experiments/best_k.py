@@ -15,7 +15,7 @@ from spec.policy.costs import FIRST_SAMPLES, Curve
 from spec.prompts.files import read_prompts
 from spec.prompts.records import Job, Prompt, fitting
 from spec.tasks.inputs import quiet
-from target.errors import TooLong, UserError
+from target.base.errors import TooLong, UserError
 
 OTHERS = Path(__file__).with_name("training") / "judging.jsonl"
 SEARCHED = 9  # the most of them that a search runs

@@ -14,7 +14,7 @@ from spec.cli.settings import POLICIES, PolicySettings, Settings
 from spec.loading.resolve import ResolvedOptions, resolve
 from spec.policy.base import Policy
 from spec.verify import rule_for, tree_obstacle
-from target.errors import UserError, check_choice
+from target.base.errors import UserError, check_choice
 
 log = logging.getLogger(__name__)
 

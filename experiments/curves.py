@@ -17,7 +17,7 @@ from spec.policy.base import Fixed
 from spec.prompts.records import Job
 from spec.results.journal import NO_JOURNAL, Journal
 from spec.verify import rule_for
-from target.progress import progress
+from target.base.progress import progress
 
 log = logging.getLogger(__name__)
 

@@ -18,11 +18,11 @@ from experiments.training.writer import Recorder
 from spec.engine.loop import Loop
 from spec.policy.base import Policy
 from spec.prompts.records import Job
-from target.batch import Chunk
 from target.models.target import Target
-from target.sampling import Sampling
 from target.state.pages import pages_for
-from target.tokenizer import Tokenizer
+from target.step.batch import Chunk
+from target.step.sampling import Sampling
+from target.text.tokenizer import Tokenizer
 
 SHIFTS = (-1, 1, -2, 2)
 MAPS = "ids", "offsets", "t2d"

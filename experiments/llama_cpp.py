@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from target.base.errors import UserError
 from target.checkpoint.shards import read_shards
-from target.errors import UserError
 
 WORKER = Path(__file__).with_name("llama_worker.py")
 LIBRARIES, SPECULATOR = ("libllama.so", "libllama.dylib"), "llama-speculative-simple"

@@ -17,14 +17,14 @@ from spec.bench.timing import Arm, Trial, check_kernels, no_collection, time_job
 from spec.engine.loop import Loop
 from spec.prompts.records import Job
 from spec.results.journal import NO_JOURNAL, Journal
-from target.batch import Chunk, lay_out
-from target.errors import UserError
-from target.footprint import weigh, weigh_target
+from target.base.errors import UserError
+from target.base.progress import progress
 from target.kernels.cpu.ops import CpuKernels
 from target.kernels.matrix import Packing
+from target.models.footprint import weigh, weigh_target
 from target.models.target import Target
-from target.progress import progress
 from target.state.pages import pages_for
+from target.step.batch import Chunk, lay_out
 
 log = logging.getLogger(__name__)
 

@@ -20,7 +20,7 @@ from spec.policy.applied import AppliedPolicy
 from spec.policy.auto import Auto
 from spec.policy.base import Fixed, Policy, Threshold, Tree
 from spec.verify import Match, Rule
-from target.sampling import Sampling
+from target.step.sampling import Sampling
 
 
 @dataclass(eq=False)

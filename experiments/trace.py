@@ -23,11 +23,11 @@ from spec.policy.base import Fixed, FixedPlanner, Planner, Tree
 from spec.prompts.records import Job
 from spec.results.journal import NO_JOURNAL, Journal
 from spec.verify import rule_for
-from target.digests import BY_TIMES, checkpoint_digest
-from target.errors import UserError
-from target.files import ANY_SIZE, read_json, write_text
-from target.load import fingerprint
-from target.progress import progress
+from target.base.errors import UserError
+from target.base.files import ANY_SIZE, read_json, write_text
+from target.base.progress import progress
+from target.checkpoint.digests import BY_TIMES, checkpoint_digest
+from target.models.load import fingerprint
 
 FORMAT_VERSION = 1
 TIMED_PROMPTS, LEAST_ROUNDS = 12, 8  # the most prompts to time, and the fewest rounds for each K

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from spec.policy.base import Fixed, Planner, Policy, Threshold, Tree
     from spec.results.read import Run, Runs
     from spec.verify import Accepted, Rule
-    from target.errors import UserError
-    from target.sampling import Sampling
+    from target.base.errors import UserError
+    from target.step.sampling import Sampling
 
 __all__ = [
     "Accepted",
@@ -47,8 +47,8 @@ _MODULES = {
     "spec.policy.base": ("Fixed", "Planner", "Policy", "Threshold", "Tree"),
     "spec.results.read": ("Run", "Runs"),
     "spec.verify": ("Accepted", "Rule"),
-    "target.errors": ("UserError",),
-    "target.sampling": ("Sampling",),
+    "target.base.errors": ("UserError",),
+    "target.step.sampling": ("Sampling",),
 }
 
 _claim("target", "drafter")

@@ -27,8 +27,8 @@ from spec.policy.base import Fixed, Policy
 from spec.prompts.fields import Notes, parse
 from spec.prompts.files import read_prompts
 from spec.prompts.records import Content, Prompt, prepare
-from target.errors import UserError, check_least, shown, suggestion
-from target.sampling import Sampling, whole
+from target.base.errors import UserError, check_least, shown, suggestion
+from target.step.sampling import Sampling, whole
 
 TOOL_OPTIONS = "tools", "tool_choice", "parallel_tool_calls"
 FILE_NAME = re.compile(r"\S+\.(jsonl?|[ct]sv|txt|xlsx?|ods|parquet|gz)", re.IGNORECASE)

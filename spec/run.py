@@ -36,7 +36,7 @@ from spec.results import folder as results
 from spec.results.format import JOURNAL, SUMMARY
 from spec.tasks.resume import differences
 from spec.tasks.upgrade import set_aside_outdated
-from target.errors import DeviceLost, UserError, printable, suggestion
+from target.base.errors import DeviceLost, UserError, printable, suggestion
 from target.parallel.group import ProcessGroup
 
 CLASS_KEYS = "drafter._target_ policy._target_ verify._target_ drafter.head train.head train.loss".split()

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from drafter.base import Proposal
 from drafter.draws import plain
-from target.errors import UserError, shown
+from target.base.errors import UserError, shown
 from target.kernels.ops import Kernels
-from target.sampling import RULE_NAMES, Sampling, Stream, uniform
+from target.step.sampling import RULE_NAMES, Sampling, Stream, uniform
 
 UNFILTERED = 1, 0, 1
 LEAST_CHANCE = 1e-30

@@ -9,7 +9,7 @@ import torch
 from drafter.adapt import store
 from spec import UserError, run
 from target.checkpoint.hub import locate
-from target.standin import SOURCE
+from target.models.standin import SOURCE
 from tests import sanitizer
 from tests.support import save_model
 

@@ -20,14 +20,14 @@ from spec import Auto, Sampling, run
 from spec.engine import precompile
 from spec.loading import device_map as device_map
 from spec.selftest.slice import DRAFTER, Slice
-from target import capture
-from target.checkpoint.loader import Loader
 from target.kernels.checks.guard import GuardedKernels
 from target.kernels.cuda.graphs import Launch
 from target.kernels.cuda.nvrtc import CudaKernel, defines_of
 from target.kernels.cuda.specialization import launch_of
 from target.kernels.cuda.workers import compile_launch
+from target.kernels.loader import Loader
 from target.models.target import Target
+from target.step import capture
 
 ARCHITECTURE = "sm_90"
 RNG = random.Random(0)

@@ -15,15 +15,15 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from drafter.formats import read_json_config
 from spec import Drafter, Engine, Fixed, Proposal
-from target.batch import Batch, Chunk, lay_out
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Checkpoint
-from target.checkpoint.loader import Loader
 from target.kernels.cpu.build import runnable
+from target.kernels.loader import Loader
 from target.kernels.select import select_kernels
-from target.load import read_architecture
 from target.models.glm import LATENT_EPS
+from target.models.load import read_architecture
 from target.models.target import Target
+from target.step.batch import Batch, Chunk, lay_out
 
 ROOT = Path(__file__).parents[1]
 GOLDEN = ROOT / "tests" / "golden" / "drafter"

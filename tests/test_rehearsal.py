@@ -21,7 +21,7 @@ from spec import Run
 from spec.loading.options import TargetSettings
 from spec.loading.resolve import resolve
 from target.checkpoint.hf import Checkpoint
-from target.load import open_checkpoint, read_architecture
+from target.models.load import open_checkpoint, read_architecture
 from tests import rehearsal
 from tests.support import ROOT
 
@@ -139,10 +139,10 @@ def test_the_write_ups_file(scratch):
 
 
 def test_the_main_job_says_at_once_that_it_does_not_fit(shards, scratch, cli, monkeypatch):
-    monkeypatch.setattr("target.placement.host_memory", lambda: 128 * GIB)
+    monkeypatch.setattr("target.machine.placement.host_memory", lambda: 128 * GIB)
     message = cli("+experiment=glm_dspark", f"target.path={shards[0]}")
     assert "GLM-5.2-UD-IQ2_XXS: It does not fit" in message and "GiB short" in message and "at most" in message
-    monkeypatch.setattr("target.placement.host_memory", lambda: 512 * GIB)
+    monkeypatch.setattr("target.machine.placement.host_memory", lambda: 512 * GIB)
     monkeypatch.setattr("drafter.registry.cached", lambda _: None)
     message = cli("+experiment=glm_dspark", f"target.path={shards[0]}")
     assert re.search(r"RedHatAI/GLM-5\.2-speculator\.dspark\S* is larger than 2 GB", message)

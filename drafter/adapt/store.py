@@ -5,11 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from drafter.target_view import SIZE_KEYS
+from target.base.errors import UserError
+from target.base.files import atomic, cache_folder, locked, remove
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Checkpoint
-from target.errors import UserError
-from target.files import atomic, cache_folder, locked, remove
-from target.load import fingerprint
+from target.models.load import fingerprint
 
 FORMAT_VERSION = 1
 

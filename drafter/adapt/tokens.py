@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from target.tokenizer import Tokenizer
+from target.text.tokenizer import Tokenizer
 
 MARK = "\ue000"  # stands for the user's words while a template is rendered
 MOST_STRANGERS = 0.02  # the share of its ids that may differ, in a tokenizer that reads the other's tokens as they are

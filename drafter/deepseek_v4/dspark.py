@@ -10,11 +10,11 @@ from drafter.deepseek_v4.stages import Stages
 from drafter.dspark.config import DSparkConfig
 from drafter.dspark.drafter import DSpark
 from drafter.dspark.heads import Chain
-from target.batch import Batch, Chunk, lay_out
-from target.checkpoint.loader import Loader
+from target.kernels.loader import Loader
 from target.kernels.matrix import Matrix
+from target.layers.common import Norm
 from target.models.deepseek_v4 import DeepSeekV4
-from target.models.layers import Norm
+from target.step.batch import Batch, Chunk, lay_out
 
 
 class UnnormedChain(Chain):

@@ -11,7 +11,7 @@ from target.checkpoint.hf import Checkpoint
 from target.checkpoint.narrow import narrow
 from target.checkpoint.shards import Header, read_shards
 from target.checkpoint.weight import Weight
-from target.load import open_checkpoint
+from target.models.load import open_checkpoint
 
 # llama.cpp's tensors outside the layers, which belong to the first stage or the last.
 FIRST = {

@@ -12,18 +12,18 @@ from drafter.ends import OwnEnds
 from drafter.lookup import Mix
 from drafter.mtp import USUAL_BLOCK
 from drafter.spec import DrafterSpec
-from target.batch import PAGE_SIZE
+from target.base.errors import UserError
 from target.checkpoint.config import Config
 from target.checkpoint.finite import check_finite
 from target.checkpoint.hf import Checkpoint, Shapes
-from target.checkpoint.loader import Loader
 from target.checkpoint.names import MTP_ENDS
-from target.errors import UserError
-from target.footprint import FLOAT, Footprint, weigh
+from target.kernels.loader import Loader
 from target.kernels.matrix import Packing
+from target.layers.gqa import Heads
 from target.models.deepseek_v4 import DeepSeekV4
-from target.models.gqa import Heads
+from target.models.footprint import FLOAT, Footprint, weigh
 from target.models.target import Target
+from target.step.batch import PAGE_SIZE
 
 log = logging.getLogger(__name__)
 

@@ -4,11 +4,11 @@ from torch import Tensor
 
 from drafter.chain import Carried, TapChainDrafter
 from drafter.deepseek_v4.stages import Stages
-from target.batch import Batch
-from target.checkpoint.loader import Loader
+from target.kernels.loader import Loader
 from target.kernels.matrix import Matrix
+from target.layers.common import Norm
 from target.models.deepseek_v4 import DeepSeekV4
-from target.models.layers import Norm
+from target.step.batch import Batch
 
 
 class V4Mtp(TapChainDrafter):

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from target.batch import Batch
-from target.checkpoint.loader import Loader
 from target.kernels.fusions import Rows
-from target.models.decoder import Step
+from target.kernels.loader import Loader
+from target.layers.common import Norm
+from target.layers.decoder import Step
 from target.models.deepseek_v4 import DeepSeekV4
-from target.models.layers import Norm
 from target.state.store import Cache
+from target.step.batch import Batch
 
 NO_ANGLES = torch.empty(0)  # as each layer works out its own
 

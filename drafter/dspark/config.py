@@ -5,7 +5,7 @@ from typing import Any
 
 from drafter.config import TrainedConfig
 from target.checkpoint.hf import Shapes
-from target.models.layers import Mlp, layer_shapes, under
+from target.layers.common import Mlp, layer_shapes, under
 
 OWN = "own_head."  # starts the names of a user's head's tensors
 

@@ -14,12 +14,12 @@ from drafter.dspark.heads import Chain, Link
 from drafter.dspark.model import Backbone
 from drafter.trained import target_ids
 from drafter.tree import WIDTH, Pick, best_first, children_of, grown, search_inputs
-from target.batch import Chunk, lay_out
-from target.capture import captured
-from target.checkpoint.loader import Loader
+from target.kernels.loader import Loader
 from target.kernels.matrix import Matrix
-from target.padding import pad_requests, pad_rows
 from target.state.store import Store
+from target.step.batch import Chunk, lay_out
+from target.step.capture import captured
+from target.step.padding import pad_requests, pad_rows
 
 FEW = 8
 

@@ -11,15 +11,15 @@ from drafter.dspark.config import DSparkConfig
 from drafter.dspark.formats import DFLASH2_KEYS
 from drafter.dspark.load import DSparkSpec
 from drafter.trained import draft_ids
+from target.base.errors import UserError
 from target.checkpoint.kinds import block_of
 from target.checkpoint.names import NAMES
 from target.checkpoint.vocabulary import as_metadata
 from target.checkpoint.weight import Weight
 from target.checkpoint.writer import Entry, header_of, write_gguf
-from target.errors import UserError
-from target.load import fingerprint
-from target.models.rotary import Rotary
-from target.tokenizer import Tokenizer
+from target.layers.rotary import Rotary
+from target.models.load import fingerprint
+from target.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from drafter.dspark.masks import gguf_masks, json_masks
 from target.checkpoint.config import Config
 from target.checkpoint.gguf import GgufCheckpoint
 from target.checkpoint.hf import Checkpoint
+from target.layers.gqa import Heads
+from target.layers.rotary import context_of, read_rotary, rope_settings
 from target.models.architecture import MOST_LAYERS
-from target.models.gqa import Heads
-from target.models.rotary import context_of, read_rotary, rope_settings
 
 FORMAT_VERSION = 1  # of the `spec` section, which only drafters trained here have
 # Drafters that go by the same name, and are built on other layers.

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from drafter.dspark.config import DSparkConfig
 from drafter.tree import Pick
-from target.checkpoint.loader import Loader
+from target.kernels.loader import Loader
 from target.kernels.matrix import Matrix
 
 

@@ -13,11 +13,11 @@ from drafter.dspark.published import PUBLISHED
 from drafter.dspark.user_head import DSparkWithHead, Head
 from drafter.trained import TrainedSpec, check_files, check_pair
 from target.checkpoint.hf import Checkpoint
-from target.checkpoint.loader import Loader
 from target.checkpoint.weight import File, Weight
-from target.footprint import Footprint, weigh
+from target.kernels.loader import Loader
 from target.kernels.matrix import Matrix, Packing
 from target.models.architecture import Architecture, stored_ends
+from target.models.footprint import Footprint, weigh
 from target.models.target import Target
 
 SHIPPED = Path(__file__).with_name("shipped")  # for SmolLM2-135M-Instruct and the stand-in

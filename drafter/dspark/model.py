@@ -7,10 +7,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from drafter.dspark.config import DSparkConfig
-from target.checkpoint.loader import Loader
 from target.kernels.fusions import Rows
-from target.models.gqa import Projections
-from target.models.layers import Mlp, Norm
+from target.kernels.loader import Loader
+from target.layers.common import Mlp, Norm
+from target.layers.gqa import Projections
 
 # (layer, queries, the block's keys, the block's values) -> attended values. Drafting reads a paged cache here, and
 # training reads whole sequences.

@@ -3,7 +3,7 @@
 from typing import Any
 
 from drafter.dspark.config import AttentionMask, DSparkConfig
-from target.models.gqa import Heads
+from target.layers.gqa import Heads
 
 COMMON: dict[str, Any] = {
     "width": 12288,

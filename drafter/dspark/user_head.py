@@ -10,8 +10,8 @@ from drafter.base import Drafter
 from drafter.dspark.config import OWN, DSparkConfig
 from drafter.dspark.drafter import DSpark
 from drafter.dspark.heads import Link
-from target.checkpoint.loader import Loader
-from target.errors import mistake_of, shown
+from target.base.errors import mistake_of, shown
+from target.kernels.loader import Loader
 from target.kernels.matrix import Matrix
 from target.state.store import Store
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from drafter.config import TrainedConfig
 from target.checkpoint.hf import Shapes
-from target.models.layers import Mlp, layer_shapes, under
+from target.layers.common import Mlp, layer_shapes, under
 
 
 @dataclass(frozen=True, kw_only=True)

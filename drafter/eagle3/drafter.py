@@ -9,9 +9,9 @@ from drafter.chain import Carried, TapChainDrafter
 from drafter.eagle3.config import Eagle3Config
 from drafter.eagle3.model import Model
 from drafter.trained import target_ids
-from target.batch import RANGES, Batch
-from target.checkpoint.loader import Loader
+from target.kernels.loader import Loader
 from target.kernels.matrix import Matrix
+from target.step.batch import RANGES, Batch
 
 
 class Eagle3(TapChainDrafter):

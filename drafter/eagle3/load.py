@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from drafter.eagle3.config import Eagle3Config
 from drafter.eagle3.drafter import Eagle3
 from drafter.trained import TrainedSpec
-from target.batch import PAGE_SIZE
-from target.checkpoint.loader import Loader
 from target.checkpoint.weight import Weight
-from target.footprint import FLOAT, Footprint, weigh
+from target.kernels.loader import Loader
 from target.kernels.matrix import Matrix, Packing
+from target.models.footprint import FLOAT, Footprint, weigh
+from target.step.batch import PAGE_SIZE
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from torch import Tensor
 
 from drafter.eagle3.config import Eagle3Config
-from target.checkpoint.loader import Loader
-from target.models.gqa import Projections
-from target.models.layers import Mlp, Norm
+from target.kernels.loader import Loader
+from target.layers.common import Mlp, Norm
+from target.layers.gqa import Projections
 
 # (layer, queries, keys, values) -> attended values, or None if only the keys and values were wanted.
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor | None]

@@ -15,7 +15,7 @@ from drafter.train.attention import BlockAttention
 from drafter.train.examples import Blocks
 from drafter.train.student import OUTPUTS, Frozen, Outputs, Student, rms
 from target.checkpoint.hf import Shapes
-from target.checkpoint.loader import Loader
+from target.kernels.loader import Loader
 from target.kernels.ops import Kernels
 
 W1, W2 = "markov_head.markov_w1.weight", "markov_head.markov_w2.weight"

@@ -11,7 +11,7 @@ from drafter.eagle3.model import Model
 from drafter.train.attention import BlockAttention
 from drafter.train.examples import Blocks
 from drafter.train.student import Frozen, Outputs, Student
-from target.checkpoint.loader import Loader
+from target.kernels.loader import Loader
 from target.kernels.ops import Kernels
 
 

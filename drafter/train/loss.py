@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from target.errors import mistake_of, shown
+from target.base.errors import mistake_of, shown
 
 DECAY = 4.0  # draft k weighs exp(-(k - 1) / DECAY)
 LEAST_CHANCE = 0.5  # that `Pace` gives a draft, so that the drafts after it still learn

@@ -7,7 +7,7 @@ from typing import Any
 from drafter.base import LONGEST_BLOCK
 from drafter.dspark.formats import MOST_SHORTLIST
 from drafter.train.loss import LOSSES
-from target.errors import UserError, check_choice, check_range
+from target.base.errors import UserError, check_choice, check_range
 from target.models.architecture import MOST_LAYERS
 
 

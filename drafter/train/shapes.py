@@ -9,9 +9,9 @@ from drafter.config import TrainedConfig
 from drafter.dspark.config import AttentionMask, DSparkConfig
 from drafter.eagle3.config import Eagle3Config
 from drafter.train.recipe import Recipe, given
-from target.errors import UserError
+from target.base.errors import UserError
+from target.layers.gqa import Heads
 from target.models.architecture import Architecture
-from target.models.gqa import Heads
 
 LARGE = 2048  # the hidden size from which a target gets the next line's defaults, which are nearer the published ones
 FOR_LARGE = {"rank": 256, "draft_vocab": 32768, "scored": 8192, "window": 2048, "answer_tokens": 512}

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from target.errors import UserError
-from target.tensor_files import load_tensors, save_tensors
+from target.base.errors import UserError
+from target.base.tensor_files import load_tensors, save_tensors
 
 VERSIONS = "1", "2"  # version 1 has no seconds
 

@@ -17,7 +17,7 @@ from drafter.train.schedule import Schedule
 from drafter.train.state import Position, read_state, write_state
 from drafter.train.student import Outputs, Student
 from drafter.train.vocabulary import Scored
-from target.errors import UserError
+from target.base.errors import UserError
 from target.models.architecture import stored_ends
 from target.parallel.group import SingleProcess
 

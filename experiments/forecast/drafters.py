@@ -14,15 +14,15 @@ from experiments.forecast.configs import from_config
 from experiments.forecast.headers import read_sizes
 from experiments.forecast.sizes import Sizes
 from spec.loading.options import presets
+from target.base.errors import UserError
+from target.base.files import read_json
 from target.checkpoint.config import Config
 from target.checkpoint.hub import locate_header
 from target.checkpoint.kinds import row_bytes
 from target.checkpoint.remote import locate_headers
 from target.checkpoint.shards import read_shards
-from target.errors import UserError
-from target.files import read_json
-from target.footprint import TABLES
-from target.load import open_checkpoint
+from target.models.footprint import TABLES
+from target.models.load import open_checkpoint
 
 USUAL_K, MARKOV_RANK = 7, 256
 MARKOV = "markov_head.markov_w2.weight"

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from experiments.forecast.configs import from_config
 from experiments.forecast.sizes import Cached, Sizes, merged
+from target.base.files import read_json
 from target.checkpoint.config import Config
 from target.checkpoint.hub import hub_id
 from target.checkpoint.remote import locate_headers, optional_file
 from target.checkpoint.shards import read_shards
 from target.checkpoint.weight import Weight
-from target.files import read_json
-from target.footprint import FLOAT
+from target.models.footprint import FLOAT
 
 V4_BLOCK = 5
 MODELOPT = "hf_quant_config.json"  # where ModelOpt's older releases describe their quantization

@@ -8,11 +8,11 @@ import torch
 from experiments.forecast.model import Constants
 from experiments.forecast.passes import BANDWIDTH_SHARE
 from spec.engine.stopwatch import timed
-from target.devices import cpu_name
-from target.errors import UserError
+from target.base.errors import UserError
 from target.kernels.cpu.ops import CpuKernels
 from target.kernels.select import select_kernels
-from target.placement import Hardware
+from target.machine.devices import cpu_name
+from target.machine.placement import Hardware
 
 PROBES, PRODUCTS = 40, 20  # about two seconds in all, as a shared machine's speed wanders
 

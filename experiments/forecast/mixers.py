@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from experiments.forecast.sizes import Cached
 from target.checkpoint.config import Config
-from target.footprint import FLOAT
+from target.models.footprint import FLOAT
 
 HEADS = "num_attention_heads", "n_head", "num_heads"
 GATED = "qwen3_next", "qwen3_5", "muse_glimmer"  # families whose attention has an output gate

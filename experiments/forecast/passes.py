@@ -6,7 +6,7 @@ from typing import NamedTuple
 from experiments.forecast.drafters import Weights
 from experiments.forecast.routing import Routing
 from experiments.forecast.sizes import Sizes
-from target.placement import Hardware
+from target.machine.placement import Hardware
 
 BANDWIDTH_SHARE = 0.8  # the share of the nominal bandwidth that a good kernel reaches
 KNEE = 3  # how sharply a kernel turns from waiting for memory to waiting for arithmetic

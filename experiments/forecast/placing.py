@@ -11,9 +11,9 @@ from spec.cli.settings import Settings
 from spec.engine.options import EngineOptions
 from spec.loading.placer import Drafting, Placer, Shape
 from spec.loading.plan import Plan
-from target.errors import UserError
-from target.footprint import Footprint
-from target.placement import GIB, Hardware, amount
+from target.base.errors import UserError
+from target.machine.placement import GIB, Hardware, amount
+from target.models.footprint import Footprint
 
 HOST_GBS, DISK_GBS = 90, 5  # where none is given: two channels of DDR5, and an NVMe SSD
 ANY_GIB = 1e9

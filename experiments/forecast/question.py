@@ -18,8 +18,8 @@ from experiments.forecast.sizes import Sizes
 from spec.cli.settings import Settings
 from spec.cli.unused import refusal
 from spec.loading.options import choose_drafter, choose_packing, recognise
+from target.base.errors import UserError
 from target.checkpoint.config import Config
-from target.errors import UserError
 from target.kernels.matrix import CACHE_BYTES
 
 # Accepted lengths at USUAL_K where the user gives none: low, usual and high. They are assumptions.

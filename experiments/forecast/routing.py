@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from spec.results.read import Run
-from target.errors import UserError, shown
+from target.base.errors import UserError, shown
 
 # Neighbouring tokens choose alike, so n of them activate as many experts as n ** OVERLAP independent ones would. Counts
 # at eight rows give 0.68 for granite's 32 experts (0.78 at two), and 0.80 for a model with 256.

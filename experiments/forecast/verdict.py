@@ -3,7 +3,7 @@
 from typing import Any
 
 from experiments.forecast.question import Candidate
-from target.placement import amount
+from target.machine.placement import amount
 
 WORTHWHILE = 1.05  # a smaller speedup is within the error of any forecast
 TIERS = {"host": "reading the host's memory", "disk": "reading the disk"}

@@ -14,7 +14,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodF
 from experiments.curves import WRITE_UP
 from experiments.report.findings import break_even_label, caveats
 from spec.bench import verdict
-from target.errors import printable
+from target.base.errors import printable
 
 Curves = list[dict[str, Any]]
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7"]

@@ -15,8 +15,8 @@ from experiments.report import charts
 from experiments.report.page import Section, fixed, png, write_page
 from spec.bench import verdict
 from spec.results import folder as results
-from target.errors import printable
-from target.files import write_text
+from target.base.errors import printable
+from target.base.files import write_text
 
 Row = dict[str, Any]
 

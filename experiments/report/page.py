@@ -11,7 +11,7 @@ import jinja2
 import pandas as pd
 from matplotlib.figure import Figure
 
-from target.files import write_text
+from target.base.files import write_text
 
 TEMPLATES = Path(__file__).parent
 

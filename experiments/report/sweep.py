@@ -6,7 +6,7 @@ from experiments.report import charts, findings
 from experiments.report.page import png, render
 from spec.bench.verdict import interval, label, too_few_sentence
 from spec.results.read import Run
-from target.files import write_bytes, write_text
+from target.base.files import write_bytes, write_text
 
 
 def write_report(run: Run) -> None:

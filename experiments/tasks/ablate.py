@@ -24,8 +24,8 @@ from spec.engine.loop import Loop
 from spec.results import folder as results
 from spec.tasks.common import say
 from spec.tasks.resume import Start, resumable
+from target.base.errors import UserError
 from target.checkpoint.hf import Checkpoint
-from target.errors import UserError
 from target.parallel.group import ProcessGroup, SingleProcess
 
 log = logging.getLogger(__name__)

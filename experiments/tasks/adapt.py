@@ -27,11 +27,11 @@ from spec.results.format import JOURNAL
 from spec.tasks.common import given_prompts, out_folder, say
 from spec.tasks.inputs import quiet
 from spec.tasks.resume import Start, can_resume, resumable
-from target.digests import digest_of
-from target.errors import UserError
-from target.files import remove
+from target.base.errors import UserError
+from target.base.files import remove
+from target.base.tensor_files import load_tensors, save_tensors
+from target.checkpoint.digests import digest_of
 from target.parallel.group import ProcessGroup, SingleProcess
-from target.tensor_files import load_tensors, save_tensors
 
 log = logging.getLogger(__name__)
 

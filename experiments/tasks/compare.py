@@ -16,9 +16,9 @@ from spec.results import folder as results
 from spec.results.format import GENERATIONS
 from spec.tasks.common import say
 from spec.tasks.resume import facts_of, inputs_to, resumable
-from target.files import write_text
+from target.base.files import write_text
+from target.base.progress import progress
 from target.parallel.group import ProcessGroup
-from target.progress import progress
 
 
 def run(settings: Settings, group: ProcessGroup | None) -> None:

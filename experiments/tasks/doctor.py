@@ -24,11 +24,11 @@ from spec.results.journal import NO_JOURNAL, Journal
 from spec.tasks.common import given_prompts, load_engine, say
 from spec.tasks.inputs import quiet
 from spec.tasks.resume import resumable
+from target.base.errors import UserError
+from target.base.progress import progress
 from target.checkpoint.hub import locate
-from target.errors import UserError
-from target.load import open_checkpoint, read_tokenizer
+from target.models.load import open_checkpoint, read_tokenizer
 from target.parallel.group import ProcessGroup
-from target.progress import progress
 
 KINDS_EXAMINED = "task=doctor examines DSpark, DFlash and EAGLE-3 drafters. Use drafter=dspark, and set drafter.path."
 LENT_SETTINGS = "drafter.aux_hidden_state_layer_ids", "drafter.quant"

@@ -13,8 +13,8 @@ from spec.cli.settings import Settings
 from spec.results import folder as results
 from spec.tasks.common import say
 from spec.tasks.resume import resumable
-from target.digests import files_digest
-from target.errors import UserError
+from target.base.errors import UserError
+from target.checkpoint.digests import files_digest
 from target.parallel.group import ProcessGroup
 
 

@@ -23,10 +23,10 @@ from spec.results import folder as results
 from spec.results.format import SWEEP
 from spec.tasks.common import out_folder, say
 from spec.tasks.resume import can_resume, journaled, resumable
-from target.digests import checkpoint_digest, digest_of
-from target.errors import UserError
-from target.files import write_bytes
-from target.load import fingerprint
+from target.base.errors import UserError
+from target.base.files import write_bytes
+from target.checkpoint.digests import checkpoint_digest, digest_of
+from target.models.load import fingerprint
 from target.parallel.group import ProcessGroup
 
 TRACE = "trace.json"

@@ -29,8 +29,8 @@ from spec.results.format import JOURNAL, SETTINGS, SWEEP, flatten
 from spec.results.read import Run
 from spec.tasks.common import load_engine, out_folder, say
 from spec.tasks.resume import Start, can_resume, inputs_to, resumable
-from target.errors import UserError
-from target.files import read_json
+from target.base.errors import UserError
+from target.base.files import read_json
 from target.models.target import Target
 from target.parallel.group import ProcessGroup
 

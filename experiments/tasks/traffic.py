@@ -31,9 +31,9 @@ from spec.server.service import Service
 from spec.tasks.common import say
 from spec.tasks.inputs import quiet
 from spec.tasks.resume import Start, resumable
-from target.errors import UserError
+from target.base.errors import UserError
+from target.base.progress import progress
 from target.parallel.group import ProcessGroup
-from target.progress import progress
 
 log = logging.getLogger(__name__)
 

@@ -19,8 +19,8 @@ from spec.cli.settings import Settings
 from spec.results import folder as results
 from spec.tasks.common import say
 from spec.tasks.resume import resumable
-from target.errors import UserError
-from target.files import remove, write_bytes
+from target.base.errors import UserError
+from target.base.files import remove, write_bytes
 from target.parallel.group import ProcessGroup, SingleProcess
 
 log = logging.getLogger(__name__)

@@ -10,10 +10,10 @@ import torch
 
 from drafter.train.examples import Example
 from experiments.training.writer import Writer
-from target.errors import UserError
+from target.base.errors import UserError
+from target.base.progress import progress
+from target.base.tensor_files import load_tensors, save_tensors
 from target.parallel.group import SingleProcess
-from target.progress import progress
-from target.tensor_files import load_tensors, save_tensors
 
 SHARD = 64  # conversations in a file; an interruption loses only the unfinished files
 VERSIONS = "1", "2"  # version 1 always has hidden states, and does not say whose

@@ -20,11 +20,11 @@ from experiments.training.setup import Setup
 from experiments.training.writer import Prompts, Writer
 from spec.results.journal import Journal
 from spec.tasks.resume import Start
-from target.devices import name_of
-from target.digests import checkpoint_digest, digest_of
-from target.errors import UserError
-from target.files import check_space, decimal
-from target.load import fingerprint
+from target.base.errors import UserError
+from target.base.files import check_space, decimal
+from target.checkpoint.digests import checkpoint_digest, digest_of
+from target.machine.devices import name_of
+from target.models.load import fingerprint
 
 log = logging.getLogger(__name__)
 

@@ -15,8 +15,8 @@ from experiments.training.fit import split
 from experiments.training.sample import prompt_of, shuffled_examples
 from spec.engine.loop import Loop
 from spec.results.format import SETTINGS
-from target.errors import UserError
-from target.files import read_json, write_json
+from target.base.errors import UserError
+from target.base.files import read_json, write_json
 
 log = logging.getLogger(__name__)
 

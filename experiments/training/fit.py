@@ -15,10 +15,10 @@ from drafter.train.student import Student
 from drafter.train.trainer import Trainer, count_rounds
 from experiments.training.sample import prompt_of
 from spec.results.journal import whole_lines
-from target.errors import UserError
-from target.files import write_text
+from target.base.errors import UserError
+from target.base.files import write_text
+from target.base.progress import do_nothing, progress
 from target.parallel.group import SingleProcess
-from target.progress import do_nothing, progress
 
 log = logging.getLogger(__name__)
 

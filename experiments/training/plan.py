@@ -16,9 +16,9 @@ from experiments.training.corpus import Corpus
 from experiments.training.setup import Setup
 from experiments.training.writer import TOGETHER, Writer
 from spec.engine.loop import Loop
-from target.errors import UserError
+from target.base.errors import UserError
 from target.parallel.group import SingleProcess
-from target.sampling import Sampling
+from target.step.sampling import Sampling
 
 CORPUS_SHARE = 0.4  # of train.minutes
 WORKING_SHARE = 0.88  # of them, that a run with `epochs` has for its corpus and its steps

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from drafter.train.examples import Example
 from experiments.training.writer import Prompts
-from target.digests import digest_of
+from target.checkpoint.digests import digest_of
 
 T = TypeVar("T")
 

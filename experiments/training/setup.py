@@ -33,13 +33,13 @@ from spec.loading.resolve import ResolvedOptions, resolve
 from spec.tasks.common import out_folder, source_of
 from spec.tasks.inputs import quiet
 from spec.tasks.resume import can_resume
+from target.base.errors import UserError, check_choice, shown
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.hub import locate
-from target.devices import find_devices
-from target.errors import UserError, check_choice, shown
 from target.kernels.ops import Kernels
-from target.load import open_checkpoint
+from target.machine.devices import find_devices
 from target.models.architecture import Architecture
+from target.models.load import open_checkpoint
 from target.parallel.group import SingleProcess
 
 

@@ -26,15 +26,15 @@ from spec.loading.load import load_target
 from spec.loading.options import TargetSettings, presets
 from spec.loading.resolve import ResolvedOptions, resolve
 from spec.tasks.inputs import quiet
+from target.base.errors import UserError
+from target.base.progress import progress
 from target.checkpoint.gguf import GgufCheckpoint
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.hub import locate
-from target.errors import UserError
 from target.kernels.ops import Kernels
-from target.load import open_checkpoint, read_tokenizer
 from target.models.architecture import stored_ends
-from target.progress import progress
-from target.tokenizer import Tokenizer
+from target.models.load import open_checkpoint, read_tokenizer
+from target.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -12,12 +12,12 @@ from drafter.train.examples import Example
 from experiments.training.openers import DOMAINS, choose_domain, opener, passage_opener
 from spec.engine.loop import Loop
 from spec.engine.request import Request
-from target.batch import PAGE_SIZE, Chunk
-from target.errors import UserError
+from target.base.errors import UserError
 from target.kernels.ops import slots_of
 from target.models.target import Target
-from target.sampling import Sampling
-from target.tokenizer import Tokenizer
+from target.step.batch import PAGE_SIZE, Chunk
+from target.step.sampling import Sampling
+from target.text.tokenizer import Tokenizer
 
 TOGETHER = 32  # conversations in a step
 PROMPT_TOKENS, PASSAGE_TOKENS = 72, 200  # the most that the target writes into a prompt, and into a passage

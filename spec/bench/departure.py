@@ -8,9 +8,9 @@ import numpy as np
 
 from spec.engine.logits import score
 from spec.engine.request import Request
-from target.batch import CPU_CHUNK, Chunk
 from target.models.target import Target
 from target.state.pages import pages_for
+from target.step.batch import CPU_CHUNK, Chunk
 
 SCORED_PAIRS = 16
 

@@ -13,9 +13,9 @@ from spec.engine.memory import State
 from spec.policy.applied import AppliedPolicy
 from spec.policy.base import Fixed
 from spec.prompts.records import Job
-from target.errors import mistake_of
+from target.base.errors import mistake_of
 from target.offload.cache import Contents
-from target.sampling import Sampling
+from target.step.sampling import Sampling
 
 log = logging.getLogger(__name__)
 

@@ -16,11 +16,11 @@ from spec.engine.request import Request
 from spec.prompts.records import Job
 from spec.results.journal import NO_JOURNAL, Journal
 from spec.verify import rule_for, rule_labels
-from target.batch import Chunk
-from target.errors import UserError, check_least
+from target.base.errors import UserError, check_least
+from target.base.progress import progress
 from target.models.target import Target
-from target.progress import progress
 from target.state.pages import pages_for
+from target.step.batch import Chunk
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from spec.engine.request import Request
-from target.batch import Chunk
 from target.models.target import Target
 from target.state.pages import pages_for
+from target.step.batch import Chunk
 
 ANSWERS, WIDEST, CHUNK = 8, 16, 128
 

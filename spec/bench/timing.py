@@ -18,7 +18,7 @@ from spec.prompts.records import Job
 from spec.results import folder as results
 from spec.results.journal import NO_JOURNAL, Journal
 from spec.verify import rule_for
-from target.errors import UserError
+from target.base.errors import UserError
 from target.kernels.ops import Kernels
 from target.models.target import Target
 

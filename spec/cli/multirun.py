@@ -10,8 +10,8 @@ from pathlib import Path
 from spec.cli.overrides import unquoted, values_of
 from spec.results import folder as results
 from spec.results.format import FAILED, SETTINGS, SUMMARY
-from target.errors import UserError
-from target.files import write_text
+from target.base.errors import UserError
+from target.base.files import write_text
 
 SWEEP_DIR = "hydra.sweep.dir"
 

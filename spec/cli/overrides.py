@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from spec.cli.settings import Settings
 from spec.results.format import flatten
-from target.errors import UserError, suggestion
+from target.base.errors import UserError, suggestion
 
 PATHS = {"prompts", "out", "target.path", "drafter.path", "selftest.logprobs"}
 PATHS |= {"peer.build", "peer.drafter", "train.start", "replay.trace", "target.template", "predict.distinct_experts"}

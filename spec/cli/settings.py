@@ -18,12 +18,12 @@ from spec.policy.auto import Auto
 from spec.policy.base import Fixed, Policy, Threshold, Tree
 from spec.server.settings import ServerSettings
 from spec.verify import Rule, rule_for, tree_obstacle
-from target.devices import ARCHITECTURES, check_device
-from target.errors import UserError, check_choice, check_least, check_range, shown
-from target.files import read_bytes
+from target.base.errors import UserError, check_choice, check_least, check_range, shown
+from target.base.files import read_bytes
+from target.machine.devices import ARCHITECTURES, check_device
+from target.machine.placement import Hardware
 from target.parallel.group import ProcessGroup
-from target.placement import Hardware
-from target.sampling import Sampling, fresh_seed
+from target.step.sampling import Sampling, fresh_seed
 
 MOST_K = 8
 POLICIES: dict[str, type[Policy]] = {"auto": Auto, "fixed": Fixed, "threshold": Threshold, "tree": Tree}

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from target.errors import check_choice
+from target.base.errors import check_choice
 
 
 class Task(NamedTuple):

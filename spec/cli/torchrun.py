@@ -13,8 +13,8 @@ from spec.cli.settings import Settings
 from spec.loading.ranks import follow
 from spec.results import folder as results
 from spec.results.format import flatten
-from target.errors import UserError, printable
-from target.limits import allowed_cpus, default_threads, share_of_cores
+from target.base.errors import UserError, printable
+from target.machine.limits import allowed_cpus, default_threads, share_of_cores
 from target.parallel.group import LOST_SECONDS, ProcessGroup, launched
 
 # These may differ from one machine to the next. Rank 0's seed and folder serve all.

@@ -13,8 +13,8 @@ from spec.loading.options import TargetSettings
 from spec.loading.resolve import ResolvedOptions
 from target.checkpoint.kinds import FLOATS
 from target.checkpoint.weight import Weight
-from target.devices import TRITON
-from target.footprint import TABLES, UNROUNDED
+from target.machine.devices import TRITON
+from target.models.footprint import TABLES, UNROUNDED
 
 
 def check_suited(settings: Settings, resolved: ResolvedOptions) -> None:

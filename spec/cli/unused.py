@@ -13,7 +13,7 @@ from drafter.registry import DSPARK_KINDS, KINDS
 from spec.cli.settings import Settings
 from spec.cli.task import TASKS
 from spec.loading.plugins import own_drafter
-from target.errors import UserError
+from target.base.errors import UserError
 from target.parallel.group import launched
 
 log = logging.getLogger(__name__)

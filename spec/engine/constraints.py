@@ -10,8 +10,8 @@ from spec.engine.request import Request, format_of
 from spec.engine.step import NO_DRAFTS
 from spec.reply.guide import Grammar, Guide, Rows, allowed, compiled
 from spec.reply.vocabulary import Vocabulary
-from target.sampling import Sampling
-from target.tokenizer import Tokenizer
+from target.step.sampling import Sampling
+from target.text.tokenizer import Tokenizer
 
 
 class Constraints:

@@ -14,9 +14,9 @@ from drafter.draws import plain
 from spec.engine.request import Logprob, Request
 from spec.engine.step import Entry, StepPlan, kept_tokens, launch_rule
 from spec.reply.guide import Rows, allowed
-from target.errors import NotFinite, UserError
+from target.base.errors import NotFinite, UserError
 from target.kernels.ops import Kernels
-from target.sampling import Sampling, uniform
+from target.step.sampling import Sampling, uniform
 
 LOWEST = -9999.0  # the log-probability of a token that has no chance, as JSON has no infinity
 

@@ -26,10 +26,10 @@ from spec.policy.applied import AppliedPolicy
 from spec.policy.base import Fixed, Policy
 from spec.reply.guide import Rows
 from spec.verify import Rule, rule_for, tree_obstacle
-from target.errors import TooLong, UserError, shown
+from target.base.errors import TooLong, UserError, shown
 from target.models.target import Target
-from target.sampling import Sampling
-from target.tokenizer import Tokenizer
+from target.step.sampling import Sampling
+from target.text.tokenizer import Tokenizer
 
 
 class Drafts(NamedTuple):

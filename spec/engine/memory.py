@@ -7,7 +7,7 @@ from functools import partial
 from drafter.base import Drafter, defines
 from drafter.snapshot import Snapshot, TooLarge, is_plugin
 from spec.engine.scheduler import Scheduler
-from target.errors import mistake_of
+from target.base.errors import mistake_of
 
 SMALL = 1 << 16  # items. A larger drafter is copied only for a benchmark, so that other runs pay nothing.
 

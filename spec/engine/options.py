@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from target.batch import MOST_NODES
-from target.errors import check_least
+from target.base.errors import check_least
 from target.state.pages import pages_for
 from target.state.pools import Capacity
+from target.step.batch import MOST_NODES
 
 DEFAULT_CONTEXT, DEFAULT_BATCH = 8192, 8
 LEAST_CHECKPOINTS = 8  # ends of prefixes, of which there is otherwise room for one for each request

@@ -10,12 +10,12 @@ import numpy as np
 from drafter.base import Drafter, Text
 from spec.engine.loop import Loop
 from spec.verify import ratio_test
-from target.batch import Chunk, lay_out
+from target.base.progress import progress
 from target.kernels.ops import Kernels, compiling
-from target.padding import bucket, pad_rows
-from target.progress import progress
-from target.sampling import Sampling
 from target.state.pages import pages_for
+from target.step.batch import Chunk, lay_out
+from target.step.padding import bucket, pad_rows
+from target.step.sampling import Sampling
 
 log = logging.getLogger(__name__)
 

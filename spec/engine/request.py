@@ -10,9 +10,9 @@ from spec.engine.stream import ReplyStream, TextStream
 from spec.reply.format import ReplyFormat
 from spec.reply.parser import ReplyParser
 from spec.verify import rule_for
-from target.errors import UserError
-from target.sampling import Sampling
-from target.tokenizer import Tokenizer
+from target.base.errors import UserError
+from target.step.sampling import Sampling
+from target.text.tokenizer import Tokenizer
 
 
 class Logprob(NamedTuple):

@@ -8,8 +8,8 @@ from drafter.base import Proposal
 from spec.engine.options import EngineOptions
 from spec.engine.request import Request
 from spec.engine.step import NO_DRAFTS, Entry, StepPlan
-from target.batch import PAGE_SIZE, Chunk
 from target.state.store import Store
+from target.step.batch import PAGE_SIZE, Chunk
 
 SCORED_ROWS = 64  # the most rows of a step that score a prompt, as each has logits for the whole vocabulary
 HEADROOM = 64  # slots that every request must be able to grow by before another is admitted

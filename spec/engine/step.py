@@ -15,11 +15,11 @@ from drafter.base import Drafter, Proposal, depths_of
 from spec.engine.request import Request
 from spec.engine.round import Round, Seconds
 from spec.verify import Accepted, Rule
-from target.batch import Chunk, lay_out, slot_at
-from target.errors import mistake_of, shown
+from target.base.errors import mistake_of, shown
 from target.kernels.ops import Kernels
-from target.sampling import Sampling, Stream
 from target.state.layer_state import Move
+from target.step.batch import Chunk, lay_out, slot_at
+from target.step.sampling import Sampling, Stream
 
 log = logging.getLogger(__name__)
 

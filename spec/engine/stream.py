@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Sequence
 
 from spec.reply.parser import ReplyParser, unfinished
-from target.tokenizer import Tokenizer
+from target.text.tokenizer import Tokenizer
 
 
 class TextStream:

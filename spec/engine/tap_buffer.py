@@ -15,12 +15,12 @@ from drafter.base import Drafter
 from drafter.draws import plain, rows_of
 from spec.engine.logits import Outcome
 from spec.engine.step import Entry
-from target.batch import PAGE_SIZE, Chunk
-from target.footprint import FLOAT
 from target.kernels.ops import Kernels
+from target.models.footprint import FLOAT
 from target.state.layer_state import LayerState, Text
 from target.state.pages import pages_for
 from target.state.pools import Capacity
+from target.step.batch import PAGE_SIZE, Chunk
 
 MOST_BYTES = 256 << 20
 # A buffer that is smaller than the cache cannot keep the rows of finished requests, so only observed pages can be

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from drafter.base import Drafter
 from spec.engine.scheduler import SCORED_ROWS
-from target.batch import Batch
-from target.capture import captured
 from target.models.target import Target
-from target.padding import pad_rows, padded
 from target.state.store import Cache
+from target.step.batch import Batch
+from target.step.capture import captured
+from target.step.padding import pad_rows, padded
 
 Verified = tuple[Tensor | None, Tensor | None, Tensor | None]  # logits, taps and samples
 

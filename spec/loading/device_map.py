@@ -12,15 +12,15 @@ from spec.loading.memory import MemoryEstimate, advice, check_fit
 from spec.loading.options import Machine
 from spec.loading.plan import NO_OFFLOAD, Plan
 from spec.loading.repacking import choose_repack, repacked_for
-from target.devices import CPU, ON_CPU, TRITON, Gpus, describe_gpus, find_devices
-from target.errors import UserError
+from target.base.errors import UserError
 from target.kernels.matrix import Packing, Repack
 from target.kernels.ops import Kernels
 from target.kernels.select import select_kernels, triton_problem
-from target.limits import default_threads
+from target.machine.devices import CPU, ON_CPU, TRITON, Gpus, describe_gpus, find_devices
+from target.machine.limits import default_threads
+from target.machine.placement import GIB, Hardware, amount
 from target.models.target import Places
 from target.offload.cache import ExpertCache
-from target.placement import GIB, Hardware, amount
 
 log = logging.getLogger(__name__)
 

@@ -16,17 +16,17 @@ from spec.loading.ranks import lead
 from spec.loading.repacking import affordable, check_free
 from spec.loading.resolve import ResolvedOptions
 from spec.policy.base import Fixed, Policy
-from target.cache_range import safe_cache
-from target.checkpoint.loader import Loader
-from target.devices import find_devices
-from target.errors import UserError
+from target.base.errors import UserError
+from target.base.progress import no_progress, progress
+from target.kernels.loader import Loader
 from target.kernels.matrix import NATIVE
 from target.kernels.ops import Kernels
 from target.kernels.select import select_kernels
-from target.load import QUICK_BYTES, page_in
+from target.machine.devices import find_devices
 from target.models.adapter import Adapted
+from target.models.load import QUICK_BYTES, page_in
 from target.models.target import Target
-from target.progress import no_progress, progress
+from target.state.cache_range import safe_cache
 
 log = logging.getLogger(__name__)
 

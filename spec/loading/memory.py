@@ -10,11 +10,11 @@ from spec.loading.options import Machine
 from spec.loading.placer import Drafting, Placer, Shape
 from spec.loading.plan import Plan
 from spec.loading.resolve import ResolvedOptions
+from target.base.errors import UserError
 from target.checkpoint.weight import Weight
-from target.errors import UserError
-from target.footprint import weigh_target
 from target.kernels.matrix import QUANTS, Repack
-from target.placement import Hardware, amount
+from target.machine.placement import Hardware, amount
+from target.models.footprint import weigh_target
 
 log = logging.getLogger(__name__)
 

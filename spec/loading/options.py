@@ -10,13 +10,13 @@ from omegaconf import OmegaConf
 
 from drafter.dspark.load import path_of
 from drafter.registry import DSPARK_KINDS, DrafterChoice, DrafterSettings
+from target.base.errors import UserError, check_choice
 from target.checkpoint.config import Config
 from target.checkpoint.hub import at_revision
-from target.errors import UserError, check_choice
 from target.kernels.matrix import CACHE_BYTES, QUANTS, Packing
+from target.machine.placement import Hardware
 from target.models.glm import LATENT_EPS
 from target.parallel.group import ProcessGroup
-from target.placement import Hardware
 
 
 @dataclass

@@ -14,13 +14,13 @@ from spec.engine.options import DEFAULT_CONTEXT, EngineOptions
 from spec.engine.tap_buffer import buffer_pages
 from spec.loading.options import Machine
 from spec.loading.plan import NO_OFFLOAD, Device, Offload, Plan
-from target.batch import CPU_CHUNK, GPU_CHUNK, MICRO_BATCHES, PAGE_SIZE, TABLE_STEP
-from target.capture import SPARE_BYTES
 from target.checkpoint.direct import room_for
-from target.footprint import FLOAT, Footprint
+from target.machine.placement import GIB, Hardware, split
+from target.models.footprint import FLOAT, Footprint
 from target.offload.cache import READERS
-from target.padding import bucket
-from target.placement import GIB, Hardware, split
+from target.step.batch import CPU_CHUNK, GPU_CHUNK, MICRO_BATCHES, PAGE_SIZE, TABLE_STEP
+from target.step.capture import SPARE_BYTES
+from target.step.padding import bucket
 
 LEAST_MATRICES = 24  # a cache that is sized unasked holds at least this many, which is eight experts
 

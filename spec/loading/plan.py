@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from target.placement import GIB, Hardware, amount
+from target.machine.placement import GIB, Hardware, amount
 
 
 class Offload(NamedTuple):

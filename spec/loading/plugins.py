@@ -18,10 +18,10 @@ from drafter.spec import DrafterSpec
 from drafter.target_view import TargetSizes
 from spec.engine.loop import checked_taps
 from spec.engine.step import index_in
-from target.errors import UserError, mistake_of, shown
-from target.footprint import Footprint
+from target.base.errors import UserError, mistake_of, shown
 from target.kernels.matrix import Packing
 from target.models.architecture import Architecture
+from target.models.footprint import Footprint
 from target.models.target import Target
 
 T = TypeVar("T")

@@ -14,18 +14,18 @@ from spec.loading.memory import MemoryEstimate
 from spec.loading.options import Machine, Preset, TargetSettings
 from spec.loading.repacking import CHOICES, affordable, check_free, choose_repack
 from spec.loading.resolve import ResolvedOptions, resolve
-from target.checkpoint.loader import Loader
-from target.devices import describe_gpus, find_devices
-from target.errors import UserError
+from target.base.errors import UserError
+from target.base.progress import no_progress, progress
+from target.kernels.loader import Loader
 from target.kernels.matrix import Repack
 from target.kernels.select import select_kernels
-from target.load import QUICK_BYTES, fingerprint, page_in
-from target.models.layers import under
+from target.layers.common import under
+from target.machine.devices import describe_gpus, find_devices
+from target.machine.placement import Hardware, amount, split
+from target.models.load import QUICK_BYTES, fingerprint, page_in
 from target.models.target import Places, Target
 from target.parallel.links import Follower, GroupLink, HeadsLink, LayersLink
 from target.parallel.slices import slice_architecture, slice_weight
-from target.placement import Hardware, amount, split
-from target.progress import no_progress, progress
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from drafter.target_view import SIZE_KEYS
 from spec.loading.options import Preset, recognise
 from target.checkpoint.config import Config
-from target.models.rotary import rope_settings
+from target.layers.rotary import rope_settings
 
 NAME_KEYS = "_name_or_path", "general.name", "general.basename", "general.finetune"
 RESHAPED = "qk_nope_head_dim"  # the ds4 port's files give it another size

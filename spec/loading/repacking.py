@@ -11,11 +11,11 @@ from dataclasses import replace
 from spec.engine.options import EngineOptions
 from spec.loading.memory import MemoryEstimate
 from spec.loading.resolve import ResolvedOptions
-from target.errors import UserError
+from target.base.errors import UserError
 from target.kernels.matrix import Repack
 from target.kernels.ops import Kernels
-from target.limits import free_host_memory
-from target.placement import Hardware, amount
+from target.machine.limits import free_host_memory
+from target.machine.placement import Hardware, amount
 
 log = logging.getLogger(__name__)
 

@@ -35,22 +35,22 @@ from spec.loading.options import (
 from spec.loading.plugins import PluginSpec, own_drafter, with_own_head
 from spec.loading.recognition import Match, match_of
 from spec.policy.base import Policy
+from target.base.errors import Unsupported, UserError, check_choice, check_least
+from target.base.files import read_bytes
 from target.checkpoint.config import Config
 from target.checkpoint.deepseek_v4 import refuse_v4_1
 from target.checkpoint.gguf import GgufCheckpoint
 from target.checkpoint.hf import Checkpoint, Shapes, check_quantization, refuse_mlx
 from target.checkpoint.hub import Check, at_revision, cached, hub_id, locate, locate_tokenizer, short_name
 from target.checkpoint.outline import Outline
-from target.errors import Unsupported, UserError, check_choice, check_least
-from target.files import read_bytes
 from target.kernels.matrix import Packing, Repack
-from target.load import label_of, open_checkpoint, open_unfetched, read_architecture, read_tokenizer, shapes_in
 from target.models.adaptable import check_adaptable
 from target.models.adapter import Foreign
 from target.models.architecture import Architecture
+from target.models.load import label_of, open_checkpoint, open_unfetched, read_architecture, read_tokenizer, shapes_in
 from target.models.registry import FAMILIES, family_of
-from target.standin import standin_folder
-from target.tokenizer import Tokenizer
+from target.models.standin import standin_folder
+from target.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

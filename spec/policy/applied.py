@@ -9,7 +9,7 @@ from spec.engine.request import Request
 from spec.engine.round import Seconds
 from spec.engine.step import index_in
 from spec.policy.base import Planner, Policy, StepResult
-from target.errors import UserError, mistake_of, shown
+from target.base.errors import UserError, mistake_of, shown
 from target.models.target import Target
 
 T = TypeVar("T")

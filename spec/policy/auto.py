@@ -11,9 +11,9 @@ from spec.engine.request import Request
 from spec.policy.base import USUAL_NODES, Planner, Policy, StepResult, check_nodes
 from spec.policy.calibration import Calibration
 from spec.policy.costs import POINT_RATE, Curve, Load, Profile, Waits, identity_of, load_of
-from target.batch import MOST_NODES
 from target.models.target import Target
 from target.offload.cache import ExpertCache
+from target.step.batch import MOST_NODES
 
 MEMORY, BOLDEST = 40, 0.2  # steps over which a position's statistics fade, and the most weight that one round gets
 FIRST_ROUNDS = 6  # rounds under a new load before drafting may pause

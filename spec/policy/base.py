@@ -10,9 +10,9 @@ from drafter.base import Drafter, Proposal
 from drafter.spec import DrafterSpec
 from spec.engine.request import Request
 from spec.engine.round import Round, Seconds
-from target.batch import MOST_NODES
-from target.errors import UserError, check_least, mistake_of, shown
+from target.base.errors import UserError, check_least, mistake_of, shown
 from target.models.target import Target
+from target.step.batch import MOST_NODES
 
 USUAL_NODES = 15
 

@@ -12,10 +12,10 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from target.devices import cpu_name, name_of
-from target.errors import UserError
-from target.files import cache_folder, read_json, write_json
+from target.base.errors import UserError
+from target.base.files import cache_folder, read_json, write_json
 from target.kernels.source import source_digest
+from target.machine.devices import cpu_name, name_of
 from target.models.target import Target
 
 log = logging.getLogger(__name__)

@@ -10,9 +10,9 @@ from spec.prompts.tools import Json, as_plain_turns, chosen, described, read_too
 from spec.reply.calls import CallForm, JsonCalls
 from spec.reply.format import ReplyFormat, tail_of
 from spec.reply.recognition import form_of
-from target.errors import UserError
-from target.tokenizer import Messages, Tokenizer
-from target.traits import THINK, THOUGHT
+from target.base.errors import UserError
+from target.text.tokenizer import Messages, Tokenizer
+from target.text.traits import THINK, THOUGHT
 
 HERE = "\ufdd1continue\ufdd1"  # marks where the last message's text ends
 

@@ -14,8 +14,8 @@ from typing import Any
 
 from charset_normalizer import from_bytes
 
-from target.errors import UserError
-from target.files import read_bytes
+from target.base.errors import UserError
+from target.base.files import read_bytes
 
 log = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from spec.engine.options import DEFAULT_CONTEXT
 from spec.prompts.records import Prompt
-from target.errors import UserError
-from target.tokenizer import Tokenizer
+from target.base.errors import UserError
+from target.text.tokenizer import Tokenizer
 
 STEP = 1024  # tokens. Timing each width of a round also writes up to about this many.
 

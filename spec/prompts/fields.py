@@ -11,8 +11,8 @@ from typing import Any
 
 from spec.prompts.messages import joined
 from spec.prompts.records import Prompt
-from target.errors import UserError, shown
-from target.sampling import schema_text
+from target.base.errors import UserError, shown
+from target.step.sampling import schema_text
 
 log = logging.getLogger(__name__)
 

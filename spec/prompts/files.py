@@ -23,7 +23,7 @@ from spec.prompts.frames import rows_of
 from spec.prompts.header import find_header
 from spec.prompts.records import Prompt
 from spec.prompts.tables import csv_records, heads_of, parquet_records, workbook_records
-from target.errors import UserError
+from target.base.errors import UserError
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from spec.prompts.fields import check_names, key_of, names_prompts
-from target.errors import UserError
+from target.base.errors import UserError
 
 Rows = list[tuple[Any, Any]]  # each record with its label
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from target.errors import UserError, shown
-from target.tokenizer import Messages
-from target.traits import REASONING_NAMES
+from target.base.errors import UserError, shown
+from target.text.tokenizer import Messages
+from target.text.traits import REASONING_NAMES
 
 Message = dict[str, Any]
 

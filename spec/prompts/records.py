@@ -9,9 +9,9 @@ from spec.engine.loop import Loop, token_ids
 from spec.engine.request import Request
 from spec.prompts.chat import Chat
 from spec.reply.format import ReplyFormat
-from target.errors import TooLong, UserError, shown
-from target.sampling import Sampling
-from target.tokenizer import Messages, Tokenizer
+from target.base.errors import TooLong, UserError, shown
+from target.step.sampling import Sampling
+from target.text.tokenizer import Messages, Tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ from pyarrow import parquet
 from spec.prompts.contents import MOST_BYTES, too_large
 from spec.prompts.fields import COLUMNS, KEYS, NAMED, RELATED, Records, check_names, key_of
 from spec.prompts.header import HEAD_ROWS, Header, Row, candidates, find_header
-from target.errors import UserError
+from target.base.errors import UserError
 
 log = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from target.errors import UserError, shown, suggestion
-from target.traits import EFFORTS, NONSENSE, POSITIONS, SWITCHES, Traits, Variables
+from target.base.errors import UserError, shown, suggestion
+from target.text.traits import EFFORTS, NONSENSE, POSITIONS, SWITCHES, Traits, Variables
 
 RESERVED = "messages", "tools", "add_generation_prompt"
 NO_EFFORT = "none", "no_think"

@@ -7,8 +7,8 @@ from typing import Any
 
 from spec.reply.calls import CALL, CALLED, NAME
 from spec.reply.format import Tool
-from target.errors import UserError, shown
-from target.sampling import schema_text
+from target.base.errors import UserError, shown
+from target.step.sampling import schema_text
 
 MOST_TOOLS = 1024
 NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from spec.reply.calls import CallForm
 from spec.reply.schema import Branch, Schema
-from target.errors import UserError
-from target.tokenizer import Tokenizer
-from target.traits import THINK, THOUGHT
+from target.base.errors import UserError
+from target.text.tokenizer import Tokenizer
+from target.text.traits import THINK, THOUGHT
 
 TAIL = 16  # tokens at the end of a prompt, which are enough to hold a tag and some space
 

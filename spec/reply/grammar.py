@@ -10,7 +10,7 @@ from spec.reply.lark import ANY, check, either, goes_on, json_rule, literal, pat
 from spec.reply.rewriting import enforceable
 from spec.reply.schema import KINDS, Branch, Schema, choices_of, kinds_of, properties_of, property_of, required_of
 from spec.reply.string_formats import FORMATS
-from target.errors import UserError
+from target.base.errors import UserError
 
 OPENINGS = {"integer": r"[-0-9]", "number": r"[-0-9]", "object": r"\{", "array": r"\["}
 REMARKS = frozenset("allOf anyOf oneOf $ref title description default examples $comment".split())

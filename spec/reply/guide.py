@@ -16,8 +16,8 @@ from spec.reply.format import ReplyFormat
 from spec.reply.grammar import Rules
 from spec.reply.lark import LIMITS, cause_of, literal, spelt
 from spec.reply.vocabulary import Vocabulary
-from target.errors import UserError
-from target.traits import THINK, THOUGHT
+from target.base.errors import UserError
+from target.text.traits import THINK, THOUGHT
 
 TAIL = 64  # bytes, which is more than any tag has
 OPENING_TAG, CLOSING_TAG = THINK.encode(), THOUGHT.encode()

@@ -9,7 +9,7 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
 from spec.reply.calls import Spelling
-from target.errors import UserError
+from target.base.errors import UserError
 
 # A limit that a step passes ends a reply midway, so these are above what the largest admitted schema needs.
 LIMITS = LLParserLimits(max_items_in_row=1 << 18, step_max_items=1 << 22, step_lexer_fuel=1 << 22, verbose_errors=False)

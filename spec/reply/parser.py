@@ -6,7 +6,7 @@ from typing import Any
 from spec.reply.calls import Call
 from spec.reply.format import ReplyFormat
 from spec.reply.scanner import Incomplete, Malformed, Scanner
-from target.traits import THINK, THOUGHT
+from target.text.traits import THINK, THOUGHT
 
 REASONING, CONTENT, CALLS = "reasoning_content", "content", "tool_calls"
 EARLY = 256  # characters of a call within which every piece is judged. Later, only one that may end a tag is.

@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from spec.reply.calls import CALL, CallForm, JsonCalls, Spelling, TaggedCalls
-from target.traits import FIRST, NUMBER, OTHER_KEY, SECOND, TEXT, TEXT_KEY, THOUGHT, Traits, Variables
+from target.text.traits import FIRST, NUMBER, OTHER_KEY, SECOND, TEXT, TEXT_KEY, THOUGHT, Traits, Variables
 
 LONGEST_TURN = 4096  # characters, which bounds the time that the patterns take
 ARGUMENTS = {TEXT_KEY: TEXT, OTHER_KEY: NUMBER}

@@ -21,7 +21,7 @@ from spec.reply.schema import (
     required_of,
 )
 from spec.reply.string_formats import FORMATS
-from target.errors import UserError
+from target.base.errors import UserError
 
 MOST_PROPERTIES = 2000  # of one object
 IDLE = {"uniqueItems": False, "unevaluatedProperties": True, "unevaluatedItems": True}  # values that forbid nothing

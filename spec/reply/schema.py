@@ -7,7 +7,7 @@ from itertools import islice, product
 from typing import Any
 from urllib.parse import unquote
 
-from target.errors import UserError
+from target.base.errors import UserError
 
 KINDS = frozenset("string integer number boolean null object array".split())
 MOST_BRANCHES, MOST_STEPS = 256, 10_000

@@ -7,9 +7,9 @@ import numpy as np
 from llguidance import LLTokenizer, TokenizerWrapper
 
 from spec.reply.recognition import form_of
-from target.control_tokens import MARKUP
-from target.errors import UserError
-from target.tokenizer import Tokenizer
+from target.base.errors import UserError
+from target.text.control_tokens import MARKUP
+from target.text.tokenizer import Tokenizer
 
 SPECIAL = b"\xff"  # llguidance's mark for a token that no text matches
 

@@ -12,9 +12,9 @@ from spec.engine.request import Request
 from spec.engine.round import Round, Seconds
 from spec.results.format import FORMAT_VERSION, FORMULA, SETTINGS, SUMMARY
 from spec.verify import rule_labels
-from target.devices import cpu_name
-from target.errors import UserError
-from target.files import PARTIAL, locked, write_json, write_text
+from target.base.errors import UserError
+from target.base.files import PARTIAL, locked, write_json, write_text
+from target.machine.devices import cpu_name
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -8,8 +8,8 @@ from typing import Any
 from spec.engine.request import Request
 from spec.results import folder as results
 from spec.results.format import GENERATIONS, JOURNAL, flatten
-from target.errors import UserError
-from target.files import append_line, write_text
+from target.base.errors import UserError
+from target.base.files import append_line, write_text
 
 FORMAT_VERSION = 1
 FREE = "out", "download", "overcommit"  # settings that may change when a run resumes

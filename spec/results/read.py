@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from spec.results.format import FAILED, FORMAT_VERSION, FORMULA, GENERATIONS, SETTINGS, SUMMARY, SWEEP, flatten
-from target.errors import UserError
-from target.files import ANY_SIZE, read_json
+from target.base.errors import UserError
+from target.base.files import ANY_SIZE, read_json
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -20,7 +20,7 @@ from target.kernels.checks.cases import all_cases, case_named, disagreement, sel
 from target.kernels.checks.examples import REAL, SMALL
 from target.kernels.checks.inputs import Inputs
 from target.kernels.ops import Kernels
-from target.limits import usable_cpus
+from target.machine.limits import usable_cpus
 
 REPEATS = 5
 FLUSH_BYTES = 512 << 20  # more than any cache holds

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from target.batch import CPU_CHUNK, Chunk
-from target.errors import UserError
+from target.base.errors import UserError
 from target.models.target import Target
 from target.state.pages import pages_for
-from target.tokenizer import Tokenizer
+from target.step.batch import CPU_CHUNK, Chunk
+from target.text.tokenizer import Tokenizer
 
 MAGIC = b"_logits_"
 HEADER = len(MAGIC) + 12

@@ -15,17 +15,17 @@ from drafter.dspark.published import PUBLISHED
 from spec.bench.timing import fixed_at
 from spec.engine.loop import Loop
 from spec.engine.precompile import precompile
-from target.batch import GPU_CHUNK
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Checkpoint, Shapes
-from target.checkpoint.loader import Loader
 from target.checkpoint.synthetic import random_weight
 from target.checkpoint.vocabulary import GgufTokenizer
 from target.checkpoint.weight import Weight
+from target.kernels.loader import Loader
 from target.kernels.ops import Kernels
 from target.models.glm import Glm
 from target.models.target import Target
-from target.sampling import Sampling
+from target.step.batch import GPU_CHUNK
+from target.step.sampling import Sampling
 
 DEPTH, REAL_DEPTH = 4, 78  # one layer in four runs an indexer, as in the real model
 ROUNDS = 6

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from target.errors import last_line
+from target.base.errors import last_line
 from target.kernels.checks.cases import WIDTHS, Case, all_cases, selected
 from target.kernels.checks.compare import exact_reference, outputs_of
 from target.kernels.checks.examples import REAL, Sizes

@@ -20,7 +20,7 @@ from spec.server.protocol import MOST_BODY_BYTES, ApiError, Chat, Completion, Op
 from spec.server.replies import ChatReply, CompletionReply
 from spec.server.service import READY, Admission, Service
 from spec.server.worker import Handle, Update
-from target.digests import digest_of
+from target.checkpoint.digests import digest_of
 
 BODY_SECONDS, QUIET_SECONDS = 60, 15
 GONE = 499  # by custom, the status of a request whose client has left

@@ -12,8 +12,8 @@ from spec.prompts.thinking import RefusedOption, template_variables
 from spec.prompts.tools import chosen, read_tools
 from spec.reply.format import ReplyFormat
 from spec.server.protocol import MOST_CHOICES, NO_LIMIT, ApiError, Chat, Completion, Message, Options, unsupported
-from target.errors import TooLong, UserError
-from target.sampling import Sampling
+from target.base.errors import TooLong, UserError
+from target.step.sampling import Sampling
 
 UNSIGNED_NO_SEED = 2**32 - 1  # llama.cpp's -1, as its own replies show it
 COMPLETION_TOKENS = 16  # OpenAI's default; a chat goes on to the end of the context

@@ -13,7 +13,7 @@ from spec.reply.parser import CALLS, CONTENT
 from spec.server.parsing import ParsedRequest
 from spec.server.worker import Update
 from spec.verify import rule_labels
-from target.tokenizer import Tokenizer
+from target.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 

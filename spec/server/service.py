@@ -19,7 +19,7 @@ from spec.server.parsing import Defaults
 from spec.server.protocol import ApiError
 from spec.server.settings import ServerSettings
 from spec.server.worker import Worker
-from target.errors import UserError
+from target.base.errors import UserError
 
 LOADING, READY, DRAINING, FAILED = "loading", "ready", "draining", "failed"
 CLOSING_SECONDS = 2  # for the last replies to leave

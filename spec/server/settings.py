@@ -6,7 +6,7 @@ import socket
 from dataclasses import dataclass, field
 from typing import Any
 
-from target.errors import UserError, check_least, check_range
+from target.base.errors import UserError, check_least, check_range
 
 NO_KEY = "none"
 

@@ -15,7 +15,7 @@ from spec.prompts.records import Job
 from spec.reply.parser import Part
 from spec.server.metrics import Metrics
 from spec.server.protocol import ApiError
-from target.errors import NotFinite, UserError
+from target.base.errors import NotFinite, UserError
 
 log = logging.getLogger(__name__)
 

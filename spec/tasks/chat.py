@@ -21,8 +21,8 @@ from spec.prompts.records import Job, Prompt, job_for
 from spec.results import folder as results
 from spec.results.format import GENERATIONS
 from spec.tasks.common import about, decode_figures, load_engine, out_folder, say
-from target.errors import TooLong, UserError, printable
-from target.files import append_line
+from target.base.errors import TooLong, UserError, printable
+from target.base.files import append_line
 from target.parallel.group import ProcessGroup
 
 GREEN, PLAIN = "\x1b[32m", "\x1b[0m"

@@ -27,12 +27,12 @@ from spec.prompts.records import Prompt
 from spec.results import folder as results
 from spec.tasks.inputs import commits_of
 from spec.verify import rule_labels
+from target.base.errors import UserError, printable
 from target.checkpoint.hf import Checkpoint
-from target.devices import find_devices, name_of
-from target.errors import UserError, printable
+from target.machine.devices import find_devices, name_of
+from target.models.standin import SOURCE
 from target.models.target import Target
 from target.parallel.group import ProcessGroup
-from target.standin import SOURCE
 
 log = logging.getLogger(__name__)
 

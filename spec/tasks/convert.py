@@ -14,8 +14,8 @@ from drafter.trained import TrainedSpec
 from spec.cli.settings import Settings
 from spec.loading.resolve import ResolvedOptions, open_target, resolve
 from spec.tasks.common import say, source_of
-from target.errors import UserError, check_choice
-from target.load import conversion_of, label_of
+from target.base.errors import UserError, check_choice
+from target.models.load import conversion_of, label_of
 from target.parallel.group import ProcessGroup
 
 log = logging.getLogger(__name__)

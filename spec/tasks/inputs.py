@@ -20,13 +20,13 @@ from spec.cli.settings import Settings
 from spec.loading.options import choose_drafter
 from spec.loading.resolve import preset_of
 from spec.prompts.records import Prompt
+from target.checkpoint.digests import checkpoint_digest, digest_of, files_digest
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.hub import at_revision, commit_of, locate
-from target.digests import checkpoint_digest, digest_of, files_digest
 from target.models.architecture import Architecture
-from target.sampling import Sampling
-from target.standin import COMMIT_FILE
-from target.tokenizer import Tokenizer
+from target.models.standin import COMMIT_FILE
+from target.step.sampling import Sampling
+from target.text.tokenizer import Tokenizer
 
 Facts = dict[str, str]
 

@@ -12,8 +12,8 @@ from spec.results import folder as results
 from spec.tasks.common import out_folder, resolve_settings, say
 from target.checkpoint.outline import Outline
 from target.kernels.matrix import CACHE_BYTES
+from target.machine.placement import amount
 from target.parallel.group import ProcessGroup
-from target.placement import amount
 
 OUTLINE_NOTE = "The weights are not on this machine, so their sizes and types are worked out from the config."
 GPUS_NOTE = "This is arithmetic on the headers. No GPU has confirmed it."

@@ -12,12 +12,12 @@ from spec.api import Engine
 from spec.cli.settings import Settings
 from spec.results.folder import versions
 from spec.tasks.inputs import model_inputs
-from target.devices import name_of
-from target.digests import digest_of, files_digest
-from target.errors import UserError
+from target.base.errors import UserError
+from target.checkpoint.digests import digest_of, files_digest
 from target.kernels.ops import Kernels
+from target.machine.devices import name_of
+from target.machine.placement import GIB
 from target.parallel.group import ProcessGroup
-from target.placement import GIB
 from target.state.disk import LEAST_TOKENS
 from target.state.page_files import PageFiles
 

@@ -22,13 +22,13 @@ from spec.results.format import JOURNAL, SETTINGS, SUMMARY
 from spec.results.journal import FREE, Journal, first_change
 from spec.tasks.common import about, about_drafter, given_prompts, load_engine, out_folder, resolve_settings, with_tools
 from spec.tasks.inputs import Facts, inputs_of, quiet, sampling_digest
-from target.devices import cpu_name, name_of
-from target.errors import DeviceLost, UserError
-from target.files import PARTIAL, locked, read_json, remove
+from target.base.errors import DeviceLost, UserError
+from target.base.files import PARTIAL, locked, read_json, remove
 from target.kernels.source import source_digest
-from target.load import fingerprint
+from target.machine.devices import cpu_name, name_of
+from target.models.load import fingerprint
 from target.parallel.group import ProcessGroup, SingleProcess
-from target.sampling import ExactSeed
+from target.step.sampling import ExactSeed
 
 log = logging.getLogger(__name__)
 

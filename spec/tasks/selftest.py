@@ -12,12 +12,12 @@ from spec.results.format import SUMMARY
 from spec.selftest import kernels, logprobs
 from spec.selftest.slice import time_slice
 from spec.tasks.common import load_engine, out_folder, say
-from target.devices import ARCHITECTURES, CPU, TRITON, find_devices, name_of
-from target.errors import UserError, check_choice
+from target.base.errors import UserError, check_choice
 from target.kernels.checks.cases import all_cases
 from target.kernels.checks.examples import SMALL
 from target.kernels.ops import Kernels
 from target.kernels.select import select_kernels
+from target.machine.devices import ARCHITECTURES, CPU, TRITON, find_devices, name_of
 from target.parallel.group import ProcessGroup
 
 Report = dict[str, Any]

@@ -17,9 +17,9 @@ from spec.server.parsing import Defaults
 from spec.server.service import Service
 from spec.tasks.common import about, load_engine, out_folder
 from spec.tasks.prefixes import prefix_folder, save_prefixes
-from target.errors import DeviceLost, UserError
+from target.base.errors import DeviceLost, UserError
 from target.parallel.group import ProcessGroup
-from target.sampling import Sampling
+from target.step.sampling import Sampling
 
 log = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ from spec.loading.resolve import resolve
 from spec.results.format import JOURNAL, SETTINGS
 from spec.tasks.inputs import DRAFTER_FILES, drafter_path, quiet
 from spec.tasks.resume import changed_setting, is_unfinished
-from target.digests import checkpoint_digest
-from target.errors import UserError
-from target.files import locked, read_json, rename
-from target.load import open_checkpoint
+from target.base.errors import UserError
+from target.base.files import locked, read_json, rename
+from target.checkpoint.digests import checkpoint_digest
+from target.models.load import open_checkpoint
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from target.errors import Unsupported, UserError
+from target.base.errors import Unsupported, UserError
 
 T = TypeVar("T")
 LARGEST = 3e38

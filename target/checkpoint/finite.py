@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
+from target.base.errors import UserError
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.kinds import FLOATS, QUANTIZED, block_of
 from target.checkpoint.synthetic import SCALE_AT
 from target.checkpoint.weight import Weight
-from target.errors import UserError
 
 HALF_SCALED = QUANTIZED - {"iq1_m", "mxfp4", "nvfp4"}  # the types whose blocks have a plain 16-bit scale
 EXPONENT = 0x7C  # in a 16-bit float's high byte; all ones mark a NaN or an infinity

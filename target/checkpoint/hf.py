@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from target.base.errors import UserError
+from target.base.files import read_json
 from target.checkpoint.config import Config
 from target.checkpoint.deepseek_v4 import from_release, has_v4_tensors, to_release
 from target.checkpoint.fp4 import BLOCK, Fp4Weight
@@ -15,8 +17,6 @@ from target.checkpoint.fused import unfuse
 from target.checkpoint.kinds import FLOATS, QUANTIZED
 from target.checkpoint.stacks import unstacked
 from target.checkpoint.weight import File, Weight
-from target.errors import UserError
-from target.files import read_json
 
 Shapes = dict[str, tuple[int, ...]]
 

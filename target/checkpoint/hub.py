@@ -11,6 +11,8 @@ from huggingface_hub import constants
 from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, LocalEntryNotFoundError, RevisionNotFoundError
 from huggingface_hub.hf_api import RepoFile
 
+from target.base.errors import UserError
+from target.base.files import check_space, read_json
 from target.checkpoint.config import Config
 from target.checkpoint.hf import INDEX, WEIGHTS, some, weight_files
 from target.checkpoint.hub_ids import (
@@ -23,8 +25,6 @@ from target.checkpoint.hub_ids import (
     pickled,
 )
 from target.checkpoint.shards import shard_names
-from target.errors import UserError
-from target.files import check_space, read_json
 
 log = logging.getLogger(__name__)
 

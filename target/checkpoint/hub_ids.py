@@ -9,8 +9,8 @@ from urllib.parse import unquote
 
 from huggingface_hub import constants
 
+from target.base.errors import UserError
 from target.checkpoint.shards import SHARD, shard_names
-from target.errors import UserError
 
 PICKLES = "pytorch_model*.bin"
 MASK_EMBEDDING = "mask_embedding.pt"  # fetched only so that a drafter that has one can be warned about

@@ -3,8 +3,8 @@
 import gguf
 import numpy as np
 
+from target.base.errors import UserError
 from target.checkpoint.kinds import GGML, dequantize
-from target.errors import UserError
 
 BLOCK = 256
 LARGEST_HALF = 65504  # every type holds values up to this

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import gguf
 import numpy as np
 
+from target.base.errors import UserError
 from target.checkpoint.kinds import DTYPES, GGML, QUANTIZED, block_of
 from target.checkpoint.weight import File, Weight
-from target.errors import UserError
 
 MAGIC = b"GGUF"
 MAX_HEADER, MAX_ITEMS = 256 << 20, 1 << 22  # in all its lists; GLM-5.2 has 9.4 MB, and under a million items

@@ -9,11 +9,11 @@ import tokenizers
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
+from target.base.errors import UserError
 from target.checkpoint.config import Config
 from target.checkpoint.gguf import is_v4
-from target.control_tokens import FIM_ENDS, turn_ends
-from target.errors import UserError
-from target.tokenizer import Tokenizer
+from target.text.control_tokens import FIM_ENDS, turn_ends
+from target.text.tokenizer import Tokenizer
 
 WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 THREE_DIGITS, ONE_DIGIT = WORDS % r"\p{N}{1,3}", WORDS % r"\p{N}"

@@ -18,13 +18,13 @@ from typing import Any, NamedTuple
 import gguf
 import numpy as np
 
+from target.base.errors import UserError
+from target.base.files import PARTIAL, check_space, read_json, rename, write_json
+from target.base.progress import progress
+from target.checkpoint.digests import weights_digest
 from target.checkpoint.kinds import GGML, row_bytes
 from target.checkpoint.quantize import quantize
 from target.checkpoint.weight import Weight
-from target.digests import weights_digest
-from target.errors import UserError
-from target.files import PARTIAL, check_space, read_json, rename, write_json
-from target.progress import progress
 
 FORMAT_VERSION = 1  # of the journal
 ALIGNMENT = gguf.GGUF_DEFAULT_ALIGNMENT

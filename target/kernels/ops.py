@@ -9,11 +9,11 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from target.batch import CPU_CHUNK
 from target.checkpoint.kinds import DTYPES
 from target.kernels.fusions import Fusions
-from target.kernels.piecewise import Outputs, PiecewiseCapture, Recorder, Recording, Shared
 from target.kernels.reference.operations import Operations
+from target.step.batch import CPU_CHUNK
+from target.step.piecewise import Outputs, PiecewiseCapture, Recorder, Recording, Shared
 
 
 class Kernels(Operations):

@@ -9,15 +9,15 @@ from collections.abc import Callable
 import gguf
 import torch
 
+from target.base.errors import UserError, check_choice, check_least
 from target.checkpoint.kinds import GGML
 from target.checkpoint.weight import Weight
-from target.devices import TRITON
-from target.errors import UserError, check_choice, check_least
 from target.kernels.checks.cases import case_named, disagreement
 from target.kernels.cpu.build import INSTRUCTION_SETS, BuildError, load_library, runnable
 from target.kernels.cpu.ops import CpuKernels
 from target.kernels.ops import Kernels
-from target.limits import default_threads
+from target.machine.devices import TRITON
+from target.machine.limits import default_threads
 
 log = logging.getLogger(__name__)
 

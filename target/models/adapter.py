@@ -9,17 +9,17 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from target.batch import PAGE_SIZE, Batch
+from target.base.errors import UserError, last_line
 from target.checkpoint.hf import Checkpoint, Shapes
-from target.checkpoint.loader import Loader
 from target.checkpoint.weight import Weight
-from target.errors import UserError, last_line
+from target.kernels.loader import Loader
 from target.kernels.ops import Kernels, slots_of
-from target.kernels.piecewise import PiecewiseCapture
 from target.models.architecture import EMBEDDING, HEAD, Architecture, PreNorm
 from target.models.target import Link, Target
 from target.state.pools import Pool
 from target.state.store import Cache, Store
+from target.step.batch import PAGE_SIZE, Batch
+from target.step.piecewise import PiecewiseCapture
 
 NO_WINDOW = 1 << 20
 PROBE, PROBE_ERROR = 6, 0.05  # tokens; the share of the logits' spread by which a rewound pass may differ

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Checkpoint, Shapes
-from target.checkpoint.loader import Loader
 from target.checkpoint.weight import Weight
-from target.models.decoder import AnyLayer, Attention, FeedForward, Layer
-from target.models.layers import Norm, under
-from target.models.moe import ExpertOffload, ExpertSizes
-from target.models.residual import Residual
-from target.models.rotary import Rotary, context_of
+from target.kernels.loader import Loader
+from target.layers.common import Norm, under
+from target.layers.decoder import AnyLayer, Attention, FeedForward, Layer
+from target.layers.moe import ExpertOffload, ExpertSizes
+from target.layers.residual import Residual
+from target.layers.rotary import Rotary, context_of
 from target.state.pools import Pool, span_of
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"

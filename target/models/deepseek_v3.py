@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+from target.base.errors import Unsupported
 from target.checkpoint.config import Config
-from target.errors import Unsupported
 from target.models.glm import LATENT_EPS, Glm
 
 NORM_EPS = 1e-6  # of the latent norms

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Checkpoint, Shapes
-from target.checkpoint.loader import Loader
+from target.kernels.loader import Loader
+from target.layers.common import Norm, layer_shapes, under
+from target.layers.compressed import HEAVY, SPARSE, CompressedAttention, CompressedSizes
+from target.layers.hyper import HyperConnection, HyperLayer, HyperSizes, Streams
+from target.layers.moe import ExpertOffload, Experts, ExpertSizes
+from target.layers.rotary import Rotary, rope_settings, rotary_of
 from target.models.architecture import Architecture
-from target.models.compressed import HEAVY, SPARSE, CompressedAttention, CompressedSizes
-from target.models.hyper import HyperConnection, HyperLayer, HyperSizes, Streams
-from target.models.layers import Norm, layer_shapes, under
-from target.models.moe import ExpertOffload, Experts, ExpertSizes
-from target.models.rotary import Rotary, rope_settings, rotary_of
 from target.state.pools import Pool
 
 RATIOS = {"sliding_attention": 0, "compressed_sparse_attention": SPARSE, "heavily_compressed_attention": HEAVY}

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Checkpoint, Shapes
-from target.checkpoint.loader import Loader
+from target.kernels.loader import Loader
+from target.layers.common import Mlp, layer_shapes, under
+from target.layers.mla import LatentAttention, LatentSizes
+from target.layers.moe import ExpertOffload, Experts, ExpertSizes
+from target.layers.rotary import read_rotary
 from target.models.architecture import PreNorm
-from target.models.layers import Mlp, layer_shapes, under
-from target.models.mla import LatentAttention, LatentSizes
-from target.models.moe import ExpertOffload, Experts, ExpertSizes
-from target.models.rotary import read_rotary
 from target.state.pools import Pool
 
 LATENT_EPS = 1e-5  # as vLLM, SGLang and llama.cpp; transformers uses 1e-6

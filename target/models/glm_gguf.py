@@ -7,6 +7,7 @@ from typing import Any
 
 import gguf
 
+from target.base.errors import check_choice
 from target.checkpoint.copies import is_copy
 from target.checkpoint.gguf import GLM_SIZES, SIGMOID, SIZES
 from target.checkpoint.hf import Checkpoint
@@ -15,13 +16,12 @@ from target.checkpoint.names import MTP_ENDS, NAMES
 from target.checkpoint.vocabulary import as_metadata
 from target.checkpoint.weight import File, Weight
 from target.checkpoint.writer import Entry, header_of, write_gguf
-from target.errors import check_choice
-from target.footprint import UNROUNDED
+from target.layers.mla import split_kv_b
+from target.layers.rotary import rope_settings
 from target.models.architecture import Architecture, stored_ends
+from target.models.footprint import UNROUNDED
 from target.models.glm import Glm
-from target.models.mla import split_kv_b
-from target.models.rotary import rope_settings
-from target.tokenizer import Tokenizer
+from target.text.tokenizer import Tokenizer
 
 LAYOUT = "glm-dsa"
 FILE_TYPES = {

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Shapes
-from target.checkpoint.loader import Loader
+from target.kernels.loader import Loader
+from target.layers.common import Mlp, layer_shapes
+from target.layers.gqa import GroupedAttention, Heads
+from target.layers.moe import ExpertOffload, Experts, ExpertSizes
+from target.layers.rotary import read_rotary
 from target.models.architecture import PreNorm
-from target.models.gqa import GroupedAttention, Heads
-from target.models.layers import Mlp, layer_shapes
-from target.models.moe import ExpertOffload, Experts, ExpertSizes
-from target.models.rotary import read_rotary
 from target.state.pools import Pool
 
 

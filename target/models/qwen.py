@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from target.checkpoint.config import Config
-from target.models.gqa import Heads
+from target.layers.gqa import Heads
+from target.layers.moe import ExpertSizes
 from target.models.llama import Llama
-from target.models.moe import ExpertSizes
 
 
 class Qwen2(Llama):

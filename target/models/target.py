@@ -10,23 +10,23 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from target.batch import GPU_CHUNK, PAGE_SIZE, Batch, Chunk, lay_out, micro_batches
+from target.base.errors import NotFinite
+from target.base.progress import do_nothing
 from target.checkpoint.hf import Checkpoint
-from target.checkpoint.loader import Loader
-from target.errors import NotFinite
 from target.kernels.fusions import Rows
+from target.kernels.loader import Loader
 from target.kernels.matrix import Matrix
 from target.kernels.ops import Kernels
-from target.kernels.piecewise import PiecewiseCapture
+from target.layers.common import Norm
+from target.layers.decoder import Step
+from target.layers.moe import ExpertOffload, Experts
 from target.models.architecture import EMBEDDING, Architecture
-from target.models.decoder import Step
-from target.models.layers import Norm
-from target.models.moe import ExpertOffload, Experts
 from target.offload.cache import ExpertCache
-from target.progress import do_nothing
 from target.state.layer_state import Mirror
 from target.state.pools import Capacity
 from target.state.store import ALONE, Cache, Store
+from target.step.batch import GPU_CHUNK, PAGE_SIZE, Batch, Chunk, lay_out, micro_batches
+from target.step.piecewise import PiecewiseCapture
 
 
 class Flow(NamedTuple):

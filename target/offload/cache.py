@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from target.base.errors import UserError
 from target.checkpoint.direct import aligned
-from target.errors import UserError
-from target.placement import GIB
+from target.machine.placement import GIB
 
 READERS = 16  # reads in flight
 # An expert's worth is its count of uses, each of which halves over this many rows. Evicting the least recently used

@@ -12,15 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from target.base.errors import UserError
 from target.checkpoint.direct import aligned, room_for
 from target.checkpoint.fp4 import Fp4Weight
-from target.checkpoint.loader import Loader
 from target.checkpoint.scales import ScaledWeight, without_factor
 from target.checkpoint.weight import File, Weight
-from target.errors import UserError
 from target.kernels.cpu.ops import CpuKernels
 from target.kernels.cpu.stored import NUMBERS, in_place, unplaced_tiles
 from target.kernels.fusions import Dispatch, Routed
+from target.kernels.loader import Loader
 from target.kernels.matrix import TILE, Packing, Part, Stack, tile_bytes
 from target.offload.cache import EMPTY, ExpertCache
 

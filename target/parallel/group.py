@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from target.errors import UserError
+from target.base.errors import UserError
 from target.parallel.network import join
 
 T = TypeVar("T")

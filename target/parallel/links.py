@@ -10,8 +10,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from target.batch import Batch
-from target.capture import Captured, captured
 from target.kernels.fusions import Rows
 from target.kernels.ops import compiling
 from target.models.architecture import Architecture
@@ -20,6 +18,8 @@ from target.parallel.group import ProcessGroup
 from target.state.layer_state import Mirror, Move
 from target.state.pools import Capacity
 from target.state.store import ALONE, Cache
+from target.step.batch import Batch
+from target.step.capture import Captured, captured
 
 NUMBERS = count()  # the ids that the leader gives its stores
 

@@ -8,7 +8,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from target.errors import UserError
+from target.base.errors import UserError
 
 log = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import torch
 
+from target.base.errors import UserError
 from target.checkpoint.narrow import narrow
 from target.checkpoint.weight import Weight
-from target.errors import UserError
 from target.models.architecture import Architecture
 
 

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from target.batch import PAGE_SIZE
 from target.state.layer_state import RowState
 from target.state.page_files import HEADER, PageFiles
 from target.state.pages import Pages, prefix_keys
+from target.step.batch import PAGE_SIZE
 
 LEAST_TOKENS = 256  # a shorter text is quick to compute again
 BATCH_BYTES = 32 << 20  # copied at a time

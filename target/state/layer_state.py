@@ -12,8 +12,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from torch import Tensor
 
-from target.capture import Captured, captured
 from target.kernels.ops import Kernels
+from target.step.capture import Captured, captured
 
 
 class Text(Protocol):

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
-from target.errors import UserError
-from target.files import locked
+from target.base.errors import UserError
+from target.base.files import locked
 
 log = logging.getLogger(__name__)
 

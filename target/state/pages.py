@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Container, Iterator, Sequence
 from itertools import takewhile
 
-from target.batch import PAGE_SIZE
+from target.step.batch import PAGE_SIZE
 
 
 def pages_for(slots: int, span: int = 1) -> int:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from target.batch import SCRATCH_ROWS, scratch_row
 from target.state.layer_state import Move, RowState
+from target.step.batch import SCRATCH_ROWS, scratch_row
 
 
 class Pooled(RowState):

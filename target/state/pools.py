@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from target.batch import GPU_CHUNK, PAGE_SIZE, SCRATCH_ROWS, Pooling
 from target.state.pages import pages_for
+from target.step.batch import GPU_CHUNK, PAGE_SIZE, SCRATCH_ROWS, Pooling
 
 
 class Pool(NamedTuple):

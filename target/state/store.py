@@ -8,7 +8,6 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from target.batch import PAGE_SIZE
 from target.kernels.ops import Kernels
 from target.state.disk import SavedPrefixes
 from target.state.layer_state import LayerState, Mirror, Move, RowState, Text
@@ -18,6 +17,7 @@ from target.state.pages import Pages, pages_for
 from target.state.pooled import Pooled
 from target.state.pools import Capacity, Pool, View
 from target.state.window import Window
+from target.step.batch import PAGE_SIZE
 
 ALONE = Mirror()
 

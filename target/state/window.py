@@ -9,11 +9,11 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from target.batch import PAGE_SIZE, slot_at
 from target.kernels.ops import Kernels
 from target.state.layer_state import Mirror, Move, RowState, Text
 from target.state.pages import pages_for
 from target.state.pools import Capacity
+from target.step.batch import PAGE_SIZE, slot_at
 
 Change = tuple[int, int]  # a page of the store, and the window's page that now stands for it
 

@@ -11,7 +11,7 @@ from drafter.dspark.load import inspect
 from spec import Engine, Run, UserError
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.weight import Weight
-from target.load import open_checkpoint
+from target.models.load import open_checkpoint
 from tests.files import altered_gguf, as_dflash, as_gguf, packed
 from tests.support import GOLDEN, PAIR, altered, fixed_engine
 

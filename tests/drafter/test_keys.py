@@ -15,13 +15,13 @@ from drafter.dspark.export import export_gguf
 from drafter.dspark.formats import read_json_config
 from drafter.dspark.load import DSparkSpec, inspect
 from spec import Sampling, UserError
-from target.batch import Chunk
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Checkpoint
-from target.checkpoint.loader import Loader
+from target.kernels.loader import Loader
 from target.kernels.select import select_kernels
-from target.load import open_checkpoint, read_architecture
-from target.tokenizer import Tokenizer
+from target.models.load import open_checkpoint, read_architecture
+from target.step.batch import Chunk
+from target.text.tokenizer import Tokenizer
 from tests.files import altered_gguf, as_dflash, packed, read_gguf
 from tests.support import GOLDEN, LLAMA3, PAIR, altered, fixed_engine
 

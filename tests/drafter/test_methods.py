@@ -12,9 +12,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from drafter.base import Text
 from drafter.tree import best_first, grown, search_inputs
 from spec import Engine, Fixed, Run, Sampling, Tree, UserError
-from target.batch import Chunk
 from target.kernels.select import select_kernels
 from target.state.pages import pages_for
+from target.step.batch import Chunk
 from tests.files import as_eagle3
 from tests.support import GOLDEN, TUNED, altered, fixed_engine, methods
 

@@ -14,11 +14,11 @@ from drafter.train.dspark import run_blocks
 from drafter.train.examples import Blocks, labels_of
 from drafter.train.loss import Drafts, Paper, weighted_mean
 from spec import Engine, Fixed, Sampling, Threshold
-from target.batch import Chunk
 from target.checkpoint.hf import Checkpoint
-from target.checkpoint.loader import Loader
+from target.kernels.loader import Loader
 from target.kernels.select import select_kernels
 from target.state.pages import pages_for
+from target.step.batch import Chunk
 from tests.support import GOLDEN, TUNED, forward, open_target
 
 pytestmark = pytest.mark.upstream

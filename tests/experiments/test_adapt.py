@@ -19,7 +19,7 @@ from drafter.train.trainer import Trainer
 from experiments.tasks import adapt
 from spec import Engine, Fixed, Run, Tree
 from target.kernels.ops import Kernels
-from target.tokenizer import Tokenizer
+from target.text.tokenizer import Tokenizer
 from tests.serving import COMPLETIONS, in_process
 from tests.spec.server.test_saved_prefixes import once
 from tests.support import PAIR, altered, methods

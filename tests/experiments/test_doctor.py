@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from drafter.dspark.load import SHIPPED
 from spec import Run
 from spec.prompts.files import BUNDLED
-from target.tokenizer import Tokenizer
+from target.text.tokenizer import Tokenizer
 from tests.support import GOLDEN, PAIR, altered
 
 ZLAB = GOLDEN / "e2e_zlab"

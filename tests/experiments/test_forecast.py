@@ -13,7 +13,7 @@ from experiments.forecast.routing import Routing
 from experiments.forecast.write_up import forecast_write_up
 from spec import Run
 from spec.loading.options import conf_folder, hardware_named, presets
-from target.placement import GIB
+from target.machine.placement import GIB
 from tests.files import as_gguf, tiny
 from tests.support import shared, slow
 

@@ -12,7 +12,7 @@ from experiments.forecast.headers import read_sizes
 from spec import UserError
 from spec.loading.options import presets
 from target.checkpoint.config import Config
-from target.load import open_checkpoint
+from target.models.load import open_checkpoint
 from tests.files import tiny
 from tests.rehearsal import real, real_config
 from tests.support import shared, slow

@@ -7,8 +7,8 @@ from experiments.curves import Search, sweep_curve
 from experiments.pricing import Pricing
 from spec import Engine, Fixed, Run, Sampling
 from spec.prompts.records import Job
-from target.capture import captured
-from target.progress import progress
+from target.base.progress import progress
+from target.step.capture import captured
 from tests.support import PAIR, Scripted, fixed_engine
 
 
@@ -116,7 +116,7 @@ def test_k_is_found_on_prompts_that_are_not_timed(cli, llama, tmp_path, monkeypa
 
 def test_a_log_shows_the_time_left(monkeypatch, capsys):
     clock = SimpleNamespace(monotonic=iter([0, 1, 10, 20, 50, 60]).__next__)
-    monkeypatch.setattr("target.progress.time", clock)
+    monkeypatch.setattr("target.base.progress.time", clock)
     with progress("Timing", 5) as advance:
         for _ in range(5):
             advance()

@@ -13,14 +13,14 @@ import torch
 import triton
 
 from spec.selftest.slice import Slice
-from target.batch import Batch, Chunk, lay_out
-from target.checkpoint.loader import Loader
-from target.errors import last_line
+from target.base.errors import last_line
 from target.kernels.checks.cases import Mixture, mixture
 from target.kernels.checks.compile import absent_kernels, binary_of, dump, resources
 from target.kernels.checks.examples import REAL
 from target.kernels.cuda.fused.mixture_ops import CUDA_C
+from target.kernels.loader import Loader
 from target.models.target import Target
+from target.step.batch import Batch, Chunk, lay_out
 from tests.gpu_check.stages import ROOT
 
 ARCHITECTURE = "sm_90"

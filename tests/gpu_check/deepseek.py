@@ -3,7 +3,7 @@
 from drafter.deepseek_v4.load import V4Spec
 from spec import Engine, Sampling
 from spec.engine.precompile import capture_all
-from target.tokenizer import Tokenizer
+from target.text.tokenizer import Tokenizer
 from tests.deepseek import SLICE, V4Slice
 from tests.gpu_check.model import loaded, unsound
 

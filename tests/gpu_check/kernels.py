@@ -8,10 +8,10 @@ import torch
 from spec.results import folder as results
 from spec.selftest.kernels import Clock
 from spec.selftest.widths import cases_by_width, check_widths
-from target.devices import name_of
 from target.kernels.checks.cases import FUSED, WIDTHS, all_cases, case_named, disagreement, selected
 from target.kernels.checks.examples import REAL, SMALL
 from target.kernels.checks.operations import PLAIN
+from target.machine.devices import name_of
 
 # Those of GLM-5.2's releases and of its usual GGUF files.
 GLM_KINDS = "iq2_xxs iq3_xxs q2_k q4_k q5_k q6_k q8_0 fp8 bf16 f32".split()

@@ -9,8 +9,8 @@ from drafter.base import Text
 from spec import Sampling
 from spec.selftest.kernels import Clock
 from spec.selftest.slice import DEPTH, DRAFTER, REAL_DEPTH
-from target.batch import GPU_CHUNK, Batch, Chunk, lay_out
 from target.state.pages import pages_for
+from target.step.batch import GPU_CHUNK, Batch, Chunk, lay_out
 from tests.gpu_check.model import TINY_DRAFTER, compile_for, filled, loaded, seconds_of, slice_of, step, unsound
 from tests.gpu_check.stage import NotRun
 

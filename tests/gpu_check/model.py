@@ -9,14 +9,14 @@ import torch
 
 from spec.engine.precompile import capture_all
 from spec.selftest.slice import DEPTH, DRAFTER, SIZES, Slice
-from target import batch
-from target.batch import MICRO_BATCHES, Chunk, lay_out
-from target.checkpoint.loader import Loader
+from target.kernels.loader import Loader
 from target.kernels.ops import compiling
 from target.kernels.select import select_kernels
-from target.models.gqa import Heads
+from target.layers.gqa import Heads
 from target.models.target import Places, Target
 from target.state.pages import pages_for
+from target.step import batch
+from target.step.batch import MICRO_BATCHES, Chunk, lay_out
 
 TINY = SIZES | {
     **dict(hidden_size=256, vocab_size=320, intermediate_size=256, moe_intermediate_size=256, num_experts_per_tok=2),

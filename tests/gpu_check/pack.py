@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from target.checkpoint.hub import locate
-from target.standin import SOURCE
+from target.models.standin import SOURCE
 from tests.gpu_check.stages import PACK, ROOT
 from tests.gpu_check.wheels import gather_wheels
 

@@ -16,8 +16,8 @@ from spec.cli.settings import Settings
 from spec.engine.precompile import precompile
 from spec.loading.options import TargetSettings
 from spec.prompts.records import Job
+from target.base.files import atomic
 from target.checkpoint.config import Config
-from target.files import atomic
 from target.models.llama import Llama
 
 

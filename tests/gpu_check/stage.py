@@ -68,8 +68,8 @@ class Setup:
 
 
 def need_a_gpu():
-    from target.devices import find_devices
-    from target.errors import UserError
+    from target.base.errors import UserError
+    from target.machine.devices import find_devices
 
     try:
         find_devices("cuda:0")

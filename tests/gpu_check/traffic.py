@@ -14,10 +14,10 @@ os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
 
 from triton.runtime.interpreter import InterpreterBuilder
 
-from target.devices import CPU
 from target.kernels.checks.examples import REAL
 from target.kernels.cuda.ops import TritonKernels
 from target.kernels.cuda.tiles import GPU
+from target.machine.devices import CPU
 
 
 @contextmanager

@@ -10,8 +10,7 @@ from typing import NamedTuple, get_args
 import torch
 
 from spec.selftest.kernels import Clock
-from target.batch import GPU_CHUNK
-from target.errors import last_line
+from target.base.errors import last_line
 from target.kernels.checks.cases import case_named
 from target.kernels.checks.compare import ROUNDED, difference, outputs_of
 from target.kernels.checks.examples import REAL
@@ -20,6 +19,7 @@ from target.kernels.cuda.tiles import MANY, name_of
 from target.kernels.cuda.tuning import FORMAT_VERSION, Changes
 from target.kernels.fusions import Activation, Routed
 from target.kernels.ops import compiling
+from target.step.batch import GPU_CHUNK
 from tests.gpu_check.kernels import TINY
 from tests.gpu_check.model import loaded, slice_of
 

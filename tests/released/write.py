@@ -20,8 +20,8 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from spec import Engine, Fixed, run
-from target import standin
 from target.checkpoint.hf import Checkpoint
+from target.models import standin
 from tests.released.cases import COMMON, CONVERT, PROMPTS, RUNS, STORED, TRAIN, prepare, seeded_rounds, undated
 from tests.support import save_model
 

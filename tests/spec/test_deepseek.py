@@ -12,8 +12,8 @@ from drafter.base import Text
 from drafter.registry import DrafterSettings
 from spec import Drafter, Engine, Fixed, Proposal, Run, Sampling, Tree, UserError
 from spec.prompts.chat import Chat
-from target.batch import Chunk
-from target.load import open_checkpoint, read_tokenizer
+from target.models.load import open_checkpoint, read_tokenizer
+from target.step.batch import Chunk
 from tests.deepseek import copy_of, golden, tiny_v4
 from tests.files import altered_gguf, read_gguf, write_gguf
 from tests.serving import in_process

@@ -18,11 +18,11 @@ from spec.loading.plan import Offload
 from spec.loading.resolve import resolve
 from spec.prompts.records import Prompt
 from spec.tasks.common import load_engine
-from target.checkpoint.loader import Loader
-from target.devices import find_devices
+from target.kernels.loader import Loader
 from target.kernels.select import select_kernels
+from target.machine.devices import find_devices
+from target.machine.placement import GIB
 from target.models.target import Places, Target
-from target.placement import GIB
 from tests import rehearsal
 from tests.files import tiny
 from tests.support import PAIR, fixed_engine
@@ -95,7 +95,7 @@ def test_a_device_that_is_not_here_is_named(cli, monkeypatch, tmp_path):
 
 def test_two_bit_glm_on_machines_of_many_sizes(gpus, monkeypatch, large, caplog):
     needs, usage = large, EngineOptions(batch_size=1)
-    monkeypatch.setattr("target.placement.host_memory", lambda: 256 * GIB)
+    monkeypatch.setattr("target.machine.placement.host_memory", lambda: 256 * GIB)
 
     def placed(gib, count, **options):
         gpus(gib, *[(9, 0)] * count)
@@ -115,13 +115,13 @@ def test_two_bit_glm_on_machines_of_many_sizes(gpus, monkeypatch, large, caplog)
     assert placed(4, 1) == (1, None) and "Running on the CPU" in caplog.text
     with pytest.raises(UserError, match="does not fit GPU"):
         placed(4, 1, device="cuda")
-    monkeypatch.setattr("target.placement.host_memory", lambda: 64 * GIB)
+    monkeypatch.setattr("target.machine.placement.host_memory", lambda: 64 * GIB)
     with pytest.raises(UserError, match="does not fit the CPU's memory either"):
         placed(96, 1)
 
 
 def test_free_memory_never_decides_what_the_cpu_computes(gpus, monkeypatch, large):
-    monkeypatch.setattr("target.placement.host_memory", lambda: 256 * GIB)
+    monkeypatch.setattr("target.machine.placement.host_memory", lambda: 256 * GIB)
 
     def placed(free, **options):
         gpus(free, (9, 0), (9, 0), total=96)
@@ -145,7 +145,7 @@ def test_each_gpu_is_judged_by_its_own_free_memory(gpus, monkeypatch, large, cap
         return [device.index for device in device_map.devices], device_map.plan and device_map.plan.offload
 
     small = MemoryEstimate(resolve(TargetSettings(path=str(tiny())), DrafterSettings("mtp")))
-    monkeypatch.setattr("target.placement.host_memory", lambda: 256 * GIB)
+    monkeypatch.setattr("target.machine.placement.host_memory", lambda: 256 * GIB)
     assert placed(small, [0.5, 139]) == ([1], Offload(0, 0)) == placed(small, [None, 8])
     assert "cuda:0 is full or does not answer (CUDA error: out of memory). It is left out" in caplog.text
     assert placed(large, [139, 3, 70, 40]) == ([3, 2, 0], Offload(0, 0))
@@ -154,7 +154,7 @@ def test_each_gpu_is_judged_by_its_own_free_memory(gpus, monkeypatch, large, cap
     assert placed(small, [None]) == ([None], None) and "Running on the CPU" in caplog.text
     with pytest.raises(UserError, match=r"cuda:0 is full.*nvidia-smi"):
         placed(small, [None], "cuda")
-    monkeypatch.setattr("target.devices.free_host_memory", lambda: 100 * GIB)
+    monkeypatch.setattr("target.machine.devices.free_host_memory", lambda: 100 * GIB)
     assert placed(small, [0.5], shared=True) == ([0], Offload(0, 0))  # the page cache fills the rest
 
 

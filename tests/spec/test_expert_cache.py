@@ -17,8 +17,8 @@ from spec.loading.options import Machine, TargetSettings
 from spec.loading.resolve import resolve
 from spec.policy.costs import Waits
 from target.checkpoint.direct import DirectFile, aligned, room_for
+from target.machine.placement import GIB
 from target.offload.cache import ExpertCache
-from target.placement import GIB
 from tests.files import as_fp8, tiny
 from tests.serving import COMPLETIONS, in_process
 from tests.spec.test_auto import Guesser, World

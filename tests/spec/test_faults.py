@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 from spec import Auto, Drafter, Engine, Fixed, Proposal, Sampling, UserError
-from target.kernels.piecewise import PiecewiseCapture
 from target.kernels.select import select_kernels
+from target.step.piecewise import PiecewiseCapture
 from tests.serving import COMPLETIONS, in_process
 from tests.support import PAIR, ROOT, Scripted, altered, fixed_engine, slow
 

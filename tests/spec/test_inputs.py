@@ -16,10 +16,10 @@ from safetensors.torch import load_file
 from spec import Run, UserError
 from spec.engine.loop import Loop
 from spec.tasks.inputs import code_of, sampling_digest
-from target import digests
-from target.files import check_space, locked
-from target.load import open_checkpoint
-from target.sampling import Sampling
+from target.base.files import check_space, locked
+from target.checkpoint import digests
+from target.models.load import open_checkpoint
+from target.step.sampling import Sampling
 from tests.files import tiny
 from tests.support import PAIR, llama_cpp_prefix, slow
 

@@ -17,7 +17,7 @@ from spec import Auto, Drafter, Engine, Fixed, Planner, Policy, Proposal, Run, T
 from spec.bench.learning import crosses_salts
 from spec.bench.timing import Arm, time_jobs
 from spec.prompts.records import Job
-from target.sampling import Sampling
+from target.step.sampling import Sampling
 from tests.support import PAIR, ROOT, Scripted, fixed_engine, forward
 
 PROMPTS = [[5, 6, 7], [9, 3], [20, 21, 22, 23]]

@@ -13,11 +13,12 @@ from spec.engine.options import EngineOptions
 from spec.loading.memory import MemoryEstimate
 from spec.loading.options import TargetSettings
 from spec.loading.resolve import resolve
-from target import capture, placement
 from target.checkpoint.weight import Weight
 from target.kernels.matrix import Part
 from target.kernels.select import select_kernels
-from target.placement import GIB, Hardware, split
+from target.machine import placement
+from target.machine.placement import GIB, Hardware, split
+from target.step import capture
 from tests.files import as_fp8, tiny
 from tests.support import PAIR, fixed_engine
 

@@ -10,8 +10,8 @@ import pytest
 
 from spec import Engine, Run
 from spec.engine.precompile import capture_all
-from target import capture
-from target.padding import bucket, pad_rows
+from target.step import capture
+from target.step.padding import bucket, pad_rows
 from tests.files import tiny
 from tests.support import PAIR, ROOT, slow
 

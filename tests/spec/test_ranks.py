@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from spec import Run, UserError
 from target.checkpoint.narrow import narrow
 from target.checkpoint.synthetic import random_weight
-from target.limits import text_of
+from target.machine.limits import text_of
 from target.parallel.network import PRIVATE_TORCHRUN, choose_interface
 from tests.deepseek import copy_of, golden
 from tests.files import tiny

@@ -8,7 +8,7 @@ from spec.engine.options import EngineOptions
 from spec.loading.memory import MemoryEstimate
 from spec.loading.options import TargetSettings
 from spec.loading.resolve import resolve
-from target.placement import HOST_RESERVE, Hardware
+from target.machine.placement import HOST_RESERVE, Hardware
 from tests.files import tiny
 from tests.support import fixed_engine
 
@@ -27,7 +27,7 @@ def mapped_kinds(engine):
 
 def test_what_does_not_fit_stays_mapped_and_is_named(monkeypatch, caplog):
     def load(room, **options):
-        monkeypatch.setattr("target.placement.host_memory", lambda: room + HOST_RESERVE)
+        monkeypatch.setattr("target.machine.placement.host_memory", lambda: room + HOST_RESERVE)
         engine = fixed_engine(tiny(MIXED), "mtp", **OPTIONS, **options)
         assert engine.bench([[1, 2, 3]], repeats=1, max_new_tokens=8, ignore_eos=True)["identical"]
         return mapped_kinds(engine)
@@ -52,7 +52,7 @@ def test_free_memory_never_chooses_the_layout(monkeypatch, cli, caplog):
 
 def test_asking_for_it_binds(monkeypatch):
     size = needed(False) + HOST_RESERVE
-    monkeypatch.setattr("target.placement.host_memory", lambda: size)
+    monkeypatch.setattr("target.machine.placement.host_memory", lambda: size)
     with pytest.raises(UserError, match=r"(?s)does not fit.*target\.repack=false"):
         fixed_engine(tiny(MIXED), "mtp", repack=True, **OPTIONS)
     assert not mapped_kinds(fixed_engine(tiny(MIXED), "mtp", repack=True, overcommit=True, **OPTIONS))

@@ -16,8 +16,8 @@ from spec import Engine, Run
 from spec.engine.loop import Loop
 from spec.loading.options import Preset
 from spec.results.journal import Journal
-from target import standin
-from target.files import locked
+from target.base.files import locked
+from target.models import standin
 from tests.serving import eventually
 from tests.support import PAIR, ROOT
 

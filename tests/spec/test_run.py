@@ -10,7 +10,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from spec import Run, UserError
-from target.tokenizer import Tokenizer
+from target.text.tokenizer import Tokenizer
 from tests.support import PAIR, ROOT, command
 
 PAIRED = f"target.path={PAIR / 'target'}", f"drafter.path={PAIR}"

@@ -8,7 +8,7 @@ from tokenizers import decoders, models
 from spec.engine.stream import ReplyStream, TextStream
 from spec.reply.format import ReplyFormat
 from spec.reply.parser import ReplyParser
-from target.tokenizer import Tokenizer
+from target.text.tokenizer import Tokenizer
 
 
 def test_streamed_text_only_grows_and_ends_before_the_first_stop(llama):

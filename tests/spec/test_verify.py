@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from spec import Drafter, Engine, Fixed, Proposal, Sampling, Threshold, verify
 from target.kernels.select import select_kernels
-from target.sampling import Stream
+from target.step.sampling import Stream
 from tests.support import PAIR, altered, fixed_engine
 
 

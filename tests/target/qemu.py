@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from target.files import atomic, cache_folder
+from target.base.files import atomic, cache_folder
 from target.kernels.cpu import build, ops
 from target.kernels.cpu.program import ARGS, OP, VIEWS, describe
 from target.kernels.cpu.stored import codebook

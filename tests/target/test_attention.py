@@ -5,12 +5,12 @@ import random
 import pytest
 import torch
 
-from target.batch import Chunk, lay_out
 from target.kernels.checks.cases import disagreement, operation_cases, selected
 from target.kernels.checks.examples import SMALL
 from target.kernels.checks.operations import PLAIN
 from target.kernels.ops import Kernels
 from target.kernels.select import select_kernels
+from target.step.batch import Chunk, lay_out
 
 WITH_TRITON = True
 REFERENCE = Kernels()

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from spec import Engine, UserError
-from target.load import open_checkpoint, read_architecture
+from target.models.load import open_checkpoint, read_architecture
 from tests.files import Hole, altered_gguf, packed, read_gguf, tiny, write_gguf
 from tests.support import altered, fixed_engine, shared
 

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from spec import UserError
-from target.files import atomic
+from target.base.files import atomic
 from tests.support import TUNED, altered, command, forward, open_target
 
 NORM = "model.layers.1.input_layernorm.weight"

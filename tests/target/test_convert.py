@@ -15,7 +15,7 @@ import torch
 from spec import Engine
 from target.checkpoint import writer
 from target.checkpoint.quantize import quantize
-from target.load import open_checkpoint
+from target.models.load import open_checkpoint
 from tests.files import as_fp8, read_gguf, tiny
 from tests.support import altered, fixed_engine, forward
 

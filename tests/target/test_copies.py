@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from spec import Engine, Fixed
-from target.load import open_checkpoint
+from target.models.load import open_checkpoint
 from tests.deepseek import tiny_v4
 from tests.files import altered_gguf, packed, tiny
 from tests.support import GOLDEN, altered, fixed_engine, forward, open_target

@@ -10,7 +10,6 @@ import pytest
 import torch
 
 from target.checkpoint.synthetic import random_weight
-from target.devices import CPU
 from target.kernels.checks.cases import MIXTURES, all_cases, disagreement
 from target.kernels.checks.examples import SMALL
 from target.kernels.checks.inputs import Inputs
@@ -18,6 +17,7 @@ from target.kernels.fusions import Activation, Routed
 from target.kernels.reference.products import round_inputs
 from target.kernels.reference.router import Routing
 from target.kernels.select import select_kernels
+from target.machine.devices import CPU
 from tests.support import ROOT
 
 triton = pytest.importorskip("triton")

@@ -9,11 +9,11 @@ import torch
 
 from spec import Engine, Run, UserError
 from spec.loading.options import presets
-from target.batch import Chunk
 from target.checkpoint.fp4 import Fp4Weight
 from target.checkpoint.names import NAMES
 from target.kernels.select import select_kernels
-from target.load import open_checkpoint, read_tokenizer
+from target.models.load import open_checkpoint, read_tokenizer
+from target.step.batch import Chunk
 from tests.deepseek import copy_of, golden, tiny_v4
 from tests.files import Hole, altered_gguf, packed, write_gguf, write_safetensors
 from tests.rehearsal import strings

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from target.files import append_line, atomic, write_text
-from target.tensor_files import save_tensors
+from target.base.files import append_line, atomic, write_text
+from target.base.tensor_files import save_tensors
 from tests.files import tiny
 
 

@@ -8,18 +8,18 @@ import pytest
 import torch
 
 from spec import Engine, UserError
-from target.batch import Batch, Chunk, lay_out
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.kinds import QUANTIZED, block_of, dequantize
-from target.checkpoint.loader import Loader
 from target.checkpoint.quantize import quantize
 from target.checkpoint.synthetic import random_weight, set_scales
 from target.checkpoint.weight import Weight
+from target.kernels.loader import Loader
 from target.kernels.ops import Kernels
 from target.kernels.reference.router import Routing
 from target.kernels.select import select_kernels
-from target.load import read_architecture
+from target.models.load import read_architecture
 from target.models.target import Target
+from target.step.batch import Batch, Chunk, lay_out
 from tests.support import QWEN3_MOE, TUNED, altered, forward, save_model, slow
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from NumPy, in the interpreter

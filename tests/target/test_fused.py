@@ -11,19 +11,19 @@ from drafter.ends import OwnEnds
 from spec import Engine, Run
 from spec.engine.precompile import capture_all
 from spec.selftest.widths import cases_by_width, first_problem, reference_outputs
-from target.batch import micro_batches
-from target.checkpoint.loader import Loader
-from target.devices import CPU
 from target.kernels.checks import cases, examples, trials
 from target.kernels.checks.cases import FUSED, all_cases, disagreement, selected
 from target.kernels.checks.compare import difference, exact_reference
 from target.kernels.checks.examples import SMALL, matrix_of
 from target.kernels.checks.inputs import Inputs
 from target.kernels.fusions import Activation, Routed
-from target.kernels.piecewise import PiecewiseCapture
+from target.kernels.loader import Loader
 from target.kernels.reference.router import Routing
 from target.kernels.select import select_kernels
+from target.machine.devices import CPU
 from target.models.target import Places, Target
+from target.step.batch import micro_batches
+from target.step.piecewise import PiecewiseCapture
 from tests.files import tiny
 from tests.support import PAIR, fixed_engine, forward, slow
 from tests.target.test_gguf import FILES, golden
@@ -222,7 +222,7 @@ def test_micro_batches_cover_a_step():
 
 def test_a_wide_step_overlaps_across_gpus_and_keeps_its_bits(monkeypatch):
     """The CPU's kernels stand in for three GPUs. A tensor must leave while its own device is being recorded."""
-    monkeypatch.setattr("target.batch.GPU_CHUNK", 16)
+    monkeypatch.setattr("target.step.batch.GPU_CHUNK", 16)
     whole, gpus, sent = fixed_engine(tiny("glm-tiny-q2k.gguf"), "mtp"), [select_kernels(cache="f16") for _ in "abc"], []
     for ops in gpus:
         ops.uses_graphs, ops.copy = True, partial(ops._call, "copy")

@@ -9,7 +9,7 @@ import torch
 from gguf import GGUFValueType as Value
 
 from spec import Engine, Run, UserError
-from target.load import open_checkpoint, read_architecture
+from target.models.load import open_checkpoint, read_architecture
 from tests.files import Hole, altered_gguf, as_fp8, as_gguf, tiny, tiny_as_port
 from tests.support import DENSE, TUNED, altered, fixed_engine, forward, open_target, save_model
 

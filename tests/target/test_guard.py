@@ -6,7 +6,6 @@ import torch
 from spec import Engine, Tree, UserError
 from spec.selftest.widths import check_widths
 from target.checkpoint.synthetic import random_weight
-from target.devices import CPU
 from target.kernels.checks import trials, values
 from target.kernels.checks.cases import WIDTHS, all_cases, selected
 from target.kernels.checks.examples import REAL, SMALL
@@ -15,6 +14,7 @@ from target.kernels.checks.operations import PLAIN
 from target.kernels.cpu.stored import NUMBERS
 from target.kernels.reference.router import Routing
 from target.kernels.select import select_kernels
+from target.machine.devices import CPU
 from tests.files import tiny
 from tests.support import GOLDEN, PAIR, slow
 

@@ -21,7 +21,7 @@ from spec import Engine, Run, UserError
 from spec.loading.options import TargetSettings, presets
 from spec.loading.resolve import resolve
 from target.checkpoint.hub import locate, locate_header
-from target.standin import REVISION
+from target.models.standin import REVISION
 from tests.files import tiny
 from tests.support import PAIR, TEMPLATE, fixed_engine, shared
 

@@ -7,9 +7,9 @@ import torch
 
 from spec import Engine, UserError
 from spec.cli.torchrun import threads_of_rank
-from target import limits
 from target.kernels.select import select_kernels
-from target.placement import Hardware
+from target.machine import limits
+from target.machine.placement import Hardware
 from tests.support import PAIR
 
 GIB = 1 << 30

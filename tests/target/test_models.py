@@ -7,12 +7,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from target.batch import Batch, Chunk, lay_out
 from target.checkpoint.config import Config
 from target.kernels.ops import Kernels
 from target.kernels.select import select_kernels
-from target.models.decoder import Step
+from target.layers.decoder import Step
 from target.models.glm import Glm, indexed_layers
+from target.step.batch import Batch, Chunk, lay_out
 from tests.support import DENSE, TUNED, forward, open_target, save_model, shared
 
 TOKENS = random.Random(0).choices(range(256), k=40)

@@ -5,9 +5,9 @@ import torch
 
 from spec import Engine, Fixed
 from spec.prompts.files import BUNDLED
-from target import standin
 from target.checkpoint.hf import Checkpoint
-from target.tokenizer import Tokenizer
+from target.models import standin
+from target.text.tokenizer import Tokenizer
 from tests.support import ROOT, forward, open_target, save_model
 
 

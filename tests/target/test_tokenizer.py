@@ -6,7 +6,7 @@ import pytest
 import tokenizers
 
 from spec import UserError
-from target.tokenizer import Tokenizer
+from target.text.tokenizer import Tokenizer
 from tests.files import tiny
 from tests.support import STOPS, altered, shared
 
@@ -53,7 +53,7 @@ def test_a_template_has_limits(llama, monkeypatch, source, message):
     tokenizer = Tokenizer(llama)
     sound, tokenizer.source = tokenizer.source, source
     with monkeypatch.context() as patch, pytest.raises(UserError, match=message):
-        patch.setattr("target.template.MOST_SECONDS", 0.3 if message == "takes over" else 5)
+        patch.setattr("target.text.template.MOST_SECONDS", 0.3 if message == "takes over" else 5)
         tokenizer.render("Hi")
     tokenizer.source = sound
     assert tokenizer.render("Hi") == "<|user|>Hi<|bot|>"

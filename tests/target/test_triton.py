@@ -13,13 +13,13 @@ from spec import Engine, Fixed, Sampling, Threshold, Tree
 from spec.selftest.kernels import compile_for
 from target.checkpoint.kinds import GGML
 from target.checkpoint.synthetic import random_weight
-from target.devices import ARCHITECTURES, CPU
 from target.kernels.checks.cases import FUSED, all_cases, case_named, disagreement
 from target.kernels.checks.examples import SMALL
 from target.kernels.checks.inputs import Inputs
 from target.kernels.checks.operations import PLAIN
 from target.kernels.matrix import NATIVE, ROUNDING
 from target.kernels.ops import Kernels
+from target.machine.devices import ARCHITECTURES, CPU
 from tests.deepseek import golden as v4_golden
 from tests.deepseek import tiny_v4
 from tests.files import tiny

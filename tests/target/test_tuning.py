@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from target.devices import find_devices
 from target.kernels.checks.cases import case_named
 from target.kernels.checks.examples import REAL
 from target.kernels.select import select_kernels
+from target.machine.devices import find_devices
 
 cuda = pytest.importorskip("target.kernels.cuda.ops")
 tuning = pytest.importorskip("target.kernels.cuda.tuning")

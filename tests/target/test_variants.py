@@ -11,8 +11,8 @@ from spec import Engine, UserError
 from spec.loading.options import TargetSettings
 from spec.loading.resolve import resolve
 from target.checkpoint.synthetic import random_weight
-from target.load import open_checkpoint
 from target.models.adapter import Adapted
+from target.models.load import open_checkpoint
 from target.parallel.slices import slice_weight
 from tests.files import Packed, altered_gguf, as_gguf, packed, read_gguf, tiny
 from tests.support import QWEN3_MOE, altered, fixed_engine, forward, open_target, save_model

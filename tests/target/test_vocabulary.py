@@ -11,7 +11,7 @@ from spec import UserError
 from spec.engine.stream import TextStream
 from target.checkpoint.config import Config
 from target.checkpoint.vocabulary import GgufTokenizer
-from target.load import open_checkpoint, read_tokenizer
+from target.models.load import open_checkpoint, read_tokenizer
 from tests import rehearsal
 from tests.files import port_layout, tiny, write_gguf
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from target.base.errors import last_line
 from target.checkpoint.kinds import block_of, row_bytes
 from target.checkpoint.scales import scaled
 from target.checkpoint.synthetic import random_weight
 from target.checkpoint.weight import Weight
-from target.errors import last_line
 from target.kernels.checks import examples, values
 from target.kernels.checks.compare import FLOAT, ROUNDED, difference, exact_reference
 from target.kernels.checks.examples import SMALL, Sizes, matrix_of

@@ -18,7 +18,6 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from target.devices import ARCHITECTURES
 from target.kernels.checks.cases import Case, all_cases, selected
 from target.kernels.checks.examples import PREFILL, REAL
 from target.kernels.cuda.graphs import Launch
@@ -26,6 +25,7 @@ from target.kernels.cuda.nvrtc import CudaKernel
 from target.kernels.cuda.ops import TritonKernels
 from target.kernels.cuda.tiles import default_tiles
 from target.kernels.cuda.workers import compile_launch
+from target.machine.devices import ARCHITECTURES
 
 SPILLING = ("gfx1151",)  # its matrix instructions hold each factor twice, so a run of weights outgrows its registers
 

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from target.batch import Pooling
 from target.checkpoint.synthetic import random_weight
 from target.kernels.checks.inputs import Inputs
 from target.kernels.checks.values import Call
@@ -12,6 +11,7 @@ from target.kernels.fusions import HeadNorms, Slots, Sum
 from target.kernels.matrix import Matrix
 from target.kernels.ops import Kernels
 from target.kernels.reference.router import Routing
+from target.step.batch import Pooling
 
 STREAMS, WINDOW = 4, 20
 LONG = 8300  # positions or tokens, which are enough for programs to share a row

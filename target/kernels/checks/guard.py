@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
+from target.base.errors import UserError, last_line
 from target.checkpoint.scales import scaled
 from target.checkpoint.weight import Weight, kind_of
-from target.errors import UserError, last_line
 from target.kernels.checks.operations import OPERATIONS, PLAIN
 from target.kernels.checks.products import ProductTrial, Sample
 from target.kernels.checks.trials import layout, try_operation
@@ -28,9 +28,9 @@ from target.kernels.cuda.upload import download
 from target.kernels.fusions import Fusions
 from target.kernels.matrix import NATIVE, Matrix, Part, Repack, Stack
 from target.kernels.ops import Kernels
-from target.kernels.piecewise import Recorder
-from target.limits import free_host_memory
-from target.placement import amount
+from target.machine.limits import free_host_memory
+from target.machine.placement import amount
+from target.step.piecewise import Recorder
 
 log = logging.getLogger(__name__)
 

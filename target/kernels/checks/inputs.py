@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from target.batch import PAGE_SIZE
 from target.kernels.ops import Kernels
+from target.step.batch import PAGE_SIZE
 
 LAST = 8  # positions at the end of a text, which the rows of a timed call take in turn
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from target.batch import PAGE_SIZE, RANGES, SCRATCH_ROWS, Pooling, branches
 from target.kernels.checks.inputs import Inputs
 from target.kernels.fusions import Rows, Slots
 from target.kernels.reference.router import Routing
 from target.kernels.reference.trees import Node
+from target.step.batch import PAGE_SIZE, RANGES, SCRATCH_ROWS, Pooling, branches
 
 SLOTS = 200  # of a pool or table whose rows are named one by one
 FILTERS = (1, 0, 0.9), (0, 0, 1), (0.7, 20, 1)  # top-p, greedy and top-k

@@ -12,8 +12,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from target.errors import UserError
-from target.files import cache_folder, write_bytes
+from target.base.errors import UserError
+from target.base.files import cache_folder, write_bytes
 
 log = logging.getLogger(__name__)
 

@@ -13,16 +13,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from target.batch import PAGE_SIZE, UNPOOLED, Pooling
 from target.checkpoint.weight import Weight, kind_of
 from target.kernels.cpu.program import Program
 from target.kernels.cpu.stored import NUMBERS, in_place, in_tiles
 from target.kernels.matrix import TILE, Matrix, Part, Stack, tile_bytes
 from target.kernels.ops import Kernels
-from target.kernels.piecewise import Recorder
 from target.kernels.reference.deepseek import most_visible
 from target.kernels.reference.router import SCORES, Routing
 from target.kernels.reference.sampling import NO_RESIDUAL
+from target.step.batch import PAGE_SIZE, UNPOOLED, Pooling
+from target.step.piecewise import Recorder
 
 SLAB = 32 << 20
 PROBE_BYTES, PROBE_PIECE = 1 << 30, 1 << 16  # more than any cache holds

@@ -1,4 +1,4 @@
-// Filters and keyed sampling. target/sampling.py describes the noise.
+// Filters and keyed sampling. target/step/sampling.py describes the noise.
 #include "simd.h"
 
 enum { TEMPERATURE, TOP_K, TOP_P };  // the columns of `filters`

@@ -6,10 +6,10 @@ A row's keys are dealt out to a fixed number of splits, a span at a time, so its
 import triton
 import triton.language as tl
 
-from target.batch import PAGE_SIZE, SCRATCH_ROWS
 from target.kernels.cuda.linear import product
 from target.kernels.cuda.overlap import take_turn
 from target.kernels.cuda.rows import finite_or_nan
+from target.step.batch import PAGE_SIZE, SCRATCH_ROWS
 
 PAGE, SCRATCH = tl.constexpr(PAGE_SIZE), tl.constexpr(SCRATCH_ROWS)
 LOWEST = tl.constexpr(-1e30)

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from target.batch import PAGE_SIZE, UNPOOLED, Pooling
 from target.kernels.cuda import attention, deepseek
 from target.kernels.cuda.arguments import strided
 from target.kernels.cuda.product_ops import Products
 from target.kernels.reference.deepseek import most_visible
+from target.step.batch import PAGE_SIZE, UNPOOLED, Pooling
 
 ATTENTION_ROWS = 32  # rows at a time, which bounds the splits' working memory
 SPAN = 64  # keys at a time

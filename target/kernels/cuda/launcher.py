@@ -8,10 +8,8 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from target.batch import CPU_CHUNK, GPU_CHUNK
+from target.base.errors import DeviceLost
 from target.checkpoint.weight import Weight
-from target.devices import architecture_of
-from target.errors import DeviceLost
 from target.kernels.cuda import rows
 from target.kernels.cuda.arguments import heads_of, strided
 from target.kernels.cuda.graphs import Graphs, Launch, Launches
@@ -22,7 +20,9 @@ from target.kernels.cuda.tiles import GPU, INTERPRETER, Tiles, default_tiles
 from target.kernels.cuda.workers import compile_in_parallel
 from target.kernels.matrix import Part
 from target.kernels.ops import Kernels
-from target.kernels.piecewise import Recorder
+from target.machine.devices import architecture_of
+from target.step.batch import CPU_CHUNK, GPU_CHUNK
+from target.step.piecewise import Recorder
 
 NVIDIA_ONLY = "launch_pdl", "maxnreg"
 

@@ -1,4 +1,4 @@
-"""Filters and keyed sampling, a program for each row. target/sampling.py describes the noise."""
+"""Filters and keyed sampling, a program for each row. target/step/sampling.py describes the noise."""
 
 import triton
 import triton.language as tl

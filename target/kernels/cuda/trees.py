@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from target.batch import RANGES
 from target.kernels.cuda.overlap import take_turn
 from target.kernels.cuda.sample import waiting_time
 from target.kernels.reference import trees
+from target.step.batch import RANGES
 
 NO_CHANCE, PLAIN_SHARE, SURE = map(tl.constexpr, (trees.NO_CHANCE, trees.PLAIN_SHARE, trees.SURE))
 SET = tl.constexpr(RANGES)

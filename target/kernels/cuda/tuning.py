@@ -6,8 +6,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from target.errors import UserError
-from target.files import cache_folder, read_json
+from target.base.errors import UserError
+from target.base.files import cache_folder, read_json
 
 log = logging.getLogger(__name__)
 

@@ -14,11 +14,11 @@ from queue import SimpleQueue
 import triton
 from triton.backends.compiler import GPUTarget
 
+from target.base.progress import progress
 from target.kernels.cuda.graphs import Launch
 from target.kernels.cuda.specialization import launch_of
 from target.kernels.source import source_digest
-from target.limits import usable_cpus
-from target.progress import progress
+from target.machine.limits import usable_cpus
 
 MOST_WORKERS = 16  # each takes about 0.7 GB
 LEAST_EACH = 3  # kernels for each worker, as starting one takes as long as compiling one or two

@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from target.batch import UNPOOLED, Pooling
 from target.kernels.reference.deepseek import pooled_rows, slots_of
 from target.kernels.reference.trees import placed, places_of
+from target.step.batch import UNPOOLED, Pooling
 
 
 class AttentionKernels:

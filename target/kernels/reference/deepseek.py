@@ -6,8 +6,8 @@
 import torch
 from torch import Tensor
 
-from target.batch import PAGE_SIZE, SCRATCH_ROWS, Pooling, scratch_row
 from target.kernels.reference.trees import placed
+from target.step.batch import PAGE_SIZE, SCRATCH_ROWS, Pooling, scratch_row
 
 
 def most_visible(pages: Tensor, selection: Tensor | None, window: int, ratio: int) -> int:

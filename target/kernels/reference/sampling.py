@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from target.sampling import uniform
+from target.step.sampling import uniform
 
 NO_RESIDUAL = 1e-8
 

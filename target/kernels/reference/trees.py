@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from target.batch import RANGES
-from target.sampling import uniform
+from target.step.batch import RANGES
+from target.step.sampling import uniform
 
 NO_CHANCE = -60.0  # the lowest log chance, which also stands for a NaN
 PLAIN_SHARE = 0.25  # of a sampled child's chance, the part that ignores the noise

@@ -11,7 +11,7 @@ import pytest
 from spec.reply.format import ReplyFormat, Tool
 from spec.reply.parser import ReplyParser
 from spec.reply.recognition import form_of
-from target.traits import Traits
+from target.text.traits import Traits
 from tests.spec.reply.templates import NO_TOOLS, TEMPLATES, template
 from tests.support import shared
 

@@ -8,7 +8,7 @@ from spec import UserError
 from spec.prompts.chat import Chat
 from spec.prompts.records import Prompt
 from spec.prompts.thinking import RefusedOption, template_variables
-from target.tokenizer import Tokenizer
+from target.text.tokenizer import Tokenizer
 from tests.spec.reply.templates import NO_TOOLS, TEMPLATES, template
 from tests.support import shared
 

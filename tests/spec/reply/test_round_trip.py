@@ -13,7 +13,7 @@ from spec.engine.request import Request
 from spec.prompts.chat import Chat
 from spec.reply.guide import Guide, allowed
 from target.checkpoint.vocabulary import ONE_DIGIT
-from target.tokenizer import Tokenizer
+from target.text.tokenizer import Tokenizer
 from tests.spec.reply.templates import TEMPLATES
 
 DSML = "\uff5cDSML\uff5c"

@@ -13,7 +13,7 @@ from spec.engine.constraints import Constraints
 from spec.engine.request import Request
 from spec.prompts.chat import Chat
 from spec.reply.guide import Guide, allowed
-from target.tokenizer import Tokenizer
+from target.text.tokenizer import Tokenizer
 from tests.spec.reply.templates import TEMPLATES
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}

@@ -162,7 +162,7 @@ def test_a_broken_gpu_fails_the_health_check_and_ends_the_server(llama, tmp_path
 from spec import run
 from spec.engine.loop import Loop
 from spec.tasks import serve
-from target.errors import DeviceLost
+from target.base.errors import DeviceLost
 from target.kernels.reference import Kernels
 def step(self, *arguments, own=Loop.step, **options):
     if any(request.prompt_ids == [7] for request in self.waiting):

@@ -18,7 +18,7 @@ from spec.loading.options import TargetSettings
 from spec.server.settings import ServerSettings
 from spec.tasks.prefixes import prefix_folder, save_prefixes
 from spec.tasks.serve import load_for_serving
-from target.placement import GIB
+from target.machine.placement import GIB
 from target.state.page_files import FOLDER, HEADER
 from tests.files import tiny
 from tests.serving import COMPLETIONS, started

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from target.batch import PAGE_SIZE
 from target.kernels.cuda.arguments import strided
 from target.kernels.cuda.fused import latent, radix
 from target.kernels.cuda.fused.mixture_ops import MixtureFusions
+from target.step.batch import PAGE_SIZE
 
 LATENT_ROWS = 128  # rows that attend at a time, which bounds the splits' working memory
 WIDEST_LATENT = 512  # whose sums still fit in registers

@@ -13,7 +13,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from target.errors import UserError
+from target.base.errors import UserError
 
 MOST_BYTES = 256 << 20  # the size limit of a config, an index or a template
 ANY_SIZE = 1 << 50  # for users' own results

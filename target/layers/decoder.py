@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 from torch import Tensor
 
-from target.batch import Batch
 from target.kernels.fusions import Rows
-from target.models.layers import Norm
+from target.layers.common import Norm
 from target.state.pools import Capacity, View
+from target.step.batch import Batch
 
 T = TypeVar("T")
 

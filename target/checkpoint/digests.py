@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from target.base.files import cache_folder, write_text
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.weight import File, Weight
-from target.files import cache_folder, write_text
 
 log = logging.getLogger(__name__)
 

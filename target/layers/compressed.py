@@ -5,17 +5,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from target.batch import Pooling
 from target.checkpoint.hf import Shapes
-from target.checkpoint.loader import Loader
 from target.checkpoint.narrow import narrow
 from target.checkpoint.weight import Weight
 from target.kernels.fusions import Rows
+from target.kernels.loader import Loader
 from target.kernels.matrix import Stack
 from target.kernels.ops import Kernels
-from target.models.decoder import Step
-from target.models.layers import Norm, under
+from target.layers.common import Norm, under
+from target.layers.decoder import Step
 from target.state.pools import Pool
+from target.step.batch import Pooling
 
 SPARSE, HEAVY = 4, 128  # the two ratios. Blocks of the first overlap, and an indexer chooses among them.
 

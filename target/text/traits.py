@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from target import template
+from target.text import template
 
 THINK, THOUGHT = "<think>", "</think>"
 THOUGHT_TAG = re.compile(r"<(/?)(?:\w+:)?think(?:ing)?(?::\w+)?>")

@@ -12,8 +12,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from target.base.errors import UserError
 from target.checkpoint.weight import Weight
-from target.errors import UserError
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import torch
 
-from target.errors import UserError
-from target.limits import free_host_memory, host_memory
-from target.placement import GIB, Hardware
+from target.base.errors import UserError
+from target.machine.limits import free_host_memory, host_memory
+from target.machine.placement import GIB, Hardware
 
 log = logging.getLogger(__name__)
 

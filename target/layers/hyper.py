@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from target.checkpoint.hf import Shapes
-from target.checkpoint.loader import Loader
 from target.kernels.fusions import Fusions, Rows, Sum
+from target.kernels.loader import Loader
 from target.kernels.ops import Kernels
-from target.models.compressed import CompressedAttention
-from target.models.decoder import Joined, Step, whole
-from target.models.layers import Norm, under
-from target.models.moe import Experts
-from target.models.residual import Residual
+from target.layers.common import Norm, under
+from target.layers.compressed import CompressedAttention
+from target.layers.decoder import Joined, Step, whole
+from target.layers.moe import Experts
+from target.layers.residual import Residual
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from target.checkpoint.kinds import DTYPES
 from target.checkpoint.weight import Weight
 from target.kernels.matrix import CACHE_BYTES, TILE, Packing, tile_bytes
+from target.layers.common import under
 from target.models.architecture import EMBEDDING, Architecture
-from target.models.layers import under
 from target.state.pools import Pool
 
 FLOAT, ID = 4, 8  # bytes of an activation, and of an index

@@ -4,8 +4,8 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from target.errors import UserError, check_choice, check_least, check_range
-from target.limits import host_memory
+from target.base.errors import UserError, check_choice, check_least, check_range
+from target.machine.limits import host_memory
 
 GIB = 1 << 30
 RESERVE_SHARE = 0.05

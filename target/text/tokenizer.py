@@ -10,11 +10,11 @@ import jinja2
 import tokenizers
 from gguf.vocab import bytes_to_unicode
 
-from target import template
-from target.control_tokens import BREAK, BREAKS, MARKUP, control_tokens, escaped, for_escaped_text, turn_ends
-from target.errors import TooLong, UserError
-from target.files import read_bytes, read_json
-from target.traits import Traits, traits_of
+from target.base.errors import TooLong, UserError
+from target.base.files import read_bytes, read_json
+from target.text import template
+from target.text.control_tokens import BREAK, BREAKS, MARKUP, control_tokens, escaped, for_escaped_text, turn_ends
+from target.text.traits import Traits, traits_of
 
 Messages = Sequence[Mapping[str, Any]]
 LONGEST_TOKEN = 64  # characters, on average over a prompt

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from target.errors import UserError, check_choice, check_least, check_range, shown
+from target.base.errors import UserError, check_choice, check_least, check_range, shown
 
 GREEDY_BELOW = 1e-5
 MOST_PENALTY = 10_000

@@ -5,17 +5,17 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from target.base.errors import UserError
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Shapes
-from target.checkpoint.loader import Loader
-from target.errors import UserError
 from target.kernels.fusions import Activation, Dispatch, Routed, Rows
+from target.kernels.loader import Loader
 from target.kernels.ops import Kernels
-from target.kernels.piecewise import PiecewiseCapture
 from target.kernels.reference.router import Routing
-from target.models.layers import Mlp, Norm, under
+from target.layers.common import Mlp, Norm, under
 from target.offload.cache import ExpertCache
 from target.offload.experts import CachedExperts
+from target.step.piecewise import PiecewiseCapture
 
 EXPERT_COUNTS = "num_local_experts", "num_experts"  # transformers reads either key
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from target.batch import PageTable
-from target.buffers import Buffer, ResidentTable
-from target.kernels.piecewise import BackEnd, Outputs, PiecewiseCapture, Recording, Shared
+from target.step.batch import PageTable
+from target.step.buffers import Buffer, ResidentTable
+from target.step.piecewise import BackEnd, Outputs, PiecewiseCapture, Recording, Shared
 
 log = logging.getLogger(__name__)
 

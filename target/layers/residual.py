@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from target.checkpoint.hf import Shapes
-from target.checkpoint.loader import Loader
+from target.kernels.loader import Loader
 from target.kernels.ops import Kernels
 
 

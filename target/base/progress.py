@@ -8,7 +8,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from target.errors import printable
+from target.base.errors import printable
 
 FIRST_LOG_SECONDS, LOG_SECONDS = 2, 30
 

@@ -5,6 +5,9 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
+from target.base.errors import UserError
+from target.base.files import read_json
+from target.base.progress import no_progress, progress
 from target.checkpoint.config import Config
 from target.checkpoint.copies import is_copy
 from target.checkpoint.gguf import GgufCheckpoint
@@ -13,17 +16,14 @@ from target.checkpoint.hub import cached, hub_id
 from target.checkpoint.outline import Outline
 from target.checkpoint.remote import locate_headers
 from target.checkpoint.vocabulary import GgufTokenizer
-from target.errors import UserError
-from target.files import read_json
 from target.kernels.ops import Kernels
+from target.layers.moe import EXPERT_COUNTS
 from target.models.architecture import EMBEDDING, HEAD, Architecture
 from target.models.glm import LATENT_EPS
 from target.models.glm_gguf import Conversion
-from target.models.moe import EXPERT_COUNTS
 from target.models.registry import FAMILIES, family_of
 from target.models.target import Target
-from target.progress import no_progress, progress
-from target.tokenizer import Tokenizer
+from target.text.tokenizer import Tokenizer
 
 TENSORS, MOST_EXPERTS = "*.safetensors*", 1 << 17
 QUICK_BYTES = 2 << 30  # less than this loads with no progress bar

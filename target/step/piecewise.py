@@ -8,8 +8,8 @@ from typing import Any, Generic, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from target.buffers import Buffer
-from target.progress import do_nothing
+from target.base.progress import do_nothing
+from target.step.buffers import Buffer
 
 log = logging.getLogger(__name__)
 

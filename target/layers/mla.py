@@ -6,12 +6,12 @@ from torch import Tensor
 
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Shapes
-from target.checkpoint.loader import Loader
 from target.checkpoint.weight import read
 from target.kernels.fusions import HeadNorms, Rows
+from target.kernels.loader import Loader
 from target.kernels.matrix import Matrix
-from target.models.decoder import Step
-from target.models.rotary import score_gain
+from target.layers.decoder import Step
+from target.layers.rotary import score_gain
 from target.state.pools import Pool
 
 INDEX_NORM_EPS = 1e-6

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from target.checkpoint.hf import Shapes
-from target.checkpoint.loader import Loader
 from target.kernels.fusions import Activation, Rows
+from target.kernels.loader import Loader
 
 
 def under(prefix: str, shapes: Shapes) -> Shapes:

@@ -6,10 +6,10 @@ from torch import Tensor
 
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Shapes
-from target.checkpoint.loader import Loader
 from target.kernels.fusions import HeadNorms, Rows, Slots
-from target.models.decoder import Step
-from target.models.layers import Norm
+from target.kernels.loader import Loader
+from target.layers.common import Norm
+from target.layers.decoder import Step
 from target.state.pools import Pool
 
 

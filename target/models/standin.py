@@ -11,16 +11,16 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from target.base.files import atomic, cache_folder, check_space, locked, write_json
+from target.base.progress import progress
 from target.checkpoint.hf import INDEX, Checkpoint
 from target.checkpoint.hub import locate
-from target.checkpoint.loader import Loader
-from target.files import atomic, cache_folder, check_space, locked, write_json
+from target.kernels.loader import Loader
 from target.kernels.ops import Kernels
-from target.load import tie
+from target.layers.rotary import rope_settings
 from target.models.architecture import EMBEDDING
 from target.models.llama import Llama
-from target.models.rotary import rope_settings
-from target.progress import progress
+from target.models.load import tie
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"  # as in conf/target/smollm2.yaml

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from target.batch import PageTable
+from target.step.batch import PageTable
 
 EXACT = 8  # rows up to which every count has its own graph
 

@@ -1,0 +1,1 @@
+"""The parts that model families and drafters are built from."""

@@ -1,0 +1,1 @@
+"""The hardware at hand, its limits, and where weights may lie."""

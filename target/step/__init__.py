@@ -1,0 +1,1 @@
+"""One step's inputs, and its recording and replay."""
