@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from graphlib import TopologicalSorter
 
 import nbformat
 import pytest
@@ -20,14 +21,11 @@ from target.models.target import Target
 from tests.support import PAIR, ROOT
 
 ORDER = ["target", "drafter", "spec", "experiments"]
-LAYERS = [
-    "reply",
-    "verify policy engine",
-    "loading prompts results bench",
-    "api server selftest",
-    "cli tasks",
-    "run __init__",
-]
+# A room imports only from its own level, and from those before it.
+LEVELS = {
+    "spec": "reply; verify policy engine; loading prompts results bench; api server selftest; cli tasks; run __init__",
+    "target": "__init__; base; machine text step; checkpoint; kernels; offload state; layers; models; parallel",
+}
 
 
 def imports_of(file):
@@ -45,13 +43,21 @@ def test_imports_run_one_way(package):
         assert not forbidden & {name.partition(".")[0] for name in imports_of(file)}, file
 
 
-def test_imports_run_one_way_inside_spec():
-    level = {part: number for number, layer in enumerate(LAYERS) for part in layer.split()}
-    assert len(list((ROOT / "spec").glob("*.py"))) <= 8
-    for file in (ROOT / "spec").rglob("*.py"):
-        own = file.relative_to(ROOT / "spec").parts[0].removesuffix(".py")
-        for name in (name for name in imports_of(file) if name.startswith("spec.")):
+@pytest.mark.parametrize("package", LEVELS)
+def test_imports_run_one_way_between_rooms(package):
+    level = {room: number for number, rooms in enumerate(LEVELS[package].split(";")) for room in rooms.split()}
+    for file in (ROOT / package).rglob("*.py"):
+        own = file.relative_to(ROOT / package).parts[0].removesuffix(".py")
+        for name in (name for name in imports_of(file) if name.startswith(f"{package}.")):
             assert level[name.split(".")[1]] <= level[own], (file, name)
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports for annotations count, and so do those inside functions."""
+    files = (file for package in ORDER for file in (ROOT / package).rglob("*.py"))
+    imports = {".".join(file.relative_to(ROOT).with_suffix("").parts): imports_of(file) for file in files}
+    graph = {own: {n if n in imports else n.rpartition(".")[0] for n in names} for own, names in imports.items()}
+    assert set(TopologicalSorter(graph).static_order()) > imports.keys()
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from experiments.training.openers import DOMAINS, choose_domain, opener, passage
 from spec.engine.loop import Loop
 from spec.engine.request import Request
 from target.base.errors import UserError
-from target.kernels.ops import slots_of
+from target.kernels.reference.deepseek import slots_of
 from target.models.target import Target
 from target.step.batch import PAGE_SIZE, Chunk
 from target.step.sampling import Sampling

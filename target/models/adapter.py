@@ -13,7 +13,8 @@ from target.base.errors import UserError, last_line
 from target.checkpoint.hf import Checkpoint, Shapes
 from target.checkpoint.weight import Weight
 from target.kernels.loader import Loader
-from target.kernels.ops import Kernels, slots_of
+from target.kernels.ops import Kernels
+from target.kernels.reference.deepseek import slots_of
 from target.models.architecture import EMBEDDING, HEAD, Architecture, PreNorm
 from target.models.target import Link, Target
 from target.state.pools import Pool

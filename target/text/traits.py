@@ -68,7 +68,7 @@ class Traits:
             for n, given in enumerate(arguments)
         ]
         result = {"role": "tool", "tool_call_id": calls[0]["id"], "name": FIRST, "content": RESULT}
-        return self.rotate(thinking, *[result] * answered, tool_calls=calls)
+        return self.turn(thinking, *[result] * answered, tool_calls=calls)
 
     @functools.cached_property
     def variables(self) -> frozenset[str]:
@@ -120,19 +120,19 @@ class Traits:
         earlier = self.prompt({}, {"role": "assistant", "content": inline}, ASKED)
         if ANSWER in earlier and inline not in earlier:
             return True
-        texts = self.prompt(self.switched(False)), self.prompt(self.switched(True)), self.rotate(True, content=ANSWER)
+        texts = self.prompt(self.switched(False)), self.prompt(self.switched(True)), self.turn(True, content=ANSWER)
         return any(THINK in text or THOUGHT in text for text in texts)
 
     @functools.cached_property
     def thinks(self) -> bool:
         """Whether the model of a template with no switch thinks."""
-        shown = self.tagged or self.efforts or openness(self.plain) or REASON in self.rotate(True, content=ANSWER)
+        shown = self.tagged or self.efforts or openness(self.plain) or REASON in self.turn(True, content=ANSWER)
         return bool(shown) and openness(self.plain) >= 0
 
     @functools.cached_property
     def gap(self) -> str:
         """The space between a thought and the answer."""
-        texts = self.rotate(True, content=ANSWER), self.prompt(self.switched(False)) + ANSWER
+        texts = self.turn(True, content=ANSWER), self.prompt(self.switched(False)) + ANSWER
         return next((found[1] for text in texts if (found := re.search(rf"{THOUGHT}(\s*){ANSWER}", text))), "")
 
     @functools.cached_property

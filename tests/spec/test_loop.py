@@ -5,7 +5,7 @@ import torch
 
 from spec import Engine, Fixed, Sampling, UserError
 from spec.bench import metrics
-from target.kernels.ops import slots_of
+from target.kernels.reference.deepseek import slots_of
 from tests.files import tiny
 from tests.support import PAIR, Scripted, altered, fixed_engine
 

@@ -1,4 +1,4 @@
-// Hyper-connections, and the cache of compressed attention. deepseek.py defines what each computes.
+// Hyper-connections, and the cache of compressed attention. reference/deepseek.py defines what each computes.
 #include "keys.h"
 #include "rows.c"
 

@@ -1,4 +1,4 @@
-// Chooses each row's experts, and mixes their outputs. router.py defines what each operation computes.
+// Chooses each row's experts, and mixes their outputs. reference/router.py defines what each operation computes.
 #include "rows.c"
 
 enum { SOFTMAX, SIGMOID, SQRT_SOFTPLUS };

@@ -1,4 +1,4 @@
-// Operations that treat each row alone. reference.py defines what each computes.
+// Operations that treat each row alone. reference/rows.py defines what each computes.
 #pragma once
 #include "simd.h"
 

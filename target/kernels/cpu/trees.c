@@ -1,4 +1,4 @@
-// Growing a draft tree, and moving its kept rows. trees.py defines what each operation computes.
+// Growing a draft tree, and moving its kept rows. reference/trees.py defines what each operation computes.
 #include "simd.h"
 
 #define NO_CHANCE -60.0f

@@ -1,4 +1,4 @@
-"""Growing a draft tree, and moving its kept rows. target/kernels/trees.py defines what each operation computes."""
+"""Growing a draft tree, and moving its kept rows. reference/trees.py defines what each operation computes."""
 
 import triton
 import triton.language as tl
