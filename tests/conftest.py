@@ -23,11 +23,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has one core, and spinnin
 if sanitizer.ACTIVE:
     sanitizer.allocate_apart()
 
-SLOWEST = ["test_rehearsal", "test_kernels", "test_standin", "test_ranks", "test_triton"]
+SLOWEST = ["test_conformance", "test_triton", "test_rehearsal", "test_kernels", "test_standin", "test_ranks"]
 
 
 def pytest_collection_modifyitems(items):
-    """Workers take whole files, so the long ones start first."""
+    """A test that downloads is slow. Workers take whole files, so the long ones start first."""
+    for item in items:
+        if item.get_closest_marker("hub"):
+            item.add_marker("slow")
     items.sort(key=lambda item: [*SLOWEST, item.path.stem].index(item.path.stem))
 
 

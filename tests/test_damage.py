@@ -98,6 +98,7 @@ def test_a_header_of_many_long_lists(tmp_path):
         Engine.load(tmp_path / "a.gguf", None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cases, sanitized", [(250, False), slow(300, True)])
 def test_damaged_checkpoints(tmp_path, llama, cases, sanitized):
     tiny()

@@ -69,6 +69,7 @@ def test_with_no_gpu_nothing_passes(tmp_path):
     assert "no stage version" in check("version").stderr
 
 
+@pytest.mark.slow
 def test_the_counts():
     found = json.loads(check("--count").stdout.splitlines()[-1])
     instructions = found["instructions_per_weight"]

@@ -178,6 +178,7 @@ def marked(page):
     return pytest.param(page, marks=[pytest.mark.hub] * any("task=adapt" in line for line in commands(page)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [marked(page) for page in PAGES if commands(page)], ids=lambda page: page.stem)
 def test_its_commands_give_the_right_results(cli, capsys, monkeypatch, tmp_path, tmp_path_factory, page):
     """The manual's own drafter and its transformers model run in tests/spec/test_extending.py."""
@@ -198,6 +199,7 @@ def example(page):
     return code
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_the_python_example_prints_the_targets_text_and_a_speedup(smollm2, capsys):
     exec(example("python.md"), names := {})

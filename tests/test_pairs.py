@@ -106,6 +106,7 @@ def tokens_and_drafts(cli, task, *settings):
     return record["token_ids"], record["rounds"][0]["draft"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name, kind", EVERYWHERE)
 def test_a_pair_gives_the_baselines_text_in_every_interface(cli, files, name, kind):
     (expected, _), (drafter, path) = baseline(target := files(name)), drafter_for(files, name, kind)

@@ -129,12 +129,14 @@ def installed(tmp_path_factory):
     return python
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_the_main_job(installed, tmp_path):
     paths = f"target.path={PAIR / 'target'}", f"drafter.path={PAIR}"
     installed("-m", "spec.run", "+experiment=glm_dspark", *paths, "prompt_ids=[1]", "out=o", cwd=tmp_path)
     assert (tmp_path / "o" / "report.html").exists()
 
 
+@pytest.mark.slow
 def test_the_examples_run_against_the_wheel(installed, tmp_path):
     for file in shutil.copytree(ROOT / "examples", tmp_path / "examples").glob("*.py"):
         assert len(file.read_text().splitlines()) <= 40
@@ -153,6 +155,7 @@ def test_the_examples_run_against_the_wheel(installed, tmp_path):
     assert lossy.summary["lossy"] and lossy.summary["accepted_length"] > fixed.summary["accepted_length"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [pytest.param("quickstart", marks=pytest.mark.hub), "speedup"])
 def test_notebooks_run_on_the_bundled_run(cli, tmp_path, monkeypatch, request, name):
     if name == "quickstart":
@@ -168,6 +171,7 @@ def test_notebooks_run_on_the_bundled_run(cli, tmp_path, monkeypatch, request, n
     assert {"image/png", "text/html"} <= kinds
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize("name", ["forecast", "drafters", "new_drafter"])
 def test_the_other_notebooks_cells_run(monkeypatch, smollm2, name):

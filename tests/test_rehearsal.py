@@ -78,6 +78,7 @@ def planned(folder):
     return summary | totals
 
 
+@pytest.mark.slow
 def test_the_rebuilt_shards_are_the_real_ones_size(shards):
     real = json.loads(rehearsal.real("gguf-ud-iq2_xxs-header.json").read_text())["shards"]
     assert [(path.name, path.stat().st_size) for path in shards[1:]] == [
@@ -87,6 +88,7 @@ def test_the_rebuilt_shards_are_the_real_ones_size(shards):
     assert [n for n, full in enumerate(glm.indexed) if full] == [0, 1, *range(2, 78, 4)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("revision, k", [("current", 8), ("early", 7), ("preview", 7), ("specforge", 7)])
 def test_two_bit_glm_and_each_drafter_fit_two_h200s(shards, scratch, cli, revision, k):
     folder = scratch / "drafter"
@@ -115,6 +117,7 @@ def test_two_bit_glm_and_each_drafter_fit_two_h200s(shards, scratch, cli, revisi
     assert [layer for device in found["devices"] for layer in device["layers"]] == list(range(78))
 
 
+@pytest.mark.slow
 def test_the_usual_drafter_is_packed_and_verifies_three_drafts(shards, monkeypatch):
     monkeypatch.setattr("drafter.registry.cached", lambda _: None)
     target = TargetSettings(path=str(shards[0]))
@@ -122,6 +125,7 @@ def test_the_usual_drafter_is_packed_and_verifies_three_drafts(shards, monkeypat
     assert (usual.usual_k, usual.drafter.quant, named.drafter.quant) == (3, "q8_0", "none")
 
 
+@pytest.mark.slow
 def test_fp8_says_how_many_gpus_it_needs(scratch):
     folder = rehearsal.safetensors(scratch / "fp8", fp8=True)
     stored = [w for weight in Checkpoint(folder).weights.values() for w in (weight, weight.scales) if w]
@@ -131,6 +135,7 @@ def test_fp8_says_how_many_gpus_it_needs(scratch):
     assert "RedHatAI/GLM-5.2-speculator.dspark (not downloaded" in found["output"]
 
 
+@pytest.mark.slow
 def test_the_write_ups_file(scratch):
     path = rehearsal.port(scratch)
     assert path.stat().st_size / GIB == pytest.approx(252.3, abs=0.1)
@@ -138,6 +143,7 @@ def test_the_write_ups_file(scratch):
     assert found["fits"] and "ends at 2,048 tokens" in found["output"]
 
 
+@pytest.mark.slow
 def test_the_main_job_says_at_once_that_it_does_not_fit(shards, scratch, cli, monkeypatch):
     monkeypatch.setattr("target.machine.placement.host_memory", lambda: 128 * GIB)
     message = cli("+experiment=glm_dspark", f"target.path={shards[0]}")

@@ -90,6 +90,7 @@ def test_the_shipped_drafter_is_a_small_dspark():
     assert sum(file.stat().st_size for file in SHIPPED.iterdir()) <= 25_000_000
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_an_exported_drafter_drafts_the_same(cli, smollm2):
     assert cli("task=convert", "target=smollm2", "convert.drafter=f32", "out=d.gguf") is None

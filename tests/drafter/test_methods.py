@@ -96,6 +96,7 @@ def test_dflash2(case, folder, kernels):
         close((forced / data["forced_temperature"]).softmax(-1), data["forced_probs"][row])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize("case, folder", having("draft_tokens"))
 def test_drafts(case, folder, kernels):
@@ -278,6 +279,7 @@ def test_a_pickle_is_not_read_and_the_message_says_how_to_convert_it(tmp_path):
     assert found == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["e2e_eagle3_deepspec", "e2e_dflash2"])
 def test_the_tasks_take_them(cli, name, capsys):
     pair = f"target.path={OURS / name / 'target'}", f"drafter.path={OURS / name}"

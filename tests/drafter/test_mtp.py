@@ -150,6 +150,7 @@ def test_what_cannot_work_is_named(cli, glm, tmp_path):
         fixed_engine(altered(tiny(), tmp_path / "model", tensors={"model.layers.4.hnorm.weight": None}), "mtp")
 
 
+@pytest.mark.slow
 def test_the_main_job_draws_mtp_beside_dspark(cli, tmp_path, capsys):
     train = "task=train", "train.conversations=6", "train.answer_tokens=12", "train.steps=1", "train.draft_vocab=64"
     target = f"target.path={tiny('glm-tiny-iq2mix-00003-of-00003.gguf')}"

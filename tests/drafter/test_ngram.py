@@ -77,6 +77,7 @@ def test_lookup_joins_a_drafter_under_auto_and_not_at_a_fixed_k(kind, monkeypatc
     assert max(len(round.draft) for round in rounds()) <= 2
 
 
+@pytest.mark.slow
 def test_a_figure_that_lookup_shares_in_says_so(cli, capsys):
     line = f"target.path={PAIR / 'target'}", f"drafter.path={PAIR}", "prompt_ids=[1,2,1,2]", "max_new_tokens=12"
     for out, more, name in ("a", [], "n-gram + DSpark"), ("b", ["policy.lookup=false"], "DSpark"):

@@ -95,6 +95,7 @@ def pair(tmp_path):
     return pair
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", SOURCES)
 def test_a_regression_carries_a_drafter_to_another_width_and_tokenizer(cli, pair, tmp_path, kind):
     old, new, line = pair(SOURCES[kind])
@@ -106,6 +107,7 @@ def test_a_regression_carries_a_drafter_to_another_width_and_tokenizer(cli, pair
     assert length_of(engine) - control > 0.8 * (own - control) > 0.1
 
 
+@pytest.mark.slow
 def test_distillation_carries_one_to_a_glm(cli, pair, glm, tmp_path):
     *_, line = pair()
     assert cli(*line, f"target.path={glm}", "train.steps=60", "train.lr=0.02", "train.conversations=80") is None
@@ -124,6 +126,7 @@ def test_without_its_own_target_a_source_starts_from_a_guess(cli, pair, tmp_path
     assert length_of(Engine.load(new, policy=Fixed(3))) > 1.1 * control
 
 
+@pytest.mark.slow
 def test_the_result_is_an_ordinary_drafter_that_its_target_finds(cli, pair, tmp_path, caplog):
     old, new, line = pair()
     run = f"target.path={new}", "prompt=abc", "max_new_tokens=12"
@@ -186,6 +189,7 @@ def test_more_steps_never_leave_a_worse_drafter(cli, pair):
     assert summary["accepted_length"] == summary["before"]["accepted_length"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "owner, name, call",
     [(adapt, "save_tensors", 1), (adapt, "save_tensors", 2), (Trainer, "save_state", 2), (shutil, "copytree", 1)],

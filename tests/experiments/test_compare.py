@@ -25,6 +25,7 @@ def line(tmp_path):
     return "task=compare", *pair, "prompts=p.jsonl", "max_new_tokens=16", "ignore_eos=true", "out=a"
 
 
+@pytest.mark.slow
 def test_the_table(cli, line, tmp_path, caplog):
     assert (
         cli(*line, "compare.drafters=[dspark,eagle,ngram,mix]", "compare.policies=[fixed:2,fixed:6,tree:9,auto]")
@@ -52,6 +53,7 @@ def test_the_table(cli, line, tmp_path, caplog):
     assert "<i>" not in (page := (tmp_path / "a" / "report.html").read_text()) and page.count("<img") == 2
 
 
+@pytest.mark.slow
 def test_it_resumes_unless_a_drafter_has_changed(cli, line, tmp_path, monkeypatch):
     timed, line = [], (*line, "compare.drafters=[own,eagle]", "compare.policies=[tree:4]")
 

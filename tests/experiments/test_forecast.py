@@ -54,6 +54,7 @@ def test_experts_in_the_hosts_memory_are_priced_at_its_speed(predict):
     assert faster["placement"]["host_bytes"] < summary["placement"]["host_bytes"]  # the GPU takes what it can
 
 
+@pytest.mark.slow
 def test_what_fits_no_memory_is_refused_or_read_from_disk(cli, predict):
     home = *TWO_BIT, "hardware=rtx_5090", "hardware.host_gib=64"
     assert all(part in cli(*home) for part in ("216.6 GiB", "60.8 GiB is usable", "hardware.disk_gbs"))
@@ -93,6 +94,7 @@ def test_the_measurement_that_is_advised_narrows_the_range_as_promised(predict):
     assert not figures
 
 
+@pytest.mark.slow
 def test_a_users_counts_of_experts(cli, predict, glm):
     for given in ("{2: 12, 4: 18}", '{"1": 8, "2": 12, "4": 18}', "{2:12,4:18}"):
         experts = [row["experts"] for row in predict(*GLM, f"predict.distinct_experts={given}")["by_k"]]
@@ -183,6 +185,7 @@ def test_own_numbers_and_this_machine(predict, monkeypatch):
     assert "(measured)" in here["assumptions"][1] and any("outside the checked range" in w for w in here["warnings"])
 
 
+@pytest.mark.slow
 def test_it_sizes_what_a_run_would_load(predict):
     def said(*options):
         return "\n".join(predict(*options)["assumptions"])

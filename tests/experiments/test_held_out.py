@@ -129,6 +129,7 @@ def tuned(folder):
     return f"target.path={altered(PAIR / 'target', folder / 'tuned', tensors={name: matrix})}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [1, 2, "new"])
 def test_a_corpus_serves_another_target_only_when_asked(cli, tmp_path, version):
     write_prompts(range(4))

@@ -12,6 +12,7 @@ from tests.support import GOLDEN, PAIR, llama_cpp_prefix
 MODEL = "glm-tiny-q2k.gguf"
 
 
+@pytest.mark.slow
 def test_both_engines_are_timed_on_one_file(cli, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("target.kernels.cpu.ops.PROBE_BYTES", 1 << 20)
     assert cli("task=convert", f"target.path={tiny()}", "out=m.gguf") is None
@@ -26,6 +27,7 @@ def test_both_engines_are_timed_on_one_file(cli, tmp_path, capsys, monkeypatch):
     assert "of the measured memory bandwidth" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_mistakes(cli, tmp_path):
     build, model = f"peer.build={llama_cpp_prefix()}", f"target.path={tiny(MODEL)}"
     (tmp_path / "libllama.so").write_text("no library")
@@ -78,6 +80,7 @@ def test_each_setting_reaches_llama_cpp(cli, tmp_path):
         assert [line.split()[-1] for line in peer.log if "flash_attn " in line] == ["enabled", "disabled"]
 
 
+@pytest.mark.slow
 def test_llama_cpp_speculates_with_a_small_model(cli, tmp_path, monkeypatch):
     """The drafter is a copy of the target, so its drafts are right."""
     monkeypatch.setattr("target.kernels.cpu.ops.PROBE_BYTES", 1 << 20)

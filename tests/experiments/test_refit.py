@@ -45,6 +45,7 @@ def test_a_refit_starts_where_the_published_drafter_is(cli, pair):
     assert summary["kept"] == "start" and length > 1.2 and drafts(target, "o/drafter") == drafts(target, pair)
 
 
+@pytest.mark.slow
 def test_a_refit_keeps_the_better_drafter(cli, capsys, monkeypatch):
     assert cli(*NEW, TARGET, "train.steps=8", "train.draft_vocab=32", "out=first") is None
     assert cli("task=convert", TARGET, "drafter.path=first/drafter", "convert.drafter=speculators", "out=copy") is None
@@ -73,6 +74,7 @@ def test_a_reduced_vocabulary_comes_with_its_rows_of_the_head(cli):
     assert torch.equal(tensors["lm_head.weight"], target["lm_head.weight"][ids].bfloat16())
 
 
+@pytest.mark.slow
 def test_gguf_files_serve_as_the_target_and_as_the_start(cli):
     """speculators reads a target's ends from safetensors, so the export for it gets a copy of them."""
     assert cli("task=convert", f"target.path={tiny()}", "out=m.gguf") is None

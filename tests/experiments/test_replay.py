@@ -16,6 +16,7 @@ from tests.spec.test_auto import World
 from tests.support import PAIR, altered
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("temperature", [0, 0.9])
 @pytest.mark.parametrize("drafter", ["dspark", "narrow", "ngram", "mtp"])
 def test_replay_gives_the_live_rounds(tmp_path, drafter, temperature):
@@ -73,7 +74,7 @@ def test_the_price_is_the_measured_speedup(monkeypatch):
     world = World(monkeypatch, engine)
     monkeypatch.setattr("spec.bench.timing.perf_counter", lambda: world.now)
     baseline = Engine.load(PAIR / "target", None)
-    world.charge(baseline, "forward", lambda *_: 1)
+    world.charge(baseline.verifier, "forward", lambda *_: 1)
     for module in ("experiments.trace", "spec.bench.paired"):
         monkeypatch.setattr(f"{module}.baseline_of", lambda loop: baseline)
     prompts = [[1, 2, 3], [9], [40, 4]]
@@ -84,6 +85,7 @@ def test_the_price_is_the_measured_speedup(monkeypatch):
         assert outcome.figures()["speedup"] == pytest.approx(measured, rel=0.01)
 
 
+@pytest.mark.slow
 def test_the_task(cli, tmp_path, llama):
     target = f"target.path={PAIR / 'target'}"
     assert cli("task=replay", target, f"drafter.path={PAIR}", "prompt_ids=[1,2]", "max_new_tokens=30", "out=a") is None

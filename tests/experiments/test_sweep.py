@@ -80,6 +80,7 @@ def test_a_sweep_finds_the_k_that_measures_best(llama, tick, draft, most_k, best
     assert max(measured, key=measured.get) == str(best)
 
 
+@pytest.mark.slow
 def test_the_job_says_which_k_it_found_unless_one_is_given(cli, capsys):
     line = (
         "+experiment=glm_dspark",
@@ -153,6 +154,7 @@ def test_the_files_of_a_sweep(cli, tmp_path):
     assert "&lt;b&gt;$x^$" in page and "reference kernels" in page and "stand-in" not in page
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_the_main_job(cli, smollm2, capsys):
     assert cli("+experiment=glm_dspark", "prompt=Name three fruits.", "max_new_tokens=8", "repeats=1", "out=o") is None

@@ -43,6 +43,7 @@ def run(cli, llama, tmp_path):
     return Run(tmp_path / "o")
 
 
+@pytest.mark.slow
 def test_a_report_in_a_browser(run, tmp_path, capsys):
     assert set(run.sweep["curve"]) == {NAME} and "\x1b" not in capsys.readouterr().err
     assert {row["curve"] for row in csv.DictReader((run.folder / "sweep.csv").open())} == {f"'{NAME}"}

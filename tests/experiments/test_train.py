@@ -48,6 +48,7 @@ def rounds_in_the_loop(run, **options):
     return sum(len(request.rounds) for request in requests), 39 * len(held_out) / Run(run).summary["accepted_length"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "extra",
     [
@@ -67,6 +68,7 @@ def test_training_learns_and_the_loop_agrees(cli, tmp_path, prompted, extra):
     assert (tmp_path / "o" / "training.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "extra",
     [("train.precision=bf16",), ("train.loss=paper", "train.optimizer=adamw", "train.markov=rnn", "train.window=0")],
@@ -123,6 +125,7 @@ def test_every_opener_can_be_filled_in():
     assert sum(domain.share for domain in DOMAINS.values()) == 100
 
 
+@pytest.mark.slow
 def test_computed_states_give_the_same_drafter(cli, tmp_path, prompted, caplog):
     """Another run's corpus serves too, even if it lacks the wanted taps."""
     line = *prompted, "train.steps=3", "train.taps=[1,2]"
@@ -177,6 +180,7 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_state(cli, monkeypatch, t
     assert not (tmp_path / "o" / "drafter").exists()
 
 
+@pytest.mark.slow
 def test_the_worked_example_of_a_loss_and_a_head(cli, monkeypatch, prompted):
     monkeypatch.syspath_prepend(ROOT / "examples")
     assert len((ROOT / "examples/own_training.py").read_text().splitlines()) <= 40

@@ -91,7 +91,7 @@ class World:
     def __init__(self, monkeypatch, engine, verify=lambda rows, context: 1 + 0.08 * (rows - 1)):
         self.now, self.engine, self.verify = 0.0, engine, verify
         monkeypatch.setattr("spec.engine.stopwatch.perf_counter", lambda: self.now)
-        self.charge(engine, "forward", lambda tokens, positions, *_: self.verify(len(tokens), positions.max()))
+        self.charge(engine.verifier, "forward", lambda tokens, positions, *_: self.verify(len(tokens), positions.max()))
         self.charge(engine.drafter, "propose", lambda texts, k: 0.1 + 0.01 * k)
         self.charge(engine.drafter, "observe", lambda chunks, taps, following: 0.02 + 0.003 * len(following))
 
@@ -309,6 +309,7 @@ def test_a_damaged_or_foreign_profile_is_measured_again(caplog, text):
     assert json.loads(path.read_text()) == STORED | {"curves": []}
 
 
+@pytest.mark.slow
 def test_auto_is_the_default_outside_sweeps(cli, tmp_path):
     pair = f"target.path={PAIR / 'target'}", f"drafter.path={PAIR}", "prompt_ids=[1]", "max_new_tokens=12"
     cases = {

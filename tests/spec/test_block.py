@@ -67,6 +67,7 @@ def test_it_keeps_the_distribution(seed):
         assert texts[text] == pytest.approx(chance_of(text), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_the_engine_samples_the_targets_distribution_over_several_rounds():
     engine = Engine.load(PAIR / "target", PAIR, policy=Fixed(3), batch_size=64, dtype="float32")
     options, count = dict(max_new_tokens=5, temperature=2.5, top_k=2, ignore_eos=True), 4000

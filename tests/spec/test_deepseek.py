@@ -253,6 +253,7 @@ def test_a_damaged_config_runs_or_is_refused(tmp_path):
             assert fixed_engine(folder, context=64, batch_size=1).generate([0, 35], max_new_tokens=2).token_ids
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dspark", "mtp"])
 def test_its_own_drafters_grow_trees(kind, preview, texts):
     engine = pair("hf", kind, preview)
@@ -270,6 +271,7 @@ def test_a_saved_prefix_keeps_the_text_and_the_drafts(kind, preview, tmp_path):
     assert shared == 0 and once(tmp_path, models, prompt=prompt, context=512) == (384, expected)
 
 
+@pytest.mark.slow
 def test_the_doctor_finds_the_taps_of_its_own_dspark(cli, tmp_path):
     line = "task=doctor", "prompt=Hi", "max_new_tokens=150", "ignore_eos=true"
     cli(*line, f"target.path={tiny_v4()}", "out=sound")

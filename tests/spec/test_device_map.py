@@ -93,6 +93,7 @@ def test_a_device_that_is_not_here_is_named(cli, monkeypatch, tmp_path):
     assert "this run uses none" in cli(*model, "offload.experts=1") and not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_two_bit_glm_on_machines_of_many_sizes(gpus, monkeypatch, large, caplog):
     needs, usage = large, EngineOptions(batch_size=1)
     monkeypatch.setattr("target.machine.placement.host_memory", lambda: 256 * GIB)
@@ -120,6 +121,7 @@ def test_two_bit_glm_on_machines_of_many_sizes(gpus, monkeypatch, large, caplog)
         placed(96, 1)
 
 
+@pytest.mark.slow
 def test_free_memory_never_decides_what_the_cpu_computes(gpus, monkeypatch, large):
     monkeypatch.setattr("target.machine.placement.host_memory", lambda: 256 * GIB)
 

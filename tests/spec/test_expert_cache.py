@@ -228,6 +228,7 @@ def test_auto_prices_misses_that_most_steps_do_not_have(models, monkeypatch, tmp
     assert request.tokens == truth and int(np.median([len(round.draft) for round in request.rounds[20:]])) in drafts
 
 
+@pytest.mark.slow
 def test_the_setting(cli, models, llama, caplog):
     line = "task=generate", "drafter=ngram", f"prompt_ids={TOKENS}".replace(" ", ""), "max_new_tokens=20"
     granite = *line, f"target.path={models['granite']}"

@@ -13,6 +13,7 @@ from tests.support import PAIR, ROOT, altered, command, fixed_engine, forward, s
 TINY = f"target.path={PAIR / 'target'}", "prompt_ids=[1,2,1]", "max_new_tokens=20"
 
 
+@pytest.mark.slow
 def test_the_manuals_drafter_runs_from_outside_the_checkout(tmp_path):
     blocks = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs" / "extending.md").read_text(), re.DOTALL)
     for name, text in zip(("echo.py", "drafter/echo.yaml", "policy/half.yaml"), blocks, strict=False):
@@ -54,6 +55,7 @@ def test_a_small_model_drafts_its_own_greedy_text(llama, tmp_path):
         fixed_engine(llama, "model", drafter_path=small)
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_distilgpt2_runs_through_the_adapter():
     engine = Engine.load("distilbert/distilgpt2", "ngram", policy=Fixed(4), prefill_chunk=5, context=128)
@@ -95,6 +97,7 @@ def test_a_cache_that_cannot_rewind_is_refused(llama, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_a_failed_job_costs_no_other(cli, tmp_path):
     problem = cli("--multirun", "task=bench", *TINY, f"drafter.path={PAIR}", "policy.k=1,9,3", "out=many")
     runs = Runs("many")

@@ -101,6 +101,7 @@ def before_each_write(monkeypatch, folder, act):
     watch(Path, "open", lambda path, mode="r", *_, **__: mode[0] in "wa" and inside(path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "task, tries",
     [("generate", 4), ("bench", 3), ("train", 3), ("convert", 2), *(slow(task, 6) for task in LINES)],
@@ -124,6 +125,7 @@ def test_a_run_killed_at_any_point_resumes_to_the_same_results(cli, monkeypatch,
         assert outcome(state) == whole, state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["generate", slow("train"), slow("plan")])
 def test_a_disk_that_is_full_at_the_start(cli, monkeypatch, tmp_path, task):
     line = LINES.get(task, (*COMMON, "task=plan"))
@@ -180,6 +182,7 @@ def swap(file, old, new):
 WEIGHTS = {"pair/target/model.safetensors": "the target's files", "pair/model.safetensors": "the drafter's files"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "task, changed",
     [
@@ -200,6 +203,7 @@ def test_one_changed_bit_is_refused_until_it_is_undone(cli, monkeypatch, task, c
     assert cli(*line, "out=o") is None
 
 
+@pytest.mark.slow
 def test_a_small_model_a_tokenizer_and_a_template(cli, monkeypatch, llama):
     shutil.copytree(llama, "small")
     Path("t.jinja").write_text("{{ messages[-1].content }}{% if messages[1:] %}A{% endif %}")
@@ -220,6 +224,7 @@ def test_a_small_model_a_tokenizer_and_a_template(cli, monkeypatch, llama):
     assert cli(*line, "out=o") is None
 
 
+@pytest.mark.slow
 def test_training_knows_its_prompts_and_its_start_and_takes_a_lock(cli, monkeypatch, tmp_path):
     assert cli(*TRAIN, "out=first") is None
     begun(cli, monkeypatch, *(line := (*TRAIN, "train.start=first/drafter")))

@@ -211,6 +211,7 @@ def test_a_trace_of_trees_does_not_teach_that_of_chains(cli, line, truth):
     assert lengths["K=7"] == lengths["tree 7"] == pytest.approx(truth(), rel=0.05)
 
 
+@pytest.mark.slow
 def test_traffic_repeats_no_prompt_to_a_drafter_that_remembers_it(cli, line, truth, monkeypatch):
     requests, add = [], Engine.add
     monkeypatch.setattr(Engine, "add", lambda *arguments: requests.append(add(*arguments)) or requests[-1])

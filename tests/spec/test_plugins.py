@@ -147,6 +147,7 @@ def test_a_lossy_rule_is_labelled_in_every_result(cli, capsys, caplog, task):
         assert set(run.sweep["curve"]) == {"target (lossy)"} and "is lossy" in (run.folder / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_options_of_a_rule_can_be_swept_and_must_not_change_on_resuming(cli, tmp_path):
     assert cli("--multirun", *EXAMPLES, *LINE, "task=bench", "verify=top_k", "verify.options.k=1,4", "out=o") is None
     table = Runs("o").table[["verify.options.k", "lossy", "identical"]]
@@ -324,6 +325,7 @@ def test_objects_of_the_wrong_class_are_named():
         Engine.load(TARGET, None).generate(PROMPT, rule=TopK)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("group, base", [("drafter", "Drafter"), ("policy", "Policy"), ("verify", "Rule")])
 def test_mistakes_in_naming_a_class(cli, tmp_path, monkeypatch, capsys, group, base):
     for name in ("nowhere.Mine", "json.Mine", "json.nowhere.Mine", "Mine", "a..b", ".Mine"):

@@ -35,10 +35,12 @@ def modelled(*arguments, cwd=ROOT):
     return found, said
 
 
+@pytest.mark.slow
 def test_a_ready_server_compiles_tries_and_captures_nothing():
     assert modelled("server")[0]["pools"] == 5  # the target's two, and the drafter's three
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "models", ["pair", slow("mtp"), slow("model"), pytest.param("default", marks=[pytest.mark.slow, pytest.mark.hub])]
 )
@@ -57,6 +59,7 @@ def test_nor_does_the_main_job_once_it_is_timing(tmp_path, models):
         assert len(summary["curves"]) == 2 and said.count("Target: ") == 1
 
 
+@pytest.mark.slow
 def test_kernels_compile_in_other_processes_and_only_once(tmp_path):
     code = """
 import json, triton

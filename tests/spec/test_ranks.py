@@ -64,6 +64,7 @@ def rounds(folder):
     return [(run["token_ids"], [(round["draft"], round["accepted"]) for round in run["rounds"]]) for run in runs]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [slow(2), 3])
 def test_both_splits_give_one_processs_rounds(cli, pair, tmp_path, ranks):
     (tmp_path / "conf" / "drafter").mkdir(parents=True)
@@ -78,6 +79,7 @@ def test_both_splits_give_one_processs_rounds(cli, pair, tmp_path, ranks):
     assert any(accepted for _, found in expected for _, accepted in found)
 
 
+@pytest.mark.slow
 def test_ranks_move_a_trees_kept_rows(cli, pair, tmp_path):
     common = "--multirun", f"target.path={pair[0]}", f"drafter.path={pair[1]}", "policy=tree"
     common += "target.dtype=float32", "prompt_ids=[5,6,7,8,9]", "max_new_tokens=30", "ignore_eos=true", "temperature=1"
@@ -87,6 +89,7 @@ def test_ranks_move_a_trees_kept_rows(cli, pair, tmp_path):
     assert rounds(tmp_path / "many") == 2 * rounds(tmp_path / "one") and Run("one/0").rounds["accepted"].sum() > 3
 
 
+@pytest.mark.slow
 def test_the_manuals_torchrun_command_benchmarks_by_heads_and_listens_only_on_loopback(tmp_path):
     manual = (ROOT / "docs" / "devices.md").read_text().replace("\\\n", "")
     assert f"{PRIVATE_TORCHRUN} --nproc-per-node 2 -m spec.run" in " ".join(manual.split())
@@ -148,6 +151,7 @@ def test_a_slice_has_the_wholes_values(kind, axis, kept):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "ranks, own, message",
     [
@@ -165,6 +169,7 @@ def test_a_mistake_is_named_on_every_rank(tmp_path, ranks, own, message):
     assert not (tmp_path / "runs").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim, how", [(1, signal.SIGKILL), (0, signal.SIGKILL), (2, signal.SIGSTOP)])
 def test_a_lost_rank_ends_the_run_and_results_stay(pair, tmp_path, victim, how):
     (tmp_path / "prompts.jsonl").write_text('{"prompt_ids": [1, 2]}\n' * 5000)

@@ -49,6 +49,7 @@ def interrupted(cli, monkeypatch, *arguments, at):
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["generate", "bench", "sweep"])
 def test_ctrl_c(cli, monkeypatch, tmp_path, caplog, task):
     write_prompts(tmp_path, 5)
@@ -71,6 +72,7 @@ def test_ctrl_c(cli, monkeypatch, tmp_path, caplog, task):
     assert "already in use" in cli(*line) and not (tmp_path / "o" / "unfinished.jsonl").exists()
 
 
+@pytest.mark.slow
 def test_a_sweep_begun_by_a_release_that_found_no_k_ends_at_its_own(cli, monkeypatch, tmp_path):
     write_prompts(tmp_path, 3)
     line = COMMON[0], "drafter=model", f"drafter.path={PAIR / 'target'}", *COMMON[2:4], "task=sweep", "repeats=1"
@@ -123,6 +125,7 @@ def test_a_trace_resumes(cli, monkeypatch, tmp_path):
     assert ours == whole
 
 
+@pytest.mark.slow
 def test_a_multirun_goes_on_from_its_unfinished_job(cli, monkeypatch, tmp_path):
     line = "--multirun", *COMMON[:2], "prompt_ids=[1,2],[1,3],[1,4]", "out=o"
     seen = interrupted(cli, monkeypatch, *line, at=3)
@@ -130,6 +133,7 @@ def test_a_multirun_goes_on_from_its_unfinished_job(cli, monkeypatch, tmp_path):
     assert (tmp_path / "o" / "runs.csv").read_text().count("\n") == 4 and "already in use" in cli(*line)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["kill", "full disk"])
 def test_a_process_that_dies(cli, tmp_path, fault):
     def small_disk():

@@ -16,6 +16,7 @@ from tests.support import PAIR, ROOT, command
 PAIRED = f"target.path={PAIR / 'target'}", f"drafter.path={PAIR}"
 
 
+@pytest.mark.slow
 def test_generate_writes_its_files_and_nothing_else(tmp_path):
     result = command(*PAIRED, "prompt_ids=[1,2,3]", "max_new_tokens=9", "policy.k=2", "out=a run, é", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
@@ -51,6 +52,7 @@ def test_any_prompt_just_works(cli, llama, prompt):
     assert Run("o").summary["settings"]["prompt"] == prompt
 
 
+@pytest.mark.slow
 def test_any_text_passes_through_hydra_and_its_sweeper(cli, monkeypatch):
     rng, seen = random.Random(0), []
     monkeypatch.setattr("spec.run.run_task", lambda settings, _: seen.append(settings))
@@ -75,6 +77,7 @@ def test_values_are_shown_as_typed(cli, tmp_path, capsys):
     assert OmegaConf.load(next(tmp_path.rglob("multirun.yaml"))).drafter.path == "my model"
 
 
+@pytest.mark.slow
 def test_files_named_as_our_packages(tmp_path):
     for name in ("target.py", "conf.py", "drafter/__init__.py", "experiments/__init__.py"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
@@ -139,11 +142,13 @@ def test_mistakes_are_named_in_a_few_lines(cli, tmp_path, argument, message):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_mistake_has_no_traceback(tmp_path):
     result = command("max_new_tokens=many", cwd=tmp_path)
     assert result.returncode == 1 and "max_new_tokens" in result.stderr and "Traceback" not in result.stderr
 
 
+@pytest.mark.slow
 def test_an_ascii_terminal(tmp_path, llama):
     arguments = f"target.path={llama}", "drafter=none", "ignore_eos=true", "prompt=é", "out=o"
     result = command(*arguments, cwd=tmp_path, env={"PYTHONIOENCODING": "ascii"})
@@ -164,6 +169,7 @@ def test_a_users_experiment_file(cli, tmp_path):
     assert "no setting 'max_tokens'" in cli(*PAIRED, "--config-dir", folder.parent, "+experiment=typo")
 
 
+@pytest.mark.slow
 def test_a_used_folder_is_never_overwritten(cli, tmp_path):
     assert cli(*PAIRED, "prompt_ids=[1]", "out=o") is None
     before = {file: file.read_bytes() for file in (tmp_path / "o").iterdir()}

@@ -10,7 +10,7 @@ from drafter.lookup import Mix
 from spec import Auto, Engine, Fixed, Sampling, Threshold, UserError
 from target.kernels.select import select_kernels
 from tests.files import tiny
-from tests.support import PAIR, Scripted, fixed_engine, forward, open_target
+from tests.support import PAIR, Scripted, fixed_engine, forward, open_target, slow
 
 PROMPT = [5, 9, 20, 31, 7]
 
@@ -29,7 +29,7 @@ def random_sampling(rng, vocab):
     )
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", [slow(seed) if seed % 3 == 2 else seed for seed in range(24)])
 def test_nothing_but_the_request_decides_its_text(seed):
     rng, stem = random.Random(seed), random.Random(seed).choices(range(48), k=40)
     glm = tiny("glm-tiny-q2k.gguf") if seed % 3 == 2 else None

@@ -61,6 +61,7 @@ def random_service(engine, seed):
     return requests
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", [False, True])
 @pytest.mark.parametrize("drafter, pages", [("dspark", 99), ("dspark", 3), ("mtp", 99), ("model", 99)])
 def test_pauses_change_no_draft(monkeypatch, drafter, pages, share):

@@ -106,6 +106,7 @@ def test_the_shipped_configs_use_all_that_they_give(checked, caplog, tmp_path):
     assert [checked(line) for line in lines] == [None] * len(lines) and caplog.messages == []
 
 
+@pytest.mark.slow
 def test_what_the_model_lacks(cli, llama, tmp_path, caplog):
     dense, plan = (f"target.path={llama}", "drafter=none"), ("task=plan", "hardware=h200")
     assert "has no routed experts" in cli(*plan, *dense, "offload.experts=1")

@@ -29,6 +29,7 @@ def as_version_1(folder):
     path.write_text(json.dumps({key: value for key, value in record.items() if key != "inputs"}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", [SHIPPED, REFIT], ids=["generate", "refit"])
 def test_it_begins_again_and_keeps_its_work(cli, monkeypatch, caplog, line):
     begun(cli, monkeypatch, *line)

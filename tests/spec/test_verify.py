@@ -31,6 +31,7 @@ class Argmax(Drafter):
         return [Proposal([text.tokens[-1]] * k) for text in texts]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", ["match", "ratio"])
 @pytest.mark.parametrize(
     "drafter, policy, top_k",

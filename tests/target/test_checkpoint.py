@@ -70,6 +70,7 @@ def test_shards(llama, tmp_path):
         open_target(folder)
 
 
+@pytest.mark.slow
 def test_a_first_run_with_no_network(tmp_path):
     empty = {"HF_HUB_CACHE": str(tmp_path / "hub"), "SPEC_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "1"}
     result = command("+experiment=glm_dspark", cwd=tmp_path, env=empty)

@@ -75,6 +75,7 @@ def test_fp8_converts_as_its_values_do(convert, tmp_path):
     assert fixed_engine(tmp_path / "a.gguf", "mtp").tokenizer.chat("a")[0] == 308
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
 def test_an_interrupted_conversion_looks_unfinished_and_resumes(convert, tmp_path, monkeypatch, fault):
     assert convert("out=whole.gguf") is None
@@ -109,6 +110,7 @@ def test_a_tokenizer_with_no_merges_converts(convert, tmp_path):
     assert ours.encode("the river") == theirs.encode("the river")
 
 
+@pytest.mark.slow
 def test_what_cannot_be_converted_is_named_first(convert, cli, tmp_path, monkeypatch, llama):
     (tmp_path / "mine.gguf").write_text("mine")
     assert "never overwritten" in convert("out=mine.gguf") and (tmp_path / "mine.gguf").read_text() == "mine"

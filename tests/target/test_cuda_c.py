@@ -86,6 +86,7 @@ print(json.dumps(found))
 """
 
 
+@pytest.mark.slow
 def test_a_launch_reaches_the_driver_whole(tmp_path):
     headers = Path(triton.__file__).parent / "backends/nvidia/include"
     build = ["cc", "-shared", "-fPIC", f"-I{headers}", "-Wl,-soname,libcuda.so.1", "-o", tmp_path / "libcuda.so.1"]

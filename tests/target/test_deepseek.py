@@ -155,6 +155,7 @@ def hollow_release(folder, name):
     return len(tensors)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, drafter, tensors, size, cache",
     [

@@ -144,6 +144,7 @@ SPOILT += [("mixture q4_k q8_0", "dispatch", "fused dispatch")]
 SPOILT += [("mixture q4_k q8_0", "routed", "fused routed"), ("mixture q2_k q2_k", "_integer_product", "CUDA C experts")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name, operation, kernel", SPOILT)
 def test_a_wrong_kernel_gives_way_to_a_right_one(monkeypatch, caplog, name, operation, kernel):
     monkeypatch.setattr(trials, "BRIEF", trials.Extent(3, 300))
@@ -187,6 +188,7 @@ def test_graphs_are_captured_again_once_a_kernel_has_given_way(monkeypatch):
     assert all(replay.size for _, replay in engine.verifier.forward.recordings.values())
 
 
+@pytest.mark.slow
 def test_a_setting_turns_them_off(cli, monkeypatch, tmp_path):
     monkeypatch.setattr(cuda.TritonFusions, "__init__", lambda self, ops: None)  # so that any use fails
     for kernels in ("triton_unfused", "auto"):
@@ -202,6 +204,7 @@ def test_a_setting_turns_them_off(cli, monkeypatch, tmp_path):
     assert ours == theirs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", ["iq2mix", slow("q2k")])
 def test_the_tiny_glm_with_rounding_and_the_cuda_c_kernel(weights):
     """Rounding leaves the logits near the golden ones, and no chunk size changes a bit."""

@@ -37,6 +37,7 @@ def check_golden(engine, cases):
         torch.testing.assert_close(logits[-1], torch.tensor(expected["last_prompt_logits"]), atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", [*TUNED, "torch"])
 @pytest.mark.parametrize("weights", FILES)
 def test_golden_sparse_cases(weights, kernels):
@@ -45,6 +46,7 @@ def test_golden_sparse_cases(weights, kernels):
     check_golden(engine, golden(weights, "sparse"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", ["bf16", "iq2mix"])
 def test_golden_dense_cases(cli, tmp_path, weights):
     for n, (prompt, expected) in enumerate(golden(weights, "dense")):
@@ -184,6 +186,7 @@ def test_what_other_writers_vary(tmp_path):
     assert read_architecture(open_checkpoint(source)).indexed == [True, True, True, False]
 
 
+@pytest.mark.slow
 def test_damaged_headers_load_or_fail_clearly(tmp_path):
     rng, original, refused = random.Random(0), tiny(FILES["q2k"]).read_bytes(), 0
     for trial in range(200):

@@ -101,6 +101,7 @@ def test_a_trial_launches_the_real_calls_programs(thorough, monkeypatch):
     assert len(seen) == 2 and seen[0] == seen[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dspark", slow("mtp"), slow("eagle31_speculators_deep"), slow("dflash2_zlab_scaled")])
 def test_every_call_of_a_tree_round_passes_its_trial(monkeypatch, thorough, name):
     """As on a GPU, each layout of arguments is tried, so a kernel that takes a strided tensor as dense would fail."""

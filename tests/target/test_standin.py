@@ -34,6 +34,7 @@ def texts(tokenizer):
     return whole + [prose[start : start + 256] for start in range(0, 20_000, 1000)]
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_logits(smollm2):
     from transformers import AutoModelForCausalLM
@@ -59,6 +60,7 @@ def test_perplexity(smollm2):
     assert perplexity["q8_0"] == pytest.approx(perplexity["none"], rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize("target", ["glm_standin", "smollm2"])
 def test_the_shipped_drafter_serves_both(smollm2, target):

@@ -60,6 +60,7 @@ def test_attention_over_more_spans_than_splits():
     assert disagreement(case_named("attention latent", sizes), exact(cuda.TritonKernels(CPU, tiling.GPU))) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, drafter, tokens",
     [
@@ -91,6 +92,7 @@ def test_deepseek_v4s_golden_tokens():
     assert not engine.target.kernels.without
 
 
+@pytest.mark.slow
 def test_dspark_drafts_and_samples_as_on_the_cpu():
     options = {"policy": Fixed(3), "device": "cpu", "dtype": "float32"}
     engines = [fixed_engine(PAIR / "target", PAIR, kernels=name, **options) for name in ("triton", "auto")]
@@ -201,6 +203,7 @@ def test_eagle3_and_dflash2_stay_on_the_device(monkeypatch, name, policy):
     assert (tree if policy.needs_trees else engine.drafter.draft).misses > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drafter", ["mtp", "eagle31_speculators_deep", "model"])
 def test_trees_grown_on_the_device_are_those_grown_on_the_host(llama, drafter):
     """The reference kernels run both. The host prunes nothing while a tree has room for every node."""
@@ -222,6 +225,7 @@ def test_trees_grown_on_the_device_are_those_grown_on_the_host(llama, drafter):
     assert found[0] == found[1] and len(found[0][0][0][0]) == 36
 
 
+@pytest.mark.slow
 def test_a_tree_keeps_the_text():
     plain, branched = (
         Engine.load(PAIR / "target", drafter, kernels="triton", policy=Tree(3, nodes=6)).generate([1, 2], **options)
@@ -257,6 +261,7 @@ def check_compiles(architecture, names):
     assert len(reports) > 8 and all(0 < report["registers"] <= most for report in reports)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("turn, architecture", list(enumerate(ARCHITECTURES)))
 def test_the_kernels_compile_within_a_gpus_limits(turn, architecture):
     """Each architecture gets a share of the operations, and a type."""

@@ -46,6 +46,7 @@ def full_size(tmp_path_factory):
     return [read_tokenizer(open_checkpoint(path)) for path in paths]
 
 
+@pytest.mark.slow
 def test_a_vocabulary_of_glms_size(full_size):
     theirs, texts = rehearsal.tokenizer_json(), rehearsal.strings(10000)
     for ours in full_size:

@@ -123,6 +123,7 @@ def test_json_is_valid_and_the_same_from_any_drafter(folder, template, count):
     assert ended > 0.7 * count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [8, slow(30)])
 @pytest.mark.parametrize("template", TEMPLATES)
 def test_calls_are_valid_and_the_same_from_any_drafter(folder, template, count):
@@ -280,6 +281,7 @@ def command(cli, folder, tmp_path):
     return call
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["task=generate", "task=bench", "task=sweep policy.k=2 sweep.speeds=[900]"])
 def test_the_command_line_takes_a_schema_as_text_a_file_or_a_config(command, tmp_path, task):
     schema = random_object(random.Random(1))
@@ -296,6 +298,7 @@ def test_a_regex_on_the_command_line_is_as_typed(command, pattern):
     assert re.fullmatch(pattern, command(f"regex={pattern}"))
 
 
+@pytest.mark.slow
 def test_the_command_line_takes_tools_and_biases(command, tmp_path, folder):
     tools = [tool(name, schema := random_object(random.Random(2))) for name in "fg"]
     call = json.loads(re.sub("</?tool_call>", "", command(f"tools={json.dumps(tools)}", "tool_choice=g")))

@@ -8,6 +8,7 @@ import torch
 
 from spec import Engine
 from spec.reply.parser import REASONING
+from target.step.batch import Batch
 from tests.files import tiny
 from tests.serving import CHAT, in_process
 from tests.support import altered, shared
@@ -29,8 +30,8 @@ class Puppet(Engine):
     def _verify(self, plan):
         ((request, chunk),) = ((entry.request, entry.chunk) for entry in plan.entries)
         self.prompt = self.tokenizer.decode(request.prompt_ids)
-        script, stop = self.tokenizer.encode(self.script) + [307] * 999, chunk.start + len(chunk.tokens) + 1
-        positions = range(stop - chunk.logits - len(request.prompt_ids), stop - len(request.prompt_ids))
+        script = self.tokenizer.encode(self.script) + [307] * 999
+        positions = Batch(*plan.batch).positions[-chunk.logits :] + 1 - len(request.prompt_ids)
         said = [script[max(at, 0)] for at in positions]  # a chunk in the middle of the prompt has a row too
         logits, taps, _ = super()._verify(plan)
         if logits is not None:

@@ -39,6 +39,7 @@ def narrow(client):
         yield connection
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_slow_reader_gets_the_whole_reply(client, caplog, stream):
     with narrow(client) as connection:
@@ -57,8 +58,8 @@ def test_a_slow_reader_gets_the_whole_reply(client, caplog, stream):
 def test_a_client_that_stops_reading_is_dropped_and_the_log_says_so(client, caplog, stream):
     with narrow(client) as connection:
         connection.request("POST", CHAT, json.dumps(HELLO | {"stream": stream}))
-        eventually(lambda: f"POST {CHAT} " in caplog.text)
-    assert f"POST {CHAT} 499" in caplog.text and "read nothing for" in caplog.text
+        eventually(lambda: f"POST {CHAT} 499" in caplog.text)
+    assert "read nothing for" in caplog.text
     assert client(CHAT, HELLO)[0] == 200 and "Traceback" not in caplog.text
 
 

@@ -22,6 +22,8 @@ from tests.ranks import finish, start
 from tests.serving import CHAT, COMPLETIONS, await_ready, events, eventually, started, taken_port
 from tests.support import PAIR, ROOT, altered, slow
 
+pytestmark = pytest.mark.slow
+
 QUESTION = "Name three rivers in Europe, with a flag for each."
 
 
