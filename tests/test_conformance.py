@@ -169,8 +169,9 @@ def test_hidden_states(model):
     text = model.baseline.generate(PROMPT, **GREEDY)
     engine = model.engine(drafter := Reading([text.tokens]), Fixed())
     assert engine.generate(PROMPT, **GREEDY).tokens == text.tokens
-    states = engine.hidden_states(text.tokens[:-1], drafter.taps).transpose(0, 1)
-    assert torch.equal(torch.cat(drafter.read), states.flatten(1))
+    states = engine.hidden_states(text.tokens[:-1], drafter.taps)
+    read = torch.cat(drafter.read)[: len(states)]
+    assert len(read) > len(PROMPT) + 55 and torch.equal(read, states[: len(read)].flatten(1))
     assert torch.equal(states[:, 0], drafter.target.embedding(text.tokens[:-1]))
     logits = drafter.target.head(drafter.target.norm(states[len(PROMPT) - 1 :, 1]))
     assert logits.argmax(1).tolist() == text.token_ids

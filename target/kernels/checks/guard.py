@@ -8,7 +8,6 @@ from weakref import WeakValueDictionary, finalize
 
 import torch
 from torch import Tensor
-from triton import next_power_of_2
 
 from target.base.errors import UserError, last_line
 from target.checkpoint.scales import scaled
@@ -205,9 +204,7 @@ class GuardedKernels(TritonKernels):
 
         pairs = None if ids is None else ids.numel()
         tiling = self.tiling(part, len(x), heads_of(out), pairs)
-        # `schedule` has a program for each power of two.
-        rows = len(x) == 1, len(x) > tiling.rows, pairs and next_power_of_2(pairs)
-        signature = "multiply", layout([part, out, x, ids, first, add]), tiling, rows
+        signature = "multiply", layout([part, out, x, ids, first, add]), tiling, len(x) == 1, len(x) > tiling.rows
         self._attempt(part.kind, signature, trial, partial(super().multiply, out, x, part, ids, first, add), on_host)
 
     def look_up(self, part: Part, ids: Tensor) -> Tensor:

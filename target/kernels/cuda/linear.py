@@ -28,32 +28,6 @@ def product(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexp
     return total
 
 
-@triton.jit(do_not_specialize=["pairs", "first", "groups"])
-def schedule(
-    tiles: tl.tensor,
-    ids: tl.tensor,
-    pairs: tl.tensor,
-    first: tl.tensor,
-    groups: tl.tensor,
-    ROWS: tl.constexpr,
-    PAIRS: tl.constexpr,
-) -> None:
-    """Gathers the (row, choice) pairs that chose each matrix into tiles. Every ROWS-th such pair opens one.
-
-    `tiles` comes as zeros, and becomes their count, then for each its matrix and its pairs plus one.
-    """
-    take_turn()
-    pair, everyone = tl.program_id(0), tl.arange(0, PAIRS)
-    mine = tl.load(ids + pair)
-    same = tl.load(ids + everyone, everyone < pairs, -1) == mine
-    before = tl.sum((same & (everyone < pair)).to(tl.int32), 0)
-    if (before % ROWS == 0) & (mine >= first) & (mine < first + groups):
-        tile = tiles + 1 + tl.atomic_add(tiles, 1) * (1 + ROWS)
-        place = tl.cumsum(same.to(tl.int32), 0) - 1 - before
-        tl.store(tile, (mine - first).to(tl.int32))
-        tl.store(tile + 1 + place, everyone + 1, same & (place >= 0) & (place < ROWS))
-
-
 @triton.jit
 def dealt(run: tl.tensor, HAND: tl.constexpr) -> tl.tensor:
     """Tensor cores want a row's inputs dealt to four threads HAND at a time, but each has decoded 64 in a row.

@@ -9,7 +9,7 @@ from triton import cdiv, next_power_of_2
 
 from target.checkpoint.kinds import QUANTIZED
 from target.checkpoint.weight import Weight
-from target.kernels.cuda import linear
+from target.kernels.cuda import linear, router
 from target.kernels.cuda.arguments import format_of, heads_of, row_bytes_of, stack_of, strided
 from target.kernels.cuda.fused import experts
 from target.kernels.cuda.launcher import Launcher
@@ -47,10 +47,10 @@ class Products(Launcher):
             )
         return known[kind]
 
-    def _schedule(self, ids: Tensor, groups: int, first: int, size: int) -> Schedule:
-        pairs = ids.numel()
-        tiles = self._each("zeros", self.empty(1, Schedule.length(pairs, groups, size), dtype=torch.int32))
-        self.launch(linear.schedule, (pairs,), tiles, ids, pairs, first, groups, size, max(128, next_power_of_2(pairs)))
+    def schedule(self, ids: Tensor, groups: int, first: int, size: int) -> Schedule:
+        tiles = self.empty(Schedule.length(ids.numel(), groups, size), dtype=torch.int32)
+        sizes = size, max(32, next_power_of_2(groups)), self.tiles.block
+        self.launch(router.schedule, (groups,), tiles, ids, ids.numel(), first, *sizes)
         return Schedule(tiles, size)
 
     def tiling(self, part: Part, count: int, heads: int, pairs: int | None, tiles: Tiles | None = None) -> Tiling:
@@ -66,7 +66,7 @@ class Products(Launcher):
         self, out: Tensor, x: Tensor, part: Part, ids: Tensor | None, first: int | None, add: Tensor | None
     ) -> None:
         tiling = self.tiling(part, len(x), heads_of(out), None if ids is None else ids.numel())
-        chosen = ids if ids is None or len(x) == 1 else self._schedule(ids, part.groups, first or 0, tiling.rows)
+        chosen = ids if ids is None or len(x) == 1 else self.schedule(ids, part.groups, first or 0, tiling.rows)
         self.multiply_tiles(out, x, part, tiling, chosen, first, add)
 
     def multiply_tiles(

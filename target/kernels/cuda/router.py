@@ -1,4 +1,4 @@
-"""Chooses each row's experts, and mixes their outputs."""
+"""Chooses each row's experts, gathers the rows of each, and mixes their outputs."""
 
 import triton
 import triton.language as tl
@@ -100,6 +100,40 @@ def route(
         tl.store(tile, at - first, wanted)
         for start in tl.static_range(0, SIZE, ROUTED):
             tl.store(tile + 1 + start + lane, tl.where(chosen & (start == 0), pair + 1, 0), wanted)
+
+
+@triton.jit(do_not_specialize=["pairs", "first"])
+def schedule(
+    tiles: tl.tensor,
+    ids: tl.tensor,
+    pairs: tl.tensor,
+    first: tl.tensor,
+    SIZE: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Gathers one expert's pairs into tiles, in two passes over the ids. The first finds where its tiles start."""
+    take_turn()
+    mine, bins, lanes = first + tl.program_id(0), tl.arange(0, EXPERTS), tl.arange(0, BLOCK)
+    counts = tl.zeros((EXPERTS,), tl.int32)
+    for start in range(0, pairs, BLOCK):
+        held = tl.load(ids + start + lanes, start + lanes < pairs, -1).to(tl.int32) - first
+        earlier = (held >= 0) & (held < tl.program_id(0))
+        counts += tl.histogram(tl.where(earlier, held, 0), EXPERTS) - tl.where(
+            bins == 0, tl.sum(1 - earlier.to(tl.int32), 0), 0
+        )
+    before = tl.sum((counts + SIZE - 1) // SIZE, 0)
+    own, placed = tiles + 1 + before * (1 + SIZE), before * 0
+    for start in range(0, pairs, BLOCK):
+        same = tl.load(ids + start + lanes, start + lanes < pairs, -1) == mine
+        place = placed + tl.cumsum(same.to(tl.int32), 0) - 1
+        tl.store(own + place // SIZE * (1 + SIZE), tl.program_id(0), same & (place % SIZE == 0))
+        tl.store(own + place // SIZE * (1 + SIZE) + 1 + place % SIZE, start + lanes + 1, same)
+        placed += tl.sum(same.to(tl.int32), 0)
+    spare = tl.arange(0, SIZE)
+    tl.store(own + placed // SIZE * (1 + SIZE) + 1 + spare, 0, spare > (placed + SIZE - 1) % SIZE)
+    if tl.program_id(0) == tl.num_programs(0) - 1:
+        tl.store(tiles, before + (placed + SIZE - 1) // SIZE)
 
 
 @triton.jit

@@ -82,34 +82,3 @@ def dispatch(
             round_inputs(levels, scales, x, x_row, runs, program)
     elif inner is not None:
         activate(inner, shared, shared_row, shared_segment, width, limit, SEGMENTS, BLOCK, program - rounding)
-
-
-@triton.jit(do_not_specialize=["pairs", "first"])
-def schedule(
-    tiles: tl.tensor,
-    ids: tl.tensor,
-    pairs: tl.tensor,
-    first: tl.tensor,
-    SIZE: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Gathers one expert's pairs into tiles, in two passes over the ids. The first finds where its tiles start."""
-    take_turn()
-    mine, bins, lanes = first + tl.program_id(0), tl.arange(0, EXPERTS), tl.arange(0, BLOCK)
-    counts = tl.zeros((EXPERTS,), tl.int32)
-    for start in range(0, pairs, BLOCK):
-        counts += tl.histogram(tl.load(ids + start + lanes, start + lanes < pairs, 0).to(tl.int32), EXPERTS)
-    counts -= tl.where(bins == 0, (pairs + BLOCK - 1) // BLOCK * BLOCK - pairs, 0)
-    before = tl.sum(tl.where((bins >= first) & (bins < mine), (counts + SIZE - 1) // SIZE, 0), 0)
-    own, placed = tiles + 1 + before * (1 + SIZE), before * 0
-    for start in range(0, pairs, BLOCK):
-        same = tl.load(ids + start + lanes, start + lanes < pairs, -1) == mine
-        place = placed + tl.cumsum(same.to(tl.int32), 0) - 1
-        tl.store(own + place // SIZE * (1 + SIZE), tl.program_id(0), same & (place % SIZE == 0))
-        tl.store(own + place // SIZE * (1 + SIZE) + 1 + place % SIZE, start + lanes + 1, same)
-        placed += tl.sum(same.to(tl.int32), 0)
-    spare = tl.arange(0, SIZE)
-    tl.store(own + placed // SIZE * (1 + SIZE) + 1 + spare, 0, spare > (placed + SIZE - 1) % SIZE)
-    if tl.program_id(0) == tl.num_programs(0) - 1:
-        tl.store(tiles, before + (placed + SIZE - 1) // SIZE)

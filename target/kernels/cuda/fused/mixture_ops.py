@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
+from triton import cdiv
 
 from target.checkpoint.kinds import block_of
 from target.kernels.cuda.arguments import routing_of, strided
@@ -41,21 +41,20 @@ class MixtureFusions(DenseFusions):
         activation: Activation,
         experts: Routed | None,
     ) -> Dispatch:
-        ops, (count, known), top_k, block = self.ops, logits.shape, routing.top_k, self.ops.tiles.block
+        ops, count, top_k, block = self.ops, len(logits), routing.top_k, self.ops.tiles.block
         ids, weights = ops.empty(count, top_k, dtype=torch.int64), ops.empty(count, top_k)
-        schedule, rounded, first, groups, pairs = None, None, 0, 0, count * top_k
+        inside, rounded, first, groups, size = None, None, 0, 0, 0
         if experts:
             size, first, groups = self.tile_size(experts, count, top_k), experts.first or 0, experts.down[0].groups
-            schedule = Schedule(ops.empty(Schedule.length(pairs, groups, size), dtype=torch.int32), size)
             rounded = self._rounded(*x.shape) if self.in_cuda_c(experts.gate_up) else None
+            if count <= ROUTED.value and routing.table is None:  # a table may name an expert twice for one token
+                inside = Schedule(ops.empty(Schedule.length(count * top_k, groups, size), dtype=torch.int32), size)
         terms = None if shared is None else self._segments(shared)
         segments, width = (0, 0) if terms is None else (terms.shape[1], terms.shape[2] // 2)
         inner, runs = (
             self._empty(activation.bf16, count, width) if width else None,
             x.shape[1] // RUN if rounded else 0,
         )
-        # A table may name an expert twice for one token, which would not fit the one tile of each.
-        inside = schedule if count <= ROUTED.value and routing.table is None else None
         self._launch(
             "dispatch",
             dispatch.dispatch,
@@ -65,9 +64,7 @@ class MixtureFusions(DenseFusions):
             *(*(rounded or (None, None)), *strided(x)[:2], runs, inner, *strided(terms), width),
             *(float(activation.limit) or None, segments, block),
         )
-        if schedule and not inside:
-            arguments = schedule.tiles, ids, pairs, first, schedule.size, max(32, next_power_of_2(known)), block
-            self._launch("dispatch", dispatch.schedule, (groups,), *arguments)
+        schedule = inside or (ops.schedule(ids, groups, first, size) if experts else None)
         return Dispatch(ids, weights, inner, schedule, rounded)
 
     def round_inputs(self, x: Tensor) -> Rounded:
