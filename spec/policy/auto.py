@@ -31,11 +31,7 @@ FEW, ROW_STEP = 8, 4  # past FEW rows, a step's rows come in multiples of ROW_ST
 # For many requests, or from load LONG (2,048 tokens) on, a dear width costs too much to try. An unmeasured one is then
 # priced at TREND times the slope of the measured ones.
 TREND, LONG = 0.7, 4
-REVISE, EXPLORE, REMEASURE = (
-    4,
-    12,
-    256,
-)  # steps between revisions, between whole blocks, and between plain steps
+REVISE, EXPLORE, REMEASURE = 4, 12, 256  # steps between revisions, between whole blocks, and between plain steps
 # Below a speedup of CLOSE, a small error in a cost decides wrongly, and a plain step loses next to nothing. So one
 # comes every few steps, and the curve's shape follows them at CLOSE_RATE.
 CLOSE, CLOSE_REMEASURE, CLOSE_RATE = 1.15, 3, 0.2

@@ -25,9 +25,8 @@ FIRST_SAMPLES = 3  # the least of these counts, as a width's first steps also re
 CACHED_SAMPLES = 8  # what a point from an earlier run counts for
 HOPE = 0.03  # an unmeasured row gets this optimistic share of a step as its cost, so that it is tried
 OUTLIER, PACE_RATE, POINT_RATE = 0.25, 0.3, 0.04
-REFUTING = (
-    1.5  # a step this many times as fast as a curve predicts shows that the machine was busy when it was measured
-)
+# A step this many times as fast as a curve predicts shows that the machine was busy when it was measured.
+REFUTING = 1.5
 WAIT_RATE = 0.05
 SHORT_CONTEXT = 256
 SAVE_SECONDS = 10

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from spec.prompts.messages import joined
+from spec.prompts.messages import Message, joined
 from spec.prompts.records import Prompt
 from target.base.errors import UserError, shown
 from target.step.sampling import schema_text
@@ -31,7 +31,6 @@ NAMED = "'prompt', 'question', 'instruction', 'turns', 'messages', 'conversation
 ROLES = {"human": "user", "developer": "system"} | dict.fromkeys("gpt chatgpt bot bing bard".split(), "assistant")
 
 Records = Iterator[tuple[str, Any]]  # each with its origin
-Message = dict[str, Any]
 
 
 class Notes:

@@ -20,9 +20,8 @@ def rows_of(value: dict[str, Any], origin: str) -> Rows | None:
     if not names_prompts(value):  # orient="index", or a Series
         indexed = all(isinstance(part, dict) and names_prompts(part) for part in parts)
         return [*value.items()] if parts and (indexed or all(map(str.isdecimal, value))) else None
-    if parts[0] and all(
-        isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts
-    ):  # orient="columns"
+    # orient="columns"
+    if parts[0] and all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts):
         if parts[1:] or all(map(str.isdecimal, parts[0])):
             return [(label, {name: column[label] for name, column in value.items()}) for label in parts[0]]
         raise UserError(

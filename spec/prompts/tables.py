@@ -16,7 +16,7 @@ import pandas as pd
 from pyarrow import parquet
 
 from spec.prompts.contents import MOST_BYTES, too_large
-from spec.prompts.fields import COLUMNS, KEYS, NAMED, RELATED, Records, check_names, key_of
+from spec.prompts.fields import COLUMNS, KEYS, NAMED, RELATED, Records, check_names, key_of, names_prompts
 from spec.prompts.header import HEAD_ROWS, Header, Row, candidates, find_header
 from target.base.errors import UserError
 
@@ -170,7 +170,7 @@ def parquet_records(data: bytes, path: Path) -> Records:
     with reading(path, "Parquet"):
         file = parquet.ParquetFile(io.BytesIO(data))
         columns = [name for name in file.schema_arrow.names if key_of(name) in (*COLUMNS, *RELATED)]
-        if not find_header({"": [Row(1, columns)]}):
+        if not names_prompts(columns):
             raise no_header(path, ",".join(file.schema_arrow.names))
         check_names([*map(key_of, columns)], str(path))
         check_cells(file.metadata.num_rows * len(columns), path)

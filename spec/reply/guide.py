@@ -143,7 +143,7 @@ class Guide:
         place of a wrong or missing draft, up to `most` in all.
         """
         self._catch_up(tokens, start)
-        place, draft, masks, consumed, problem = self.place, list[int](), [], 0, None
+        place, draft, masks, consumed = self.place, list[int](), [], 0
         certain = []
         while True:
             mask, problem = self._mask(place)

@@ -179,7 +179,7 @@ class ReplyParser:
         return True
 
     def _scanner(self) -> Scanner:
-        return Scanner(self.text, 0, self.last, self.exact_calls)
+        return Scanner(self.text, self.last, self.exact_calls)
 
     def _read_call(self, scanner: Scanner) -> Call:
         assert self.format.form

@@ -21,10 +21,10 @@ def no_constant(name: str) -> NoReturn:
 
 
 class Scanner:
-    """Reads from `at` on. `last` says that no more text will come, and `exact` that it follows a grammar."""
+    """`at` is how far it has read. `last` says that no more text will come, and `exact` that it follows a grammar."""
 
-    def __init__(self, text: str, at: int, last: bool, exact: bool) -> None:
-        self.text, self.at, self.last, self.exact = text, at, last, exact
+    def __init__(self, text: str, last: bool, exact: bool) -> None:
+        self.text, self.at, self.last, self.exact = text, 0, last, exact
 
     def skip_space(self) -> None:
         self.at = SPACE.match(self.text, self.at).end()  # type: ignore[union-attr]

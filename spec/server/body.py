@@ -8,10 +8,11 @@ import logging
 import re
 from collections.abc import Iterable, Iterator
 from difflib import SequenceMatcher
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from spec.reply.scanner import no_constant
 from spec.server.protocol import MOST_DEPTH, MOST_KEYS, NO_LIMIT, ApiError, Chat, Fields, Options, unsupported
 
 log = logging.getLogger(__name__)
@@ -140,10 +141,6 @@ def misspelt(name: str, known: Iterable[str]) -> str | None:
         return max(len(a), len(b)) - sum(block.size for block in SequenceMatcher(None, a, b).get_matching_blocks())
 
     return min((other for other in known if slips(other) <= min(len(other) // 4, 2)), key=slips, default=None)
-
-
-def no_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not a JSON number")
 
 
 def load_json(body: bytes) -> dict[str, Any]:

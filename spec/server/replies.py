@@ -86,9 +86,8 @@ class CompletionReply:
 
     def _logprobs(self, logprobs: list[Logprob], starts: list[int]) -> Json:
         def top(logprob: Logprob) -> dict[str, float]:
-            pairs = sorted(
-                [*logprob.top, logprob[:2]], key=lambda pair: pair[1]
-            )  # of two that read alike, the likelier
+            # Of two that read alike, the likelier is kept.
+            pairs = sorted([*logprob.top, logprob[:2]], key=lambda pair: pair[1])
             return dict(reversed({self._spelt(token): value for token, value in pairs}.items()))
 
         return {

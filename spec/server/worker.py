@@ -3,6 +3,7 @@
 import logging
 from bisect import bisect_left
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from time import perf_counter
@@ -89,12 +90,10 @@ class Worker:
                     self._report(request, choice)
 
     def _read_inbox(self) -> None:
-        try:
+        with suppress(Empty):
             while True:
                 action, handle = self.inbox.get(block=not self.choices, timeout=IDLE_SECONDS)
                 action(handle)
-        except Empty:
-            pass
 
     def _add(self, handle: Handle) -> None:
         for index, job in enumerate(handle.jobs):
