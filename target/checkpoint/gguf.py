@@ -116,9 +116,7 @@ def rope_of(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
         rope |= {"rope_type": kind, "factor": factor}
     if rope.get("rope_type") == "yarn":
         scaling = keys.under("rope.scaling.")
-        rope |= {
-            ours: scaling.values[theirs] for ours, theirs in YARN.items() if scaling.values.get(theirs) is not None
-        }
+        rope |= {ours: scaling.values[theirs] for ours, theirs in YARN.items() if theirs in scaling}
     elif "rope_freqs.weight" in stored:  # Llama 3's scaling, worked out for each pair
         factors = (stored.pop("rope_freqs.weight").read().flatten() * rope.get("factor", 1)).tolist()
         rope |= {"rope_type": "longrope", "short_factor": factors, "long_factor": factors, "attention_factor": 1.0}

@@ -31,7 +31,7 @@ OTHER_FILES = "Use the model's BF16, FP8 or GGUF files."
 SCALES = "_scale_inv"  # despite the name, FP8 values are multiplied by these
 
 
-def read_header(path: Path, kinds: Mapping[str, str] = KINDS) -> dict[str, Weight]:
+def read_header(path: Path, kinds: Mapping[str, str]) -> dict[str, Weight]:
     if not path.is_file():
         raise UserError(f"{path} is missing. Fetch it; only safetensors weights are read.")
     size = path.stat().st_size
@@ -91,7 +91,7 @@ def check_quantization(config: Config) -> None:
     config.section("quantization_config").require("quant_method", "fp8")
 
 
-def attach_scales(weights: dict[str, Weight], config: Config, stored_name: Callable[[str], str] = str) -> None:
+def attach_scales(weights: dict[str, Weight], config: Config, stored_name: Callable[[str], str]) -> None:
     """Gives each FP8 weight its scales. The stored type decides, as GLM's list of exceptions names absent tensors."""
     section = config.section("quantization_config")
     tile = section.items("weight_block_size", int, [128, 128], count=2)

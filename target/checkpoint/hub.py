@@ -62,10 +62,10 @@ def locate(path: str, setting: str, download: bool | None = None, size: int = 0,
 def locate_header(path: str, setting: str, download: bool | None = None) -> Path:
     """Finds a config.json or a GGUF file, with no need for weights. For a hub model it fetches only the config."""
     local = Path(path).expanduser()
-    if local.is_dir() and (found := gguf_in(local, setting)) != local:
-        return found
-    if local.is_dir() or (local.is_file() and local.suffix.lower() == ".json"):
-        return local / "config.json" if local.is_dir() else local
+    if local.is_dir():
+        return found if (found := gguf_in(local, setting)) != local else local / "config.json"
+    if local.is_file() and local.suffix.lower() == ".json":
+        return local
     if (id := hub_id(path)) and not id.names_gguf:
         with reaching(id, setting):
             if config := fetch_file(id, "config.json"):

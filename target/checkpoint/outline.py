@@ -1,7 +1,6 @@
 """A checkpoint that is known only by its config, so that its memory can be planned before a download."""
 
 import re
-from pathlib import Path
 
 from target.checkpoint.config import Config
 from target.checkpoint.deepseek_v4 import has_v4_tensors, released_kind
@@ -20,7 +19,7 @@ class Outline(Checkpoint):
         self.path, self.config, self.weights = config.path.parent, config, {}
         kind = KINDS.get(config.get("dtype", str, config.get("torch_dtype", str, "")), "bf16")
         tile = config.section("quantization_config").items("weight_block_size", int, [128, 128], count=2)
-        source, fp8 = File(Path(config.path)), "quantization_config" in config and min(tile) > 0
+        source, fp8 = File(config.path), "quantization_config" in config and min(tile) > 0
         v4 = has_v4_tensors(config)
         for name, shape in shapes.items():
             own = released_kind(name, config) if v4 else "fp8" if fp8 and SCALED.search(name) else None

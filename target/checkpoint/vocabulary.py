@@ -186,7 +186,7 @@ def as_metadata(tokenizer: Tokenizer, size: int) -> dict[str, Any]:
         "pre": pre,
         "tokens": tokens,
         "token_type": kinds,
-        "merges": [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]],
+        "merges": [" ".join(pair) for pair in model["merges"]],
         "add_bos_token": False,
         **{f"{name}_token_id": id for name, id in ids.items() if id is not None},
     }

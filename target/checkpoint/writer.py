@@ -130,13 +130,14 @@ def write_tensor(file: int, offset: int, entry: Entry, pool: ThreadPoolExecutor,
 
     def write(source: Weight, ids: np.ndarray, first: int) -> int:
         if entry.kind == "i64":
-            write_at(file, source.bytes[ids].tobytes(), offset + (first + int(ids[0])) * size)
-            return len(ids) * size
-        rows = source.read_rows(ids).float().numpy()
-        source.release()
-        if not np.isfinite(rows).all():
-            raise UserError(f"The source of {entry.name} holds NaN or infinity. Fetch the weights again.")
-        write_at(file, quantize(rows, entry.kind).tobytes(), offset + (first + int(ids[0])) * size)
+            data = source.bytes[ids]
+        else:
+            rows = source.read_rows(ids).float().numpy()
+            source.release()
+            if not np.isfinite(rows).all():
+                raise UserError(f"The source of {entry.name} holds NaN or infinity. Fetch the weights again.")
+            data = quantize(rows, entry.kind)
+        write_at(file, data.tobytes(), offset + (first + int(ids[0])) * size)
         return len(ids) * size
 
     firsts = accumulate((source.rows for source in sources), initial=0)

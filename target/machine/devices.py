@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from target.base.errors import UserError
-from target.machine.limits import free_host_memory, host_memory
+from target.machine.limits import free_host_memory, host_memory, text_of
 from target.machine.placement import GIB, Hardware
 
 log = logging.getLogger(__name__)
@@ -148,6 +148,5 @@ def name_of(device: torch.device) -> str:
 
 
 def cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    named = re.search(r"model name\s*: (.+)", text_of(Path("/proc/cpuinfo")))
     return named[1] if named else platform.processor() or platform.machine()
