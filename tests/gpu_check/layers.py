@@ -29,7 +29,7 @@ def repeat_layers(architecture):
 
 
 def name_of(launch):
-    """A product is named with its matrix. The plain `schedule` adds to zeros, so the two are timed together."""
+    """A product is named with its matrix."""
     name, options = launch.kernel.__name__, launch.options
     if name == "experts":
         return f"experts {'gate and up' if options['GATED'] else 'down'}"
@@ -38,7 +38,7 @@ def name_of(launch):
         return f"multiply {options['KIND']} {values['groups']}x{values['outputs']}x{values['inputs']}"
     if name == "project":
         return f"project {options['KIND']} {values['outputs'] + values['next_outputs']}x{options['INPUTS']}"
-    return "schedule" if values.get("OP") == "zeros" else values.get("OP", name)
+    return values.get("OP", name)
 
 
 def profile(loop, clock, rows, after, layers):
