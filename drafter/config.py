@@ -7,6 +7,7 @@ from typing import Any
 
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Shapes
+from target.layers.common import Mlp, layer_shapes, under
 from target.layers.gqa import Heads
 from target.layers.rotary import Rotary, rotary_of
 
@@ -28,6 +29,7 @@ class TrainedConfig(ABC):
     vocab: int
     draft_vocab: int
     taps: tuple[int, ...]
+    tap_width: int | None = None  # the target's hidden size; None means the drafter's
     target_depth: int | None = None
     confidence: bool = False
     mapping: str = "offsets"  # what d2t holds; see `Corrections`
@@ -60,13 +62,17 @@ class TrainedConfig(ABC):
 
     @property
     def target_hidden(self) -> int:
-        return self.hidden
+        return self.tap_width or self.hidden
 
     @property
     def rotary(self) -> Rotary:
         return rotary_of(
             Config({"rope_type": "default", "rope_theta": self.theta} | self.scaling, Path("drafter")), self.heads.dim
         )
+
+    def layer_shapes(self, layer: int) -> Shapes:
+        mlp = Mlp.shapes(self.hidden, self.width)
+        return under(f"layers.{layer}", layer_shapes(self.hidden, self.heads.shapes(), mlp))
 
     def borrowable(self) -> Shapes:
         """Returns the shapes of the tensors that a file may omit, and borrow from the target."""

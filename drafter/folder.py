@@ -9,7 +9,7 @@ from drafter.config import HEAD, TrainedConfig
 from drafter.contents import Contents
 from drafter.dspark.config import DSparkConfig
 from drafter.dspark.export import NARROWER, beyond_gguf
-from drafter.dspark.formats import DFLASH2_KEYS, FORMAT_VERSION, SCALE_KEYS
+from drafter.dspark.formats import FORMAT_VERSION, SCALE_KEYS, dflash2_keys
 from drafter.eagle3.config import Eagle3Config
 from drafter.eagle3.formats import SWITCHES, TAPS
 from target.base.files import atomic, write_json
@@ -47,8 +47,7 @@ def block_keys(config: DSparkConfig) -> dict[str, Any]:
     keys = {"block_size": config.slots, "sample_from_anchor": config.anchor_first, "mask_token_id": config.mask_token}
     keys["sliding_window_non_causal"] = not any(mask.causal for mask in config.masks)
     if config.shortlist:
-        sizes = config.conv_taps, config.conv_group, config.selector_rank, config.shortlist
-        return keys | dict(zip(DFLASH2_KEYS, sizes, strict=True))
+        return keys | dflash2_keys(config)
     if not (config.markov or config.confidence):
         return keys
     return keys | {
@@ -98,9 +97,8 @@ def config_json(config: TrainedConfig, target: Architecture, verifier: dict[str,
 
 def write_verifier(folder: Path, checkpoint: Checkpoint, target: Architecture) -> None:
     """Writes what speculators reads from a target, which it cannot take from a GGUF file."""
-    weights = dict(zip((f"{EMBEDDING}.weight", HEAD), stored_ends(checkpoint, target), strict=True))
-    weights = {name: checkpoint.weights[name] for name in (*weights, NORM) if name in checkpoint}
-    save_tensors(folder / WEIGHTS, {name: w.read().bfloat16() for name, w in weights.items()}, {"format": "pt"})
+    tensors = {name: checkpoint[name].bfloat16() for name in (f"{EMBEDDING}.weight", HEAD, NORM) if name in checkpoint}
+    save_tensors(folder / WEIGHTS, tensors, {"format": "pt"})
     sizes = {"hidden_size": target.hidden, "num_hidden_layers": target.depth, "vocab_size": target.vocab}
     write_json(folder / "config.json", {"model_type": "llama", "num_attention_heads": 1} | sizes)
 
@@ -161,10 +159,6 @@ def obstacles(config: TrainedConfig, target: Architecture, portable: bool = True
         speculators["causal layers with no window"] = any(mask.causal and not mask.window for mask in config.masks)
         speculators[NARROWER] = bool(config.tap_width)
         gguf = beyond_gguf(config)
-    everywhere = [feature for feature, present in shared.items() if present]
-    lacking = {
-        "vLLM": everywhere + [feature for feature, present in (vllm | scaled).items() if present],
-        "speculators": everywhere + [feature for feature, present in (speculators | scaled).items() if present],
-        "llama.cpp": [*dict.fromkeys(everywhere + gguf)],
-    }
+    asked = {"vLLM": vllm | scaled, "speculators": speculators | scaled, "llama.cpp": dict.fromkeys(gguf, True)}
+    lacking = {name: [feature for feature, present in (shared | own).items() if present] for name, own in asked.items()}
     return {name: f"{name} cannot run {' or '.join(features)}." for name, features in lacking.items() if features}

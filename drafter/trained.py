@@ -162,9 +162,6 @@ class TrainedSpec(DrafterSpec):
         return {"drafter.borrow=true": replace(self, borrow=True), **packed} if as_wide else packed
 
     def load(self, target: Target) -> Drafter:
-        return Mix(self.load_alone(target)) if self.with_lookup else self.load_alone(target)
-
-    def load_alone(self, target: Target) -> Drafter:
         assert self.checkpoint is not None
         config, weights = self.config, dict(self.weights)
         check_finite(self.checkpoint, (name for name in weights if name not in self.borrowed))
@@ -181,7 +178,8 @@ class TrainedSpec(DrafterSpec):
         weights |= {name: weight for name, weight in ((EMBEDDING, embedding), (HEAD, head)) if name in self.borrowed}
         log.info("Drafter: %s", self.describe())
         shared = target.head if self.shares_head(target.quant) else None
-        return self.build(Loader(weights, target.kernels, self.quant, target.weights.repack), shared)
+        drafter = self.build(Loader(weights, target.kernels, self.quant, target.weights.repack), shared)
+        return Mix(drafter) if self.with_lookup else drafter
 
     def describe(self) -> str:
         config = self.config

@@ -20,11 +20,10 @@ WIDTH = 8  # the most children of a node, in a best-first search
 class Pick(NamedTuple):
     """For each line, the node whose children are wanted next."""
 
-    number: int  # of the nodes, the anchor's being 0
     tokens: Tensor
     rows: Tensor  # its children's position, as a row of [lines * K]
     keys: Tensor  # their noise
-    parents: Tensor  # its parent's row in [lines * number]
+    parents: Tensor  # its parent's row in [lines * nodes so far]
 
 
 def children_of(
@@ -49,8 +48,8 @@ def best_first(
 ) -> Tensor:
     """Grows each line's tree on the device, and returns its nodes end to end. `expand` gives a node's `children`."""
     (frontier, links, keys, calibration), picked = inputs, []
-    for number in range(nodes):
-        frontier, links = ops.pick(frontier, *expand(Pick(number, *links.unbind(1))), keys, calibration)
+    for _ in range(nodes):
+        frontier, links = ops.pick(frontier, *expand(Pick(*links.unbind(1))), keys, calibration)
         picked.append(frontier[:, 0])
     return ops.concat(picked)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from drafter.config import TrainedConfig
 from target.checkpoint.hf import Shapes
-from target.layers.common import Mlp, layer_shapes, under
+from target.layers.common import under
 
 OWN = "own_head."  # starts the names of a user's head's tensors
 
@@ -38,7 +38,6 @@ class DSparkConfig(TrainedConfig):
     markov: str | None  # vanilla, gated or rnn
     rank: int
     confidence_with_markov: bool
-    tap_width: int | None = None  # the target's hidden size, if it is not the drafter's
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float = 0.0  # 0 is none
@@ -59,10 +58,6 @@ class DSparkConfig(TrainedConfig):
     @property
     def window(self) -> int:
         return max(mask.window or 0 for mask in self.masks)
-
-    @property
-    def target_hidden(self) -> int:
-        return self.tap_width or self.hidden
 
     @property
     def causal(self) -> bool:
@@ -96,10 +91,8 @@ class DSparkConfig(TrainedConfig):
             "hidden_norm.weight": (hidden,),
             "norm.weight": (hidden,),
         }
-        for layer in range(len(self.masks)):
-            shapes |= under(
-                f"layers.{layer}", layer_shapes(hidden, self.heads.shapes(), Mlp.shapes(hidden, self.width))
-            )
+        for layer in range(self.depth):
+            shapes |= self.layer_shapes(layer)
             for name in ("attention_conv", "mlp_conv") if self.conv_taps else ():
                 deltas = 2 * self.conv_taps * hidden // self.conv_group
                 conv = {"base_kernel": (2, self.conv_taps, hidden), "kernel_projection.weight": (deltas, hidden)}

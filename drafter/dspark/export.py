@@ -8,7 +8,7 @@ import gguf
 
 from drafter.config import EMBEDDING, HEAD
 from drafter.dspark.config import DSparkConfig
-from drafter.dspark.formats import DFLASH2_KEYS
+from drafter.dspark.formats import dflash2_keys
 from drafter.dspark.load import DSparkSpec
 from drafter.trained import draft_ids
 from target.base.errors import UserError
@@ -60,11 +60,7 @@ def sizes_of(config: DSparkConfig) -> dict[str, Any]:
         "embedding_scale": config.embedding_scale != 1 and float(config.embedding_scale),
         "logit_scale": config.logit_scale != 1 and float(config.logit_scale),
         "final_logit_softcapping": float(config.logit_cap),
-        **dict(
-            zip(
-                DFLASH2_KEYS, (config.conv_taps, config.conv_group, config.selector_rank, config.shortlist), strict=True
-            )
-        ),
+        **dflash2_keys(config),
     }
     window = {
         "attention.sliding_window": sliding[0].window if sliding else None,

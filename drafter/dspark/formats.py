@@ -217,6 +217,11 @@ def assemble(
     return config
 
 
+def dflash2_keys(config: DSparkConfig) -> dict[str, int]:
+    sizes = config.conv_taps, config.conv_group, config.selector_rank, config.shortlist
+    return dict(zip(DFLASH2_KEYS, sizes, strict=True))
+
+
 def check_dflash2(config: DSparkConfig, keys: Config, sizes: list[int]) -> None:
     if not all(sizes):
         given, lacking = (DFLASH2_KEYS[[*map(bool, sizes)].index(there)] for there in (True, False))

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 from torch import Tensor
 
+from drafter.config import TrainedConfig
 from drafter.dspark.config import DSparkConfig
 from target.kernels.fusions import Rows
 from target.kernels.loader import Loader
@@ -16,6 +16,7 @@ from target.layers.gqa import Projections
 # training reads whole sequences.
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 Sublayer = Callable[[Tensor, Tensor | None], Rows]  # (input, residual) -> output
+Around = Callable[[Sublayer, Tensor, Tensor, int], Rows]
 
 
 class Convolution:
@@ -36,15 +37,13 @@ def unconvolved(sublayer: Sublayer, x: Tensor, residual: Tensor, slots: int) -> 
     return sublayer(x, residual)
 
 
-class Layer(NamedTuple):
-    """The parts of one Qwen3-style decoder layer."""
+class Layer:
+    """The parts of one Llama or Qwen3 decoder layer."""
 
-    input_norm: Norm
-    attention: Projections
-    mlp_norm: Norm
-    mlp: Mlp
-    around_attention: Callable[[Sublayer, Tensor, Tensor, int], Rows]
-    around_mlp: Callable[[Sublayer, Tensor, Tensor, int], Rows]
+    def __init__(self, weights: Loader, config: TrainedConfig) -> None:
+        self.input_norm = Norm(weights / "input_layernorm", config.eps)
+        self.mlp_norm = Norm(weights / "post_attention_layernorm", config.eps)
+        self.attention, self.mlp = Projections(weights / "self_attn", config.heads, config.eps), Mlp(weights / "mlp")
 
 
 class Backbone:
@@ -55,18 +54,10 @@ class Backbone:
         rotary = config.rotary
         self.frequencies, self.gain = self.kernels.put(rotary.frequencies), rotary.gain
         self.fc, self.context_norm = weights.matrix("fc"), Norm(weights / "hidden_norm", eps)
-        layers = [weights / "layers" / layer for layer in range(len(config.masks))]
-        self.layers = [
-            Layer(
-                Norm(layer / "input_layernorm", eps),
-                Projections(layer / "self_attn", config.heads, eps),
-                Norm(layer / "post_attention_layernorm", eps),
-                Mlp(layer / "mlp"),
-                *(
-                    Convolution(layer / f"{name}_conv") if config.conv_taps else unconvolved
-                    for name in ("attention", "mlp")
-                ),
-            )
+        layers = [weights / "layers" / layer for layer in range(config.depth)]
+        self.layers = [Layer(layer, config) for layer in layers]
+        self.around: list[list[Around]] = [
+            [Convolution(layer / name) if config.conv_taps else unconvolved for name in ("attention_conv", "mlp_conv")]
             for layer in layers
         ]
         # Every layer projects the same context, so one product serves them all.
@@ -98,7 +89,8 @@ class Backbone:
 
         rows: Rows = x
         for index, layer in enumerate(self.layers):
+            around_attention, around_mlp = self.around[index]
             x, normed = layer.input_norm.after(rows)
-            x, normed = layer.mlp_norm.after(layer.around_attention(partial(attention, index), normed, x, slots))
-            rows = layer.around_mlp(layer.mlp, normed, x, slots)
+            x, normed = layer.mlp_norm.after(around_attention(partial(attention, index), normed, x, slots))
+            rows = around_mlp(layer.mlp, normed, x, slots)
         return self.norm.after(rows)[1]

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from drafter.config import TrainedConfig
 from target.checkpoint.hf import Shapes
-from target.layers.common import Mlp, layer_shapes, under
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,10 +36,6 @@ class Eagle3Config(TrainedConfig):
     def block(self) -> int:
         return self.usual_block
 
-    @property
-    def target_hidden(self) -> int:
-        return self.tap_width
-
     def shapes(self) -> Shapes:
         hidden, tapped = self.hidden, len(self.taps) * self.tap_width
         shapes: Shapes = {"fc.weight": (hidden, tapped), "norm.weight": (hidden,)}
@@ -49,11 +44,8 @@ class Eagle3Config(TrainedConfig):
         if self.fc_norm:
             shapes |= {f"fc_norm.{tap}.weight": (self.tap_width,) for tap in range(len(self.taps))}
         for layer in range(self.depth):
-            shapes |= under(
-                f"layers.{layer}", layer_shapes(hidden, self.heads.shapes(), Mlp.shapes(hidden, self.width))
-            )
-        for name in (
-            f"layers.0.self_attn.{part}_proj.weight" for part in "qkv"
-        ):  # these read the token and the features
+            shapes |= self.layer_shapes(layer)
+        for part in "qkv":  # these read the token and the features
+            name = f"layers.0.self_attn.{part}_proj.weight"
             shapes[name] = shapes[name][0], 2 * hidden
         return shapes | {"layers.0.hidden_norm.weight": (hidden,)} | self.vocabulary_map()

@@ -4,27 +4,17 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from drafter.dspark.model import Layer
 from drafter.eagle3.config import Eagle3Config
 from target.kernels.loader import Loader
-from target.layers.common import Mlp, Norm
-from target.layers.gqa import Projections
+from target.layers.common import Norm
 
 # (layer, queries, keys, values) -> attended values, or None if only the keys and values were wanted.
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor | None]
 
 
-class Layer:
-    """A Llama or Qwen3 layer. The first one's attention also reads the features, beside the token."""
-
-    def __init__(self, weights: Loader, config: Eagle3Config) -> None:
-        self.input_norm, self.mlp_norm = (
-            Norm(weights / f"{name}_layernorm", config.eps) for name in ("input", "post_attention")
-        )
-        self.attention, self.mlp = Projections(weights / "self_attn", config.heads, config.eps), Mlp(weights / "mlp")
-
-
 class Model:
-    """The drafter's layers and norms, without its embedding and head."""
+    """The drafter's layers and norms, without its embedding and head. The first attention also reads the features."""
 
     def __init__(self, config: Eagle3Config, weights: Loader) -> None:
         self.config, self.kernels, eps = config, weights.kernels, config.eps
