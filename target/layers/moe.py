@@ -45,6 +45,14 @@ class ExpertSizes:
         routed = config.size(next((key for key in EXPERT_COUNTS if key in config), EXPERT_COUNTS[0]), least=top_k)
         return cls(config.size("hidden_size"), config.size(width_key), routed, 0, top_k, scale, normalise, "softmax")
 
+    @classmethod
+    def deepseek(cls, config: Config, score: str) -> "ExpertSizes":
+        """Reads the sizes of a mixture under DeepSeek's keys, which GLM has too."""
+        top_k, hidden, width = map(config.size, ("num_experts_per_tok", "hidden_size", "moe_intermediate_size"))
+        routed, shared = config.size("n_routed_experts", least=top_k), config.size("n_shared_experts", least=0)
+        scale, normalise = config.get("routed_scaling_factor", float), config.get("norm_topk_prob", bool, True)
+        return cls(hidden, width, routed, shared, top_k, scale, normalise, score)
+
     @property
     def biased(self) -> bool:
         return self.score != "softmax" and not self.hashed

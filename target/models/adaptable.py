@@ -1,20 +1,26 @@
 """Whether transformers can run a model, from its config alone, before any weights are fetched or loaded."""
 
 from importlib import import_module
+from types import ModuleType
 
 from target.checkpoint.config import Config
 
 DEQUANTIZED = "fp8", "mxfp4"  # transformers can expand these on loading, with no other package
 
 
-def check_adaptable(config: Config) -> None:
+def import_transformers(config: Config) -> ModuleType:
     kind = config.get("model_type", str)
     try:
-        import_module("transformers")
+        return import_module("transformers")
     except ImportError as error:
         raise config.error(
             f"'model_type' is {kind!r}, which runs only through transformers. Install it: pip install 'spec[adapter]'."
         ) from error
+
+
+def check_adaptable(config: Config) -> None:
+    kind = config.get("model_type", str)
+    import_transformers(config)
     known = import_module("transformers.models.auto.modeling_auto")
     if kind not in known.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and kind in known.CONFIG_MAPPING_NAMES:
         raise config.error(

@@ -1,6 +1,5 @@
 """Any causal model of transformers as a target. It uses our paged KV cache, so that rejected drafts can rewind."""
 
-import importlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
@@ -15,6 +14,7 @@ from target.checkpoint.weight import Weight
 from target.kernels.loader import Loader
 from target.kernels.ops import Kernels
 from target.kernels.reference.deepseek import slots_of
+from target.models.adaptable import import_transformers
 from target.models.architecture import EMBEDDING, HEAD, Architecture, PreNorm
 from target.models.target import Link, Target
 from target.state.pools import Pool
@@ -32,13 +32,7 @@ Past = Sequence[tuple[Tensor, Tensor]]  # each layer's keys and values, [rows, h
 
 def read_model(checkpoint: Checkpoint, exact: bool) -> Any:
     """Loads the model in transformers, only from safetensors, and never with the checkpoint's own code."""
-    kind = checkpoint.config.get("model_type", str)
-    try:
-        transformers = importlib.import_module("transformers")
-    except ImportError as error:
-        raise checkpoint.config.error(
-            f"'model_type' is {kind!r}, which runs only through transformers. Install it: pip install 'spec[adapter]'."
-        ) from error
+    kind, transformers = checkpoint.config.get("model_type", str), import_transformers(checkpoint.config)
     dtype = "auto" if torch.cuda.is_available() and not exact else torch.float32
     options = {"use_safetensors": True, "trust_remote_code": False, "local_files_only": True}
     try:
@@ -71,7 +65,7 @@ class Foreign(PreNorm):
 
     def __init__(self, checkpoint: Checkpoint, exact: bool) -> None:
         self.model = model = read_model(checkpoint, exact)
-        self.cache_class = importlib.import_module("transformers").DynamicCache
+        self.cache_class = import_transformers(checkpoint.config).DynamicCache
         ends = {EMBEDDING: model.get_input_embeddings().weight, HEAD: model.get_output_embeddings().weight}
         checkpoint.weights |= {f"{name}.weight": Weight.of(tensor) for name, tensor in ends.items()}
         self.vocab, self.hidden = ends[HEAD].shape

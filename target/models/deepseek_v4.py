@@ -57,15 +57,7 @@ def attention_sizes(config: Config, eps: float) -> CompressedSizes:
 
 def expert_sizes(config: Config) -> ExpertSizes:
     config.require("scoring_func", "sqrtsoftplus")
-    top_k, scale = config.size("num_experts_per_tok"), config.get("routed_scaling_factor", float)
-    sizes = (
-        config.size("hidden_size"),
-        config.size("moe_intermediate_size"),
-        config.size("n_routed_experts", least=top_k),
-    )
-    shared, normalise = config.size("n_shared_experts", least=0), config.get("norm_topk_prob", bool, True)
-    limit = max(config.get("swiglu_limit", float), 0)
-    return ExpertSizes(*sizes, shared, top_k, scale, normalise, "sqrtsoftplus", limit=limit)
+    return replace(ExpertSizes.deepseek(config, "sqrtsoftplus"), limit=max(config.get("swiglu_limit", float), 0))
 
 
 class DeepSeekV4(Architecture):

@@ -29,22 +29,6 @@ def indexed_layers(config: Config, depth: int) -> list[bool]:
     return [max(layer - offset + 1, 0) % every == 0 for layer in range(depth)]
 
 
-def expert_sizes(config: Config) -> ExpertSizes:
-    config.require("scoring_func", "sigmoid")
-    config.require("n_group", 1)
-    top_k = config.size("num_experts_per_tok")
-    return ExpertSizes(
-        config.size("hidden_size"),
-        config.size("moe_intermediate_size"),
-        config.size("n_routed_experts", least=top_k),
-        config.size("n_shared_experts", least=0),
-        top_k,
-        config.get("routed_scaling_factor", float),
-        config.get("norm_topk_prob", bool, True),
-        "sigmoid",
-    )
-
-
 class Glm(PreNorm):
     """Latent attention that an indexer makes sparse, a mixture of experts, and an optional MTP layer."""
 
@@ -53,7 +37,9 @@ class Glm(PreNorm):
     def __init__(self, config: Config, latent_eps: float = LATENT_EPS, indexer: bool = True) -> None:
         super().__init__(config)
         self.latent = LatentSizes.read(config, latent_eps)
-        self.experts = expert_sizes(config)
+        config.require("scoring_func", "sigmoid")
+        config.require("n_group", 1)
+        self.experts = ExpertSizes.deepseek(config, "sigmoid")
         self.width = config.size("intermediate_size")
         self.rotary = read_rotary(config, self.latent.rope)
         self.mtp_layers = config.size("num_nextn_predict_layers", 0, least=0)
