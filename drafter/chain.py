@@ -111,11 +111,8 @@ class ChainDrafter(CachedDrafter):
         """Returns by line each level's children, as chances and tokens, and between two levels which of them ran."""
         firsts, positions, slots, ranges, pages, every_row, filters, keys, calibration, each_filter, *levels = inputs
         ops, lines = self.kernels, len(firsts)
-        batch, scores, found = (
-            Batch(firsts, positions, slots, ranges, pages, every_row[:lines]),
-            ops.zeros(lines, 1),
-            [],
-        )
+        batch = Batch(firsts, positions, slots, ranges, pages, every_row[:lines])
+        scores, found = ops.zeros(lines, 1), []
         carried: Carried = ()
         for depth in range(len(levels[0]) + 1):
             *children, carried = self._level(*batch, filters, keys, *carried)

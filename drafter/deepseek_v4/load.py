@@ -71,10 +71,8 @@ def check_release(files: Checkpoint, target: Checkpoint, v4: DeepSeekV4, kind: s
 def dspark_config(files: Checkpoint, v4: DeepSeekV4) -> DSparkConfig:
     keys, stages = files.config, sum(f"mtp.{stage}.input_layernorm.weight" in files for stage in range(v4.depth))
     block, noise = keys.size("dspark_block_size"), keys.size("dspark_noise_token_id", least=0)
-    taps, markov = (
-        [layer + 1 for layer in keys.items("dspark_target_layer_ids", int)],
-        files.weights.get(f"mtp.{stages - 1}.markov_head.markov_w1.weight"),
-    )
+    taps = [layer + 1 for layer in keys.items("dspark_target_layer_ids", int)]
+    markov = files.weights.get(f"mtp.{stages - 1}.markov_head.markov_w1.weight")
     if not (markov and taps and 0 < min(taps) <= max(taps) <= v4.depth and noise < v4.vocab and block <= LONGEST_BLOCK):
         raise keys.error(
             f"its DSpark has {stages} stages, {'a' if markov else 'no'} Markov head, a block of {block}, the noise "
@@ -125,26 +123,14 @@ class V4Spec(DrafterSpec):
         check_release(files, target, v4, kind)
         config = dspark_config(files, v4) if kind == "dspark" else None
         shapes = v4.dspark_shapes(config.depth, len(config.taps), config.rank) if config else v4.mtp_shapes()
-        ends = tuple(part for parts in MTP_ENDS for part in parts)
-        files.expect(shapes, spare=lambda name: not name.startswith("mtp.") or name.removeprefix("mtp.0.") in ends)
-        block, taps = (
-            (config.block, len(config.taps)) if config else (chosen_block(k, USUAL_BLOCK), v4.residual.streams)
-        )
-        label = (
-            files.label if files is not target else "the target's own DSpark" if config else "the target's MTP layer"
-        )
-        return cls(
-            files,
-            v4,
-            shapes,
-            config,
-            quant,
-            OwnEnds.read(files, "mtp.0", target, v4),
-            label=label,
-            block=block,
-            taps=taps,
-            confident=bool(config),
-        )
+        parts = tuple(part for end in MTP_ENDS for part in end)
+        files.expect(shapes, spare=lambda name: not name.startswith("mtp.") or name.removeprefix("mtp.0.") in parts)
+        block = config.block if config else chosen_block(k, USUAL_BLOCK)
+        taps = len(config.taps) if config else v4.residual.streams
+        own = "the target's own DSpark" if config else "the target's MTP layer"
+        label = own if files is target else files.label
+        ends = OwnEnds.read(files, "mtp.0", target, v4)
+        return cls(files, v4, shapes, config, quant, ends, label=label, block=block, taps=taps, confident=bool(config))
 
     @property
     def borrows_embedding(self) -> bool:

@@ -20,11 +20,8 @@ class V4Mtp(TapChainDrafter):
         self.kernels, self.embedding, self.head, own = weights.kernels, embedding, head, weights / "mtp.0"
         self.captures, self.vocab, self.context = self.kernels.uses_graphs, v4.vocab, v4.context
         self.block, self.scratch, self.taps = block, block - 1, range(v4.depth + 1, v4.last_tap)
-        self.stages, self.token_proj, self.state_proj = (
-            Stages(v4, weights, 1),
-            own.matrix("e_proj"),
-            own.matrix("h_proj"),
-        )
+        self.stages = Stages(v4, weights, 1)
+        self.token_proj, self.state_proj = own.matrix("e_proj"), own.matrix("h_proj")
         self.token_norm, self.state_norm = (Norm(own / name, v4.eps) for name in ("enorm", "hnorm"))
         self.pools, self.input_width = self.stages.pools, len(self.taps) * v4.hidden
 

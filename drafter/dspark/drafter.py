@@ -87,10 +87,8 @@ class DSpark(CachedDrafter):
         ops, config, (positions, slots, pages, mask_ranges) = self.kernels, self.config, inputs
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            (key_pool, value_pool), ranges = (
-                self.cache.layers[layer],
-                mask_ranges[self.masks.index(config.masks[layer])],
-            )
+            key_pool, value_pool = self.cache.layers[layer]
+            ranges = mask_ranges[self.masks.index(config.masks[layer])]
             ops.store(key_pool, slots, k)
             ops.store(value_pool, slots, v)
             return ops.attention(q, key_pool, value_pool, pages, ranges, config.heads.dim**-0.5)

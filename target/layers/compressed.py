@@ -94,11 +94,8 @@ class Compressor:
     """Pools each finished block into a row, from the values and gates that its tokens left by position."""
 
     def __init__(self, weights: Loader, eps: float) -> None:
-        self.kernels, self.bias, self.norm = (
-            weights.kernels,
-            weights.vector("position_bias"),
-            Norm(weights / "kv_norm", eps),
-        )
+        self.kernels, self.bias = weights.kernels, weights.vector("position_bias")
+        self.norm = Norm(weights / "kv_norm", eps)
 
     def __call__(
         self, states: Tensor, step: Step, window: int, frequencies: Tensor, pool: Tensor, pooling: Pooling

@@ -65,15 +65,10 @@ class Projections:
     """The projections before and after GQA's softmax. The caller decides what the queries attend to."""
 
     def __init__(self, weights: Loader, heads: Heads, eps: float) -> None:
-        self.kernels, self.heads, self.scale = (
-            weights.kernels,
-            heads,
-            heads.dim**-0.5 if heads.scale is None else heads.scale,
-        )
-        self.qkv, self.qkv_bias = (
-            weights.matrix("q_proj", "k_proj", "v_proj"),
-            weights.bias("q_proj", "k_proj", "v_proj"),
-        )
+        self.kernels, self.heads = weights.kernels, heads
+        self.scale = heads.dim**-0.5 if heads.scale is None else heads.scale
+        names = "q_proj", "k_proj", "v_proj"
+        self.qkv, self.qkv_bias = weights.matrix(*names), weights.bias(*names)
         self.out, self.out_bias = weights.matrix("o_proj"), weights.bias("o_proj")
         self.q_norm, self.k_norm = (
             Norm(weights / name, eps) if heads.normed else None for name in ("q_norm", "k_norm")

@@ -72,16 +72,12 @@ class DeepSeekV4(Architecture):
         for key in ("attention_bias", "mlp_bias"):
             config.require(key, False)
         self.sizes, self.experts = attention_sizes(config, self.eps), expert_sizes(config)
-        streams, rounds = (
-            bounded(config, "hc_mult", MOST_STREAMS, 2),
-            bounded(config, "hc_sinkhorn_iters", MOST_ROUNDS),
-        )
+        streams = bounded(config, "hc_mult", MOST_STREAMS, 2)
+        rounds = bounded(config, "hc_sinkhorn_iters", MOST_ROUNDS)
         self.hyper = HyperSizes(self.hidden, streams, rounds, config.get("hc_eps", float), self.eps)
         self.residual = Streams(self.hyper)
-        self.ratios, self.hashed = (
-            config.items("compress_ratios", int)[: self.depth],
-            config.size("num_hash_layers", least=0),
-        )
+        self.ratios = config.items("compress_ratios", int)[: self.depth]
+        self.hashed = config.size("num_hash_layers", least=0)
         if len(self.ratios) < self.depth or set(self.ratios) - set(RATIOS.values()):
             raise config.error(f"'compress_ratios' should give 0, {SPARSE} or {HEAVY} for each layer. Correct it.")
         rope = bounded(config, "qk_rope_head_dim", min(self.sizes.dim, self.sizes.index_dim))
@@ -162,8 +158,6 @@ class DeepSeekV4(Architecture):
         """The ratios go on past the target's layers, with one for each of the drafter's."""
         if "dspark_block_size" not in config:
             return self.mtp_shapes() if self.declares_mtp(config) else {}
-        taps, stages = (
-            config.items("dspark_target_layer_ids", int),
-            len(config.get("compress_ratios", list, [])) - self.depth,
-        )
+        taps = config.items("dspark_target_layer_ids", int)
+        stages = len(config.get("compress_ratios", list, [])) - self.depth
         return self.dspark_shapes(max(stages, 1), len(taps), config.size("dspark_markov_rank"))

@@ -112,10 +112,8 @@ class Target:
         self.label = checkpoint.label
         self.standin = "standin" in checkpoint.config
         places = places or Places()
-        self.link, self.piecewise = (
-            places.link,
-            PiecewiseCapture(self.kernels, *places.layers.values(), *places.experts.values()),
-        )
+        self.link = places.link
+        self.piecewise = PiecewiseCapture(self.kernels, *places.layers.values(), *places.experts.values())
         self.share, share = places.share or (architecture, weights)
         self.held = self.link.layers(architecture)
         runs = groupby(self.held, lambda layer: places.layers.get(layer, self.kernels))

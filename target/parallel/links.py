@@ -132,11 +132,8 @@ class Follower:
         self.caches[message["store"]][0].store.windows[message["window"]].remap(message["changes"])
 
     def forward(self, message: dict[str, Any]) -> None:
-        (cache, steps), taps, sizes = (
-            self.caches[message["store"]],
-            tuple(message["taps"]),
-            [*map(prod, message["shapes"])],
-        )
+        cache, steps = self.caches[message["store"]]
+        taps, sizes = tuple(message["taps"]), [*map(prod, message["shapes"])]
         together = self.target.kernels.empty(sum(sizes), dtype=torch.int64)
         dist.broadcast(together, 0, self.link.tensor_group)
         if taps not in steps:
