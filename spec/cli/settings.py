@@ -358,7 +358,7 @@ class Settings:
     @property
     def constrains(self) -> bool:
         """Whether the task can follow a grammar. A sweep finds its K by replay, which knows no forced tokens."""
-        return self.kind.constrains and self.sweep.most_k is None
+        return "constraint" in self.kind.reads.split() and self.sweep.most_k is None
 
     def settle_most_k(self) -> None:
         """Checks or fills in sweep.most_k. A sweep finds its K unless a policy is given, or the text depends on K."""

@@ -14,8 +14,6 @@ class Task(NamedTuple):
     tokens: int | None = 128  # the default of max_new_tokens
     timed: bool = False  # whether it needs a second token, as timing starts at the first
     paired: bool = False  # whether a baseline runs beside the engine
-    verifies: bool = False  # whether its results depend on the acceptance rule
-    constrains: bool = False  # whether its prompts may have a grammar
     fits_context: bool = False  # whether a GPU's context is cut to what the prompts need
     finds_k: bool = False  # whether it runs at one K, which it looks for unless one is given
     modelled: bool = False  # whether it takes a `hardware` that is not this machine
@@ -24,6 +22,11 @@ class Task(NamedTuple):
     data_parallel: bool = False  # whether every rank runs it, on a whole target of its own
     answers: bool = False  # whether its text is what the user wants, so that lookup may stand in for an unknown drafter
     serves: bool = False  # whether its prompts and seeds come from clients
+
+    @property
+    def verifies(self) -> bool:
+        """Whether its results depend on the acceptance rule."""
+        return "verify.*" in self.reads.split()
 
 
 ENGINE = "model machine batch"
@@ -34,30 +37,14 @@ MODELS = "hardware.* target.name target.path target.dtype target.quant target.in
 MODELS += " cache.dtype drafter.* policy.*"
 
 TASKS = {
-    "generate": Task(
-        "spec.tasks.generate",
-        "Streams each prompt's text",
-        f"{RUNS} constraint",
-        verifies=True,
-        constrains=True,
-        answers=True,
-    ),
-    "chat": Task(
-        "spec.tasks.chat",
-        "Holds a conversation",
-        f"{SPECULATES} prompt chat.*",
-        tokens=None,
-        verifies=True,
-        answers=True,
-    ),
+    "generate": Task("spec.tasks.generate", "Streams each prompt's text", f"{RUNS} constraint", answers=True),
+    "chat": Task("spec.tasks.chat", "Holds a conversation", f"{SPECULATES} prompt chat.*", tokens=None, answers=True),
     "bench": Task(
         "spec.tasks.bench",
         "Times speculation against the baseline",
         f"{TIMES} constraint",
-        constrains=True,
         timed=True,
         paired=True,
-        verifies=True,
         fits_context=True,
     ),
     "plan": Task(
@@ -77,7 +64,6 @@ TASKS = {
         "Serves OpenAI's API",
         f"{SPECULATES} draft_forced server.*",
         tokens=None,
-        verifies=True,
         answers=True,
         serves=True,
     ),
@@ -85,11 +71,9 @@ TASKS = {
         "experiments.tasks.sweep",
         "Charts speedup against target speed",
         f"{TIMES} constraint sweep.* adapt.*",
-        constrains=True,
         tokens=48,  # it decodes every prompt eight times
         timed=True,
         paired=True,
-        verifies=True,
         fits_context=True,
         finds_k=True,
     ),
@@ -97,10 +81,8 @@ TASKS = {
         "experiments.tasks.compare",
         "Tables several drafters and policies",
         f"{TIMES} constraint compare.*",
-        constrains=True,
         timed=True,
         paired=True,
-        verifies=True,
         fits_context=True,
     ),
     "train": Task(
@@ -118,12 +100,7 @@ TASKS = {
         carries=True,
     ),
     "peer": Task(
-        "experiments.tasks.peer",
-        "Times this engine beside llama.cpp",
-        f"{TIMES} peer.*",
-        timed=True,
-        paired=True,
-        verifies=True,
+        "experiments.tasks.peer", "Times this engine beside llama.cpp", f"{TIMES} peer.*", timed=True, paired=True
     ),
     "replay": Task(
         "experiments.tasks.replay",
@@ -131,7 +108,6 @@ TASKS = {
         f"{RUNS} replay.* sweep.speeds",
         timed=True,
         paired=True,
-        verifies=True,
     ),
     "predict": Task(
         "experiments.tasks.predict",
@@ -152,7 +128,6 @@ TASKS = {
         f"{ENGINE} input length decoding seed thinking verify.* train.* ablate.*",
         timed=True,
         paired=True,
-        verifies=True,
         trains=True,
     ),
     "traffic": Task(
@@ -161,7 +136,6 @@ TASKS = {
         f"{TIMES} traffic.* server.requests server.cache_tokens",
         timed=True,
         paired=True,
-        verifies=True,
     ),
 }
 
