@@ -135,7 +135,7 @@ def about(engine: Engine, settings: Settings) -> dict[str, Any]:
         },
         "drafter": about_drafter(engine.drafter),
         "lookup": engine.applied.drafter is not engine.drafter,
-        "commits": commits_of(settings, target.checkpoint, target.architecture),
+        "commits": commits_of(settings, target.checkpoint),
         "k": engine.k,
         **(rule_labels(settings.sampling()) if settings.kind.verifies else {}),
     }

@@ -18,12 +18,11 @@ from drafter.dspark.load import path_of
 from drafter.snapshot import OURS
 from spec.cli.settings import Settings
 from spec.loading.options import choose_drafter
-from spec.loading.resolve import preset_of
+from spec.loading.resolve import match_for
 from spec.prompts.records import Prompt
 from target.checkpoint.digests import checkpoint_digest, digest_of, files_digest
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.hub import at_revision, commit_of, locate
-from target.models.architecture import Architecture
 from target.models.standin import COMMIT_FILE
 from target.step.sampling import Sampling
 from target.text.tokenizer import Tokenizer
@@ -43,19 +42,13 @@ def quiet(level: int = logging.INFO) -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def inputs_of(
-    settings: Settings,
-    checkpoint: Checkpoint,
-    architecture: Architecture,
-    tokenizer: Tokenizer,
-    prompts: Sequence[Prompt],
-) -> Facts:
+def inputs_of(settings: Settings, checkpoint: Checkpoint, tokenizer: Tokenizer, prompts: Sequence[Prompt]) -> Facts:
     """Returns the digests of the models, the prompts and the plug-ins. No model need be loaded.
 
     Training reads even the largest model once, so that hours of work can go on from a copy of its files.
     """
     backend = tokenizer.backend
-    return model_inputs(settings, checkpoint, architecture) | {
+    return model_inputs(settings, checkpoint) | {
         "the tokenizer has": digest_of([backend and backend.to_str(), tokenizer.special, sorted(tokenizer.stop_ids)]),
         "the chat template has": digest_of(tokenizer.source),
         "the prompts' contents have": value_digest([given(prompt, but="origin") for prompt in prompts]),
@@ -65,12 +58,12 @@ def inputs_of(
     }
 
 
-def model_inputs(settings: Settings, checkpoint: Checkpoint, architecture: Architecture) -> Facts:
+def model_inputs(settings: Settings, checkpoint: Checkpoint) -> Facts:
     """Returns the digests of the target and the drafter. A user's drafter or head is known by its code."""
     trains = settings.kind.trains
     facts = {"the target's files have": checkpoint_digest(checkpoint, portable=trains)}
     with quiet(logging.WARNING):
-        if path := drafter_path(settings, checkpoint, architecture):
+        if path := drafter_path(settings, checkpoint):
             drafter = open_drafter(locate(path, "drafter.path", settings.download))
             facts[DRAFTER_FILES] = checkpoint_digest(drafter, portable=trains)
     for setting, name in settings.classes.items():
@@ -87,20 +80,20 @@ def plugin_inputs(settings: Settings, group: str) -> Facts:
     }
 
 
-def drafter_path(settings: Settings, checkpoint: Checkpoint, architecture: Architecture) -> str | None:
+def drafter_path(settings: Settings, checkpoint: Checkpoint) -> str | None:
     """Returns the drafter that a run reads, or that its training starts from."""
     if settings.kind.trains:
         return path_of(settings.train.start) if settings.train.start else None
     if settings.drafter._target_ or settings.drafter.name == "none":
         return None
-    choice = choose_drafter(settings.target, settings.drafter, preset_of(settings.target, checkpoint, architecture))
+    choice = choose_drafter(settings.target, settings.drafter, match_for(settings.target, checkpoint).preset)
     return choice.path and at_revision(choice.path, choice.revision)
 
 
-def commits_of(settings: Settings, checkpoint: Checkpoint, architecture: Architecture) -> dict[str, str | None]:
+def commits_of(settings: Settings, checkpoint: Checkpoint) -> dict[str, str | None]:
     """Returns the hub's commits that the models came from. The stand-in has its source's, and a local model None."""
     with quiet(logging.WARNING):
-        path = drafter_path(settings, checkpoint, architecture)
+        path = drafter_path(settings, checkpoint)
         drafter = commit_of(locate(path, "drafter.path", settings.download)) if path else None
     noted = checkpoint.path / COMMIT_FILE
     standin = "standin" in checkpoint.config and noted.exists()

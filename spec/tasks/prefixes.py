@@ -58,7 +58,7 @@ def identity_of(engine: Engine, settings: Settings) -> str:
     back_ends = cast(list[Kernels], target.piecewise.back_ends)
     return digest_of(
         [
-            model_inputs(settings, target.checkpoint, target.architecture),
+            model_inputs(settings, target.checkpoint),
             [settings.target.dtype, settings.target.latent_eps, settings.target.indexer, target.architecture.native],
             asdict(settings.drafter) | {"path": None},
             [target.quant, target.weights.repack, target.placement],

@@ -14,7 +14,7 @@ from drafter.train.recipe import inherit
 from spec.api import Engine
 from spec.cli.settings import Settings
 from spec.cli.unused import UNCONSTRAINED
-from spec.loading.resolve import preset_of, resolve
+from spec.loading.resolve import match_for, resolve
 from spec.prompts.files import BUNDLED, read_prompts
 from spec.prompts.records import Job, Prompt, answer_of, every_turn, fitting
 from spec.results import folder as results
@@ -81,7 +81,7 @@ def differences(settings: Settings, out: Path) -> str | None:
         return setting
     with quiet(logging.WARNING):
         found = resolve(settings.target, None, settings.download)
-        now = inputs_of(settings, found.checkpoint, found.architecture, found.tokenizer, given_prompts(settings))
+        now = inputs_of(settings, found.checkpoint, found.tokenizer, given_prompts(settings))
     if changed := first_change(earlier, now):
         raise UserError(f"out={out} holds a finished job, but {changed} changed since. Choose a new folder.")
     return None
@@ -99,8 +99,7 @@ def as_begun(settings: Settings, out: Path) -> Settings:
         settings = replace(settings, target=replace(settings.target, preset=preset))
     if "drafter_quant" in begun or settings.drafter.path or settings.drafter.name not in DSPARK_KINDS:
         return settings
-    resolved = resolve_settings(settings)
-    preset = preset_of(settings.target, resolved.checkpoint, resolved.architecture)
+    preset = match_for(settings.target, resolve_settings(settings).checkpoint).preset
     if not preset.drafter_quant or settings.drafter._target_:
         return settings
     return replace(settings, drafter=replace(settings.drafter, path=preset.drafter))
@@ -217,7 +216,7 @@ def check_constraints(settings: Settings, prompts: Sequence[Prompt], firsts: Seq
 
 
 def inputs_to(engine: Engine, settings: Settings, prompts: Sequence[Prompt] = ()) -> Facts:
-    return inputs_of(settings, engine.target.checkpoint, engine.target.architecture, engine.tokenizer, prompts)
+    return inputs_of(settings, engine.target.checkpoint, engine.tokenizer, prompts)
 
 
 def facts_of(start: Start, timed: bool, trains: bool = False) -> Facts:

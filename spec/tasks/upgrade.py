@@ -28,7 +28,7 @@ def is_outdated(settings: Settings, out: Path) -> bool:
         return False
     with quiet(logging.WARNING):
         target = resolve(settings.target, None, settings.download)
-        path = drafter_path(settings, target.checkpoint, target.architecture)
+        path = drafter_path(settings, target.checkpoint)
     return path == str(SHIPPED) and noted != checkpoint_digest(open_checkpoint(SHIPPED))
 
 
