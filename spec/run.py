@@ -97,8 +97,6 @@ def one_of_many(config: DictConfig, runtime: HydraConf, launch: Launch, mixed: b
 
 
 def run_task(settings: Settings, launch: Launch) -> None:
-    if settings.threads:
-        torch.set_num_threads(settings.threads)
     launch.run(begin, settings)
 
 

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from spec.bench import metrics
-from spec.bench.departure import departure
+from spec.bench.departure import common_prefix, departure
 from spec.bench.intervals import LEAST_SAMPLES
 from spec.bench.learning import unseen
 from spec.bench.routing import distinct_experts
@@ -134,7 +134,7 @@ def acceptance(kept: Sequence[Trial], timed: Sequence[Trial]) -> dict[str, Any]:
 
 def mismatch(target: Target, plain: Request, spec: Request) -> dict[str, float]:
     """Returns where two texts first differ, and the gap between the two tokens' logits. A near-tie is only rounding."""
-    at = next(i for i, (a, b) in enumerate(zip(plain.tokens, spec.tokens, strict=False)) if a != b)
+    at = common_prefix(plain.tokens, spec.tokens)
     pages = pages_for(at)
     logits = target.logits(Chunk(plain.tokens[:at], 0, range(pages), 1), target.allocate(pages))
     assert logits is not None

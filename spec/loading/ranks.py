@@ -112,7 +112,7 @@ def load_share(resolved: ResolvedOptions, shares: list[dict[str, Any]], machine:
     group.attempt(lambda: check_free(repack, needed(repack), machine.overcommit))
 
     weights = Loader(resolved.checkpoint.weights, kernels, quant, repack)
-    layers = range(*shares[group.rank]["layers"])
+    layers, held = range(*shares[group.rank]["layers"]), shares[group.rank]["bytes"][str(repack)]
     link = HeadsLink(group, device) if machine.split == "heads" else LayersLink(group, device, layers)
 
     def load() -> Target:
@@ -120,22 +120,14 @@ def load_share(resolved: ResolvedOptions, shares: list[dict[str, Any]], machine:
         if machine.split == "heads":
             mine, tensors = sliced(resolved, group.rank, group.size, header_only=False)
             share = mine.architecture, replace(weights, tensors=tensors)
-        slow = shares[group.rank]["bytes"][str(repack)] > QUICK_BYTES
-        with progress(f"Loading rank {group.rank}", len(layers)) if slow else no_progress() as advance:
+        with progress(f"Loading rank {group.rank}", len(layers)) if held > QUICK_BYTES else no_progress() as advance:
             return Target(resolved.architecture, resolved.checkpoint, weights, advance, Places(link=link, share=share))
 
     target = group.attempt(load)
     if not machine.overcommit:
         page_in(target)
     what = f"layers {layers[0]}-{layers[-1]}" if machine.split == "layers" else "its heads and experts"
-    log.info(
-        "Rank %d of %d holds %s on %s, in at most %s.",
-        group.rank,
-        group.size,
-        what,
-        device,
-        amount(shares[group.rank]["bytes"][str(repack)]),
-    )
+    log.info("Rank %d of %d holds %s on %s, in at most %s.", group.rank, group.size, what, device, amount(held))
     return target
 
 

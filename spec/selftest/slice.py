@@ -92,7 +92,7 @@ def random_weights(shapes: Shapes, kinds: dict[str, str], header_only: bool) -> 
 def time_slice(ops: Kernels, bandwidth: float) -> dict[str, Any]:
     """Times prefill, decode, verify and draft. A CPU gets fewer experts and a shorter prompt, to finish sooner."""
     gpu = ops.device.type == "cuda"
-    checkpoint, (chunks, chunk) = Slice(256 if gpu else 16), (3, GPU_CHUNK) if gpu else (3, 128)
+    checkpoint, chunks, chunk = Slice(256 if gpu else 16), 3, GPU_CHUNK if gpu else 128
     target = Target(checkpoint.architecture, checkpoint, Loader(checkpoint.weights, ops, repack=False))
     precompile(loop := checkpoint.loop(target, DRAFTER, context=4096, batch_size=1, prefill_chunk=chunk))
     request, prefills = loop.add(range(chunks * chunk), Sampling(max_new_tokens=1000)), []

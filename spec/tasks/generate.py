@@ -45,7 +45,7 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
         for prompt, first in zip(start.prompts, start.firsts, strict=True):
             for job in converse(prompt, first, engine, settings.thinking, lambda _: writer.text):
                 writer.answer(job)
-        figures = decode_figures(engine, writer.rounds, writer.tokens) | {"skipped_prompts": start.skipped}
+        figures = decode_figures(engine, writer.rounds, writer.tokens)
         summary = results.write_summary(start.out, asdict(settings), start.about(settings) | figures)
     if speed := figures["decode_tps"]:
         log.info(
