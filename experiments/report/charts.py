@@ -43,20 +43,19 @@ def canvas(title: str, x: str, y: str, size: tuple[float, float] = (6, 3.6)) -> 
     return figure, axes
 
 
-def speed_axis(axes: Axes) -> None:
-    """Makes the x axis logarithmic, with plain numbers on it."""
+def speed_canvas(title: str, height: float) -> tuple[Figure, Axes]:
+    """Returns a canvas for speedup against target speed. Its x axis is logarithmic, with plain numbers on it."""
+    figure, axes = canvas(title, "Plain decode speed of the target (tokens/s)", "Speedup", (9, height))
     axes.set_xscale("log")
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))
     axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.axhline(1, color="black", linewidth=0.8)
+    return figure, axes
 
 
 def speedup_chart(points: pd.DataFrame, curves: Curves) -> Figure:
-    figure, axes = canvas(
-        "Speedup against target speed", "Plain decode speed of the target (tokens/s)", "Speedup", (9, 5.8)
-    )
-    speed_axis(axes)
-    axes.axhline(1, color="black", linewidth=0.8)
+    figure, axes = speed_canvas("Speedup against target speed", 5.8)
     draw_write_up(axes)
     handles = []
     for place, (curve, colour) in enumerate(zip(curves, COLOURS, strict=False)):
@@ -118,22 +117,13 @@ def draw_curve(axes: Axes, points: pd.DataFrame, colour: str) -> None:
     axes.plot(line["target_tps"], line["speedup"], color=colour)
     for kind, marker, size, face in (("paced", "s", 6, "white"), ("measured", "o", 8, colour)):
         timed = points[points["kind"] == kind]
-        axes.vlines(
-            timed["target_tps"],
-            timed["speedup_low"].astype(float),
-            timed["speedup_high"].astype(float),
-            colour,
-            linewidth=1,
-        )
+        low, high = timed["speedup_low"].astype(float), timed["speedup_high"].astype(float)
+        axes.vlines(timed["target_tps"], low, high, colour, linewidth=1)
         axes.plot(timed["target_tps"], timed["speedup"], marker, color=colour, markersize=size, markerfacecolor=face)
 
 
 def replay_chart(points: pd.DataFrame, table: pd.DataFrame, measured_tps: float, title: str) -> Figure:
-    figure, axes = canvas(
-        f"{plain(title)} (modelled)", "Plain decode speed of the target (tokens/s)", "Speedup", (9, 5)
-    )
-    speed_axis(axes)
-    axes.axhline(1, color="black", linewidth=0.8)
+    figure, axes = speed_canvas(f"{plain(title)} (modelled)", 5)
     axes.axvline(measured_tps, color=GREY, linestyle=":", label=f"measured speed, {measured_tps:.0f} t/s")
     crossings, lines = table.set_index("policy")["break_even_tps"].dropna(), points.groupby("curve", sort=False)
     best = points.loc[points.groupby("target_tps")["speedup"].idxmax()]
@@ -191,11 +181,8 @@ def domain_chart(curves: Curves) -> Figure:
     for place, (curve, colour) in enumerate(zip(curves, COLOURS, strict=False)):
         lengths = [curve["whole_block"]["domains"][domain]["accepted_length"] or 0 for domain in domains]
         places = [n - 0.4 + width * (place + 0.5) for n in range(len(domains))]
-        axes.bar_label(
-            axes.bar(places, lengths, width, color=colour, label=name(curve, curve["whole_block"]["k"])),
-            fmt="%.2f",
-            fontsize=8,
-        )
+        bars = axes.bar(places, lengths, width, color=colour, label=name(curve, curve["whole_block"]["k"]))
+        axes.bar_label(bars, fmt="%.2f", fontsize=8)
     axes.set_xticks(range(len(domains)), [plain(domain, 20) for domain in domains], **slant)
     axes.margins(y=0.35)
     axes.legend(frameon=False, loc="upper left")

@@ -46,13 +46,8 @@ def cells_of(row: Row) -> list[str]:
 
 
 def header_of(row: Row) -> list[str]:
-    return [
-        "Drafter",
-        "Policy",
-        *(cell for name, _ in parts_of(row) for cell in (name, "length")),
-        "Draft cost",
-        "Same text",
-    ]
+    pairs = (cell for name, _ in parts_of(row) for cell in (name, "length"))
+    return ["Drafter", "Policy", *pairs, "Draft cost", "Same text"]
 
 
 def escaped(cells: list[str], escape: Callable[[str], str]) -> Iterator[str]:

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from experiments.report import charts
+from experiments.report.findings import caveats
 from experiments.report.page import Section, png, write_page
-from spec.bench.verdict import caveats
 from spec.results.folder import write_table
 from spec.results.read import Runs
 
@@ -23,8 +23,7 @@ def write_merged(folder: Path) -> None:
     done = table[table["job"].isin(runs.runs)]
     columns = ["job", *next(iter(varied.values()), {}), *(key for key in SHOWN if key in done)]
     timed = done.dropna(subset="speedup") if "speedup" in done else done[:0]
-    summaries = [run.summary for run in runs.runs.values() if "target" in run.summary]
-    notes = dict.fromkeys(note for summary in summaries for note in caveats(summary))
+    notes = caveats([run.summary for run in runs.runs.values() if "target" in run.summary])
     text = " ".join([f"{len(done)} of {len(table)} jobs finished. Each has its own folder.", *notes])
     sections = [Section("Jobs", text, png(charts.jobs_chart(timed, names)) if len(timed) else None, done[columns])]
     if runs.errors:
