@@ -16,7 +16,7 @@ from spec.bench.paired import baseline_of, compare
 from spec.bench.timing import Arm, Trial, check_kernels, no_collection, time_jobs, warm_up
 from spec.engine.loop import Loop
 from spec.prompts.records import Job
-from spec.results.journal import NO_JOURNAL, Journal
+from spec.results.journal import Journal
 from target.base.errors import UserError
 from target.base.progress import progress
 from target.kernels.cpu.ops import CpuKernels
@@ -176,12 +176,7 @@ def ratio(ours: Sequence[Timed], theirs: dict[str, Times], measure: str, prompts
 
 
 def side_by_side(
-    loop: Loop,
-    peer: LlamaCpp,
-    jobs: Sequence[Job],
-    prompts: int,
-    peer_drafter: PeerDrafter | None,
-    journal: Journal = NO_JOURNAL,
+    loop: Loop, peer: LlamaCpp, jobs: Sequence[Job], prompts: int, peer_drafter: PeerDrafter | None, journal: Journal
 ) -> dict[str, Any]:
     check_kernels(loop.target)
     with unseen(loop, jobs[:prompts]) as learns, progress("Timing both engines", len(jobs)) as advance:

@@ -42,15 +42,11 @@ class Pricing:
     def break_even(self) -> tuple[float | None, str | None]:
         """Returns the plain speed above which speculation loses, or why there is none."""
         if self.tau <= self.v:
-            return (
-                None,
-                f"a verify pass costs {self.v:.2f} steps and yields {self.tau:.2f} tokens, so even a slow target loses",
-            )
+            cause = f"a verify pass costs {self.v:.2f} steps and yields {self.tau:.2f} tokens"
+            return None, f"{cause}, so even a slow target loses"
         if self.o <= self.tau * self.h:
-            return (
-                None,
-                "a round spends less outside the target than the plain steps that it replaces, so every speed wins",
-            )
+            cause = "a round spends less outside the target than the plain steps that it replaces"
+            return None, f"{cause}, so every speed wins"
         return 1 / ((self.o - self.tau * self.h) / (self.tau - self.v) + self.h), None
 
     def overhead_for(self, tps: float) -> float | None:

@@ -67,12 +67,11 @@ def head_of(target: Sizes) -> Weights:
     return Weights(target.head, target.head_bits)
 
 
-def usual_drafter(target: Sizes, bits: float = 16, depth: int = 5, markov: bool = True) -> DrafterSizes:
+def usual_drafter(target: Sizes, bits: float, markov: bool = True) -> DrafterSizes:
     """Returns the sizes of a DSpark with five taps and layers as wide as the target, which reads the target's head."""
-    layers, bias = (
-        Weights((12 * depth + 5) * target.hidden**2, bits),
-        Weights(markov * MARKOV_RANK * target.vocab, bits),
-    )
+    depth = 5
+    layers = Weights((12 * depth + 5) * target.hidden**2, bits)
+    bias = Weights(markov * MARKOV_RANK * target.vocab, bits)
     described, held = "a usual DSpark, five layers as wide as the target", layers.bytes + 2 * bias.bytes
     return DrafterSizes(described, layers, head_of(target), depth, markov=bias, held=held, taps=5)
 

@@ -97,13 +97,12 @@ def from_gguf(path: Path) -> Sizes:
         drafter="mtp" if len(layers) < len(blocks) else None,
     )
     # DeepSeek V4's drafters are in files of their own, and its ratios go on with one for each of their layers.
-    if (stages := len(keys.get("attention.compress_ratios", list, [])) - len(layers)) > 0 and sizes.routed:
-        sizes = (
-            replace(sizes, drafter="mtp")
-            if stages == 1
-            else replace(sizes, drafter="dspark", drafter_depth=stages, block=V4_BLOCK)
-        )
+    stages = len(keys.get("attention.compress_ratios", list, [])) - len(layers)
     if not sizes.routed:
         return replace(sizes, expert_bits=Sizes.expert_bits)
+    if stages == 1:
+        sizes = replace(sizes, drafter="mtp")
+    elif stages > 1:
+        sizes = replace(sizes, drafter="dspark", drafter_depth=stages, block=V4_BLOCK)
     experts, top_k = keys.size("expert_count"), keys.size("expert_used_count")
     return replace(sizes, experts=experts, top_k=min(top_k, experts))

@@ -17,7 +17,7 @@ from target.machine.placement import Hardware
 PROBES, PRODUCTS = 40, 20  # about two seconds in all, as a shared machine's speed wanders
 
 
-def with_speeds(hardware: Hardware, threads: int | None, name: str = "auto") -> Hardware:
+def with_speeds(hardware: Hardware, threads: int | None, name: str) -> Hardware:
     """Returns the hardware with its bandwidth and TFLOP/s, which are measured if it is this machine's CPU."""
     if hardware.host_bandwidth_gbs and not hardware.card:
         hardware = replace(hardware, bandwidth_gbs=hardware.host_bandwidth_gbs)

@@ -110,10 +110,8 @@ class Question:
         step = self.asked.requests / self.asked.baseline_tps if self.asked.baseline_tps else None
         if step and not placed.fits and step < BANDWIDTH_SHARE * self.passes(placed).ideal(1):
             placed = unplaced(self.hardware)  # the tiers that were assumed could not give that speed
-        forecast, lengths = (
-            Forecast(self.passes(placed), drafter, step),
-            assumed_lengths(choice.kind, drafter, drafter.block),
-        )
+        forecast = Forecast(self.passes(placed), drafter, step)
+        lengths = assumed_lengths(choice.kind, drafter, drafter.block)
         exists = choice.kind not in DSPARK_KINDS or choice.path is not None or self.target.drafter == "dspark"
         return Candidate(choice.kind, forecast, placed, drafter.block, lengths, exists)
 

@@ -72,7 +72,7 @@ def projection(source: Source, setup: Setup, data: Data, path: Path) -> Tensor |
     if not path.exists():
         seconds = 60 * READING_SHARE * (setup.recipe.minutes or math.inf)
         fc = source.regress(data.examples, data.states, setup.kernels, seconds)
-        save_tensors(path, {} if fc is None else {FC: fc.contiguous()}, {"format_version": VERSION})
+        save_tensors(path, {} if fc is None else {FC: fc}, {"format_version": VERSION})
     return load_tensors(path, [VERSION], AGAIN)[0].get(FC)
 
 

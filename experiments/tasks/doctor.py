@@ -20,7 +20,7 @@ from spec.loading.resolve import preset_of
 from spec.prompts.files import BUNDLED, read_prompts
 from spec.prompts.records import Prompt, prepare
 from spec.results import folder as results
-from spec.results.journal import NO_JOURNAL, Journal
+from spec.results.journal import Journal
 from spec.tasks.common import given_prompts, load_engine, say
 from spec.tasks.inputs import quiet
 from spec.tasks.resume import resumable
@@ -60,12 +60,8 @@ class DrafterCheck:
             self.checkpoint = open_checkpoint(locate(path, "drafter.path", settings.download))
             self.config = read_config(self.checkpoint, target.architecture.depth)
         jobs = prepare(self._prompts(), engine, settings.sampling(), settings.thinking)
-        self.answers = RecordedAnswers(
-            target,
-            engine.tokenizer,
-            jobs,
-            nearby_taps(settings.drafter.apply(self.config).taps, target.architecture.depth),
-        )
+        taps = nearby_taps(settings.drafter.apply(self.config).taps, target.architecture.depth)
+        self.answers = RecordedAnswers(target, engine.tokenizer, jobs, taps)
 
     def choice(self, drafter: DrafterSettings) -> DrafterChoice:
         chosen, target = self.settings.target, self.engine.target
@@ -108,10 +104,8 @@ class DrafterCheck:
         if tokenizer.backend and settings.prompt_ids is None:
             for thinking in (False, True):
                 if tokenizer.render("?", thinking) != tokenizer.render("?", settings.thinking):
-                    yield (
-                        Candidate("template", "thinking", thinking),
-                        DrafterCheck(replace(settings, thinking=thinking), self.group, engine),
-                    )
+                    changed = replace(settings, thinking=thinking)
+                    yield Candidate("template", "thinking", thinking), DrafterCheck(changed, self.group, engine)
             if not self.lent and read_tokenizer(self.checkpoint).source not in ("", tokenizer.source):
                 candidates.append(Candidate("template", "target.template", str(self.checkpoint.path)))
             if tokenizer.source:
@@ -133,7 +127,7 @@ def scored(check: DrafterCheck, drafter: DrafterSettings, journal: Journal) -> S
     return found
 
 
-def examine(check: DrafterCheck, journal: Journal = NO_JOURNAL) -> dict[str, Any]:
+def examine(check: DrafterCheck, journal: Journal) -> dict[str, Any]:
     faults: list[Candidate] = []
     drafter, tried = check.settings.drafter, []
     first = score = scored(check, drafter, journal)
@@ -151,10 +145,8 @@ def examine(check: DrafterCheck, journal: Journal = NO_JOURNAL) -> dict[str, Any
         if not better:
             break
         candidate, score = max(better, key=lambda pair: pair[1].runs.mean())
-        drafter, faults = (
-            candidate.applied(drafter),
-            [*(f for f in faults if f.setting != candidate.setting), candidate],
-        )
+        drafter = candidate.applied(drafter)
+        faults = [*(f for f in faults if f.setting != candidate.setting), candidate]
     if not isinstance(score, Score):
         raise score
     if score.length < POOR:

@@ -56,14 +56,13 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
     else:
         resuming = can_resume(settings, out := out_folder(settings))
         trace = stored_trace(settings, Path(settings.replay.trace).expanduser())
-        settings.policy.build().check(TracedDrafter(trace))
-        check_trees(settings.policy.build(), trace)
+        check_replayable(settings.policy.build(), trace)
         with journaled(settings, resuming, {"the trace has": digest_of(trace)}):
             price(settings, trace, out, {})
 
 
-def check_trees(policy: Policy, trace: Trace) -> None:
-    drafter = TracedDrafter(trace)
+def check_replayable(policy: Policy, trace: Trace) -> None:
+    policy.check(drafter := TracedDrafter(trace))
     if policy.needs_trees and (
         policy.most_nodes(drafter) > trace.nodes or policy.most(trace.block) != trace.tree_depth
     ):
@@ -73,6 +72,7 @@ def check_trees(policy: Policy, trace: Trace) -> None:
 
 def verdict_on(figures: dict[str, Any]) -> str:
     spread = f"95% interval {interval(figures)}" if figures["speedup_low"] else "too few samples for an interval"
+    tree = figures.get("best_tree")
     sentences = [
         f"Modelled from exact rounds and measured costs. At the measured {figures['baseline_tps']:.0f} t/s the best K "
         f"is {figures['best_k']}, for {figures['speedup']:.2f}x ({spread}), with {break_even_label(figures)}.",
@@ -81,15 +81,11 @@ def verdict_on(figures: dict[str, Any]) -> str:
         else "With one prompt, that K was chosen on the text that judges it.",
         "The intervals cover the choice of prompts, and not the costs' noise." if figures["speedup_low"] else "",
         samples_sentence(figures),
-        tree_sentence(figures.get("best_tree")),
+        f"The best tree is {tree['policy']}, for {tree['speedup']:.2f}x." if tree else "",
         "The auto row is a simulation of its planner.",
         LEARNING_NOTE if figures.get("drafter_learns") else "",
     ]
     return " ".join(filter(None, sentences))
-
-
-def tree_sentence(row: dict[str, Any] | None) -> str:
-    return f"The best tree is {row['policy']}, for {row['speedup']:.2f}x." if row else ""
 
 
 def price(settings: Settings, trace: Trace, out: Path, ran: dict[str, Any]) -> None:

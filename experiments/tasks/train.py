@@ -103,11 +103,8 @@ def report(setup: Setup, figures: dict[str, Any], out: Path) -> None:
         change = f"{before['accepted_length']:.3f} before and {length:.3f} after," if before else f"{length:.2f}"
         say(f"Accepted length {change} with {recipe.block} drafts, on {figures['held_out']} held-out conversations.")
     if len(domains := figures["accepted_by_domain"]) > 1:
-        say(
-            "By domain: "
-            + ", ".join(f"{domain} {value:.2f}" for domain, value in [*domains.items()][:MOST_LISTED])
-            + "."
-        )
+        listed = ", ".join(f"{domain} {value:.2f}" for domain, value in [*domains.items()][:MOST_LISTED])
+        say(f"By domain: {listed}.")
     if figures["kept"] == "start":
         say("That is no gain, so the drafter is the one that the run started from. Try a lower train.lr, or more time.")
     elif length and length < WEAK:

@@ -1,7 +1,6 @@
 """The training loop, with its held-out checks, its log and its saves."""
 
 import json
-import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
@@ -19,8 +18,6 @@ from target.base.errors import UserError
 from target.base.files import write_text
 from target.base.progress import do_nothing, progress
 from target.parallel.group import SingleProcess
-
-log = logging.getLogger(__name__)
 
 CHECKS, CHECKED = 12, 32  # how often a run logs its loss and accepted length, and on how many held-out answers
 CHECK_SHARE = 0.05  # of a timed run; a check is left out while more has gone on them
@@ -91,8 +88,7 @@ def fit(
     with progress("Training", TICKS, shown := int(TICKS * (share := reached()))) as advance:
         while True:
             trainer.backward()
-            due = ranks.broadcast(logged or time.monotonic() - saved > SAVE_SECONDS)
-            if due:
+            if ranks.broadcast(logged or time.monotonic() - saved > SAVE_SECONDS):
                 ranks.attempt(lambda: None if ranks.rank else trainer.save_state(out / STATE))
                 saved = time.monotonic()
             if share >= 1:

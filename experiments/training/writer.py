@@ -66,7 +66,7 @@ class Writer:
         domains: Sequence[str],
         answer_tokens: int,
         seed: int,
-        thinking: bool | None = None,
+        thinking: bool | None,
     ) -> None:
         """With no `prompts`, the target writes its own, in `domains`."""
         self.tokenizer, self.prompts, self.domains = tokenizer, prompts, domains
