@@ -47,7 +47,7 @@ def compile_all(setup):
     ops = absent_kernels("sm_90") if setup.rehearsal else setup.kernels().unguarded()
     only, sizes, widths = extent(setup)
     cases = chain(all_cases(SMALL), *cases_by_width(sizes, only, widths))
-    listed, began = list_cases(ops, selected(cases, setup.sized([], ["rope", "mix"]))), perf_counter()
+    listed, began = list_cases(ops, selected(cases, setup.sized([], ["rope", "combine"]))), perf_counter()
     setup.check("compiling", lambda: (failed := compile_in_parallel(listed, ops.architecture)) and f"{failed} failed")
     seconds = perf_counter() - began
     setup.note(kernels=len(listed), compile_seconds=seconds, headline=f"{len(listed)} kernels in {seconds:.0f} s")

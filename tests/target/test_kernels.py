@@ -96,7 +96,7 @@ def test_row_operations(ops, rows, dim):
     agree(ops, lambda k: k.blend(x, y, z))
     agree(ops, lambda k: k.blend(x, y))
     agree(ops, lambda k: k.tanh(x))
-    agree(ops, lambda k: k.mix(heads, shares, x))
+    agree(ops, lambda k: k.combine(heads, shares[..., None], x))
 
 
 @pytest.mark.parametrize("experts", [8, 21, 160, 256, 384])

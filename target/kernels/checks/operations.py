@@ -55,7 +55,6 @@ OPERATIONS = {
     "convolve": Operation(values.convolve, examples.convolve),
     # Experts
     "route": Operation(values.route, each(examples.route, *SCORES, "grouped", "hashed")),
-    "mix": Operation(by_row(), lambda m, s: (m.blank(s.top_k, s.hidden), m.blank(s.top_k), m.blank(s.hidden))),
     # Attention
     "index": Operation(values.index, {"": examples.index, "pooled": examples.pooled_index}),
     "extend": Operation(values.extend, lambda m, s: (m.blank_ids(s.index_top_k), m.blank_ids())),
@@ -64,7 +63,11 @@ OPERATIONS = {
     "sinkhorn": Operation(by_row(0), each(examples.sinkhorn, STREAMS * (2 + STREAMS), STREAMS)),
     "combine": Operation(
         by_row(),
-        {"": examples.combine, "input": lambda m, s: (m.blank(STREAMS, s.hidden), m.blank(24)[:, :STREAMS, None])},
+        {
+            "": examples.combine,
+            "experts": lambda m, s: (m.blank(s.top_k, s.hidden), m.blank(s.top_k, 1), m.blank(s.hidden)),
+            "input": lambda m, s: (m.blank(STREAMS, s.hidden), m.blank(24)[:, :STREAMS, None]),
+        },
     ),
     "remap": Operation(values.remap, lambda m, s: (m.blank_ids(2)[:, 0], m.blank_ids())),
     "compress": Operation(values.compress, each(examples.compress, 4, 128)),

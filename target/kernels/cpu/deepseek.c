@@ -35,8 +35,8 @@ EACH_ROW(sinkhorn) {
 EACH_ROW(combine) {
     for (i64 j = 0; j < v->heads; j++) {
         float *out = memset(floats(v, row, j), 0, v->dim * sizeof(float));
+        if (v[3].data) accumulate(out, v[4].data ? floats(v + 4, row, 0)[j] : 1, floats(v + 3, row, 0), v->dim);
         for (i64 i = 0; i < v[1].heads; i++) accumulate(out, floats(v + 2, row, i)[j], floats(v + 1, row, i), v->dim);
-        if (v[3].data) accumulate(out, floats(v + 4, row, 0)[j], floats(v + 3, row, 0), v->dim);
     }
 }
 

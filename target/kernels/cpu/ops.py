@@ -280,9 +280,6 @@ class CpuKernels(Kernels):
         self._call("route", self._empty(*logits.shape), ids, weights, logits, bias, table, tokens, args=settings)
         return ids, weights
 
-    def mix(self, parts: Tensor, weights: Tensor, add: Tensor) -> Tensor:
-        return self._call("mix", self._empty(*add.shape), parts, weights, add)
-
     def index(
         self,
         q: Tensor,

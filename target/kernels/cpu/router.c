@@ -1,4 +1,4 @@
-// Chooses each row's experts, and mixes their outputs. reference/router.py defines what each operation computes.
+// Chooses each row's experts, as reference/router.py defines.
 #include "rows.c"
 
 enum { SOFTMAX, SIGMOID, SQRT_SOFTPLUS };
@@ -52,11 +52,4 @@ EACH_ROW(route) {
     }
     float scale = all_finite(logits, n) && (!bias || all_finite(bias, n)) ? arg[0] : NAN;
     for (i64 k = 0; k < v[1].dim; k++) weights[k] = weights[k] / (arg[1] ? total + 1e-20f : 1) * scale;
-}
-
-// out <- parts, weights, add
-EACH_ROW(mix) {
-    float *out = floats(v, row, 0);
-    memcpy(out, floats(v + 3, row, 0), v->dim * sizeof(float));
-    for (i64 k = 0; k < v[1].heads; k++) accumulate(out, floats(v + 2, row, 0)[k], floats(v + 1, row, k), v->dim);
 }

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from target.kernels.cuda.linear import product
 from target.kernels.cuda.overlap import take_turn
-from target.kernels.cuda.rows import finite_or_nan
+from target.kernels.cuda.rows import finite_or_nan, put
 from target.step.batch import PAGE_SIZE, SCRATCH_ROWS
 
 PAGE, SCRATCH = tl.constexpr(PAGE_SIZE), tl.constexpr(SCRATCH_ROWS)
@@ -157,19 +157,23 @@ def merge(
     SPLITS: tl.constexpr,
     PAIRS: tl.constexpr,
     BLOCK: tl.constexpr,
+    MEANS: tl.constexpr = False,
 ) -> None:
+    """Joins a row's splits. Their `parts` are weighted sums, or else MEANS."""
     take_turn()
     pair, columns = tl.program_id(0) * PAIRS + tl.arange(0, PAIRS), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     places, live = pair[:, None] * SPLITS + tl.arange(0, SPLITS)[None, :], (pair < pairs)[:, None]
     wanted = live & (columns < VALUE)[None, :]
-    sums = tl.load(parts + places[:, :, None] * VALUE + columns[None, None, :], wanted[:, None, :], 0)
+    sums = tl.load(parts + places[:, :, None] * VALUE + columns[None, None, :], wanted[:, None, :], 0.0)
     tops = tl.load(totals + 2 * places, live, 0)
     weights = tl.exp(tops - tl.max(tops, 1)[:, None])
-    total = tl.sum(weights * tl.load(totals + 2 * places + 1, live, 1), 1)[:, None]
+    shares = weights * tl.load(totals + 2 * places + 1, live, 1)
+    total = tl.sum(shares, 1)[:, None]
     if sinks is not None:
         sunk = tl.exp(tl.load(sinks + pair % HEADS) - tl.max(tops, 1))[:, None]
         total = tl.where(total == 0, total, total + sunk)
-    tl.store(out + pair[:, None] * VALUE + columns[None, :], tl.sum(weights[:, :, None] * sums, 1) / total, wanted)
+    merged = tl.sum((shares if MEANS else weights)[:, :, None] * sums.to(tl.float32), 1) / total
+    put(out + pair[:, None] * VALUE + columns[None, :], merged, wanted)
 
 
 @triton.jit(do_not_specialize=["pages_row", "scratch", "first"])

@@ -67,7 +67,8 @@ def combine(
         stream = tl.load(streams + row * streams_row + i * streams_head + at, at < dim, 0)
         total += tl.load(weights + row * weights_row + i * weights_head + j) * stream
     if y is not None:
-        total += tl.load(post + row * post_row + j) * tl.load(y + row * y_row + at, at < dim, 0)
+        share = 1.0 if post is None else tl.load(post + row * post_row + j)
+        total += share * tl.load(y + row * y_row + at, at < dim, 0)
     tl.store(out + tl.program_id(0) * dim + at, total, at < dim)
 
 

@@ -93,13 +93,6 @@ class TritonKernels(Attention):
         self.launch(router.route, grid, ids, weights, *routing_of(logits, routing, tokens), None, 0, 0, None)
         return ids, weights
 
-    def mix(self, parts: Tensor, weights: Tensor, add: Tensor) -> Tensor:
-        out, (count, top_k, dim), block = self.empty(*add.shape), parts.shape, self.tiles.block
-        self.launch(
-            router.mix, (count, cdiv(dim, block)), out, *strided(parts), weights, *strided(add)[:2], dim, top_k, block
-        )
-        return out
-
     def sinkhorn(self, mixes: Tensor, gains: Tensor, base: Tensor, streams: int, rounds: int, eps: float) -> Tensor:
         out, sizes = self.empty(*mixes.shape), (streams, len(base), max(2, next_power_of_2(streams)))
         arguments = *strided(mixes)[:2], gains, base, rounds, float(eps)

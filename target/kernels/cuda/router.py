@@ -1,4 +1,4 @@
-"""Chooses each row's experts, gathers the rows of each, and mixes their outputs."""
+"""Chooses each row's experts, and gathers the rows of each."""
 
 import triton
 import triton.language as tl
@@ -134,26 +134,3 @@ def schedule(
     tl.store(own + placed // SIZE * (1 + SIZE) + 1 + spare, 0, spare > (placed + SIZE - 1) % SIZE)
     if tl.program_id(0) == tl.num_programs(0) - 1:
         tl.store(tiles, before + (placed + SIZE - 1) // SIZE)
-
-
-@triton.jit
-def mix(
-    out: tl.tensor,
-    parts: tl.tensor,
-    parts_row: tl.tensor,
-    parts_head: tl.tensor,
-    weights: tl.tensor,
-    add: tl.tensor,
-    add_row: tl.tensor,
-    dim: tl.tensor,
-    TOP_K: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    take_turn()
-    row, at = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.load(add + row * add_row + at, at < dim, 0)
-    for k in tl.static_range(TOP_K):
-        total += tl.load(weights + row * TOP_K + k) * tl.load(
-            parts + row * parts_row + k * parts_head + at, at < dim, 0
-        )
-    tl.store(out + row * dim + at, total, at < dim)

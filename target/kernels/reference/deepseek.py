@@ -47,9 +47,12 @@ class DeepSeekKernels:
         return torch.cat([pre, 2 * mixes[:, streams : 2 * streams].sigmoid(), matrix.flatten(1)], 1)
 
     def combine(self, streams: Tensor, weights: Tensor, y: Tensor | None = None, post: Tensor | None = None) -> Tensor:
-        """out[row, j] = the sum over i of weights[row, i, j] * streams[row, i], plus any post[row, j] * y[row]."""
+        """out[row, j] = the sum over i of weights[row, i, j] * streams[row, i], plus any y[row] * post[row, j].
+
+        With one j, and no `post`, it mixes experts' outputs onto a residual.
+        """
         out = (weights[..., None] * streams[:, :, None]).sum(1)
-        return out if y is None or post is None else out + post[..., None] * y[:, None]
+        return out if y is None else out + y[:, None] * (1 if post is None else post[..., None])
 
     def remap(self, slots: Tensor, recent: Tensor) -> Tensor:
         """Returns the rows that a pool of recent rows keeps these slots in."""

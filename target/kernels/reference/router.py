@@ -44,7 +44,3 @@ class RouterKernels:
         sound = (logits if bias is None else logits + bias).isfinite().all(1, keepdim=True)
         weights = scores.gather(1, ids).where(sound, torch.nan)
         return ids, weights / (weights.sum(1, keepdim=True) + 1e-20 if normalise else 1) * scale
-
-    def mix(self, parts: Tensor, weights: Tensor, add: Tensor) -> Tensor:
-        """Returns add + the sum over k of weights[row, k] * parts[row, k]."""
-        return add + (weights[..., None] * parts).sum(1)

@@ -86,24 +86,3 @@ def attend_latents(
     put(parts + place * RANK + main, weighted * share, (head < HEADS) & (main < RANK))
     tl.store(totals + 2 * place, top[:, None], head < HEADS)
     tl.store(totals + 2 * place + 1, total[:, None], head < HEADS)
-
-
-@triton.jit(do_not_specialize=["pairs"])
-def merge_latents(
-    out: tl.tensor,
-    parts: tl.tensor,
-    totals: tl.tensor,
-    pairs: tl.tensor,
-    RANK: tl.constexpr,
-    SPLITS: tl.constexpr,
-    PAIRS: tl.constexpr,
-) -> None:
-    take_turn()
-    pair, at = tl.program_id(0) * PAIRS + tl.arange(0, PAIRS), tl.arange(0, triton.next_power_of_2(RANK))
-    places, live = pair[:, None] * SPLITS + tl.arange(0, SPLITS)[None, :], (pair < pairs)[:, None]
-    wanted = live & (at < RANK)[None, :]
-    means = tl.load(parts + places[:, :, None] * RANK + at[None, None, :], wanted[:, None, :], 0.0).to(tl.float32)
-    tops = tl.load(totals + 2 * places, live, 0)
-    weights = tl.exp(tops - tl.max(tops, 1)[:, None]) * tl.load(totals + 2 * places + 1, live, 1)
-    merged = tl.sum(weights[:, :, None] * means, 1) / tl.sum(weights, 1)[:, None]
-    put(out + pair[:, None] * RANK + at[None, :], merged, wanted)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from target.kernels.cuda import attention
 from target.kernels.cuda.arguments import strided
 from target.kernels.cuda.fused import latent, radix
 from target.kernels.cuda.fused.mixture_ops import MixtureFusions
@@ -48,8 +49,8 @@ class TritonFusions(MixtureFusions):
                 num_warps=8,
                 num_stages=1,
             )
-            arguments = out[some], parts, totals, n * heads, width, splits, tiles.heads
-            ops.launch(latent.merge_latents, (cdiv(n * heads, tiles.heads),), *arguments)
+            arguments = out[some], parts, totals, None, n * heads, heads, width, splits, tiles.heads
+            ops.launch(attention.merge, (cdiv(n * heads, tiles.heads),), *arguments, next_power_of_2(width), True)
         return out
 
     def index(self, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, ranges: Tensor, top_k: int) -> Tensor:
