@@ -16,7 +16,7 @@ from experiments.doctor import POOR, Candidate, RecordedAnswers, Score, drafter_
 from spec.api import Engine
 from spec.cli.settings import Settings
 from spec.loading.options import choose_drafter
-from spec.loading.resolve import preset_of
+from spec.loading.resolve import match_for
 from spec.prompts.files import BUNDLED, read_prompts
 from spec.prompts.records import Prompt, prepare
 from spec.results import folder as results
@@ -65,7 +65,7 @@ class DrafterCheck:
 
     def choice(self, drafter: DrafterSettings) -> DrafterChoice:
         chosen, target = self.settings.target, self.engine.target
-        return choose_drafter(chosen, drafter, preset_of(chosen, target.checkpoint, target.architecture))
+        return choose_drafter(chosen, drafter, match_for(chosen, target.checkpoint).preset)
 
     def _prompts(self) -> list[Prompt]:
         if given := given_prompts(self.settings):

@@ -84,10 +84,8 @@ class Placer:
         logits = FLOAT * options.batch_size * width * shape.vocab
         # The taps are held as the layers give them, then joined, and again as the drafter's input.
         tapped = shape.hidden * (drafter.taps if drafter else 0)
-        taps, tap_buffer = (
-            3 * FLOAT * rows * tapped,
-            FLOAT * PAGE_SIZE * buffer_pages(capacity.pages, tapped) * tapped,
-        )
+        taps = 3 * FLOAT * rows * tapped
+        tap_buffer = FLOAT * PAGE_SIZE * buffer_pages(capacity.pages, tapped) * tapped
         drafting = with_spares(FLOAT * rows * self.drafter.floats) + with_spares(2 * logits) if drafter else 0
 
         drafter_weights = self.drafter_weights + (self.drafter.repeated if gpu else 0)

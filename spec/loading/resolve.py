@@ -24,7 +24,6 @@ from drafter.registry import (
 )
 from drafter.spec import DrafterSpec
 from spec.loading.options import (
-    Preset,
     TargetSettings,
     checked_quant,
     choose_drafter,
@@ -187,10 +186,6 @@ def recognised(target: TargetSettings, source: Checkpoint | Config) -> Match:
         return match_of(source, short_name(target.path))
     metadata = source.metadata if isinstance(source, GgufCheckpoint) else None
     return match_of(source.config, str(hub_id(target.path) or label_of(target.path, source)), metadata)
-
-
-def preset_of(target: TargetSettings, checkpoint: Checkpoint, architecture: Architecture) -> Preset:
-    return match_for(target, checkpoint).preset
 
 
 def choice_for(target: TargetSettings, drafter: DrafterSettings, match: Match) -> DrafterChoice:

@@ -92,7 +92,7 @@ def test_files_named_as_our_packages(tmp_path):
         )
 
     assert (
-        python("import spec, experiments, conf, target.errors; print(experiments.MINE, conf.MINE)").stdout
+        python("import spec, experiments, conf, target.base.errors; print(experiments.MINE, conf.MINE)").stdout
         == "True True\n"
     )
     assert (

@@ -104,10 +104,8 @@ def matrix_case(kind: str, s: Sizes) -> Iterator[Case]:
         return lambda: ops.grouped(x, matrices, ids)
 
     def rows(ops: Kernels) -> Callable[[], Tensor]:
-        table, ids = (
-            ops.pack(weights(ops, s.width, inputs), "none", repack=False),
-            Inputs(ops).distinct(s.rows, 1, s.width),
-        )
+        table = ops.pack(weights(ops, s.width, inputs), "none", repack=False)
+        ids = Inputs(ops).distinct(s.rows, 1, s.width)
         return lambda: ops.take(table, ids[:, 0])
 
     chosen = len(Inputs(Kernels()).distinct(s.rows, s.top_k, experts).unique())

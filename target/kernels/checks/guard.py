@@ -124,10 +124,8 @@ class GuardedKernels(TritonKernels):
     def _guarded(self, name: str, *call: Any) -> Any:
         operation, method, plain = OPERATIONS[name], name.split()[-1], name in PLAIN
         if plain:
-            fast, slow = (
-                partial(getattr(TritonKernels, method), self, *call),
-                partial(getattr(self.reference, method), *call),
-            )
+            fast = partial(getattr(TritonKernels, method), self, *call)
+            slow = partial(getattr(self.reference, method), *call)
             if name == "take" and not isinstance(call[0], Tensor):  # which `look_up` guards
                 return fast()
         else:

@@ -40,10 +40,8 @@ def layout(value: Any) -> Any:
 
 def try_operation(ops: Kernels, name: str, real: Call, thorough: bool) -> str | None:
     """Says how the operation departs from its reference kernel, in its result or in what it leaves in its arguments."""
-    operation, (rows, context) = (
-        OPERATIONS[name],
-        BRIEF if not thorough else LONG if name == "fused index" else THOROUGH,
-    )
+    operation = OPERATIONS[name]
+    rows, context = BRIEF if not thorough else LONG if name == "fused index" else THOROUGH
     ours = operation.vary(
         Inputs(ops, len(FILTERS) if operation.whole_vocabulary else rows, context, coarse=True), *real
     )

@@ -93,10 +93,8 @@ def attend(
     head, columns = kv * GROUP + member, tl.program_id(1) // SPLITS * VALUES + tl.arange(0, VALUES)
     if pages is not None:  # or else the selection holds slots
         pages += tl.load(ranges + row * ranges_row) * pages_row
-    start, stop = (
-        tl.load(ranges + row * ranges_row + 1).to(tl.int32),
-        tl.load(ranges + row * ranges_row + 2).to(tl.int32),
-    )
+    start = tl.load(ranges + row * ranges_row + 1).to(tl.int32)
+    stop = tl.load(ranges + row * ranges_row + 2).to(tl.int32)
     count = stop - start
     if selection is not None:
         count = tl.where(tl.load(selection + row * width) < 0, 0, tl.minimum(stop, width))

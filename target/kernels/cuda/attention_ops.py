@@ -33,10 +33,8 @@ class Attention(Products):
         if room > top_k:
             tensors = *strided(q), weights, *strided(keys)[:2], pages, pages.shape[1], *strided(ranges)[:2]
             sizes = self.precision("f16"), max(16, next_power_of_2(heads)), max(16, next_power_of_2(dim)), span
-            grid, options = (
-                (cdiv(room, span), count),
-                {"TREES": ranges.shape[1] > 3, "RATIO": pooling.ratio, "num_warps": 8},
-            )
+            grid = cdiv(room, span), count
+            options = {"TREES": ranges.shape[1] > 3, "RATIO": pooling.ratio, "num_warps": 8}
             self.launch(attention.score, grid, ranks, *tensors, heads, dim, top_k, *pooling[1:], *sizes, **options)
         return ranks
 
@@ -93,10 +91,8 @@ class Attention(Products):
         (count, heads, dim), (_, kv, value), tiles = q.shape, values.shape, self.tiles_for("attention")
         out, most, group = self.empty(count, heads, value), min(count, ATTENTION_ROWS), heads // kv
         parts, totals = self.empty(most, heads, tiles.splits, value), self.empty(most, heads, tiles.splits, 2)
-        columns, piece = (
-            max(16, min(256, next_power_of_2(value))),
-            max(16, min(64, next_power_of_2(dim))),
-        )
+        columns = max(16, min(256, next_power_of_2(value)))
+        piece = max(16, min(64, next_power_of_2(dim)))
         members = max(16, min(tiles.members, next_power_of_2(group)))
         for start in range(0, count, ATTENTION_ROWS):
             some, n = slice(start, start + ATTENTION_ROWS), min(ATTENTION_ROWS, count - start)
@@ -111,10 +107,8 @@ class Attention(Products):
                 num_warps=8 if columns > 128 else 4,
                 num_stages=1,
             )
-            grid, sizes = (
-                (cdiv(n * heads, tiles.heads), cdiv(value, columns)),
-                (value, tiles.splits, tiles.heads, columns),
-            )
+            grid = cdiv(n * heads, tiles.heads), cdiv(value, columns)
+            sizes = value, tiles.splits, tiles.heads, columns
             self.launch(attention.merge, grid, out[some], parts, totals, sinks, n * heads, heads, *sizes)
         return out
 

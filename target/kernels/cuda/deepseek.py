@@ -153,9 +153,7 @@ def visible(
             selection += row * (width - WINDOW)
             blocks = tl.maximum(tl.load(selection + blocks, live, 0), 0)
             seen = tl.where((at == 0) & (pooled > 0) & (tl.load(selection) < 0), -1, seen)
-        seen, count = (
-            tl.where(live, pooled_rows(pages, ranges, blocks, live, scratch, first, RATIO), seen),
-            count + pooled,
-        )
+        seen = tl.where(live, pooled_rows(pages, ranges, blocks, live, scratch, first, RATIO), seen)
+        count = count + pooled
     tl.store(lists + row * width + at, seen, at < width)
     tl.store(counts + 3 * row + at, tl.where(at == 2, count, 0), at < 3)

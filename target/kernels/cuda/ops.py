@@ -74,10 +74,8 @@ class TritonKernels(Attention):
 
     def angles(self, positions: Tensor, frequencies: Tensor, gain: float = 1.0) -> Tensor:
         pairs = len(frequencies)
-        out, arguments = (
-            self.empty(len(positions), 2, pairs),
-            (*strided(positions)[:2], frequencies, pairs, float(gain)),
-        )
+        out = self.empty(len(positions), 2, pairs)
+        arguments = *strided(positions)[:2], frequencies, pairs, float(gain)
         self.launch(rows.angles, (len(positions),), out, *arguments, next_power_of_2(pairs), num_warps=1)
         return out
 

@@ -182,11 +182,9 @@ def rope(
     BLOCK: tl.constexpr,
 ) -> None:
     take_turn()
-    row, head, at = (
-        tl.program_id(0),
-        tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None],
-        tl.arange(0, BLOCK)[None, :],
-    )
+    row = tl.program_id(0)
+    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
+    at = tl.arange(0, BLOCK)[None, :]
     live = (head < heads) & (at < dim)
     cos, sin, partner = rotation(angles + 2 * row * pairs, at, pairs, INTERLEAVED)
     x += row * x_row + head * x_head

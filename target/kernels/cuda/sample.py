@@ -101,11 +101,9 @@ def race(
         bits = weights.to(tl.int32, bitcast=True)
         speeds = weights / waiting_time(key, at.to(tl.int64) if ids is None else tl.load(ids + at, at < n, 0))
         faster = (bits >= floor) & (speeds > records)
-        records, places, held = (
-            tl.where(faster, speeds, records),
-            tl.where(faster, at, places),
-            tl.where(faster, bits, held),
-        )
+        records = tl.where(faster, speeds, records)
+        places = tl.where(faster, at, places)
+        held = tl.where(faster, bits, held)
     place = tl.min(tl.where(records == tl.max(records, 0), places, n - 1), 0)
     return place, tl.max(tl.where(places == place, held, 0), 0), tl.max(records, 0)
 

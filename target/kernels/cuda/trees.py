@@ -90,18 +90,14 @@ def children(
         token = tl.load(sampled + row * sampled_row)
         if tl.max(((found == token) & (ranks < count)).to(tl.int32), 0) == 0:
             last = ranks == count - 1
-            best, found = (
-                tl.where(last, tl.load(logits + column_of(token, ids, n, BLOCK)), best),
-                tl.where(last, token, found),
-            )
+            best = tl.where(last, tl.load(logits + column_of(token, ids, n, BLOCK)), best)
+            found = tl.where(last, token, found)
     logs = best - top - tl.log(tl.sum(sums, 0))
     if filters is not None:
         temperature = tl.load(filters + row * filters_row)
         if temperature > 0:
-            noisy, plain = (
-                logs - temperature * tl.log(waiting_time(tl.load(keys + row * keys_row), found)),
-                tl.exp(logs),
-            )
+            noisy = logs - temperature * tl.log(waiting_time(tl.load(keys + row * keys_row), found))
+            plain = tl.exp(logs)
             others = tl.log(tl.maximum(1 - tl.sum(plain, 0), SURE))
             peak = tl.maximum(tl.max(noisy, 0), others)
             weights = tl.exp(noisy - peak)

@@ -96,11 +96,9 @@ class TreeKernels:
         key, and its parent's row in [lines * the nodes picked before, the anchor included].
         """
         (lines, width), k = chances.shape, keys.shape[1]
-        newest, number, every = (
-            frontier[:, :1],
-            (frontier.shape[1] - 1) // width,
-            torch.arange(lines, device=keys.device),
-        )
+        newest = frontier[:, :1]
+        number = (frontier.shape[1] - 1) // width
+        every = torch.arange(lines, device=keys.device)
         scores = newest[..., SCORE] + calibrated(chances, calibration)
         depths = torch.where(newest[..., DEPTH] < k, newest[..., DEPTH] + 1, 0).expand_as(scores)
         added = torch.stack([scores, chances, tokens.to(scores), torch.full_like(scores, number), depths], 2)

@@ -51,10 +51,8 @@ class MixtureFusions(DenseFusions):
                 inside = Schedule(ops.empty(Schedule.length(count * top_k, groups, size), dtype=torch.int32), size)
         terms = None if shared is None else self._segments(shared)
         segments, width = (0, 0) if terms is None else (terms.shape[1], terms.shape[2] // 2)
-        inner, runs = (
-            self._empty(activation.bf16, count, width) if width else None,
-            x.shape[1] // RUN if rounded else 0,
-        )
+        inner = self._empty(activation.bf16, count, width) if width else None
+        runs = x.shape[1] // RUN if rounded else 0
         self._launch(
             "dispatch",
             dispatch.dispatch,
@@ -95,11 +93,9 @@ class MixtureFusions(DenseFusions):
     def _integer_product(
         self, out: Tensor, x: Rounded, part: Part, schedule: Schedule, gated: bool, limit: float
     ) -> Tensor:
-        tiles, outputs, table = (
-            self.ops.tiles_for(name_of([part])),
-            out.shape[2],
-            experts.table_on(part.kind, self.ops.device),
-        )
+        tiles = self.ops.tiles_for(name_of([part]))
+        outputs = out.shape[2]
+        table = experts.table_on(part.kind, self.ops.device)
         self.ops.launch(
             experts.EXPERTS,
             (cdiv(part.outputs, 16 * tiles.warps), schedule.room),

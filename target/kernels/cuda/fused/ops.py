@@ -71,10 +71,8 @@ class TritonFusions(MixtureFusions):
         if n <= LONG_ROW:
             return super().sample(logits, filters, keys, ids)
         counts = ops.empty(count, 4, tiles.chunks, 256, dtype=torch.int32)
-        notes, out = (
-            ops.empty(count, radix.NOTES.value, tiles.chunks, dtype=torch.int32),
-            ops.empty(count, dtype=torch.int64),
-        )
+        notes = ops.empty(count, radix.NOTES.value, tiles.chunks, dtype=torch.int32)
+        out = ops.empty(count, dtype=torch.int64)
         grid, row, sizes = (tiles.chunks, count), (*strided(logits)[:2], filters), (tiles.chunks, tiles.block)
         for byte in range(4):
             self._launch("sample", radix.count_logits, grid, counts, notes, *row, n, byte, *sizes)
