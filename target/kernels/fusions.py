@@ -25,6 +25,10 @@ class Sum(NamedTuple):
 Rows = Tensor | Sum
 
 
+def as_sum(x: Rows) -> Sum:
+    return x if isinstance(x, Sum) else Sum(x[:, None])
+
+
 class HeadNorms(NamedTuple):
     """The RMS norms of each query head and each key head."""
 
@@ -107,7 +111,9 @@ class Fusions:
         total, *others = x.segments.unbind(1)
         for term in others if x.add is None else (*others, x.add):
             total = self.ops.add(total, term)
-        return total if x.experts is None or x.weights is None else self._mix(x.experts, x.weights, total)
+        if x.experts is None or x.weights is None:
+            return total
+        return self.ops.combine(x.experts, x.weights[..., None], total)[:, 0]
 
     def project(self, x: Tensor, matrix: Matrix, add: Tensor | None = None) -> Rows:
         return self.ops.linear(x, matrix, add)
@@ -205,10 +211,7 @@ class Fusions:
         return self.routed(self.routed(x, experts, dispatch, True), experts, dispatch, False)
 
     def mixed(self, experts: Tensor, weights: Tensor, onto: Rows) -> Rows:
-        return self._mix(experts, weights, self.total(onto))
-
-    def _mix(self, experts: Tensor, weights: Tensor, onto: Tensor) -> Tensor:
-        return self.ops.combine(experts, weights[..., None], onto)[:, 0]
+        return as_sum(onto)._replace(experts=experts, weights=weights)
 
     def index(self, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, ranges: Tensor, top_k: int) -> Tensor:
         return self.ops.index(q, weights, keys, pages, ranges, top_k)

@@ -1,7 +1,6 @@
 """A GPU's fused kernels, in Triton's interpreter and on the emulated warp: their values, their bits and their guard."""
 
 import random
-from functools import partial
 
 import pytest
 import torch
@@ -228,7 +227,7 @@ def test_a_wide_step_overlaps_across_gpus_and_keeps_its_bits(monkeypatch):
     monkeypatch.setattr("target.step.batch.GPU_CHUNK", 16)
     whole, gpus, sent = fixed_engine(tiny("glm-tiny-q2k.gguf"), "mtp"), [select_kernels(cache="f16") for _ in "abc"], []
     for ops in gpus:
-        ops.uses_graphs, ops.copy = True, partial(ops._call, "copy")
+        ops.uses_graphs = True
 
     def send(self, tensors, to, inputs=False, own=PiecewiseCapture.send):
         sent.extend([] if inputs else [([self.recorders[ops] for ops in gpus].index(self.current), gpus.index(to))])

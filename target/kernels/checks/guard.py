@@ -17,14 +17,14 @@ from target.kernels.checks.products import ProductTrial, Sample
 from target.kernels.checks.trials import layout, try_operation
 from target.kernels.checks.values import Call
 from target.kernels.cuda.arguments import heads_of
-from target.kernels.cuda.fused.dense_ops import TALL, as_sum
+from target.kernels.cuda.fused.dense_ops import TALL
 from target.kernels.cuda.fused.mixture_ops import CUDA_C
 from target.kernels.cuda.fused.ops import SELECTED_ROWS, TritonFusions
 from target.kernels.cuda.ops import TritonKernels
 from target.kernels.cuda.tiles import FEW, MANY
 from target.kernels.cuda.tuning import read_tuning
 from target.kernels.cuda.upload import download
-from target.kernels.fusions import Fusions
+from target.kernels.fusions import Fusions, as_sum
 from target.kernels.matrix import NATIVE, Matrix, Part, Repack, Stack
 from target.kernels.ops import Kernels
 from target.machine.limits import free_host_memory

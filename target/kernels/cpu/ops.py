@@ -17,10 +17,10 @@ from target.checkpoint.weight import Weight, kind_of
 from target.kernels.cpu.program import Program
 from target.kernels.cpu.stored import NUMBERS, in_place, in_tiles
 from target.kernels.matrix import TILE, Matrix, Part, Stack, tile_bytes
-from target.kernels.ops import Kernels
 from target.kernels.reference.deepseek import most_visible
 from target.kernels.reference.router import SCORES, Routing
 from target.kernels.reference.sampling import NO_RESIDUAL
+from target.kernels.tuned import TunedKernels
 from target.step.batch import PAGE_SIZE, UNPOOLED, Pooling
 from target.step.piecewise import Recorder
 
@@ -50,10 +50,8 @@ class Recorded:
         return lambda: program.run(steps, kernels.threads)
 
 
-class CpuKernels(Kernels):
+class CpuKernels(TunedKernels):
     """The C back end. An operation runs at once, unless a step is being recorded; then it joins the program."""
-
-    tuned = True
 
     def __init__(self, name: str, library: ctypes.CDLL, threads: int) -> None:
         super().__init__()
@@ -91,6 +89,9 @@ class CpuKernels(Kernels):
             program.run(program.cut(), self.threads)
         return out
 
+    def _each(self, op: str, out: Tensor, *operands: Tensor | None, factor: float | None = None) -> Tensor:
+        return self._call(op, out, *operands, args=[factor or 0])
+
     def _weight_memory(self, size: int) -> Tensor:
         """Allocates weights end to end on huge pages, as a step streams through all of them."""
         if size > len(self.slab):
@@ -124,21 +125,16 @@ class CpuKernels(Kernels):
         part = super()._leave(stack)
         return replace(part, stored=in_place(part.weights)) if all(w.kind in NUMBERS for w in part.weights) else part
 
-    def _multiply(
-        self, out: Tensor, x: Tensor, matrix: Matrix, ids: Tensor | None, first: int, add: Tensor | None
-    ) -> Tensor:
-        start = 0
-        for part in matrix:
-            columns = slice(start, start := start + part.outputs)
-            operands = out[..., columns], x, ids, None if add is None else add[..., columns]
-            if part.stored is None:
-                self._in_python(partial(self._multiply_untuned, first, part), *operands)
-            else:
-                arguments = [not part.weights, part.rounding, first]
-                self._call("linear", *operands[:2], part.stored, *operands[2:], part.factors, args=arguments)
-                if self.program:
-                    self.program.operands.append(part)
-        return out
+    def multiply(
+        self, out: Tensor, x: Tensor, part: Part, ids: Tensor | None, first: int | None, add: Tensor | None
+    ) -> None:
+        if part.stored is None:
+            return self._in_python(partial(self._multiply_untuned, first or 0, part), out, x, ids, add)
+        self._call(
+            "linear", out, x, part.stored, ids, add, part.factors, args=[not part.weights, part.rounding, first or 0]
+        )
+        if self.program:
+            self.program.operands.append(part)
 
     def _in_python(self, function: Callable[..., object], *tensors: Tensor | None) -> None:
         if self.program:
@@ -167,14 +163,6 @@ class CpuKernels(Kernels):
         if add is not None:
             out += add
 
-    def linear(self, x: Tensor, matrix: Matrix, add: Tensor | None = None) -> Tensor:
-        out = self._empty(len(x), sum(part.outputs for part in matrix))
-        return self._multiply(out, x, matrix, None, 0, None if add is None else add.expand_as(out))
-
-    def grouped(self, x: Tensor, matrices: Matrix, ids: Tensor | None = None, first: int | None = None) -> Tensor:
-        out = self._empty(len(x), x.shape[1] if ids is None else ids.shape[1], sum(part.outputs for part in matrices))
-        return self._multiply(out, x, matrices, ids, first or 0, None)
-
     def take(self, table: Tensor | Matrix, ids: Tensor) -> Tensor:
         if isinstance(table, Tensor):
             return self._call("take", self._empty(len(ids), table.shape[1]), table, ids)
@@ -199,19 +187,6 @@ class CpuKernels(Kernels):
     def store(self, pool: Tensor, slots: Tensor, x: Tensor) -> None:
         self._call("store", x, pool, slots, args=[NUMBERS[kind_of(pool)]])
 
-    def concat(self, parts: Sequence[Tensor]) -> Tensor:
-        widths = [part.shape[-1] for part in parts]
-        out = self._empty(*parts[0].shape[:-1], sum(widths))
-        for place, part in zip(out.split(widths, -1), parts, strict=True):
-            self._call("copy", place, part)
-        return out
-
-    def add(self, x: Tensor, y: Tensor) -> Tensor:
-        return self._call("add", self._empty(*x.shape), x, y)
-
-    def scale(self, x: Tensor, factor: float) -> Tensor:
-        return self._call("scale", self._empty(*x.shape), x, args=[factor])
-
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self._call("rms_norm", self._empty(*x.shape), x, weight, args=[eps])
 
@@ -225,27 +200,11 @@ class CpuKernels(Kernels):
     def rope(self, x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
         return self._call("rope", self._empty(*x.shape), x, angles, args=[interleaved])
 
-    def swiglu(self, x: Tensor, limit: float = 0) -> Tensor:
-        gate, up = x.chunk(2, -1)
-        return self._call("swiglu", self._empty(*gate.shape), gate, up, args=[limit])
-
-    def blend(self, gate: Tensor, x: Tensor, other: Tensor | None = None) -> Tensor:
-        return self._call("blend", self._empty(*x.shape), gate, x, other)
-
-    def tanh(self, x: Tensor) -> Tensor:
-        return self._call("tanh", self._empty(*x.shape), x)
-
     def convolve(self, x: Tensor, base: Tensor, delta: Tensor, slots: int, add: Tensor | None = None) -> Tensor:
         return self._call("convolve", self._empty(*x.shape), x, base, delta, add, args=[slots])
 
     def rescore(
-        self,
-        tokens: Tensor,
-        logits: Tensor,
-        successors: Tensor,
-        gates: Tensor,
-        previous: Tensor,
-        vocab: int,
+        self, tokens: Tensor, logits: Tensor, successors: Tensor, gates: Tensor, previous: Tensor, vocab: int
     ) -> Tensor:
         return self._call("rescore", self._empty(len(tokens), vocab), tokens, logits, successors, gates, previous)
 
@@ -262,9 +221,8 @@ class CpuKernels(Kernels):
         sampled: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         tokens = self._empty(len(logits), count, dtype=torch.int64)
-        return self._call(
-            "children", self._empty(len(logits), count), tokens, logits, filters, keys, ids, sampled
-        ), tokens
+        chances = self._call("children", self._empty(len(logits), count), tokens, logits, filters, keys, ids, sampled)
+        return chances, tokens
 
     def pick(
         self, frontier: Tensor, chances: Tensor, tokens: Tensor, keys: Tensor, calibration: Tensor
@@ -334,20 +292,16 @@ class CpuKernels(Kernels):
     ) -> tuple[Tensor, Tensor]:
         out = self._empty(len(ranges), bias.shape[1] // (1 + overlaps))
         places = self._empty(len(ranges), 2, dtype=torch.int64)
-        return self._call(
-            "compress", out, places, states, bias, pages, ranges, recent, args=[PAGE_SIZE, *pooling]
-        ), places
+        self._call("compress", out, places, states, bias, pages, ranges, recent, args=[PAGE_SIZE, *pooling])
+        return out, places
 
     def visible(
         self, pages: Tensor, ranges: Tensor, recent: Tensor, selection: Tensor | None, window: int, pooling: Pooling
     ) -> tuple[Tensor, Tensor]:
-        lists, counts = (
-            self._empty(len(ranges), n, dtype=torch.int64)
-            for n in (most_visible(pages, selection, window, pooling.ratio), 3)
-        )
-        return self._call(
-            "visible", lists, counts, pages, ranges, recent, selection, args=[PAGE_SIZE, window, *pooling]
-        ), counts
+        widths = most_visible(pages, selection, window, pooling.ratio), 3
+        lists, counts = (self._empty(len(ranges), width, dtype=torch.int64) for width in widths)
+        self._call("visible", lists, counts, pages, ranges, recent, selection, args=[PAGE_SIZE, window, *pooling])
+        return lists, counts
 
     def attend(self, q: Tensor, pool: Tensor, lists: Tensor, ranges: Tensor, sinks: Tensor, scale: float) -> Tensor:
         out, args = self._empty(*q.shape), [PAGE_SIZE, scale, NUMBERS[kind_of(pool)]]

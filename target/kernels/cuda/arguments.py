@@ -23,12 +23,8 @@ def heads_of(tensor: Tensor) -> int:
 def stack_of(part: Part) -> tuple[Tensor, int, Tensor | None, int]:
     """Returns a part's weights and its codebook or scales, each with the stride between its matrices."""
     assert part.copy is not None
-    return (
-        part.copy,
-        part.copy.stride(0),
-        part.stored,
-        part.stored.stride(0) if part.kind == "fp8" and part.stored is not None else 0,
-    )
+    scales_apart = part.stored.stride(0) if part.kind == "fp8" and part.stored is not None else 0
+    return part.copy, part.copy.stride(0), part.stored, scales_apart
 
 
 def row_bytes_of(part: Part) -> int:

@@ -19,7 +19,7 @@ from target.kernels.cuda.specialization import specialization_of
 from target.kernels.cuda.tiles import GPU, INTERPRETER, Tiles, default_tiles
 from target.kernels.cuda.workers import compile_in_parallel
 from target.kernels.matrix import Part
-from target.kernels.ops import Kernels
+from target.kernels.tuned import TunedKernels
 from target.machine.devices import architecture_of
 from target.step.batch import CPU_CHUNK, GPU_CHUNK
 from target.step.piecewise import Recorder
@@ -27,10 +27,10 @@ from target.step.piecewise import Recorder
 NVIDIA_ONLY = "launch_pdl", "maxnreg"
 
 
-class Launcher(Kernels):
+class Launcher(TunedKernels):
     """A GPU, its tile sizes, and the one launch of every elementwise operation."""
 
-    tuned = uses_graphs = True
+    uses_graphs = True
     overlaps = False  # whether a kernel starts while the one before it runs
     without: frozenset[str] = frozenset()  # the kernels and weight types that have given way
 

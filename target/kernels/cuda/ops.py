@@ -1,7 +1,5 @@
 """The kernel operations, as launches of Triton kernels. None reads a value on the device, or needs a length."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
@@ -33,32 +31,6 @@ class TritonKernels(Attention):
 
     def store(self, pool: Tensor, slots: Tensor, x: Tensor) -> None:
         self._each("store", pool, x, slots, like=x)
-
-    def copy(self, out: Tensor, x: Tensor) -> Tensor:
-        return self._each("copy", out, x)
-
-    def concat(self, parts: Sequence[Tensor]) -> Tensor:
-        widths = [part.shape[-1] for part in parts]
-        out = self.empty(*parts[0].shape[:-1], sum(widths))
-        for place, part in zip(out.split(widths, -1), parts, strict=True):
-            self._each("copy", place, part)
-        return out
-
-    def add(self, x: Tensor, y: Tensor) -> Tensor:
-        return self._each("add", self.empty(*x.shape), x, y)
-
-    def scale(self, x: Tensor, factor: float) -> Tensor:
-        return self._each("scale", self.empty(*x.shape), x, factor=float(factor))
-
-    def swiglu(self, x: Tensor, limit: float = 0) -> Tensor:
-        gate, up = x.chunk(2, -1)
-        return self._each("swiglu", self.empty(*gate.shape), gate, up, factor=float(limit) or None)
-
-    def blend(self, gate: Tensor, x: Tensor, other: Tensor | None = None) -> Tensor:
-        return self._each("blend", self.empty(*x.shape), gate, x, other)
-
-    def tanh(self, x: Tensor) -> Tensor:
-        return self._each("tanh", self.empty(*x.shape), x)
 
     def _norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
         out, heads, block = self.empty(*x.shape), heads_of(x), next_power_of_2(x.shape[-1])
@@ -129,13 +101,7 @@ class TritonKernels(Attention):
         return out
 
     def rescore(
-        self,
-        tokens: Tensor,
-        logits: Tensor,
-        successors: Tensor,
-        gates: Tensor,
-        previous: Tensor,
-        vocab: int,
+        self, tokens: Tensor, logits: Tensor, successors: Tensor, gates: Tensor, previous: Tensor, vocab: int
     ) -> Tensor:
         out, (_, count, rank), block = self.empty(len(tokens), vocab), successors.shape, self.tiles.block
         arguments = tokens, logits, successors, *strided(gates)[:2], previous, vocab, count, rank
@@ -158,17 +124,9 @@ class TritonKernels(Attention):
     ) -> tuple[Tensor, Tensor]:
         (lines, n), block = logits.shape, 2 * self.tiles.block
         chances, tokens = self.empty(lines, count), self.empty(lines, count, dtype=torch.int64)
-        arguments = (
-            *strided(logits)[:2],
-            *strided(filters)[:2],
-            *strided(keys)[:2],
-            ids,
-            *strided(sampled)[:2],
-            n,
-            count,
-        )
+        arguments = *strided(logits)[:2], *strided(filters)[:2], *strided(keys)[:2], ids, *strided(sampled)[:2]
         sizes = max(2, next_power_of_2(count)), block, max(2, next_power_of_2(cdiv(n, block)))
-        self.launch(trees.children, (lines,), chances, tokens, *arguments, *sizes, num_warps=16)
+        self.launch(trees.children, (lines,), chances, tokens, *arguments, n, count, *sizes, num_warps=16)
         return chances, tokens
 
     def pick(

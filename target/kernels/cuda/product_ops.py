@@ -103,23 +103,6 @@ class Products(Launcher):
                 linear.add_segments, (count * heads, cdiv(outputs, self.tiles.block)), *arguments, self.tiles.block
             )
 
-    def _multiply(
-        self, out: Tensor, x: Tensor, matrix: Matrix, ids: Tensor | None, first: int | None, add: Tensor | None
-    ) -> Tensor:
-        start = 0
-        for part in matrix:
-            columns = slice(start, start := start + part.outputs)
-            self.multiply(out[..., columns], x, part, ids, first, None if add is None else add[..., columns])
-        return out
-
-    def linear(self, x: Tensor, matrix: Matrix, add: Tensor | None = None) -> Tensor:
-        out = self.empty(len(x), sum(part.outputs for part in matrix))
-        return self._multiply(out, x, matrix, None, None, None if add is None else add.expand_as(out))
-
-    def grouped(self, x: Tensor, matrices: Matrix, ids: Tensor | None = None, first: int | None = None) -> Tensor:
-        out = self.empty(len(x), x.shape[1] if ids is None else ids.shape[1], sum(part.outputs for part in matrices))
-        return self._multiply(out, x, matrices, ids, first, None)
-
     def look_up(self, part: Part, ids: Tensor) -> Tensor:
         assert part.copy is not None
         out, grid = self.empty(len(ids), part.inputs), (len(ids), cdiv(part.inputs, RUN))

@@ -13,13 +13,7 @@ class SamplingKernels:
     """The part of `Kernels` that follows the head."""
 
     def rescore(
-        self,
-        tokens: Tensor,
-        logits: Tensor,
-        successors: Tensor,
-        gates: Tensor,
-        previous: Tensor,
-        vocab: int,
+        self, tokens: Tensor, logits: Tensor, successors: Tensor, gates: Tensor, previous: Tensor, vocab: int
     ) -> Tensor:
         """Returns logits [rows, vocab] in which only the shortlisted `tokens` have a chance.
 

@@ -12,15 +12,11 @@ from target.kernels.cuda.arguments import row_bytes_of, stack_of, strided
 from target.kernels.cuda.attention_ops import Attention
 from target.kernels.cuda.fused import consumers, products
 from target.kernels.cuda.tiles import FEW, MANY, Tiling, name_of
-from target.kernels.fusions import Activation, Fusions, HeadNorms, Rows, Slots, Sum
+from target.kernels.fusions import Activation, Fusions, HeadNorms, Rows, Slots, Sum, as_sum
 from target.kernels.matrix import Matrix, Part
 
 TALL = "tall product"  # a variant, which can give way to the usual tile
 FLOAT_KINDS = "f32", "f16", "bf16"  # the types that the router's kernel takes
-
-
-def as_sum(x: Rows) -> Sum:
-    return x if isinstance(x, Sum) else Sum(x[:, None])
 
 
 def pairable(*parts: Part) -> bool:

@@ -7,7 +7,7 @@ from triton import cdiv
 from target.checkpoint.kinds import block_of
 from target.kernels.cuda.arguments import routing_of, strided
 from target.kernels.cuda.fused import dispatch, experts
-from target.kernels.cuda.fused.dense_ops import DenseFusions, as_sum
+from target.kernels.cuda.fused.dense_ops import DenseFusions
 from target.kernels.cuda.router import ROUTED
 from target.kernels.cuda.tiles import RUN, name_of
 from target.kernels.fusions import Activation, Dispatch, Rounded, Routed, Rows, Schedule
@@ -105,6 +105,3 @@ class MixtureFusions(DenseFusions):
             **dict(architecture=self.ops.architecture, shared=experts.TABLE_BYTES[part.kind]),
         )
         return out
-
-    def mixed(self, experts: Tensor, weights: Tensor, onto: Rows) -> Rows:
-        return as_sum(onto)._replace(experts=experts, weights=weights)
