@@ -7,12 +7,14 @@ import os
 import random
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from safetensors.torch import load_file
 
+from experiments.training.fit import fit
 from spec import Run, UserError
 from spec.engine.loop import Loop
 from spec.tasks.inputs import code_of, sampling_digest
@@ -49,7 +51,7 @@ def files(tmp_path, monkeypatch, llama):
     (tmp_path / "p.jsonl").write_text("".join(json.dumps({"prompt_ids": [1, n]}) + "\n" for n in range(3)))
     monkeypatch.setattr("experiments.trace.LEAST_ROUNDS", 1)
     monkeypatch.setattr("experiments.training.fit.SAVE_SECONDS", -1)
-    monkeypatch.setattr("experiments.training.fit.CHECKS", 1)  # so that most saves fall between checks
+    monkeypatch.setattr("experiments.tasks.train.fit", partial(fit, checks=1))  # so most saves fall between checks
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
     monkeypatch.setattr("target.kernels.cpu.ops.PROBE_BYTES", 1 << 20)
 
