@@ -51,7 +51,7 @@ class TunedKernels(Kernels, ABC):
         widths = [part.shape[-1] for part in parts]
         out = self._empty(*parts[0].shape[:-1], sum(widths))
         for place, part in zip(out.split(widths, -1), parts, strict=True):
-            self.copy(place, part)
+            self._each("copy", place, part)
         return out
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:

@@ -9,6 +9,8 @@ from spec import Engine, Fixed, Run, Sampling, UserError
 from tests.files import tiny
 from tests.support import TUNED, altered, fixed_engine, forward
 
+pytestmark = pytest.mark.slow
+
 PROMPT = random.Random(0).choices(range(300), k=45)  # past the top-k of 32
 
 
@@ -150,7 +152,6 @@ def test_what_cannot_work_is_named(cli, glm, tmp_path):
         fixed_engine(altered(tiny(), tmp_path / "model", tensors={"model.layers.4.hnorm.weight": None}), "mtp")
 
 
-@pytest.mark.slow
 def test_the_main_job_draws_mtp_beside_dspark(cli, tmp_path, capsys):
     train = "task=train", "train.conversations=6", "train.answer_tokens=12", "train.steps=1", "train.draft_vocab=64"
     target = f"target.path={tiny('glm-tiny-iq2mix-00003-of-00003.gguf')}"

@@ -32,6 +32,7 @@ def predict(cli):
     return run
 
 
+@pytest.mark.slow
 def test_the_published_rows():
     check = Check(read_rows(shared("reference/published-speedups.csv")))
     blind = check.blind()
@@ -72,6 +73,7 @@ def test_a_tier_that_was_not_described_is_named(predict):
     assert measured["placement"]["step_shares"]["devices"] == 1 and "do not fit" in measured["warnings"][-1]
 
 
+@pytest.mark.slow
 def test_the_verdict(predict):
     summary = predict(*TWO_BIT, "hardware=m3_ultra")
     said, best = " ".join(summary["verdict"]), summary["drafters"][0]

@@ -39,6 +39,7 @@ def test_mistakes(cli, tmp_path):
     assert not (tmp_path / "o").exists()
 
 
+@pytest.mark.slow
 def test_llama_cpp_gets_its_faster_setting_in_each_measure(cli, monkeypatch, capsys):
     def seconds(self, setting, position, passes):
         """Flash attention is faster only from four rows on."""
@@ -54,6 +55,7 @@ def test_llama_cpp_gets_its_faster_setting_in_each_measure(cli, monkeypatch, cap
     assert "-fa off" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_setting_that_crashes_llama_cpp_is_left_out(cli, monkeypatch, caplog):
     def run(self, setting, *passes, own=LlamaCpp.run):
         if setting == "-fa on":
@@ -71,6 +73,7 @@ def test_a_setting_that_crashes_llama_cpp_is_left_out(cli, monkeypatch, caplog):
     assert caplog.text.count("it crashed") == 1
 
 
+@pytest.mark.slow
 def test_each_setting_reaches_llama_cpp(cli, tmp_path):
     assert cli("task=convert", f"target.path={tiny()}", "out=m.gguf") is None
     with closing(LlamaCpp(llama_cpp_prefix(), tmp_path / "m.gguf", 64, 1)) as peer:
@@ -96,6 +99,7 @@ def test_llama_cpp_speculates_with_a_small_model(cli, tmp_path, monkeypatch):
     assert speeds["peer_tps"] == pytest.approx(max(speeds["peer_tps_by_setting"].values()))
 
 
+@pytest.mark.slow
 def test_each_kind_of_drafter_gets_its_spec_type(tmp_path):
     def written(layout, *names):
         return write_gguf(tmp_path / f"{layout}.gguf", layout, {}, dict.fromkeys(names, Hole("F32", (4,))))

@@ -59,6 +59,7 @@ def test_only_a_hybrids_attention_layers_cache_tokens():
     assert attending < sizes.depth and sizes.cache_kept(1001) - sizes.cache_kept(1) == 1000 * each and sizes.state
 
 
+@pytest.mark.slow
 def test_glms_sizes_are_the_published_ones():
     sizes = read_sizes(str(real("config.json")), "")
     assert sizes == sizes_of(presets()["glm_5_2"].config)
@@ -68,6 +69,7 @@ def test_glms_sizes_are_the_published_ones():
     assert fp8.expert_bits == 8 < fp8.bits < 8.6 and fp8.head_bits == 16
 
 
+@pytest.mark.slow
 def test_deepseek_v4s_sizes_are_the_published_ones():
     sizes = read_sizes(str(shared("golden/deepseek-v4/config-flash-0731.json")), "")
     read = sizes.fixed_bytes, sizes.routed_bytes * sizes.top_k / sizes.experts
@@ -75,6 +77,7 @@ def test_deepseek_v4s_sizes_are_the_published_ones():
     assert sizes.drafter == "dspark" and sizes.cache_kept(1 << 20) < 43 * 512 * 2 * (1 << 20) / 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "quantization, fixed, routed",
     [
@@ -91,6 +94,7 @@ def test_quantization_methods(quantization, fixed, routed):
     assert sizes.bits == pytest.approx(fixed, abs=0.1) and sizes.expert_bits == pytest.approx(routed)
 
 
+@pytest.mark.slow
 def test_a_quantization_beside_the_config_and_an_unknown_one(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(real_config()))
     (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
@@ -106,6 +110,7 @@ def test_a_config_counts_what_the_checkpoint_holds(request, model):
     assert read_sizes(str(folder), "").parameters == sum(map(math.prod, held))
 
 
+@pytest.mark.slow
 def test_a_gguf_header_needs_no_weights(tmp_path):
     whole = tiny("glm-tiny-bf16.gguf")
     first = min(weight.offset for weight in open_checkpoint(whole).weights.values())

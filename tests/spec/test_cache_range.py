@@ -78,11 +78,13 @@ def test_one_small_value_is_enough_and_an_idle_one_is_harmless(llama, tmp_path):
     assert torch.equal(forward(ours.target, PROMPT)[0], forward(exact.target, PROMPT)[0])
 
 
+@pytest.mark.slow
 def test_trained_and_golden_models_keep_sixteen_bits():
     for path in (PAIR / "target", tiny("glm-tiny-q2k.gguf"), tiny_v4(), tiny_v4("v4-tiny.gguf")):
         assert Engine.load(path, None).cache.layers[0][0].dtype == torch.float16
 
 
+@pytest.mark.slow
 def test_deepseek_v4s_cache():
     """Its one vector is both key and value, so no scale keeps the function."""
     engine = Engine.load(tiny_v4(), None)

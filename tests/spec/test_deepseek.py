@@ -21,6 +21,8 @@ from tests.spec.server.test_chat import Puppet, both_ways
 from tests.spec.server.test_saved_prefixes import once
 from tests.support import fixed_engine, shared, slow
 
+pytestmark = pytest.mark.slow
+
 EOS, DSML = "<\uff5cend\u2581of\u2581sentence\uff5c>", "\uff5cDSML\uff5c"
 SCHEMA = {
     "properties": {"city": {"type": "string", "maxLength": 6}, "days": {"enum": [1, 2, None, "2"]}},
@@ -253,7 +255,6 @@ def test_a_damaged_config_runs_or_is_refused(tmp_path):
             assert fixed_engine(folder, context=64, batch_size=1).generate([0, 35], max_new_tokens=2).token_ids
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dspark", "mtp"])
 def test_its_own_drafters_grow_trees(kind, preview, texts):
     engine = pair("hf", kind, preview)
@@ -271,7 +272,6 @@ def test_a_saved_prefix_keeps_the_text_and_the_drafts(kind, preview, tmp_path):
     assert shared == 0 and once(tmp_path, models, prompt=prompt, context=512) == (384, expected)
 
 
-@pytest.mark.slow
 def test_the_doctor_finds_the_taps_of_its_own_dspark(cli, tmp_path):
     line = "task=doctor", "prompt=Hi", "max_new_tokens=150", "ignore_eos=true"
     cli(*line, f"target.path={tiny_v4()}", "out=sound")
@@ -372,7 +372,6 @@ def test_a_required_call_follows_its_schema(plain, seed):
     )
 
 
-@pytest.mark.slow
 def test_the_main_job(cli, tmp_path):
     line = "+experiment=glm_dspark", f"target.path={tiny_v4()}", "prompt=Hi", "repeats=1", "max_new_tokens=12"
     assert cli(*line, "out=o") is None

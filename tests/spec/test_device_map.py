@@ -138,6 +138,7 @@ def test_free_memory_never_decides_what_the_cpu_computes(gpus, monkeypatch, larg
         placed(2)
 
 
+@pytest.mark.slow
 def test_each_gpu_is_judged_by_its_own_free_memory(gpus, monkeypatch, large, caplog):
     def placed(needs, gib, device="auto", **options):
         gpus(gib, *[(9, 0)] * len(gib), **options)
@@ -160,6 +161,7 @@ def test_each_gpu_is_judged_by_its_own_free_memory(gpus, monkeypatch, large, cap
     assert placed(small, [0.5], shared=True) == ([0], Offload(0, 0))  # the page cache fills the rest
 
 
+@pytest.mark.slow
 def test_on_a_gpu_a_benchmarks_context_follows_its_prompts(monkeypatch):
     def context(task, *prompts, **options):
         settings = Settings(
@@ -175,6 +177,7 @@ def test_on_a_gpu_a_benchmarks_context_follows_its_prompts(monkeypatch):
     assert context("sweep", Prompt("Hi", later=("And?",))) == context("generate", short) == 8192
 
 
+@pytest.mark.slow
 def test_a_step_that_crosses_back_ends_gives_the_same_rounds():
     """Layer 3 shares layer 2's indexer, so the selection crosses too."""
     whole = fixed_engine(tiny("glm-tiny-q2k.gguf"), "mtp")
@@ -189,6 +192,7 @@ def test_a_step_that_crosses_back_ends_gives_the_same_rounds():
     assert ours.tokens == theirs.tokens and [r.draft for r in ours.rounds] == [r.draft for r in theirs.rounds]
 
 
+@pytest.mark.slow
 def test_the_reference_kernels_make_every_tensor_on_their_own_device():
     """As they must on Apple's GPU. Here a tensor made on the default device would hold no values."""
     engine = fixed_engine(tiny(), "mtp", kernels="torch")

@@ -50,6 +50,7 @@ def models(tmp_path_factory):
     return {name: folder / name for name in ("granite", "qwen", "fp8")} | files
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, options",
     [
@@ -80,6 +81,7 @@ def experts_of(target):
     return {weight for name, weight in target.checkpoint.weights.items() if ".experts." in name and "scale" not in name}
 
 
+@pytest.mark.slow
 def test_speculation_and_neighbours_keep_the_text(models):
     plain, sampling = opened(models["granite"]), Sampling(max_new_tokens=30, ignore_eos=True, temperature=0.8, seed=1)
     expected = [plain.generate(TOKENS[:size], **vars(sampling)).tokens for size in (3, 17, 40)]
@@ -164,6 +166,7 @@ def test_a_failed_prefetch_harms_no_one_and_an_interruption_leaves_no_wrong_expe
     assert sorted(used(cache, [[1, 3, 5, 7]])) == [1, 3, 5, 7]
 
 
+@pytest.mark.slow
 def test_a_failed_read_fails_its_requests_and_the_server_goes_on(models, monkeypatch):
     def fail(*_):
         raise OSError(errno.EIO, "Input/output error")
@@ -178,6 +181,7 @@ def test_a_failed_read_fails_its_requests_and_the_server_goes_on(models, monkeyp
         assert client(COMPLETIONS, body)[1]["choices"] == before["choices"]
 
 
+@pytest.mark.slow
 def test_a_file_that_shrinks_is_named(models, tmp_path):
     engine = with_room(shutil.copytree(models["granite"], tmp_path / "model"), 1)
     os.truncate(file := tmp_path / "model" / "model.safetensors", 4096)
@@ -212,6 +216,7 @@ def test_waits_are_divided_among_the_rows_that_first_missed():
     assert [waits.of(rows) for rows in (1, 2, 3, 4)] == [3, 3, 7, 7]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seconds, drafts", [(0, range(4, 8)), (8, range(2))])
 def test_auto_prices_misses_that_most_steps_do_not_have(models, monkeypatch, tmp_path, seconds, drafts):
     """A step takes about 1, and one row in ten waits `seconds` for the disk."""
@@ -241,6 +246,7 @@ def test_the_setting(cli, models, llama, caplog):
     assert cli(*line, f"target.path={llama}", "offload.cache_gib=1") is None and "has no effect" in caplog.text
 
 
+@pytest.mark.slow
 def test_restored_contents_give_the_same_misses_and_logits(models):
     target = with_room(models["granite"], 12).target
     cache, expected = target.expert_cache, forward(opened(models["granite"]).target, TOKENS[:2])[0]

@@ -96,6 +96,7 @@ def test_what_a_gpu_keeps_back(memory, reserve):
     assert Hardware(card=True, memory_gib=memory).reserve == reserve * GIB
 
 
+@pytest.mark.slow
 def test_a_gpus_plan_counts_the_indexers_scores():
     needs = MemoryEstimate(resolve(TargetSettings(path=str(tiny())), DrafterSettings("none")))
     short, long = (
@@ -104,6 +105,7 @@ def test_a_gpus_plan_counts_the_indexers_scores():
     assert long["workspace"] - short["workspace"] == 4 * 1280 * (1 << 17)  # a chunk and a round, padded
 
 
+@pytest.mark.slow
 def test_pitfall_26_a_shortfall_comes_before_loading(monkeypatch, caplog):
     monkeypatch.setattr(placement, "host_memory", lambda: GIB + GIB // 2)
     options = {"context": 1 << 20, "batch_size": 1}

@@ -19,6 +19,7 @@ def config_of(name, **changes):
     return Config(preset.sizes | preset.traits | {"model_type": preset.model_type} | changes, Path())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["zai-org/GLM-5.2-FP8", "glm52", "glm5", "GLM-5.2-4bit", "model"])
 def test_glm_5_2_is_recognised(name):
     assert match_of(config_of("glm_5_2"), name).preset.label == "GLM-5.2"

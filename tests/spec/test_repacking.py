@@ -12,6 +12,8 @@ from target.machine.placement import HOST_RESERVE, Hardware
 from tests.files import tiny
 from tests.support import fixed_engine
 
+pytestmark = pytest.mark.slow
+
 MIXED = "glm-tiny-iq2mix-00001-of-00003.gguf"
 OPTIONS = {"context": 64, "batch_size": 1}
 

@@ -94,6 +94,7 @@ def pairs(llama):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dspark", "mix", "mtp", "model", "ngram"])
 def test_each_drafters_trees(llama, name):
     target, drafter, path = pairs(llama)[name]
@@ -107,6 +108,7 @@ def test_each_drafters_trees(llama, name):
     assert lengths[1] < lengths[0] or name in ("ngram", "mtp")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dspark", "mtp", "model"])
 def test_drafts_do_not_depend_on_earlier_trees(llama, name):
     """The drafter's own cache must hold the kept path. Each tree is compared with one drafted from a fresh prompt."""
@@ -120,6 +122,7 @@ def test_drafts_do_not_depend_on_earlier_trees(llama, name):
         at += round.length
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dspark", "mtp", "model"])
 def test_a_tree_of_width_one_is_the_chain(llama, name):
     target, drafter, path = pairs(llama)[name]

@@ -18,6 +18,7 @@ def generated(target, drafter=None):
     return fixed_engine(target, drafter).generate([5, 6, 7], max_new_tokens=6, ignore_eos=True)
 
 
+@pytest.mark.slow
 def test_a_router_with_no_name_is_a_sigmoid_only_at_glm_4_7_flashs_sizes(tmp_path):
     _, keys, stored = read_gguf(tiny(GLM))
     keys = {key: value for key, value in keys.items() if not ("indexer" in key or "gating" in key)}
@@ -36,6 +37,7 @@ def test_a_router_with_no_name_is_a_sigmoid_only_at_glm_4_7_flashs_sizes(tmp_pat
         open_checkpoint(file(47, 102400))
 
 
+@pytest.mark.slow
 def test_the_tensors_that_llama_cpp_can_do_without_get_its_defaults(tmp_path):
     stored = read_gguf(tiny(GLM))[2]
     stated = {name: packed(torch.zeros(t.shape)) for name, t in stored.items() if "exp_probs_b" in name}
@@ -75,6 +77,7 @@ def test_another_programs_quantization_is_named(llama, tmp_path, config, cause):
             fixed_engine(target, drafter, drafter_path=folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma4", "gemma4_moe"])
 def test_gemma_4_gives_transformers_tokens(family):
     case = json.loads(shared(f"golden/families/{family}/expected.json").read_text())["prompts"]["long"]
@@ -82,6 +85,7 @@ def test_gemma_4_gives_transformers_tokens(family):
     assert engine.generate(case["ids"], max_new_tokens=12).token_ids == case["transformers"][:12]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "family, cause",
     [("qwen3_5", "recurrent .* not supported, even with drafter=none"), ("glm5_next", "the engine lacks this family")],

@@ -29,6 +29,7 @@ def error(ours, theirs):
     return float((ours - theirs).norm() / theirs.norm())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("experts, most", [("q2_k", 0.3), ("q4_k", 0.075), ("q8_0", 0.006)])
 def test_a_conversion_has_what_llama_cpps_has(convert, tmp_path, experts, most):
     assert convert(f"convert.experts={experts}", "out=o") is None
@@ -46,6 +47,7 @@ def test_a_conversion_has_what_llama_cpps_has(convert, tmp_path, experts, most):
         assert error(ours[name], theirs[name].float()) <= limit, name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["glm-tiny-q2k.gguf", "glm-tiny-iq2mix-00001-of-00003.gguf"])
 def test_the_quantizer_loses_no_more_than_llama_cpps(file):
     source, theirs = open_checkpoint(tiny("glm-tiny-bf16.gguf")), open_checkpoint(tiny(file))
@@ -64,6 +66,7 @@ def test_the_quantizer_on_awkward_rows(kind):
     assert (np.linalg.norm(kept - rows, axis=1) <= [0, 0.1, 0.1, 8, 0.01, 6]).all()
 
 
+@pytest.mark.slow
 def test_fp8_converts_as_its_values_do(convert, tmp_path):
     for parent in ("a", "b"):
         (tmp_path / parent).mkdir()
@@ -100,6 +103,7 @@ def test_an_interrupted_conversion_looks_unfinished_and_resumes(convert, tmp_pat
     assert [file.read_bytes() for file in (tmp_path / "o").iterdir()] == [(tmp_path / "whole.gguf").read_bytes()]
 
 
+@pytest.mark.slow
 def test_a_tokenizer_with_no_merges_converts(convert, tmp_path):
     file = altered(tiny(), tmp_path / "model") / "tokenizer.json"
     tokenizer = json.loads(file.read_text())
@@ -131,6 +135,7 @@ def test_what_cannot_be_converted_is_named_first(convert, cli, tmp_path, monkeyp
     assert "output_norm.weight holds NaN" in convert("out=o", source=broken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("experts", ["q2_k", "q4_k", "q8_0"])
 def test_llama_cpp_loads_it_and_agrees(convert, tmp_path, llama_cpp, experts):
     assert convert(f"convert.experts={experts}", "out=model.gguf") is None

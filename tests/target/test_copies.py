@@ -48,6 +48,7 @@ def test_the_index_chooses_between_two_tensors_of_one_name(llama, tmp_path):
     assert torch.equal(found[HEAD], tensors[HEAD] * 2) and torch.equal(found[EMBEDDING], tensors[EMBEDDING])
 
 
+@pytest.mark.slow
 def test_an_mtp_layers_own_head_and_embedding_are_used_and_converted(cli, tmp_path):
     stored, usual = load_file(tiny() / "model.safetensors"), drafts(tiny(), "mtp")
     copies = altered(tiny(), tmp_path / "copies", tensors={MTP_EMBEDDING: stored[EMBEDDING], MTP_HEAD: stored[HEAD]})
@@ -61,6 +62,7 @@ def test_an_mtp_layers_own_head_and_embedding_are_used_and_converted(cli, tmp_pa
     assert drafts("own.gguf", "mtp")[0] == usual[0] + 1
 
 
+@pytest.mark.slow
 def test_a_v4_drafters_own_head_is_used_unless_it_is_a_rounded_copy(tmp_path):
     target, source = tiny_v4("v4-tiny.gguf"), tiny_v4("v4-tiny-mtp.gguf")
     head = open_checkpoint(target)[HEAD]

@@ -29,6 +29,7 @@ def logits_of(target, tokens, chunk):
     return torch.cat([target.logits(Chunk(piece, at, pages, len(piece)), cache) for piece, at in pieces])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights, kernels", [("hf", "auto"), ("gguf", "auto"), slow("hf", "torch")])
 def test_golden_logits(weights, kernels):
     (cases, tensors), target = (
@@ -44,6 +45,7 @@ def test_golden_logits(weights, kernels):
         )
 
 
+@pytest.mark.slow
 def test_a_tap_is_the_mean_of_the_streams():
     (cases, tensors), engine = golden(), Engine.load(tiny_v4(), None, dtype="float32")
     tokens = (cases["prompts"]["crossing"]["ids"] + cases["weights"]["hf"]["crossing"]["transformers"])[:153]
@@ -52,6 +54,7 @@ def test_a_tap_is_the_mean_of_the_streams():
     torch.testing.assert_close(taps[3:], tensors["trace.4.streams"], atol=2e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILES.values())
 def test_a_rows_bits_do_not_depend_on_its_chunk(name):
     target = Engine.load(tiny_v4(name), None).target
@@ -59,11 +62,13 @@ def test_a_rows_bits_do_not_depend_on_its_chunk(name):
     assert all(torch.equal(logits_of(target, TOKENS, chunk), whole) for chunk in (1, 7))
 
 
+@pytest.mark.slow
 def test_a_long_text_goes_round_the_recent_pages():
     engine, tokens = Engine.load(tiny_v4(), None, context=2048), (TOKENS * 10)[:1400]
     assert engine.generate(tokens, max_new_tokens=1).token_ids == [logits_of(engine.target, tokens, 500)[-1].argmax()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", TUNED)
 @pytest.mark.parametrize("repack, exact", [(True, False), (False, False), (False, True)])
 def test_fp4_is_read_in_place_as_llama_cpp_converts_it(kernels, repack, exact):
@@ -127,6 +132,7 @@ def test_v3_against_transformers(tmp_path, family, sizes, layout):
         torch.testing.assert_close(forward(target, tokens)[0], expected, atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_gguf_tokenizer_with_or_without_its_keys(tmp_path):
     dropped = dict.fromkeys(f"tokenizer.ggml.{key}" for key in ("model", "pre", "token_type"))
     bare = altered_gguf(tiny_v4("v4-tiny.gguf"), tmp_path / "ds4.gguf", dropped | {".rope.scaling.type": None})
@@ -187,12 +193,14 @@ def test_the_plan_of_a_real_release(cli, tmp_path, name, drafter, tensors, size,
         assert sum(device["target cache"] for device in devices) == pytest.approx(cache * 1048576, rel=0.001)
 
 
+@pytest.mark.slow
 def test_the_preset_has_the_real_config():
     real = json.loads(shared("golden/deepseek-v4/config-flash-0731.json").read_text())
     for key, value in presets()["deepseek_v4_flash"].config.items():
         assert value.items() <= real[key].items() if isinstance(value, dict) else value == real[key]
 
 
+@pytest.mark.slow
 def test_mistakes(tmp_path):
     def refusal(path):
         with pytest.raises(UserError) as raised:

@@ -43,6 +43,7 @@ def test_experts_stacked_as_transformers_holds_them(tmp_path, family, overrides)
     torch.testing.assert_close(forward(open_target(tmp_path), TOKENS)[0], expected(model).logits[0], atol=3e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family, overrides", FAMILIES)
 def test_a_gguf_file_agrees_with_transformers_and_llama_cpp(tmp_path, llama_cpp, family, overrides):
     overrides = overrides | ({"head_dim": 16} if family == "Qwen2" else {})  # llama.cpp's heads fill the hidden size

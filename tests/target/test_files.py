@@ -63,6 +63,7 @@ def test_an_appended_line_lasts(disk, tmp_path):
         assert whole(path) in disk and tmp_path.stat().st_ino in inodes(disk)
 
 
+@pytest.mark.slow
 def test_a_converted_file_lasts(disk, cli, tmp_path):
     assert cli("task=convert", f"target.path={tiny()}", "out=m.gguf") is None
     assert_lasts(disk, tmp_path / "m.gguf")

@@ -222,6 +222,7 @@ def test_micro_batches_cover_a_step():
         assert all(run.start % 16 == 0 for run in runs)
 
 
+@pytest.mark.slow
 def test_a_wide_step_overlaps_across_gpus_and_keeps_its_bits(monkeypatch):
     """The CPU's kernels stand in for three GPUs. A tensor must leave while its own device is being recorded."""
     monkeypatch.setattr("target.step.batch.GPU_CHUNK", 16)

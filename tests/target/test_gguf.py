@@ -62,6 +62,7 @@ def test_golden_dense_cases(cli, tmp_path, weights):
         assert Run(tmp_path / str(n)).generations["token_ids"][0] == expected["transformers"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
 def test_the_ports_layout_is_the_dense_model(tmp_path, caplog, kernels):
     path = tiny_as_port(tmp_path / "port.gguf")
@@ -80,6 +81,7 @@ def test_the_ports_layout_is_the_dense_model(tmp_path, caplog, kernels):
         Engine.load(altered_gguf(path, tmp_path / "v4.gguf", {".hyper_connection.count": 4}), None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", TUNED)
 @pytest.mark.parametrize("weights", ["iq2mix", "q2k"])
 def test_packed_rows_have_the_same_bits_in_any_batch(weights, kernels):
@@ -101,6 +103,7 @@ def test_llama_and_qwen3_are_transformers(tmp_path, family, overrides):
         engine.generate("Hi")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tile, scale_type", [((128, 128), torch.float32), ((48, 40), torch.bfloat16)])
 def test_fp8_is_its_widened_copy(tmp_path, tile, scale_type):
     as_fp8(tiny(), tmp_path / "fp8", tmp_path / "wide", tile, scale_type)
@@ -120,6 +123,7 @@ def shards(tmp_path):
     return [shutil.copyfile(file, tmp_path / file.name) for file in sorted(tiny(".").glob("*iq2mix*"))]
 
 
+@pytest.mark.slow
 def test_any_shard_or_their_folder_names_the_model(shards, tmp_path):
     engines = [Engine.load(path, None) for path in (*shards, tmp_path)]
     assert len({(engine.target.label, *engine.generate([1], max_new_tokens=4).tokens) for engine in engines}) == 1
@@ -129,6 +133,7 @@ def test_any_shard_or_their_folder_names_the_model(shards, tmp_path):
         Engine.load(tmp_path, None)
 
 
+@pytest.mark.slow
 def test_shards_that_do_not_add_up_are_named(shards, tmp_path):
     with pytest.raises(UserError, match=r"renamed\.gguf has split\.no 1 and split\.count 3"):
         Engine.load(shutil.copyfile(shards[1], tmp_path / "renamed.gguf"), None)
@@ -140,6 +145,7 @@ def test_shards_that_do_not_add_up_are_named(shards, tmp_path):
         Engine.load(shards[0], None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shard, kept", [(0, 0), (0, 6), (0, 3000), (2, 100), (2, -40)])
 def test_a_truncated_shard_is_named(shards, shard, kept):
     shards[shard].write_bytes(shards[shard].read_bytes()[:kept])
@@ -147,6 +153,7 @@ def test_a_truncated_shard_is_named(shards, shard, kept):
         Engine.load(shards[1], None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys, tensors, layout, message",
     [
@@ -166,6 +173,7 @@ def test_a_wrong_file_is_named(tmp_path, keys, tensors, layout, message):
         Engine.load(altered_gguf(tiny(FILES["q2k"]), tmp_path / "model.gguf", keys, tensors, layout), None)
 
 
+@pytest.mark.slow
 def test_an_unknown_type_is_named(tmp_path):
     data = bytearray(tiny(FILES["q2k"]).read_bytes())
     data[data.index(b"token_embd.weight") + len("token_embd.weight") + 4 + 16] = 141
@@ -174,6 +182,7 @@ def test_an_unknown_type_is_named(tmp_path):
         Engine.load(tmp_path / "model.gguf", None)
 
 
+@pytest.mark.slow
 def test_what_other_writers_vary(tmp_path):
     """Wide integers, no MTP block, and an older model's context, in which every layer runs its indexer."""
     source = tiny(FILES["bf16"])

@@ -182,6 +182,7 @@ def test_a_cache_with_no_tokenizer_is_completed_once(hub, llama):
     assert Engine.load("o/m", None).tokenizer.encode("Hi") and not hub.asked
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("names", [("model", "mtp"), ("layers-0", "parts/rest")])
 def test_the_index_says_which_weights_are_fetched(hub, names):
     tensors, files = load_file(tiny() / "model.safetensors"), files_of(tiny())
@@ -254,6 +255,7 @@ def test_a_plan_needs_only_the_config(hub, cli, glm):
     assert Run("remote").summary["devices"] == Run("local").summary["devices"]
 
 
+@pytest.mark.slow
 def test_a_plan_and_a_forecast_need_only_a_ggufs_header(hub, cli, monkeypatch, tmp_path):
     monkeypatch.setattr("target.checkpoint.remote.FIRST_BYTES", 100)
     hub.repos["o/m"] = {"M-Q2_K.gguf": (data := (file := tiny("glm-tiny-q2k.gguf")).read_bytes())}
@@ -312,6 +314,7 @@ def test_the_config_is_checked_before_the_weights_are_fetched(hub, llama, config
     assert fetched(hub) == {"config.json"}
 
 
+@pytest.mark.slow
 def test_glm_5_is_asked_for_its_drafter(hub):
     config = json.loads(shared("golden/glm-5.2/config.json").read_text())
     for name, context in (("o/older", 202752), ("o/same", 1 << 20)):

@@ -299,6 +299,7 @@ def test_every_set_compiles(tmp_path, compiler, name):
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.slow
 def test_an_arm_cpu_without_dot_products_is_told_apart(tmp_path):
     (tmp_path / "main.c").write_text("int features(void);\nint main(void) { return features(); }\n")
     probe = qemu.cross_compile(tmp_path / "main.c", build.SOURCES / "probe.c")

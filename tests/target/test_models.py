@@ -79,6 +79,7 @@ def test_a_row_has_the_same_bits_in_any_batch(glm, llama, kernels, quant):
             assert all(map(torch.equal, alone, together))
 
 
+@pytest.mark.slow
 def test_the_released_config_gives_the_released_sizes():
     path = shared("golden/glm-5.2/config.json")
     values = json.loads(path.read_text())

@@ -1,11 +1,14 @@
 """A file with no indexer is the true model only up to the indexer's top-k."""
 
+import pytest
+
 from spec import Engine, Run
 from tests.files import tiny, tiny_as_port
 
 TOP_K = 32
 
 
+@pytest.mark.slow
 def test_its_context_ends_at_the_top_k_unless_dense_attention_is_asked_for(cli, tmp_path):
     prompt = list(range(40, 60))
     line = f"target.path={tiny_as_port(tmp_path / 'port.gguf')}", "target.dtype=float32", "drafter=none"

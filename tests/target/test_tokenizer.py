@@ -15,6 +15,7 @@ def test_stop_tokens_come_from_every_file(llama):
     assert Tokenizer(llama).stop_ids == set(STOPS)
 
 
+@pytest.mark.slow
 def test_glms_template(tmp_path):
     shutil.copy(shared("golden/glm-5.2/chat_template.jinja"), tmp_path)
     tokenizer = Tokenizer(tmp_path)
@@ -66,6 +67,7 @@ def glm(tmp_path):
     return Tokenizer(tmp_path)
 
 
+@pytest.mark.slow
 def test_text_in_any_part_of_a_chat_stays_text(glm):
     rng, controls = random.Random(0), {glm.backend.token_to_id(text) for text in glm.controls}
 
@@ -84,6 +86,7 @@ def test_text_in_any_part_of_a_chat_stays_text(glm):
         assert glm.decode(ids) == glm.decode(plain).replace("?", text)
 
 
+@pytest.mark.slow
 def test_the_models_own_thought_and_the_switch(glm):
     messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "<think>b</think>c<|user|>"}]
     assert glm.decode(ids := glm.chat(messages)).endswith("<think>b</think>c<|user|><|assistant|><think>")

@@ -174,6 +174,7 @@ def test_a_round_reads_the_device_twice_and_freezes_no_length(monkeypatch, draft
     assert len(logs[0]) > 30 and all(log == logs[0] for log in logs) and len(request.rounds) == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampling", [{"temperature": 1, "top_k": 5}, {"regex": '"+', "repetition_penalty": 1.2}])
 @pytest.mark.parametrize("drafter", ["mtp", "model"])
 def test_nor_does_a_tree_or_a_grammar_add_a_read(monkeypatch, drafter, sampling):

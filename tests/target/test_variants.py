@@ -75,6 +75,7 @@ def test_impossible_yarn_is_named(llama, tmp_path, rope):
         open_target(altered(llama, tmp_path / "model", {"rope_parameters": YARN | rope}))
 
 
+@pytest.mark.slow
 def test_a_ggufs_scaled_rope_is_llama_cpps(tmp_path, llama_cpp):
     model, path = for_llama_cpp(tmp_path, "Llama", rope_parameters=YARN)
     close(logits_of(altered_gguf(path, tmp_path / "yarn.gguf", YARN_KEYS)), expected(model))
@@ -97,6 +98,7 @@ def joined(parts, axis):
     return packed(torch.cat([torch.tensor(part.data).view(part.shape) for part in parts], axis))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family, overrides", [("Qwen2", {}), ("Qwen3Moe", QWEN3_MOE)])
 def test_a_fused_gguf_is_the_same_model(tmp_path, family, overrides):
     model, path = for_llama_cpp(tmp_path, family, **overrides)
@@ -132,6 +134,7 @@ def with_scales(path, kind):
     return scaled, widened
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["NVFP4", "Q8_0"])
 def test_scales_multiply_their_matrices(tmp_path, kind):
     _, path = for_llama_cpp(tmp_path, "Qwen3Moe", **QWEN3_MOE | {"moe_intermediate_size": 64})
@@ -150,6 +153,7 @@ def test_scales_multiply_their_matrices(tmp_path, kind):
             open_checkpoint(altered_gguf(ours, tmp_path / "bad.gguf", tensors={"blk.0.attn_q.scale": packed(scale)}))
 
 
+@pytest.mark.slow
 def test_scales_mean_what_they_do_in_llama_cpp(tmp_path, llama_cpp):
     _, path = for_llama_cpp(tmp_path, "Qwen3Moe", **QWEN3_MOE)
     scales = {name: scale for name, scale in with_scales(path, "F32")[0].items() if name.startswith("blk.")}

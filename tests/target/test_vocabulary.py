@@ -27,6 +27,7 @@ def check_equal(ours, theirs, texts):
         assert ours.decode(expected.ids) == theirs.decode(expected.ids, skip_special_tokens=False)
 
 
+@pytest.mark.slow
 def test_llama_cpps_conversion_of_the_golden_tokenizer():
     ours = read_tokenizer(open_checkpoint(tiny("glm-tiny-q2k.gguf")))
     check_equal(ours, tokenizers.Tokenizer.from_file(str(tiny() / "tokenizer.json")), rehearsal.strings(10000))
@@ -57,6 +58,7 @@ def test_a_vocabulary_of_glms_size(full_size):
     assert sum(full_size[0].encode(text) != theirs.encode(text).ids for text in texts[:500]) > 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("thinking", [None, True, False])
 def test_the_supplied_template_writes_what_the_real_one_does(full_size, thinking):
     turns = [("system", " Be brief.\n"), ("user", "Hi "), ("assistant", "<think>hm</think>\n Hello "), ("user", "More")]

@@ -38,9 +38,9 @@ class Mixture(NamedTuple):
 MIXTURES = (
     *(Mixture("iq2_xxs", "iq3_xxs"), Mixture("q2_k", "q2_k"), Mixture("iq3_xxs", "iq2_xxs")),
     *(
-        Mixture("iq2_xxs", "q2_k", "sqrtsoftplus", 0.7),
+        Mixture("iq2_xxs", "q2_k", "sqrtsoftplus", 1.5),
         Mixture("q4_k", "q8_0"),
-        Mixture("mxfp4", "mxfp4", "hashed", 0.7),
+        Mixture("mxfp4", "mxfp4", "hashed", 1.5),
     ),
 )
 

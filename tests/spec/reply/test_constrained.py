@@ -196,6 +196,7 @@ def test_a_lossy_rule_cannot_break_the_grammar(folder):
     assert re.fullmatch("[a-z]{9}", engine.generate([1], regex="[a-z]{9}", rule=Anything()).text)
 
 
+@pytest.mark.slow
 def test_glms_own_template(folder):
     engine = fixed_engine(folder, "ngram")
     engine.tokenizer.source = shared("golden/glm-5.2/chat_template.jinja").read_text()

@@ -202,6 +202,7 @@ def test_a_dict_in_pythons_spelling():
     assert parsed(call, "xml")[2] == [("f", {"more": {"a": [True, None]}, "text": "['a']"})]
 
 
+@pytest.mark.slow
 def test_the_form_is_what_the_template_renders():
     assert form_of(Traits(shared("golden/glm-5.2/chat_template.jinja").read_text())) == form_named("glm")
     assert form_named("dsml").opening == f"<{D}function_calls>"

@@ -13,6 +13,8 @@ from tests.files import tiny
 from tests.serving import CHAT, in_process
 from tests.support import altered, shared
 
+pytestmark = pytest.mark.slow
+
 PROPERTIES = {"city": {"type": "string"}, "zip": {"type": ["string", "null"]}, "days": {"type": "integer"}}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"properties": PROPERTIES}}}]
 FIRST = (

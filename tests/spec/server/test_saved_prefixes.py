@@ -59,6 +59,7 @@ def pages(folder):
     return sorted((folder / FOLDER).glob("*.page"), key=lambda file: -file.stat().st_mtime_ns)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dspark", "mix", "ngram", "model", "mtp", "eagle3", "none"])
 def test_a_restart_keeps_the_text_and_the_drafts(tmp_path, kind):
     paths = {"dspark": PAIR, "mix": PAIR, "model": PAIR / "target", "eagle3": methods("e2e_eagle3_deepspec")}
