@@ -62,6 +62,9 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+BEST_FIRST = [TUNED[0], *map(slow, TUNED[1:])]  # each instruction set compiles for seconds
+
+
 def shared(name):
     """Reference data that is not part of this repository."""
     path = Path(os.environ.get("SPEC_SHARED") or ROOT.parent / "shared") / name

@@ -62,6 +62,7 @@ def test_the_limits_add_up_to_less_than_ten_minutes():
     assert sum(next(wave).seconds for _, wave in waves) < 595
 
 
+@pytest.mark.slow
 def test_with_no_gpu_nothing_passes(tmp_path):
     result = check("versions", "--out", tmp_path)
     assert result.returncode == 2 and "0 passed, 0 failed, 1 not run" in result.stdout

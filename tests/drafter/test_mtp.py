@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from spec import Engine, Fixed, Run, Sampling, UserError
 from tests.files import tiny
-from tests.support import TUNED, altered, fixed_engine, forward
+from tests.support import BEST_FIRST, altered, fixed_engine, forward
 
 pytestmark = pytest.mark.slow
 
@@ -27,7 +27,7 @@ def recorded(engine):
     return logits
 
 
-@pytest.mark.parametrize("kernels", [*TUNED, "torch"])
+@pytest.mark.parametrize("kernels", [*BEST_FIRST, "torch"])
 @pytest.mark.parametrize("name", ["hf", "glm-tiny-bf16.gguf"])
 def test_golden_drafts(name, kernels):
     golden = json.loads(tiny("expected.json").read_text())

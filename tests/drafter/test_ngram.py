@@ -8,7 +8,7 @@ from drafter.base import Text
 from drafter.lookup import LONG_MATCH, Mix, Ngram
 from spec import Auto, Engine, Fixed, Run, Sampling
 from tests.files import tiny
-from tests.support import PAIR, Scripted
+from tests.support import PAIR, Scripted, slow
 
 
 def text_of(tokens):
@@ -54,7 +54,7 @@ def test_each_is_reported_under_its_own_name(cli, tmp_path, capsys):
     assert "at most policy.k=32" in cli(*common[:-1], "drafter=ngram", "policy.k=33")
 
 
-@pytest.mark.parametrize("kind", ["dspark", "model", "mtp"])
+@pytest.mark.parametrize("kind", ["dspark", "model", slow("mtp")])
 def test_lookup_joins_a_drafter_under_auto_and_not_at_a_fixed_k(kind, monkeypatch):
     """A bias makes the target copy one token, which no drafter knows of."""
     paths = {"dspark": PAIR, "model": PAIR / "target", "mtp": None}

@@ -19,7 +19,7 @@ from target.kernels.loader import Loader
 from target.kernels.select import select_kernels
 from target.state.pages import pages_for
 from target.step.batch import Chunk
-from tests.support import GOLDEN, TUNED, forward, open_target
+from tests.support import BEST_FIRST, GOLDEN, forward, open_target
 
 pytestmark = pytest.mark.upstream
 
@@ -64,7 +64,7 @@ def check_links(links, data, row, prefix=""):
         close(torch.cat([link.confidence[0] for link in links]), data[f"{prefix}confidence_logits"][row])
 
 
-@pytest.mark.parametrize("kernels", [*TUNED, "torch"])
+@pytest.mark.parametrize("kernels", [*BEST_FIRST, "torch"])
 @pytest.mark.parametrize("case, folder", drafters("hidden"))
 def test_blocks(case, folder, kernels):
     data, drafter, outputs, seen = CASES[case], load(case, folder, kernels), [], 0

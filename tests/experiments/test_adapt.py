@@ -115,6 +115,7 @@ def test_distillation_carries_one_to_a_glm(cli, pair, glm, tmp_path):
     assert length_of(Engine.load(glm, policy=Fixed(3))) > control
 
 
+@pytest.mark.slow
 def test_without_its_own_target_a_source_starts_from_a_guess(cli, pair, tmp_path, capsys):
     old, new, line = pair()
     source = shutil.copytree(PAIR, tmp_path / "source", ignore=shutil.ignore_patterns("target"))
@@ -157,6 +158,7 @@ def test_the_result_is_an_ordinary_drafter_that_its_target_finds(cli, pair, tmp_
     assert cli("task=convert", run[0], "convert.drafter=speculators", "out=export") is None
 
 
+@pytest.mark.slow
 def test_a_saved_prefix_holds_an_adapted_drafters_rows(cli, pair, tmp_path, monkeypatch):
     monkeypatch.setattr("target.state.disk.LEAST_TOKENS", 32)
     _, new, line = pair()
@@ -165,6 +167,7 @@ def test_a_saved_prefix_holds_an_adapted_drafters_rows(cli, pair, tmp_path, monk
     assert (first[0], again[0]) == (0, 96) and again[1] == first[1]
 
 
+@pytest.mark.slow
 def test_the_main_job_makes_a_drafter_once_and_never_from_its_own_prompts(cli, pair, monkeypatch):
     old, new, _ = pair()
     made, run = [], adapt.run
@@ -212,6 +215,7 @@ def test_a_full_disk_loses_nothing(cli, pair, tmp_path, monkeypatch, owner, name
     torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_what_cannot_be_carried_is_refused_before_any_work(cli, pair, llama, tmp_path):
     old, _, line = pair()
     assert "has no tokenizer" in cli(*line, f"target.path={PAIR / 'target'}")

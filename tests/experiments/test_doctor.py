@@ -13,6 +13,8 @@ from spec.prompts.files import BUNDLED
 from target.text.tokenizer import Tokenizer
 from tests.support import GOLDEN, PAIR, altered
 
+pytestmark = pytest.mark.slow
+
 ZLAB = GOLDEN / "e2e_zlab"
 SPECULATORS = ZLAB / "as_speculators"
 
@@ -54,14 +56,12 @@ FAULTS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("target, drafter", [(PAIR, PAIR), (ZLAB, ZLAB), (ZLAB, SPECULATORS)])
 def test_sound_pairs_pass(cli, target, drafter):
     problem, summary = doctor(cli, target / "target", drafter)
     assert problem is None and summary["sound"] and len(summary["tried"]) > 8
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_pitfalls_15_to_20_are_named(cli, tmp_path, capsys, fault):
     source, config, tensors, key = FAULTS[fault]
@@ -83,7 +83,6 @@ def test_a_useless_drafter_is_not_passed(cli, tmp_path, capsys):
     assert problem and not summary["sound"] and "no known correction" in capsys.readouterr().out
 
 
-@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize("fault", [None, "tap offset", "template"])
 def test_pitfall_16_and_the_template_on_the_shipped_drafter(cli, tmp_path, smollm2, fault):

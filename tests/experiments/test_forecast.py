@@ -65,6 +65,7 @@ def test_what_fits_no_memory_is_refused_or_read_from_disk(cli, predict):
     assert "GiB short" in cli("task=predict", "target=qwen3_8b", "hardware=m4", "hardware.memory_gib=8")
 
 
+@pytest.mark.slow
 def test_a_tier_that_was_not_described_is_named(predict):
     summary = predict(*TWO_BIT, "hardware=cpu_desktop")
     assert not summary["fits"] and "needs a disk" in summary["verdict"][0] and summary["baseline_tps"] < 3
@@ -84,6 +85,7 @@ def test_the_verdict(predict):
     assert any("No DSpark is known" in line for line in untrained)
 
 
+@pytest.mark.slow
 def test_the_measurement_that_is_advised_narrows_the_range_as_promised(predict):
     figures = {"predict.accepted_length": 2.5, "predict.baseline_tps": 50, "predict.round_ms": 40}
     given, promised = [], None
@@ -138,6 +140,7 @@ def test_routing_is_orderly():
         assert misses[0] == pytest.approx(top_k) and misses[-1] == 0 and max(misses) == misses[0]
 
 
+@pytest.mark.slow
 def test_data_parallel_attention(cli, predict):
     eight = "task=predict", "target=glm_5_2", "predict.bits=8", "hardware=h200", "hardware.count=8"
     assert 40 <= predict(*eight, "split=experts")["baseline_tps"] <= 60  # PegaInfer measured 40 to 54
@@ -145,6 +148,7 @@ def test_data_parallel_attention(cli, predict):
     assert "for task=predict" in cli("split=experts")
 
 
+@pytest.mark.slow
 def test_measured_figures_replace_estimates(predict):
     case = *GLM, "predict.k=3", "predict.accepted_length=2.5", "predict.baseline_tps=20"
     blind = predict(*case)
@@ -161,6 +165,7 @@ def test_measured_figures_replace_estimates(predict):
     assert parts["best_speedup"] == parts["by_k"][parts["best_k"] - 1]["speedup"] >= parts["speedup"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stride", [4, slow(1)])
 def test_presets_and_drafters_give_an_orderly_answer(predict, stride):
     rng = random.Random(0)
@@ -199,6 +204,7 @@ def test_it_sizes_what_a_run_would_load(predict):
     assert wide["step_bytes"] - narrow["step_bytes"] == pytest.approx(1000 * 30 * 2 * 3 * 64 * 2, rel=0.01)
 
 
+@pytest.mark.slow
 def test_mistakes(cli, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"hidden_size": 64, "vocab_size": 9, "num_attention_heads": 2}))
     assert "predict.accepted_length=4.5 is above K + 1" in cli(*GLM, "predict.k=3", "predict.accepted_length=4.5")

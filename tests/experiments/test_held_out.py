@@ -94,6 +94,7 @@ def test_one_prompt_gives_a_drafter_and_no_held_out_figure(cli, capsys, start):
     assert "is not measured" in capsys.readouterr().out and Path("o/drafter/config.json").exists()
 
 
+@pytest.mark.slow
 def test_a_refit_is_not_judged_on_what_any_earlier_run_trained_on(cli, used):
     write_prompts(range(60))
     trained, start = set(), ()
@@ -103,6 +104,7 @@ def test_a_refit_is_not_judged_on_what_any_earlier_run_trained_on(cli, used):
         assert len(used["judged"]) == conversations // 10 and trained.isdisjoint(used["judged"])
 
 
+@pytest.mark.slow
 def test_ablations_are_not_judged_on_prompts_of_their_corpus(cli, llama, monkeypatch, used):
     monkeypatch.setattr("experiments.trace.LEAST_ROUNDS", 1)
     monkeypatch.setattr("experiments.tasks.ablate.HEADS", {"DFlash": "none", "vanilla": "vanilla"})
@@ -178,6 +180,7 @@ def test_a_corpus_with_nothing_to_learn_says_so(cli, length, prompt, cause):
     assert cause in cli(*BRIEF, "train.corpus=c", "train.any_corpus=true", "out=o")
 
 
+@pytest.mark.slow
 def test_a_loss_that_never_was_finite_is_not_blamed_on_the_rate(cli, monkeypatch):
     write_prompts(range(4))
     monkeypatch.setattr(Recorder, "observe", lambda recorder, *_: recorder.pool.fill_(torch.nan))
@@ -186,6 +189,7 @@ def test_a_loss_that_never_was_finite_is_not_blamed_on_the_rate(cli, monkeypatch
     assert "not finite before any training" in cli(*OWN, "train.conversations=4", "out=loss")
 
 
+@pytest.mark.slow
 def test_a_trained_drafter_holds_no_local_path(cli, tmp_path, monkeypatch):
     private = tmp_path / "alice"
     shutil.copytree(PAIR / "target", private / "model")

@@ -82,6 +82,7 @@ def test_three_prompts_are_too_few(cli, tmp_path, capsys):
     assert "too few samples to call" in said and "An interval needs 5 pairs, and this has 3" in said
 
 
+@pytest.mark.slow
 def test_a_sweep_states_the_interval_of_break_even(cli, tmp_path, capsys, monkeypatch):
     (tmp_path / "p.jsonl").write_text(id_prompts(6))
     interval = {"break_even_low": 123.0, "break_even_high": 456.0, "break_even_possible": True}

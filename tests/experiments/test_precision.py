@@ -31,6 +31,7 @@ def test_the_default_follows_the_cpu(cli, monkeypatch, native, extra, dtype):
     assert Run("o").summary["training_dtype"] == dtype
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision, tolerance", [("f32", 1e-5), slow("bf16", 2e-2)])
 def test_two_ranks_have_one_processs_gradients(cli, tmp_path, precision, tolerance):
     """After one step, each first moment is the gradient times a constant. In bfloat16 each rank rounds its share."""

@@ -13,7 +13,7 @@ from spec.bench.intervals import Samples
 from spec.prompts.records import Job
 from tests.files import tiny
 from tests.spec.test_auto import World
-from tests.support import PAIR, altered
+from tests.support import PAIR, altered, slow
 
 
 @pytest.mark.slow
@@ -42,7 +42,7 @@ def test_replay_gives_the_live_rounds(tmp_path, drafter, temperature):
     assert drafter == "mtp" or {request.finish_reason for request in live} == {"stop", "length"}
 
 
-@pytest.mark.parametrize("drafter", ["dspark", "mix", "mtp"])
+@pytest.mark.parametrize("drafter", ["dspark", "mix", slow("mtp")])
 def test_replay_gives_the_live_trees(tmp_path, drafter):
     target, path = (tiny("glm-tiny-q2k.gguf"), None) if drafter == "mtp" else (PAIR / "target", PAIR)
     engine = Engine.load(target, drafter, drafter_path=path, policy=Tree(3, nodes=9), context=48)
@@ -58,6 +58,7 @@ def test_replay_gives_the_live_trees(tmp_path, drafter):
             assert [(*round[:3], round.parents) for round in rounds] == [(*r[:3], r.parents) for r in live.rounds]
 
 
+@pytest.mark.slow
 def test_the_task_prices_every_size_of_tree(cli):
     pair = f"target.path={PAIR / 'target'}", f"drafter.path={PAIR}", "prompt_ids=[1,2]", "max_new_tokens=30"
     assert cli("task=replay", *pair, "policy=tree", "policy.nodes=5", "out=a") is None

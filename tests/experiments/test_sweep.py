@@ -129,6 +129,7 @@ def priced(kernels, step, tick):
     return lambda tokens, *rest: tick(0.008 + 0.002 * len(tokens)) and run(tokens, *rest)
 
 
+@pytest.mark.slow
 def test_the_files_of_a_sweep(cli, tmp_path):
     (tmp_path / "p.jsonl").write_text(json.dumps({"prompt_ids": [1, 2, 3], "category": "<b>$x^$"}))
     paths = f"target.path={PAIR / 'target'}", f"drafter.path={PAIR}"

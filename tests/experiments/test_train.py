@@ -97,6 +97,7 @@ def test_a_resumed_run_equals_an_unbroken_one(cli, tmp_path, monkeypatch, prompt
     torch.testing.assert_close(weights("whole"), weights("broken"))
 
 
+@pytest.mark.slow
 def test_the_target_writes_its_own_prompts(cli, tmp_path, glm):
     assert (
         cli(*SMALL, f"target.path={glm}", "train.conversations=6", "train.steps=2", "train.taps=[0,2]", "out=o") is None
@@ -140,6 +141,7 @@ def test_computed_states_give_the_same_drafter(cli, tmp_path, prompted, caplog):
     assert 10 * sizes[0] < sizes[1] and not (tmp_path / "reused" / "corpus").exists()
 
 
+@pytest.mark.slow
 def test_a_budget_in_minutes_sets_the_corpus_and_the_schedule(cli, monkeypatch, caplog, prompted):
     """The clock is ours: a step takes a second, and all else next to nothing."""
     now, shares, backward, update = [0.0], [], Trainer.backward, Trainer.update
@@ -219,6 +221,7 @@ def test_orthogonalise():
     assert torch.linalg.matrix_norm(orthogonalise(matrix) - u @ vh, 2) < 0.35
 
 
+@pytest.mark.slow
 def test_the_papers_ablations(cli, tmp_path, glm):
     (tmp_path / "p.txt").write_text("One\nTwo\n")
     small = *SMALL[1:-1], "train.answer_tokens=12", "train.conversations=6", "train.steps=2", "train.block=3"

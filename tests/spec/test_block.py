@@ -86,6 +86,7 @@ def test_the_engine_samples_the_targets_distribution_over_several_rounds():
     assert sum((seen[text] - count * share) ** 2 / (count * share) for text, share in texts.items()) < 62  # p = 0.001
 
 
+@pytest.mark.slow
 def test_the_command_line(cli):
     pair = f"target.path={PAIR / 'target'}", f"drafter.path={PAIR}", "prompt_ids=[1]", "max_new_tokens=20"
     assert cli(*pair, "verify.rule=block", "temperature=1") is None

@@ -8,12 +8,12 @@ from spec import Engine, Fixed, Sampling, UserError
 from spec.reply.guide import Grammar
 from tests.deepseek import tiny_v4
 from tests.spec.test_tap_buffer import Switched
-from tests.support import PAIR
+from tests.support import PAIR, slow
 
 SALTS = None, "a", "b", "\ud800"
 
 
-@pytest.mark.parametrize("cache", ["pages", "held taps", "recent pages"])
+@pytest.mark.parametrize("cache", ["pages", "held taps", slow("recent pages")])
 def test_a_prefix_is_shared_only_within_a_salt(cache):
     pair = (tiny_v4(), "dspark") if cache == "recent pages" else (PAIR / "target", PAIR)
     length, shared = (140, 128) if cache == "recent pages" else (70, 64)

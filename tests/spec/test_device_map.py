@@ -79,6 +79,7 @@ def test_a_gpu_that_triton_cannot_use_is_passed_over(gpus, monkeypatch, caplog):
     assert Engine.load(PAIR / "target", None).generate([1], max_new_tokens=2) and "Python.h" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_device_that_is_not_here_is_named(cli, monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)

@@ -74,6 +74,7 @@ def test_the_adapter_gives_a_drafter_the_engines_taps(cli):
     assert adapted == native and "transformers" in Run("true").summary["target"]["caveats"][0]
 
 
+@pytest.mark.slow
 def test_a_sliding_window_rewinds_and_trains(cli, tmp_path):
     model = save_model(tmp_path / "m", "Mistral", sliding_window=6)
     options = "train.layers=1", "train.conversations=4", "train.answer_tokens=8", "train.steps=2", "prompt_ids=[1,2]"

@@ -258,6 +258,7 @@ class Own(Drafter):
 """
 
 
+@pytest.mark.slow
 def test_a_plug_ins_code_and_files(cli, monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
@@ -281,6 +282,7 @@ def test_any_field_of_the_sampling_counts():
     assert sampling_digest(samplings[:1]) == sampling_digest([Sampling(seed=1, top_k=0)])
 
 
+@pytest.mark.slow
 def test_a_multirun_does_not_take_a_finished_job_of_other_weights(cli, monkeypatch):
     line, add = ("--multirun", *COMMON, "top_k=2,3", "out=o"), Loop.add
 

@@ -192,6 +192,7 @@ def test_bench_says_what_carries_over(cli, line, truth, capsys):
     assert Run("o").summary["accepted_length"] == truth() and "prompts before it" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_no_arm_of_a_comparison_teaches_another(cli, line, truth):
     assert cli("task=compare", *line, "compare.policies=[fixed:2,fixed:7,tree:7]", "repeats=2") is None
     rows = [row["accepted_length"] for row in Run("o").summary["rows"] if row["drafter"] == "InGlobal"]
@@ -205,6 +206,7 @@ def test_a_sweep_teaches_nothing_by_its_search_or_its_paced_arms(cli, line, trut
     assert summary["accepted_length"] == truth(summary["k"]) and summary["whole_block"]["accepted_length"] == truth()
 
 
+@pytest.mark.slow
 def test_a_trace_of_trees_does_not_teach_that_of_chains(cli, line, truth):
     assert cli("task=replay", *line, "policy.nodes=7") is None
     lengths = {row["policy"]: row["accepted_length"] for row in Run("o").summary["policies"]}

@@ -7,7 +7,7 @@ from spec import Engine, Fixed, Sampling, UserError
 from spec.bench import metrics
 from target.kernels.reference.deepseek import slots_of
 from tests.files import tiny
-from tests.support import PAIR, Scripted, altered, fixed_engine
+from tests.support import PAIR, Scripted, altered, fixed_engine, slow
 
 PROMPT = [5, 9, 200, 31, 7]
 
@@ -163,7 +163,7 @@ def test_bad_prompts(llama, prompt):
         Engine.load(llama, None).generate(prompt)
 
 
-@pytest.mark.parametrize("drafter", ["dspark", "mtp"])
+@pytest.mark.parametrize("drafter", ["dspark", slow("mtp")])
 def test_pitfall_21_cold_chunked_and_cached_prompts_draft_alike(drafter):
     models, prompt = (
         (PAIR / "target", PAIR) if drafter == "dspark" else (tiny("glm-tiny-q2k.gguf"), "mtp"),

@@ -43,6 +43,7 @@ def held(thing, seen):
     return sum(held(value, seen) for name, value in getattr(thing, "__dict__", {}).items() if name not in NOT_WEIGHTS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, quant",
     [("hf", None), ("hf", "q4_0"), ("fp8", None), ("fp8", "q8_0"), ("glm-tiny-q2k.gguf", None), ("pair", "q8_0")],
@@ -119,6 +120,7 @@ def test_pitfall_26_a_shortfall_comes_before_loading(monkeypatch, caplog):
     assert fixed_engine(tiny(), "mtp", overcommit=True, **options).generate([1], max_new_tokens=2).finish_reason
 
 
+@pytest.mark.slow
 def test_the_command_line(cli, tmp_path, capsys):
     pair = "task=plan", f"target.path={PAIR / 'target'}", f"drafter.path={PAIR}"
     assert cli(*pair, "out=o") is None

@@ -301,6 +301,7 @@ def test_a_file_past_the_limit_is_not_read(tmp_path):
         read_prompts(path)
 
 
+@pytest.mark.slow
 def test_damaged_files(tmp_path, llama):
     rng, tokenizer, outcomes = random.Random(0), Engine.load(llama, None).tokenizer, set()
     records = [*RECORDS, {"conversations": SHAREGPT}, {"messages": [said("user", [{"text": "a"}])], "system": "s"}]
@@ -356,6 +357,7 @@ def test_a_task_with_no_grammar_refuses_a_records_pattern(cli, llama, tmp_path, 
     assert "line 2 has" in error and "regex" in error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "line",
     [

@@ -122,6 +122,7 @@ def test_which_interface_ranks_use(monkeypatch):
         chosen(GLOO_SOCKET_IFNAME="eth1")
 
 
+@pytest.mark.slow
 def test_a_mixture_with_grouped_attention_splits_by_heads(cli, tmp_path):
     save_model(tmp_path / "model", "GraniteMoe", **GRANITE)
     line = "target.path=model", "drafter=ngram", "target.dtype=float32", "prompt_ids=[5,6,7,5,6]", "temperature=2"

@@ -25,6 +25,7 @@ def test_glm_5_2_is_recognised(name):
     assert match_of(config_of("glm_5_2"), name).preset.label == "GLM-5.2"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "preset, changes, name, difference",
     [

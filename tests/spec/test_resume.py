@@ -85,6 +85,7 @@ def test_a_sweep_begun_by_a_release_that_found_no_k_ends_at_its_own(cli, monkeyp
     assert Run("o").summary["k"] == 4 and not Run("o").summary["modelled_speedup_by_k"]
 
 
+@pytest.mark.slow
 def test_a_presets_k_and_packing_do_not_change_a_run_begun_without_them(cli, monkeypatch, tmp_path, caplog):
     def publish(**more):
         preset = Preset(model_type="qwen3", shape=[32, 6, 48], drafter=str(PAIR), **more)
@@ -117,6 +118,7 @@ def test_a_gpu_that_breaks_leaves_the_finished_prompts(cli, monkeypatch, tmp_pat
     assert cli(*COMMON, "out=o") is None and len(texts("o")) == 4
 
 
+@pytest.mark.slow
 def test_a_trace_resumes(cli, monkeypatch, tmp_path):
     write_prompts(tmp_path, 3)
     interrupted(cli, monkeypatch, *COMMON, "task=replay", "seed=1", "out=o", at=2)

@@ -68,6 +68,7 @@ def test_any_text_passes_through_hydra_and_its_sweeper(cli, monkeypatch):
     assert "not valid UTF-8" in cli("prompt=\udcff")
 
 
+@pytest.mark.slow
 def test_values_are_shown_as_typed(cli, tmp_path, capsys):
     assert cli("--cfg", "job", "prompt=Why, é?") in (None, 0) and "prompt: Why, é?" in capsys.readouterr().out
     assert "not a b" in cli("prompt=c", "~prompt=a b")
@@ -178,6 +179,7 @@ def test_a_used_folder_is_never_overwritten(cli, tmp_path):
     assert before == {file: file.read_bytes() for file in (tmp_path / "o").iterdir()}
 
 
+@pytest.mark.slow
 def test_multirun_gives_each_job_a_folder(cli):
     assert cli("-m", *PAIRED, "prompt_ids=[1]", "policy.k=1,3", "out=o") is None
     assert [Run(f"o/{job}").summary["k"] for job in (0, 1)] == [1, 3]

@@ -7,11 +7,12 @@ from target.kernels.cpu.ops import CpuKernels
 from tests.files import tiny
 from tests.support import llama_cpp_prefix
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("triton")
 QUICK = "task=selftest", "device=cpu", "selftest.only=[tanh]", "selftest.architectures=[]"
 
 
-@pytest.mark.slow
 def test_it_checks_times_interprets_and_compiles(cli, tmp_path, capsys):
     assert cli(*QUICK[:2], "selftest.only=[iq2_xs,route]", "selftest.architectures=[sm_90]", "out=o") is None
     summary, printed = Run(tmp_path / "o").summary, capsys.readouterr().out
@@ -27,7 +28,6 @@ def test_a_wrong_kernel_fails_it(cli, monkeypatch, capsys):
     assert "sm_90" in cli("task=selftest", "selftest.architectures=[sm_9]")
 
 
-@pytest.mark.slow
 def test_log_probabilities_that_llama_cpp_saved(cli, tmp_path):
     model, programs = tiny("glm-tiny-bf16.gguf"), llama_cpp_prefix() / "bin"
     (tmp_path / "text").write_text("When the rain stops, count the 25 cats. " * 12)

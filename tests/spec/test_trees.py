@@ -61,7 +61,7 @@ def run_all(engine, jobs):
 
 
 @pytest.mark.parametrize("seed", [0, 1, *(slow(n) for n in range(2, 8))])
-@pytest.mark.parametrize("model", ["llama", "glm", "glm-tiny-q2k.gguf"])
+@pytest.mark.parametrize("model", ["llama", "glm", slow("glm-tiny-q2k.gguf")])
 def test_random_trees_among_neighbours(request, model, seed):
     """GLM's indexer chooses among fewer positions than these texts have. The small cache preempts requests."""
     path, rng = tiny(model) if "." in model else request.getfixturevalue(model), random.Random(seed)

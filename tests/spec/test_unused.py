@@ -98,6 +98,7 @@ def test_what_is_harmless_gets_a_warning(checked, caplog, line):
     assert message.startswith(f"{line.split()[-1].partition('=')[0]} has no effect") and "secret" not in message
 
 
+@pytest.mark.slow
 def test_the_shipped_configs_use_all_that_they_give(checked, caplog, tmp_path):
     (tmp_path / "drafter").mkdir()
     (tmp_path / "drafter" / "mine.yaml").write_text("_target_: mine.Mine\noptions: {file: '${drafter.path}'}")
@@ -122,6 +123,7 @@ def test_what_the_model_lacks(cli, llama, tmp_path, caplog):
         assert "Choose from: q8_0" in cli(*line, "target.quant=q4_k")
 
 
+@pytest.mark.slow
 def test_a_plan_offloads_and_a_forecast_drops_the_indexer(cli, glm):
     plan = "task=plan", "hardware=h200", f"target.path={glm}", "drafter=none"
     assert cli(*plan, "out=whole") is None and cli(*plan, "offload.experts=9", "out=part") is None

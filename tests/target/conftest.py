@@ -8,7 +8,7 @@ import torch
 from target.kernels.cpu import build
 from target.kernels.cpu.ops import CpuKernels
 from target.kernels.select import select_kernels
-from tests.support import ROOT, TUNED, llama_cpp_prefix, slow
+from tests.support import BEST_FIRST, ROOT, TUNED, llama_cpp_prefix, slow
 from tests.target import qemu
 
 EMULATED = [f"emulated {name}" for name in ("avx512_vnni", "avx512", "avx2_vnni") if name not in TUNED]
@@ -17,9 +17,7 @@ EMULATED += ["qemu neon"] * ("neon" not in TUNED)
 
 def pytest_generate_tests(metafunc):
     if "ops" in metafunc.fixturenames:
-        names = [TUNED[0], *map(slow, TUNED[1:] + EMULATED)] + ["triton"] * getattr(
-            metafunc.module, "WITH_TRITON", False
-        )
+        names = [*BEST_FIRST, *map(slow, EMULATED)] + ["triton"] * getattr(metafunc.module, "WITH_TRITON", False)
         metafunc.parametrize("ops", names, indirect=True, scope="module")
 
 

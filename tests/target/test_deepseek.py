@@ -17,7 +17,7 @@ from target.step.batch import Chunk
 from tests.deepseek import copy_of, golden, tiny_v4
 from tests.files import Hole, altered_gguf, packed, write_gguf, write_safetensors
 from tests.rehearsal import strings
-from tests.support import TUNED, V3, V4, V32, forward, open_target, save_model, shared, slow
+from tests.support import BEST_FIRST, V3, V4, V32, forward, open_target, save_model, shared, slow
 
 FILES = {"hf": "hf", "gguf": "v4-tiny.gguf"}
 TOKENS = np.random.default_rng(0).integers(256, size=150).tolist()
@@ -69,7 +69,7 @@ def test_a_long_text_goes_round_the_recent_pages():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernels", TUNED)
+@pytest.mark.parametrize("kernels", BEST_FIRST)
 @pytest.mark.parametrize("repack, exact", [(True, False), (False, False), (False, True)])
 def test_fp4_is_read_in_place_as_llama_cpp_converts_it(kernels, repack, exact):
     ops = select_kernels(kernels, exact=exact)

@@ -11,7 +11,7 @@ from gguf import GGUFValueType as Value
 from spec import Engine, Run, UserError
 from target.models.load import open_checkpoint, read_architecture
 from tests.files import Hole, altered_gguf, as_fp8, as_gguf, tiny, tiny_as_port
-from tests.support import DENSE, TUNED, altered, fixed_engine, forward, open_target, save_model
+from tests.support import BEST_FIRST, DENSE, altered, fixed_engine, forward, open_target, save_model
 
 FILES = {
     "hf": "hf",
@@ -38,7 +38,7 @@ def check_golden(engine, cases):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernels", [*TUNED, "torch"])
+@pytest.mark.parametrize("kernels", [*BEST_FIRST, "torch"])
 @pytest.mark.parametrize("weights", FILES)
 def test_golden_sparse_cases(weights, kernels):
     engine = Engine.load(tiny(FILES[weights]), None, dtype="float32", kernels=kernels, prefill_chunk=20)
@@ -82,7 +82,7 @@ def test_the_ports_layout_is_the_dense_model(tmp_path, caplog, kernels):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernels", TUNED)
+@pytest.mark.parametrize("kernels", BEST_FIRST)
 @pytest.mark.parametrize("weights", ["iq2mix", "q2k"])
 def test_packed_rows_have_the_same_bits_in_any_batch(weights, kernels):
     alone = forward(Engine.load(tiny(FILES[weights]), None, kernels=kernels, threads=1).target, TOKENS, [3], chunk=1)

@@ -123,6 +123,7 @@ def test_the_selftest_checks_every_width(monkeypatch):
     assert "at 9 rows" in problem("q8_0") and "depend on the batch" in problem("swiglu")
 
 
+@pytest.mark.slow
 def test_a_faulty_kernel_gives_way_aloud(monkeypatch, caplog):
     def no_compiler(*_):
         raise RuntimeError("ptxas fatal")

@@ -13,7 +13,7 @@ from target.kernels.select import select_kernels
 from target.layers.decoder import Step
 from target.models.glm import Glm, indexed_layers
 from target.step.batch import Batch, Chunk, lay_out
-from tests.support import DENSE, TUNED, forward, open_target, save_model, shared
+from tests.support import BEST_FIRST, DENSE, forward, open_target, save_model, shared
 
 TOKENS = random.Random(0).choices(range(256), k=40)
 
@@ -70,7 +70,7 @@ def test_absorbed_attention_equals_explicit(glm):
 
 
 @pytest.mark.parametrize("quant", ["q8_0", "none"])
-@pytest.mark.parametrize("kernels", TUNED)
+@pytest.mark.parametrize("kernels", BEST_FIRST)
 def test_a_row_has_the_same_bits_in_any_batch(glm, llama, kernels, quant):
     for folder in (glm, llama):
         alone = forward(open_target(folder, select_kernels(kernels, 1), quant=quant), TOKENS, [3], chunk=1)

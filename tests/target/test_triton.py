@@ -157,7 +157,7 @@ SAMPLINGS = {}, {"temperature": 1, "top_p": 0.9}, {"temperature": 1, "rule": "ra
 
 
 @pytest.mark.parametrize("sampling", SAMPLINGS)
-@pytest.mark.parametrize("drafter", [None, "mtp", "dspark"])
+@pytest.mark.parametrize("drafter", [slow(None), slow("mtp"), "dspark"])
 def test_a_round_reads_the_device_twice_and_freezes_no_length(monkeypatch, drafter, sampling):
     monkeypatch.setattr("target.kernels.cuda.fused.ops.LONG_ROW", 40)
     models = (PAIR / "target", PAIR) if drafter == "dspark" else (tiny("glm-tiny-q2k.gguf"), drafter)

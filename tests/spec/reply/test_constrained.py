@@ -172,6 +172,7 @@ def test_forced_tokens_are_free_drafts(folder):
     assert all(round.accepted == len(round.draft) for round in with_them.rounds)
 
 
+@pytest.mark.slow
 def test_rejection_sampling_stays_unbiased(folder):
     """The drafter always proposes `a`, which is allowed, and then a token that is not."""
     plain = Engine.load(folder, None, batch_size=64)

@@ -92,6 +92,7 @@ def test_python_cannot_turn_off_a_thought_that_has_no_switch(tokenizer):
 ONLY = "{{ raise_exception('no') if reasoning_effort | default('low') not in ['low', 'medium', 'xhigh'] }}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "source, expected",
     [

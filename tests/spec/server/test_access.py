@@ -157,6 +157,7 @@ class Learner(Drafter):
         return tokens[-k:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_salt", [False, True])
 def test_a_drafter_that_learns_must_keep_clients_apart_too(serve, by_salt):
     def visit(client):

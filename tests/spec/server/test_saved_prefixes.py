@@ -104,6 +104,7 @@ def test_windows_go_on_from_the_last_checkpoint_that_is_whole(tmp_path, damaged,
     assert run(prompt=PROMPT * 4) == (shared, expected) and run(prompt=PROMPT * 4) == (384, expected)
 
 
+@pytest.mark.slow
 def test_another_model_cache_type_or_kernel_set_never_uses_them(tmp_path):
     once(folder := tmp_path / "saved")
     weights = Engine.load(PAIR / "target", None).target.checkpoint.weights
