@@ -83,11 +83,11 @@ def test_the_counts():
 def test_planted_faults_are_named_and_later_stages_run(tree, tmp_path):
     cuda = tree / "target/kernels/cuda"
     plant(cuda / "rows.py", "2 * tl.sigmoid(2 * x) - 1", "2 * tl.sigmoid(x) - 1")
-    plant(cuda / "rows.py", "x = x * tl.sigmoid(x) * y", "x = x * tl.sigmoid(x) * y * (1 + 1e-6 * tl.num_programs(0))")
+    plant(cuda / "rows.py", "x = swiglu(x, y, factor)", "x = swiglu(x, y, factor) * (1 + 1e-6 * tl.num_programs(0))")
     plant(
         cuda / "fused/consumers.py",
-        "sigmoid(gate) * up,",
-        "sigmoid(gate) * up * (1 + 2e-3 * (tl.num_programs(0) > 3)),",
+        "swiglu(gate, up, limit),",
+        "swiglu(gate, up, limit) * (1 + 2e-3 * (tl.num_programs(0) > 3)),",
     )
     plant(
         tree / "spec/selftest/kernels.py",

@@ -67,7 +67,7 @@ from target.kernels.checks.examples import SMALL
 from target.kernels.checks.cases import all_cases, selected
 from target.kernels.checks.compile import absent_kernels, list_cases
 from target.kernels.cuda.workers import compile_in_parallel, compile_launch
-ops, cases, hits = absent_kernels("sm_90"), selected(all_cases(SMALL), ["add", "rope", "combine", "store"]), []
+ops, cases, hits = absent_kernels("sm_90"), selected(all_cases(SMALL), ["add", "rope", "tanh", "store"]), []
 listed = list_cases(ops, cases)
 broken = json.dumps(["target.kernels.cuda.rows", "each", [], {}])
 failed = [compile_in_parallel(some, "sm_90") for some in ({*listed, broken}, listed)]

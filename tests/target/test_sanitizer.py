@@ -19,7 +19,7 @@ def sanitized(*arguments):
 @pytest.mark.parametrize("name", sorted({TUNED[0], "avx2"} & set(TUNED)))
 def test_no_kernel_strays_outside_its_operands(name):
     files = [f"tests/target/test_{part}.py" for part in ("kernels", "packed", "attention", "finite")]
-    result = sanitized("-m", "pytest", "--capture=sys", "-m", "not slow", "-k", f"[{name}- or [{name}]", *files)
+    result = sanitized("-m", "pytest", "--capture=sys", "-k", f"[{name}- or [{name}]", *files)
     assert result.returncode == 0 and " passed" in result.stdout, result.stdout[-2000:] + result.stderr[-3000:]
 
 

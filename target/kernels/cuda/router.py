@@ -74,7 +74,8 @@ def route(
     logits += tl.minimum(row, count - 1) * EXPERTS
     ranks = tl.load(logits + at, known, -float("inf"))
     offsets = 0.0 if bias is None else tl.load(bias + at, known, 0)
-    sound = tl.sum((tl.abs(ranks + offsets) < float("inf")).to(tl.int32), 1)[:, None] == EXPERTS
+    sizes = tl.where(known, ranks + offsets, 0).to(tl.int32, bitcast=True) & 0x7FFFFFFF
+    sound = tl.max(sizes, 1)[:, None] < 0x7F800000
     if table is None:
         scores, place, free = scores_of(ranks, SCORE), tl.full(ranks.shape, -1, tl.int32), known
         if SCORE != "softmax":

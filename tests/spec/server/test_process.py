@@ -165,7 +165,7 @@ from spec import run
 from spec.engine.loop import Loop
 from spec.tasks import serve
 from target.base.errors import DeviceLost
-from target.kernels.reference import Kernels
+from target.kernels.ops import Kernels
 def step(self, *arguments, own=Loop.step, **options):
     if any(request.prompt_ids == [7] for request in self.waiting):
         Kernels.check_device = check_device
