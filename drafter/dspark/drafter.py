@@ -17,7 +17,7 @@ from drafter.tree import WIDTH, Pick, best_first, children_of, grown, search_inp
 from target.kernels.loader import Loader
 from target.kernels.matrix import Matrix
 from target.state.store import Store
-from target.step.batch import Chunk, lay_out
+from target.step.batch import Chunk, Visible, lay_out
 from target.step.capture import captured
 from target.step.padding import pad_requests, pad_rows
 
@@ -91,7 +91,7 @@ class DSpark(CachedDrafter):
             ranges = mask_ranges[self.masks.index(config.masks[layer])]
             ops.store(key_pool, slots, k)
             ops.store(value_pool, slots, v)
-            return ops.attention(q, key_pool, value_pool, pages, ranges, config.heads.dim**-0.5)
+            return ops.attention(q, key_pool, value_pool, Visible(pages, ranges), config.heads.dim**-0.5)
 
         x = ops.take(self.embedding, tokens)
         x = x if config.embedding_scale == 1 else ops.scale(x, config.embedding_scale)

@@ -11,7 +11,7 @@ from drafter.eagle3.model import Model
 from drafter.trained import target_ids
 from target.kernels.loader import Loader
 from target.kernels.matrix import Matrix
-from target.step.batch import RANGES, Batch
+from target.step.batch import RANGES, Batch, Visible
 
 
 class Eagle3(TapChainDrafter):
@@ -51,7 +51,7 @@ class Eagle3(TapChainDrafter):
             if layer == config.depth - 1 and not whole:
                 return None
             ranges = batch.ranges[:, -RANGES:] if config.windows[layer] else batch.ranges[:, :RANGES]
-            return ops.attention(q, key_pool, value_pool, batch.pages, ranges, config.heads.dim**-0.5)
+            return ops.attention(q, key_pool, value_pool, Visible(batch.pages, ranges), config.heads.dim**-0.5)
 
         return self.model.run(embedded, features, batch.positions, attend)
 

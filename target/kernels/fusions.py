@@ -11,6 +11,7 @@ from torch import Tensor
 from target.kernels.matrix import Matrix
 from target.kernels.reference.operations import Operations
 from target.kernels.reference.router import Routing
+from target.step.batch import Visible
 
 
 class Sum(NamedTuple):
@@ -164,19 +165,9 @@ class Fusions:
         plain, rotated = whole.split([whole.shape[2] - rope, rope], 2)
         return ops.concat([ops.grouped(plain, key) if key else plain, ops.rope(rotated, angles, interleaved)])
 
-    def latent_attention(
-        self,
-        q: Tensor,
-        pool: Tensor,
-        width: int,
-        pages: Tensor,
-        ranges: Tensor,
-        scale: float,
-        selection: Tensor | None,
-        bf16: bool,
-    ) -> Tensor:
+    def latent_attention(self, q: Tensor, pool: Tensor, width: int, seen: Visible, scale: float, bf16: bool) -> Tensor:
         """Attends to a pool whose keys' first `width` numbers are also its values."""
-        return self.ops.attention(q, pool, pool[..., :width], pages, ranges, scale, selection)
+        return self.ops.attention(q, pool, pool[..., :width], seen, scale)
 
     def per_head(self, x: Tensor, matrices: Matrix, bf16: bool) -> Tensor:
         return self.ops.grouped(x, matrices)
@@ -213,8 +204,8 @@ class Fusions:
     def mixed(self, experts: Tensor, weights: Tensor, onto: Rows) -> Rows:
         return as_sum(onto)._replace(experts=experts, weights=weights)
 
-    def index(self, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, ranges: Tensor, top_k: int) -> Tensor:
-        return self.ops.index(q, weights, keys, pages, ranges, top_k)
+    def index(self, q: Tensor, weights: Tensor, keys: Tensor, seen: Visible, top_k: int) -> Tensor:
+        return self.ops.index(q, weights, keys, seen, top_k)
 
     def sample(self, logits: Tensor, filters: Tensor, keys: Tensor, ids: Tensor | None = None) -> Tensor:
         return self.ops.sample(logits, filters, keys, ids)

@@ -15,7 +15,7 @@ from target.kernels.ops import Kernels
 from target.layers.common import Norm, under
 from target.layers.decoder import Step
 from target.state.pools import Pool
-from target.step.batch import Pooling
+from target.step.batch import Pooling, Visible
 
 SPARSE, HEAVY = 4, 128  # the two ratios. Blocks of the first overlap, and an indexer chooses among them.
 
@@ -100,9 +100,8 @@ class Compressor:
     def __call__(
         self, states: Tensor, step: Step, window: int, frequencies: Tensor, pool: Tensor, pooling: Pooling
     ) -> None:
-        ops, batch, overlaps = self.kernels, step.batch, len(self.bias) == SPARSE
-        place = batch.pages, batch.ranges, step.view.maps[window]
-        rows, places = ops.compress(states, self.bias, *place, overlaps, pooling)
+        ops, overlaps = self.kernels, len(self.bias) == SPARSE
+        rows, places = ops.compress(states, self.bias, step.batch.visible, step.view.maps[window], overlaps, pooling)
         angles = step.once(("pooled angles", window), lambda: ops.angles(places[:, 1], frequencies))
         ops.store(pool, places[:, 0], rotated(ops, self.norm(rows)[:, None], angles))
 
@@ -153,18 +152,20 @@ class CompressedAttention:
         ops, sizes, batch = self.kernels, self.sizes, step.batch
         q = rotated(ops, ops.linear(latent, self.index_query).unflatten(1, (sizes.index_heads, -1)), self._angles(step))
         weights, pooling = ops.linear(x, self.index_weights), step.view.capacity.pooling(self.pools[2])
-        return ops.index(q, weights, keys, batch.pages, batch.ranges, sizes.index_top_k, pooling)
+        return ops.index(q, weights, keys, batch.visible, sizes.index_top_k, pooling)
 
     def __call__(self, x: Tensor, residual: Tensor, step: Step, pools: list[Tensor]) -> Rows:
         ops, sizes, batch = self.kernels, self.sizes, step.batch
         self.remember(x, step, pools)
         latent = self.q_norm(ops.linear(x, self.down))
-        place = batch.pages, batch.ranges, step.view.maps[sizes.window]
+        recent = step.view.maps[sizes.window]
         keys = sizes.window + step.slots, step.view.capacity.pooling(self.pools[0])
         if self.ratio == SPARSE:
-            seen = ops.visible(*place, self._select(x, latent, step, pools[2]), *keys)
+            seen = ops.visible(
+                Visible(batch.pages, batch.ranges, self._select(x, latent, step, pools[2])), recent, *keys
+            )
         else:
-            seen = step.once(keys, lambda: ops.visible(*place, None, *keys))
+            seen = step.once(keys, lambda: ops.visible(batch.visible, recent, *keys))
         q = ops.rms_norm(ops.linear(latent, self.query).unflatten(1, (sizes.heads, -1)), self.ones, sizes.eps)
         heads = ops.attend(rotated(ops, q, self._angles(step)), pools[0], seen[0], seen[1], self.sinks, sizes.dim**-0.5)
         groups = rotated(ops, heads, self._angles(step, back=True)).view(len(x), sizes.groups, -1)

@@ -100,4 +100,4 @@ class GroupedAttention(Projections):
     def __call__(self, x: Tensor, residual: Tensor, step: Step, pools: list[Tensor]) -> Rows:
         batch, (keys, values) = step.batch, pools
         q, _, _ = self.split(x, step.angles, Slots(keys, values, batch.slots))
-        return self.merge(self.kernels.attention(q, keys, values, batch.pages, batch.ranges, self.scale), residual)
+        return self.merge(self.kernels.attention(q, keys, values, batch.visible, self.scale), residual)

@@ -120,7 +120,7 @@ class Indexer:
         q = ops.linear(q_latent, self.query).unflatten(1, (sizes.index_heads, -1))
         q = ops.rope(q, step.angles, sizes.index_interleaved)
         weights = ops.linear(x, self.head_weights)
-        return ops.fused.index(q, weights, pool, batch.pages, batch.ranges, sizes.index_top_k)
+        return ops.fused.index(q, weights, pool, batch.visible, sizes.index_top_k)
 
 
 class LatentAttention:
@@ -154,7 +154,7 @@ class LatentAttention:
             step.selection = self.indexer(x, q_latent, step, pools[1])
         q = fused.absorb(fused.project(q_latent, self.query), self.key, sizes.heads, step.angles, sizes.interleaved)
         scale = sizes.score_gain * (sizes.nope + sizes.rope) ** -0.5  # of the real head, not of the cache row
-        seen = pools[0], self.value[0].inputs, batch.pages, batch.ranges
-        attended = fused.latent_attention(q, *seen, scale, step.selection, fused.takes_bf16(self.value))
+        seen = pools[0], self.value[0].inputs, batch.visible._replace(selection=step.selection)
+        attended = fused.latent_attention(q, *seen, scale, fused.takes_bf16(self.value))
         values = fused.per_head(attended, self.value, fused.takes_bf16(self.out))
         return fused.project(values.flatten(1), self.out, residual)

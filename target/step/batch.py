@@ -53,6 +53,14 @@ class Chunk(NamedTuple):
         return [slot_at(self.pages, position) for position in range(self.start, self.start + len(self.tokens))]
 
 
+class Visible(NamedTuple):
+    """The keys that each row attends to: those within its `Batch.ranges`, or at the positions that it has selected."""
+
+    pages: Tensor
+    ranges: Tensor
+    selection: Tensor | None = None
+
+
 class Batch(NamedTuple):
     """Any number of chunks end to end, as int64 tensors on the device.
 
@@ -66,6 +74,10 @@ class Batch(NamedTuple):
     ranges: Tensor  # [rows, 5]: the row's line in `pages`, the start and stop of its attention range, its fork and path
     pages: Tensor  # [chunks, width]
     logit_rows: Tensor  # [rows that need logits]
+
+    @property
+    def visible(self) -> Visible:
+        return Visible(self.pages, self.ranges)
 
     def rows(self, some: slice) -> "Batch":
         return Batch(self.tokens[some], self.positions[some], self.slots[some], self.ranges[some], *self[4:])

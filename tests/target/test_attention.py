@@ -10,7 +10,7 @@ from target.kernels.checks.examples import SMALL
 from target.kernels.checks.operations import PLAIN
 from target.kernels.ops import Kernels
 from target.kernels.select import select_kernels
-from target.step.batch import Chunk, lay_out
+from target.step.batch import Chunk, Visible, lay_out
 
 WITH_TRITON = True
 REFERENCE = Kernels()
@@ -58,12 +58,16 @@ def test_a_row_has_the_same_bits_beside_any_others(ops, dtype, heads, kv, dim, v
         rng, _ = random.Random(seed), torch.manual_seed(seed)
         (pages, ranges), (keys, values) = requests(rng, 592, seed % 2), torch.randn(2, 1184, kv, dim).to(dtype)
         q, values = torch.randn(len(ranges), heads, dim), values[..., :value]
-        selection = REFERENCE.index(q, torch.randn(len(q), heads), keys, pages, ranges, 259) if seed == 2 else None
-        whole = ops.attention(q, keys, values, pages, ranges, 0.2, selection)
-        torch.testing.assert_close(whole, REFERENCE.attention(q, keys, values, pages, ranges, 0.2, selection))
+        selection = (
+            REFERENCE.index(q, torch.randn(len(q), heads), keys, Visible(pages, ranges), 259) if seed == 2 else None
+        )
+        whole = ops.attention(q, keys, values, Visible(pages, ranges, selection), 0.2)
+        torch.testing.assert_close(whole, REFERENCE.attention(q, keys, values, Visible(pages, ranges, selection), 0.2))
         for row in (slice(n, n + 1) for n in rng.sample(range(len(q)), 2)):
             chosen = None if selection is None else selection[row]
-            assert torch.equal(ops.attention(q[row], keys, values, pages, ranges[row], 0.2, chosen), whole[row])
+            assert torch.equal(
+                ops.attention(q[row], keys, values, Visible(pages, ranges[row], chosen), 0.2), whole[row]
+            )
 
 
 @pytest.mark.parametrize("heads, kv", [(9, 3), (10, 5), (70, 1)])
@@ -74,7 +78,7 @@ def test_the_threads_cut_a_block_anywhere_with_the_same_bits(heads, kv, context)
     q, (keys, values) = torch.randn(7, heads, 24), torch.randn(2, 1040, kv, 24).half()
     pages, ranges = torch.randperm(65)[None], torch.tensor([[0, 0, context + row] for row in range(7)])
     for rows in (1, 3, 7):
-        arguments = q[:rows], keys, values, pages, ranges[:rows], 0.2
+        arguments = q[:rows], keys, values, Visible(pages, ranges[:rows]), 0.2
         first, *others = (select_kernels(threads=threads).attention(*arguments) for threads in (1, 2, 3, 4, 7))
         torch.testing.assert_close(first, REFERENCE.attention(*arguments))
         assert all(torch.equal(first, other) for other in others)
@@ -84,9 +88,9 @@ def test_the_threads_cut_a_block_anywhere_with_the_same_bits(heads, kv, context)
 def test_a_later_rows_key_and_value_cannot_reach_an_earlier_row(ops, heads):
     q, (keys, values) = torch.randn(3, heads, 32), torch.randn(2, 80, 1, 32).half()
     pages, ranges = torch.arange(5)[None], torch.tensor([[0, 0, stop] for stop in (69, 70, 71)])
-    before = ops.attention(q, keys, values, pages, ranges, 0.2)
+    before = ops.attention(q, keys, values, Visible(pages, ranges), 0.2)
     keys[70:] = values[70:] = torch.nan
-    assert torch.equal(ops.attention(q, keys, values, pages, ranges, 0.2)[:2], before[:2])
+    assert torch.equal(ops.attention(q, keys, values, Visible(pages, ranges), 0.2)[:2], before[:2])
 
 
 @pytest.mark.parametrize("dtype", TYPES)
@@ -96,7 +100,7 @@ def test_the_indexer_on_blocks_of_rows(ops, dtype):
     pages = torch.randperm(74).view(2, 37)
     ranges = torch.tensor([[0, 0, stop] for stop in range(254, 259)] + [[1, 0, stop] for stop in (100, 591, 592)])
     q, weights, keys = (torch.randint(-2, 3, shape).float() for shape in ((8, 24, 72), (8, 24), (1184, 1, 72)))
-    arguments = q, weights, keys.to(dtype), pages, ranges, 255
+    arguments = q, weights, keys.to(dtype), Visible(pages, ranges), 255
     assert torch.equal(ops.index(*arguments), REFERENCE.index(*arguments))
 
 
@@ -117,8 +121,10 @@ def test_a_trees_row_has_the_bits_of_plain_decoding(ops, seed):
     top_k = rng.choice([5, 258, 400]) if seed % 2 else 0
 
     def attend(kernels, rows, pools, ranges):
-        chosen = kernels.index(q[rows], weights[rows], pools[2][:, :1], table, ranges, top_k) if top_k else None
-        return kernels.attention(q[rows], pools[0], pools[1], table, ranges, 0.2, chosen)
+        chosen = (
+            kernels.index(q[rows], weights[rows], pools[2][:, :1], Visible(table, ranges), top_k) if top_k else None
+        )
+        return kernels.attention(q[rows], pools[0], pools[1], Visible(table, ranges, chosen), 0.2)
 
     whole = attend(ops, slice(None), pools, ranges)
     torch.testing.assert_close(whole, attend(REFERENCE, slice(None), pools, ranges))

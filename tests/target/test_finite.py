@@ -19,7 +19,7 @@ from target.kernels.reference.router import Routing
 from target.kernels.select import select_kernels
 from target.models.load import read_architecture
 from target.models.target import Target
-from target.step.batch import Batch, Chunk, lay_out
+from target.step.batch import Batch, Chunk, Visible, lay_out
 from tests.support import QWEN3_MOE, TUNED, altered, forward, save_model, slow
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from NumPy, in the interpreter
@@ -122,7 +122,7 @@ def test_a_bad_key_or_value_reaches_just_the_rows_that_see_it(ops, dtype):
             rows[which, 69, 0, 17] = value
             for pool, x in zip(pools, rows, strict=True):
                 kernels.store(pool, torch.arange(72), x)
-            assert bad_rows(kernels.attention(q, *pools, pages, ranges, 0.2)) == [1, 2]
+            assert bad_rows(kernels.attention(q, *pools, Visible(pages, ranges), 0.2)) == [1, 2]
 
 
 def test_bad_queries(ops):
@@ -132,13 +132,15 @@ def test_bad_queries(ops):
     spoilt, heavy = q.clone(), weights.clone()
     spoilt[[0, 2, 3], 1, 4], heavy[4, 0] = torch.tensor(BAD), -torch.inf
     for kernels in (ops, Kernels()):
-        assert bad_rows(kernels.attention(spoilt, keys, keys, pages, ranges, 0.2)) == [0, 2, 3]
-        clean = kernels.attention(q, keys, keys, pages, ranges, 0.2, kernels.index(q, weights, keys, pages, ranges, 9))
-        selection = kernels.index(spoilt, heavy, keys, pages, ranges, 9)
-        out = kernels.attention(q, keys, keys, pages, ranges, 0.2, selection)
+        assert bad_rows(kernels.attention(spoilt, keys, keys, Visible(pages, ranges), 0.2)) == [0, 2, 3]
+        clean = kernels.attention(
+            q, keys, keys, Visible(pages, ranges, kernels.index(q, weights, keys, Visible(pages, ranges), 9)), 0.2
+        )
+        selection = kernels.index(spoilt, heavy, keys, Visible(pages, ranges), 9)
+        out = kernels.attention(q, keys, keys, Visible(pages, ranges, selection), 0.2)
         assert bad_rows(out) == [0, 2, 3, 4] and torch.equal(out[[1, 5]], clean[[1, 5]])
         wider, longer = kernels.extend(selection, ranges[:, 2]), ranges + torch.tensor([0, 0, 1])
-        assert bad_rows(kernels.attention(q, keys, keys, pages, longer, 0.2, wider)) == [0, 2, 3, 4]
+        assert bad_rows(kernels.attention(q, keys, keys, Visible(pages, longer, wider), 0.2)) == [0, 2, 3, 4]
 
 
 def poisoned(checkpoint, name, place, value, kernels, quant="none"):

@@ -21,7 +21,7 @@ from target.kernels.reference.router import Routing
 from target.kernels.select import select_kernels
 from target.machine.devices import CPU
 from target.models.target import Places, Target
-from target.step.batch import micro_batches
+from target.step.batch import Visible, micro_batches
 from target.step.piecewise import PiecewiseCapture
 from tests.files import tiny
 from tests.support import PAIR, fixed_engine, forward, slow
@@ -85,7 +85,7 @@ def test_many_programs_select_what_the_reference_does(seed):
     )
     keys[399], pages = torch.nan, torch.arange(25)[None]
     ranges = torch.tensor([[0, 0, stop] for stop in (rng.choice([top_k, 400]), rng.randint(131, 399), top_k + 1)])
-    found, right = (k.fused.index(q, weights, keys, pages, ranges, top_k) for k in (ops, exact_reference()))
+    found, right = (k.fused.index(q, weights, keys, Visible(pages, ranges), top_k) for k in (ops, exact_reference()))
     assert torch.equal(found, right)
 
 

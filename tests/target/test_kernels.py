@@ -18,6 +18,7 @@ from target.kernels.cpu import build
 from target.kernels.ops import Kernels
 from target.kernels.reference.router import Routing
 from target.kernels.select import select_kernels
+from target.step.batch import Visible
 from tests.support import TUNED
 from tests.target import qemu
 
@@ -122,19 +123,19 @@ def paged(rows):
 @pytest.mark.parametrize("heads, kv, dim, value", [(4, 2, 12, 12), (9, 3, 64, 64), (7, 1, 200, 136), (2, 2, 8, 8)])
 def test_attention(ops, heads, kv, dim, value):
     q, (keys, values), (pages, ranges) = torch.randn(11, heads, dim), torch.randn(2, 320, kv, dim), paged(11)
-    selection = REFERENCE.index(q, torch.randn(11, heads), keys, pages, ranges, 40)
-    agree(ops, lambda k: k.attention(q, keys, keys[..., :value], pages, ranges, 0.2, selection))
+    selection = REFERENCE.index(q, torch.randn(11, heads), keys, Visible(pages, ranges), 40)
+    agree(ops, lambda k: k.attention(q, keys, keys[..., :value], Visible(pages, ranges, selection), 0.2))
     ranges[:, 1] = ranges[:, 2] // 3
-    agree(ops, lambda k: k.attention(q, keys, values[..., :value], pages, ranges, 0.2))
-    whole = ops.attention(q, keys, values, pages, ranges, 0.2)
-    assert torch.equal(whole[4:5], ops.attention(q[4:5], keys, values, pages, ranges[4:5], 0.2))
+    agree(ops, lambda k: k.attention(q, keys, values[..., :value], Visible(pages, ranges), 0.2))
+    whole = ops.attention(q, keys, values, Visible(pages, ranges), 0.2)
+    assert torch.equal(whole[4:5], ops.attention(q[4:5], keys, values, Visible(pages, ranges[4:5]), 0.2))
 
 
 @pytest.mark.parametrize("top_k", [1, 33, 200])
 def test_index_breaks_ties_by_position(ops, top_k):
     """With two heads, a quarter of the scores are exactly zero."""
     q, weights, keys, (pages, ranges) = torch.randn(9, 2, 20), torch.randn(9, 2), torch.randn(320, 1, 20), paged(9)
-    agree(ops, lambda k: k.index(q, weights, keys, pages, ranges, top_k))
+    agree(ops, lambda k: k.index(q, weights, keys, Visible(pages, ranges), top_k))
 
 
 @pytest.mark.parametrize("top_k", [512, 1024, 2048])
@@ -149,7 +150,7 @@ def test_index_at_real_sizes(ops, top_k):
         best = sorted(sorted(range(stop), key=lambda at, scores=scores: -scores[at])[:top_k])
         expected.append(best + [-1] * (top_k - len(best)))
     for kernels in (ops, REFERENCE):
-        selection = kernels.index(q, weights, keys, pages, ranges, top_k)
+        selection = kernels.index(q, weights, keys, Visible(pages, ranges), top_k)
         assert selection.tolist() == expected
         wider = [[at for at in row if at >= 0] + [stop] for row, stop in zip(expected, stops, strict=True)]
         assert [row[row >= 0].tolist() for row in kernels.extend(selection, ranges[:, 2])] == wider

@@ -69,7 +69,7 @@ def route(kind: str, m: Inputs, s: Sizes) -> Call:
 
 def index(m: Inputs, s: Sizes) -> Call:
     q, weights, keys = m.blank(s.heads // 2, 2 * s.rope), m.blank(s.heads // 2), m.blank_pool(1, 2 * s.rope)
-    return q, weights, keys, *m.blank_pages(s.context), s.index_top_k
+    return q, weights, keys, m.blank_keys(s.context), s.index_top_k
 
 
 def pooled_index(m: Inputs, s: Sizes) -> Call:
@@ -82,7 +82,7 @@ def long_index(m: Inputs, s: Sizes) -> Call:
 
 def latent(m: Inputs, s: Sizes) -> Call:
     q, pool = m.blank(s.heads, s.latent + s.rope), m.blank_pool(1, s.latent + s.rope)
-    return q, pool, pool[..., : s.latent], *m.blank_pages(s.context), s.latent**-0.5, m.blank_ids(s.index_top_k)
+    return q, pool, pool[..., : s.latent], m.blank_keys(s.context, s.index_top_k), s.latent**-0.5
 
 
 def fused_latent(m: Inputs, s: Sizes) -> Call:
@@ -92,7 +92,7 @@ def fused_latent(m: Inputs, s: Sizes) -> Call:
 
 def grouped(m: Inputs, s: Sizes) -> Call:
     keys, values = (m.blank_pool(s.heads // 2, s.rope) for _ in "kv")
-    return m.blank(s.heads, s.rope), keys, values, *m.blank_pages(s.index_top_k), s.rope**-0.5
+    return m.blank(s.heads, s.rope), keys, values, m.blank_keys(s.index_top_k), s.rope**-0.5
 
 
 def sinkhorn(width: int, m: Inputs, s: Sizes) -> Call:
@@ -107,12 +107,11 @@ def combine(m: Inputs, s: Sizes) -> Call:
 def compress(ratio: int, m: Inputs, s: Sizes) -> Call:
     width = s.latent * (1 + (ratio == 4))
     states, bias = m.blank(1, 2 * width + 16)[..., 16:], m.floats(ratio, width)
-    return states, bias, *m.blank_pages(s.context), m.blank_ids(), ratio == 4, Pooling(ratio, 200, 330)
+    return states, bias, m.blank_keys(s.context), m.blank_ids(), ratio == 4, Pooling(ratio, 200, 330)
 
 
 def visible(ratio: int, m: Inputs, s: Sizes) -> Call:
-    selection = m.blank_ids(5) if ratio == 4 else None
-    return *m.blank_pages(s.context), m.blank_ids(), selection, WINDOW, Pooling(ratio, 200, 330)
+    return m.blank_keys(s.context, 5 * (ratio == 4)), m.blank_ids(), WINDOW, Pooling(ratio, 200, 330)
 
 
 def attend(m: Inputs, s: Sizes) -> Call:

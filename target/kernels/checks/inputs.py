@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from target.kernels.ops import Kernels
-from target.step.batch import PAGE_SIZE
+from target.step.batch import PAGE_SIZE, RANGES, Visible
 
 LAST = 8  # positions at the end of a text, which the rows of a timed call take in turn
 
@@ -49,9 +49,9 @@ class Inputs:
     def blank_pool(self, heads: int, dim: int) -> Tensor:
         return self.blank(heads, dim, dtype=self.ops.cache_dtype)
 
-    def blank_pages(self, context: int) -> tuple[Tensor, Tensor]:
-        """Returns a page table, and attention ranges that have room for a tree's."""
-        return self.blank_ids(-(-context // PAGE_SIZE)), self.blank_ids(5)
+    def blank_keys(self, context: int, selected: int = 0) -> Visible:
+        selection = self.blank_ids(selected) if selected else None
+        return Visible(self.blank_ids(-(-context // PAGE_SIZE)), self.blank_ids(RANGES), selection)
 
     def like(self, real: Tensor, values: Tensor) -> Tensor:
         """Returns the values with the strides and alignment of `real`. Where that broadcasts one row, they do too."""
@@ -89,11 +89,12 @@ class Inputs:
         shares = [1, 0.77, 0, *(row * 0.618 % 1 for row in range(3, self.count))]
         return torch.tensor([1 + int((most - 1) * share) for share in shares[: self.count]])
 
-    def paged(self, pages: Tensor, ranges: Tensor, windows: bool = False, ratio: int = 1) -> tuple[Tensor, Tensor, int]:
-        """Returns a page table of two lines, attention ranges, and the count of slots.
+    def paged(self, real: Visible, windows: bool = False, ratio: int = 1) -> tuple[Visible, int]:
+        """Returns the keys of two texts, and their count of slots.
 
         Of three rows, two lie on a tree's branch, and the other may have a window. Even rows finish `ratio` tokens.
         """
+        pages, ranges, selection = real
         used = min(pages.shape[1], -(-self.context // PAGE_SIZE))
         table, drawn = torch.zeros(2, pages.shape[1], dtype=torch.int64), []
         table[:, :used], slots = self.order(2, used), used * PAGE_SIZE
@@ -103,9 +104,11 @@ class Inputs:
             stop -= 3 * forks
             stop = stop if row % 2 else max(stop // ratio, 1) * ratio
             branch = (stop - 3, 0b10101) if forks and stop + 3 <= slots else (stop, 0)
-            place = (row % 2, stop // 3 if windows and straight else 0) if self.ragged else (0, 0)
+            place = (row % 2, stop // 3 if windows and straight and selection is None else 0) if self.ragged else (0, 0)
             drawn.append((*place, stop, *branch)[: ranges.shape[1]])
-        return self.like(pages, table), self.like(ranges, torch.tensor(drawn)), slots
+        ranges = self.like(ranges, torch.tensor(drawn))
+        selection = None if selection is None else self.selection(selection, ranges[:, 2] // ratio, slots)
+        return Visible(self.like(pages, table), ranges, selection), slots
 
     def selection(self, real: Tensor, stops: Tensor, most: int) -> Tensor:
         """Returns some of the positions before each row's stop, rising, and -1 padded."""

@@ -11,7 +11,7 @@ from target.kernels.checks.inputs import Inputs
 from target.kernels.fusions import Rows, Slots
 from target.kernels.reference.router import Routing
 from target.kernels.reference.trees import Node
-from target.step.batch import PAGE_SIZE, RANGES, SCRATCH_ROWS, Pooling, branches
+from target.step.batch import PAGE_SIZE, RANGES, SCRATCH_ROWS, Pooling, Visible, branches
 
 SLOTS = 200  # of a pool or table whose rows are named one by one
 FILTERS = (1, 0, 0.9), (0, 0, 1), (0.7, 20, 1)  # top-p, greedy and top-k
@@ -76,19 +76,10 @@ def dispatch(make: Inputs, x: Tensor, *call: Any) -> Call:
     return make.varied(x), *route(make, *call[:3]), *by_row(0)(make, *call[3:])
 
 
-def index(
-    make: Inputs,
-    q: Tensor,
-    weights: Tensor,
-    keys: Tensor,
-    pages: Tensor,
-    ranges: Tensor,
-    top_k: int,
-    *pooling: Pooling,
-) -> Call:
-    pages, ranges, slots = make.paged(pages, ranges)
+def index(make: Inputs, q: Tensor, weights: Tensor, keys: Tensor, seen: Visible, top_k: int, *pooling: Pooling) -> Call:
+    seen, slots = make.paged(seen)
     keys = make.whole(keys, slots + sum(each.first + SCRATCH_ROWS for each in pooling))
-    return make.whole(q, make.count), make.whole(weights, make.count), keys, pages, ranges, top_k, *pooling
+    return make.whole(q, make.count), make.whole(weights, make.count), keys, seen, top_k, *pooling
 
 
 def extend(make: Inputs, selection: Tensor, positions: Tensor) -> Call:
@@ -101,21 +92,11 @@ def queries(make: Inputs, q: Tensor, scale: float) -> Tensor:
     return make.varied(q, spread=1.5 / (scale * q.shape[2] ** 0.5))
 
 
-def attention(
-    make: Inputs,
-    q: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    pages: Tensor,
-    ranges: Tensor,
-    scale: float,
-    selection: Tensor | None = None,
-) -> Call:
-    pages, ranges, slots = make.paged(pages, ranges, windows=selection is None)
-    chosen = None if selection is None else make.selection(selection, ranges[:, 2], slots)
+def attention(make: Inputs, q: Tensor, keys: Tensor, values: Tensor, seen: Visible, scale: float) -> Call:
+    seen, slots = make.paged(seen, windows=True)
     shared, keys = keys.data_ptr() == values.data_ptr(), make.cached(keys, slots)
     values = keys[..., : values.shape[2]] if shared else make.cached(values, slots)
-    return queries(make, q, scale), keys, values, pages, ranges, scale, chosen
+    return queries(make, q, scale), keys, values, seen, scale
 
 
 def latent_attention(make: Inputs, q: Tensor, pool: Tensor, width: int, *rest: Any) -> Call:
@@ -127,20 +108,15 @@ def remap(make: Inputs, slots: Tensor, recent: Tensor) -> Call:
     return make.ids(slots, 40 * PAGE_SIZE), make.like(recent, make.order(40))
 
 
-def compress(
-    make: Inputs, states: Tensor, bias: Tensor, pages: Tensor, ranges: Tensor, recent: Tensor, *rest: Any
-) -> Call:
-    pages, ranges, slots = make.paged(pages, ranges, ratio=len(bias))
+def compress(make: Inputs, states: Tensor, bias: Tensor, seen: Visible, recent: Tensor, *rest: Any) -> Call:
+    seen, slots = make.paged(seen, ratio=len(bias))
     recent = make.like(recent, make.order(slots // PAGE_SIZE) % WINDOW_PAGES)
-    return make.cached(states, WINDOW_PAGES * PAGE_SIZE), bias, pages, ranges, recent, *rest
+    return make.cached(states, WINDOW_PAGES * PAGE_SIZE), bias, seen, recent, *rest
 
 
-def visible(
-    make: Inputs, pages: Tensor, ranges: Tensor, recent: Tensor, selection: Tensor | None, window: int, pooling: Pooling
-) -> Call:
-    pages, ranges, slots = make.paged(pages, ranges, ratio=pooling.ratio or 1)
-    chosen = None if selection is None else make.selection(selection, ranges[:, 2] // pooling.ratio, slots)
-    return pages, ranges, make.like(recent, make.order(slots // PAGE_SIZE)), chosen, window, pooling
+def visible(make: Inputs, seen: Visible, recent: Tensor, window: int, pooling: Pooling) -> Call:
+    seen, slots = make.paged(seen, ratio=pooling.ratio or 1)
+    return seen, make.like(recent, make.order(slots // PAGE_SIZE)), window, pooling
 
 
 def attend(make: Inputs, q: Tensor, pool: Tensor, lists: Tensor, ranges: Tensor, sinks: Tensor, scale: float) -> Call:

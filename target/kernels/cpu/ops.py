@@ -21,7 +21,7 @@ from target.kernels.reference.deepseek import most_visible
 from target.kernels.reference.router import SCORES, Routing
 from target.kernels.reference.sampling import NO_RESIDUAL
 from target.kernels.tuned import TunedKernels
-from target.step.batch import PAGE_SIZE, UNPOOLED, Pooling
+from target.step.batch import PAGE_SIZE, UNPOOLED, Pooling, Visible
 from target.step.piecewise import Recorder
 
 SLAB = 32 << 20
@@ -239,36 +239,18 @@ class CpuKernels(TunedKernels):
         return ids, weights
 
     def index(
-        self,
-        q: Tensor,
-        weights: Tensor,
-        keys: Tensor,
-        pages: Tensor,
-        ranges: Tensor,
-        top_k: int,
-        pooling: Pooling = UNPOOLED,
+        self, q: Tensor, weights: Tensor, keys: Tensor, seen: Visible, top_k: int, pooling: Pooling = UNPOOLED
     ) -> Tensor:
         out = self._empty(len(q), top_k, dtype=torch.int64)
-        return self._call(
-            "index", out, q, weights, keys, pages, ranges, args=[PAGE_SIZE, NUMBERS[kind_of(keys)], *pooling]
-        )
+        return self._call("index", out, q, weights, keys, *seen[:2], args=[PAGE_SIZE, NUMBERS[kind_of(keys)], *pooling])
 
     def extend(self, selection: Tensor, positions: Tensor) -> Tensor:
         out = self._empty(len(selection), selection.shape[1] + 1, dtype=torch.int64)
         return self._call("extend", out, selection, positions)
 
-    def attention(
-        self,
-        q: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        pages: Tensor,
-        ranges: Tensor,
-        scale: float,
-        selection: Tensor | None = None,
-    ) -> Tensor:
+    def attention(self, q: Tensor, keys: Tensor, values: Tensor, seen: Visible, scale: float) -> Tensor:
         out, args = self._empty(*q.shape[:2], values.shape[2]), [PAGE_SIZE, scale, NUMBERS[kind_of(keys)]]
-        return self._call("attention", out, q, keys, values, pages, ranges, selection, args=args)
+        return self._call("attention", out, q, keys, values, *seen, args=args)
 
     def sinkhorn(self, mixes: Tensor, gains: Tensor, base: Tensor, streams: int, rounds: int, eps: float) -> Tensor:
         return self._call("sinkhorn", self._empty(*mixes.shape), mixes, gains, base, args=[streams, rounds, eps])
@@ -281,26 +263,17 @@ class CpuKernels(TunedKernels):
         return self._call("remap", self._empty(len(slots), dtype=torch.int64), slots, recent, args=[PAGE_SIZE])
 
     def compress(
-        self,
-        states: Tensor,
-        bias: Tensor,
-        pages: Tensor,
-        ranges: Tensor,
-        recent: Tensor,
-        overlaps: bool,
-        pooling: Pooling,
+        self, states: Tensor, bias: Tensor, seen: Visible, recent: Tensor, overlaps: bool, pooling: Pooling
     ) -> tuple[Tensor, Tensor]:
-        out = self._empty(len(ranges), bias.shape[1] // (1 + overlaps))
-        places = self._empty(len(ranges), 2, dtype=torch.int64)
-        self._call("compress", out, places, states, bias, pages, ranges, recent, args=[PAGE_SIZE, *pooling])
+        out = self._empty(len(seen.ranges), bias.shape[1] // (1 + overlaps))
+        places = self._empty(len(out), 2, dtype=torch.int64)
+        self._call("compress", out, places, states, bias, *seen[:2], recent, args=[PAGE_SIZE, *pooling])
         return out, places
 
-    def visible(
-        self, pages: Tensor, ranges: Tensor, recent: Tensor, selection: Tensor | None, window: int, pooling: Pooling
-    ) -> tuple[Tensor, Tensor]:
-        widths = most_visible(pages, selection, window, pooling.ratio), 3
-        lists, counts = (self._empty(len(ranges), width, dtype=torch.int64) for width in widths)
-        self._call("visible", lists, counts, pages, ranges, recent, selection, args=[PAGE_SIZE, window, *pooling])
+    def visible(self, seen: Visible, recent: Tensor, window: int, pooling: Pooling) -> tuple[Tensor, Tensor]:
+        widths = most_visible(seen, window, pooling.ratio), 3
+        lists, counts = (self._empty(len(seen.ranges), width, dtype=torch.int64) for width in widths)
+        self._call("visible", lists, counts, *seen[:2], recent, seen.selection, args=[PAGE_SIZE, window, *pooling])
         return lists, counts
 
     def attend(self, q: Tensor, pool: Tensor, lists: Tensor, ranges: Tensor, sinks: Tensor, scale: float) -> Tensor:

@@ -8,49 +8,37 @@ from target.kernels.cuda import attention, deepseek
 from target.kernels.cuda.arguments import strided
 from target.kernels.cuda.product_ops import Products
 from target.kernels.reference.deepseek import most_visible
-from target.step.batch import PAGE_SIZE, UNPOOLED, Pooling
+from target.step.batch import PAGE_SIZE, UNPOOLED, Pooling, Visible
 
 ATTENTION_ROWS = 32  # rows at a time, which bounds the splits' working memory
 SPAN = 64  # keys at a time
+
+Keys = tuple[Tensor | None, Tensor, Tensor | None]  # as `Visible`. With no pages, the selection holds slots.
 
 
 class Attention(Products):
     """Adds attention of every kind, and the indexer."""
 
     def ranks(
-        self,
-        q: Tensor,
-        weights: Tensor,
-        keys: Tensor,
-        pages: Tensor,
-        ranges: Tensor,
-        top_k: int,
-        pooling: Pooling = UNPOOLED,
+        self, q: Tensor, weights: Tensor, keys: Tensor, seen: Visible, top_k: int, pooling: Pooling = UNPOOLED
     ) -> Tensor:
         """Returns the indexer's score of every position, as `attention.score` writes it."""
-        (count, heads, dim), room, span = q.shape, pages.shape[1] * PAGE_SIZE // pooling.ratio, SPAN
-        ranks = self.empty(count, room, dtype=torch.int32)
+        (count, heads, dim), (pages, ranges, _) = q.shape, seen
+        ranks = self.empty(count, room := pages.shape[1] * PAGE_SIZE // pooling.ratio, dtype=torch.int32)
         if room > top_k:
             tensors = *strided(q), weights, *strided(keys)[:2], pages, pages.shape[1], *strided(ranges)[:2]
-            sizes = self.precision("f16"), max(16, next_power_of_2(heads)), max(16, next_power_of_2(dim)), span
-            grid = cdiv(room, span), count
+            sizes = self.precision("f16"), max(16, next_power_of_2(heads)), max(16, next_power_of_2(dim)), SPAN
+            grid = cdiv(room, SPAN), count
             options = {"TREES": ranges.shape[1] > 3, "RATIO": pooling.ratio, "num_warps": 8}
             self.launch(attention.score, grid, ranks, *tensors, heads, dim, top_k, *pooling[1:], *sizes, **options)
         return ranks
 
     def index(
-        self,
-        q: Tensor,
-        weights: Tensor,
-        keys: Tensor,
-        pages: Tensor,
-        ranges: Tensor,
-        top_k: int,
-        pooling: Pooling = UNPOOLED,
+        self, q: Tensor, weights: Tensor, keys: Tensor, seen: Visible, top_k: int, pooling: Pooling = UNPOOLED
     ) -> Tensor:
-        ranks = self.ranks(q, weights, keys, pages, ranges, top_k, pooling)
+        ranks = self.ranks(q, weights, keys, seen, top_k, pooling)
         (count, room), out = ranks.shape, self.empty(len(q), top_k, dtype=torch.int64)
-        arguments = ranks, room, *strided(ranges)[:2], top_k, 2 * self.tiles.block, pooling.ratio
+        arguments = ranks, room, *strided(seen.ranges)[:2], top_k, 2 * self.tiles.block, pooling.ratio
         self.launch(attention.select, (count,), out, *arguments, num_warps=16, maxnreg=128)
         return out
 
@@ -62,36 +50,19 @@ class Attention(Products):
         )
         return out
 
-    def attention(
-        self,
-        q: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        pages: Tensor,
-        ranges: Tensor,
-        scale: float,
-        selection: Tensor | None = None,
-    ) -> Tensor:
-        return self._attention(q, keys, values, pages, ranges, scale, selection, None)
+    def attention(self, q: Tensor, keys: Tensor, values: Tensor, seen: Visible, scale: float) -> Tensor:
+        return self._attention(q, keys, values, seen, scale, None)
 
     def attend(self, q: Tensor, pool: Tensor, lists: Tensor, ranges: Tensor, sinks: Tensor, scale: float) -> Tensor:
-        return self._attention(q, pool, pool, None, ranges, scale, lists, sinks)
+        return self._attention(q, pool, pool, (None, ranges, lists), scale, sinks)
 
     def _attention(
-        self,
-        q: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        pages: Tensor | None,
-        ranges: Tensor,
-        scale: float,
-        selection: Tensor | None,
-        sinks: Tensor | None,
+        self, q: Tensor, keys: Tensor, values: Tensor, seen: Keys, scale: float, sinks: Tensor | None
     ) -> Tensor:
         (count, heads, dim), (_, kv, value), tiles = q.shape, values.shape, self.tiles_for("attention")
         out, most, group = self.empty(count, heads, value), min(count, ATTENTION_ROWS), heads // kv
         parts, totals = self.empty(most, heads, tiles.splits, value), self.empty(most, heads, tiles.splits, 2)
-        columns = max(16, min(256, next_power_of_2(value)))
+        (pages, ranges, selection), columns = seen, max(16, min(256, next_power_of_2(value)))
         piece = max(16, min(64, next_power_of_2(dim)))
         members = max(16, min(tiles.members, next_power_of_2(group)))
         for start in range(0, count, ATTENTION_ROWS):
@@ -118,16 +89,9 @@ class Attention(Products):
         return out
 
     def compress(
-        self,
-        states: Tensor,
-        bias: Tensor,
-        pages: Tensor,
-        ranges: Tensor,
-        recent: Tensor,
-        overlaps: bool,
-        pooling: Pooling,
+        self, states: Tensor, bias: Tensor, seen: Visible, recent: Tensor, overlaps: bool, pooling: Pooling
     ) -> tuple[Tensor, Tensor]:
-        (ratio, width), count = bias.shape, len(ranges)
+        (ratio, width), (pages, ranges, _), count = bias.shape, seen, len(seen.ranges)
         dim, tokens = width // (1 + overlaps), next_power_of_2(ratio * (1 + overlaps))
         out, places = self.empty(count, dim), self.empty(count, 2, dtype=torch.int64)
         arguments = *strided(states)[:2], bias, *strided(pages)[:2], *strided(ranges)[:2], recent, *pooling[1:]
@@ -137,13 +101,11 @@ class Attention(Products):
         )
         return out, places
 
-    def visible(
-        self, pages: Tensor, ranges: Tensor, recent: Tensor, selection: Tensor | None, window: int, pooling: Pooling
-    ) -> tuple[Tensor, Tensor]:
-        count, width, block = len(ranges), most_visible(pages, selection, window, pooling.ratio), 256
-        lists, counts = (self.empty(count, n, dtype=torch.int64) for n in (width, 3))
+    def visible(self, seen: Visible, recent: Tensor, window: int, pooling: Pooling) -> tuple[Tensor, Tensor]:
+        (pages, ranges, selection), width = seen, most_visible(seen, window, pooling.ratio)
+        lists, counts = (self.empty(len(ranges), n, dtype=torch.int64) for n in (width, 3))
         arguments = *strided(pages)[:2], *strided(ranges)[:2], recent, selection, width, *pooling[1:]
         self.launch(
-            deepseek.visible, (count, cdiv(width, block)), lists, counts, *arguments, window, pooling.ratio, block
+            deepseek.visible, (len(ranges), cdiv(width, 256)), lists, counts, *arguments, window, pooling.ratio, 256
         )
         return lists, counts

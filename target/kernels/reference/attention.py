@@ -6,35 +6,28 @@ from torch import Tensor
 
 from target.kernels.reference.deepseek import pooled_rows, slots_of
 from target.kernels.reference.trees import placed, places_of
-from target.step.batch import UNPOOLED, Pooling
+from target.step.batch import UNPOOLED, Pooling, Visible
 
 
 class AttentionKernels:
     """The part of `Kernels` that reads the KV cache."""
 
     def index(
-        self,
-        q: Tensor,
-        weights: Tensor,
-        keys: Tensor,
-        pages: Tensor,
-        ranges: Tensor,
-        top_k: int,
-        pooling: Pooling = UNPOOLED,
+        self, q: Tensor, weights: Tensor, keys: Tensor, seen: Visible, top_k: int, pooling: Pooling = UNPOOLED
     ) -> Tensor:
         """Returns each row's top_k positions by the sum over heads of weight * relu(q . key), rising, -1 padded.
 
         A row that must choose by scores that are not finite selects nothing, and attention to nothing is NaN.
         Where keys are pooled, it selects among those that are finished.
         """
-        selection = torch.full((len(q), top_k), -1, device=q.device)
-        for row, own in enumerate(ranges.tolist()):
+        selection, pages = torch.full((len(q), top_k), -1, device=q.device), seen.pages
+        for row, own in enumerate(seen.ranges.tolist()):
             numbers = torch.arange(stop := own[2] // pooling.ratio, device=q.device)
             if pooling.ratio > 1:
-                seen = keys[pooled_rows(pages, own, numbers, pooling), 0].to(q.dtype)
+                held = keys[pooled_rows(pages, own, numbers, pooling), 0].to(q.dtype)
             else:
-                seen = keys[slots_of(pages[own[0]], placed(numbers, own)), 0].to(q.dtype)
-            matches = q[row] @ seen.T
+                held = keys[slots_of(pages[own[0]], placed(numbers, own)), 0].to(q.dtype)
+            matches = q[row] @ held.T
             scores = weights[row] @ matches.relu()
             if stop <= top_k or (scores + matches.amin(0)).isfinite().all():
                 best = scores.argsort(descending=True, stable=True)[:top_k]
@@ -46,34 +39,25 @@ class AttentionKernels:
         wider = F.pad(selection, (0, 1), value=-1)
         return wider.scatter(1, positions[:, None].clamp(max=selection.shape[1]), positions[:, None])
 
-    def attention(
-        self,
-        q: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        pages: Tensor,
-        ranges: Tensor,
-        scale: float,
-        selection: Tensor | None = None,
-    ) -> Tensor:
-        """Attends from q [rows, heads, dim] to pools [slots, kv heads, dim], within `ranges` or at the `selection`."""
-        out = q.new_empty(*q.shape[:2], values.shape[2])
+    def attention(self, q: Tensor, keys: Tensor, values: Tensor, seen: Visible, scale: float) -> Tensor:
+        """Attends from q [rows, heads, dim] to pools [slots, kv heads, dim]."""
+        out, (pages, ranges, selection) = q.new_empty(*q.shape[:2], values.shape[2]), seen
         listed = ranges.tolist()
         # Rows share their keys, unless they lie on a tree's branches.
         groups = [(own[0], row if places_of(own) else -1) for row, own in enumerate(listed)]
         for request, branch in dict.fromkeys(groups):
             rows = torch.tensor([group == (request, branch) for group in groups], device=q.device)
             positions = torch.arange(int(ranges[rows, 1].min()), int(ranges[rows, 2].max()), device=q.device)
-            seen = (positions >= ranges[rows, 1:2]) & (positions < ranges[rows, 2:3])
+            allowed = (positions >= ranges[rows, 1:2]) & (positions < ranges[rows, 2:3])
             if selection is not None:
-                chosen = torch.zeros(len(seen), len(positions) + 1, dtype=torch.bool, device=q.device)
-                seen = chosen.scatter(1, selection[rows] + 1, True)[:, 1:] & (selection[rows, :1] >= 0)
+                chosen = torch.zeros(len(allowed), len(positions) + 1, dtype=torch.bool, device=q.device)
+                allowed = chosen.scatter(1, selection[rows] + 1, True)[:, 1:] & (selection[rows, :1] >= 0)
             slots = slots_of(pages[request], positions if branch < 0 else placed(positions, listed[branch]))
             grouped = q[rows].unflatten(1, (keys.shape[1], -1))
             scores = torch.einsum("rkgd,pkd->kgrp", grouped, keys[slots].to(q.dtype)) * scale
             held = values[slots].to(q.dtype)
             if (bad := ~held.sum(-1).isfinite()).any():  # a weight of zero would not keep these from other rows
                 scores, held = scores.masked_fill(bad.T[:, None, None], torch.nan), held.masked_fill(bad[..., None], 0)
-            weights = scores.masked_fill(~seen, -torch.inf).softmax(-1)
+            weights = scores.masked_fill(~allowed, -torch.inf).softmax(-1)
             out[rows] = torch.einsum("kgrp,pkd->rkgd", weights, held).flatten(1, 2)
         return out

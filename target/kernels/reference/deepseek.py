@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from target.kernels.reference.trees import placed
-from target.step.batch import PAGE_SIZE, SCRATCH_ROWS, Pooling, scratch_row
+from target.step.batch import PAGE_SIZE, SCRATCH_ROWS, Pooling, Visible, scratch_row
 
 
-def most_visible(pages: Tensor, selection: Tensor | None, window: int, ratio: int) -> int:
+def most_visible(seen: Visible, window: int, ratio: int) -> int:
     """Returns how many keys a row of compressed attention can see."""
-    pooled = pages.shape[1] * PAGE_SIZE // ratio if ratio else 0
-    return window + (pooled if selection is None else selection.shape[1])
+    pooled = seen.pages.shape[1] * PAGE_SIZE // ratio if ratio else 0
+    return window + (pooled if seen.selection is None else seen.selection.shape[1])
 
 
 def slots_of(pages: Tensor, positions: Tensor) -> Tensor:
@@ -59,14 +59,7 @@ class DeepSeekKernels:
         return slots_of(recent, slots)
 
     def compress(
-        self,
-        states: Tensor,
-        bias: Tensor,
-        pages: Tensor,
-        ranges: Tensor,
-        recent: Tensor,
-        overlaps: bool,
-        pooling: Pooling,
+        self, states: Tensor, bias: Tensor, seen: Visible, recent: Tensor, overlaps: bool, pooling: Pooling
     ) -> tuple[Tensor, Tensor]:
         """Pools the block that each row finishes, by a softmax over its tokens in each channel.
 
@@ -74,7 +67,7 @@ class DeepSeekKernels:
         overlap, the first halves come from the block before. Beside the pooled rows it returns each one's place in
         its pool, and its block's first position. A row that finishes no block gets zeros, and its scratch row.
         """
-        ratio, width = bias.shape
+        (ratio, width), (pages, ranges, _) = bias.shape, seen
         out, places = bias.new_zeros(len(ranges), width // (1 + overlaps)), ranges.new_zeros(len(ranges), 2)
         for row, own in enumerate(ranges.tolist()):
             line, _, stop, *_ = own
@@ -92,25 +85,23 @@ class DeepSeekKernels:
                 places[row, 0], places[row, 1] = pooled_rows(pages, own, positions[-1] // ratio, pooling), stop - ratio
         return out, places
 
-    def visible(
-        self, pages: Tensor, ranges: Tensor, recent: Tensor, selection: Tensor | None, window: int, pooling: Pooling
-    ) -> tuple[Tensor, Tensor]:
+    def visible(self, seen: Visible, recent: Tensor, window: int, pooling: Pooling) -> tuple[Tensor, Tensor]:
         """Lists the pool's rows that each row sees: its window, and then all the pooled rows or those selected.
 
         Returns the lists, -1 padded, and their ranges. A list starts with -1 if its selection failed.
         """
-        ratio, counts = pooling.ratio, torch.zeros_like(ranges[:, :3])
-        lists = pages.new_full((len(ranges), most_visible(pages, selection, window, ratio)), -1)
+        (pages, ranges, selection), ratio, counts = seen, pooling.ratio, torch.zeros_like(seen.ranges[:, :3])
+        lists = pages.new_full((len(ranges), most_visible(seen, window, ratio)), -1)
         for row, own in enumerate(ranges.tolist()):
             line, _, stop, *_ = own
             places = placed(torch.arange(max(stop - window, 0), stop, device=pages.device), own)
-            seen = slots_of(recent, slots_of(pages[line], places))
+            rows = slots_of(recent, slots_of(pages[line], places))
             if ratio and stop >= ratio:
                 blocks = torch.arange(stop // ratio, device=pages.device)
                 blocks = blocks if selection is None else selection[row, : stop // ratio]
-                seen = torch.cat([seen, pooled_rows(pages, own, blocks.clamp(min=0), pooling)])
-                seen[0] = seen[0].where(blocks[0] >= 0, -1)
-            lists[row, : len(seen)], counts[row, 2] = seen, len(seen)
+                rows = torch.cat([rows, pooled_rows(pages, own, blocks.clamp(min=0), pooling)])
+                rows[0] = rows[0].where(blocks[0] >= 0, -1)
+            lists[row, : len(rows)], counts[row, 2] = rows, len(rows)
         return lists, counts
 
     def attend(self, q: Tensor, pool: Tensor, lists: Tensor, ranges: Tensor, sinks: Tensor, scale: float) -> Tensor:

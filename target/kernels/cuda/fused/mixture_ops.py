@@ -5,10 +5,10 @@ from torch import Tensor
 from triton import cdiv
 
 from target.checkpoint.kinds import block_of
+from target.kernels.cuda import router
 from target.kernels.cuda.arguments import routing_of, strided
-from target.kernels.cuda.fused import dispatch, experts
+from target.kernels.cuda.fused import experts
 from target.kernels.cuda.fused.dense_ops import DenseFusions
-from target.kernels.cuda.router import ROUTED
 from target.kernels.cuda.tiles import RUN, name_of
 from target.kernels.fusions import Activation, Dispatch, Rounded, Routed, Rows, Schedule
 from target.kernels.matrix import Matrix, Part
@@ -47,7 +47,7 @@ class MixtureFusions(DenseFusions):
         if experts:
             size, first, groups = self.tile_size(experts, count, top_k), experts.first or 0, experts.down[0].groups
             rounded = self._rounded(*x.shape) if self.in_cuda_c(experts.gate_up) else None
-            if count <= ROUTED.value and routing.table is None:  # a table may name an expert twice for one token
+            if count <= router.ROUTED.value and routing.table is None:  # a table may name an expert twice for one token
                 inside = Schedule(ops.empty(Schedule.length(count * top_k, groups, size), dtype=torch.int32), size)
         terms = None if shared is None else self._segments(shared)
         segments, width = (0, 0) if terms is None else (terms.shape[1], terms.shape[2] // 2)
@@ -55,8 +55,8 @@ class MixtureFusions(DenseFusions):
         runs = x.shape[1] // RUN if rounded else 0
         self._launch(
             "dispatch",
-            dispatch.dispatch,
-            (cdiv(count, ROUTED.value) + count * (cdiv(runs, dispatch.RUNS.value) + cdiv(width, block)),),
+            router.route,
+            (cdiv(count, router.ROUTED.value) + count * (cdiv(runs, router.RUNS.value) + cdiv(width, block)),),
             *(ids, weights, *routing_of(logits, routing, tokens)),
             *(inside and inside.tiles, first, groups, inside and inside.size),
             *(*(rounded or (None, None)), *strided(x)[:2], runs, inner, *strided(terms), width),
@@ -67,8 +67,8 @@ class MixtureFusions(DenseFusions):
 
     def round_inputs(self, x: Tensor) -> Rounded:
         rounded, runs = self._rounded(*x.shape), x.shape[1] // RUN
-        grid = (len(x) * cdiv(runs, dispatch.RUNS.value),)
-        self._launch("dispatch", dispatch.round_inputs, grid, *rounded, *strided(x)[:2], runs)
+        grid = (len(x) * cdiv(runs, router.RUNS.value),)
+        self._launch("dispatch", router.round_inputs, grid, *rounded, *strided(x)[:2], runs)
         return rounded
 
     def routed(self, x: Tensor, experts: Routed, dispatch: Dispatch, gated: bool) -> Tensor:

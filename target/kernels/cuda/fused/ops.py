@@ -8,7 +8,7 @@ from target.kernels.cuda import attention
 from target.kernels.cuda.arguments import strided
 from target.kernels.cuda.fused import latent, radix
 from target.kernels.cuda.fused.mixture_ops import MixtureFusions
-from target.step.batch import PAGE_SIZE
+from target.step.batch import PAGE_SIZE, Visible
 
 LATENT_ROWS = 128  # rows that attend at a time, which bounds the splits' working memory
 WIDEST_LATENT = 512  # whose sums still fit in registers
@@ -19,21 +19,12 @@ SELECTED_ROWS = 32  # more rows than these fill the GPU with one program each
 class TritonFusions(MixtureFusions):
     """All the fused operations of a GPU. One that its kernel cannot take runs as its plain operations."""
 
-    def latent_attention(
-        self,
-        q: Tensor,
-        pool: Tensor,
-        width: int,
-        pages: Tensor,
-        ranges: Tensor,
-        scale: float,
-        selection: Tensor | None,
-        bf16: bool,
-    ) -> Tensor:
+    def latent_attention(self, q: Tensor, pool: Tensor, width: int, seen: Visible, scale: float, bf16: bool) -> Tensor:
         ops, (count, heads, dim), tiles = self.ops, q.shape, self.ops.tiles_for("latent_attention")
         widest = WIDEST_LATENT // 4 if ops.exact and not ops.interpreted else WIDEST_LATENT  # without tensor cores
         if width == dim or width > widest:
-            return super().latent_attention(q, pool, width, pages, ranges, scale, selection, bf16)
+            return super().latent_attention(q, pool, width, seen, scale, bf16)
+        pages, ranges, selection = seen
         splits, most = tiles.splits if selection is None else tiles.latent_splits, min(count, LATENT_ROWS)
         out = self._empty(bf16, count, heads, width)
         members = max(16, min(tiles.latent_members, next_power_of_2(heads)))
@@ -53,13 +44,16 @@ class TritonFusions(MixtureFusions):
             ops.launch(attention.merge, (cdiv(n * heads, tiles.heads),), *arguments, next_power_of_2(width), True)
         return out
 
-    def index(self, q: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, ranges: Tensor, top_k: int) -> Tensor:
-        ops, count, room, tiles = self.ops, len(q), pages.shape[1] * PAGE_SIZE, self.ops.tiles_for("index")
+    def index(self, q: Tensor, weights: Tensor, keys: Tensor, seen: Visible, top_k: int) -> Tensor:
+        ops, count, room, tiles = self.ops, len(q), seen.pages.shape[1] * PAGE_SIZE, self.ops.tiles_for("index")
         if room <= max(LONG_ROW, top_k) or count > SELECTED_ROWS:
-            return super().index(q, weights, keys, pages, ranges, top_k)
-        ranks, grid = ops.ranks(q, weights, keys, pages, ranges, top_k), (tiles.chunks, count)
+            return super().index(q, weights, keys, seen, top_k)
+        ranks, grid = ops.ranks(q, weights, keys, seen, top_k), (tiles.chunks, count)
         counts, spoilt = (ops.empty(count, *shape, dtype=torch.int32) for shape in ((4, tiles.chunks, 256), grid[:1]))
-        arguments, sizes = (counts, spoilt, ranks, room, *strided(ranges)[:2], top_k), (tiles.chunks, 2 * tiles.block)
+        arguments, sizes = (
+            (counts, spoilt, ranks, room, *strided(seen.ranges)[:2], top_k),
+            (tiles.chunks, 2 * tiles.block),
+        )
         for byte in range(4):
             self._launch("index", radix.count_ranks, grid, *arguments, byte, *sizes)
         out = ops.empty(count, top_k, dtype=torch.int64)
