@@ -131,10 +131,8 @@ def as_far_as_sound(
         tokens = tokens[: own.index(-1)]
     if rows and tokens:
         if rows.problem and not rows.draft:
-            return Outcome(
-                [],
-                error=UserError(f"The constraint cannot be met after {len(request.token_ids)} tokens: {rows.problem}."),
-            )
+            problem = f"The constraint cannot be met after {len(request.token_ids)} tokens: {rows.problem}."
+            return Outcome([], error=UserError(problem))
         tokens = tokens[: len(rows.draft)] if rows.problem else tokens
         for at, token in enumerate(tokens):
             if not allowed(rows.masks[path[at]], token):  # which only a lossy rule would keep

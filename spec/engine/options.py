@@ -34,11 +34,8 @@ class EngineOptions:
         A round has that many `drafts`, or any tree, and the drafter writes to `scratch` slots past the text.
         """
         each, requests = pages_for(context + scratch, span), self.batch_size
-        pages = (
-            max(each, min(pages_for(self.cache_tokens, span), requests * each))
-            if self.cache_tokens
-            else requests * each
-        )
+        wanted = pages_for(self.cache_tokens, span) if self.cache_tokens else requests * each
+        pages = max(each, min(wanted, requests * each))
         checkpoints = requests + max(requests, LEAST_CHECKPOINTS) if self.share_prefixes else 0
         return Capacity(pages, span, requests, chunk, 1 + max(drafts, scratch, MOST_NODES), checkpoints)
 

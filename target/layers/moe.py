@@ -130,11 +130,9 @@ class Experts:
         dispatch = fused.dispatch(x, logits, self.routing, self._hashed(tokens), gate_up, activation, here)
         if self.chosen is not None:
             self.chosen.append(dispatch.ids)
-        onto = (
-            fused.project(dispatch.shared, shared.down, residual)
-            if shared and dispatch.shared is not None
-            else residual
-        )
+        onto: Rows = residual
+        if shared and dispatch.shared is not None:
+            onto = fused.project(dispatch.shared, shared.down, residual)
         if not self.offload:
             return self._mix(ops, x, dispatch, onto)
         there, piecewise, _ = self.offload

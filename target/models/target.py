@@ -239,11 +239,8 @@ class Target:
     def _overlapped(self, batches: dict[Kernels, Batch], runs: list[slice], cache: Cache, taps: Sequence[int]) -> Flow:
         """Runs micro-batches one after another. Nothing waits on the host, so each GPU works on a different one."""
         ops, shape = self.kernels, (len(batches[self.kernels].tokens), self.architecture.hidden)
-        whole = Flow(
-            ops.empty(shape[0], shape[1] * self.architecture.residual.streams),
-            None,
-            {tap: ops.empty(*shape) for tap in taps},
-        )
+        x = ops.empty(shape[0], shape[1] * self.architecture.residual.streams)
+        whole = Flow(x, None, {tap: ops.empty(*shape) for tap in taps})
         for some in runs:
             flow = self._through_stages(None, batches, some, cache, taps)
             ops.copy(whole.x[some], flow.x)

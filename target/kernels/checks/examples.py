@@ -67,17 +67,9 @@ def route(kind: str, m: Inputs, s: Sizes) -> Call:
     return m.blank(experts), *routing(m, experts, s.top_k, kind)
 
 
-def index(m: Inputs, s: Sizes) -> Call:
+def index(m: Inputs, s: Sizes, context: int = 0) -> Call:
     q, weights, keys = m.blank(s.heads // 2, 2 * s.rope), m.blank(s.heads // 2), m.blank_pool(1, 2 * s.rope)
-    return q, weights, keys, m.blank_keys(s.context), s.index_top_k
-
-
-def pooled_index(m: Inputs, s: Sizes) -> Call:
-    return *index(m, s)[:-1], s.index_top_k // 4, Pooling(4, 0, 130)
-
-
-def long_index(m: Inputs, s: Sizes) -> Call:
-    return index(m, s._replace(context=max(LONG, 2 * s.context)))
+    return q, weights, keys, m.blank_keys(context or s.context), s.index_top_k
 
 
 def latent(m: Inputs, s: Sizes) -> Call:
@@ -119,12 +111,8 @@ def attend(m: Inputs, s: Sizes) -> Call:
     return m.blank(s.heads, s.latent), m.blank_pool(1, s.latent), *seen, m.floats(s.heads), s.latent**-0.5
 
 
-def sample(m: Inputs, s: Sizes) -> Call:
-    return m.blank(s.vocab), m.blank(3), m.blank_ids(4)[:, 2]
-
-
-def long_sample(m: Inputs, s: Sizes) -> Call:
-    return sample(m, s._replace(vocab=max(LONG, s.vocab)))
+def sample(m: Inputs, s: Sizes, least: int = 0) -> Call:
+    return m.blank(max(least, s.vocab)), m.blank(3), m.blank_ids(4)[:, 2]
 
 
 def convolve(m: Inputs, s: Sizes) -> Call:

@@ -11,6 +11,7 @@ from target.kernels.checks.inputs import Inputs
 from target.kernels.checks.values import Call, by_row
 from target.kernels.fusions import Activation, Sum
 from target.kernels.reference.router import SCORES
+from target.step.batch import Pooling
 
 Example = Callable[[Inputs, Sizes], Call]
 
@@ -56,7 +57,13 @@ OPERATIONS = {
     # Experts
     "route": Operation(values.route, each(examples.route, *SCORES, "grouped", "hashed")),
     # Attention
-    "index": Operation(values.index, {"": examples.index, "pooled": examples.pooled_index}),
+    "index": Operation(
+        values.index,
+        {
+            "": examples.index,
+            "pooled": lambda m, s: (*examples.index(m, s)[:-1], s.index_top_k // 4, Pooling(4, 0, 130)),
+        },
+    ),
     "extend": Operation(values.extend, lambda m, s: (m.blank_ids(s.index_top_k), m.blank_ids())),
     "attention": Operation(values.attention, {"latent": examples.latent, "grouped": examples.grouped}, ROUNDED),
     # Hyper-connections and compressed attention
@@ -97,8 +104,8 @@ OPERATIONS = {
     ),
     "fused latents": Operation(values.latents, examples.latents, writes=lambda *call: call[4][call[5]]),
     "fused latent_attention": Operation(values.latent_attention, examples.fused_latent, ROUNDED),
-    "fused index": Operation(values.index, examples.long_index),
-    "fused sample": Operation(values.sample, examples.long_sample, whole_vocabulary=True),
+    "fused index": Operation(values.index, lambda m, s: examples.index(m, s, max(examples.LONG, 2 * s.context))),
+    "fused sample": Operation(values.sample, lambda m, s: examples.sample(m, s, examples.LONG), whole_vocabulary=True),
     "fused project": Operation(by_row(0), examples.project, ROUNDED, weighted=True),
     "fused absorb": Operation(by_row(0, 3), examples.absorb, ROUNDED, weighted=True),
     "fused per_head": Operation(by_row(0), examples.per_head, ROUNDED, weighted=True),

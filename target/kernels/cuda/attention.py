@@ -91,6 +91,8 @@ def attend(
     TILES: tl.constexpr = (GROUP + MEMBERS - 1) // MEMBERS
     kv, member = tl.program_id(2) // TILES, tl.program_id(2) % TILES * MEMBERS + tl.arange(0, MEMBERS)
     head, columns = kv * GROUP + member, tl.program_id(1) // SPLITS * VALUES + tl.arange(0, VALUES)
+    q += row * q_row + head[:, None] * q_head
+    keys, values = keys + kv * keys_head, values + kv * values_head + columns[None, :]
     if pages is not None:  # or else the selection holds slots
         pages += tl.load(ranges + row * ranges_row) * pages_row
     start = tl.load(ranges + row * ranges_row + 1).to(tl.int32)
@@ -111,33 +113,18 @@ def attend(
         scores = tl.zeros((MEMBERS, SPAN), tl.float32)
         for piece in tl.static_range(0, DIM, PIECE):
             at = piece + tl.arange(0, PIECE)
-            query = tl.load(
-                q + row * q_row + head[:, None] * q_head + at[None, :],
-                (member < GROUP)[:, None] & (at < DIM)[None, :],
-                0.0,
-            ).to(tl.float32)
-            key = tl.load(
-                keys + slots[None, :] * keys_row + kv * keys_head + at[:, None],
-                live[None, :] & (at < DIM)[:, None],
-                0.0,
-            ).to(tl.float32)
-            scores = product(query, key, scores, PRECISION)
+            query = tl.load(q + at[None, :], (member < GROUP)[:, None] & (at < DIM)[None, :], 0.0).to(tl.float32)
+            key = tl.load(keys + slots[None, :] * keys_row + at[:, None], live[None, :] & (at < DIM)[:, None], 0.0)
+            scores = product(query, key.to(tl.float32), scores, PRECISION)
         scores = tl.where(live[None, :], scores * scale, -float("inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
         kept, weights = tl.exp(top - higher), tl.exp(scores - higher[:, None])
-        seen = tl.load(
-            values + slots[:, None] * values_row + kv * values_head + columns[None, :],
-            live[:, None] & (columns < VALUE)[None, :],
-            0.0,
-        ).to(tl.float32)
-        weighted = product(weights, seen, weighted * kept[:, None], PRECISION)
+        seen = tl.load(values + slots[:, None] * values_row, live[:, None] & (columns < VALUE)[None, :], 0.0)
+        weighted = product(weights, seen.to(tl.float32), weighted * kept[:, None], PRECISION)
         top, total = higher, total * kept + tl.sum(weights, 1)
     place = (row * HEADS + head) * SPLITS + split
-    tl.store(
-        parts + place[:, None] * VALUE + columns[None, :],
-        weighted,
-        (member < GROUP)[:, None] & (columns < VALUE)[None, :],
-    )
+    wanted = (member < GROUP)[:, None] & (columns < VALUE)[None, :]
+    tl.store(parts + place[:, None] * VALUE + columns[None, :], weighted, wanted)
     first_columns = member + tl.program_id(1) // SPLITS * GROUP < GROUP
     tl.store(totals + 2 * place, top, first_columns)
     tl.store(totals + 2 * place + 1, total, first_columns)

@@ -1,10 +1,10 @@
-"""Records kernel launches: as CUDA graphs on a GPU, and elsewhere as a list that freezes the same things."""
+"""A kernel launch, and the CUDA graphs that record them."""
 
 import gc
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,33 +22,6 @@ class Launch(NamedTuple):
         # Triton launches on the current GPU. Its interpreter computes masked lanes too, which may overflow.
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext(), np.errstate(all="ignore"):
             self.kernel[self.grid](*self.arguments, **self.options)
-
-
-class Launcher(Protocol):
-    """A back end whose launches can be diverted into a list."""
-
-    device: torch.device
-    launches: list[Launch] | None
-
-
-class Launches:
-    """The recorder without a GPU. As in a CUDA graph, every address and number stays as it was recorded."""
-
-    needs_warm_up = True
-
-    def __init__(self, kernels: Launcher) -> None:
-        self.kernels, self.size = kernels, 0
-
-    held = property(lambda self: self.size)
-
-    def begin(self) -> None:
-        self.kernels.launches = []
-
-    def end(self) -> Callable[[], object]:
-        launches, self.kernels.launches, device = self.kernels.launches or [], None, self.kernels.device
-        outputs = [next(a for a in launch.arguments if a is not None) for launch in launches]
-        self.size += sum({output.data_ptr(): output.nbytes for output in outputs}.values())
-        return lambda: [launch(device) for launch in launches]
 
 
 class Graphs:

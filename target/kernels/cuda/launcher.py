@@ -1,7 +1,7 @@
 """Launches kernels on one GPU, or lists or records the launches."""
 
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from target.base.errors import DeviceLost
 from target.checkpoint.weight import Weight
 from target.kernels.cuda import rows
 from target.kernels.cuda.arguments import heads_of, strided
-from target.kernels.cuda.graphs import Graphs, Launch, Launches
+from target.kernels.cuda.graphs import Graphs, Launch
 from target.kernels.cuda.interpreter import mend_interpreter
 from target.kernels.cuda.nvrtc import CudaKernel
 from target.kernels.cuda.specialization import specialization_of
@@ -110,3 +110,23 @@ class Launcher(TunedKernels):
         arguments = [argument for tensor in (out, *padded) for argument in strided(tensor)]
         self.launch(rows.each, (len(like) * heads, cdiv(dim, block)), *arguments, heads, dim, factor, op, block)
         return out
+
+
+class Launches:
+    """The recorder without a GPU. As in a CUDA graph, every address and number stays as it was recorded."""
+
+    needs_warm_up = True
+
+    def __init__(self, kernels: Launcher) -> None:
+        self.kernels, self.size = kernels, 0
+
+    held = property(lambda self: self.size)
+
+    def begin(self) -> None:
+        self.kernels.launches = []
+
+    def end(self) -> Callable[[], object]:
+        launches, self.kernels.launches, device = self.kernels.launches or [], None, self.kernels.device
+        outputs = [next(a for a in launch.arguments if a is not None) for launch in launches]
+        self.size += sum({output.data_ptr(): output.nbytes for output in outputs}.values())
+        return lambda: [launch(device) for launch in launches]
