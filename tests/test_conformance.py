@@ -19,7 +19,7 @@ from target.models.registry import FAMILIES
 from tests.experiments.test_adapt import LETTERS, add_tokenizer
 from tests.ranks import start, succeed
 from tests.spec.server.test_saved_prefixes import serving
-from tests.support import GOLDEN, GRANITE, PAIR, QWEN3_MOE, V3, V4, V32, random_drafter, save_model
+from tests.support import GOLDEN, GRANITE, PAIR, QWEN3_MOE, V3, V4, V32, random_drafter, save_model, slow
 
 MODELS = {
     "llama": ("Llama", {}),
@@ -133,6 +133,26 @@ def test_preemption(model):
         pass
     assert requests[1].given > len(prompts[1])  # so it ran its text again
     assert [request.logprobs for request in requests] == [text.logprobs for text in expected]
+
+
+@pytest.mark.parametrize("seed", [0, *map(slow, range(1, 6))])
+def test_trees_shared_prefixes_and_preemption_together(model, seed):
+    rng, sampling = random.Random(seed), SAMPLING | {"max_new_tokens": 60}
+    prompts = [PROMPT[: rng.choice([5, 120, 130, 250, 364])] + [n] * rng.randint(1, 40) for n in range(8)]
+    expected = [model.baseline.generate(prompt, **sampling) for prompt in prompts]
+    expected += [model.baseline.generate([*text.tokens, 9], **sampling) for text in expected if len(text.tokens) < 400]
+    options = dict(batch_size=rng.randint(1, 5), prefill_chunk=rng.choice([7, 50, 300]), share_prefixes=True)
+    options |= dict(cache_tokens=rng.choice([512, 768, 4096]))
+    engine = model.engine(Knowing(text.tokens for text in expected), Tree(nodes=rng.choice([5, 30, 64])), **options)
+    requests = []
+    for text in expected:
+        requests.append(engine.add(text.prompt_ids, Sampling(**sampling)))
+        for _ in range(rng.choice([0, 2, 30])):
+            engine.step()
+    while engine.step():
+        pass
+    assert [request.logprobs for request in requests] == [text.logprobs for text in expected]
+    assert any(request.shared for request in requests)
 
 
 def test_saved_prefix(model, tmp_path):

@@ -16,7 +16,8 @@ from target.kernels.reference.router import Routing
 from target.kernels.select import select_kernels
 from target.machine.devices import CPU
 from tests.files import tiny
-from tests.support import GOLDEN, PAIR, slow
+from tests.support import GOLDEN, PAIR, V4, save_model, slow
+from tests.test_conformance import Knowing
 
 cuda = pytest.importorskip("target.kernels.cuda.ops")
 TINY = SMALL._replace(hidden=256, heads=2, width=40)
@@ -163,3 +164,15 @@ def test_a_type_with_no_kernel_runs_on_the_cpu(caplog, monkeypatch):
     matrix = ops.join([[weight], [random_weight("f16", (3, 256))]], "none", False)
     torch.testing.assert_close(ops.linear(x, matrix)[:, :5], x @ weight.read().T)
     assert torch.equal(ops.take(matrix[:1], torch.tensor([4])), weight.read()[4:]) and "tq2_0 kernel" in caplog.text
+
+
+@pytest.mark.slow
+def test_deepseek_v4s_trees_pass_their_trials_and_keep_the_text(monkeypatch, thorough, tmp_path):
+    save_model(tmp_path, "DeepseekV4", **V4)
+    expected = Engine.load(tmp_path, None, dtype="float32").generate([1, 2], max_new_tokens=12, ignore_eos=True)
+    monkeypatch.setattr("spec.loading.device_map.select_kernels", lambda *_: thorough)
+    thorough.exact, thorough.cache = True, "f32"
+    engine = Engine.load(tmp_path, Knowing([expected.tokens]), policy=Tree(4, nodes=9), dtype="float32")
+    request = engine.generate([1, 2], max_new_tokens=12, ignore_eos=True)
+    assert request.tokens == expected.tokens and any(round.accepted > 1 for round in request.rounds)
+    assert not thorough.without and thorough.tried.keys() > {"move", "compress", "fused dispatch", "fused routed"}
