@@ -116,7 +116,9 @@ def test_a_wrong_config_is_named(tmp_path, config, message):
         Engine.load(altered(tmp_path / "sound", tmp_path / "model", config), None)
 
 
-@pytest.mark.parametrize("target, drafter", [("granite_moe", "n-gram"), ("smollm2_1_7b", "small model")])
+@pytest.mark.parametrize(
+    "target, drafter", [("granite_moe", "n-gram"), pytest.param("smollm2_1_7b", "small model", marks=pytest.mark.hub)]
+)
 def test_a_preset_without_dspark_has_another_usual_drafter(tmp_path, monkeypatch, cli, target, drafter):
     save_model(folder := tmp_path / "model", "Llama")
     for module in ("spec.loading.resolve", "drafter.registry"):
