@@ -74,7 +74,8 @@ def test_the_logits_are_the_same_bits_whatever_the_cache_holds(models, name, opt
         assert 0 < sum(pool.memory.nbytes for pool in cache.pools.values()) <= cache.size
         assert 0 < cache.counts.missed <= cache.counts.used
         assert not any(ops.in_place & experts_of(target) for ops in target.piecewise.back_ends)
-    assert cache.counts.reads <= len(cache.sizes) and cache.counts.foreseen
+    # Reads may be more, as a wrong guess can be cancelled halfway.
+    assert cache.counts.missed < len(cache.sizes) and cache.counts.foreseen
 
 
 def experts_of(target):
