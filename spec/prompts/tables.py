@@ -127,7 +127,7 @@ def check_cells(count: int, path: Path) -> None:
 def check_workbook(data: bytes, path: Path) -> None:
     """Refuses an archive that unpacks past the limits. A text that many cells share counts for each.
 
-    The reader cannot be asked, as it first allocates every cell up to the farthest, and aborts if it cannot.
+    The reader cannot be asked, as it first allocates every cell up to the farthest, which can take gigabytes.
     """
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         if sum(member.file_size for member in archive.infolist()) > MOST_BYTES:
