@@ -15,7 +15,8 @@ from spec.bench import metrics
 from spec.bench.paired import baseline_of
 from spec.bench.timing import Arm, time_jobs, warm_up
 from spec.bench.verdict import interval
-from spec.engine import logits, loop
+from spec.engine import logits
+from spec.engine.stopwatch import timed
 from spec.prompts.records import Prompt, job_for
 
 TEXT, COUNT, FLAG = {"type": "string", "maxLength": 80}, {"type": "integer", "minimum": 0}, {"type": "boolean"}
@@ -73,7 +74,7 @@ class Timed(Arm):
 
     def counting(self, work):
         def counted(*arguments):
-            result, seconds = loop.timed(work, *arguments)
+            result, seconds = timed(work, *arguments)
             self.masking += seconds
             return result
 

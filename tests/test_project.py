@@ -46,6 +46,7 @@ def test_imports_run_one_way(package):
 @pytest.mark.parametrize("package", LEVELS)
 def test_imports_run_one_way_between_rooms(package):
     level = {room: number for number, rooms in enumerate(LEVELS[package].split(";")) for room in rooms.split()}
+    assert len(list((ROOT / package).glob("*.py"))) <= 8
     for file in (ROOT / package).rglob("*.py"):
         own = file.relative_to(ROOT / package).parts[0].removesuffix(".py")
         for name in (name for name in imports_of(file) if name.startswith(f"{package}.")):

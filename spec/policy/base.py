@@ -10,7 +10,7 @@ from drafter.base import Drafter, Proposal
 from drafter.spec import DrafterSpec
 from spec.engine.request import Request
 from spec.engine.round import Round, Seconds
-from target.base.errors import UserError, check_least, check_range, mistake_of, shown
+from target.base.errors import UserError, check_least, mistake_of, shown
 from target.models.target import Target
 from target.step.batch import MOST_NODES
 
@@ -199,7 +199,8 @@ class Threshold(Fixed):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_range("policy.threshold", self.threshold, 0, 1)
+        if not 0 <= self.threshold <= 1:
+            raise UserError(f"policy.threshold={self.threshold} is out of range. Use a number from 0 to 1.")
 
     @property
     def needs_confidences(self) -> bool:

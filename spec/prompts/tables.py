@@ -174,11 +174,12 @@ def parquet_records(data: bytes, path: Path) -> Records:
             raise no_header(path, ",".join(file.schema_arrow.names))
         check_names([*map(key_of, columns)], str(path))
         check_cells(file.metadata.num_rows * len(columns), path)
-        records, size = [], 0
+        batches, size = [], 0
         for batch in file.iter_batches(64, columns=columns):
             if (size := size + batch.nbytes) > MOST_BYTES:  # the file's own sizes count a repeated text once
                 raise too_large(path)
-            records += batch.to_pylist()
+            batches.append(batch)
+        records = [record for batch in batches for record in batch.to_pylist()]
     for number, record in enumerate(map(without_nulls, records), 1):
         origin = f"{path}, row {number}"
         if record:

@@ -65,17 +65,18 @@ def models(tmp_path_factory):
         ("iq2", {}),
     ],
 )
-def test_the_logits_are_the_same_bits_whatever_the_cache_holds(models, name, options):
+def test_the_logits_are_the_same_bits_whatever_the_cache_holds(monkeypatch, models, name, options):
     expected, _ = forward(opened(models[name], **options).target, TOKENS)
     for experts, chunk in ((1, 40), (5, 3), (1000, 1)):
+        if experts == 1000:  # a wrong guess that happened to be cancelled halfway would be read twice
+            monkeypatch.setattr("concurrent.futures.Future.cancel", lambda read: False)
         target = with_room(models[name], experts, **options).target
         assert torch.equal(forward(target, TOKENS, chunk=chunk)[0], expected)
         cache = target.expert_cache
         assert 0 < sum(pool.memory.nbytes for pool in cache.pools.values()) <= cache.size
         assert 0 < cache.counts.missed <= cache.counts.used
         assert not any(ops.in_place & experts_of(target) for ops in target.piecewise.back_ends)
-    # Reads may be more, as a wrong guess can be cancelled halfway.
-    assert cache.counts.missed < len(cache.sizes) and cache.counts.foreseen
+    assert cache.counts.reads <= len(cache.sizes) and cache.counts.foreseen
 
 
 def experts_of(target):

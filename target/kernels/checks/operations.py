@@ -86,7 +86,7 @@ OPERATIONS = {
     ),
     "sample": Operation(values.sample, examples.sample, whole_vocabulary=True),
     "finite": Operation(values.finite, lambda m, s: (m.blank(s.vocab), m.blank_ids()), whole_vocabulary=True),
-    "rescore": Operation(values.rescore, examples.rescore, whole_vocabulary=True),
+    "rescore": Operation(values.rescore, examples.rescore),
     "children": Operation(values.children, examples.children, whole_vocabulary=True),
     "pick": Operation(values.pick, examples.pick),
     "beam": Operation(values.beam, examples.beam),
