@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from target.kernels.ops import Kernels
+from target.kernels.reference.deepseek import slots_of
 from target.state.layer_state import Mirror, Move, RowState, Text
 from target.state.pages import pages_for
 from target.state.pools import Capacity
@@ -100,8 +101,7 @@ class Window(RowState):
         self.texts.discard(text)
 
     def rows(self, slots: Tensor) -> Tensor:
-        last = slots[:, -self.length * PAGE_SIZE :]
-        return torch.tensor(self.table)[last // PAGE_SIZE] * PAGE_SIZE + last % PAGE_SIZE
+        return slots_of(torch.tensor(self.table), slots[:, -self.length * PAGE_SIZE :])
 
     def restoring(self, pages: Sequence[int]) -> None:
         self._provide(pages[-self.length :])

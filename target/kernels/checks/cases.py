@@ -36,12 +36,12 @@ class Mixture(NamedTuple):
 
 # Those that the CUDA C kernel takes, and then two that it does not.
 MIXTURES = (
-    *(Mixture("iq2_xxs", "iq3_xxs"), Mixture("q2_k", "q2_k"), Mixture("iq3_xxs", "iq2_xxs")),
-    *(
-        Mixture("iq2_xxs", "q2_k", "sqrtsoftplus", 1.5),
-        Mixture("q4_k", "q8_0"),
-        Mixture("mxfp4", "mxfp4", "hashed", 1.5),
-    ),
+    Mixture("iq2_xxs", "iq3_xxs"),
+    Mixture("q2_k", "q2_k"),
+    Mixture("iq3_xxs", "iq2_xxs"),
+    Mixture("iq2_xxs", "q2_k", "sqrtsoftplus", 1.5),
+    Mixture("q4_k", "q8_0"),
+    Mixture("mxfp4", "mxfp4", "hashed", 1.5),
 )
 
 

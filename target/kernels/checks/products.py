@@ -29,7 +29,7 @@ class Sample(NamedTuple):
     weights: Tensor  # [groups, outputs, inputs]
 
     @classmethod
-    def of(cls, part: Part, routed: bool, halves: int = 1) -> "Sample":
+    def of(cls, part: Part, routed: bool, halves: int) -> "Sample":
         """Takes the outputs at each end of the matrix, or of each of its two `halves`."""
         groups = torch.linspace(0, part.groups - 1, EXPERTS if routed else part.groups).round().long().unique().tolist()
         size = part.outputs // halves

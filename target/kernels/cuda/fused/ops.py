@@ -50,10 +50,8 @@ class TritonFusions(MixtureFusions):
             return super().index(q, weights, keys, seen, top_k)
         ranks, grid = ops.ranks(q, weights, keys, seen, top_k), (tiles.chunks, count)
         counts, spoilt = (ops.empty(count, *shape, dtype=torch.int32) for shape in ((4, tiles.chunks, 256), grid[:1]))
-        arguments, sizes = (
-            (counts, spoilt, ranks, room, *strided(seen.ranges)[:2], top_k),
-            (tiles.chunks, 2 * tiles.block),
-        )
+        arguments = counts, spoilt, ranks, room, *strided(seen.ranges)[:2], top_k
+        sizes = tiles.chunks, 2 * tiles.block
         for byte in range(4):
             self._launch("index", radix.count_ranks, grid, *arguments, byte, *sizes)
         out = ops.empty(count, top_k, dtype=torch.int64)
