@@ -1,8 +1,8 @@
-"""GLM's own multi-token prediction layer, chained to a block of drafts."""
+"""The target's own multi-token prediction layer, chained to a block of drafts."""
 
 import logging
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import Protocol, cast
 
 from torch import Tensor
 
@@ -16,11 +16,10 @@ from target.checkpoint.finite import check_finite
 from target.checkpoint.hf import Checkpoint
 from target.kernels.matrix import Packing
 from target.layers.common import Norm
-from target.layers.decoder import Step
-from target.layers.mla import LatentAttention
+from target.layers.decoder import Layer, Step
 from target.models.architecture import Architecture
 from target.models.footprint import FLOAT, Footprint, weigh
-from target.models.glm import Glm
+from target.models.mtp import WithMtp
 from target.models.target import Target
 from target.step.batch import PAGE_SIZE, Batch
 
@@ -29,22 +28,28 @@ log = logging.getLogger(__name__)
 USUAL_BLOCK = 3  # the layer is trained for one draft, and each further one is a whole pass
 
 
+class Remembering(Protocol):
+    """Attention that can cache rows without attending."""
+
+    def remember(self, x: Tensor, step: Step, pools: list[Tensor]) -> object: ...
+
+
 class Mtp(TapChainDrafter):
     """The MTP drafter, whose one tap is the target's final state."""
 
     name = "MTP"
 
     def __init__(self, target: Target, block: int, ends: OwnEnds) -> None:
-        self.target, self.kernels, self.glm = target, target.kernels, cast(Glm, target.architecture)
-        self.captures, self.vocab = self.kernels.uses_graphs, self.glm.vocab
-        self.block, self.scratch, self.taps, self.context = block, block - 1, (self.glm.depth,), self.glm.context
-        self.pools, self.input_width = [self.glm.pools(self.glm.depth)], self.glm.hidden
-        weights = target.weights / "model.layers" / self.glm.depth
-        self.layer, self.joint = self.glm.layer(weights, self.glm.depth), weights.matrix("eh_proj")
+        self.target, self.kernels, self.family = target, target.kernels, cast(WithMtp, target.architecture)
+        self.captures, self.vocab = self.kernels.uses_graphs, self.family.vocab
+        self.block, self.scratch, self.taps, self.context = block, block - 1, (self.family.depth,), self.family.context
+        self.pools, self.input_width = [self.family.pools(self.family.depth)], self.family.hidden
+        weights = target.weights / "model.layers" / self.family.depth
+        self.layer, self.joint = cast(Layer, self.family.layer(weights, self.family.depth)), weights.matrix("eh_proj")
         self.embedding, self.head = ends.load(target, target.quant)
-        self.frequencies = self.kernels.put(self.glm.rotary.frequencies)
+        self.frequencies = self.kernels.put(self.family.rotary.frequencies)
         self.token_norm, self.state_norm, self.norm = (
-            Norm(weights / name, self.glm.eps) for name in ("enorm", "hnorm", "shared_head.norm")
+            Norm(weights / name, self.family.eps) for name in ("enorm", "hnorm", "shared_head.norm")
         )
 
     def _input(self, tokens: Tensor, states: Tensor) -> Tensor:
@@ -53,12 +58,13 @@ class Mtp(TapChainDrafter):
         return ops.linear(ops.concat([self.token_norm(embedded), self.state_norm(states)]), self.joint)
 
     def _step(self, batch: Batch) -> Step:
-        return Step(batch, self.kernels.angles(batch.positions, self.frequencies, self.glm.rotary.gain))
+        angles = self.kernels.angles(batch.positions, self.frequencies, self.family.rotary.gain)
+        return Step(batch, angles, view=self.cache.store.view(self.kernels))
 
     def _append(self, taps: Tensor, last_pages: Tensor, *fields: Tensor) -> None:
         ops, batch, (pools,) = self.kernels, Batch(*fields), self.cache.layers
         x = self._input(batch.tokens, self.target.norm(taps))
-        cast(LatentAttention, self.layer.attention).remember(self.layer.input_norm(x), self._step(batch), pools)
+        cast(Remembering, self.layer.attention).remember(self.layer.input_norm(x), self._step(batch), pools)
         ops.store(self.newest, last_pages, ops.take(x, batch.logit_rows))
 
     def run_pass(self, batch: Batch, carried: Carried) -> tuple[Tensor, Carried]:
@@ -67,7 +73,7 @@ class Mtp(TapChainDrafter):
         if carried[1:]:  # reuse the first draft's positions, plus the new rows
             step.selection, step.indexes = ops.extend(carried[1], batch.positions), False
         _, state = self.norm.after(self.layer(x, step, self.cache.layers[0])[1])
-        shared = [step.selection] if step.selection is not None and self.glm.mtp_shares_index else []
+        shared = [step.selection] if step.selection is not None and self.family.mtp_shares_index else []
         return ops.linear(state, self.head), [state, *shared]
 
 
@@ -76,29 +82,34 @@ class MtpSpec(DrafterSpec):
     """The spec of the MTP layer, which is part of the target and is packed as the target is."""
 
     checkpoint: Checkpoint
-    glm: Glm
+    family: WithMtp
     ends: OwnEnds
 
     @classmethod
     def read(cls, checkpoint: Checkpoint, architecture: Architecture, k: int | None) -> "MtpSpec":
         if not architecture.has_mtp(checkpoint):
-            raise UserError(f"drafter=mtp needs GLM's MTP layer, and {checkpoint.path} has none. Use another drafter.")
-        glm = cast(Glm, architecture)
-        checkpoint.expect(glm.mtp_shapes(), spare=lambda name: True)
-        ends = OwnEnds.read(checkpoint, f"model.layers.{glm.depth}", checkpoint, glm)
-        return cls(checkpoint, glm, ends, label="the target's MTP layer", block=chosen_block(k, USUAL_BLOCK), taps=1)
+            raise UserError(
+                f"drafter=mtp needs a target with an MTP layer, and {checkpoint.path} has none. Use another drafter."
+            )
+        family = cast(WithMtp, architecture)
+        checkpoint.expect(family.mtp_shapes(), spare=lambda name: True)
+        ends = OwnEnds.read(checkpoint, f"model.layers.{family.depth}", checkpoint, family)
+        return cls(checkpoint, family, ends, label="the target's MTP layer", block=chosen_block(k, USUAL_BLOCK), taps=1)
 
     @property
     def borrows_embedding(self) -> bool:
         return EMBEDDING not in self.ends.names
 
     def footprint(self, target: Packing) -> Footprint:
-        glm, weights = self.glm, [(name, self.checkpoint.weights[name]) for name in self.glm.mtp_shapes()]
+        family, weights = self.family, [(name, self.checkpoint.weights[name]) for name in self.family.mtp_shapes()]
         weights += self.ends.weights.items()
-        layer, newest = weigh(weights, target, glm.pools(glm.depth), 8 * glm.hidden), FLOAT * glm.hidden // PAGE_SIZE
+        layer, newest = (
+            weigh(weights, target, family.pools(family.depth), 8 * family.hidden),
+            FLOAT * family.hidden // PAGE_SIZE,
+        )
         return replace(layer, cache=layer.cache + newest)
 
     def load(self, target: Target) -> Mtp:
         log.info("Drafter: %s, chained to %d drafts", self.label, self.block)
-        check_finite(self.checkpoint, (name for name in self.glm.mtp_shapes() if ".experts." not in name))
+        check_finite(self.checkpoint, (name for name in self.family.mtp_shapes() if ".experts." not in name))
         return Mtp(target, self.block, self.ends)

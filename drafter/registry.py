@@ -109,7 +109,9 @@ def check_ahead(choice: DrafterChoice, target: Config, has_mtp: bool, download: 
             check_kind("mtp" if choice.kind == "mtp" else "dspark", held, target)
         return
     if choice.kind == "mtp" and not has_mtp:
-        raise UserError(f"drafter=mtp needs GLM's MTP layer, and {target.path} has none. Use another drafter.")
+        raise UserError(
+            f"drafter=mtp needs a target with an MTP layer, and {target.path} has none. Use another drafter."
+        )
     if choice.kind == "model":
         locate_header(small_model_path(choice), "drafter.path", download)
     if choice.kind not in DSPARK_KINDS or (choice.usual and choice.path):

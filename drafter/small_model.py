@@ -115,7 +115,9 @@ class SmallModelSpec(DrafterSpec):
     ) -> "SmallModelSpec":
         architecture = read_architecture(checkpoint)
         if any(pool.window or pool.ratio != 1 for pool in architecture.all_pools):
-            raise UserError(f"{checkpoint.path} has a compressed cache, so it cannot be a small model. Use another.")
+            kept = "a recurrent state" if architecture.recurrent else "a sliding or compressed cache"
+            own = ", or drafter=mtp if the target has that layer"
+            raise UserError(f"{checkpoint.path} keeps {kept}, so it cannot be a small model. Use another{own}.")
         check_vocabularies(read_tokenizer(checkpoint), tokenizer, (architecture.vocab, target.vocab))
         return cls(checkpoint, architecture, quant, label=checkpoint.label, block=chosen_block(k, USUAL_BLOCK))
 

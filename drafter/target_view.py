@@ -54,8 +54,7 @@ class TargetView:
 
     def head(self, states: Tensor) -> Tensor:
         """Returns the logits [..., vocab]. `head(norm(states))` at `last_tap` are the target's own."""
-        ops, head = self._target.kernels, self._target.head
-        return self._by_rows("head", lambda rows: ops.linear(rows, head), states, self.hidden, self.vocab)
+        return self._by_rows("head", self._target.logits_of, states, self.hidden, self.vocab)
 
     def linear(self, weight: Tensor, quant: str = "none") -> Callable[[Tensor], Tensor]:
         """Packs a matrix [outputs, inputs] for the target's tuned kernels, and returns a function that applies it.

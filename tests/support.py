@@ -28,6 +28,7 @@ from target.step.batch import Batch, Chunk, lay_out
 ROOT = Path(__file__).parents[1]
 GOLDEN = ROOT / "tests" / "golden" / "drafter"
 PAIR = GOLDEN / "e2e_deepspec"  # a trained drafter, with its target in target/
+RELEASES = GOLDEN.with_name("families")
 TUNED = runnable()
 TEMPLATE = (
     "{% for m in messages %}<|user|>{{ m.content }}{% endfor %}<|bot|>{% if enable_thinking is false %}!{% endif %}"
@@ -53,6 +54,34 @@ V32 = V3 | dict(index_n_heads=16, index_head_dim=24, index_topk=8)
 V4 = dict(head_dim=32, q_lora_rank=32, o_groups=2, o_lora_rank=16, num_key_value_heads=1, partial_rotary_factor=0.25)
 V4 |= dict(n_routed_experts=6, num_experts_per_tok=2, moe_intermediate_size=32, sliding_window=20, swiglu_limit=1.0)
 V4 |= dict(index_n_heads=16, index_head_dim=16, index_topk=6, compress_ratios=[0, 4, 128], num_hash_layers=0)
+HYBRID = dict(layer_types=["linear_attention", "full_attention", "linear_attention"])
+QWEN35 = HYBRID | dict(
+    linear_num_key_heads=2, linear_num_value_heads=6, linear_key_head_dim=12, linear_value_head_dim=20
+)
+QWEN35_MOE = QWEN35 | dict(
+    num_experts=6, num_experts_per_tok=3, moe_intermediate_size=32, shared_expert_intermediate_size=48
+)
+GLM5 = (
+    HYBRID
+    | LATENT
+    | dict(qk_rope_head_dim=0, num_key_value_heads=4, linear_num_heads=2, linear_head_dim=24, swiglu_limit=1.0)
+)
+GLM5 |= dict(
+    n_routed_experts=6, num_experts_per_tok=2, moe_intermediate_size=32, mlp_layer_types=["dense", "sparse", "sparse"]
+)
+GLM5 |= dict(index_n_heads=16, index_head_dim=24, index_topk=24, index_kpool=4, pad_token_id=None)
+GEMMA4 = dict(
+    num_hidden_layers=5,
+    layer_types=["sliding_attention", *["sliding_attention", "full_attention"] * 2],
+    sliding_window=37,
+)
+GEMMA4 |= dict(global_head_dim=32, attention_k_eq_v=True, num_global_key_value_heads=2, final_logit_softcapping=5.0)
+GEMMA4 |= dict(
+    num_kv_shared_layers=2, use_double_wide_mlp=True, hidden_size_per_layer_input=8, vocab_size_per_layer_input=264
+)
+GEMMA4 |= dict(
+    enable_moe_block=True, num_experts=6, top_k_experts=2, moe_intermediate_size=32, tie_word_embeddings=False
+)
 
 fixed_engine = partial(Engine.load, policy=Fixed())  # by default it verifies every draft, whatever the clock says
 
@@ -99,8 +128,17 @@ def save_model(folder, family, **overrides):
     else:
         sizes |= dict(num_key_value_heads=2, head_dim=24)
     torch.manual_seed(0)
-    config = getattr(transformers, f"{family}Config")(**sizes | overrides)
-    model = getattr(transformers, f"{family}ForCausalLM")(config).eval()
+    config = (getattr(transformers, f"{family}TextConfig", None) or getattr(transformers, f"{family}Config"))(
+        **sizes | overrides
+    )
+    if family == "Glm5Next":  # which has no class for text alone
+        tower = dict(
+            depth=1, hidden_size=8, num_heads=1, intermediate_size=8, out_hidden_size=64, projection_intermediate_size=8
+        )
+        config = transformers.Glm5NextConfig(text_config=config, vision_config=tower)
+        model = transformers.Glm5NextForConditionalGeneration(config).eval()
+    else:
+        model = getattr(transformers, f"{family}ForCausalLM")(config).eval()
     for name, tensor in model.state_dict().items():
         if tensor.ndim == 1:  # norms and biases start as constants, which would hide a mix-up
             tensor.add_(torch.randn_like(tensor) * (0.05 if "e_score" in name else 0.2))

@@ -19,7 +19,22 @@ from target.models.registry import FAMILIES
 from tests.experiments.test_adapt import LETTERS, add_tokenizer
 from tests.ranks import start, succeed
 from tests.spec.server.test_saved_prefixes import serving
-from tests.support import GOLDEN, GRANITE, PAIR, QWEN3_MOE, V3, V4, V32, random_drafter, save_model, slow
+from tests.support import (
+    GEMMA4,
+    GLM5,
+    GOLDEN,
+    GRANITE,
+    PAIR,
+    QWEN3_MOE,
+    QWEN35,
+    QWEN35_MOE,
+    V3,
+    V4,
+    V32,
+    random_drafter,
+    save_model,
+    slow,
+)
 
 MODELS = {
     "llama": ("Llama", {}),
@@ -31,6 +46,10 @@ MODELS = {
     "deepseek_v3": ("DeepseekV3", V3),
     "deepseek_v32": ("DeepseekV32", V32),
     "deepseek_v4": ("DeepseekV4", V4),
+    "qwen3_5": ("Qwen3_5", QWEN35),
+    "qwen3_5_moe": ("Qwen3_5Moe", QWEN35_MOE),
+    "glm5_next": ("Glm5Next", GLM5),
+    "gemma4": ("Gemma4", GEMMA4),
 }
 
 PROMPT = random.Random(0).choices(range(256), k=364)  # whose answer passes a multiple of 128

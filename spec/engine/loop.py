@@ -240,6 +240,14 @@ class Loop:
     def _commit(self, plan: StepPlan, outcomes: list[Outcome], logits: Tensor | None) -> Seconds:
         """Gives the requests their tokens and rounds."""
         counts = [self._extend(*entry) for entry in zip(plan.entries, outcomes, strict=True)]
+        if self.store.recurrent:
+            self.watch.time("target", self._fold)
+        for entry, count in zip(plan.entries, counts, strict=True):
+            request = entry.request
+            if (request.finish_reason or not count) and request.consumed > entry.chunk.start:
+                self.store.publish(request, leaving=bool(request.finish_reason))
+            if request.finish_reason:
+                self._retire(request)
         if self.gives_feedback:
             self.watch.time("observe", self._feed_back, plan, outcomes, counts, logits)
         seconds = self.watch.read()
@@ -248,6 +256,11 @@ class Loop:
                 kept = [row - 1 for row in outcome.path[1:]]
                 entry.request.rounds.append(recorded(entry.proposal, kept, *count, seconds))
         return seconds
+
+    def _fold(self) -> None:
+        assert self.store.recurrent
+        self.store.recurrent.advance()
+        self.target.kernels.wait()
 
     def _feed_back(self, plan: StepPlan, outcomes: list[Outcome], counts: Sequence[object], logits: Tensor) -> None:
         assert self.drafter
@@ -268,14 +281,9 @@ class Loop:
         if outcome.error or (tokens and not request.sampling.max_new_tokens):  # it may only score its prompt
             request.error = outcome.error
             request.finish("error" if outcome.error else "length")
-            self._retire(request)
             return None
         taken = request.commit(tokens, outcome.logprobs)
         request.consumed += taken if decoding else len(entry.chunk.tokens)
-        if request.finish_reason or not decoding:
-            self.store.publish(request, leaving=bool(request.finish_reason))
-        if request.finish_reason:
-            self._retire(request)
         # A round that the budget cuts short counts in full, as in the paper.
         length = taken if request.finish_reason == "stop" else len(tokens)
         return (min(len(tokens) - 1, length), length) if decoding else None

@@ -37,7 +37,9 @@ class EngineOptions:
         wanted = pages_for(self.cache_tokens, span) if self.cache_tokens else requests * each
         pages = max(each, min(wanted, requests * each))
         checkpoints = requests + max(requests, LEAST_CHECKPOINTS) if self.share_prefixes else 0
-        return Capacity(pages, span, requests, chunk, 1 + max(drafts, scratch, MOST_NODES), checkpoints)
+        return Capacity(
+            pages, span, requests, chunk, 1 + max(drafts, scratch, MOST_NODES), checkpoints, requests * (1 + drafts)
+        )
 
     @property
     def least(self) -> "EngineOptions":

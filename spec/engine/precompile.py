@@ -40,17 +40,24 @@ class Shapes:
         others = loop.verifier.rows - loop.verifier.rows // loop.batch_size  # the rounds beside a chunk of a prompt
         self.most_rows = min(max(loop.prefill_chunk + others, loop.verifier.rows), loop.batch_size * loop.context)
         self.logits: dict[int, np.ndarray] = {}  # the watched position's, by width
+        if recurrent := loop.store.recurrent:
+            recurrent.log.widen(loop.verifier.rows)
 
     def verify(self, rows: int) -> None:
         loop, count = self.loop, min(rows, self.loop.context)
         watched = min(WATCHED, self.most_rows - 1, loop.context - 1)
         start = max(watched + 1 - count, 0)
-        tokens = [position % loop.target.architecture.vocab for position in range(start, start + count)]
-        *fields, _ = lay_out([Chunk(tokens, start, self.pages)], loop.batch_size)
-        sampling_inputs = np.array([Sampling().filters], np.float32), np.zeros(1, np.int64)
-        logits, _, _ = loop.verifier([*pad_rows(fields, rows), np.array([watched - start])], sampling_inputs)
+        if start and loop.store.recurrent:  # whose state has to be that of the positions before
+            self._logits(range(start), start, 0)
+        self.logits[rows] = self._logits(range(start, start + count), rows, watched - start)
+
+    def _logits(self, positions: range, rows: int, row: int) -> np.ndarray:
+        loop, sampling_inputs = self.loop, (np.array([Sampling().filters], np.float32), np.zeros(1, np.int64))
+        tokens = [position % loop.target.architecture.vocab for position in positions]
+        *fields, _ = lay_out([Chunk(tokens, positions.start, self.pages)], loop.batch_size)
+        logits, _, _ = loop.verifier([*pad_rows(fields, rows), np.array([row])], sampling_inputs)
         assert logits is not None
-        self.logits[rows] = np.array(self.ops.read([logits[0]])[0], np.float32)
+        return np.array(self.ops.read([logits[0]])[0], np.float32)
 
     def ratio(self, row: int) -> None:
         """The rule runs outside the graphs. Its logits may start at any row, and so be aligned or not."""
@@ -76,6 +83,8 @@ class Shapes:
         yield from (partial(self.verify, rows) for rows in buckets(min(self.most_rows, limit)))
         if drafter:
             yield from (partial(self.ratio, row) for row in range(2))
+        if recurrent := loop.store.recurrent:
+            yield partial(recurrent.log.fold, [])
         if loop.applied.nodes:
             yield partial(loop.store.commit, [], loop.batch_size * loop.k)
         if drafter and drafter.captures and drafter.context > drafter.scratch:

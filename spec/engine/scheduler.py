@@ -8,6 +8,7 @@ from drafter.base import Proposal
 from spec.engine.options import EngineOptions
 from spec.engine.request import Request
 from spec.engine.step import NO_DRAFTS, Entry, StepPlan
+from target.state.recurrent import Part
 from target.state.store import Store
 from target.step.batch import PAGE_SIZE, Chunk
 
@@ -70,6 +71,9 @@ class Scheduler:
     def schedule(self, active: list[Request], selected: Mapping[Request, Proposal]) -> StepPlan:
         """Lays out a round for each decoding request, and up to `prefill_chunk` tokens of the prompts."""
         entries, budget, scorable, row, logit_row = [], self.prefill_chunk, SCORED_ROWS, 0, 0
+        chunks = len(active)
+        if recurrent := self.store.recurrent:
+            active, chunks = sorted(active, key=lambda request: not request.decoding), recurrent.spares
         for request in active:
             start, proposal, scored = request.consumed, NO_DRAFTS, 0
             if request.decoding:
@@ -77,12 +81,13 @@ class Scheduler:
                 tokens = [request.tokens[-1], *proposal.tokens]
                 logits = len(tokens)
             else:
-                stop, unscored = min(start + budget, request.given), request.unscored
+                stop, unscored = self.store.chunk_end(request, min(start + budget, request.given)), request.unscored
                 if unscored:
                     stop = min(stop, unscored.start + scorable)
                     scored = len(range(unscored.start, min(stop, unscored.stop)))
-                if not (tokens := request.tokens[start:stop]):
+                if not (chunks and (tokens := request.tokens[start:stop])):
                     continue
+                chunks -= 1
                 budget, scorable, logits = budget - len(tokens), scorable - scored, int(stop == len(request.tokens))
             self.store.reserve(request, start + len(tokens))
             rows = max(scored + logits, 1)  # every chunk's last row is checked, so that pages with a NaN are not shared
@@ -90,6 +95,8 @@ class Scheduler:
             tree = parents if (parents := proposal.parents) and parents != [*range(-1, len(parents) - 1)] else None
             entries.append(Entry(request, chunk, proposal, row, slice(logit_row, logit_row + logits), scored, tree))
             row, logit_row = row + len(tokens), logit_row + logits
+        if recurrent:
+            recurrent.begin([Part(entry.request, len(entry.chunk.tokens), entry.request.decoding) for entry in entries])
         return StepPlan.of(entries, self.options.batch_size)
 
     def retire(self, request: Request) -> None:

@@ -77,7 +77,9 @@ class StepPlan(NamedTuple):
     def moves(self, paths: Iterable[Sequence[int]]) -> list[Move]:
         """Returns the rows that are not at their positions, of those that each entry keeps."""
         return [
-            Move(line, start + row, start + at, slot_at(pages, start + row), slot_at(pages, start + at))
+            Move(
+                line, start + row, start + at, slot_at(pages, start + row), slot_at(pages, start + at), entry.row + row
+            )
             for line, (entry, path) in enumerate(zip(self.entries, paths, strict=True))
             if entry.tree
             for _, start, pages, _ in [entry.chunk]

@@ -36,10 +36,12 @@ class Config:
             raise self.error(f"'{self.prefix}{key}' should be of type {kind.__name__}, not {value!r:.60}. Correct it.")
         return value
 
-    def size(self, key: str, default: int | None = None, least: int = 1) -> int:
+    def size(self, key: str, default: int | None = None, least: int = 1, most: int | None = None) -> int:
         value = self.get(key, int, default)
         if value < least:
             raise self.error(f"'{self.prefix}{key}' is {value}, and should be {least} or more. Correct it.")
+        if most is not None and value > most:
+            raise self.error(f"'{self.prefix}{key}' is {value}, and should be at most {most:,}. Correct it.")
         return value
 
     def items(self, key: str, kind: type[T], default: list[T] | None = None, count: int | None = None) -> list[T]:

@@ -125,14 +125,18 @@ def one_limit(keys: Config, key: str, default: list[float] | None = None) -> flo
     return limits[0]
 
 
+def activation_limit(keys: Config) -> float:
+    limit = one_limit(keys, "swiglu_clamp_exp")
+    if one_limit(keys, "swiglu_clamp_shexp", [limit]) != limit:
+        raise keys.error("its shared and routed experts have different limits, which is not supported.")
+    return limit
+
+
 def translated(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
     """A file may declare an MTP layer that it does not hold, so `block_count` is the target's own."""
     if "blk.0.attn_norm.weight" not in stored and any(".nextn." in name for name in stored):
         raise keys.error("this is a drafter, not a target. Give it as drafter.path, with drafter=mtp.")
     keys.require("expert_gating_func", ROOTED)
-    limit = one_limit(keys, "swiglu_clamp_exp")
-    if one_limit(keys, "swiglu_clamp_shexp", [limit]) != limit:
-        raise keys.error("its shared and routed experts have different limits, which is not supported.")
     return {ours: keys.size(theirs) for ours, theirs in SIZES.items()} | {
         "model_type": "deepseek_v4",
         "rope_theta": keys.get("rope.freq_base", float, 10000.0),
@@ -143,5 +147,5 @@ def translated(keys: Config, stored: dict[str, Weight]) -> dict[str, Any]:
         "n_shared_experts": keys.size("expert_shared_count", 1, least=0),
         "routed_scaling_factor": keys.get("expert_weights_scale", float),
         "norm_topk_prob": keys.get("expert_weights_norm", bool, True),
-        "swiglu_limit": limit,
+        "swiglu_limit": activation_limit(keys),
     }

@@ -15,6 +15,7 @@ from target.checkpoint.deepseek_v4 import from_release, has_v4_tensors, to_relea
 from target.checkpoint.fp4 import BLOCK, Fp4Weight
 from target.checkpoint.fused import unfuse
 from target.checkpoint.kinds import FLOATS, QUANTIZED
+from target.checkpoint.nested import RENAMED, TextNames, text_config
 from target.checkpoint.stacks import unstacked
 from target.checkpoint.weight import File, Weight
 
@@ -130,16 +131,20 @@ class Checkpoint(Mapping[str, Tensor]):
 
     unreadable: UserError | None = None  # why our kernels cannot read the weights, though transformers may
     released = False  # whether the files have DeepSeek V4's own names
+    text_names: TextNames | None = None
 
     def __init__(self, folder: Path) -> None:
         self.path = folder
-        self.config = Config(read_json(folder / "config.json"), folder / "config.json")
+        self.config = text_config(Config(read_json(folder / "config.json"), folder / "config.json"))
         kinds = KINDS | OPAQUE if "quantization_config" in self.config or "quantization" in self.config else KINDS
         files, places = weight_files(folder / INDEX, (folder / WEIGHTS).exists()), weight_map(folder / INDEX)
         self.weights: dict[str, Weight] = {}
         for file in files:  # of two tensors with one name, the index says which counts
             found = read_header(folder / file, kinds)
             self.weights |= {name: w for name, w in found.items() if name not in self or places.get(name, file) == file}
+        if str(self.config.values.get("model_type")) in RENAMED:
+            self.text_names = TextNames(self.config, self.weights)
+            self.weights = self.text_names.presented(self.weights)
         if v4 := has_v4_tensors(self.config):
             self.released = any(".attn." in name for name in self.weights)
             self.weights = {from_release(name): weight for name, weight in self.weights.items()}
@@ -157,7 +162,7 @@ class Checkpoint(Mapping[str, Tensor]):
         return self.path.absolute().name
 
     def stored_name(self, name: str) -> str:
-        return to_release(name) if self.released else name
+        return self.text_names.theirs(name) if self.text_names else to_release(name) if self.released else name
 
     def __getitem__(self, name: str) -> Tensor:
         return self.weights[name].read()

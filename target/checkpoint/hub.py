@@ -24,6 +24,7 @@ from target.checkpoint.hub_ids import (
     gigabytes,
     pickled,
 )
+from target.checkpoint.nested import text_config
 from target.checkpoint.shards import shard_names
 
 log = logging.getLogger(__name__)
@@ -203,7 +204,7 @@ def fetch(id: HubId, setting: str, download: bool | None, size: int, check: Chec
         folder = needed and not id.names_gguf and any(name.endswith(".safetensors") for name in sizes)
         config = fetch_file(id, "config.json") if folder else None
     if config and check:
-        check(Config(read_json(config), config))
+        check(text_config(Config(read_json(config), config)))
     weights = listed_weights(id, setting, sizes) if config else id.choose_gguf(sizes, setting)
     if total := sum(sizes.get(name, 0) for name in weights if not in_cache(id, name)):
         check_size(id, setting, download, total)

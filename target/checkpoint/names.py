@@ -78,6 +78,49 @@ MTP_ENDS = (
     ("embed_tokens.weight", "nextn.embed_tokens.weight"),
     ("shared_head.head.weight", "nextn.shared_head_head.weight"),
 )
+HYPER = {f"hc_{part}_{mix}.weight": f"{part}_hc.{mix}" for part in ("attn", "ffn") for mix in ("fn", "base", "scale")}
+QWEN35 = {
+    "post_attention_norm": "post_attention_layernorm",
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    "attn_qkv": "linear_attn.in_proj_qkv",
+    "attn_gate": "linear_attn.in_proj_z",
+    "attn_qkv_gate": "linear_attn.in_proj_qkvz",
+    "ssm_alpha": "linear_attn.in_proj_a",
+    "ssm_beta": "linear_attn.in_proj_b",
+    "ssm_beta_alpha": "linear_attn.in_proj_ba",
+    "ssm_a": "linear_attn.A_log",
+    "ssm_dt.bias": "linear_attn.dt_bias",
+    "ssm_conv1d": "linear_attn.conv1d",
+    "ssm_norm": "linear_attn.norm",
+    "ssm_out": "linear_attn.out_proj",
+}
+GLM5 = {
+    **{f"ssm_conv1d_{part}": f"self_attn.{part}_conv1d" for part in "qkv"},
+    **{f"ssm_{part}": f"self_attn.{part}_proj" for part in ("f_a", "f_b", "g_a", "g_b")},
+    "ssm_beta": "self_attn.b_proj",
+    "ssm_a": "self_attn.A_log",
+    "ssm_dt.bias": "self_attn.dt_bias",
+    "ssm_norm": "self_attn.o_norm",
+    "indexer_compressor_gate": "self_attn.indexer.pool_gate",
+    "indexer_compressor_ape.weight": "self_attn.indexer.position_bias",
+}
+GEMMA4_TOP = {
+    "per_layer_token_embd": "model.embed_tokens_per_layer",
+    "per_layer_model_proj": "model.per_layer_model_projection",
+    "per_layer_proj_norm": "model.per_layer_projection_norm",
+}
+GEMMA4 = {
+    "post_attention_norm": "post_attention_layernorm",
+    "ffn_norm": "pre_feedforward_layernorm",
+    "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+    **{f"post_ffw_norm{ending}": f"post_feedforward_layernorm{ending}" for ending in ("", "_1", "_2")},
+    "layer_output_scale.weight": "layer_scalar",
+    "inp_gate": "per_layer_input_gate",
+    "proj": "per_layer_projection",
+    "post_norm": "post_per_layer_input_norm",
+    "ffn_gate_inp.scale": "router_norm.weight",
+    "ffn_down_exps.scale": "mlp.gate.per_expert_scale",
+}
 PORT = {
     "attn_kv": "self_attn.kv_a_proj_with_mqa",
     "attn_output_a": "self_attn.v_b_proj",
@@ -111,6 +154,12 @@ NAMES = {
     "qwen2": Names("model.layers", TOP, LAYER | GROUPED),
     "qwen3": Names("model.layers", TOP, LAYER | GROUPED),
     "qwen3moe": Names("model.layers", TOP, LAYER | GROUPED | SPARSE),
+    "qwen35": Names("model.layers", TOP, LAYER | GROUPED | MTP | QWEN35),
+    "qwen35moe": Names("model.layers", TOP, LAYER | GROUPED | SPARSE | MTP | QWEN35),
+    **dict.fromkeys(
+        ["glm5-next", "glm5next"], Names("model.layers", TOP, LAYER | GROUPED | LATENT | SPARSE | MTP | HYPER | GLM5)
+    ),
+    "gemma4": Names("model.layers", TOP | GEMMA4_TOP, LAYER | GROUPED | SPARSE | GEMMA4),
     "granitemoe": Names("model.layers", TOP, LAYER | GROUPED | SPARSE),
     "dflash": Names("layers", DRAFTER, LAYER | GROUPED | CONVOLUTIONS),
     "eagle3": Names("layers", EAGLE3, LAYER | GROUPED | {"attn_norm_2": "hidden_norm"}),

@@ -8,7 +8,8 @@ from target.checkpoint.hf import Checkpoint, Shapes, check_quantization
 from target.checkpoint.weight import File, Weight
 
 KINDS = {"float32": "f32", "float16": "f16"}
-SCALED = re.compile(r"\.(self_attn|mlp)\..*(?<!\.gate)(?<!weights_proj)\.weight")  # what FP8 releases quantize
+# What FP8 releases quantize.
+SCALED = re.compile(r"\.(self_attn|linear_attn|mlp)\.(?!.*(conv1d|in_proj_[ab])).*(?<!gate)(?<!weights_proj)\.weight")
 
 
 class Outline(Checkpoint):

@@ -1,5 +1,6 @@
 """The `.scale` tensors of a GGUF file, which multiply a matrix, or each expert of a stack. NVFP4 files have them."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,23 +27,26 @@ class ScaledWeight(Weight):
 
 
 def scaled(weight: Weight, factors: list[float]) -> ScaledWeight:
-    return ScaledWeight(weight.source, weight.offset, weight.kind, weight.shape, factors=tuple(factors))
+    return ScaledWeight(*weight.fields, factors=tuple(factors))
 
 
 def without_factor(weight: Weight | Tensor) -> tuple[Weight | Tensor, float]:
     """Returns a matrix as it is stored, and the factor that its products need."""
     if not isinstance(weight, ScaledWeight):
         return weight, 1.0
-    return Weight(weight.source, weight.offset, weight.kind, weight.shape), weight.factors[0]
+    return Weight(*weight.fields), weight.factors[0]
 
 
-def with_scales(stored: dict[str, Weight], metadata: Config) -> dict[str, Weight]:
-    """Folds each scale into its weight. An `.input_scale` is for 4-bit activations, which are never used here."""
+def with_scales(stored: dict[str, Weight], metadata: Config, own: Container[str] = ()) -> dict[str, Weight]:
+    """Folds each scale into its weight, but for those that a layer has as its `own` tensors.
+
+    An `.input_scale` is for 4-bit activations, which are never used here.
+    """
     weights = dict(stored)
     for name, weight in stored.items():
         stem = name.removesuffix(".weight")
         weights.pop(f"{stem}.input_scale", None)
-        if not (scale := weights.pop(f"{stem}.scale", None)):
+        if f"{stem.rpartition('.')[2]}.scale" in own or not (scale := weights.pop(f"{stem}.scale", None)):
             continue
         counts = (1, weight.shape[0]) if "_exps" in name and len(weight.shape) == 3 else (1,)
         if scale.shape not in [(count,) for count in counts] or not (factors := scale.read().float()).isfinite().all():

@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -51,6 +51,10 @@ class Weight:
             return tensor
         data = tensor.detach().contiguous().view(-1).view(torch.uint8).numpy()
         return cls(data, 0, kind_of(tensor), tuple(tensor.shape))
+
+    @property
+    def fields(self) -> "tuple[File | np.ndarray, int, str, tuple[int, ...], Weight | None, tuple[int, int]]":
+        return self.source, self.offset, self.kind, self.shape, self.scales, self.tile
 
     @property
     def rows(self) -> int:
@@ -117,6 +121,16 @@ class Weight:
         if isinstance(self.source, File) and self.size:
             slack = self.offset % mmap.PAGESIZE
             self.source.memory.madvise(advice, self.offset - slack, self.size + slack)
+
+
+@dataclass(frozen=True, eq=False)
+class DerivedWeight(Weight):
+    """A vector that its file keeps in another form than the one that models know."""
+
+    function: Callable[[Tensor], Tensor] = torch.clone
+
+    def read_rows(self, ids: np.ndarray) -> Tensor:
+        return self.function(super().read_rows(ids).float())
 
 
 def kind_of(weight: Weight | Tensor) -> str:

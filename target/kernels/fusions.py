@@ -47,10 +47,11 @@ class Slots(NamedTuple):
 
 
 class Activation(NamedTuple):
-    """The settings of a SwiGLU."""
+    """The settings of a SwiGLU, or of its like with a GELU."""
 
     bf16: bool = False
     limit: float = 0  # of its inputs, as in `Kernels.swiglu`
+    gelu: bool = False
 
 
 class Routed(NamedTuple):
@@ -59,7 +60,7 @@ class Routed(NamedTuple):
     gate_up: Matrix
     down: Matrix
     first: int | None = None
-    limit: float = 0
+    activation: Activation = Activation()
 
 
 class Schedule(NamedTuple):
@@ -125,7 +126,8 @@ class Fusions:
         return total, self.ops.rms_norm(total, weight, eps)
 
     def activate(self, x: Rows, activation: Activation) -> Tensor:
-        return self.ops.swiglu(self.total(x), activation.limit)
+        both = self.total(x)
+        return self.ops.gate("gelu", *both.chunk(2, -1)) if activation.gelu else self.ops.swiglu(both, activation.limit)
 
     def heads(
         self,
@@ -194,7 +196,7 @@ class Fusions:
         """Returns the chosen experts' activations for x if `gated`, or else their outputs for those activations."""
         if gated:
             both = self.ops.grouped(x[:, None], experts.gate_up, dispatch.ids, experts.first)
-            return self.ops.swiglu(both, experts.limit)
+            return Fusions.activate(self, both, experts.activation)
         return self.ops.grouped(x, experts.down, dispatch.ids, experts.first)
 
     def outputs(self, x: Tensor, experts: Routed, dispatch: Dispatch) -> Tensor:

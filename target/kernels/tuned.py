@@ -67,5 +67,8 @@ class TunedKernels(Kernels, ABC):
     def blend(self, gate: Tensor, x: Tensor, other: Tensor | None = None) -> Tensor:
         return self._each("blend", self._empty(*x.shape), gate, x, other)
 
-    def tanh(self, x: Tensor) -> Tensor:
-        return self._each("tanh", self._empty(*x.shape), x)
+    def gate(self, function: str, gate: Tensor, x: Tensor) -> Tensor:
+        return self._each(f"{function}_gate", self._empty(*x.shape), gate, x)
+
+    def tanh(self, x: Tensor, cap: float = 1.0) -> Tensor:
+        return self._each("tanh", self._empty(*x.shape), x, factor=float(cap))

@@ -11,9 +11,9 @@ def under(prefix: str, shapes: Shapes) -> Shapes:
     return {f"{prefix}.{name}": shape for name, shape in shapes.items()}
 
 
-def layer_shapes(hidden: int, attention: Shapes, mlp: Shapes) -> Shapes:
+def layer_shapes(hidden: int, attention: Shapes, mlp: Shapes, mixer: str = "self_attn") -> Shapes:
     norms: Shapes = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
-    return norms | under("self_attn", attention) | under("mlp", mlp)
+    return norms | under(mixer, attention) | under("mlp", mlp)
 
 
 class Norm:
@@ -31,7 +31,7 @@ class Norm:
 
 
 class Mlp:
-    """A SwiGLU feed-forward block, which adds its output to the residual."""
+    """A gated feed-forward block, which adds its output to the residual."""
 
     @staticmethod
     def shapes(hidden: int, width: int) -> Shapes:
@@ -41,11 +41,11 @@ class Mlp:
             "down_proj.weight": (hidden, width),
         }
 
-    def __init__(self, weights: Loader, limit: float = 0) -> None:
+    def __init__(self, weights: Loader, limit: float = 0, gelu: bool = False) -> None:
         self.kernels = weights.kernels
         self.gate_up, self.down = weights.matrix("gate_proj", "up_proj"), weights.matrix("down_proj")
         self.bf16 = self.kernels.fused.takes_bf16(self.gate_up)
-        self.activation = Activation(self.kernels.fused.takes_bf16(self.down), limit)
+        self.activation = Activation(self.kernels.fused.takes_bf16(self.down), limit, gelu)
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> Rows:
         fused = self.kernels.fused

@@ -24,6 +24,7 @@ class Step:
     indexes: bool = True  # if false, no indexer runs and `selection` is used as given
     view: View = field(default_factory=lambda: View(Capacity(0), {}))
     slots: int = 0  # of a drafter's block, which its rows see beside a whole window
+    layer_inputs: Tensor | None = None  # [rows, layers * width], where each layer has an embedding of its own
     found: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, key: Hashable, find: Callable[[], T]) -> T:
@@ -59,6 +60,9 @@ def whole(part: Callable[[Tensor], Rows], x: Tensor) -> Rows:
 
 class AnyLayer(Protocol):
     """What a target needs of a layer."""
+
+    @property
+    def attention(self) -> Attention: ...
 
     @property
     def mlp_norm(self) -> Norm: ...

@@ -27,6 +27,7 @@ class Heads:
     out_unbiased: bool = False  # Qwen2 biases only the queries, keys and values
     scale: float | None = None  # multiplies the attention scores; None means one over the root of `dim`
     out_scale: float = 1.0
+    gated: bool = False  # Qwen3.5 follows each query with a gate for its head's output
 
     @classmethod
     def read(cls, config: Config, normed: bool) -> "Heads":
@@ -46,11 +47,11 @@ class Heads:
     @property
     def floats(self) -> int:
         """Activation floats per token, for the memory plan."""
-        return (4 * self.queries + 4 * self.keys) * self.dim
+        return ((4 + 6 * self.gated) * self.queries + 4 * self.keys) * self.dim
 
     def shapes(self) -> Shapes:
         q, kv = (self.queries * self.dim, self.hidden), (self.keys * self.dim, self.hidden)
-        matrices = {"q_proj": q, "k_proj": kv, "v_proj": kv, "o_proj": q[::-1]}
+        matrices = {"q_proj": (q[0] * (1 + self.gated), q[1]), "k_proj": kv, "v_proj": kv, "o_proj": q[::-1]}
         shapes: Shapes = {f"{name}.weight": shape for name, shape in matrices.items()}
         if self.biased:
             shapes |= {f"{name}.bias": shape[:1] for name, shape in matrices.items()}
@@ -97,7 +98,26 @@ class Projections:
 class GroupedAttention(Projections):
     """A target layer's GQA, which writes the paged KV cache and attends over it."""
 
+    def remember(self, x: Tensor, step: Step, pools: list[Tensor]) -> Tensor:
+        """Caches these rows, and returns their queries."""
+        return self.split(x, step.angles, Slots(pools[0], pools[1], step.batch.slots))[0]
+
     def __call__(self, x: Tensor, residual: Tensor, step: Step, pools: list[Tensor]) -> Rows:
-        batch, (keys, values) = step.batch, pools
-        q, _, _ = self.split(x, step.angles, Slots(keys, values, batch.slots))
-        return self.merge(self.kernels.attention(q, keys, values, batch.visible, self.scale), residual)
+        q = self.remember(x, step, pools)
+        return self.merge(self.kernels.attention(q, pools[0], pools[1], step.batch.visible, self.scale), residual)
+
+
+class GatedAttention(Projections):
+    """GQA whose heads' outputs pass sigmoid gates."""
+
+    def remember(self, x: Tensor, step: Step, pools: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """Caches these rows, and returns their queries and gates. Gates are rotated too, in vain, to save a copy."""
+        fused, heads, cache = self.kernels.fused, self.heads, Slots(pools[0], pools[1], step.batch.slots)
+        qkv, both = fused.total(fused.project(x, self.qkv, self.qkv_bias)), 2 * heads.queries
+        q, _, _ = fused.heads(qkv, (both, heads.keys), self.norms, step.angles, heads.interleaved, cache)
+        return q[:, ::2], qkv.unflatten(1, (-1, heads.dim))[:, 1:both:2]
+
+    def __call__(self, x: Tensor, residual: Tensor, step: Step, pools: list[Tensor]) -> Rows:
+        ops, (q, gates) = self.kernels, self.remember(x, step, pools)
+        attended = ops.attention(q, pools[0], pools[1], step.batch.visible, self.scale)
+        return self.merge(ops.gate("sigmoid", gates, attended), residual)

@@ -2,20 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from target.checkpoint.config import Config
 from target.checkpoint.hf import Shapes
 from target.kernels.fusions import Fusions, Rows, Sum
 from target.kernels.loader import Loader
 from target.kernels.ops import Kernels
-from target.layers.common import Norm, under
-from target.layers.compressed import CompressedAttention
-from target.layers.decoder import Joined, Step, whole
+from target.layers.common import Mlp, Norm, under
+from target.layers.decoder import Attention, Joined, Step, whole
 from target.layers.moe import Experts
 from target.layers.residual import Residual
+
+MOST_STREAMS, MOST_ROUNDS = 16, 1000
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,17 @@ class HyperSizes:
     rounds: int
     eps: float
     norm_eps: float
+
+    @classmethod
+    def read(cls, config: Config, norm_eps: float) -> "HyperSizes":
+        streams, rounds = (
+            config.size("hc_mult", least=2, most=MOST_STREAMS),
+            config.size("hc_sinkhorn_iters", most=MOST_ROUNDS),
+        )
+        return cls(config.size("hidden_size"), streams, rounds, config.get("hc_eps", float), norm_eps)
+
+    def layer_shapes(self) -> Shapes:
+        return under("attn_hc", self.shapes()) | under("ffn_hc", self.shapes())
 
     def shapes(self, last: bool = False) -> Shapes:
         """The `last` one only merges the streams."""
@@ -78,25 +92,46 @@ class Streams(Residual):
         return HyperConnection(weights / "hc_head", self.sizes).merged
 
 
+class MeanStreams(Streams):
+    """The readout is the streams' mean, and so is the last tap."""
+
+    def __init__(self, sizes: HyperSizes) -> None:
+        super().__init__(sizes)
+        self.last_taps = 0
+
+    def shapes(self) -> Shapes:
+        return {}
+
+    def readout(self, weights: Loader) -> Callable[[Tensor], Tensor]:
+        return partial(self.tap, weights.kernels)
+
+
 class HyperLayer(NamedTuple):
-    """Attention and then a mixture, each inside a hyper-connection. There is no other residual."""
+    """Attention and then an MLP, each inside a hyper-connection. There is no other residual."""
 
     attention_streams: HyperConnection
     input_norm: Norm
-    attention: CompressedAttention
+    attention: Attention
     mlp_streams: HyperConnection
     mlp_norm: Norm
-    mlp: Experts
+    mlp: Mlp | Experts
+
+    @classmethod
+    def of(cls, weights: Loader, sizes: HyperSizes, attention: Attention, mlp: Mlp | Experts) -> "HyperLayer":
+        streams = [HyperConnection(weights / name, sizes) for name in ("attn_hc", "ffn_hc")]
+        norms = [Norm(weights / name, sizes.norm_eps) for name in ("input_layernorm", "post_attention_layernorm")]
+        return cls(streams[0], norms[0], attention, streams[1], norms[1], mlp)
 
     def __call__(self, rows: Rows, step: Step, pools: list[Tensor], joined: Joined = whole) -> tuple[Tensor, Rows]:
         ops = self.input_norm.kernels
         first = ops.fused.total(rows)
-        zeros = step.once("zeros", lambda: ops.zeros(len(first), self.mlp.sizes.hidden))
+        zeros = step.once("zeros", lambda: ops.zeros(len(first), self.mlp_streams.sizes.hidden))
 
         def attend(x: Tensor) -> Rows:
             return joined(lambda onto: self.attention(self.input_norm(x), onto, step, pools), zeros)
 
         def mix(x: Tensor) -> Rows:
-            return joined(lambda onto: self.mlp(self.mlp_norm(x), onto, step.batch.tokens, x), zeros)
+            hints = (step.batch.tokens, x) if isinstance(self.mlp, Experts) else ()
+            return joined(lambda onto: self.mlp(self.mlp_norm(x), onto, *hints), zeros)
 
         return first, self.mlp_streams.around(mix, self.attention_streams.around(attend, first))

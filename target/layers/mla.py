@@ -40,10 +40,11 @@ class LatentSizes:
     score_gain: float = 1.0
 
     @classmethod
-    def read(cls, config: Config, eps: float) -> "LatentSizes":
-        keys = "hidden_size num_attention_heads q_lora_rank kv_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim"
-        hidden, heads, q_rank, kv_rank, nope, rope, value = map(config.size, keys.split())
-        index = config.size("index_n_heads"), config.size("index_head_dim", least=rope), config.size("index_topk")
+    def read(cls, config: Config, eps: float, rotates: bool = True) -> "LatentSizes":
+        keys = "hidden_size num_attention_heads q_lora_rank kv_lora_rank qk_nope_head_dim v_head_dim"
+        hidden, heads, q_rank, kv_rank, nope, value = map(config.size, keys.split())
+        rope = config.size("qk_rope_head_dim") if rotates else 0
+        index = config.size("index_n_heads"), config.size("index_head_dim", least=rope or 1), config.size("index_topk")
         interleaved = config.get("rope_interleave", bool, True), config.get("indexer_rope_interleave", bool, True)
         kv_b = config.section("gguf").get("kv_b", str, "joined")
         return cls(

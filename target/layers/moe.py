@@ -8,6 +8,8 @@ from torch import Tensor
 from target.base.errors import UserError
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Shapes
+from target.checkpoint.scales import scaled
+from target.checkpoint.weight import Weight
 from target.kernels.fusions import Activation, Dispatch, Routed, Rows
 from target.kernels.loader import Loader
 from target.kernels.ops import Kernels
@@ -37,6 +39,9 @@ class ExpertSizes:
     held: range | None = None  # under tensor parallelism, the experts that this rank holds
     limit: float = 0  # of the activations' inputs
     hashed: int = 0  # the vocabulary, if each token's experts come from a table
+    gelu: bool = False
+    gated_width: int = 0  # of a shared expert that has its own width, and a sigmoid gate
+    scaled: bool = False  # whether each expert's output has a factor
 
     @classmethod
     def softmax(cls, config: Config, width_key: str, scale: float, normalise: bool) -> "ExpertSizes":
@@ -60,7 +65,12 @@ class ExpertSizes:
     @property
     def floats(self) -> int:
         """Activation floats per token, for the memory plan."""
-        return self.top_k * self.hidden + 3 * self.width * (self.top_k + self.shared) + 2 * self.routed
+        return (
+            self.top_k * self.hidden
+            + 3 * self.width * (self.top_k + self.shared)
+            + 4 * self.gated_width
+            + 2 * self.routed
+        )
 
     def shapes(self) -> Shapes:
         shapes: Shapes = {"gate.weight": (self.routed, self.hidden)}
@@ -70,8 +80,12 @@ class ExpertSizes:
             shapes["gate.e_score_correction_bias"] = (self.routed,)
         for expert in self.held or range(self.routed):
             shapes |= under(f"experts.{expert}", Mlp.shapes(self.hidden, self.width))
-        if self.shared:
-            shapes |= under("shared_experts", Mlp.shapes(self.hidden, self.width * self.shared))
+        if width := self.gated_width or self.width * self.shared:
+            shapes |= under("shared_experts", Mlp.shapes(self.hidden, width))
+        if self.gated_width:
+            shapes["shared_expert_gate.weight"] = (1, self.hidden)
+        if self.scaled:
+            shapes["gate.per_expert_scale"] = (self.routed,)
         return shapes
 
 
@@ -104,16 +118,21 @@ class Experts:
         self.routing = Routing(
             bias, sizes.top_k, sizes.scale, sizes.normalise, sizes.score, sizes.groups, sizes.kept, table
         )
-        self.shared = Mlp(weights / "shared_experts", sizes.limit) if sizes.shared else None
+        self.shared = Mlp(weights / "shared_experts", sizes.limit) if sizes.shared or sizes.gated_width else None
+        self.shared_gate = weights.unrounded.matrix("shared_expert_gate") if sizes.gated_width else None
         weights = replace(weights, kernels=offload.kernels) if offload else weights
-        experts = [weights / "experts" / expert for expert in sizes.held or range(sizes.routed)]
+        held, activation = sizes.held or range(sizes.routed), Activation(False, sizes.limit, sizes.gelu)
+        experts = [weights / "experts" / expert for expert in held]
         gate, up, down = ([expert.weight(f"{part}_proj") for expert in experts] for part in ("gate", "up", "down"))
+        if sizes.scaled:
+            factors = weights["gate.per_expert_scale"].float().tolist()
+            down = [scaled(Weight.of(matrix), [factors[expert]]) for matrix, expert in zip(down, held, strict=True)]
         self.routed: Routed | CachedExperts
         if offload and offload.cache:
-            self.routed = CachedExperts(weights, (gate, up, down), offload.cache, sizes.limit)
+            self.routed = CachedExperts(weights, (gate, up, down), offload.cache, activation)
         else:
             first = sizes.held.start if sizes.held else None
-            self.routed = Routed(weights.join(gate, up), weights.join(down), first, sizes.limit)
+            self.routed = Routed(weights.join(gate, up), weights.join(down), first, activation)
 
     def precede(self, norm: Norm, other: "Experts") -> None:
         """Has this layer prefetch for the next, if both have their experts on disk and their routers together."""
@@ -121,18 +140,29 @@ class Experts:
             self.routed.following = other.routed
             self.following = (norm, other) if other.kernels is self.kernels else None
 
-    def __call__(self, x: Tensor, residual: Tensor, tokens: Tensor | None = None, raw: Tensor | None = None) -> Rows:
-        """`raw` is x before its norm, if that is not the residual."""
+    def __call__(
+        self,
+        x: Tensor,
+        residual: Tensor,
+        tokens: Tensor | None = None,
+        raw: Tensor | None = None,
+        routed_by: Tensor | None = None,
+    ) -> Rows:
+        """`raw` is x before its norm, if that is not the residual. `routed_by` is the router's input, if not x."""
         ops, fused, shared = self.kernels, self.kernels.fused, self.shared
-        logits, gate_up = fused.scores(x, self.router, shared.gate_up if shared else None)
+        logits, gate_up = fused.scores(
+            x if routed_by is None else routed_by, self.router, shared.gate_up if shared else None
+        )
         here = self.routed if isinstance(self.routed, Routed) and not self.offload else None
-        activation = shared.activation if shared else Activation()
+        activation = shared.activation if shared and not self.shared_gate else Activation()
         dispatch = fused.dispatch(x, logits, self.routing, self._hashed(tokens), gate_up, activation, here)
         if self.chosen is not None:
             self.chosen.append(dispatch.ids)
         onto: Rows = residual
-        if shared and dispatch.shared is not None:
-            onto = fused.project(dispatch.shared, shared.down, residual)
+        if shared and (inner := dispatch.shared) is not None:
+            if self.shared_gate:
+                inner = ops.gate("sigmoid", ops.linear(x, self.shared_gate), inner)
+            onto = fused.project(inner, shared.down, residual)
         if not self.offload:
             return self._mix(ops, x, dispatch, onto)
         there, piecewise, _ = self.offload

@@ -62,6 +62,24 @@ def read_rotary(config: Config, dim: int) -> Rotary:
     return rotary_of(rope, dim)
 
 
+def partial_rotary(config: Config, dim: int, usual: float) -> Rotary:
+    """Returns the frequencies of heads of which only a leading share is rotated."""
+    rope = rope_settings(config)
+    share = rope.get("partial_rotary_factor", float, config.get("partial_rotary_factor", float, usual))
+    if not 2 <= (rotated := int(dim * share)) <= dim:
+        raise config.error(f"'partial_rotary_factor' is {share}, which does not suit heads of width {dim}. Correct it.")
+    return rotary_of(Config(rope.values | {"partial_rotary_factor": 1}, config.path), rotated)
+
+
+def proportional_rotary(rope: Config, dim: int) -> Rotary:
+    """Returns the frequencies of a whole head, of which the slow pairs may not turn at all."""
+    if rope.get("rope_type", str, "default") != "proportional":
+        return rotary_of(Config({"rope_type": "default"} | rope.values, rope.path), dim)
+    whole = {"rope_type": "linear", "partial_rotary_factor": 1, "factor": rope.get("factor", float, 1.0)}
+    frequencies = rotary_of(Config(rope.values | whole, rope.path), dim).frequencies
+    return Rotary(frequencies * (torch.arange(dim // 2) < rope.get("partial_rotary_factor", float, 1.0) * dim // 2))
+
+
 def rotary_of(rope: Config, dim: int) -> Rotary:
     """Returns the frequencies that `rope_settings` describe, for heads of this width."""
     if dim > WIDEST:

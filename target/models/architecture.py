@@ -1,7 +1,9 @@
 """What every family has in common: an embedding, layers on a residual stream, and an output head."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
 
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Checkpoint, Shapes
@@ -25,6 +27,9 @@ class Architecture(ABC):
     floats: int  # activation floats per token in a layer's attention and MLP, for the memory plan
     experts: ExpertSizes | None = None
     embedding_scale = logit_scale = 1.0
+    logit_cap = 0.0  # if not 0, the logits become cap * tanh(logits / cap)
+    layer_inputs_width = 0  # of the embeddings that the layers have of their own, all together
+    rank = 0  # under tensor parallelism
     native = True  # whether it runs on our kernels, and so can be planned, packed and split
     scores_positions = False  # whether a row scores every earlier position in memory, as an indexer does
     residual = Residual()
@@ -72,6 +77,23 @@ class Architecture(ABC):
         return span_of(self.all_pools)
 
     @property
+    def recurrent(self) -> bool:
+        return any(pool.recurrent for pool in self.all_pools)
+
+    def cache_owner(self, layer: int) -> int:
+        """Returns the layer whose pools this one reads."""
+        return layer
+
+    @property
+    def last_cut(self) -> int:
+        """The last layer that can be a device's first, as a layer stays with the one whose cache it reads."""
+        return min([self.depth - 1, *(owner for n in range(self.depth) if (owner := self.cache_owner(n)) != n)])
+
+    def layer_inputs(self, weights: Loader) -> Callable[[Tensor, Tensor], Tensor] | None:
+        """Loads what makes `Step.layer_inputs` from the tokens and their embeddings."""
+        return None
+
+    @property
     def last_tap(self) -> int:
         """The tap that the final norm reads."""
         return self.depth + self.residual.last_taps
@@ -110,12 +132,16 @@ class Architecture(ABC):
         """Returns whether a checkpoint may hold this tensor though the target does not read it."""
         return name.endswith("rotary_emb.inv_freq") or (self.tied and name == f"{HEAD}.weight")
 
+    def first_shapes(self) -> Shapes:
+        """Returns the shapes of what lies before the first layer."""
+        return {f"{EMBEDDING}.weight": (self.vocab, self.hidden)}
+
     def final_shapes(self) -> Shapes:
         """Returns the shapes of what lies between the last layer and the head."""
         return under("model", {"norm.weight": (self.hidden,)} | self.residual.shapes())
 
     def shapes(self) -> Shapes:
-        shapes: Shapes = {f"{EMBEDDING}.weight": (self.vocab, self.hidden), **self.final_shapes()}
+        shapes = self.first_shapes() | self.final_shapes()
         if not self.tied:
             shapes[f"{HEAD}.weight"] = (self.vocab, self.hidden)
         for layer in range(self.depth):
@@ -126,16 +152,20 @@ class Architecture(ABC):
 class PreNorm(Architecture):
     """An architecture with one residual stream."""
 
+    def mixer(self, layer: int) -> str:
+        """Returns the name of the layer's attention among its tensors."""
+        return "self_attn"
+
     @abstractmethod
     def attention(self, weights: Loader, layer: int) -> Attention: ...
 
     @abstractmethod
     def mlp(self, weights: Loader, layer: int, offload: ExpertOffload | None) -> FeedForward: ...
 
-    def layer(self, weights: Loader, layer: int, offload: ExpertOffload | None = None) -> Layer:
+    def layer(self, weights: Loader, layer: int, offload: ExpertOffload | None = None) -> AnyLayer:
         return Layer(
             Norm(weights / "input_layernorm", self.eps),
-            self.attention(weights / "self_attn", layer),
+            self.attention(weights / self.mixer(layer), layer),
             Norm(weights / "post_attention_layernorm", self.eps),
             self.mlp(weights / "mlp", layer, offload),
         )

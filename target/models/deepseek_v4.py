@@ -6,9 +6,9 @@ from pathlib import Path
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Checkpoint, Shapes
 from target.kernels.loader import Loader
-from target.layers.common import Norm, layer_shapes, under
+from target.layers.common import layer_shapes, under
 from target.layers.compressed import HEAVY, SPARSE, CompressedAttention, CompressedSizes
-from target.layers.hyper import HyperConnection, HyperLayer, HyperSizes, Streams
+from target.layers.hyper import HyperLayer, HyperSizes, Streams
 from target.layers.moe import ExpertOffload, Experts, ExpertSizes
 from target.layers.rotary import Rotary, rope_settings, rotary_of
 from target.models.architecture import Architecture
@@ -16,7 +16,7 @@ from target.state.pools import Pool
 
 RATIOS = {"sliding_attention": 0, "compressed_sparse_attention": SPARSE, "heavily_compressed_attention": HEAVY}
 TEMPLATE = Path(__file__).with_suffix(".jinja")
-MOST_STREAMS, MOST_ROUNDS, WIDEST_WINDOW = 16, 1000, 1 << 14
+WIDEST_WINDOW = 1 << 14
 
 
 def as_released(config: Config) -> Config:
@@ -39,19 +39,13 @@ def as_released(config: Config) -> Config:
     return replace(config, values=values)
 
 
-def bounded(config: Config, key: str, most: int, least: int = 1) -> int:
-    if (value := config.size(key, least=least)) > most:
-        raise config.error(f"'{key}' is {value}, and should be at most {most:,}. Correct it.")
-    return value
-
-
 def attention_sizes(config: Config, eps: float) -> CompressedSizes:
     keys = "hidden_size num_attention_heads head_dim q_lora_rank o_groups o_lora_rank"
     hidden, heads, dim, q_rank, groups, o_rank = map(config.size, keys.split())
     index = config.size("index_n_heads"), config.size("index_head_dim"), config.size("index_topk")
     if heads % groups:
         raise config.error(f"'o_groups' is {groups}, which does not divide its {heads} heads. Correct it.")
-    window = bounded(config, "sliding_window", WIDEST_WINDOW)
+    window = config.size("sliding_window", most=WIDEST_WINDOW)
     return CompressedSizes(hidden, heads, dim, q_rank, groups, o_rank, window, *index, eps)
 
 
@@ -72,21 +66,19 @@ class DeepSeekV4(Architecture):
         for key in ("attention_bias", "mlp_bias"):
             config.require(key, False)
         self.sizes, self.experts = attention_sizes(config, self.eps), expert_sizes(config)
-        streams = bounded(config, "hc_mult", MOST_STREAMS, 2)
-        rounds = bounded(config, "hc_sinkhorn_iters", MOST_ROUNDS)
-        self.hyper = HyperSizes(self.hidden, streams, rounds, config.get("hc_eps", float), self.eps)
+        self.hyper = HyperSizes.read(config, self.eps)
         self.residual = Streams(self.hyper)
         self.ratios = config.items("compress_ratios", int)[: self.depth]
         self.hashed = config.size("num_hash_layers", least=0)
         if len(self.ratios) < self.depth or set(self.ratios) - set(RATIOS.values()):
             raise config.error(f"'compress_ratios' should give 0, {SPARSE} or {HEAVY} for each layer. Correct it.")
-        rope = bounded(config, "qk_rope_head_dim", min(self.sizes.dim, self.sizes.index_dim))
+        rope = config.size("qk_rope_head_dim", most=min(self.sizes.dim, self.sizes.index_dim))
         scaled = rope_settings(config).values | {"rope_theta": config.get("compress_rope_theta", float)}
         self.rotary = rotary_of(
             Config({"rope_type": "default", "rope_theta": config.get("rope_theta", float)}, config.path), rope
         )
         self.compressed_rotary = Rotary(rotary_of(Config(scaled, config.path), rope).frequencies)  # with no gain
-        self.floats = self.sizes.floats + self.experts.floats + 3 * streams * self.hidden
+        self.floats = self.sizes.floats + self.experts.floats + 3 * self.hyper.streams * self.hidden
 
     def split_heads(self, ranks: int) -> dict[str, int]:
         heads, groups = self.sizes.heads, self.sizes.groups
@@ -104,21 +96,15 @@ class DeepSeekV4(Architecture):
 
     def layer_shapes(self, layer: int) -> Shapes:
         shapes = layer_shapes(self.hidden, self.sizes.shapes(self.ratio(layer)), self.mixture(layer).shapes())
-        return shapes | under("attn_hc", self.hyper.shapes()) | under("ffn_hc", self.hyper.shapes())
+        return shapes | self.hyper.layer_shapes()
 
     def end_shapes(self) -> Shapes:
         return {"norm.weight": (self.hidden,)} | self.residual.shapes()
 
     def layer(self, weights: Loader, layer: int, offload: ExpertOffload | None = None) -> HyperLayer:
         rotary = self.compressed_rotary if self.ratio(layer) else self.rotary
-        return HyperLayer(
-            HyperConnection(weights / "attn_hc", self.hyper),
-            Norm(weights / "input_layernorm", self.eps),
-            CompressedAttention(weights / "self_attn", self.sizes, self.ratio(layer), rotary.frequencies),
-            HyperConnection(weights / "ffn_hc", self.hyper),
-            Norm(weights / "post_attention_layernorm", self.eps),
-            Experts(weights / "mlp", self.mixture(layer), offload),
-        )
+        attention = CompressedAttention(weights / "self_attn", self.sizes, self.ratio(layer), rotary.frequencies)
+        return HyperLayer.of(weights, self.hyper, attention, Experts(weights / "mlp", self.mixture(layer), offload))
 
     def spare(self, name: str) -> bool:
         return name.startswith("mtp.") or super().spare(name)

@@ -1,5 +1,6 @@
 """The memory that a model will take, from its headers alone."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -7,12 +8,13 @@ from target.checkpoint.kinds import DTYPES
 from target.checkpoint.weight import Weight
 from target.kernels.matrix import CACHE_BYTES, TILE, Packing, tile_bytes
 from target.layers.common import under
-from target.models.architecture import EMBEDDING, Architecture
+from target.models.architecture import Architecture
 from target.state.pools import Pool
 
 FLOAT, ID = 4, 8  # bytes of an activation, and of an index
-TABLES = "embed_tokens.weight", "markov_w1.weight", "_codebook"
+TABLES = "embed_tokens.weight", "embed_tokens_per_layer.weight", "markov_w1.weight", "_codebook"
 UNROUNDED = "mlp.gate.weight", "weights_proj.weight", "confidence_head.proj.weight", "base_kernel", "fn"
+UNROUNDED_GATES = re.compile(r"\.(shared_expert_gate|in_proj_[ab]|b_proj|[fg]_[ab]_proj)\.")
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,10 @@ def weigh(
         split = name.endswith("kv_b_proj.weight")  # into two stacks, in memory
         if split and (kind == "fp8" or kind not in DTYPES):
             kind = "f32"
-        if len(weight.shape) == 1 or name.endswith(("position_bias", "tid2eid")):
+        if len(weight.shape) == 1 or name.endswith(("position_bias", "tid2eid")) or "conv1d" in name:
             copied += (ID if name.endswith("tid2eid") else FLOAT) * weight.rows * inputs
             continue
-        rules = packing._replace(quant="none") if name.endswith(UNROUNDED) else packing
+        rules = packing._replace(quant="none") if name.endswith(UNROUNDED) or UNROUNDED_GATES.search(name) else packing
         copy = None if name.endswith(TABLES) else rules.kind_of_copy(kind, inputs)
         size = -(-weight.rows // TILE) * tile_bytes(copy or kind, inputs) if copy or split else weight.size
         if copy or split:
@@ -63,8 +65,8 @@ def weigh(
 
 def weigh_target(architecture: Architecture, weights: Mapping[str, Weight], packing: Packing) -> list[Footprint]:
     """Returns the footprints of the embedding, each layer, and the head."""
-    floats, embedding = architecture.floats + 5 * architecture.hidden, f"{EMBEDDING}.weight"
-    pieces = [weigh([(embedding, weights[embedding])], packing)]
+    floats = architecture.floats + 5 * architecture.hidden
+    pieces = [weigh(((name, weights[name]) for name in architecture.first_shapes()), packing)]
     for layer in range(architecture.depth):
         names = under(f"model.layers.{layer}", architecture.layer_shapes(layer))
         pieces.append(weigh(((name, weights[name]) for name in names), packing, architecture.pools(layer), floats))

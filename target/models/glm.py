@@ -1,16 +1,16 @@
 """GlmMoeDsa, the architecture of GLM-5.2."""
 
-import re
 from dataclasses import replace
 
 from target.checkpoint.config import Config
-from target.checkpoint.hf import Checkpoint, Shapes
+from target.checkpoint.hf import Shapes
 from target.kernels.loader import Loader
-from target.layers.common import Mlp, layer_shapes, under
+from target.layers.common import Mlp, layer_shapes
+from target.layers.decoder import Attention
 from target.layers.mla import LatentAttention, LatentSizes
 from target.layers.moe import ExpertOffload, Experts, ExpertSizes
 from target.layers.rotary import read_rotary
-from target.models.architecture import PreNorm
+from target.models.mtp import WithMtp
 from target.state.pools import Pool
 
 LATENT_EPS = 1e-5  # as vLLM, SGLang and llama.cpp; transformers uses 1e-6
@@ -29,20 +29,27 @@ def indexed_layers(config: Config, depth: int) -> list[bool]:
     return [max(layer - offset + 1, 0) % every == 0 for layer in range(depth)]
 
 
-class Glm(PreNorm):
+def sparse_layers(config: Config, depth: int) -> list[bool]:
+    """Returns whether each layer has experts."""
+    if "mlp_layer_types" in config:
+        return config.flags("mlp_layer_types", "sparse", "dense", depth)
+    return [layer >= config.size("first_k_dense_replace", least=0) for layer in range(depth)]
+
+
+class Glm(WithMtp):
     """Latent attention that an indexer makes sparse, a mixture of experts, and an optional MTP layer."""
 
     experts: ExpertSizes
+    rotates = True
 
     def __init__(self, config: Config, latent_eps: float = LATENT_EPS, indexer: bool = True) -> None:
         super().__init__(config)
-        self.latent = LatentSizes.read(config, latent_eps)
+        self.latent = LatentSizes.read(config, latent_eps, self.rotates)
         config.require("scoring_func", "sigmoid")
         config.require("n_group", 1)
         self.experts = ExpertSizes.deepseek(config, "sigmoid")
         self.width = config.size("intermediate_size")
-        self.rotary = read_rotary(config, self.latent.rope)
-        self.mtp_layers = config.size("num_nextn_predict_layers", 0, least=0)
+        self.rotary = read_rotary(config, self.latent.rope or 2)
         self.mtp_shares_index = config.get("index_share_for_mtp_iteration", bool, False)
         self.indexed = indexed_layers(config, self.depth)
         if not self.indexed[0]:
@@ -56,10 +63,7 @@ class Glm(PreNorm):
             )
         self.scores_positions = self.runs_indexer(0)
         self.floats = self.latent.floats + self.experts.floats + 3 * self.width
-        if "mlp_layer_types" in config:
-            self.sparse = config.flags("mlp_layer_types", "sparse", "dense", self.depth)
-        else:
-            self.sparse = [layer >= config.size("first_k_dense_replace", least=0) for layer in range(self.depth)]
+        self.sparse = sparse_layers(config, self.depth)
 
     @classmethod
     def read(cls, config: Config, latent_eps: float, indexer: bool) -> "Glm":
@@ -102,31 +106,12 @@ class Glm(PreNorm):
         mlp = self.experts.shapes() if self.has_experts(layer) else Mlp.shapes(self.hidden, self.width)
         return layer_shapes(self.hidden, attention, mlp)
 
-    @classmethod
-    def declares_mtp(cls, config: Config) -> bool:
-        return config.size("num_nextn_predict_layers", 0, least=0) > 0
-
-    def has_mtp(self, checkpoint: Checkpoint) -> bool:
-        """Looks for the MTP layer's weights, as a file may declare the layer and leave it out."""
-        return f"model.layers.{self.depth}.eh_proj.weight" in checkpoint
-
-    def mtp_shapes(self) -> Shapes:
-        norms: Shapes = {f"{name}.weight": (self.hidden,) for name in ("enorm", "hnorm", "shared_head.norm")}
-        joint: Shapes = {"eh_proj.weight": (self.hidden, 2 * self.hidden)}
-        return under(f"model.layers.{self.depth}", self.layer_shapes(self.depth) | norms | joint)
-
-    def drafter_shapes(self, config: Config) -> Shapes:
-        return self.mtp_shapes() if self.declares_mtp(config) else {}
-
     def spare(self, name: str) -> bool:
-        """The MTP layer belongs to a drafter, and some files copy an indexer onto layers that share one."""
-        layer = re.match(r"model\.layers\.(\d+)\.", name)
-        if layer and int(layer[1]) >= self.depth:
-            return int(layer[1]) < self.depth + self.mtp_layers
+        """Some files copy an indexer onto layers that share one."""
         return name.partition(".self_attn.")[2] in self.latent.indexer_shapes() or super().spare(name)
 
-    def attention(self, weights: Loader, layer: int) -> LatentAttention:
+    def attention(self, weights: Loader, layer: int) -> Attention:
         return LatentAttention(weights, self.latent, self.runs_indexer(layer))
 
     def mlp(self, weights: Loader, layer: int, offload: ExpertOffload | None) -> Mlp | Experts:
-        return Experts(weights, self.experts, offload) if self.has_experts(layer) else Mlp(weights)
+        return Experts(weights, self.experts, offload) if self.has_experts(layer) else Mlp(weights, self.experts.limit)

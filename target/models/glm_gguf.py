@@ -9,10 +9,10 @@ import gguf
 
 from target.base.errors import check_choice
 from target.checkpoint.copies import is_copy
-from target.checkpoint.gguf import GLM_SIZES, SIGMOID, SIZES
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.kinds import block_of
 from target.checkpoint.names import MTP_ENDS, NAMES
+from target.checkpoint.translations import GLM_SIZES, SIGMOID, SIZES
 from target.checkpoint.vocabulary import as_metadata
 from target.checkpoint.weight import File, Weight
 from target.checkpoint.writer import Entry, header_of, write_gguf

@@ -13,6 +13,7 @@ from target.checkpoint.copies import is_copy
 from target.checkpoint.gguf import GgufCheckpoint
 from target.checkpoint.hf import Checkpoint, Shapes
 from target.checkpoint.hub import cached, hub_id
+from target.checkpoint.nested import text_config
 from target.checkpoint.outline import Outline
 from target.checkpoint.remote import locate_headers
 from target.checkpoint.vocabulary import GgufTokenizer
@@ -41,7 +42,7 @@ def open_unfetched(path: str, setting: str, shapes_of: Callable[[Config], Shapes
         return open_checkpoint(file)
     if cached(path, setting) if hub_id(path) else (file.name == "config.json" and any(file.parent.glob(TENSORS))):
         return open_checkpoint(file.parent)
-    return Outline(config := Config(read_json(file), file), shapes_of(config))
+    return Outline(config := text_config(Config(read_json(file), file)), shapes_of(config))
 
 
 def shapes_in(config: Config, latent_eps: float = LATENT_EPS, indexer: bool = True) -> Shapes:

@@ -9,11 +9,14 @@ from target.checkpoint.config import Config
 from target.models.architecture import Architecture
 from target.models.deepseek_v3 import DeepSeekV3, DeepSeekV32
 from target.models.deepseek_v4 import DeepSeekV4
+from target.models.gemma4 import Gemma4
 from target.models.glm import Glm
+from target.models.glm5 import Glm5
 from target.models.glm_gguf import Conversion
 from target.models.granite import GraniteMoe
 from target.models.llama import Llama
 from target.models.qwen import Qwen2, Qwen3, Qwen3Moe
+from target.models.qwen3_5 import Qwen35, Qwen35Moe
 
 
 class Family(NamedTuple):
@@ -26,6 +29,7 @@ class Family(NamedTuple):
 
 FAMILIES = {
     "glm_moe_dsa": Family(Glm, conversion=Conversion),
+    "glm5_next": Family(Glm5, falls_back=True),
     "deepseek_v4": Family(DeepSeekV4),
     "deepseek_v32": Family(DeepSeekV32, falls_back=True),
     "deepseek_v3": Family(DeepSeekV3, falls_back=True),
@@ -33,6 +37,9 @@ FAMILIES = {
     "qwen2": Family(Qwen2, falls_back=True),
     "qwen3": Family(Qwen3),
     "qwen3_moe": Family(Qwen3Moe, falls_back=True),
+    "qwen3_5": Family(Qwen35, falls_back=True),
+    "qwen3_5_moe": Family(Qwen35Moe, falls_back=True),
+    "gemma4": Family(Gemma4, falls_back=True),
     "granitemoe": Family(GraniteMoe, falls_back=True),
 }
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from target.base.errors import NotFinite
+from target.base.errors import NotFinite, UserError
 from target.base.progress import do_nothing
 from target.checkpoint.hf import Checkpoint
 from target.kernels.fusions import Rows
@@ -19,6 +19,7 @@ from target.kernels.matrix import Matrix
 from target.kernels.ops import Kernels
 from target.layers.common import Norm
 from target.layers.decoder import Step
+from target.layers.deltanet import DeltaNet
 from target.layers.moe import ExpertOffload, Experts
 from target.models.architecture import EMBEDDING, Architecture
 from target.offload.cache import ExpertCache
@@ -35,16 +36,22 @@ class Flow(NamedTuple):
     x: Tensor
     selection: Tensor | None
     tapped: dict[int, Tensor]
+    layer_inputs: Tensor | None = None
 
     def tensors(self) -> list[Tensor]:
-        return [self.x, *self.tapped.values(), *([] if self.selection is None else [self.selection])]
+        return [
+            tensor
+            for tensor in (self.x, self.selection, *self.tapped.values(), self.layer_inputs)
+            if tensor is not None
+        ]
 
     def on(self, kernels: Kernels, piecewise: PiecewiseCapture) -> "Flow":
         return self.holding(piecewise.send(self.tensors(), kernels))
 
     def holding(self, tensors: Sequence[Tensor]) -> "Flow":
-        x, *rest = tensors
-        return Flow(x, None if self.selection is None else rest[-1], dict(zip(self.tapped, rest, strict=False)))
+        rest = iter(tensors)
+        x, selection = next(rest), None if self.selection is None else next(rest)
+        return Flow(x, selection, {tap: next(rest) for tap in self.tapped}, next(rest, None))
 
 
 class Link:
@@ -119,7 +126,12 @@ class Target:
         runs = groupby(self.held, lambda layer: places.layers.get(layer, self.kernels))
         self.stages = [Stage(ops, list(run), ops.put(architecture.rotary.frequencies)) for ops, run in runs]
         on_gpus = all(ops.uses_graphs for ops in self.piecewise.back_ends)
-        self.pipelined = on_gpus and len(self.stages) > 1 and self.link.ranks == 1
+        self.pipelined = on_gpus and len(self.stages) > 1 and self.link.ranks == 1 and not architecture.recurrent
+        if (cut := self.stages[-1].layers[0]) > architecture.last_cut:
+            raise UserError(
+                f"The layers from {architecture.last_cut} on share caches, so layer {cut} cannot begin another device. "
+                f"Use offload.layers={architecture.last_cut} or less."
+            )
         self.layers, self.placement = [], []
         for ops, run, _ in self.stages:
             for layer in run:
@@ -133,7 +145,8 @@ class Target:
         if places.expert_cache:
             self._stream(places.expert_cache)
         if self.held.start == 0:
-            self.entrance = replace(weights, kernels=self.stages[0].kernels).table(EMBEDDING)
+            first = replace(weights, kernels=self.stages[0].kernels)
+            self.entrance, self.layer_inputs = first.table(EMBEDDING), architecture.layer_inputs(first / "model")
         if self.link.leads:
             self.norm, self.head = Norm(weights / "model.norm", architecture.eps), weights.matrix(architecture.head)
             self.readout = architecture.residual.readout(weights / "model")
@@ -154,6 +167,10 @@ class Target:
         """Turns the last tap into what the head reads, on the head's device."""
         return self.norm(states)
 
+    def logits_of(self, normed: Tensor) -> Tensor:
+        logits, cap = self.kernels.linear(normed, self.head), self.architecture.logit_cap
+        return self.kernels.tanh(logits, cap) if cap else logits
+
     @cached_property
     def embedding(self) -> Matrix:
         """The embedding table on the head's device, for a drafter."""
@@ -166,8 +183,13 @@ class Target:
         return Cache(store, self._pools_in(store))
 
     def _pools_in(self, store: Store) -> list[list[Tensor]]:
-        layers = ((layer, stage.kernels) for stage in self.stages for layer in stage.layers)
-        return [store.allocate(self.share.pools(layer), ops, verifies=True) for layer, ops in layers]
+        pools: dict[int, list[Tensor]] = {}
+        for layer, ops in ((layer, stage.kernels) for stage in self.stages for layer in stage.layers):
+            owner = self.share.cache_owner(layer)
+            pools[layer] = pools.get(owner) or store.allocate(self.share.pools(layer), ops, verifies=True)
+            if store.recurrent and isinstance(mixer := self.layers[layer - self.held.start].attention, DeltaNet):
+                store.recurrent.log.attach(ops, mixer.fold, pools[layer])
+        return [*pools.values()]
 
     def caveats(self) -> list[str]:
         return self.architecture.caveats() + ([self.varying] if self.varying else [])
@@ -205,7 +227,7 @@ class Target:
         if not self.link.leads:
             return None, None
         wanted = len(batch.logit_rows)
-        logits = ops.linear(self.norm(self.readout(ops.take(flow.x, batch.logit_rows))), self.head) if wanted else None
+        logits = self.logits_of(self.norm(self.readout(ops.take(flow.x, batch.logit_rows)))) if wanted else None
         tapped = [flow.tapped[tap] if tap <= depth else self._last_tap(flow.x, tap) for tap in taps]
         return logits, ops.concat(tapped) if taps else None
 
@@ -218,7 +240,12 @@ class Target:
         return Kernels().rms_norm(states, self.norm.weight.cpu(), self.norm.eps)
 
     def logits(self, chunk: Chunk, cache: Cache) -> Tensor | None:
-        """Runs one chunk without capturing the pass, and returns its logits."""
+        """Runs a text's next chunk without capturing the pass, and returns its logits. A long one goes in pieces."""
+        while (count := min(len(chunk.tokens) - max(chunk.logits, 1), cache.store.capacity.chunk)) and len(
+            chunk.tokens
+        ) > cache.store.capacity.chunk:
+            self.forward(self._batch_of(Chunk(chunk.tokens[:count], chunk.start, chunk.pages)), cache)
+            chunk = chunk._replace(tokens=chunk.tokens[count:], start=chunk.start + count)
         return self.forward(self._batch_of(chunk), cache)[0]
 
     def hidden_states(self, tokens: Sequence[int], taps: Sequence[int], chunk: int) -> Tensor:
@@ -265,15 +292,16 @@ class Target:
                 x = ops.take(self.entrance, here.tokens)
                 if self.architecture.embedding_scale != 1:
                     x = ops.scale(x, self.architecture.embedding_scale)
-                flow = Flow(self.architecture.residual.enter(ops, x), None, {0: x} if 0 in taps else {})
+                own = self.layer_inputs(here.tokens, x) if self.layer_inputs else None
+                flow = Flow(self.architecture.residual.enter(ops, x), None, {0: x} if 0 in taps else {}, own)
             flow = self._run(stage, flow, here, cache, taps)
         assert flow is not None
         return flow if ops is self.kernels else flow.on(self.kernels, self.piecewise)
 
     def _run(self, stage: Stage, flow: Flow, batch: Batch, cache: Cache, taps: Sequence[int]) -> Flow:
         angles = stage.kernels.angles(batch.positions, stage.frequencies, self.architecture.rotary.gain)
-        step, tapped = Step(batch, angles, flow.selection, view=cache.store.view(stage.kernels)), dict(flow.tapped)
-        tap = self.architecture.residual.tap
+        step = Step(batch, angles, flow.selection, view=cache.store.view(stage.kernels), layer_inputs=flow.layer_inputs)
+        tap, tapped = self.architecture.residual.tap, dict(flow.tapped)
         rows: Rows = flow.x
         for layer in stage.layers:
             at = layer - self.held.start
@@ -283,4 +311,4 @@ class Target:
         x, last = stage.kernels.fused.total(rows), stage.layers[-1] + 1
         if last in taps:
             tapped[last] = tap(stage.kernels, x)
-        return Flow(x, step.selection, tapped)
+        return Flow(x, step.selection, tapped, flow.layer_inputs if last < self.architecture.depth else None)

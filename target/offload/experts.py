@@ -19,7 +19,7 @@ from target.checkpoint.scales import ScaledWeight, without_factor
 from target.checkpoint.weight import File, Weight
 from target.kernels.cpu.ops import CpuKernels
 from target.kernels.cpu.stored import NUMBERS, in_place, unplaced_tiles
-from target.kernels.fusions import Dispatch, Routed
+from target.kernels.fusions import Activation, Dispatch, Routed
 from target.kernels.loader import Loader
 from target.kernels.matrix import TILE, Packing, Part, Stack, tile_bytes
 from target.offload.cache import EMPTY, ExpertCache
@@ -75,7 +75,7 @@ class CachedExperts:
 
     following: "CachedExperts | None" = None  # the next layer's
 
-    def __init__(self, weights: Loader, stacks: Sequence[Stack], cache: ExpertCache, limit: float = 0) -> None:
+    def __init__(self, weights: Loader, stacks: Sequence[Stack], cache: ExpertCache, activation: Activation) -> None:
         if not isinstance(ops := weights.kernels, CpuKernels):
             raise UserError(f"offload.cache_gib needs the compiled CPU kernels, and these are {ops.name}. Drop one.")
         self.ops, self.cache, self.name = ops, cache, weights.prefix
@@ -83,7 +83,7 @@ class CachedExperts:
             Projection(stack, ops, Packing(weights.quant, weights.repack, ops.exact)) for stack in stacks
         ]
         gate, up, down = (projection.part for projection in self.projections)
-        self.routed, self.count = Routed((gate, up), (down,), limit=limit), len(stacks[0])
+        self.routed, self.count = Routed((gate, up), (down,), activation=activation), len(stacks[0])
         self.starts = [0, *accumulate(projection.room for projection in self.projections)]
         loads = [partial(self._load, *place) for place in zip(self.projections, self.starts, strict=False)]
         self.first = cache.add(self.count, self.starts[-1], loads)

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from itertools import count
 from math import prod
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -16,7 +16,9 @@ from target.models.architecture import Architecture
 from target.models.target import Flow, Link, Target
 from target.parallel.group import ProcessGroup
 from target.state.layer_state import Mirror, Move
+from target.state.log import Log, Run
 from target.state.pools import Capacity
+from target.state.recurrent import Recurrent
 from target.state.store import ALONE, Cache
 from target.step.batch import Batch
 from target.step.capture import Captured, captured
@@ -98,6 +100,7 @@ class LayersLink(GroupLink):
             ops.empty(rows, hidden * target.architecture.residual.streams),
             ops.empty(rows, width, dtype=torch.int64) if width else None,
             {tap: ops.empty(rows, hidden) for tap in sorted(set(taps)) if tap <= start},
+            ops.empty(rows, inputs) if (inputs := target.architecture.layer_inputs_width) else None,
         )
         tensors, source = target.piecewise.staged(shapes.tensors()), (self.group.rank - 1) % self.group.size
         target.piecewise.pause(lambda: [dist.recv(tensor, source, self.tensor_group) for tensor in tensors], ops)
@@ -130,6 +133,19 @@ class Follower:
 
     def remap(self, message: dict[str, Any]) -> None:
         self.caches[message["store"]][0].store.windows[message["window"]].remap(message["changes"])
+
+    def _log(self, message: dict[str, Any]) -> Log:
+        return cast(Recurrent, self.caches[message["store"]][0].store.recurrent).log
+
+    def widen(self, message: dict[str, Any]) -> None:
+        self._log(message).widen(message["rows"])
+        self.caches[message["store"]][1].clear()
+
+    def plan(self, message: dict[str, Any]) -> None:
+        self._log(message).plan([Run(*run) for run in message["runs"]])
+
+    def fold(self, message: dict[str, Any]) -> None:
+        self._log(message).fold([Run(*run) for run in message["runs"]])
 
     def forward(self, message: dict[str, Any]) -> None:
         cache, steps = self.caches[message["store"]]

@@ -15,16 +15,16 @@ from target.step.batch import PAGE_SIZE
 
 LEAST_TOKENS = 256  # a shorter text is quick to compute again
 BATCH_BYTES = 32 << 20  # copied at a time
-CHECKPOINT = "-window"  # ends the name of the file that has the windows at a span's end
+CHECKPOINT = "-window"  # ends the name of the file that has the windows and recurrent states at a span's end
 
 
 class Layout:
-    """The bytes of a file: the rows that some states have for one span of pages, pool after pool."""
+    """The bytes of a file: the rows that some states have for a `span` of pages, pool after pool."""
 
     def __init__(self, states: Sequence[RowState], span: int) -> None:
         self.states, self.span = states, span
-        self.shapes = [(pool.dtype, rows.shape[1], *pool.shape[1:]) for pool, rows in self._rows(range(span))]
-        self.starts = [0, *accumulate(pool[: rows.shape[1]].nbytes for pool, rows in self._rows(range(span)))]
+        self.shapes = [(pool.dtype, rows.shape[1], *pool.shape[1:]) for pool, rows in self._rows([0] * span)]
+        self.starts = [0, *accumulate(pool[0].nbytes * rows.shape[1] for pool, rows in self._rows([0] * span))]
         self.size = self.starts[-1]
 
     def _rows(self, pages: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
@@ -38,6 +38,10 @@ class Layout:
         ):
             stored = torch.from_numpy(data)[:, start:stop].view(pool.dtype)
             yield pool, rows.flatten().to(pool.device), stored.unflatten(1, (-1, *pool.shape[1:]))
+
+    def last_of(self, pages: Sequence[int]) -> list[int]:
+        """Returns the pages of a checkpoint at the end of these. A short text's first stands for any that it lacks."""
+        return ([pages[0]] * self.span + [*pages])[-self.span :]
 
     def gather(self, pages: Sequence[int]) -> np.ndarray:
         data = np.empty((len(pages) // self.span, self.size), np.uint8)
@@ -53,21 +57,22 @@ class Layout:
 
 
 class SavedPrefixes:
-    """Saves a file for each span of pages, and one more for each checkpoint if there are `windows`."""
+    """Saves a file for each span of pages, and one more for each checkpoint if any state needs those."""
 
     def __init__(
         self,
         files: PageFiles,
         pages: Pages,
         lasting: Sequence[RowState],
-        windows: Sequence[RowState],
+        checkpointed: Sequence[RowState],
         identity: Callable[[], str],
     ) -> None:
         self.files, self.pages, self.span = files, pages, pages.span
-        self.lasting, self.windows = Layout(lasting, self.span), Layout(windows, self.span)
-        shapes = f"{self.lasting.shapes} {self.windows.shapes}"
+        self.lasting = Layout(lasting, self.span)
+        self.ends = Layout(checkpointed, max([self.span, *(state.length for state in checkpointed)]))
+        shapes = f"{self.lasting.shapes} {self.ends.shapes}"
         self.identity = lambda: f"{identity()} {shapes}"
-        room = max(files.limit - (HEADER + self.windows.size if windows else 0), 0)
+        room = max(files.limit - (HEADER + self.ends.size if checkpointed else 0), 0)
         self.most_spans = room // (HEADER + self.lasting.size)  # so that a text never evicts its own start
         self.batch = max(1, BATCH_BYTES // (HEADER + self.lasting.size))
 
@@ -93,7 +98,7 @@ class SavedPrefixes:
             self.files.write(prefix, {names[number]: rows for number, rows in zip(some, data, strict=True)})
         for stop in checkpoints:
             if stop <= len(names) * span and (name := names[stop // span - 1] + CHECKPOINT) not in self.files:
-                self.files.write(prefix, {name: self.windows.gather(pages[stop - span : stop])[0]})
+                self.files.write(prefix, {name: self.ends.gather(self.ends.last_of(pages[:stop]))[0]})
 
     def restore(self, tokens: Sequence[int], salt: str | None, pages: list[int], grow: Callable[[int], None]) -> int:
         """Extends `pages`, which hold a start of these tokens, as far as the folder lets a text go on from.
@@ -103,10 +108,10 @@ class SavedPrefixes:
         held, span = len(pages), self.span
         names = [*takewhile(self.files.__contains__, islice(self._names(tokens, salt), held // span, None))]
         known = held + len(names) * span
-        while names and self.windows.states and names[-1] + CHECKPOINT not in self.files:
+        while names and self.ends.states and names[-1] + CHECKPOINT not in self.files:
             names.pop()
         self._read_spans(names, pages, grow)
-        while len(pages) > held and not self._read_checkpoint(names[(len(pages) - held) // span - 1], pages[-span:]):
+        while len(pages) > held and not self._read_checkpoint(names[(len(pages) - held) // span - 1], pages):
             self.pages.release(pages[-span:])
             del pages[-span:]
         return known
@@ -122,8 +127,8 @@ class SavedPrefixes:
                 return
 
     def _read_checkpoint(self, name: str, pages: Sequence[int]) -> bool:
-        if not self.windows.states:
+        if not self.ends.states:
             return True
-        if whole := self.files.read(name + CHECKPOINT, (data := np.empty((1, self.windows.size), np.uint8))[0]):
-            self.windows.scatter(data, pages)
+        if whole := self.files.read(name + CHECKPOINT, (data := np.empty((1, self.ends.size), np.uint8))[0]):
+            self.ends.scatter(data, self.ends.last_of(pages))
         return whole

@@ -4,7 +4,6 @@ A forward pass writes only provisional rows, past the text's end. `commit` makes
 needs no clean-up: the next round overwrites the others.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -36,6 +35,7 @@ class Move(NamedTuple):
     position: int
     source: int  # the slots of those two
     target: int
+    row: int  # its own, in the step's batch
 
 
 class LayerState:
@@ -75,8 +75,10 @@ class LayerState:
         """Forgets every text, whatever state it was left in."""
 
 
-class RowState(LayerState, ABC):
+class RowState(LayerState):
     """State that lies in rows of the layers' pools, in the same rows of each."""
+
+    length = 1  # the pages before a checkpoint that it is made of
 
     def __init__(self) -> None:
         self.pools: list[Tensor] = []
@@ -91,16 +93,16 @@ class RowState(LayerState, ABC):
                 self.movers[ops] = own, captured(ops, partial(move, ops, own))
             self.movers[ops][0].append(pool)
 
-    @abstractmethod
     def moved(self, moves: Sequence[Move]) -> list[tuple[int, int]]:
         """Returns the rows that a commit copies from and to."""
+        return []
 
-    @abstractmethod
     def rows(self, slots: Tensor) -> Tensor:
-        """Returns the rows that it saves of each span of pages, given their slots as [spans, slots]."""
+        """Returns the rows that it saves in each file, given the slots of the files' pages as [files, slots]."""
+        return slots
 
     def restoring(self, pages: Sequence[int]) -> None:
-        """Makes room for the saved rows of one span of pages."""
+        """Makes room for the saved rows of one file's pages."""
 
     def commit(self, moves: Sequence[Move], room: int) -> None:
         pairs, table = self.moved(moves), np.zeros((1 + room, 2), np.int64)

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-from torch import Tensor
-
 from target.state.layer_state import Move, RowState
 
 
@@ -12,6 +10,3 @@ class Paged(RowState):
 
     def moved(self, moves: Sequence[Move]) -> list[tuple[int, int]]:
         return [(move.source, move.target) for move in moves]
-
-    def rows(self, slots: Tensor) -> Tensor:
-        return slots

@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from target.state.layer_state import Move, RowState
-from target.step.batch import SCRATCH_ROWS, scratch_row
+from target.step.batch import scratch_row
 
 
 class Pooled(RowState):
     """Several branches of a tree may finish the same row, so each writes a scratch row. A commit keeps the path's.
 
-    Its pools begin with the scratch rows of each of the `lines`.
+    Its pools begin with the scratch rows, and `first` is the row after those.
     """
 
-    def __init__(self, ratio: int, lines: int) -> None:
+    def __init__(self, ratio: int, first: int) -> None:
         super().__init__()
-        self.ratio, self.first = ratio, lines * SCRATCH_ROWS
+        self.ratio, self.first = ratio, first
 
     def moved(self, moves: Sequence[Move]) -> list[tuple[int, int]]:
         finishing = (move for move in moves if (move.position + 1) % self.ratio == 0)

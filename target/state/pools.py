@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
@@ -18,13 +18,16 @@ class Pool(NamedTuple):
     ratio: int = 1  # tokens for each row that lasts, or 0 if none does
     window: int = 0  # how many of a text's last tokens also have a row of their own
     exact: bool = False  # whether it is float32, whatever the cache's type
+    recurrent: Literal["state", "log"] | None = None  # if its rows are whole texts' states, or the inputs of a step
+
+    @classmethod
+    def recurring(cls, heads: int, dim: int, part: Literal["state", "log"] = "state") -> "Pool":
+        return cls(heads, dim, 0, exact=True, recurrent=part)
 
 
 def span_of(pools: Iterable[Pool]) -> int:
-    """Returns how many pages a text takes at a time: enough for whole pooled rows, and for any window."""
-    listed = [Pool(0, 0, PAGE_SIZE, 1), *pools]
-    unit = math.lcm(*(pool.ratio or 1 for pool in listed))
-    return pages_for(max(pool.window for pool in listed), unit // PAGE_SIZE)
+    """Returns how many pages a text takes at a time, which is enough for whole pooled rows."""
+    return math.lcm(PAGE_SIZE, *(pool.ratio or 1 for pool in pools)) // PAGE_SIZE
 
 
 class Capacity(NamedTuple):
@@ -35,7 +38,18 @@ class Capacity(NamedTuple):
     lines: int = 1  # texts in a step
     chunk: int = GPU_CHUNK  # tokens of their prompts in a step
     ahead: int = 0  # slots past each text that a round writes to
-    checkpoints: int = 0  # ends of prefixes whose windows are kept. With none, no prefix is shared.
+    checkpoints: int = 0  # ends of prefixes whose windows and states are kept. With none, no prefix is shared.
+    logged: int = 1  # rows that the rounds of a step usually have
+
+    @property
+    def states(self) -> int:
+        """The slots for recurrent states. A checkpoint, or one that a prompt goes on from, is not overwritten."""
+        return max(self.checkpoints, 2 * self.lines) if self.checkpoints else self.lines + 1
+
+    @property
+    def scratch_rows(self) -> int:
+        """A drafter on a GPU pads its lines to a power of two."""
+        return SCRATCH_ROWS << (self.lines - 1).bit_length()
 
     def window_pages(self, window: int) -> int:
         running = self.lines * (pages_for(window + self.ahead) + 1) + pages_for(self.chunk)
@@ -43,8 +57,10 @@ class Capacity(NamedTuple):
 
     def pooling(self, pool: Pool) -> Pooling:
         """A window has one spare page, which takes the writes to pages that have left it."""
+        if pool.recurrent:
+            return Pooling(0, rows := self.states if pool.recurrent == "state" else self.logged, rows)
         scratch = (self.window_pages(pool.window) + 1) * PAGE_SIZE if pool.window else 0
-        return Pooling(pool.ratio, scratch, scratch + (self.lines * SCRATCH_ROWS if pool.ratio > 1 else 0))
+        return Pooling(pool.ratio, scratch, scratch + (self.scratch_rows if pool.ratio > 1 else 0))
 
     def rows(self, pool: Pool) -> int:
         return self.pooling(pool).first + (-(-self.pages * PAGE_SIZE // pool.ratio) if pool.ratio else 0)
@@ -55,3 +71,4 @@ class View(NamedTuple):
 
     capacity: Capacity
     maps: Mapping[int, Tensor]  # by window: which of its own pages stands for each of the store's
+    runs: Tensor | None = None  # the table of `Runs`, if there are recurrent layers

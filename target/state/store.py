@@ -11,15 +11,18 @@ from torch import Tensor
 from target.kernels.ops import Kernels
 from target.state.disk import SavedPrefixes
 from target.state.layer_state import LayerState, Mirror, Move, RowState, Text
+from target.state.log import Log
 from target.state.page_files import PageFiles
 from target.state.paged import Paged
 from target.state.pages import Pages, pages_for
 from target.state.pooled import Pooled
 from target.state.pools import Capacity, Pool, View
+from target.state.recurrent import Recurrent
 from target.state.window import Window
 from target.step.batch import PAGE_SIZE
 
 ALONE = Mirror()
+REPLY_OPENING = 8  # tokens at a prompt's end that a chat's next turn may lack, such as the start of a thought
 
 
 class Store:
@@ -35,6 +38,7 @@ class Store:
         self.paged = Paged()
         self.windows: dict[int, Window] = {}  # by size
         self.pooled: dict[int, Pooled] = {}  # by ratio
+        self.recurrent: Recurrent | None = None
         self.states: list[LayerState] = [self.paged]
         self.complete = True  # whether every row that a text needs is in a known pool, and so can be saved
         self.saved: SavedPrefixes | None = None
@@ -44,10 +48,15 @@ class Store:
 
     def _parts(self, pool: Pool) -> list[tuple[RowState, slice]]:
         """Returns the states that a pool belongs to, each with its rows of it."""
+        if pool.recurrent:
+            if not self.recurrent:
+                self.recurrent = Recurrent(self.capacity, Log(self.capacity, self.mirror))
+                self.states += self.recurrent, self.recurrent.log
+            return [(self.recurrent if pool.recurrent == "state" else self.recurrent.log, slice(None))]
         if pool.window and pool.window not in self.windows:
             self.states.append(self.windows.setdefault(pool.window, Window(pool.window, self.capacity, self.mirror)))
         if pool.ratio > 1 and pool.ratio not in self.pooled:
-            self.states.append(self.pooled.setdefault(pool.ratio, Pooled(pool.ratio, self.capacity.lines)))
+            self.states.append(self.pooled.setdefault(pool.ratio, Pooled(pool.ratio, self.capacity.scratch_rows)))
         cut, lasting = self.capacity.pooling(pool).scratch, {1: self.paged, **self.pooled}.get(pool.ratio)
         parts = (self.windows.get(pool.window), slice(cut)), (lasting, slice(cut, None))
         return [(state, rows) for state, rows in parts if state]
@@ -58,7 +67,7 @@ class Store:
         for pool in pools:
             made.append(ops.pool(self.capacity.rows(pool), pool.heads, pool.dim, torch.float32 if pool.exact else None))
             for state, rows in self._parts(pool):
-                state.add(made[-1][rows], ops, verifies)
+                state.add(made[-1][rows], ops, verifies and pool.recurrent != "state")
         return [tensor.zero_() for tensor in made] if ops.preallocates else made
 
     def adopt(self, pools: Iterable[Tensor] | None) -> None:
@@ -67,14 +76,22 @@ class Store:
         self.complete &= pools is not None
 
     def view(self, ops: Kernels) -> View:
-        return View(
-            self.capacity, {size: window.maps[ops] for size, window in self.windows.items() if ops in window.maps}
-        )
+        maps = {size: window.maps[ops] for size, window in self.windows.items() if ops in window.maps}
+        return View(self.capacity, maps, self.recurrent.log.tables.get(ops) if self.recurrent else None)
+
+    @property
+    def revision(self) -> int:
+        """Changes when a pool moves, which outdates the passes that were recorded."""
+        return self.recurrent.log.size if self.recurrent else 0
+
+    @property
+    def _checkpointed(self) -> list[RowState]:
+        return [*self.windows.values(), *([self.recurrent] if self.recurrent else [])]
 
     def save_in(self, files: PageFiles, identity: Callable[[], str]) -> SavedPrefixes:
         """From now on, long texts also go to these files. `identity` gives all that their rows depend on."""
         lasting = self.paged, *self.pooled.values()
-        self.saved = SavedPrefixes(files, self.pages, lasting, [*self.windows.values()], identity)
+        self.saved = SavedPrefixes(files, self.pages, lasting, self._checkpointed, identity)
         return self.saved
 
     def match_prefix(self, text: Text, most: int) -> None:
@@ -113,15 +130,21 @@ class Store:
         for state in self.states:
             state.reserve(text, slots)
 
+    def chunk_end(self, text: Text, stop: int) -> int:
+        """Returns where a chunk of a prompt ends, at `stop` or before. A recurrent state is known only at such ends."""
+        if not (self.recurrent and self.capacity.checkpoints):
+            return stop
+        return min([stop, *(at for pages in self._junctions(text) if (at := pages * PAGE_SIZE) > text.consumed)])
+
     def commit(self, moves: Sequence[Move], room: int) -> None:
-        """Makes trees' accepted paths last. A chain's rows are in place, and last once `consumed` counts them."""
+        """Puts trees' accepted paths in place, as a chain's rows are. Rows last once `consumed` counts them."""
         self.mirror.tell("commit", moves=moves, room=room)
         for state in self.states:
             state.commit(moves, room)
 
     def publish(self, text: Text, leaving: bool = False) -> None:
         """Offers the text's full pages to later texts, and saves a long one's."""
-        shares, ahead, span = self.capacity.checkpoints, self.pages.lookahead, self.capacity.span
+        shares, ahead = self.capacity.checkpoints, self.pages.lookahead
         stops = self._checkpoints(text, leaving) if shares else []
         if self.saved and self.saved.takes(text.consumed):
             for state in self.states:
@@ -129,16 +152,22 @@ class Store:
             self.saved.save(text.tokens[: text.consumed + ahead], text.salt, text.pages, stops)
         if shares:
             committed = text.tokens[: min(state.settled(text) for state in self.states) + ahead]
-            self.pages.publish(text.pages, committed, text.salt, [text.pages[stop - span] for stop in stops])
+            length = max([self.capacity.span, *(state.length for state in self._checkpointed)])
+            preferred = {page for stop in stops for page in text.pages[:stop][-length:]}
+            self.pages.publish(text.pages, committed, text.salt, preferred)
+
+    def _junctions(self, text: Text, leaving: bool = False) -> list[int]:
+        """Returns the counts of pages after which a later text may join this one.
+
+        That is where it left an earlier text, before its reply, and at its own end.
+        """
+        before_reply = max(len(text.prompt_ids) - REPLY_OPENING, 0) // PAGE_SIZE
+        ends, span = (self.forks.get(text, 0), before_reply, text.consumed // PAGE_SIZE * leaving), self.capacity.span
+        return [end // span * span for end in ends if end >= span]
 
     def _checkpoints(self, text: Text, leaving: bool) -> list[int]:
-        """Makes checkpoints where a later text may join this one, and returns the count of pages before each.
-
-        That is where it left an earlier text, at the end of its prompt, and at its own end.
-        """
-        span, written = self.capacity.span, text.consumed // PAGE_SIZE
-        ends = self.forks.get(text, 0), (len(text.prompt_ids) - 1) // PAGE_SIZE, written * leaving
-        stops = (stop for end in ends if 0 < (stop := end // span * span) <= written)
+        """Makes checkpoints at the junctions that the text has reached, and returns those."""
+        stops = (stop for stop in self._junctions(text, leaving) if stop * PAGE_SIZE <= text.consumed)
         starts = [text.pages[:stop] for stop in stops if self._resumes(text.pages[:stop])]
         return [len(pages) for pages in starts if any([state.checkpoint(pages) for state in self.states])]
 

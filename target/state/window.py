@@ -58,13 +58,12 @@ class Window(RowState):
         self._provide(text.pages[text.consumed // PAGE_SIZE : pages_for(stop)])
 
     def _provide(self, pages: Sequence[int]) -> None:
-        missing, changes = [page for page in pages if page not in self.held], []
-        if len(missing) > len(self.free):
+        """Unless prefixes are shared, pages that have left the window go first, so that few are ever touched."""
+        missing, changes = [page for page in dict.fromkeys(pages) if page not in self.held], []
+        if (lacking := len(missing) - (len(self.free) if self.capacity.checkpoints else 0)) > 0:
             needed = {*pages, *chain.from_iterable(map(self._needed, self.texts))}
             by_worth = chain((page for page in self.held if page not in self.kept), self.kept)
-            changes = self._take_back(
-                [page for page in by_worth if page not in needed][: len(missing) - len(self.free)]
-            )
+            changes = self._take_back([page for page in by_worth if page not in needed][:lacking])
         self.held |= dict.fromkeys(missing)
         self.remap(changes + [(page, self.free.pop()) for page in missing])
 

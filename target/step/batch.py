@@ -61,6 +61,16 @@ class Visible(NamedTuple):
     selection: Tensor | None = None
 
 
+class Runs(NamedTuple):
+    """Each text's rows in a step, for a recurrent layer. A run that begins at position 0 starts from a state of zeros.
+
+    A row goes on from its parent's state, which is worked out again unless that is the row before.
+    """
+
+    table: Tensor  # [lines, 4]: a run's first row and stop, its state's slot, and the slot for its last state or -1
+    ranges: Tensor  # as in `Batch`
+
+
 class Batch(NamedTuple):
     """Any number of chunks end to end, as int64 tensors on the device.
 

@@ -34,7 +34,7 @@ def test_its_sums_are_exact_for_the_weights_that_gguf_decodes(kind, rows, warps,
         cuda.TritonKernels(CPU, tiling.GPU._replace(warps=warps, ahead=ahead)),
         random_weight(kind, (3, 80, 768)),
     )
-    make, experts = Inputs(ops), Routed(*[ops.pack(stack, "none")] * 2, limit=limit)
+    make, experts = Inputs(ops), Routed(*[ops.pack(stack, "none")] * 2, None, Activation(limit=limit))
     x, inner, logits = make.floats(rows, 768), make.floats(rows, 2, 768), make.floats(rows, 3)
     chosen = ops.fused.dispatch(x, logits, Routing(None, 2, 1.0, True), None, None, Activation(), experts)
     assert chosen.schedule.size == {1: 8, 12: 16, 40: 32}[rows]

@@ -31,17 +31,18 @@ class Mixture(NamedTuple):
     gate_up: str
     down: str
     routing: str = "sigmoid"
-    limit: float = 0
+    activation: Activation = Activation()
 
 
-# Those that the CUDA C kernel takes, and then two that it does not.
+# Those that the CUDA C kernel takes, and then three that it does not.
 MIXTURES = (
     Mixture("iq2_xxs", "iq3_xxs"),
     Mixture("q2_k", "q2_k"),
     Mixture("iq3_xxs", "iq2_xxs"),
-    Mixture("iq2_xxs", "q2_k", "sqrtsoftplus", 1.5),
+    Mixture("iq2_xxs", "q2_k", "sqrtsoftplus", Activation(limit=1.5)),
     Mixture("q4_k", "q8_0"),
-    Mixture("mxfp4", "mxfp4", "hashed", 1.5),
+    Mixture("q2_k", "q5_0", "softmax", Activation(gelu=True)),
+    Mixture("mxfp4", "mxfp4", "hashed", Activation(limit=1.5)),
 )
 
 
@@ -135,10 +136,10 @@ def mixture(kind: Mixture, s: Sizes) -> Case:
     def prepare(ops: Kernels) -> Callable[[], Any]:
         make, fused = Inputs(ops, s.rows), ops.fused
         gate_up = matrix_of(ops, hidden, (kind.gate_up, 2 * width), groups=count)
-        experts = Routed(gate_up, matrix_of(ops, width, (kind.down, outputs), groups=count), limit=kind.limit)
+        experts = Routed(gate_up, matrix_of(ops, width, (kind.down, outputs), groups=count), None, kind.activation)
         x, inner = make.floats(s.rows, hidden), make.floats(s.rows, s.top_k, width)
         routing = values.route(make, make.normal(1, count), *examples.routing(make, count, s.top_k, kind.routing))
-        shared = Sum(make.floats(s.rows, 3, 2 * s.width)), Activation(False, kind.limit)
+        shared = Sum(make.floats(s.rows, 3, 2 * s.width)), kind.activation._replace(gelu=False)
 
         def call() -> Any:
             chosen = fused.dispatch(x, routing[0], routing[1], routing[2], *shared, experts)

@@ -10,8 +10,9 @@ from target.kernels.checks.values import Call
 from target.kernels.fusions import HeadNorms, Slots, Sum
 from target.kernels.matrix import Matrix
 from target.kernels.ops import Kernels
+from target.kernels.reference.recurrent import DeltaRule
 from target.kernels.reference.router import Routing
-from target.step.batch import Pooling
+from target.step.batch import RANGES, Pooling, Runs
 
 STREAMS, WINDOW = 4, 20
 LONG = 8300  # positions or tokens, which are enough for programs to share a row
@@ -85,6 +86,32 @@ def fused_latent(m: Inputs, s: Sizes) -> Call:
 def grouped(m: Inputs, s: Sizes) -> Call:
     keys, values = (m.blank_pool(s.heads // 2, s.rope) for _ in "kv")
     return m.blank(s.heads, s.rope), keys, values, m.blank_keys(s.index_top_k), s.rope**-0.5
+
+
+def gate(function: str, m: Inputs, s: Sizes) -> Call:
+    return function, m.blank(s.heads, 1 if function == "sigmoid" else 2 * s.rope + 3), m.blank(s.heads, 2 * s.rope + 3)
+
+
+def short_convolution(m: Inputs, s: Sizes) -> Call:
+    channels, runs = s.hidden + 40, Runs(m.blank_ids(4), m.blank_ids(RANGES))
+    return m.blank(channels + 24)[:, :channels], m.floats(4, channels), m.blank(3, channels), runs
+
+
+def delta_rule(decays: str, m: Inputs, s: Sizes) -> Call:
+    """Qwen3.5 has a decay for each head, and GLM-5.3 one for each key channel."""
+    (keys, heads, dim, value), runs = (
+        (16, 48, 128, 128) if s.real else (2, 6, 20, 72),
+        Runs(m.blank_ids(4), m.blank_ids(RANGES)),
+    )
+    decay = m.floats(heads, 2, 1 if decays == "heads" else dim).abs()
+    rule = DeltaRule(decay, keys, dim, 3) if decays == "heads" else DeltaRule(decay, keys, dim, 1, 1, -5.0)
+    return (
+        m.blank(2 * keys * dim + heads * value),
+        m.blank(heads * (1 + decay.shape[2])),
+        m.blank(heads, dim * value),
+        runs,
+        rule,
+    )
 
 
 def sinkhorn(width: int, m: Inputs, s: Sizes) -> Call:

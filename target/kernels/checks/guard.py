@@ -149,7 +149,7 @@ class GuardedKernels(TritonKernels):
     def _variant(self, method: str, call: Call) -> str | None:
         """Returns the variant of a fused product that the call would take. It can give way to the usual kernel."""
         if method == "routed":
-            return CUDA_C if self.fusions.in_cuda_c(call[1].gate_up if call[3] else call[1].down) else None
+            return CUDA_C if self.fusions.in_cuda_c(call[1], call[3]) else None
         matrix = call[1] if method == "project" else call[2] if method == "scores" else None
         return TALL if matrix and self.fusions.is_tall(matrix, len(call[0])) else None
 

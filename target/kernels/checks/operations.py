@@ -11,7 +11,8 @@ from target.kernels.checks.inputs import Inputs
 from target.kernels.checks.values import Call, by_row
 from target.kernels.fusions import Activation, Sum
 from target.kernels.reference.router import SCORES
-from target.step.batch import Pooling
+from target.kernels.reference.rows import GATES
+from target.step.batch import RANGES, Pooling
 
 Example = Callable[[Inputs, Sizes], Call]
 
@@ -48,7 +49,8 @@ OPERATIONS = {
         {"": lambda m, s: (m.blank(s.top_k, 2 * s.width),), "clamped": lambda m, s: (m.blank(2, 2 * s.width), 0.7)},
     ),
     "blend": Operation(by_row(), lambda m, s: [m.blank(s.latent)] * 3),
-    "tanh": Operation(by_row(), lambda m, s: (m.blank(s.latent),)),
+    "gate": Operation(by_row(), each(examples.gate, *GATES)),
+    "tanh": Operation(by_row(), lambda m, s: (m.blank(s.latent), 1.5)),
     "rms_norm": Operation(by_row(0), lambda m, s: (m.blank(s.hidden - 8), m.floats(s.hidden - 8), 1e-5)),
     "layer_norm": Operation(by_row(0), lambda m, s: (m.blank(s.latent), m.floats(s.latent), m.floats(s.latent), 1e-6)),
     "angles": Operation(values.angles, lambda m, s: (m.blank_ids(), m.floats(s.rope // 2).abs() / 4, 1.0)),
@@ -66,6 +68,11 @@ OPERATIONS = {
     ),
     "extend": Operation(values.extend, lambda m, s: (m.blank_ids(s.index_top_k), m.blank_ids())),
     "attention": Operation(values.attention, {"latent": examples.latent, "grouped": examples.grouped}, ROUNDED),
+    "slide": Operation(values.slide, lambda m, s: (m.blank_keys(s.context), m.blank_ids(), examples.WINDOW)),
+    "unpool": Operation(values.unpool, lambda m, s: (m.blank_ids(s.index_top_k // 4), m.blank_ids(RANGES), 4)),
+    # Recurrent layers
+    "short_convolution": Operation(values.short_convolution, examples.short_convolution),
+    "delta_rule": Operation(values.delta_rule, each(examples.delta_rule, "heads", "channels")),
     # Hyper-connections and compressed attention
     "sinkhorn": Operation(by_row(0), each(examples.sinkhorn, STREAMS * (2 + STREAMS), STREAMS)),
     "combine": Operation(

@@ -144,13 +144,13 @@ class ProductTrial:
     def routed(self, x: Tensor, experts: Routed, real: Dispatch, gated: bool) -> str | None:
         assert real.schedule
         matrix = experts.gate_up if gated else experts.down
-        integers, halves = self.fused.in_cuda_c(matrix), 2 if gated and len(matrix) == 1 else 1
+        integers, halves = self.fused.in_cuda_c(experts, gated), 2 if gated and len(matrix) == 1 else 1
         theirs, outputs = self._sampled(matrix, True, halves, RUN if integers else 0)
         picks, chosen = self._choose(real.ids, matrix[0], halves, experts.first)
         tiles = self.make.like(real.schedule.tiles, schedule_of(chosen, matrix[0].groups, real.schedule))
         rounded = Rounded(*map(self.ops.put, rounded_of(on_host(x)))) if gated and real.rounded else None
         ours = real._replace(schedule=Schedule(tiles, real.schedule.size), rounded=rounded)
-        sampled = Routed(theirs, theirs, limit=experts.limit)
+        sampled = Routed(theirs, theirs, activation=experts.activation)
         right = self.reference.routed(on_host(x), sampled, real._replace(ids=picks), gated)
         found = self.fused.routed(x, experts, ours, gated)
         return self._product(found, outputs[: right.shape[2]], right, CLOSE if integers else 0)

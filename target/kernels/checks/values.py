@@ -9,14 +9,16 @@ from torch.utils._pytree import tree_map
 
 from target.kernels.checks.inputs import Inputs
 from target.kernels.fusions import Rows, Slots
+from target.kernels.reference.recurrent import DeltaRule
 from target.kernels.reference.router import Routing
 from target.kernels.reference.trees import Node
-from target.step.batch import PAGE_SIZE, RANGES, SCRATCH_ROWS, Pooling, Visible, branches
+from target.step.batch import PAGE_SIZE, RANGES, SCRATCH_ROWS, Pooling, Runs, Visible, branches
 
 SLOTS = 200  # of a pool or table whose rows are named one by one
 FILTERS = (1, 0, 0.9), (0, 0, 1), (0.7, 20, 1)  # top-p, greedy and top-k
 MOVES = (3, 0), (3, 1), (5, 3), (9, 5), (2, 7)  # the last lies past the count
 WINDOW_PAGES = 20
+PARENTS = -1, -1, 1, 0, 2, 4
 
 Call = Sequence[Any]
 
@@ -102,6 +104,33 @@ def attention(make: Inputs, q: Tensor, keys: Tensor, values: Tensor, seen: Visib
 def latent_attention(make: Inputs, q: Tensor, pool: Tensor, width: int, *rest: Any) -> Call:
     q, pool, _, *seen = attention(make, q, pool, pool, *rest[:-1])
     return q, pool, width, *seen, rest[-1]
+
+
+def slide(make: Inputs, seen: Visible, recent: Tensor, window: int) -> Call:
+    seen, slots = make.paged(seen)
+    return seen, make.like(recent, make.order(slots // PAGE_SIZE)), window
+
+
+def unpool(make: Inputs, selection: Tensor, ranges: Tensor, ratio: int) -> Call:
+    pages = make.blank_ids(selection.shape[1] * ratio // 8 + 1)
+    seen, _ = make.paged(Visible(pages, ranges))
+    return make.selection(selection, seen.ranges[:, 2] // ratio, pages.shape[1] * PAGE_SIZE), seen.ranges, ratio
+
+
+def runs_of(make: Inputs, real: Runs) -> Runs:
+    """Returns a tree, then a text's first tokens, and then a chunk of a prompt. The last two keep their states."""
+    lines = [branches(30, PARENTS), branches(0, [-1]), [(stop, stop, 0) for stop in range(8, 8 + make.count)]]
+    ranges = [(line, 0, *branch) for line, rows in enumerate(lines) for branch in rows][: make.count]
+    table = [(0, second := len(lines[0]), 2, -1), (second, second + 2, 1, 1), (second + 2, 1 << 30, 0, 3), (0, 0, 0, 0)]
+    return Runs(make.like(real.table, torch.tensor(table)), make.like(real.ranges, torch.tensor(ranges)))
+
+
+def short_convolution(make: Inputs, x: Tensor, weight: Tensor, history: Tensor, runs: Runs) -> Call:
+    return make.varied(x), weight, make.cached(history, 4), runs_of(make, runs)
+
+
+def delta_rule(make: Inputs, x: Tensor, gates: Tensor, states: Tensor, runs: Runs, rule: DeltaRule) -> Call:
+    return make.varied(x), make.varied(gates), make.cached(states, 4), runs_of(make, runs), rule
 
 
 def remap(make: Inputs, slots: Tensor, recent: Tensor) -> Call:

@@ -42,8 +42,6 @@ INLINE float *partial_of(const Attention *a, i64 row, i64 head, i64 part) {
 
 INLINE float *tally_of(const Attention *a, float *partial) { return partial + a->stride - 2; }
 
-#define EACH_OF_FOUR UNROLL for (int j = 0; j < 4; j++)
-
 // 2^x for x <= 0, as 2^n times a polynomial in the rest, to 2e-7. It is 0 from about -127 down.
 INLINE vf decay(vf x) {
     static const float terms[] = {9.6755413e-3f, 5.5507133e-2f, 2.4022120e-1f, 6.9314697e-1f, 1.0000001f};
@@ -280,6 +278,17 @@ void op_attention(const Op *op) {
         i64 rows = MIN(together, v->rows - a->first_row);
         parallel(attend, a, plan_tasks(a, a->first_row + rows));
         if (!tasks_merge(a)) spread(merge, a, rows * v->heads, rows * per_row / 4);
+    }
+}
+
+// a window's pages, its ranges <- pages, ranges, recent; args: its size
+void op_slide(const Op *op) {
+    const View *v = op->view;
+    for (i64 line = 0; line < v->rows; line++)
+        for (i64 i = 0; i < v->dim; i++) ints(v, line)[i] = *ints(v + 4, ints(v + 2, line)[i]);
+    for (i64 row = 0; row < v[1].rows; row++) {
+        i64 *ranges = memcpy(ints(v + 1, row), ints(v + 3, row), v[1].dim * sizeof(i64));
+        ranges[START] = MAX(ranges[STOP] - (i64)op->arg[0], 0);
     }
 }
 

@@ -95,3 +95,17 @@ void op_extend(const Op *op) {
         for (i64 i = 0; i < v->dim; i++) ints(v, row)[i] = i < count ? ints(v + 1, row)[i] : i == count ? position : -1;
     }
 }
+
+// positions, their ranges <- selection, ranges; args: the tokens in a pool
+void op_unpool(const Op *op) {
+    const View *v = op->view;
+    for (i64 row = 0, ratio = op->arg[0]; row < v->rows; row++) {
+        i64 *out = ints(v, row), stop = ints(v + 3, row)[STOP], count = 0;
+        for (i64 pool = 0; pool < MIN(stop / ratio, v[2].dim); pool++)
+            for (i64 i = 0; i < ratio; i++) out[count++] = MAX(ints(v + 2, row)[pool] * ratio + i, -1);
+        for (i64 position = stop - stop % ratio; position < stop; position++) out[count++] = position;
+        memcpy(ints(v + 1, row), ints(v + 3, row), v[1].dim * sizeof(i64));
+        ints(v + 1, row)[STOP] = count;
+        while (count < v->dim) out[count++] = -1;
+    }
+}

@@ -11,6 +11,7 @@
 #define QUERIES 64  // the most queries that one product takes
 #define SCRATCH_ROWS 65  // as in batch.py
 #define WIDE (4 * LANES)
+#define EACH_OF_FOUR UNROLL for (int j = 0; j < 4; j++)
 #define WIDEN_FROM 16  // from this many queries on, they share one conversion to floats
 #if LANES == 16 || defined(ISA_NEON)
 #define PASS_QUERIES 6  // queries whose sums fit in registers together

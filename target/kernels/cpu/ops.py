@@ -18,10 +18,11 @@ from target.kernels.cpu.program import Program
 from target.kernels.cpu.stored import NUMBERS, in_place, in_tiles
 from target.kernels.matrix import TILE, Matrix, Part, Stack, tile_bytes
 from target.kernels.reference.deepseek import most_visible
+from target.kernels.reference.recurrent import DeltaRule
 from target.kernels.reference.router import SCORES, Routing
 from target.kernels.reference.sampling import NO_RESIDUAL
 from target.kernels.tuned import TunedKernels
-from target.step.batch import PAGE_SIZE, UNPOOLED, Pooling, Visible
+from target.step.batch import PAGE_SIZE, UNPOOLED, Pooling, Runs, Visible
 from target.step.piecewise import Recorder
 
 SLAB = 32 << 20
@@ -247,6 +248,23 @@ class CpuKernels(TunedKernels):
     def extend(self, selection: Tensor, positions: Tensor) -> Tensor:
         out = self._empty(len(selection), selection.shape[1] + 1, dtype=torch.int64)
         return self._call("extend", out, selection, positions)
+
+    def slide(self, seen: Visible, recent: Tensor, window: int) -> Visible:
+        pages, ranges = (self._empty(*tensor.shape, dtype=torch.int64) for tensor in (seen.pages, seen.ranges))
+        self._call("slide", pages, ranges, *seen[:2], recent, args=[window])
+        return Visible(pages, ranges)
+
+    def unpool(self, selection: Tensor, ranges: Tensor, ratio: int) -> tuple[Tensor, Tensor]:
+        widths = (selection.shape[1] + 1) * ratio - 1, ranges.shape[1]
+        positions, counts = (self._empty(len(ranges), width, dtype=torch.int64) for width in widths)
+        return self._call("unpool", positions, counts, selection, ranges, args=[ratio]), counts
+
+    def short_convolution(self, x: Tensor, weight: Tensor, history: Tensor, runs: Runs) -> Tensor:
+        return self._call("short_convolution", self._empty(*x.shape), x, weight, history, *runs)
+
+    def delta_rule(self, x: Tensor, gates: Tensor, states: Tensor, runs: Runs, rule: DeltaRule) -> Tensor:
+        out = self._empty(len(x), len(rule.decay), states.shape[2] // rule.dim)
+        return self._call("delta_rule", out, x, gates, rule.decay, states, *runs, args=rule[1:])
 
     def attention(self, q: Tensor, keys: Tensor, values: Tensor, seen: Visible, scale: float) -> Tensor:
         out, args = self._empty(*q.shape[:2], values.shape[2]), [PAGE_SIZE, scale, NUMBERS[kind_of(keys)]]

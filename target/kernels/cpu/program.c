@@ -6,6 +6,7 @@
 #include "indexer.c"
 #include "linear.c"
 #include "pool.c"
+#include "recurrent.c"
 #include "router.c"
 #include "rows.c"
 #include "sample.c"

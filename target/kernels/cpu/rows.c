@@ -106,9 +106,28 @@ EACH_ROW(blend) {
     }
 }
 
-// out <- x
+// out <- gate, x. The gate may have one value for all of a head. `g` is a vector of it.
+#define GATE(name, function)                                                                    \
+    EACH_ROW(name##_gate) {                                                                     \
+        for (i64 h = 0, n = v->dim; h < v->heads; h++) {                                        \
+            float *out = floats(v, row, h), *gates = floats(v + 1, row, h), *x = floats(v + 2, row, h); \
+            for (i64 i = 0; i < n; i += LANES) {                                                \
+                vf g = finite_or_nan(v[1].dim == 1 ? splat(*gates) : load_some(gates + i, n - i, 0)); \
+                save_some(out + i, (function) * load_some(x + i, n - i, 0), n - i);             \
+            }                                                                                   \
+        }                                                                                       \
+    }
+GATE(sigmoid, sigmoid(g))
+GATE(silu, g * sigmoid(g))
+GATE(gelu, g * sigmoid(g * (1.5957691216f + 0.0713548163f * g * g)))  // as (1 + tanh(x)) / 2 is sigmoid(2x)
+
+// out <- x; args: cap
 EACH_ROW(tanh) {
-    for (i64 i = 0; i < v->dim; i++) floats(v, row, 0)[i] = tanhf(floats(v + 1, row, 0)[i]);
+    for (i64 i = 0, n = v->dim; i < n; i += LANES) {
+        vf x = finite_or_nan(load_some(floats(v + 1, row, 0) + i, n - i, 0)) / (float)arg[0], square = x * x;
+        vf near_zero = x + x * square * (-1.f / 3 + square * (2.f / 15 - square * (17.f / 315)));  // where 1 - 1 would cancel
+        save_some(floats(v, row, 0) + i, pick(square < 0.02f, near_zero, 2 * sigmoid(2 * x) - 1) * (float)arg[0], n - i);
+    }
 }
 
 // out <- x, base, delta, add; args: the slots of a block

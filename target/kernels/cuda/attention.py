@@ -277,3 +277,37 @@ def extend(
     count = tl.minimum(position, width)
     earlier = tl.load(selection + row * width + at, at < count, -1)
     tl.store(out + row * (width + 1) + at, tl.where(at == count, position, earlier), at <= width)
+
+
+@triton.jit
+def slide(out: tl.tensor, ranges: tl.tensor, ranges_row: tl.tensor, window: tl.tensor, COLUMNS: tl.constexpr) -> None:
+    take_turn()
+    row, at = tl.program_id(0), tl.arange(0, 8)
+    ranges += row * ranges_row
+    start = tl.maximum(tl.load(ranges + 2) - window, 0)
+    tl.store(out + row * COLUMNS + at, tl.where(at == 1, start, tl.load(ranges + at, at < COLUMNS, 0)), at < COLUMNS)
+
+
+@triton.jit
+def unpool(
+    out: tl.tensor,
+    counts: tl.tensor,
+    selection: tl.tensor,
+    ranges: tl.tensor,
+    ranges_row: tl.tensor,
+    pools: tl.tensor,
+    COLUMNS: tl.constexpr,
+    RATIO: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    take_turn()
+    row, at = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    ranges += row * ranges_row
+    stop, width = tl.load(ranges + 2), (pools + 1) * RATIO - 1
+    pooled = tl.minimum(stop // RATIO, pools) * RATIO
+    count = pooled + stop % RATIO
+    members = tl.maximum(tl.load(selection + row * pools + at // RATIO, at < pooled, 0) * RATIO + at % RATIO, -1)
+    tl.store(
+        out + row * width + at, tl.where(at < pooled, members, tl.where(at < count, stop - count + at, -1)), at < width
+    )
+    tl.store(counts + row * COLUMNS + at, tl.where(at == 2, count, tl.load(ranges + at, at < COLUMNS, 0)), at < COLUMNS)

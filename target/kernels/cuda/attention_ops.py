@@ -50,6 +50,23 @@ class Attention(Products):
         )
         return out
 
+    def slide(self, seen: Visible, recent: Tensor, window: int) -> Visible:
+        ranges = self.empty(*seen.ranges.shape, dtype=torch.int64)
+        self.launch(
+            attention.slide, (len(ranges),), ranges, *strided(seen.ranges)[:2], window, ranges.shape[1], num_warps=1
+        )
+        pages = self._each(
+            "take", self.empty(seen.pages.numel(), 1, dtype=torch.int64), recent[:, None], seen.pages.flatten()
+        )
+        return Visible(pages.view(seen.pages.shape), ranges)
+
+    def unpool(self, selection: Tensor, ranges: Tensor, ratio: int) -> tuple[Tensor, Tensor]:
+        (count, pools), columns = selection.shape, ranges.shape[1]
+        out, counts = (self.empty(count, n, dtype=torch.int64) for n in ((pools + 1) * ratio - 1, columns))
+        arguments = selection, *strided(ranges)[:2], pools, columns, ratio, 256
+        self.launch(attention.unpool, (count, cdiv(out.shape[1], 256)), out, counts, *arguments)
+        return out, counts
+
     def attention(self, q: Tensor, keys: Tensor, values: Tensor, seen: Visible, scale: float) -> Tensor:
         return self._attention(q, keys, values, seen, scale, None)
 

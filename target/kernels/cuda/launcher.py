@@ -108,7 +108,8 @@ class Launcher(TunedKernels):
         heads, dim = heads_of(like), like.shape[-1]
         block = min(self.tiles.block, max(128, next_power_of_2(dim)))
         arguments = [argument for tensor in (out, *padded) for argument in strided(tensor)]
-        self.launch(rows.each, (len(like) * heads, cdiv(dim, block)), *arguments, heads, dim, factor, op, block)
+        step = int(padded[0] is None or padded[0].shape[-1] > 1)
+        self.launch(rows.each, (len(like) * heads, cdiv(dim, block)), *arguments, heads, dim, factor, op, block, step)
         return out
 
 

@@ -4,12 +4,14 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from target.kernels.cuda import deepseek, router, rows, sample, trees
+from target.kernels.cuda import deepseek, recurrent, router, rows, sample, trees
 from target.kernels.cuda.arguments import heads_of, routing_of, strided
 from target.kernels.cuda.attention_ops import Attention
 from target.kernels.cuda.fused.ops import TritonFusions
 from target.kernels.fusions import Fusions
+from target.kernels.reference.recurrent import DeltaRule
 from target.kernels.reference.router import Routing
+from target.step.batch import Runs
 
 
 class TritonKernels(Attention):
@@ -74,6 +76,31 @@ class TritonKernels(Attention):
         out, grid = self.empty(count, outputs, dim), (count * outputs, cdiv(dim, block))
         arguments = *strided(streams), *strided(weights), *strided(y)[:2], *strided(post)[:2]
         self.launch(deepseek.combine, grid, out, *arguments, dim, inputs, outputs, block)
+        return out
+
+    def short_convolution(self, x: Tensor, weight: Tensor, history: Tensor, runs: Runs) -> Tensor:
+        out, (taps, channels), block = self.empty(*x.shape), weight.shape, self.tiles.block // 4
+        arguments = *strided(x)[:2], weight, *strided(history), runs.table, *strided(runs.ranges)[:2], len(x)
+        grid = len(runs.table), cdiv(channels, block)
+        self.launch(recurrent.short_convolution, grid, out, *arguments, channels, taps, block)
+        return out
+
+    def delta_rule(self, x: Tensor, gates: Tensor, states: Tensor, runs: Runs, rule: DeltaRule) -> Tensor:
+        (heads, _, decays), value, height = rule.decay.shape, states.shape[2] // rule.dim, next_power_of_2(rule.dim)
+        out, columns = (
+            self.empty(len(x), heads, value),
+            min(next_power_of_2(value), max(4 * self.tiles.block // height, 1)),
+        )
+        tensors = (
+            *strided(x)[:2],
+            *strided(gates)[:2],
+            rule.decay,
+            *strided(states),
+            runs.table,
+            *strided(runs.ranges)[:2],
+        )
+        grid, sizes = (len(runs.table), heads, cdiv(value, columns)), (heads, decays, value, height, columns)
+        self.launch(recurrent.delta_rule, grid, out, *tensors, len(x), *rule[1:], *sizes, num_stages=1)
         return out
 
     def sample(self, logits: Tensor, filters: Tensor, keys: Tensor, ids: Tensor | None = None) -> Tensor:

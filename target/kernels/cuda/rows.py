@@ -73,8 +73,9 @@ def each(
     factor: tl.tensor,
     OP: tl.constexpr,
     BLOCK: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> None:
-    """Runs the elementwise OP. b holds row ids, of a for `take` and of out for `store`."""
+    """Runs the elementwise OP. b holds row ids, of a for `take` and of out for `store`. A STEP of 0 repeats a."""
     take_turn()
     row, head = tl.program_id(0) // heads, tl.program_id(0) % heads
     at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -86,11 +87,15 @@ def each(
     if OP == "zeros":
         x = tl.zeros((BLOCK,), out.dtype.element_ty)
     else:
-        x = tl.load(a + source * a_row + head * a_head + at, live, 0)
+        x = tl.load(a + source * a_row + head * a_head + at * STEP, live, 0)
     if OP == "scale":
         x *= factor
     if OP == "tanh":
-        x = 2 * tl.sigmoid(2 * x) - 1
+        x = (2 * tl.sigmoid(2 * finite_or_nan(x) / factor) - 1) * factor
+    if OP == "sigmoid_gate" or (OP == "silu_gate" or OP == "gelu_gate"):
+        x = finite_or_nan(x)
+        share = tl.sigmoid(x * (1.5957691216 + 0.0713548163 * x * x) if OP == "gelu_gate" else x)
+        x = (share if OP == "sigmoid_gate" else x * share) * tl.load(b + row * b_row + head * b_head + at, live, 0)
     if OP == "add" or (OP == "swiglu" or OP == "blend"):
         y = tl.load(b + row * b_row + head * b_head + at, live, 0)
         if OP == "add":

@@ -39,6 +39,21 @@ class AttentionKernels:
         wider = F.pad(selection, (0, 1), value=-1)
         return wider.scatter(1, positions[:, None].clamp(max=selection.shape[1]), positions[:, None])
 
+    def slide(self, seen: Visible, recent: Tensor, window: int) -> Visible:
+        """Returns each row's last `window` keys, in the pages that `recent` maps the store's to."""
+        ranges = seen.ranges.clone()
+        ranges[:, 1] = (ranges[:, 2] - window).clamp(min=0)
+        return Visible(recent[seen.pages], ranges)
+
+    def unpool(self, selection: Tensor, ranges: Tensor, ratio: int) -> tuple[Tensor, Tensor]:
+        """Returns the positions of the selected pools and the unfinished one, and ranges that stop at their count."""
+        at, stops = torch.arange((selection.shape[1] + 1) * ratio - 1, device=ranges.device), ranges[:, 2:3]
+        pooled = (stops // ratio).clamp(max=selection.shape[1]) * ratio
+        members = (F.pad(selection, (0, 1))[:, at // ratio] * ratio + at % ratio).clamp(min=-1)
+        counts = pooled + stops % ratio
+        positions = members.where(at < pooled, stops - counts + at).where(at < counts, -1)
+        return positions, torch.cat([ranges[:, :2], counts, ranges[:, 3:]], 1)
+
     def attention(self, q: Tensor, keys: Tensor, values: Tensor, seen: Visible, scale: float) -> Tensor:
         """Attends from q [rows, heads, dim] to pools [slots, kv heads, dim]."""
         out, (pages, ranges, selection) = q.new_empty(*q.shape[:2], values.shape[2]), seen
@@ -47,7 +62,8 @@ class AttentionKernels:
         groups = [(own[0], row if places_of(own) else -1) for row, own in enumerate(listed)]
         for request, branch in dict.fromkeys(groups):
             rows = torch.tensor([group == (request, branch) for group in groups], device=q.device)
-            positions = torch.arange(int(ranges[rows, 1].min()), int(ranges[rows, 2].max()), device=q.device)
+            stop = ranges[rows, 2].max() if selection is None else selection[rows].max().clamp(min=0) + 1
+            positions = torch.arange(int(ranges[rows, 1].min()), int(stop), device=q.device)
             allowed = (positions >= ranges[rows, 1:2]) & (positions < ranges[rows, 2:3])
             if selection is not None:
                 chosen = torch.zeros(len(allowed), len(positions) + 1, dtype=torch.bool, device=q.device)

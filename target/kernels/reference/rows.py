@@ -1,10 +1,17 @@
 """The reference kernels that treat each row alone."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+GATES: dict[str, Callable[[Tensor], Tensor]] = {
+    "sigmoid": torch.sigmoid,
+    "silu": F.silu,
+    "gelu": partial(F.gelu, approximate="tanh"),
+}
 
 
 def nan_unless_finite(x: Tensor, test: Tensor) -> Tensor:
@@ -71,8 +78,13 @@ class RowKernels:
         share = gate.sigmoid()
         return share * x if other is None else share * x + (1 - share) * other
 
-    def tanh(self, x: Tensor) -> Tensor:
-        return x.tanh()
+    def gate(self, function: str, gate: Tensor, x: Tensor) -> Tensor:
+        """Returns x times one of the GATES of `gate`, which may have a single value for all of the last axis."""
+        return GATES[function](nan_unless_finite(gate, gate)) * x
+
+    def tanh(self, x: Tensor, cap: float = 1.0) -> Tensor:
+        """Returns cap * tanh(x / cap). An infinity becomes NaN."""
+        return (nan_unless_finite(x, x) / cap).tanh() * cap
 
     def convolve(self, x: Tensor, base: Tensor, delta: Tensor, slots: int, add: Tensor | None = None) -> Tensor:
         """Convolves each block of `slots` rows causally. Row s weighs row s - t by base[t] + delta[s, t].

@@ -64,6 +64,8 @@ class DenseFusions(Fusions):
         return total, normed
 
     def activate(self, x: Rows, activation: Activation) -> Tensor:
+        if activation.gelu:
+            return super().activate(x, activation)
         (count, segments, both), block = (terms := self._segments(x)).shape, self.ops.tiles.block
         out, grid = self._empty(activation.bf16, count, both // 2), (count * cdiv(both // 2, block),)
         arguments = *strided(terms), both // 2, float(activation.limit) or None, segments, block

@@ -11,7 +11,7 @@ from target.kernels.cuda.fused import experts
 from target.kernels.cuda.fused.dense_ops import DenseFusions
 from target.kernels.cuda.tiles import RUN, name_of
 from target.kernels.fusions import Activation, Dispatch, Rounded, Routed, Rows, Schedule
-from target.kernels.matrix import Matrix, Part
+from target.kernels.matrix import Part
 from target.kernels.reference.router import Routing
 
 CUDA_C = "CUDA C experts"  # a variant, which can give way to Triton's product
@@ -20,8 +20,9 @@ CUDA_C = "CUDA C experts"  # a variant, which can give way to Triton's product
 class MixtureFusions(DenseFusions):
     """Adds the operations between a router's logits and its experts' outputs."""
 
-    def in_cuda_c(self, matrix: Matrix) -> bool:
-        return not (CUDA_C in self.ops.without or self.ops.exact or self.ops.amd) and experts.takes(matrix)
+    def in_cuda_c(self, held: Routed, gated: bool) -> bool:
+        barred = CUDA_C in self.ops.without or self.ops.exact or self.ops.amd or (gated and held.activation.gelu)
+        return not barred and experts.takes(held.gate_up if gated else held.down)
 
     def tile_size(self, held: Routed, count: int, top_k: int) -> int:
         """Returns the pairs in a tile that serves all the experts' matrices."""
@@ -46,7 +47,7 @@ class MixtureFusions(DenseFusions):
         inside, rounded, first, groups, size = None, None, 0, 0, 0
         if experts:
             size, first, groups = self.tile_size(experts, count, top_k), experts.first or 0, experts.down[0].groups
-            rounded = self._rounded(*x.shape) if self.in_cuda_c(experts.gate_up) else None
+            rounded = self._rounded(*x.shape) if self.in_cuda_c(experts, True) else None
             if count <= router.ROUTED.value and routing.table is None:  # a table may name an expert twice for one token
                 inside = Schedule(ops.empty(Schedule.length(count * top_k, groups, size), dtype=torch.int32), size)
         terms = None if shared is None else self._segments(shared)
@@ -75,11 +76,13 @@ class MixtureFusions(DenseFusions):
         if dispatch.schedule is None:
             return super().routed(x, experts, dispatch, gated)
         ops, matrix, (count, top_k) = self.ops, experts.gate_up if gated else experts.down, dispatch.ids.shape
-        if self.in_cuda_c(matrix):
+        if self.in_cuda_c(experts, gated):
             rounded = dispatch.rounded if gated and dispatch.rounded else self.round_inputs(x.flatten(0, -2))
             shape = count, top_k, matrix[0].outputs // (2 if gated else 1)
             out = ops.empty(*shape) if experts.first is None else ops.zeros(*shape)
-            return self._integer_product(out, rounded, matrix[0], dispatch.schedule, gated, experts.limit * gated)
+            return self._integer_product(
+                out, rounded, matrix[0], dispatch.schedule, gated, experts.activation.limit * gated
+            )
         out = ops.empty(count, top_k, sum(part.outputs for part in matrix))
         for part, columns in zip(matrix, out.split([part.outputs for part in matrix], 2), strict=True):
             tiling = ops.tiling(part, count, top_k, count * top_k)
@@ -88,7 +91,7 @@ class MixtureFusions(DenseFusions):
             ops.multiply_tiles(columns, x[:, None] if gated else x, part, tiling, dispatch.schedule, experts.first)
         if not gated:
             return out
-        return self.activate(out.flatten(0, 1), Activation(False, experts.limit)).unflatten(0, (count, top_k))
+        return self.activate(out.flatten(0, 1), experts.activation).unflatten(0, (count, top_k))
 
     def _integer_product(
         self, out: Tensor, x: Rounded, part: Part, schedule: Schedule, gated: bool, limit: float
