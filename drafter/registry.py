@@ -43,6 +43,7 @@ class DrafterSettings(Corrections):
     head: str | None = None
     _target_: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
+    optional = False  # not a setting: whether it is a default that nobody asked for, and the run can do without it
 
 
 class DrafterChoice(NamedTuple):

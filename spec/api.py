@@ -34,6 +34,13 @@ TOOL_OPTIONS = "tools", "tool_choice", "parallel_tool_calls"
 FILE_NAME = re.compile(r"\S+\.(jsonl?|[ct]sv|txt|xlsx?|ods|parquet|gz)", re.IGNORECASE)
 
 
+class Default(str):
+    """An argument's default, which can be told from the same word given by a caller."""
+
+
+USUAL = Default("dspark")
+
+
 class Engine(Loop):
     """A target with its drafter and policy. It serves one thread at a time, and several can coexist."""
 
@@ -41,7 +48,7 @@ class Engine(Loop):
     def load(
         cls,
         target: str | PathLike[str] = "glm_standin",
-        drafter: str | PathLike[str] | Drafter | None = "dspark",
+        drafter: str | PathLike[str] | Drafter | None = USUAL,
         *,
         drafter_path: str | PathLike[str] | None = None,
         policy: Policy | None = None,
@@ -76,6 +83,8 @@ class Engine(Loop):
         )
         check_policy(usual := policy or Auto())
         sizes, named = EngineOptions(**options), drafter_named(drafter, drafter_path, drafter_quant, drafter_head)
+        if drafter is USUAL and named == DrafterSettings():
+            named.optional = True
         resolved = resolve(chosen, named, download, cache_dtype, usual.k)
         engine = load(cls, resolved, usual, Machine(kernels, threads, device, overcommit), sizes)
         if policy is None:  # auto's lengths follow the clock, so a seed would not repeat under verify.rule=ratio

@@ -5,6 +5,7 @@ import importlib
 import io
 import logging
 import os
+import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 from yaml import YAMLError
 
+from drafter.registry import DrafterSettings
 from spec.cli import multirun
 from spec.cli.overrides import given_keys, protect, unescaped, unknown_key
 from spec.cli.packages import claim
@@ -97,6 +99,8 @@ def one_of_many(config: DictConfig, runtime: HydraConf, launch: Launch, mixed: b
 
 
 def run_task(settings: Settings, launch: Launch) -> None:
+    named = any(re.match(r"\+*drafter[=.]", override) for override in HydraConfig.get().overrides.task)
+    settings.drafter.optional = settings.kind.answers and not named and settings.drafter == DrafterSettings()
     launch.run(begin, settings)
 
 

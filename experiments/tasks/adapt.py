@@ -31,6 +31,7 @@ from target.base.errors import UserError
 from target.base.files import remove
 from target.base.tensor_files import load_tensors, save_tensors
 from target.checkpoint.digests import digest_of
+from target.models.adaptable import check_rewinds
 from target.parallel.group import ProcessGroup, SingleProcess
 
 log = logging.getLogger(__name__)
@@ -128,6 +129,7 @@ def run(settings: Settings, group: ProcessGroup | None, brief: bool = False) -> 
     vars(settings.train).update({key: value for key, value in USUAL.items() if getattr(settings.train, key) is None})
     with quiet(logging.WARNING):
         target = resolve(settings.target, None, settings.download)
+    check_rewinds(target.architecture.rewind_obstacle)
     source = Source(settings, target)
     setup = Setup.of(
         settings, SingleProcess(), FirstDrafter(source.config, source.checkpoint, partial(source.carried, [], None))
@@ -152,6 +154,7 @@ def adapt_if_needed(settings: Settings, group: ProcessGroup | None) -> None:
     given_prompts(settings)  # for its errors, which should not wait
     with quiet(logging.WARNING):
         target = resolve(settings.target, None, settings.download)
+    check_rewinds(target.architecture.rewind_obstacle)
     choice = choice_for(settings.target, settings.drafter, match_for(settings.target, target.checkpoint))
     if not (target.tokenizer.backend and lacks_drafter(choice, target.checkpoint.config)):
         return

@@ -27,6 +27,7 @@ from spec.tasks.resume import resumable
 from target.base.errors import UserError
 from target.base.progress import progress
 from target.checkpoint.hub import locate
+from target.models.adaptable import check_rewinds
 from target.models.load import open_checkpoint, read_tokenizer
 from target.parallel.group import ProcessGroup
 
@@ -170,6 +171,7 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
     if settings.drafter.name not in DSPARK_KINDS or settings.drafter._target_:
         raise UserError(KINDS_EXAMINED)
     with resumable(settings, group, bundled=0, drafts=False, batch_size=1) as start:
+        check_rewinds(start.engine.target.architecture.rewind_obstacle)
         check, out = DrafterCheck(settings, group, start.engine), start.out
         with quiet():
             figures = examine(check, start.journal)

@@ -38,6 +38,7 @@ from target.checkpoint.hf import Checkpoint
 from target.checkpoint.hub import locate
 from target.kernels.ops import Kernels
 from target.machine.devices import find_devices
+from target.models.adaptable import check_rewinds
 from target.models.architecture import Architecture
 from target.models.load import open_checkpoint
 from target.parallel.group import SingleProcess
@@ -75,6 +76,7 @@ class Setup:
         resuming = can_resume(settings, out_folder(settings))  # which gives the unset ones an unfinished run's values
         with quiet(logging.WARNING):
             target = resolve(settings.target, None, settings.download)
+        check_rewinds(target.architecture.rewind_obstacle)
         start = start or (FirstDrafter.named(settings, target) if settings.train.start else None)
         recipe = fill(settings.train, target.architecture, start.config if start else None)
         settings.train = TrainSettings(**asdict(recipe))

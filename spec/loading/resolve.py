@@ -43,7 +43,7 @@ from target.checkpoint.hf import Checkpoint, Shapes, check_quantization, refuse_
 from target.checkpoint.hub import Check, at_revision, cached, hub_id, locate, locate_tokenizer, short_name
 from target.checkpoint.outline import Outline
 from target.kernels.matrix import Packing, Repack
-from target.models.adaptable import check_adaptable
+from target.models.adaptable import check_adaptable, check_rewinds, rewind_obstacle
 from target.models.adapter import Foreign
 from target.models.architecture import Architecture
 from target.models.load import label_of, open_checkpoint, open_unfetched, read_architecture, read_tokenizer, shapes_in
@@ -106,6 +106,13 @@ def resolve(
     check_least("target.latent_eps", target.latent_eps, 0)
     packing, chosen = choose_packing(target, cache), drafter if isinstance(drafter, DrafterSettings) else None
     template = None if target.template is None else read_template(target.template, download)
+    drafts = drafter is not None and not (chosen and chosen.name == "none")
+
+    def gives_way(obstacle: str | None) -> bool:
+        """Returns whether there is an obstacle to all drafts, and refuses it if they were asked for."""
+        if drafts and not (chosen and chosen.optional):
+            check_rewinds(obstacle)
+        return bool(obstacle)
 
     def choose(drafter: DrafterSettings, match: Match, config: Config) -> DrafterChoice:
         choice = choice_for(target, drafter, match)
@@ -116,6 +123,8 @@ def resolve(
         """Refuses all that the config shows to be wrong, ahead of a long download or load."""
         if not native:
             check_foreign(target, config, cache, planned)
+            if gives_way(rewind_obstacle(config)):
+                return
         if chosen and not planned and not (takes_usual(chosen) and any_adapted(config)):
             has_mtp = native and FAMILIES[config.get("model_type", str)].architecture.declares_mtp(config)
             check_ahead(choose(chosen, match_for(target, config), config), config, has_mtp, download)
@@ -126,7 +135,7 @@ def resolve(
     checkpoint = outline_target(target, check) if planned else open_target(target, download, check)
     if not (architecture := read_native(target, checkpoint)):
         check_config(checkpoint.config, native=False)
-        architecture = Foreign(checkpoint, exact=target.dtype == "float32")
+        architecture = Foreign(checkpoint, target.dtype == "float32", drafts)
     tokenizer = read_tokenizer(checkpoint)
     tokenizer.parse_special = target.parse_special
     if template is not None:
@@ -134,6 +143,9 @@ def resolve(
     label = target.preset.label if target.path is None else label_of(short_name(target.path), checkpoint)
     label = presets()["glm_standin"].label if "standin" in checkpoint.config else label
     resolved = ResolvedOptions(target, label, checkpoint, architecture, tokenizer, packing)
+    if drafts and gives_way(architecture.rewind_obstacle):
+        log.warning("%s runs with drafter=none, as %s.", label, architecture.rewind_obstacle)
+        return resolved
     if isinstance(drafter, Drafter):
         return replace(resolved, drafter=PluginSpec.of(drafter, architecture))
     if drafter is None or drafter.name == "none":
@@ -275,6 +287,7 @@ def read_native(settings: TargetSettings, checkpoint: Checkpoint) -> Architectur
 
 
 def check_foreign(settings: TargetSettings, config: Config, cache: str, planned: bool) -> None:
+    check_adaptable(config)
     if planned:
         raise config.error(
             f"transformers runs this {config.get('model_type', str)!r} model, so its memory cannot be planned. "
@@ -284,7 +297,6 @@ def check_foreign(settings: TargetSettings, config: Config, cache: str, planned:
         raise UserError(FOLDER_ONLY)
     if cache != "auto":
         raise UserError("A target that transformers runs keeps its cache in the model's own type. Drop cache.dtype.")
-    check_adaptable(config)
 
 
 def read_template(source: str, download: bool = False) -> str:

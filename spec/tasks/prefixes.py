@@ -42,7 +42,8 @@ def prefix_folder(settings: Settings, group: ProcessGroup | None) -> Iterator[Pa
 
 def save_prefixes(engine: Engine, settings: Settings, files: PageFiles) -> None:
     if not engine.store.complete:
-        log.warning("server.cache_dir has no effect: %s defines no `cache_pools`.", type(engine.drafter).__name__)
+        hidden = f"{type(engine.drafter).__name__} defines no `cache_pools`"
+        log.warning("server.cache_dir has no effect: %s.", hidden if engine.drafter else "transformers keeps the cache")
         return
     # The revision rises when a GPU's fused kernel gives way to one that rounds differently.
     identity, piecewise = identity_of(engine, settings), engine.target.piecewise

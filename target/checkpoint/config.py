@@ -62,9 +62,9 @@ class Config:
         values = {key.removeprefix(prefix): value for key, value in self.values.items() if key.startswith(prefix)}
         return Config(values, self.path, self.prefix + prefix)
 
-    def require(self, key: str, *supported: object) -> None:
+    def require(self, key: str, *supported: object, remedy: str = "") -> None:
         """Refuses a feature that would otherwise be ignored in silence."""
         if key in self and self.values[key] not in supported:
             works = " or ".join(map(repr, supported)) or "leaving it out"
             found = f"'{self.prefix}{key}' is {self.values[key]!r}"
-            raise Unsupported(f"{self.path}: {found}, which is not supported. Only {works} is.")
+            raise Unsupported(f"{self.path}: {found}, which is not supported. Only {works} is. {remedy}".rstrip())

@@ -40,6 +40,7 @@ YARN = {  # under `rope.scaling.`
     "attn_factor": "yarn_attn_factor",
     "extrapolation_factor": "yarn_ext_factor",
 }
+IN_TRANSFORMERS = "Other language models run in transformers, which needs their safetensors in place of GGUF."
 SIGMOID = 2  # the value of `expert_gating_func` for a sigmoid router
 GLM_5_2_CONTEXT = 1 << 20
 GLM_4_7_FLASH = (47, 154880), (48, 154880)  # layers and vocabulary
@@ -55,7 +56,7 @@ class GgufCheckpoint(Checkpoint):
         deepseek_v4.refuse_v4_1(self.metadata)
         if "mtp.0.attn_norm.weight" in stored or "dflash.hyper_connection.count" in self.metadata:
             raise self.metadata.error("this is a drafter for DeepSeek V4. Give it as drafter.path, beside that target.")
-        self.metadata.require("general.architecture", *NAMES)
+        self.metadata.require("general.architecture", *NAMES, remedy=IN_TRANSFORMERS)
         self.layout = self.metadata.get("general.architecture", str)
         self.names, keys = NAMES[self.layout], self.metadata.under(f"{self.layout}.")
         translate = TRANSLATIONS[self.layout]

@@ -50,6 +50,8 @@ def read_header(path: Path, kinds: Mapping[str, str]) -> dict[str, Weight]:
             raise UserError(damaged) from error
     source, weights = File(path), {}
     for name, dtype, shape, *span in entries:
+        if dtype == "U8" and dtype not in kinds and len(shape) == 4:  # a causal mask, as Pythia stores it
+            dtype = "BOOL"
         if dtype not in kinds:
             raise UserError(f"{path}: {name} has type {dtype}, which is not supported. Use BF16, F16, F32 or FP8.")
         if len(span) != 2 or any(type(number) is not int or number < 0 for number in (*shape, *span)):

@@ -1,6 +1,10 @@
-"""Any causal model of transformers as a target. It uses our paged KV cache, so that rejected drafts can rewind."""
+"""Any model that transformers can generate text with, as a target.
+
+One that keeps only keys and values uses our paged KV cache, so that drafts can rewind. Any other keeps its own.
+"""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import chain
 from typing import Any, NoReturn
@@ -8,14 +12,15 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from target.base.errors import UserError, last_line
+from target.base.errors import UserError
 from target.checkpoint.hf import Checkpoint, Shapes
 from target.checkpoint.weight import Weight
 from target.kernels.loader import Loader
 from target.kernels.ops import Kernels
 from target.kernels.reference.deepseek import slots_of
-from target.models.adaptable import import_transformers
+from target.models.adaptable import failure, import_transformers, kind_of, own_code_note, rewind_obstacle
 from target.models.architecture import EMBEDDING, HEAD, Architecture, PreNorm
+from target.models.own_cache import OwnCache, OwnCaches, Reader, Rows, rows_of
 from target.models.target import Link, Target
 from target.state.pools import Pool
 from target.state.store import Cache, Store
@@ -23,28 +28,41 @@ from target.step.batch import PAGE_SIZE, Batch
 from target.step.piecewise import PiecewiseCapture
 
 NO_WINDOW = 1 << 20
-PROBE, PROBE_ERROR = 6, 0.05  # tokens; the share of the logits' spread by which a rewound pass may differ
+TEXT = {r"^model\.language_model\.": "model."}  # from a multimodal model's tensor names to its language model's
+CONTEXT_KEYS = "max_position_embeddings", "max_seq_len"
+PROBE, HALF = [1, 2, 3, 4, 5, 6], 3  # the tokens on which a model's ways of reading a text are compared
+PROBE_ERROR, FLOAT32_ERROR = 0.05, 1e-4  # the shares of the logits' spread by which those may differ
 LARGEST_WEIGHT = 2.0**64  # the square of any larger one overflows
 NOTE = "The target runs in transformers. Its slow baseline flatters the speedup, and a near-tie may change the text."
+OTHER_STATE = "its cache in transformers is not a key and a value for each token, so the engine cannot rewind it"
+LOOKS_AHEAD = "This model reads a prompt in both directions. Its text is transformers' only if the prompt is one chunk."
 
 Past = Sequence[tuple[Tensor, Tensor]]  # each layer's keys and values, [rows, heads, dim]
 
 
 def read_model(checkpoint: Checkpoint, exact: bool) -> Any:
     """Loads the model in transformers, only from safetensors, and never with the checkpoint's own code."""
-    kind, transformers = checkpoint.config.get("model_type", str), import_transformers(checkpoint.config)
-    dtype = "auto" if torch.cuda.is_available() and not exact else torch.float32
-    options = {"use_safetensors": True, "trust_remote_code": False, "local_files_only": True}
+    config, (model_class, parsed) = checkpoint.config, kind_of(checkpoint.config)
+    options: dict[str, Any] = {"use_safetensors": True, "trust_remote_code": False, "local_files_only": True}
+    options["dtype"] = "auto" if torch.cuda.is_available() and not exact else torch.float32
+    options["attn_implementation"] = None  # a config may name one that needs a GPU, or code from the hub
+    options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}  # so that we can name the tensor
     try:
-        model, found = transformers.AutoModelForCausalLM.from_pretrained(
-            checkpoint.path, dtype=dtype, output_loading_info=True, **options
-        )
+        try:
+            model, found = model_class.from_pretrained(checkpoint.path, **options)
+        except ImportError:  # text can do without a vision tower that needs another package, as Gemma 3n's does
+            text, causal = parsed.get_text_config(), import_transformers(config).MODEL_FOR_CAUSAL_LM_MAPPING
+            if text is parsed or type(text) not in causal:
+                raise
+            model, found = causal[type(text)].from_pretrained(checkpoint.path, config=text, key_mapping=TEXT, **options)
     except Exception as error:  # transformers raises every type
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise checkpoint.config.error(f"transformers cannot load this {kind!r} as a causal model: {reason}") from error
-    if missing := sorted(found["missing_keys"]):
-        raise checkpoint.config.error(
-            f"this {kind!r} model lacks {missing[0]}. Take config and weights from one model."
+        raise failure(config, "load", error) from error
+    problems = [f"lacks {name}" for name in sorted(found["missing_keys"])]
+    problems += [f"has {name} as {[*stored]}, not {[*due]}" for name, stored, due in sorted(found["mismatched_keys"])]
+    if problems:
+        raise config.error(
+            f"this {config.get('model_type', str)!r} model {problems[0]}. "
+            f"Take config and weights from one model.{own_code_note(config)}"
         )
     expose_overflows(model.eval().requires_grad_(False))
     return model
@@ -57,61 +75,87 @@ def expose_overflows(model: torch.nn.Module) -> None:
             weight.masked_fill_(weight.abs().float() >= LARGEST_WEIGHT, torch.nan)
 
 
+def agrees(logits: Tensor, expected: Tensor, share: float = PROBE_ERROR) -> bool:
+    """NaN passes, as the first request reports it for what it is."""
+    return not (logits - expected).std() > share * expected.std()
+
+
 class Foreign(PreNorm):
     """A model that transformers runs. It adds its embedding and head to the checkpoint, under names drafters know."""
 
     tree_obstacle = "A target that transformers runs cannot verify a tree. Use policy=auto or policy=fixed."
     native = False
 
-    def __init__(self, checkpoint: Checkpoint, exact: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, exact: bool, drafts: bool = True) -> None:
+        config = checkpoint.config
         self.model = model = read_model(checkpoint, exact)
-        self.cache_class = import_transformers(checkpoint.config).DynamicCache
-        ends = {EMBEDDING: model.get_input_embeddings().weight, HEAD: model.get_output_embeddings().weight}
-        checkpoint.weights |= {f"{name}.weight": Weight.of(tensor) for name, tensor in ends.items()}
-        self.vocab, self.hidden = ends[HEAD].shape
-        self.context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or NO_WINDOW
-        self.tied, self.floats = False, 0
-        kind = checkpoint.config.get("model_type", str)
+        self.cache_class, self.rewind_obstacle = import_transformers(config).DynamicCache, rewind_obstacle(config)
         try:
-            model(torch.arange(1, PROBE + 1)[None], use_cache=False)
+            ends = {EMBEDDING: model.get_input_embeddings().weight, HEAD: model.get_output_embeddings().weight}
+            self.reader = Reader(model, self.cache_class)
+            plain = model(torch.tensor([PROBE]), use_cache=False, output_hidden_states=True)
+            whole = self.reader.read(OwnCache(), PROBE, len(PROBE))[0]
+            self.causal = agrees(self.reader.read(cache := OwnCache(), PROBE[:HALF], HALF)[0], whole[:HALF])
+            self.reader.read(cache, PROBE[-1:])  # so that decoding fails or warns now, and not in the midst of a text
         except Exception as error:  # transformers raises every type
-            raise checkpoint.config.error(f"transformers cannot run this {kind!r}: {last_line(error)}") from error
-        try:
-            self.depth, self.layers = self._probe()
-        except Exception as error:  # a model that wants another kind of cache fails in its own way
-            raise checkpoint.config.error(
-                f"the cache of a {kind!r} model cannot rewind, as it has recurrent or other state besides keys and "
-                "values. This engine keeps only those, so hybrid and recurrent models are not supported, even with "
-                "drafter=none. Use a model with attention in every layer."
-            ) from error
+            raise failure(config, "generate text with", error) from error
+        checkpoint.weights |= {f"{name}.weight": Weight.of(tensor) for name, tensor in ends.items()}
+        self.vocab, self.hidden = whole.shape[1], ends[HEAD].shape[1]
+        self.depth, self.tied, self.floats = len(plain.hidden_states) - 1, False, 0
+        self.layers: list[list[Pool]] = []  # empty if each text has a cache of transformers' own
+        self.rewind_obstacle = self.rewind_obstacle or self._probe_pages(whole[HALF:])
+        self._set_context(drafts)
+        self.reader.takes_chunks = bool(self.layers) or self._takes_chunks(whole[HALF:])
 
-    def _probe(self) -> tuple[int, list[list[Pool]]]:
-        """Returns the depth and each layer's pools, after checking that a pass from a rewound KV cache agrees."""
-        tokens, half = torch.arange(1, PROBE + 1), PROBE // 2
-        whole, states, past = self.run(tokens, [])
-        rewound = self.run(tokens[half:], [(keys[:half], values[:half]) for keys, values in past])[0]
-        if getattr(self.model, "_is_stateful", False) or (rewound - whole[half:]).std() > PROBE_ERROR * whole.std():
-            raise ValueError("it keeps other state")
-        return len(states) - 1, [[Pool(part.shape[1], part.shape[2]) for part in layer] for layer in past]
+    def _probe_pages(self, expected: Tensor) -> str | None:
+        """Notes each layer's pools if a pass from a rewound KV cache gives these logits, or returns the obstacle."""
+        tokens = torch.tensor(PROBE)
+        with suppress(Exception):  # a model that wants another kind of cache fails in its own way
+            past = self.run(tokens, [])[1]
+            (logits, _), _ = self.run(tokens[HALF:], [(keys[:HALF], values[:HALF]) for keys, values in past], HALF)
+            if past and agrees(logits, expected):
+                self.layers = [[Pool(part.shape[1], part.shape[2]) for part in layer] for layer in past]
+        return None if self.layers else OTHER_STATE
 
-    def run(self, tokens: Tensor, past: Past) -> tuple[Tensor, list[Tensor], Past]:
-        """Returns the logits, the hidden states, and the keys and values of these rows."""
+    def _takes_chunks(self, expected: Tensor) -> bool:
+        """Some models, such as Mamba, start afresh when they are given several tokens, whatever their cache holds."""
+        limit = FLOAT32_ERROR if self.model.dtype == torch.float32 else PROBE_ERROR
+        with suppress(Exception):  # and others fail
+            self.reader.read(cache := OwnCache(), PROBE[:HALF])
+            return agrees(self.reader.read(cache, PROBE[HALF:], HALF)[0], expected, limit)
+        return False
+
+    def _set_context(self, drafts: bool) -> None:
+        """LongRoPE changes its factors at one length. transformers then reads the text again, which pages cannot."""
+        text = self.model.config.get_text_config(decoder=True)
+        lengths = (getattr(text, key, None) or 0 for key in CONTEXT_KEYS)
+        self.context = next((length for length in lengths if length > 0), NO_WINDOW)
+        rope = getattr(text, "rope_parameters", None) or {}
+        if self.layers and rope.get("rope_type") == "longrope" and rope["short_factor"] != rope["long_factor"]:
+            if not drafts:
+                self.layers = []
+            elif (switch := rope["original_max_position_embeddings"]) < self.context:
+                self.context = switch
+                self.context_note = "This model's RoPE changes at that length, and only drafter=none can go past it."
+
+    def run(self, tokens: Tensor, past: Past, wanted: int = 1, taps: Sequence[int] = ()) -> tuple[Rows, Past]:
+        """Goes on from these keys and values, and also returns those of the new rows."""
         cache, start = self.cache_class(), len(past[0][0]) if past else 0
         for layer, parts in enumerate(past if start else []):
             cache.update(*(part.transpose(0, 1)[None] for part in parts), layer)
-        seen = tokens.new_ones(1, start + len(tokens))
-        out = self.model(
-            tokens[None], attention_mask=seen, past_key_values=cache, use_cache=True, output_hidden_states=True
-        )
+        given = {"attention_mask": tokens.new_ones(1, start + len(tokens)), "output_hidden_states": bool(taps)}
+        positions = torch.arange(start, start + len(tokens), device=tokens.device)[None]
+        given |= self.reader.accepted(position_ids=positions, logits_to_keep=wanted)
+        out = self.model(tokens[None], cache=cache, use_cache=True, return_dict=True, **given)
         rows = [(n.keys[0, :, start:].transpose(0, 1), n.values[0, :, start:].transpose(0, 1)) for n in cache.layers]
-        return out.logits[0].float(), [state[0].float() for state in out.hidden_states], rows
+        return rows_of(out, len(tokens), wanted, taps), rows
 
     def pools(self, layer: int) -> list[Pool]:
         """The last layers may have none, as in Gemma 4, where they read an earlier layer's."""
         return self.layers[layer] if layer < len(self.layers) else []
 
     def caveats(self) -> list[str]:
-        return [NOTE]
+        return [NOTE] * bool(self.layers) + [LOOKS_AHEAD] * (not self.causal)
 
     def layer_shapes(self, layer: int) -> Shapes:
         raise UserError("The memory of a model that transformers runs cannot be planned, nor the model split.")
@@ -140,6 +184,10 @@ class Adapted(Target):
         architecture.model.to(kernels.device)
 
     def _pools_in(self, store: Store) -> list[list[Tensor]]:
+        if not self.architecture.layers:
+            store.states.append(OwnCaches(self.architecture.reader, store.capacity.chunk))
+            store.adopt(None)
+            return []
         empty = partial(self.kernels.empty, store.capacity.pages * PAGE_SIZE, dtype=self.architecture.model.dtype)
         layers = [[empty(pool.heads, pool.dim) for pool in pools] for pools in self.architecture.layers]
         store.adopt(chain(*layers))
@@ -152,17 +200,23 @@ class Adapted(Target):
     final_norm = normed
 
     def forward(self, batch: Batch, cache: Cache, taps: Sequence[int] = ()) -> tuple[Tensor | None, Tensor | None]:
+        own = next((state for state in cache.store.states if isinstance(state, OwnCaches)), None)
         logits, tapped = [], []
         for line, pages in enumerate(batch.pages[: int(batch.ranges[-1, 0]) + 1]):
             rows = batch.ranges[:, 0] == line
-            earlier = slots_of(pages, torch.arange(int(batch.positions[rows][0]), device=pages.device))
-            found, states, fresh = self.architecture.run(
-                batch.tokens[rows], [(k[earlier], v[earlier]) for k, v in cache.layers]
-            )
-            for pools, parts in zip(cache.layers, fresh, strict=True):
-                for pool, part in zip(pools, parts, strict=True):
+            tokens, start = batch.tokens[rows], int(batch.positions[rows][0])
+            places = batch.logit_rows[rows[batch.logit_rows]] - int(rows.nonzero()[-1]) - 1  # counted from its end
+            wanted = -int(places.min()) if len(places) else 1
+            if own:
+                found, states = own.read(int(pages[0]), start, tokens.tolist(), wanted, taps)
+            else:
+                earlier = slots_of(pages, torch.arange(start, device=pages.device))
+                past = [(keys[earlier], values[earlier]) for keys, values in cache.layers]
+                (found, states), fresh = self.architecture.run(tokens, past, wanted, taps)
+                for pool, part in zip(chain(*cache.layers), chain(*fresh), strict=True):
                     pool[batch.slots[rows]] = part
-            logits.append(found.where(found.any(1, keepdim=True), torch.nan))  # a norm that overflows gives zeros
-            tapped += [torch.cat([states[tap] for tap in taps], 1)] if taps else []
-        wanted = torch.cat(logits)[batch.logit_rows] if len(batch.logit_rows) else None
-        return wanted, torch.cat(tapped) if taps else None
+            logits.append(found.where(found.any(1, keepdim=True), torch.nan)[places])  # an overflowed norm gives zeros
+            if any(state.shape != (len(tokens), self.architecture.hidden) for state in states):
+                raise UserError("transformers gives this model no hidden state of one size for each token, so no taps.")
+            tapped += [torch.cat(states, 1)] if taps else []
+        return torch.cat(logits) if len(batch.logit_rows) else None, torch.cat(tapped) if taps else None

@@ -30,6 +30,7 @@ class Architecture(ABC):
     residual = Residual()
     lends_layers = False  # whether its usual drafters are made of its own layers, as in drafter/deepseek_v4
     tree_obstacle: str | None = None  # why it cannot verify a tree
+    rewind_obstacle: str | None = None  # why it cannot verify any draft
     context_note: str | None = None  # why its context is shorter than the model's, and how to go on
 
     def __init__(self, config: Config) -> None:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from spec import Engine, Fixed, Run, Runs, UserError
-from tests.support import PAIR, ROOT, altered, command, fixed_engine, forward, save_model
+from tests.support import PAIR, ROOT, command, fixed_engine, forward, save_model
 
 TINY = f"target.path={PAIR / 'target'}", "prompt_ids=[1,2,1]", "max_new_tokens=20"
 
@@ -81,21 +81,6 @@ def test_a_sliding_window_rewinds_and_trains(cli, tmp_path):
     assert cli("task=train", "target.path=m", *options, "out=o") is None
     request = Engine.load("m", "o/drafter", policy=Fixed()).generate([1, 2, 3], max_new_tokens=20, ignore_eos=True)
     assert model(torch.tensor([request.tokens])).logits[0, 2:-1].argmax(-1).tolist() == request.token_ids
-
-
-def test_a_cache_that_cannot_rewind_is_refused(llama, tmp_path):
-    import transformers
-
-    config = transformers.MambaConfig(vocab_size=32, hidden_size=16, num_hidden_layers=2)
-    transformers.MambaForCausalLM(config).save_pretrained(tmp_path / "mamba")
-    with pytest.raises(UserError, match="'mamba' model cannot rewind"):
-        fixed_engine(tmp_path / "mamba", "ngram")
-    own_code = {"model_type": "mine", "auto_map": {"AutoConfig": "x.C", "AutoModelForCausalLM": "x.M"}}
-    folder = altered(llama, tmp_path / "code", own_code)
-    (folder / "x.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    with pytest.raises(UserError, match="cannot load this 'mine'"):
-        fixed_engine(folder, "ngram")
-    assert not (tmp_path / "ran").exists()
 
 
 @pytest.mark.slow

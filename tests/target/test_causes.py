@@ -83,14 +83,3 @@ def test_gemma_4_gives_transformers_tokens(family):
     case = json.loads(shared(f"golden/families/{family}/expected.json").read_text())["prompts"]["long"]
     engine = fixed_engine(shared(f"golden/families/{family}/hf"), "ngram", dtype="float32", prefill_chunk=100)
     assert engine.generate(case["ids"], max_new_tokens=12).token_ids == case["transformers"][:12]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "family, cause",
-    [("qwen3_5", "recurrent .* not supported, even with drafter=none"), ("glm5_next", "the engine lacks this family")],
-)
-def test_a_family_that_cannot_run_is_refused_for_its_cause(family, cause):
-    with pytest.raises(UserError, match=cause) as raised:
-        Engine.load(shared(f"golden/families/{family}/hf"), None)
-    assert "Error" not in str(raised.value)

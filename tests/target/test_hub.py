@@ -303,7 +303,7 @@ def test_download_reaches_a_template_in_a_gguf_file(hub, llama, monkeypatch):
         ({"model_type": "mistral"}, {}, {}, "No drafter is known"),
         ({"model_type": "mistral"}, {"name": "none"}, {"planned": True}, "cannot be planned"),
         ({"model_type": "mistral"}, {"name": "none"}, {"cache": "f16"}, "Drop cache.dtype"),
-        ({"model_type": "unheard_of"}, {"name": "none"}, {}, "cannot load this 'unheard_of'"),
+        ({"model_type": "unheard_of"}, {"name": "none"}, {}, "knows the 'model_type' 'unheard_of'"),
         ({"quantization_config": {"quant_method": "unheard_of"}}, {"name": "none"}, {}, "'quant_method' is 'unheard"),
     ],
 )
