@@ -18,6 +18,8 @@ from target.checkpoint.shards import SHARD, read_shards
 from target.checkpoint.translations import common, deepseek_v3, glm, granite_moe, llama, port, qwen2, qwen3, qwen3_moe
 from target.checkpoint.weight import Weight
 
+IN_TRANSFORMERS = "Other language models run in transformers, which needs their safetensors in place of GGUF."
+
 
 class GgufCheckpoint(Checkpoint):
     """A GGUF model. Its config's `gguf` section says where the file's matrices differ from the original's."""
@@ -28,7 +30,7 @@ class GgufCheckpoint(Checkpoint):
         deepseek_v4.refuse_v4_1(self.metadata)
         if "mtp.0.attn_norm.weight" in stored or "dflash.hyper_connection.count" in self.metadata:
             raise self.metadata.error("this is a drafter for DeepSeek V4. Give it as drafter.path, beside that target.")
-        self.metadata.require("general.architecture", *NAMES)
+        self.metadata.require("general.architecture", *NAMES, remedy=IN_TRANSFORMERS)
         self.layout = self.metadata.get("general.architecture", str)
         self.names, keys = NAMES[self.layout], self.metadata.under(f"{self.layout}.")
         translate = TRANSLATIONS[self.layout]
