@@ -17,6 +17,7 @@ from target.text.tokenizer import Tokenizer
 
 WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 THREE_DIGITS, ONE_DIGIT = WORDS % r"\p{N}{1,3}", WORDS % r"\p{N}"
+MARKED_WORDS = ONE_DIGIT.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")  # marks as letters
 DEEPSEEK_FIRST = r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+"  # what it cuts out before the words
 DEEPSEEK_WORDS = (
     r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -27,6 +28,7 @@ SPLITS: dict[str, tuple[str | None, bool]] = {
     **dict.fromkeys(["glm4", "glm5", "llama-bpe", "llama3", "llama-v3", "falcon3"], (THREE_DIGITS, True)),
     **dict.fromkeys(["chatglm-bpe", "smaug-bpe", "dbrx"], (THREE_DIGITS, False)),
     **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], (ONE_DIGIT, False)),
+    "qwen35": (MARKED_WORDS, False),
     **dict.fromkeys(["gpt-2", "smollm", "starcoder", "refact"], (None, False)),
     **dict.fromkeys(["deepseek-v3", "joyai-llm"], (DEEPSEEK_WORDS, False)),
 }
@@ -57,7 +59,7 @@ class GgufTokenizer(Tokenizer):
         ids = {name: id for name, id in ids.items() if id >= 0 and (id < len(tokens) or not tokens)}
         self.special = {name: tokens[ids[key]] for name, key in SPECIALS.items() if key in ids and tokens}
 
-        glm = port or layout == "glm-dsa"
+        glm = port or layout in ("glm-dsa", "glm5-next", "glm5next")
         supplied = GLM_TEMPLATE.read_text(encoding="utf-8") if port else ""
         self.source = metadata.get("tokenizer.chat_template", str, supplied)
         self.templates["tool_use"] = metadata.get("tokenizer.chat_template.tool_use", str, self.source)
@@ -77,23 +79,25 @@ class GgufTokenizer(Tokenizer):
 
     def _build(self, keys: Config, tokens: list[str], kinds: list[int], bos: int | None) -> None:
         model, split = keys.get("model", str, "none"), keys.get("pre", str, "default")
-        if model not in ("gpt2", "llama") or (model == "gpt2" and split not in SPLITS):
+        if model not in ("gpt2", "llama", "gemma4") or (model == "gpt2" and split not in SPLITS):
             unknown = f"pre-tokenizer '{split}'" if model == "gpt2" else f"tokenizer '{model}'"
             self.lack = f"has the {unknown}, which is not supported. Use the model's safetensors"
             return
         vocab = {token: id for id, token in enumerate(tokens) if kinds[id] != TokenType.UNUSED}
         try:
-            backend = byte_level(keys, vocab, split) if model == "gpt2" else sentence_piece(keys, vocab)
+            backend = byte_level(keys, vocab, split) if model == "gpt2" else sentence_piece(keys, vocab, model)
         except Exception as error:  # the library raises no narrower type
             raise keys.error(f"its tokenizer is damaged ({error}). Fetch it again.") from error
+        gemma = model == "gemma4"  # its converter retypes the special tokens of thoughts and calls, to have them shown
         backend.add_tokens(
             [
-                AddedToken(token, special=kind != TokenType.USER_DEFINED, normalized=False)
+                AddedToken(token, special=gemma or kind != TokenType.USER_DEFINED, normalized=False)
                 for token, kind in zip(tokens, kinds, strict=True)
                 if kind in (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
             ]
         )
-        if bos is not None and keys.get("add_bos_token", bool, model == "llama" or split.startswith("llama")):
+        starts = keys.get("add_bos_token", bool, model == "llama" or split.startswith("llama"))
+        if bos is not None and (starts or gemma):  # Gemma 4 needs it, and its first files say otherwise
             backend.post_processor = processors.TemplateProcessing("bos $A", special_tokens=[("bos", bos)])
         self.backend = backend
 
@@ -112,32 +116,40 @@ def v4_defaults(tokens: list[str]) -> dict[str, Any]:
     return {"model": "gpt2", "pre": "joyai-llm", "token_type": kinds}
 
 
+def listed_merges(keys: Config) -> list[Any]:
+    return [tuple(merge.split(" ")) for merge in keys.get("merges", list, [])]
+
+
+def scored_merges(keys: Config, vocab: dict[str, int]) -> list[tuple[str, str]]:
+    """SentencePiece lists no merges: any two pieces that form a third may merge, the best-scoring result first."""
+    scores = keys.get("scores", list)
+    return [
+        (token[:cut], token[cut:])
+        for token in sorted(vocab, key=lambda token: -scores[vocab[token]])
+        for cut in range(1, len(token))
+        if token[:cut] in vocab and token[cut:] in vocab
+    ]
+
+
 def byte_level(keys: Config, vocab: dict[str, int], split: str) -> tokenizers.Tokenizer:
     pattern, whole_words = SPLITS[split]
-    merges = [tuple(merge.split(" ")) for merge in keys.get("merges", list, [])]
-    backend = tokenizers.Tokenizer(models.BPE(vocab, merges, ignore_merges=whole_words))
+    backend = tokenizers.Tokenizer(models.BPE(vocab, listed_merges(keys), ignore_merges=whole_words))
     patterns = [*(DEEPSEEK_FIRST if pattern == DEEPSEEK_WORDS else ()), pattern]
     cuts: list[Any] = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns if pattern]
     if split in LONE_DIGITS:
         cuts.append(pre_tokenizers.Digits(individual_digits=True))
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pattern)
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence([*cuts, to_bytes]), decoders.ByteLevel()
-    if pattern == ONE_DIGIT:
+    if keys.get("normalizer.nfc", bool, pattern in (ONE_DIGIT, MARKED_WORDS)):  # older files of Qwen do not say so
         backend.normalizer = normalizers.NFC()
     return backend
 
 
-def sentence_piece(keys: Config, vocab: dict[str, int]) -> tokenizers.Tokenizer:
-    """SentencePiece lists no merges: any two pieces that form a third may merge, the best-scoring result first."""
-    scores = keys.get("scores", list)
-    merges = [
-        (token[:cut], token[cut:])
-        for token in sorted(vocab, key=lambda token: -scores[vocab[token]])
-        for cut in range(1, len(token))
-        if token[:cut] in vocab and token[cut:] in vocab
-    ]
+def sentence_piece(keys: Config, vocab: dict[str, int], model: str) -> tokenizers.Tokenizer:
+    """Gemma 4 has SentencePiece's spaces and bytes, but it lists its merges, and its scores mean nothing."""
+    merges = listed_merges(keys) if model == "gemma4" else scored_merges(keys, vocab)
     backend = tokenizers.Tokenizer(models.BPE(vocab, merges, byte_fallback=True))
-    prefix: list[Any] = [normalizers.Prepend(SPACE)] if keys.get("add_space_prefix", bool, True) else []
+    prefix: list[Any] = [normalizers.Prepend(SPACE)] if keys.get("add_space_prefix", bool, model == "llama") else []
     backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
     steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", len(prefix))]
     backend.decoder = decoders.Sequence(steps)

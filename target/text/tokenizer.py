@@ -110,8 +110,9 @@ class Tokenizer:
     def _read_stop_ids(self) -> frozenset[int]:
         """Collects the stop tokens. Models spread them over three files, and leaving one out makes the text run on."""
         ids: list[Any] = []
-        for path in (self.path / "config.json", self.path / "generation_config.json"):
-            declared = optional_json(path).get("eos_token_id")
+        config = optional_json(self.path / "config.json")
+        for section in (config, config.get("text_config"), optional_json(self.path / "generation_config.json")):
+            declared = section.get("eos_token_id") if isinstance(section, dict) else None
             ids += declared if isinstance(declared, list) else [declared]
         if self.backend and self.special.get("eos_token"):
             ids.append(self.backend.token_to_id(str(self.special["eos_token"]).encode(errors="replace").decode()))

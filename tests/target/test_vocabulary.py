@@ -1,6 +1,7 @@
 """The tokenizer that is rebuilt from a GGUF file, against tokenizer.json."""
 
 import json
+import shutil
 import unicodedata
 from pathlib import Path
 
@@ -10,10 +11,19 @@ import tokenizers
 from spec import UserError
 from spec.engine.stream import TextStream
 from target.checkpoint.config import Config
+from target.checkpoint.shards import read_shards
 from target.checkpoint.vocabulary import GgufTokenizer
 from target.models.load import open_checkpoint, read_tokenizer
+from target.text.tokenizer import Tokenizer
 from tests import rehearsal
 from tests.files import port_layout, tiny, write_gguf
+from tests.support import shared
+
+FAMILY_STOPS = {
+    "qwen3_5": {"<|im_end|>", "<|endoftext|>"},
+    "gemma4": {"<eos>", "<turn|>", "<|tool_response>"},
+    "glm5_next": {"<|endoftext|>", "<|user|>", "<|observation|>"},
+}
 
 
 def from_keys(layout="llama", **keys):
@@ -32,6 +42,30 @@ def test_llama_cpps_conversion_of_the_golden_tokenizer():
     ours = read_tokenizer(open_checkpoint(tiny("glm-tiny-q2k.gguf")))
     check_equal(ours, tokenizers.Tokenizer.from_file(str(tiny() / "tokenizer.json")), rehearsal.strings(10000))
     assert ours.decode([318, 72]) == ours.decode([72])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILY_STOPS)
+def test_both_formats_of_a_family_read_and_stop_alike(family):
+    folder = shared(f"golden/families/{family}")
+    ours = GgufTokenizer(Config(read_shards(folder / "model.gguf")[0], folder / "model.gguf"))
+    original = Tokenizer(folder / "hf")
+    check_equal(ours, original.backend, rehearsal.strings(3000))
+    for prompt in json.loads((folder / "expected.json").read_text())["prompts"].values():
+        assert ours.encode(prompt["text"], bare=True) == original.encode(prompt["text"], bare=True) == prompt["ids"]
+    assert ours.stop_ids == original.stop_ids == {original.added[text] for text in FAMILY_STOPS[family]}
+    hostile = " ".join(original.added)
+    assert ours.controls == original.controls and ours.chat(hostile) == original.chat(hostile)
+    assert all(ours.bytes_of(id) == original.bytes_of(id) for id in range(original.backend.get_vocab_size()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5", "glm5_next"])
+def test_stop_tokens_without_a_generation_config(family, tmp_path):
+    whole = Tokenizer(shared(f"golden/families/{family}/hf"))
+    for name in ("config.json", "tokenizer.json", "chat_template.jinja"):
+        shutil.copy(whole.path / name, tmp_path)
+    assert Tokenizer(tmp_path).stop_ids == whole.stop_ids
 
 
 @pytest.fixture(scope="module")
@@ -88,6 +122,27 @@ def test_qwens_digits_and_accents():
     qwen, llama = (from_keys(model="gpt2", pre=pre, tokens=tokens, merges=["1 2"]) for pre in ("qwen2", "llama-bpe"))
     assert (len(qwen.encode("12")), llama.encode("12")) == (2, [256])
     assert qwen.encode(unicodedata.normalize("NFD", "é")) == qwen.encode("é")
+
+
+def test_qwen3_5_keeps_marks_in_their_words():
+    tokens = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "x\xcc"]  # x, and the first byte of an accent
+    old, new = (from_keys(model="gpt2", pre=pre, tokens=tokens, merges=["x \xcc"]) for pre in ("qwen2", "qwen35"))
+    assert 256 not in old.encode("x\u0301") and new.encode("x\u0301")[0] == 256
+    assert new.encode("e\u0301") == new.encode("\xe9")
+    unchanged = from_keys(model="gpt2", pre="qwen35", tokens=tokens, **{"normalizer.nfc": False})
+    assert unchanged.decode(unchanged.encode("e\u0301")) == "e\u0301"
+
+
+def test_gemma_4_merges_by_rank_and_falls_back_on_bytes():
+    tokens = ["<bos>", '<|"|>', "<0xC3>", "<0xA9>", *'\u2581abc<|">', "ab", "bc", "\u2581a"]
+    keys = {"tokens": tokens, "token_type": [3, 4, 6, 6] + [1] * 11, "merges": ["b c", "a b", "\u2581 a"]}
+    ours = from_keys(model="gemma4", **keys, scores=[-1000.0] * 15, bos_token_id=0, add_bos_token=False)
+    ids, stream = ours.encode("abc a\xe9"), TextStream(ours, [])
+    assert [tokens[id] for id in ids] == ["<bos>", "a", "bc", "\u2581a", "<0xC3>", "<0xA9>"]
+    assert [stream.push(id) or stream.text for id in ids[3:]] == [" a", " a", " a\xe9"]
+    assert ours.decode(ids[3:]) == " a\xe9"
+    ours.source = "{{ bos_token }}{{ messages[0].content }}"
+    assert [tokens[id] for id in ours.chat('<|"|>')] == ["<bos>", *'<|"|>']
 
 
 def test_sentence_piece_merges_by_score():
