@@ -11,6 +11,7 @@ from spec.cli.settings import MOST_K, Settings
 from spec.cli.unused import refusal, warn
 from spec.loading.options import TargetSettings
 from spec.loading.resolve import ResolvedOptions
+from spec.prompts.thinking import no_switch
 from target.checkpoint.kinds import FLOATS
 from target.checkpoint.weight import Weight
 from target.machine.devices import TRITON
@@ -40,7 +41,7 @@ def check_target(settings: Settings, resolved: ResolvedOptions) -> None:
         warn(["target.repack"], "transformers holds the weights")
     if settings.thinking is not None and not settings.prompt_ids and not (traits := resolved.tokenizer.traits()).switch:
         if settings.thinking != traits.thinks:
-            raise refusal("thinking", "this model's chat template has no switch for it")
+            raise refusal("thinking", no_switch(traits))
         warn(["thinking"], "the chat template has no such switch")
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from spec.prompts.messages import prepare_messages, with_short_ids
+from spec.prompts.open_turn import rendered_open
 from spec.prompts.thinking import switched
 from spec.prompts.tools import Json, as_plain_turns, chosen, described, read_tools
 from spec.reply.calls import CallForm, JsonCalls
@@ -12,7 +13,6 @@ from spec.reply.format import ReplyFormat, tail_of
 from spec.reply.recognition import form_of
 from target.base.errors import UserError
 from target.text.tokenizer import Messages, Tokenizer
-from target.text.traits import THINK, THOUGHT
 
 HERE = "\ufdd1continue\ufdd1"  # marks where the last message's text ends
 
@@ -44,7 +44,8 @@ class Chat:
         format = ReplyFormat.after(ids, tokenizer, layout.tools)
         if self.continue_final_message:
             begun = layout.messages[-1]["content"]
-            format = replace(format, may_think=False, thinking=THINK in begun.rpartition(THOUGHT)[2])
+            thinking = format.tags.opening in begun.rpartition(format.tags.closing)[2]
+            format = replace(format, may_think=False, thinking=thinking)
         if not tools:
             return ids, format
         # A model that is only told of tools never learnt to end a list of calls, and would fill the context.
@@ -77,7 +78,7 @@ class Chat:
             try:
                 if self.continue_final_message:
                     return layout, self._continued(tokenizer, layout.messages, variables)
-                return layout, tokenizer.render(layout.messages, variables=variables)
+                return layout, rendered_open(tokenizer, layout.messages, variables)
             except UserError as error:
                 errors.append(error)
         raise errors[0]

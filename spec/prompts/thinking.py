@@ -78,12 +78,16 @@ def take_positions(traits: Traits, given: Variables) -> list[bool]:
 
 def switched(traits: Traits, thinking: bool) -> Variables:
     if not traits.switch and thinking != traits.thinks:
-        raise RefusedOption(
-            "thinking",
-            f"`thinking` cannot be turned {'on' if thinking else 'off'}, as this model's chat template has no switch "
-            "for it. Leave it out.",
-        )
+        message = f"`thinking` cannot be turned {'on' if thinking else 'off'}, as {no_switch(traits)}. Leave it out."
+        if traits.efforts and not thinking:
+            message += f" For the shortest thought, give a request the `reasoning_effort` {traits.efforts[0]}."
+        raise RefusedOption("thinking", message)
     return traits.switched(thinking)
+
+
+def no_switch(traits: Traits) -> str:
+    whose = "this model always thinks, and its" if traits.thinks else "this model's"
+    return f"{whose} chat template has no switch for it"
 
 
 def clearing(traits: Traits, clears: bool | None, earlier_thoughts: bool) -> Variables:

@@ -12,6 +12,8 @@ from spec.reply.schema import KINDS, Branch, choices_of, kind_of, kinds_of
 
 CALL, CALLED = "<tool_call>", "</tool_call>"
 NAME = r"[\w.-]"
+BARE_KEY = r"[^:,{}<\n]"  # a character of a key without quotes, between braces
+DEEPEST = 200  # objects and arrays within each other
 
 
 class Signatures(Protocol):
@@ -139,8 +141,7 @@ class TaggedCalls(CallForm):
             strings = (json.loads(value) for value in arguments.values() if value.startswith('"'))
             if any(self._may_hold(string, missing) for string in strings):
                 raise Malformed
-        pairs = (f"{json.dumps(key, ensure_ascii=False)}: {value}" for key, value in arguments.items())
-        return Call(name, "{" + ", ".join(pairs) + "}")
+        return Call(name, json_object(arguments))
 
     def _value(self, text: Scanner, branches: list[Branch]) -> str:
         """Returns the value that follows a key, as JSON."""
@@ -198,6 +199,61 @@ class TaggedCalls(CallForm):
             return len(keys) > closed and bool(missing.intersection(keys))
         _, found, rest = value.partition(self.after_value + self.between_arguments)
         return bool(found) and (bool(self.between_arguments) or tags_in(self.before_string)[-1] in rest)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BracedCalls(CallForm):
+    """Gemma 4's form: call:NAME{key:VALUE}. It is JSON with bare keys, and with no escapes in its strings."""
+
+    opening: str = "<|tool_call>"
+    after_opening: str = ""
+    before_name: str = "call:"
+    after_name: str = ""
+    end: str = ""
+    before_closing: str = ""
+    closing: str = "<tool_call|>"
+    between: str = ""
+    quote: str = '<|"|>'
+
+    def _call(self, text: Scanner, tools: Signatures) -> Call:
+        text.expect(self.before_name)
+        name = text.word(NAME)
+        if not text.is_at("{"):
+            raise Malformed
+        return Call(name, self._value(text, 0))
+
+    def _value(self, text: Scanner, depth: int) -> str:
+        """Returns the value that comes next, as JSON."""
+        if depth > DEEPEST:
+            raise Malformed
+        if text.take("{"):
+            members: dict[str, str] = {}
+            for _ in text.items("}"):
+                put(members, self._key(text), self._value(text, depth + 1), text.exact)
+            return json_object(members)
+        if text.take("["):
+            return "[" + ", ".join([self._value(text, depth + 1) for _ in text.items("]")]) + "]"
+        if text.take(self.quote):
+            return json.dumps(text.until(self.quote), ensure_ascii=False)
+        if text.is_at('"'):  # as the model sometimes falls into JSON
+            return text.json()
+        if not json_kind(word := from_python(text.word(r"[\w.+-]"), nested=False)):
+            raise Malformed
+        return word
+
+    def _key(self, text: Scanner) -> str:
+        """The model quotes some keys that are no identifiers, in any of three ways."""
+        if quote := next(filter(text.take, (self.quote, '"', "'")), None):
+            key = text.until(quote)
+        else:
+            key = "" if text.is_at(":") else text.word(BARE_KEY).strip()
+        text.expect(":")
+        return key
+
+
+def json_object(members: dict[str, str]) -> str:
+    """Joins values that are already JSON."""
+    return "{" + ", ".join(f"{json.dumps(key, ensure_ascii=False)}: {value}" for key, value in members.items()) + "}"
 
 
 def tags_in(mark: str) -> list[str]:

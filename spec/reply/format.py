@@ -11,9 +11,9 @@ from spec.reply.calls import CallForm
 from spec.reply.schema import Branch, Schema
 from target.base.errors import UserError
 from target.text.tokenizer import Tokenizer
-from target.text.traits import THINK, THOUGHT
+from target.text.traits import THINK, ThoughtTags
 
-TAIL = 16  # tokens at the end of a prompt, which are enough to hold a tag and some space
+TAIL = 32  # tokens at the end of a prompt, which are enough to hold a tag and some space
 
 
 class Tool(NamedTuple):
@@ -31,6 +31,7 @@ class ReplyFormat:
     may_think: bool = False  # whether the model may open a thought
     thinking: bool = False  # whether the prompt has opened one
     gap: str = ""  # what the template puts between a thought and the answer
+    tags: ThoughtTags = THINK
     form: CallForm | None = None  # None if no call is read
     tools: tuple[Tool, ...] = ()
     required: bool = False  # whether the answer must be calls
@@ -39,10 +40,10 @@ class ReplyFormat:
     @classmethod
     def after(cls, prompt_ids: Sequence[int], tokenizer: Tokenizer, tools: object = None) -> "ReplyFormat":
         """Returns the format of a reply in which no call is read. The tools choose among a model's templates."""
-        if not (traits := tokenizer.traits(tools)).tagged:
+        if not (tags := (traits := tokenizer.traits(tools)).tags):
             return cls()
         tail = tail_of(prompt_ids, tokenizer).rstrip()
-        return cls(not tail.endswith((THINK, THOUGHT)), tail.endswith(THINK), traits.gap)
+        return cls(not tail.endswith((tags.opening, tags.closing)), tail.endswith(tags.opening), traits.gap, tags)
 
     @property
     def constrains_calls(self) -> bool:

@@ -4,33 +4,36 @@ import json
 import re
 from typing import Any
 
-from spec.reply.calls import CallForm, Spelling, TaggedCalls
+from spec.reply.bare_strings import OPENINGS, strings, without
+from spec.reply.braces import Braces
+from spec.reply.calls import BracedCalls, CallForm, Spelling, TaggedCalls
 from spec.reply.format import ReplyFormat, Tool
-from spec.reply.lark import ANY, check, either, goes_on, json_rule, literal, pattern, spelt
+from spec.reply.lark import Definitions, check, either, goes_on, json_rule, literal, pattern, spelt
 from spec.reply.rewriting import enforceable
-from spec.reply.schema import KINDS, Branch, Schema, choices_of, kinds_of, properties_of, property_of, required_of
-from spec.reply.string_formats import FORMATS
+from spec.reply.schema import (
+    KINDS,
+    REMARKS,
+    Branch,
+    Schema,
+    choices_of,
+    invites_more,
+    kinds_of,
+    properties_of,
+    property_of,
+    required_of,
+)
 from target.base.errors import UserError
 
-OPENINGS = {"integer": r"[-0-9]", "number": r"[-0-9]", "object": r"\{", "array": r"\["}
-REMARKS = frozenset("allOf anyOf oneOf $ref title description default examples $comment".split())
 # Keywords that cannot apply to tagged arguments as a whole.
 UNTAGGED = "patternProperties", "minProperties", "maxProperties", "enum", "const"
 
 
-class Rules:
+class Rules(Definitions):
     """A grammar as it is built. Each method returns an expression, and adds the rules that it needs."""
 
     def __init__(self, format: ReplyFormat) -> None:
+        super().__init__()
         self.format = format
-        self.names: dict[str, str] = {}  # of each rule's body
-
-    def grammar(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *(f"{name}: {body}" for body, name in self.names.items())])
-
-    def define(self, prefix: str, body: str) -> str:
-        """A prefix in capitals makes a terminal, which is matched as one regular expression."""
-        return self.names.setdefault(body, f"{prefix}_{len(self.names)}")
 
     def json(self, schema: Any, spelling: Spelling) -> str:
         return self.define("json", json_rule(schema, spelling))
@@ -81,6 +84,8 @@ class Rules:
             whole = Schema(schema)
             objects = [branch for branch in whole.branches(schema) if "object" in kinds_of(branch)]
             arguments = either(self._arguments(form, name, whole, branch) for branch in objects)
+        elif isinstance(form, BracedCalls):
+            arguments = Braces(self, form.quote, schema).arguments()
         else:
             arguments = self.json(schema, form.spelling)
         return f"{spelt(name + form.after_name)} {arguments} {literal(form.end)}"
@@ -99,11 +104,10 @@ class Rules:
                 arguments.append(argument if name in required else f"{argument}?")
             elif name in required:
                 raise UserError(f"its required argument {name[:80]!r} cannot be written.")
-        listing = any("properties" in part or "required" in part for part in branch)
-        inviting = not listing or any(part.get("additionalProperties", False) is not False for part in branch)
-        if inviting and (value := self._value(form, schema, property_of(branch, ""), self.format.types(tool, ""))):
+        more = invites_more(branch) and self._value(form, schema, property_of(branch, ""), self.format.types(tool, ""))
+        if more:
             key = rf"/{form.key_character}+/ & ~/\s.*|.*\s/ & ~{either(map(literal, ['', *names]))}"
-            arguments.append(f"({literal(form.before_key)} {self.define('KEY', key)} {value} {space})*")
+            arguments.append(f"({literal(form.before_key)} {self.define('KEY', key)} {more} {space})*")
         some = f"{spelt(form.before_arguments)} {' '.join(arguments)}"
         return some if required else either([some] * bool(arguments) + [spelt(form.no_arguments)])
 
@@ -116,7 +120,7 @@ class Rules:
         branches, closer = schema.branches(part), literal(form.after_value)
         kinds = frozenset().union(*map(kinds_of, branches))
         rivals = frozenset() if form.marks_strings else kinds.union(*map(kinds_of, read_as))
-        free = f"({ANY} & ~({ANY} {literal(form.after_value.strip())} {ANY}))"
+        free = without(form.after_value.strip())
         string, other = spelt(form.before_string), spelt(form.before_other)
         if takes_any_text(branches, rivals):
             return f"{either([string, other])} {self.define('TEXT', f'{free} {closer}')}"
@@ -131,30 +135,6 @@ class Rules:
             if goes_on(rule):
                 found.append(f"{other} {self.define('json', rule)} {spelt(form.after_value)}")
         return either(found) if found else None
-
-
-def strings(branch: Branch, kinds: frozenset[str], spelling: Spelling) -> str:
-    """Matches a branch's strings, without quotes, but for those that could be read as one of these other types."""
-    if (choices := choices_of(branch)) is not None:
-        conditions = [either(literal(choice) for choice in choices if isinstance(choice, str))]
-    else:
-        words = ["null"] * ("null" in kinds) + ["true|false"] * ("boolean" in kinds)
-        words += (["None"] * ("null" in kinds) + ["True|False"] * ("boolean" in kinds)) * spelling.python
-        others = [
-            *(rf"({word})\s*" for word in words),
-            *(f"{OPENINGS[k]}(?s:.*)" for k in sorted(kinds & OPENINGS.keys())),
-        ]
-        conditions = [ANY, *(f"~/[\\s\\x1c-\\x1f]*{other}/" for other in others)]
-    for part in branch:
-        if "minLength" in part or "maxLength" in part:
-            most = int(part["maxLength"]) if "maxLength" in part else ""
-            conditions.append(f"/(?s:.{{{int(part.get('minLength', 0))},{most}}})/")
-        if "format" in part:
-            conditions.append(pattern(FORMATS[part["format"]]))
-        if regex := part.get("pattern"):  # which may match anywhere, unless it is anchored
-            before, after = ("" if mark in regex.replace("[^", "") else ANY for mark in "^$")
-            conditions.append(f"({before} {pattern(regex)} {after})")
-    return " & ".join(conditions)
 
 
 def as_object(schema: dict[str, Any]) -> dict[str, Any]:

@@ -17,11 +17,9 @@ from spec.reply.grammar import Rules
 from spec.reply.lark import LIMITS, cause_of, literal, spelt
 from spec.reply.vocabulary import Vocabulary
 from target.base.errors import UserError
-from target.text.traits import THINK, THOUGHT
 
 TAIL = 64  # bytes, which is more than any tag has
-OPENING_TAG, CLOSING_TAG = THINK.encode(), THOUGHT.encode()
-OVERRUN = r"/\s+<?|</?"  # what a token may hold after the tag that it ends
+OVERRUN = r"/\s+<?|<\|?/?"  # what a token may hold after the tag that it ends
 
 
 class Grammar:
@@ -29,6 +27,7 @@ class Grammar:
 
     def __init__(self, vocabulary: Vocabulary, format: ReplyFormat, schema: str | None, regex: str | None) -> None:
         self.vocabulary, self.format, self.rules = vocabulary, format, Rules(format)
+        self.opening, self.closing = format.tags.opening.encode(), format.tags.closing.encode()
         self.first = self.after_thought = None
         self.calls: dict[bytes, LLMatcher | None] = {}  # for what follows each text that starts a call
         self.free_mask = functools.cache(self._free_mask)
@@ -46,14 +45,14 @@ class Grammar:
             first.append(f"({spelt(form.lead)}){'?' * format.may_think} {calls}")
             later.append(f"{spelt(format.gap if lead is None else lead)} {calls}")
         if not format.thinking:
-            thought = [f'"\\n"? {literal(THINK)} /\\n+/?'] * format.may_think
+            thought = [f'"\\n"? {literal(format.tags.opening)} /\\n+/?'] * format.may_think
             self.first = self._compile(" | ".join(first + thought))
         if format.thinking or format.may_think:
             self.after_thought = self._compile(" | ".join(later))
 
     def tags(self, thinking: bool) -> dict[bytes, LLMatcher | None]:
         """Returns the tags that end a thought or free text, each with the matcher of what follows it, if any."""
-        return {CLOSING_TAG: self.after_thought} if thinking else self.calls
+        return {self.closing: self.after_thought} if thinking else self.calls
 
     def after(self, matcher: LLMatcher, rest: bytes) -> LLMatcher | None:
         """Returns a copy of a matcher that has read these bytes, or None if it forbids them."""
@@ -233,12 +232,12 @@ class Guide:
             return place
         tail += self.vocabulary.spellings[token]
         if stage == Stage.CALL:
-            return Place(Stage.TEXT, None, tail[-1:]) if matcher and matcher.is_accepting() else place
+            return Place(Stage.TEXT, None, tail[-2:]) if matcher and matcher.is_accepting() else place
         if stage == Stage.OPENING:
-            opening = tail.removeprefix(b"\n")
-            if opening.startswith(OPENING_TAG):
-                return Place(Stage.THOUGHT, None, opening.removeprefix(OPENING_TAG))
-            if OPENING_TAG.startswith(opening):
+            begun, opening = tail.removeprefix(b"\n"), self.grammar.opening
+            if begun.startswith(opening):
+                return Place(Stage.THOUGHT, None, begun.removeprefix(opening))
+            if opening.startswith(begun):
                 return Place(stage, matcher, tail)
             stage = Stage.ANSWER if matcher else Stage.TEXT
         for tag, following in self.grammar.tags(stage == Stage.THOUGHT).items():

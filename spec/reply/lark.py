@@ -23,6 +23,29 @@ MEANINGS = {
 }
 
 
+class Definitions:
+    """The rules of a grammar."""
+
+    def __init__(self) -> None:
+        self.bodies: dict[str, str] = {}  # by name, and empty for a rule that is only declared
+        self.names: dict[str, str] = {}  # of each body
+
+    def grammar(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *(f"{name}: {body}" for name, body in self.bodies.items() if body)])
+
+    def declare(self, prefix: str) -> str:
+        """Returns a new name, so that a rule can refer to itself."""
+        self.bodies[name := f"{prefix}_{len(self.bodies)}"] = ""
+        return name
+
+    def define(self, prefix: str, body: str) -> str:
+        """A prefix in capitals makes a terminal, which is matched as one regular expression."""
+        if body not in self.names:
+            self.names[body] = name = self.declare(prefix)
+            self.bodies[name] = body
+        return self.names[body]
+
+
 def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 

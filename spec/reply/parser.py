@@ -6,7 +6,6 @@ from typing import Any
 from spec.reply.calls import Call
 from spec.reply.format import ReplyFormat
 from spec.reply.scanner import Incomplete, Malformed, Scanner
-from target.text.traits import THINK, THOUGHT
 
 REASONING, CONTENT, CALLS = "reasoning_content", "content", "tool_calls"
 EARLY = 256  # characters of a call within which every piece is judged. Later, only one that may end a tag is.
@@ -28,6 +27,8 @@ class ReplyParser:
     def __init__(self, format: ReplyFormat, stops: Sequence[str] = (), exact: bool = False) -> None:
         self.format, self.stops, self.exact = format, stops, exact
         self.starts = format.form.starts if format.form else ()
+        self.tags = tags = format.tags
+        self.recurring = (tags.opening, tags.closing) if tags.recurring and not exact else ()
         self.exact_calls = exact or format.constrains_calls
         self.state: Callable[[], bool] = self._thought if format.thinking else self._opening
         self.parts: list[Part] = []
@@ -77,28 +78,38 @@ class ReplyParser:
     def _may_become(self, text: str, literal: str) -> bool:
         return not self.last and text != literal and literal.startswith(text)
 
+    def _before(self, tags: Sequence[str]) -> tuple[int, str]:
+        """Returns how much of the text is sure to come before any of these tags, and the first of them, if any."""
+        found = [(at, tag) for tag in tags if (at := self.text.find(tag)) >= 0]
+        return min(found, default=(len(self.text) - (0 if self.last else unfinished(self.text, tags)), ""))
+
     def _opening(self) -> bool:
-        opening = self.text.removeprefix("\n")
-        if self.format.may_think and self._may_become(opening, THINK):
+        begun, opening = self.text.removeprefix("\n"), self.tags.opening
+        if self.format.may_think and self._may_become(begun, opening):
             return False
-        if self.format.may_think and opening.startswith(THINK):
-            self.text, self.state = opening.removeprefix(THINK), self._thought
+        if self.format.may_think and begun.startswith(opening):
+            self.text, self.state = begun.removeprefix(opening), self._padding
         else:
             self.state = self._answer
         return True
 
+    def _padding(self) -> bool:
+        if self._may_become(self.text, self.tags.padding):
+            return False
+        self.text, self.state = self.text.removeprefix(self.tags.padding), self._thought
+        return True
+
     def _thought(self) -> bool:
         """Tags here are text, unless the model ends its turn with calls and never closes the thought."""
-        tags = [THOUGHT, *(() if self.exact_calls else self.starts)]
-        found = [at for tag in tags if (at := self.text.find(tag)) >= 0]
-        self._reason(min(found, default=len(self.text) - (0 if self.last else unfinished(self.text, tags))))
+        closings = self.tags.padding + self.tags.closing, self.tags.closing
+        sure, found = self._before((*closings, *(() if self.exact_calls else self.starts)))
+        self._reason(sure)
         if not found:
             return False
-        if self.text.startswith(THOUGHT):
-            self.text, self.state = self.text.removeprefix(THOUGHT), self._gap
-            return True
-        if (closed := self.text.find(THOUGHT)) >= 0:
-            self._reason(closed)
+        thought, closed, rest = self.text.partition(self.tags.closing)
+        if closed:
+            self._reason(len(thought.removesuffix(self.tags.padding)))
+            self.text, self.state = rest, self._gap
             return True
         scanner = self._scanner()
         try:
@@ -142,12 +153,13 @@ class ReplyParser:
         return True
 
     def _content(self) -> bool:
-        if not self.reads_calls:
-            self._say(len(self.text))
-            return False
-        found = [at for start in self.starts if (at := self.text.find(start)) >= 0]
-        sure = min(found, default=len(self.text) - (0 if self.last else unfinished(self.text, self.starts)))
-        self._say(len(self.text[:sure].rstrip()))  # space before a call is a part of its format
+        sure, found = self._before((*self.starts * self.reads_calls, *self.recurring))
+        if found in self.recurring:  # a further thought, or a closing tag that closes nothing
+            self._say(sure)
+            self._take(len(found))
+            self.state = self._padding if found == self.tags.opening else self._content
+            return True
+        self._say(len(self.text[:sure].rstrip()) if self.reads_calls else sure)  # space before a call is its format
         if found:
             return not self.stopped and self._call()
         if self.last and not self.stopped:

@@ -5,15 +5,16 @@ import re
 from dataclasses import fields
 from typing import Any
 
-from spec.reply.calls import CALL, CallForm, JsonCalls, Spelling, TaggedCalls
-from target.text.traits import FIRST, NUMBER, OTHER_KEY, SECOND, TEXT, TEXT_KEY, THOUGHT, Traits, Variables
+from spec.reply.calls import CALL, BracedCalls, CallForm, JsonCalls, Spelling, TaggedCalls
+from target.text.traits import FIRST, NUMBER, OTHER_KEY, SECOND, TEXT, TEXT_KEY, THINK, Traits, Variables
 
 LONGEST_TURN = 4096  # characters, which bounds the time that the patterns take
 ARGUMENTS = {TEXT_KEY: TEXT, OTHER_KEY: NUMBER}
+BRACED = f'<|tool_call>call:{FIRST}{{{TEXT_KEY}:<|"|>{TEXT}<|"|>,{OTHER_KEY}:{NUMBER}}}<tool_call|>'
 MARK = r"(?:[^<>]*>|</[^<>]+>\s*<[^<>]+>)\n?"  # what comes between a key and its value
 
 # Each pattern matches a call with ARGUMENTS, and perhaps one with none. Its groups are the fields of the form.
-OPENING = rf"(?P<thought>{THOUGHT})?(?P<lead>\s*)(?P<opening><(?P<tag>[^<>/]*call[^<>]*)>)(?P<after_opening>\s*)"
+OPENING = rf"(?P<thought>{THINK.closing})?(?P<lead>\s*)(?P<opening><(?P<tag>[^<>/]*call[^<>]*)>)(?P<after_opening>\s*)"
 FURTHER = rf"(?P<again>\s*</(?P=tag)>)?(?P<between>\s*)(?(again)(?P=opening)\s*)(?P=before_name){SECOND}(?P=after_name)"
 CLOSING = r"(?P<before_closing>\s*)(?P<closing></(?P=tag)>)(?P<trail>\s*)"
 PATTERNS: dict[type[CallForm], str] = {
@@ -38,6 +39,8 @@ def form_of(traits: Traits) -> CallForm | None:
     if SECOND not in traits.calls(False, *calls):  # some templates take only one call in a turn
         calls = calls[:1]
     plain, thoughtful = (traits.calls(thinking, *calls)[:LONGEST_TURN] for thinking in (False, True))
+    if BRACED in plain:
+        return BracedCalls()
     for kind, pattern in PATTERNS.items():
         found = re.search(pattern, plain, re.VERBOSE)
         if found and FIRST not in plain[: found.start()]:  # as a header that names the tool would be

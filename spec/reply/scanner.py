@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from typing import NoReturn
 
 SPACE = re.compile(r"\s*")
@@ -64,7 +65,15 @@ class Scanner:
         self.at = found.end()
         return found[0]
 
-    def until(self, closer: str, followers: tuple[str, ...]) -> str:
+    def items(self, closer: str) -> Iterator[None]:
+        """Yields before each item of a list with commas, for the caller to read, and passes the list's closer."""
+        if not self.take(closer):
+            yield
+            while self.take(","):
+                yield
+            self.expect(closer)
+
+    def until(self, closer: str, followers: tuple[str, ...] = ("",)) -> str:
         """Returns the text up to the first closer that one of the followers comes after, and passes that closer."""
         pattern = rf"{re.escape(closer)}(?=\s*(?:{'|'.join(map(re.escape, followers))}))"
         if not (found := re.compile(pattern).search(self.text, self.at)):

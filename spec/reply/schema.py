@@ -12,6 +12,7 @@ from target.base.errors import UserError
 KINDS = frozenset("string integer number boolean null object array".split())
 MOST_BRANCHES, MOST_STEPS = 256, 10_000
 DATA = "const", "enum", "default", "examples"  # keywords whose values are no schemas
+REMARKS = frozenset("allOf anyOf oneOf $ref title description default examples $comment".split())  # in a branch
 BY_NAME = "properties", "patternProperties", "$defs", "definitions"
 
 Branch = list[dict[str, Any]]  # schemas that must all hold, with their references and combinators already followed
@@ -107,6 +108,12 @@ def property_of(branch: Branch, name: str) -> dict[str, Any]:
     return {
         "allOf": [named(part.get("properties")).get(name, part.get("additionalProperties", True)) for part in branch]
     }
+
+
+def invites_more(branch: Branch) -> bool:
+    """Returns whether an object is meant to have undeclared properties: it lists none, or says that it takes more."""
+    listing = any("properties" in part or "required" in part for part in branch)
+    return not listing or any(part.get("additionalProperties", False) is not False for part in branch)
 
 
 def choices_of(branch: Branch) -> list[Any] | None:

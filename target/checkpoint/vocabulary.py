@@ -91,7 +91,7 @@ class GgufTokenizer(Tokenizer):
         gemma = model == "gemma4"  # its converter retypes the special tokens of thoughts and calls, to have them shown
         backend.add_tokens(
             [
-                AddedToken(token, special=gemma or kind != TokenType.USER_DEFINED, normalized=False)
+                AddedToken(token, special=kind != TokenType.USER_DEFINED or (gemma and "|" in token), normalized=False)
                 for token, kind in zip(tokens, kinds, strict=True)
                 if kind in (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
             ]

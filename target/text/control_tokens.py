@@ -22,7 +22,7 @@ FIM_ENDS = {
 # The tags that a model writes inside its own turn.
 MARKUP = frozenset(
     f"<{slash}{name}>" for name in "think tool_call arg_key arg_value function parameter".split() for slash in ("", "/")
-)
+) | {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'}
 BREAK = "\ufdd0\ufdef"  # two of the code points that Unicode keeps for a program's own use
 BREAKS = BREAK + r"|\\ufdd0\\ufdef"  # a template may write them as JSON in ASCII
 

@@ -3,14 +3,25 @@
 import functools
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 
 from target.text import template
 
-THINK, THOUGHT = "<think>", "</think>"
-THOUGHT_TAG = re.compile(r"<(/?)(?:\w+:)?think(?:ing)?(?::\w+)?>")
+
+class ThoughtTags(NamedTuple):
+    """What a model writes around a thought."""
+
+    opening: str
+    closing: str
+    padding: str = ""  # space inside each tag that is no part of the thought
+    recurring: bool = False  # whether they are tags in the middle of an answer too
+
+
+THINK = ThoughtTags("<think>", "</think>")
+CHANNEL = ThoughtTags("<|channel>thought", "<channel|>", "\n", recurring=True)  # Gemma 4's
+THOUGHT_TAG = re.compile(rf"</?(?:\w+:)?think(?:ing)?(?::\w+)?>|{'|'.join(map(re.escape, CHANNEL[:2]))}")
 # The usual names of the switch. Any other variable is one if it opens or closes a thought at the prompt's end.
 SWITCHES = "enable_thinking", "thinking", "enable_reasoning", "reasoning", "thinking_mode"
 POSITIONS = (False, True), ("disabled", "enabled"), ("chat", "thinking"), ("off", "on")
@@ -61,14 +72,14 @@ class Traits:
         said = {"role": "assistant", "content": "", **dict.fromkeys(REASONING_NAMES * thinking, REASON), **message}
         return self.prompt(variables, said, *later).rpartition(QUESTION)[2]
 
-    def calls(self, thinking: bool, *arguments: Variables, answered: bool = False) -> str:
+    def calls(self, thinking: bool, *arguments: Variables, answered: bool = False, content: str = "") -> str:
         """Returns the turn of a call to the first tool, and perhaps one to the second, with these arguments."""
         calls: list[Variables] = [
             {"id": f"{n:09}", "type": "function", "function": {"name": (FIRST, SECOND)[n], "arguments": given}}
             for n, given in enumerate(arguments)
         ]
         result = {"role": "tool", "tool_call_id": calls[0]["id"], "name": FIRST, "content": RESULT}
-        return self.turn(thinking, *[result] * answered, tool_calls=calls)
+        return self.turn(thinking, *[result] * answered, tool_calls=calls, content=content)
 
     @functools.cached_property
     def variables(self) -> frozenset[str]:
@@ -88,6 +99,11 @@ class Traits:
         """A call and its result, if the template writes both."""
         text = self.calls(False, {TEXT_KEY: TEXT}, answered=True)
         return text if TEXT in text and RESULT in text else ""
+
+    @functools.cached_property
+    def defers_content(self) -> bool:
+        """Whether it writes the text that comes with a call only after the call's result."""
+        return ANSWER in self.calls(False, {}, answered=True, content=ANSWER).partition(RESULT)[2]
 
     @functools.cached_property
     def turn_end(self) -> str:
@@ -114,26 +130,30 @@ class Traits:
         return {"enable_thinking": thinking} | ({self.switch[0]: self.switch[1 + thinking]} if self.switch else {})
 
     @functools.cached_property
-    def tagged(self) -> bool:
-        """Whether the model thinks between <think> tags, which the template then writes, or looks for in an answer."""
-        inline = f"{THINK}{REASON}{THOUGHT}{ANSWER}"
+    def tags(self) -> ThoughtTags | None:
+        """The tags between which the model thinks, which the template writes, or looks for in an answer."""
+        return next(filter(self._knows, (THINK, CHANNEL)), None)
+
+    def _knows(self, tags: ThoughtTags) -> bool:
+        inline = f"{tags.opening}{REASON}{tags.closing}{ANSWER}"
         earlier = self.prompt({}, {"role": "assistant", "content": inline}, ASKED)
         if ANSWER in earlier and inline not in earlier:
             return True
         texts = self.prompt(self.switched(False)), self.prompt(self.switched(True)), self.turn(True, content=ANSWER)
-        return any(THINK in text or THOUGHT in text for text in texts)
+        return any(tags.opening in text or tags.closing in text for text in texts)
 
     @functools.cached_property
     def thinks(self) -> bool:
         """Whether the model of a template with no switch thinks."""
-        shown = self.tagged or self.efforts or openness(self.plain) or REASON in self.turn(True, content=ANSWER)
+        shown = self.tags or self.efforts or openness(self.plain) or REASON in self.turn(True, content=ANSWER)
         return bool(shown) and openness(self.plain) >= 0
 
     @functools.cached_property
     def gap(self) -> str:
         """The space between a thought and the answer."""
         texts = self.turn(True, content=ANSWER), self.prompt(self.switched(False)) + ANSWER
-        return next((found[1] for text in texts if (found := re.search(rf"{THOUGHT}(\s*){ANSWER}", text))), "")
+        pattern = rf"{re.escape((self.tags or THINK).closing)}(\s*){ANSWER}"
+        return next((found[1] for text in texts if (found := re.search(pattern, text))), "")
 
     @functools.cached_property
     def effort_name(self) -> str | None:
@@ -163,8 +183,8 @@ class Traits:
 
 def openness(prompt: str) -> int:
     """Returns 1 if a prompt ends inside a thought, -1 if it ends after one, and otherwise 0."""
-    slashes = THOUGHT_TAG.findall(prompt.rpartition(QUESTION)[2])
-    return 0 if not slashes else -1 if slashes[-1] else 1
+    tags = THOUGHT_TAG.findall(prompt.rpartition(QUESTION)[2])
+    return 0 if not tags else -1 if tags[-1].startswith(("</", CHANNEL.closing)) else 1
 
 
 traits_of = functools.lru_cache(16)(Traits)

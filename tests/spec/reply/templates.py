@@ -64,6 +64,41 @@ def dsml_call(group):
     )
 
 
+# As in Gemma 4's, keys are sorted, results continue the model's turn, and the text of a turn comes after them.
+GEMMA = r"""
+{%- macro write(value) %}
+    {%- if value is string %}<|"|>{{ value }}<|"|>
+    {%- elif value is mapping %}{{ "{" }}
+        {%- for key in value | sort %}{{ "," * (not loop.first) ~ key }}:{{ write(value[key]) }}{% endfor %}{{ "}" }}
+    {%- elif value is iterable %}[{% for item in value %}{{ "," * (not loop.first) ~ write(item) }}{% endfor %}]
+    {%- else %}{{ value if value is none else value | tojson }}{% endif %}
+{%- endmacro %}
+{{- bos_token }}
+{%- if enable_thinking or tools %}{{ "<|turn>system\n" ~ ("<|think|>\n" if enable_thinking else "") }}
+    {%- for tool in tools or [] %}<|tool>declaration:{{ tool.function.name }}<tool|>{% endfor %}{{ "<turn|>\n" }}
+{%- endif %}
+{%- set turn = namespace(open=false, names={}, text="") %}
+{%- for m in messages %}
+    {%- if m.role == "tool" %}
+        {{- "<|tool_response>response:" ~ turn.names[m.tool_call_id] ~ write({"value": m.content}) }}<tool_response|>
+    {%- elif m.role == "assistant" %}
+        {{- "" if turn.open else "<|turn>model\n" }}
+        {%- if m.reasoning_content %}{{ "<|channel>thought\n" ~ m.reasoning_content ~ "\n<channel|>" }}{% endif %}
+        {%- for call in m.tool_calls or [] %}
+            {%- set turn.names = dict(turn.names, **{call.id: call.function.name}) -%}
+            <|tool_call>call:{{ call.function.name ~ write(call.function.arguments) }}<tool_call|>
+        {%- endfor %}
+        {%- set turn.open, turn.text = true, m.content.split("<channel|>")[-1] %}
+    {%- else %}{{ "<|turn>" ~ m.role ~ "\n" ~ m.content ~ "<turn|>\n" }}{% set turn.open = false %}
+    {%- endif %}
+    {%- if turn.text and (loop.last or loop.nextitem.role != "tool") %}
+        {{- turn.text ~ "<turn|>\n" }}{% set turn.text = "" %}
+    {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt and not turn.open %}
+    {{- "<|turn>model\n" ~ ("" if enable_thinking else "<|channel>thought\n<channel|>") }}
+{%- endif %}
+"""
 TEMPLATES = {
     "json": template(json_call(), SPACED_THOUGHT, f"{{{{ {SPACED_OFF} }}}}"),
     "ascii": template(json_call("tojson(true, separators=(',', ':'))")),
@@ -72,6 +107,7 @@ TEMPLATES = {
     "glm": template(glm_call(""), THOUGHT, f"{{{{ open }}}}{{{{ {OFF} }}}}"),
     "spaced": template(glm_call(r"\n")),
     "dsml": template(dsml_call("function_calls"), THOUGHT, f"{{{{ open }}}}{{{{ {OFF} }}}}"),
+    "gemma": GEMMA,
     "v4": (Path(__file__).parents[3] / "target/models/deepseek_v4.jinja").read_text(encoding="utf-8"),
 }
 NO_TOOLS = "{% for m in messages %}<|user|>{{ m.content }}{% endfor %}<|bot|>"

@@ -33,7 +33,7 @@ LEAVES = [
     {"allOf": [{"$ref": "#/$defs/text"}, {"minLength": 5}]},
 ]
 DEFINITIONS = {"text": TEXT, "pair": {"type": "array", "items": {"$ref": "#/$defs/text"}, "minItems": 1, "maxItems": 2}}
-TEMPLATES = {name: templates.TEMPLATES[name] for name in ("json", "xml", "spaced", "glm")}
+TEMPLATES = {name: templates.TEMPLATES[name] for name in ("json", "xml", "spaced", "glm", "gemma")}
 TEMPLATES["none"] = "{{ messages[-1].content[-9:] }}<|bot|>"
 
 
@@ -54,7 +54,7 @@ def tool(name, schema, strict=True):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Its tokens straddle JSON's punctuation and the tags. Only </think> and <tool_call> have tokens of their own."""
+    """Its tokens straddle JSON's punctuation and the tags. Only a few of the tags have tokens of their own."""
     folder = tmp_path_factory.mktemp("constrained")
     save_model(folder, "Llama", vocab_size=300, max_position_embeddings=2048, initializer_range=0.05)
     described = json.loads((folder / "tokenizer.json").read_text())
@@ -64,7 +64,7 @@ def folder(tmp_path_factory):
     model["vocab"] |= {added["content"]: added["id"] for added in described["added_tokens"]}
     model["vocab"] |= {"".join(pair): 260 + n for n, pair in enumerate(model["merges"])}
     backend = tokenizers.Tokenizer.from_str(json.dumps(described))
-    backend.add_tokens(["</think>", "<tool_call>"])
+    backend.add_tokens(["</think>", "<tool_call>", "<channel|>", "<|tool_call>"])
     backend.save(str(folder / "tokenizer.json"))
     return folder
 
@@ -98,9 +98,14 @@ def engines(folder, template):
     return found
 
 
+def tags_of(engine):
+    """What ends a thought, and what starts a call."""
+    return ("<channel|>", "<|tool_call>") if engine.tokenizer.source == templates.GEMMA else ("</think>", "<tool_call>")
+
+
 def same_from_all(found, rng, **options):
     plain, *others = found
-    closer, opener = (plain.tokenizer.backend.token_to_id(tag) for tag in ("</think>", "<tool_call>"))
+    closer, opener = map(plain.tokenizer.backend.token_to_id, tags_of(plain))
     options |= dict(max_new_tokens=700, seed=rng.getrandbits(30), temperature=1.0, logit_bias={closer: 3, opener: 2})
     expected = plain.generate("Hi", **options)
     others[0].drafter.tokens = expected.tokens
@@ -112,7 +117,7 @@ def same_from_all(found, rng, **options):
 
 
 @pytest.mark.parametrize("count", [8, slow(30)])
-@pytest.mark.parametrize("template", ["json", "xml", "none"])
+@pytest.mark.parametrize("template", ["json", "xml", "none", "gemma"])
 def test_json_is_valid_and_the_same_from_any_drafter(folder, template, count):
     rng, found, ended = random.Random(count), engines(folder, template), 0
     for _ in range(count):
@@ -139,7 +144,7 @@ def test_calls_are_valid_and_the_same_from_any_drafter(folder, template, count):
             assert calls and request.message["content"] is None, request.text
             assert choice == "required" or [call["name"] for call in calls] == [choice]
         if request.finish_reason == "stop" and template != "none":
-            assert "<tool_call>" not in (request.message["content"] or "")
+            assert tags_of(found[0])[1] not in (request.message["content"] or "")
         assert parallel or len(calls) < 2
         made += len(calls)
     assert made >= count / 2

@@ -89,6 +89,13 @@ def test_python_cannot_turn_off_a_thought_that_has_no_switch(tokenizer):
         Prompt("Hi").ids(tokenizer, False)
 
 
+def test_a_model_that_always_thinks_says_how_to_think_less(prompt):
+    source = "{{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'max' }}" + THINKS
+    for way in ({"thinking": False}, {"effort": "none"}, {"kwargs": {"enable_thinking": False}}):
+        with pytest.raises(RefusedOption, match=r"always thinks.*`reasoning_effort` low"):
+            prompt(source, **way)
+
+
 ONLY = "{{ raise_exception('no') if reasoning_effort | default('low') not in ['low', 'medium', 'xhigh'] }}"
 
 

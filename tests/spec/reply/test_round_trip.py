@@ -1,7 +1,9 @@
 """What a template writes for a call passes the grammar token for token, can end, and parses back."""
 
+import functools
 import json
 import random
+from itertools import pairwise
 
 import pytest
 import tokenizers
@@ -11,14 +13,17 @@ from spec import Sampling
 from spec.engine.constraints import Constraints
 from spec.engine.request import Request
 from spec.prompts.chat import Chat
+from spec.reply.calls import BracedCalls
 from spec.reply.guide import Guide, allowed
+from spec.reply.parser import ReplyParser
 from target.checkpoint.vocabulary import ONE_DIGIT
 from target.text.tokenizer import Tokenizer
 from tests.spec.reply.templates import TEMPLATES
 
 DSML = "\uff5cDSML\uff5c"
-ENDS = ["<|end|>", "<\uff5cend\u2581of\u2581sentence\uff5c>"]
+ENDS = ["<|end|>", "<\uff5cend\u2581of\u2581sentence\uff5c>", "<turn|>", "<|tool_response>"]
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
+TAGS += ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>']
 TEXTS = ["", "Lima", "12", "true", "None", " a\n\nb ", '"q"\\', "é日🙂", "<b>1</b>", "<tool_call>", "</think>", "[1"]
 VALUES = [
     ({"type": "string"}, TEXTS),
@@ -33,6 +38,7 @@ VALUES = [
     ({"enum": ["a", "ab", 1, 12, False]}, ["a", "ab", 1, 12, False]),
     ({"type": "array", "items": {"type": ["string", "null"]}}, [[], [None, "é", "</arg_value>\n</parameter>"]]),
     ({"type": "object"}, [{}, {"a": {"b": [True, 1.5]}, "": "</tool_call>"}]),
+    ({"type": "array", "prefixItems": [{"const": [1, {"a": "b"}]}, {"type": "object"}]}, [[[1, {"a": "b"}], {}, 2]]),
     ({}, ["Lima", 3, True, None, {"a": [1]}]),
 ]
 KEYS = ["n", "name", "na me", "größe"]
@@ -55,12 +61,15 @@ def random_calls(rng, keys=KEYS):
 
 def written(tokenizer, tools, calls, thinking, content=""):
     """Returns the text that the template adds to the prompt for these calls."""
+    if content and tokenizer.traits().defers_content:  # though the model writes it first
+        return written(tokenizer, tools, calls, thinking).replace("<|tool_call>", f"{content}<|tool_call>", 1)
     variables = {"tools": tools, "enable_thinking": thinking}
     said = {"role": "assistant", "content": content, **({"reasoning_content": "Hm."} if thinking else {})}
     said["tool_calls"] = [{"id": "a", "function": {"name": name, "arguments": given}} for name, given in calls]
     tokenizer.parse_special = True
     prompt = tokenizer.render(QUESTION, variables=variables)
     whole = tokenizer.render([*QUESTION, said], variables=variables | {"add_generation_prompt": False})
+    prompt = prompt.removesuffix("<|channel>thought\n<channel|>")  # Gemma's earlier turns have no empty thought
     assert whole.startswith(prompt)
     return whole[len(prompt) :]
 
@@ -101,7 +110,14 @@ def check_round_trip(tokenizer, constraints, rng, keys):
             break
     assert request.finish_reason == "stop" and (request.message["content"] or "") == content, text
     found = [call["function"] for call in request.message["tool_calls"]]
-    assert json.dumps([(call["name"], json.loads(call["arguments"])) for call in found]) == json.dumps(calls), text
+    dumps = functools.partial(json.dumps, sort_keys=isinstance(format.form, BracedCalls))
+    assert dumps([(call["name"], json.loads(call["arguments"])) for call in found]) == dumps(calls), text
+    assert request.message.get("reasoning_content", "").strip() == "Hm." * ("Hm." in text)
+    cuts, parser = [0, *sorted(rng.choices(range(len(request.text)), k=9)), None], ReplyParser(format)
+    for start, stop in pairwise(cuts):
+        parser.feed(request.text[start:stop])
+    parser.close(complete=True)
+    assert parser.message() == request.message
 
 
 def test_a_strict_call_without_its_opening_tag_is_constrained_too(vocabulary):

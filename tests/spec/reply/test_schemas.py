@@ -60,7 +60,7 @@ SCHEMAS = {
 }
 
 
-@pytest.fixture(scope="module", params=["json", "xml", "v4"])
+@pytest.fixture(scope="module", params=["json", "xml", "v4", "gemma"])
 def constraints(request, llama):
     tokenizer = Tokenizer(llama)
     tokenizer.source = TEMPLATES[request.param]
@@ -69,7 +69,7 @@ def constraints(request, llama):
 
 def walk(constraints, rng, prompt, sampling):
     """Takes allowed tokens at random. It leans to a stop token, and to those that close a value."""
-    tokenizer = constraints.tokenizer
+    tokenizer, form = constraints.tokenizer, sampling.reply.form
     guide, request = Guide(constraints.grammar(prompt, sampling)), Request(prompt, sampling, tokenizer, 9999)
     closers = [*sorted(tokenizer.stop_ids), *tokenizer.encode('"}]>/')]
     plain, closer = tokenizer.encode('abcdefghijklmnopqrstuvwxyz0123456789"\n,:{[</ _=.-DSML\uff5c'), []
@@ -77,7 +77,7 @@ def walk(constraints, rng, prompt, sampling):
         rows = guide.rows(request.tokens, len(prompt), [], 0, False)
         assert not rows.problem, request.text
         if not closer and rng.random() < 0.2:  # a value without quotes ends only with its whole tag
-            closer = tokenizer.encode(getattr(sampling.reply.form, "after_value", '"'))
+            closer = tokenizer.encode(getattr(form, "after_value", getattr(form, "quote", '"')))
         if not (closer and allowed(rows.masks[0], closer[0])):
             choices = (closers * (rng.random() < 0.5), plain, range(260))
             closer = [

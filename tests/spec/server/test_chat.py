@@ -11,6 +11,7 @@ from spec.reply.parser import REASONING
 from target.step.batch import Batch
 from tests.files import tiny
 from tests.serving import CHAT, in_process
+from tests.spec.reply.templates import TEMPLATES
 from tests.support import altered, shared
 
 pytestmark = pytest.mark.slow
@@ -121,6 +122,41 @@ def test_pitfall_14_constraints_hold_after_the_thought(glm):
         assert both_ways(client, messages=HELLO, tools=tools, tool_choice=choice)[0] == called
     engine.script, tools[0]["function"]["strict"] = "Hm.</think><tool_call>no", True
     assert both_ways(client, messages=HELLO, tools=tools)[0] == called
+
+
+SAID = {
+    "gemma": (
+        "<|channel>thought\nHm.\n<channel|>",
+        '<|tool_call>call:weather{city:<|"|>Zürich <3<|"|>,days:2,more:{a:[true]},zip:<|"|>8001<|"|>}<tool_call|>',
+    ),
+    "xml": (
+        "Hm.</think>\n\n",
+        "<tool_call>\n<function=weather>\n<parameter=city>\nZürich <3\n</parameter>\n"
+        "<parameter=zip>\n8001\n</parameter>\n"
+        '<parameter=days>\n2\n</parameter>\n<parameter=more>\n{"a": [true]}\n</parameter>\n</function>\n</tool_call>',
+    ),
+}
+
+
+@pytest.mark.parametrize("form", SAID)
+def test_gemmas_and_qwens_thoughts_and_calls(glm, form, monkeypatch):
+    (engine, client), (thought, call) = glm, SAID[form]
+    monkeypatch.setattr(engine.tokenizer, "source", TEMPLATES[form])
+    engine.script, asked = f"{thought}So.{call}", {"messages": HELLO, "reasoning_effort": "high"}
+    found, message = both_ways(client, **asked, tools=TOOLS)
+    assert found == ("Hm.", "So.", [("weather", ARGUMENTS)], "tool_calls")
+    first, engine.script = engine.prompt, f"{thought}Sunny."
+    turns = [*HELLO, message, {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "ok"}]
+    assert both_ways(client, **asked | {"messages": turns}, tools=TOOLS)[0] == ("Hm.", "Sunny.", [], "stop")
+    assert engine.prompt.startswith(first) and f"So.{call}" in engine.prompt
+
+    schema = {"type": "object", "properties": {"zip": {"const": "1.10"}}, "required": ["zip"]}
+    schema |= {"additionalProperties": False}
+    format = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+    assert both_ways(client, **asked, response_format=format)[0] == ("Hm.", '{"zip": "1.10"}', [], "stop")
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    found, _ = both_ways(client, **asked, tools=tools, tool_choice="required", parallel_tool_calls=False)
+    assert found == ("Hm.", None, [("f", {"zip": "1.10"})], "tool_calls")
 
 
 def prompt_for(glm, **asked):
