@@ -101,7 +101,8 @@ class Trainer:
         self.loss, self.group, self.position, self.latest = loss, group, Position(), math.nan
         ops, target = student.kernels, states.target
         head = stored_ends(target.checkpoint, target.architecture)[1].read_rows(student.vocabulary.ids.numpy()).float()
-        self.target_head = ops.put((head - head.mean(0)).to(ops.dtype))
+        self.cap = target.architecture.logit_cap  # under which a shift of all the logits is no longer harmless
+        self.target_head = ops.put((head if self.cap else head - head.mean(0)).to(ops.dtype))
         self.optimizers = optimizers_for(student, recipe.optimizer, recipe.lr, sizes)
         self.schedule = Schedule(self.optimizers)
 
@@ -122,6 +123,7 @@ class Trainer:
         ops, (logits, confidence, *_) = self.student.kernels, done.outputs
         normed = ops.put(self.states.target.normed(done.answers.float())).to(ops.dtype)
         theirs = normed @ self.target_head[scored.columns].T
+        theirs = ops.tanh(theirs, self.cap) if self.cap else theirs
         if scored.offsets is not None:
             logits, theirs = logits + ops.put(scored.offsets), theirs + ops.put(scored.offsets)
         p = theirs.float().softmax(-1).index_select(0, done.rows.flatten()).view(logits.shape)

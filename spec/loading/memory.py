@@ -33,7 +33,15 @@ class MemoryEstimate(Placer):
         if spec := resolved.drafter:
             drafts = max(spec.block, resolved.nodes)
             drafting = Drafting(spec.footprint(resolved.packing), drafts, spec.taps, spec.borrows_embedding)
-        shape = Shape(sizes.hidden, sizes.vocab, sizes.context, sizes.scores_positions, sizes.span)
+        shape = Shape(
+            sizes.hidden,
+            sizes.vocab,
+            sizes.context,
+            sizes.scores_positions,
+            sizes.span,
+            sizes.last_cut,
+            not sizes.recurrent,
+        )
         super().__init__(target, shape, drafting, paired)
 
     def repacked(self, repack: Repack) -> "MemoryEstimate":

@@ -23,6 +23,7 @@ from target.step.capture import SPARE_BYTES
 from target.step.padding import bucket
 
 LEAST_MATRICES = 24  # a cache that is sized unasked holds at least this many, which is eight experts
+FIXED = {"recent rows": None, "recurrent states": "state", "round log": "log"}  # by their `Pool.recurrent`
 
 
 class Shape(NamedTuple):
@@ -33,6 +34,8 @@ class Shape(NamedTuple):
     context: int
     scores_positions: bool = False
     span: int = 1
+    last_cut: int | None = None  # the last layer that can be a device's first, if not any can
+    pipelines: bool = True  # whether a step can be cut into micro-batches
 
 
 class Drafting(NamedTuple):
@@ -90,10 +93,11 @@ class Placer:
 
         drafter_weights = self.drafter_weights + (self.drafter.repeated if gpu else 0)
 
-        def recent(piece: Footprint) -> int:
-            return sum(capacity.pooling(pool).first * size for pool, size in piece.pools)
+        def fixed(piece: Footprint, kind: str | None = None) -> int:
+            """Returns the bytes of the piece's pools of one kind that do not grow with the context."""
+            return sum(capacity.pooling(pool).first * size for pool, size in piece.pools if pool.recurrent == kind)
 
-        recents = [0, *accumulate(map(recent, self.target))]
+        sums = {name: [0, *accumulate(fixed(piece, kind) for piece in self.target)] for name, kind in FIXED.items()}
 
         def needs(run: range) -> dict[str, int]:
             last, away = run.stop == pieces, max(run.start, min(run.stop, 1 + offloaded))
@@ -103,9 +107,9 @@ class Placer:
             return {
                 "target weights": weights,
                 "target cache": (self.caches[run.stop] - self.caches[run.start]) * slots * engines,
-                **({"recent rows": (recents[run.stop] - recents[run.start]) * engines} if recents[-1] else {}),
+                **{name: (held[run.stop] - held[run.start]) * engines for name, held in sums.items() if held[-1]},
                 "drafter weights": drafter_weights + embedding if last else 0,
-                "drafter cache": self.drafter.cache * slots + recent(self.drafter) if last else 0,
+                "drafter cache": self.drafter.cache * slots + fixed(self.drafter) if last else 0,
                 "taps": taps,
                 "tap buffer": tap_buffer if last else 0,
                 "workspace": with_spares(step + logits) * engines + drafting if last else with_spares(step) * engines,
@@ -118,7 +122,7 @@ class Placer:
 
         A CPU takes a large one only if its experts are on disk, as each chunk reads nearly all of them.
         """
-        pipelined = hardware.card and hardware.count > 1 and offload == NO_OFFLOAD
+        pipelined = hardware.card and hardware.count > 1 and offload == NO_OFFLOAD and self.shape.pipelines
         chunks: list[int | None] = [options.prefill_chunk]
         if hardware.card and options.prefill_chunk is None:
             chunks = [*([MICRO_BATCHES * GPU_CHUNK] if pipelined else []), GPU_CHUNK, GPU_CHUNK // 2]
@@ -133,8 +137,12 @@ class Placer:
         needs = self.loads(options, hardware.card, offload.experts, pipelined)
         layers = range(self.depth)
         pieces = range(offload.layers + bool(offload.layers), len(self.target))  # the embedding goes with layer 0
-        runs = split(len(pieces), hardware.rooms, lambda run: sum(needs(pieces[run.start : run.stop]).values()))
-        runs = [pieces[run.start : run.stop] for run in runs]
+        last = len(self.target) if self.shape.last_cut is None else 1 + self.shape.last_cut
+        cuts = [*(piece for piece in pieces if piece <= last or piece == pieces.start), pieces.stop]
+        runs = split(
+            len(cuts) - 1, hardware.rooms, lambda run: sum(needs(range(cuts[run.start], cuts[run.stop])).values())
+        )
+        runs = [range(cuts[run.start], cuts[run.stop]) for run in runs]
         devices = [Device(layers[max(run.start - 1, 0) : run.stop - 1], needs(run)) for run in runs]
         experts = held = self.experts[1 + offload.experts]
         if offload.cache and experts:  # each reader also has a buffer for one matrix
@@ -150,7 +158,8 @@ class Placer:
     def offloaded(self, options: EngineOptions, hardware: Hardware) -> Plan | None:
         """Returns the plan that fits with the least on the CPU. Experts go first: a token reads few of their bytes."""
         experts = self.depth if self.experts[-1] else 0
-        steps = [Offload(n, 0) for n in range(1, experts + 1)] + [Offload(experts, n) for n in range(1, self.depth)]
+        layers = range(1, self.depth if self.shape.last_cut is None else 1 + self.shape.last_cut)
+        steps = [Offload(n, 0) for n in range(1, experts + 1)] + [Offload(experts, n) for n in layers]
         at = bisect_left(steps, True, key=lambda offload: not self.plan(options, hardware, offload).shortfall)
         return self.plan(options, hardware, steps[at]) if at < len(steps) else None
 

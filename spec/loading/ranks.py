@@ -61,20 +61,26 @@ def divide(
             {"layers": [0, depth], "bytes": {name: share(choice, rank) for name, choice in choices.items()}}
             for rank in range(ranks)
         ]
-    if depth < ranks:
-        raise UserError(f"split=layers: {ranks} ranks cannot share {depth} layers. Start fewer processes.")
+    units = depth if (last_cut := resolved.architecture.last_cut) is None else last_cut + 1
+    if units < ranks:
+        tied = "" if last_cut is None else f", of which those from {last_cut} on share caches"
+        raise UserError(f"split=layers: {ranks} ranks cannot share {depth} layers{tied}. Start fewer processes.")
     needs = {name: MemoryEstimate(choice, paired).loads(options, gpu) for name, choice in choices.items()}
 
-    def load(layers: range, name: str = str(False)) -> int:
+    def layers_of(run: range) -> range:
+        return range(run.start, depth) if run.stop == units else run
+
+    def load(run: range, name: str = str(False)) -> int:
+        layers = layers_of(run)
         pieces = range(layers.start + bool(layers.start), layers.stop + 1 + (layers.stop == depth))
         return sum(needs[name](pieces).values())
 
-    runs = split(depth, [0] * ranks, load)
+    runs = split(units, [0] * ranks, load)
     while len(runs) < ranks:
         longest = max(runs, key=len)
         runs[runs.index(longest) : runs.index(longest) + 1] = longest[: len(longest) // 2], longest[len(longest) // 2 :]
     return [
-        {"layers": [run.start, run.stop], "bytes": {name: load(run, name) for name in choices}}
+        {"layers": [run.start, layers_of(run).stop], "bytes": {name: load(run, name) for name in choices}}
         for run in (runs[-1], *runs[:-1])
     ]
 

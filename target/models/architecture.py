@@ -86,9 +86,9 @@ class Architecture(ABC):
         return layer
 
     @property
-    def last_cut(self) -> int:
-        """The last layer that can be a device's first, as a layer stays with the one whose cache it reads."""
-        return min([self.depth - 1, *(owner for n in range(self.depth) if (owner := self.cache_owner(n)) != n)])
+    def last_cut(self) -> int | None:
+        """The last layer that can be a device's first, if some must stay with the one whose cache they read."""
+        return min((owner for layer in range(self.depth) if (owner := self.cache_owner(layer)) != layer), default=None)
 
     def layer_inputs(self, weights: Loader) -> Callable[[Tensor, Tensor], Tensor] | None:
         """Loads what makes `Step.layer_inputs` from the tokens and their embeddings."""

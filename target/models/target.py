@@ -127,7 +127,7 @@ class Target:
         self.stages = [Stage(ops, list(run), ops.put(architecture.rotary.frequencies)) for ops, run in runs]
         on_gpus = all(ops.uses_graphs for ops in self.piecewise.back_ends)
         self.pipelined = on_gpus and len(self.stages) > 1 and self.link.ranks == 1 and not architecture.recurrent
-        if (cut := self.stages[-1].layers[0]) > architecture.last_cut:
+        if architecture.last_cut is not None and (cut := self.stages[-1].layers[0]) > architecture.last_cut:
             raise UserError(
                 f"The layers from {architecture.last_cut} on share caches, so layer {cut} cannot begin another device. "
                 f"Use offload.layers={architecture.last_cut} or less."

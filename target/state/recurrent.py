@@ -37,6 +37,7 @@ class Recurrent(RowState):
         self.slots: dict[Text, int] = {}
         self.held: dict[int, int] = {}  # the slot of each checkpoint. The first is given up first.
         self.passing: dict[Text, int] = {}  # each text's latest checkpoint, which its next replaces unless it is kept
+        self.minor: set[int] = set()  # those on the way through a prompt, one for each doubling of its length
         self.step: list[tuple[Text, int, Run]] = []  # each with the position of its first row
 
     @property
@@ -45,13 +46,13 @@ class Recurrent(RowState):
         return self.capacity.states - len({*self.slots.values()})
 
     def _spare(self, taken: Sequence[Run] = ()) -> int:
-        """Returns a free slot, or else a checkpoint's. Those of texts that have left go first, then passing ones."""
+        """Returns a free slot, or else a checkpoint's. Minor ones go first, then those of texts that have left."""
         busy = {*self.slots.values(), *(run.target for run in taken)}
         if free := {*range(self.capacity.states)} - busy - {*self.held.values()}:
             return min(free)
         running, passing = {*chain.from_iterable(text.pages for text in self.slots)}, {*self.passing.values()}
         idle = (page for page, slot in self.held.items() if slot not in busy)
-        return self.held.pop(min(idle, key=lambda page: (page in running, page not in passing)))
+        return self.held.pop(min(idle, key=lambda page: (page not in self.minor, page in running, page not in passing)))
 
     def begin(self, parts: Sequence[Part]) -> None:
         """Plans a step, whose rounds come first."""
@@ -70,7 +71,7 @@ class Recurrent(RowState):
         first_legs, second_legs = [], []
         for text, start, run in step:
             if run.target != NOWHERE:
-                self._arrive(text, run.target, text.consumed)
+                self._arrive(text, run.target, text.consumed, minor=start.bit_length() < text.consumed.bit_length())
                 continue
             edge = text.consumed // self.edge * self.edge
             halt = edge if self.capacity.checkpoints and edge > start else text.consumed
@@ -90,12 +91,16 @@ class Recurrent(RowState):
         for (text, positions, _), run in zip(legs, runs, strict=True):
             self._arrive(text, run.target, positions.stop)
 
-    def _arrive(self, text: Text, slot: int, position: int) -> None:
+    def _arrive(self, text: Text, slot: int, position: int, minor: bool = False) -> None:
         self.slots[text] = slot
         if self.capacity.checkpoints and position % self.edge == 0:
-            self.held.pop(self.passing.get(text, -1), None)
-            self.passing[text] = page = text.pages[position // PAGE_SIZE - 1]
-            self.held[page] = slot
+            self.held.pop(self.passing.pop(text, -1), None)
+            self.held[page := text.pages[position // PAGE_SIZE - 1]] = slot
+            self.minor = (self.minor & self.held.keys()) - {page}
+            if minor:
+                self.minor.add(page)
+            else:
+                self.passing[text] = page
 
     def recycle(self, pages: Sequence[int]) -> None:
         for page in pages:
@@ -106,6 +111,7 @@ class Recurrent(RowState):
 
     def checkpoint(self, pages: Sequence[int]) -> bool:
         self.held[pages[-1]] = self.held.pop(pages[-1])
+        self.minor.discard(pages[-1])
         self.passing = {text: page for text, page in self.passing.items() if page != pages[-1]}
         return True
 

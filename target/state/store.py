@@ -134,6 +134,8 @@ class Store:
         """Returns where a chunk of a prompt ends, at `stop` or before. A recurrent state is known only at such ends."""
         if not (self.recurrent and self.capacity.checkpoints):
             return stop
+        if stop < len(text.prompt_ids) and (edge := stop - stop % self.recurrent.edge) > text.consumed:
+            stop = edge
         return min([stop, *(at for pages in self._junctions(text) if (at := pages * PAGE_SIZE) > text.consumed)])
 
     def commit(self, moves: Sequence[Move], room: int) -> None:
