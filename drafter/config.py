@@ -57,6 +57,11 @@ class TrainedConfig(ABC):
     def shapes(self) -> Shapes: ...
 
     @property
+    def whole_vocabulary(self) -> bool:
+        """Whether the method allows no reduced vocabulary."""
+        return False
+
+    @property
     def hidden(self) -> int:
         return self.heads.hidden
 

@@ -5,6 +5,7 @@ from typing import TypeVar, cast
 
 from drafter.config import TrainedConfig
 from drafter.dspark.config import DSparkConfig
+from drafter.dspine.config import DSpineConfig
 from target.base.errors import UserError, check_choice, check_range
 
 Config = TypeVar("Config", bound=TrainedConfig)
@@ -33,7 +34,7 @@ class Corrections:
 
     def apply(self, config: Config) -> Config:
         for name, field in FIELDS.items():
-            if getattr(self, name) is not None and not hasattr(config, field):
+            if getattr(self, name) is not None and (isinstance(config, DSpineConfig) or not hasattr(config, field)):
                 raise UserError(f"drafter.{name} means nothing to {config.name}. Drop it.")
         changes = {field: value for name, field in FIELDS.items() if (value := getattr(self, name)) is not None}
         if "masks" in changes:

@@ -1,4 +1,4 @@
-"""Writes a drafter as a folder that speculators and vLLM load too."""
+"""Writes a drafter as a folder that vLLM loads too, in speculators' format where that can hold it."""
 
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,8 @@ from drafter.contents import Contents
 from drafter.dspark.config import DSparkConfig
 from drafter.dspark.export import NARROWER, beyond_gguf
 from drafter.dspark.formats import FORMAT_VERSION, SCALE_KEYS, dflash2_keys
+from drafter.dspine.config import RELEASED, DSpineConfig
+from drafter.dspine.formats import released_keys, speculators_keys, stored_tensors
 from drafter.eagle3.config import Eagle3Config
 from drafter.eagle3.formats import SWITCHES, TAPS
 from target.base.files import atomic, write_json
@@ -64,7 +66,9 @@ def scales_of(config: DSparkConfig) -> dict[str, float]:
 
 
 def needs_z_lab(config: TrainedConfig) -> bool:
-    """speculators' format has no scales, and no window that ends at each slot."""
+    """speculators' format has no scales, and no window that ends at each slot. Tencent's is z-lab's with more keys."""
+    if config.format == RELEASED:
+        return True
     return isinstance(config, DSparkConfig) and bool(scales_of(config) or any(mask.trailing for mask in config.masks))
 
 
@@ -84,10 +88,13 @@ def config_json(config: TrainedConfig, target: Architecture, verifier: dict[str,
             layers["is_causal"] = config.causal
         if needs_z_lab(config):
             own |= scales_of(config) | {"target_layer_ids": [tap - 1 for tap in config.taps]}
+            if isinstance(config, DSpineConfig):
+                return {"architectures": [name]} | released_keys(config, own) | common | layers
             # vLLM reads a DSpark's keys at the top, and by that name. z-lab and SpecForge read the section.
             top = own | {"architectures": ["Qwen3DSparkModel"]} if family == "DSpark" else {"architectures": [name]}
             return top | {"dflash_config": own} | common | layers
         own["aux_hidden_state_layer_ids"] = list(config.taps)
+        own |= speculators_keys(config) if isinstance(config, DSpineConfig) else {}
     method = {"proposal_type": "greedy", "speculative_tokens": config.block}
     method |= {"verifier_accept_k": 1, "accept_tolerance": 0.0}
     about = {"algorithm": kind, "default_proposal_method": "greedy", "proposal_methods": [method], "verifier": verifier}
@@ -126,6 +133,8 @@ def write_folder(
     """
     config, tensors, ids = drafter
     tensors = {name: tensor.bfloat16() if tensor.is_floating_point() else tensor for name, tensor in tensors.items()}
+    if isinstance(config, DSpineConfig):
+        tensors = stored_tensors(config, tensors, needs_z_lab(config))
     if config.draft_vocab < config.vocab:
         listed = torch.zeros(config.vocab, dtype=torch.bool).index_fill(0, ids, True)
         tensors |= {"d2t": ids - torch.arange(len(ids)), "t2d": listed}
@@ -159,6 +168,9 @@ def obstacles(config: TrainedConfig, target: Architecture, portable: bool = True
         speculators["causal layers with no window"] = any(mask.causal and not mask.window for mask in config.masks)
         speculators[NARROWER] = bool(config.tap_width)
         gguf = beyond_gguf(config)
+    if isinstance(config, DSpineConfig):
+        speculators = {"DSpine in Tencent's format": needs_z_lab(config), NARROWER: bool(config.tap_width)}
+        vllm["codes that are wider than the layers"] = config.code > config.hidden
     asked = {"vLLM": vllm | scaled, "speculators": speculators | scaled, "llama.cpp": dict.fromkeys(gguf, True)}
     lacking = {name: [feature for feature, present in (shared | own).items() if present] for name, own in asked.items()}
     return {name: f"{name} cannot run {' or '.join(features)}." for name, features in lacking.items() if features}

@@ -10,6 +10,7 @@ import numpy as np
 from drafter.base import Drafter, Text
 from drafter.config import TrainedConfig
 from drafter.dspark.config import DSparkConfig
+from drafter.dspine.config import DSpineConfig
 from drafter.eagle3.config import Eagle3Config
 from drafter.registry import DrafterSettings
 from drafter.train.examples import Example
@@ -31,7 +32,7 @@ RUN = 8  # neighbouring anchors are alike, so this many count as one sample
 LEAST_GAIN, SIGMAS = 0.05, 3.0  # a correction must gain this share of accepted drafts, and this many sigmas
 POOR = 1.25  # an accepted length that no working drafter stays under
 OWN_KEYS = {"DeepSpec": "target_layer_ids", "z-lab": "target_layer_ids", "SpecForge": "target_layer_ids"}
-OWN_KEYS |= {"GGUF": "target_layers"}
+OWN_KEYS |= {"Tencent": "target_layer_ids", "GGUF": "target_layers"}
 
 
 class Candidate(NamedTuple):
@@ -74,7 +75,7 @@ def drafter_candidates(
     config: TrainedConfig, settings: DrafterSettings, target: Target, quant: str
 ) -> Iterator[Candidate]:
     own = f" (`{OWN_KEYS[config.format]}` in this format)" if config.format in OWN_KEYS else ""
-    if isinstance(config, DSparkConfig):
+    if isinstance(config, DSparkConfig) and not isinstance(config, DSpineConfig):
         yield Candidate("slot layout", "drafter.sample_from_anchor", not config.anchor_first)
         if sliding := [mask for mask in config.masks if mask.window]:
             yield Candidate("attention mask", "drafter.sliding_window_non_causal", sliding[0].causal)

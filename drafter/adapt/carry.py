@@ -16,6 +16,7 @@ from drafter.adapt.tokens import Translation
 from drafter.config import EMBEDDING, HEAD, TrainedConfig
 from drafter.contents import Contents
 from drafter.dspark.config import DSparkConfig
+from drafter.dspine.config import CODEBOOK
 from drafter.eagle3.config import Eagle3Config
 from drafter.train.dspark import PREDECESSORS, SUCCESSORS, W1, W2
 from drafter.trained import alike
@@ -24,7 +25,7 @@ from target.kernels.ops import Kernels
 from target.models.architecture import Architecture
 
 FC = "fc.weight"
-BY_TOKEN_READ, BY_TOKEN_DRAFTED = (EMBEDDING, W1, PREDECESSORS), (HEAD, W2, SUCCESSORS)
+BY_TOKEN_READ, BY_TOKEN_DRAFTED = (EMBEDDING, W1, PREDECESSORS, CODEBOOK), (HEAD, W2, SUCCESSORS)
 TAP_NORMS = "input_norm.", "fc_norm."  # EAGLE-3's, which a carried drafter does without
 TABLE_RIDGE = 0.1
 
@@ -56,7 +57,7 @@ def carried_config(
         mask_token=tokens.spare(config.mask_token),
         tap_width=None if target.hidden == config.hidden else target.hidden,
         context=target.context if all(mask.window for mask in config.masks) else config.context,
-        draft_vocab=target.vocab if config.shortlist else config.draft_vocab,
+        draft_vocab=target.vocab if config.whole_vocabulary else config.draft_vocab,
     )
 
 

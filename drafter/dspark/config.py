@@ -69,6 +69,10 @@ class DSparkConfig(TrainedConfig):
         return len({mask.causal for mask in self.masks}) > 1
 
     @property
+    def whole_vocabulary(self) -> bool:
+        return bool(self.shortlist)
+
+    @property
     def first_slot(self) -> int:
         """The slot that predicts the first draft."""
         return 0 if self.anchor_first else 1

@@ -11,7 +11,7 @@ from drafter.cached import CachedDrafter
 from drafter.draws import drawn_from, plain, sampling_inputs
 from drafter.dspark.config import DSparkConfig
 from drafter.dspark.heads import Chain, Link
-from drafter.dspark.model import Backbone
+from drafter.dspark.model import Attend, Backbone
 from drafter.trained import target_ids
 from drafter.tree import WIDTH, Pick, best_first, children_of, grown, search_inputs
 from target.kernels.loader import Loader
@@ -95,8 +95,11 @@ class DSpark(CachedDrafter):
 
         x = ops.take(self.embedding, tokens)
         x = x if config.embedding_scale == 1 else ops.scale(x, config.embedding_scale)
-        hidden = self.backbone.block(x, positions, attend, len(tokens) // blocks)
-        return hidden.unflatten(0, (blocks, -1)), tokens.view(blocks, -1)[:, 0]
+        anchors = tokens.view(blocks, -1)[:, 0]
+        return self._hidden(x, positions, attend, anchors).unflatten(0, (blocks, -1)), anchors
+
+    def _hidden(self, x: Tensor, positions: Tensor, attend: Attend, anchors: Tensor) -> Tensor:
+        return self.backbone.block(x, positions, attend, len(x) // len(anchors))
 
     def propose(self, texts: Sequence[Text], k: int) -> list[Proposal]:
         config, lines = self.config, pad_requests(texts) if self.captures else texts

@@ -10,6 +10,7 @@ from drafter.config import EMBEDDING, HEAD
 from drafter.dspark.config import DSparkConfig
 from drafter.dspark.formats import dflash2_keys
 from drafter.dspark.load import DSparkSpec
+from drafter.dspine.config import DSpineConfig
 from drafter.trained import draft_ids
 from target.base.errors import UserError
 from target.checkpoint.kinds import block_of
@@ -40,6 +41,7 @@ def beyond_gguf(config: DSparkConfig) -> list[str]:
         "rotary pairs that are neighbours": heads.interleaved,
         "causal layers beside others that are not": config.mixes_masks,
         "a window that hides later slots": any(mask.symmetric and not mask.causal for mask in sliding),
+        "DSpine's injections": isinstance(config, DSpineConfig),
         "a head of your own": bool(config.own_head),
     }
     return [feature for feature, present in inexpressible.items() if present]

@@ -17,8 +17,9 @@ from target.models.architecture import MOST_LAYERS
 FORMAT_VERSION = 1  # of the `spec` section, which only drafters trained here have
 # Drafters that go by the same name, and are built on other layers.
 OTHER_BACKBONES = re.compile(
-    r"(?=.*(DSpark|DFlash))(?=.*(Gemma|Glm|Lfm|Ling|Deepseek|V41|Cohere|Laguna|K3|MuseSpark|Mistral|MiniMax|Ernie))"
-    r"|.*(XPress|DSpine|LiLiCorr)",
+    r"(?=.*(DSpark|DFlash|DSpine))"
+    r"(?=.*(Gemma|Glm|Lfm|Ling|Deepseek|V41|Cohere|Laguna|K3|MuseSpark|Mistral|MiniMax|Ernie))"
+    r"|.*(XPress|LiLiCorr)",
     re.IGNORECASE,
 )
 DFLASH2_KEYS = "conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"

@@ -36,7 +36,12 @@ class Selector:
 
 
 class Chain:
-    """The output heads, which turn a block's hidden states into drafts, one position after another."""
+    """The output heads, which turn a block's hidden states into drafts, one position after another.
+
+    A hidden state may be followed by further features of its slot, which only the selector reads.
+    """
+
+    selector: Callable[[Tensor, Tensor, Tensor], Tensor] | None  # (hidden states, logits, previous tokens) -> logits
 
     def __init__(self, config: DSparkConfig, weights: Loader, head: Matrix | None = None) -> None:
         """Loads the heads. `head` is the target's LM head, if the two share one."""
@@ -54,9 +59,9 @@ class Chain:
 
     def __call__(self, hidden: Tensor, anchors: Tensor, k: int, choose: Callable[[int, Tensor], Tensor]) -> list[Link]:
         """Walks k positions of hidden [blocks, slots, hidden]. `choose(position, logits)` gives each one's tokens."""
-        ops, config, state = self.kernels, self.config, self._first_state(hidden, anchors)
+        ops, state = self.kernels, self._first_state(hidden, anchors)
         slots = self._slots(hidden, k)
-        bases = self.bases(ops.concat(slots).view(-1, config.hidden)).unflatten(0, (-1, k)).unbind(1)
+        bases = self.bases(ops.concat(slots).view(-1, hidden.shape[2])).unflatten(0, (-1, k)).unbind(1)
         links, previous = [], anchors
         for position, (h, base) in enumerate(zip(slots, bases, strict=True)):
             logits, e, state = self._follow(h, base, previous, state)
@@ -95,7 +100,7 @@ class Chain:
     def branching(self, hidden: Tensor, anchors: Tensor, k: int) -> Callable[[Pick], Tensor]:
         """Returns a function from each node of a tree, in turn, to the logits of its children."""
         ops, config = self.kernels, self.config
-        rows = ops.concat(self._slots(hidden, k)).view(-1, config.hidden)
+        rows = ops.concat(self._slots(hidden, k)).view(-1, hidden.shape[2])
         bases, first, states = self.bases(rows), self._first_state(hidden, anchors), list[Tensor]()
 
         def logits_after(pick: Pick) -> Tensor:
@@ -112,7 +117,7 @@ class Chain:
     def bases(self, rows: Tensor) -> Tensor:
         """Returns the logits that do not depend on the drafts."""
         ops, scale, cap = self.kernels, self.config.logit_scale, self.config.logit_cap
-        logits = ops.linear(rows, self.head)
+        logits = ops.linear(rows[:, : self.config.hidden], self.head)
         if cap:
             return ops.scale(ops.tanh(ops.scale(logits, scale / cap)), cap)
         return logits if scale == 1 else ops.scale(logits, scale)

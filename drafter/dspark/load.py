@@ -34,6 +34,12 @@ def inspect(checkpoint: Checkpoint, corrections: Corrections | None = None) -> D
     return config
 
 
+def with_tables(weights: Loader) -> Loader:
+    """Gives the codebooks the suffix that `Loader.table` looks for."""
+    tables = {f"{name}.weight": weight for name, weight in weights.tensors.items() if name.endswith("_codebook")}
+    return replace(weights, tensors={**weights.tensors, **tables})
+
+
 @dataclass(frozen=True)
 class DSparkSpec(TrainedSpec):
     """The headers of a DSpark, DFlash or DFlash2 drafter that fits its target."""
@@ -80,17 +86,20 @@ class DSparkSpec(TrainedSpec):
 
     def facts(self) -> list[str]:
         config, windows = self.config, [mask.window for mask in self.config.masks if mask.window]
-        head = f"{config.markov} Markov head of rank {config.rank}" if config.markov else "no Markov head"
         return [
             f"{config.depth} layers" + (f" ({len(windows)} sliding over {windows[0]})" if windows else ""),
             f"{'anchor-first' if config.anchor_first else 'fill-in'} layout with {config.block} drafts",
-            f"a selector among {config.shortlist} tokens" if config.shortlist else head,
+            self.head_fact(),
             "confidence head" if config.confidence else "no confidence head",
         ]
 
+    def head_fact(self) -> str:
+        config = self.config
+        head = f"{config.markov} Markov head of rank {config.rank}" if config.markov else "no Markov head"
+        return f"a selector among {config.shortlist} tokens" if config.shortlist else head
+
     def build(self, weights: Loader, head: Matrix | None) -> DSpark:
-        tables = {f"{name}.weight": weight for name, weight in weights.tensors.items() if name.endswith("_codebook")}
-        inputs = self.config, replace(weights, tensors={**weights.tensors, **tables}), head
+        inputs = self.config, with_tables(weights), head
         return DSparkWithHead(*inputs, self.own_head) if self.own_head else DSpark(*inputs)
 
 

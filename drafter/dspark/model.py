@@ -17,6 +17,7 @@ from target.layers.gqa import Projections
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 Sublayer = Callable[[Tensor, Tensor | None], Rows]  # (input, residual) -> output
 Around = Callable[[Sublayer, Tensor, Tensor, int], Rows]
+After = Callable[[int, Rows], Rows]  # (layer, its output) -> the next layer's input
 
 
 class Convolution:
@@ -79,7 +80,7 @@ class Backbone:
             for layer, keys, values in zip(self.layers, parts[0::2], parts[1::2], strict=True)
         ]
 
-    def block(self, x: Tensor, positions: Tensor, attend: Attend, slots: int) -> Tensor:
+    def block(self, x: Tensor, positions: Tensor, attend: Attend, slots: int, after: After | None = None) -> Tensor:
         """Returns the final hidden state of every slot, from the embeddings of the anchors and mask tokens."""
         angles = self.kernels.angles(positions, self.frequencies, self.gain)
 
@@ -93,4 +94,5 @@ class Backbone:
             x, normed = layer.input_norm.after(rows)
             x, normed = layer.mlp_norm.after(around_attention(partial(attention, index), normed, x, slots))
             rows = around_mlp(layer.mlp, normed, x, slots)
+            rows = after(index, rows) if after else rows
         return self.norm.after(rows)[1]

@@ -9,8 +9,10 @@ from drafter.config import EMBEDDING, HEAD, TrainedConfig
 from drafter.contents import Contents
 from drafter.dspark.config import OWN, DSparkConfig
 from drafter.dspark.user_head import Head, load_head
+from drafter.dspine.config import CODEBOOK, DSpineConfig
 from drafter.eagle3.config import Eagle3Config
 from drafter.train.dspark import BlockStudent
+from drafter.train.dspine import DSpineStudent
 from drafter.train.eagle3 import Eagle3Student
 from drafter.train.examples import Example, HiddenStates
 from drafter.train.recipe import Recipe
@@ -62,7 +64,10 @@ def new_student(
         if head and any(name.startswith(OWN) for name in own):
             load_head(head, own)
         config = config if start else replace(config, mask_token=int(ranked[-1]))
-        student = BlockStudent(config, frozen, kernels, recipe.seed, head)
+        if isinstance(config, DSpineConfig):
+            student = DSpineStudent(config, frozen, kernels, recipe.seed, own.get(CODEBOOK))
+        else:
+            student = BlockStudent(config, frozen, kernels, recipe.seed, head)
     if start:
         student.adopt(own, columns)
     return student

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from drafter.config import HEAD
 from drafter.dspark.config import OWN, DSparkConfig
-from drafter.dspark.heads import Chain
-from drafter.dspark.model import Backbone
+from drafter.dspark.heads import Chain, Selector
+from drafter.dspark.model import After, Backbone
 from drafter.dspark.user_head import Head, checked_logits
 from drafter.train.attention import BlockAttention
 from drafter.train.examples import Blocks
@@ -34,7 +34,9 @@ def factor(features: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
     return basis.T, table - features @ basis
 
 
-def run_blocks(backbone: Backbone, batch: Sequence[Blocks], x: Tensor, slots: int) -> Tensor:
+def run_blocks(
+    backbone: Backbone, batch: Sequence[Blocks], x: Tensor, slots: int, after: After | None = None
+) -> Tensor:
     """Returns the hidden states [blocks, slots, hidden]."""
     ops, masks = backbone.kernels, backbone.config.masks
     anchors, rows = [blocks.anchors for blocks in batch], [len(blocks.taps) for blocks in batch]
@@ -47,7 +49,7 @@ def run_blocks(backbone: Backbone, batch: Sequence[Blocks], x: Tensor, slots: in
         return attentions[masks[layer]](q, block, contexts[layer])
 
     positions = ops.put(torch.cat(anchors)[:, None] + torch.arange(slots))
-    return backbone.block(x, positions.flatten(), attend, slots).unflatten(0, (-1, slots))
+    return backbone.block(x, positions.flatten(), attend, slots, after).unflatten(0, (-1, slots))
 
 
 class BlockStudent(Student):
@@ -119,6 +121,11 @@ class BlockStudent(Student):
             values[second] = torch.zeros(len(self.head), self.rank).index_copy(0, known, free)
         super().adopt(values, columns)
 
+    def inputs(self, tokens: Tensor, slots: int) -> Tensor:
+        """Returns the embeddings of each block's anchor and mask tokens."""
+        masked = F.pad(tokens[:, :1], (0, slots - 1), value=self.config.mask_token)
+        return self.embed(masked.flatten()) * self.config.embedding_scale
+
     def run(self, batch: Sequence[Blocks], tokens: Tensor, columns: Tensor | slice, labels: Tensor) -> Outputs:
         ops, config, k = self.kernels, self.config, tokens.shape[1] - 1
         distinct, places = tokens[:, :-1].unique(return_inverse=True)
@@ -129,8 +136,7 @@ class BlockStudent(Student):
             head = ops.put(self.frozen.head[columns])
         weights, slots = Loader(tensors | {HEAD: head}, ops), config.slots_for(k)
 
-        x = self.embed(F.pad(tokens[:, :1], (0, slots - 1), value=config.mask_token).flatten())
-        hidden = run_blocks(Backbone(config, weights), batch, x * config.embedding_scale, slots)
+        hidden = run_blocks(Backbone(config, weights), batch, self.inputs(tokens, slots), slots)
         chain, drafting = Chain(config, weights), slice(config.first_slot, config.first_slot + k)
         logits, confidence = chain.forced(hidden, previous)
         if self.own_head:
@@ -148,7 +154,7 @@ class BlockStudent(Student):
 def select(chain: Chain, hidden: Tensor, logits: Tensor, previous: Tensor, labels: Tensor) -> Outputs:
     """Runs DFlash2's selector. For its loss, a label that is not on the shortlist replaces the weakest token there."""
     ops, selector = chain.kernels, chain.selector
-    assert selector
+    assert isinstance(selector, Selector)
     gates = ops.linear(hidden, selector.gate) * ops.take(selector.predecessors, previous)
     shortlist = logits.topk(min(selector.count, logits.shape[-1])).indices
     candidates = torch.cat([shortlist, labels.clamp(min=0)[..., None]], -1)

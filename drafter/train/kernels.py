@@ -22,7 +22,7 @@ class TrainingKernels(Kernels):
     """The reference operations with fewer passes over memory. The parameters stay in float32, and are cast here."""
 
     def join(self, stacks: Sequence[Stack], quant: str, repack: Repack) -> Matrix:
-        parts = [cast(Tensor, stack[0]).to(self.dtype) for stack in stacks]
+        parts = [cast(Tensor, stack[0]).to(self.device, self.dtype) for stack in stacks]
         joined = torch.cat(parts) if len(parts) > 1 else parts[0]
         return (Part(joined.shape[0], joined.shape[1], 0, joined[None]),)
 

@@ -51,9 +51,9 @@ class Recipe:
     theta: float = 1e6
     draft_vocab: int | None = 8192  # None keeps the tokens of `start`
     markov: str = "vanilla"
-    rank: int = 64  # of the Markov head, or the selector
+    rank: int = 64  # of the Markov head, the selector, or DSpine's messages
     conv: int = 2  # DFlash2's kernel size
-    shortlist: int = 16  # and how many tokens its selector ranks
+    shortlist: int = 16  # how many tokens DFlash2 or DSpine scores again
     head: str | None = None  # a user's class
     head_options: dict[str, Any] = field(default_factory=dict)
 
@@ -65,7 +65,7 @@ VERSION_1 |= {"loss": "distill", "optimizer": "muon", "lr": 0.012, "portable": F
 VERSION_1 |= {"mlp": 384, "window": 256, "theta": 10000.0, "draft_vocab": 8192, "markov": "vanilla", "rank": 64}
 NEVER_CHOSEN = "start", "minutes", "corpus", "head", "device", "loss_options", "head_options"
 CHOICES = {
-    "method": ["dspark", "dflash2", "eagle3"],
+    "method": ["dspark", "dflash2", "dspine", "eagle3"],
     "precision": ["auto", "bf16", "f32"],
     "states": ["auto", "disk", "computed"],
     "optimizer": ["muon", "adamw"],

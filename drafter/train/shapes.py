@@ -7,6 +7,7 @@ from typing import Any
 
 from drafter.config import TrainedConfig
 from drafter.dspark.config import AttentionMask, DSparkConfig
+from drafter.dspine.config import RELEASED, DSpineConfig
 from drafter.eagle3.config import Eagle3Config
 from drafter.train.recipe import Recipe, given
 from target.base.errors import UserError
@@ -19,6 +20,7 @@ FOR_LARGE |= {"conversations": 16384, "steps": 6000, "batch": 16}
 FOR_REFIT = {"conversations": 1024, "steps": 400, "lr": 0.004, "draft_vocab": None}
 CHANGEABLE = "block", "window", "theta"  # what may differ from the drafter that a run starts from
 CONV_GROUP = 16
+CODES = 2  # DSpine's codes are this many times as wide as its messages, as in the published ones
 
 
 def rounded(size: float, unit: int) -> int:
@@ -31,7 +33,8 @@ def sized(method: str, target: Architecture) -> dict[str, Any]:
     sizes = {"heads": heads, "mlp": rounded(target.hidden * (2 if large else 2 / 3), 128)}
     if method == "eagle3":  # its one layer runs for each draft
         sizes |= {"layers": 1, "mlp": 2 * sizes["mlp"]}
-    return sizes | (FOR_LARGE if large else {})
+    sizes |= FOR_LARGE if large else {}
+    return sizes | ({"rank": rounded(target.hidden / 8, 32)} if method == "dspine" else {})
 
 
 def shape_of(config: TrainedConfig) -> dict[str, Any]:
@@ -43,6 +46,8 @@ def shape_of(config: TrainedConfig) -> dict[str, Any]:
     if isinstance(config, Eagle3Config):
         return shape | {"method": "eagle3"}
     assert isinstance(config, DSparkConfig)
+    if isinstance(config, DSpineConfig):
+        return shape | {"method": "dspine", "rank": config.message, "shortlist": config.candidates}
     if config.shortlist:
         sizes = {"rank": config.selector_rank, "conv": config.conv_taps, "shortlist": config.shortlist}
         return shape | sizes | {"method": "dflash2"}
@@ -83,12 +88,14 @@ def taps_for(recipe: Recipe, depth: int) -> tuple[int, ...]:
 
 
 def masks_for(recipe: Recipe) -> tuple[AttentionMask, ...]:
+    if recipe.method == "dspine":  # every layer is causal, and in Tencent's format a window ends at each slot
+        return (AttentionMask(recipe.window or None, causal=True, trailing=bool(recipe.window)),) * recipe.layers
     return (AttentionMask(recipe.window, causal=True) if recipe.window else AttentionMask(),) * recipe.layers
 
 
 def new_config(recipe: Recipe, target: Architecture) -> TrainedConfig:
     """The mask token is left at 0, as it is chosen from the corpus."""
-    eagle, dflash2 = recipe.method == "eagle3", recipe.method == "dflash2"
+    eagle, selects = recipe.method == "eagle3", recipe.method in ("dflash2", "dspine")
     common: dict[str, Any] = {
         "format": "speculators",
         "heads": Heads(target.hidden, recipe.heads, recipe.kv_heads, recipe.head_dim, normed=not eagle, biased=False),
@@ -97,7 +104,7 @@ def new_config(recipe: Recipe, target: Architecture) -> TrainedConfig:
         "theta": recipe.theta,
         "context": sys.maxsize if eagle else target.context,
         "vocab": target.vocab,
-        "draft_vocab": target.vocab if dflash2 else min(recipe.draft_vocab or target.vocab, target.vocab),
+        "draft_vocab": target.vocab if selects else min(recipe.draft_vocab or target.vocab, target.vocab),
         "taps": taps_for(recipe, target.depth),
         "target_depth": target.depth,
     }
@@ -105,28 +112,31 @@ def new_config(recipe: Recipe, target: Architecture) -> TrainedConfig:
         windows = (recipe.window or None,) * recipe.layers
         switches: dict[str, Any] = {"norm_before_residual": True, "norm_output": True}
         return Eagle3Config(**common, **switches, windows=windows, usual_block=recipe.block, tap_width=target.hidden)
-    markov = None if dflash2 or recipe.markov == "none" else recipe.markov
+    markov = None if selects or recipe.markov == "none" else recipe.markov
     config = DSparkConfig(
         **common,
         masks=masks_for(recipe),
-        slots=recipe.block + 1 if dflash2 else recipe.block,
-        anchor_first=not dflash2,
+        slots=recipe.block + 1 if selects else recipe.block,
+        anchor_first=not selects,
         mask_token=0,
         markov=markov,
         rank=recipe.rank if markov else 0,
-        confidence=not dflash2,
+        confidence=not selects,
         confidence_with_markov=bool(markov),
     )
-    if not dflash2:
+    if not selects:
         return config
     group, shortlist = math.gcd(target.hidden, CONV_GROUP), min(recipe.shortlist, target.vocab)
+    if recipe.method == "dspine":
+        code = min(CODES * recipe.rank, target.hidden)
+        return DSpineConfig.around(replace(config, format=RELEASED), code, recipe.rank, shortlist)
     return replace(config, conv_taps=recipe.conv, conv_group=group, selector_rank=recipe.rank, shortlist=shortlist)
 
 
 def changed_config(recipe: Recipe, start: TrainedConfig) -> TrainedConfig:
     """Returns the config of a drafter that goes on from `start`."""
     config, same_window = replace(start, theta=recipe.theta), recipe.window == start.window
-    if recipe.draft_vocab and recipe.method != "dflash2":
+    if recipe.draft_vocab and not config.whole_vocabulary:
         config = replace(config, draft_vocab=min(recipe.draft_vocab, config.vocab))
     if isinstance(config, Eagle3Config):
         windows = config.windows if same_window else (recipe.window or None,) * config.depth

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from drafter.config import TrainedConfig
 from drafter.train.examples import Blocks
+from drafter.train.loss import Drafts, Loss, losses_of
 from drafter.train.vocabulary import Vocabulary
 from target.checkpoint.hf import Shapes
 from target.kernels.ops import Kernels
@@ -32,6 +33,7 @@ class Outputs(NamedTuple):
     confidence: Tensor | None = None  # [blocks, k], before the sigmoid
     losses: Tensor | float = 0.0  # [blocks, k]: the method's own, which add to the run's
     choices: Tensor | None = None  # [blocks, k]: the greedy drafts' columns, if they are not the logits' largest
+    shortlist: tuple[Tensor, Tensor] | None = None  # [blocks, k, count] each: some columns, and their second logits
 
 
 def rms(x: Tensor) -> float:
@@ -40,6 +42,8 @@ def rms(x: Tensor) -> float:
 
 class Student(ABC):
     """A drafter's trainable parameters. Each has a scale near 1, whatever the target's own scales are."""
+
+    progress = 0.0  # the share of the run that is done, for a method whose loss follows a schedule
 
     def __init__(self, config: TrainedConfig, frozen: Frozen, kernels: Kernels, seed: int) -> None:
         self.config, self.frozen, self.vocabulary, self.kernels = config, frozen, frozen.vocabulary, kernels
@@ -95,6 +99,10 @@ class Student(ABC):
     def prefixes(self) -> bool:
         """Whether a block's first drafts can be trained without running the rest."""
         return True
+
+    def losses(self, loss: Loss, drafts: Drafts, outputs: Outputs, supervised: Tensor) -> Tensor:
+        """Returns each draft's whole loss, from the run's `loss` and the method's own."""
+        return losses_of(loss, drafts) + outputs.losses
 
     @abstractmethod
     def run(self, batch: Sequence[Blocks], tokens: Tensor, columns: Tensor | slice, labels: Tensor) -> Outputs:

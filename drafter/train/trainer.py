@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from drafter.train.examples import Blocks, Example, HiddenStates, labels_of
-from drafter.train.loss import Drafts, Loss, draft_weights, losses_of, weighted_mean
+from drafter.train.loss import Drafts, Loss, draft_weights, weighted_mean
 from drafter.train.optimizer import optimizers_for
 from drafter.train.recipe import Recipe
 from drafter.train.schedule import Schedule
@@ -134,7 +134,8 @@ class Trainer:
         scored = student.vocabulary.choose([example for example, _ in chosen], self.recipe.scored, rng)
         mine, k = chosen[self.group.rank :: self.group.size], max(1, round(share * student.config.block))
         done = run_pass(student, self.states, mine, k, scored)
-        loss = weighted_mean(losses_of(self.loss, self._drafts(done, scored)) + done.outputs.losses, done.supervised)
+        losses = student.losses(self.loss, self._drafts(done, scored), done.outputs, done.supervised)
+        loss = weighted_mean(losses, done.supervised)
         loss.backward()
         for parameter in student.parameters.values():  # a user's loss or head may leave some out
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad

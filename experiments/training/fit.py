@@ -87,6 +87,7 @@ def fit(
 
     with progress("Training", TICKS, shown := int(TICKS * (share := reached()))) as advance:
         while True:
+            trainer.student.progress = share
             trainer.backward()
             if ranks.broadcast(logged or time.monotonic() - saved > SAVE_SECONDS):
                 ranks.attempt(lambda: None if ranks.rank else trainer.save_state(out / STATE))

@@ -1,4 +1,4 @@
-"""EAGLE-3, DFlash2 and the tree builders against their upstream outputs. Every size comes from the case."""
+"""EAGLE-3, DFlash2, DSpine and the tree builders against their upstream outputs. Every size comes from the case."""
 
 import math
 from itertools import takewhile
@@ -84,12 +84,12 @@ def test_eagle3(case, folder, kernels):
 
 @pytest.mark.parametrize("kernels", KERNELS[:2])
 @pytest.mark.parametrize("case, folder", having("forced_probs"))
-def test_dflash2(case, folder, kernels):
+def test_selectors(case, folder, kernels):
     data = CASES[case]
     k = data["draft_tokens"].shape[1]
     for row, drafter, text in rounds_of(case, folder, kernels):
         hidden, links = unrecorded(drafter, text, k)
-        close(hidden[0], data["hidden"][row])
+        close(hidden[0, :, : drafter.config.hidden], data["hidden"][row])
         close(drafter.chain.bases(hidden[0, 1:]), data["base_logits"][row])
         close(torch.cat([link.logits for link in links]).softmax(-1), data["probs"][row])
         forced = torch.cat([link.logits for link in unrecorded(drafter, text, k, data["forced_tokens"][row])[1]])
@@ -280,8 +280,10 @@ def test_a_pickle_is_not_read_and_the_message_says_how_to_convert_it(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["e2e_eagle3_deepspec", "e2e_dflash2"])
-def test_the_tasks_take_them(cli, name, capsys):
+@pytest.mark.parametrize(
+    "name, method", {"e2e_dflash2": "DFlash2", "e2e_dspine": "DSpine", "e2e_eagle3_deepspec": "EAGLE-3"}.items()
+)
+def test_the_tasks_take_them(cli, name, method):
     pair = f"target.path={OURS / name / 'target'}", f"drafter.path={OURS / name}"
     assert (
         cli("task=bench", *pair, "drafter=mix", "policy=tree", "drafter.quant=q8_0", "prompt_ids=[1,2]", "out=a")
@@ -290,7 +292,7 @@ def test_the_tasks_take_them(cli, name, capsys):
     assert Run("a").summary["identical"] and Run("a").summary["accepted_length"] > 1
     assert cli("task=plan", *pair, "out=b") is None and Run("b").summary["devices"][0]["bytes"]["drafter weights"] > 2e4
     assert cli("task=predict", *pair, "hardware=h200", "out=c") is None
-    assert ("EAGLE-3" if "eagle" in name else "DFlash2") in str(Run("c").summary["assumptions"])
+    assert method in str(Run("c").summary["assumptions"])
     lengths = []
     for policy in ("policy.nodes=null", "policy.nodes=20"):
         cli("task=doctor", *pair, policy, "ignore_eos=true", f"out={policy}")

@@ -26,6 +26,7 @@ from target.parallel.group import SingleProcess
 from tests.support import PAIR, open_target
 
 KINDS = {"dspark": {}, "rnn": {"markov": "rnn"}, "dflash2": {"method": "dflash2"}, "eagle3": {"method": "eagle3"}}
+KINDS["dspine"] = {"method": "dspine"}
 every_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 
 

@@ -26,7 +26,7 @@ from tests.support import PAIR, altered, methods
 
 LETTERS = [*"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789+-*/=<>()[]{}.,:;_#$%&@^~|"]
 SOURCES = {"DSpark": PAIR, "DFlash": PAIR.with_name("e2e_zlab"), "DFlash2": methods("e2e_dflash2")}
-SOURCES["EAGLE-3"] = methods("e2e_eagle3_deepspec")
+SOURCES |= {"DSpine": methods("e2e_dspine"), "EAGLE-3": methods("e2e_eagle3_deepspec")}
 SHORT = "train.conversations=40", "train.answer_tokens=32", "train.precision=f32", "train.batch=4"
 
 

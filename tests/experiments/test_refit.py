@@ -17,7 +17,7 @@ from tests.support import GOLDEN, PAIR, methods
 BRIEF = "task=train", "train.conversations=40", "train.answer_tokens=24", "prompts=p.jsonl", "train.precision=f32"
 NEW = *BRIEF, "train.steps=1", "train.layers=1", "train.head_dim=8", "train.mlp=32"
 TARGET = f"target.path={PAIR / 'target'}"
-PAIRS = [PAIR, GOLDEN / "e2e_zlab", methods("e2e_dflash2"), methods("e2e_eagle3_deepspec")]
+PAIRS = [PAIR, GOLDEN / "e2e_zlab", methods("e2e_dflash2"), methods("e2e_dspine"), methods("e2e_eagle3_deepspec")]
 
 
 @pytest.fixture(autouse=True)

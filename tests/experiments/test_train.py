@@ -55,9 +55,10 @@ def rounds_in_the_loop(run, **options):
         ("train.draft_vocab=40", "train.rank=16"),
         slow(("train.draft_vocab=40", "train.rank=16", "train.precision=bf16")),
         ("train.method=dflash2", "train.rank=16"),
+        ("train.method=dspine", "train.rank=16"),
         ("train.method=eagle3",),
     ],
-    ids=["dspark", "bf16", "dflash2", "eagle3"],
+    ids=["dspark", "bf16", "dflash2", "dspine", "eagle3"],
 )
 def test_training_learns_and_the_loop_agrees(cli, tmp_path, prompted, extra):
     assert cli(*prompted, *extra, "train.steps=60", "train.batch=6", "train.window=16", "out=o") is None
@@ -71,7 +72,11 @@ def test_training_learns_and_the_loop_agrees(cli, tmp_path, prompted, extra):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "extra",
-    [("train.precision=bf16",), ("train.loss=paper", "train.optimizer=adamw", "train.markov=rnn", "train.window=0")],
+    [
+        ("train.precision=bf16",),
+        ("train.loss=paper", "train.optimizer=adamw", "train.markov=rnn", "train.window=0"),
+        ("train.method=dspine", "train.steps=12"),
+    ],
 )
 def test_a_resumed_run_equals_an_unbroken_one(cli, tmp_path, monkeypatch, prompted, extra):
     arguments, update = (*prompted, "train.steps=6", *extra), Trainer.update
@@ -93,7 +98,7 @@ def test_a_resumed_run_equals_an_unbroken_one(cli, tmp_path, monkeypatch, prompt
     assert "`train.mlp` differs" in cli(*arguments, "train.mlp=64", "out=broken")
     assert "`train.seed` differs" in cli(*arguments, "seed=5", "out=broken")
     assert cli(*arguments, "out=broken") is None
-    assert done == [3, 4, 5]
+    assert done == [*range(3, Run("whole").summary["settings"]["train"]["steps"])]
     torch.testing.assert_close(weights("whole"), weights("broken"))
 
 

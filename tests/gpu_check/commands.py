@@ -104,7 +104,7 @@ def training(setup):
         theirs = summary_of(exact)["loss"]
         return abs(summary["loss"] / theirs - 1) > 0.1 and f"its loss is {summary['loss']}, and the CPU's {theirs}"
 
-    runs = ("dspark", "computed"), ("dflash2", "disk"), ("eagle3", "disk")
+    runs = ("dspark", "computed"), ("dflash2", "disk"), ("dspine", "disk"), ("eagle3", "disk")
     for method, states in setup.sized(runs, runs[:1]):
         setup.check(f"training {method}", partial(problem, method, states))
 

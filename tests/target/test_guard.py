@@ -103,7 +103,10 @@ def test_a_trial_launches_the_real_calls_programs(thorough, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["dspark", slow("mtp"), slow("eagle31_speculators_deep"), slow("dflash2_zlab_scaled")])
+@pytest.mark.parametrize(
+    "name",
+    ["dspark", slow("mtp"), slow("eagle31_speculators_deep"), slow("dflash2_zlab_scaled"), slow("dspine_tencent")],
+)
 def test_every_call_of_a_tree_round_passes_its_trial(monkeypatch, thorough, name):
     """As on a GPU, each layout of arguments is tried, so a kernel that takes a strided tensor as dense would fail."""
     monkeypatch.setattr("spec.loading.device_map.select_kernels", lambda *_: thorough)

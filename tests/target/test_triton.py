@@ -192,8 +192,8 @@ def test_nor_does_a_tree_or_a_grammar_add_a_read(monkeypatch, drafter, sampling)
 
 
 @pytest.mark.parametrize("policy", [Fixed(), Tree(nodes=5)])
-@pytest.mark.parametrize("name", ["eagle31_speculators_deep", "dflash2_zlab_scaled"])
-def test_eagle3_and_dflash2_stay_on_the_device(monkeypatch, name, policy):
+@pytest.mark.parametrize("name", ["eagle31_speculators_deep", "dflash2_zlab_scaled", "dspine_tencent"])
+def test_the_other_methods_stay_on_the_device(monkeypatch, name, policy):
     folder = GOLDEN.with_name("methods") / name
     engine, ops = hollow_engine(monkeypatch, folder / "target", folder, policy=policy)
     tree = engine.drafter.grow
