@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from drafter.config import HEAD
 from drafter.dspark.model import Backbone
 from drafter.dspine.config import CODEBOOK, DSpineConfig
 from drafter.dspine.model import Injection, Spine
@@ -106,15 +105,18 @@ class DSpineStudent(BlockStudent):
     def run(self, batch: Sequence[Blocks], tokens: Tensor, columns: Tensor | slice, labels: Tensor) -> Outputs:
         ops, config, slots, head = self.kernels, self.config, tokens.shape[1], self.head[columns]
         distinct, places = tokens.unique(return_inverse=True)
-        weights = Loader(self.scaled() | {HEAD: head, f"{CODEBOOK}.weight": self.codebook[ops.put(distinct)]}, ops)
+        weights = Loader(self.scaled() | {f"{CODEBOOK}.weight": self.codebook[ops.put(distinct)]}, ops)
         backbone, injection = Backbone(config, weights), Injection(config, weights)
         spine = TaughtSpine(injection, ops.put(places), self._told(batch))
-        logits = run_blocks(backbone, batch, self.inputs(tokens, slots), slots, spine)[:, 1:] @ head.T
+        hidden = run_blocks(backbone, batch, self.inputs(tokens, slots), slots, spine)
+        hidden, x, gate = (
+            part.view(len(tokens), slots, -1)[:, 1:].flatten(0, 1) for part in (hidden, *spine.receivers)
+        )
+        logits = F.linear(hidden, head).view(*labels.shape, -1)
 
-        x, gate = (part.unflatten(0, (-1, slots))[:, 1:].flatten(0, 1) for part in spine.receivers)
         redone = backbone.norm(injection.write(config.depth - 1, x, gate, spine.truth[:, :-1].flatten(0, 1)))
         candidates = logits.topk(min(config.candidates, len(head))).indices
-        scores = (head[candidates.flatten(0, 1)] @ redone[:, :, None]).view(candidates.shape)
+        scores = (ops.take(head, candidates) * redone.view(*labels.shape, 1, -1)).sum(3)
         choices = candidates.gather(2, scores.argmax(2, keepdim=True))[..., 0]
         return Outputs(logits, None, torch.stack(spine.errors).sum(0), choices, (candidates, scores))
 
