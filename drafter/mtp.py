@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
-from typing import Protocol, cast
+from typing import cast
 
 from torch import Tensor
 
@@ -16,7 +16,7 @@ from target.checkpoint.finite import check_finite
 from target.checkpoint.hf import Checkpoint
 from target.kernels.matrix import Packing
 from target.layers.common import Norm
-from target.layers.decoder import Layer, Step
+from target.layers.decoder import Layer, Remembering, Step
 from target.models.architecture import Architecture
 from target.models.footprint import FLOAT, Footprint, weigh
 from target.models.mtp import WithMtp
@@ -26,12 +26,6 @@ from target.step.batch import PAGE_SIZE, Batch
 log = logging.getLogger(__name__)
 
 USUAL_BLOCK = 3  # the layer is trained for one draft, and each further one is a whole pass
-
-
-class Remembering(Protocol):
-    """Attention that can cache rows without attending."""
-
-    def remember(self, x: Tensor, step: Step, pools: list[Tensor]) -> object: ...
 
 
 class Mtp(TapChainDrafter):

@@ -4,6 +4,7 @@ python llama_worker.py LIBRARY MODEL CONTEXT THREADS
 
 Each line of input is JSON: whether to use flash attention, a position to rewind to, and passes of [tokens, whether
 every row needs logits]. The answer is a line with the seconds of each pass. Each setting has its own cache.
+A recurrent state cannot be cut back, so it is restored from a copy that was made after the text's first pass.
 """
 
 import ctypes
@@ -11,7 +12,7 @@ import functools
 import json
 import sys
 import time
-from ctypes import c_char_p, c_int32, c_void_p
+from ctypes import c_bool, c_char_p, c_int32, c_size_t, c_void_p
 from typing import Any
 
 UNSET = 0xFFFFFFFF  # the -1 of llama.cpp's enums
@@ -74,11 +75,26 @@ def main(path: str, model_path: str, length: str, threads: str) -> None:
         call("llama_synchronize", None, context)
         return time.perf_counter() - began
 
+    def copy_of(context: c_void_p) -> "ctypes.Array[ctypes.c_char]":
+        copy = ctypes.create_string_buffer(call("llama_state_seq_get_size", c_size_t, context, 0))
+        call("llama_state_seq_get_data", c_size_t, context, copy, c_size_t(len(copy)), 0)
+        return copy
+
+    recurs = any(call(f"llama_model_is_{kind}", c_bool, model) for kind in ("recurrent", "hybrid") if model)
+    copies = {}
     for line in sys.stdin:
         flash, position, passes = json.loads(line)
         memory = c_void_p(call("llama_get_memory", c_void_p, context := context_with(flash)))
-        call("llama_memory_seq_rm", ctypes.c_bool, memory, 0, position, -1)
-        print(json.dumps([run(context, *entry) for entry in passes]), flush=True)
+        if not call("llama_memory_seq_rm", c_bool, memory, 0, 0 if recurs else position, -1):
+            sys.exit(f"error: its cache cannot be cut back to position {position}")
+        if recurs and position:
+            call("llama_state_seq_set_data", c_size_t, context, copies[flash], c_size_t(len(copies[flash])), 0)
+        if call("llama_memory_seq_pos_max", c_int32, memory, 0) != position - 1:
+            sys.exit(f"error: its cache did not go back to position {position}")
+        seconds = [run(context, *passes[0])]
+        if recurs and not position:
+            copies[flash] = copy_of(context)
+        print(json.dumps(seconds + [run(context, *entry) for entry in passes[1:]]), flush=True)
 
 
 if __name__ == "__main__":

@@ -23,8 +23,10 @@ from target.kernels.cpu.ops import CpuKernels
 from target.kernels.matrix import Packing
 from target.models.footprint import weigh, weigh_target
 from target.models.target import Target
-from target.state.pages import pages_for
+from target.state.log import Run
+from target.state.recurrent import Part
 from target.step.batch import Chunk, lay_out
+from target.step.sampling import Sampling
 
 log = logging.getLogger(__name__)
 
@@ -72,15 +74,24 @@ class Comparison:
         self.accepted: Counter[str] = Counter()  # how many of llama.cpp's drafts were accepted, by setting
         self.plain.trials, self.spec.trials = [], []
 
-    def _our_widths(self, tokens: Sequence[int], start: int) -> list[float]:
-        """Times a pass of each width in the idle baseline's first pages, which hold what earlier prompts left."""
-        seconds, pages = [], range(pages_for(start + WIDTHS[-1]))
+    def _our_widths(self, prompt: list[int], tokens: Sequence[int]) -> list[float]:
+        """Times a pass of each width after the prompt. As in llama.cpp, a recurrent state takes in all of its rows."""
+        loop, seconds = self.plain.loop, []
+        request, store = loop.add(prompt, Sampling(max_new_tokens=2, ignore_eos=True)), loop.store
+        while not request.decoding:
+            loop.step()
         for width in WIDTHS:
-            chunk = Chunk(tokens[:width], start, pages, width)
-            inputs = *lay_out([chunk]), np.zeros((width, 3), np.float32), np.zeros(width, np.int64)
+            store.reserve(request, len(prompt) + width)
+            chunk = Chunk(tokens[:width], len(prompt), request.pages, width)
+            inputs = lay_out([chunk]), (np.zeros((width, 3), np.float32), np.zeros(width, np.int64))
+            if recurrent := store.recurrent:
+                recurrent.begin([Part(request, width, drafts=True)])
             began = time.perf_counter()
-            self.plain.loop.verifier.forward(*inputs)
+            loop.verifier(*inputs)
+            if recurrent:
+                recurrent.log.fold([Run(0, width, slot := recurrent.slots[request], slot)])
             seconds.append(time.perf_counter() - began)
+        loop.abort(request)
         return seconds
 
     def _text(self) -> tuple[list[int], list[int], list[int]]:
@@ -94,7 +105,7 @@ class Comparison:
         (prompt, _, block), trial = self._text(), self.plain.trials[-1]
         self.ours["decode"].append(Timed(trial.tokens, trial.seconds))
         self.ours["prefill"].append(Timed(len(prompt), trial.prefill_seconds))
-        for width, seconds in zip(WIDTHS, self._our_widths(block, len(prompt)), strict=True):
+        for width, seconds in zip(WIDTHS, self._our_widths(prompt, block), strict=True):
             self.ours[f"verify {width}"].append(Timed(width, seconds))
         if self.spec.trials:
             self.ours["speculation"].append(Timed(self.spec.trials[-1].tokens, self.spec.trials[-1].seconds))

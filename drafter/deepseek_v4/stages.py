@@ -1,12 +1,14 @@
 """The layers of a V4 drafter."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
 from target.kernels.fusions import Rows
 from target.kernels.loader import Loader
 from target.layers.common import Norm
-from target.layers.decoder import Step
+from target.layers.decoder import Remembering, Step
 from target.models.deepseek_v4 import DeepSeekV4
 from target.state.store import Cache
 from target.step.batch import Batch
@@ -27,7 +29,7 @@ class Stages:
         """Caches in each stage the rows whose attention has the input x."""
         step = Step(batch, NO_ANGLES, view=cache.store.view(self.kernels))
         for layer, pools in zip(self.layers, cache.layers, strict=True):
-            layer.attention.remember(x, step, pools)
+            cast(Remembering, layer.attention).remember(x, step, pools)
 
     def __call__(self, streams: Tensor, batch: Batch, cache: Cache, slots: int = 0) -> Tensor:
         step = Step(batch, NO_ANGLES, view=cache.store.view(self.kernels), slots=slots)

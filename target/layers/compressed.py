@@ -109,6 +109,8 @@ class Compressor:
 class CompressedAttention:
     """One vector is a row's key and its value for every head, so each head's output is rotated back."""
 
+    bf16 = False
+
     def __init__(self, weights: Loader, sizes: CompressedSizes, ratio: int, frequencies: Tensor) -> None:
         self.kernels, self.sizes, self.ratio, self.pools = weights.kernels, sizes, ratio, sizes.pools(ratio)
         self.frequencies, self.backwards, self.ones = map(

@@ -42,6 +42,12 @@ class Attention(Protocol):
     def __call__(self, x: Tensor, residual: Tensor, step: Step, pools: list[Tensor]) -> Rows: ...
 
 
+class Remembering(Protocol):
+    """Attention that can cache rows without attending."""
+
+    def remember(self, x: Tensor, step: Step, pools: list[Tensor]) -> object: ...
+
+
 class FeedForward(Protocol):
     """A layer's MLP or mixture of experts, which adds its output to the residual."""
 

@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import replace
+from typing import Any
 
 from target.base.errors import Unsupported
 from target.checkpoint.config import Config
@@ -17,7 +18,7 @@ from target.models.architecture import Architecture
 from target.state.pools import Pool
 
 SLIDING, GLOBAL = "sliding_attention", "full_attention"
-USUAL_ROPES = {
+USUAL_ROPES: dict[str, dict[str, Any]] = {
     SLIDING: {"rope_theta": 1e4},
     GLOBAL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }

@@ -33,7 +33,7 @@ def delta_sizes(config: Config) -> DeltaSizes:
         released.size(ours) if ours in released else config.size(theirs) for ours, theirs in KDA.items()
     )
     floor = released.values.get("gate_lower_bound", config.values.get("linear_lower_bound", USUAL_FLOOR))
-    usual = USUAL_FLOOR if released.values and released.get("safe_gate", bool, True) else 0.0
+    usual = USUAL_FLOOR if len(released.values) > 0 and released.get("safe_gate", bool, True) else 0.0
     floor = Config({"gate_lower_bound": floor}, config.path).get("gate_lower_bound", float, usual)
     return DeltaSizes(config.size("hidden_size"), heads, heads, dim, dim, taps, dim, floor=floor).checked(config)
 
