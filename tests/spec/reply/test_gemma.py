@@ -163,7 +163,7 @@ def check_both_ways(rng, count):
     assert walks > 2 * count and 0.1 < sum(verdicts) / len(verdicts) < 0.9
 
 
-@pytest.mark.parametrize("count", [10, slow(150)])
+@pytest.mark.parametrize("count", [20, slow(150)])
 def test_the_grammar_admits_the_valid_arguments_and_no_others(count):
     check_both_ways(random.Random(count), count)
 
