@@ -33,6 +33,7 @@ SPLITS: dict[str, tuple[str | None, bool]] = {
     **dict.fromkeys(["deepseek-v3", "joyai-llm"], (DEEPSEEK_WORDS, False)),
 }
 LONE_DIGITS = {"smollm", "starcoder", "refact"}
+RANKED_PIECES = "gemma4"  # the kind of tokenizer that has SentencePiece's pieces and a list of merges
 GLM_STOPS = {"eos": "<|endoftext|>", "eot": "<|user|>", "eom": "<|observation|>"}
 SPECIALS = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}
 GLM_TEMPLATE = Path(__file__).with_name("glm.jinja")
@@ -79,7 +80,7 @@ class GgufTokenizer(Tokenizer):
 
     def _build(self, keys: Config, tokens: list[str], kinds: list[int], bos: int | None) -> None:
         model, split = keys.get("model", str, "none"), keys.get("pre", str, "default")
-        if model not in ("gpt2", "llama", "gemma4") or (model == "gpt2" and split not in SPLITS):
+        if model not in ("gpt2", "llama", RANKED_PIECES) or (model == "gpt2" and split not in SPLITS):
             unknown = f"pre-tokenizer '{split}'" if model == "gpt2" else f"tokenizer '{model}'"
             self.lack = f"has the {unknown}, which is not supported. Use the model's safetensors"
             return
@@ -88,7 +89,9 @@ class GgufTokenizer(Tokenizer):
             backend = byte_level(keys, vocab, split) if model == "gpt2" else sentence_piece(keys, vocab, model)
         except Exception as error:  # the library raises no narrower type
             raise keys.error(f"its tokenizer is damaged ({error}). Fetch it again.") from error
-        gemma = model == "gemma4"  # its converter retypes the special tokens of thoughts and calls, to have them shown
+        gemma = (
+            model == RANKED_PIECES
+        )  # its converter retypes the special tokens of thoughts and calls, to have them shown
         backend.add_tokens(
             [
                 AddedToken(token, special=kind != TokenType.USER_DEFINED or (gemma and "|" in token), normalized=False)
@@ -147,7 +150,7 @@ def byte_level(keys: Config, vocab: dict[str, int], split: str) -> tokenizers.To
 
 def sentence_piece(keys: Config, vocab: dict[str, int], model: str) -> tokenizers.Tokenizer:
     """Gemma 4 has SentencePiece's spaces and bytes, but it lists its merges, and its scores mean nothing."""
-    merges = listed_merges(keys) if model == "gemma4" else scored_merges(keys, vocab)
+    merges = listed_merges(keys) if model == RANKED_PIECES else scored_merges(keys, vocab)
     backend = tokenizers.Tokenizer(models.BPE(vocab, merges, byte_fallback=True))
     prefix: list[Any] = [normalizers.Prepend(SPACE)] if keys.get("add_space_prefix", bool, model == "llama") else []
     backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
