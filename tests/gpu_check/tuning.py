@@ -96,7 +96,9 @@ def matrix_jobs(setup, ops):
         return [partial(fused.routed, x, Routed(copy, copy), chosen, gated) for copy in copies(matrix)]
 
     for gated, matrix in ((True, mlp.routed.gate_up), (False, mlp.routed.down)):
-        yield Job(name_of(matrix), "warps ahead" if fused.in_cuda_c(matrix) else "outputs", partial(routed, gated))
+        yield Job(
+            name_of(matrix), "warps ahead" if fused.in_cuda_c(mlp.routed, gated) else "outputs", partial(routed, gated)
+        )
     yield Job(name_of(attention.key), "outputs", keys)
     yield Job(name_of(attention.value), "outputs", values)
     each_layer = attention.out, attention.query, attention.down, mlp.shared.gate_up, mlp.shared.down

@@ -59,7 +59,7 @@ def test_what_cannot_be_built_gives_one_warning_and_tritons_kernel(monkeypatch, 
     if fault == "source":
         (tmp_path / "experts.cu").write_text("#error planted")
         monkeypatch.setattr("target.kernels.cuda.fused.experts.EXPERTS.source", tmp_path / "experts.cu")
-    assert [disagreement(case, ops) for case in CASES] == [None] * 4
+    assert [disagreement(case, ops) for case in CASES] == [None] * 5
     (warning,) = caplog.messages
     assert "CUDA C experts kernel is not used" in warning and said in warning and ops.without == {"CUDA C experts"}
 

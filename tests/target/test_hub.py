@@ -294,7 +294,7 @@ def test_download_reaches_a_template_in_a_gguf_file(hub, llama, monkeypatch):
     "config, drafter, options, message",
     [
         ({}, {}, {}, "No drafter is known"),
-        ({}, {"name": "mtp"}, {}, "needs GLM's MTP layer"),
+        ({}, {"name": "mtp"}, {}, "needs a target with an MTP layer"),
         ({}, {"name": "model"}, {}, "needs drafter.path"),
         ({}, {"path": "/absent"}, {}, "does not exist"),
         ({}, {"path": str(PAIR)}, {}, "trained for another target"),

@@ -5,8 +5,9 @@ import json
 import pytest
 import torch
 
-from spec import Engine, Fixed
+from spec import Engine, Fixed, Tree
 from tests.support import BEST_FIRST, RELEASES, forward, slow
+from tests.test_conformance import Knowing
 
 WITH_MTP = ["qwen3_5", "qwen3_5_moe", "glm5_next"]
 FORMATS = ["hf", "model.gguf"]
@@ -49,3 +50,24 @@ def test_golden_mtp_drafts(name, file, kernels):
         request = engine.generate(prompt["ids"], max_new_tokens=32)
         assert request.token_ids == prompt["transformers"] and request.rounds[0].draft == right["drafts"]
         torch.testing.assert_close(logits[0], torch.tensor(right["logits"]), atol=1e-3, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*WITH_MTP, "gemma4", "gemma4_moe"])
+def test_tritons_kernels_rewind_to_the_golden_tokens(name):
+    """In the interpreter, with padded steps. The text passes the window, and the indexer's top-k."""
+    prompt = expected(name)["prompts"]["short"]
+    drafter = Knowing([prompt["ids"] + prompt["transformers"]])
+    engine = Engine.load(
+        RELEASES / name / "hf",
+        drafter,
+        policy=Tree(nodes=9),
+        dtype="float32",
+        kernels="triton",
+        batch_size=1,
+        context=64,
+        prefill_chunk=9,
+    )
+    request = engine.generate(prompt["ids"], max_new_tokens=12)
+    assert request.token_ids == prompt["transformers"][:12] and any(round.accepted for round in request.rounds)
+    assert engine.target.kernels.tuned and not engine.target.kernels.without

@@ -33,15 +33,12 @@ def input_at(
     x_row: tl.tensor,
     before: tl.tensor,
     history_tap: tl.tensor,
-    live: tl.tensor,
+    left: tl.tensor,
 ) -> tl.tensor:
-    """`x` points at the run's first row, and `before` just past its history."""
-    new = tl.load(x + (place_of(position, own) - start) * x_row, live & (position >= start), 0)
-    return tl.where(
-        position >= start,
-        new,
-        tl.load(before + (position - start) * history_tap, live & (position < start) & (start > 0), 0),
-    )
+    """`x` points at the run's first row, and `before` just past its history. `left` counts channels to the end."""
+    new = tl.load(x + (place_of(position, own) - start) * x_row, left > tl.where(position >= start, 0, 1 << 30), 0)
+    held = left > tl.where((position < start) & (start > 0), 0, 1 << 30)
+    return tl.where(held, tl.load(before + (position - start) * history_tap, held, 0), new)
 
 
 @triton.jit(do_not_specialize=["x", "x_row", "ranges", "ranges_row", "count"])
@@ -70,13 +67,17 @@ def short_convolution(
         for row in range(first, stop):
             own, total = ranges + row * ranges_row, tl.zeros((BLOCK,), tl.float32)
             for tap in tl.static_range(TAPS):
-                value = input_at(tl.load(own + 2) - TAPS + tap, own, start, inputs, x_row, before, history_tap, live)
+                value = input_at(
+                    tl.load(own + 2) - TAPS + tap, own, start, inputs, x_row, before, history_tap, CHANNELS - at
+                )
                 total += value * tl.load(weight + tap * CHANNELS + at, live, 0)
             tl.store(out + row * CHANNELS + at, total * tl.sigmoid(total), live)
         if target >= 0:
             last = ranges + (stop - 1) * ranges_row
             for tap in tl.static_range(1, TAPS):
-                kept = input_at(tl.load(last + 2) - TAPS + tap, last, start, inputs, x_row, before, history_tap, live)
+                kept = input_at(
+                    tl.load(last + 2) - TAPS + tap, last, start, inputs, x_row, before, history_tap, CHANNELS - at
+                )
                 tl.debug_barrier()
                 tl.store(history + target * history_slot + (tap - 1) * history_tap + at, kept, live)
 
@@ -140,7 +141,11 @@ def delta_rule(
             place = place_of(end - 1, own)
             begin = tl.where(place == last, end, tl.where(place_of(end - 2, own) == last, end - 1, start))
             if begin == start:
-                state = tl.load(cells + tl.load(table + 2) * states_slot, inside & (start > 0), 0)
+                state = tl.load(
+                    cells + tl.load(table + 2) * states_slot,
+                    (at < tl.where(start > 0, DIM, 0))[:, None] & wanted[None, :],
+                    0,
+                )
             for position in range(begin, end):
                 token = first + place_of(position, own) - start
                 key = unit(tl.load(queries + token * x_row + KEYS * DIM, live, 0))

@@ -95,7 +95,7 @@ def test_a_damaged_page_is_computed_again_and_replaced(tmp_path, harm):
 def test_windows_go_on_from_the_last_checkpoint_that_is_whole(tmp_path, damaged, shared):
     save_model(tmp_path / "v4", "DeepseekV4", max_position_embeddings=512, **V4)
     run = partial(once, tmp_path, (tmp_path / "v4", DrafterSettings("ngram")), context=512)
-    assert run(prompt=(PROMPT * 4)[:260])[0] == 0
+    assert run(prompt=(PROMPT * 4)[:270])[0] == 0
     found, expected = run(prompt=PROMPT * 4)
     *spans, last = [file for file in pages(tmp_path) if file != pages(tmp_path)[2]]
     assert found == 256 and len(spans) == 3 and last.stem.endswith("-window")
