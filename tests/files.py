@@ -115,7 +115,10 @@ def as_fp8(source, folder, widened, tile=(128, 128), scale_type=torch.float32):
     stored, kept = {}, {}
     for name, tensor in load_file(source / "model.safetensors").items():
         stored[name] = kept[name] = tensor
-        if not name.endswith(("_proj.weight", "mqa.weight", "wk.weight", "wq_b.weight")) or "eh_proj" in name:
+        if (
+            not name.endswith(("_proj.weight", "mqa.weight", "wk.weight", "wq_b.weight", "_qkv.weight", "_z.weight"))
+            or "eh_proj" in name
+        ):
             continue
         values, kept[name] = tensor.to(torch.float8_e4m3fn), tensor.float()
         scales = torch.empty(

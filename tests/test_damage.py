@@ -21,7 +21,7 @@ from target.kernels.select import select_kernels
 from tests import sanitizer
 from tests.damage import mutated, scrambled
 from tests.files import tiny
-from tests.support import PAIR, ROOT, altered, fixed_engine, slow
+from tests.support import PAIR, RELEASES, ROOT, altered, fixed_engine, slow
 
 SECONDS, MEMORY = 20, 3 << 30  # for each case, and for the process
 
@@ -60,6 +60,10 @@ def try_cases(folder, llama, seeds):
     models = [(packed, "mtp", [packed]), (folder / "llama", "ngram", [*(folder / "llama").iterdir()])]
     for target, drafter, home in ((folder / "glm", "mtp", "glm"), (folder / "pair/target", folder / "pair", "pair")):
         models.append((target, drafter, [folder / home / name for name in ("config.json", "model.safetensors")]))
+    for name, drafter in {"qwen3_5_moe": "mtp", "glm5_next": "mtp", "gemma4": "ngram", "gemma4_moe": "ngram"}.items():
+        home = shutil.copytree(RELEASES / name, folder / name)
+        models.append((home / "hf", drafter, [home / "hf" / name for name in ("config.json", "model.safetensors")]))
+        models.append((home / "model.gguf", drafter, [home / "model.gguf"]))
     counts = Counter()
     select_kernels()  # compiles them, off the clock
     for seed in seeds:
@@ -99,7 +103,7 @@ def test_a_header_of_many_long_lists(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cases, sanitized", [(250, False), slow(300, True)])
+@pytest.mark.parametrize("cases, sanitized", [(500, False), slow(500, True)])
 def test_damaged_checkpoints(tmp_path, llama, cases, sanitized):
     tiny()
     line = [sys.executable, "-m", "tests.test_damage", tmp_path, llama, "0", str(cases)]
