@@ -12,6 +12,7 @@ Config = TypeVar("Config", bound=TrainedConfig)
 
 # The settings that only one kind of drafter has, with the field of its config that each sets.
 FIELDS = {"sample_from_anchor": "anchor_first", "sliding_window_non_causal": "masks"}
+FIELDS |= {"input_embedding_scale": "embedding_scale"}
 FIELDS |= {name: name for name in ("norm_before_residual", "norm_output")}
 
 
@@ -24,6 +25,7 @@ class Corrections:
     rope_theta: float | None = None
     rope_interleave: bool | None = None
     sliding_window_non_causal: bool | None = None
+    input_embedding_scale: float | None = None
     norm_before_residual: bool | None = None
     norm_output: bool | None = None
     d2t: str | None = None  # what the d2t tensor holds, `offsets` or `ids`; `t2d` reads the map from that tensor
@@ -37,6 +39,8 @@ class Corrections:
             if getattr(self, name) is not None and (isinstance(config, DSpineConfig) or not hasattr(config, field)):
                 raise UserError(f"drafter.{name} means nothing to {config.name}. Drop it.")
         changes = {field: value for name, field in FIELDS.items() if (value := getattr(self, name)) is not None}
+        if self.input_embedding_scale is not None:
+            check_range("drafter.input_embedding_scale", self.input_embedding_scale, 1e-6, 1e6)
         if "masks" in changes:
             causal, masks = not changes["masks"], cast(DSparkConfig, config).masks
             changes["masks"] = tuple(replace(mask, causal=causal) if mask.window else mask for mask in masks)

@@ -79,6 +79,8 @@ def drafter_candidates(
         yield Candidate("slot layout", "drafter.sample_from_anchor", not config.anchor_first)
         if sliding := [mask for mask in config.masks if mask.window]:
             yield Candidate("attention mask", "drafter.sliding_window_non_causal", sliding[0].causal)
+        for scale in sorted({1.0, float(target.architecture.embedding_scale)} - {config.embedding_scale}):
+            yield Candidate("embedding scale", "drafter.input_embedding_scale", scale)
     if isinstance(config, Eagle3Config):
         own = own if config.format in ("DeepSpec", "GGUF") else ""
         yield Candidate("residual", "drafter.norm_before_residual", not config.norm_before_residual)

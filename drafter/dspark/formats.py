@@ -23,7 +23,7 @@ OTHER_BACKBONES = re.compile(
     re.IGNORECASE,
 )
 DFLASH2_KEYS = "conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"
-MOST_SHORTLIST = 256
+MOST_SHORTLIST, GEMMA_VOCAB = 256, 262144
 SCALE_KEYS = "input_embedding_scale", "output_multiplier", "final_logit_softcapping"  # z-lab's names
 GGUF_SCALE_KEYS = "embedding_scale", "logit_scale", "final_logit_softcapping"
 SPECULATORS_DEFAULTS: dict[str, dict[str, Any]] = {
@@ -205,7 +205,7 @@ def assemble(
         rank=rank,
         confidence=keys.get("enable_confidence_head", bool, False),
         confidence_with_markov=bool(rank) and keys.get("confidence_head_with_markov", bool, False),
-        embedding_scale=keys.get("input_embedding_scale", float, 1.0),
+        embedding_scale=embedding_scale(keys),
         logit_scale=keys.get("output_multiplier", float, 1.0) or 1.0,
         logit_cap=keys.get("final_logit_softcapping", float, 0.0),
         conv_taps=sizes[0],
@@ -216,6 +216,12 @@ def assemble(
     if any(sizes):
         check_dflash2(config, keys, sizes)
     return config
+
+
+def embedding_scale(keys: Config) -> float:
+    """z-lab's drafters for Gemma state its soft cap, and take its embeddings' scale for granted."""
+    gemma = keys.size("vocab_size") == GEMMA_VOCAB and keys.values.get("final_logit_softcapping")
+    return keys.get("input_embedding_scale", float, keys.size("hidden_size") ** 0.5 if gemma else 1.0)
 
 
 def dflash2_keys(config: DSparkConfig) -> dict[str, int]:

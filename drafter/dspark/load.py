@@ -62,7 +62,7 @@ class DSparkSpec(TrainedSpec):
     @classmethod
     def published(cls, repo: str, target: Checkpoint, architecture: Architecture) -> "DSparkSpec":
         config = PUBLISHED[repo]
-        shapes = config.shapes() | config.borrowable()
+        shapes = config.shapes() | ({} if config.format == "z-lab" else config.borrowable())  # z-lab's hold neither
         weights = {name: Weight(File(Path(repo)), 0, "bf16", shape) for name, shape in shapes.items()}
         label = f"{repo} (not downloaded; planned from its published sizes)"
         return cls.of(label, config, weights, stored_ends(target, architecture)[1], None)

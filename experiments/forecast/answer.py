@@ -12,6 +12,7 @@ from spec.cli.settings import Settings
 UNTIMED, BLIND, PARTLY_TIMED, TIMED = 1.3, 1.2, 1.12, 1.04
 CHECKED_K, CHECKED_CONTEXT, CHECKED_TPS = 15, 4096, (8, 101)
 SPLITS = {"layers": "by layers", "heads": "by heads", "experts": "by experts, with data-parallel attention"}
+RECURRENT = "A request has one recurrent state, as in this engine. One that keeps a state for each draft is slower."
 
 
 def spread_of(forecast: Forecast, k: int) -> float:
@@ -103,7 +104,7 @@ def answer(settings: Settings) -> tuple[Candidate, dict[str, Any]]:
         "next_measurement": next_measurement(chosen),
         "by_k": table_of(chosen),
         "assumptions": assumptions(chosen),
-        "warnings": outside(chosen),
+        "warnings": [*([question.doubt.strip()] if question.doubt and not chosen.exists else []), *outside(chosen)],
     }
 
 
@@ -142,6 +143,7 @@ def assumptions(chosen: Candidate) -> list[str]:
         f"Hardware: {gpus}; {hardware.bandwidth_gbs:,.0f} GB/s and {hardware.tflops:.3g} TFLOP/s nominal.",
         f"Drafter: {drafter.described}; {drafter.bytes / 1e9:.3g} GB a pass.",
         f"Engine: {passes.engine.described}. hardware.engine may be gpu, metal or cpu.",
+        *([RECURRENT] if target.recurrence.state and passes.replays else []),
         *chosen.placed.assumed,
         f"Your timings give the {', '.join(given)}. The rest is estimated." if given else "Every time is estimated.",
         *([f"Lookup finds a match in {forecast.drafting:.0%} of rounds."] if chosen.kind == "ngram" else []),

@@ -6,8 +6,9 @@ from dataclasses import replace
 from experiments.forecast import mixers
 from experiments.forecast.mixers import Part, family, size
 from experiments.forecast.quantization import Quantization
-from experiments.forecast.sizes import Sizes, merged
+from experiments.forecast.sizes import Recurrence, Sizes, last_cut, merged
 from target.checkpoint.config import Config
+from target.checkpoint.nested import text_config
 from target.models.glm import indexed_layers
 
 MOST_LAYERS = 4096
@@ -48,7 +49,8 @@ def attending_layers(config: Config, layers: range) -> tuple[str, Sequence[int]]
             return other, config.items(key, int)
     if "hybrid_layer_pattern" in config:
         return SLIDING[0], [n for n, sliding in enumerate(config.items("hybrid_layer_pattern", int)) if not sliding]
-    if every := size(config, "sliding_window_pattern", default=4 if "attention_chunk_size" in config else 0):
+    usual = 4 if "attention_chunk_size" in config else 6 if family(config, "gemma4") else 0
+    if every := size(config, "sliding_window_pattern", default=usual):
         return SLIDING[0], layers[every - 1 :: every]
     slides = "sliding_window" in config and config.get("use_sliding_window", bool, True)
     return SLIDING[0], () if slides else layers
@@ -69,8 +71,8 @@ def expert_layers(config: Config, depth: int) -> list[bool]:
     return [n in sparse and n >= first and n not in skipped and n % spacing == 0 for n in layers]
 
 
-def mixer(config: Config, hidden: int, kind: str, layer: int, indexed: bool) -> list[Part]:
-    if "hc_mult" in config:
+def mixer(config: Config, hidden: int, kind: str, layer: int, indexed: bool, shared: bool) -> list[Part]:
+    if "o_lora_rank" in config:
         ratios = config.items("compress_ratios", int, [])[layer : layer + 1]
         return mixers.compressed_attention(config, hidden, ratios[0] if ratios else COMPRESSED.get(kind, 0))
     if kind in RECURRENT:
@@ -80,18 +82,19 @@ def mixer(config: Config, hidden: int, kind: str, layer: int, indexed: bool) -> 
     if kind not in ATTENTION:
         raise config.error(f"layer {layer} is of the kind {kind!r}, which a forecast cannot size. Give a GGUF header.")
     if "kv_lora_rank" in config:
-        return [mixers.latent_attention(config, hidden), *(mixers.indexer(config, hidden) if indexed else [])]
+        chooser = mixers.indexer(config, hidden, config.size("index_kpool", 1)) if indexed else []
+        return [mixers.latent_attention(config, hidden), *chooser]
     beside = [mixers.mamba(config, hidden)] if family(config, "falcon_h1") else []
-    return [mixers.grouped_attention(config, hidden, kind in SLIDING), *beside]
+    return [mixers.grouped_attention(config, hidden, kind in SLIDING, shared), *beside]
 
 
-def dense_mlp(config: Config, hidden: int) -> Part:
+def dense_mlp(config: Config, hidden: int, doubled: bool = False) -> Part:
     usual = 4 * hidden if "n_embd" in config else None
     width = size(config, "intermediate_size_mlp", "dense_intermediate_size", "intermediate_size", default=usual)
     if config.values.get("block_auto_adjust_ff_dim"):
         step = config.size("block_multiple_of", 256)
         width = -(-int(2 * width // 3 * config.get("block_ffn_dim_multiplier", float, 1.0)) // step) * step
-    return Part("mlp", matrices(config) * hidden * width)
+    return Part("mlp", matrices(config) * hidden * width * (1 + doubled))
 
 
 def matrices(config: Config) -> int:
@@ -105,20 +108,29 @@ def mixture(config: Config, hidden: int) -> Iterator[Part]:
     yield Part("routed", experts * matrices(config) * (latent or hidden) * width)
     yield Part("shared", hidden * (matrices(config) * (size(config, *SHARED, default=0) or count * width) + 2 * latent))
     yield Part("other", experts * hidden)
-    if config.values.get("enable_moe_block"):  # Gemma 4's experts run beside an MLP
-        yield dense_mlp(config, hidden)
+
+
+def around(config: Config, hidden: int) -> list[Part]:
+    """Returns a layer's hyper-connections, and the projections of its own embedding."""
+    streams, own = (size(config, key, default=0) for key in ("hc_mult", "hidden_size_per_layer_input"))
+    return [Part("other", 2 * streams * (streams + 2) * streams * hidden + 3 * own * hidden)]
 
 
 def layers_of(config: Config, hidden: int) -> list[list[Part]]:
     kinds, layers = layer_kinds(config), []
     indexed = indexed_layers(config, len(kinds)) if "index_n_heads" in config else [False] * len(kinds)
-    single, own = family(config, "nemotron_h"), config.section("per_layer_config")
+    single, listed = family(config, "nemotron_h"), config.section("per_layer_config")
+    own = {name.lstrip("0") or "0": listed.section(name).values for name in listed.values}
     for layer, (kind, sparse) in enumerate(zip(kinds, expert_layers(config, len(kinds)), strict=True)):
-        here = replace(config, values=config.values | own.section(f"{layer:02}").values)
-        parts = [] if single and kind in ("moe", "mlp") else mixer(here, hidden, kind, layer, indexed[layer])
+        here = replace(config, values=config.values | own.get(str(layer), {}))
+        shared = layer >= len(kinds) - size(config, "num_kv_shared_layers", default=0)
+        parts = [] if single and kind in ("moe", "mlp") else mixer(here, hidden, kind, layer, indexed[layer], shared)
         if not (single and parts):
-            parts += mixture(here, hidden) if sparse and kind != "mlp" else [dense_mlp(here, hidden)]
-        layers.append(parts)
+            routes = sparse and kind != "mlp"
+            parts += mixture(here, hidden) if routes else []
+            if not routes or config.values.get("enable_moe_block"):  # Gemma 4's experts run beside an MLP
+                parts.append(dense_mlp(here, hidden, shared and config.get("use_double_wide_mlp", bool, False)))
+        layers.append(parts + around(here, hidden))
     return layers
 
 
@@ -150,7 +162,11 @@ def from_config(whole: Config, stored: bool = True) -> Sizes:
         head_bits,
         0 if tied else quantization.bits("table"),
         cached=merged(row for part in parts for row in part.cached),
-        state=sum(part.state for part in parts),
+        recurrence=Recurrence.of(part.recurrence for part in parts),
+        layer_tables=vocab * len(layers) * size(config, "hidden_size_per_layer_input", default=0),
+        layer_table_bits=quantization.bits("table"),
+        last_cut=last_cut([[row for part in layer for row in part.cached] for layer in layers]),
+        config=text_config(whole),
     )
     sizes = with_own_drafter(sizes, config)
     if not counts[1]:

@@ -6,17 +6,19 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from drafter.target_view import SIZE_KEYS
 from experiments.forecast.configs import from_config
-from experiments.forecast.sizes import Cached, Sizes, merged
+from experiments.forecast.sizes import Cached, Recurrence, Sizes, last_cut, merged
 from target.base.files import read_json
 from target.checkpoint.config import Config
 from target.checkpoint.hub import hub_id
 from target.checkpoint.remote import locate_headers, optional_file
 from target.checkpoint.shards import read_shards
 from target.checkpoint.weight import Weight
-from target.models.footprint import FLOAT
 
 V4_BLOCK = 5
+KDA = "ssm_conv1d_v.weight"  # which marks a layer of Kimi Delta Attention
+UNREAD = "attn_k", "attn_v"  # by a layer that shares another's cache, though a file may have them
 MODELOPT = "hf_quant_config.json"  # where ModelOpt's older releases describe their quantization
 
 
@@ -39,10 +41,23 @@ def by_layer(keys: Config, key: str, layer: int, default: int | None = None) -> 
     return keys.size(key, default, least=0)
 
 
-def cached_in(keys: Config, layer: int, tensors: Mapping[str, Weight]) -> Iterator[Cached]:
-    """Yields the rows that a layer keeps. A recurrent one, or one that is only an MLP, has none."""
-    attends = any(name.startswith(("attn_k", "attn_qkv")) for name in tensors)
-    if not attends or ("ssm_out.weight" in tensors and "attn_output.weight" not in tensors):
+def recurrence_in(keys: Config, tensors: Mapping[str, Weight]) -> Recurrence:
+    """A convolution has a row of taps for each channel. A delta rule logs those, a strength and its decays."""
+    taps = [weight for name, weight in tensors.items() if re.fullmatch(r"ssm_conv1d\w*\.weight", name)]
+    channels, history = sum(each.rows for each in taps), sum(each.rows * (each.shape[-1] - 1) for each in taps)
+    gates = sum(math.prod(tensors[name].shape) for name in ("ssm_a", "ssm_dt.bias") if name in tensors)
+    if KDA in tensors:
+        return Recurrence(tensors[KDA].rows * keys.size("kda.head_dim"), history, channels + gates)
+    if "ssm_out.weight" not in tensors:
+        return Recurrence()
+    matrices = tensors["ssm_out.weight"].shape[-1] * keys.size("ssm.state_size", 0, least=0)
+    return Recurrence(matrices) if "ssm_in.weight" in tensors else Recurrence(matrices, history, channels + gates)
+
+
+def cached_in(keys: Config, layer: int, tensors: Mapping[str, Weight], shared: bool) -> Iterator[Cached]:
+    """Yields the rows that a layer reads. A recurrent one, or one that is only an MLP, has none."""
+    attends = shared or any(name.startswith(("attn_k", "attn_qkv")) for name in tensors)
+    if not attends or KDA in tensors or ("ssm_out.weight" in tensors and "attn_output.weight" not in tensors):
         return
     heads = by_layer(keys, "attention.head_count", layer) or 1
     dim = keys.size("attention.key_length", max(keys.size("embedding_length") // heads, 1))
@@ -60,10 +75,10 @@ def cached_in(keys: Config, layer: int, tensors: Mapping[str, Weight]) -> Iterat
         slides = isinstance(pattern, list) and any(pattern[layer : layer + 1])
         dim = keys.size("attention.key_length_swa", dim) if slides else dim
         values = 2 * dim * by_layer(keys, "attention.head_count_kv", layer, heads)
-        yield Cached(values, 2 * heads * dim, window if slides else math.inf)
+        yield Cached(values, 2 * heads * dim, window if slides else math.inf, shared=shared)
     if any(name.startswith("indexer") for name in tensors):
         index_heads, index_dim = (keys.size(f"attention.indexer.{key}") for key in ("head_count", "key_length"))
-        yield Cached(index_dim, index_heads * index_dim, stride=ratio or 1)
+        yield Cached(index_dim, index_heads * index_dim, stride=ratio or keys.size("attention.indexer.kpool", 1))
 
 
 def count_and_bits(weights: list[Weight]) -> tuple[int, float]:
@@ -82,8 +97,17 @@ def from_gguf(path: Path) -> Sizes:
     table = weights.get("token_embd.weight")
     if (head := weights.get("output.weight") or table) is None or not layers:
         raise keys.error("it has no output head or no layers, so it is not a language model. Give a target's file.")
-    named = [(name, weight) for tensors in layers for name, weight in tensors.items() if "tid2eid" not in name]
-    recurrent = sum(tensors["ssm_out.weight"].shape[-1] for tensors in layers if "ssm_out.weight" in tensors)
+    caching = len(layers) - keys.size("attention.shared_kv_layers", 0, least=0)
+    named = [
+        (name, weight)
+        for layer, tensors in enumerate(layers)
+        for name, weight in tensors.items()
+        if "tid2eid" not in name and not (layer >= caching and name.startswith(UNREAD))
+    ]
+    named += [item for item in weights.items() if item[0].startswith("per_layer_model_proj")]
+    rows = [[*cached_in(keys, layer, tensors, layer >= caching)] for layer, tensors in enumerate(layers)]
+    own_tables = count_and_bits([weight for name, weight in weights.items() if name.startswith("per_layer_token")])
+    shape = dict(zip(SIZE_KEYS, (keys.size("embedding_length"), len(layers), head.rows), strict=True))
     sizes = Sizes(
         keys.size("embedding_length"),
         head.rows,
@@ -92,8 +116,12 @@ def from_gguf(path: Path) -> Sizes:
         count_and_bits([head])[1],
         count_and_bits([table])[1] if table and table is not head else 0,
         *count_and_bits([weight for name, weight in named if "_exps" in name]),
-        cached=merged(row for layer, tensors in enumerate(layers) for row in cached_in(keys, layer, tensors)),
-        state=FLOAT * recurrent * keys.size("ssm.state_size", 0, least=0),
+        cached=merged(row for own in rows for row in own),
+        recurrence=Recurrence.of(recurrence_in(keys, tensors) for tensors in layers),
+        layer_tables=own_tables[0],
+        layer_table_bits=own_tables[1],
+        last_cut=last_cut(rows),
+        config=Config(metadata | shape, path),
         drafter="mtp" if len(layers) < len(blocks) else None,
     )
     # DeepSeek V4's drafters are in files of their own, and its ratios go on with one for each of their layers.

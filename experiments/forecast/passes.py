@@ -77,7 +77,7 @@ def unpacking(bits: float) -> float:
 
 @dataclass(frozen=True)
 class Passes:
-    """A target on a machine. Its matrices, attention and experts are separate kernels, so their times add."""
+    """A target on a machine. Its matrices, mixers and experts are separate kernels, so their times add."""
 
     target: Sizes
     hardware: Hardware
@@ -87,6 +87,7 @@ class Passes:
     context: int = 1024
     tiers: Tiers = Tiers()  # noqa: RUF009
     flops_share: float = 1
+    replays: bool = False  # whether it rewinds a recurrent state as our engine does, or keeps one for each row
 
     @property
     def engine(self) -> EngineKind:
@@ -120,16 +121,22 @@ class Passes:
     def experts(self, width: int) -> float:
         return self.routing.distinct(width, self.routed_requests)
 
+    def state_bytes(self, width: int) -> int:
+        return self.target.recurrence.moved(width, self.replays)
+
     def bytes(self, width: int) -> float:
         target = self.target
-        cache = self.requests * target.cache_read(self.context, width)
+        cache = self.requests * (target.cache_read(self.context, width) + self.state_bytes(width))
         return target.fixed_bytes + target.routed_bytes * self.experts(width) / target.experts + cache
 
     def _fixed(self, speeds: Speeds, width: int) -> float:
         target, requests = self.target, self.requests_each
         cache, attending = target.cache_read(self.context, width), width * target.attending(self.context)
         matrices = speeds.product(Weights(target.fixed, target.bits), requests * width)
-        return matrices + speeds.kernel(requests * cache, requests * attending * self.engine.attention)
+        cost = requests * self.engine.attention
+        steps = target.recurrence.instructions(width) if self.replays else 0  # a state for each row hides them
+        recurring = speeds.kernel(requests * self.state_bytes(width), 0, cost * steps)
+        return matrices + speeds.kernel(requests * cache, cost * attending) + recurring
 
     def _routed(self, speeds: Speeds, width: int, read: float) -> float:
         """Returns the time for reading this many experts in each layer, and multiplying each by its rows."""

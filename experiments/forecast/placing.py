@@ -31,18 +31,21 @@ class Placed(NamedTuple):
 
 
 def placer_for(target: Sizes, drafter: DrafterSizes, context: int, copies: int) -> Placer:
-    """`copies` is how many GPUs hold all but the routed experts."""
+    """`copies` is how many GPUs hold all but the routed experts. Every layer gets an even share of the pools."""
     head = target.head * target.head_bits / 8
-    fixed, cache = copies * (target.fixed_bytes - head) / target.depth, target.cache_kept(context) / context
+    fixed = copies * (target.fixed_bytes - head) / target.depth
+    pools = tuple((pool, math.ceil(size / target.depth)) for pool, size in target.pools)
+    cache = math.ceil(sum(size / pool.ratio for pool, size in pools if pool.ratio))
     routed = int(target.routed_bytes / max(sum(target.mixtures), 1))
     layers = [
-        Footprint((), int(fixed) + size, math.ceil(cache / target.depth), FLOATS * target.hidden, size)
+        Footprint((), int(fixed) + size, cache, FLOATS * target.hidden, size, pools=pools)
         for size in (routed * mixture for mixture in target.mixtures)
     ]
     layers = [replace(layer, expert_matrix=layer.experts // target.experts // 3) for layer in layers]
-    ends = (Footprint(copied=int(copies * size)) for size in (target.head * target.table_bits / 8, head))
+    ends = (Footprint(copied=int(copies * size)) for size in (target.table_bytes, head))
     drafting = Drafting(Footprint(copied=int(drafter.held)), drafter.block, drafter.taps) if drafter.held else None
-    return Placer([next(ends), *layers, next(ends)], Shape(target.hidden, target.vocab, context), drafting)
+    shape = Shape(target.hidden, target.vocab, context, last_cut=target.last_cut, pipelines=not target.recurrence.state)
+    return Placer([next(ends), *layers, next(ends)], shape, drafting)
 
 
 def place(settings: Settings, hardware: Hardware, target: Sizes, drafter: DrafterSizes) -> Placed:

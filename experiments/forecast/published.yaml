@@ -6,16 +6,10 @@ Qwen3-4B: &qwen3
   {hidden_size: 2560, num_hidden_layers: 36, vocab_size: 151936, intermediate_size: 9728, num_attention_heads: 32,
    num_key_value_heads: 8, head_dim: 128}
 Qwen3-14B: {<<: *qwen3, hidden_size: 5120, num_hidden_layers: 40, intermediate_size: 17408, num_attention_heads: 40}
-Qwen3.6-27B: &qwen3_5
-  {model_type: qwen3_5, hidden_size: 5120, num_hidden_layers: 64, vocab_size: 248320, intermediate_size: 17408,
-   num_attention_heads: 24, num_key_value_heads: 4, head_dim: 256, full_attention_interval: 4, linear_num_key_heads: 16,
-   linear_num_value_heads: 48, linear_key_head_dim: 128, linear_value_head_dim: 128}
-Qwen3.8-27B: *qwen3_5
-Ternary-Bonsai-27B: *qwen3_5
-Qwen3.6-35B-A3B:
-  {<<: *qwen3_5, hidden_size: 2048, num_hidden_layers: 40, num_attention_heads: 16, num_key_value_heads: 2,
-   linear_num_value_heads: 32, num_experts: 256, num_experts_per_tok: 8, moe_intermediate_size: 512,
-   shared_expert_intermediate_size: 512}
+Qwen3.6-27B: qwen3_6_27b
+Qwen3.8-27B: qwen3_8_27b
+Ternary-Bonsai-27B: qwen3_6_27b
+Qwen3.6-35B-A3B: qwen3_6_35b_a3b
 Nemotron-3.5-Lightning-30B-A3B:
   {model_type: nemotron_h, hidden_size: 2688, vocab_size: 131072, num_attention_heads: 32, num_key_value_heads: 2,
    head_dim: 128, hybrid_override_pattern: MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME, mamba_num_heads: 64,

@@ -17,7 +17,8 @@ from experiments.forecast.routing import Routing, read_counts
 from experiments.forecast.sizes import Sizes
 from spec.cli.settings import Settings
 from spec.cli.unused import refusal
-from spec.loading.options import choose_drafter, choose_packing, recognise
+from spec.loading.options import choose_drafter, choose_packing
+from spec.loading.recognition import match_of
 from target.base.errors import UserError
 from target.checkpoint.config import Config
 from target.kernels.matrix import CACHE_BYTES
@@ -95,13 +96,15 @@ class Question:
             raise refusal("split", "this model has no routed experts")
         counts = {} if self.asked.distinct_experts is None else read_counts(self.asked.distinct_experts)
         self.routing = Routing(target.experts, target.top_k, counts)
-        shape = target.hidden, target.depth, target.vocab
-        self.preset = settings.target.preset if settings.target.path is None else recognise(shape)
+        path, config = settings.target.path, target.config
+        match = match_of(config, path) if path and config else None
+        self.preset, self.doubt = (match.preset, match.doubt) if match else (settings.target.preset, "")
         self.hardware = with_speeds(settings.hardware, settings.threads, settings.kernels)
 
     def passes(self, placed: Placed) -> Passes:
         asked, split = self.asked, self.settings.split
-        return Passes(self.target, placed.hardware, self.routing, split, asked.requests, asked.context, placed.tiers)
+        passes = Passes(self.target, placed.hardware, self.routing, split, asked.requests, asked.context, placed.tiers)
+        return replace(passes, replays=placed.hardware.engine_kind != "metal")
 
     def candidate(self, choice: DrafterChoice) -> Candidate:
         """Returns the drafter with assumed lengths, and with the user's plain speed if they gave it."""

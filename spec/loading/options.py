@@ -1,12 +1,12 @@
 """What a user asks to load, and what the presets add to it. Nothing here opens a checkpoint."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 from drafter.dspark.load import path_of
 from drafter.registry import DSPARK_KINDS, DrafterChoice, DrafterSettings
@@ -90,21 +90,23 @@ def preset_file(name: str) -> Path:
     return conf_folder() / "target" / f"{name}.yaml"
 
 
+@cache
+def preset_values(name: str) -> DictConfig:
+    """A later release of one shape lists the first in its `defaults`, as Hydra reads them."""
+    file: Any = OmegaConf.load(preset_file(name))
+    bases = (preset_values(base) for base in file.get("defaults", []) if base != "_self_")
+    return cast(DictConfig, OmegaConf.merge(*bases, file.preset))
+
+
 def presets() -> dict[str, Preset]:
     files = sorted((conf_folder() / "target").glob("*.yaml"))
-    found: Any = {file.stem: OmegaConf.to_container(OmegaConf.load(file).preset) for file in files}
+    found: Any = {file.stem: OmegaConf.to_container(preset_values(file.stem)) for file in files}
     return {name: Preset(**values) for name, values in found.items()}
 
 
 def hardware_named(name: str, count: int = 1) -> Hardware:
     values: Any = OmegaConf.load(conf_folder() / "hardware" / f"{name}.yaml")
     return Hardware(**values, count=count)
-
-
-def recognise(shape: Sequence[int], model_type: str | None = None) -> Preset:
-    """Returns the preset with this hidden size, depth and vocabulary, or an empty one."""
-    fitting = (preset for preset in presets().values() if list(preset.shape) == list(shape))
-    return next((preset for preset in fitting if model_type in (None, preset.model_type)), Preset())
 
 
 def usual_quant(target: TargetSettings) -> str:

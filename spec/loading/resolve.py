@@ -10,7 +10,6 @@ from pathlib import Path
 from drafter.adapt.store import adapted_for, any_adapted
 from drafter.base import Drafter
 from drafter.dspark.formats import FORMAT_KEYS
-from drafter.dspark.load import path_of
 from drafter.eagle3.formats import is_eagle3
 from drafter.registry import (
     DSPARK_KINDS,
@@ -40,7 +39,7 @@ from target.checkpoint.config import Config
 from target.checkpoint.deepseek_v4 import refuse_v4_1
 from target.checkpoint.gguf import GgufCheckpoint
 from target.checkpoint.hf import Checkpoint, Shapes, check_quantization, refuse_mlx
-from target.checkpoint.hub import Check, at_revision, cached, hub_id, locate, locate_tokenizer, short_name
+from target.checkpoint.hub import Check, cached, hub_id, locate, locate_tokenizer, short_name
 from target.checkpoint.outline import Outline
 from target.kernels.matrix import Packing, Repack
 from target.models.adaptable import check_adaptable, check_rewinds, rewind_obstacle
@@ -96,7 +95,8 @@ def resolve(
     """Checks both models' headers. `k`, or else a sweep's `most_k`, sets the block of a drafter with no trained one.
 
     `planned` asks only for a memory plan, which needs no weights. A target that transformers runs cannot have one.
-    `or_lookup` lets lookup draft for a target that has no known drafter.
+    `or_lookup` lets a target with no known drafter use its MTP layer, or else lookup. A plan, and a drafter that nobody
+    asked for, fall back only to the MTP layer.
     """
     if isinstance(drafter, DrafterSettings) and drafter._target_:
         drafter = own_drafter(drafter)
@@ -114,10 +114,13 @@ def resolve(
             check_rewinds(obstacle)
         return bool(obstacle)
 
-    def choose(drafter: DrafterSettings, match: Match, config: Config) -> DrafterChoice:
+    def choose(drafter: DrafterSettings, match: Match, config: Config, has_mtp: bool) -> DrafterChoice:
         choice = choice_for(target, drafter, match)
-        falls_back = or_lookup and choice.kind in DSPARK_KINDS and lacks_drafter(choice, config)
-        return choice._replace(kind="ngram") if falls_back else choice
+        if not (choice.kind in DSPARK_KINDS and lacks_drafter(choice, config)):
+            return choice
+        if has_mtp and (or_lookup or planned or drafter.optional) and choice.kind == "dspark":
+            return choice._replace(kind="mtp")
+        return choice._replace(kind="ngram") if or_lookup else choice
 
     def check_config(config: Config, native: bool) -> None:
         """Refuses all that the config shows to be wrong, ahead of a long download or load."""
@@ -127,7 +130,7 @@ def resolve(
                 return
         if chosen and not planned and not (takes_usual(chosen) and any_adapted(config)):
             has_mtp = native and FAMILIES[config.get("model_type", str)].architecture.declares_mtp(config)
-            check_ahead(choose(chosen, match_for(target, config), config), config, has_mtp, download)
+            check_ahead(choose(chosen, match_for(target, config), config, has_mtp), config, has_mtp, download)
 
     def check(config: Config) -> None:
         check_config(config, runs_natively(target, config))
@@ -150,15 +153,15 @@ def resolve(
         return replace(resolved, drafter=PluginSpec.of(drafter, architecture))
     if drafter is None or drafter.name == "none":
         return resolved
-    choice = choose(drafter, match := match_for(target, checkpoint), checkpoint.config)
+    match = match_for(target, checkpoint)
+    choice = choose(drafter, match, checkpoint.config, architecture.has_mtp(checkpoint))
     if match.adapted and takes_usual(drafter):
         log.info("Using the drafter that task=adapt made for this target, in %s", choice.path)
     elif choice.kind != drafter.name:
-        mtp = " drafter=mtp uses its own MTP layer." if architecture.has_mtp(checkpoint) else ""
         log.info(
             "No DSpark drafter is known for %s, so this uses drafter=%s. %sTo make one in five minutes, run:\n"
             "    python -m spec.run task=adapt %s",
-            *(label, choice.kind, f"{mtp} {choice.doubt}".lstrip(), shlex.quote(setting_for(target))),
+            *(label, choice.kind, choice.doubt, shlex.quote(setting_for(target))),
         )
     elif target.path is not None and takes_usual(drafter) and choice.path:
         log.info("The target has %s's config, so it gets that drafter. A fine-tune needs its own.", match.preset.label)
@@ -195,19 +198,13 @@ def recognised(target: TargetSettings, source: Checkpoint | Config) -> Match:
     if target.path is None:
         return Match(target.preset)
     if isinstance(source, Config):
-        return match_of(source, short_name(target.path))
+        return match_of(source, target.path)
     metadata = source.metadata if isinstance(source, GgufCheckpoint) else None
-    return match_of(source.config, str(hub_id(target.path) or label_of(target.path, source)), metadata)
+    return match_of(source.config, target.path, metadata)
 
 
 def choice_for(target: TargetSettings, drafter: DrafterSettings, match: Match) -> DrafterChoice:
-    choice, alike = choose_drafter(target, drafter, match.preset), match.alike
-    if not match.difference:
-        return choice
-    path = alike.drafter and at_revision(path_of(alike.drafter), alike.drafter_revision)
-    return choice._replace(
-        doubt=f"It has {alike.label}'s shape, but {match.difference}. That model's is drafter.path={path}\n"
-    )
+    return choose_drafter(target, drafter, match.preset)._replace(doubt=match.doubt)
 
 
 def open_target(settings: TargetSettings, download: bool, check: Check | None = None) -> Checkpoint:

@@ -47,6 +47,7 @@ def with_an_outlier(folder):
 
 FAULTS = {
     "slot layout": (SPECULATORS, {"sample_from_anchor": True}, None, "sample_from_anchor"),
+    "embedding scale": (ZLAB, {"input_embedding_scale": 1000.0}, None, "input_embedding_scale"),
     "rotary layout": (ZLAB, {}, neighbours(ZLAB), "rope_interleave"),
     "rotary base": (ZLAB, {"rope_parameters": {"rope_type": "default", "rope_theta": 8e6}}, None, "rope_theta"),
     "ids for offsets": (PAIR, {"draft_vocab_size": 47}, reduced(PAIR, torch.arange(1, 48)), "d2t"),

@@ -7,12 +7,18 @@ from transformers import AutoModelForCausalLM
 
 from experiments.forecast import answer
 from experiments.forecast.check import GRID, Check, medians, rules
+from experiments.forecast.configs import from_config
+from experiments.forecast.drafters import DrafterSizes
 from experiments.forecast.model import Constants, length_at
+from experiments.forecast.placing import placer_for
 from experiments.forecast.published import read_rows
 from experiments.forecast.routing import Routing
 from experiments.forecast.write_up import forecast_write_up
 from spec import Run
-from spec.loading.options import conf_folder, hardware_named, presets
+from spec.engine.options import EngineOptions
+from spec.loading.memory import MemoryEstimate
+from spec.loading.options import TargetSettings, conf_folder, hardware_named, presets
+from spec.loading.resolve import resolve
 from target.machine.placement import GIB
 from tests.files import as_gguf, tiny
 from tests.support import shared, slow
@@ -127,6 +133,42 @@ def test_a_dense_file_is_forecast_as_its_folder_is(predict, llama, tmp_path):
         for path, bits in (("m.gguf", []), (llama, ["predict.bits=32"]))
     )
     assert file["step_bytes"] == pytest.approx(folder["step_bytes"], rel=0.01)
+
+
+def test_a_round_moves_a_state_three_times_and_logs_each_row(predict):
+    summary = predict("task=predict", "target=qwen3_8_27b", "hardware=h200", "predict.requests=2", "predict.context=2")
+    state, logged = 48 * (48 * 128 * 128 + 3 * 10240) * 4, 48 * (10240 + 2 * 48) * 4
+    weights, cache = summary["sizes"]["bytes"] - 2 * 248320 * 5120, 2 * 16 * 2 * 4 * 256 * 2
+    moved = [summary["step_bytes"], *(row["verify_bytes"] for row in summary["by_k"])]
+    assert moved == pytest.approx(
+        [weights + 2 * (cache + 3 * state + 2 * rows * logged) for rows in range(1, 9)], abs=1
+    )
+
+
+@pytest.mark.parametrize(
+    "name, gpus", [("qwen3_8_27b", 2), ("gemma4_e4b", 2), ("gemma4_31b", 1), slow("glm_5_3_flash", 4)]
+)
+def test_a_forecast_keeps_what_the_plan_does(name, gpus):
+    resolved, hardware = resolve(TargetSettings(name, presets()[name]), planned=True), hardware_named("h200", gpus)
+    sizes, options = from_config(resolved.checkpoint.config), EngineOptions(32768, 4)
+    placers = placer_for(sizes, DrafterSizes(), 32768, 1), MemoryEstimate(resolved.repacked(False))
+    forecast, planned = (placer.plan(options, hardware) for placer in placers)
+    assert forecast.prefill_chunk == planned.prefill_chunk
+    for part in ("target weights", "target cache", "recurrent states", "round log", "recent rows"):
+        ours, theirs = (sum(device.needs.get(part, 0) for device in plan.devices) for plan in (forecast, planned))
+        assert ours == pytest.approx(theirs, rel=0.02, abs=2e7 * (name == "glm_5_3_flash")), part
+
+
+def test_a_file_gets_its_own_releases_drafter(predict, tmp_path):
+    def forecast(folder):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "config.json").write_text(json.dumps(presets()["qwen3_8_27b"].config))
+        return predict("task=predict", f"target.path={folder}/config.json", "hardware=h200")
+
+    assert "Drafter: DFlash2, 5 layers" in str(forecast("Qwen3.8-27B")["assumptions"])
+    assert "Drafter: DFlash, 6 layers" in str(forecast("Qwen3.5-27B")["assumptions"])
+    unnamed = forecast("model")
+    assert "no name tells" in unnamed["warnings"][0] and "best choice is drafter=mtp" in str(unnamed["verdict"])
 
 
 def test_routing_is_orderly():

@@ -2,6 +2,9 @@
 
 import json
 import math
+import re
+from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,13 +13,15 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from experiments.forecast.configs import from_config
 from experiments.forecast.headers import read_sizes
 from spec import UserError
-from spec.loading.options import presets
+from spec.loading.options import TargetSettings, presets
+from spec.loading.resolve import resolve
 from target.checkpoint.config import Config
-from target.models.load import open_checkpoint
+from target.models.load import open_checkpoint, read_architecture
 from tests.files import tiny
 from tests.rehearsal import real, real_config
 from tests.support import shared, slow
 
+FAMILIES = Path(__file__).parents[1] / "golden" / "families"
 GROUP = {"targets": ["Linear"], "weights": {"num_bits": 4, "group_size": 32, "type": "int"}}
 DENSE = ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|down)_proj.*"]
 GLOBS = ["lm_head", "*.self_attn*", "*.mlp.shared_experts*", *(f"model.layers.{n}.*" for n in range(3))]
@@ -24,6 +29,14 @@ GLOBS = ["lm_head", "*.self_attn*", "*.mlp.shared_experts*", *(f"model.layers.{n
 
 def sizes_of(values):
     return from_config(Config(values, None))
+
+
+def kept(pools):
+    """Returns the bytes of a row, by the kind of pool."""
+    sizes = Counter()
+    for pool, size in pools:
+        sizes[pool.ratio, pool.window, pool.recurrent] += size
+    return sizes
 
 
 @pytest.mark.parametrize(
@@ -56,7 +69,48 @@ def test_only_a_hybrids_attention_layers_cache_tokens():
     config = AutoConfig.for_model("qwen3_next")
     sizes, attending = sizes_of(config.to_dict()), config.layer_types.count("full_attention")
     each = attending * 2 * config.num_key_value_heads * config.head_dim * 2
-    assert attending < sizes.depth and sizes.cache_kept(1001) - sizes.cache_kept(1) == 1000 * each and sizes.state
+    assert attending < sizes.depth and kept(sizes.pools)[1, 0, None] == each and sizes.recurrence.state
+
+
+def assert_describes(sizes, architecture, shapes):
+    """A forecast leaves out the few unpooled keys of GLM-5.3's indexer, and a config's count leaves out vectors."""
+    pools = [pool for pool in architecture.all_pools if not (pool.exact and pool.window)]
+    assert kept(sizes.pools) == kept((pool, pool.heads * pool.dim * (4 if pool.exact else 2)) for pool in pools)
+    read = [pool for layer in range(architecture.depth) for pool in architecture.pools(architecture.cache_owner(layer))]
+    rows = sum(pool.heads * pool.dim * (pool.window or 2048 / pool.ratio) for pool in read if not pool.exact)
+    assert sizes.without_indexer().cache_read(2048, 1) == 2 * rows and sizes.last_cut == architecture.last_cut
+    counts = {name: math.prod(shape) for name, shape in shapes.items()}
+    small = re.compile("conv1d|position_bias|shared_expert_gate")
+    least = sum(count for name, count in counts.items() if len(shapes[name]) > 1 and not small.search(name))
+    assert least <= sizes.parameters <= sum(counts.values())
+    assert sizes.layer_tables == counts.get("model.embed_tokens_per_layer.weight", 0)
+    assert sizes.routed == pytest.approx(sum(n for name, n in counts.items() if ".experts." in name), rel=1e-3)
+
+
+@pytest.mark.parametrize("file", ["hf", "model.gguf"])
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "gemma4", "gemma4_moe", "glm5_next"])
+def test_a_file_is_sized_as_the_engine_holds_it(family, file):
+    path = FAMILIES / family / file
+    architecture = read_architecture(open_checkpoint(path))
+    assert_describes(read_sizes(str(path), ""), architecture, architecture.shapes())
+
+
+@pytest.mark.parametrize("name", ["qwen3_8_27b", "qwen3_6_35b_a3b", "gemma4_e4b", "gemma4_26b_a4b", "glm_5_3_flash"])
+def test_a_preset_is_sized_as_the_engine_holds_it(name):
+    architecture = resolve(TargetSettings(name, presets()[name]), planned=True).architecture
+    assert_describes(sizes_of(presets()[name].config), architecture, architecture.shapes())
+
+
+@pytest.mark.parametrize("family", ["gemma4", "gemma4_moe", "glm5_next"])
+def test_a_config_that_was_saved_again_has_the_same_sizes(family):
+    folder = FAMILIES / family / "hf"
+    assert sizes_of(json.loads(AutoConfig.from_pretrained(folder).to_json_string())) == read_sizes(str(folder), "")
+
+
+def test_glm_5_3s_recurrent_layers_are_not_in_fp8():
+    sizes = sizes_of(presets()["glm_5_3_flash"].config)
+    in_16_bits = sizes.fixed * (sizes.bits - 8) / 8
+    assert sizes.expert_bits == 8 and in_16_bits == pytest.approx(34 * 4 * 4096 * 8192 + 154880 * 4096, rel=0.06)
 
 
 @pytest.mark.slow
@@ -74,7 +128,10 @@ def test_deepseek_v4s_sizes_are_the_published_ones():
     sizes = read_sizes(str(shared("golden/deepseek-v4/config-flash-0731.json")), "")
     read = sizes.fixed_bytes, sizes.routed_bytes * sizes.top_k / sizes.experts
     assert sizes.parameters == pytest.approx(284e9, rel=0.005) and read == pytest.approx((7.77e9, 3.45e9), rel=0.01)
-    assert sizes.drafter == "dspark" and sizes.cache_kept(1 << 20) < 43 * 512 * 2 * (1 << 20) / 4
+    assert (
+        sizes.drafter == "dspark"
+        and sum(size / pool.ratio for pool, size in sizes.pools if pool.ratio) < 43 * 512 * 2 / 4
+    )
 
 
 @pytest.mark.slow

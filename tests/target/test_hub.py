@@ -321,9 +321,10 @@ def test_glm_5_is_asked_for_its_drafter(hub):
         changed = json.dumps(config | {"max_position_embeddings": context}).encode()
         hub.repos[name] = {"config.json": changed, "model.safetensors": 1500 * GB}
     with pytest.raises(UserError, match=r"(?s)GLM-5.2's shape, but .*202752.*drafter.path=RedHatAI.*drafter=mtp"):
-        fixed_engine("o/older")
-    with pytest.raises(UserError, match="Add download=true"):
-        fixed_engine("o/same")
+        fixed_engine("o/older", "dspark")
+    for asked in (["o/same", "dspark"], ["o/older"]):  # the second would use its MTP layer
+        with pytest.raises(UserError, match="Add download=true"):
+            fixed_engine(*asked)
 
 
 def test_a_type_that_needs_transformers_says_so_first(hub, llama, monkeypatch):
