@@ -81,7 +81,7 @@ def main(path: str, model_path: str, length: str, threads: str) -> None:
         return copy
 
     recurs = any(call(f"llama_model_is_{kind}", c_bool, model) for kind in ("recurrent", "hybrid") if model)
-    copies = {}
+    copies: dict[bool, Any] = {}
     for line in sys.stdin:
         flash, position, passes = json.loads(line)
         memory = c_void_p(call("llama_get_memory", c_void_p, context := context_with(flash)))

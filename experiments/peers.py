@@ -23,7 +23,7 @@ from target.kernels.cpu.ops import CpuKernels
 from target.kernels.matrix import Packing
 from target.models.footprint import weigh, weigh_target
 from target.models.target import Target
-from target.state.log import Run
+from target.state.log import NOWHERE, Run
 from target.state.recurrent import Part
 from target.step.batch import Chunk, lay_out
 from target.step.sampling import Sampling
@@ -88,7 +88,7 @@ class Comparison:
                 recurrent.begin([Part(request, width, drafts=True)])
             began = time.perf_counter()
             loop.verifier(*inputs)
-            if recurrent:
+            if recurrent and recurrent.log.runs[0].target == NOWHERE:
                 recurrent.log.fold([Run(0, width, slot := recurrent.slots[request], slot)])
             seconds.append(time.perf_counter() - began)
         loop.abort(request)

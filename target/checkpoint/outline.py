@@ -23,7 +23,8 @@ class Outline(Checkpoint):
         source, fp8 = File(config.path), "quantization_config" in config and min(tile) > 0
         v4 = has_v4_tensors(config)
         for name, shape in shapes.items():
-            own = released_kind(name, config) if v4 else "fp8" if fp8 and SCALED.search(name) else None
+            kda = f"{name.rsplit('.', 2)[0]}.A_log" in shapes and ".self_attn." in name  # which stays in floats
+            own = released_kind(name, config) if v4 else "fp8" if fp8 and SCALED.search(name) and not kda else None
             if own != "fp8":
                 self.weights[name] = Weight(source, 0, own or kind, shape)
             elif fp8 and len(shape) == 2:

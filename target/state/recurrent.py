@@ -1,10 +1,11 @@
 """One state for each text, which holds all of its tokens and cannot be cut back.
 
 A round reads the state and logs its rows, and the commit folds in the accepted ones. A chunk of a prompt writes its
-result to a spare slot, which the commit makes the text's. So a pass changes nothing that lasts.
+result to a spare slot, which the commit makes the text's, and so does a plain step if a slot is free. So a pass changes
+nothing that lasts.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -45,21 +46,29 @@ class Recurrent(RowState):
         """How many chunks of prompts a step can have."""
         return self.capacity.states - len({*self.slots.values()})
 
-    def _spare(self, taken: Sequence[Run] = ()) -> int:
+    def _free(self, taken: Iterable[int]) -> int:
+        """Returns a slot that holds nothing, or NOWHERE."""
+        busy = {*self.slots.values(), *self.held.values(), *taken}
+        return next((slot for slot in range(self.capacity.states) if slot not in busy), NOWHERE)
+
+    def _spare(self, taken: Sequence[int] = ()) -> int:
         """Returns a free slot, or else a checkpoint's. Minor ones go first, then those of texts that have left."""
-        busy = {*self.slots.values(), *(run.target for run in taken)}
-        if free := {*range(self.capacity.states)} - busy - {*self.held.values()}:
-            return min(free)
+        if (free := self._free(taken)) != NOWHERE:
+            return free
+        busy = {*self.slots.values(), *taken}
         running, passing = {*chain.from_iterable(text.pages for text in self.slots)}, {*self.passing.values()}
         idle = (page for page, slot in self.held.items() if slot not in busy)
         return self.held.pop(min(idle, key=lambda page: (page not in self.minor, page in running, page not in passing)))
 
     def begin(self, parts: Sequence[Part]) -> None:
         """Plans a step, whose rounds come first."""
+        targets: list[int] = []
+        for _, rows, drafts in reversed(parts):
+            targets.append(self._spare(targets) if not drafts else self._free(targets) if rows == 1 else NOWHERE)
         runs: list[Run] = []
-        for text, rows, drafts in parts:
+        for text, rows, _ in parts:
             first = runs[-1].stop if runs else 0
-            runs.append(Run(first, first + rows, self.slots.get(text, 0), NOWHERE if drafts else self._spare(runs)))
+            runs.append(Run(first, first + rows, self.slots.get(text, 0), targets.pop()))
         self.step = [(part.text, part.text.consumed, run) for part, run in zip(parts, runs, strict=True)]
         if (logged := sum(part.rows for part in parts if part.drafts)) > self.log.size:
             self.log.widen(max(logged, self.log.size * 3 // 2))
@@ -71,7 +80,8 @@ class Recurrent(RowState):
         first_legs, second_legs = [], []
         for text, start, run in step:
             if run.target != NOWHERE:
-                self._arrive(text, run.target, text.consumed, minor=start.bit_length() < text.consumed.bit_length())
+                doubled = start.bit_length() < text.consumed.bit_length()
+                self._arrive(text, run.target, text.consumed, minor=doubled and text.consumed < len(text.prompt_ids))
                 continue
             edge = text.consumed // self.edge * self.edge
             halt = edge if self.capacity.checkpoints and edge > start else text.consumed
@@ -85,7 +95,8 @@ class Recurrent(RowState):
         runs: list[Run] = []
         for text, positions, row in legs:
             slot = self.slots[text]
-            runs.append(Run(row, row + len(positions), slot, self._spare(runs) if slot in self.held.values() else slot))
+            target = self._spare([run.target for run in runs]) if slot in self.held.values() else slot
+            runs.append(Run(row, row + len(positions), slot, target))
         if runs:
             self.log.fold(runs)
         for (text, positions, _), run in zip(legs, runs, strict=True):

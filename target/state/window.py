@@ -37,7 +37,7 @@ class Window(RowState):
             self.maps[ops] = ops.put(torch.tensor(self.table))
 
     def clear(self) -> None:
-        self.free = [*range(self.count)]
+        self.free = [*reversed(range(self.count))]
         self.held: dict[int, None] = {}  # the store's pages that have rows here
         self.kept: dict[int, None] = {}  # those of checkpoints. The first is given up first.
         self.texts: set[Text] = set()

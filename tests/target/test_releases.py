@@ -18,6 +18,7 @@ from target.machine.placement import Hardware
 from target.models.target import Places, Target
 from tests.files import as_fp8
 from tests.ranks import start, succeed
+from tests.spec.test_expert_cache import opened
 from tests.support import BEST_FIRST, GEMMA4, GLM5, QWEN35_MOE, RELEASES, altered, forward, save_model, slow
 from tests.test_conformance import Knowing
 
@@ -186,7 +187,7 @@ def test_layers_on_several_devices_give_the_same_bits(name, cut):
 @pytest.mark.parametrize("file", FORMATS)
 @pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4_moe", "glm5_next"])
 def test_experts_from_a_disk_give_the_same_bits(name, file):
-    engines = (Engine.load(RELEASES / name / file, None, **more) for more in ({}, {"offload_cache_gib": 1e-4}))
+    engines = (opened(RELEASES / name / file, size) for size in (None, 100_000))
     held, read = (engine.generate(TOKENS, max_new_tokens=9, logprobs=0).logprobs for engine in engines)
     assert held == read
 

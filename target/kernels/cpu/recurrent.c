@@ -79,25 +79,41 @@ static void find_decays(float *decays, const Op *op, i64 row, i64 head) {
     }
 }
 
+// The next head's matrix in the slots that a run reads and writes. It is fetched while this head computes.
+typedef struct {
+    const float *source, *target;
+} NextHead;
+
+INLINE void prefetch_head(NextHead next, i64 at) {
+    if (next.source) prefetch_bytes((const u8 *)(next.source + at), WIDE / 2 * sizeof(float));
+    if (next.target) prefetch_outputs((float *)next.target + at, WIDE / 2);
+}
+
 // Takes WIDE columns of a head's matrix, from `at` on, past one token, and gives their answer to its query.
-// Meanwhile it prefetches as many columns from `coming`.
-static void absorb_token(vf (*restrict state)[4], vf answer[4], const Op *op, i64 row, i64 head, i64 at, const float *coming) {
+static void absorb_token(vf (*restrict state)[4], vf answer[4], const Op *op, i64 row, i64 head, i64 at, NextHead next) {
     const View *v = op->view;
     i64 keys = op->arg[KEY_HEADS], dim = op->arg[KEY_DIM], own = ((i64)op->arg[FIRST_HEAD] + head) / (i64)op->arg[REPEAT] % keys;
     const float *x = floats(v + MIXED, row, 0), *q = x + own * dim, *k = q + keys * dim, *value = x + 2 * keys * dim + head * v->dim + at;
     float decays[dim + LANES], key_scale = inverse_length(k, dim), query_scale = inverse_length(q, dim) / sqrtf(dim);
     find_decays(decays, op, row, head);
+    if (row + 1 < v->rows) {  // a row's inputs lie too far from the last one's for the hardware to foresee
+        i64 apart = v[MIXED].row_stride, gates = v->heads + head * v[DECAY].dim;
+        prefetch_bytes((const u8 *)q + apart, dim * sizeof(float)), prefetch_bytes((const u8 *)k + apart, dim * sizeof(float));
+        prefetch_bytes((const u8 *)value + apart, WIDE * sizeof(float));
+        prefetch_bytes((const u8 *)(floats(v + GATES, row + 1, 0) + gates), v[DECAY].dim * sizeof(float));
+    }
     i64 step = v[DECAY].dim > 1, width = v->dim;
     vf held[4] = {0}, change[4], sums[4] = {0}, strength = sigmoid(finite_or_nan(splat(floats(v + GATES, row, 0)[head])));
     for (i64 i = 0; i < dim; i++) {
-        vf decay = splat(decays[i * step]), key = splat(k[i]);
-        if (coming) prefetch_bytes((const u8 *)(coming + i * width), WIDE * sizeof(float));
-        EACH_OF_FOUR held[j] = mul_add(key, state[i][j] *= decay, held[j]);
+        vf key = splat(k[i] * decays[i * step]);
+        prefetch_head(next, at * dim + i * WIDE / 2);
+        EACH_OF_FOUR held[j] = mul_add(key, state[i][j], held[j]);
     }
     EACH_OF_FOUR change[j] = (load_some(value + j * LANES, width - at - j * LANES, 0) - held[j] * key_scale) * strength * key_scale;
     for (i64 i = 0; i < dim; i++) {
-        vf key = splat(k[i]), query = splat(q[i]);
-        EACH_OF_FOUR sums[j] = mul_add(query, state[i][j] = mul_add(key, change[j], state[i][j]), sums[j]);
+        vf key = splat(k[i]), query = splat(q[i]), decay = splat(decays[i * step]);
+        prefetch_head(next, at * dim + (dim + i) * WIDE / 2);
+        EACH_OF_FOUR sums[j] = mul_add(query, state[i][j] = mul_add(key, change[j], state[i][j] * decay), sums[j]);
     }
     EACH_OF_FOUR answer[j] = sums[j] * query_scale;
 }
@@ -110,7 +126,8 @@ static void advance_head(const void *context, i64 index) {
     vf state[dim][4], answer[4];
     for (i64 at = 0; at < width && run.first < run.stop; at += WIDE) {
         const float *before = floats(v + STATES, run.source, head) + at;
-        const float *coming = at + WIDE < width ? before + WIDE : floats(v + STATES, run.source, MIN(head + 1, v->heads - 1));
+        i64 after = MIN(head + 1, v->heads - 1), moves = run.target >= 0 && run.target != run.source;
+        NextHead next = {floats(v + STATES, run.source, after), moves ? floats(v + STATES, run.target, after) : NULL};
         for (i64 row = run.first, last = -1; row < run.stop; row++) {  // `last` is the place that `state` has reached
             Branch branch;
             read_branch(&branch, v + RANGES, row);
@@ -118,8 +135,8 @@ static void advance_head(const void *context, i64 index) {
             i64 position = place == last ? stop : place_of(&branch, stop - 2) == last ? stop - 1 : run.start;
             for (i64 i = 0; position == run.start && i < dim; i++)
                 EACH_OF_FOUR state[i][j] = run.start ? load_some(before + i * width + j * LANES, width - at - j * LANES, 0) : (vf){0};
-            for (; position < stop; position++, coming = NULL)
-                absorb_token(state, answer, op, row_at(&run, &branch, position), head, at, coming);
+            for (; position < stop; position++, next = (NextHead){0})
+                absorb_token(state, answer, op, row_at(&run, &branch, position), head, at, next);
             EACH_OF_FOUR save_some(floats(v, row, head) + at + j * LANES, answer[j], width - at - j * LANES);
             last = place;
         }
