@@ -28,7 +28,8 @@ class Verifier:
     def __call__(self, fields: Sequence[np.ndarray], sampling_inputs: Sequence[np.ndarray]) -> Verified:
         """On a GPU the rows are padded, and their count alone decides the step's shape."""
         if self.revision != self.cache.store.revision:
-            self.forward, self.revision = captured(self.target.piecewise, self._forward), self.cache.store.revision
+            self.forward = captured(self.target.piecewise, self._forward)
+            self.revision = self.cache.store.revision
         if not self.target.piecewise.uses_graphs:
             return self.forward(*fields, *sampling_inputs)
         (*by_row, logit_rows), rows = fields, len(fields[0])

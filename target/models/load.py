@@ -103,7 +103,7 @@ def tie(checkpoint: Checkpoint) -> bool:
 def conversion_of(source: Checkpoint, name: str, experts: str) -> Conversion:
     family = FAMILIES.get(source.config.get("model_type", str))
     if source.path.is_file() or not (family and family.conversion):
-        raise UserError(f"task=convert takes a GLM in safetensors, and {source.path} is not one. Set target.path.")
+        raise UserError(f"task=convert takes a GLM-5.2 in safetensors, and {source.path} is not one. Set target.path.")
     return family.conversion(source, read_architecture(source), read_tokenizer(source), name, experts)
 
 

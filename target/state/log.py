@@ -36,6 +36,7 @@ class Log(RowState):
         """Until a step is planned, its one text is taken in at once. That serves a text that reserves nothing."""
         super().__init__()
         self.lines, self.size, self.mirror = capacity.lines, capacity.logged, mirror
+        self.revision = 0  # rises when the pools move
         self.runs = [Run(0, LAST_ROW, 0, 0)]
         self.tables: dict[Kernels, Tensor] = {}  # the runs, on each device
         self.layers: dict[Kernels, list[tuple[Fold, list[Tensor]]]] = {}
@@ -44,36 +45,38 @@ class Log(RowState):
     def attach(self, ops: Kernels, fold: Fold, pools: list[Tensor]) -> None:
         if ops not in self.layers:
             self.tables[ops], self.layers[ops] = ops.put(torch.from_numpy(self._table(self.runs))), []
-            self._record_anew(ops)
+            self._record_anew(ops, self.size)
         self.layers[ops].append((fold, pools))
 
-    def _record_anew(self, ops: Kernels) -> None:
+    def _record_anew(self, ops: Kernels, rows: int) -> None:
         """The accepted rows are a chain, and never a text's first."""
-        chain = torch.arange(2, self.size + 2)[:, None] * torch.tensor([0, 0, 1, 1, 0])
+        chain = torch.arange(2, rows + 2)[:, None] * torch.tensor([0, 0, 1, 1, 0])
         self.folds[ops] = captured(ops, partial(fold_all, self.layers[ops], ops.put(chain)))
 
     def _table(self, runs: Sequence[Run]) -> np.ndarray:
         return np.array([*runs, *[Run()] * (self.lines - len(runs))], np.int64)
 
     def widen(self, rows: int) -> None:
-        """Makes room for that many rows. The steps that were recorded with a smaller `size` are then out of date."""
+        """Makes room for that many rows. If it is interrupted it has room for none, and so is called again."""
         if rows <= self.size:
             return
         self.mirror.tell("widen", rows=rows)
-        self.size, self.pools, self.movers = rows, [], {}
+        self.size, self.revision, self.pools, self.movers = 0, self.revision + 1, [], {}
         for ops, layers in self.layers.items():
             for _, pools in layers:
                 pools[-1] = ops.pool(rows, 1, pools[-1].shape[2], torch.float32)
                 self.add(pools[-1], ops, verifies=True)
-            self._record_anew(ops)
+            self._record_anew(ops, rows)
+        self.size = rows
 
     def plan(self, runs: list[Run]) -> None:
         """Tells the layers which states the next step's texts have."""
         if runs != self.runs:
             self.mirror.tell("plan", runs=runs)
-            self.runs, table = runs, torch.from_numpy(self._table(runs))
+            self.runs, table = [], torch.from_numpy(self._table(runs))
             for there in self.tables.values():
                 there.copy_(table)
+            self.runs = runs
 
     def moved(self, moves: Sequence[Move]) -> list[tuple[int, int]]:
         return [(move.row, move.row - move.place + move.position) for move in moves]

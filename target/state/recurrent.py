@@ -95,7 +95,8 @@ class Recurrent(RowState):
         runs: list[Run] = []
         for text, positions, row in legs:
             slot = self.slots[text]
-            target = self._spare([run.target for run in runs]) if slot in self.held.values() else slot
+            shared = [*self.held.values(), *self.slots.values()].count(slot) > 1
+            target = self._spare([run.target for run in runs]) if shared else slot
             runs.append(Run(row, row + len(positions), slot, target))
         if runs:
             self.log.fold(runs)

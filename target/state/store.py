@@ -82,7 +82,7 @@ class Store:
     @property
     def revision(self) -> int:
         """Changes when a pool moves, which outdates the passes that were recorded."""
-        return self.recurrent.log.size if self.recurrent else 0
+        return self.recurrent.log.revision if self.recurrent else 0
 
     @property
     def _checkpointed(self) -> list[RowState]:

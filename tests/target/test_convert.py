@@ -120,8 +120,8 @@ def test_what_cannot_be_converted_is_named_first(convert, cli, tmp_path, monkeyp
     assert "never overwritten" in convert("out=mine.gguf") and (tmp_path / "mine.gguf").read_text() == "mine"
     assert "q2_k, q4_k, q8_0" in convert("convert.experts=iq2_xxs")
     assert "convert.experts" in convert("target.quant=q8_0")
-    assert "takes a GLM in safetensors" in convert(source=llama)
-    assert "takes a GLM in safetensors" in convert(source=tiny("glm-tiny-q2k.gguf"))
+    assert "takes a GLM-5.2 in safetensors" in convert(source=llama)
+    assert "takes a GLM-5.2 in safetensors" in convert(source=tiny("glm-tiny-q2k.gguf"))
     assert "target.path" in cli("task=convert")
     folder = altered(tiny(), tmp_path / "scaled", {"rope_parameters": {"rope_type": "linear", "factor": 2}})
     assert "scaled rotary" in convert(source=folder)
