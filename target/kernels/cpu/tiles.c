@@ -4,6 +4,7 @@
 // of a pass. No sum crosses lanes or threads, so a row's result is batch-invariant.
 #include "tiles.h"
 
+#define AHEAD 8192  // bytes between a single pass and its prefetches, which cover the memory's latency
 #define VECTORS (TILE / LANES)
 #ifdef ISA_NEON
 #define PASS_ROWS 4  // input rows whose sums fit in registers together
@@ -89,7 +90,7 @@ typedef struct {
 } Ahead;
 
 INLINE void prefetch(Ahead *ahead) {
-    for (i64 i = 0; i < ahead->step; i += 64) __builtin_prefetch(ahead->at + i, 0, 2);
+    for (i64 i = 0; i < ahead->step; i += 64) __builtin_prefetch(ahead->at + i, 0, 3);
     ahead->at += ahead->step;
 }
 
@@ -243,7 +244,7 @@ static void multiply_tiles(const void *context, i64 index) {
     const Group *group = &p->groups[index / p->tasks_per_group];
     i64 first = index % p->tasks_per_group * p->tiles_per_task, passes = CEIL_DIV(group->count, PASS_ROWS);
     i64 tile_bytes = group->matrix->row_bytes, share = tile_bytes / passes, step = CEIL_DIV(share, CEIL_DIV(p->inputs, BLOCK));
-    i64 distance = passes > 1 ? tile_bytes : 4096, even = CEIL_DIV(group->count, passes);
+    i64 distance = passes > 1 ? tile_bytes : AHEAD, even = CEIL_DIV(group->count, passes);
     for (i64 t = first; t < MIN(first + p->tiles_per_task, p->tiles); t++) {
         const u8 *tile = group->matrix->data + t * tile_bytes;
         Ahead ahead = {(const char *)tile + distance, step};
