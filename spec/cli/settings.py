@@ -11,7 +11,9 @@ from drafter.base import LONGEST_BLOCK
 from drafter.registry import DrafterSettings
 from drafter.train.loss import LOSSES
 from drafter.train.recipe import RANGES, TrainSettings, inherit
+from spec.cli.predicting import PredictSettings
 from spec.cli.task import Task, task_named
+from spec.cli.tuning import TuneSettings
 from spec.loading.options import Machine, Preset, TargetSettings, choose_cache
 from spec.loading.plugins import instantiate
 from spec.policy.auto import Auto
@@ -146,37 +148,6 @@ class AdaptSettings:
 
 
 @dataclass
-class PredictSettings:
-    """The `predict.*` settings."""
-
-    accepted_length: float | None = None
-    k: int | None = None
-    bits: float | None = None
-    expert_bits: float | None = None
-    requests: int = 1
-    context: int = 1024
-    baseline_tps: float | None = None
-    verify_ms: float | None = None
-    draft_ms: float | None = None
-    round_ms: float | None = None
-    timed_speedup: float | None = None
-    timed_length: float | None = None
-    timed_k: int | None = None
-    distinct_experts: Any = None  # by width, or the run that counted them
-
-    def __post_init__(self) -> None:
-        ranges = dict.fromkeys(["k", "timed_k"], (1.0, 64.0)) | dict.fromkeys(["bits", "expert_bits"], (1, 32))
-        ranges |= dict.fromkeys(["accepted_length", "timed_length", "requests", "context"], (1, 1e9))
-        ranges |= dict.fromkeys(["baseline_tps", "verify_ms", "round_ms", "timed_speedup"], (0.001, 1e9))
-        for name, limits in (ranges | {"draft_ms": (0, 1e9)}).items():
-            check_range(f"predict.{name}", getattr(self, name), *limits)
-        if (self.timed_speedup is None) != (self.timed_length is None):
-            raise UserError("A timed workload needs both predict.timed_speedup and predict.timed_length.")
-        if self.baseline_tps is None and (self.verify_ms or self.draft_ms or self.round_ms):
-            raise UserError("Milliseconds say little without the plain speed. Add predict.baseline_tps.")
-
-
-@dataclass
 class PlanSettings:
     """The `plan.*` settings."""
 
@@ -264,6 +235,7 @@ class Settings:
     repeats: int | None = None
     sweep: SweepSettings = field(default_factory=SweepSettings)
     compare: CompareSettings = field(default_factory=CompareSettings)
+    tune: TuneSettings = field(default_factory=TuneSettings)
     chat: ChatSettings = field(default_factory=ChatSettings)
     peer: PeerSettings = field(default_factory=PeerSettings)
     replay: ReplaySettings = field(default_factory=ReplaySettings)
