@@ -1,30 +1,116 @@
-"""The clients of task=traffic. They run in a process of their own, as real ones do, and need only Python's library.
+"""The client of every task that times a server. It needs only Python's library, and knows no proxy or redirect.
 
-Each line of input is [port, clients, request bodies], and each line of output [seconds, [[text, tokens], ...]].
+As a program it is task=traffic's clients, which run in a process of their own, as real ones do. Each line of input
+is [address, clients, request bodies], and each line of output [seconds, [[text, tokens], ...]].
 """
 
 import http.client
 import json
 import sys
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from functools import partial
-from typing import Any
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+MOST_BYTES, SHOWN_BYTES = 64 << 20, 300
+TEXTS = "reasoning", "reasoning_content", "content"
+
+Json = dict[str, Any]
 
 
-def ask(port: int, body: dict[str, Any]) -> tuple[str, int]:
-    with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
-        streamed = body | {"stream": True, "stream_options": {"include_usage": True}}
-        connection.request("POST", "/v1/completions", json.dumps(streamed), {"Content-Type": "application/json"})
-        *chunks, last = (json.loads(line[6:]) for line in connection.getresponse() if line.startswith(b"data: {"))
-    return "".join(chunk["choices"][0]["text"] for chunk in chunks), last["usage"]["completion_tokens"]
+class ServerFailed(Exception):
+    """A server did not start, died, hung, or gave an answer that cannot be used. The text continues "it ..."."""
+
+
+class Stream(NamedTuple):
+    """A streamed reply's chunks, and when each arrived."""
+
+    chunks: list[Json]
+    times: list[float]
+
+    @property
+    def pieces(self) -> list[str]:
+        def piece(choice: Json) -> str:
+            delta = choice.get("delta") or {}
+            calls = (call["function"].get("arguments") for call in delta.get("tool_calls") or ())
+            return "".join(filter(None, [choice.get("text"), *map(delta.get, TEXTS), *calls]))
+
+        return ["".join(map(piece, chunk.get("choices") or ())) for chunk in self.chunks]
+
+    def last(self, key: str) -> Json:
+        return next((chunk[key] for chunk in reversed(self.chunks) if chunk.get(key)), {})
+
+
+@dataclass(frozen=True)
+class Client:
+    """Talks to one address. A whole reply may take `timeout` seconds."""
+
+    address: str
+    key: str | None = field(default=None, repr=False)
+    timeout: float | None = None
+
+    @contextmanager
+    def _lines(self, path: str, body: Json | None = None) -> Iterator[tuple[int, Iterator[bytes]]]:
+        url, began = urlsplit(self.address), time.perf_counter()
+        kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
+        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self.key}"} if self.key else {})
+
+        def lines(response: http.client.HTTPResponse) -> Iterator[bytes]:
+            left, rest = MOST_BYTES, b""
+            while block := response.read1(1 << 16):
+                if self.timeout and time.perf_counter() > began + self.timeout:
+                    raise TimeoutError
+                if (left := left - len(block)) < 0:
+                    raise ServerFailed(f"sent over {MOST_BYTES >> 20} MiB")
+                *whole, rest = (rest + block).split(b"\n")
+                yield from whole
+            yield rest
+
+        try:
+            with closing(kind(url.netloc, timeout=self.timeout)) as connection:
+                data = json.dumps(body).encode() if body else None
+                connection.request("POST" if body else "GET", url.path + path, data, headers)
+                with connection.getresponse() as response:
+                    yield response.status, lines(response)
+        except TimeoutError as error:
+            raise ServerFailed(f"did not answer within {self.timeout or 0:.0f} s") from error
+        except (OSError, http.client.HTTPException) as error:
+            raise ServerFailed(f"could not be reached, or broke off ({error})") from error
+
+    def get(self, path: str) -> tuple[int, str]:
+        with self._lines(path) as (status, lines):
+            return status, b"\n".join(lines).decode(errors="replace")
+
+    def stream(self, body: Json) -> Stream:
+        """Asks OpenAI's API for a chat or a completion."""
+        path, found = "/v1/chat/completions" if "messages" in body else "/v1/completions", Stream([], [])
+        with self._lines(path, {"stream": True, "stream_options": {"include_usage": True}} | body) as (status, lines):
+            if status != 200:
+                raise ServerFailed(f"answered {status}: {b' '.join(lines)[:SHOWN_BYTES].decode(errors='replace')}")
+            for data in (line[5:].strip() for line in lines if line.startswith(b"data:")):
+                if data == b"[DONE]":
+                    return found
+                found.times.append(time.perf_counter())
+                found.chunks.append(chunk_of(data))
+        raise ServerFailed("ended its reply before the end of the stream")
+
+
+def chunk_of(data: bytes) -> Json:
+    with suppress(ValueError, TypeError, RecursionError):
+        if not (chunk := dict(json.loads(data))).get("error"):
+            return chunk
+    raise ServerFailed(f"sent {data[:SHOWN_BYTES].decode(errors='replace')}")
 
 
 if __name__ == "__main__":
     for line in sys.stdin:
-        port, clients, bodies = json.loads(line)
+        address, clients, bodies = json.loads(line)
         with ThreadPoolExecutor(clients) as pool:
             began = time.perf_counter()
-            answers = list(pool.map(partial(ask, port), bodies))
-            print(json.dumps([time.perf_counter() - began, answers]), flush=True)
+            replies = list(pool.map(Client(address).stream, bodies))
+            seconds = time.perf_counter() - began
+        answers = [("".join(reply.pieces), reply.last("usage")["completion_tokens"]) for reply in replies]
+        print(json.dumps([seconds, answers]), flush=True)

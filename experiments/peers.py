@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from experiments.llama_cpp import SETTINGS, LlamaCpp, PeerDrafter
+from experiments.turns import in_turns
 from spec.bench import metrics
 from spec.bench.learning import unseen
 from spec.bench.paired import baseline_of, compare
@@ -31,7 +32,6 @@ from target.step.sampling import Sampling
 log = logging.getLogger(__name__)
 
 WIDTHS = range(1, 9)
-SETTLE_SECONDS = 0.03  # for one engine's threads to stop spinning before the other's start
 
 
 class Timed(NamedTuple):
@@ -51,12 +51,6 @@ def step_bytes(target: Target) -> int:
     pieces.append(weigh([("head", target.checkpoint.weights[f"{architecture.head}.weight"])], packing))
     idle = 1 - architecture.experts.top_k / architecture.experts.routed if architecture.experts else 0
     return round(sum(piece.weights - idle * piece.experts for piece in pieces))
-
-
-def take_turn(turn: Callable[[], None]) -> None:
-    time.sleep(SETTLE_SECONDS)
-    with no_collection():
-        turn()
 
 
 class Comparison:
@@ -129,24 +123,23 @@ class Comparison:
         self.theirs[setting]["speculation"].append(Timed(tokens, seconds))
         self.accepted[setting] += accepted
 
-    def with_each_setting(self, turn: Callable[[str, Job], None], job: Job) -> None:
+    def with_setting(self, turn: Callable[[str, Job], None], setting: str, job: Job) -> None:
         """A setting at which llama.cpp fails is left out, as long as another works."""
-        working = self.working.setdefault(turn.__name__, [*SETTINGS])
-        for setting in working.copy():
-            try:
-                take_turn(partial(turn, setting, job))
-            except UserError as error:
-                working.remove(setting)
-                if not working:
-                    raise
-                log.warning("With %s: %s", setting, str(error).partition("\n")[0])
+        if setting not in (working := self.working.setdefault(turn.__name__, [*SETTINGS])):
+            return
+        try:
+            turn(setting, job)
+        except UserError as error:
+            working.remove(setting)
+            if not working:
+                raise
+            log.warning("With %s: %s", setting, str(error).partition("\n")[0])
 
     def time_both(self, job: Job) -> dict[str, Any]:
-        """Times one job on both engines, and returns the timings without keeping them."""
-        take_turn(partial(self.our_turn, job))
-        self.with_each_setting(self.their_passes, job)
-        if self.peer_drafter:
-            self.with_each_setting(self.their_speculation, job)
+        """Times one job on both engines, and returns the timings without keeping them. Ours gives the tokens."""
+        turns = [self.their_passes, *([self.their_speculation] if self.peer_drafter else [])]
+        theirs = {f"{turn.__name__} {s}": partial(self.with_setting, turn, s, job) for turn in turns for s in SETTINGS}
+        in_turns({"ours": partial(self.our_turn, job)} | theirs)
         trials = [[trial.stored() for trial in arm.trials] for arm in (self.plain, self.spec)]
         taken = {name: getattr(self, name) for name in ("ours", "theirs", "bandwidths", "accepted")}
         self.clear()

@@ -14,6 +14,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from experiments import clients as client_program
+from experiments.turns import in_turns
 from spec.api import Engine
 from spec.bench import metrics, verdict
 from spec.bench.intervals import LEAST_SAMPLES
@@ -68,7 +69,7 @@ def served(loop: Loop, settings: Settings) -> Iterator[Arm]:
         def arm(jobs: Sequence[Job], clients: int) -> Burst:
             assert program.stdout
             bodies = [{"prompt": job.prompt_ids, "seed": job.sampling.seed} for job in jobs]
-            print(json.dumps([int(address.rpartition(":")[2]), clients, bodies]), file=program.stdin, flush=True)
+            print(json.dumps([address, clients, bodies]), file=program.stdin, flush=True)
             with quiet():  # the server would log every request
                 service.worker.run((reply := reader.submit(program.stdout.readline)).done)
             if not reply.result():
@@ -95,12 +96,14 @@ def time_bursts(
 ) -> dict[str, list[Burst]]:
     """Times each group of jobs on every arm, in alternating order, after a warm-up burst on each."""
 
+    def turn(arm: Arm, history: History, jobs: list[Job]) -> Burst:
+        history.loop.applied = history.applied
+        with history.trial(jobs):
+            return arm(jobs, clients)
+
     def burst(number: int) -> dict[str, Burst]:
-        found = {}
-        for name, (arm, history) in list(arms.items())[:: 1 if number % 2 else -1]:
-            history.loop.applied = history.applied
-            with history.trial(groups[number]):
-                found[name] = arm(groups[number], clients)
+        turns = {name: partial(turn, arm, history, groups[number]) for name, (arm, history) in arms.items()}
+        found = in_turns(turns, number + 1)
         check_kernels(start.engine.target)
         return found
 
