@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from experiments.report import charts
+from experiments.report.charts import interval_chart
 from experiments.report.findings import caveats
-from experiments.report.page import Section, png, write_page
+from experiments.report.page import Chart, Section, write_page
+from experiments.report.table import Table
 from spec.results.folder import write_table
 from spec.results.read import Runs
 
@@ -25,7 +26,19 @@ def write_merged(folder: Path) -> None:
     timed = done.dropna(subset="speedup") if "speedup" in done else done[:0]
     notes = caveats([run.summary for run in runs.runs.values() if "target" in run.summary])
     text = " ".join([f"{len(done)} of {len(table)} jobs finished. Each has its own folder.", *notes])
-    sections = [Section("Jobs", text, png(charts.jobs_chart(timed, names)) if len(timed) else None, done[columns])]
+    rows = [
+        (
+            f"{row['job']}: {names[row['job']]} ({row['kind']})",
+            *map(row.get, ("speedup", "speedup_low", "speedup_high")),
+        )
+        for row in timed.to_dict("records")
+    ]
+    chart = (
+        Chart("speedup", interval_chart(rows, "Speedup by job, with its interval or range", "Speedup"))
+        if rows
+        else None
+    )
+    sections = [Section("Jobs", text, chart, Table.of(done[columns]))]
     if runs.errors:
-        sections.append(Section("Failed jobs", table=table.dropna(subset="error")[["job", "error"]]))
+        sections.append(Section("Failed jobs", table=Table.of(table.dropna(subset="error")[["job", "error"]])))
     write_page(folder / "report.html", f"The runs in {folder.absolute().name}", sections)

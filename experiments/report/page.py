@@ -1,52 +1,72 @@
 """Self-contained HTML pages of text, charts and tables."""
 
 import base64
-import io
-import warnings
+import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jinja2
-import pandas as pd
+from markupsafe import Markup, escape
 from matplotlib.figure import Figure
 
+from experiments.report.figures import FORMATS, rendered, save
+from experiments.report.table import Table
 from target.base.files import write_text
 
-TEMPLATES = Path(__file__).parent
+CODE = re.compile(r"(?<![\w`])`([^`]+)`(?![\w`])")
+
+
+class Chart(NamedTuple):
+    """A figure, and the name of its files."""
+
+    name: str
+    figure: Figure
+
+
+class Span(NamedTuple):
+    """A stretch of a passage. Its kind is plain, prompt, accepted, corrected, rejected or more."""
+
+    kind: str
+    text: str
+
+
+class Passage(NamedTuple):
+    """Text that keeps its line breaks, under a title that folds it away."""
+
+    title: str
+    spans: Sequence[Span]
+    folded: bool = False
 
 
 class Section(NamedTuple):
-    """A heading of a page, with its text and an optional PNG chart and table."""
+    """A part of a page. With no title it continues the part before."""
 
     title: str
-    text: str = ""
-    chart: bytes | None = None
-    table: pd.DataFrame | None = None
+    text: str = ""  # each line is a paragraph, in which a setting may stand in backticks
+    chart: Chart | None = None
+    table: Table | None = None
+    texts: Sequence[Passage | str] = ()  # a string, such as a command, is shown as it is
 
 
 def png(figure: Figure) -> bytes:
-    buffer = io.BytesIO()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables have the name whole
-        figure.savefig(buffer, format="png", metadata={"Software": None})
-    return buffer.getvalue()
+    return rendered(figure, "png")
 
 
-def fixed(value: Any, digits: int = 2) -> str:
-    """Formats a table's cell, with a dash for a missing value."""
-    if value is None or value != value:
-        return "-"
-    return f"{value:.{digits}f}" if isinstance(value, float) else str(value)
+def prose(text: str) -> Markup:
+    """Escapes a paragraph, and sets what stands in backticks as code."""
+    parts = CODE.split(text)
+    return Markup().join(Markup("<code>%s</code>") % part if n % 2 else escape(part) for n, part in enumerate(parts))
 
 
-def render(template: str, **values: Any) -> str:
-    loader = jinja2.FileSystemLoader(TEMPLATES)
+def write_page(path: Path, title: str, sections: Sequence[Section], notes: Sequence[str] = ()) -> None:
+    """Writes the page with its `notes` on top, and each chart beside it as NAME.png, NAME.pdf and NAME.svg."""
+    charts = [section.chart for section in sections if section.chart]
+    if len({chart.name for chart in charts}) < len(charts):
+        raise ValueError(f"The charts of a page need different names, not {[chart.name for chart in charts]}.")
+    images = {name: base64.b64encode(save(figure, path.parent, name)).decode() for name, figure in charts}
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters["fixed"] = fixed
-    environment.filters["inline"] = lambda image: "data:image/png;base64," + base64.b64encode(image).decode()
-    return environment.get_template(template).render(**values)
-
-
-def write_page(path: Path, title: str, sections: Sequence[Section]) -> None:
-    write_text(path, render("page.html.jinja", title=title, sections=sections))
+    environment.filters["prose"] = prose
+    template = environment.get_template("page.html.jinja")
+    write_text(path, template.render(title=title, notes=notes, sections=sections, images=images, formats=FORMATS))

@@ -11,8 +11,10 @@ import pandas as pd
 from drafter.dspark.load import load_dspark
 from drafter.train.build import contents_of
 from experiments import ablation
-from experiments.report import charts
-from experiments.report.page import Section, png, write_page
+from experiments.report.charts import interval_chart, position_chart
+from experiments.report.page import Chart, Section, write_page
+from experiments.report.rounds import run_section
+from experiments.report.table import Table
 from experiments.trace import Trace, record
 from experiments.training.data import gather_data
 from experiments.training.fit import fit
@@ -99,24 +101,30 @@ def report(summary: dict[str, Any], out: Path) -> None:
         scale += f" Whether the {MAIN} head gains is not settled. {note}"
     heads, blocks = table[table["block"] == recipe["block"]], table[table["head"].isin(["DFlash", MAIN])]
     calibration = pd.DataFrame(summary["calibration"]).set_index(["draft", "temperature"]).mul(100).add_suffix(", %")
+    named = {f"{v['head']}, block {v['block']}": v for v in variants}
+    gains = [(name, v["gain"], v["gain_low"], v["gain_high"]) for name, v in named.items() if v["head"] != "DFlash"]
+    gain = interval_chart(gains, "Gain over DFlash, with its 95% interval (measured)", "Ratio of accepted lengths")
+    positions = position_chart([(name, v["accepted_by_position"]) for name, v in named.items()])
     sections = [
-        Section("Markov heads", " ".join([scale, *caveats(summary), paper["heads"]]), table=heads),
-        Section("Block size", paper["blocks"], table=blocks.sort_values("block", kind="stable")),
-        Section("Acceptance by position", "Measured, with whole blocks.", png(charts.heads_chart(variants))),
+        Section(
+            "Markov heads", " ".join([scale, *caveats(summary), paper["heads"]]), Chart("gain", gain), Table.of(heads)
+        ),
+        Section("Block size", paper["blocks"], table=Table.of(blocks.sort_values("block", kind="stable"))),
+        Section("Acceptance by position", "Measured, with whole blocks.", Chart("positions", positions)),
         Section(
             "Calibration",
             f"Measured on prompts kept from the fit. {paper['calibration']}",
-            table=calibration.reset_index(),
+            table=Table.of(calibration.reset_index()),
         ),
         Section(
             "The scheduler against fixed K",
             f"Speedups are modelled. {paper['scheduler']}",
-            table=pd.DataFrame(summary["scheduling"]),
+            table=Table.of(pd.DataFrame(summary["scheduling"])),
         ),
+        run_section(summary),
     ]
     write_page(out / "report.html", f"The DSpark paper's ablations on {summary['target']['label']}", sections)
     for section in sections:
-        if section.table is not None:
-            cells = section.table.to_string(index=False, float_format="{:.2f}".format, na_rep="-")
-            say(f"\n{section.title}\n{cells}\n{section.text}")
+        if section.table:
+            say(f"\n{section.title}\n{section.table.terminal()}\n{section.text}")
     say(f"\nIt took {summary['minutes']:.0f} minutes. The report is {out / 'report.html'}")

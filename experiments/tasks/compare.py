@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import asdict, replace
 
 from experiments.comparison import entrants, labelled, row_of
-from experiments.report.comparison import KEY, markdown, notes_of, write_comparison
+from experiments.report.comparison import KEY, notes_of, table_of, write_comparison
 from spec.bench.learning import unseen
 from spec.bench.paired import repeated
 from spec.bench.timing import Arm, record_trees, time_jobs, warm_up
@@ -54,6 +54,7 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
         write_text(start.out / GENERATIONS, "".join(lines))
         figures = start.about(settings) | {"kind": "measured", "baseline_tps": rows[0]["baseline_tps"]}
         figures |= {"identical": all(row["identical"] for row in rows), "rows": rows, "drafter_learns": any(learns)}
-        write_comparison(start.out, figures)
+        write_comparison(start.out, figures, [*map(json.loads, lines)], start.engine.tokenizer)
         results.write_summary(start.out, asdict(settings), figures)
-    say("\n".join([markdown(rows), KEY, *notes_of(figures), f"The tables and report.html are in {start.out}"]))
+    say("\n".join([table_of(rows).terminal(), "", KEY, *notes_of(figures)]))
+    say(f"The tables and report.html are in {start.out}")

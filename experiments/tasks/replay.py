@@ -10,9 +10,10 @@ import pandas as pd
 from experiments.curves import SLOWEST, Point
 from experiments.pricing import break_even_interval
 from experiments.replay import Outcome, TracedDrafter, held_out, outcomes
-from experiments.report import charts
 from experiments.report.findings import break_even_label
-from experiments.report.page import Section, png, write_page
+from experiments.report.page import Chart, Section, write_page
+from experiments.report.speed_charts import replay_chart
+from experiments.report.table import Table
 from experiments.trace import Trace, record
 from spec.bench.learning import unseen
 from spec.bench.verdict import LEARNING_NOTE, interval, samples_sentence
@@ -24,7 +25,6 @@ from spec.results.format import SWEEP
 from spec.tasks.common import out_folder, say
 from spec.tasks.resume import can_resume, journaled, resumable
 from target.base.errors import UserError
-from target.base.files import write_bytes
 from target.checkpoint.digests import checkpoint_digest, digest_of
 from target.models.load import fingerprint
 from target.parallel.group import ProcessGroup
@@ -110,7 +110,6 @@ def price(settings: Settings, trace: Trace, out: Path, ran: dict[str, Any]) -> N
 
     title = f"{trace.target['label']} with {trace.drafter}"
     verdict = verdict_on(ran | figures)
-    chart = png(charts.replay_chart(points, table, plain, title))
-    write_bytes(out / "speedup.png", chart)
-    write_page(out / "report.html", title, [Section("Every K, at every speed", verdict, chart, table)])
-    say(f"{table.to_string(index=False, float_format='{:.2f}'.format, na_rep='-')}\n\n{verdict}\nResults are in {out}")
+    chart = Chart("speedup", replay_chart(points, table, plain, title))
+    write_page(out / "report.html", title, [Section("Every K, at every speed", verdict, chart, Table.of(table))])
+    say(f"{Table.of(table).terminal()}\n\n{verdict}\nResults are in {out}")

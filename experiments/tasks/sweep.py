@@ -49,8 +49,9 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
     if not can_resume(settings, out_folder(settings)):
         adapt_if_needed(settings, group)
     with resumable(settings, group, **options) as start:
+        tokenizer = start.engine.tokenizer  # the second curve replaces the engine
         curves = sweep(settings, group, start, options)
-        write_report(Run(start.out))
+        write_report(Run(start.out), tokenizer)
     for curve in curves:
         say("\n" + "\n  ".join(findings.findings(curve)))
     say("\n".join(["", findings.against_write_up(curves[0]), *findings.caveats(curves)]))
