@@ -1,10 +1,16 @@
 """The drafters and policies that task=compare names, and the figures of each pair."""
 
 import logging
+import os
+import re
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar, cast
+
+from omegaconf import OmegaConf
 
 from drafter.registry import DSPARK_KINDS, KINDS, DrafterSettings
 from spec.bench import metrics
@@ -18,7 +24,10 @@ from target.base.errors import UserError, check_choice
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 OWN = "own"
+CLASS = re.compile(r"[A-Za-z_][\w.]*[.:](?!GGUF$)[A-Z]\w*")
 NUMBERS = {"fixed": ("k", int), "tree": ("nodes", int), "auto": ("nodes", int), "threshold": ("threshold", float)}
 ROW_KEYS = """
     k nodes adaptive baseline_tps spec_tps speedup speedup_low speedup_high samples sample_unit samples_needed
@@ -35,15 +44,33 @@ class Entrant(NamedTuple):
     policies: list[Policy]
 
 
-def drafter_named(entry: str, own: DrafterSettings) -> DrafterSettings:
-    """An entry is `own`, a kind, a path, or kind:path. A bare kind takes the `drafter.*` settings if they suit it."""
+def own_config(group: str, name: str, schema: type[T]) -> T | None:
+    """Reads the user's `group/name.yaml`, from a folder that --config-dir has put on Python's path."""
+    files = (Path(folder, group, f"{name}.yaml") for folder in sys.path if name.replace("-", "_").isidentifier())
+    if not (file := next((file for file in files if file.is_file()), None)):
+        return None
+    return cast(T, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), OmegaConf.load(file))))
+
+
+def names_class(entry: str) -> bool:
+    return bool(CLASS.fullmatch(entry)) and not os.path.exists(entry)
+
+
+def drafter_named(entry: str, own: DrafterSettings, setting: str = "compare.drafters") -> DrafterSettings:
+    """An entry is `own`, a kind, a path, kind:path, a config of the user's, or their class.
+
+    A bare kind takes the `drafter.*` settings if they suit it.
+    """
     kind, _, path = entry.partition(":")
     if entry == "none":
-        raise UserError("compare.drafters has `none`, but the baseline is always timed. Drop it.")
+        raise UserError(f"{setting} has `none`, but the baseline is always timed. Drop it.")
     if entry == OWN:
         return own
     if kind not in KINDS:
-        return DrafterSettings(path=entry, quant=own.quant)
+        plugin = (
+            DrafterSettings(_target_=entry) if names_class(entry) else own_config("drafter", entry, DrafterSettings)
+        )
+        return plugin or DrafterSettings(path=entry, quant=own.quant)
     if path:
         return DrafterSettings(kind, path, own.quant)
     alike = kind == own.name or {kind, own.name} <= {*DSPARK_KINDS}
@@ -51,10 +78,14 @@ def drafter_named(entry: str, own: DrafterSettings) -> DrafterSettings:
 
 
 def policy_named(entry: str, own: PolicySettings) -> Policy:
-    """An entry is `own`, a policy's name, or name:number."""
+    """An entry is `own`, a policy's name, name:number, a config of the user's, or their class."""
     name, _, number = entry.partition(":")
     if entry == OWN:
         return own.build()
+    if name not in POLICIES:
+        plugin = PolicySettings(_target_=entry) if names_class(entry) else own_config("policy", entry, PolicySettings)
+        if plugin:
+            return plugin.build()
     check_choice("compare.policies", name, [*POLICIES, OWN])
     key, kind = NUMBERS.get(name, ("", int))
     try:

@@ -14,7 +14,7 @@ from experiments.turns import in_turns
 from spec.bench import metrics
 from spec.bench.learning import unseen
 from spec.bench.paired import baseline_of, compare
-from spec.bench.timing import Arm, Trial, check_kernels, no_collection, time_jobs, warm_up
+from spec.bench.timing import Arm, Trial, check_kernels, time_jobs, warm_up
 from spec.engine.loop import Loop
 from spec.prompts.records import Job
 from spec.results.journal import Journal

@@ -33,16 +33,19 @@ ENGINE = "model machine batch"
 SPECULATES = f"{ENGINE} drafter.* policy.* verify.* length decoding seed thinking"
 RUNS = f"{SPECULATES} input"
 TIMES = f"{RUNS} repeats"
+TUNES = "tune.minutes tune.drafters tune.command tune.url tune.timeout"
 MODELS = "hardware.* target.name target.path target.dtype target.quant target.indexer target.adapter"
 MODELS += " cache.dtype drafter.* policy.*"
 
 TASKS = {
-    "generate": Task("spec.tasks.generate", "Streams each prompt's text", f"{RUNS} constraint", answers=True),
-    "chat": Task("spec.tasks.chat", "Holds a conversation", f"{SPECULATES} prompt chat.*", tokens=None, answers=True),
+    "generate": Task("spec.tasks.generate", "Streams each prompt's text", f"{RUNS} constraint tune.use", answers=True),
+    "chat": Task(
+        "spec.tasks.chat", "Holds a conversation", f"{SPECULATES} prompt chat.* tune.use", tokens=None, answers=True
+    ),
     "bench": Task(
         "spec.tasks.bench",
         "Times speculation against the baseline",
-        f"{TIMES} constraint",
+        f"{TIMES} constraint tune.use",
         timed=True,
         paired=True,
         fits_context=True,
@@ -62,7 +65,7 @@ TASKS = {
     "serve": Task(
         "spec.tasks.serve",
         "Serves OpenAI's API",
-        f"{SPECULATES} draft_forced server.*",
+        f"{SPECULATES} draft_forced server.* tune.use",
         tokens=None,
         answers=True,
         serves=True,
@@ -84,6 +87,14 @@ TASKS = {
         timed=True,
         paired=True,
         fits_context=True,
+    ),
+    "tune": Task(
+        "experiments.tasks.tune",
+        "Finds the fastest settings, for this engine or another",
+        f"{ENGINE} drafter.* input length decoding seed thinking hardware.* {TUNES}",
+        tokens=None,  # it follows from the time and the model's speed
+        timed=True,
+        paired=True,
     ),
     "train": Task(
         "experiments.tasks.train",

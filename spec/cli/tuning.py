@@ -17,10 +17,17 @@ class TuneSettings:
     """Your own command line for llama-server, vLLM or SGLang, to tune in place of this engine."""
     url: str | None = None
     """The address of a running server, to measure as it is."""
+    timeout: float = 600.0
+    """The most seconds that a server may take to start, or to answer one prompt."""
     use: bool = True
     """Whether a run takes the drafter and policy that task=tune chose for its model, where it names none."""
 
     def __post_init__(self) -> None:
         check_range("tune.minutes", self.minutes, 0.01, 24 * 60)
+        check_range("tune.timeout", self.timeout, 0.1, 24 * 3600)
         if self.command is not None and self.url is not None:
             raise UserError("tune.command starts a server, and tune.url names one that is running. Give only one.")
+
+    @property
+    def external(self) -> bool:
+        return self.command is not None or self.url is not None

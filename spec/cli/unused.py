@@ -64,6 +64,14 @@ def drafter_of(s: Settings) -> str:
     return usual or s.drafter.name
 
 
+def tunes_server(s: Settings) -> bool:
+    return s.task == "tune" and s.tune.external
+
+
+def starts_server(s: Settings) -> bool:
+    return tunes_server(s) and s.tune.url is None
+
+
 def converts_target(s: Settings) -> bool:
     return s.task == "convert" and s.convert.drafter is None
 
@@ -118,6 +126,14 @@ CASES = [
         "task=compare takes compare.policies, where `own` means these settings",
         True,
     ),
+    Case("policy.*", in_task("tune"), "task=tune chooses the policy", True),
+    Case("verify.*", in_task("tune"), "task=tune tries only settings that keep the text", True),
+    Case("tune.command tune.url", lambda s: s.task != "tune", "it is for task=tune", True),
+    Case("stop_ids", tunes_server, "a server's API does not take it", True),
+    Case("target.* drafter.* cache.dtype", starts_server, "the model is tune.command's, with tune.drafters", True),
+    Case("machine batch", tunes_server, "the server has settings of its own", True),
+    Case("tune.drafters", lambda s: s.tune.url, "a running server is measured as it is", True),
+    Case("tune.timeout", lambda s: s.task == "tune" and not tunes_server(s), "it is for tune.command and tune.url"),
     Case("device", lambda s: s.task == "peer" and s.device != "cpu", "task=peer runs on the CPU", True),
     Case("sweep.search_prompts", lambda s: s.kind.finds_k and not s.sweep.most_k, "this sweep is given its K"),
     Case("peer.k", lambda s: s.task == "peer" and not s.peer.drafter, "it is the K of peer.drafter"),

@@ -14,7 +14,7 @@ FIRST_LOG_SECONDS, LOG_SECONDS = 2, 30
 
 
 @contextmanager
-def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
+def progress(title: str, total: float, done: int = 0) -> Iterator[Callable[..., None]]:
     """Yields `advance(steps=1, note="")`. It draws only when called, so no thread competes with a measurement.
 
     Without a terminal it prints a line with the time left, soon after the start and then every half minute.
@@ -28,7 +28,7 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., No
         began = time.monotonic()
         due = began + FIRST_LOG_SECONDS
 
-        def advance(steps: int = 1, note: str = "") -> None:
+        def advance(steps: float = 1, note: str = "") -> None:
             nonlocal due
             bar.update(task, advance=steps, note=note, refresh=True)
             now, completed = time.monotonic(), bar.tasks[0].completed

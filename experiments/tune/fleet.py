@@ -1,0 +1,177 @@
+"""Times the settings of the user's server, each in a launch of its own."""
+
+import logging
+import re
+import subprocess
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from experiments.clients import Json, ServerFailed
+from experiments.tune.command import Command
+from experiments.tune.prompts import Split
+from experiments.tune.race import Race, Timings
+from experiments.tune.samples import Sample, Setting, speed_of
+from experiments.tune.server import Launch, Server
+from experiments.turns import in_turns
+from spec.bench.intervals import LEAST_SAMPLES
+from spec.cli.settings import Settings
+from spec.prompts.records import Prompt
+from spec.results.journal import Journal
+from target.base.errors import UserError
+from target.machine.limits import free_host_memory
+
+log = logging.getLogger(__name__)
+
+WARM_UP, WARM_TOKENS = Prompt("Name the months of the year, and then name them again in the same order."), 24
+CHARGED_START = 5  # the most seconds that a launch takes from the budget
+PATIENCE, LEAST_PATIENCE = 20, 30  # a reply has hung after so many times the baseline's slowest, and so many seconds
+LEAST_BYTES, HEADROOM = 1 << 28, 1.5  # of a launch's own memory, as a drafter adds to it
+
+
+def on_cpu_alone(command: Command) -> bool:
+    """Asks llama-server for its devices. A second server on a GPU would get less of it than the first."""
+    if not command.dialect.combines:
+        return False
+    with suppress(OSError, subprocess.SubprocessError):
+        line, environment = [*command.program, "--list-devices"], command.environment
+        listed = subprocess.run(line, input=b"", capture_output=True, check=True, env=environment, timeout=60).stdout
+        return b"Available devices" in listed and not re.search(rb"\([1-9]\d* MiB", listed)
+    return False
+
+
+class Fleet(Race[Prompt]):
+    """Servers on a CPU stay up together while memory lasts, and take turns by the prompt.
+
+    Otherwise one runs at a time, and each takes two turns: half of the prompts, and in reverse order the other half.
+    """
+
+    def __init__(self, settings: Settings, command: Command, prompts: Split[Prompt], journal: Journal) -> None:
+        super().__init__(Setting("off", ()), prompts, settings.tune.minutes)
+        self.settings, self.journal, self.commands = settings, journal, {self.off: command}
+        self.checks: dict[
+            Setting, Callable[[Sequence[Sample]], str | None]
+        ] = {}  # each says what is wrong, if anything
+        self.remembering: set[Setting] = set()
+        self.up: dict[Setting, tuple[Launch, Server | None]] = {}
+        self.asked: dict[Setting, set[int]] = {}
+        self.room, self.launches, self.slowest, self.starting = 1, 0, 0.0, 0.0
+        self.together = True  # whether the last heat's servers took turns by the prompt
+
+    def stop(self, *settings: Setting) -> None:
+        for setting in settings:
+            if setting in self.up:
+                self.up.pop(setting)[0].close()
+
+    def close(self) -> None:
+        self.stop(*self.up)
+
+    def server_for(self, setting: Setting, prompt: Prompt) -> Server:
+        """Returns the setting's server, warm. One that may remember its answer to this prompt is started again."""
+        if setting in self.remembering and id(prompt) in self.asked.get(setting, ()):
+            self.stop(setting)
+        if not (server := self.up.get(setting, (None, None))[1]):
+            self.stop(*[*self.up][: max(len(self.up) + 1 - self.room, 0)])
+            began, launch = perf_counter(), Launch(self.commands[setting])
+            self.up[setting], self.asked[setting] = (launch, None), set()
+            self.launches += 1
+            (server := launch.ready(self.settings)).ask(WARM_UP, WARM_TOKENS)
+            self.up[setting] = launch, server
+            self.starting += min(perf_counter() - began, CHARGED_START)
+        self.asked[setting].add(id(prompt))
+        return server
+
+    def turn(self, setting: Setting, prompts: Sequence[Prompt], tokens: int, again: bool = False) -> Json:
+        """Returns the replies with their times, or the failure. Nothing can go on without the baseline."""
+        launches, self.starting, samples, seconds = self.launches, 0.0, [], []
+        try:
+            for prompt in prompts:
+                server, began = self.server_for(setting, prompt), perf_counter()
+                if self.slowest and setting != self.off:
+                    limit = min(max(PATIENCE * self.slowest, LEAST_PATIENCE), self.settings.tune.timeout)
+                    server = replace(server, client=replace(server.client, timeout=limit))
+                samples.append(server.ask(prompt, tokens))
+                seconds.append(perf_counter() - began)
+                if setting == self.off:
+                    self.slowest = max(self.slowest, seconds[-1])
+        except ServerFailed as error:
+            launch, was_ready = self.up[setting]
+            failure = {"error": self.commands[self.off].hide(f"The server {error}."), "output": launch.last_output()}
+            self.stop(setting)
+            if setting != self.off:
+                return failure
+            if was_ready and not again:
+                return self.turn(setting, prompts, tokens, again=True)
+            raise UserError(
+                f"tune.command does not work even with no speculation. {failure['error']} Its last output:\n"
+                f"{failure['output']}"
+            ) from None
+        return {"samples": samples, "seconds": sum(seconds) + self.starting, "launches": self.launches - launches}
+
+    def once(self, key: str, work: Callable[[], dict[str, Json]]) -> dict[str, Json]:
+        """Runs a turn of several settings, unless the journal has it."""
+        replayed, found = key in self.journal.earlier, self.journal.once(key, work)
+        self.spend(sum(taken.get("seconds", 0) for taken in found.values()))
+        self.launches += sum(taken.get("launches", 0) for taken in found.values()) if replayed else 0
+        return found
+
+    def start(self) -> None:
+        """Starts the baseline, and learns its speed and how many like it fit in memory."""
+        command = self.commands[self.off]
+
+        def first() -> dict[str, Json]:
+            before, shortest = free_host_memory(), min(self.prompts.search, key=lambda one: len(repr(one.content)))
+            taken, after = self.turn(self.off, [shortest], WARM_TOKENS), free_host_memory()
+            own, model = max(before - after, LEAST_BYTES), Path(command.model or "")
+            shared = (
+                sum(file.stat().st_size for file in model.parent.glob(shards_of(model))) if model.is_file() else after
+            )
+            room = 1 + max(int((after - shared) / (HEADROOM * own)), 0)
+            return {"off": taken | {"room": room, "on_cpu": on_cpu_alone(command)}}
+
+        taken = self.once("start", first)["off"]
+        samples = [*map(Sample.restored, taken["samples"])]
+        self.on_cpu: bool = taken["on_cpu"]
+        self.room = taken["room"] if self.on_cpu else 1
+        self.begin(speed_of(samples), self.settings.max_new_tokens)
+
+    def heat_size(self, arms: int, share: float) -> int:
+        """Where each heat costs launches, there is only one."""
+        heat, prompts = self.prompts.heat, self.prompts.search if share < 1 else self.prompts.report * LEAST_SAMPLES
+        most = min(self.affordable(arms, share), len(prompts))
+        return heat if arms <= self.room else max(most - most % heat, heat)
+
+    def time(self, settings: Sequence[Setting], prompts: Sequence[Prompt]) -> Timings:
+        self.stop(*(self.up.keys() - {*settings}))
+        self.together, timings = len(settings) <= self.room, {setting: list[Sample]() for setting in settings}
+        probing = self.heats == 1  # which counts drafts, and so is worth only one launch of each
+        size = 1 if self.together else len(prompts) if probing else -(-len(prompts) // 2)
+        for number, start in enumerate(range(0, len(prompts), size)):
+            group, named = prompts[start : start + size], {setting.label: setting for setting in timings}
+            turns = {label: partial(self.turn, setting, group, self.tokens) for label, setting in named.items()}
+            reverse = number + (self.heats * len(prompts) if self.together else 0)
+            for label, taken in self.once(f"heat {self.heats} {number}", partial(in_turns, turns, reverse)).items():
+                if "error" in taken:
+                    self.fail(named[label], taken["error"], taken["output"])
+                    del timings[named[label]]
+                else:
+                    timings[named[label]] += map(Sample.restored, taken["samples"])
+        for setting in [*timings]:
+            if setting in self.checks and (problem := self.checks[setting](timings[setting])):
+                self.fail(setting, problem, self.up[setting][0].last_output() if setting in self.up else "")
+                del timings[setting]
+        return timings
+
+    def repeats_itself(self, prompt: Prompt, earlier: Sample) -> bool:
+        """Returns whether the baseline gives one prompt the same text again."""
+        again: Any = self.once("again", lambda: {"off": self.turn(self.off, [prompt], self.tokens)})["off"]
+        return Sample.restored(again["samples"][0]).text == earlier.text
+
+
+def shards_of(model: Path) -> str:
+    """Returns a pattern for all of a model's files, whose mapped pages its servers share."""
+    return re.sub(r"-\d{5}-of-", "-*-of-", re.sub(r"([*?[])", r"[\1]", model.name))
