@@ -18,7 +18,11 @@ PATHS |= {"sweep.search_prompts", "adapt.source", "adapt.source_target"}
 # The options of a user's own class
 OPTIONS = "drafter.options.", "policy.options.", "verify.options.", "train.loss_options.", "train.head_options."
 TEXTS = {"prompt", "stop", "server.api_key", "server.name", "server.host", "chat.system"}
-TEXTS |= {"regex", "json_schema", "tools", "tool_choice", "logit_bias"}
+VERBATIM = {"regex", "tune.command", "tune.url"}  # texts of which even the outer quotes are a part
+TEXTS |= {"json_schema", "tools", "tool_choice", "logit_bias", *VERBATIM}
+# The settings that may hold a key, each with what to do in place of a multirun
+SECRETS = {"server.api_key": "Set SPEC_API_KEY."}
+SECRETS |= dict.fromkeys(["tune.command", "tune.url"], "It may hold a key, so run each job by itself.")
 DEFAULT_TARGET = "glm_standin"  # as in conf/config.yaml
 GPUS = re.compile(r"cuda:\d+(,\d+)+")  # which Hydra would take for a sweep
 MISSING = re.compile(r"\\*\?\?\?")  # OmegaConf's mark of a missing value has no escape, so it gets a backslash here
@@ -67,8 +71,8 @@ def protect(arguments: list[str]) -> list[str]:
             )
         if key not in {*known_keys(), "experiment"} and not key.startswith(("hydra", *OPTIONS)):
             raise unknown_key(key)
-        if multirun and key == "server.api_key":
-            raise UserError("A multirun records its command line, so it takes no server.api_key. Set SPEC_API_KEY.")
+        if multirun and key in SECRETS:
+            raise UserError(f"A multirun records its command line, so it takes no {key}. {SECRETS[key]}")
         if key == "experiment":
             name = "+experiment"
         if name == key and key.startswith(OPTIONS):  # whether or not a config file has given it a value
@@ -77,7 +81,7 @@ def protect(arguments: list[str]) -> list[str]:
         if key == "device" and GPUS.fullmatch(value):
             value = f"'{value}'"
         if literal:
-            texts = [value] if key == "regex" else map(unquoted, values_of(key, value, multirun))
+            texts = [value] if key in VERBATIM else map(unquoted, values_of(key, value, multirun))
             value = ",".join(map(quote, texts))
         overrides.append(name + equals + value)
     return flags + overrides
@@ -100,7 +104,7 @@ def unescaped(value: Any) -> Any:
 
 
 def unquoted(value: str) -> str:
-    """Drops quotes around a whole value, which were meant for Hydra. In a regex they are part of the pattern."""
+    """Drops quotes around a whole value, which were meant for Hydra."""
     return quoted[2].replace("\\" + quoted[1], quoted[1]) if (quoted := QUOTED.fullmatch(value)) else value
 
 

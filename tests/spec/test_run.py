@@ -68,6 +68,23 @@ def test_any_text_passes_through_hydra_and_its_sweeper(cli, monkeypatch):
     assert "not valid UTF-8" in cli("prompt=\udcff")
 
 
+@pytest.mark.parametrize(
+    "key, text",
+    [
+        ("command", """vllm serve m --speculative-config '{"method": "ngram", "k": [1,2]}' --a=b ${HOME} \\"""),
+        ("command", '"/my programs/llama-server"'),
+        ("command", "'llama-server' -m 'a, b.gguf'"),
+        ("url", "http://[::1]:1/v1?a=b,c"),
+    ],
+)
+def test_a_servers_command_and_address_arrive_as_typed_and_never_in_a_multirun(cli, monkeypatch, tmp_path, key, text):
+    seen = []
+    monkeypatch.setattr("spec.run.run_task", lambda settings, _: seen.append(settings))
+    assert cli(f"tune.{key}={text}") is None and getattr(seen.pop().tune, key) == text
+    error = cli("-m", f"tune.{key}={text}")
+    assert f"takes no tune.{key}" in error and text not in error and not seen and not list(tmp_path.iterdir())
+
+
 @pytest.mark.slow
 def test_values_are_shown_as_typed(cli, tmp_path, capsys):
     assert cli("--cfg", "job", "prompt=Why, é?") in (None, 0) and "prompt: Why, é?" in capsys.readouterr().out
