@@ -18,6 +18,12 @@ from target.checkpoint.hf import Checkpoint
 from target.models.architecture import Architecture, stored_ends
 
 
+def is_trained(config: Config) -> bool:
+    """Returns whether a config.json is that of a drafter in any format, and not a language model's."""
+    marked = any(key in config for key in dspark.FORMAT_KEYS)
+    return marked or dspark.is_z_lab(config) or dspine.is_dspine(config) or eagle3.is_eagle3(config)
+
+
 def read_json_config(config: Config, target_depth: int) -> TrainedConfig:
     if dspine.is_dspine(config):
         return dspine.read_json_config(config)

@@ -1,5 +1,6 @@
 """Drafts by lookup: what followed the text's ending the last time that it appeared."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,6 +15,8 @@ from drafter.tree import with_branch
 from target.models.target import Target
 from target.state.store import Store
 from target.step.batch import Chunk
+
+log = logging.getLogger(__name__)
 
 USUAL_BLOCK = 7
 SIZES = (16, 8, 4, 3, 2, 1)  # lengths of the endings that are indexed
@@ -134,4 +137,5 @@ class NgramSpec(DrafterSpec):
         )
 
     def load(self, target: Target) -> Ngram:
+        log.info("Drafter: %s, for %d drafts", self.label, self.block)
         return Ngram(self.block)

@@ -10,7 +10,7 @@ from drafter.deepseek_v4.files import holds_v4_layers, open_drafter
 from drafter.deepseek_v4.load import V4Spec, check_kind, kind_in
 from drafter.dspark.load import DSparkSpec
 from drafter.dspark.published import PUBLISHED
-from drafter.formats import read_json_config, read_spec
+from drafter.formats import is_trained, read_json_config, read_spec
 from drafter.lookup import NgramSpec
 from drafter.mtp import MtpSpec
 from drafter.small_model import SmallModelSpec
@@ -43,14 +43,14 @@ class DrafterSettings(Corrections):
     head: str | None = None
     _target_: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
-    optional = False  # not a setting: whether it is a default that nobody asked for, and the run can do without it
+    optional = False  # not a setting: whether it is a default that nobody asked for, so that another may stand in
 
 
 class DrafterChoice(NamedTuple):
     """The settings, with what the target's preset adds to them."""
 
     settings: DrafterSettings
-    kind: str
+    kind: str  # which under drafter=mix may be that of lookup's partner
     path: str | None
     quant: str
     usual: bool = False  # whether `path` is the preset's DSpark drafter, and so is known to fit
@@ -102,12 +102,25 @@ def lends_layers(target: Config) -> bool:
     return bool((family := family_of(target)) and family.architecture.lends_layers)
 
 
+def own_kind(target: Config, has_mtp: bool) -> str | None:
+    """Returns the kind of drafter that a target's own files hold."""
+    return "dspark" if lends_layers(target) and "dspark_block_size" in target else "mtp" if has_mtp else None
+
+
+def is_small_model(path: str) -> bool:
+    """Tells a language model from a trained drafter, by its header alone."""
+    file = locate_headers(path, "drafter.path")
+    if file.suffix.lower() == ".json":
+        return not (is_trained(config := Config(read_json(file), file)) or lends_layers(config))
+    header = read_shards(file)
+    return header.metadata.get("general.architecture") not in ("dflash", "eagle3") and not holds_v4_layers(header)
+
+
 def check_ahead(choice: DrafterChoice, target: Config, has_mtp: bool, download: bool) -> None:
     """Makes the checks that need only the target's config, for a target that would take long to fetch or load."""
     if lends_layers(target) and choice.kind in (*DSPARK_KINDS, "mtp"):
         if choice.path is None:
-            held = "dspark" if "dspark_block_size" in target else "mtp" if has_mtp else None
-            check_kind("mtp" if choice.kind == "mtp" else "dspark", held, target)
+            check_kind("mtp" if choice.kind == "mtp" else "dspark", own_kind(target, has_mtp), target)
         return
     if choice.kind == "mtp" and not has_mtp:
         raise UserError(
@@ -132,7 +145,7 @@ def read_dspark(choice: DrafterChoice, target: Pairing) -> TrainedSpec:
     source, path = dspark_path(choice, *pair), str(choice.path)
 
     def as_chosen(spec: TrainedSpec) -> TrainedSpec:
-        return replace(spec, quant=choice.quant, borrow=settings.borrow, with_lookup=choice.kind == "mix")
+        return replace(spec, quant=choice.quant, borrow=settings.borrow)
 
     def shapes_of(stored: Config) -> Shapes:
         config = settings.apply(read_json_config(stored, target.architecture.depth))
@@ -199,14 +212,14 @@ def read_lent(choice: DrafterChoice, target: Pairing) -> V4Spec | None:
     if replace(choice.settings, aux_hidden_state_layer_ids=None).corrects:
         raise UserError("Of DeepSeek V4's own DSpark only the taps can be corrected. Drop the other corrections.")
     kind, quant = "mtp" if choice.kind == "mtp" else "dspark", choice.settings.quant or target.quant
-    if path and choice.kind == "dspark":  # the default, under which the files tell their kind
+    if path and choice.kind in DSPARK_KINDS:  # under which the files tell their kind
         kind = kind_in(files) or kind
     spec = V4Spec.read(
         files, target.checkpoint, cast(DeepSeekV4, target.architecture), kind, target.k or target.most_k, quant
     )
     if spec.config:
         check_pair(config := choice.settings.apply(spec.config), target.architecture, spec.label)
-        return replace(spec, config=config, with_lookup=choice.kind == "mix")
+        return replace(spec, config=config)
     if choice.settings.corrects:
         raise UserError("An MTP layer has no config to correct. Drop drafter.aux_hidden_state_layer_ids.")
     return spec

@@ -12,7 +12,6 @@ from torch import Tensor
 from drafter.base import Drafter
 from drafter.config import EMBEDDING, HEAD, TrainedConfig
 from drafter.dspark.keys import check_contents
-from drafter.lookup import Mix
 from drafter.spec import DrafterSpec
 from drafter.target_view import TargetSizes
 from target.base.errors import UserError
@@ -117,7 +116,6 @@ class TrainedSpec(DrafterSpec):
     checkpoint: Checkpoint | None  # None for a drafter that is not on this machine
     quant: str = "none"
     borrow: bool = False  # whether the target's embedding and head replace the file's own
-    with_lookup: bool = False  # whether lookup drafts too, as in drafter=mix
 
     def __post_init__(self) -> None:
         if self.borrow and self.config.target_hidden != self.config.hidden:
@@ -178,8 +176,7 @@ class TrainedSpec(DrafterSpec):
         weights |= {name: weight for name, weight in ((EMBEDDING, embedding), (HEAD, head)) if name in self.borrowed}
         log.info("Drafter: %s", self.describe())
         shared = target.head if self.shares_head(target.quant) else None
-        drafter = self.build(Loader(weights, target.kernels, self.quant, target.weights.repack), shared)
-        return Mix(drafter) if self.with_lookup else drafter
+        return self.build(Loader(weights, target.kernels, self.quant, target.weights.repack), shared)
 
     def describe(self) -> str:
         config = self.config

@@ -70,6 +70,7 @@ class Engine(Loop):
 
         `target` is a preset, a folder, a GGUF file or a hub id. `drafter` is "dspark" for the target's usual one,
         "mtp", "ngram", "mix", "model" with `drafter_path`, a path or hub id, a `Drafter`, or None for the baseline.
+        If none is named and none is known, the target's MTP layer drafts, or else lookup.
         `options` are context, batch_size, prefill_chunk, cache_tokens and share_prefixes.
         """
         preset = presets().get(target) if isinstance(target, str) else None
@@ -83,9 +84,9 @@ class Engine(Loop):
         )
         check_policy(usual := policy or Auto())
         sizes, named = EngineOptions(**options), drafter_named(drafter, drafter_path, drafter_quant, drafter_head)
-        if drafter is USUAL and named == DrafterSettings():
+        if unnamed := drafter is USUAL and named == DrafterSettings():
             named.optional = True
-        resolved = resolve(chosen, named, download, cache_dtype, usual.k)
+        resolved = resolve(chosen, named, download, cache_dtype, usual.k, or_lookup=unnamed)
         engine = load(cls, resolved, usual, Machine(kernels, threads, device, overcommit), sizes)
         if policy is None:  # auto's lengths follow the clock, so a seed would not repeat under verify.rule=ratio
             engine.steady = AppliedPolicy(Fixed(resolved.usual_k), engine.drafter)

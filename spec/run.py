@@ -100,7 +100,8 @@ def one_of_many(config: DictConfig, runtime: HydraConf, launch: Launch, mixed: b
 
 def run_task(settings: Settings, launch: Launch) -> None:
     named = any(re.match(r"\+*drafter[=.]", override) for override in HydraConfig.get().overrides.task)
-    settings.drafter.optional = settings.kind.answers and not named and settings.drafter == DrafterSettings()
+    takes_any = settings.kind.answers or settings.kind.timed or settings.kind.modelled
+    settings.drafter.optional = takes_any and not named and settings.drafter == DrafterSettings()
     launch.run(begin, settings)
 
 

@@ -1,2 +1,2 @@
-# Lookup where it has a long match, and DSpark elsewhere.
+# Lookup where it has a long match, and the target's usual drafter or that of drafter.path elsewhere.
 name: mix

@@ -9,7 +9,6 @@ from drafter.deepseek_v4.dspark import V4DSpark
 from drafter.deepseek_v4.mtp import V4Mtp
 from drafter.dspark.config import AttentionMask, DSparkConfig
 from drafter.ends import OwnEnds
-from drafter.lookup import Mix
 from drafter.mtp import USUAL_BLOCK
 from drafter.spec import DrafterSpec
 from target.base.errors import UserError
@@ -109,7 +108,6 @@ class V4Spec(DrafterSpec):
     config: DSparkConfig | None  # None for MTP
     quant: str
     ends: OwnEnds
-    with_lookup: bool = False
 
     @classmethod
     def read(
@@ -152,5 +150,4 @@ class V4Spec(DrafterSpec):
         ends = self.ends.load(target, self.quant)
         if not self.config:
             return V4Mtp(self.v4, weights, *ends, self.block)
-        drafter = V4DSpark(self.config, self.v4, weights, *ends)
-        return Mix(drafter) if self.with_lookup else drafter
+        return V4DSpark(self.config, self.v4, weights, *ends)

@@ -41,19 +41,23 @@ def read_config(checkpoint: Checkpoint) -> DSparkConfig:
     return replace(read_json_config(checkpoint.config), own_head=own.get("head", dict, {}))
 
 
+def is_z_lab(config: Config) -> bool:
+    named = {"DFlashDraftModel", "DFlash2DraftModel"} & {*config.items("architectures", str, [])}
+    return "dflash_config" in config or bool(named)
+
+
 def read_json_config(config: Config) -> DSparkConfig:
     """Reads a config.json of any format. `architectures` does not tell the formats apart, so their own keys do."""
     check_backbone(config)
     if "speculators_model_type" in config:
         return speculators(config)
-    if "dflash_config" in config or {"DFlashDraftModel", "DFlash2DraftModel"} & {
-        *config.items("architectures", str, [])
-    }:
+    if is_z_lab(config):
         return z_lab(config)
     if "target_layer_ids" in config:
         return deepspec(config)
     raise config.error(
-        "this is not a DSpark, DFlash or EAGLE-3 drafter. Give one in a format that docs/drafters.md lists."
+        "this is not a DSpark, DFlash or EAGLE-3 drafter. Give one in a format that docs/drafters.md lists, "
+        "or add drafter=model if it is a small language model."
     )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 
 from drafter.lookup import NgramSpec
+from drafter.mtp import MtpSpec
 from drafter.small_model import SmallModelSpec
 from drafter.trained import TrainedSpec
 from spec.cli.settings import MOST_K, Settings
@@ -49,6 +50,10 @@ def check_drafter(settings: Settings, resolved: ResolvedOptions) -> None:
     asked, drafter = settings.drafter, resolved.drafter
     if isinstance(drafter, SmallModelSpec):
         check_quant("drafter.quant", asked.quant, drafter.checkpoint.weights)
+        if asked.borrow and asked.name == "mix":  # which the settings alone did not show to be a small model
+            raise refusal("drafter.borrow", "a small model keeps its own embedding and head")
+    if asked.borrow and asked.name == "mix" and isinstance(drafter, MtpSpec | NgramSpec):
+        warn(["drafter.borrow"], "this drafter has no embedding or head")
     if isinstance(drafter, TrainedSpec):
         config = drafter.config
         check_quant("drafter.quant", asked.quant, drafter.weights)

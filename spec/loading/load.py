@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import asdict, replace
 from typing import TypeVar, cast
 
+from drafter.lookup import mixed
 from spec.bench.verdict import STANDIN_NOTE
 from spec.engine.loop import Loop
 from spec.engine.options import EngineOptions
@@ -57,6 +58,8 @@ def load(
     if target is None:
         target, resident = load_target(resolved, machine, options, paired)
     drafter = resolved.drafter.load(target) if resolved.drafter else None
+    if drafter and resolved.with_lookup:
+        drafter = mixed(drafter) or drafter
     if resident:
         page_in(target)
     for ops in cast(list[Kernels], target.piecewise.back_ends):

@@ -141,7 +141,7 @@ def choose_drafter(target: TargetSettings, drafter: DrafterSettings, preset: Pre
     revision, config = None, None
     if path is None:
         quant = usual_quant(target)
-        if kind == "dspark" and preset.without_dspark:
+        if kind in DSPARK_KINDS and preset.without_dspark:
             kind = preset.without_dspark
         if kind == "model" and preset.small_model:
             path, quant = preset.small_model, "q8_0"

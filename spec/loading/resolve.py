@@ -18,7 +18,9 @@ from drafter.registry import (
     DrafterSettings,
     Pairing,
     check_ahead,
+    is_small_model,
     lends_layers,
+    own_kind,
     read_drafter,
 )
 from drafter.spec import DrafterSpec
@@ -53,6 +55,7 @@ from target.text.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 FOLDER_ONLY = "A target that transformers runs is a folder of safetensors, and takes no target.quant."
+APART = "Its release has a drafter in a file of its own, which drafter.path can name.\n"
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,7 @@ class ResolvedOptions:
     drafter: DrafterSpec | None = None
     usual_k: int | None = None  # what `Fixed()` means for this pair, if not the whole block
     nodes: int = 0  # the drafts that every request verifies, if they are a tree
+    with_lookup: bool = False  # whether lookup drafts beside the drafter under any policy, as in drafter=mix
 
     def under(self, policy: Policy) -> "ResolvedOptions":
         if policy.needs_trees and self.drafter and self.architecture.tree_obstacle:
@@ -95,8 +99,9 @@ def resolve(
     """Checks both models' headers. `k`, or else a sweep's `most_k`, sets the block of a drafter with no trained one.
 
     `planned` asks only for a memory plan, which needs no weights. A target that transformers runs cannot have one.
-    `or_lookup` lets a target with no known drafter use its MTP layer, or else lookup. A plan, and a drafter that nobody
-    asked for, fall back only to the MTP layer.
+    If no drafter is known, a plan and a drafter that nobody asked for use the target's MTP layer, or else lookup.
+    `or_lookup` is for a run that wants only the text. Then drafter=dspark falls back too, and a drafter that nobody
+    asked for is left out where the target can take none.
     """
     if isinstance(drafter, DrafterSettings) and drafter._target_:
         drafter = own_drafter(drafter)
@@ -110,17 +115,12 @@ def resolve(
 
     def gives_way(obstacle: str | None) -> bool:
         """Returns whether there is an obstacle to all drafts, and refuses it if they were asked for."""
-        if drafts and not (chosen and chosen.optional):
+        if drafts and not (chosen and chosen.optional and or_lookup):
             check_rewinds(obstacle)
         return bool(obstacle)
 
     def choose(drafter: DrafterSettings, match: Match, config: Config, has_mtp: bool) -> DrafterChoice:
-        choice = choice_for(target, drafter, match)
-        if not (choice.kind in DSPARK_KINDS and lacks_drafter(choice, config)):
-            return choice
-        if has_mtp and (or_lookup or planned or drafter.optional) and choice.kind == "dspark":
-            return choice._replace(kind="mtp")
-        return choice._replace(kind="ngram") if or_lookup else choice
+        return settled(choice_for(target, drafter, match), config, has_mtp, or_lookup or planned)
 
     def check_config(config: Config, native: bool) -> None:
         """Refuses all that the config shows to be wrong, ahead of a long download or load."""
@@ -157,16 +157,33 @@ def resolve(
     choice = choose(drafter, match, checkpoint.config, architecture.has_mtp(checkpoint))
     if match.adapted and takes_usual(drafter):
         log.info("Using the drafter that task=adapt made for this target, in %s", choice.path)
-    elif choice.kind != drafter.name:
-        log.info(
-            "No DSpark drafter is known for %s, so this uses drafter=%s. %sTo make one in five minutes, run:\n"
-            "    python -m spec.run task=adapt %s",
-            *(label, choice.kind, choice.doubt, shlex.quote(setting_for(target))),
+    elif takes_usual(drafter) and choice.kind != drafter.name:
+        log.warning(
+            "No DSpark drafter is known for %s, so this uses drafter=%s. %sTo make one in five minutes, run:\n    %s",
+            *(label, choice.kind, choice.doubt, adapt_command(target)),
         )
     elif target.path is not None and takes_usual(drafter) and choice.path:
         log.info("The target has %s's config, so it gets that drafter. A fine-tune needs its own.", match.preset.label)
     pairing = Pairing(checkpoint, architecture, tokenizer, packing.quant, k, most_k, download, planned)
-    return replace(resolved, drafter=with_own_head(read_drafter(choice, pairing), drafter.head), usual_k=choice.usual_k)
+    spec = with_own_head(read_drafter(choice, pairing), drafter.head)
+    return replace(resolved, drafter=spec, usual_k=choice.usual_k, with_lookup=drafter.name == "mix")
+
+
+def settled(choice: DrafterChoice, target: Config, has_mtp: bool, falls_back: bool = False) -> DrafterChoice:
+    """Returns the choice with the kind that will really draft. drafter=mix takes any partner for lookup."""
+    asked, own = choice.settings, own_kind(target, has_mtp)
+    if choice.kind not in DSPARK_KINDS:
+        return choice
+    if asked.name == "mix" and asked.path is not None and is_small_model(asked.path):
+        return choice._replace(kind="model")
+    if choice.path is not None or own == "dspark" or not (falls_back or asked.optional or asked.name == "mix"):
+        return choice
+    doubt = APART if lends_layers(target) and not own else choice.doubt
+    return choice._replace(kind=own or "ngram", doubt=doubt)
+
+
+def adapt_command(target: TargetSettings) -> str:
+    return f"python -m spec.run task=adapt {shlex.quote(setting_for(target))}"
 
 
 def setting_for(target: TargetSettings) -> str:

@@ -50,7 +50,7 @@ def test_a_drafter_for_another_target(llama, tmp_path, caplog):
     with pytest.raises(UserError, match="not a DSpark, DFlash or EAGLE-3 drafter"):
         fixed_engine(llama, llama)
     with pytest.raises(UserError, match="No drafter is known"):
-        fixed_engine(llama)
+        fixed_engine(llama, "dspark")
     fixed_engine(
         PAIR / "target", altered(PAIR, tmp_path / "drafter", tensors={"embed_tokens.weight": torch.randn(48, 32)})
     )

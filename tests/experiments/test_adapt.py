@@ -131,13 +131,14 @@ def test_without_its_own_target_a_source_starts_from_a_guess(cli, pair, tmp_path
 def test_the_result_is_an_ordinary_drafter_that_its_target_finds(cli, pair, tmp_path, caplog):
     old, new, line = pair()
     run = f"target.path={new}", "prompt=abc", "max_new_tokens=12"
+    asked = "task=bench", "drafter=dspark"
     assert cli(*run, "out=lookup") is None and Run("lookup").summary["drafter"]["name"] == "n-gram"
-    assert f"task=adapt target.path={new}" in caplog.text and "task=adapt" in cli("task=bench", *run)
+    assert f"task=adapt target.path={new}" in caplog.text and "task=adapt" in cli(*asked, *run)
     assert cli(*line, "train.steps=2") is None and str(tmp_path) not in (tmp_path / "o/drafter/config.json").read_text()
     shutil.rmtree(tmp_path / "o")
     assert cli(*run, "policy=fixed", "out=found") is None and "that task=adapt made" in caplog.text
     assert Run("found").summary["accepted_length"] > 1
-    assert "No drafter is known" in cli("task=bench", f"target.path={old}")
+    assert "No drafter is known" in cli(*asked, f"target.path={old}")
     assert "not this target's" not in caplog.text
 
     sampling = {"max_new_tokens": 20, "temperature": 0.8, "seed": 1}

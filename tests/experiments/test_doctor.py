@@ -8,10 +8,10 @@ import torch
 from safetensors.torch import load_file
 
 from drafter.dspark.load import SHIPPED
-from spec import Run
+from spec import Engine, Run
 from spec.prompts.files import BUNDLED
 from target.text.tokenizer import Tokenizer
-from tests.support import GOLDEN, PAIR, altered
+from tests.support import GOLDEN, PAIR, RELEASES, altered
 
 pytestmark = pytest.mark.slow
 
@@ -82,6 +82,81 @@ def test_a_useless_drafter_is_not_passed(cli, tmp_path, capsys):
     blind = altered(ZLAB, tmp_path / "blind", tensors={"norm.weight": torch.zeros(32)})
     problem, summary = doctor(cli, ZLAB / "target", blind)
     assert problem and not summary["sound"] and "no known correction" in capsys.readouterr().out
+
+
+def examined(cli, target, *arguments):
+    problem = cli("task=doctor", f"target.path={target}", "ignore_eos=true", *arguments, "out=o")
+    return problem, Run("o").summary
+
+
+def test_lookup_is_explained_with_the_figures_of_a_real_run(cli, capsys):
+    """No drafter is named, as in the command that a benchmark's verdict gives."""
+    line = "prompt_ids=[3,1,4]", "max_new_tokens=100"
+    problem, summary = examined(cli, PAIR / "target", *line)
+    said = capsys.readouterr().out
+    assert problem is None and summary["sound"] and summary["drafter"]["name"] == "n-gram"
+    assert cli(f"target.path={PAIR / 'target'}", *line, "ignore_eos=true", "policy=fixed", "out=run") is None
+    rounds = Run("run").rounds
+    assert summary["accepted_length"] == pytest.approx(rounds["length"].mean())
+    assert f"drafts in {(rounds['drafted'] > 0).mean():.0%} of {len(rounds)} rounds" in said
+    assert f"task=adapt target.path={PAIR / 'target'}" in said
+
+
+@pytest.mark.parametrize("kind", ["model", "mix"])
+def test_a_sound_small_model_passes(cli, kind):
+    problem, summary = examined(cli, PAIR / "target", f"drafter={kind}", f"drafter.path={PAIR / 'target'}")
+    assert problem is None and summary["drafter"]["name"] == "small model" and summary["accepted_length"] > 4
+
+
+def test_a_small_model_that_packing_ruins_is_named(cli, tmp_path):
+    tensors, scale = load_file(PAIR / "target" / "model.safetensors"), torch.tensor([1e3] + [1] * 31)
+    outlier = {"model.norm.weight": tensors["model.norm.weight"] / scale}
+    small = altered(
+        PAIR / "target", tmp_path / "s", tensors=outlier | {"lm_head.weight": tensors["lm_head.weight"] * scale}
+    )
+    problem, summary = examined(cli, PAIR / "target", "drafter=model", f"drafter.path={small}", "drafter.quant=q4_0")
+    assert problem and [fault["override"] for fault in summary["faults"]] == ["drafter.quant=none"]
+    assert summary["accepted_length"] < 1.25 and summary["corrected_length"] > 4
+
+
+def test_an_untrained_mtp_layer_is_called_poor(cli, capsys):
+    problem, summary = examined(cli, RELEASES / "qwen3_5" / "hf", "prompt_ids=[3,1,4]", "max_new_tokens=70")
+    assert "not sound" in problem and summary["drafter"]["name"] == "MTP" and "fine-tuned" in capsys.readouterr().out
+
+
+KNOWING = """
+from spec import Drafter, Proposal
+
+class Knowing(Drafter):
+    def __init__(self, text, shift):
+        self.block, self.text, self.shift = 3, text, shift
+
+    def propose(self, texts, k):
+        return [Proposal(self.text[len(text.tokens) + self.shift :][:k]) for text in texts]
+"""
+
+
+@pytest.mark.parametrize("shift, words", [(0, "is sound"), (-1, "one position early"), (1, "one position late")])
+def test_a_plugin_whose_drafts_are_a_position_off_is_told_so(cli, tmp_path, monkeypatch, capsys, shift, words):
+    (tmp_path / "knowing.py").write_text(KNOWING)
+    monkeypatch.syspath_prepend(tmp_path)
+    text = Engine.load(PAIR / "target", None).generate([3], max_new_tokens=80, ignore_eos=True).tokens
+    own = "drafter._target_=knowing.Knowing", f"drafter.options.text={text}", f"drafter.options.shift={shift}"
+    problem, summary = examined(cli, PAIR / "target", *own, "prompt_ids=[3]", "max_new_tokens=80")
+    assert bool(problem) == bool(shift) and summary["shift"] == shift and words in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "line, message",
+    [
+        ("drafter=none", "Drop drafter=none"),
+        ("drafter=dspark", "No drafter is known"),
+        ("drafter=ngram prompt_ids=[1] max_new_tokens=9", "too short"),
+    ],
+)
+def test_what_cannot_be_examined_is_refused(cli, tmp_path, line, message):
+    assert message in cli("task=doctor", f"target.path={PAIR / 'target'}", *line.split(), "out=o")
+    assert not (tmp_path / "o").exists()
 
 
 @pytest.mark.hub

@@ -175,4 +175,4 @@ def test_with_no_known_drafter_an_mtp_layer_drafts(file):
     assert type(resolve(gemma, DrafterSettings(), or_lookup=True).drafter) is lookup
     assert Engine.load(qwen.path).drafter.name == "MTP"
     with pytest.raises(UserError, match=r"No drafter is known.*drafter=mtp"):
-        resolve(qwen, DrafterSettings())  # as a benchmark does
+        resolve(qwen, DrafterSettings())  # as a benchmark with drafter=dspark does

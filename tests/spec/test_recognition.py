@@ -86,4 +86,4 @@ def test_a_snapshot_goes_by_its_repository():
 def test_smollm2_keeps_its_drafter_and_its_base_model_does_not(smollm2, tmp_path):
     assert match_of(Config(json.loads((smollm2 / "config.json").read_text()), smollm2), "m").preset.drafter == "shipped"
     with pytest.raises(UserError, match=r"No drafter is known.*SmolLM2-135M's shape, but its 'eos_token_id' is 0"):
-        fixed_engine(altered(smollm2, tmp_path / "base", {"eos_token_id": 0}))
+        fixed_engine(altered(smollm2, tmp_path / "base", {"eos_token_id": 0}), "dspark")
