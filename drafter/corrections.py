@@ -21,14 +21,25 @@ class Corrections:
     """Overrides of a drafter's config. None keeps what the files say."""
 
     sample_from_anchor: bool | None = None
+    """Overrules the drafter's slot layout: true is anchor-first, and false is fill-in. `task=doctor` finds which of
+    these overrides a drafter needs."""
     aux_hidden_state_layer_ids: list[int] | None = None
+    """Overrules the drafter's taps. Tap t is the target's state after t layers."""
     rope_theta: float | None = None
+    """Overrules the drafter's rotary base."""
     rope_interleave: bool | None = None
+    """Overrules whether the drafter's rotary pairs are neighbours."""
     sliding_window_non_causal: bool | None = None
+    """Overrules whether the drafter's sliding layers also see the later slots of a block."""
     input_embedding_scale: float | None = None
+    """Overrules the factor on the drafter's embeddings."""
     norm_before_residual: bool | None = None
+    """Overrules whether an EAGLE-3 takes its residual after the norm."""
     norm_output: bool | None = None
-    d2t: str | None = None  # what the d2t tensor holds, `offsets` or `ids`; `t2d` reads the map from that tensor
+    """Overrules whether an EAGLE-3 passes its normed state on to the next draft."""
+    d2t: str | None = None
+    """Overrules what the drafter's `d2t` tensor holds, `offsets` or `ids`. `t2d` reads the vocabulary map from that
+    tensor instead."""
 
     @property
     def corrects(self) -> bool:

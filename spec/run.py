@@ -14,6 +14,12 @@ from dataclasses import is_dataclass
 from pathlib import Path
 from typing import NoReturn, cast
 
+if __name__ == "__main__" and sys.argv[1:] in (["-h"], ["--help"]):  # ahead of torch, which takes seconds to import
+    from spec.cli.overview import overview
+
+    print(overview())
+    sys.exit()
+
 import hydra
 import torch
 from hydra.conf import HydraConf
@@ -27,10 +33,11 @@ from yaml import YAMLError
 
 from drafter.registry import DrafterSettings
 from spec.cli import multirun
+from spec.cli.help import help_for
 from spec.cli.overrides import given_keys, protect, unescaped, unknown_key
 from spec.cli.packages import claim
 from spec.cli.settings import Settings
-from spec.cli.task import TASKS, task_help
+from spec.cli.task import TASKS
 from spec.cli.torchrun import Launch
 from spec.cli.unused import check_used
 from spec.loading.plugins import raised_by
@@ -143,7 +150,7 @@ def explain(error: BaseException) -> str:
     if isinstance(error, ConfigKeyError | ConfigAttributeError):
         return str(unknown_key(str(error.full_key)))
     if isinstance(error, OmegaConfBaseException):
-        return f"Bad value for {error.full_key or 'a setting'}: {first}. Run with --help to see the defaults."
+        return f"Bad value for {error.full_key or 'a setting'}: {first}. `task=NAME --help` describes it."
     if isinstance(cause := error.__cause__ or error.__context__, OmegaConfBaseException):
         return f"{first}\n{explain(cause)}"
     return str(error).strip()
@@ -179,9 +186,9 @@ def main() -> None:
     def launched_job(config: DictConfig) -> None:
         job(config, launch, mixed)
 
-    if {"-h", "--help"} & set(sys.argv):
-        print(task_help())
     try:
+        if {"-h", "--help"} & set(sys.argv):
+            return print(help_for(sys.argv[1:]), flush=True)
         folder = multirun.shared_folder(sys.argv)
         sys.argv[1:] = protect(sys.argv[1:])
         with merging(folder):

@@ -138,6 +138,11 @@ def test_the_wheel_runs_the_main_job(installed, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_wheel_describes_its_settings(installed, tmp_path):
+    assert "The port to listen on" in installed("-m", "spec.run", "task=serve", "--help", cwd=tmp_path)
+
+
+@pytest.mark.slow
 def test_the_examples_run_against_the_wheel(installed, tmp_path):
     for file in shutil.copytree(ROOT / "examples", tmp_path / "examples").glob("*.py"):
         assert len(file.read_text().splitlines()) <= 40

@@ -52,7 +52,7 @@ def is_group(key: str) -> bool:
 
 
 def unknown_key(key: str) -> UserError:
-    return UserError(f"There is no setting '{key}'.{suggestion(key, known_keys())} Run with --help to list them.")
+    return UserError(f"There is no setting '{key}'.{suggestion(key, known_keys())} `task=NAME --help` lists them.")
 
 
 def protect(arguments: list[str]) -> list[str]:

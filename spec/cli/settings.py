@@ -1,4 +1,7 @@
-"""Every setting of the command line, with its type and default. docs/settings.md describes them."""
+"""Every setting of the command line, with its type, its default and its description.
+
+--help shows the descriptions, and `python -m spec.cli.reference docs/settings.md` copies them to the manual.
+"""
 
 import json
 import os
@@ -35,13 +38,25 @@ POLICIES: dict[str, type[Policy]] = {"auto": Auto, "fixed": Fixed, "threshold": 
 class PolicySettings:
     """The `policy.*` settings."""
 
-    name: str | None = None  # `Settings` chooses the default
+    name: str | None = None
+    """How many drafts the target verifies: `auto`, `fixed`, `tree` or `threshold`. The default is `auto`. It is `fixed`
+    in a sweep, with only `policy.k`, or where the text depends on the drafts, and `tree` with only `policy.nodes`. See
+    docs/policies.md."""
     k: int | None = None
+    """The most drafts in a round, or the depth of a tree. By default it is the drafter's block, or under `fixed` the
+    preset's K."""
     threshold: float | None = None
+    """Under `policy=threshold`, the drafts end before the first whose confidence is below this. The default is 0.4."""
     nodes: int | None = None
+    """The most drafts in a tree, up to 64. The default is 15, but under `auto` it is `policy.k` if given, and otherwise
+    7 on a CPU, or a longer block. 0 keeps `auto` to chains."""
     lookup: bool | None = None
+    """Whether lookup drafts beside the drafter under `auto`. By default it joins the built-in drafters, and not your
+    own."""
     _target_: str | None = None
+    """A policy class of your own, as `module.Class`. See docs/extending.md#policies."""
     options: dict[str, Any] = field(default_factory=dict)
+    """The arguments of that class, each as `policy.options.NAME=VALUE`."""
 
     def build(self) -> Policy:
         if self._target_:
@@ -60,8 +75,12 @@ class VerifySettings:
     """The `verify.*` settings."""
 
     rule: str = "match"
+    """How drafts are accepted. `match` keeps the target's text, and `ratio` and `block` keep its distribution. See
+    docs/architecture.md#why-the-drafter-never-changes-the-text."""
     _target_: str | None = None
+    """A rule class of your own, as `module.Class`. See docs/extending.md#rules."""
     options: dict[str, Any] = field(default_factory=dict)
+    """The arguments of that class, each as `verify.options.NAME=VALUE`."""
 
     @cached_property
     def built(self) -> str | Rule:
@@ -80,6 +99,8 @@ class CacheSettings:
     """The `cache.*` settings."""
 
     dtype: str = "auto"
+    """The type of both models' KV caches: `f16`, `bf16` or `f32`. `auto` means `f16` on a CPU and `bf16` on a GPU. See
+    docs/checkpoints.md#the-kv-cache."""
 
 
 @dataclass
@@ -87,8 +108,12 @@ class SweepSettings:
     """The `sweep.*` settings."""
 
     speeds: list[float] = field(default_factory=list)
-    most_k: int | None = None  # the sweep finds the best K up to this one
-    search_prompts: str | None = None  # on these
+    """The target speeds, in tokens a second, that a sweep paces and a replay prices, as `[16,40,130]`. By default they
+    follow from the measured speed."""
+    most_k: int | None = None
+    """The largest K that a sweep tries when it looks for the best. The default is 8. See docs/method.md#finding-k."""
+    search_prompts: str | None = None
+    """A prompt file on which to look for that K, in place of nine model-written prompts. They are not timed."""
 
 
 @dataclass
@@ -96,7 +121,11 @@ class CompareSettings:
     """The `compare.*` settings."""
 
     drafters: list[str] = field(default_factory=list)
+    """The drafters to time. Each is a kind, a path, both as in `model:PATH`, or `own` for the `drafter.*` settings. By
+    default they are `own`, MTP if the target has it, and `ngram`."""
     policies: list[str] = field(default_factory=lambda: ["fixed", "tree", "auto"])
+    """The policies to time them under. Each is a name, one with its number as in `fixed:3`, or `own` for the `policy.*`
+    settings."""
 
 
 @dataclass
@@ -104,7 +133,9 @@ class ChatSettings:
     """The `chat.*` settings."""
 
     system: str | None = None
+    """A system message."""
     colour: bool | None = None
+    """Whether drafted text is shown in green. By default it is in a terminal, unless `NO_COLOR` is set."""
 
 
 @dataclass
@@ -112,8 +143,11 @@ class PeerSettings:
     """The `peer.*` settings."""
 
     build: str | None = None
+    """The folder of a native Release build of llama.cpp, with shared libraries and no GPU. The task needs it."""
     drafter: str | None = None
+    """A GGUF drafter for llama.cpp's own speculation. Name the target's file for its MTP layer."""
     k: int = 2
+    """The drafts that `peer.drafter` makes in a round."""
 
 
 @dataclass
@@ -121,7 +155,9 @@ class ReplaySettings:
     """The `replay.*` settings."""
 
     trace: str | None = None
+    """An earlier replay's folder or its `trace.json`, to price again without running a model."""
     thresholds: list[float] = field(default_factory=lambda: [0.2, 0.4, 0.6])
+    """The confidence thresholds to price."""
 
     def __post_init__(self) -> None:
         for threshold in self.thresholds:
@@ -132,7 +168,8 @@ class ReplaySettings:
 class AblateSettings:
     """The `ablate.*` settings."""
 
-    blocks: list[int] = field(default_factory=lambda: [3, 15])  # beside train.block
+    blocks: list[int] = field(default_factory=lambda: [3, 15])
+    """The block lengths to train beside `train.block`."""
 
 
 @dataclass
@@ -140,8 +177,12 @@ class AdaptSettings:
     """The `adapt.*` settings."""
 
     source: str = "shipped"
-    source_target: str | None = None  # the model that the source was trained for, if its config does not say
+    """The trained drafter to carry to this target, as a path, a hub id or `shipped`."""
+    source_target: str | None = None
+    """The model that the source was trained for, as a preset, path or hub id. By default it is the one that the
+    source's preset or config names."""
     minutes: float = 5.0
+    """How long adapting may take in all. A slow target may need longer, as it must write at least eight answers."""
 
     def __post_init__(self) -> None:
         check_range("adapt.minutes", self.minutes, *RANGES["minutes"])
@@ -152,6 +193,7 @@ class PlanSettings:
     """The `plan.*` settings."""
 
     requests: int = 1
+    """How many requests run at once, each with a cache of `context` tokens."""
 
 
 @dataclass
@@ -159,7 +201,10 @@ class ConvertSettings:
     """The `convert.*` settings."""
 
     experts: str = "q4_k"
+    """The type of a GLM's routed experts in the GGUF file: `q2_k`, `q4_k` or `q8_0`."""
     drafter: str | None = None
+    """Writes the drafter in place of the target. `q8_0`, `f16` and `f32` give a GGUF file for llama.cpp, and
+    `speculators` gives a folder for vLLM."""
 
 
 @dataclass
@@ -167,8 +212,12 @@ class OffloadSettings:
     """The `offload.*` settings."""
 
     experts: int | None = None
+    """How many layers keep their routed experts on the CPU. By default it is as many as the GPUs have no room for. See
+    docs/memory.md#three-tiers."""
     layers: int | None = None
+    """How many whole layers stay on the CPU. By default they do so only if offloading experts is not enough."""
     cache_gib: float | None = None
+    """Leaves the CPU's routed experts on disk, and holds this many GiB of them in memory."""
 
     def __post_init__(self) -> None:
         check_least("offload.experts", self.experts, 0)
@@ -181,9 +230,14 @@ class SelftestSettings:
     """The `selftest.*` settings."""
 
     architectures: list[str] = field(default_factory=lambda: [name for name in ARCHITECTURES if name.startswith("sm_")])
+    """The GPU architectures to compile the kernels for. AMD's are named as `gfx942` is."""
     only: list[str] = field(default_factory=list)
+    """The operations and types to check, as `[attention,q4_k]`. `fused` and `mixture` name the fused kernels. By
+    default all are checked."""
     slice: bool | None = None
+    """Whether to time four random layers of 2-bit GLM-5.2, which take 16 GB. By default that is done on a GPU."""
     logprobs: str | None = None
+    """A file from `llama-perplexity --kl-divergence-base`, which the target must match within 0.05 nats."""
 
 
 @dataclass
@@ -191,6 +245,7 @@ class TrafficSettings:
     """The `traffic.*` settings."""
 
     clients: list[int] = field(default_factory=lambda: [1, 8, 32])
+    """The numbers of clients that stream at once. Each is timed in turn."""
 
     def __post_init__(self) -> None:
         for clients in self.clients or [0]:
@@ -202,6 +257,7 @@ class Settings:
     """The whole command line."""
 
     task: str = "generate"
+    """What to run. See docs/settings.md#tasks."""
     target: TargetSettings = field(default_factory=TargetSettings)
     drafter: DrafterSettings = field(default_factory=DrafterSettings)
     policy: PolicySettings = field(default_factory=PolicySettings)
@@ -209,57 +265,110 @@ class Settings:
     cache: CacheSettings = field(default_factory=CacheSettings)
 
     prompt: str | None = None
+    """One prompt, as text. It needs only the shell's quoting, and quotes around the whole value are dropped. Give only
+    one of `prompt`, `prompt_ids` and `prompts`."""
     prompt_ids: list[int] | None = None
+    """One prompt, as token ids such as `[1,2,3]`."""
     prompts: str | None = None
+    """A file of prompts. With no prompt given, `generate` uses one bundled prompt, and the timing tasks use nine. See
+    docs/prompts.md."""
 
     max_new_tokens: int | None = None
+    """The most tokens in an answer. The default is 128, and 48 for a sweep and the doctor. A chat may fill the
+    context."""
     temperature: float = 0.0
+    """The sampling temperature, where 0 takes the likeliest token. The bias and the penalties apply first, and then
+    `temperature`, `min_p`, `top_k` and `top_p`, in that order."""
     top_k: int = 0
+    """Samples from this many of the likeliest tokens. 0 turns it off."""
     top_p: float = 1.0
+    """Samples from the fewest tokens that hold this share of the probability."""
     min_p: float = 0.0
-    logit_bias: Any = None  # like json_schema and tools, this is JSON or its file, and is kept as JSON
+    """Leaves out the tokens whose probability is below this share of the likeliest one's."""
+    logit_bias: Any = None
+    """Numbers to add to the logits, by token id, as JSON or its file: `'logit_bias={"13": -5}'`."""
     repetition_penalty: float = 1.0
+    """Divides a positive logit, or multiplies a negative one, for each token that is in the prompt or the text.
+    Drafters ignore all penalties."""
     frequency_penalty: float = 0.0
+    """Is subtracted from a token's logit for each time that it has been generated."""
     presence_penalty: float = 0.0
+    """Is subtracted once from the logit of each token that has been generated."""
     seed: int | None = None
-    stop: Any = field(default_factory=list)  # one string, or a list
+    """The seed of the first prompt, from which later prompts derive their own. By default, or with -1, a fresh one is
+    drawn and recorded. In training it sets `train.seed`."""
+    stop: Any = field(default_factory=list)
+    """A string that ends the answer, or several, as `'stop=["a","b"]'`."""
     stop_ids: list[int] = field(default_factory=list)
+    """Further tokens that end the answer."""
     ignore_eos: bool = False
+    """Whether to ignore the checkpoint's stop tokens."""
     thinking: bool | None = None
+    """Turns the model's thought on or off, through its template's own switch. See docs/constraints.md#thinking."""
     json_schema: Any = None
+    """A JSON Schema that the answer must follow, as JSON or its file. See docs/constraints.md."""
     tools: Any = None
+    """The tools that the model may call, in OpenAI's form, as JSON or its file."""
     tool_choice: str = "auto"
+    """Whether the model must call a tool: `auto`, `none`, `required`, or a tool's name."""
     regex: str | None = None
+    """A regular expression that the whole answer must match. Quotes around it are part of it."""
     draft_forced: bool = True
+    """Whether a token that the grammar forces is used as a draft, which costs nothing and cannot fail."""
 
     repeats: int | None = None
+    """How many times each prompt is timed. By default it is enough for five trials."""
     sweep: SweepSettings = field(default_factory=SweepSettings)
     compare: CompareSettings = field(default_factory=CompareSettings)
     tune: TuneSettings = field(default_factory=TuneSettings)
     chat: ChatSettings = field(default_factory=ChatSettings)
+    """`task=chat` reads messages from the terminal, after any `prompt`, and reuses the cache from turn to turn. Each
+    answer ends with its speed and accepted length. Ctrl-C stops an answer, `/reset` starts again, and `/exit` or Ctrl-D
+    leaves. When the context is full, the older half of the conversation is forgotten at once, so that the next turns
+    find their cache. Files are written only with `out`."""
     peer: PeerSettings = field(default_factory=PeerSettings)
     replay: ReplaySettings = field(default_factory=ReplaySettings)
     predict: PredictSettings = field(default_factory=PredictSettings)
     ablate: AblateSettings = field(default_factory=AblateSettings)
     train: TrainSettings = field(default_factory=TrainSettings)
+    """The defaults are for a new DSpark of SmolLM2-135M. A large target is one whose hidden size is 2,048
+    or more. A refit and `task=adapt` keep the shape of the drafter that they start from, and choose their own corpus
+    size and rate, as adapting does its loss. See docs/training.md#settings."""
     adapt: AdaptSettings = field(default_factory=AdaptSettings)
     plan: PlanSettings = field(default_factory=PlanSettings)
     hardware: Hardware = field(default_factory=Hardware)
+    """These describe a machine for `task=plan` and `task=predict`. Other tasks run on this one."""
     convert: ConvertSettings = field(default_factory=ConvertSettings)
     selftest: SelftestSettings = field(default_factory=SelftestSettings)
     server: ServerSettings = field(default_factory=ServerSettings)
+    """The decoding settings are the defaults of the server's requests."""
     traffic: TrafficSettings = field(default_factory=TrafficSettings)
 
     device: str = "auto"
+    """Where the models run: `cpu`, `cuda`, `cuda:0,1` or `mps`. `auto` takes the GPUs if they work and have room. See
+    docs/devices.md#placement."""
     split: str = "layers"
+    """How the ranks that torchrun starts divide the target: by `layers` or by `heads`. A forecast also takes `experts`.
+    See docs/devices.md#several-processes."""
     offload: OffloadSettings = field(default_factory=OffloadSettings)
     kernels: str = "auto"
+    """Forces `avx512_vnni`, `avx512`, `avx2_vnni`, `avx2`, `neon`, `portable`, `triton`, `triton_unfused` or `torch`.
+    See docs/gpu-kernels.md for the Triton ones."""
     threads: int | None = None
+    """The number of CPU threads. The default is torch's count, within a container's CPU quota, and ranks on one machine
+    share its cores."""
     context: int | None = None
+    """The most tokens in a request. The default is 8,192, or the model's if that is less. On a GPU, `bench`, `sweep`
+    and `compare` fit it to their prompts."""
     prefill_chunk: int | None = None
+    """The prompt tokens in a step. The default is 128, and from 512 to 4,096 on GPUs. See docs/devices.md#placement."""
     out: str | None = None
+    """The folder for the results, which by default is a new one in `runs/`. It must be empty, or hold this run
+    unfinished. See docs/limits.md#resuming."""
     download: bool = False
+    """Whether to allow a download of over 2 GB."""
     overcommit: bool = False
+    """Whether to allow a model that is larger than memory."""
 
     def __post_init__(self) -> None:
         """Fills in the defaults that depend on the run, and refuses bad values before any long work."""

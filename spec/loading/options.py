@@ -55,16 +55,32 @@ class TargetSettings:
     """The `target.*` settings."""
 
     name: str = ""
+    """A preset model. `smollm2` is small too. With `download=true` there are also `smollm2_1_7b`, `granite_moe`, and
+    presets of Qwen, Gemma, GLM and DeepSeek. See docs/presets.md."""
     preset: Preset = field(default_factory=Preset)
+    """What the preset's file in `conf/target/` says of the model. Choose a preset with `target`."""
     path: str | None = None
+    """A model of your own, as a folder, a GGUF file or a hub id. Its usual drafter is recognised from its config and
+    name. See docs/checkpoints.md and docs/presets.md#your-own-copy."""
     dtype: str = "auto"
+    """`float32` rounds no activation or cache, in either model."""
     quant: str | None = None
+    """The type that float matrices are packed to on loading: `q8_0`, `q4_0` or `none`. The default is `q8_0` for
+    `glm_standin`, `smollm2`, `smollm2_1_7b` and `granite_moe`, and otherwise `none`."""
     latent_eps: float = LATENT_EPS
+    """The epsilon of GLM's latent norms. The default is that of vLLM and llama.cpp, and transformers uses 1e-6."""
     indexer: bool = True
+    """false makes GLM's attention dense, which changes the text past `index_topk` tokens."""
     repack: bool | None = None
+    """Whether the weights are copied into a layout that verifies several rows for little more than one. By default they
+    are if the machine's total memory allows. See docs/checkpoints.md#in-place-or-copied."""
     adapter: bool | None = None
+    """true makes transformers run the target, and false forbids that. By default it runs the models that this engine
+    cannot. See docs/extending.md#any-transformers-model-as-the-target."""
     template: str | None = None
+    """Another chat template: a Jinja file, another checkpoint, or `none`."""
     parse_special: bool = False
+    """true lets a message's text become control tokens, such as `<|im_end|>`."""
 
 
 @dataclass(frozen=True)

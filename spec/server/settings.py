@@ -16,16 +16,28 @@ class ServerSettings:
     """Where the server listens, and how much it takes on."""
 
     host: str = "127.0.0.1"
+    """The address to listen on. Any but loopback needs a key, and there is no TLS."""
     port: int = 8000
-    api_key: Any = field(default=None, repr=False)  # a key, several in a list or between commas, or NO_KEY
+    """The port to listen on. 0 takes a free one."""
+    api_key: Any = field(default=None, repr=False)
+    """One or more keys, with commas between them, or `none` to let anyone in. Prefer `SPEC_API_KEY`, which is the
+    default, as other users can read a command line. See docs/serving.md#keys-and-salts."""
     name: str | None = None
+    """The model's id in the API, which by default is the target's label. A request for another gets 404."""
     requests: int = 32
+    """How many choices run at once."""
     queue: int = 256
+    """How many choices may wait. Further ones get 429."""
     cache_tokens: int = 16384
+    """The size of the shared KV cache, which holds at least one `context`."""
     drain_seconds: float = 60.0
-    origins: list[str] = field(default_factory=list)  # the web pages that may call it
-    cache_dir: str | None = None  # where long prompts' caches are saved
-    cache_gib: float = 16.0  # the most that they take there
+    """How long requests go on after SIGTERM or Ctrl-C. A second signal ends them."""
+    origins: list[str] = field(default_factory=list)
+    """The web pages that may call the server, as `'server.origins=["http://localhost:3000"]'`, or `["*"]` for all."""
+    cache_dir: str | None = None
+    """A folder in which the caches of long prompts are saved. See docs/serving.md#prefixes-on-disk."""
+    cache_gib: float = 16.0
+    """The most that those caches take there, in GiB."""
 
     def __post_init__(self) -> None:
         check_range("server.port", self.port, 0, 65535)

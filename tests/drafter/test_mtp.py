@@ -145,7 +145,7 @@ def test_a_page_is_shared_only_if_the_token_after_it_is_too():
 
 def test_what_cannot_work_is_named(cli, glm, tmp_path):
     assert "has none" in cli(f"target.path={glm}", "drafter=mtp")
-    assert "drafter=mtp for its own MTP layer" in cli("task=bench", f"target.path={tiny()}")
+    assert "drafter=mtp for its own MTP layer" in cli("task=bench", "drafter=dspark", f"target.path={tiny()}")
     assert "confidence head" in cli("task=plan", f"target.path={tiny()}", "drafter=mtp", "policy=threshold")
     assert "Drop drafter.path" in cli(f"target.path={tiny()}", "drafter=mtp", f"drafter.path={glm}")
     with pytest.raises(UserError, match=r"missing: model\.layers\.4\.hnorm"):
