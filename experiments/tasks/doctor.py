@@ -20,7 +20,7 @@ from spec.cli.unsuited import check_drafter
 from spec.engine.loop import Loop
 from spec.loading.load import load
 from spec.loading.plugins import with_own_head
-from spec.loading.resolve import adapt_command, choice_for, match_for, resolve, settled
+from spec.loading.resolve import adapt_command, choice_for, match_for, resolve, settled, takes_usual
 from spec.policy.base import Fixed
 from spec.prompts.files import BUNDLED, read_prompts
 from spec.prompts.records import Job, Prompt, prepare
@@ -254,18 +254,19 @@ def pairing_of(settings: Settings, engine: Engine) -> Pairing:
     )
 
 
-def advice(settings: Settings, kind: str | None, figures: dict[str, Any]) -> list[str]:
+def advice(settings: Settings, engine: Engine, kind: str | None, figures: dict[str, Any]) -> list[str]:
     """Says what to do about an accepted length that no correction has raised."""
-    adapting = f"This makes a drafter for the target in five minutes:\n    {adapt_command(settings.target)}"
+    doubt = choice_of(settings, engine).doubt if takes_usual(settings.drafter) else ""
+    adapting = f"{doubt}This makes a drafter for the target in five minutes:\n    {adapt_command(settings.target)}"
     if kind == "ngram":
-        return [f"{LOOKUP} {adapting}"]
+        return [LOOKUP, adapting]
     if figures.get("shift"):
         return [f"Fault: its first draft is often {SHIFTS[figures['shift']]}."]
     if figures["corrected_length"] >= POOR:
         return []
     if kind is None:
         return [f"That is poor. {OWN}"]
-    return [f"That is poor, and no known correction helps. {CAUSES.get(kind, OTHER_TARGET)} {adapting}"]
+    return [f"That is poor, and no known correction helps. {CAUSES.get(kind, OTHER_TARGET)}", adapting]
 
 
 def run(settings: Settings, group: ProcessGroup | None) -> None:
@@ -281,12 +282,13 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
                 figures = examine_other(settings, group, start, kind)
         results.write_summary(out, asdict(settings), {"kind": "measured", "skipped_prompts": start.skipped} | figures)
     name, before, after = figures["drafter"]["name"], figures["accepted_length"], figures["corrected_length"]
-    say(f"As configured, {name} " + (f"has an accepted length of {before:.2f}." if before else "does not load."))
+    found = f"the accepted length is {before:.2f}" if before else "it does not load"
+    say(f"The drafter is {name}. As configured, {found}.")
     lines = [] if kind in DSPARK_KINDS else findings(figures)
     lines += [f"Fault: {fault['fault']}, in `{fault['key']}`." for fault in figures["faults"]]
     if figures["faults"]:
         lines.append(f"It becomes {after:.2f} with:\n    {' '.join(fault['override'] for fault in figures['faults'])}")
-    for line in (*lines, *advice(settings, kind, figures)):
+    for line in (*lines, *advice(settings, start.engine, kind, figures)):
         say(line)
     if not figures["sound"]:
         sys.exit(f"The pair is not sound. Results are in {out}")

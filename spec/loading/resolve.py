@@ -55,7 +55,7 @@ from target.text.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 FOLDER_ONLY = "A target that transformers runs is a folder of safetensors, and takes no target.quant."
-APART = "Its release has a drafter in a file of its own, which drafter.path can name.\n"
+APART = "The target's release has a drafter in a file of its own, which drafter.path can name.\n"
 
 
 @dataclass(frozen=True)
@@ -158,9 +158,10 @@ def resolve(
     if match.adapted and takes_usual(drafter):
         log.info("Using the drafter that task=adapt made for this target, in %s", choice.path)
     elif takes_usual(drafter) and choice.kind != drafter.name:
+        uses = f"{choice.kind} with lookup" if drafter.name == "mix" and choice.kind != "ngram" else choice.kind
         log.warning(
             "No DSpark drafter is known for %s, so this uses drafter=%s. %sTo make one in five minutes, run:\n    %s",
-            *(label, choice.kind, choice.doubt, adapt_command(target)),
+            *(label, uses, choice.doubt, adapt_command(target)),
         )
     elif target.path is not None and takes_usual(drafter) and choice.path:
         log.info("The target has %s's config, so it gets that drafter. A fine-tune needs its own.", match.preset.label)

@@ -200,6 +200,9 @@ def test_the_worked_example_of_a_loss_and_a_head(cli, monkeypatch, prompted):
     using = f"target.path={PAIR / 'target'}", "drafter.path=o/drafter", "prompt_ids=[1,2]", "max_new_tokens=4"
     assert "Name its class in drafter.head" in cli(*using, "out=refused")
     assert cli(*using, "drafter.head=own_training.Repeats", "out=used") is None
+    examined = "task=doctor", "drafter.head=own_training.Repeats", "max_new_tokens=70", "ignore_eos=true", "out=doctor"
+    cli(*using, *examined)
+    assert Run("doctor").summary["tried"]
 
     def only_repeats(self, hidden, previous, logits, ids):
         return logits + 1e4 * (ids == previous[:, None])
