@@ -17,7 +17,7 @@ from spec.bench import metrics
 from spec.bench.paired import compare
 from spec.bench.timing import Arm, Trial
 from spec.cli.settings import POLICIES, PolicySettings, Settings
-from spec.loading.resolve import ResolvedOptions, resolve
+from spec.loading.resolve import ResolvedOptions, choice_for, match_for, resolve, settled
 from spec.policy.base import Policy
 from spec.verify import rule_for, tree_obstacle
 from target.base.errors import UserError, check_choice
@@ -73,7 +73,7 @@ def drafter_named(entry: str, own: DrafterSettings, setting: str = "compare.draf
         return plugin or DrafterSettings(path=entry, quant=own.quant)
     if path:
         return DrafterSettings(kind, path, own.quant)
-    alike = kind == own.name or {kind, own.name} <= {*DSPARK_KINDS}
+    alike = kind == own.name or {kind, own.name} <= {*DSPARK_KINDS} or {kind, own.name} == {"mix", "model"}
     return replace(own, name=kind) if alike and not own._target_ else DrafterSettings(kind)
 
 
@@ -98,8 +98,9 @@ def policy_named(entry: str, own: PolicySettings) -> Policy:
 def usual_entries(settings: Settings) -> list[str]:
     """Returns the run's own drafter, and those that need no further file."""
     target = resolve(settings.target, None, settings.download)
-    mtp = ["mtp"] if target.architecture.has_mtp(target.checkpoint) and settings.drafter.name != "mtp" else []
-    return [OWN, *mtp, *(["ngram"] if settings.drafter.name != "ngram" else [])]
+    has_mtp, match = target.architecture.has_mtp(target.checkpoint), match_for(settings.target, target.checkpoint)
+    own = settled(choice_for(settings.target, settings.drafter, match), target.checkpoint.config, has_mtp).kind
+    return [OWN, *(kind for kind in ["mtp"] * has_mtp + ["ngram"] if kind != own)]
 
 
 def entrants(settings: Settings) -> list[Entrant]:

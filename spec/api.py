@@ -21,6 +21,7 @@ from spec.engine.request import Request
 from spec.loading.load import load
 from spec.loading.options import Machine, Preset, TargetSettings, presets
 from spec.loading.resolve import resolve
+from spec.loading.tuned import tuned_for
 from spec.policy.applied import AppliedPolicy, check_policy
 from spec.policy.auto import Auto
 from spec.policy.base import Fixed, Policy
@@ -70,7 +71,8 @@ class Engine(Loop):
 
         `target` is a preset, a folder, a GGUF file or a hub id. `drafter` is "dspark" for the target's usual one,
         "mtp", "ngram", "mix", "model" with `drafter_path`, a path or hub id, a `Drafter`, or None for the baseline.
-        If none is named and none is known, the target's MTP layer drafts, or else lookup.
+        With no drafter or policy, it takes any choice of task=tune. If none is named and none is known,
+        the target's MTP layer drafts, or else lookup.
         `options` are context, batch_size, prefill_chunk, cache_tokens and share_prefixes.
         """
         preset = presets().get(target) if isinstance(target, str) else None
@@ -84,10 +86,14 @@ class Engine(Loop):
         )
         check_policy(usual := policy or Auto())
         sizes, named = EngineOptions(**options), drafter_named(drafter, drafter_path, drafter_quant, drafter_head)
+        machine = Machine(kernels, threads, device, overcommit)
         if unnamed := drafter is USUAL and named == DrafterSettings():
             named.optional = True
+        if unnamed and policy is None and (choice := tuned_for(chosen, machine, cache_dtype)):
+            named, usual = choice.drafter, choice.built()
+            choice.announce("Giving a `drafter` or a `policy`")
         resolved = resolve(chosen, named, download, cache_dtype, usual.k, or_lookup=unnamed)
-        engine = load(cls, resolved, usual, Machine(kernels, threads, device, overcommit), sizes)
+        engine = load(cls, resolved, usual, machine, sizes)
         if policy is None:  # auto's lengths follow the clock, so a seed would not repeat under verify.rule=ratio
             engine.steady = AppliedPolicy(Fixed(resolved.usual_k), engine.drafter)
         return engine

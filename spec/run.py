@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import is_dataclass
+from functools import partial
 from pathlib import Path
 from typing import NoReturn, cast
 
@@ -43,6 +44,7 @@ from spec.cli.unused import check_used
 from spec.loading.plugins import raised_by
 from spec.results import folder as results
 from spec.results.format import JOURNAL, SUMMARY
+from spec.tasks.chosen import take_choice
 from spec.tasks.resume import differences
 from spec.tasks.upgrade import set_aside_outdated
 from target.base.errors import DeviceLost, UserError, printable, suggestion
@@ -72,7 +74,7 @@ def job(config: DictConfig, launch: Launch, mixed: bool) -> None:
     try:
         with keeping_tracebacks(config):
             check_used(settings := to_settings(config), given_keys(config))
-            run_task(settings, launch)
+            run_task(settings, launch, takes_choice=not names_speculation(config))
     except UserError as error:
         launch.fail(error)
         stop(error)
@@ -105,14 +107,23 @@ def one_of_many(config: DictConfig, runtime: HydraConf, launch: Launch, mixed: b
         run_task(settings, launch)
 
 
-def run_task(settings: Settings, launch: Launch) -> None:
+def names_speculation(config: DictConfig) -> bool:
+    """Returns whether the command or its config gives a drafter or a policy, even the default one."""
+    return any(
+        re.match(r"\+*(drafter|policy)[=.]", key) for key in (*HydraConfig.get().overrides.task, *given_keys(config))
+    )
+
+
+def run_task(settings: Settings, launch: Launch, takes_choice: bool = False) -> None:
     named = any(re.match(r"\+*drafter[=.]", override) for override in HydraConfig.get().overrides.task)
     takes_any = settings.kind.answers or settings.kind.timed or settings.kind.modelled
     settings.drafter.optional = takes_any and not named and settings.drafter == DrafterSettings()
-    launch.run(begin, settings)
+    launch.run(partial(begin, takes_choice=takes_choice), settings)
 
 
-def begin(settings: Settings, group: ProcessGroup | None) -> None:
+def begin(settings: Settings, group: ProcessGroup | None, takes_choice: bool = False) -> None:
+    if takes_choice:
+        take_choice(settings, group)
     if group and settings.kind.data_parallel:
         group.attempt(lambda: None if group.rank else set_aside_outdated(settings))
     else:

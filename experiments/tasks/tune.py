@@ -28,7 +28,7 @@ from spec.bench.verdict import caveats, too_few_sentence
 from spec.cli.settings import Settings
 from spec.cli.unused import UNCONSTRAINED, matches
 from spec.loading import tuned
-from spec.loading.resolve import setting_for
+from spec.loading.resolve import adapt_command, setting_for
 from spec.prompts.files import read_prompts
 from spec.prompts.records import Prompt
 from spec.results import folder as results
@@ -123,8 +123,7 @@ def tune_ours(settings: Settings, group: ProcessGroup | None) -> None:
         write_text(start.out / GENERATIONS, "".join(json.dumps(record) + "\n" for record in records))
         notes = caveats(figures)
         if len(found) == 1:
-            adapt = shlex.join(["python", "-m", "spec.run", "task=adapt", setting_for(settings.target)])
-            notes.append(f"Only lookup fits this model. To make it a drafter in five minutes, run `{adapt}`.")
+            notes.append(f"Only lookup fits this model. To make it a drafter, run `{adapt_command(settings.target)}`.")
         if tuned.keep(choice, settings.target, settings.machine(group), settings.cache.dtype, target.checkpoint):
             notes.append("Later runs of this model use the choice, unless they name a drafter or a policy.")
         text = conclude(start.out, figures, notes, [text_section(records, start.engine.tokenizer)])

@@ -19,8 +19,7 @@ from spec.bench.timing import Arm, Trial, fixed_at, record_trees, rehearse, time
 from spec.cli.settings import Settings
 from spec.engine.loop import Loop
 from spec.loading.load import load
-from spec.loading.options import choose_drafter
-from spec.loading.resolve import ResolvedOptions, lacks_drafter, match_for, recognised, resolve
+from spec.loading.resolve import ResolvedOptions, choice_for, match_for, recognised, resolve, settled
 from spec.loading.tuned import Choice
 from spec.policy.base import Fixed
 from spec.prompts.files import read_prompts
@@ -53,11 +52,9 @@ def known_drafters(settings: Settings) -> dict[str, DrafterSettings]:
     """Returns those that the user need not name: lookup, the MTP layer, an adapted one, and a preset's."""
     target = resolve(settings.target, None, settings.download)
     match, preset = match_for(settings.target, target.checkpoint), recognised(settings.target, target.checkpoint).preset
-    usual, found = choose_drafter(settings.target, DrafterSettings(), match.preset), {"ngram": LOOKUP}
-    if target.architecture.has_mtp(target.checkpoint):
-        found["mtp"] = DrafterSettings("mtp")
-    if not lacks_drafter(usual, target.checkpoint.config):
-        found["dspark"] = DrafterSettings()
+    has_mtp, found = target.architecture.has_mtp(target.checkpoint), {"ngram": LOOKUP}
+    usual = settled(choice_for(settings.target, DrafterSettings(), match), target.checkpoint.config, has_mtp, True)
+    found |= {kind: DrafterSettings(kind) for kind in (*["mtp"] * has_mtp, usual.kind)}
     if match.adapted and preset.drafter:
         path = at_revision(path_of(preset.drafter), preset.drafter_revision)
         found[preset.drafter] = DrafterSettings(path=path, quant=preset.drafter_quant)

@@ -18,9 +18,12 @@ Figures = dict[str, Any]
 
 
 def pays(row: Figures) -> bool:
-    """A small gain must be sure, overall or on one kind of prompt. Kinds that differ widen the overall interval."""
+    """A small gain must be sure, overall or on one kind of prompt. Kinds that differ widen the overall interval.
+
+    A speedup above the tokens that a pass gives is only noise.
+    """
     speedup, sure = row["speedup"] or 0, any((part["speedup_low"] or 0) > 1 for part in (row, *row["domains"].values()))
-    return speedup > (WORTH if sure else PLAINLY_WORTH)
+    return min(speedup, row["accepted_length"] or speedup) > (WORTH if sure else PLAINLY_WORTH)
 
 
 def why(row: Figures) -> str:

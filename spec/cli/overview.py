@@ -6,7 +6,7 @@ FIRST_COMMANDS = {
     'prompt="Why is the sky blue?"': "a small model, with speculation",
     "task=chat target.path=MODEL": "a folder, GGUF file or hub id",
     "task=adapt target.path=MODEL": "makes a drafter for it",
-    "task=bench target.path=MODEL": "says whether that pays",
+    "task=tune target.path=MODEL": "finds its fastest settings",
     "+experiment=glm_dspark": "the main job, with its chart",
 }
 

@@ -403,9 +403,9 @@ class Settings:
             check_least(name, getattr(self, name), 1)
         check_least("peer.k", self.peer.k, 1)
         check_least("plan.requests", self.plan.requests, 1)
-        if not task.modelled and self.hardware != Hardware():
+        if not (task.modelled or self.tune.url) and self.hardware != Hardware():
             raise UserError(
-                "`hardware` describes a machine for task=plan and task=predict. Others run here, so drop it."
+                "`hardware` describes a machine for task=plan, task=predict and tune.url. Others run here, so drop it."
             )
         for speed in self.sweep.speeds:
             check_least("sweep.speeds", speed, 0.01)

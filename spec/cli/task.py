@@ -20,7 +20,7 @@ class Task(NamedTuple):
     trains: bool = False  # whether it takes train.seed, and resumes from its own state
     carries: bool = False  # whether it takes adapt.* for train.start and train.minutes
     data_parallel: bool = False  # whether every rank runs it, on a whole target of its own
-    answers: bool = False  # whether its text is what the user wants, so that lookup may stand in for an unknown drafter
+    answers: bool = False  # whether its text is what the user wants, so that it may run with another drafter, or none
     serves: bool = False  # whether its prompts and seeds come from clients
 
     @property
@@ -154,7 +154,3 @@ TASKS = {
 def task_named(name: str) -> Task:
     check_choice("task", name, TASKS)
     return TASKS[name]
-
-
-def task_help() -> str:
-    return "== Tasks ==\n" + "".join(f"task={name:<10}{task.summary}\n" for name, task in TASKS.items())

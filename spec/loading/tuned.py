@@ -42,6 +42,9 @@ class Choice:
         """It was timed on one request at a time. With more, only a policy that can pause is sure not to lose."""
         return self if self.built().adapts else replace(self, policy={"name": "auto"})
 
+    def announce(self, remedy: str) -> None:
+        log.warning("Using what task=tune chose for this model: %s. %s leaves it out.", " ".join(self.words), remedy)
+
     @property
     def policy_label(self) -> str:
         sizes = (f"{'K' if key == 'k' else key}={value}" for key, value in self.policy.items() if key != "name")

@@ -1,14 +1,11 @@
 """Gives a command the drafter and the policy that task=tune chose for its model."""
 
-import logging
 from pathlib import Path
 
 from spec.cli.settings import PolicySettings, Settings
 from spec.loading.tuned import tuned_for
 from spec.tasks.resume import changed_setting, is_unfinished
 from target.parallel.group import ProcessGroup
-
-log = logging.getLogger(__name__)
 
 
 def take_choice(settings: Settings, group: ProcessGroup | None) -> None:
@@ -25,4 +22,4 @@ def take_choice(settings: Settings, group: ProcessGroup | None) -> None:
     if settings.kind.serves and settings.server.requests > 1:
         choice = choice.under_load()
     settings.drafter, settings.policy = choice.drafter, PolicySettings(**{"name": "auto"} | choice.policy)
-    log.info("Using what task=tune chose for this model: %s. tune.use=false leaves it out.", " ".join(choice.words))
+    choice.announce("tune.use=false")

@@ -9,7 +9,7 @@ import pytest
 from experiments.report.comparison import latex, markdown
 from spec import Engine, Run, Tree
 from spec.bench import timing
-from tests.support import GOLDEN, altered
+from tests.support import GOLDEN, ROOT, altered
 
 CASE = GOLDEN.with_name("methods") / "e2e_dflash2"
 EAGLE = CASE.with_name("eagle3_deepspec")
@@ -89,3 +89,14 @@ def test_it_resumes_unless_a_drafter_has_changed(cli, line, tmp_path, monkeypatc
 )
 def test_mistakes_are_found_before_anything_runs(cli, line, tmp_path, setting, message):
     assert message in cli(*line, setting) and not (tmp_path / "a").exists()
+
+
+@pytest.mark.slow
+def test_any_number_of_plug_ins_fit_one_table(cli, line, tmp_path):
+    mine = shutil.copytree(ROOT / "examples", tmp_path / "mine")
+    (mine / "drafter" / "other.yaml").write_text((mine / "drafter" / "recycling.yaml").read_text())
+    lists = "compare.drafters=[recycling,other,learning_drafter.Recycling,ngram]", "compare.policies=[fixed:2,likely]"
+    assert cli("--config-dir", "mine", *line, *lists, "max_new_tokens=6") is None
+    rows = Run("a").summary["rows"]
+    assert len({row["drafter"] for row in rows}) == 4 and {row["policy"] for row in rows} == {"K=2", "likely"}
+    assert all(row["identical"] for row in rows)

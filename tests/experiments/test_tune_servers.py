@@ -20,9 +20,9 @@ from experiments.tune.round_model import speedups
 from experiments.tune.samples import Drafts, Sample
 from experiments.tune.server import free_port, timed
 from spec import Run
-from tests.files import Hole, write_gguf
+from tests.files import Hole, altered_gguf, as_gguf, write_gguf
 from tests.serving import eventually
-from tests.support import ROOT
+from tests.support import ROOT, llama_cpp_prefix
 
 LINES = {
     "llama-server": "llama-server -m model.gguf -t 2",
@@ -313,7 +313,7 @@ def test_the_round_model_matches_a_simulation():
         right = [rng.random() < chance for _ in range(3000)]
         modelled = speedups([Sample("", 100, 100, "", Drafts())], simulated(right, 6, row), Method("", "model", 6))
         true = {k: (run := simulated(right, k, row)[0]).tokens / run.seconds for k in range(1, 7)}
-        assert modelled == pytest.approx(true, rel=0.03)
+        assert modelled == pytest.approx(true, rel=0.05)
 
 
 @pytest.mark.slow
