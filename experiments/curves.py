@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from experiments.best_k import speedups_by_k
+from experiments.pacing import first_stretches, paces
 from experiments.pricing import Pricing, break_even_interval, samples_of
 from spec.bench import metrics
 from spec.bench.paired import Bench, baseline_of, compare, repeated, saving
@@ -67,22 +68,6 @@ def modelled_line(label: str, pricing: Pricing, timed: list[float], break_even: 
     return [Point(label, "modelled", tps, pricing.speedup(tps)) for tps in sorted({*line, *timed})]
 
 
-def stretches_for(speeds: Sequence[float], baseline: Loop, job: Job) -> list[float]:
-    """Returns the stretch that each reachable speed needs, from the t and h of a short plain run."""
-    pilot = Arm(baseline)
-    time_jobs([pilot], [job], lambda: None)
-    if not pilot.trials[0].tokens:
-        return []
-    seconds = metrics.mean_seconds(pilot.trials)
-    t, h = seconds["target"], sum(seconds.values()) - seconds["target"]
-    for speed in speeds:
-        if 1 / speed <= 1.1 * h:
-            log.warning(
-                "Leaving out %g t/s: the loop alone takes %.2f ms a step, so no target reaches it.", speed, h * 1e3
-            )
-    return [(1 / speed - h) / t for speed in speeds if 1 / speed > 1.1 * h]
-
-
 def whole_block(loop: Loop, jobs: Sequence[Job], journal: Journal, label: str) -> list[Trial]:
     """Runs the jobs untimed with every draft verified, to show the acceptance that a short K or a threshold hides."""
     arm = Arm(loop, policy=Fixed())
@@ -114,10 +99,12 @@ def sweep_curve(
     label = loop.target.label + suffix + (" (lossy)" if rule_for(jobs[0].sampling).lossy else "")
     baseline, trials = baseline_of(loop), repeated(jobs, repeats)
 
-    def run(title: str, stretches: Sequence[float]) -> list[tuple[Arm, Arm]]:
-        pairs = [(Arm(baseline, stretch), Arm(loop, stretch)) for stretch in stretches]
+    def stretched(stretches: Sequence[float]) -> list[tuple[Arm, Arm]]:
+        return [(Arm(baseline, stretch), Arm(loop, stretch)) for stretch in stretches]
+
+    def run(title: str, pairs: list[tuple[Arm, Arm]]) -> list[tuple[Arm, Arm]]:
         with progress(title, len(trials)) as advance:
-            kept = journal if saves and stretches[0] == 1 else NO_JOURNAL
+            kept = journal if saves and pairs[0][0].stretch == 1 else NO_JOURNAL
             saved = saving(pairs[0][1], jobs, len(trials), kept, advance)
             time_jobs([arm for pair in pairs for arm in pair], trials, saved, journal, title)
         return pairs
@@ -135,8 +122,9 @@ def sweep_curve(
             len(by_k),
             loop.k,
         )
-    stretches = journal.once(label, lambda: stretches_for(speeds, baseline, jobs[0])) if speeds else STRETCHES
-    pairs = run(f"Timing {label}", [1, *stretches])
+    stretches = journal.once(label, lambda: first_stretches(speeds, baseline, jobs)) if speeds else []
+    held = paces(speeds, stretches, baseline, loop)
+    pairs = run(f"Timing {label}", stretched([1] if speeds else [1, *STRETCHES]) + [(p.plain, p.spec) for p in held])
     measured = compare(*pairs[0], len(jobs), verify_costs(widths))
     pricing = Pricing.of(samples := samples_of(measured))
     adapts = loop.policy.adapts  # then its rounds change with the speed, and one pricing cannot hold
@@ -148,10 +136,11 @@ def sweep_curve(
         if max(paced) < at < 3.5:
             missing.append(min(at * 1.5, 4))
         if missing:
-            pairs += run(f"Pacing {label} past break-even", missing)
+            pairs += run(f"Pacing {label} past break-even", stretched(missing))
 
     whole = whole_block(loop, jobs, journal, label)
     points = [timed_point(label, *pair, len(jobs)) for pair in pairs]
+    reached = {pace.speed: point.target_tps for pace, point in zip(held, points[1:], strict=False)}
     errors = [abs(point.speedup / pricing.speedup(point.target_tps) - 1) for point in points[1:] if not adapts]
     points += [] if adapts else modelled_line(label, pricing, [point.target_tps for point in points], break_even)
     figures = {
@@ -163,6 +152,7 @@ def sweep_curve(
         "modelled_speedup_by_k": {str(k): speedup for k, speedup in enumerate(by_k, 1)},
         "pricing": asdict(pricing),
         "paced_error": max(errors, default=None),
+        "asked_speeds": [{"asked_tps": speed, "target_tps": reached.get(speed)} for speed in speeds],
         "overhead_for_write_up": None if adapts else pricing.overhead_for(WRITE_UP["break_even_tps"]),
     }
     return Curve(measured, measured.figures | figures, points)

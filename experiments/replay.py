@@ -90,6 +90,15 @@ def replay(trace: Trace, policy: Policy) -> list[list[Round]]:
     return [replay_text(trace, text, drafter, applied) for text in trace.texts]
 
 
+def replayed_generations(trace: Trace, policy: Policy) -> list[dict[str, Any]]:
+    """Returns the texts with the policy's rounds, under the keys of generations.jsonl."""
+    return [
+        {"domain": text.domain, "prompt_ids": text.prompt_ids, "token_ids": text.token_ids[: text.end]}
+        | {"rounds": [round._asdict() | {"seconds": round.seconds._asdict()} for round in rounds]}
+        for text, rounds in zip(trace.texts, replay(trace, policy), strict=True)
+    ]
+
+
 def priced(trace: Trace, rounds: Sequence[Sequence[Round]]) -> Samples:
     """Returns a sample for each text. The trace's costs are the same in all, so only the acceptance varies."""
     rows = []

@@ -55,7 +55,8 @@ def wrapped(text: str, width: int) -> str:
 
 def canvas(title: str, x: str, y: str, size: tuple[float, float] = (5.5, 2.8)) -> Axes:
     """Returns a plot of `size` inches, which fills its figure until `finished` makes room around it."""
-    FigureCanvasAgg(figure := Figure(size, dpi=DPI, layout="none"))
+    FigureCanvasAgg(figure := Figure(size, dpi=DPI))
+    figure.set_layout_engine("none")
     figure.set_label(title)
     axes = figure.add_axes((0, 0, 1, 1))
     axes.set(xlabel=wrapped(x, 80), ylabel=wrapped(y, 40))

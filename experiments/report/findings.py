@@ -1,10 +1,20 @@
 """What a sweep found, in plain words, for the terminal and the report."""
 
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+import pandas as pd
 
 from experiments.curves import WRITE_UP
 from experiments.forecast.write_up import SPEEDUP
+from experiments.pricing import Pricing
 from spec.bench import verdict
+
+Points = Sequence[Mapping[Any, Any]]  # rows of sweep.csv
+
+MOST_MISS = 0.05  # the share by which a paced point may miss its speed without remark
+AGAIN = "run it again on an idle machine, or with more prompts"
 
 
 def break_even_range(figures: dict[str, Any]) -> str:
@@ -28,27 +38,85 @@ def break_even_label(figures: dict[str, Any]) -> str:
 
 
 def break_even_sentence(figures: dict[str, Any]) -> str:
+    """An open end says that the model has no bound on that side, and nothing of whether a target there gains."""
     spread = break_even_range(figures)
     if not figures["break_even_tps"]:
         doubt = f" The samples do not rule one out ({spread})." if spread else ""
-        return f"There is no break-even: {figures['break_even_reason']}.{doubt}"
+        return f"The model gives no break-even: {figures['break_even_reason']}.{doubt}"
     found = f"Modelled break-even is {figures['break_even_tps']:.0f} t/s" + (f" ({spread})" if spread else "")
     if not spread:
-        return f"{found}: a slower target gains, a faster one loses."
-    slower = "Below the interval a target gains" if figures["break_even_low"] else "No speed is sure to gain"
-    faster = "above the interval a target loses" if figures["break_even_high"] else "no speed is sure to lose"
-    return f"{found}. {slower}, and {faster}." if figures["speedup_low"] else f"{found}."
+        return f"{found}: by the model, a slower target gains and a faster one loses."
+    if not figures["speedup_low"]:
+        return f"{found}."
+    low, high = figures["break_even_low"], figures["break_even_high"]
+    sure = ["below the interval a target gains"] * bool(low) + ["above the interval a target loses"] * bool(high)
+    found += f". By the model, {' and '.join(sure)}." if sure else "."
+    if unbounded := ["from below"] * (not low) + ["from above"] * (not high):
+        found += f" The samples vary too much to bound it {' or '.join(unbounded)}: give more prompts."
+    return found
 
 
-def findings(curve: dict[str, Any]) -> list[str]:
+def speeds_of(points: Points) -> str:
+    *others, last = (
+        f"{speed:.3g}" if speed < 100 else f"{speed:.0f}" for speed in sorted(p["target_tps"] for p in points)
+    )
+    return f"{', '.join(others)} and {last} t/s" if others else f"{last} t/s"
+
+
+def outcome(point: Mapping[Any, Any]) -> int:
+    """Returns 1 for a point whose whole interval is a gain, -1 for a loss, and otherwise 0."""
+    return int(point["speedup_low"] > 1) - int(point["speedup_high"] < 1)
+
+
+def modelled_outcome(curve: dict[str, Any], speed: float) -> int:
+    """Returns the same for the model, which is sure only outside break-even's interval."""
+    if curve.get("break_even_possible") is False:
+        return 1 if Pricing(**curve["pricing"]).speedup(speed) > 1 else -1
+    return int(speed < (curve.get("break_even_low") or 0)) - int(speed > (curve.get("break_even_high") or math.inf))
+
+
+def timed_sentence(curve: dict[str, Any], timed: Points) -> str:
+    """Says what the measured and paced points show by themselves, and where that is against the model."""
+    timed = [point for point in timed if point["speedup_low"] > 0]
+    words = {1: "gains", 0: "is too close to call", -1: "loses"}
+    groups = {word: [point for point in timed if outcome(point) == sign] for sign, word in words.items()}
+    if not (found := [f"{word} at {speeds_of(points)}" for word, points in groups.items() if points]):
+        return ""
+    sentence = f"At the measured and paced points, speculation {'; '.join(found)}."
+    if against := [point for point in timed if outcome(point) * modelled_outcome(curve, point["target_tps"]) < 0]:
+        sentence += f" The model says the opposite at {speeds_of(against)}, so trust neither there: {AGAIN}."
+    return sentence
+
+
+def misses(asked: Mapping[str, Any]) -> bool:
+    return bool(asked["target_tps"]) and abs(asked["target_tps"] / asked["asked_tps"] - 1) > MOST_MISS
+
+
+def pacing_sentence(curve: dict[str, Any]) -> str:
+    """Names the speeds of `sweep.speeds` that pacing missed, or left out."""
+    asked, found = curve.get("asked_speeds", []), []
+    if missed := [f"{one['target_tps']:.1f} for {one['asked_tps']:g}" for one in asked if misses(one)]:
+        found.append(
+            f"Pacing missed a speed by more than {MOST_MISS:.0%}, and gave {', '.join(missed)} t/s. Each point is "
+            f"shown at the speed that it had. To come closer, {AGAIN}."
+        )
+    if absent := [f"{one['asked_tps']:g}" for one in asked if not one["target_tps"]]:
+        found.append(f"There is no point at {', '.join(absent)} t/s, as the loop alone is too slow for that.")
+    return " ".join(found)
+
+
+def findings(curve: dict[str, Any], points: pd.DataFrame) -> list[str]:
+    """`points` is the sweep's table."""
+    timed = points[(points["curve"] == verdict.label(curve)) & (points["kind"] != "modelled")]
     crossing = break_even_sentence(curve)
     if curve["paced_error"] is not None:
         crossing += f" Paced points lie within {curve['paced_error']:.1%} of the model."
-    found = [verdict.speed_sentence(curve), verdict.acceptance_sentence(curve), crossing, verdict.text_sentence(curve)]
+    found = [verdict.speed_sentence(curve), verdict.acceptance_sentence(curve)]
+    found += [timed_sentence(curve, timed.to_dict("records")), crossing, pacing_sentence(curve)]
     if by_k := curve.get("modelled_speedup_by_k"):
         listed = ", ".join(f"{speedup:.2f}" for speedup in by_k.values())
         found.insert(1, f"K={curve['k']} was best in the search. Its modelled speedups for K from 1 up are {listed}.")
-    return found
+    return [*filter(None, found), verdict.text_sentence(curve)]
 
 
 def against_write_up(curve: dict[str, Any]) -> str:
@@ -62,7 +130,7 @@ def against_write_up(curve: dict[str, Any]) -> str:
     return f"{ours} With {overhead * 1e3:.2f} ms instead, break-even would be the write-up's {theirs:.0f} t/s."
 
 
-def caveats(curves: list[dict[str, Any]]) -> list[str]:
+def caveats(curves: Sequence[dict[str, Any]]) -> list[str]:
     return list(dict.fromkeys(note for curve in curves for note in verdict.caveats(curve)))
 
 

@@ -11,6 +11,7 @@ from spec.results.read import Runs
 
 SHOWN = "kind baseline_tps spec_tps decode_tps speedup speedup_low speedup_high accepted_length best_k".split()
 SHOWN += ["break_even_tps", "break_even_low", "break_even_high", "identical", "lossy", "fits", "sound"]
+CHARTED = ["job", "kind", "speedup", "speedup_low", "speedup_high"]
 
 
 def write_merged(folder: Path) -> None:
@@ -25,20 +26,14 @@ def write_merged(folder: Path) -> None:
     columns = ["job", *next(iter(varied.values()), {}), *(key for key in SHOWN if key in done)]
     timed = done.dropna(subset="speedup") if "speedup" in done else done[:0]
     notes = caveats([run.summary for run in runs.runs.values() if "target" in run.summary])
-    text = " ".join([f"{len(done)} of {len(table)} jobs finished. Each has its own folder.", *notes])
+    text = f"{len(done)} of {len(table)} jobs finished. Each has its own folder."
     rows = [
-        (
-            f"{row['job']}: {names[row['job']]} ({row['kind']})",
-            *map(row.get, ("speedup", "speedup_low", "speedup_high")),
-        )
-        for row in timed.to_dict("records")
+        (f"{job}: {names[job]} ({kind})", speedup, low, high)
+        for job, kind, speedup, low, high in timed.reindex(columns=CHARTED).to_numpy()
     ]
-    chart = (
-        Chart("speedup", interval_chart(rows, "Speedup by job, with its interval or range", "Speedup"))
-        if rows
-        else None
-    )
+    title = "Speedup by job, with its interval or range"
+    chart = Chart("speedup", interval_chart(rows, title, "Speedup")) if rows else None
     sections = [Section("Jobs", text, chart, Table.of(done[columns]))]
     if runs.errors:
         sections.append(Section("Failed jobs", table=Table.of(table.dropna(subset="error")[["job", "error"]])))
-    write_page(folder / "report.html", f"The runs in {folder.absolute().name}", sections)
+    write_page(folder / "report.html", f"The runs in {folder.absolute().name}", sections, notes)

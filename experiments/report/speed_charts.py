@@ -14,7 +14,7 @@ from matplotlib.lines import Line2D
 from experiments.curves import WRITE_UP
 from experiments.report.charts import LINES, ROW
 from experiments.report.figures import COLOURS, DPI, GREY, canvas, finished, log_ticks, name_rows, plain
-from experiments.report.findings import break_even_label, caveats
+from experiments.report.findings import break_even_label, caveats, misses
 from spec.bench import verdict
 
 Curves = Sequence[dict[str, Any]]
@@ -23,6 +23,7 @@ SPEED = "Plain decode speed of the target (tokens/s)"
 WIDTH, HEIGHT = 7.0, 3.6  # inches of the plot
 APART = 9 / 72  # inches between the centres of two points that do not touch
 MARKS = {"measured": ("o", 7), "paced": ("s", 6)}
+MISSED = "Pacing missed a speed that was asked for, so its point is at the speed that it had."
 MOVED = "Points that would cover each other are moved apart sideways; sweep.csv has their speeds."
 
 
@@ -42,22 +43,24 @@ def speedup_chart(points: pd.DataFrame, curves: Curves) -> Figure:
     axes = speed_canvas("Speedup against target speed", speeds, max(WIDTH, APART * (len(timed) + 2)))
     scale_speedups(axes, points)
     placed = timed.assign(x=moved_apart(axes, timed))
-    legend = []
+    lines = []
     for place, curve in enumerate(curves):
         line = points[(points["curve"] == verdict.label(curve)) & (points["kind"] == "modelled")]
         style: dict[str, Any] = {"color": COLOURS[place], "linestyle": LINES[place]}
-        legend += axes.plot(line["target_tps"], line["speedup"], label=legend_entry(curve), **style)
+        lines += axes.plot(line["target_tps"], line["speedup"], label=legend_entry(curve), **style)
         draw_points(axes, placed[placed["curve"] == verdict.label(curve)], COLOURS[place])
     spread = "with 95% interval" if curves[0]["speedup_low"] else "with too few samples for an interval"
-    legend += [
-        Line2D([], [], color=GREY, marker="o", markersize=7, linestyle="", label=f"measured, {spread}"),
+    legend = [
+        Line2D([], [], color=GREY, marker="o", markersize=7, linestyle="", label=f"measured,\n{spread}"),
         Line2D([], [], color=GREY, marker="s", markerfacecolor="white", linestyle="", label="paced"),
         Line2D([], [], color=GREY, label="modelled"),
+        *lines,
         draw_write_up(axes),
     ]
     draw_break_evens(axes, curves)
-    notes = [what_ran(curves[0]["target"]), *[MOVED] * any(placed["x"] != placed["target_tps"]), *caveats(curves)]
-    return finished(axes, legend, note=" ".join(notes))
+    notes = [what_ran(curves[0]["target"]), *[MOVED] * any(placed["x"] != placed["target_tps"])]
+    notes += [MISSED] * any(misses(asked) for curve in curves for asked in curve.get("asked_speeds", []))
+    return finished(axes, legend, 2, " ".join([*notes, *caveats(curves)]))
 
 
 def legend_entry(curve: dict[str, Any]) -> str:
@@ -131,7 +134,7 @@ def draw_break_evens(axes: Axes, curves: Curves) -> None:
     if not shown:
         return
     left, right = axes.get_xlim()
-    height = ROW * len(shown) / HEIGHT
+    height = 1.4 * ROW * len(shown) / HEIGHT
     strip = axes.figure.add_axes((0, -height - 0.02, 1, height), sharex=axes, xlabel=SPEED)
     strip.spines[["top", "right"]].set_visible(False)
     axes.set_xlabel("")
@@ -144,8 +147,7 @@ def draw_break_evens(axes: Axes, curves: Curves) -> None:
                 strip.plot(end, row, arrow if end == edge else "|", color=colour, markersize=7, clip_on=False)
         if speed := curve["break_even_tps"]:
             strip.plot(speed, row, "D", color=colour, markersize=5)
-            axes.plot([speed, speed], [axes.get_ylim()[0], 1], color=colour, linewidth=0.6)
-    name_rows(strip, ["break-even"] * len(shown))
+    name_rows(strip, [f"break-even of\n{plain(verdict.label(curve), 18)}" for curve, _ in shown])
     for label, (_, colour) in zip(strip.get_yticklabels(), shown, strict=True):
         label.set_color(colour)
 

@@ -1,10 +1,13 @@
 """The report of a sweep, made from its folder."""
 
+import math
+
 import pandas as pd
 
 from experiments.curves import WRITE_UP
 from experiments.forecast.write_up import forecast_write_up
 from experiments.report import findings, rounds
+from experiments.report.charts import known
 from experiments.report.page import Chart, Section, write_page
 from experiments.report.rounds import Curves
 from experiments.report.speed_charts import speedup_chart
@@ -29,20 +32,18 @@ FORMULA = (
 ).format(**WRITE_UP)
 
 
-def points_table(points: pd.DataFrame) -> Table:
+def points_table(points: pd.DataFrame, curves: Curves) -> Table:
     line = points[points["kind"] == "modelled"]
     modelled = dict(zip(zip(line["curve"], line["target_tps"], strict=True), line["speedup"], strict=True))
-    rows = [
-        [
-            point["curve"],
-            point["kind"],
-            fixed(point["target_tps"], 1),
-            fixed(point["speedup"]),
-            interval(point) if point["speedup_low"] > 0 else "too few",
-            fixed(modelled.get((point["curve"], point["target_tps"]))),
-        ]
-        for point in points.drop(line.index).sort_values(["curve", "target_tps"]).to_dict("records")
-    ]
+    missed = [(label(c), asked) for c in curves for asked in c.get("asked_speeds", []) if findings.misses(asked)]
+    rows = []
+    for point in points.drop(line.index).sort_values(["curve", "target_tps"]).to_dict("records"):
+        name, kind, speed = point["curve"], point["kind"], point["target_tps"]
+        for own, asked in missed:
+            if own == name and math.isclose(asked["target_tps"], speed):
+                kind += f", missed {asked['asked_tps']:g} t/s"
+        spread = interval({end: known(point[end]) for end in ("speedup_low", "speedup_high")})
+        rows.append([name, kind, fixed(speed, 1), fixed(point["speedup"]), spread, fixed(modelled.get((name, speed)))])
     return Table(["Target", "Kind", "Plain t/s", "Speedup", "95% interval", "Modelled"], rows)
 
 
@@ -79,12 +80,13 @@ def write_report(run: Run, tokenizer: Tokenizer | None = None) -> None:
     """`tokenizer` is the first curve's, whose text is shown."""
     summary, points = run.summary, run.sweep
     curves, name = summary["curves"], summary["target"]["label"]
-    verdicts = "\n".join(" ".join(findings.findings(curve)) for curve in curves)
+    verdicts = "\n".join(" ".join(findings.findings(curve, points)) for curve in curves)
     whole = [(f"{label(curve)}, K={curve['whole_block']['k']}", curve["whole_block"]) for curve in curves]
     few = too_few_sentence(curves[0]["domains"].values())
+    (table := points_table(points, curves)).save(run.folder, KINDS)
     sections = [
         Section("", verdicts, Chart("speedup", speedup_chart(points, curves))),
-        Section("", KINDS, table=points_table(points)),
+        Section("", KINDS, table=table),
         Section("By domain", f"These are the measured runs, at their own K. {few}", table=rounds.domain_table(curves)),
         break_even_section(curves),
         forecast_section(),

@@ -11,7 +11,7 @@ from spec.results.folder import restored_round
 from target.base.errors import printable
 from target.text.tokenizer import Tokenizer
 
-Record = Mapping[str, Any]  # as `spec.results.folder.generation` gives, with a `drafter` and a `policy` if they vary
+Record = Mapping[Any, Any]  # as `spec.results.folder.generation` gives, with a `drafter` and a `policy` if they vary
 
 MOST_TEXTS, UNFOLDED = 24, 3
 PROMPT_END = 200  # characters of the prompt that are shown

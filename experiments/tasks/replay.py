@@ -9,14 +9,16 @@ import pandas as pd
 
 from experiments.curves import SLOWEST, Point
 from experiments.pricing import break_even_interval
-from experiments.replay import Outcome, TracedDrafter, held_out, outcomes
+from experiments.replay import Outcome, TracedDrafter, held_out, outcomes, replayed_generations
 from experiments.report.findings import break_even_label
 from experiments.report.page import Chart, Section, write_page
+from experiments.report.rounds import run_section
 from experiments.report.speed_charts import replay_chart
 from experiments.report.table import Table
+from experiments.report.text import text_section
 from experiments.trace import Trace, record
 from spec.bench.learning import unseen
-from spec.bench.verdict import LEARNING_NOTE, interval, samples_sentence
+from spec.bench.verdict import LEARNING_NOTE, caveats, interval, samples_sentence
 from spec.cli.settings import Settings
 from spec.loading.resolve import resolve
 from spec.policy.base import Policy
@@ -26,14 +28,15 @@ from spec.tasks.common import out_folder, say
 from spec.tasks.resume import can_resume, journaled, resumable
 from target.base.errors import UserError
 from target.checkpoint.digests import checkpoint_digest, digest_of
-from target.models.load import fingerprint
+from target.models.load import fingerprint, read_tokenizer
 from target.parallel.group import ProcessGroup
+from target.text.tokenizer import Tokenizer
 
 TRACE = "trace.json"
 SPEEDS = 40
 
 
-def stored_trace(settings: Settings, path: Path) -> Trace:
+def stored_trace(settings: Settings, path: Path) -> tuple[Trace, Tokenizer]:
     trace = Trace.read(path / TRACE if path.is_dir() else path)
     resolved = resolve(settings.target, None, settings.download)
     altered = "digest" in trace.target and trace.target["digest"] != checkpoint_digest(resolved.checkpoint)
@@ -42,7 +45,7 @@ def stored_trace(settings: Settings, path: Path) -> Trace:
             f"replay.trace={path} is from another model, {trace.target.get('label')}, and the target is "
             f"{resolved.label}. Name the trace's own target, or record a new trace."
         )
-    return trace
+    return trace, read_tokenizer(resolved.checkpoint)
 
 
 def run(settings: Settings, group: ProcessGroup | None) -> None:
@@ -52,13 +55,15 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
         with resumable(settings, group, batch_size=1) as start:
             with unseen(start.engine, jobs := start.jobs(settings.thinking)) as learns:
                 (trace := record(start.engine, jobs, start.journal)).save(start.out / TRACE)
-            price(settings, trace, start.out, start.about(settings) | {"drafter_learns": learns})
+            price(
+                settings, trace, start.engine.tokenizer, start.out, start.about(settings) | {"drafter_learns": learns}
+            )
     else:
         resuming = can_resume(settings, out := out_folder(settings))
-        trace = stored_trace(settings, Path(settings.replay.trace).expanduser())
+        trace, tokenizer = stored_trace(settings, Path(settings.replay.trace).expanduser())
         check_replayable(settings.policy.build(), trace)
         with journaled(settings, resuming, {"the trace has": digest_of(trace)}):
-            price(settings, trace, out, {})
+            price(settings, trace, tokenizer, out, {})
 
 
 def check_replayable(policy: Policy, trace: Trace) -> None:
@@ -88,7 +93,7 @@ def verdict_on(figures: dict[str, Any]) -> str:
     return " ".join(filter(None, sentences))
 
 
-def price(settings: Settings, trace: Trace, out: Path, ran: dict[str, Any]) -> None:
+def price(settings: Settings, trace: Trace, tokenizer: Tokenizer, out: Path, ran: dict[str, Any]) -> None:
     found = outcomes(trace, settings.replay.thresholds, settings.policy.build())
     fixed, rows = found[: trace.block], [outcome.figures() for outcome in found]
     table = pd.DataFrame(rows)
@@ -105,11 +110,20 @@ def price(settings: Settings, trace: Trace, out: Path, ran: dict[str, Any]) -> N
     if trees := [outcome for outcome in found if outcome.policy.needs_trees]:
         best_tree = max(map(Outcome.figures, trees), key=lambda row: row["speedup"])
         figures["best_tree"] = best_tree | {"speedup": held_out(trees)["speedup"]}
-    results.write_summary(out, asdict(settings), ran | figures | {"policies": rows})
+    summary = results.write_summary(out, asdict(settings), ran | figures | {"policies": rows})
     results.write_table(out / SWEEP, points)
 
     title = f"{trace.target['label']} with {trace.drafter}"
     verdict = verdict_on(ran | figures)
     chart = Chart("speedup", replay_chart(points, table, plain, title))
-    write_page(out / "report.html", title, [Section("Every K, at every speed", verdict, chart, Table.of(table))])
-    say(f"{Table.of(table).terminal()}\n\n{verdict}\nResults are in {out}")
+    header = ["Policy", "Accepted length", "Acceptance rate", "Speedup (modelled)", "Break-even, t/s"]
+    (shown := Table(header, Table.of(table).rows)).save(out, verdict)
+    texts = replayed_generations(trace, best.policy)
+    sections = [
+        Section("Every K, at every speed", verdict, chart, shown),
+        text_section(texts, tokenizer, text=f"These are the rounds of {best.name}, replayed from the trace."),
+        run_section(summary),
+    ]
+    notes = [note for note in caveats(summary) if note not in verdict] if ran else []
+    write_page(out / "report.html", title, sections, notes)
+    say("\n".join([shown.terminal(), "", verdict, *notes, f"Results are in {out}"]))

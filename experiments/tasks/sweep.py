@@ -51,9 +51,9 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
     with resumable(settings, group, **options) as start:
         tokenizer = start.engine.tokenizer  # the second curve replaces the engine
         curves = sweep(settings, group, start, options)
-        write_report(Run(start.out), tokenizer)
+        write_report(finished := Run(start.out), tokenizer)
     for curve in curves:
-        say("\n" + "\n  ".join(findings.findings(curve)))
+        say("\n" + "\n  ".join(findings.findings(curve, finished.sweep)))
     say("\n".join(["", findings.against_write_up(curves[0]), *findings.caveats(curves)]))
     say(f"The chart is {start.out / 'speedup.png'}, and the report is {start.out / 'report.html'}")
 

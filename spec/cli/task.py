@@ -40,7 +40,7 @@ TASKS = {
     "generate": Task("spec.tasks.generate", "Streams each prompt's text", f"{RUNS} constraint", answers=True),
     "chat": Task("spec.tasks.chat", "Holds a conversation", f"{SPECULATES} prompt chat.*", tokens=None, answers=True),
     "bench": Task(
-        "spec.tasks.bench",
+        "experiments.tasks.bench",
         "Times speculation against the baseline",
         f"{TIMES} constraint",
         timed=True,

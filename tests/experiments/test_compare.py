@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from experiments.report.comparison import latex, markdown
+from experiments.report.comparison import table_of
 from spec import Engine, Run, Tree
 from spec.bench import timing
 from tests.support import GOLDEN, altered
@@ -46,11 +46,12 @@ def test_the_table(cli, line, tmp_path, caplog):
     assert rows["DFlash2", "tree 9"]["accepted_by_position"] == alone["accepted_by_position"]
     assert rows["n-gram", "K=2"]["draft_cost"] > 0 and len(Run("a").generations) == 130
 
-    assert (tmp_path / "a" / "table.md").read_text().startswith(markdown([*rows.values()]))
-    assert r"=a\|b \& \<i\>\_\$" in markdown([*rows.values()])
-    assert r"=a\textbar{}b \& \textless{}i\textgreater{}\_\$" in (tex := latex([*rows.values()]))
+    assert (tmp_path / "a" / "table.md").read_text().startswith(table_of([*rows.values()]).markdown())
+    assert r"=a\|b \& \<i\>\_\$" in table_of([*rows.values()]).markdown()
+    assert r"=a\textbar{}b \& \textless{}i\textgreater{}\_\$" in (tex := table_of([*rows.values()]).latex())
     assert {line.count(" & ") for line in tex.splitlines()[3:-2] if "midrule" not in line} == {9}
     assert "<i>" not in (page := (tmp_path / "a" / "report.html").read_text()) and page.count("<img") == 2
+    assert all(f"<summary>{drafter}, {policy}, " in page for drafter, policy in rows)
 
 
 @pytest.mark.slow

@@ -3,10 +3,11 @@
 import random
 from types import SimpleNamespace
 
+import pandas as pd
 import pytest
 
 from experiments.pricing import Pricing, break_even_interval
-from experiments.report.findings import break_even_range
+from experiments.report.findings import break_even_range, break_even_sentence, timed_sentence
 from spec import Run
 from spec.bench import metrics
 from spec.bench.intervals import Samples, t_quantile
@@ -72,6 +73,25 @@ def test_the_interval_covers_the_true_break_even(prompts, tau):
 def test_a_drafter_that_surely_loses_has_no_break_even():
     figures = break_even_interval(rounds_of(random.Random(0), 12, 1.1))
     assert not figures["break_even_possible"] and break_even_range(figures | {"speedup_low": 0.5}) == ""
+
+
+def test_an_open_interval_does_not_deny_a_gain():
+    curve = {"speedup_low": 0.9, "break_even_tps": 400, "break_even_possible": True}
+    curve |= {"break_even_low": None, "break_even_high": 900}
+    rows = (16, 1.22, 3.51), (40, 1.1, 2.0), (130, 0.9, 1.9), (300, None, None), (1200, 0.3, 0.8)
+    timed = pd.DataFrame(rows, columns=["target_tps", "speedup_low", "speedup_high"]).to_dict("records")
+    assert break_even_sentence(curve).endswith(
+        "By the model, above the interval a target loses. "
+        "The samples vary too much to bound it from below: give more prompts."
+    )
+    said = "speculation gains at 16 and 40 t/s; is too close to call at 130 t/s; loses at 1200 t/s."
+    assert timed_sentence(curve, timed).endswith(said)
+    assert "the opposite at 40 t/s" in timed_sentence(curve | {"break_even_high": 30}, timed)
+    assert "the opposite at 1200 t/s" in timed_sentence(
+        curve | {"break_even_low": 1500, "break_even_high": None}, timed
+    )
+    losing = {"break_even_possible": False, "pricing": {"tau": 1.1, "t": 0.01, "v": 1.4, "h": 1e-4, "o": 0.003}}
+    assert "the opposite at 16 and 40 t/s" in timed_sentence(losing, timed)
 
 
 def test_three_prompts_are_too_few(cli, tmp_path, capsys):

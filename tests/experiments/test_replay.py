@@ -6,7 +6,7 @@ import pytest
 
 from experiments.ablation import calibration
 from experiments.replay import Outcome, held_out, outcomes, replay
-from experiments.report.page import png
+from experiments.report.figures import save
 from experiments.trace import Trace, TracedText, record
 from spec import Engine, Fixed, Proposal, Run, Sampling, Threshold, Tree
 from spec.bench.intervals import Samples
@@ -97,6 +97,7 @@ def test_the_task(cli, tmp_path, llama):
     slow = second.sweep.query("target_tps == 5")
     assert f"K={second.summary['best_k_by_speed'][0]['k']}" == slow.loc[slow["speedup"].idxmax(), "curve"]
     assert set(slow["kind"]) == {"modelled"} and (tmp_path / "b" / "speedup.png").exists()
+    assert "<del>" in (tmp_path / "b" / "report.html").read_text()
 
     assert "from another model" in cli("task=replay", f"target.path={llama}", "replay.trace=a", "out=c")
     assert "verify.rule=match" in cli("task=replay", target, "temperature=1", "verify.rule=ratio", "out=c")
@@ -109,7 +110,7 @@ def test_the_task(cli, tmp_path, llama):
 
 def test_the_chart_has_plain_ticks_and_no_bare_axis(cli, monkeypatch):
     figures = []
-    monkeypatch.setattr("experiments.tasks.replay.png", lambda figure: figures.append(figure) or png(figure))
+    monkeypatch.setattr("experiments.report.page.save", lambda *given: figures.append(given[0]) or save(*given))
     assert (
         cli("task=replay", f"target.path={PAIR / 'target'}", f"drafter.path={PAIR}", "prompt_ids=[1]", "out=a") is None
     )

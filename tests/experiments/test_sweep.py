@@ -1,10 +1,14 @@
 import json
+from itertools import count
 from types import SimpleNamespace
 
+import pandas as pd
 import pytest
 
 from experiments.curves import Search, sweep_curve
 from experiments.pricing import Pricing
+from experiments.report.findings import pacing_sentence
+from experiments.report.sweep import points_table
 from spec import Engine, Fixed, Run, Sampling
 from spec.prompts.records import Job
 from target.base.progress import progress
@@ -60,6 +64,50 @@ def test_a_sweep_recovers_known_costs(llama, tick, speeds, draft):
         assert min(point.speedup for point in paced) < 1 < max(point.speedup for point in paced)
 
 
+def drifting_sweep(llama, tick, monkeypatch, slowness, speeds):
+    """Sweeps on a machine whose n-th pass takes `slowness(n)` times as long as usual."""
+    passes = count()
+
+    def busy(kernels, step):
+        return priced(kernels, step, lambda seconds: tick(seconds * slowness(next(passes))))
+
+    tokens = Engine.load(llama, None).generate([1], max_new_tokens=200, ignore_eos=True).tokens
+    monkeypatch.setattr("spec.engine.verifier.captured", busy)
+    drafter = Scripted(tokens, 3, right=2)
+    propose = drafter.propose
+    drafter.propose = lambda *arguments: tick(0.004) and propose(*arguments)
+    engine = fixed_engine(llama, drafter)
+    monkeypatch.setattr(engine.target.kernels, "keep_awake", lambda: tick(2e-4))
+    return sweep_curve(engine, [Job([1], Sampling(max_new_tokens=37, ignore_eos=True), "all")], speeds, repeats=3)
+
+
+@pytest.mark.parametrize("before, after", [(1, 1.8), (1.8, 1)])
+def test_paced_points_keep_their_speed_when_the_machines_changes(llama, tick, monkeypatch, before, after):
+    curve = drifting_sweep(
+        llama, tick, monkeypatch, lambda n: before + (after - before) * min(n / 600, 1), [16, 1e6, 300]
+    )
+    paced = [point for point in curve.points if point.kind == "paced"]
+    assert [point.target_tps for point in paced] == pytest.approx([16, 300], rel=0.04)
+    true = [3 / speed / (1.6 / speed + 0.004) for speed in (16, 300)]
+    assert [point.speedup for point in paced] == pytest.approx(true, rel=0.04)
+    assert pacing_sentence(curve.figures).startswith("There is no point at 1e+06 t/s")
+
+
+def test_a_paced_point_that_misses_its_speed_says_so(llama, tick, monkeypatch):
+    """The machine slows down faster than pacing can follow."""
+    curve = drifting_sweep(llama, tick, monkeypatch, lambda n: 1.01**n, [40])
+    (speed,) = (point.target_tps for point in curve.points if point.kind == "paced")
+    assert speed < 38 and f"gave {speed:.1f} for 40 t/s" in pacing_sentence(curve.figures)
+    assert "paced, missed 40 t/s" in points_table(pd.DataFrame(curve.points), [curve.figures]).terminal()
+
+
+def test_a_first_prompt_that_ends_at_once_costs_no_paced_point(llama, tick):
+    engine = fixed_engine(llama, Scripted(Engine.load(llama, None).generate([1], max_new_tokens=9).tokens * 30, 3))
+    jobs = [Job([1], Sampling(max_new_tokens=most, ignore_eos=True), "all") for most in (1, 7)]
+    (asked,) = sweep_curve(engine, jobs, [200], repeats=1).figures["asked_speeds"]
+    assert asked["target_tps"] == pytest.approx(200, rel=0.02)
+
+
 @pytest.mark.parametrize("draft, most_k, best", [(0.001, 8, 5), (0.001, 3, 2), (0.012, 8, 1)])
 def test_a_sweep_finds_the_k_that_measures_best(llama, tick, draft, most_k, best):
     """Every sixth token is drafted wrongly, and each draft has its cost."""
@@ -104,7 +152,7 @@ def test_the_job_says_which_k_it_found_unless_one_is_given(cli, capsys):
 def test_k_is_found_on_prompts_that_are_not_timed(cli, llama, tmp_path, monkeypatch, source):
     searched, target = [], llama if source[6] != "_" else PAIR / "target"
     monkeypatch.setattr("experiments.curves.speedups_by_k", lambda whole, _: searched.extend(whole) or [1, 2])
-    monkeypatch.setattr("experiments.tasks.sweep.write_report", lambda run: None)
+    monkeypatch.setattr("experiments.tasks.sweep.write_report", lambda *_: None)
     (tmp_path / "timed.txt").write_text("Hello\nBye\n")
     (tmp_path / "search.txt").write_text("Hello\nAnother\n")
     line = "task=sweep", f"target.path={target}", "drafter=model", f"drafter.path={target}", source, "out=o"
@@ -150,9 +198,11 @@ def test_the_files_of_a_sweep(cli, tmp_path):
     assert run.summary["identical"] and (run.summary["break_even_tps"] is None) != (
         run.summary["break_even_reason"] is None
     )
-    assert (tmp_path / "o" / "speedup.png").read_bytes().startswith(b"\x89PNG")
+    for format, start in (("png", b"\x89PNG"), ("pdf", b"%PDF"), ("svg", b"<?xml")):
+        assert (tmp_path / "o" / f"speedup.{format}").read_bytes().startswith(start)
     assert page.count('src="data:image/png') == page.count("src=") == 5
     assert "&lt;b&gt;$x^$" in page and "reference kernels" in page and "stand-in" not in page
+    assert "`" not in page and "<code>repeats</code>" in page
 
 
 @pytest.mark.slow

@@ -11,8 +11,8 @@ import sys
 import pandas as pd
 import pytest
 
-from experiments.report import charts
-from experiments.report.page import png
+from experiments.report.figures import FORMATS, rendered
+from experiments.report.round_charts import cost_chart
 from spec import Run
 from spec.results.folder import write_table
 from spec.tasks.common import say
@@ -64,8 +64,8 @@ def test_a_report_in_a_browser(run, tmp_path, capsys):
 @pytest.mark.parametrize("label", [NAME, "_hidden", "\\$a\\$", "a\ud800\nb"], ids=range(4))
 def test_chart_labels(label):
     costs = [{"width": 1, "seconds": 1.0}, {"width": 2, "seconds": 1.2}]
-    figure = charts.cost_chart([{"curve": label, "verify_costs": costs}])
-    assert png(figure) and len(figure.axes[0].get_legend().get_texts()) == 1
+    figure = cost_chart([{"curve": label, "verify_costs": costs}])
+    assert all(rendered(figure, format) for format in FORMATS) and len(figure.legends[0].get_texts()) == 1
 
 
 @pytest.mark.parametrize("name", ["NA", "007", "-1+1", "'=a", "'a", " @a", 'a,"b"\nc'])
