@@ -26,12 +26,12 @@ def findings_of(figures: dict[str, Any]) -> list[str]:
 
 def write_report(run: Run, tokenizer: Tokenizer | None = None) -> None:
     summary = run.summary
-    parts = [*(summary["domains"].items() if len(summary["domains"]) > 1 else ()), ("All prompts", summary)]
+    parts = rounds.parts_of(summary)
     rows = [(name, part["speedup"], part["speedup_low"], part["speedup_high"]) for name, part in parts]
     chart = interval_chart(rows, "Speedup, with its 95% interval (measured)", "Speedup")
     (table := rounds.domain_table([summary])).save(run.folder, KEY)
     sections = [
-        Section("", " ".join(findings_of(summary)), Chart("speedup", chart)),
+        Section("", "\n".join(findings_of(summary)), Chart("speedup", chart)),
         Section("", KEY, table=table),
         *rounds.acceptance_sections([(verdict.setup(summary), summary)]),
         *rounds.cost_sections([summary]),

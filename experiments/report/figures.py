@@ -36,7 +36,12 @@ FORMATS: dict[str, dict[str, Any]] = {
     "pdf": {"CreationDate": None, "Creator": None, "Producer": None},
     "svg": {"Date": None, "Creator": None},
 }
-FOR_PRINT: Any = {"pdf.fonttype": 42, "svg.fonttype": "path", "svg.hashsalt": "spec"}  # publishers refuse Type 3 fonts
+FOR_PRINT: Any = {
+    "pdf.fonttype": 42,  # TrueType, as publishers refuse Type 3 fonts
+    "svg.fonttype": "path",
+    "svg.hashsalt": "spec",
+    "text.hinting": "none",  # so that text is as wide in the PNG, which is measured, as in the vector files
+}
 
 logging.getLogger("fontTools").setLevel(logging.ERROR)  # it logs each table of each font that it embeds
 
@@ -86,9 +91,9 @@ def log_ticks(axis: Axis, low: float, high: float) -> None:
 
 
 @contextmanager
-def any_script() -> Iterator[None]:
-    """Lets a name hold characters that the font lacks. The tables have it whole."""
-    with warnings.catch_warnings():
+def for_print() -> Iterator[None]:
+    """Holds while a figure is measured or drawn. A name may have characters that the font lacks; tables show them."""
+    with warnings.catch_warnings(), matplotlib.rc_context(FOR_PRINT):
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         yield
 
@@ -97,7 +102,7 @@ def finished(axes: Axes, legend: Sequence[Artist] = (), columns: int = 1, note: 
     """Puts the legend and the note under the plots, and resizes the figure to hold everything."""
     figure = axes.figure
     assert isinstance(figure, Figure)
-    with any_script():
+    with for_print():
         extent = Bbox.union([box for plot in figure.axes if (box := plot.get_tightbbox())])
 
         def below() -> tuple[float, float]:
@@ -123,7 +128,7 @@ def finished(axes: Axes, legend: Sequence[Artist] = (), columns: int = 1, note: 
 def rendered(figure: Figure, format: str) -> bytes:
     """Returns a figure's file, whose bytes depend on nothing but the figure."""
     buffer = io.BytesIO()
-    with any_script(), matplotlib.rc_context(FOR_PRINT):
+    with for_print():
         figure.savefig(buffer, format=format, dpi=DPI, metadata=FORMATS[format])
     return buffer.getvalue()
 

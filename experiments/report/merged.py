@@ -23,7 +23,8 @@ def write_merged(folder: Path) -> None:
         if run.summary.get("lossy"):
             names[job] += " (lossy)"
     done = table[table["job"].isin(runs.runs)]
-    columns = ["job", *next(iter(varied.values()), {}), *(key for key in SHOWN if key in done)]
+    keys = next(iter(varied.values()), {})
+    columns = ["job", *keys, *(key for key in SHOWN if key in done)]
     timed = done.dropna(subset="speedup") if "speedup" in done else done[:0]
     notes = caveats([run.summary for run in runs.runs.values() if "target" in run.summary])
     text = f"{len(done)} of {len(table)} jobs finished. Each has its own folder."
@@ -33,7 +34,8 @@ def write_merged(folder: Path) -> None:
     ]
     title = "Speedup by job, with its interval or range"
     chart = Chart("speedup", interval_chart(rows, title, "Speedup")) if rows else None
-    sections = [Section("Jobs", text, chart, Table.of(done[columns]))]
+    settings = {key: [str(varied[job][key]) for job in done["job"]] for key in keys}  # which must not be rounded
+    sections = [Section("Jobs", text, chart, Table.of(done.assign(**settings)[columns]))]
     if runs.errors:
         sections.append(Section("Failed jobs", table=Table.of(table.dropna(subset="error")[["job", "error"]])))
     write_page(folder / "report.html", f"The runs in {folder.absolute().name}", sections, notes)

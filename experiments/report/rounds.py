@@ -14,6 +14,11 @@ from spec.bench.metrics import DEFINITIONS
 Curves = Sequence[dict[str, Any]]
 
 
+def parts_of(figures: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+    """Returns the figures by domain, and then overall if there are several."""
+    return [*figures["domains"].items(), *[("All prompts", figures)] * (len(figures["domains"]) > 1)]
+
+
 def domain_table(curves: Curves) -> Table:
     """The first column, which names the target, is there only if there are several."""
     header = ["Target", "Domain", "Plain t/s", "Spec t/s", "Speedup", "95% interval", "Accepted length", "Rate"]
@@ -29,7 +34,7 @@ def domain_table(curves: Curves) -> Table:
             fixed(row["acceptance_rate"]),
         ]
         for curve in curves
-        for domain, row in curve["domains"].items()
+        for domain, row in parts_of(curve)
         if row["speedup"]
     ]
     first = int(len(curves) == 1)
@@ -45,7 +50,11 @@ def acceptance_sections(series: Sequence[tuple[str, dict[str, Any]]], text: str 
     sections = [Section("Accepted length", f"{defined} {text}", Chart("domains", by_domain))]
     if depth := max(len(figures["accepted_by_position"]) for _, figures in series):
         lines = [(name, figures["accepted_by_position"]) for name, figures in series]
-        rows = [[name, *map(fixed, shares), *["-"] * (depth - len(shares))] for name, shares in lines]
+        rows = []
+        for name, figures in series:
+            for domain, own in parts_of(figures):
+                shares = [*map(fixed, own["accepted_by_position"])]
+                rows.append([f"{name}, {domain}", *shares, *["-"] * (depth - len(shares))])
         table = Table(["Share kept, by depth", *map(str, range(1, depth + 1))], rows)
         sections.append(Section("", "", Chart("positions", position_chart(lines)), table))
     return sections

@@ -120,19 +120,17 @@ def draw_write_up(axes: Axes) -> Line2D:
     style: dict[str, Any] = {"color": GREY, "linestyle": ":", "linewidth": 1}
     slow, fast, speed = (WRITE_UP[key] for key in ("slow_speedup", "fast_speedup", "break_even_tps"))
     axes.axhline(slow, **style)
-    axes.axhline(fast, **style)
     label = (
         f"the ds4 port write-up, on another model and machine:\n"
         f"{slow}x on a slow target, {fast}x on a fast one, break-even near {speed:.0f} t/s"
     )
-    return axes.axvline(speed, label=label, **style)
+    return axes.axhline(fast, label=label, **style)
 
 
 def draw_break_evens(axes: Axes, curves: Curves) -> None:
-    """Gives each curve's break-even a row under the plot. An end that is open, or off the chart, is an arrow."""
+    """Gives each break-even a row under the plot. An end that is open, or off the chart, is an arrow."""
     shown = [(curve, COLOURS[place]) for place, curve in enumerate(curves) if curve["break_even_tps"] or bounded(curve)]
-    if not shown:
-        return
+    shown.append(({"curve": "the write-up", "break_even_tps": WRITE_UP["break_even_tps"]}, GREY))
     left, right = axes.get_xlim()
     height = 1.4 * ROW * len(shown) / HEIGHT
     strip = axes.figure.add_axes((0, -height - 0.02, 1, height), sharex=axes, xlabel=SPEED)

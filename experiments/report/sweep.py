@@ -80,13 +80,14 @@ def write_report(run: Run, tokenizer: Tokenizer | None = None) -> None:
     """`tokenizer` is the first curve's, whose text is shown."""
     summary, points = run.summary, run.sweep
     curves, name = summary["curves"], summary["target"]["label"]
-    verdicts = "\n".join(" ".join(findings.findings(curve, points)) for curve in curves)
+    found = [findings.findings(curve, points) for curve in curves]
     whole = [(f"{label(curve)}, K={curve['whole_block']['k']}", curve["whole_block"]) for curve in curves]
     few = too_few_sentence(curves[0]["domains"].values())
     (table := points_table(points, curves)).save(run.folder, KINDS)
     sections = [
-        Section("", verdicts, Chart("speedup", speedup_chart(points, curves))),
-        Section("", KINDS, table=table),
+        Section("", "\n".join(lines[0] for lines in found), Chart("speedup", speedup_chart(points, curves))),
+        *(Section(label(curve), "\n".join(lines[1:])) for curve, lines in zip(curves, found, strict=True)),
+        Section("The measured and paced points", KINDS, table=table),
         Section("By domain", f"These are the measured runs, at their own K. {few}", table=rounds.domain_table(curves)),
         break_even_section(curves),
         forecast_section(),

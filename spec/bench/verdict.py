@@ -44,7 +44,7 @@ def too_few_sentence(rows: Iterable[dict[str, Any]], low: str = "speedup_low") -
     fewest = min(short, key=lambda row: row["samples"])
     return (
         f"Too few: an interval needs {LEAST_SAMPLES} {fewest['sample_unit']}, and a row has {fewest['samples']}. "
-        f"{math.ceil(LEAST_SAMPLES / fewest['samples'])} times the `repeats` would give each row one."
+        f"With {math.ceil(LEAST_SAMPLES / fewest['samples'])} times the `repeats`, each row would have one."
     )
 
 

@@ -10,11 +10,12 @@ from xml.etree import ElementTree
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.backends.backend_pdf import FigureCanvasPdf
 from matplotlib.text import Text
 
 from experiments.curves import Point
 from experiments.report.charts import interval_chart, position_chart, training_chart
-from experiments.report.figures import FORMATS, any_script, rendered
+from experiments.report.figures import FORMATS, for_print, rendered
 from experiments.report.round_charts import PARTS, cost_chart, domain_chart, time_chart
 from experiments.report.speed_charts import replay_chart, speedup_chart
 from spec import Run
@@ -42,7 +43,7 @@ def within(box, outer):
 
 
 def faults(figure, monkeypatch):
-    with any_script():
+    with for_print():
         texts = [(text.get_text(), text.get_window_extent()) for text in drawn_texts(figure, monkeypatch)]
         legends = [("a legend", legend.get_window_extent()) for legend in figure.legends]
     keys = {text.get_text() for legend in figure.legends for text in legend.get_texts()}
@@ -151,7 +152,10 @@ def sample_chart():
 @pytest.mark.parametrize("chart", [intervals, speedups, replays, positions, domains, costs, times, training])
 def test_nothing_overlaps_or_is_cut_off(chart, seeds, monkeypatch):
     for seed in seeds:
-        assert not faults(chart(random.Random(seed)), monkeypatch), seed
+        assert not faults(figure := chart(random.Random(seed)), monkeypatch), seed
+        if seed % 2:  # text has other widths in a vector file
+            FigureCanvasPdf(figure).figure.set_dpi(72)
+            assert not faults(figure, monkeypatch), seed
 
 
 @pytest.mark.parametrize(

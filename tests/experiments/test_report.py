@@ -10,11 +10,13 @@ import pytest
 
 from experiments.report import bench, sweep
 from experiments.report.charts import interval_chart
+from experiments.report.merged import write_merged
 from experiments.report.page import Chart, Section, write_page
 from experiments.report.table import Table
 from experiments.report.text import MOST_TEXTS, marked, text_section
 from spec import Engine, Fixed, Run, Tree
 from spec.results.folder import generation
+from target.base.files import write_json
 from target.text.tokenizer import Tokenizer
 from tests.released.cases import STORED
 from tests.support import GOLDEN, PAIR
@@ -162,6 +164,15 @@ def test_a_benchmark_writes_a_report(cli, tmp_path, drafter):
     assert f"{summary['speedup']:.2f}" in (tmp_path / "o" / "table.tex").read_text()
     charts = {file.name for file in (tmp_path / "o").iterdir() if re.search(r"\.(png|pdf|svg)$", file.name)}
     assert set(page.links) == charts and len(charts) == 3 * page.tags.count("img") and "speedup.pdf" in charts
+
+
+def test_a_multirun_shows_its_settings_unrounded(tmp_path):
+    for job, threshold in enumerate([0.001, 0.002]):
+        figures = {"format_version": 1, "kind": "measured", "speedup": 1.5, "settings": {"threshold": threshold}}
+        write_json(tmp_path / str(job) / "summary.json", figures)
+    write_merged(tmp_path)
+    assert {"0.001", "0.002"} < set(re.findall(r">([\d.]+)</td>", (tmp_path / "report.html").read_text()))
+    assert all((tmp_path / link).exists() for link in Page(tmp_path / "report.html").links)
 
 
 @pytest.mark.slow
