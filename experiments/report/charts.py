@@ -80,8 +80,10 @@ def training_chart(history: list[dict[str, float]], method: str) -> Figure:
     other.spines[["top", "left"]].set_visible(False)
     lines = (axes, "loss", "Training loss"), (other, "accepted_length", "Held-out accepted length")
     for (own, key, label), colour in zip(lines, COLOURS, strict=False):
-        points = [(entry["step"], entry[key]) for entry in history if key in entry]
-        own.plot(*zip(*points, strict=True), "o-", color=colour, markersize=4)
+        known_at = [entry for entry in history if key in entry]
+        own.plot(
+            [entry["step"] for entry in known_at], [entry[key] for entry in known_at], "o-", color=colour, markersize=4
+        )
         own.set_ylabel(label, color=colour)
         own.ticklabel_format(axis="y", style="plain", useOffset=False)
     axes.set_xlim(left=0)

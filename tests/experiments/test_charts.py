@@ -140,7 +140,8 @@ def times(rng):
 def training(rng):
     steps, change = rng.choice([1, 100, 10**6]), rng.choice([1e-4, 1, 100])
     history = [{"step": steps * n, "loss": 2 + change / n, "accepted_length": 1 + change * n / 99} for n in (1, 2, 3)]
-    return training_chart(history, name(rng))
+    keys = ["step", "loss", "accepted_length"][: rng.choice([2, 3])]  # with one prompt, nothing is held out
+    return training_chart([{key: entry[key] for key in keys} for entry in history], name(rng))
 
 
 def sample_chart():
@@ -152,7 +153,8 @@ def sample_chart():
 @pytest.mark.parametrize("chart", [intervals, speedups, replays, positions, domains, costs, times, training])
 def test_nothing_overlaps_or_is_cut_off(chart, seeds, monkeypatch):
     for seed in seeds:
-        assert not faults(figure := chart(random.Random(seed)), monkeypatch), seed
+        figure = chart(random.Random(seed))
+        assert not faults(figure, monkeypatch), seed
         if seed % 2:  # text has other widths in a vector file
             FigureCanvasPdf(figure).figure.set_dpi(72)
             assert not faults(figure, monkeypatch), seed
