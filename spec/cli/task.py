@@ -43,7 +43,7 @@ TASKS = {
         "spec.tasks.chat", "Holds a conversation", f"{SPECULATES} prompt chat.* tune.use", tokens=None, answers=True
     ),
     "bench": Task(
-        "spec.tasks.bench",
+        "experiments.tasks.bench",
         "Times speculation against the baseline",
         f"{TIMES} constraint tune.use",
         timed=True,
