@@ -7,6 +7,9 @@ from typing import Any
 
 from experiments.llama_cpp import SPECULATOR, LlamaCpp, PeerDrafter, find, library_in
 from experiments.peers import WIDTHS, side_by_side
+from experiments.report.charts import interval_chart
+from experiments.report.page import Chart, Section, write_page
+from experiments.report.table import Table, fixed
 from spec.bench import verdict
 from spec.bench.paired import repeated
 from spec.cli.settings import Settings
@@ -43,35 +46,50 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
         with closing(LlamaCpp(build, model, context, engine.target.kernels.threads)) as peer:
             trials = repeated(jobs, settings.repeats)
             figures = side_by_side(engine, peer, trials, len(jobs), peer_drafter, start.journal)
-        summary = results.write_summary(start.out, asdict(settings), start.about(settings) | figures)
-    show(summary)
-    say(f"Results are in {start.out}")
+        figures = start.about(settings) | figures
+        tables, notes = write_report(start.out, figures)
+        results.write_summary(start.out, asdict(settings), figures)
+    say("\n\n".join([*(table.terminal() for table in tables), "\n".join([*notes, f"Results are in {start.out}"])]))
 
 
-def show(figures: dict[str, Any]) -> None:
-    say(f"{'tokens/s, measured':<40}{'ours':>9}{'llama.cpp':>11}{'ratio':>7}{'95% interval':>14}  its best")
+def write_report(out: Path, figures: dict[str, Any]) -> tuple[list[Table], list[str]]:
     ratios = figures["ratios"]
-    for measure, row in ratios.items():
-        if row["ratio"]:
-            interval = verdict.interval(row, "low", "high")
-            speeds = f"{row['our_tps']:>9.1f}{row['peer_tps']:>11.1f}{row['ratio']:>7.2f}"
-            say(f"{measure:<40}{speeds}{interval:>14}  {row['peer_setting']}")
-    if note := verdict.samples_sentence(ratios["decode"], "low", "high"):
-        say(f"Which decodes faster is not settled. {note}")
-    say("\nVerify cost in one-row steps, from 2 rows on:")
-    for name, key in (("ours", "our_tps"), ("llama.cpp", "peer_tps")):
-        costs = (width * ratios["verify 1"][key] / ratios[f"verify {width}"][key] for width in WIDTHS[1:])
-        say(f"  {name:<10}" + "".join(f"{cost:>6.2f}" for cost in costs))
+    timed = {measure: row for measure, row in ratios.items() if row["ratio"]}
+
+    def cells(row: dict[str, Any]) -> list[str]:
+        speeds = fixed(row["our_tps"], 1), fixed(row["peer_tps"], 1), fixed(row["ratio"])
+        return [*speeds, verdict.interval(row, "low", "high"), row["peer_setting"]]
+
+    def steps(key: str) -> list[str]:
+        return [fixed(width * ratios["verify 1"][key] / ratios[f"verify {width}"][key]) for width in WIDTHS[1:]]
+
+    header = ["Measured t/s", "Ours", "llama.cpp", "Ratio", "95% interval", "Its best"]
+    speeds = Table(header, [[measure, *cells(row)] for measure, row in timed.items()])
+    rows = [["Ours", *steps("our_tps")], ["llama.cpp", *steps("peer_tps")]]
+    costs = Table(["A pass in one-row steps, by rows", *map(str, WIDTHS[1:])], rows)
+    lines = [(measure, row["ratio"], row["low"], row["high"]) for measure, row in timed.items()]
+    chart = Chart("ratios", interval_chart(lines, "Our speed over llama.cpp's (measured)", "Ratio"))
+    sections = [
+        Section("Speeds", "\n".join(notes := notes_of(figures)), chart, speeds),
+        Section("Extra rows", table=costs),
+    ]
+    speeds.save(out)
+    write_page(out / "report.html", f"This engine beside llama.cpp, on {figures['target']['label']}", sections)
+    return [speeds, costs], notes
+
+
+def notes_of(figures: dict[str, Any]) -> list[str]:
+    notes = []
+    if note := verdict.samples_sentence(figures["ratios"]["decode"], "low", "high"):
+        notes.append(f"Which decodes faster is not settled. {note}")
     if "bandwidth" in figures:
-        say(
+        notes.append(
             f"Our plain decoding reads its weights at {figures['bandwidth_share']:.0%} of the measured memory "
             f"bandwidth, {figures['bandwidth'] / 1e9:.1f} GB/s."
         )
     if figures["drafter"]:
-        sentences = verdict.speed_sentence, verdict.acceptance_sentence, verdict.text_sentence
-        say("\n".join(sentence(figures) for sentence in sentences))
+        notes += [verdict.speed_sentence(figures), verdict.acceptance_sentence(figures), verdict.text_sentence(figures)]
     if figures.get("peer_accepted_length"):
         how = f"{figures['peer_spec_type']} and K={figures['peer_k']}"
-        say(f"llama.cpp's accepted length is {figures['peer_accepted_length']:.2f}, with {how}.")
-    for caveat in verdict.caveats(figures):
-        say(caveat)
+        notes.append(f"llama.cpp's accepted length is {figures['peer_accepted_length']:.2f}, with {how}.")
+    return notes + verdict.caveats(figures)

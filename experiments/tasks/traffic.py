@@ -10,10 +10,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from itertools import cycle, islice
+from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
 
 from experiments import clients as client_program
+from experiments.report.charts import interval_chart
+from experiments.report.page import Chart, Section, write_page
+from experiments.report.table import Table, fixed
 from experiments.turns import in_turns
 from spec.api import Engine
 from spec.bench import metrics, verdict
@@ -171,22 +175,35 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
             "clients_left_out": left_out,
             "loads": loads,
         }
+        table, notes = write_report(start.out, figures)
         results.write_summary(start.out, asdict(settings), figures)
-    show(figures)
-    say(f"Results are in {start.out}")
+    say("\n".join([table.terminal(), *notes, f"Results are in {start.out}"]))
 
 
-def show(figures: dict[str, Any]) -> None:
-    say("Measured through the server: new tokens over the whole wall clock, prompts included.")
-    say(f"{'clients':>7}{'plain t/s':>11}{'spec t/s':>10}{'speedup':>9}{'95% interval':>14}  text")
-    for load in figures["loads"]:
-        speeds = f"{load['baseline_tps']:>11.1f}{load['spec_tps']:>10.1f}{load['speedup']:>9.2f}"
-        say(f"{load['clients']:>7}{speeds}{verdict.interval(load):>14}  {'equal' if load['identical'] else 'differs'}")
+def write_report(out: Path, figures: dict[str, Any]) -> tuple[Table, list[str]]:
+    def cells(load: dict[str, Any]) -> list[str]:
+        speeds = fixed(load["baseline_tps"], 1), fixed(load["spec_tps"], 1), fixed(load["speedup"])
+        return [str(load["clients"]), *speeds, verdict.interval(load), "equal" if load["identical"] else "differs"]
+
+    loads, notes = figures["loads"], notes_of(figures)
+    table = Table(["Clients", "Plain t/s", "Speculative t/s", "Speedup", "95% interval", "Text"], [*map(cells, loads)])
+    lines = [
+        (f"{load['clients']} at once", load["speedup"], load["speedup_low"], load["speedup_high"]) for load in loads
+    ]
+    chart = Chart("speedup", interval_chart(lines, "Speedup through the server (measured)", "Speedup"))
+    table.save(out, notes[0])
+    sections = [Section("Speedup by load", "\n".join(notes), chart, table)]
+    write_page(out / "report.html", f"Serving {figures['target']['label']}", sections)
+    return table, notes
+
+
+def notes_of(figures: dict[str, Any]) -> list[str]:
+    drafter = f"the drafter {figures['drafter']['name']}" if figures["drafter"] else "no drafter"
+    notes = [f"Measured through the server, with {drafter}: new tokens over the whole wall clock, prompts included."]
     for load in figures["loads"]:
         if note := verdict.samples_sentence(load):
-            say(f"With {load['clients']} at once, whether it pays is not settled. {note}")
+            notes.append(f"With {load['clients']} at once, whether it pays is not settled. {note}")
     for found in (load["library"] for load in figures["loads"] if "library" in load):
-        interval = verdict.interval(found, "share_low", "share_high", digits=3)
-        say(f"For one client the server has {found['share']:.3f} of the library's speed (95% interval: {interval}).")
-    for caveat in verdict.caveats(figures):
-        say(caveat)
+        share, interval = found["share"], verdict.interval(found, "share_low", "share_high", digits=3)
+        notes.append(f"For one client the server has {share:.3f} of the library's speed (95% interval: {interval}).")
+    return notes + verdict.caveats(figures)

@@ -118,7 +118,7 @@ def tune_ours(settings: Settings, group: ProcessGroup | None) -> None:
         figures = start.about(settings) | searched(race, best, timings) | {"drafter_learns": race.learns}
         choice, target = race.choices[best] if figures["pays"] else OFF, start.engine.target
         figures |= {"command": our_command(settings, choice), "choice": [*choice.words]} | race.about(best)
-        trials = race.arms[best].trials[: figures["prompts"] or 0]
+        trials = [race.trials[best, id(job)] for job in race.prompts.report[: figures["prompts"] or 0]]
         records = [results.generation(trial.request, trial.domain) for trial in trials]
         write_text(start.out / GENERATIONS, "".join(json.dumps(record) + "\n" for record in records))
         notes = caveats(figures)
@@ -166,7 +166,7 @@ def tune_theirs(settings: Settings) -> None:
         label = f"{Path(command.model or 'the model').name} in {command.dialect.name}"
         figures |= {"command": chosen.line(), "engine": command.dialect.name, "target": {"label": label}}
         figures |= {"launches": fleet.launches, "choice": [*best.words] if figures["pays"] else []}
-        notes = ["" if fleet.together else APART]
+        notes = [APART if fleet.apart else ""]
         if all(method.match for method in methods):
             notes.append("Only lookup was tried. Name a small model or a trained drafter in tune.drafters.")
         if any(row["stage"] == "beside" for row in figures["rows"]):

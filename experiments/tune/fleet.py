@@ -14,11 +14,10 @@ from typing import Any
 from experiments.clients import Json, ServerFailed
 from experiments.tune.command import Command
 from experiments.tune.prompts import Split
-from experiments.tune.race import Race, Timings
+from experiments.tune.race import REPORTING, Race, Timings
 from experiments.tune.samples import Sample, Setting, speed_of
 from experiments.tune.server import Launch, Server
 from experiments.turns import in_turns
-from spec.bench.intervals import LEAST_SAMPLES
 from spec.cli.settings import Settings
 from spec.prompts.records import Prompt
 from spec.results.journal import Journal
@@ -47,7 +46,7 @@ def on_cpu_alone(command: Command) -> bool:
 class Fleet(Race[Prompt]):
     """Servers on a CPU stay up together while memory lasts, and take turns by the prompt.
 
-    Otherwise one runs at a time, and each takes two turns: half of the prompts, and in reverse order the other half.
+    Otherwise one runs at a time. For the report each then takes half of the prompts, and in reverse order the rest.
     """
 
     def __init__(self, settings: Settings, command: Command, prompts: Split[Prompt], journal: Journal) -> None:
@@ -60,7 +59,7 @@ class Fleet(Race[Prompt]):
         self.up: dict[Setting, tuple[Launch, Server | None]] = {}
         self.asked: dict[Setting, set[int]] = {}
         self.room, self.launches, self.slowest, self.starting = 1, 0, 0.0, 0.0
-        self.together = True  # whether the last heat's servers took turns by the prompt
+        self.apart = False  # whether the last heat's servers ran one at a time
 
     def stop(self, *settings: Setting) -> None:
         for setting in settings:
@@ -139,21 +138,17 @@ class Fleet(Race[Prompt]):
         self.room = taken["room"] if self.on_cpu else 1
         self.begin(speed_of(samples), self.settings.max_new_tokens)
 
-    def heat_size(self, arms: int, share: float) -> int:
-        """Where each heat costs launches, there is only one."""
-        heat, prompts = self.prompts.heat, self.prompts.search if share < 1 else self.prompts.report * LEAST_SAMPLES
-        most = min(self.affordable(arms, share), len(prompts))
-        return heat if arms <= self.room else max(most - most % heat, heat)
+    def together(self, arms: int) -> bool:
+        return arms <= self.room
 
     def time(self, settings: Sequence[Setting], prompts: Sequence[Prompt]) -> Timings:
         self.stop(*(self.up.keys() - {*settings}))
-        self.together, timings = len(settings) <= self.room, {setting: list[Sample]() for setting in settings}
-        probing = self.heats == 1  # which counts drafts, and so is worth only one launch of each
-        size = 1 if self.together else len(prompts) if probing else -(-len(prompts) // 2)
+        self.apart, timings = not self.together(len(settings)), {setting: list[Sample]() for setting in settings}
+        size = -(-len(prompts) // (2 if self.title == REPORTING else 1)) if self.apart else 1
         for number, start in enumerate(range(0, len(prompts), size)):
             group, named = prompts[start : start + size], {setting.label: setting for setting in timings}
             turns = {label: partial(self.turn, setting, group, self.tokens) for label, setting in named.items()}
-            reverse = number + (self.heats * len(prompts) if self.together else 0)
+            reverse = number + (0 if self.apart else self.heats * len(prompts))
             for label, taken in self.once(f"heat {self.heats} {number}", partial(in_turns, turns, reverse)).items():
                 if "error" in taken:
                     self.fail(named[label], taken["error"], taken["output"])

@@ -99,6 +99,7 @@ class OwnRace(Race[Job]):
         super().__init__(Setting("off", OFF.words), prompts, settings.tune.minutes)
         self.arms, self.choices = {self.off: Arm(start.engine)}, {self.off: OFF}
         self.loops: dict[str, Loop] = {}
+        self.trials: dict[tuple[Setting, int], Trial] = {}  # the last of each setting and prompt
         self.learns, self.rehearsed = False, min(prompts.search, key=lambda job: len(job.prompt_ids))
 
     def _our_jobs(self) -> list[Job]:
@@ -121,6 +122,8 @@ class OwnRace(Race[Job]):
             self.spend(sum(arm.trials[-1].prefill_seconds + arm.trials[-1].seconds for arm in arms))
 
         time_jobs(arms, jobs, advance, self.start.journal, f"heat {self.heats}")
+        for setting, arm in zip(settings, arms, strict=True):
+            self.trials |= {(setting, id(prompt)): trial for prompt, trial in zip(prompts, arm.trials, strict=True)}
         return {setting: [*map(sample_of, arm.trials)] for setting, arm in zip(settings, arms, strict=True)}
 
     def pace(self) -> float:

@@ -25,6 +25,7 @@ LEAST_TOKENS, MOST_TOKENS = 32, 128
 MOST_PASSES = 2  # over the prompts of the search
 MARGIN = 0.12  # a setting that is this far behind after one heat leaves the race; the margin narrows with more
 TIE = 1.01
+REPORTING = "Timing the best on other prompts"
 
 
 class Race(ABC, Generic[P]):
@@ -90,9 +91,14 @@ class Race(ABC, Generic[P]):
             self.note("probe", setting, **figures_of(timings[self.off], timings[setting]))
         return timings
 
-    def heat_size(self, arms: int, share: float) -> int:
-        """A part of a heat would favour some kinds of prompt."""
-        return self.prompts.heat
+    def together(self, arms: int) -> bool:
+        """Returns whether so many arms can take turns at no cost."""
+        return True
+
+    def heat_size(self, arms: int, share: float, prompts: int) -> int:
+        """A part of a heat would favour some kinds of prompt. Where each heat costs launches, there is one long one."""
+        heat, most = self.prompts.heat, min(self.affordable(arms, share), prompts)
+        return heat if self.together(arms) else most if most == prompts else max(most - most % heat, heat)
 
     def ranked(self, settings: Sequence[Setting]) -> list[Setting]:
         """Races the settings, the slower half leaving after each heat. Returns those that work, the best first.
@@ -107,7 +113,8 @@ class Race(ABC, Generic[P]):
             return speed_of(timed[setting]) * (TIE if setting.adapts else 1)
 
         while live[1:] and len(timed[self.off]) < MOST_PASSES * len(self.prompts.search):
-            if self.affordable(1 + len(live), SEARCH_SHARE) < (size := self.heat_size(1 + len(live), SEARCH_SHARE)):
+            size = self.heat_size(arms := 1 + len(live), SEARCH_SHARE, len(self.prompts.search))
+            if self.affordable(arms, SEARCH_SHARE) < size or (timed[self.off] and not self.together(arms)):
                 break
             for setting, samples in self.heat(live, [*islice(self.upcoming, size)], f"Racing {len(live)}").items():
                 timed[setting] += samples
@@ -129,10 +136,10 @@ class Race(ABC, Generic[P]):
         passes = -(-LEAST_SAMPLES // min(Counter(prompt.domain for prompt in prompts).values()))
         least = min(len(prompts), LEAST_SAMPLES) * -(-LEAST_SAMPLES // len(prompts))
         while settings[0] in timed and (left := (prompts * passes)[(done := len(timed[self.off])) :]):
-            size = min(max(self.heat_size(len(timed), 1), least - done), len(left))
+            size = min(max(self.heat_size(len(timed), 1, len(left)), least - done), len(left))
             if done >= least and self.affordable(len(timed), 1) < size:
                 break
-            heat = self.heat([*timed][1:], left[:size], "Timing the best on other prompts")
+            heat = self.heat([*timed][1:], left[:size], REPORTING)
             timed = {setting: timed[setting] + samples for setting, samples in heat.items()}
         done = len(timed[self.off])
         whole = done - done % len(prompts) or done

@@ -2,6 +2,7 @@
 
 import ipaddress
 import logging
+import math
 import os
 import random
 import re
@@ -172,7 +173,7 @@ def forecast(server: Server, measured: dict[str, Any]) -> tuple[list[dict[str, A
         return [], "There is no forecast of other settings, as this server does not tell of its rounds."
     asked, drafter = replace(settings.predict, baseline_tps=None if drafts else speed), settings.drafter
     if drafts:
-        k = min(max(round(measured["drafts_per_round"]), len(measured["kept_by_position"]), 1), 64)
+        k = min(max(math.ceil(measured["drafts_per_round"] - 0.05), len(measured["kept_by_position"]), 1), 64)
         asked = replace(asked, k=k, accepted_length=min(measured["accepted_length"], k + 1))
         if drafter == DrafterSettings() and measured["drafting_share"] < LOOKUP_SHARE:
             drafter = DrafterSettings("ngram")

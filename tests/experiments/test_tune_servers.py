@@ -124,7 +124,7 @@ def test_it_ends_with_their_command_completed(cli, log, engine, capsys, tmp_path
     assert KEY not in printed.err and not any(KEY.encode() in file.read_bytes() for file in Path("o").iterdir())
 
     launches = [entry["launch"] for entry in log("launch")]
-    assert summary["launches"] == len(launches) <= (9 if engine == "llama-server" else 14)
+    assert summary["launches"] == len(launches) <= (9 if engine == "llama-server" else 12)
     given = shlex.split(LINES[engine])[1:]
     for words in launches:
         added = [word for word in words[len(given) :] if word.startswith("--") and not word.startswith("--spec")]
@@ -385,40 +385,36 @@ def real(smollm2, tmp_path_factory):
 @pytest.mark.hub
 def test_a_real_llama_server_gains_from_lookup_on_a_file_edit(cli, real, tmp_path):
     def record(n):
-        lines = "".join(
-            f"def {verb}_{n}(total, price):\n    return total + price * {n}\n\n" for verb in ("add", "tax", "tip")
-        )
-        turns = [
-            ("user", "Repeat this file.\n\nx = 1\ny = 2"),
-            ("assistant", "x = 1\ny = 2"),
-            ("user", f"Repeat this file, with `tip` renamed to `fee`.\n\n{lines}"),
-        ]
+        file = "".join(f"{name}_{n} = load('{name}.csv', rows={n}0)\n" for name in ("sales", "costs", "taxes"))
+        example = "a = 1\nb = 2\nc = a + b"
+        turns = [("user", f"Rename b to y in this file.\n\n{example}"), ("assistant", example.replace("b", "y"))]
+        turns.append(("user", f"Rename taxes to fees in this file.\n\n{file}"))
         return json.dumps({"messages": [{"role": role, "content": text} for role, text in turns]})
 
     (tmp_path / "p.jsonl").write_text("\n".join(map(record, range(2, 11))))
-    assert cli(*BRIEF, f"tune.command={real[0]}", "max_new_tokens=48", "tune.minutes=0.5") is None
+    assert cli(*BRIEF, f"tune.command={real[0]}", "tune.minutes=0.3") is None
     summary = Run("o").summary
-    print(summary)
     assert summary["accepted_length"] > 1.5 and not failures(summary)
     assert "lookup" in summary["best"] and ("ngram-simple" in summary["command"]) == summary["pays"]
     (ours,) = (row for row in summary["rows"] if row["stage"] == "beside")
     assert ours["accepted_length"] > 1.5 and ours["baseline_tps"] == summary["baseline_tps"]
     best = next(row for row in summary["rows"] if row["stage"] == "report")
     with running(f"{real[0]} {shlex.join(best['words'])}") as address:
-        assert cli(*BRIEF, f"tune.url={address}", "max_new_tokens=48", "tune.minutes=0.01", "out=url") is None
+        assert cli(*BRIEF, f"tune.url={address}", "tune.minutes=0.01", "out=url") is None
     assert Run("url").summary["accepted_length"] > 1.5 and Run("url").summary["engine"] == "llama-server"
 
 
 @pytest.mark.hub
-def test_a_real_llama_server_is_left_alone_with_a_useless_drafter(cli, real, tmp_path):
+def test_a_real_llama_server_is_left_alone_with_a_useless_drafter(cli, real, tmp_path, monkeypatch):
+    monkeypatch.setattr("experiments.tune.theirs.our_server", lambda _: [])
     (tmp_path / "p.jsonl").write_text(
         "\n".join(
             json.dumps({"prompt": f"What is {thing}?"})
             for thing in "rain jazz salt chess a_bee gold tea fog wool".split()
         )
     )
-    line = f"tune.command={real[0]}", f"tune.drafters=[{real[1] / 'useless.gguf'}]", "max_new_tokens=16"
-    assert cli(*BRIEF, *line, "tune.minutes=0.3") is None
+    line = f"tune.command={real[0]}", f"tune.drafters=[{real[1] / 'useless.gguf'}]", "max_new_tokens=10"
+    assert cli(*BRIEF, *line, "tune.minutes=0.2") is None
     summary = Run("o").summary
     (useless,) = (row for row in summary["rows"] if "useless" in row["setting"] and row["stage"] == "probe")
     assert useless["acceptance_rate"] < 0.1 and summary["command"] == real[0] and not summary["pays"]
