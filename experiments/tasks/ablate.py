@@ -89,7 +89,8 @@ def ablate(setup: Setup, start: Start) -> dict[str, Any]:
 def report(summary: dict[str, Any], out: Path) -> None:
     recipe, paper, variants = summary["settings"]["train"], summary["paper"], summary["variants"]
     table = pd.DataFrame(variants, columns=["head", "block", "accepted_length"])
-    table = table.join(pd.DataFrame([v["domains"] for v in variants]), rsuffix=" (category)")
+    domains = pd.DataFrame([v["domains"] for v in variants])
+    table = table.join(domains.rename(columns={name: f"{name} (category)" for name in table}))
     table["over DFlash"] = [v["gain"] for v in variants]
     table["95% interval"] = ["-" if v["head"] == "DFlash" else interval(v, "gain_low", "gain_high") for v in variants]
     main = next(v for v in variants if (v["head"], v["block"]) == (MAIN, recipe["block"]))

@@ -175,7 +175,7 @@ def test_the_main_job_makes_a_drafter_once_and_never_from_its_own_prompts(cli, p
     monkeypatch.setattr(
         adapt, "run", lambda settings, *rest, **more: made.append(settings) or run(settings, *rest, **more)
     )
-    monkeypatch.setattr("experiments.tasks.sweep.write_report", lambda run: None)
+    monkeypatch.setattr("experiments.tasks.sweep.write_report", lambda *_: None)
     line = "+experiment=glm_dspark", f"target.path={new}", "prompt=abc", "max_new_tokens=8", "repeats=1", "policy.k=3"
     for out in "ab":
         assert (

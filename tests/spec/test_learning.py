@@ -200,7 +200,7 @@ def test_no_arm_of_a_comparison_teaches_another(cli, line, truth):
 
 
 def test_a_sweep_teaches_nothing_by_its_search_or_its_paced_arms(cli, line, truth, monkeypatch):
-    monkeypatch.setattr("experiments.tasks.sweep.write_report", lambda run: None)
+    monkeypatch.setattr("experiments.tasks.sweep.write_report", lambda *_: None)
     assert cli("task=sweep", *line, "repeats=2", "sweep.speeds=[2000]") is None
     summary = Run("o").summary
     assert summary["accepted_length"] == truth(summary["k"]) and summary["whole_block"]["accepted_length"] == truth()
