@@ -4,4 +4,4 @@ memory_gib: 120
 bandwidth_gbs: 273
 tflops: 100
 vector_tflops: 31
-engine: gpu
+processor: gpu

@@ -3,4 +3,4 @@ label: M2 Ultra
 memory_gib: 192
 bandwidth_gbs: 800
 tflops: 27
-engine: metal
+processor: metal

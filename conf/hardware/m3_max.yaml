@@ -3,4 +3,4 @@ label: M3 Max
 memory_gib: 128
 bandwidth_gbs: 400
 tflops: 14
-engine: metal
+processor: metal

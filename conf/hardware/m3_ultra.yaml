@@ -3,4 +3,4 @@ label: M3 Ultra
 memory_gib: 512
 bandwidth_gbs: 819
 tflops: 28
-engine: metal
+processor: metal

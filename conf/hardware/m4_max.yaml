@@ -3,4 +3,4 @@ label: M4 Max
 memory_gib: 128
 bandwidth_gbs: 546
 tflops: 17
-engine: metal
+processor: metal

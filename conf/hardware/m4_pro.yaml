@@ -3,4 +3,4 @@ label: M4 Pro
 memory_gib: 64
 bandwidth_gbs: 273
 tflops: 8.5
-engine: metal
+processor: metal

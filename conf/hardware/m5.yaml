@@ -4,4 +4,4 @@ memory_gib: 32
 bandwidth_gbs: 153
 tflops: 17.5
 vector_tflops: 4.5
-engine: metal
+processor: metal

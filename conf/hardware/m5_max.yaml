@@ -4,4 +4,4 @@ memory_gib: 128
 bandwidth_gbs: 614
 tflops: 70
 vector_tflops: 18
-engine: metal
+processor: metal

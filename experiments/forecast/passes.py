@@ -6,7 +6,7 @@ from typing import NamedTuple
 from experiments.forecast.drafters import Weights
 from experiments.forecast.routing import Routing
 from experiments.forecast.sizes import Sizes
-from target.machine.placement import Hardware
+from target.machine.placement import LLAMA_CPP, Hardware
 
 BANDWIDTH_SHARE = 0.8  # the share of the nominal bandwidth that a good kernel reaches
 KNEE = 3  # how sharply a kernel turns from waiting for memory to waiting for arithmetic
@@ -24,17 +24,34 @@ class EngineKind(NamedTuple):
     unpacking: float  # the share of the vector units' peak that integer work gets
     host: float | None = None  # a round's seconds on the host, where they are known
     attention: float = 1  # the cost of its multiply-add, in those of a matrix product
+    bandwidth: float = 1  # the share that it reaches of a good kernel's bytes a second
+    arithmetic: float = 1  # and of its arithmetic
+    vector_rows: int = 0  # the most rows that it multiplies by a quantized matrix without the matrix units
 
 
 ENGINES = {
     "gpu": EngineKind(
         "a GPU engine that captures its steps, such as this one, vLLM or SGLang", 60e-6, 60e-6, True, 0.5
     ),
-    "metal": EngineKind(
-        "a Metal engine, such as MLX, llama.cpp or ds4 (this project has none)", 20e-6, 60e-6, False, 1
-    ),
+    "metal": EngineKind("a Metal engine, such as MLX or ds4 (this project has none)", 20e-6, 60e-6, False, 1),
     "cpu": EngineKind("this project's CPU kernels", 20e-6, 20e-6, True, 1, 2e-4, 2),  # floats against 8-bit integers
 }
+LLAMA_CPP_ENGINES = {
+    "gpu": ENGINES["gpu"]._replace(
+        described="llama.cpp on a GPU, modelled from its CUDA source and not measured", groups=False, vector_rows=8
+    ),
+    "metal": ENGINES["metal"]._replace(described="llama.cpp on Metal, modelled as other Metal engines are"),
+    "cpu": ENGINES["cpu"]._replace(
+        described="llama.cpp on a CPU, modelled from its timings beside ours on a Zen 5",
+        unpacking=2,  # these three are fitted to "Against llama.cpp" in docs/benchmarks.md
+        bandwidth=0.6,
+        arithmetic=0.16,
+    ),
+}
+
+
+def engine_of(hardware: Hardware) -> EngineKind:
+    return (LLAMA_CPP_ENGINES if hardware.engine == LLAMA_CPP else ENGINES)[hardware.processor_kind]
 
 
 class Tiers(NamedTuple):
@@ -51,14 +68,18 @@ class Speeds(NamedTuple):
     bytes: float
     multiply_adds: float
     instructions: float
+    vector_rows: int  # this many rows of a product go at the next speed
+    vector_multiply_adds: float
 
     @classmethod
     def of(cls, hardware: Hardware, flops_share: float) -> "Speeds":
         assert hardware.bandwidth_gbs and hardware.tflops
-        vector = hardware.vector_tflops or hardware.tflops / (4 if hardware.engine_kind == "gpu" else 1)
-        instructions = ENGINES[hardware.engine_kind].unpacking * vector * 1e12 / 2
+        engine = engine_of(hardware)
+        vector = hardware.vector_tflops or hardware.tflops / (4 if hardware.processor_kind == "gpu" else 1)
+        peak, vector_peak = (engine.arithmetic * tflops * 1e12 / 2 for tflops in (hardware.tflops, vector))
+        read = engine.bandwidth * BANDWIDTH_SHARE * hardware.bandwidth_gbs * 1e9
         return cls(
-            BANDWIDTH_SHARE * hardware.bandwidth_gbs * 1e9, flops_share * hardware.tflops * 1e12 / 2, instructions
+            read, flops_share * peak, engine.unpacking * vector_peak, engine.vector_rows, flops_share * vector_peak
         )
 
     def kernel(self, size: float, multiply_adds: float, instructions: float = 0) -> float:
@@ -67,6 +88,8 @@ class Speeds(NamedTuple):
 
     def product(self, weights: Weights, rows: float) -> float:
         """Each weight is read and unpacked once, and multiplied by that many rows."""
+        if weights.bits < 16:
+            rows = max(rows, min(rows, self.vector_rows) * self.multiply_adds / self.vector_multiply_adds)
         return self.kernel(weights.bytes, rows * weights.parameters, weights.parameters * unpacking(weights.bits))
 
 
@@ -91,7 +114,7 @@ class Passes:
 
     @property
     def engine(self) -> EngineKind:
-        return ENGINES[self.hardware.engine_kind]
+        return engine_of(self.hardware)
 
     @property
     def device(self) -> Speeds:
@@ -101,7 +124,8 @@ class Passes:
     def host(self) -> Speeds:
         gbs = self.hardware.host_bandwidth_gbs
         assert gbs
-        return Speeds.of(Hardware(bandwidth_gbs=gbs, tflops=gbs * HOST_FLOPS / 1e3), self.flops_share)
+        engine = LLAMA_CPP if self.hardware.engine == LLAMA_CPP else None
+        return Speeds.of(Hardware(bandwidth_gbs=gbs, tflops=gbs * HOST_FLOPS / 1e3, engine=engine), self.flops_share)
 
     @property
     def sharing(self) -> int:

@@ -1,6 +1,7 @@
 """Where a forecast's target lives. The loader's own placement decides, given footprints worked out from its sizes."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from experiments.forecast.passes import Tiers
 from experiments.forecast.sizes import Sizes
 from spec.cli.settings import Settings
 from spec.engine.options import EngineOptions
+from spec.loading.options import Machine
 from spec.loading.placer import Drafting, Placer, Shape
 from spec.loading.plan import Plan
 from target.base.errors import UserError
@@ -48,13 +50,32 @@ def placer_for(target: Sizes, drafter: DrafterSizes, context: int, copies: int) 
     return Placer([next(ends), *layers, next(ends)], shape, drafting)
 
 
+def memory_unknown(given: Hardware) -> bool:
+    """Returns whether the user gave a machine's speeds, and not its memory."""
+    return not (given.memory_gib or given.host_gib) and bool(given.bandwidth_gbs or given.host_bandwidth_gbs)
+
+
+def fits_in(
+    settings: Settings, hardware: Hardware, target: Sizes, drafter_for: Callable[[Sizes], DrafterSizes]
+) -> bool:
+    """Returns whether the models and their caches fit this memory, with nothing on disk."""
+    if target.bytes > sum(hardware.rooms) + (hardware.host.usable if hardware.host else 0):
+        return False
+    asked, copies = settings.predict, hardware.count if settings.split == "experts" else 1
+    placer, options = (
+        placer_for(target, drafter_for(target), asked.context, copies),
+        EngineOptions(asked.context, asked.requests),
+    )
+    return placer.place(options, replace(hardware, disk_gbs=None), Machine(split=settings.split)).fits
+
+
 def place(settings: Settings, hardware: Hardware, target: Sizes, drafter: DrafterSizes) -> Placed:
     """A tier that is needed, and that the user did not describe, is assumed. One that was described is binding."""
-    asked, machine, given = settings.predict, settings.machine(), settings.hardware
+    asked, machine = settings.predict, settings.machine()
     placer = placer_for(target, drafter, asked.context, hardware.count if settings.split == "experts" else 1)
     options, assumed = EngineOptions(asked.context, asked.requests), []
     plan = alone = placer.place(options, hardware, machine)
-    if not (plan.fits or given.memory_gib or given.host_gib) and (given.bandwidth_gbs or given.host_bandwidth_gbs):
+    if not plan.fits and memory_unknown(settings.hardware):
         return Placed(hardware, assumed=("The weights are taken to fit. Give hardware.memory_gib to check that.",))
     if hardware.card and not hardware.host_gib:
         plan = placer.place(options, replace(hardware, host_gib=ANY_GIB), machine)

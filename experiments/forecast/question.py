@@ -2,76 +2,28 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
-from typing import NamedTuple
 
 from drafter.registry import DSPARK_KINDS, DrafterChoice, DrafterSettings
-from experiments.forecast.configs import from_config
-from experiments.forecast.drafters import USUAL_K, DrafterSizes, bits_of, drafter_sizes
-from experiments.forecast.headers import read_sizes
+from experiments.forecast.candidate import LLAMA_CPP_KS, LLAMA_CPP_MATCH, Candidate
+from experiments.forecast.drafters import USUAL_K, DrafterSizes, drafter_sizes
+from experiments.forecast.fitting import as_asked, best_that_fits
 from experiments.forecast.local import with_speeds
-from experiments.forecast.model import Forecast, chance_of, length_at, lookup_share
+from experiments.forecast.lookup import Lookup
+from experiments.forecast.model import Forecast, length_at
 from experiments.forecast.passes import BANDWIDTH_SHARE, Passes
 from experiments.forecast.placing import Placed, place, unplaced
 from experiments.forecast.routing import Routing, read_counts
-from experiments.forecast.sizes import Sizes
 from spec.cli.settings import Settings
 from spec.cli.unused import refusal
-from spec.loading.options import choose_drafter, choose_packing
+from spec.loading.options import choose_drafter
 from spec.loading.recognition import match_of
 from target.base.errors import UserError
-from target.checkpoint.config import Config
-from target.kernels.matrix import CACHE_BYTES
+from target.machine.placement import LLAMA_CPP
 
 # Accepted lengths at USUAL_K where the user gives none: low, usual and high. They are assumptions.
-LENGTHS = {
-    "dspark": (2.2, 3.5, 5.5),
-    "mix": (2.2, 3.5, 5.5),
-    "mtp": (2, 3, 4),
-    "model": (1.8, 2.3, 4),
-    "ngram": (1.1, 1.5, 2),
-}
-
-
-class Candidate(NamedTuple):
-    """A drafter for the target, with its forecast."""
-
-    kind: str
-    forecast: Forecast
-    placed: Placed
-    k: int
-    lengths: list[float]  # at K: low, usual and high
-    exists: bool  # or else it would have to be trained
-
-    @property
-    def assumes_length(self) -> bool:
-        return self.lengths[0] != self.lengths[2]
-
-    def priced(self) -> "Candidate":
-        """Adds the costs that depend on the accepted length: lookup's matches, and our small model's last pass."""
-        forecast, length = self.forecast, self.lengths[1]
-        if self.kind == "ngram":
-            forecast = replace(forecast, drafting=lookup_share(forecast.machine.context, self.k, length))
-        if self.kind == "model" and forecast.machine.hardware.engine_kind == "cpu":
-            forecast = replace(forecast, chance=chance_of(length, self.k))
-        return self._replace(forecast=forecast)
-
-
-def target_sizes(settings: Settings) -> Sizes:
-    target, asked = settings.target, settings.predict
-    if target.path is None:
-        sizes = from_config(Config(target.preset.config, Path(f"target={target.name}")))
-    else:
-        sizes = read_sizes(target.path, "target.path", stored=not asked.bits)
-    packing = choose_packing(target, settings.cache.dtype)
-    packed = bits_of(packing.quant) if min(sizes.bits, sizes.expert_bits) >= 16 else None
-    if target.quant not in (None, "none") and not packed:
-        raise refusal("target.quant", "this model is quantized already, and predict.bits describes another type")
-    for name in ("expert_bits", "distinct_experts"):
-        if getattr(asked, name) and not sizes.routed:
-            raise refusal(f"predict.{name}", "this model has no routed experts")
-    sizes = sizes if target.indexer else sizes.without_indexer()
-    return replace(sizes.with_bits(asked.bits or packed, asked.expert_bits), cache_bytes=CACHE_BYTES[packing.cache])
+LENGTHS = {"dspark": (2.2, 3.5, 5.5), "mix": (2.2, 3.5, 5.5), "mtp": (2, 3, 4), "model": (1.8, 2.3, 4), "ngram": ()}
+# The shipped DSpark's measured lengths at that K, from docs/benchmarks.md. Editing is taken to be like code.
+SHIPPED_LENGTHS = {None: 3.07, "chat": 2.22, "code": 3.91, "math": 3.47, "editing": 3.91}
 
 
 def check_length(setting: str, length: float, k: int) -> None:
@@ -79,9 +31,11 @@ def check_length(setting: str, length: float, k: int) -> None:
         raise UserError(f"{setting}={length:g} is above K + 1 = {k + 1}, the most that a round gives. Set predict.k.")
 
 
-def assumed_lengths(kind: str, drafter: DrafterSizes, k: int) -> list[float]:
+def assumed_lengths(kind: str, drafter: DrafterSizes, k: int, workload: str | None) -> list[float]:
+    """A workload changes every drafter's accepted drafts by the factor that it changes the shipped one's."""
     kind = "mtp" if drafter.chained and kind in DSPARK_KINDS else kind  # EAGLE-3 is its like
-    return [length_at(k, length, USUAL_K) for length in LENGTHS[kind]]
+    factor = (SHIPPED_LENGTHS[workload] - 1) / (SHIPPED_LENGTHS[None] - 1)
+    return [length_at(k, 1 + factor * (length - 1), USUAL_K) for length in LENGTHS[kind]]
 
 
 class Question:
@@ -91,7 +45,7 @@ class Question:
         if settings.drafter.name not in LENGTHS or settings.drafter._target_:
             raise UserError(f"task=predict needs a drafter that it can size. Choose from: {', '.join(LENGTHS)}.")
         self.settings, self.asked = settings, settings.predict
-        self.target = target = target_sizes(settings)
+        target = (stored := as_asked(settings)).sizes
         if settings.split == "experts" and not target.routed:
             raise refusal("split", "this model has no routed experts")
         counts = {} if self.asked.distinct_experts is None else read_counts(self.asked.distinct_experts)
@@ -100,11 +54,32 @@ class Question:
         match = match_of(config, path) if path and config else None
         self.preset, self.doubt = (match.preset, match.doubt) if match else (settings.target.preset, "")
         self.hardware = with_speeds(settings.hardware, settings.threads, settings.kernels)
+        self.choice = choose_drafter(settings.target, settings.drafter, self.preset)
+        self.quantized = best_that_fits(settings, stored, lambda sizes: drafter_sizes(self.choice, sizes))
+        self.target = self.quantized.sizes
+
+    @property
+    def ours(self) -> bool:
+        """Whether this project's engine can run as the forecast assumes."""
+        return self.hardware.engine_kind in ("gpu", "cpu") and self.settings.split != "experts"
+
+    @property
+    def asked_k(self) -> int | None:
+        return self.asked.k or self.settings.policy.k
+
+    @property
+    def lookup(self) -> Lookup:
+        """Our engine's default policy verifies only the drafts that pay. A K or a timed round means a fixed K."""
+        shape = self.target.hidden, self.target.depth, self.target.vocab
+        if self.hardware.engine == LLAMA_CPP:
+            return Lookup(self.asked.workload, least_match=LLAMA_CPP_MATCH, shape=shape)
+        adapts = self.ours and self.settings.policy.build().adapts and not (self.asked.k or self.asked.round_ms)
+        return Lookup(self.asked.workload, adapts, shape=shape)
 
     def passes(self, placed: Placed) -> Passes:
         asked, split = self.asked, self.settings.split
         passes = Passes(self.target, placed.hardware, self.routing, split, asked.requests, asked.context, placed.tiers)
-        return replace(passes, replays=placed.hardware.engine_kind != "metal")
+        return replace(passes, replays=placed.hardware.engine_kind in ("gpu", "cpu"))
 
     def candidate(self, choice: DrafterChoice) -> Candidate:
         """Returns the drafter with assumed lengths, and with the user's plain speed if they gave it."""
@@ -113,19 +88,22 @@ class Question:
         step = self.asked.requests / self.asked.baseline_tps if self.asked.baseline_tps else None
         if step and not placed.fits and step < BANDWIDTH_SHARE * self.passes(placed).ideal(1):
             placed = unplaced(self.hardware)  # the tiers that were assumed could not give that speed
+        lookup = self.lookup if choice.kind == "ngram" else None
+        if lookup and lookup.least_match == LLAMA_CPP_MATCH:
+            drafter = drafter._replace(block=LLAMA_CPP_KS[-1])
         forecast = Forecast(self.passes(placed), drafter, step)
-        lengths = assumed_lengths(choice.kind, drafter, drafter.block)
+        lengths = assumed_lengths(choice.kind, drafter, drafter.block, self.asked.workload)
         exists = choice.kind not in DSPARK_KINDS or choice.path is not None or self.target.drafter == "dspark"
-        return Candidate(choice.kind, forecast, placed, drafter.block, lengths, exists)
+        return Candidate(choice.kind, forecast, placed, drafter.block, lengths, exists, lookup)
 
     def chosen(self) -> Candidate:
         """Returns the drafter that a run with these settings would load, with all that the user measured of it."""
         asked = self.asked
-        found = self.candidate(choose_drafter(self.settings.target, self.settings.drafter, self.preset))
-        k = asked.k or self.settings.policy.k or found.k
+        found = self.candidate(self.choice)
+        k = self.asked_k or found.k
         verify, draft = (None if ms is None else ms / 1e3 for ms in (asked.verify_ms, asked.draft_ms))
         forecast = replace(found.forecast, measured_k=asked.timed_k or k, measured_verify=verify, measured_draft=draft)
-        lengths = assumed_lengths(found.kind, forecast.drafter, k)
+        lengths = assumed_lengths(found.kind, forecast.drafter, k, asked.workload)
         if asked.timed_speedup and asked.timed_length:
             check_length("predict.timed_length", asked.timed_length, forecast.measured_k)
             forecast = replace(forecast, measured_round=asked.timed_length / asked.timed_speedup)
@@ -135,7 +113,9 @@ class Question:
         if asked.accepted_length:
             check_length("predict.accepted_length", asked.accepted_length, k)
             lengths = [asked.accepted_length] * 3
-        return found._replace(forecast=forecast, k=k, lengths=lengths).priced()
+        return found._replace(
+            forecast=forecast, k=k, lengths=lengths, lookup=None if lengths else found.lookup
+        ).priced()
 
     def others(self, chosen: Candidate) -> list[Candidate]:
         """Returns the other drafters that are known for the target, and that fit."""

@@ -124,6 +124,10 @@ class Sizes:
         return self.fixed_bytes + self.routed_bytes + self.table_bytes
 
     @property
+    def mean_bits(self) -> float:
+        return 8 * self.bytes / self.parameters
+
+    @property
     def pools(self) -> list[tuple[Pool, float]]:
         """What the store would keep for all the layers together, with the bytes of a row."""
         pools = [(row.pool, self.cache_bytes * row.values) for row in self.cached if not row.shared]

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from drafter.dspark.published import PUBLISHED
-from experiments.forecast.answer import BLIND, by_k
+from experiments.forecast.answer import BLIND
 from experiments.forecast.configs import from_config
 from experiments.forecast.drafters import mtp_drafter, trained_drafter
-from experiments.forecast.model import Constants, Forecast
+from experiments.forecast.model import Constants, Forecast, length_at
 from experiments.forecast.passes import Passes
 from experiments.forecast.routing import Routing
 from spec.loading.options import hardware_named, presets
@@ -40,9 +40,9 @@ def forecast_write_up() -> dict[str, Any]:
     for name, drafter in drafters.items():
         forecast = Forecast(passes, drafter, measured_step=1 / PLAIN_TPS)
         needed[name] = [SPEEDUP * forecast.round(k) for k in KS]
+        shared = replace(forecast, constants=Constants(waste_growth=0))  # all rows share the step's unexplained time
         for workload, measured in WORKLOADS[name].items():
-            speedups = [row["speedup"] for row in by_k(forecast, KS, *measured)]
-            shared = by_k(replace(forecast, constants=Constants(waste_growth=0)), KS, *measured)
-            best = max(row["speedup"] for row in shared)  # if all rows share the step's unexplained time
+            speedups = [length_at(k, *measured) / forecast.round(k) for k in KS]
+            best = max(length_at(k, *measured) / shared.round(k) for k in KS)
             rows.append({"drafter": name, "workload": workload, "speedups": speedups, "shared": best})
     return {"kind": "modelled", "k": list(KS), "rows": rows, "needed_lengths": needed, "range_factor": BLIND}

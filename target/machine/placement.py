@@ -11,6 +11,7 @@ GIB = 1 << 30
 RESERVE_SHARE = 0.05
 LEAST_GPU_RESERVE, GPU_RESERVE, HOST_RESERVE = GIB, 4 * GIB, GIB // 2
 MOST_GPUS = 1024
+PROCESSORS, LLAMA_CPP = ("gpu", "metal", "cpu"), "llama.cpp"
 
 
 def amount(size: int) -> str:
@@ -22,24 +23,42 @@ class Hardware:
     """Describes `count` identical GPUs, or a computer's own memory. With no `memory_gib`, it is this computer's."""
 
     name: str = "local"
+    """The preset's name. `local` is this computer's CPU and memory."""
     label: str = "this machine"
-    card: bool = False  # whether the devices are GPUs
+    """What plans and forecasts call the machine."""
+    card: bool = False
+    """Whether the devices are GPUs with memory of their own."""
     memory_gib: float | None = None
+    """The memory of each device, in GiB. By default it is this computer's."""
     count: int = 1
-    bandwidth_gbs: float | None = None  # these four serve forecasts; they are each GPU's nominal figures
+    """The number of identical GPUs."""
+    bandwidth_gbs: float | None = None
+    """The nominal speed of each device's memory, in GB/s. A forecast measures it for this computer."""
     tflops: float | None = None
+    """Each device's dense 16-bit peak, in TFLOP/s. A forecast measures it for this computer."""
     link_gbs: float = 32
+    """The speed of the link between GPUs, and to the host, in GB/s."""
     link_us: float = 10
-    host_gib: float | None = None  # the memory beside the GPUs. With no GPU, it replaces `memory_gib`
+    """The latency of that link, in microseconds."""
+    host_gib: float | None = None
+    """The memory beside the GPUs, in GiB, which takes what they cannot. With no GPU, it is the machine's memory."""
     host_bandwidth_gbs: float | None = None
+    """The speed of the host's memory, in GB/s. A forecast that needs it assumes 90."""
     disk_gbs: float | None = None
-    vector_tflops: float | None = None  # in float32, without the matrix units
-    engine: str | None = None  # the kind of program that a forecast assumes
+    """The speed of a disk, in GB/s. With it, experts that fit nowhere else stay there. A forecast may assume 5."""
+    vector_tflops: float | None = None
+    """Each device's float32 peak without its matrix units. By default it is a quarter of hardware.tflops on a GPU."""
+    processor: str | None = None
+    """What does the arithmetic: gpu, metal (Apple's GPUs) or cpu. By default it is gpu for a card, and else cpu."""
+    engine: str | None = None
+    """The program that a forecast assumes: llama.cpp, gpu (this engine, vLLM or SGLang), metal (as MLX) or cpu (this
+    engine). By default it is the one that hardware.processor names."""
 
     def __post_init__(self) -> None:
         check_least("hardware.count", self.count, 1)
         check_least("hardware.memory_gib", self.memory_gib, 0.001)
-        check_choice("hardware.engine", self.engine_kind, ["gpu", "metal", "cpu"])
+        check_choice("hardware.processor", self.processor or "cpu", PROCESSORS)
+        check_choice("hardware.engine", self.engine_kind, [*PROCESSORS, LLAMA_CPP])
         for name in "bandwidth_gbs tflops vector_tflops link_gbs link_us host_gib host_bandwidth_gbs disk_gbs".split():
             check_range(f"hardware.{name}", getattr(self, name), 0 if name == "link_us" else 0.001, 1e9)
         if self.count > MOST_GPUS or self.memory_gib == float("inf"):
@@ -52,8 +71,13 @@ class Hardware:
         return f"{self.count} x {self.label}" if self.count > 1 else self.label
 
     @property
+    def processor_kind(self) -> str:
+        """An engine that is named for a processor runs on no other."""
+        return self.engine if self.engine in PROCESSORS else self.processor or ("gpu" if self.card else "cpu")
+
+    @property
     def engine_kind(self) -> str:
-        return self.engine or ("gpu" if self.card else "cpu")
+        return self.engine or self.processor_kind
 
     @property
     def memory(self) -> int:

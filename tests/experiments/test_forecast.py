@@ -1,6 +1,9 @@
 import json
 import random
 import re
+import shlex
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from transformers import AutoModelForCausalLM
@@ -9,7 +12,9 @@ from experiments.forecast import answer
 from experiments.forecast.check import GRID, Check, medians, rules
 from experiments.forecast.configs import from_config
 from experiments.forecast.drafters import DrafterSizes
-from experiments.forecast.model import Constants, length_at
+from experiments.forecast.formats import bits_named
+from experiments.forecast.model import Constants, Forecast, length_at
+from experiments.forecast.passes import Passes
 from experiments.forecast.placing import placer_for
 from experiments.forecast.published import read_rows
 from experiments.forecast.routing import Routing
@@ -19,7 +24,8 @@ from spec.engine.options import EngineOptions
 from spec.loading.memory import MemoryEstimate
 from spec.loading.options import TargetSettings, conf_folder, hardware_named, presets
 from spec.loading.resolve import resolve
-from target.machine.placement import GIB
+from target.checkpoint.config import Config
+from target.machine.placement import GIB, Hardware
 from tests.files import as_gguf, tiny
 from tests.support import shared, slow
 
@@ -68,7 +74,9 @@ def test_what_fits_no_memory_is_refused_or_read_from_disk(cli, predict):
     slow, fast = (predict(*home, f"hardware.disk_gbs={speed}") for speed in (1, 7))
     assert slow["baseline_tps"] < fast["baseline_tps"] / 3 and fast["placement"]["host_bytes"] <= 60.8 * GIB
     assert predict(*home, "offload.cache_gib=8", "hardware.disk_gbs=7")["baseline_tps"] < fast["baseline_tps"]
-    assert "GiB short" in cli("task=predict", "target=qwen3_8b", "hardware=m4", "hardware.memory_gib=8")
+    small = "task=predict", "target=qwen3_8b", "hardware=m4"
+    assert "GiB short" in cli(*small, "hardware.memory_gib=8", "predict.bits=16")
+    assert "GiB short" in cli(*small, "hardware.memory_gib=2")
 
 
 @pytest.mark.slow
@@ -119,11 +127,131 @@ def test_a_users_counts_of_experts(cli, predict, glm):
 
 def test_lookup_pays_only_in_rounds_with_a_match(predict):
     def share(*options):
-        last = predict(*GLM, "predict.k=4", *options)["by_k"][3]
+        last = predict(*GLM, "predict.k=4", "predict.accepted_length=1.3", *options)["by_k"][3]
         return (last["round_steps"] - 1) / (last["verify_steps"] - 1)
 
     short, long = (share("drafter=ngram", f"predict.context={context}") for context in (150, 4000))
     assert 0.3 < short < long < 1 == pytest.approx(share("drafter=ngram", "predict.accepted_length=5"))
+
+
+def test_lookup_follows_the_workload(cli, predict):
+    line = "task=predict", "target=smollm2_1_7b", "hardware=cpu_desktop", "predict.bits=Q4_K_M", "drafter=ngram"
+    chat, editing = (predict(*line, f"predict.workload={name}") for name in ("chat", "editing"))
+    assert 1 <= chat["speedup_low"] < chat["speedup"] < 1.2 and 2 < editing["speedup"] < editing["accepted_length"]
+    assert chat["lookup_by_workload"]["editing"]["speedup"] == editing["speedup"]
+    assert editing["command"].endswith("drafter=ngram") and editing["adaptive"]
+    fixed = predict(*line, "predict.workload=chat", "predict.k=7")  # which verifies the drafts that do not pay too
+    assert fixed["speedup"] < chat["speedup"] < chat["accepted_length"] < fixed["accepted_length"]
+    timed = predict(*line, "predict.k=3", "predict.baseline_tps=20", "predict.round_ms=60")
+    assert timed["speedup"] == pytest.approx(timed["accepted_length"] * 50 / 60)
+    assert "Choose from: chat, code, math, editing" in cli(*line, "predict.workload=poetry")
+
+
+def test_the_range_and_break_even_are_those_of_the_recommended_k(predict):
+    line = *TWO_BIT, "hardware=m3_ultra", "drafter=mtp"
+    free = predict(*line)
+    assert free["k"] == free["best_k"] == max(free["by_k"], key=lambda row: row["speedup"])["k"] < 7
+    there, block = (predict(*line, f"predict.k={k}") for k in (free["k"], 7))
+    for key in ("speedup", "speedup_low", "speedup_high", "break_even_tps"):
+        assert free[key] == pytest.approx(there[key]) != block[key]
+    best = free["drafters"][0]  # which is said in full, whatever K and drafter the table is for
+    said = f"at K={best['k']}, which gives {best['speedup']:.2f}x ({best['speedup_low']:.2f} to"
+    assert said in str(free["verdict"]) and said in str(block["verdict"])
+
+
+def test_the_best_usual_type_that_fits_is_taken_and_named(predict):
+    line = "task=predict", "target=glm_5_2", "hardware=m3_ultra"
+    summary = predict(*line)
+    assert summary["quantization"]["name"] == "Q4_K_M" and summary["fits"] and summary["baseline_tps"] > 10
+    assert "as Q4_K_M. It fits" in summary["verdict"][0] and "Get the model as Q4_K_M" in summary["advice"][0]
+    assert not predict(*line, "predict.bits=Q5_K_M")["fits"]
+
+
+@pytest.mark.slow
+def test_the_type_follows_the_memory(predict, tmp_path):
+    def chosen(*options):
+        summary = predict("task=predict", *options)
+        return summary["quantization"]["name"], summary["fits"]
+
+    card = "target=qwen3_8b", "hardware=rtx_4090"
+    assert chosen(*card) == ("BF16", True) and chosen(*card, "hardware.memory_gib=16")[0] not in ("BF16", "IQ2_XXS")
+    assert chosen(*card, "hardware.memory_gib=16", "hardware.host_gib=99") == chosen(*card, "hardware.memory_gib=16")
+    assert chosen(*card, "hardware.memory_gib=16", "target.quant=none") == ("BF16", False)
+    assert chosen("target=smollm2", "hardware=h200") == ("Q8_0", True)  # as a run loads it
+    glm = "target=glm_5_2", "hardware=rtx_pro_6000"
+    assert chosen(*glm) == ("IQ2_XXS", False) and chosen(*glm, "hardware.host_gib=2000") == ("Q4_K_M", True)
+    fp8 = presets()["qwen3_8b"].config | {"quantization_config": {"quant_method": "fp8"}}
+    (tmp_path / "config.json").write_text(json.dumps(fp8))
+    assert chosen("target.path=config.json", "hardware=rtx_4090", "hardware.memory_gib=8") == (None, False)
+
+
+def test_types_by_name(cli, predict):
+    # From ggml's blocks: Q8_0 has 34 bytes for 32 weights, Q2_K 84 for 256, and IQ2_XXS 66.
+    for name, bits in {"q8_0": 8.5, "Q2_K": 2.625, "IQ2_XXS": 2.0625, "FP8": 8, "bf16": 16, "4.5": 4.5}.items():
+        assert bits_named("predict.expert_bits", name, whole_file=False) == bits
+    line = "task=predict", "target=qwen3_8b", "hardware=h200"
+    assert predict(*line, "predict.bits=q4_k_m")["sizes"]["bytes"] == pytest.approx(5.03e9, rel=0.01)  # Qwen's file
+    assert "Did you mean 'Q4_K_M'?" in cli(*line, "predict.bits=Q4KM")
+    for wrong in ("0", "nan", "'64'", "''", "true", "[4]"):
+        assert "predict.bits" in cli(*line, f"predict.bits={wrong}")
+
+
+def test_it_ends_with_a_command_that_runs(cli, predict, llama, capsys):
+    line = "task=predict", f"target.path={llama}", "hardware=h200", "predict.workload=editing", "predict.bits=Q8_0"
+    words = shlex.split(predict(*line)["command"])
+    assert words == ["python", "-m", "spec.run", f"target.path={llama}", "target.quant=q8_0", "drafter=ngram"]
+    assert capsys.readouterr().out.splitlines()[-1].split()[:4] == ["python", "-m", "spec.run", "task=tune"]
+    assert cli(*words[3:], "prompt=Hi", "max_new_tokens=2", "out=ran") is None
+
+
+@pytest.mark.slow
+def test_what_it_tells_users_of_other_engines(predict):
+    line = "task=predict", "target=qwen3_8b", "hardware.engine=llama.cpp"
+    fast = predict(*line, "hardware=rtx_4090", "predict.workload=code")
+    flags = f"--spec-type draft-dspark -md DRAFTER.gguf --spec-draft-n-max {fast['k']}"
+    assert fast["command"] == f"llama-server -m MODEL.gguf {flags}" and "dspark_qwen3_8b" in fast["advice"][1]
+    slow = predict(*line, "hardware=cpu_desktop", "predict.bits=Q2_K", "predict.workload=chat")
+    assert slow["command"] == "llama-server -m MODEL.gguf" and "Leave speculation off:" in slow["advice"]
+    edit = predict("task=predict", f"target.path={tiny()}", "hardware=m4", *line[2:], "predict.workload=editing")
+    assert "ngram-simple" in edit["command"] and int(edit["command"].split()[-1]) >= 12  # or it would never draft
+    assert predict("task=predict", "target=qwen3_8b", "hardware=m4")["command"] is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hardware", ["cpu_desktop", "rtx_4090", "dgx_spark", "m4_max"])
+def test_llama_cpp_keeps_its_machines_processor(predict, hardware):
+    line = "task=predict", "target=qwen3_8b", "predict.bits=Q4_K_M", f"hardware={hardware}"
+    usual, llama = predict(*line), predict(*line, "hardware.engine=llama.cpp")
+    extra = [summary["by_k"][6]["verify_steps"] - 1 for summary in (usual, llama)]
+    assert extra[1] == extra[0] if hardware == "m4_max" else extra[1] > 1.5 * extra[0]
+    assert {"cpu": "llama.cpp on a CPU", "m4_": "llama.cpp on Metal"}.get(hardware[:3], "on a GPU") in str(llama)
+
+
+@pytest.mark.parametrize(
+    "name, bits, tps, four, eight",  # from "Against llama.cpp" in docs/benchmarks.md, to which the model was fitted
+    [
+        ("smollm2_1_7b", 4.89, 36.5, 2.53, 4.21),
+        ("smollm2_1_7b", 8.5, 20.3, 2.83, 3.64),
+        ("granite_moe", 4.89, 86.5, 3.16, 5.07),
+    ],
+)
+def test_llama_cpp_on_a_cpu_is_near_its_timings(name, bits, tps, four, eight):
+    target = from_config(Config(presets()[name].config, Path(name))).with_bits(bits)
+    zen5 = Hardware(bandwidth_gbs=80, tflops=1.8, engine="llama.cpp")
+    forecast = Forecast(Passes(target, zen5, Routing(target.experts, target.top_k), context=50), DrafterSizes())
+    modelled = forecast.plain_tps, forecast.verify(3) / forecast.step, forecast.verify(7) / forecast.step
+    assert modelled == pytest.approx((tps, four, eight), rel=0.3)
+
+
+@pytest.mark.slow
+def test_llama_cpp_on_a_gpu_is_near_its_published_rows():
+    rows = [row for row in read_rows(shared("reference/published-speedups.csv")) if row.source == "llama.cpp-27804"]
+    assert len(rows) == 5
+    for row in rows:
+        machine = row.forecast.machine
+        llama = replace(row.forecast, machine=replace(machine, hardware=replace(machine.hardware, engine="llama.cpp")))
+        assert row.length / llama.round(row.k) == pytest.approx(row.speedup, rel=0.1)
+        assert row.length / row.forecast.round(row.k) > 1.2 * row.speedup
 
 
 def test_a_dense_file_is_forecast_as_its_folder_is(predict, llama, tmp_path):

@@ -240,7 +240,7 @@ def test_a_forecast_finds_the_drafter_in_any_of_its_files(cli):
     lines = [f"target.path={tiny_v4()}"], [file], [file, f"drafter.path={tiny_v4('v4-tiny-dspark.gguf')}"]
     for n, line in enumerate(lines):
         assert cli("task=predict", "hardware=h200", *line, f"out={n}") is None
-        assert Run(str(n)).summary["k"] == 5 and "own DSpark, 3 layers" in Run(str(n)).summary["assumptions"][2]
+        assert len(Run(str(n)).summary["by_k"]) == 5 and "own DSpark, 3 layers" in Run(str(n)).summary["assumptions"][2]
     assert cli("task=predict", "hardware=h200", file, f"drafter.path={tiny_v4('v4-tiny-mtp.gguf')}", "out=mtp") is None
     assert "MTP: one layer" in Run("mtp").summary["assumptions"][2]
 
