@@ -12,6 +12,9 @@ from target.kernels.matrix import QUANTS
 from target.machine.placement import LLAMA_CPP
 
 RUN = "python", "-m", "spec.run"
+# As in docs/devices.md, these options keep torchrun's rendezvous off the network.
+TORCHRUN = "env TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 torchrun --rdzv-backend c10d --rdzv-conf store_type=file".split()
+TORCHRUN += ["--local-addr", "127.0.0.1"]
 FILE, DRAFTER_FILE = "MODEL.gguf", "DRAFTER.gguf"  # these stand for files that the user has yet to get
 DRAFTERS = {"ngram": "lookup", "mtp": "the model's MTP layer", "model": "a small model"}
 # llama-server's --spec-type for each kind of drafter, and for each kind of trained one by the name in its config
@@ -30,7 +33,8 @@ def our_target(question: Question) -> list[str]:
         words = [f"target.path={target.path}" if target.path else f"target={target.name}"]
         words += [f"target.quant={quant}"] if (quant := target.quant if quantized.loads else packed) else []
     given = {f"offload.{name}": value for name, value in vars(settings.offload).items()}
-    return [*words, *(f"{key}={value}" for key, value in given.items() if value is not None)]
+    given |= {"target.dtype": target.dtype, "cache.dtype": settings.cache.dtype}
+    return [*words, *(f"{key}={value}" for key, value in given.items() if value not in (None, "auto"))]
 
 
 def our_drafter(question: Question, best: dict[str, Any]) -> list[str]:
@@ -58,7 +62,9 @@ def commands(question: Question, best: dict[str, Any] | None) -> tuple[list[str]
     """Returns the command that runs the model with this drafter or with none, if one is known, and one to tune it."""
     if question.ours:
         target = our_target(question)
-        return [*RUN, *target, *(our_drafter(question, best) if best else ["drafter=none"])], target
+        ranks = question.hardware.count if question.settings.split == "heads" else 1
+        run = (*TORCHRUN, f"--nproc-per-node={ranks}", *RUN[1:], "split=heads") if ranks > 1 else RUN
+        return [*run, *target, *(our_drafter(question, best) if best else ["drafter=none"])], target
     path = question.settings.target.path or ""
     server = ["llama-server", "-m", path if question.quantized.loads and path.lower().endswith(".gguf") else FILE]
     if question.settings.split == "experts":

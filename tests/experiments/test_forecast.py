@@ -134,6 +134,7 @@ def test_lookup_pays_only_in_rounds_with_a_match(predict):
     assert 0.3 < short < long < 1 == pytest.approx(share("drafter=ngram", "predict.accepted_length=5"))
 
 
+@pytest.mark.slow
 def test_lookup_follows_the_workload(cli, predict):
     line = "task=predict", "target=smollm2_1_7b", "hardware=cpu_desktop", "predict.bits=Q4_K_M", "drafter=ngram"
     chat, editing = (predict(*line, f"predict.workload={name}") for name in ("chat", "editing"))
@@ -147,6 +148,7 @@ def test_lookup_follows_the_workload(cli, predict):
     assert "Choose from: chat, code, math, editing" in cli(*line, "predict.workload=poetry")
 
 
+@pytest.mark.slow
 def test_the_range_and_break_even_are_those_of_the_recommended_k(predict):
     line = *TWO_BIT, "hardware=m3_ultra", "drafter=mtp"
     free = predict(*line)
@@ -185,6 +187,7 @@ def test_the_type_follows_the_memory(predict, tmp_path):
     assert chosen("target.path=config.json", "hardware=rtx_4090", "hardware.memory_gib=8") == (None, False)
 
 
+@pytest.mark.slow
 def test_types_by_name(cli, predict):
     # From ggml's blocks: Q8_0 has 34 bytes for 32 weights, Q2_K 84 for 256, and IQ2_XXS 66.
     for name, bits in {"q8_0": 8.5, "Q2_K": 2.625, "IQ2_XXS": 2.0625, "FP8": 8, "bf16": 16, "4.5": 4.5}.items():
@@ -196,6 +199,7 @@ def test_types_by_name(cli, predict):
         assert "predict.bits" in cli(*line, f"predict.bits={wrong}")
 
 
+@pytest.mark.slow
 def test_it_ends_with_a_command_that_runs(cli, predict, llama, capsys):
     line = "task=predict", f"target.path={llama}", "hardware=h200", "predict.workload=editing", "predict.bits=Q8_0"
     words = shlex.split(predict(*line)["command"])
@@ -215,6 +219,8 @@ def test_what_it_tells_users_of_other_engines(predict):
     edit = predict("task=predict", f"target.path={tiny()}", "hardware=m4", *line[2:], "predict.workload=editing")
     assert "ngram-simple" in edit["command"] and int(edit["command"].split()[-1]) >= 12  # or it would never draft
     assert predict("task=predict", "target=qwen3_8b", "hardware=m4")["command"] is None
+    ranks = predict(*GLM, "split=heads")["command"]
+    assert "--local-addr 127.0.0.1 --nproc-per-node=2 -m spec.run split=heads target.path=MODEL.gguf" in ranks
 
 
 @pytest.mark.slow

@@ -26,11 +26,12 @@ def test_a_copy_with_one_change():
 def test_the_counts_give_the_engines_rounds(llama, k):
     engine, rng = Engine.load(llama, "ngram", policy=Fixed(k)), random.Random(0)
     prompts = [[rng.randrange(3, 40) for _ in range(20)] for _ in range(6)]
-    requests = [engine.generate(prompt, max_new_tokens=80, ignore_eos=True) for prompt in prompts]
+    few = dict.fromkeys(range(3, 9), 100)  # with few tokens to choose from, the text repeats itself
+    requests = [engine.generate(prompt, max_new_tokens=80, logit_bias=few) for prompt in prompts]
     rounds = [round for request in requests for round in request.rounds]
     stretches = pooled(stretches_of(request.prompt_ids, request.token_ids) for request in requests)
     length, _, drafting = Lookup().outcome([1] * (k + 1), stretches)
-    assert length == pytest.approx(sum(round.length for round in rounds) / len(rounds), rel=0.03) and length > 1.05
+    assert length == pytest.approx(sum(round.length for round in rounds) / len(rounds), rel=0.03) and length > 1.15
     assert drafting == pytest.approx(sum(bool(round.draft) for round in rounds) / len(rounds), abs=0.03)
 
 
