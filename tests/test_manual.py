@@ -31,6 +31,7 @@ BY_TASK = {
     "traffic": ["traffic.clients=[2]"],
     "serve": ["server.port=0", "prompts=null"],
     "chat": ["prompts=null"],
+    "tune": ["tune.minutes=0.01", "max_new_tokens=6"],
     "sweep": ["sweep.speeds=[100]"],
 }
 V4_FILES = {"deepseek_v4_flash": "hf", "MODEL.gguf": "v4-tiny.gguf", "DSPARK.gguf": "v4-tiny-dspark.gguf"}
@@ -75,6 +76,11 @@ def shrunk(line, page, model, drafter):
     small += ["drafter=mtp,ngram"] * ("--multirun" in given) + ["prompts=null"] * ("prompt" in given)
     small += ["ignore_eos=false"] * ("regex" in given)
     small += [f"peer.build={llama_cpp_prefix()}", "peer.drafter=null"] if task == "peer" else []
+    if "tune.command" in given:
+        server = f"{llama_cpp_prefix() / 'bin' / 'llama-server'} -m {model} -t 1 -c 512 --offline"
+        small = [word for word in small if not word.startswith(("threads", "device", "prompts"))]
+        own = {"tune.command": server, "tune.drafters": f"[{model}]", "prompts": "ids.jsonl"}
+        return given | own | dict(word.partition("=")[::2] for word in small)
     return given | models_for(given, page, model, drafter) | dict(word.partition("=")[::2] for word in small)
 
 
@@ -142,6 +148,7 @@ HOLDS = {
     "predict": lambda s: 0 < s["speedup_low"] <= s["speedup"] <= min(s["speedup_high"], s["accepted_length"]),
     "replay": lambda s: s["policies"] and all(p["speedup"] > 0 and p["accepted_length"] >= 1 for p in s["policies"]),
     "selftest": lambda s: s["problems"] == 0 and all(back_end["cases"] for back_end in s["back_ends"]),
+    "tune": lambda s: is_ratio(s) and s["command"] and not any("error" in row for row in s["rows"]),
     "traffic": lambda s: rows_agree(s["loads"]),
 }
 
@@ -185,6 +192,7 @@ def test_its_commands_give_the_right_results(cli, capsys, monkeypatch, tmp_path,
     monkeypatch.setattr("sys.stdin", io.StringIO("Hi"))
     monkeypatch.setattr("experiments.trace.LEAST_ROUNDS", 1)
     (tmp_path / "p.jsonl").write_text('"Hi"\n"Why?"')
+    (tmp_path / "ids.jsonl").write_text("".join(f'{{"prompt_ids": [{n}]}}\n' for n in range(1, 5)))
     model, trained = (tmp_path_factory.getbasetemp() / name for name in ("manual.gguf", "manual"))
     if not trained.exists():
         assert cli("task=convert", f"target.path={tiny()}", f"out={model}") is None

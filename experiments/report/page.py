@@ -10,7 +10,7 @@ import jinja2
 from markupsafe import Markup, escape
 from matplotlib.figure import Figure
 
-from experiments.report.figures import FORMATS, rendered, save
+from experiments.report.figures import FORMATS, save
 from experiments.report.table import Table
 from target.base.files import write_text
 
@@ -47,10 +47,6 @@ class Section(NamedTuple):
     chart: Chart | None = None
     table: Table | None = None
     texts: Sequence[Passage | str] = ()  # a string, such as a command, is shown as it is
-
-
-def png(figure: Figure) -> bytes:
-    return rendered(figure, "png")
 
 
 def prose(text: str) -> Markup:

@@ -93,7 +93,8 @@ def sweep(
         results.write_summary(start.out, asdict(settings), curves[0] | {"curves": curves, "write_up": WRITE_UP})
 
     add_curve()
-    if second := second_curve(settings, start.engine.target):
+    is_mtp = getattr(start.engine.drafter, "name", "") == "MTP"  # also where it stands in for an unknown drafter
+    if second := second_curve(settings, start.engine.target, is_mtp):
         try:
             load_second(start, second, group, options)
         except UserError as error:
@@ -119,14 +120,14 @@ def load_second(start: Start, second: Settings, group: ProcessGroup | None, opti
     start.engine = load_engine(second, group, start.prompts, **options)
 
 
-def second_curve(settings: Settings, target: Target) -> Settings | None:
+def second_curve(settings: Settings, target: Target, is_mtp: bool) -> Settings | None:
     """Returns the settings of a second curve, if any: the stand-in's dense source, or the target's own MTP layer."""
     if target.standin:
         quant, drafter_quant = target.quant, choose_drafter(settings.target, settings.drafter, Preset()).quant
         source = TargetSettings("smollm2", presets()["smollm2"], dtype=settings.target.dtype, quant=quant)
         drafter = replace(settings.drafter, quant=None if settings.drafter.name == "ngram" else drafter_quant)
         return replace(settings, target=source, drafter=drafter)
-    if settings.drafter.name != "mtp" and target.architecture.has_mtp(target.checkpoint):
+    if not (is_mtp or settings.drafter.name == "mtp") and target.architecture.has_mtp(target.checkpoint):
         built = settings.policy.build()
         policy = PolicySettings("fixed", built.k) if built.needs_confidences else settings.policy
         return replace(settings, drafter=DrafterSettings("mtp"), policy=policy)

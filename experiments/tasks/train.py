@@ -9,7 +9,7 @@ from typing import Any
 from drafter.train.build import contents_of
 from drafter.train.trainer import Diverged, Trainer
 from experiments.report.charts import training_chart
-from experiments.report.page import png
+from experiments.report.figures import save
 from experiments.training.data import MOST_LISTED, Data, gather_data
 from experiments.training.earlier import CORPUS
 from experiments.training.fit import STATE, accepted, fit
@@ -20,12 +20,12 @@ from spec.results import folder as results
 from spec.tasks.common import say
 from spec.tasks.resume import resumable
 from target.base.errors import UserError
-from target.base.files import remove, write_bytes
+from target.base.files import remove
 from target.parallel.group import ProcessGroup, SingleProcess
 
 log = logging.getLogger(__name__)
 
-DRAFTER, LAST_GOOD, CHART = "drafter", "last-good", "training.png"
+DRAFTER, LAST_GOOD, CHART = "drafter", "last-good", "training"
 WEAK = 1.3  # an accepted length under which speculation seldom pays
 
 
@@ -53,7 +53,7 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
         if not (out / DRAFTER).exists():
             kept = setup.first if setup.first and not better else contents_of(trainer.student, setup.first)
             setup.export(out / DRAFTER, kept, trainer)
-        write_bytes(out / CHART, png(training_chart(history, setup.config().name)))
+        save(training_chart(history, setup.config().name), out, CHART)
         figures |= {"kept": "trained" if better else "start"} | sizes_of(setup, data, trainer)
         ran = start.about(settings)
         ran["target"]["ranks"] = ranks.size
@@ -113,6 +113,6 @@ def report(setup: Setup, figures: dict[str, Any], out: Path) -> None:
     say(f"Use it with drafter.path={out / DRAFTER}{head} drafter.quant=q8_0, and time it with task=bench.")
     if "llama.cpp" not in setup.obstacles():
         say(f"For llama.cpp, task=convert convert.drafter=q8_0 drafter.path={out / DRAFTER} writes it as GGUF.")
-    say(f"The chart is {out / CHART}.")
+    say(f"The chart is {out / CHART}.png.")
     if not recipe.corpus:
         say(f"Remove {out / CORPUS}, unless another run is to take it as train.corpus.")

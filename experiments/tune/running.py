@@ -17,6 +17,7 @@ from urllib.parse import urlsplit
 from drafter.registry import DrafterSettings
 from experiments.clients import Client, Json, ServerFailed
 from experiments.forecast.answer import answer
+from experiments.forecast.question import Question
 from experiments.tune.engines import DIALECTS, Dialect
 from experiments.tune.prompts import mixed
 from experiments.tune.race import MOST_TOKENS, check_timed
@@ -178,15 +179,16 @@ def forecast(server: Server, measured: dict[str, Any]) -> tuple[list[dict[str, A
         if drafter == DrafterSettings() and measured["drafting_share"] < LOOKUP_SHARE:
             drafter = DrafterSettings("ngram")
     hardware = settings.hardware
-    if server.dialect.combines and not (hardware.card or hardware.engine):
+    if server.dialect.combines and not hardware.engine:
         hardware = replace(hardware, engine="llama.cpp")
     question = replace(settings, task="predict", target=target, drafter=drafter, predict=asked, hardware=hardware)
     try:
-        chosen, figures = answer(question)
+        chosen = (asking := Question(question)).chosen()
+        figures = answer(asking, [chosen, *asking.others(chosen)])
     except UserError as error:
         return [], f"There is no forecast of other settings. {error}"
     by_k = {row["k"]: row["speedup"] for row in figures["by_k"]}
-    plain = speed / by_k[k] if drafts else speed
+    plain = speed / figures["speedup"] if drafts else speed
     speedups = {"off": 1.0, **{f"{chosen.kind}, K={n}": by_k[n] for n in by_k if n != k}} if drafts else {}
     others = (row for row in figures["drafters"] if row["exists"] and not (drafts and row["drafter"] == chosen.kind))
     speedups |= {f"{row['drafter']}, K={row['k']}, at an assumed acceptance": row["speedup"] for row in others}
@@ -194,7 +196,7 @@ def forecast(server: Server, measured: dict[str, Any]) -> tuple[list[dict[str, A
         {"setting": name, "spec_tps": plain * gain, "speedup": plain * gain / speed} for name, gain in speedups.items()
     ]
     basis = f"The forecast takes the drafter for drafter={chosen.kind} at K={k}. " if drafts else ""
-    return rows, f"{basis}Its ratios are to the measured speed, and may be off by a quarter. tune.command times them."
+    return rows, f"{basis}Its ratios are to the measured speed. To time them, give tune.command."
 
 
 def notes_of(figures: dict[str, Any]) -> list[str]:

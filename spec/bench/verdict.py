@@ -78,7 +78,8 @@ def acceptance_sentence(figures: dict[str, Any]) -> str:
     if figures["acceptance_rate"] is None:
         found = "No draft was sent to the target."
     elif figures["acceptance_rate"] == 0:
-        found = "No draft was accepted. The drafter is too weak or does not fit this target: task=doctor tells which."
+        lookup, cause = figures.get("drafter_name") == "n-gram", "task=doctor, with the same models, says why."
+        found = f"No draft was accepted. {'Lookup can draft only what the text repeats.' if lookup else cause}"
     else:
         found = (
             f"Accepted length {figures['accepted_length']:.2f} (tokens per round, the target's own included); "

@@ -189,7 +189,11 @@ CASES = [
     Case("policy.threshold policy.nodes policy._target_", in_task("predict"), "task=predict models a fixed K", True),
     Case("policy.lookup", in_task("predict", "replay", "doctor"), "this task takes one drafter alone"),
     Case("policy.name", lambda s: s.task == "predict" and s.policy.build().needs_trees, "trees are not modelled", True),
-    Case("policy.name", lambda s: s.task == "predict" and s.policy.build().adapts, "task=predict models a fixed K"),
+    Case(
+        "policy.name",
+        lambda s: s.task == "predict" and s.policy.build().adapts and drafter_of(s) != "ngram",
+        "task=predict models a fixed K for this drafter",
+    ),
     Case("policy.k", lambda s: s.task == "predict" and s.policy.k == 0, "task=predict needs a draft", True),
     Case("policy.k", lambda s: s.task == "predict" and s.predict.k, "predict.k replaces it"),
     Case(

@@ -89,7 +89,7 @@ def test_a_sweep_begun_by_a_release_that_found_no_k_ends_at_its_own(cli, monkeyp
 def test_a_presets_k_and_packing_do_not_change_a_run_begun_without_them(cli, monkeypatch, tmp_path, caplog):
     def publish(**more):
         preset = Preset(model_type="qwen3", shape=[32, 6, 48], drafter=str(PAIR), **more)
-        monkeypatch.setattr("spec.loading.options.presets", lambda: {"pair": preset, "glm_standin": Preset()})
+        monkeypatch.setattr("spec.loading.recognition.presets", lambda: {"pair": preset, "glm_standin": Preset()})
 
     write_prompts(tmp_path, 3)
     line = COMMON[0], *COMMON[2:], "task=bench"
