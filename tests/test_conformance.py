@@ -217,7 +217,7 @@ def test_hidden_states(model):
 
 
 def test_training(model, cli, monkeypatch):
-    monkeypatch.setattr("experiments.tasks.train.png", lambda chart: b"")
+    monkeypatch.setattr("experiments.tasks.train.save", lambda *_: b"")
     sizes = "train.layers=1", "train.head_dim=8", "train.mlp=32"
     assert cli("task=train", f"target.path={model.path}", "prompt_ids=[1,2,3]", *TRAINING, *sizes, "out=o") is None
     tokens, _, states, _ = read_corpus(Path("o/corpus")).examples[0]

@@ -1,5 +1,6 @@
 """Gives a command the drafter and the policy that task=tune chose for its model."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from spec.cli.settings import PolicySettings, Settings
@@ -21,5 +22,5 @@ def take_choice(settings: Settings, group: ProcessGroup | None) -> None:
         return
     if settings.kind.serves and settings.server.requests > 1:
         choice = choice.under_load()
-    settings.drafter, settings.policy = choice.drafter, PolicySettings(**{"name": "auto"} | choice.policy)
+    settings.drafter, settings.policy = choice.drafter, replace(PolicySettings("auto"), **choice.policy)
     choice.announce("tune.use=false")
