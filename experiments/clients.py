@@ -25,6 +25,10 @@ class ServerFailed(Exception):
     """A server did not start, died, hung, or gave an answer that cannot be used. The text continues "it ..."."""
 
 
+class Refused(ServerFailed):
+    """A server will not take this request, as when the prompt is too long for it."""
+
+
 class Stream(NamedTuple):
     """A streamed reply's chunks, and when each arrived."""
 
@@ -89,7 +93,8 @@ class Client:
         path, found = "/v1/chat/completions" if "messages" in body else "/v1/completions", Stream([], [])
         with self._lines(path, {"stream": True, "stream_options": {"include_usage": True}} | body) as (status, lines):
             if status != 200:
-                raise ServerFailed(f"answered {status}: {b' '.join(lines)[:SHOWN_BYTES].decode(errors='replace')}")
+                reason = b" ".join(lines)[:SHOWN_BYTES].decode(errors="replace").strip()
+                raise (Refused if status in (400, 413) else ServerFailed)(f"answered {status}: {reason}")
             for data in (line[5:].strip() for line in lines if line.startswith(b"data:")):
                 if data == b"[DONE]":
                     return found

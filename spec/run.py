@@ -11,7 +11,6 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import is_dataclass
-from functools import partial
 from pathlib import Path
 from typing import NoReturn, cast
 
@@ -74,7 +73,8 @@ def job(config: DictConfig, launch: Launch, mixed: bool) -> None:
     try:
         with keeping_tracebacks(config):
             check_used(settings := to_settings(config), given_keys(config))
-            run_task(settings, launch, takes_choice=not names_speculation(config))
+            settings.tune.wanted = not names_speculation(config)
+            run_task(settings, launch)
     except UserError as error:
         launch.fail(error)
         stop(error)
@@ -114,15 +114,15 @@ def names_speculation(config: DictConfig) -> bool:
     )
 
 
-def run_task(settings: Settings, launch: Launch, takes_choice: bool = False) -> None:
+def run_task(settings: Settings, launch: Launch) -> None:
     named = any(re.match(r"\+*drafter[=.]", override) for override in HydraConfig.get().overrides.task)
     takes_any = settings.kind.answers or settings.kind.timed or settings.kind.modelled
     settings.drafter.optional = takes_any and not named and settings.drafter == DrafterSettings()
-    launch.run(partial(begin, takes_choice=takes_choice), settings)
+    launch.run(begin, settings)
 
 
-def begin(settings: Settings, group: ProcessGroup | None, takes_choice: bool = False) -> None:
-    if takes_choice:
+def begin(settings: Settings, group: ProcessGroup | None) -> None:
+    if settings.tune.wanted:
         take_choice(settings, group)
     if group and settings.kind.data_parallel:
         group.attempt(lambda: None if group.rank else set_aside_outdated(settings))

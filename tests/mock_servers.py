@@ -122,6 +122,8 @@ class Handler(BaseHTTPRequestHandler):
         record(post=self.path, prompt=prompt)
         if self.refused():
             return
+        if "overlong" in prompt:
+            return self.answer(400, "the request exceeds the available context size")
         key, cacheable = (prompt, body.get("cache_salt")), body.get("cache_prompt", True)
         cached = 5 if (key in SEEN and cacheable) or DRAFTER == "cached" else 0
         remembered = REMEMBERS and any(prompt == earlier for earlier, _ in SEEN)

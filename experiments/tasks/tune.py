@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import asdict, replace
+from itertools import chain, pairwise
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -67,12 +68,7 @@ def our_command(settings: Settings, choice: tuned.Choice) -> str:
     changed = (key for key in now if matches(key, CARRIED) and key not in named and now[key] != usual.get(key))
     values = {key: now[key] for key in changed if not isinstance(now[key], dict)}
     words = (f"{key}={str(value).lower() if isinstance(value, bool) else value}" for key, value in values.items())
-    folders = [
-        word
-        for pair in zip(sys.argv, sys.argv[1:], strict=False)
-        if pair[0] in ("--config-dir", "-cd")
-        for word in pair
-    ]
+    folders = chain(*(pair for pair in pairwise(sys.argv) if pair[0] in ("--config-dir", "-cd")))
     return shlex.join(["python", "-m", "spec.run", *folders, setting_for(settings.target), *words, *choice.words])
 
 
@@ -93,18 +89,12 @@ def conclude(
     notes = [figures["prompt_source"], few and f"{few}. More prompts or tune.minutes would give each row one.", *notes]
     notes = [*filter(None, [*notes, verdict.text_sentence(figures)])]
     report.write_search(out, figures, answer, notes, texts)
-    failed = (
-        f"{row['setting']} failed. {row['error']}\n{row['output']}".strip() for row in figures["rows"] if "error" in row
-    )
-    parts = ["The search, measured:", report.search_table(figures["rows"]).terminal(), *failed, ""]
-    parts += (
-        [f"{figures['best']}, measured on other prompts:", report.kind_table(figures).terminal(), ""]
-        if figures["best"]
-        else []
-    )
-    return "\n".join(
-        [*parts, *notes, f"The report is {out / 'report.html'}", "", answer, "", shown or figures["command"]]
-    )
+    parts = ["The search, measured:", report.search_table(rows := figures["rows"]).terminal()]
+    parts += [f"{row['setting']} failed. {row['error']}\n{row['output']}".strip() for row in rows if "error" in row]
+    if figures["best"]:
+        parts += ["", f"{figures['best']}, measured on other prompts:", report.kind_table(figures).terminal()]
+    parts += ["", *notes, f"The report is {out / 'report.html'}", "", answer, ""]
+    return "\n".join([*parts, shown or figures["command"]])
 
 
 def tune_ours(settings: Settings, group: ProcessGroup | None) -> None:
@@ -167,6 +157,8 @@ def tune_theirs(settings: Settings) -> None:
         figures |= {"command": chosen.line(), "engine": command.dialect.name, "target": {"label": label}}
         figures |= {"launches": fleet.launches, "choice": [*best.words] if figures["pays"] else []}
         notes = [APART if fleet.apart else ""]
+        if fleet.refusals:
+            notes.append(f"Prompts that the server refused are left out. {fleet.refusals[-1]}")
         if all(method.match for method in methods):
             notes.append("Only lookup was tried. Name a small model or a trained drafter in tune.drafters.")
         if any(row["stage"] == "beside" for row in figures["rows"]):

@@ -55,7 +55,7 @@ class Dialect:
     program = speculation = lossy = "(?!)"
     address = "--host|--port"
     model = drafter = "(?!)"
-    key_variable = "SPEC_API_KEY"
+    key_variable = ""
     ready: Sequence[str] = ("/health",)
     lookups: Sequence[Method] = ()
     combines = False  # whether lookup can join a drafter, and whether a drafter takes a threshold

@@ -1,6 +1,7 @@
 """Times the settings of the user's server, each in a launch of its own."""
 
 import logging
+import math
 import re
 import subprocess
 from collections.abc import Callable, Sequence
@@ -11,11 +12,11 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from experiments.clients import Json, ServerFailed
+from experiments.clients import Json, Refused, ServerFailed
 from experiments.tune.command import Command
 from experiments.tune.prompts import Split
 from experiments.tune.race import REPORTING, Race, Timings
-from experiments.tune.samples import Sample, Setting, speed_of
+from experiments.tune.samples import Drafts, Sample, Setting, speed_of
 from experiments.tune.server import Launch, Server
 from experiments.turns import in_turns
 from spec.cli.settings import Settings
@@ -28,8 +29,10 @@ log = logging.getLogger(__name__)
 
 WARM_UP, WARM_TOKENS = Prompt("Name the months of the year, and then name them again in the same order."), 24
 CHARGED_START = 5  # the most seconds that a launch takes from the budget
-PATIENCE, LEAST_PATIENCE = 20, 30  # a reply has hung after so many times the baseline's slowest, and so many seconds
+PATIENCE, LEAST_PATIENCE = 20, 30  # a server has hung after so many times the baseline's time, and so many seconds
 LEAST_BYTES, HEADROOM = 1 << 28, 1.5  # of a launch's own memory, as a drafter adds to it
+
+Check = Callable[[Sequence[Sample]], str | None]  # says what is wrong with a setting's replies, if anything
 
 
 def on_cpu_alone(command: Command) -> bool:
@@ -52,13 +55,13 @@ class Fleet(Race[Prompt]):
     def __init__(self, settings: Settings, command: Command, prompts: Split[Prompt], journal: Journal) -> None:
         super().__init__(Setting("off", ()), prompts, settings.tune.minutes)
         self.settings, self.journal, self.commands = settings, journal, {self.off: command}
-        self.checks: dict[
-            Setting, Callable[[Sequence[Sample]], str | None]
-        ] = {}  # each says what is wrong, if anything
+        self.checks: dict[Setting, Check] = {}
         self.remembering: set[Setting] = set()
         self.up: dict[Setting, tuple[Launch, Server | None]] = {}
         self.asked: dict[Setting, set[int]] = {}
         self.room, self.launches, self.slowest, self.starting = 1, 0, 0.0, 0.0
+        self.patience = math.inf  # for a launch
+        self.refusals: list[str] = []  # the baseline's, one for each time that a prompt was skipped
         self.apart = False  # whether the last heat's servers ran one at a time
 
     def stop(self, *settings: Setting) -> None:
@@ -78,22 +81,30 @@ class Fleet(Race[Prompt]):
             began, launch = perf_counter(), Launch(self.commands[setting])
             self.up[setting], self.asked[setting] = (launch, None), set()
             self.launches += 1
-            (server := launch.ready(self.settings)).ask(WARM_UP, WARM_TOKENS)
+            (server := launch.ready(self.settings, math.inf if setting == self.off else self.patience)).ask(
+                WARM_UP, WARM_TOKENS
+            )
             self.up[setting] = launch, server
+            if setting == self.off:
+                self.patience = max(PATIENCE * (perf_counter() - began), LEAST_PATIENCE)
             self.starting += min(perf_counter() - began, CHARGED_START)
         self.asked[setting].add(id(prompt))
         return server
 
     def turn(self, setting: Setting, prompts: Sequence[Prompt], tokens: int, again: bool = False) -> Json:
         """Returns the replies with their times, or the failure. Nothing can go on without the baseline."""
-        launches, self.starting, samples, seconds = self.launches, 0.0, [], []
+        launches, self.starting, samples, seconds, refusals = self.launches, 0.0, [], [], []
         try:
             for prompt in prompts:
                 server, began = self.server_for(setting, prompt), perf_counter()
                 if self.slowest and setting != self.off:
                     limit = min(max(PATIENCE * self.slowest, LEAST_PATIENCE), self.settings.tune.timeout)
                     server = replace(server, client=replace(server.client, timeout=limit))
-                samples.append(server.ask(prompt, tokens))
+                try:
+                    samples.append(server.ask(prompt, tokens))
+                except Refused as error:
+                    samples.append(Sample(prompt.domain, 0, 0, "", Drafts()))
+                    refusals.append(self.commands[self.off].hide(f"The server {error}"))
                 seconds.append(perf_counter() - began)
                 if setting == self.off:
                     self.slowest = max(self.slowest, seconds[-1])
@@ -109,7 +120,8 @@ class Fleet(Race[Prompt]):
                 f"tune.command does not work even with no speculation. {failure['error']} Its last output:\n"
                 f"{failure['output']}"
             ) from None
-        return {"samples": samples, "seconds": sum(seconds) + self.starting, "launches": self.launches - launches}
+        spent = {"seconds": sum(seconds) + self.starting, "launches": self.launches - launches}
+        return {"samples": samples, "refusals": refusals, **spent}
 
     def once(self, key: str, work: Callable[[], dict[str, Json]]) -> dict[str, Json]:
         """Runs a turn of several settings, unless the journal has it."""
@@ -149,17 +161,27 @@ class Fleet(Race[Prompt]):
             group, named = prompts[start : start + size], {setting.label: setting for setting in timings}
             turns = {label: partial(self.turn, setting, group, self.tokens) for label, setting in named.items()}
             reverse = number + (0 if self.apart else self.heats * len(prompts))
-            for label, taken in self.once(f"heat {self.heats} {number}", partial(in_turns, turns, reverse)).items():
-                if "error" in taken:
-                    self.fail(named[label], taken["error"], taken["output"])
+            found = self.once(f"heat {self.heats} {number}", partial(in_turns, turns, reverse))
+            self.refusals += (refusals := found[self.off.label]["refusals"])
+            for label, taken in found.items():
+                if "error" in taken or len(taken["refusals"]) > len(refusals):
+                    self.fail(named[label], taken.get("error") or taken["refusals"][-1], taken.get("output", ""))
                     del timings[named[label]]
                 else:
                     timings[named[label]] += map(Sample.restored, taken["samples"])
         for setting in [*timings]:
-            if setting in self.checks and (problem := self.checks[setting](timings[setting])):
+            if not speed_of(timings[self.off]):
+                break
+            problem = None if speed_of(timings[setting]) else "The server sent no reply that could be timed."
+            if problem := problem or (setting in self.checks and self.checks[setting](timings[setting])) or None:
                 self.fail(setting, problem, self.up[setting][0].last_output() if setting in self.up else "")
                 del timings[setting]
         return timings
+
+    def untimed(self) -> str:
+        if self.refusals:
+            return f"The server refused the prompts. {self.refusals[-1]}"
+        return f"{super().untimed()} Or a proxy holds the stream back."
 
     def repeats_itself(self, prompt: Prompt, earlier: Sample) -> bool:
         """Returns whether the baseline gives one prompt the same text again."""

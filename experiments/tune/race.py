@@ -25,6 +25,7 @@ LEAST_TOKENS, MOST_TOKENS = 32, 128
 MOST_PASSES = 2  # over the prompts of the search
 MARGIN = 0.12  # a setting that is this far behind after one heat leaves the race; the margin narrows with more
 TIE = 1.01
+UNTIMED = "Every reply ended at its first token, so nothing was timed. Set ignore_eos=true."
 REPORTING = "Timing the best on other prompts"
 
 
@@ -82,11 +83,18 @@ class Race(ABC, Generic[P]):
         self.each = (self.spent - before) / (len(prompts) * len(timings))
         return timings
 
+    def untimed(self) -> str:
+        return UNTIMED
+
+    def check_timed(self, samples: Sequence[Sample]) -> None:
+        if not speed_of(samples):
+            raise UserError(self.untimed())
+
     def probe(self, settings: Sequence[Setting]) -> Timings:
         """Times each setting on one prompt of each kind, or on fewer if the search's time is not enough."""
         count = min(self.prompts.heat, max(self.affordable(1 + len(settings), SEARCH_SHARE), 1))
         timings = self.heat(settings, [*islice(self.upcoming, count)], "Measuring each drafter")
-        check_timed(timings[self.off])
+        self.check_timed(timings[self.off])
         for setting in (setting for setting in settings if setting in timings):
             self.note("probe", setting, **figures_of(timings[self.off], timings[setting]))
         return timings
@@ -149,7 +157,7 @@ class Race(ABC, Generic[P]):
         """Returns the best setting that still works, and its timings on the prompts that the search has not seen."""
         for best in ranked:
             if best in (timings := self.held_out([best, *(one for one in beside if one not in self.failed)])):
-                check_timed(plain := timings[self.off])
+                self.check_timed(plain := timings[self.off])
                 kinds = [prompt.domain for prompt in self.prompts.report[: len(plain)]]
                 self.note("baseline", self.off, spec_tps=speed_of(plain), **acceptance(plain))
                 for setting in [*timings][1:]:
@@ -157,8 +165,3 @@ class Race(ABC, Generic[P]):
                     self.note(stage, setting, prompts=len(kinds), **figures_of(plain, timings[setting], kinds))
                 return best, timings
         return self.off, {}
-
-
-def check_timed(samples: Sequence[Sample]) -> None:
-    if not speed_of(samples):
-        raise UserError("Every reply ended at its first token, so nothing was timed. Set ignore_eos=true.")

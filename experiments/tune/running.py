@@ -20,7 +20,7 @@ from experiments.forecast.answer import answer
 from experiments.forecast.question import Question
 from experiments.tune.engines import DIALECTS, Dialect
 from experiments.tune.prompts import mixed
-from experiments.tune.race import MOST_TOKENS, check_timed
+from experiments.tune.race import MOST_TOKENS, UNTIMED
 from experiments.tune.samples import Sample, acceptance, speed_of
 from experiments.tune.server import Server, model_of
 from spec.bench.intervals import LEAST_SAMPLES, Samples
@@ -131,7 +131,8 @@ def measure(server: Server, prompts: Sequence[Prompt], journal: Journal) -> dict
     if not samples:
         known = "The server remembers its answers, and has met these prompts. Restart it, or give other `prompts`."
         raise UserError(f"No prompt could be timed. {failed[-1] if failed else known}")
-    check_timed(samples)
+    if not speed_of(samples):
+        raise UserError(f"{UNTIMED} Or a proxy holds the stream back.")
     kinds = {kind: [one for one in samples if one.domain == kind] for kind in sorted({one.domain for one in samples})}
     counts = {"prompts": len(samples), "remembered_prompts": asked - len(samples) - len(failed), "errors": failed}
     return speed_figures(samples) | counts | {"domains": {kind: speed_figures(some) for kind, some in kinds.items()}}

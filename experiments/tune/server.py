@@ -1,6 +1,7 @@
 """One server: asking it for a timed reply, and starting and stopping one of our own."""
 
 import json
+import math
 import os
 import socket
 import subprocess
@@ -22,7 +23,9 @@ from spec.prompts.records import Prompt
 KEEPER = Path(__file__).with_name("keeper.py")
 POLL_SECONDS, POLL_TIMEOUT = 0.05, 5
 LAST_LINES, LAST_BYTES = 12, 4000
-PASSED_ON = "top_k top_p min_p frequency_penalty presence_penalty ignore_eos stop".split()
+# The settings that every server takes by the same name, and the values at which they are left to it.
+PASSED_ON = {"top_k": 0, "top_p": 1, "min_p": 0, "frequency_penalty": 0, "presence_penalty": 0}
+PASSED_ON |= {"ignore_eos": False}
 
 
 @contextmanager
@@ -56,14 +59,11 @@ class Server:
         items = [{"role": "user", "content": content}] if isinstance(content, str) else [*content]
         body: Json = {"prompt" if isinstance(items[0], int) else "messages": items, "model": self.model.get("id")}
         body |= {"max_tokens": tokens, "temperature": settings.temperature, "seed": (settings.seed or 0) % 2**31}
-        body |= {
-            name: value
-            for name in PASSED_ON
-            if (value := getattr(settings, name)) not in (None, [], getattr(Settings, name, None))
-        }
+        body |= {name: value for name, unset in PASSED_ON.items() if (value := getattr(settings, name)) != unset}
         optional = {
             self.dialect.penalty: settings.repetition_penalty != 1 and settings.repetition_penalty,
             "logit_bias": json.loads(settings.logit_bias or "{}"),
+            "stop": settings.stop,
             "tools": [*prompt.tools],
             "chat_template_kwargs": settings.thinking is not None and {"enable_thinking": settings.thinking},
         }
@@ -87,9 +87,8 @@ def timed(reply: Stream, most: int) -> tuple[int, float]:
     If the first chunk came with several tokens, the time of the others stands for those too.
     """
     usage = reply.last("usage")
-    if cached := reply.last("timings").get("cache_n") or (usage.get("prompt_tokens_details") or {}).get(
-        "cached_tokens"
-    ):
+    details = usage.get("prompt_tokens_details") or {}
+    if cached := reply.last("timings").get("cache_n") or details.get("cached_tokens"):
         raise ServerFailed(f"took {cached} of the prompt's tokens from its cache, which it was asked not to do")
     if type(total := usage["completion_tokens"]) is not int or not 0 <= total <= most:
         raise ServerFailed(f"counted {total} new tokens, where at most {most} were asked for")
@@ -126,19 +125,22 @@ class Launch:
             line, stdin=subprocess.PIPE, stdout=self.log, stderr=self.log, env=local.environment, start_new_session=True
         )
 
-    def ready(self, settings: Settings) -> Server:
+    def ready(self, settings: Settings, patience: float = math.inf) -> Server:
+        """Waits for the server. It has hung if it prints nothing for `patience` seconds."""
         client = Client(f"http://127.0.0.1:{self.port}", next(iter(self.command.keys), None), settings.tune.timeout)
         due, paths = time.monotonic() + settings.tune.timeout, [*self.command.dialect.ready]
-        while time.monotonic() < due:
+        while True:
             if self.keeper.poll() is not None:
                 raise ServerFailed("ended before it was ready")
+            if time.monotonic() > due:
+                raise ServerFailed(f"was not ready within tune.timeout={settings.tune.timeout:g} seconds")
             with suppress(ServerFailed):
                 if (status := replace(client, timeout=POLL_TIMEOUT).get(paths[0])[0]) == 200:
                     break
                 paths = paths[status == 404 :] or paths
+            if time.time() > os.fstat(self.log.fileno()).st_mtime + patience:
+                raise ServerFailed(f"was not ready, and printed nothing for {patience:.0f} seconds")
             time.sleep(POLL_SECONDS)
-        else:
-            raise ServerFailed(f"was not ready within tune.timeout={settings.tune.timeout:g} seconds")
         return Server(client, self.command.dialect, model_of(client), settings)
 
     def last_output(self) -> str:

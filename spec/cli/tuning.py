@@ -21,6 +21,7 @@ class TuneSettings:
     """The most seconds that a server may take to start, or to answer one prompt."""
     use: bool = True
     """Whether a run takes the drafter and policy that task=tune chose for its model, where it names none."""
+    wanted = False  # not a setting: whether this is a single run that names no drafter and no policy
 
     def __post_init__(self) -> None:
         check_range("tune.minutes", self.minutes, 0.01, 24 * 60)

@@ -218,6 +218,16 @@ def test_no_baseline_is_an_error(cli, log, monkeypatch):
 
 
 @pytest.mark.slow
+def test_a_prompt_that_the_server_refuses_is_left_out(cli, log, tmp_path, capsys):
+    write_prompts(tmp_path, "copy", "overlong")
+    assert cli(*BRIEF, f"tune.command={LINES['llama-server']}") is None and "exceeds the" in capsys.readouterr().out
+    summary = Run("o").summary
+    assert summary["pays"] and summary["domains"]["overlong"]["speedup"] is None and not failures(summary)
+    write_prompts(tmp_path, "overlong")
+    assert "exceeds the available" in cli(*BRIEF, f"tune.command={LINES['llama-server']}", "out=none")
+
+
+@pytest.mark.slow
 def test_it_resumes_and_asks_nothing_twice(cli, log, monkeypatch):
     def in_turns(*arguments, real=fleet.in_turns):
         if len(turns) == 6 and not stops:

@@ -80,7 +80,7 @@ def test_any_text_passes_through_hydra_and_its_sweeper(cli, monkeypatch):
 def test_a_servers_command_and_address_arrive_as_typed_and_never_in_a_multirun(cli, monkeypatch, tmp_path, key, text):
     seen = []
     monkeypatch.setattr("spec.run.run_task", lambda settings, _: seen.append(settings))
-    assert cli(f"tune.{key}={text}") is None and getattr(seen.pop().tune, key) == text
+    assert cli("task=tune", f"tune.{key}={text}") is None and getattr(seen.pop().tune, key) == text
     error = cli("-m", f"tune.{key}={text}")
     assert f"takes no tune.{key}" in error and text not in error and not seen and not list(tmp_path.iterdir())
 
