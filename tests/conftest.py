@@ -83,11 +83,14 @@ def cli(tmp_path, monkeypatch):
 
     def call(*arguments):
         monkeypatch.setattr(sys, "argv", ["spec.run", *map(str, arguments)])
+        level, handlers = logging.root.level, [*logging.root.handlers]
         try:
             run.main()
         except SystemExit as stop:
             return stop.code
         finally:
+            logging.root.setLevel(level)  # Hydra's own flags change these
+            logging.root.handlers = handlers
             for package in run.PACKAGES:
                 logging.getLogger(package).handlers.clear()
 
