@@ -24,6 +24,7 @@ if sanitizer.ACTIVE:
     sanitizer.allocate_apart()
 
 SLOWEST = ["test_conformance", "test_triton", "test_rehearsal", "test_kernels", "test_standin", "test_ranks"]
+DRAWING = [f"test_{name}" for name in "charts report text train replay files gpu project".split()]
 
 
 def pytest_collection_modifyitems(items):
@@ -53,6 +54,13 @@ def no_adapted_drafters(tmp_path_factory, monkeypatch):
     """Each test has a store of its own, so none finds the drafters of another, or of whoever runs it."""
     folder = tmp_path_factory.getbasetemp() / "stores" / uuid.uuid4().hex
     monkeypatch.setattr(store, "cache_folder", lambda: folder)
+
+
+@pytest.fixture(autouse=True)
+def charts_are_drawn_only_where_they_are_tested(request, monkeypatch):
+    """Elsewhere they are laid out, and their files are stubs. Drawing would take a tenth of the whole run."""
+    if request.path.stem not in DRAWING:
+        monkeypatch.setattr("experiments.report.figures.rendered", lambda figure, format: format.encode())
 
 
 @pytest.fixture(scope="session")

@@ -41,6 +41,7 @@ def our_grid(settings, held):
     for one in found:
         race.load(one)
     grid = [race.entered(one, *(LOOKUP if one.settings == own.LOOKUP else POLICIES + TREES)) for one in found]
+    grid += [race.deeper(one) for one in found]
     return race, [[setting for some in grid for setting in some]], start.firsts
 
 

@@ -3,6 +3,7 @@
 The work happens in another process, so that a crash is a failure here.
 """
 
+import gc
 import json
 import random
 import resource
@@ -66,7 +67,9 @@ def try_cases(folder, llama, seeds):
         models.append((home / "model.gguf", drafter, [home / "model.gguf"]))
     counts = Counter()
     select_kernels()  # compiles them, off the clock
+    gc.freeze()
     for seed in seeds:
+        gc.collect()  # earlier engines' unwritten memory would count against the cap
         rng = random.Random(seed)
         target, drafter, files = rng.choice(models)
         file = rng.choice(sorted(files) + [file for file in files if file.name == "config.json"] * 2)

@@ -3,6 +3,7 @@
 The check's rehearsal runs the same tests on the CPU's kernels.
 """
 
+import json
 import os
 import random
 
@@ -17,7 +18,7 @@ from target.kernels.checks.inputs import Inputs
 from target.kernels.matrix import NATIVE
 from target.kernels.select import select_kernels
 from tests.files import tiny
-from tests.support import PAIR, forward
+from tests.support import PAIR, RELEASES, forward
 from tests.target.test_gguf import FILES, check_golden, golden
 
 DEVICE = "cpu" if os.environ.get("SPEC_GPU") == "rehearse" else "cuda:0"
@@ -53,10 +54,19 @@ def test_a_product_has_the_same_bits_in_any_batch(kind):
         assert torch.equal(ops.linear(x[:rows], matrix), whole[:rows])
 
 
-@pytest.mark.parametrize("weights", ["hf", "iq2mix", "q2k"])
+@pytest.mark.parametrize("weights", ["iq2mix", "q2k"])
 def test_golden_tokens(weights):
     engine = Engine.load(tiny(FILES[weights]), None, dtype="float32", device=DEVICE, prefill_chunk=20)
     check_golden(engine, golden(weights, "sparse"))
+    assert recorded(engine)
+
+
+@pytest.mark.parametrize("name, drafter", [("qwen3_5_moe", "mtp"), ("glm5_next", "mtp"), ("gemma4", "ngram")])
+def test_recurrent_and_sliding_models_golden_tokens(name, drafter):
+    prompts = json.loads((RELEASES / name / "expected.json").read_text())["prompts"]
+    engine = Engine.load(RELEASES / name / "hf", drafter, policy=Fixed(3), dtype="float32", device=DEVICE)
+    for prompt in prompts.values():
+        assert engine.generate(prompt["ids"], max_new_tokens=32).token_ids == prompt["transformers"]
     assert recorded(engine)
 
 
@@ -91,8 +101,8 @@ def test_the_ratio_rule_samples_as_on_the_cpu():
 
 @pytest.mark.parametrize("offload", ["experts", "layers"])
 def test_offloading_keeps_the_golden_tokens(cli, tmp_path, offload):
-    prompt, expected = golden("hf", "sparse")[0]
+    prompt, expected = golden("q2k", "sparse")[0]
     options = "target.dtype=float32", "drafter=mtp", "ignore_eos=true", f"device={DEVICE}", f"offload.{offload}=2"
     inputs = f"prompt_ids={prompt['ids']}", f"max_new_tokens={len(expected['transformers'])}"
-    assert cli(f"target.path={tiny()}", *options, *inputs, "out=run") is None
+    assert cli(f"target.path={tiny(FILES['q2k'])}", *options, *inputs, "out=run") is None
     assert Run(tmp_path / "run").generations["token_ids"][0] == expected["transformers"]

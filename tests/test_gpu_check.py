@@ -82,7 +82,7 @@ def test_the_counts():
 @pytest.mark.slow
 def test_planted_faults_are_named_and_later_stages_run(tree, tmp_path):
     cuda = tree / "target/kernels/cuda"
-    plant(cuda / "rows.py", "2 * tl.sigmoid(2 * x) - 1", "2 * tl.sigmoid(x) - 1")
+    plant(cuda / "rows.py", "2 * tl.sigmoid(2 * finite_or_nan(x)", "2 * tl.sigmoid(finite_or_nan(x)")
     plant(cuda / "rows.py", "x = swiglu(x, y, factor)", "x = swiglu(x, y, factor) * (1 + 1e-6 * tl.num_programs(0))")
     plant(
         cuda / "fused/consumers.py",

@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 
 OFF, LOOKUP = Choice(DrafterSettings("none")), DrafterSettings("ngram")
 LOOKUP_KS = 15, 3, 7, 31  # the first is the usual one
+DEEPEST = 7
 MOST_POLICIES = 8  # of one drafter, which take turns in one loop
 RIVAL = 0.92  # a drafter that has this share of the leader's speed in the probe races too
 PACE_STEPS = 8
@@ -184,6 +185,21 @@ class OwnRace(Race[Job]):
         if leads and one.resolved.drafter and one.resolved.drafter.branches:
             trees = {"name": "auto", "nodes": 0}, {"name": "auto", "nodes": 15}, {"name": "tree", "nodes": 7}
             yield from self.entered(one, *trees)
+        if leads and best[:1] == [len(modelled)]:
+            yield from self.deeper(one)
+
+    def deeper(self, one: Candidate) -> Iterator[Setting]:
+        """Yields settings past the usual K of a drafter that has no trained block, which is loaded again for them."""
+        assert one.resolved.drafter
+        settings, usual = self.settings, one.resolved.drafter.block
+        with quiet(), suppress(UserError):
+            resolved = resolve(settings.target, one.settings, settings.download, settings.cache.dtype, DEEPEST)
+            if resolved.drafter and resolved.drafter.block > usual:
+                self.load(one := one._replace(resolved=resolved))
+        if one.resolved.drafter and one.resolved.drafter.block > usual:
+            yield from self.entered(
+                one, {"name": "auto", "k": DEEPEST}, {"name": "fixed", "k": (usual + DEEPEST + 1) // 2}
+            )
 
     def about(self, setting: Setting) -> dict[str, Any]:
         """Says what drafts in a setting, as every run's summary does."""

@@ -144,7 +144,8 @@ class Race(ABC, Generic[P]):
         passes = -(-LEAST_SAMPLES // min(Counter(prompt.domain for prompt in prompts).values()))
         least = min(len(prompts), LEAST_SAMPLES) * -(-LEAST_SAMPLES // len(prompts))
         while settings[0] in timed and (left := (prompts * passes)[(done := len(timed[self.off])) :]):
-            size = min(max(self.heat_size(len(timed), 1, len(left)), least - done), len(left))
+            size = self.heat_size(len(timed), 1, len(left))
+            size = min(max(size - done % size, least - done), len(left))
             if done >= least and self.affordable(len(timed), 1) < size:
                 break
             heat = self.heat([*timed][1:], left[:size], REPORTING)

@@ -47,8 +47,7 @@ class Request(Text):
         sampling, tokenizer = self.sampling, self.tokenizer
         parsed = sampling.reply or sampling.constrained
         self.stream = ReplyStream(tokenizer, self._parser()) if parsed else TextStream(tokenizer, sampling.stop)
-        self._tally: Counter[int] = Counter()
-        self._tallied = len(self.prompt_ids)
+        self._tally: tuple[Counter[int], int] | None = None  # the counts, and how many tokens they cover
 
     def _parser(self) -> ReplyParser:
         sampling, format = self.sampling, format_of(self.prompt_ids, self.sampling, self.tokenizer)
@@ -95,10 +94,11 @@ class Request(Text):
 
     def tally(self) -> Counter[int]:
         """Returns how often each token of the text was generated, which is 0 for one seen only in the prompt."""
-        self._tally = self._tally or Counter(dict.fromkeys(self.prompt_ids, 0))
-        self._tally.update(self.tokens[self._tallied :])
-        self._tallied = len(self.tokens)
-        return self._tally
+        kept, self._tally = self._tally, None  # so that after an interrupt it is counted anew, and nothing twice
+        counts, done = kept or (Counter(dict.fromkeys(self.prompt_ids, 0)), len(self.prompt_ids))
+        counts.update(self.tokens[done:])
+        self._tally = counts, len(self.tokens)
+        return counts
 
     def commit(self, tokens: Sequence[int], logprobs: Sequence[Logprob] = ()) -> int:
         """Appends tokens until one ends the request, and returns how many it took."""

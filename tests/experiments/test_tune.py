@@ -42,7 +42,6 @@ def priced(monkeypatch):
 
     prices = {"row": 0.01, "jobs": []}
     monkeypatch.setattr(timing, "time_job", time_job)
-    monkeypatch.setattr("experiments.report.page.save", lambda *_: b"")
     return prices
 
 

@@ -45,7 +45,6 @@ def log(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
     monkeypatch.setenv("MOCK_LOG", str(file := tmp_path / "mock.jsonl"))
     monkeypatch.setattr("experiments.turns.SETTLE_SECONDS", 0)
-    monkeypatch.setattr("experiments.report.page.save", lambda *_: b"")
     file.touch()
     write_gguf(tmp_path / "model.gguf", "llama", {}, {"blk.0.attn_q.weight": Hole("F32", (4,))})
     write_prompts(tmp_path, "chat", "copy")

@@ -119,12 +119,17 @@ def gpus(setup):
     golden = json.loads((setup.golden() / "expected.json").read_text())
     prompt, expected = (
         golden["prompts"]["crossing"]["ids"],
-        golden["weights"]["bf16"]["crossing"]["sparse"]["transformers"],
+        golden["weights"]["q2k"]["crossing"]["sparse"]["transformers"],
     )
 
     def ranks(split):
         torchrun = "-m", "torch.distributed.run", *flags, "--nproc-per-node=2"
-        model = f"target.path={setup.golden() / 'hf'}", "target.dtype=float32", "drafter=mtp", "prefill_chunk=16"
+        model = (
+            f"target.path={setup.golden() / 'glm-tiny-q2k.gguf'}",
+            "target.dtype=float32",
+            "drafter=mtp",
+            "prefill_chunk=16",
+        )
         text = f"prompt_ids={prompt}", f"max_new_tokens={len(expected)}", "ignore_eos=true"
         where = f"device={setup.sized('cuda', 'cpu')}", f"split={split}"
         out = run(setup, split, *model, *text, *where, launcher=torchrun)

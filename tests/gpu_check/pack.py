@@ -28,12 +28,12 @@ def pack():
         sys.exit(f"Error: the pack needs {GOLDEN}, in the folder that SPEC_SHARED names.")
     shutil.rmtree(PACK, ignore_errors=True)
     for source, name, left in (
-        (golden, f"shared/{GOLDEN}", "*bf16.gguf"),
-        (locate(SOURCE, "pack"), "smollm2", "model*"),
+        (golden, f"shared/{GOLDEN}", ["*bf16.gguf", "*.safetensors"]),
+        (locate(SOURCE, "pack"), "smollm2", ["model*"]),
     ):
         (PACK / name).mkdir(parents=True)
         for file in source.rglob("*"):
-            if file.is_file() and not file.match(left):
+            if file.is_file() and not any(map(file.match, left)):
                 (place := PACK / name / file.relative_to(source)).parent.mkdir(exist_ok=True)
                 shutil.copyfile(file, place)
     gather_wheels()

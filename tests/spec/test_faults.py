@@ -76,6 +76,17 @@ def test_an_interrupt_anywhere_leaves_the_right_text(llama, kind, tries):
         assert all(sum(round.length for round in r.rounds) >= len(r.token_ids) - 1 for r in requests)
 
 
+def test_an_interrupt_never_counts_a_token_twice():
+    engine = Engine.load(PAIR / "target", None)
+    for line in range(8):
+        request = engine.add([1, 2])
+        request.commit([3, 3])
+        request.tally()
+        request.commit([3, 4])
+        interrupted(request.tally, line)
+        assert request.tally() == {1: 0, 2: 0, 3: 3, 4: 1}
+
+
 def test_an_interrupted_recording_leaves_nothing_in_the_next():
     ops, x = select_kernels(), torch.ones(1, 8)
     piecewise, pool, slots = PiecewiseCapture(ops), torch.zeros(1, 1, 8), torch.zeros(1, dtype=torch.int64)

@@ -23,7 +23,7 @@ def test_it_checks_times_interprets_and_compiles(cli, tmp_path, capsys):
 
 
 def test_a_wrong_kernel_fails_it(cli, monkeypatch, capsys):
-    monkeypatch.setattr(CpuKernels, "tanh", lambda self, x: x)
+    monkeypatch.setattr(CpuKernels, "tanh", lambda self, x, cap: x)
     assert "1 checks failed" in cli(*QUICK) and "from its reference kernel" in capsys.readouterr().out
     assert "sm_90" in cli("task=selftest", "selftest.architectures=[sm_9]")
 

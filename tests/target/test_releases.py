@@ -70,7 +70,7 @@ def test_golden_mtp_drafts(name, file, kernels):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*WITH_MTP, "gemma4", "gemma4_moe"])
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "glm5_next", "gemma4"])  # which have every kind of layer
 def test_tritons_kernels_rewind_to_the_golden_tokens(name):
     """In the interpreter, with padded steps. The text passes the window, and the indexer's top-k."""
     prompt = expected(name)["prompts"]["short"]

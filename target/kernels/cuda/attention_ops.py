@@ -29,7 +29,7 @@ class Attention(Products):
             tensors = *strided(q), weights, *strided(keys)[:2], pages, pages.shape[1], *strided(ranges)[:2]
             sizes = self.precision("f16"), max(16, next_power_of_2(heads)), max(16, next_power_of_2(dim)), SPAN
             grid = cdiv(room, SPAN), count
-            options = {"TREES": ranges.shape[1] > 3, "RATIO": pooling.ratio, "num_warps": 8}
+            options = {"TREES": ranges.shape[1] > 3, "RATIO": pooling.ratio, "num_warps": 8, "maxnreg": 128}
             self.launch(attention.score, grid, ranks, *tensors, heads, dim, top_k, *pooling[1:], *sizes, **options)
         return ranks
 
