@@ -22,7 +22,7 @@ from target.kernels.select import select_kernels
 from tests import sanitizer
 from tests.damage import mutated, scrambled
 from tests.files import tiny
-from tests.support import PAIR, RELEASES, ROOT, altered, fixed_engine, slow
+from tests.support import PAIR, RELEASES, ROOT, altered, fixed_engine
 
 SECONDS, MEMORY = 20, 3 << 30  # for each case, and for the process
 
@@ -106,10 +106,10 @@ def test_a_header_of_many_long_lists(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cases, sanitized", [(500, False), slow(500, True)])
-def test_damaged_checkpoints(tmp_path, llama, cases, sanitized):
+@pytest.mark.parametrize("first, sanitized", [(0, False), (300, True)])
+def test_damaged_checkpoints(tmp_path, llama, first, sanitized):
     tiny()
-    line = [sys.executable, "-m", "tests.test_damage", tmp_path, llama, "0", str(cases)]
+    line = [sys.executable, "-m", "tests.test_damage", tmp_path, llama, str(first), str(first + 300)]
     environment = sanitizer.environment() if sanitized else None
     result = subprocess.run(line, cwd=ROOT, env=environment, capture_output=True, text=True, errors="replace")
     assert result.returncode == 0, result.stderr[-3000:]

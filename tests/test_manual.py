@@ -80,6 +80,7 @@ def shrunk(line, page, model, drafter):
         server = f"{llama_cpp_prefix() / 'bin' / 'llama-server'} -m {model} -t 1 -c 512 --offline"
         small = [word for word in small if not word.startswith(("threads", "device", "prompts"))]
         own = {"tune.command": server, "tune.drafters": f"[{model}]", "prompts": "ids.jsonl"}
+        own["logit_bias"] = '{"70": 100}'  # a letter, as llama-server fails on a reply that is not UTF-8
         return given | own | dict(word.partition("=")[::2] for word in small)
     return given | models_for(given, page, model, drafter) | dict(word.partition("=")[::2] for word in small)
 

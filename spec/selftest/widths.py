@@ -37,7 +37,7 @@ def first_problem(ops: Kernels, cases: Sequence[Case], right: list[torch.Tensor]
         except Exception as error:  # Triton, its compilers and the driver share no narrower type
             return f"at {case.rows} rows, {last_line(error)}"
         widest = widest or found
-        if case.name in ("store", "move"):  # whose result is a pool
+        if case.name in ("store", "move", "slide"):  # whose result is a pool, or a table of its pages
             expected = alike = reference_outputs(case)
         else:
             expected, alike = ([tensor[: case.rows] for tensor in tensors] for tensors in (right, widest))

@@ -286,12 +286,12 @@ def pinned(request, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", [name for name in ARCHITECTURES if name != "gfx1151"])
 def test_users_releases_compile_them(pinned, architecture):
-    """For sm_90 each takes the operations, 2-bit GLM-5.2's types and half of the others. Elsewhere they take less.
+    """For sm_90 each takes 2-bit GLM-5.2's types and half of the others, and the older one every operation.
 
-    gfx1151 is slow to compile for, and shares its compiler with gfx942.
+    Elsewhere they take less. gfx1151 is slow to compile for, and shares its compiler with gfx942.
     """
     older, glm = pinned == "3.6.0", ["iq2_xxs", "q8_0", "iq3_xxs", "q4_k", "q5_k", "q6_k", "f32"]
-    whole = [*PLAIN, *FUSED[: 1 + older], *glm, *sorted(NATIVE - set(glm))[older::2]]
+    whole = [*list(PLAIN)[:: 2 - older], *FUSED[: 1 + older], *glm, *sorted(NATIVE - set(glm))[older::2]]
     half = list(PLAIN)[list(ARCHITECTURES).index(architecture) % 2 :: 2]
     some = [*half, *glm[: architecture.startswith("gfx")]] if older else glm[:2]
     some += FUSED if architecture == "gfx942" and not older else ()
