@@ -82,7 +82,12 @@ def notes_of(figures: dict[str, Any]) -> list[str]:
     notes = []
     if note := verdict.samples_sentence(figures["ratios"]["decode"], "low", "high"):
         notes.append(f"Which decodes faster is not settled. {note}")
-    if "bandwidth" in figures:
+    if figures.get("bandwidth_share", 0) > 1:
+        rate = figures["bandwidth"] / 1e9
+        notes.append(
+            f"Our plain decoding reads its weights faster than the {rate:.1f} GB/s of our probe of the memory."
+        )
+    elif "bandwidth" in figures:
         notes.append(
             f"Our plain decoding reads its weights at {figures['bandwidth_share']:.0%} of the measured memory "
             f"bandwidth, {figures['bandwidth'] / 1e9:.1f} GB/s."
