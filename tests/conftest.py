@@ -24,7 +24,7 @@ if sanitizer.ACTIVE:
     sanitizer.allocate_apart()
 
 SLOWEST = ["test_conformance", "test_triton", "test_rehearsal", "test_kernels", "test_standin", "test_ranks"]
-DRAWING = [f"test_{name}" for name in "charts report text train replay files gpu project".split()]
+DRAWING = [f"test_{name}" for name in "charts report sweep text train replay files gpu project".split()]
 
 
 def pytest_collection_modifyitems(items):

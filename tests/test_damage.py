@@ -106,10 +106,10 @@ def test_a_header_of_many_long_lists(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first, sanitized", [(0, False), (300, True)])
-def test_damaged_checkpoints(tmp_path, llama, first, sanitized):
+@pytest.mark.parametrize("first, stop, sanitized", [(300, 600, False), (0, 500, True)])
+def test_damaged_checkpoints(tmp_path, llama, first, stop, sanitized):
     tiny()
-    line = [sys.executable, "-m", "tests.test_damage", tmp_path, llama, str(first), str(first + 300)]
+    line = [sys.executable, "-m", "tests.test_damage", tmp_path, llama, str(first), str(stop)]
     environment = sanitizer.environment() if sanitized else None
     result = subprocess.run(line, cwd=ROOT, env=environment, capture_output=True, text=True, errors="replace")
     assert result.returncode == 0, result.stderr[-3000:]

@@ -24,7 +24,8 @@ def test_both_engines_are_timed_on_one_file(cli, tmp_path, capsys, monkeypatch):
     for row in summary["ratios"].values():
         assert row["low"] <= row["ratio"] == pytest.approx(row["our_tps"] / row["peer_tps"])
     assert 0 < summary["step_bytes"] < (tmp_path / "m.gguf").stat().st_size
-    assert "of the measured memory bandwidth" in capsys.readouterr().out
+    said = "of our probe of the memory" if summary["bandwidth_share"] > 1 else "of the measured memory bandwidth"
+    assert said in capsys.readouterr().out
 
 
 @pytest.mark.slow

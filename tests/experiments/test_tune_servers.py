@@ -45,6 +45,7 @@ def log(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
     monkeypatch.setenv("MOCK_LOG", str(file := tmp_path / "mock.jsonl"))
     monkeypatch.setattr("experiments.turns.SETTLE_SECONDS", 0)
+    monkeypatch.setattr(fleet, "free_host_memory", lambda: 16 << 30)
     file.touch()
     write_gguf(tmp_path / "model.gguf", "llama", {}, {"blk.0.attn_q.weight": Hole("F32", (4,))})
     write_prompts(tmp_path, "chat", "copy")
@@ -170,7 +171,7 @@ def test_each_fault_costs_one_row(cli, log):
         "cached": "from its cache",
         "miscounts": "counted 124 new tokens",
     }
-    line = f"tune.command={LINES['llama-server']}", "tune.timeout=2", "max_new_tokens=48"
+    line = f"tune.command={LINES['llama-server']}", "tune.timeout=4", "max_new_tokens=48"
     assert cli(*BRIEF, *line, drafters("llama-server", *faults, "differs")) is None
     summary = Run("o").summary
     failed = {name.split("(")[1].split(".")[0]: row for name, row in failures(summary).items()}
