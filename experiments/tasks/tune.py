@@ -1,7 +1,6 @@
 """task=tune: does speculation pay here, and what do I type?"""
 
 import json
-import logging
 import os
 import shlex
 import sys
@@ -43,8 +42,6 @@ from target.base.files import write_text
 from target.checkpoint.digests import digest_of, stamp_of
 from target.machine.devices import cpu_name
 from target.parallel.group import ProcessGroup
-
-log = logging.getLogger(__name__)
 
 CARRIED = "model machine batch temperature top_k top_p min_p *_penalty thinking"  # into the command to paste
 APART = (

@@ -1,6 +1,5 @@
 """Times the settings of the user's server, each in a launch of its own."""
 
-import logging
 import math
 import re
 import subprocess
@@ -24,8 +23,6 @@ from spec.prompts.records import Prompt
 from spec.results.journal import Journal
 from target.base.errors import UserError
 from target.machine.limits import free_host_memory
-
-log = logging.getLogger(__name__)
 
 WARM_UP, WARM_TOKENS = Prompt("Name the months of the year, and then name them again in the same order."), 24
 CHARGED_START = 5  # the most seconds that a launch takes from the budget

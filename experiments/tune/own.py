@@ -31,8 +31,6 @@ from target.base.errors import TooLong, UserError
 from target.checkpoint.hub import at_revision
 from target.parallel.group import ProcessGroup
 
-log = logging.getLogger(__name__)
-
 OFF, LOOKUP = Choice(DrafterSettings("none")), DrafterSettings("ngram")
 LOOKUP_KS = 15, 3, 7, 31  # the first is the usual one
 DEEPEST = 7

@@ -1,7 +1,6 @@
 """tune.url: a server that is already running. It only gets requests, and its settings are only forecast."""
 
 import ipaddress
-import logging
 import math
 import os
 import random
@@ -18,6 +17,7 @@ from drafter.registry import DrafterSettings
 from experiments.clients import Client, Json, ServerFailed
 from experiments.forecast.answer import answer
 from experiments.forecast.question import Question
+from experiments.tune.command import HIDDEN
 from experiments.tune.engines import DIALECTS, Dialect
 from experiments.tune.prompts import mixed
 from experiments.tune.race import MOST_TOKENS, UNTIMED
@@ -25,6 +25,7 @@ from experiments.tune.samples import Sample, acceptance, speed_of
 from experiments.tune.server import Server, model_of
 from spec.bench.intervals import LEAST_SAMPLES, Samples
 from spec.bench.learning import GAIN
+from spec.cli.overrides import DEFAULT_TARGET
 from spec.cli.settings import Settings
 from spec.loading.options import TargetSettings, presets
 from spec.prompts.records import Prompt
@@ -33,13 +34,10 @@ from target.base.errors import UserError
 from target.base.progress import progress
 from target.machine.placement import Hardware
 
-log = logging.getLogger(__name__)
-
 KEY_VARIABLE = "SPEC_TUNE_KEY"
 NOUNS = "lantern harbour violin glacier orchard ladder comet saddle teapot quarry meadow anvil parrot tunnel".split()
 MOST_FAILURES = 3  # in a row
 LOOKUP_SHARE = 0.8  # a drafter with weights drafts in more of the passes than this
-DEFAULT_TARGET = "glm_standin"
 
 
 def address_of(url: str) -> str:
@@ -60,7 +58,7 @@ def address_of(url: str) -> str:
 
 
 def hidden(text: object) -> str:
-    return str(text).replace(key, "YOUR_KEY") if (key := os.environ.get(KEY_VARIABLE, "").strip()) else str(text)
+    return str(text).replace(key, HIDDEN) if (key := os.environ.get(KEY_VARIABLE, "").strip()) else str(text)
 
 
 def connect(settings: Settings) -> Server:
