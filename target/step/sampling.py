@@ -72,6 +72,7 @@ class Sampling:
     # Requests share what is kept between them, such as cache pages, only if their salts are equal. A server folds the
     # client's API key into it.
     cache_salt: str | None = field(default=None, repr=False)
+    prediction: str | None = field(default=None, repr=False)  # text that the answer may copy, for lookup to draft from
     reply: Any = None  # internal: the `ReplyFormat` of a chat, where stop strings apply to the content alone
 
     def __post_init__(self) -> None:
@@ -97,6 +98,8 @@ class Sampling:
             raise UserError(f"regex={shown(self.regex)} should be text of at most {MOST_REGEX:,} characters.")
         if not isinstance(self.cache_salt, str | None) or self.cache_salt == "":
             raise UserError("cache_salt should be text that is not empty. Give some, or leave it out.")
+        if not isinstance(self.prediction, str | None):
+            raise UserError(f"prediction={shown(self.prediction)} should be text.")
         if self.regex is not None and self.json_schema is not None:
             raise UserError("Give only one of json_schema and regex.")
         if self.constrained and self.ignore_eos:
