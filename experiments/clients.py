@@ -1,14 +1,14 @@
 """The client of every task that times a server. It needs only Python's library, and knows no proxy or redirect.
 
 As a program it is task=traffic's clients, which run in a process of their own, as real ones do. Each line of input
-is [address, clients, request bodies], and each line of output [seconds, [[text, tokens], ...]].
+is a job's name, its client's fields and its arguments. Each line of output is the server's failure, and the result.
 """
 
 import http.client
 import json
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -43,6 +43,14 @@ class Stream(NamedTuple):
             return "".join(filter(None, [choice.get("text"), *map(delta.get, TEXTS), *calls]))
 
         return ["".join(map(piece, chunk.get("choices") or ())) for chunk in self.chunks]
+
+    @property
+    def message(self) -> Json:
+        """The reply as a client keeps it in its history."""
+        deltas = [choice.get("delta") or {} for chunk in self.chunks for choice in chunk.get("choices") or ()]
+        thought = "".join(delta.get("reasoning_content") or delta.get("reasoning") or "" for delta in deltas)
+        message = {"role": "assistant", "content": "".join(delta.get("content") or "" for delta in deltas)}
+        return message | ({"reasoning_content": thought} if thought else {})
 
     def last(self, key: str) -> Json:
         return next((chunk[key] for chunk in reversed(self.chunks) if chunk.get(key)), {})
@@ -110,12 +118,32 @@ def chunk_of(data: bytes) -> Json:
     raise ServerFailed(f"sent {data[:SHOWN_BYTES].decode(errors='replace')}")
 
 
+def burst(client: Client, bodies: list[Json], clients: int) -> tuple[float, list[tuple[str, int]]]:
+    """Returns the seconds that so many clients take for all the requests, and each reply's text and tokens."""
+    with ThreadPoolExecutor(clients) as pool:
+        began = time.perf_counter()
+        replies = list(pool.map(client.stream, bodies))
+        seconds = time.perf_counter() - began
+    return seconds, [("".join(reply.pieces), reply.last("usage")["completion_tokens"]) for reply in replies]
+
+
+def converse(client: Client, bodies: list[Json]) -> list[tuple[Stream, float]]:
+    """Sends each body's messages after the history so far. Returns the replies, timed from their requests."""
+    history, replies = list[Json](), []
+    for body in bodies:
+        history += body["messages"]
+        began, reply = time.perf_counter(), client.stream(body | {"messages": history})
+        replies.append((Stream(reply.chunks, [at - began for at in reply.times]), time.perf_counter() - began))
+        history.append(reply.message)
+    return replies
+
+
 if __name__ == "__main__":
+    jobs: dict[str, Callable[..., Any]] = {"burst": burst, "converse": converse}
     for line in sys.stdin:
-        address, clients, bodies = json.loads(line)
-        with ThreadPoolExecutor(clients) as pool:
-            began = time.perf_counter()
-            replies = list(pool.map(Client(address).stream, bodies))
-            seconds = time.perf_counter() - began
-        answers = [("".join(reply.pieces), reply.last("usage")["completion_tokens"]) for reply in replies]
-        print(json.dumps([seconds, answers]), flush=True)
+        job, fields, *arguments = json.loads(line)
+        try:
+            outcome = [None, jobs[job](Client(*fields), *arguments)]
+        except ServerFailed as error:
+            outcome = [str(error), None]
+        print(json.dumps(outcome), flush=True)

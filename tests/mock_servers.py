@@ -119,7 +119,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         prompt = body["messages"][-1]["content"]
-        record(post=self.path, prompt=prompt)
+        record(post=self.path, prompt=prompt, body=body)
         if self.refused():
             return
         if "overlong" in prompt:
@@ -149,7 +149,7 @@ class Handler(BaseHTTPRequestHandler):
             for group in [[word] for word in words] if ENGINE == "llama-server" else [words]:
                 count += len(group)
                 told = {}
-                if ENGINE == "llama-server" and body.get("timings_per_token"):
+                if ENGINE == "llama-server" and (body.get("timings_per_token") or count == body["max_tokens"]):
                     drafts = {"draft_n": drafted, "draft_n_accepted": accepted} if drafted else {}
                     told["timings"] = {"cache_n": cached, "predicted_n": count} | drafts
                 elif body["stream_options"].get("continuous_usage_stats"):
@@ -167,7 +167,9 @@ class Handler(BaseHTTPRequestHandler):
             totals |= {f'accepted_tokens_per_pos_total{{position="{n}"}}': sum(histogram[n + 1 :]) for n in range(K)}
             COUNTERS.update({f"spec_decode_num_{name}": value for name, value in totals.items()})
         count += 100 * (DRAFTER == "miscounts")
-        self.send(choices=[], usage={"completion_tokens": count, "prompt_tokens_details": {"cached_tokens": cached}})
+        read = sum(len(message["content"].split()) for message in body["messages"])
+        usage = {"prompt_tokens": read, "completion_tokens": count, "prompt_tokens_details": {"cached_tokens": cached}}
+        self.send(choices=[], usage=usage)
         self.wfile.write(b"data: [DONE]\n\n")
 
 

@@ -65,6 +65,10 @@ def models_for(given, page, model, drafter):
     return target if "drafter" in given or "baseline" in str(given) else target | {"drafter.path": drafter}
 
 
+def llama_server(model):
+    return f"{llama_cpp_prefix() / 'bin' / 'llama-server'} -m {model} -t 1 -c 512 --offline"
+
+
 def shrunk(line, page, model, drafter):
     """Returns the command's settings. A forecast, and a preset's plan, need no weights and run as they are written."""
     given = dict(word.partition("=")[::2] for word in line)
@@ -76,10 +80,13 @@ def shrunk(line, page, model, drafter):
     small += ["drafter=mtp,ngram"] * ("--multirun" in given) + ["prompts=null"] * ("prompt" in given)
     small += ["ignore_eos=false"] * ("regex" in given)
     small += [f"peer.build={llama_cpp_prefix()}", "peer.drafter=null"] if task == "peer" else []
+    if "traffic.conversations" in given:
+        small = [word for word in small if not word.startswith(("prompts", "traffic"))]
+        small += ["traffic.conversations=turns.jsonl", 'logit_bias={"70": 100}']
+        small += [f"traffic.command={llama_server(model)}"] * ("traffic.command" in given)
     if "tune.command" in given:
-        server = f"{llama_cpp_prefix() / 'bin' / 'llama-server'} -m {model} -t 1 -c 512 --offline"
         small = [word for word in small if not word.startswith(("threads", "device", "prompts"))]
-        own = {"tune.command": server, "tune.drafters": f"[{model}]", "prompts": "ids.jsonl"}
+        own = {"tune.command": llama_server(model), "tune.drafters": f"[{model}]", "prompts": "ids.jsonl"}
         own["logit_bias"] = '{"70": 100}'  # a letter, as llama-server fails on a reply that is not UTF-8
         return given | own | dict(word.partition("=")[::2] for word in small)
     return given | models_for(given, page, model, drafter) | dict(word.partition("=")[::2] for word in small)
@@ -150,7 +157,7 @@ HOLDS = {
     "replay": lambda s: s["policies"] and all(p["speedup"] > 0 and p["accepted_length"] >= 1 for p in s["policies"]),
     "selftest": lambda s: s["problems"] == 0 and all(back_end["cases"] for back_end in s["back_ends"]),
     "tune": lambda s: is_ratio(s) and s["command"] and not any("error" in row for row in s["rows"]),
-    "traffic": lambda s: rows_agree(s["loads"]),
+    "traffic": lambda s: rows_agree(s["loads"]) if "loads" in s else s["identical"] and s["first_token"]["turns"],
 }
 
 
@@ -193,6 +200,7 @@ def test_its_commands_give_the_right_results(cli, capsys, monkeypatch, tmp_path,
     monkeypatch.setattr("sys.stdin", io.StringIO("Hi"))
     monkeypatch.setattr("experiments.trace.LEAST_ROUNDS", 1)
     (tmp_path / "p.jsonl").write_text('"Hi"\n"Why?"')
+    (tmp_path / "turns.jsonl").write_text('{"turns": ["Hi", "Why?"]}')
     (tmp_path / "ids.jsonl").write_text("".join(f'{{"prompt_ids": [{n}]}}\n' for n in range(1, 5)))
     model, trained = (tmp_path_factory.getbasetemp() / name for name in ("manual.gguf", "manual"))
     if not trained.exists():

@@ -16,6 +16,7 @@ from drafter.train.loss import LOSSES
 from drafter.train.recipe import RANGES, TrainSettings, inherit
 from spec.cli.predicting import PredictSettings
 from spec.cli.task import Task, task_named
+from spec.cli.traffic import TrafficSettings
 from spec.cli.tuning import TuneSettings
 from spec.loading.options import Machine, Preset, TargetSettings, choose_cache
 from spec.loading.plugins import instantiate
@@ -241,18 +242,6 @@ class SelftestSettings:
 
 
 @dataclass
-class TrafficSettings:
-    """The `traffic.*` settings."""
-
-    clients: list[int] = field(default_factory=lambda: [1, 8, 32])
-    """The numbers of clients that stream at once. Each is timed in turn."""
-
-    def __post_init__(self) -> None:
-        for clients in self.clients or [0]:
-            check_range("traffic.clients", clients, 1, 1024)
-
-
-@dataclass
 class Settings:
     """The whole command line."""
 
@@ -275,7 +264,7 @@ class Settings:
 
     max_new_tokens: int | None = None
     """The most tokens in an answer. The default is 128, and 48 for a sweep and the doctor. A chat may fill the
-    context."""
+    context, and a replayed conversation follows its recording."""
     temperature: float = 0.0
     """The sampling temperature, where 0 takes the likeliest token. The bias and the penalties apply first, and then
     `temperature`, `min_p`, `top_k` and `top_p`, in that order."""
@@ -386,7 +375,7 @@ class Settings:
             inherit(self.train, {})
         if self.target.path is not None:  # the files say what the model is, so no preset applies
             self.target.name, self.target.preset = "", Preset()
-        if self.max_new_tokens is None:
+        if self.max_new_tokens is None and not self.replays:
             self.max_new_tokens = task.tokens
         stops = [] if self.stop is None else self.stop if isinstance(self.stop, list) else [self.stop]
         self.stop = [str(stop) for stop in stops]
@@ -425,6 +414,11 @@ class Settings:
     @property
     def kind(self) -> Task:
         return task_named(self.task)
+
+    @property
+    def replays(self) -> bool:
+        """Whether the run replays conversations, whose recorded replies give its lengths."""
+        return self.task == "traffic" and self.traffic.conversations is not None
 
     @property
     def classes(self) -> dict[str, str]:

@@ -79,7 +79,7 @@ def scripted(setup):
 
 
 def server(setup):
-    from experiments.tasks.traffic import served
+    from experiments.traffic.bursts import served
     from spec.tasks.serve import load_for_serving
 
     target, tokens = TargetSettings(path=str(random_smollm2(setup)), quant="q8_0"), setup.sized(64, 3)
