@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from drafter.lookup.archive import Archive
 from drafter.target_view import TargetSizes, TargetView
 from target.base.errors import UserError
 from target.step.batch import Chunk, slot_at
@@ -28,6 +29,9 @@ class Text:
     needs_probabilities: bool = False  # whether the rule reads `Proposal.probabilities`
     fresh_noise: bool = False  # whether a position that is drafted again needs other noise
     calibration: tuple[float, float] = (1.0, 0.0)  # a policy's slope and bias for the logits of a tree's chances
+    prompt_tokens: int = 0  # how many of the tokens are the prompt's
+    prediction: Sequence[int] = ()  # the tokens of `sampling.prediction`
+    archives: Sequence[Archive] = ()  # further texts for lookup
 
     def slot(self, position: int) -> int:
         """Returns the cache slot of the token at this position."""

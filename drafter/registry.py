@@ -11,7 +11,7 @@ from drafter.deepseek_v4.load import V4Spec, check_kind, kind_in
 from drafter.dspark.load import DSparkSpec
 from drafter.dspark.published import PUBLISHED
 from drafter.formats import is_trained, read_json_config, read_spec
-from drafter.lookup import NgramSpec
+from drafter.lookup.drafters import NgramSpec
 from drafter.mtp import MtpSpec
 from drafter.small_model import SmallModelSpec
 from drafter.spec import DrafterSpec

@@ -25,6 +25,7 @@ from spec.loading.tuned import tuned_for
 from spec.policy.applied import AppliedPolicy, check_policy
 from spec.policy.auto import Auto
 from spec.policy.base import Fixed, Policy
+from spec.prompts.corpus import corpus_files
 from spec.prompts.fields import Notes, parse
 from spec.prompts.files import read_prompts
 from spec.prompts.records import Content, Prompt, prepare
@@ -73,7 +74,7 @@ class Engine(Loop):
         "mtp", "ngram", "mix", "model" with `drafter_path`, a path or hub id, a `Drafter`, or None for the baseline.
         With no drafter or policy, it takes any choice of task=tune. If none is named and none is known,
         the target's MTP layer drafts, or else lookup.
-        `options` are context, batch_size, prefill_chunk, cache_tokens and share_prefixes.
+        `options` are context, batch_size, prefill_chunk, cache_tokens, share_prefixes, lookup_corpus and lookup_memory.
         """
         preset = presets().get(target) if isinstance(target, str) else None
         chosen = TargetSettings(
@@ -86,6 +87,7 @@ class Engine(Loop):
         )
         check_policy(usual := policy or Auto())
         sizes, named = EngineOptions(**options), drafter_named(drafter, drafter_path, drafter_quant, drafter_head)
+        corpus_files(sizes.lookup_corpus)  # ahead of a long load
         machine = Machine(kernels, threads, device, overcommit)
         if unnamed := drafter is USUAL and named == DrafterSettings():
             named.optional = True
@@ -152,7 +154,7 @@ class Engine(Loop):
         listed = [replace(prompt, **tools) for prompt in prompts_in(prompts)]
         if self.running or self.waiting:
             raise UserError("The engine has unfinished requests, which would spoil the timing. Finish or abort them.")
-        with self.memory.aside(self.policy):  # this answers the earlier turns of conversations
+        with self.memory.aside(self.policy), self.sources.forgetful():  # this answers conversations' earlier turns
             jobs = prepare(listed, self, sampling, thinking)
         skipped = len(listed) - sum(not job.turn for job in jobs)
         return bench(self, jobs, repeats).figures | {"skipped_prompts": skipped}

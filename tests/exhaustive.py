@@ -29,7 +29,11 @@ from spec.tasks.resume import resumable
 
 POLICIES = [{"name": "fixed", "k": k} for k in (1, 2, 3, 4, 5, 7)] + [{"name": "auto"}]
 TREES = [{"name": "tree", "nodes": n} for n in (3, 7, 11)] + [{"name": "auto", "nodes": n} for n in (0, 3, 11, 15)]
-LOOKUP = [{"name": "auto", "k": k} for k in (3, 7, 11, 15, 31)] + [{"name": "fixed", "k": k} for k in (1, 3, 7)]
+LOOKUP = (
+    [{"name": "auto", "k": k} for k in (1, 3, 5, 7)]
+    + [{"name": "auto"}]
+    + [{"name": "fixed", "k": k} for k in (1, 3, 7)]
+)
 AT_ONCE = 5  # servers, beside the baseline
 
 

@@ -151,7 +151,7 @@ def on_acceptance(chosen: Candidate, k: int) -> list[str]:
     drafting = f"Lookup drafts in {chosen.outcome(k).drafting:.0%} of rounds."
     if lookup := chosen.lookup:
         texts = lookup.workload or "chat, code and math alike; give predict.workload"
-        policy = ["Under policy=auto, a round verifies only the drafts that pay, and K is their most."] * lookup.adapts
+        policy = ["Under policy=auto, a round verifies only the drafts that pay."] * lookup.adapts
         models = " and ".join(dict.fromkeys(each.model for each in lookup.nearest))
         return [f"Acceptance was counted on the greedy answers of {models}, for {texts}.", drafting, *policy]
     low, _, high = (length_at(k, length, chosen.k) for length in chosen.lengths)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from experiments.forecast.lookup import Lookup, Outcome
 from experiments.forecast.model import Forecast, chance_of, length_at, lookup_share
 from experiments.forecast.placing import Placed
+from spec.policy.auto import Auto
 
 # llama.cpp's ngram-simple waits for a match of 12 tokens, never drafts fewer than that, and by default drafts 48.
 LLAMA_CPP_MATCH, LLAMA_CPP_KS = 12, (12, 16, 24, 32, 48)
@@ -57,6 +58,8 @@ class Candidate(NamedTuple):
 
     def costs(self, k: int, factor: float = 1) -> list[float]:
         """Returns the plain steps of lookup's round by its drafts, if they cost this factor more than modelled."""
+        if self.lookup and self.lookup.block == k:
+            k = max(k, Auto().most_copied(self.forecast.machine.requests))
         return [1, *(max(factor * self.forecast.round(drafts), 1) for drafts in range(1, k + 1))]
 
     def outcome(self, k: int) -> Outcome:

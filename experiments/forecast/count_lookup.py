@@ -7,7 +7,7 @@ import argparse
 import json
 from pathlib import Path
 
-from drafter.lookup import USUAL_BLOCK
+from drafter.lookup.drafters import USUAL_BLOCK
 from experiments.forecast.lookup import COUNTS, Lookup, Stretches, by_position, mean_round, pooled, stretches_of
 from spec.api import Engine
 from spec.prompts.files import read_prompts

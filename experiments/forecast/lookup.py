@@ -1,18 +1,25 @@
 """What lookup gains on each workload, from counts on real answers. `count_lookup.py` takes them."""
 
 import json
-import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import accumulate
+from operator import mul
 from pathlib import Path
 from typing import NamedTuple
 
-from drafter.lookup import LONGEST_MATCH, SIZES, Index
+from drafter.base import Text
+from drafter.lookup.archive import SIZES
+from drafter.lookup.copier import COPYING, Copier
+from spec.bench.departure import common_prefix
 from spec.cli.predicting import WORKLOADS
+from spec.policy.auto import COPY_STEP
+from target.step.sampling import Sampling
 
 COUNTS = Path(__file__).with_name("lookup_counts.json")
+POOLED = LONGEST_MATCH, *_ = 128, 64, 32, *SIZES  # a match has the chances of the first of these that it reaches
 USUAL_WORKLOADS = WORKLOADS[:3]  # the mix that is forecast where none is named
 
 
@@ -41,13 +48,12 @@ class Outcome(NamedTuple):
 
 def stretches_of(prompt: Sequence[int], answer: Sequence[int]) -> Stretches:
     """Cuts an answer into stretches. Its first token comes from the prompt's pass, and is in none."""
-    tokens, index, found, at = [*prompt, *answer], Index(), Stretches(), len(prompt) + 1
-    while at < len(tokens):
-        (match, source), right = index.find(tokens[:at]), 0
-        while match and at + right + 1 < len(tokens) and tokens[source + right] == tokens[at + right]:
-            right += 1
-        found[Stretch(match, right)] += 1
-        at += right + 1
+    text = Text([*prompt, *answer[:1]], [], Sampling(), prompt_tokens=len(prompt))
+    copier, found = Copier(text), Stretches()
+    while rest := answer[len(text.tokens) - len(prompt) :]:
+        right = common_prefix(copier.ahead(len(rest) - 1), rest)
+        found[Stretch(min(copier.catch_up(), LONGEST_MATCH), right)] += 1
+        text.tokens += rest[: right + 1]
     return found
 
 
@@ -85,8 +91,8 @@ def rounds_of(stretches: Stretches, depths: Sequence[int]) -> Rounds:
 
 
 def chances_of(stretches: Stretches) -> list[float]:
-    """Returns the chance that a draft is right, by the match before it. Lengths that lookup indexes as one pool."""
-    sizes = [next((size for size in SIZES if size <= match), 0) for match in range(LONGEST_MATCH + 1)]
+    """Returns the chance that a draft is right, by the match before it."""
+    sizes = [next((size for size in POOLED if size <= match), 0) for match in range(LONGEST_MATCH + 1)]
     tried, passed = Counter[int](), Counter[int]()
     for (match, right), count in stretches.items():
         for done in range(right + 1):
@@ -95,15 +101,19 @@ def chances_of(stretches: Stretches) -> list[float]:
     return [passed[size] / max(tried[size], 1) for size in sizes]
 
 
-def paying_depths(stretches: Stretches, costs: Sequence[float]) -> list[int]:
+def paying_depths(stretches: Stretches, costs: Sequence[float], block: int) -> list[int]:
     """Returns the drafts after each match that give a round the most tokens for its cost, as policy=auto has it."""
     chances = chances_of(stretches)
 
     def speed(match: int, drafts: int) -> float:
         ahead = [chances[min(match + n, LONGEST_MATCH)] for n in range(drafts)]
-        return sum(math.prod(ahead[:n]) for n in range(drafts + 1)) / costs[drafts]
+        return sum(accumulate(ahead, mul, initial=1)) / costs[drafts]
 
-    return [0, *(max(range(len(costs)), key=lambda n: speed(match, n)) for match in range(1, LONGEST_MATCH + 1))]
+    def best(match: int) -> int:
+        copied = range(COPY_STEP - 1, len(costs), COPY_STEP) if match >= COPYING else ()
+        return max([*range(min(block + 1, len(costs))), *copied], key=lambda drafts: speed(match, drafts))
+
+    return [0, *map(best, range(1, LONGEST_MATCH + 1))]
 
 
 def mean_round(rounds: Rounds, costs: Sequence[float]) -> Outcome:
@@ -130,6 +140,7 @@ class Lookup:
     adapts: bool = False  # whether it verifies only the drafts that pay, or else all K
     least_match: int = 1  # in tokens
     shape: tuple[int, ...] = ()  # the target's
+    block: int = 0  # the K that stands where none is given, which a long match may pass
 
     @property
     def parts(self) -> list[Counted]:
@@ -145,7 +156,7 @@ class Lookup:
         """`costs` are a round's plain steps by its drafts, from none to K. The text is the nearest, unless given."""
         stretches, k = stretches or pooled(each.stretches for each in self.nearest), len(costs) - 1
         fixed = [k * (match >= min(self.least_match, k)) for match in range(LONGEST_MATCH + 1)]
-        return rounds_of(stretches, paying_depths(stretches, costs) if self.adapts else fixed)
+        return rounds_of(stretches, paying_depths(stretches, costs, self.block or k) if self.adapts else fixed)
 
     def outcome(self, costs: Sequence[float], stretches: Stretches | None = None) -> Outcome:
         return mean_round(self.rounds(costs, stretches), costs)

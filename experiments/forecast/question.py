@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import replace
 
+from drafter.lookup.drafters import USUAL_BLOCK
 from drafter.registry import DSPARK_KINDS, DrafterChoice, DrafterSettings
 from experiments.forecast.candidate import LLAMA_CPP_KS, LLAMA_CPP_MATCH, Candidate
 from experiments.forecast.drafters import USUAL_K, DrafterSizes, drafter_sizes
@@ -74,7 +75,7 @@ class Question:
         if self.hardware.engine == LLAMA_CPP:
             return Lookup(self.asked.workload, least_match=LLAMA_CPP_MATCH, shape=shape)
         adapts = self.ours and self.settings.policy.build().adapts and not (self.asked.k or self.asked.round_ms)
-        return Lookup(self.asked.workload, adapts, shape=shape)
+        return Lookup(self.asked.workload, adapts, shape=shape, block=USUAL_BLOCK * (adapts and not self.asked_k))
 
     def passes(self, placed: Placed) -> Passes:
         asked, split = self.asked, self.settings.split

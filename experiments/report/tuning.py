@@ -84,8 +84,11 @@ def write_search(out: Path, figures: Figures, answer: str, notes: Sequence[str],
             [row["setting"], ", ".join(f"K={k}: {value:.2f}" for k, value in row["speedups_by_k"].items())]
             for row in modelled
         ]
-        text = "These speedups are modelled from one timing of each drafter, and only chose what to time."
-        sections.append(Section("The round model", text, table=Table(["Measured at", "Modelled speedup by K"], lines)))
+        text = "These speedups are modelled from one timing of each drafter, and for lookup from the baseline's text."
+        text += " They only chose what to time."
+        sections.append(
+            Section("The round model", text, table=Table(["At its deepest", "Modelled speedup by K"], lines))
+        )
     if failed := failures(rows):
         sections.append(Section("What failed", texts=failed))
     write_page(out / "report.html", f"The fastest settings for {figures['target']['label']}", [*sections, *texts])

@@ -12,7 +12,7 @@ from typing import Any
 import pandas as pd
 import torch
 
-from drafter.lookup import Ngram
+from drafter.lookup.drafters import Ngram
 from drafter.registry import DrafterSettings
 from experiments.best_k import other_jobs
 from experiments.curves import STRETCHES, WRITE_UP, Point, Search, sweep_curve

@@ -57,8 +57,9 @@ class Dialect:
     model = drafter = "(?!)"
     key_variable = ""
     ready: Sequence[str] = ("/health",)
-    lookups: Sequence[Method] = ()
+    lookups: Sequence[Method] = ()  # the first is timed, and the others follow from its costs and the baseline's text
     combines = False  # whether lookup can join a drafter, and whether a drafter takes a threshold
+    llama_cpp = False  # whether it reads GGUF files, lists its devices, and has llama.cpp's costs
     remembers = False  # whether its lookup draws on earlier replies
     penalty = "repetition_penalty"
 
@@ -94,8 +95,8 @@ class LlamaServer(Dialect):
     speculation += r"|--spec-draft-(hf|[np]-(max|min|split)|sampling)"
     lossy = "--spec-synth"
     # ngram-simple alone forgets earlier replies, and it drafts nothing if K is below its match.
-    lookups = lookup(3, 15, least=3), lookup(7, 31, least=7)
-    combines, penalty = True, "repeat_penalty"
+    lookups = lookup(3, 15, least=3), lookup(5, 31, least=5), lookup(7, 31, least=7)
+    combines, llama_cpp, penalty = True, True, "repeat_penalty"
 
     def flags(self, drafts: Sequence[Draft]) -> list[str]:
         kinds, words = [], []
@@ -127,7 +128,7 @@ class Vllm(Dialect):
     address, model = "--host|--port|--uds|--ssl-(key|cert)file", "--model"
     speculation = r"(--speculative-config|-sc)(\..*)?|--spec-(method|model|tokens)|--per-request-spec-decode-metrics"
     lossy = r"\b(fly|synthetic)\b"
-    lookups = lookup(3, 15), lookup(7, 31)
+    lookups = lookup(3, 15), lookup(5, 31), lookup(7, 31)
 
     def flags(self, drafts: Sequence[Draft]) -> list[str]:
         ((method, k, _),) = drafts

@@ -14,7 +14,7 @@ from typing import Any
 from experiments.clients import Json, Refused, ServerFailed
 from experiments.tune.command import Command
 from experiments.tune.prompts import Split
-from experiments.tune.race import REPORTING, Race, Timings
+from experiments.tune.race import Race, Timings
 from experiments.tune.samples import Drafts, Sample, Setting, speed_of
 from experiments.tune.server import Launch, Server
 from experiments.turns import in_turns
@@ -34,7 +34,7 @@ Check = Callable[[Sequence[Sample]], str | None]  # says what is wrong with a se
 
 def on_cpu_alone(command: Command) -> bool:
     """Asks llama-server for its devices. A second server on a GPU would get less of it than the first."""
-    if not command.dialect.combines:
+    if not command.dialect.llama_cpp:
         return False
     with suppress(OSError, subprocess.SubprocessError):
         line, environment = [*command.program, "--list-devices"], command.environment
@@ -153,7 +153,7 @@ class Fleet(Race[Prompt]):
     def time(self, settings: Sequence[Setting], prompts: Sequence[Prompt]) -> Timings:
         self.stop(*(self.up.keys() - {*settings}))
         self.apart, timings = not self.together(len(settings)), {setting: list[Sample]() for setting in settings}
-        size = -(-len(prompts) // (2 if self.title == REPORTING else 1)) if self.apart else 1
+        size = -(-len(prompts) // (2 if self.reporting else 1)) if self.apart else 1
         for number, start in enumerate(range(0, len(prompts), size)):
             group, named = prompts[start : start + size], {setting.label: setting for setting in timings}
             turns = {label: partial(self.turn, setting, group, self.tokens) for label, setting in named.items()}

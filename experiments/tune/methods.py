@@ -38,8 +38,8 @@ def named(entry: str, command: Command, download: bool, setting: str = "tune.dra
     if entry == "mtp":
         return method("mtp")
     kind, path = (kind, path) if colon and kind in DEEPEST else ("", entry)
-    path = path if hub_id(path) and not command.dialect.combines else str(Path(path).expanduser())
-    if command.dialect.combines:
+    path = path if hub_id(path) and not command.dialect.llama_cpp else str(Path(path).expanduser())
+    if command.dialect.llama_cpp:
         if not Path(path).is_file() or Path(path).suffix.lower() != ".gguf":
             raise UserError(f"{setting} has {path}, which is not a .gguf file. Name one that llama.cpp can draft with.")
         stored = PeerDrafter.read(Path(path), Path(command.model or ""), 1).kind.removeprefix("draft-")
@@ -63,7 +63,7 @@ def of_the_model(command: Command, download: bool) -> list[Method]:
     """Returns the model's MTP layer and its preset's drafters, as far as its files here tell. Nothing is fetched."""
     model, found = command.model or "", list[Method]()
     with suppress(UserError):
-        if command.dialect.combines:
+        if command.dialect.llama_cpp:
             own = Path(model).is_file() and PeerDrafter.read(Path(model), Path(model), 1).kind == "draft-mtp"
             return [method("mtp")] if own else []
         if not (model and (download or Path(model).exists() or cached(model))):

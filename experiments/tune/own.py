@@ -32,7 +32,7 @@ from target.checkpoint.hub import at_revision
 from target.parallel.group import ProcessGroup
 
 OFF, LOOKUP = Choice(DrafterSettings("none")), DrafterSettings("ngram")
-LOOKUP_KS = 15, 3, 7, 31  # the first is the usual one
+LOOKUP_KS = 3, 7  # that race beside `auto` with no limit
 DEEPEST = 7
 MOST_POLICIES = 8  # of one drafter, which take turns in one loop
 RIVAL = 0.92  # a drafter that has this share of the leader's speed in the probe races too
@@ -71,11 +71,10 @@ def candidates(settings: Settings) -> tuple[list[Candidate], dict[str, str]]:
     refused = {}
     with quiet(logging.WARNING):
         for entry, drafter in (known_drafters(settings) | named).items():
-            block = max(LOOKUP_KS) if drafter == LOOKUP else None
             try:
-                resolved = resolve(settings.target, drafter, settings.download, settings.cache.dtype, block)
+                resolved = resolve(settings.target, drafter, settings.download, settings.cache.dtype)
             except UserError as error:
-                if entry in named or block:
+                if entry in named or drafter == LOOKUP:
                     raise
                 refused[entry] = str(error)
             else:
@@ -161,7 +160,7 @@ class OwnRace(Race[Job]):
         """Returns `auto`, and then whole blocks, which show the acceptance at every depth."""
         assert one.resolved.drafter
         if one.settings == LOOKUP:
-            return [*self.entered(one, {"name": "auto", "k": LOOKUP_KS[0]})]
+            return [*self.entered(one, {"name": "auto"})]
         return [*self.entered(one, {"name": "auto"}, {"name": "fixed", "k": one.resolved.drafter.block})]
 
     def variants(self, one: Candidate, leads: bool) -> Iterator[Setting]:
@@ -169,7 +168,7 @@ class OwnRace(Race[Job]):
         auto, *whole = self.usual(one)
         yield auto
         if not whole:  # lookup at a fixed K would verify even the shortest match
-            yield from self.entered(one, *({"name": "auto", "k": k} for k in LOOKUP_KS[1:] if leads))
+            yield from self.entered(one, *({"name": "auto", "k": k} for k in LOOKUP_KS if leads))
             return
         arm = self.arms[whole[0]]
 

@@ -26,7 +26,6 @@ MOST_PASSES = 2  # over the prompts of the search
 MARGIN = 0.12  # a setting that is this far behind after one heat leaves the race; the margin narrows with more
 TIE = 1.01
 UNTIMED = "Every reply ended at its first token, so nothing was timed. Set ignore_eos=true."
-REPORTING = "Timing the best on other prompts"
 
 
 class Race(ABC, Generic[P]):
@@ -38,7 +37,7 @@ class Race(ABC, Generic[P]):
     def __init__(self, off: Setting, prompts: Split[P], minutes: float) -> None:
         self.off, self.prompts, self.budget = off, prompts, 60 * minutes
         self.spent = self.each = 0.0  # seconds so far, and for one reply in the last heat
-        self.tokens, self.heats = MOST_TOKENS, 0
+        self.tokens, self.heats, self.reporting = MOST_TOKENS, 0, False
         self.rows: list[dict[str, Any]] = []
         self.failed: set[Setting] = set()
         self.upcoming, self.title = cycle(prompts.search), "Starting"
@@ -148,7 +147,7 @@ class Race(ABC, Generic[P]):
             size = min(max(size - done % size, least - done), len(left))
             if done >= least and self.affordable(len(timed), 1) < size:
                 break
-            heat = self.heat([*timed][1:], left[:size], REPORTING)
+            heat = self.heat([*timed][1:], left[:size], "Timing the best on other prompts")
             timed = {setting: timed[setting] + samples for setting, samples in heat.items()}
         done = len(timed[self.off])
         whole = done - done % len(prompts) or done
@@ -156,6 +155,7 @@ class Race(ABC, Generic[P]):
 
     def report(self, ranked: Sequence[Setting], beside: Sequence[Setting] = ()) -> tuple[Setting, Timings]:
         """Returns the best setting that still works, and its timings on the prompts that the search has not seen."""
+        self.reporting = True
         for best in ranked:
             if best in (timings := self.held_out([best, *(one for one in beside if one not in self.failed)])):
                 self.check_timed(plain := timings[self.off])

@@ -178,7 +178,7 @@ def forecast(server: Server, measured: dict[str, Any]) -> tuple[list[dict[str, A
         if drafter == DrafterSettings() and measured["drafting_share"] < LOOKUP_SHARE:
             drafter = DrafterSettings("ngram")
     hardware = settings.hardware
-    if server.dialect.combines and not hardware.engine:
+    if server.dialect.llama_cpp and not hardware.engine:
         hardware = replace(hardware, engine="llama.cpp")
     question = replace(settings, task="predict", target=target, drafter=drafter, predict=asked, hardware=hardware)
     try:

@@ -6,13 +6,14 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from experiments.tune.command import Command
 from experiments.tune.engines import Draft, Method, Ours
 from experiments.tune.fleet import Fleet
 from experiments.tune.race import Timings
-from experiments.tune.round_model import speedups
+from experiments.tune.round_model import lookup_speedups, pieces_of, row_cost, speedups
 from experiments.tune.samples import Sample, Setting, drafts_of, speed_of
 from spec.loading.options import TargetSettings
 from spec.loading.resolve import resolve
@@ -26,7 +27,11 @@ FINALISTS = 4
 HOPEFUL = 0.9  # of the best modelled speedup, from which a setting is worth timing
 THRESHOLD, THRESHOLD_GAIN = 0.75, 1.15  # the round model cannot price a threshold, so it is given this much hope
 JOINS = 1.01  # lookup joins the other drafters where it is modelled to gain this much alone
+READING_SHARE = 0.35  # of the time, until which the baseline answers further prompts for lookup to be played on
 OUR_SERVER = Setting("this engine", ())
+
+
+Modelled = dict[Method, dict[int, float]]  # speedups by K
 
 
 def did_nothing(drafts: Sequence[Draft], samples: Sequence[Sample]) -> str | None:
@@ -86,11 +91,11 @@ def our_server(fleet: Fleet) -> list[Setting]:
     return []
 
 
-def finalists(modelled: dict[Method, dict[int, float]], combines: bool) -> list[tuple[Draft, ...]]:
+def finalists(modelled: Modelled, combines: bool) -> list[tuple[Draft, ...]]:
     """Returns the settings that are worth a launch, the likeliest first."""
     hopes: dict[tuple[Draft, ...], float] = {}
     ranked = {method: sorted(by_k, key=lambda k: -by_k[k]) for method, by_k in modelled.items()}
-    for method in (method for method in modelled if method.match):
+    if method := max((one for one in modelled if one.match), key=lambda one: max(modelled[one].values()), default=None):
         hopes[(Draft(method, ranked[method][0]),)] = max(modelled[method].values())
     lookup, gain = max(hopes.items(), key=lambda pair: pair[1], default=((), 1.0))
     lookup, gain = (lookup, gain) if combines and gain > JOINS else ((), 1.0)
@@ -105,15 +110,29 @@ def finalists(modelled: dict[Method, dict[int, float]], combines: bool) -> list[
     return [drafts for drafts in order if hopes[drafts] >= HOPEFUL * hopes[order[0]]][:FINALISTS]
 
 
+def played_lookups(fleet: Fleet, lookups: Sequence[Method], plain: list[Sample], row: float) -> Modelled:
+    """Lookup gains on few prompts, so a probe says little of it. But it can be played on any reply of the baseline."""
+    count = min(fleet.affordable(1, READING_SHARE), len(fleet.prompts.search) - len(plain))
+    if count := count - count % fleet.prompts.heat:
+        plain = plain + fleet.heat([], [*islice(fleet.upcoming, count)], "Collecting replies")[fleet.off]
+    texts = [*map(pieces_of, fleet.prompts.search, plain)]
+    found = {method: lookup_speedups(texts, method, row) for method in lookups}
+    return found if max(max(by_k.values()) for by_k in found.values()) > JOINS else {}
+
+
 def search(fleet: Fleet, given: Command, methods: Sequence[Method]) -> tuple[Setting, Timings]:
     fleet.checks[fleet.off] = check_plain
     fleet.start()
-    probes = {entered(fleet, Draft(method, method.deepest)): method for method in methods}
-    probed, modelled = fleet.probe([*probes]), dict[Method, dict[int, float]]()
-    for setting in (setting for setting in probes if setting in probed):
-        if by_k := speedups(probed[fleet.off], probed[setting], probes[setting]):
-            modelled[probes[setting]] = by_k
-            fleet.note("modelled", setting, speedups_by_k=by_k)
+    lookups = given.dialect.lookups
+    probes = {entered(fleet, Draft(method, method.deepest)): method for method in methods if method not in lookups[1:]}
+    probed, modelled = fleet.probe([*probes]), Modelled()
+    for setting, method in ((setting, method) for setting, method in probes.items() if setting in probed):
+        if by_k := speedups(plain := probed[fleet.off], probed[setting], method):
+            modelled[method] = by_k
+        if method.match and lookups[1:] and (row := row_cost(plain, probed[setting], method)):
+            modelled |= played_lookups(fleet, lookups, plain, row)
+    for method, by_k in modelled.items():
+        fleet.note("modelled", entered(fleet, Draft(method, method.deepest)), speedups_by_k=by_k)
     racing = [entered(fleet, *drafts) for drafts in finalists(modelled, given.dialect.combines)]
     working = sorted((setting for setting in probes if setting in probed), key=lambda s: -speed_of(probed[s]))
     ranked = fleet.ranked([*(racing or working)[:1], *as_given(fleet, given), *racing[1:]])

@@ -92,10 +92,16 @@ def settings_of(drafter: Drafter) -> set[tuple[str, object]]:
 
 @contextmanager
 def unseen(loop: Loop, jobs: Sequence[Job]) -> Iterator[bool]:
-    """Holds a benchmark of these jobs, after which the drafter is as it was.
+    """Holds a benchmark of these jobs, after which the drafter is as it was. Lookup knows no earlier reply in it.
 
     Yields whether the drafter may learn, which shows in other drafts when it gets a text again.
     """
+    with loop.sources.forgetful(), plugin_unseen(loop, jobs) as learns:
+        yield learns
+
+
+@contextmanager
+def plugin_unseen(loop: Loop, jobs: Sequence[Job]) -> Iterator[bool]:
     if not (drafter := (memory := loop.memory).drafter):
         yield False
         return

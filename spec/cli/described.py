@@ -16,7 +16,7 @@ from spec.cli.unused import DECODING, matches
 
 # A setting lies in the first of these that names it, or else in a section for its own group.
 SECTIONS = {
-    "Models": "model drafter.* policy.* verify.* overcommit",
+    "Models": "model drafter.* policy.* lookup.* verify.* overcommit",
     "Input": "input",
     "Decoding": f"length {DECODING} seed thinking constraint",
     "Running": "task out repeats machine batch",

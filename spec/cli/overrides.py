@@ -14,7 +14,8 @@ from target.base.errors import UserError, suggestion
 
 PATHS = {"prompts", "out", "target.path", "drafter.path", "selftest.logprobs"}
 PATHS |= {"peer.build", "peer.drafter", "train.start", "replay.trace", "target.template", "predict.distinct_experts"}
-PATHS |= {"sweep.search_prompts", "adapt.source", "adapt.source_target"}
+PATHS |= {"sweep.search_prompts", "adapt.source", "adapt.source_target", "lookup.corpus"}
+LISTS = {"stop", "lookup.corpus"}  # which take one text, or a list of them
 # The options of a user's own class
 OPTIONS = "drafter.options.", "policy.options.", "verify.options.", "train.loss_options.", "train.head_options."
 TEXTS = {"prompt", "stop", "server.api_key", "server.name", "server.host", "chat.system"}
@@ -77,7 +78,7 @@ def protect(arguments: list[str]) -> list[str]:
             name = "+experiment"
         if name == key and key.startswith(OPTIONS):  # whether or not a config file has given it a value
             name = f"++{key}"
-        literal = key in PATHS | TEXTS and equals and value != "null" and not (key == "stop" and is_list(value))
+        literal = key in PATHS | TEXTS and equals and value != "null" and not (key in LISTS and is_list(value))
         if key == "device" and GPUS.fullmatch(value):
             value = f"'{value}'"
         if literal:

@@ -17,6 +17,7 @@ from drafter.train.recipe import RANGES, TrainSettings, inherit
 from spec.cli.predicting import PredictSettings
 from spec.cli.task import Task, task_named
 from spec.cli.tuning import TuneSettings
+from spec.engine.options import MOST_MEMORY, USUAL_MEMORY
 from spec.loading.options import Machine, Preset, TargetSettings, choose_cache
 from spec.loading.plugins import instantiate
 from spec.policy.auto import Auto
@@ -28,7 +29,7 @@ from target.base.files import read_bytes
 from target.machine.devices import ARCHITECTURES, check_device
 from target.machine.placement import Hardware
 from target.parallel.group import ProcessGroup
-from target.step.sampling import Sampling, fresh_seed
+from target.step.sampling import Sampling, fresh_seed, several
 
 MOST_K = 8
 POLICIES: dict[str, type[Policy]] = {"auto": Auto, "fixed": Fixed, "threshold": Threshold, "tree": Tree}
@@ -68,6 +69,21 @@ class PolicySettings:
         for key in given.keys() - {own.name for own in fields(POLICIES[name])}:
             raise UserError(f"policy.{key} has no effect under this policy. Add policy={owners[key]}.")
         return POLICIES[name](self.k, **given)
+
+
+@dataclass
+class LookupSettings:
+    """The `lookup.*` settings."""
+
+    corpus: Any = field(default_factory=list)
+    """Text files, or folders of them, that lookup also drafts from, as `[src,notes.md]`. All of a server's clients
+    share them. See docs/policies.md#lookup."""
+    memory: int = USUAL_MEMORY
+    """How many tokens of earlier replies a server or a chat keeps for lookup. 0 keeps none."""
+
+    def __post_init__(self) -> None:
+        self.corpus = [*map(str, several(self.corpus))]
+        check_range("lookup.memory", self.memory, 0, MOST_MEMORY)
 
 
 @dataclass
@@ -261,6 +277,7 @@ class Settings:
     target: TargetSettings = field(default_factory=TargetSettings)
     drafter: DrafterSettings = field(default_factory=DrafterSettings)
     policy: PolicySettings = field(default_factory=PolicySettings)
+    lookup: LookupSettings = field(default_factory=LookupSettings)
     verify: VerifySettings = field(default_factory=VerifySettings)
     cache: CacheSettings = field(default_factory=CacheSettings)
 
@@ -431,6 +448,11 @@ class Settings:
         """The user's losses and heads, by their settings."""
         named = {"drafter.head": self.drafter.head, "train.head": self.train.head, "train.loss": self.train.loss}
         return {setting: name for setting, name in named.items() if name and name not in LOSSES}
+
+    @property
+    def corpus(self) -> list[str]:
+        """The files and folders that lookup draws on in this task."""
+        return self.lookup.corpus if "lookup.corpus" in self.kind.reads.split() else []
 
     @property
     def keeps_text(self) -> bool:

@@ -30,7 +30,7 @@ class Task(NamedTuple):
 
 
 ENGINE = "model machine batch"
-SPECULATES = f"{ENGINE} drafter.* policy.* verify.* length decoding seed thinking"
+SPECULATES = f"{ENGINE} drafter.* policy.* lookup.corpus verify.* length decoding seed thinking"
 RUNS = f"{SPECULATES} input"
 TIMES = f"{RUNS} repeats"
 TUNES = "tune.minutes tune.drafters tune.command tune.url tune.timeout"
@@ -40,7 +40,11 @@ MODELS += " cache.dtype drafter.* policy.*"
 TASKS = {
     "generate": Task("spec.tasks.generate", "Streams each prompt's text", f"{RUNS} constraint tune.use", answers=True),
     "chat": Task(
-        "spec.tasks.chat", "Holds a conversation", f"{SPECULATES} prompt chat.* tune.use", tokens=None, answers=True
+        "spec.tasks.chat",
+        "Holds a conversation",
+        f"{SPECULATES} prompt chat.* lookup.memory tune.use",
+        tokens=None,
+        answers=True,
     ),
     "bench": Task(
         "experiments.tasks.bench",
@@ -64,8 +68,8 @@ TASKS = {
     "selftest": Task("spec.tasks.selftest", "Checks and times the kernels", f"{ENGINE} selftest.*"),
     "serve": Task(
         "spec.tasks.serve",
-        "Serves OpenAI's API",
-        f"{SPECULATES} draft_forced server.* tune.use",
+        "Serves OpenAI's and Anthropic's APIs",
+        f"{SPECULATES} draft_forced server.* lookup.memory tune.use",
         tokens=None,
         answers=True,
         serves=True,
@@ -91,7 +95,7 @@ TASKS = {
     "tune": Task(
         "experiments.tasks.tune",
         "Finds the fastest settings, for this engine or another",
-        f"{ENGINE} drafter.* input length decoding seed thinking hardware.* {TUNES}",
+        f"{ENGINE} drafter.* lookup.corpus input length decoding seed thinking hardware.* {TUNES}",
         tokens=None,  # it follows from the time and the model's speed
         timed=True,
         paired=True,

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
-from drafter.lookup import NgramSpec
+from drafter.lookup.drafters import NgramSpec
 from drafter.mtp import MtpSpec
 from drafter.small_model import SmallModelSpec
 from drafter.trained import TrainedSpec

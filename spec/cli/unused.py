@@ -131,14 +131,14 @@ CASES = [
     Case("tune.command tune.url", lambda s: s.task != "tune", "it is for task=tune", True),
     Case("stop_ids", tunes_server, "a server's API does not take it", True),
     Case("target.* drafter.* cache.dtype", starts_server, "the model is tune.command's, with tune.drafters", True),
-    Case("machine batch", tunes_server, "the server has settings of its own", True),
+    Case("machine batch lookup.*", tunes_server, "the server has settings of its own", True),
     Case("tune.drafters", lambda s: s.tune.url, "a running server is measured as it is", True),
     Case("tune.timeout", lambda s: s.task == "tune" and not tunes_server(s), "it is for tune.command and tune.url"),
     Case("device", lambda s: s.task == "peer" and s.device != "cpu", "task=peer runs on the CPU", True),
     Case("sweep.search_prompts", lambda s: s.kind.finds_k and not s.sweep.most_k, "this sweep is given its K"),
     Case("peer.k", lambda s: s.task == "peer" and not s.peer.drafter, "it is the K of peer.drafter"),
     Case(
-        f"drafter.* input length {DECODING} seed thinking machine batch cache.dtype",
+        f"drafter.* lookup.* input length {DECODING} seed thinking machine batch cache.dtype",
         lambda s: s.task == "replay" and s.replay.trace,
         "replay.trace is priced as it was recorded",
     ),
@@ -220,7 +220,9 @@ CASES = [
     # Drafters and policies
     Case("drafter.path drafter._target_", has_no_drafter, "drafter=none loads no drafter", True),
     Case(
-        "drafter.quant drafter.borrow drafter.head corrections policy.* verify.*", has_no_drafter, "nothing is drafted"
+        "drafter.quant drafter.borrow drafter.head corrections policy.* lookup.* verify.*",
+        has_no_drafter,
+        "nothing is drafted",
     ),
     Case(
         "drafter.path drafter.quant drafter.borrow drafter.head corrections",

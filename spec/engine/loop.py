@@ -17,6 +17,7 @@ from spec.engine.options import DEFAULT_CONTEXT, EngineOptions
 from spec.engine.request import Request
 from spec.engine.round import Seconds
 from spec.engine.scheduler import Scheduler
+from spec.engine.sources import Sources
 from spec.engine.step import Entry, StepPlan, checked_proposals, index_in, recorded
 from spec.engine.stopwatch import Stopwatch
 from spec.engine.tap_buffer import TapBuffer
@@ -39,7 +40,7 @@ class Drafts(NamedTuple):
     selected: dict[Request, Proposal]  # what the policy and any grammar left of those
     masks: dict[Request, Rows]
     planned: bool  # whether the policy was asked
-    resting: bool  # whether it has paused the drafter
+    resting: bool  # whether the drafter is paused, or lookup has drafted alone
     typical: bool  # whether the round's time says what such a round costs
 
 
@@ -80,6 +81,7 @@ class Loop:
         self.verifier, self.policy = Verifier(target, self.cache, drafter), policy or Fixed()
         self.scheduler = Scheduler(self.store, sizes, self.context, self.prefill_chunk, block, scratch)
         self.waiting, self.running = self.scheduler.waiting, self.scheduler.running
+        self.sources = Sources(tokenizer, sizes if drafter else EngineOptions(), self.context)
         self.memory, self.gives_feedback = Memory(drafter, self.scheduler), defines(drafter, "feedback")
         self.constraints = Constraints(tokenizer, target.architecture.vocab)
         self.undo, self.watch = Undo(self.scheduler, self.constraints), Stopwatch()
@@ -96,9 +98,7 @@ class Loop:
         self.takes_trees(applied, [])
         self.steady: AppliedPolicy | None = None  # replaces a default policy where the text depends on the drafts
         self.applied, block = applied, self.drafter.block if self.drafter else 0
-        self.verifier.rows = (
-            policy.most_rows(self.batch_size, block) if applied.nodes else self.batch_size * (1 + block)
-        )
+        self.verifier.rows = applied.most_rows(self.batch_size, block)
 
     def policy_for(self, rules: Iterable[Rule]) -> AppliedPolicy:
         return self.steady if self.steady and not all([rule.keeps_text for rule in rules]) else self.applied
@@ -126,6 +126,7 @@ class Loop:
         if sampling.stop and not self.tokenizer.backend:
             raise UserError("`stop` needs a tokenizer, and this checkpoint has none. Use stop_ids.")
         self.takes_trees(self.applied, [rule_for(sampling)])
+        self.sources.predicted(sampling)
         if sampling.constrained:
             self.constraints.grammar(prompt_ids, sampling)
 
@@ -146,6 +147,7 @@ class Loop:
         ids = token_ids(prompt_ids)
         self.check(ids, sampling, min(sampling.max_new_tokens, 1) if sampling.prompt_logprobs is not None else 1)
         request = Request(ids, sampling, self.tokenizer, self.context)
+        self.sources.lend(request)
         self.undo.recover()
         if sampling.max_new_tokens or request.unscored:
             self.memory.note(ids)
@@ -198,13 +200,17 @@ class Loop:
         advanced = [entry.request for entry in plan.entries]
         if failed := [request.error for request in advanced if request.error]:
             raise RequestFailed(failed[0], advanced)
+        for request in advanced:
+            if request.finish_reason:
+                self.sources.remember(request)
         if drafts.planned:
             policy.learn(drafts.proposed, seconds if drafts.typical else None)
         self.watch.stop()
         return advanced
 
     def _schedule(self, only: Request | None, policy: AppliedPolicy) -> list[Request]:
-        self.scheduler.block = max(self.drafter.block, policy.nodes) if self.drafter else 0
+        copied = policy.policy.most_copied(1) if policy.lookup else 0
+        self.scheduler.block = max(self.drafter.block, policy.nodes, copied) if self.drafter else 0
         with self.undo():
             self.scheduler.admit(patient=only is None)
         self.active = [request for request in self.running if only in (None, request)]
@@ -212,21 +218,22 @@ class Loop:
 
     def _draft(self, active: list[Request], policy: AppliedPolicy) -> Drafts:
         """Drafts for the requests that are past their prompt, and within the drafter's context."""
-        last = self.drafter.context - self.drafter.scratch if self.drafter and policy.k else -1
+        last = policy.drafter.context - policy.drafter.scratch if policy.drafter and policy.k else -1
         ready = [request for request in active if request.consumed <= last and request.decoding]
         trees = self.takes_trees(policy, [request.rule for request in active])
         depth, nodes = policy.depth(active, trees) if ready else (0, 0)
-        proposed = self.watch.time("draft", self._propose, policy.drafter, ready, depth, nodes) if depth else {}
+        proposed = self.watch.time("draft", self._propose, policy, ready, depth, nodes) if depth else {}
         selected = policy.select(proposed)
         masks = self.constraints.apply(active, selected, max(depth, policy.k), max(nodes, policy.k))
         forced = not depth and any([rows.draft for rows in masks.values()])  # which would pass for a slow plain step
-        resting = bool(ready) and not depth and policy.paused
+        resting = bool(ready) and (policy.copying or (not depth and policy.paused))
         return Drafts(proposed, selected, masks, bool(ready), resting, len(ready) == len(active) and not forced)
 
-    def _propose(self, drafter: Drafter, ready: list[Request], depth: int, nodes: int) -> dict[Request, Proposal]:
-        assert self.tap_buffer
+    def _propose(self, policy: AppliedPolicy, ready: list[Request], depth: int, nodes: int) -> dict[Request, Proposal]:
+        drafter = policy.lookup if policy.copying else policy.drafter
+        assert self.tap_buffer and drafter
         with self.undo():
-            self.tap_buffer.catch_up(ready)
+            self.tap_buffer.catch_up([] if policy.copying else ready)
             for request in ready:
                 self.store.reserve(request, request.consumed + (drafter.tree_scratch if nodes else drafter.scratch))
         proposals = drafter.propose_tree(ready.copy(), depth, nodes) if nodes else drafter.propose(ready.copy(), depth)

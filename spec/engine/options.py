@@ -1,14 +1,17 @@
 """The sizes of an engine, which the loop and the memory plan share."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from target.base.errors import check_least
+from target.base.errors import check_least, check_range
 from target.state.pages import pages_for
 from target.state.pools import Capacity
 from target.step.batch import MOST_NODES
+from target.step.sampling import several
 
 DEFAULT_CONTEXT, DEFAULT_BATCH = 8192, 8
 LEAST_CHECKPOINTS = 8  # ends of prefixes, of which there is otherwise room for one for each request
+USUAL_MEMORY, MOST_MEMORY = 1 << 20, 1 << 24
 SHORT_CONTEXT = 256  # the least that a run is assumed to need
 
 
@@ -21,12 +24,16 @@ class EngineOptions:
     prefill_chunk: int | None = None
     cache_tokens: int | None = None
     share_prefixes: bool = False
+    lookup_corpus: Sequence[str] = ()
+    lookup_memory: int = USUAL_MEMORY  # tokens of earlier replies, which only a loop that shares prefixes keeps
 
     def __post_init__(self) -> None:
         check_least("context", self.context, 2)
         check_least("batch_size", self.batch_size, 1)
         check_least("prefill_chunk", self.prefill_chunk, 1)
         check_least("cache_tokens", self.cache_tokens, 1)
+        check_range("lookup.memory", self.lookup_memory, 0, MOST_MEMORY)
+        object.__setattr__(self, "lookup_corpus", tuple(map(str, several(self.lookup_corpus))))
 
     def capacity(self, context: int, chunk: int, span: int, drafts: int, scratch: int) -> Capacity:
         """Sizes the store: for `cache_tokens`, but for at least one whole request, and at most what all can fill.

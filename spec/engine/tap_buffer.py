@@ -1,4 +1,4 @@
-"""Hands committed rows to the drafter. While drafting is paused it keeps their taps instead, by page.
+"""Hands committed rows to the drafter. While the drafter rests it keeps their taps instead, by page.
 
 The drafter catches up on a request only when it is next asked to draft for it. So a request that begins and ends during
 a pause costs the drafter nothing, and one that resumes gets exactly the drafts that it would have had.
@@ -61,13 +61,13 @@ class TapBuffer(LayerState):
     def take(self, entries: Sequence[Entry], outcomes: Sequence[Outcome], taps: Tensor | None, paused: bool) -> None:
         """Receives the rows that a step is about to commit."""
         if paused and self._has_room(entries):
-            return self._hold(entries, taps)
+            return self._hold(entries, outcomes, taps)
         self.catch_up([entry.request for entry in entries])
         rows: list[int] = []
         chunks, following = [], []
         for entry, outcome in zip(entries, outcomes, strict=True):
             request, (tokens, start, pages, _) = entry.request, entry.chunk
-            kept = (outcome.path or [0]) if request.decoding else range(len(tokens))
+            kept = kept_rows(entry, outcome)
             # Every row that a drafter observes has a token after it, even the last of a request that fails.
             added = [0] * (entry.logit_rows.stop > entry.logit_rows.start) if outcome.error else outcome.tokens
             chunks.append(Chunk([tokens[row] for row in kept], start, pages))
@@ -86,17 +86,18 @@ class TapBuffer(LayerState):
             wanted += sum(page not in self.held for page in entry.chunk.pages[start // PAGE_SIZE : pages_for(stop)])
         return wanted <= len(self.free)
 
-    def _hold(self, entries: Sequence[Entry], taps: Tensor | None) -> None:
-        held, slots = self.held, []
-        for entry in entries:
-            tokens, start, pages, _ = entry.chunk
+    def _hold(self, entries: Sequence[Entry], outcomes: Sequence[Outcome], taps: Tensor | None) -> None:
+        held, slots, rows = self.held, [], []
+        for entry, outcome in zip(entries, outcomes, strict=True):
+            _, start, pages, _ = entry.chunk
             self.behind.setdefault(entry.request, start)
-            for position in range(start, start + len(tokens)):
+            for position, row in enumerate(kept_rows(entry, outcome), start):
+                rows.append(entry.row + row)
                 if (page := pages[position // PAGE_SIZE]) not in held:
                     held[page] = Held(self.free.pop(), position)
                 slots.append(held[page].place * PAGE_SIZE + position % PAGE_SIZE)
         if taps is not None and self.pool is not None:
-            plain(self.pool)[slots] = plain(taps)
+            plain(self.pool)[slots] = plain(taps)[rows] if len(rows) < len(taps) else plain(taps)
 
     def catch_up(self, requests: Sequence[Text]) -> None:
         """Gives the drafter every row of these requests that it lacks, in order."""
@@ -145,6 +146,10 @@ class TapBuffer(LayerState):
 
     def recycle(self, pages: Iterable[int]) -> None:
         self.free += [self.held.pop(page).place for page in pages if page in self.held]
+
+
+def kept_rows(entry: Entry, outcome: Outcome) -> Sequence[int]:
+    return (outcome.path or [0]) if entry.request.decoding else range(len(entry.chunk.tokens))
 
 
 def chunks_of(rows: Sequence[tuple[Text, int, int]]) -> list[Chunk]:

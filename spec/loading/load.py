@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import asdict, replace
 from typing import TypeVar, cast
 
-from drafter.lookup import mixed
+from drafter.lookup.drafters import mixed
 from spec.bench.verdict import STANDIN_NOTE
 from spec.engine.loop import Loop
 from spec.engine.options import EngineOptions

@@ -4,13 +4,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from drafter.base import Drafter, Proposal
-from drafter.lookup import mixed
+from drafter.lookup.copier import COPYING
+from drafter.lookup.drafters import lookup_in, mixed
 from spec.engine.request import Request
 from spec.engine.round import Seconds
 from spec.engine.step import index_in
 from spec.policy.base import Planner, Policy, StepResult
 from target.base.errors import UserError, mistake_of, shown
 from target.models.target import Target
+
+ALONE = 2  # the match from which lookup copies, where it takes no drafter's place
 
 T = TypeVar("T")
 
@@ -30,8 +33,9 @@ class AppliedPolicy:
         self.policy, self.target, self.stretch, self.k, self.planner = policy, target, stretch, 0, Planner()
         self.calling = False  # stays set if an interrupt stops the planner halfway
         self.nodes = 0  # the most in a tree
-        self.mix = mixed(drafter) if drafter and policy.adds_lookup(drafter) else None
-        self.drafter = self.mix or drafter  # who proposes
+        mix = mixed(drafter) if drafter and policy.adds_lookup(drafter) else None
+        self.drafter = mix or drafter  # who proposes
+        self.lookup = lookup_in(self.drafter) if policy.most_copied(1) else None  # who does so alone during a copy
         if drafter:
             policy.check(drafter)
             self.nodes = policy.most_nodes(drafter) if policy.most(drafter.block) else 0
@@ -64,21 +68,34 @@ class AppliedPolicy:
     def paused(self) -> bool:
         return self.planner.paused
 
+    @property
+    def copying(self) -> bool:
+        return bool(self.lookup) and self.planner.copying
+
+    def most_rows(self, requests: int, block: int) -> int:
+        """Returns the most rows that a step verifies for up to that many requests."""
+
+        def drafts(count: int) -> int:
+            tree = self.policy.tree_sizes(count, block)[:1] if self.nodes else ()
+            return max(block, *tree, self.policy.most_copied(count) if self.lookup else 0)
+
+        return max(count * (1 + drafts(count)) for count in range(1, requests + 1))
+
     def depth(self, requests: Sequence[Request], trees: bool = False) -> tuple[int, int]:
         """Returns how deep to draft, and how many nodes if it is to be a tree."""
         if self.calling:
             self.planner = self._new_planner()
-        room = self.nodes if trees else 0
+        room, copied = self.nodes if trees else 0, 0
         if self.nodes:
             self.planner.room = room
-        if mix := self.mix:
-            self.planner.copying = all([mix.copies(request) for request in requests if request.decoding])
-        asked = self._call(self.planner.depth, tuple(requests), self.k)
-        if (depth := index_in(asked, self.k + 1)) is None:
-            raise self._mistake(f"returned {shown(asked)} from `depth`. Return a whole number from 0 to {self.k}.")
-        nodes = min(self.planner.nodes, room) if room and depth else 0
-        unbounded = self.planner.copying and self.policy.k is None  # by the drafter's block, as it does not run
-        return max(depth, nodes) if unbounded else depth, nodes
+        if lookup := self.lookup:
+            least = ALONE if lookup is self.drafter else COPYING
+            copies = all(lookup.matched(request) >= least for request in requests if request.decoding)
+            self.planner.copied = copied = self.policy.most_copied(len(requests)) * copies
+        asked, most = self._call(self.planner.depth, tuple(requests), self.k), max(self.k, copied)
+        if (depth := index_in(asked, most + 1)) is None:
+            raise self._mistake(f"returned {shown(asked)} from `depth`. Return a whole number from 0 to {most}.")
+        return depth, min(self.planner.nodes, room) if room and depth else 0
 
     def select(self, proposals: Mapping[Request, Proposal]) -> dict[Request, Proposal]:
         if not proposals:

@@ -41,6 +41,8 @@ CLEAR, REPEATS = 1.25, 3
 # Steps for which a curve that was measured again stands. They double each time, as some machines are never steady.
 LEAST_PATIENCE, MOST_PATIENCE = 16, 1024
 CPU_NODES = 7  # a CPU decodes each weight once for eight rows, so a larger tree only costs its trials
+COPY_ROWS, COPY_STEP = 48, 8  # the most rows of a step that copies, and what they are a multiple of past FEW
+COPY_EXPLORE = 32  # copies between those that try the next width
 LEAST_SLOPE = 0.1  # of a tree's calibration, which must keep the drafter's order
 
 
@@ -104,6 +106,7 @@ class LoadStats:
     clear: bool = False  # whether it pays well, now and usually
     repeats: int = 0  # the steps to come that only repeat the plan
     steps: int = 0
+    copies: int = 0  # the steps that have copied, which `steps` leaves out
     patience: int = 0  # the steps until the curve can be refuted
     plain_at: int = 0  # the last step with no drafts
     drafted_at: int = 0  # the last step with some
@@ -145,6 +148,9 @@ class Auto(Policy):
 
     def adds_lookup(self, drafter: Drafter) -> bool:
         return not is_plugin(drafter) if self.lookup is None else self.lookup
+
+    def most_copied(self, requests: int) -> int:
+        return 0 if requests > CROWD else COPY_ROWS // requests - 1 if self.k is None else self.k
 
     def without_lookup(self) -> "Auto":
         return replace(self, lookup=False)
@@ -213,6 +219,12 @@ class AutoPlanner(Planner):
         return self.by_load[load]
 
     def depth(self, requests: Sequence[Request], most: int) -> int:
+        self.count = len(requests)
+        self.load = load_of(self.count, sum([len(request.tokens) - 1 for request in requests]))
+        self.stats = self._stats_for(self.load, self.count > CROWD)
+        self.copying = self.copied > 0 and self.stats.target.knows(0)
+        if self.copying:  # such drafts cost nothing, so even a pause lets them through
+            return self._copy()
         largest = largest_tree(self.room, len(requests), most)
         self.branching = largest > 0
         if not self.branching:
@@ -224,15 +236,17 @@ class AutoPlanner(Planner):
             request.calibration = max(calibration.slope, LEAST_SLOPE), calibration.bias
         return min(self.nodes, most)
 
+    def _copy(self) -> int:
+        """A width may be dear, so none is tried that is over twice the widest that has been measured."""
+        self.stats.copies += 1
+        self.nodes, self.branching, self.repeating, self.probing = 0, False, False, False
+        self.exploring = self.stats.copies % COPY_EXPLORE == 0
+        self.drafts = min(self.copied, 2 * max(1 + self.stats.target.widest, FEW) - 1)
+        self._price(self.drafts)
+        return self.drafts
+
     def _drafts(self, requests: Sequence[Request], most: int) -> int:
-        self.count, crowded = len(requests), len(requests) > CROWD
-        self.load = load = load_of(self.count, sum([len(request.tokens) - 1 for request in requests]))
-        self.stats = stats = self._stats_for(load, crowded)
-        self.copying = self.copying and stats.target.knows(0) and not crowded
-        if self.copying:  # such drafts cost nothing, so even a pause lets them through
-            self._price(most)
-            self.drafts, self.repeating, self.probing, self.exploring = most, False, False, False
-            return most
+        stats, crowded = self.stats, self.count > CROWD
         self.repeating = stats.repeats > 0 and len(stats.verifying) == most + 1
         stats.repeats = stats.repeats - 1 if self.repeating else 0
         if self.repeating:
@@ -295,9 +309,11 @@ class AutoPlanner(Planner):
 
         survivals = [self._calibration(request).survival(p) for request, p in proposals.items()]
         early_stop = not all(request.rule.allows_lookahead for request in proposals)
-        lengths = schedule(survivals, seconds, early_stop, ROW_STEP if count > 1 else 1)
+        lengths = schedule(survivals, seconds, early_stop, ROW_STEP if count > 1 else COPY_STEP if self.copying else 1)
         if self.exploring:  # a width that once seemed dear is measured again
-            lengths = [length + 1 for length in lengths]
+            lengths = [
+                length + (COPY_STEP if self.copying and count == 1 and length + 1 >= FEW else 1) for length in lengths
+            ]
         return [proposal.prefix(length) for proposal, length in zip(proposals.values(), lengths, strict=True)]
 
     def learn(self, result: StepResult) -> None:
@@ -312,7 +328,7 @@ class AutoPlanner(Planner):
             waits = self.expert_cache.waits() if self.expert_cache else []
             stats.waits.add(waits)
             sample = verified / len(rounds) if verified else 0, seconds.target + seconds.host - sum(waits)
-            if stats.steps > stats.patience and stats.target.refuted_by(*sample):
+            if stats.steps + stats.copies > stats.patience and stats.target.refuted_by(*sample):
                 return self._measure_again()
             stats.target.add(*sample, CLOSE_RATE if stats.close and not self.paused else POINT_RATE)
             self.profile.save()

@@ -31,7 +31,8 @@ class Planner:
 
     paused = False  # set it while `depth` returns 0 for long, and the drafter observes nothing until it is needed
     room = 0  # the most nodes that `depth` may ask for, which is 0 where no tree can be verified
-    copying = False  # whether lookup has so long a match for every request that the drafter need not run
+    copied = 0  # the most drafts that lookup offers, where it has a long match for every request
+    copying = False  # `depth` sets it to take those, and the drafter then rests
     nodes = 0  # `depth` sets it to ask for a tree of that many drafts, and leaves it 0 for a chain
 
     def bind(self, target: Target) -> None:
@@ -93,6 +94,10 @@ class Policy(ABC):
     def adds_lookup(self, drafter: Drafter) -> bool:
         return False
 
+    def most_copied(self, requests: int) -> int:
+        """Returns the most drafts that each of that many requests takes from lookup's long match, or 0."""
+        return 0
+
     def without_lookup(self) -> "Policy":
         return self
 
@@ -103,11 +108,6 @@ class Policy(ABC):
     def tree_sizes(self, requests: int, k: int) -> Sequence[int]:
         """Returns the sizes of tree that it may ask for with that many requests running, the largest first."""
         return ()
-
-    def most_rows(self, requests: int, block: int) -> int:
-        """Returns the most rows that a step verifies for up to that many requests."""
-        trees = (n * (1 + size) for n in range(1, requests + 1) for size in self.tree_sizes(n, block)[:1])
-        return max([requests * (1 + block), *trees])
 
     def check(self, drafter: Drafter | DrafterSpec) -> None:
         """Refuses a drafter that it cannot use. A drafter's headers are enough to tell."""

@@ -24,6 +24,7 @@ FORMAT_VERSION = 1
 FIRST_SAMPLES = 3  # the least of these counts, as a width's first steps also record it
 CACHED_SAMPLES = 8  # what a point from an earlier run counts for
 HOPE = 0.03  # an unmeasured row gets this optimistic share of a step as its cost, so that it is tried
+SPARSE = 8  # from so many drafts on, only some widths are tried, and those between them are interpolated
 OUTLIER, PACE_RATE, POINT_RATE = 0.25, 0.3, 0.04
 # A step this many times as fast as a curve predicts shows that the machine was busy when it was measured.
 REFUTING = 1.5
@@ -51,12 +52,18 @@ class Curve:
     def knows(self, drafts: int) -> bool:
         return self.samples.get(drafts, 0) >= FIRST_SAMPLES
 
+    @property
+    def widest(self) -> int:
+        return max(filter(self.knows, self.points), default=0)
+
     def _point(self, drafts: int, trend: float = 0) -> float:
         if self.knows(drafts):
             return self.points[drafts]
         known = [at for at in self.points if self.knows(at)]
         if below := [at for at in known if at < drafts]:
             first, last = min(below), max(below)
+            if drafts >= SPARSE and (above := min((at for at in known if at > drafts), default=0)):
+                return self.points[last] + (self.points[above] - self.points[last]) * (drafts - last) / (above - last)
             slope = (self.points[last] - self.points[first]) / max(last - first, 1)
             return self.points[last] + max(HOPE * self.points[last], trend * slope) * (drafts - last)
         return self.points[min(known)] * (1 + drafts) / (1 + min(known)) if known else 0.0
@@ -70,11 +77,12 @@ class Curve:
         raw = [self.pace * self._point(drafts, trend) for drafts in range(most + 1)]
         weights = [max(2, self.samples.get(drafts, 0) / 4) for drafts in range(1, most)]
         inner = [(a + w * b + c) / (w + 2) for w, a, b, c in zip(weights, raw, raw[1:], raw[2:], strict=False)]
+        inner = [raw[at] if at + 1 >= SPARSE and not self.knows(at + 1) else mean for at, mean in enumerate(inner, 1)]
         return list(accumulate([raw[0], *inner, raw[-1]][: len(raw)], max))
 
     def refuted_by(self, drafts: float, seconds: float) -> bool:
         """Noise only adds time, so a step far below the curve is right, and the curve is wrong."""
-        return self.knows(0) and seconds * REFUTING < self.pace * self._point(math.floor(drafts))
+        return self.knows(0) and seconds * REFUTING < self.pace * self._point(min(math.floor(drafts), self.widest))
 
     def add(self, drafts: float, seconds: float, rate: float = POINT_RATE) -> None:
         """`drafts` is the mean over a step's requests. The nearest whole number takes the sample."""

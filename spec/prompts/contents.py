@@ -51,19 +51,20 @@ def read_data(path: Path) -> bytes:
     return unpacked.getvalue()
 
 
-def text_of(data: bytes, path: Path, unicode_only: bool) -> str:
+def text_of(data: bytes, path: Path, unicode_only: bool, setting: str = "prompts") -> str:
     """Takes the first encoding that fits. The library's own favourite would garble UTF-8 such as "x → y ± 2"."""
+    hint = BINARY * (setting == "prompts")
     encodings = UNICODE if unicode_only else [*UNICODE, WINDOWS]
     matches = from_bytes(data, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False)
     found = min(matches, key=lambda match: encodings.index(match.encoding), default=None)
     if found is None or (found.encoding == WINDOWS and found.chaos > MOST_CHAOS):
-        raise UserError(f"prompts={path} is not UTF-8 or UTF-16 text. Save it as UTF-8. {BINARY}")
+        raise UserError(f"{setting}={path} is not UTF-8 or UTF-16 text. Save it as UTF-8. {hint}".rstrip())
     text = str(found).replace("\r\n", "\n").replace("\r", "\n").lstrip(BOM)
     if (at := text.find("\0")) >= 0:
         line = 1 + text.count("\n", 0, at)
         raise UserError(
             f"{path}, line {line} has a NUL byte. Remove it. If the file is UTF-16 with no byte-order mark, "
-            f"save it as UTF-8. {BINARY}"
+            f"save it as UTF-8. {hint}".rstrip()
         )
     if found.encoding == WINDOWS:
         log.warning("%s is not UTF-8, so it is read as Windows-1252. If that is wrong, save it as UTF-8.", path)

@@ -19,6 +19,7 @@ from drafter.snapshot import OURS
 from spec.cli.settings import Settings
 from spec.loading.options import choose_drafter
 from spec.loading.resolve import match_for
+from spec.prompts.corpus import corpus_files
 from spec.prompts.records import Prompt
 from target.checkpoint.digests import checkpoint_digest, digest_of, files_digest
 from target.checkpoint.hf import Checkpoint
@@ -53,6 +54,7 @@ def inputs_of(settings: Settings, checkpoint: Checkpoint, tokenizer: Tokenizer, 
         "the chat template has": digest_of(tokenizer.source),
         "the prompts' contents have": value_digest([given(prompt, but="origin") for prompt in prompts]),
         "the sampling has": sampling_digest([settings.sampling()]),
+        **({"lookup.corpus has": files_digest(corpus_files(settings.corpus))} if settings.corpus else {}),
         **plugin_inputs(settings, "policy"),
         **plugin_inputs(settings, "verify"),
     }

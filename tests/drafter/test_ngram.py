@@ -5,30 +5,79 @@ import random
 import pytest
 
 from drafter.base import Text
-from drafter.lookup import LONG_MATCH, Mix, Ngram
+from drafter.lookup.archive import LONGEST_MATCH, SIZES, Archive, keys_of
+from drafter.lookup.drafters import LONG_MATCH, Mix, Ngram
 from spec import Auto, Engine, Fixed, Run, Sampling
 from tests.files import tiny
 from tests.support import PAIR, Scripted, slow
 
 
-def text_of(tokens):
-    return Text(list(tokens), [], Sampling())
+def text_of(tokens, prompt_tokens=0, **more):
+    return Text(list(tokens), [], Sampling(), prompt_tokens=prompt_tokens, **more)
 
 
-def matched(tokens, stop):
-    return next(n for n in range(stop + 1) if n == stop or tokens[stop - n - 1] != tokens[-n - 1])
+def matched(source, stop, tokens):
+    return next(n for n in range(stop + 1) if n in (stop, len(tokens)) or source[stop - n - 1] != tokens[-n - 1])
+
+
+def repetitive(rng, length, tokens):
+    while len(tokens) < length:
+        tokens = tokens + rng.choice([rng.choices(range(4), k=2), tokens[rng.randrange(len(tokens)) :][:20]])
+    return tokens
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_lookup_against_a_plain_search(seed):
-    rng, drafter, text = random.Random(seed), Ngram(), text_of([9])
-    while len(text.tokens) < 200:
-        tokens = text.tokens
-        longest, match = max([matched(tokens, stop) for stop in range(len(tokens))]), drafter.find(text)
-        assert match.length == min(matched(tokens, match.stop), 32)
-        assert match.length == longest or (longest > 4 and match.length >= min(longest // 2, 16))
-        assert drafter.propose([text], 5) == Ngram().propose([text_of(tokens)], 5)
-        tokens += rng.choice([rng.choices(range(4), k=rng.randint(1, 3)), tokens[rng.randrange(len(tokens)) :][:12]])
+def test_an_archive_against_a_plain_search(seed):
+    rng, archive, added, missed = random.Random(seed), Archive(400, least=2), [], 0
+    for _ in range(200):
+        archive.add(tokens := repetitive(rng, rng.randint(3, 90), [0]), salt := rng.choice([None, "a", "b"]))
+        added.append((salt, tokens))
+        while sum(len(tokens) for _, tokens in added) > 400:
+            del added[0]
+        assert [(salt, [*tokens]) for _, salt, tokens in archive.texts] == added
+        ending, salt = rng.choice(added)[1][: rng.randint(2, 60)], rng.choice([None, "a", "b"])
+        own = [tokens for owner, tokens in added if owner == salt]
+        longest = max([0, *(matched(one, stop, ending) for one in own for stop in range(len(one)))])
+        length, source, stop = archive.find(ending, len(ending), keys_of(ending, len(ending)), salt)
+        assert not length or ([*source] in own and length == min(matched(source, stop, ending), LONGEST_MATCH))
+        missed += length < next((size for size in SIZES[:-1] if size <= longest), 0)
+    assert missed < 20  # a later key may take an ending's slot
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_drafts_do_not_depend_on_when_they_were_asked_for(seed):
+    rng, drafter = random.Random(seed), Ngram()
+    tokens = repetitive(rng, 250, [9])
+    sources = {"prompt_tokens": 40, "prediction": [token for token in tokens[40:] if rng.random() < 0.9]}
+    text = text_of(tokens[:41], **sources)
+    while more := tokens[len(text.tokens) :][: rng.randint(1, 9)]:
+        assert drafter.propose([text], 9) == Ngram().propose([text_of(text.tokens, **sources)], 9)
+        text.tokens += more
+
+
+def rounds_to_write(answer, prompt, **sources):
+    """With no limit on a round's drafts."""
+    drafter, text, rounds = Ngram(), text_of([*prompt, answer[0]], len(prompt), **sources), 0
+    while rest := answer[len(text.tokens) - len(prompt) :]:
+        (proposal,), rounds = drafter.propose([text], len(rest)), rounds + 1
+        text.tokens += rest[: len(proposal.path(rest)) + 1]
+    return rounds
+
+
+@pytest.mark.parametrize(("old", "new"), [([1], [2]), ([1], [2, 3, 4]), ([1, 2, 3], [4]), ([1], [1, 2]), ([1, 2], [1])])
+def test_an_edit_is_made_again_wherever_it_fits(old, new):
+    lines = [[*range(10 * n, 10 * n + 9)] for n in range(1, 30)]
+    file, edited = ([token for line in lines for token in (*line, *name)] for name in (old, new))
+    assert rounds_to_write(edited, [*file, 0]) <= 4 + len(new)
+    assert rounds_to_write(edited, [0], prediction=file) <= 4 + len(new)
+    once = [*edited[: edited.index(20)], *file[file.index(20) :]]
+    assert rounds_to_write(once, [*file, 0]) <= 6 + len(new)
+
+
+def test_a_copy_keeps_its_place_among_passages_that_are_alike():
+    common = [*range(100, 130)]
+    file = [token for n in range(8) for token in (n, *common)]
+    assert rounds_to_write(file, [*file, 99]) == 1
 
 
 def test_proposals():
@@ -68,8 +117,8 @@ def test_lookup_joins_a_drafter_under_auto_and_not_at_a_fixed_k(kind, monkeypatc
         return request.rounds
 
     joined = rounds()
-    assert max(round.accepted for round in joined) == 7 and len(joined) < 16
-    monkeypatch.setattr("drafter.lookup.Ngram.find", None)
+    assert max(round.accepted for round in joined) > 7 and len(joined) < 16
+    monkeypatch.setattr("drafter.lookup.drafters.Ngram.matched", None)
     for engine.policy in Auto(lookup=False), Fixed(3):
         assert max(round.accepted for round in rounds()) <= engine.k
     engine.policy = Auto(2)

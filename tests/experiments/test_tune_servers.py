@@ -16,10 +16,11 @@ from experiments.clients import Client, ServerFailed, Stream
 from experiments.tune import fleet
 from experiments.tune.command import Command
 from experiments.tune.engines import Method
-from experiments.tune.round_model import speedups
+from experiments.tune.round_model import pieces_of, played, speedups
 from experiments.tune.samples import Drafts, Sample
 from experiments.tune.server import free_port, timed
 from spec import Run
+from spec.prompts.records import Prompt
 from tests.files import Hole, altered_gguf, as_gguf, write_gguf
 from tests.serving import eventually
 from tests.support import ROOT, llama_cpp_prefix
@@ -428,3 +429,11 @@ def test_a_real_llama_server_is_left_alone_with_a_useless_drafter(cli, real, tmp
     summary = Run("o").summary
     (useless,) = (row for row in summary["rows"] if "useless" in row["setting"] and row["stage"] == "probe")
     assert useless["acceptance_rate"] < 0.1 and summary["command"] == real[0] and not summary["pays"]
+
+
+def test_lookup_is_played_on_the_baselines_text():
+    words = [f" {a}{b}" for a in "abcdef" for b in "ghijk"]
+    copy = pieces_of(Prompt([{"role": "user", "content": "".join(words)}]), Sample("", 0, 0, "".join(words), None))
+    fresh = pieces_of(Prompt("".join(words[:9])), Sample("", 0, 0, "".join(words[9:19]), None))
+    assert played([copy], 3, 8, 0.1) == pytest.approx(30 / (3 + 3 * 1.8))
+    assert played([copy, fresh], 5, 24, 0.5) == pytest.approx(40 / (5 + 13 + 10))

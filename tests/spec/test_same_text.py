@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 import torch
 
-from drafter.lookup import Mix
+from drafter.lookup.drafters import Mix
 from spec import Auto, Engine, Fixed, Sampling, Threshold, UserError
 from target.kernels.select import select_kernels
 from tests.files import tiny
@@ -43,7 +43,9 @@ def test_nothing_but_the_request_decides_its_text(seed):
     def load(**options):
         if drafter == "mix":
             options["drafter"] = Mix(fixed_engine(target, PAIR, quant=quant).drafter)
-        return Engine.load(target, **{"drafter": drafter} | options, policy=policy, quant=quant, context=96)
+        return Engine.load(
+            target, **{"drafter": drafter} | options, policy=policy, quant=quant, context=96, lookup_memory=0
+        )
 
     options = dict(batch_size=rng.randint(1, 4), prefill_chunk=rng.randint(1, 30), share_prefixes=rng.random() < 0.5)
     engine, alone, baseline = load(threads=rng.randint(1, 3), **options), load(), Engine.load(target, None, quant=quant)

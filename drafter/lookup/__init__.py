@@ -1,0 +1,1 @@
+"""Drafts with no weights, copied from text that has been seen."""

@@ -1,0 +1,69 @@
+"""What lookup draws on beside a request's own text: its prediction, earlier replies, and the user's corpus."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from drafter.lookup.archive import Archive
+from spec.engine.options import EngineOptions
+from spec.engine.request import Request
+from spec.prompts.corpus import read_corpus
+from target.base.errors import UserError
+from target.step.sampling import Sampling
+from target.text.tokenizer import LONGEST_TOKEN, Tokenizer
+
+log = logging.getLogger(__name__)
+
+LEAST_MATCH = 4  # among so many texts, a shorter match is mostly chance
+LEAD = 8  # of a prompt's last tokens, which are kept before its reply
+
+
+class Sources:
+    """A loop remembers replies if it shares prefixes, and by the same salts."""
+
+    def __init__(self, tokenizer: Tokenizer, options: EngineOptions, context: int) -> None:
+        self.tokenizer, self.context = tokenizer, context
+        remembers = options.share_prefixes and options.lookup_memory
+        self.replies = Archive(options.lookup_memory, LEAST_MATCH) if remembers else None
+        self.corpus = archive_of(options.lookup_corpus, tokenizer) if options.lookup_corpus else None
+
+    def predicted(self, sampling: Sampling) -> list[int]:
+        """Returns as much of the prediction as an answer could hold."""
+        if not sampling.prediction:
+            return []
+        text = sampling.prediction[: LONGEST_TOKEN * self.context]
+        return encoded([text], self.tokenizer, "A prediction")[0][: self.context]
+
+    def lend(self, request: Request) -> None:
+        """Where the text depends on the drafts, earlier replies would keep a seed from repeating."""
+        request.prediction = self.predicted(request.sampling)
+        request.archives = [*filter(None, (self.replies if request.rule.keeps_text else None, self.corpus))]
+
+    def remember(self, request: Request) -> None:
+        if self.replies:
+            self.replies.add(request.tokens[max(len(request.prompt_ids) - LEAD, 0) :], request.salt)
+
+    @contextmanager
+    def forgetful(self) -> Iterator[None]:
+        """Within this, no reply is remembered or recalled."""
+        replies, self.replies = self.replies, None
+        try:
+            yield
+        finally:
+            self.replies = replies
+
+
+def encoded(texts: list[str], tokenizer: Tokenizer, what: str) -> list[list[int]]:
+    if not tokenizer.backend:
+        raise UserError(f"{what} needs a tokenizer, and this checkpoint has none. Drop it.")
+    valid = [text.encode(errors="replace").decode() for text in texts]
+    return [encoding.ids for encoding in tokenizer.backend.encode_batch_fast(valid, add_special_tokens=False)]
+
+
+def archive_of(paths: Sequence[str], tokenizer: Tokenizer) -> Archive:
+    texts = encoded(read_corpus(paths), tokenizer, "lookup.corpus")
+    archive = Archive(sum(map(len, texts)), LEAST_MATCH, shared=True)
+    for tokens in texts:
+        archive.add(tokens)
+    log.info("Lookup also draws on lookup.corpus: %s tokens in %s files.", f"{archive.room:,}", f"{len(texts):,}")
+    return archive
