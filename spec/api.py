@@ -25,12 +25,12 @@ from spec.loading.tuned import tuned_for
 from spec.policy.applied import AppliedPolicy, check_policy
 from spec.policy.auto import Auto
 from spec.policy.base import Fixed, Policy
-from spec.prompts.corpus import corpus_files
+from spec.prompts.corpus import read_corpus
 from spec.prompts.fields import Notes, parse
 from spec.prompts.files import read_prompts
 from spec.prompts.records import Content, Prompt, prepare
 from target.base.errors import UserError, check_least, shown, suggestion
-from target.step.sampling import Sampling, whole
+from target.step.sampling import Sampling, several, whole
 
 TOOL_OPTIONS = "tools", "tool_choice", "parallel_tool_calls"
 FILE_NAME = re.compile(r"\S+\.(jsonl?|[ct]sv|txt|xlsx?|ods|parquet|gz)", re.IGNORECASE)
@@ -66,6 +66,7 @@ class Engine(Loop):
         cache_dtype: str = "auto",
         indexer: bool = True,
         repack: bool | None = None,
+        lookup_corpus: str | PathLike[str] | Sequence[str | PathLike[str]] = (),
         **options: Any,
     ) -> "Engine":
         """Loads a target and its drafter.
@@ -74,7 +75,7 @@ class Engine(Loop):
         "mtp", "ngram", "mix", "model" with `drafter_path`, a path or hub id, a `Drafter`, or None for the baseline.
         With no drafter or policy, it takes any choice of task=tune. If none is named and none is known,
         the target's MTP layer drafts, or else lookup.
-        `options` are context, batch_size, prefill_chunk, cache_tokens, share_prefixes, lookup_corpus and lookup_memory.
+        `options` are context, batch_size, prefill_chunk, cache_tokens, share_prefixes and lookup_memory.
         """
         preset = presets().get(target) if isinstance(target, str) else None
         chosen = TargetSettings(
@@ -86,8 +87,8 @@ class Engine(Loop):
             repack=repack,
         )
         check_policy(usual := policy or Auto())
-        sizes, named = EngineOptions(**options), drafter_named(drafter, drafter_path, drafter_quant, drafter_head)
-        corpus_files(sizes.lookup_corpus)  # ahead of a long load
+        sizes = EngineOptions(lookup_texts=read_corpus([*map(str, several(lookup_corpus))]), **options)
+        named = drafter_named(drafter, drafter_path, drafter_quant, drafter_head)
         machine = Machine(kernels, threads, device, overcommit)
         if unnamed := drafter is USUAL and named == DrafterSettings():
             named.optional = True

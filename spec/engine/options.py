@@ -1,13 +1,12 @@
 """The sizes of an engine, which the loop and the memory plan share."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from target.base.errors import check_least, check_range
 from target.state.pages import pages_for
 from target.state.pools import Capacity
 from target.step.batch import MOST_NODES
-from target.step.sampling import several
 
 DEFAULT_CONTEXT, DEFAULT_BATCH = 8192, 8
 LEAST_CHECKPOINTS = 8  # ends of prefixes, of which there is otherwise room for one for each request
@@ -24,7 +23,7 @@ class EngineOptions:
     prefill_chunk: int | None = None
     cache_tokens: int | None = None
     share_prefixes: bool = False
-    lookup_corpus: Sequence[str] = ()
+    lookup_texts: Sequence[str] = field(default=(), repr=False)  # the contents of lookup.corpus
     lookup_memory: int = USUAL_MEMORY  # tokens of earlier replies, which only a loop that shares prefixes keeps
 
     def __post_init__(self) -> None:
@@ -33,7 +32,6 @@ class EngineOptions:
         check_least("prefill_chunk", self.prefill_chunk, 1)
         check_least("cache_tokens", self.cache_tokens, 1)
         check_range("lookup.memory", self.lookup_memory, 0, MOST_MEMORY)
-        object.__setattr__(self, "lookup_corpus", tuple(map(str, several(self.lookup_corpus))))
 
     def capacity(self, context: int, chunk: int, span: int, drafts: int, scratch: int) -> Capacity:
         """Sizes the store: for `cache_tokens`, but for at least one whole request, and at most what all can fill.

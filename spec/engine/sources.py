@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from drafter.lookup.archive import Archive
 from spec.engine.options import EngineOptions
 from spec.engine.request import Request
-from spec.prompts.corpus import read_corpus
 from target.base.errors import UserError
 from target.step.sampling import Sampling
 from target.text.tokenizer import LONGEST_TOKEN, Tokenizer
@@ -25,7 +24,7 @@ class Sources:
         self.tokenizer, self.context = tokenizer, context
         remembers = options.share_prefixes and options.lookup_memory
         self.replies = Archive(options.lookup_memory, LEAST_MATCH) if remembers else None
-        self.corpus = archive_of(options.lookup_corpus, tokenizer) if options.lookup_corpus else None
+        self.corpus = archive_of(options.lookup_texts, tokenizer) if options.lookup_texts else None
 
     def predicted(self, sampling: Sampling) -> list[int]:
         """Returns as much of the prediction as an answer could hold."""
@@ -53,15 +52,15 @@ class Sources:
             self.replies = replies
 
 
-def encoded(texts: list[str], tokenizer: Tokenizer, what: str) -> list[list[int]]:
+def encoded(texts: Sequence[str], tokenizer: Tokenizer, what: str) -> list[list[int]]:
     if not tokenizer.backend:
         raise UserError(f"{what} needs a tokenizer, and this checkpoint has none. Drop it.")
     valid = [text.encode(errors="replace").decode() for text in texts]
     return [encoding.ids for encoding in tokenizer.backend.encode_batch_fast(valid, add_special_tokens=False)]
 
 
-def archive_of(paths: Sequence[str], tokenizer: Tokenizer) -> Archive:
-    texts = encoded(read_corpus(paths), tokenizer, "lookup.corpus")
+def archive_of(corpus: Sequence[str], tokenizer: Tokenizer) -> Archive:
+    texts = encoded(corpus, tokenizer, "lookup.corpus")
     archive = Archive(sum(map(len, texts)), LEAST_MATCH, shared=True)
     for tokens in texts:
         archive.add(tokens)

@@ -42,6 +42,6 @@ def read_corpus(paths: Sequence[str]) -> list[str]:
     for file, named in corpus_files(paths).items():
         with suppress(*() if named else [UserError]):
             texts.append(text_of(read_bytes(file, MOST_BYTES), file, not named, "lookup.corpus"))
-    if not any(texts):
+    if paths and not any(texts):
         raise UserError("lookup.corpus holds no text. Name text files, or folders of them.")
     return [*filter(None, texts)]

@@ -23,7 +23,7 @@ class ServerSettings:
     """One or more keys, with commas between them, or `none` to let anyone in. Prefer `SPEC_API_KEY`, which is the
     default, as other users can read a command line. See docs/serving.md#keys-and-salts."""
     name: str | None = None
-    """The model's id in the API, which by default is the target's label. A request for another gets 404."""
+    """The model's id in the API, which by default is the target's label. It answers to any other name too."""
     requests: int = 32
     """How many choices run at once."""
     queue: int = 256

@@ -24,7 +24,7 @@ from spec.engine.round import Round
 from spec.loading.load import load
 from spec.loading.resolve import ResolvedOptions, resolve
 from spec.prompts.context import context_for
-from spec.prompts.corpus import corpus_files
+from spec.prompts.corpus import read_corpus
 from spec.prompts.files import read_prompts
 from spec.prompts.records import Prompt
 from spec.results import folder as results
@@ -104,13 +104,12 @@ def load_engine(
         machine = replace(machine, group=None, device=str(device))
     if task.verifies and (labels := rule_labels(settings.sampling()))["lossy"]:
         log.warning(LOSSY_NOTE.format(**labels))
-    corpus_files(corpus := settings.corpus)  # ahead of a long load
-    options |= {"lookup_corpus": corpus, "lookup_memory": settings.lookup.memory}
+    options |= {"lookup_texts": read_corpus(settings.corpus), "lookup_memory": settings.lookup.memory}
     sizes = EngineOptions(context, prefill_chunk=settings.prefill_chunk, **options)
     engine = load(Engine, resolved, settings.policy.build(), machine, sizes, task.paired, target)
     if task.verifies and engine.applied.drafter is not engine.drafter:
         log.info("Lookup drafts too, where the text repeats. policy.lookup=false leaves it out.")
-    if corpus and engine.drafter and not lookup_in(engine.applied.drafter):
+    if settings.corpus and engine.drafter and not lookup_in(engine.applied.drafter):
         warn(["lookup.corpus"], "lookup drafts only under policy=auto, or as drafter=ngram or mix")
     if task.paired:
         check_kernels(engine.target)
