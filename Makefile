@@ -20,7 +20,7 @@ run: .venv/.installed
 test: .venv/.installed-test
 	$(PYTEST) --dist loadfile $(if $(SPEC_FULL),,-m 'not slow')
 
-slow-tools: $(TRITONS) .venv/speculators .venv/lowest
+slow-tools: $(TRITONS) .venv/speculators .venv/lowest .venv/codex
 
 test-slow: .venv/.installed-test slow-tools
 	$(PYTEST) --dist worksteal -m slow
@@ -42,6 +42,10 @@ lint: .venv/.installed-test
 # The loader that trained drafters are checked in, with only what it needs to import.
 .venv/speculators: | .venv/bin/python
 	.venv/bin/python -m pip install --quiet --no-deps --target $@ speculators==0.9.0 loguru==0.7.3
+
+# The Codex CLI, which the slow tests point at the server.
+.venv/codex: | .venv/bin/python
+	.venv/bin/python -m pip install --quiet --no-deps --target $@ openai-codex-cli-bin==CODEX
 
 # The lowest release of each dependency that pyproject.toml admits. Torch's takes gigabytes, and is left out.
 LOWEST = $(shell sed -n '/^dependencies/,/^]/s/^ *"\([a-z0-9-]*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml)

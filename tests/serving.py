@@ -11,27 +11,83 @@ import threading
 import time
 from contextlib import closing, contextmanager
 
+import torch
 from prometheus_client.parser import text_string_to_metric_families
 
-from spec import Sampling
+from spec import Engine, Sampling
 from spec.server.app import make_app
 from spec.server.parsing import Defaults
 from spec.server.service import Service
 from spec.server.settings import ServerSettings
-from tests.support import ROOT
+from target.step.batch import Batch
+from tests.spec.reply.templates import TEMPLATES
+from tests.support import ROOT, save_model
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+LAST_EVENTS = "response.completed", "response.incomplete", "response.failed", "message_stop"
+
+
+class Puppet(Engine):
+    """Its target writes `script` after any prompt, or what `script` returns for the prompt."""
+
+    heard = None
+
+    def _verify(self, plan):
+        ((request, chunk),) = ((entry.request, entry.chunk) for entry in plan.entries)
+        if request is not self.heard:
+            self.heard, self.prompt = request, self.tokenizer.decode(request.prompt_ids)
+            script = self.script(self.prompt) if callable(self.script) else self.script
+            self.lines = self.tokenizer.encode(script) + [min(self.tokenizer.stop_ids)] * 999
+        positions = Batch(*plan.batch).positions[-chunk.logits :] + 1 - len(request.prompt_ids)
+        said = [self.lines[max(at, 0)] for at in positions]  # a chunk in the middle of the prompt has a row too
+        logits, taps, _ = super()._verify(plan)
+        if logits is not None:
+            logits[range(len(said)), said] = 1000
+        return logits, taps, torch.tensor(said)
+
+
+def small_puppet(folder, context):
+    """One narrow layer, whose tokens are bytes."""
+    sizes = dict(num_hidden_layers=1, num_attention_heads=1, num_key_value_heads=1, head_dim=16)
+    save_model(folder, "Llama", max_position_embeddings=context, **sizes)
+    engine = Puppet.load(folder, None, context=context, batch_size=1, share_prefixes=True)
+    engine.tokenizer.source = showing_all("json")
+    return engine
+
+
+def showing_all(form):
+    """The template of a form of call, with all that is said of each tool, and each message's role."""
+    source = TEMPLATES[form].replace("{{ tool.function.name }}", "{{ tool | tojson }}")
+    return source.replace("<|user|>{{ m.content }}", "<|user|>{{ m.role }}: {{ m.content }}")
+
+
+class Gated(Engine):
+    """Takes a step only when the test lets it."""
+
+    gate = None
+
+    def step(self, only=None):
+        return super().step(only) if self.gate.acquire(timeout=0.01) else []
 
 
 class Client:
     def __init__(self, address, key=None):
         self.port, self.key = int(address.rpartition(":")[2]), key
 
-    def openai(self):
+    def openai(self, **options):
         import openai
 
         url, direct = f"http://127.0.0.1:{self.port}/v1", openai.DefaultHttpxClient(trust_env=False)
-        return openai.OpenAI(base_url=url, api_key=self.key or "none", max_retries=0, http_client=direct)
+        return openai.OpenAI(base_url=url, api_key=self.key or "none", max_retries=0, http_client=direct, **options)
+
+    def anthropic(self, **options):
+        import anthropic
+
+        url, direct = f"http://127.0.0.1:{self.port}", anthropic.DefaultHttpxClient(trust_env=False)
+        return anthropic.Anthropic(
+            base_url=url, api_key=self.key or "none", max_retries=0, http_client=direct, **options
+        )
 
     @contextmanager
     def sending(self, path, body=None, headers=None):
@@ -60,12 +116,13 @@ class Client:
 
 
 def events(response):
+    last = {}
     for line in response:
         if line == b"data: [DONE]\n":
             return
         if line.startswith(b"data: "):
-            yield json.loads(line.removeprefix(b"data: "))
-    raise AssertionError("the stream has no end")
+            yield (last := json.loads(line.removeprefix(b"data: ")))
+    assert last.get("type") in (*LAST_EVENTS, "error"), "the stream has no end"
 
 
 def eventually(check, seconds=30):

@@ -32,6 +32,8 @@ class ReplyParser:
         self.exact_calls = exact or format.constrains_calls
         self.state: Callable[[], bool] = self._thought if format.thinking else self._opening
         self.parts: list[Part] = []
+        self.thoughts: list[range] = []  # where in the reply each part of a thought lies
+        self.stop: str | None = None  # the stop string that ended it
         self.text = ""  # what no state has consumed
         self.held = ""  # content before that, which may be the start of a stop string
         self.fed = 0
@@ -128,6 +130,7 @@ class ReplyParser:
 
     def _reason(self, count: int) -> None:
         if count:
+            self.thoughts.append(range(start := self.fed - len(self.text), start + count))
             self.parts.append((REASONING, self._take(count)))
 
     def _gap(self) -> bool:
@@ -203,8 +206,8 @@ class ReplyParser:
             return
         self.held += text.lstrip() if self.called and not self.spoke else text
         self.spoke, self.called = True, False
-        found = [(at + len(stop), at) for stop in self.stops if (at := self.held.find(stop)) >= 0]
-        self.stopped = bool(found)
+        found = [(at + len(stop), at, stop) for stop in self.stops if (at := self.held.find(stop)) >= 0]
+        self.stopped, self.stop = bool(found), min(found)[2] if found else None
         self._release(min(found)[1] if found else len(self.held) - unfinished(self.held, self.stops))
 
     def _release(self, count: int) -> None:

@@ -38,10 +38,10 @@ def check_content_type(request: Request) -> None:
 
 
 def key_of(request: Request, settings: ServerSettings) -> str | None:
-    """Returns the key that a request bears, or None if the server has none."""
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    borne = given.encode("latin-1") if scheme.lower() == "bearer" else b""
-    found = [key for key in settings.keys if hmac.compare_digest(borne, key.encode())]
+    """Returns the key that a request bears, in OpenAI's header or in Anthropic's, or None if the server has none."""
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    borne = token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
+    found = [key for one in borne for key in settings.keys if hmac.compare_digest(one.encode("latin-1"), key.encode())]
     if settings.keys and not found:
         raise ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
     return found[0] if found else None

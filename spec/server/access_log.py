@@ -44,7 +44,7 @@ def details(scope: Scope) -> str:
     if not (reply := scope.get(REPLY)):
         return ""
     if len(reply.finished) < len(reply.parsed.jobs):
-        return f" {reply.head['id'][:17]} prompt={reply.parsed.prompt_tokens} unfinished"
+        return f" {reply.id[:17]} prompt={reply.parsed.prompt_tokens} unfinished"
     reasons = ",".join(sorted({request.finish_reason for request in reply.finished.values()}))
-    counts = "prompt={prompt_tokens} new={completion_tokens} accepted={accepted_tokens}/{drafted_tokens}"
-    return f" {reply.head['id'][:17]} {counts.format(**reply.usage())} {reasons}"
+    counts = "prompt={prompt} new={new} accepted={accepted}/{drafted}".format(**(usage := reply.usage())._asdict())
+    return f" {reply.id[:17]} {counts} {reasons} cached={usage.cached}"

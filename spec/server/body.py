@@ -55,40 +55,57 @@ NO_OP_VALUES: dict[str, list[Any]] = {
     "function_call": ["none", "auto", {}],
     "reasoning_format": ["auto", "deepseek"],
 }
+WOULD_CHANGE = ", and ignoring it would change the answer. Leave it out"
 
 Form = TypeVar("Form", bound=Options)
 
 
 class Ignored:
-    """Logs each field that a server ignores, once."""
+    """Logs each name that a server ignores, once: of a field, a hosted tool or another model."""
 
     def __init__(self) -> None:
-        self.logged: set[str] = set()
+        self.logged: set[tuple[str, str]] = set()
 
-    def note(self, param: str) -> None:
-        if (name := re.sub(r"\[\d+\]", "[]", param)) not in self.logged and len(self.logged) < MOST_UNKNOWN:
-            self.logged.add(name)
-            log.warning("Requests' field %a is not used by this server, and is ignored.", name)
+    def note(self, name: str, kind: str = "field") -> None:
+        name = re.sub(r"\[\d+\]", "[]", name[:200])
+        if (kind, name) not in self.logged and len(self.logged) < MOST_UNKNOWN:
+            self.logged.add((kind, name))
+            log.warning("Requests' %s %a is not used by this server, and is ignored.", kind, name)
 
 
-def parse(form: type[Form], body: bytes, ignored: Ignored) -> Form:
-    given = load_json(body)
+def validated(form: type[Form], given: dict[str, Any]) -> Form:
     given_as = rename(given)
-    if given.pop("add_special_tokens", None) not in (None, form is not Chat):  # a chat's template adds its own
-        raise unsupported("add_special_tokens", f" except as {json.dumps(form is not Chat)}")
     try:
-        asked = form.model_validate(given)
+        return form.model_validate(given)
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
         param = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:80]}" for part in first["loc"])[1:]
         param = given_as.get(param, param)
-        raise ApiError(400, f"`{param}`: {first['msg']}.", param) from error
+        raise ApiError(400, f"`{param}`: {first['msg'].removeprefix('Value error, ')}.", param) from error
+
+
+def parse_openly(form: type[Form], given: dict[str, Any], ignored: Ignored) -> Form:
+    """Reads the body of an API that gains fields with each release of its clients. So none is taken for a slip."""
+    asked = validated(form, given)
+    for name, value in (asked.model_extra or {}).items():
+        if name not in NO_OP_VALUES:
+            ignored.note(name)
+        elif value not in NO_OP_VALUES[name]:
+            raise unsupported(name, WOULD_CHANGE)
+    return asked
+
+
+def parse(form: type[Form], body: bytes, ignored: Ignored) -> Form:
+    given = load_json(body)
+    if given.pop("add_special_tokens", None) not in (None, form is not Chat):  # a chat's template adds its own
+        raise unsupported("add_special_tokens", f" except as {json.dumps(form is not Chat)}")
+    asked = validated(form, given)
     unknown: dict[tuple[type, str], tuple[str, Fields]] = {}
     for param, owner, name, value in take_unknown(asked):
         if name not in NO_OP_VALUES:
             unknown.setdefault((type(owner), name), (param, owner))
         elif value not in NO_OP_VALUES[name]:
-            raise unsupported(param, ", and ignoring it would change the answer. Leave it out")
+            raise unsupported(param, WOULD_CHANGE)
     if len(unknown) > MOST_UNKNOWN:
         raise ApiError(400, f"The body has more than {MOST_UNKNOWN} unknown fields. Leave them out.")
     for (_, name), (param, owner) in unknown.items():

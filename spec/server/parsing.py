@@ -1,5 +1,6 @@
 """Turns what a client sent into jobs for the loop. It runs beside the loop, and changes nothing there."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -8,12 +9,24 @@ from typing import Any, NamedTuple
 from spec.engine.loop import Loop
 from spec.prompts import chat as chats
 from spec.prompts.records import Job
-from spec.prompts.thinking import RefusedOption, template_variables
+from spec.prompts.thinking import NO_EFFORT, RefusedOption, template_variables
 from spec.prompts.tools import chosen, read_tools
-from spec.reply.format import ReplyFormat
-from spec.server.protocol import MOST_CHOICES, NO_LIMIT, ApiError, Chat, Completion, Message, Options, unsupported
+from spec.reply.format import ReplyFormat, Tool
+from spec.server.protocol import (
+    MOST_CHOICES,
+    NO_LIMIT,
+    OVERFLOW,
+    ApiError,
+    Chat,
+    Completion,
+    Message,
+    Options,
+    Sizes,
+    unsupported,
+)
 from target.base.errors import TooLong, UserError
 from target.step.sampling import Sampling
+from target.text.traits import EFFORTS, Traits
 
 UNSIGNED_NO_SEED = 2**32 - 1  # llama.cpp's -1, as its own replies show it
 COMPLETION_TOKENS = 16  # OpenAI's default; a chat goes on to the end of the context
@@ -47,14 +60,15 @@ def parse_request(asked: Options, loop: Loop, defaults: Defaults) -> ParsedReque
 
 
 @contextmanager
-def blaming(param: str | None) -> Iterator[None]:
+def blaming(param: str | None, sizes: Sizes | None = None) -> Iterator[None]:
     try:
         yield
     except RefusedOption as error:
         raise ApiError(400, str(error), error.param, "unsupported_parameter") from error
+    except TooLong as error:
+        raise ApiError(400, str(error), param, OVERFLOW, sizes) from error
     except UserError as error:
-        code = "context_length_exceeded" if isinstance(error, TooLong) else None
-        raise ApiError(400, str(error), param, code) from error
+        raise ApiError(400, str(error), param) from error
 
 
 def constraint_of(asked: Options) -> tuple[str | None, dict[str, Any]]:
@@ -77,7 +91,7 @@ def jobs_for(
     """Returns a job for each choice. The choices derive their seeds as the prompts of a run do."""
     (param, constraint), jobs = constraint_of(asked), list[Job]()
     for ids, format in prompts:
-        with blaming("messages" if isinstance(asked, Chat) else "prompt"):
+        with blaming("messages" if isinstance(asked, Chat) else "prompt", (len(ids), loop.context - 1)):
             loop.check(ids, sampling)
         with blaming(param or "tools"):
             loop.check(ids, own := replace(sampling, reply=format, **constraint))
@@ -90,6 +104,7 @@ def sampling_of(asked: Options, defaults: Defaults, context: int, usual_tokens: 
     given |= {"top_k": 0} if asked.top_k == NO_LIMIT else {}
     given |= NO_PENALTIES if asked.repeat_last_n == 0 else {}
     given |= {} if asked.stop_token_ids is None else {"stop_ids": asked.stop_token_ids}
+    given |= {"prediction": asked.prediction.text} if asked.prediction else {}
     given["seed"] = {None: defaults.seed, UNSIGNED_NO_SEED: None}.get(asked.seed, asked.seed)  # None is a fresh one
     budget = defaults.max_tokens or usual_tokens if asked.max_tokens is None else asked.max_tokens
     budget = defaults.max_tokens or context if budget == NO_LIMIT else budget
@@ -125,6 +140,16 @@ def chat(asked: Chat, loop: Loop, defaults: Defaults) -> ParsedRequest:
         raise ApiError(400, "`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
     if asked.max_tokens == 0:
         raise ApiError(400, "`max_tokens` is 0, which leaves no answer. Use -1 for no limit.", "max_tokens")
+    ids, format = chat_prompt(asked, loop, defaults)
+    if asked.continue_final_message and not format.thinking and (format.constrains_calls or constraint_of(asked)[0]):
+        cause = "A constraint must see the whole answer, so it cannot go with a last message that is continued"
+        raise ApiError(400, f"{cause}. Drop one of them.", "continue_final_message", "unsupported_parameter")
+    tops = asked.n_probs or (asked.top_logprobs if asked.logprobs else None)
+    sampling = sampling_of(asked, defaults, loop.context, loop.context, logprobs=tops)
+    return ParsedRequest(jobs_for([(ids, format)], asked, loop, sampling), len(ids))
+
+
+def chat_prompt(asked: Chat, loop: Loop, defaults: Defaults) -> tuple[list[int], ReplyFormat]:
     if asked.continue_final_message and asked.add_generation_prompt:
         raise ApiError(400, "A message cannot be both continued and answered.", "add_generation_prompt")
     tools = [tool.model_dump(exclude_unset=True) for tool in asked.tools]
@@ -134,10 +159,11 @@ def chat(asked: Chat, loop: Loop, defaults: Defaults) -> ParsedRequest:
         offered, _, _ = chosen(offered, asked.tool_choice)
     messages = [template_message(message, f"messages[{n}]") for n, message in enumerate(asked.messages)]
     with blaming("chat_template_kwargs"):
+        traits = loop.tokenizer.traits(offered)
         variables = template_variables(
-            loop.tokenizer.traits(offered),
+            traits,
             asked.chat_template_kwargs,
-            **thinking_of(asked),
+            **thinking_of(asked, traits),
             clear_thinking=asked.thinking.clear_thinking,
             earlier_thoughts=any(one.reasoning_content or one.reasoning or one.thinking for one in asked.messages),
             default=defaults.thinking,
@@ -146,14 +172,11 @@ def chat(asked: Chat, loop: Loop, defaults: Defaults) -> ParsedRequest:
     options = asked.tool_choice, asked.parallel_tool_calls, asked.continue_final_message, variables
     with blaming("messages"):
         ids, format = chats.Chat(messages, tools, *options).encode(loop.tokenizer, loop.context)
-    if asked.continue_final_message and not format.thinking and (format.constrains_calls or constraint_of(asked)[0]):
-        raise unsupported("continue_final_message", " with a constraint, which must see the whole answer")
-    tops = asked.n_probs or (asked.top_logprobs if asked.logprobs else None)
-    sampling = sampling_of(asked, defaults, loop.context, loop.context, logprobs=tops)
-    return ParsedRequest(jobs_for([(ids, format)], asked, loop, sampling), len(ids))
+    held = {name: Tool(name, json.dumps(schema), strict=True) for name, schema in asked._enforced.items()}
+    return ids, replace(format, tools=tuple(held.get(tool.name, tool) for tool in format.tools))
 
 
-def thinking_of(asked: Chat) -> dict[str, Any]:
+def thinking_of(asked: Chat, traits: Traits) -> dict[str, Any]:
     """Returns the switch and the effort, from whichever API's fields the client used."""
     typed = {"enabled": True, "disabled": False}.get(asked.thinking.type or "")
     given = {typed, asked.enable_thinking, asked.think, asked.reasoning.enabled}
@@ -161,7 +184,10 @@ def thinking_of(asked: Chat) -> dict[str, Any]:
     switches, efforts = ([value for value in given if isinstance(value, kind) and value != ""] for kind in (bool, str))
     if switches[1:] or efforts[1:]:
         raise ApiError(400, "The request's fields for thinking disagree. Give one switch and one effort.", "thinking")
-    return {"thinking": next(iter(switches), None), "effort": next(iter(efforts), None)}
+    switch, effort = next(iter(switches), None), next(iter(efforts), None)
+    if asked._thinking_is_a_wish and not traits.switch:  # a model that must think then thinks as little as it can
+        switch, effort = None, EFFORTS[0] if switch is False or effort in NO_EFFORT else effort
+    return {"thinking": switch, "effort": effort}
 
 
 def template_message(message: Message, param: str) -> dict[str, Any]:

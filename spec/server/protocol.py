@@ -1,26 +1,28 @@
 """The fields of a request, and the error that refuses one."""
 
-from typing import Annotated, Any, Literal
+import re
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
 
 MOST_BODY_BYTES, MOST_DEPTH, MOST_KEYS, MOST_MESSAGES = 16 << 20, 64, 10_000, 10_000
 MOST_CHOICES, MOST_LOGPROBS, MOST_STOPS, LONGEST_STOP, MOST_BIAS = 128, 20, 16, 256, 100
 NO_LIMIT = -1  # other servers' word for no top_k, or no limit on the new tokens
+MOST_PREDICTION = 1_000_000  # characters
+OVERFLOW = "context_length_exceeded"
+
+Sizes = tuple[int, int]  # the tokens of a prompt that is too long, and the most that fit
+ToolName = Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")]
 
 
 class ApiError(Exception):
-    """An error for the client, with an HTTP status and a body in OpenAI's shape."""
+    """An error for the client, with an HTTP status. Each dialect gives it a body."""
 
-    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None, sizes: Sizes | None = None
+    ) -> None:
         super().__init__(message)
-        self.status, self.message, self.param, self.code = status, message, param, code
-
-    @property
-    def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        kind = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}.get(self.status, kind)
-        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+        self.status, self.message, self.param, self.code, self.sizes = status, message, param, code, sizes
 
 
 def unsupported(param: str, reason: str) -> ApiError:
@@ -109,6 +111,35 @@ class ResponseFormat(Fields):
     body: Any = Field(None, alias="schema")  # llama.cpp's clients put it here
 
 
+class Part(Fields):
+    """A piece of a message's content, which can only be text."""
+
+    type: Literal["text", "input_text", "output_text"]
+    text: str
+
+
+Parts = Annotated[list[Part], Field(fail_fast=True), BeforeValidator(as_parts)]
+
+
+class Prediction(Fields):
+    """Text that the answer is likely to copy. It is drafted from, and never changes the answer."""
+
+    type: Literal["content"]
+    content: Parts
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.content)
+
+    @model_validator(mode="after")
+    def can_be_read(self) -> Self:
+        if len(self.text) > MOST_PREDICTION:
+            raise ValueError(f"it has more than {MOST_PREDICTION:,} characters. Shorten it")
+        if re.search("[\ud800-\udfff]", self.text):
+            raise ValueError("it is not valid Unicode, as it holds half of a surrogate pair. Remove that")
+        return self
+
+
 class Options(Fields):
     """The options that completions and chats share. Those that are None come from the server's settings."""
 
@@ -141,6 +172,7 @@ class Options(Fields):
     json_schema: Any = None
     regex: str | None = None
     cache_salt: str | None = Field(None, min_length=1)
+    prediction: Prediction | None = None
 
 
 class Completion(Options):
@@ -149,13 +181,6 @@ class Completion(Options):
     prompt: Annotated[list[Any], Field(max_length=MOST_CHOICES), BeforeValidator(as_prompts)]
     logprobs: Annotated[int | None, Field(ge=0, le=MOST_LOGPROBS), BeforeValidator(false_is_absent)] = None
     echo: bool = False
-
-
-class Part(Fields):
-    """A piece of a message's content, which can only be text."""
-
-    type: Literal["text", "input_text", "output_text"]
-    text: str
 
 
 class Invocation(Fields):
@@ -177,7 +202,7 @@ class Message(Fields):
     """One turn of a chat, as the client sends it."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[Part], Field(fail_fast=True), BeforeValidator(as_parts)] = []
+    content: Parts = []
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -189,7 +214,7 @@ class Message(Fields):
 class Function(Fields):
     """A tool's name and description, and the JSON Schema of its arguments."""
 
-    name: str = Field(pattern=r"^[\w.-]{1,128}$")
+    name: ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False
@@ -203,7 +228,7 @@ class Tool(Fields):
 
 
 class Chat(Options):
-    """The body of a request to /v1/chat/completions."""
+    """The body of a request to /v1/chat/completions, and the form into which the other dialects read theirs."""
 
     messages: list[Message] = Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)
     logprobs: bool = False
@@ -220,3 +245,7 @@ class Chat(Options):
     reasoning: Reasoning = Reasoning()
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
+
+    # Only a dialect can set these. Agents ask every model for thought, or for none, whatever it can do.
+    _thinking_is_a_wish: bool = PrivateAttr(False)
+    _enforced: dict[str, Any] = PrivateAttr({})  # by tool, a schema that its calls must meet, and no prompt shows

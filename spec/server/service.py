@@ -51,8 +51,16 @@ class Service:
         if self.state != READY:
             raise ApiError(503, f"The server takes no requests now. Its state is: {self.state}.", code=self.state)
 
-    def admit(self, admission: Admission) -> None:
+    @contextmanager
+    def admitted(self, admission: Admission) -> Iterator[None]:
         self.admissions.add(admission)  # before the check, so that a drain cannot miss it
+        try:
+            self._check_room(admission)
+            yield
+        finally:
+            self.admissions.discard(admission)
+
+    def _check_room(self, admission: Admission) -> None:
         self.check_ready()
         room = self.settings.requests + self.settings.queue
         if admission.choices > room:

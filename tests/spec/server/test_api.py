@@ -11,7 +11,7 @@ import torch
 from spec import Engine, Sampling
 from spec.server.protocol import MOST_BODY_BYTES
 from tests.damage import mutated
-from tests.serving import CHAT, COMPLETIONS, events, eventually, in_process
+from tests.serving import CHAT, COMPLETIONS, Gated, events, eventually, in_process
 from tests.support import Scripted, fixed_engine, slow
 
 HELLO = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 30, "ignore_eos": True}
@@ -136,7 +136,11 @@ REFUSALS = [
     (b"[]", 400, "JSON object"),
     (nested(70), 400, "nested more than 64"),
     (nested(1_000_000), 400, "nested more than 64"),
-    ({"model": "gpt"}, 404, "has 'm'"),
+    ({"prediction": "a"}, 400, "`prediction`"),
+    ({"prediction": {"type": "content"}}, 400, "prediction.content"),
+    ({"prediction": {"type": "content", "content": [{"type": "image_url"}]}}, 400, "prediction.content[0].type"),
+    ({"prediction": {"type": "content", "content": "a" * 1_000_001}}, 400, "1,000,000 characters"),
+    ({"prediction": {"type": "content", "content": "\ud800"}}, 400, "Unicode"),
     ({"messages": []}, 400, "`messages`"),
     ({"messages": [{"role": "king", "content": ""}]}, 400, "messages[0].role"),
     ({"messages": [{"role": "user"}]}, 400, "messages[0].content"),
@@ -220,13 +224,17 @@ def test_damaged_requests(client, requests):
     assert statuses == {200, 400} and client(CHAT, HELLO)[1]["choices"] == expected
 
 
-class Gated(Engine):
-    """Takes a step only when the test lets it."""
+def test_a_prediction_reaches_the_drafter(llama):
+    class Listening(Scripted):
+        def propose(self, texts, k):
+            heard.update(text.sampling.prediction for text in texts)
+            return super().propose(texts, k)
 
-    gate = None
-
-    def step(self, only=None):
-        return super().step(only) if self.gate.acquire(timeout=0.01) else []
+    heard, parts = set(), [{"type": "text", "text": text} for text in ("a\n", "b")]
+    with in_process(fixed_engine(llama, Listening([0] * 99, 2))) as client:
+        for prediction in (None, *({"type": "content", "content": content} for content in ("é", parts))):
+            assert client(CHAT, HELLO | {"prediction": prediction})[0] == 200
+    assert heard == {None, "é", "a\nb"}
 
 
 def test_a_full_queue_and_dropped_connections(llama):
@@ -267,7 +275,7 @@ def test_a_drain_that_runs_out_of_time_says_so(llama):
 
 
 def test_comments_until_the_first_token(llama, monkeypatch):
-    monkeypatch.setattr("spec.server.app.QUIET_SECONDS", 0.02)
+    monkeypatch.setattr("spec.server.answer.QUIET_SECONDS", 0.02)
     engine = Gated.load(llama, None)
     engine.gate = threading.Semaphore(0)
     with in_process(engine) as client, client.sending(CHAT, HELLO | {"stream": True}) as call:

@@ -4,13 +4,10 @@ import json
 import shutil
 
 import pytest
-import torch
 
-from spec import Engine
 from spec.reply.parser import REASONING
-from target.step.batch import Batch
 from tests.files import tiny
-from tests.serving import CHAT, in_process
+from tests.serving import CHAT, Puppet, in_process
 from tests.spec.reply.templates import TEMPLATES
 from tests.support import altered, shared
 
@@ -25,21 +22,6 @@ FIRST = (
 )
 ARGUMENTS = {"city": "Zürich <3", "zip": "8001", "days": 2, "more": {"a": [True]}}
 HELLO = [{"role": "user", "content": "Hi"}]
-
-
-class Puppet(Engine):
-    """Its target writes `script` after any prompt."""
-
-    def _verify(self, plan):
-        ((request, chunk),) = ((entry.request, entry.chunk) for entry in plan.entries)
-        self.prompt = self.tokenizer.decode(request.prompt_ids)
-        script = self.tokenizer.encode(self.script) + [307] * 999
-        positions = Batch(*plan.batch).positions[-chunk.logits :] + 1 - len(request.prompt_ids)
-        said = [script[max(at, 0)] for at in positions]  # a chunk in the middle of the prompt has a row too
-        logits, taps, _ = super()._verify(plan)
-        if logits is not None:
-            logits[range(len(said)), said] = 1000
-        return logits, taps, torch.tensor(said)
 
 
 @pytest.fixture(scope="module")
