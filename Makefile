@@ -45,7 +45,7 @@ lint: .venv/.installed-test
 
 # The Codex CLI, which the slow tests point at the server.
 .venv/codex: | .venv/bin/python
-	.venv/bin/python -m pip install --quiet --no-deps --target $@ openai-codex-cli-bin==CODEX
+	.venv/bin/python -m pip install --quiet --no-deps --target $@ openai-codex-cli-bin==0.173.0
 
 # The lowest release of each dependency that pyproject.toml admits. Torch's takes gigabytes, and is left out.
 LOWEST = $(shell sed -n '/^dependencies/,/^]/s/^ *"\([a-z0-9-]*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml)

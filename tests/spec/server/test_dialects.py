@@ -201,6 +201,7 @@ def test_the_sdks_parse_structured_output(engine, client):
 
 
 def test_a_call_can_be_required_named_or_forbidden(engine, client):
+    engine.script = "<think>Hm</think>No."
     closed = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"], "additionalProperties": False}
     tools = [{"type": "function", "name": name, "parameters": closed} for name in "fg"]
     named = {"type": "function", "name": "g"}
