@@ -154,7 +154,7 @@ def chat_prompt(asked: Chat, loop: Loop, defaults: Defaults) -> tuple[list[int],
         raise ApiError(400, "A message cannot be both continued and answered.", "add_generation_prompt")
     tools = [tool.model_dump(exclude_unset=True) for tool in asked.tools]
     with blaming("tools"):
-        offered = read_tools(tools)
+        offered, unlisted = read_tools(tools), read_tools(asked._unlisted)
     with blaming("tool_choice"):
         offered, _, _ = chosen(offered, asked.tool_choice)
     messages = [template_message(message, f"messages[{n}]") for n, message in enumerate(asked.messages)]
@@ -173,7 +173,7 @@ def chat_prompt(asked: Chat, loop: Loop, defaults: Defaults) -> tuple[list[int],
     with blaming("messages"):
         ids, format = chats.Chat(messages, tools, *options).encode(loop.tokenizer, loop.context)
     held = {name: Tool(name, json.dumps(schema), strict=True) for name, schema in asked._enforced.items()}
-    return ids, replace(format, tools=tuple(held.get(tool.name, tool) for tool in format.tools))
+    return ids, replace(format, tools=tuple(held.get(tool.name, tool) for tool in (*format.tools, *unlisted)))
 
 
 def thinking_of(asked: Chat, traits: Traits) -> dict[str, Any]:

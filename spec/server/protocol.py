@@ -249,3 +249,4 @@ class Chat(Options):
     # Only a dialect can set these. Agents ask every model for thought, or for none, whatever it can do.
     _thinking_is_a_wish: bool = PrivateAttr(False)
     _enforced: dict[str, Any] = PrivateAttr({})  # by tool, a schema that its calls must meet, and no prompt shows
+    _unlisted: list[dict[str, Any]] = PrivateAttr([])  # further tools, which a message describes

@@ -1,5 +1,7 @@
 """What the server needs of an API."""
 
+import json
+import re
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -18,6 +20,16 @@ ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_
 
 def new_id(prefix: str) -> str:
     return prefix + uuid.uuid4().hex
+
+
+def call_id(prefix: str, arguments: str) -> str:
+    """A client sends a call's id back unchanged, so the id can say how the model wrote the arguments."""
+    return f"{prefix}{uuid.uuid4().hex[:24]}_{len(json.loads(arguments))}"
+
+
+def keys_written(id: str) -> int | None:
+    """Returns how many arguments the model gave a call, if its id is one of this server's."""
+    return int(found[1]) if (found := re.match(r"[a-z]+_[0-9a-f]{24}_(\d{1,9})\b", id)) else None
 
 
 class Dialect(ABC):

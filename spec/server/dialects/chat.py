@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from spec.engine.request import Logprob, Request
 from spec.reply.calls import Call
 from spec.reply.parser import CALLS, CONTENT
-from spec.server.dialects.base import Json, new_id
+from spec.server.dialects.base import Json, call_id
 from spec.server.dialects.completions import Completions, extend, spelt
 from spec.server.protocol import Chat
 from spec.server.worker import Update
@@ -39,7 +39,8 @@ class ChatCompletions(Completions):
 
     def _call(self, index: int, call: Call) -> Json:
         self.calls[index] += 1
-        return {"index": self.calls[index] - 1, "id": new_id("call_"), "type": "function", "function": call._asdict()}
+        id = call_id("call_", call.arguments)
+        return {"index": self.calls[index] - 1, "id": id, "type": "function", "function": call._asdict()}
 
     def _logprobs(self, tokenizer: Tokenizer, logprobs: list[Logprob], starts: list[int]) -> Json:
         def entry(token: int, value: float) -> Json:

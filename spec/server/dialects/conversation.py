@@ -66,7 +66,7 @@ def text_of(parts: Sequence[Content]) -> str:
 
 def function(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Json:
     given = {"name": name, "description": description, "parameters": parameters, "strict": strict}
-    return {"type": "function", "function": given}
+    return {"type": "function", "function": {key: value for key, value in given.items() if value is not None}}
 
 
 class Conversation:

@@ -8,7 +8,7 @@ from typing import Any
 
 from spec.reply.calls import Call
 from spec.reply.parser import CALLS
-from spec.server.dialects.base import Dialect, Json, new_id
+from spec.server.dialects.base import Dialect, Json, call_id, new_id
 from spec.server.worker import Update
 
 
@@ -19,6 +19,7 @@ class Item:
     index: int
     kind: str  # the parser's field
     name: str = ""  # of the tool that is called
+    call_id: str = ""
     text: str = ""  # or the call's arguments, as JSON
     id: str = field(default_factory=lambda: new_id(""))
     cut: bool = False  # whether the reply ran out of tokens in it
@@ -31,6 +32,8 @@ def event(kind: str, **fields: Any) -> str:
 class ItemDialect(Dialect):
     """An API whose reply has one choice, and is a list of items."""
 
+    call_prefix: str  # of a call's id
+
     def __init__(self, model: str) -> None:
         super().__init__(model)
         self.items: list[Item] = []
@@ -42,7 +45,8 @@ class ItemDialect(Dialect):
             if self.open and self.open.kind != kind:
                 yield from self._close()
             if not (item := self.open):
-                self.items.append(item := Item(len(self.items), kind, name))
+                id = call_id(self.call_prefix, text) if kind == CALLS else ""
+                self.items.append(item := Item(len(self.items), kind, name, id))
                 self.open = item
                 yield from self.opened(item)
             item.text += text

@@ -25,7 +25,7 @@ DELTAS = {
 class Messages(ItemDialect):
     """Each item is a content block."""
 
-    prefix = "msg_"
+    prefix, call_prefix = "msg_", "toolu_"
 
     def parse(self, body: bytes, ignored: Ignored) -> Chat:
         return as_chat(parse_openly(MessagesRequest, load_json(body), ignored), ignored)
@@ -88,7 +88,8 @@ class Messages(ItemDialect):
 
     def _usage(self) -> Json:
         usage = self.reply.usage()
-        return usage_of(usage.prompt, usage.cached, usage.new) | usage.drafts
+        details = {"output_tokens_details": {"thinking_tokens": usage.thought}}
+        return usage_of(usage.prompt, usage.cached, usage.new) | details | usage.drafts
 
 
 def usage_of(prompt: int, cached: int, new: int) -> Json:
@@ -104,7 +105,7 @@ def block_of(item: Item) -> Json:
     if item.kind == CONTENT:
         return {"type": "text", "text": item.text}
     arguments = json.loads(item.text or "{}", parse_float=finite)
-    return {"type": "tool_use", "id": f"toolu_{item.id}", "name": item.name, "input": arguments}
+    return {"type": "tool_use", "id": item.call_id, "name": item.name, "input": arguments}
 
 
 def finite(number: str) -> float | str:

@@ -29,7 +29,7 @@ TYPES = {
 class Responses(ItemDialect):
     """Each item is an output item, and a thought or a message has one content part."""
 
-    prefix = "resp_"
+    prefix, call_prefix = "resp_", "call_"
 
     def __init__(self, model: str) -> None:
         super().__init__(model)
@@ -132,7 +132,7 @@ class Responses(ItemDialect):
             own: Json = {"summary": []} if item.kind == REASONING else {"role": "assistant"}
             return head | own | {"content": [part_of(item)] if done else []}
         tool, namespace, _ = self.tools.find(item.name)
-        call = {"call_id": f"call_{item.id}", "name": tool.name, TYPES[kind][2]: self._as_sent(item, item.text)}
+        call = {"call_id": item.call_id, "name": tool.name, TYPES[kind][2]: self._as_sent(item, item.text)}
         return head | call | ({"namespace": namespace} if namespace else {})
 
 

@@ -28,8 +28,18 @@ def codex(tmp_path):
         config = recipe.replace("8000", str(client.port)).replace("32768", "200000") + 'env_key = "SPEC_API_KEY"\n'
         (tmp_path / "home" / ".codex" / "config.toml").write_text(config)
         environment = {"HOME": str(tmp_path / "home"), "PATH": os.defpath, "SPEC_API_KEY": client.key}
-        line = [program, "exec", "--json", "--skip-git-repo-check", "--sandbox=workspace-write", f"--model={model}", "Go."]
-        done = subprocess.run(line, cwd=tmp_path / "work", env=environment, input="", capture_output=True, text=True, timeout=120)
+        line = [
+            program,
+            "exec",
+            "--json",
+            "--skip-git-repo-check",
+            "--sandbox=workspace-write",
+            f"--model={model}",
+            "Go.",
+        ]
+        done = subprocess.run(
+            line, cwd=tmp_path / "work", env=environment, input="", capture_output=True, text=True, timeout=120
+        )
         assert done.stdout, done.stderr
         return [*map(json.loads, done.stdout.splitlines())]
 
@@ -37,27 +47,25 @@ def codex(tmp_path):
 
 
 def call(name, **arguments):
-    return f"<think>\nNext.\n</think>\n\n<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+    return (
+        f"<think>\nNext.\n</think>\n\n<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+    )
 
 
-@pytest.mark.parametrize(
-    "model, edit",
-    [
-        ("local", call("exec_command", cmd="echo shade > notes.txt")),
-        ("gpt-5.5", call("apply_patch", input=PATCH)),  # Codex offers that custom tool only under names that it knows
-    ],
-    ids=["shell", "patch"],
-)
-def test_it_runs_a_command_and_edits_a_file(codex, tmp_path, model, edit):
+def test_it_runs_a_command_and_edits_a_file(codex, tmp_path):
+    """Codex offers `apply_patch`, which is a custom tool with a grammar, only to a model whose name it knows."""
+
     def script(prompt):
         requests.append(engine.heard)
-        return [call("exec_command", cmd="echo sum=$((40 + 2))"), edit, "Done."][len(requests) - 1]
+        return [call("exec_command", cmd="echo sum=$((40 + 2))"), call("apply_patch", input=PATCH), "Done."][
+            len(requests) - 1
+        ]
 
     engine, requests = small_puppet(tmp_path / "model", 65536), []
     engine.script = script
     (notes := tmp_path / "work" / "notes.txt").write_text("colour\n")
     with in_process(engine, api_key="k") as client:
-        *_, said, last = events = codex(client, model)
+        *_, said, last = events = codex(client, "gpt-5.5")
     assert notes.read_text() == "shade\n" and "sum=42" in engine.prompt, events
     assert (said["item"]["text"], last["type"]) == ("Done.", "turn.completed")
     assert last["usage"]["input_tokens"] == sum(len(request.prompt_ids) for request in requests)

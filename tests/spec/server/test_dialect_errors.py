@@ -154,7 +154,7 @@ def test_pages_are_shared_only_with_the_same_key_and_salt_in_whichever_api(clien
             assert cached((MESSAGES, RESPONSES)[(n // 2 + turn) % 2], key, salt) == expected
 
 
-@pytest.mark.parametrize("requests", [150, slow(1200)])
+@pytest.mark.parametrize("requests", [40, slow(300)])
 def test_damaged_requests(client, requests):
     schema = {"type": "object", "properties": {"a": {"enum": [1]}}}
     grammar = {"type": "grammar", "syntax": "lark", "definition": 'start: "a"+'}

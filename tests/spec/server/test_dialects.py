@@ -172,6 +172,7 @@ def test_a_conversation_has_the_same_tokens_in_each_api_and_reads_only_what_is_n
     assert places == sorted(places) and "Tells it." in engine.prompt and "billing" not in engine.prompt
 
 
+@pytest.mark.slow
 def test_a_model_with_no_script_gives_each_api_the_same_sample(engine):
     plain = Engine(engine.target, engine.tokenizer, context=2048)
     with in_process(plain) as client:
@@ -219,6 +220,7 @@ def test_a_call_can_be_required_named_or_forbidden(engine, client):
     assert reply["content"] == [{"type": "text", "text": engine.script}]
 
 
+@pytest.mark.slow
 def test_why_a_reply_ended(engine, client):
     engine.script, api = "<think>a b</think>One. Two. " + "z" * 60, client.anthropic().messages
     for asked, ending in [
@@ -229,6 +231,7 @@ def test_why_a_reply_ended(engine, client):
     ]:
         with api.stream(**{"model": "m", "messages": HI, "max_tokens": 128_000} | asked) as events:
             assert (events.get_final_message().stop_reason, events.get_final_message().stop_sequence) == ending
+    assert events.get_final_message().usage.output_tokens_details.thinking_tokens == len("a b")
     *_, last = client.openai(**STRICT).responses.create(model="m", input="Hi", max_output_tokens=20, stream=True)
     reply = last.response
     assert (last.type, reply.incomplete_details.reason) == ("response.incomplete", "max_output_tokens")
@@ -312,6 +315,30 @@ def test_a_number_that_no_float_holds_stays_text(engine, client):
 
 def json_call(name, **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def test_a_default_that_the_client_adds_to_a_call_does_not_end_the_cached_text(served, engine, client):
+    schema = {"type": "object", "properties": {"old": {"type": "string"}, "all": {"type": "boolean", "default": False}}}
+    asked = {"messages": HI, "tools": [{"name": "edit", "input_schema": schema}]}
+    for written in ({"old": "a"}, {"all": False, "old": "a"}, {"all": True, "old": "a"}):
+        engine.script = json_call("edit", **written)
+        (call,) = client(MESSAGES, asked)[1]["content"]
+        said = {"role": "assistant", "content": [call | {"input": {"all": False} | call["input"]}]}
+        assert engine.script in prompt_for(served, MESSAGES, asked | {"messages": [*HI, said, *HI]})
+
+
+def test_a_tool_that_a_search_finds_is_described_there_and_can_be_called(served, engine, client):
+    engine.tokenizer.source, engine.script = showing_all("glm"), "</think><tool_call>search</tool_call>"
+    search, found = {"name": "search", "input_schema": {}}, WEATHER | {"input_schema": SCHEMA, "defer_loading": True}
+    (call,), first = client(MESSAGES, {"messages": HI, "tools": [search]})[1]["content"], engine.prompt
+    result = {"type": "tool_result", "tool_use_id": call["id"]}
+    result["content"] = [{"type": "tool_reference", "tool_name": "weather"}]
+    turns = [*HI, {"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+    engine.script = "</think><tool_call>weather<arg_key>zip</arg_key><arg_value>8001</arg_value></tool_call>"
+    (call,) = client(MESSAGES, {"messages": turns, "tools": [found, search]})[1]["content"]
+    assert (
+        engine.prompt.startswith(first) and engine.prompt.count("Tells it.") == 1 and call["input"] == {"zip": "8001"}
+    )
 
 
 def test_namespaces_and_custom_tools_go_there_and_back(engine, client):
