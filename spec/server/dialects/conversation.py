@@ -80,8 +80,7 @@ class Conversation:
     def say(self, role: str, parts: Sequence[Content], param: str) -> None:
         """A client sends its history again with every turn, so only an image in the newest question is refused."""
         if role == "assistant":
-            gap = "\n" if self.spoke else ""
-            self._turn()["content"] += gap + text_of(parts)
+            self._write("content", "\n" * self.spoke + text_of(parts))
             self.spoke = True
             return
         if role == "user":
@@ -92,8 +91,7 @@ class Conversation:
 
     def think(self, thought: str) -> None:
         if thought:
-            turn = self._turn()
-            turn["reasoning_content"] = turn.get("reasoning_content", "") + thought
+            self._write("reasoning_content", thought)
 
     def call(self, id: str, name: str, arguments: Any) -> None:
         self._turn().setdefault("tool_calls", []).append({"id": id, "function": {"name": name, "arguments": arguments}})
@@ -123,6 +121,11 @@ class Conversation:
     def _add(self, role: str, content: str, **more: str) -> None:
         self.messages.append({"role": role, "content": content, **more})
         self.spoke = False
+
+    def _write(self, field: str, text: str) -> None:
+        written = (turn := self._turn()).pop(field, "")  # with no other reference, a string grows without a copy
+        written += text
+        turn[field] = written
 
     def _turn(self) -> Json:
         if self._last_role != "assistant":

@@ -145,13 +145,13 @@ def as_chat(asked: MessagesRequest, ignored: Ignored) -> Chat:
 
 
 def shown_in_place(asked: MessagesRequest, tools: dict[str, Tool]) -> set[str]:
-    """Describes each deferred tool in the result of the search that found it, and returns their names.
+    """Describes each deferred tool in the result of the first search that found it, and returns their names.
 
     Among the other tools, one that is added in mid-conversation would make the whole prompt new.
     """
     found = set()
     for block in (inner for turn in asked.messages for outer in turn.content for inner in outer.content):
-        if (tool := tools.get(block.tool_name or "")) and tool.defer_loading:
+        if (tool := tools.get(block.tool_name or "")) and tool.defer_loading and tool.name not in found:
             block.text = json.dumps(tool.as_function, ensure_ascii=False)
             found.add(tool.name)
     return found

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field
 
+from spec.prompts.tools import MOST_TOOLS
 from spec.reply.regular import enforceable_pattern, regex_of
 from spec.server.body import Ignored
 from spec.server.dialects.base import Json
@@ -89,6 +90,8 @@ class Toolbox:
             added = list(self._flattened(tools))
             names = {one.name for one in added}
             self.offered = [one for one in self.offered if one.name not in names] + added
+            if len(self.offered) > MOST_TOOLS:
+                raise ApiError(400, f"There are more than {MOST_TOOLS:,} tools. Offer fewer.", "tools")
 
     def _flattened(
         self, tools: list[Tool], namespace: str | None = None, preface: str | None = None

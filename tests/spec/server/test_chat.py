@@ -13,7 +13,7 @@ from tests.support import altered, shared
 
 pytestmark = pytest.mark.slow
 
-PROPERTIES = {"city": {"type": "string"}, "zip": {"type": ["string", "null"]}, "days": {"type": "integer"}}
+PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}, "zip": {"type": ["string", "null"]}}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"properties": PROPERTIES}}}]
 FIRST = (
     "<tool_call>weather<arg_key>city</arg_key><arg_value>Zürich <3</arg_value><arg_key>zip</arg_key>"

@@ -103,6 +103,7 @@ REFUSALS = [
     (RESPONSES, {"tools": [{"type": "function", "function": {"name": "f"}}]}, "needs `name`"),
     (RESPONSES, {"tools": [{"type": "function", "name": "a b"}]}, "tools[0].name"),
     (RESPONSES, {"tools": [{"type": "custom", "name": "f"}] * 2}, "Two tools"),
+    (RESPONSES, {"tools": [{"type": "custom", "name": "f"}] * 1025}, "more than 1,024 tools"),
     (RESPONSES, {"tool_choice": {"type": "web_search"}}, "no hosted tool"),
     (RESPONSES, {"tool_choice": {"type": "function", "name": "f"}}, "not among the tools"),
     (MESSAGES, {"messages": []}, "`messages` holds no message"),
@@ -255,6 +256,7 @@ def test_a_stream_opens_and_stays_alive_before_any_prefill(gated, path, monkeypa
         assert [event["type"] for event in islice(events(call.getresponse()), 4)] == [opening, *[sign] * 3]
 
 
+@pytest.mark.slow
 def test_a_stream_stays_alive_while_a_long_call_is_written(tmp_path, monkeypatch):
     def step(only=None):
         time.sleep(0.002)

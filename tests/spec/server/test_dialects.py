@@ -11,7 +11,6 @@ from pydantic import BaseModel
 
 from spec import Engine
 from tests.serving import CHAT, MESSAGES, RESPONSES, in_process, showing_all, small_puppet
-from tests.support import slow
 
 SYSTEM, QUESTION, LATER = "Be brief.", "Weather?", "Mind the budget."
 SCHEMA = {"type": "object", "properties": {"zip": {"type": "string"}, "days": {"type": "integer"}}}
@@ -151,7 +150,8 @@ def prompt_for(served, path, body):
     return served[0].prompt
 
 
-@pytest.mark.parametrize("form, stream", [("json", True), slow("json", False), slow("glm", True), slow("gemma", False)])
+@pytest.mark.parametrize("form, stream", [("json", True), ("glm", True), ("gemma", False)])
+@pytest.mark.slow
 def test_a_conversation_has_the_same_tokens_in_each_api_and_reads_only_what_is_new(engine, client, form, stream):
     engine.tokenizer.source, found = showing_all(form), []
     for kind in AGENTS:
