@@ -3,17 +3,19 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 
 from drafter.lookup.archive import Archive
 from spec.engine.options import EngineOptions
 from spec.engine.request import Request
 from target.base.errors import UserError
 from target.step.sampling import Sampling
-from target.text.tokenizer import LONGEST_TOKEN, Tokenizer
+from target.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 LEAST_MATCH = 4  # among so many texts, a shorter match is mostly chance
+TOKEN_CHARACTERS, PREDICTIONS = 8, 8  # an ample mean for a token; how many predictions stay tokenized
 LEAD = 8  # of a prompt's last tokens, which are kept before its reply
 
 
@@ -21,17 +23,18 @@ class Sources:
     """A loop remembers replies if it shares prefixes, and by the same salts."""
 
     def __init__(self, tokenizer: Tokenizer, options: EngineOptions, context: int) -> None:
-        self.tokenizer, self.context = tokenizer, context
+        self.context = context
+        # A server checks a request on another thread first, and so no step waits for the tokenizer.
+        self.tokenized = lru_cache(PREDICTIONS)(lambda text, salt: encoded([text], tokenizer, "A prediction")[0])
         remembers = options.share_prefixes and options.lookup_memory
         self.replies = Archive(options.lookup_memory, LEAST_MATCH) if remembers else None
         self.corpus = archive_of(options.lookup_texts, tokenizer) if options.lookup_texts else None
 
-    def predicted(self, sampling: Sampling) -> list[int]:
+    def predicted(self, sampling: Sampling) -> Sequence[int]:
         """Returns as much of the prediction as an answer could hold."""
         if not sampling.prediction:
-            return []
-        text = sampling.prediction[: LONGEST_TOKEN * self.context]
-        return encoded([text], self.tokenizer, "A prediction")[0][: self.context]
+            return ()
+        return self.tokenized(sampling.prediction[: TOKEN_CHARACTERS * self.context], sampling.cache_salt)
 
     def lend(self, request: Request) -> None:
         """Where the text depends on the drafts, earlier replies would keep a seed from repeating."""

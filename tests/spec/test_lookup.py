@@ -8,6 +8,7 @@ import pytest
 
 from spec import Auto, Engine, Fixed, Run, Sampling, UserError
 from spec.prompts import corpus
+from tests.serving import CHAT, MESSAGES, RESPONSES, in_process
 from tests.support import GEMMA4, GLM5, PAIR, QWEN35, V4, save_model, slow
 
 PROMPT, RANDOM = [5, 9, 20, 31, 7], {"temperature": 3, "seed": 1, "ignore_eos": True}
@@ -164,3 +165,20 @@ def test_a_corpus_on_the_command_line(llama, cli, tmp_path, caplog):
     assert Run("a").summary["accepted_length"] < 1.3 < 4 < Run("b").summary["accepted_length"]
     assert "no file or folder" in cli(*line, "lookup.corpus=[absent,a]")
     assert "lookup.memory" in cli(*line, "lookup.memory=-1")
+
+
+def test_no_reply_crosses_from_one_key_or_salt_to_another_by_any_route(llama):
+    def counts(path, key, salt, **more):
+        body = {"input" if path == RESPONSES else "messages": [{"role": "user", "content": "Hello"}], "seed": 1, **more}
+        status, reply = client(path, body | {"max_tokens": 60, "cache_salt": salt}, {"Authorization": f"Bearer {key}"})
+        assert status == 200
+        return reply["usage"]["drafted_tokens"], reply["usage"]["accepted_tokens"]
+
+    engine, routes = Engine.load(llama, "ngram", policy=Fixed(), share_prefixes=True), (CHAT, RESPONSES, MESSAGES)
+    alone, clients = engine.generate("Hello", **LETTERS), [*itertools.product(("k", "other"), (None, "a", "k"))]
+    with in_process(engine, Sampling(**LETTERS), api_key="k,other") as client:
+        for n, (key, salt) in enumerate(clients):
+            assert counts(routes[n % 3], key, salt) == (sum(map(len, drafts(alone))), accepted(alone))
+        for n, (key, salt) in enumerate(clients):
+            assert counts(routes[(n + 1) % 3], key, salt)[1] > 45
+        assert counts(CHAT, "k", "new", prediction={"type": "content", "content": alone.text})[1] > 45
