@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from spec.prompts.messages import prepare_messages, with_short_ids
 from spec.prompts.open_turn import rendered_open
+from spec.prompts.order import ordered_schema, schemas_of
+from spec.prompts.system import in_place
 from spec.prompts.thinking import switched
 from spec.prompts.tools import Json, as_plain_turns, chosen, described, read_tools
 from spec.reply.calls import CallForm, JsonCalls
@@ -26,6 +28,14 @@ class Layout(NamedTuple):
 
 
 @dataclass(frozen=True)
+class ChatFormat(ReplyFormat):
+    """The format of a chat's reply, with its place in the chat."""
+
+    # Whether it is the first reply since the user spoke. Thoughts are dropped from here on at the user's next message.
+    opens_turn: bool = field(default=False, compare=False)
+
+
+@dataclass(frozen=True)
 class Chat:
     """Messages, with what the template and the reply need besides. The names are those of OpenAI's API."""
 
@@ -41,7 +51,11 @@ class Chat:
         tools, required, named = chosen(read_tools(self.tools), self.tool_choice)
         layout, text = self._rendered(tokenizer, bool(tools))
         ids = tokenizer.encode_chat(text, context)
-        format = ReplyFormat.after(ids, tokenizer, layout.tools)
+        roles = (
+            message["role"] for message in reversed(self.messages) if message["role"] not in ("system", "developer")
+        )
+        usual = ReplyFormat.after(ids, tokenizer, layout.tools)
+        format = ChatFormat(**vars(usual), opens_turn=next(roles, None) == "user")
         if self.continue_final_message:
             begun = layout.messages[-1]["content"]
             thinking = format.tags.opening in begun.rpartition(format.tags.closing)[2]
@@ -56,17 +70,21 @@ class Chat:
 
     def _layouts(self, tokenizer: Tokenizer, offers: bool) -> Iterator[Layout]:
         """Yields the layouts to try: the template's own, that with other call ids, and then one of plain turns."""
-        messages, traits = prepare_messages(self.messages), tokenizer.traits(offers)
+        try:
+            offered = ordered_schema(self.tools)
+            messages, traits = prepare_messages(self.messages, schemas_of(offered)), tokenizer.traits(offers)
+        except RecursionError as error:
+            raise UserError("A tool, or an earlier call's arguments, is nested too deep. Flatten it.") from error
         called = any(message["role"] == "tool" or "tool_calls" in message for message in messages)
         form, plain = form_of(traits) if offers and traits.offer else None, as_plain_turns(messages)
         if form or not offers:
-            tools = self.tools if form else None
+            tools = offered if form else None
             if called and traits.history:
-                yield Layout(messages, tools, form)
-                yield Layout(with_short_ids(messages), tools, form)
-            yield Layout(plain, tools, form)
+                yield Layout(placed := in_place(messages, traits), tools, form)
+                yield Layout(with_short_ids(placed), tools, form)
+            yield Layout(in_place(plain, traits), tools, form)
         if offers:
-            yield Layout(described(plain, self.tools), None, None)
+            yield Layout(in_place(described(plain, offered), tokenizer.traits(), unmoved=True), None, None)
 
     def _rendered(self, tokenizer: Tokenizer, offers: bool) -> tuple[Layout, str]:
         """Returns the first layout that the template takes, with its text."""

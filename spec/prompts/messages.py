@@ -3,11 +3,14 @@
 import contextlib
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from pydantic_core import from_json
 
+from spec.prompts.order import in_order, ordered_arguments
+from spec.reply.calls import json_kind
 from target.base.errors import UserError, shown
 from target.text.tokenizer import Messages
 from target.text.traits import REASONING_NAMES
@@ -15,11 +18,11 @@ from target.text.traits import REASONING_NAMES
 Message = dict[str, Any]
 
 
-def prepare_messages(messages: Messages) -> list[Message]:
-    """History is taken as it comes, since a client sends it again with every later turn."""
+def prepare_messages(messages: Messages, schemas: Mapping[str, Any] | None = None) -> list[Message]:
+    """History is taken as it comes, since a client sends it again with every later turn. `schemas` are the tools'."""
     found, waiting = [], list[Message]()  # the calls that have no result yet
     for n, message in enumerate(messages):
-        found.append(message := prepared(message, n))
+        found.append(message := prepared(message, n, schemas or {}))
         if message["role"] == "tool":
             id = message.get("tool_call_id")
             call = next((call for call in waiting if call["id"] == id or not id), None)
@@ -30,7 +33,7 @@ def prepare_messages(messages: Messages) -> list[Message]:
     return found
 
 
-def prepared(message: Mapping[str, Any], n: int) -> Message:
+def prepared(message: Mapping[str, Any], n: int, schemas: Mapping[str, Any]) -> Message:
     if not isinstance(role := message.get("role"), str):
         raise UserError(f"messages[{n}] has no role. Give each message a 'role' and a 'content'.")
     found = {**message, "role": "system" if role == "developer" else role, "content": joined(message.get("content"))}
@@ -38,18 +41,23 @@ def prepared(message: Mapping[str, Any], n: int) -> Message:
         found |= dict.fromkeys(REASONING_NAMES, max(thoughts, key=len))
     if calls := found.pop("tool_calls", None):  # templates take even an empty list for a call
         listed = enumerate(calls if isinstance(calls, list | tuple) else [calls])
-        found["tool_calls"] = [whole_call(call, n, place) for place, call in listed]
+        found["tool_calls"] = [whole_call(call, n, place, schemas) for place, call in listed]
     return found
 
 
-def whole_call(call: Any, n: int, place: int) -> Message:
+def whole_call(call: Any, n: int, place: int, schemas: Mapping[str, Any]) -> Message:
     """Returns a call in OpenAI's form, with an id and a name, and with its arguments as an object."""
     function = call.get("function") or call if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping):
         raise UserError(f"messages[{n}].tool_calls[{place}] is {shown(call)}. Give a call with a 'function'.")
-    function = {"name": str(function.get("name") or ""), "arguments": as_object(function.get("arguments"))}
+    name, id = str(function.get("name") or ""), str(call.get("id") or f"call_{n}_{place}")
+    arguments = as_object(sent := function.get("arguments"))
+    if not isinstance(sent, str) or json_kind(sent):  # no client can have reordered what is cut short
+        arguments = ordered_arguments(arguments, id, schemas.get(name))
+    function = {"name": name, "arguments": arguments}
     given = {**call, **function} if "name" in call else call  # transformers' templates may read a call of either shape
-    return {**given, "id": str(call.get("id") or f"call_{n}_{place}"), "type": "function", "function": function}
+    usual = {"id": id, "type": "function", "function": function}
+    return usual | {key: given[key] for key in in_order(given, function) if key not in usual}
 
 
 def as_object(arguments: Any) -> Mapping[str, Any]:
@@ -75,10 +83,10 @@ def parsed(text: str) -> Any:
 
 
 def with_short_ids(messages: list[Message]) -> list[Message]:
-    """Turns each call's id into nine letters and digits, as Mistral's templates demand."""
+    """Turns each call's id into nine letters and digits, as Mistral's templates demand. One that is so stays."""
 
     def short(id: str) -> str:
-        return hashlib.sha256(id.encode(errors="replace")).hexdigest()[:9]
+        return id if re.fullmatch("[0-9A-Za-z]{9}", id) else hashlib.sha256(id.encode(errors="replace")).hexdigest()[:9]
 
     found = [*map(dict, messages)]
     for message in found:

@@ -33,13 +33,16 @@ REASONING_NAMES = "reasoning_content", "reasoning", "thinking"  # templates diff
 # The trial chat is made of words that no template holds.
 QUESTION, ANSWER, REASON, RESULT, NONSENSE = "Zquestion", "Zanswer", "Zreason", "Zresult", "Znonsense"
 FIRST, SECOND, TEXT_KEY, TEXT, OTHER_KEY, NUMBER = "Zfirst", "Zsecond", "Zkey", "Ztext", "Zother", 90210
-ASKED = {"role": "user", "content": QUESTION}
+RULE, NOTE, LATER = "Zrule", "Znote", "Zlater"
+ASKED, ANSWERED = {"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}
+RULED, NOTED = ({"role": "system", "content": text} for text in (RULE, NOTE))
 PROPERTIES = {TEXT_KEY: {"type": "string", "description": "a"}, OTHER_KEY: {"type": "integer", "description": "b"}}
 PARAMETERS = {"type": "object", "properties": PROPERTIES, "required": []}
 TOOLS = [
     {"type": "function", "function": {"name": name, "description": "c", "parameters": PARAMETERS}}
     for name in (FIRST, SECOND)
 ]
+RETURNED = {"role": "tool", "tool_call_id": f"{0:09}", "name": FIRST, "content": RESULT}
 
 Variables = dict[str, Any]
 
@@ -50,6 +53,7 @@ class Traits:
     def __init__(self, source: str, special: tuple[tuple[str, str], ...] = ()) -> None:
         self.source = source
         self.given: Variables = {**template.DEFAULTS, **dict(special)}
+        self.keeps_system = functools.cache(self._keeps_system)
         self.plain = self._render([ASKED], {})  # the prompt for the question alone
         if not self.plain:  # a template that is only for tools cannot do without them
             self.given["tools"] = TOOLS
@@ -74,12 +78,7 @@ class Traits:
 
     def calls(self, thinking: bool, *arguments: Variables, answered: bool = False, content: str = "") -> str:
         """Returns the turn of a call to the first tool, and perhaps one to the second, with these arguments."""
-        calls: list[Variables] = [
-            {"id": f"{n:09}", "type": "function", "function": {"name": (FIRST, SECOND)[n], "arguments": given}}
-            for n, given in enumerate(arguments)
-        ]
-        result = {"role": "tool", "tool_call_id": calls[0]["id"], "name": FIRST, "content": RESULT}
-        return self.turn(thinking, *[result] * answered, tool_calls=calls, content=content)
+        return self.turn(thinking, *[RETURNED] * answered, tool_calls=calls_with(*arguments), content=content)
 
     @functools.cached_property
     def variables(self) -> frozenset[str]:
@@ -108,8 +107,33 @@ class Traits:
     @functools.cached_property
     def turn_end(self) -> str:
         """What comes between an answer and the next question."""
-        text = self.prompt({}, {"role": "assistant", "content": ANSWER}, ASKED)
+        text = self.prompt({}, ANSWERED, ASKED)
         return text.partition(ANSWER)[2].partition(QUESTION)[0]
+
+    @functools.cached_property
+    def _with_system(self) -> str:
+        return self._render([RULED, ASKED, ANSWERED, ASKED], {})
+
+    def opens_with_system(self, unmoved: bool) -> bool:
+        """Whether it shows a chat's opening system message and, if `unmoved`, leaves that at the start."""
+        return RULE in (self._with_system.partition(ANSWER)[0] if unmoved else self._with_system)
+
+    def _keeps_system(self, after: str) -> bool:
+        """Whether a system message stays in its place after a message of this role, and an answer can follow it."""
+        later, called = ASKED | {"content": LATER}, ANSWERED | {"content": "", "tool_calls": calls_with({})}
+        trials: dict[str, list[Variables]] = {
+            "system": [RULED, NOTED, ASKED],
+            "user": [ASKED, NOTED],
+            "assistant": [ASKED, ANSWERED, NOTED, later],
+            "tool": [ASKED, called, RETURNED, NOTED],
+        }
+        if after not in trials or (after == "tool" and self.defers_content):  # where a result leaves the turn open
+            return False
+        words = [message["content"] for message in trials[after] if message["content"]]
+        text = self._render(trials[after], {})
+        in_order = re.findall("|".join(words), text) == words
+        stays = NOTE in self._render([*trials[after], ANSWERED, ASKED], {})  # which may break a rule of taking turns
+        return in_order and stays and text.rpartition(words[-1])[2] == self.plain.rpartition(QUESTION)[2]
 
     @functools.cached_property
     def switch(self) -> tuple[str, Any, Any] | None:
@@ -179,6 +203,13 @@ class Traits:
             below = {"low", "high"} & {*EFFORTS[: EFFORTS.index(known[0])]}
             known += (words & {*EFFORTS}) or below or {"high"}
         return tuple(effort for effort in EFFORTS if effort in known)
+
+
+def calls_with(*arguments: Variables) -> list[Variables]:
+    return [
+        {"id": f"{n:09}", "type": "function", "function": {"name": (FIRST, SECOND)[n], "arguments": given}}
+        for n, given in enumerate(arguments)
+    ]
 
 
 def openness(prompt: str) -> int:
