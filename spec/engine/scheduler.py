@@ -40,7 +40,7 @@ class Scheduler:
                 passed += 1
                 continue
             shareable = request.unscored.start if request.unscored else request.given - 1  # the last is always run
-            self.store.match_prefix(request, shareable)
+            self.store.match_prefix(request, shareable, getattr(request.sampling.reply, "opens_turn", False))
             if not self._fit([*self.running, request], HEADROOM):
                 self.store.release(request)
                 request.pages = []

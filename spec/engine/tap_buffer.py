@@ -134,6 +134,13 @@ class TapBuffer(LayerState):
     def settle(self, text: Text) -> None:
         self.catch_up([text])
 
+    def copy(self, source: int, target: int, rows: int) -> None:
+        if (held := self.held.get(source)) and held.start % PAGE_SIZE < rows:
+            self.held[target] = own = held._replace(place=self.free.pop())
+            if self.pool is not None:
+                pages = plain(self.pool).reshape(self.count, PAGE_SIZE, -1)
+                pages[own.place] = pages[held.place]
+
     def resume(self, text: Text) -> None:
         """Notes the unobserved rows in the pages that it shares."""
         if first := next((self.held[page] for page in text.pages if page in self.held), None):

@@ -131,6 +131,9 @@ class Follower:
     def commit(self, message: dict[str, Any]) -> None:
         self.caches[message["store"]][0].store.commit([Move(*move) for move in message["moves"]], message["room"])
 
+    def copy(self, message: dict[str, Any]) -> None:
+        self.caches[message["store"]][0].store.paged.copy(message["source"], message["target"], message["rows"])
+
     def remap(self, message: dict[str, Any]) -> None:
         self.caches[message["store"]][0].store.windows[message["window"]].remap(message["changes"])
 

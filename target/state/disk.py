@@ -10,7 +10,7 @@ from torch import Tensor
 
 from target.state.layer_state import RowState
 from target.state.page_files import HEADER, PageFiles
-from target.state.pages import Pages, prefix_keys
+from target.state.pages import Keys, Pages
 from target.step.batch import PAGE_SIZE
 
 LEAST_TOKENS = 256  # a shorter text is quick to compute again
@@ -81,8 +81,8 @@ class SavedPrefixes:
         return self.most_spans * self.span * PAGE_SIZE
 
     def _names(self, tokens: Sequence[int], salt: str | None) -> Iterator[str]:
-        identity, keys = self.identity().encode(), prefix_keys(tokens, salt, self.pages.lookahead, self.span)
-        return (hashlib.sha256(identity + key).hexdigest()[:32] for key in keys)
+        identity, keys = self.identity().encode(), Keys(salt, self.pages.lookahead, self.span)
+        return (hashlib.sha256(identity + key).hexdigest()[:32] for key in keys.of(tokens, len(tokens))[1:])
 
     def takes(self, rows: int) -> bool:
         return rows >= LEAST_TOKENS and not self.files.paused

@@ -65,6 +65,12 @@ class LayerState:
         """Keeps what it would otherwise lose of the end of these pages. Returns whether there is any such thing."""
         return False
 
+    def supersede(self, pages: Sequence[int]) -> None:
+        """Gives up first any checkpoints within these pages, as a text has gone past them."""
+
+    def copy(self, source: int, target: int, rows: int) -> None:
+        """Begins a page with so many rows of another. Only a store with a row for every token does this."""
+
     def resume(self, text: Text) -> None:
         """Takes in a text, which goes on from the pages that it has."""
 

@@ -9,6 +9,8 @@ from torch import Tensor
 from target.state.pages import pages_for
 from target.step.batch import GPU_CHUNK, PAGE_SIZE, SCRATCH_ROWS, Pooling
 
+USUAL_CACHE = 16384  # tokens that a server's cache has at least, and takes the memory for at its start
+
 
 class Pool(NamedTuple):
     """A tensor [rows, heads, dim] of a layer's cache: any window's rows, any scratch rows, and then those that last."""
@@ -62,8 +64,9 @@ class Capacity(NamedTuple):
         scratch = (self.window_pages(pool.window) + 1) * PAGE_SIZE if pool.window else 0
         return Pooling(pool.ratio, scratch, scratch + (self.scratch_rows if pool.ratio > 1 else 0))
 
-    def rows(self, pool: Pool) -> int:
-        return self.pooling(pool).first + (-(-self.pages * PAGE_SIZE // pool.ratio) if pool.ratio else 0)
+    def rows(self, pool: Pool, tokens: int | None = None) -> int:
+        """Returns a pool's rows, or those that the store's first `tokens` need."""
+        return self.pooling(pool).first + (-(-(tokens or self.pages * PAGE_SIZE) // pool.ratio) if pool.ratio else 0)
 
 
 class View(NamedTuple):

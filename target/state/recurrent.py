@@ -17,6 +17,8 @@ from target.state.log import LAST_ROW, NOWHERE, Log, Run
 from target.state.pools import Capacity
 from target.step.batch import PAGE_SIZE
 
+REPLY_STRIDE = 256  # tokens between a reply's minor checkpoints, for a client that sends its end back changed
+
 
 class Part(NamedTuple):
     """A text's rows in a step."""
@@ -38,7 +40,7 @@ class Recurrent(RowState):
         self.slots: dict[Text, int] = {}
         self.held: dict[int, int] = {}  # the slot of each checkpoint. The first is given up first.
         self.passing: dict[Text, int] = {}  # each text's latest checkpoint, which its next replaces unless it is kept
-        self.minor: set[int] = set()  # those on the way through a prompt, one for each doubling of its length
+        self.minor: set[int] = set()  # those that are superseded, or on the way through a prompt or a long reply
         self.step: list[tuple[Text, int, Run]] = []  # each with the position of its first row
 
     @property
@@ -106,7 +108,11 @@ class Recurrent(RowState):
     def _arrive(self, text: Text, slot: int, position: int, minor: bool = False) -> None:
         self.slots[text] = slot
         if self.capacity.checkpoints and position % self.edge == 0:
-            self.held.pop(self.passing.pop(text, -1), None)
+            last, on_stride = self.passing.pop(text, -1), (position - self.edge) % REPLY_STRIDE == 0
+            if on_stride and position > len(text.prompt_ids):
+                self.minor.add(last)
+            else:
+                self.held.pop(last, None)
             self.held[page := text.pages[position // PAGE_SIZE - 1]] = slot
             self.minor = (self.minor & self.held.keys()) - {page}
             if minor:
@@ -127,9 +133,11 @@ class Recurrent(RowState):
         self.passing = {text: page for text, page in self.passing.items() if page != pages[-1]}
         return True
 
+    def supersede(self, pages: Sequence[int]) -> None:
+        self.minor |= self.held.keys() & pages
+
     def resume(self, text: Text) -> None:
         if text.pages:
-            self.checkpoint(text.pages)
             self.slots[text] = self.held[text.pages[-1]]
 
     def release(self, text: Text, lost: Sequence[int]) -> None:

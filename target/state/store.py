@@ -3,26 +3,25 @@
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from target.kernels.ops import Kernels
 from target.state.disk import SavedPrefixes
+from target.state.junctions import Arrival, Junctions
 from target.state.layer_state import LayerState, Mirror, Move, RowState, Text
 from target.state.log import Log
 from target.state.page_files import PageFiles
 from target.state.paged import Paged
 from target.state.pages import Pages, pages_for
 from target.state.pooled import Pooled
-from target.state.pools import Capacity, Pool, View
+from target.state.pools import USUAL_CACHE, Capacity, Pool, View
 from target.state.recurrent import Recurrent
 from target.state.window import Window
 from target.step.batch import PAGE_SIZE
 
 ALONE = Mirror()
-REPLY_OPENING = 8  # tokens at a prompt's end that a chat's next turn may lack, such as the start of a thought
 
 
 class Store:
@@ -35,14 +34,13 @@ class Store:
         self, capacity: Capacity, pools: Iterable[Pool] = (), lookahead: int = 0, mirror: Mirror = ALONE
     ) -> None:
         self.capacity, self.mirror, self.pages = capacity, mirror, Pages(capacity.pages, lookahead, capacity.span)
-        self.paged = Paged()
+        self.paged, self.junctions = Paged(), Junctions(capacity.span)
         self.windows: dict[int, Window] = {}  # by size
         self.pooled: dict[int, Pooled] = {}  # by ratio
         self.recurrent: Recurrent | None = None
-        self.states: list[LayerState] = [self.paged]
+        self.states: list[LayerState] = [self.paged, self.junctions]
         self.complete = True  # whether every row that a text needs is in a known pool, and so can be saved
         self.saved: SavedPrefixes | None = None
-        self.forks: WeakKeyDictionary[Text, int] = WeakKeyDictionary()  # the pages that each had in common with another
         for pool in pools:
             self._parts(pool)
 
@@ -68,7 +66,9 @@ class Store:
             made.append(ops.pool(self.capacity.rows(pool), pool.heads, pool.dim, torch.float32 if pool.exact else None))
             for state, rows in self._parts(pool):
                 state.add(made[-1][rows], ops, verifies and pool.recurrent != "state")
-        return [tensor.zero_() for tensor in made] if ops.preallocates else made
+            if ops.preallocates:
+                made[-1][: self.capacity.rows(pool, USUAL_CACHE)].zero_()
+        return made
 
     def adopt(self, pools: Iterable[Tensor] | None) -> None:
         """Notes the tensors, by slot, of a model that allocates its own. None says that it does not show them."""
@@ -88,18 +88,24 @@ class Store:
     def _checkpointed(self) -> list[RowState]:
         return [*self.windows.values(), *([self.recurrent] if self.recurrent else [])]
 
+    @property
+    def _copies(self) -> bool:
+        """Whether a text can go on from the middle of a page, by copying its first rows."""
+        return bool(self.capacity.checkpoints) and self.complete and not (self._checkpointed or self.pooled)
+
     def save_in(self, files: PageFiles, identity: Callable[[], str]) -> SavedPrefixes:
         """From now on, long texts also go to these files. `identity` gives all that their rows depend on."""
         lasting = self.paged, *self.pooled.values()
         self.saved = SavedPrefixes(files, self.pages, lasting, self._checkpointed, identity)
         return self.saved
 
-    def match_prefix(self, text: Text, most: int) -> None:
+    def match_prefix(self, text: Text, most: int, opens_turn: bool = False) -> None:
         """Gives a text the pages of its longest start in memory, of `most` tokens, that every state can resume."""
         if self.capacity.checkpoints:
-            pages = self.pages.holding(text.tokens[: most + self.pages.lookahead], text.salt)
-            self.forks[text], stops = len(pages), range(len(pages), -1, -self.capacity.span)
+            pages = self.pages.holding(text, most)
+            stops = range(len(pages), -1, -self.capacity.span)
             text.pages = self.pages.share(next(pages[:stop] for stop in stops if self._resumes(pages[:stop])))
+            self.junctions.arrivals[text] = Arrival(len(pages), len(text.pages), opens_turn)
 
     def _resumes(self, pages: Sequence[int]) -> bool:
         return all(state.resumes(pages) for state in self.states)
@@ -114,10 +120,30 @@ class Store:
         if self.saved:
             tokens = text.tokens[: most + self.pages.lookahead]
             known = self.saved.restore(tokens, text.salt, text.pages, partial(self._grow, text))
-            self.forks[text] = max(self.forks.get(text, 0), known)
+            fork, _, opens_turn = self.junctions.arrivals.get(text, Arrival())
+            self.junctions.arrivals[text] = Arrival(max(fork, known), len(text.pages), opens_turn)
         text.consumed = len(text.pages) * PAGE_SIZE
+        if text.pages and self._checkpointed:
+            for state in self.states:
+                state.supersede(text.pages)
+            self._checkpoint(text, self.junctions.lasting(text.pages))
+        if self._copies and text.consumed + PAGE_SIZE <= most:  # the last page of a prompt is one small step anyway
+            self._copy_start(text)
         for state in self.states:
             state.resume(text)
+
+    def _copy_start(self, text: Text) -> None:
+        """Begins the text's next page with the rows that it has in common with another's."""
+        source, rows = self.pages.partly_holding(text)
+        if not rows or self.pages.room < 2:
+            return
+        self.pages.share([source])  # so that it is not the page that the text takes
+        self._grow(text, text.consumed + rows)
+        self.mirror.tell("copy", source=source, target=text.pages[-1], rows=rows)
+        for state in self.states:
+            state.copy(source, text.pages[-1], rows)
+        self.pages.release([source])
+        text.consumed += rows
 
     def _grow(self, text: Text, slots: int) -> None:
         if new := self.pages.grow(text.pages, slots):
@@ -136,7 +162,7 @@ class Store:
             return stop
         if stop < len(text.prompt_ids) and (edge := stop - stop % self.recurrent.edge) > text.consumed:
             stop = edge
-        return min([stop, *(at for pages in self._junctions(text) if (at := pages * PAGE_SIZE) > text.consumed)])
+        return min([stop, *(at for pages in self.junctions.of(text) if (at := pages * PAGE_SIZE) > text.consumed)])
 
     def commit(self, moves: Sequence[Move], room: int) -> None:
         """Puts trees' accepted paths in place, as a chain's rows are. Rows last once `consumed` counts them."""
@@ -147,31 +173,30 @@ class Store:
     def publish(self, text: Text, leaving: bool = False) -> None:
         """Offers the text's full pages to later texts, and saves a long one's."""
         shares, ahead = self.capacity.checkpoints, self.pages.lookahead
-        stops = self._checkpoints(text, leaving) if shares else []
+        stops = self._checkpoint(text, self.junctions.of(text, leaving)) if shares else []
         if self.saved and self.saved.takes(text.consumed):
             for state in self.states:
                 state.settle(text)
             self.saved.save(text.tokens[: text.consumed + ahead], text.salt, text.pages, stops)
         if shares:
-            committed = text.tokens[: min(state.settled(text) for state in self.states) + ahead]
+            for state in self.states:
+                if leaving and state.settled(text) < text.consumed:  # or its next turn would read those rows again
+                    state.settle(text)
+            rows = min(state.settled(text) for state in self.states)
             length = max([self.capacity.span, *(state.length for state in self._checkpointed)])
             preferred = {page for stop in stops for page in text.pages[:stop][-length:]}
-            self.pages.publish(text.pages, committed, text.salt, preferred)
+            self.pages.publish(text, rows, preferred)
+            if leaving and self._copies:
+                self.pages.publish_starts(text, rows)
 
-    def _junctions(self, text: Text, leaving: bool = False) -> list[int]:
-        """Returns the counts of pages after which a later text may join this one.
-
-        That is where it left an earlier text, before its reply, and at its own end.
-        """
-        before_reply = max(len(text.prompt_ids) - REPLY_OPENING, 0) // PAGE_SIZE
-        ends, span = (self.forks.get(text, 0), before_reply, text.consumed // PAGE_SIZE * leaving), self.capacity.span
-        return [end // span * span for end in ends if end >= span]
-
-    def _checkpoints(self, text: Text, leaving: bool) -> list[int]:
-        """Makes checkpoints at the junctions that the text has reached, and returns those."""
-        stops = (stop for stop in self._junctions(text, leaving) if stop * PAGE_SIZE <= text.consumed)
+    def _checkpoint(self, text: Text, junctions: Iterable[int]) -> list[int]:
+        """Makes or renews checkpoints at those of these junctions that the text has reached, and returns them."""
+        stops = (stop for stop in junctions if stop * PAGE_SIZE <= text.consumed)
         starts = [text.pages[:stop] for stop in stops if self._resumes(text.pages[:stop])]
-        return [len(pages) for pages in starts if any([state.checkpoint(pages) for state in self.states])]
+        made = [len(pages) for pages in starts if any([state.checkpoint(pages) for state in self.states])]
+        for stop in made:
+            self.junctions.note(text, stop)
+        return made
 
     def release(self, text: Text) -> None:
         self.pages.release(text.pages)

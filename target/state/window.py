@@ -39,7 +39,7 @@ class Window(RowState):
     def clear(self) -> None:
         self.free = [*reversed(range(self.count))]
         self.held: dict[int, None] = {}  # the store's pages that have rows here
-        self.kept: dict[int, None] = {}  # those of checkpoints. The first is given up first.
+        self.kept: dict[int, Sequence[int]] = {}  # those of each checkpoint, by its last. The first is given up first.
         self.texts: set[Text] = set()
 
     def remap(self, changes: Sequence[Change]) -> None:
@@ -62,7 +62,8 @@ class Window(RowState):
         missing, changes = [page for page in dict.fromkeys(pages) if page not in self.held], []
         if (lacking := len(missing) - (len(self.free) if self.capacity.checkpoints else 0)) > 0:
             needed = {*pages, *chain.from_iterable(map(self._needed, self.texts))}
-            by_worth = chain((page for page in self.held if page not in self.kept), self.kept)
+            worth = {page: rank for rank, kept in enumerate(self.kept.values(), 1) for page in kept}
+            by_worth = sorted(self.held, key=lambda page: worth.get(page, 0))
             changes = self._take_back([page for page in by_worth if page not in needed][:lacking])
         self.held |= dict.fromkeys(missing)
         self.remap(changes + [(page, self.free.pop()) for page in missing])
@@ -88,10 +89,13 @@ class Window(RowState):
         return all(page in self.held for page in pages[-self.length :])
 
     def checkpoint(self, pages: Sequence[int]) -> bool:
-        for page in pages[-self.length :]:
-            self.kept.pop(page, None)
-            self.kept[page] = None
+        self.kept.pop(pages[-1], None)
+        self.kept[pages[-1]] = pages[-self.length :]
         return True
+
+    def supersede(self, pages: Sequence[int]) -> None:
+        for page in self.kept.keys() & pages:
+            del self.kept[page]
 
     def resume(self, text: Text) -> None:
         self.texts.add(text)

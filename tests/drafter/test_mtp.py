@@ -134,11 +134,11 @@ def test_the_text_is_the_baselines_and_drafts_ignore_neighbours():
     assert engine.generate(PROMPT, max_new_tokens=9, temperature=1, rule="ratio").finish_reason
 
 
-def test_a_page_is_shared_only_if_the_token_after_it_is_too():
+def test_a_row_is_shared_only_if_the_token_after_it_is_too():
     warm, cold = (fixed_engine(tiny(), "mtp", share_prefixes=share) for share in (True, False))
     warm.generate(PROMPT, max_new_tokens=2)
     logits = [recorded(engine) for engine in (warm, cold)]
-    for prompt, shared in (([*PROMPT[:32], 1, 2], 16), ([*PROMPT[:33], 2], 32), (PROMPT[:32], 16)):
+    for prompt, shared in (([*PROMPT[:32], 1, 2], 31), ([*PROMPT[:33], 2], 32), (PROMPT[:32], 16)):
         assert [engine.generate(prompt, max_new_tokens=2).shared for engine in (warm, cold)] == [shared, 0]
         assert torch.equal(logits[0][-1], logits[1][-1])
 

@@ -36,6 +36,9 @@ class Counter(Drafter):
     def observe(self, chunks, taps, next_tokens):
         self.rows += len(taps)
 
+    def cache_pools(self):
+        return []
+
     def propose(self, texts, k):
         return [Proposal([0]) for _ in texts]
 
@@ -96,7 +99,23 @@ def test_requests_that_come_and_go_in_a_pause_are_never_observed():
 def test_a_small_buffer_shares_only_observed_pages_and_lags_little(monkeypatch):
     hold_pages(monkeypatch, 20, 32)
     engine = Engine.load(PAIR / "target", Counter(), policy=Switched(), share_prefixes=True)
-    first = engine.generate([1, 2], max_new_tokens=180)
+    first = engine.add([1, 2], Sampling(max_new_tokens=181))
+    for _ in range(180):
+        engine.step()
     observed = engine.drafter.rows
     assert first.consumed - MOST_LAG <= observed < first.consumed - 16
-    assert engine.generate(first.tokens, max_new_tokens=1).shared == observed // 16 * 16
+    engine.store.publish(first)
+    assert len(engine.store.pages.page_of) == observed // 16
+    engine.step()  # its last, after which the next turn must find every row
+    assert engine.drafter.rows == first.consumed == engine.generate(first.tokens + [1] * 16, max_new_tokens=1).shared
+
+
+def test_a_page_that_is_copied_brings_the_taps_that_wait():
+    def taps_seen(share):
+        engine, seen = Engine.load(PAIR / "target", Counter(), policy=Switched(), share_prefixes=share), {}
+        engine.drafter.observe = lambda chunks, taps, _: seen.update(enumerate(taps.tolist(), chunks[0].start))
+        first = engine.generate([*range(20)], max_new_tokens=21, ignore_eos=True)
+        assert engine.generate(first.tokens + [1] * 16, max_new_tokens=1).shared == 40 * share
+        return seen
+
+    assert taps_seen(True) == taps_seen(False)
