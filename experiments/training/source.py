@@ -135,7 +135,7 @@ class Source:
         context = min(max(2 * len(example.tokens) for example in examples), self.teacher.architecture.context)
         try:
             with quiet():
-                teacher, _ = load_target(self.teacher, self.settings.machine(), EngineOptions(context, 1), False)
+                teacher, *_ = load_target(self.teacher, self.settings.machine(), EngineOptions(context, 1), False)
         except UserError as error:
             log.warning("The source's own target cannot run here, which makes for a worse start. %s", error)
             return None

@@ -21,6 +21,7 @@ class EngineOptions:
     prefill_chunk: int | None = None
     cache_tokens: int | None = None
     share_prefixes: bool = False
+    most_tokens: int | None = None  # up to which loading enlarges `cache_tokens`, and an unset `context`, if they fit
 
     def __post_init__(self) -> None:
         check_least("context", self.context, 2)
@@ -43,5 +44,5 @@ class EngineOptions:
 
     @property
     def least(self) -> "EngineOptions":
-        """The options that a run cannot do without. Caches take memory as they fill, but a server's all at once."""
+        """The options that a run cannot do without. Caches take memory as they fill, but a server's will fill."""
         return self if self.cache_tokens else replace(self, batch_size=1, context=self.context or SHORT_CONTEXT)

@@ -1,13 +1,15 @@
 """Decides which of this machine's devices holds each part of the target."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple, cast
 
 import torch
 
 from spec.engine.options import EngineOptions
+from spec.loading.context import Room, host_room
 from spec.loading.memory import MemoryEstimate, advice, check_fit
 from spec.loading.options import Machine
 from spec.loading.plan import NO_OFFLOAD, Plan
@@ -33,6 +35,7 @@ class DeviceMap(NamedTuple):
     resident: bool = True  # whether what stays on the CPU fits in its memory
     repack: Repack = False  # how the weights that stay on the CPU are repacked
     held: int = 0  # the bytes of the CPU's memory that one request needs
+    rooms: Sequence[Room] = ()  # what a longer context would have to fit
 
     def build(self, machine: Machine, packing: Packing, depth: int) -> tuple[Kernels, Places]:
         """Returns the head's kernels, and the `Places` that give every layer and offloaded expert its kernels."""
@@ -60,7 +63,8 @@ def on_cpu(
     plan, resident = check_fit(estimate, options, machine)
     mapped = sum(piece.weights - piece.copied for piece in (*estimate.target, estimate.drafter))  # these can give way
     held = estimate.place(options.least, Hardware(), machine).total - mapped
-    return DeviceMap(devices, plan if plan.disk else None, resident, estimate.resolved.packing.repack, held)
+    room = host_room(lambda sizes: estimate.resized(plan, sizes).total)
+    return DeviceMap(devices, plan if plan.disk else None, resident, estimate.resolved.packing.repack, held, [room])
 
 
 def working_gpus(devices: list[torch.device], machine: Machine) -> Gpus:
@@ -127,4 +131,14 @@ def map_devices(wanted: MemoryEstimate, options: EngineOptions, machine: Machine
             lambda choice: wanted.repacked(choice).plan(options, gpus, offload._replace(cache=0)).host,
             Hardware(),
         )
-    return DeviceMap(devices, plan, plan.fits, repack, wanted.repacked(repack).plan(options, gpus, offload).host)
+    hosted = wanted.repacked(repack)
+    rooms = [*gpu_rooms(estimate, plan, devices), host_room(lambda sizes: hosted.resized(plan, sizes).host)]
+    return DeviceMap(devices, plan, plan.fits, repack, hosted.plan(options, gpus, offload).host, rooms)
+
+
+def gpu_rooms(estimate: MemoryEstimate, plan: Plan, devices: list[torch.device]) -> list[Room]:
+    def needs(number: int, sizes: EngineOptions) -> int:
+        return estimate.resized(plan, sizes).devices[number].total
+
+    usable, shared = plan.hardware.rooms[-len(devices) :], cast(Gpus, plan.hardware).shared
+    return [Room(str(device), usable[n], partial(needs, n), shared) for n, device in enumerate(devices)]

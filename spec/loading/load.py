@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import TypeVar, cast
 
@@ -10,6 +11,7 @@ from spec.bench.verdict import STANDIN_NOTE
 from spec.engine.loop import Loop
 from spec.engine.options import EngineOptions
 from spec.engine.precompile import precompile
+from spec.loading.context import Room, adapted_room, enlarged
 from spec.loading.device_map import map_devices
 from spec.loading.memory import MemoryEstimate
 from spec.loading.options import Machine
@@ -56,14 +58,15 @@ def load(
         policy.check(resolved.drafter)
     resident = False
     if target is None:
-        target, resident = load_target(resolved, machine, options, paired)
+        target, resident, rooms = load_target(resolved, machine, options, paired)
+        options = enlarged(options, target, rooms)
     drafter = resolved.drafter.load(target) if resolved.drafter else None
     if drafter and resolved.with_lookup:
         drafter = mixed(drafter) or drafter
     if resident:
         page_in(target)
     for ops in cast(list[Kernels], target.piecewise.back_ends):
-        ops.preallocates = options.cache_tokens is not None  # so that a server's memory stays flat
+        ops.preallocates = options.cache_tokens is not None  # so that a server's first requests wait for no memory
     policy = Fixed(resolved.usual_k) if policy.leaves_k else policy
     precompile(engine := kind(target, resolved.tokenizer, drafter, policy, **asdict(options)))
     return engine
@@ -71,31 +74,33 @@ def load(
 
 def load_target(
     resolved: ResolvedOptions, machine: Machine, options: EngineOptions, paired: bool
-) -> tuple[Target, bool]:
-    """Returns the target, and whether its mapped weights fit in memory and should be read in."""
+) -> tuple[Target, bool, Sequence[Room]]:
+    """Returns the target, whether its mapped weights fit in memory and should be read in, and the memory it is in."""
     if resolved.architecture.native:
         cache = safe_cache(resolved.packing.cache, resolved.checkpoint.weights)
         resolved = replace(resolved, packing=resolved.packing._replace(cache=cache))
-        target, resident = load_native(resolved, machine, options, paired)
+        target, resident, rooms = load_native(resolved, machine, options, paired)
     else:
-        target, resident = adapt(resolved, machine), False
+        target = adapt(resolved, machine)
+        resident, rooms = False, [adapted_room(target, resolved)] if options.most_tokens else []
     target.label = resolved.label
     log.info("Target: %s, %s", target.label, describe(resolved, target))
     if target.standin:
         log.info(STANDIN_NOTE)
     for caveat in resolved.architecture.caveats():
         log.warning(caveat)
-    return target, resident
+    return target, resident, rooms
 
 
 def load_native(
     resolved: ResolvedOptions, machine: Machine, options: EngineOptions, paired: bool
-) -> tuple[Target, bool]:
+) -> tuple[Target, bool, Sequence[Room]]:
     estimate, architecture = MemoryEstimate(resolved.repacked(False)), resolved.architecture
     if slow_kinds := sorted({weight.kind for piece in estimate.target for weight in piece.mapped} - NATIVE):
         log.warning("No tuned kernel reads %s, so each step expands those weights, slowly.", " or ".join(slow_kinds))
     if machine.group:
-        return lead(resolved, options, machine, paired), False  # each rank reads its own share in
+        target, rooms = lead(resolved, options, machine, paired)
+        return target, False, rooms  # each rank reads its own share in
     device_map = map_devices(MemoryEstimate(resolved, paired), options, machine)
     if device_map.plan and device_map.plan.disk:
         log.info("Memory: %s", device_map.plan.elsewhere()[-1])
@@ -107,10 +112,14 @@ def load_native(
     weights = Loader(resolved.checkpoint.weights, kernels, resolved.packing.quant, repack)
     slow = sum(piece.weights if device_map.plan or repack else piece.copied for piece in estimate.target) > QUICK_BYTES
     with progress("Loading the target", architecture.depth) if slow else no_progress() as advance:
-        return Target(architecture, resolved.checkpoint, weights, advance, places), device_map.resident
+        return (
+            Target(architecture, resolved.checkpoint, weights, advance, places),
+            device_map.resident,
+            device_map.rooms,
+        )
 
 
-def adapt(resolved: ResolvedOptions, machine: Machine) -> Target:
+def adapt(resolved: ResolvedOptions, machine: Machine) -> Adapted:
     if machine.group or machine.offload_experts or machine.offload_layers or machine.offload_cache_gib:
         raise UserError(
             "A target that transformers runs takes one process and one device. Drop torchrun and `offload`."

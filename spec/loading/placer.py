@@ -122,28 +122,39 @@ class Placer:
 
         A CPU takes a large one only if its experts are on disk, as each chunk reads nearly all of them.
         """
-        pipelined = hardware.card and hardware.count > 1 and offload == NO_OFFLOAD and self.shape.pipelines
+        pipelined = self._pipelines(hardware, offload)
         chunks: list[int | None] = [options.prefill_chunk]
         if hardware.card and options.prefill_chunk is None:
             chunks = [*([MICRO_BATCHES * GPU_CHUNK] if pipelined else []), GPU_CHUNK, GPU_CHUNK // 2]
         elif offload.cache and options.prefill_chunk is None:
             chunks = [GPU_CHUNK, None]
         for chunk in chunks:
-            if not (plan := self._plan(replace(options, prefill_chunk=chunk), hardware, offload, pipelined)).shortfall:
+            if not (plan := self._plan(replace(options, prefill_chunk=chunk), hardware, offload)).shortfall:
                 break
         return plan
 
-    def _plan(self, options: EngineOptions, hardware: Hardware, offload: Offload, pipelined: bool) -> Plan:
-        needs = self.loads(options, hardware.card, offload.experts, pipelined)
+    def _pipelines(self, hardware: Hardware, offload: Offload) -> bool:
+        return hardware.card and hardware.count > 1 and offload == NO_OFFLOAD and self.shape.pipelines
+
+    def resized(self, plan: Plan, options: EngineOptions) -> Plan:
+        """Returns the same placement with another context and cache."""
+        runs = [device.pieces for device in plan.devices]
+        return self._plan(replace(options, prefill_chunk=plan.prefill_chunk), plan.hardware, plan.offload, runs)
+
+    def _plan(self, options: EngineOptions, hardware: Hardware, offload: Offload, runs: Sequence[range] = ()) -> Plan:
+        """`runs` are each device's pieces, if they are settled."""
+        needs = self.loads(options, hardware.card, offload.experts, self._pipelines(hardware, offload))
         layers = range(self.depth)
         pieces = range(offload.layers + bool(offload.layers), len(self.target))  # the embedding goes with layer 0
         last = len(self.target) if self.shape.last_cut is None else 1 + self.shape.last_cut
         cuts = [*(piece for piece in pieces if piece <= last or piece == pieces.start), pieces.stop]
-        runs = split(
-            len(cuts) - 1, hardware.rooms, lambda run: sum(needs(range(cuts[run.start], cuts[run.stop])).values())
-        )
-        runs = [range(cuts[run.start], cuts[run.stop]) for run in runs]
-        devices = [Device(layers[max(run.start - 1, 0) : run.stop - 1], needs(run)) for run in runs]
+
+        def between(run: range) -> range:
+            return range(cuts[run.start], cuts[run.stop])
+
+        if not runs:
+            runs = [*map(between, split(len(cuts) - 1, hardware.rooms, lambda run: sum(needs(between(run)).values())))]
+        devices = [Device(layers[max(run.start - 1, 0) : run.stop - 1], needs(run), run) for run in runs]
         experts = held = self.experts[1 + offload.experts]
         if offload.cache and experts:  # each reader also has a buffer for one matrix
             held = min(offload.cache, experts) + READERS * self.expert_matrix

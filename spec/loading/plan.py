@@ -34,6 +34,7 @@ class Device(NamedTuple):
 
     layers: range
     needs: dict[str, int]  # bytes, by purpose
+    pieces: range  # of the embedding, the layers and the head
 
     @property
     def total(self) -> int:

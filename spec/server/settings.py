@@ -3,10 +3,12 @@
 import ipaddress
 import re
 import socket
+import sys
 from dataclasses import dataclass, field
 from typing import Any
 
 from target.base.errors import UserError, check_least, check_range
+from target.state.pools import USUAL_CACHE
 
 NO_KEY = "none"
 
@@ -28,8 +30,9 @@ class ServerSettings:
     """How many choices run at once."""
     queue: int = 256
     """How many choices may wait. Further ones get 429."""
-    cache_tokens: int = 16384
-    """The size of the shared KV cache, which holds at least one `context`."""
+    cache_tokens: int | None = None
+    """The size of the shared KV cache, which holds at least one `context`. By default it holds two as far as memory
+    allows, and at least 16,384 tokens. See docs/memory.md#a-servers-context."""
     drain_seconds: float = 60.0
     """How long requests go on after SIGTERM or Ctrl-C. A second signal ends them."""
     origins: list[str] = field(default_factory=list)
@@ -90,4 +93,5 @@ class ServerSettings:
             )
 
     def engine_options(self) -> dict[str, Any]:
-        return {"batch_size": self.requests, "cache_tokens": self.cache_tokens}
+        sizes = {"cache_tokens": self.cache_tokens or USUAL_CACHE, "most_tokens": self.cache_tokens or sys.maxsize}
+        return {"batch_size": self.requests, **sizes}

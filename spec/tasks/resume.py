@@ -28,6 +28,7 @@ from target.kernels.source import source_digest
 from target.machine.devices import cpu_name, name_of
 from target.models.load import fingerprint
 from target.parallel.group import ProcessGroup, SingleProcess
+from target.state.pools import USUAL_CACHE
 from target.step.sampling import ExactSeed
 
 log = logging.getLogger(__name__)
@@ -66,6 +67,8 @@ class Start:
 def changed_setting(settings: Settings, out: Path) -> str | None:
     """Returns the first setting that differs from the run in `out`. An unset seed or prefill chunk takes that run's."""
     earlier = read_json(out / SETTINGS).get("settings", {})
+    if earlier.get("server", {}).get("cache_tokens") == USUAL_CACHE:  # which earlier releases stored as the default
+        settings.server.cache_tokens = settings.server.cache_tokens or USUAL_CACHE
     if settings.kind.trains:
         inherit(settings.train, earlier.get("train", {}))
         return first_change(earlier, asdict(settings), FREE_IN_TRAINING)

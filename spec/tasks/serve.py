@@ -67,6 +67,8 @@ def load_for_serving(settings: Settings, group: ProcessGroup | None = None) -> E
     """Loads the engine and runs one text, so that a step has crossed every rank. The policy does not learn from it."""
     engine = load_engine(settings, group, **settings.server.engine_options(), share_prefixes=True)
     engine.check([0], settings.sampling())
+    if engine.drafter and (shorter := engine.drafter.context) < engine.context:
+        log.info("The drafter's own context is %s tokens, so it drafts only within those.", f"{shorter:,}")
     sampling = Sampling(max_new_tokens=WARM_TOKENS, ignore_eos=True)
     engine.add([0] * min(WARM_PROMPT, engine.context // 2), sampling)
     while engine.step(policy=fixed_at(engine.k, engine)):
