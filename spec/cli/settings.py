@@ -375,8 +375,8 @@ class Settings:
     """The number of CPU threads. The default is torch's count, within a container's CPU quota, and ranks on one machine
     share its cores."""
     context: int | None = None
-    """The most tokens in a request. The default is 8,192, or the model's if that is less. On a GPU, `bench`, `sweep`
-    and `compare` fit it to their prompts."""
+    """The most tokens in a request. The default is 8,192, or the model's if that is less. A server's is the model's
+    own, as far as memory allows. On a GPU, `bench`, `sweep` and `compare` fit it to their prompts."""
     prefill_chunk: int | None = None
     """The prompt tokens in a step. The default is 128, and from 512 to 4,096 on GPUs. See docs/devices.md#placement."""
     out: str | None = None

@@ -25,6 +25,7 @@ class EngineOptions:
     share_prefixes: bool = False
     lookup_texts: Sequence[str] = field(default=(), repr=False)  # the contents of lookup.corpus
     lookup_memory: int = USUAL_MEMORY  # tokens of earlier replies, which only a loop that shares prefixes keeps
+    most_tokens: int | None = None  # up to which loading enlarges `cache_tokens`, and an unset `context`, if they fit
 
     def __post_init__(self) -> None:
         check_least("context", self.context, 2)
@@ -48,5 +49,5 @@ class EngineOptions:
 
     @property
     def least(self) -> "EngineOptions":
-        """The options that a run cannot do without. Caches take memory as they fill, but a server's all at once."""
+        """The options that a run cannot do without. Caches take memory as they fill, but a server's will fill."""
         return self if self.cache_tokens else replace(self, batch_size=1, context=self.context or SHORT_CONTEXT)

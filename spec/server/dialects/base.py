@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
+from spec.prompts.order import order_mark
 from spec.server.body import Ignored
 from spec.server.protocol import ApiError, Options
 from spec.server.reply import Reply
@@ -24,7 +25,7 @@ def new_id(prefix: str) -> str:
 
 def call_id(prefix: str, arguments: str) -> str:
     """A client sends a call's id back unchanged, so the id can say how the model wrote the arguments."""
-    return f"{prefix}{uuid.uuid4().hex[:24]}_{len(json.loads(arguments))}"
+    return f"{prefix}{uuid.uuid4().hex[:24]}_{len(json.loads(arguments))}{order_mark(arguments)}"
 
 
 def keys_written(id: str) -> int | None:
