@@ -25,11 +25,12 @@ from spec.loading.tuned import tuned_for
 from spec.policy.applied import AppliedPolicy, check_policy
 from spec.policy.auto import Auto
 from spec.policy.base import Fixed, Policy
+from spec.prompts.corpus import read_corpus
 from spec.prompts.fields import Notes, parse
 from spec.prompts.files import read_prompts
 from spec.prompts.records import Content, Prompt, prepare
 from target.base.errors import UserError, check_least, shown, suggestion
-from target.step.sampling import Sampling, whole
+from target.step.sampling import Sampling, several, whole
 
 TOOL_OPTIONS = "tools", "tool_choice", "parallel_tool_calls"
 FILE_NAME = re.compile(r"\S+\.(jsonl?|[ct]sv|txt|xlsx?|ods|parquet|gz)", re.IGNORECASE)
@@ -65,6 +66,7 @@ class Engine(Loop):
         cache_dtype: str = "auto",
         indexer: bool = True,
         repack: bool | None = None,
+        lookup_corpus: str | PathLike[str] | Sequence[str | PathLike[str]] = (),
         **options: Any,
     ) -> "Engine":
         """Loads a target and its drafter.
@@ -73,7 +75,7 @@ class Engine(Loop):
         "mtp", "ngram", "mix", "model" with `drafter_path`, a path or hub id, a `Drafter`, or None for the baseline.
         With no drafter or policy, it takes any choice of task=tune. If none is named and none is known,
         the target's MTP layer drafts, or else lookup.
-        `options` are context, batch_size, prefill_chunk, cache_tokens and share_prefixes.
+        `options` are context, batch_size, prefill_chunk, cache_tokens, share_prefixes and lookup_memory.
         """
         preset = presets().get(target) if isinstance(target, str) else None
         chosen = TargetSettings(
@@ -85,7 +87,8 @@ class Engine(Loop):
             repack=repack,
         )
         check_policy(usual := policy or Auto())
-        sizes, named = EngineOptions(**options), drafter_named(drafter, drafter_path, drafter_quant, drafter_head)
+        sizes = EngineOptions(lookup_texts=read_corpus([*map(str, several(lookup_corpus))]), **options)
+        named = drafter_named(drafter, drafter_path, drafter_quant, drafter_head)
         machine = Machine(kernels, threads, device, overcommit)
         if unnamed := drafter is USUAL and named == DrafterSettings():
             named.optional = True
@@ -152,7 +155,7 @@ class Engine(Loop):
         listed = [replace(prompt, **tools) for prompt in prompts_in(prompts)]
         if self.running or self.waiting:
             raise UserError("The engine has unfinished requests, which would spoil the timing. Finish or abort them.")
-        with self.memory.aside(self.policy):  # this answers the earlier turns of conversations
+        with self.memory.aside(self.policy), self.sources.forgetful():  # this answers conversations' earlier turns
             jobs = prepare(listed, self, sampling, thinking)
         skipped = len(listed) - sum(not job.turn for job in jobs)
         return bench(self, jobs, repeats).figures | {"skipped_prompts": skipped}
