@@ -16,7 +16,7 @@ from experiments.traffic.conversations import time_scripts
 from experiments.traffic.figures import figures_of
 from experiments.traffic.recordings import AGENTS, read_recordings, scripts_of
 from experiments.tune.command import Command
-from spec.bench.learning import unseen
+from spec.bench.learning import plugin_unseen
 from spec.bench.paired import repeated
 from spec.cli.settings import Settings
 from spec.results import folder as results
@@ -47,7 +47,8 @@ def replay(settings: Settings, group: ProcessGroup | None) -> str:
         facts["the server's files have"] = files_of(command)
     with resumable(settings, group, 1, facts=facts, **settings.server.engine_options(), share_prefixes=True) as start:
         scripts = scripts_of(recordings, start.engine, settings)
-        with unseen(start.engine, firsts := [script.first for script in scripts]) as learns:
+        firsts = [script.first for script in scripts]
+        with plugin_unseen(start.engine, firsts) as learns:  # lookup remembers as in task=serve, under each salt
             passes = len(repeated(firsts, settings.repeats)) // len(scripts)
             trials = time_scripts(scripts * passes, command, start, settings)
         figures = figures_of([script.name for script in scripts], trials) | {

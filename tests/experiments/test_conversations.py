@@ -173,12 +173,13 @@ def test_a_server_that_reads_its_history_again_misses_the_aim(cli, line, monkeyp
 
 
 @pytest.mark.slow
-def test_a_drafter_that_remembers_gains_nothing_from_a_repeat(cli, line):
-    own = "drafter=dspark", "drafter._target_=tests.spec.test_learning.Remembering", "policy.k=7"
-    assert cli(*line, *own, "repeats=2", "ignore_eos=true") is None
+@pytest.mark.parametrize("own", [[], ["drafter=dspark", "drafter._target_=tests.spec.test_learning.Remembering"]])
+def test_a_drafter_that_remembers_gains_nothing_from_a_repeat(cli, line, own):
+    assert cli(*line, *own, "policy.k=7", "repeats=2", "ignore_eos=true") is None
     table, summary = pd.read_csv("o/table.csv").query("arm == 'spec'"), Run("o").summary
     first, second = ([*rows["accepted"]] for _, rows in table.groupby("repeat"))
-    assert summary["drafter_learns"] and first == second and sum(first) < summary["arms"]["spec"]["reply_tokens"] / 8
+    assert first == second and sum(first) < summary["arms"]["spec"]["reply_tokens"] / 8
+    assert summary["drafter_learns"] == bool(own)
 
 
 @pytest.mark.parametrize("chunk", [5, 16, 128])
