@@ -41,7 +41,7 @@ def load(settings: Settings, group: ProcessGroup | None) -> str:
 def replay(settings: Settings, group: ProcessGroup | None) -> str:
     recordings = read_recordings(str(settings.traffic.conversations))
     facts = {"the conversations have": value_digest([(one.name, one.turns) for one in recordings])}
-    command = None if settings.traffic.command is None else Command.parse(settings.traffic.command)
+    command = None if settings.traffic.command is None else Command.parse(settings.traffic.command, "traffic.command")
     if command:
         settings.traffic = replace(settings.traffic, command=command.line())  # so that no key is recorded
         facts["the server's files have"] = files_of(command)

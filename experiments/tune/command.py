@@ -30,32 +30,33 @@ class Command:
     dialect: Dialect
 
     @classmethod
-    def parse(cls, line: str) -> "Command":
+    def parse(cls, line: str, setting: str = "tune.command") -> "Command":
         """Its errors quote none of the line, which may hold a key."""
+        or_url = ", or start it yourself and give tune.url" * (setting == "tune.command")
         try:
             words = shlex.split(re.sub(r"\\\r?\n", " ", line))
         except ValueError as error:
-            raise UserError(f"tune.command cannot be split into words: {str(error).lower()}. Check it.") from None
+            raise UserError(f"{setting} cannot be split into words: {str(error).lower()}. Check it.") from None
         words = [os.path.expanduser(word) for word in words]
         first = next((n for n, word in enumerate(words) if not ASSIGNMENT.match(word)), len(words))
         variables, words = tuple(words[:first]), words[first:]
         if any(map(OPERATOR.fullmatch, words[-2:])) or {"|", "&&", "||", ";"} & {*words}:
-            raise UserError("tune.command runs with no shell, so it takes no |, &, ; or >. Give the server's alone.")
+            raise UserError(f"{setting} runs with no shell, so it takes no |, &, ; or >. Give the server's alone.")
         if words and Path(words[0]).name in ELSEWHERE:
             raise UserError(
-                f"tune.command cannot reach and stop a server that {Path(words[0]).name} starts. "
-                "Run task=tune where the server runs, or start it yourself and give tune.url."
+                f"{setting} cannot reach and stop a server that {Path(words[0]).name} starts. "
+                f"Run this where the server runs{or_url}."
             )
         for count in range(1, len(words) + 1):
             for dialect in DIALECTS:
                 if re.search(dialect.program, " ".join(words[:count]) + " "):
                     command = cls(variables, tuple(words[:count]), tuple(words[count:]), dialect)
                     if not shutil.which(words[0], path=command.environment.get("PATH")):
-                        raise UserError(f"tune.command starts {words[0]}, which is not found. Give its whole path.")
+                        raise UserError(f"{setting} starts {words[0]}, which is not found. Give its whole path.")
                     return command
         raise UserError(
-            "tune.command starts no server that is known. Use llama-server, `vllm serve`, `sglang serve` or "
-            "`python -m sglang.launch_server`, or give a running server as tune.url."
+            f"{setting} starts no server that is known. Use llama-server, `vllm serve`, `sglang serve` or "
+            f"`python -m sglang.launch_server`{or_url}."
         )
 
     @property

@@ -30,7 +30,7 @@ PAGES = {
     "predict": "forecast.md",
     "doctor": "drafters.md#when-acceptance-is-poor",
     "ablate": "experiments.md#the-papers-ablations",
-    "traffic": "method.md#traffic",
+    "traffic": "method.md#traffic experiments.md#replaying-conversations",
 }
 
 

@@ -14,16 +14,16 @@ from target.base.errors import UserError, suggestion
 
 PATHS = {"prompts", "out", "target.path", "drafter.path", "selftest.logprobs"}
 PATHS |= {"peer.build", "peer.drafter", "train.start", "replay.trace", "target.template", "predict.distinct_experts"}
-PATHS |= {"sweep.search_prompts", "adapt.source", "adapt.source_target", "lookup.corpus"}
+PATHS |= {"sweep.search_prompts", "adapt.source", "adapt.source_target", "lookup.corpus", "traffic.conversations"}
 LISTS = {"stop", "lookup.corpus"}  # which take one text, or a list of them
 # The options of a user's own class
 OPTIONS = "drafter.options.", "policy.options.", "verify.options.", "train.loss_options.", "train.head_options."
 TEXTS = {"prompt", "stop", "server.api_key", "server.name", "server.host", "chat.system"}
-VERBATIM = {"regex", "tune.command", "tune.url"}  # texts of which even the outer quotes are a part
+VERBATIM = {"regex", "tune.command", "tune.url", "traffic.command"}  # texts of which even the outer quotes are a part
 TEXTS |= {"json_schema", "tools", "tool_choice", "logit_bias", *VERBATIM}
 # The settings that may hold a key, each with what to do in place of a multirun
 SECRETS = {"server.api_key": "Set SPEC_API_KEY."}
-SECRETS |= dict.fromkeys(["tune.command", "tune.url"], "It may hold a key, so run each job by itself.")
+SECRETS |= dict.fromkeys(VERBATIM - {"regex"}, "It may hold a key, so run each job by itself.")
 DEFAULT_TARGET = "glm_standin"  # as in conf/config.yaml
 GPUS = re.compile(r"cuda:\d+(,\d+)+")  # which Hydra would take for a sweep
 MISSING = re.compile(r"\\*\?\?\?")  # OmegaConf's mark of a missing value has no escape, so it gets a backslash here

@@ -147,8 +147,8 @@ TASKS = {
     ),
     "traffic": Task(
         "experiments.tasks.traffic",
-        "Times the server under load",
-        f"{TIMES} traffic.* server.requests server.cache_tokens",
+        "Times the server under load, or on agents' conversations",
+        f"{TIMES} traffic.* server.requests server.cache_tokens tune.timeout",
         timed=True,
         paired=True,
     ),
