@@ -24,6 +24,7 @@ from tests.support import ROOT
 
 FILES = "drafter/ends spec/engine/verifier spec/server/connection target/base/progress target/kernels/loader".split()
 FILES += ["target/models/llama"]
+FENCE = "```python\n"  # begins each reply, or a small model may explain the file in place of returning it
 TOKENS = 448  # fewer than any of those files has
 
 
@@ -57,7 +58,8 @@ def main(model, kernels="auto"):
     held, seconds = proposal_seconds(engine.tokenizer)
     mean, most = 1e3 * np.mean(seconds), 1e3 * np.quantile(seconds, 0.99)
     print(f"A proposal from {held:,} tokens: {mean:.3f} ms on average, and {most:.3f} ms at the 99th percentile")
-    figures = engine.bench([*map(renaming, FILES)], max_new_tokens=TOKENS)
+    fence = encoded([FENCE], engine.tokenizer, "This")[0]
+    figures = engine.bench([engine.tokenizer.chat(renaming(name)) + fence for name in FILES], max_new_tokens=TOKENS)
     line = "{drafter_name}: {baseline_tps:.1f} to {spec_tps:.1f} t/s, {speedup:.2f}x ({}), length {accepted_length:.1f}"
     print(line.format(interval(figures), **figures), "with equal text" if figures["identical"] else "with OTHER text")
     print("A round's ms:", {part: round(1e3 * value, 2) for part, value in figures["round_seconds"].items()})

@@ -37,8 +37,9 @@ class Copier:
 
     def __init__(self, text: Text) -> None:
         self.tokens, self.salt, self.done = text.tokens, text.sampling.cache_salt, text.prompt_tokens
-        self.stops: dict[int, int] = {}  # where each ending last appeared in the answer, by key
-        self.archives = [*map(archived, filter(None, (text.prediction, text.tokens[: self.done]))), *text.archives]
+        self.stops = dict.fromkeys(keys_of(self.tokens, self.done), self.done)  # of the answer's endings, by key
+        self.prompt = archived(text.tokens[: self.done])
+        self.archives = [*([archived(text.prediction)] if text.prediction else []), self.prompt, *text.archives]
         self.match, self.owed = Match(0), list[int]()  # the rest of an edit, which comes before the match's stop
         self.left: Departure | None = None
         self.edits: dict[int, Edit] = {}  # by their first old token
@@ -91,7 +92,9 @@ class Copier:
     def _found(self, end: int, keys: list[int]) -> Iterator[Match]:
         if stop := next(filter(None, map(self.stops.get, keys)), 0):
             yield match_at(self.tokens, stop, self.tokens, end)
-        yield from (archive.find(self.tokens, end, keys, self.salt) for archive in self.archives)
+        for archive in self.archives:
+            match = archive.find(self.tokens, end, keys, self.salt)
+            yield match._replace(source=self.tokens) if archive is self.prompt else match  # which goes on past it
 
     def _rejoined(self, end: int) -> Match:
         """Returns the best match just past where the answer left its source, and learns the edit between."""

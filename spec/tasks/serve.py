@@ -1,4 +1,4 @@
-"""task=serve: OpenAI's API, on the same loop."""
+"""task=serve: OpenAI's and Anthropic's APIs, on the same loop."""
 
 import logging
 import os
@@ -68,7 +68,7 @@ def load_for_serving(settings: Settings, group: ProcessGroup | None = None) -> E
     engine = load_engine(settings, group, **settings.server.engine_options(), share_prefixes=True)
     engine.check([0], settings.sampling())
     if engine.drafter and (shorter := engine.drafter.context) < engine.context:
-        log.info("The drafter's own context is %s tokens, so it drafts only within those.", f"{shorter:,}")
+        log.info("The drafter's own context is %s tokens, so past those only lookup can draft.", f"{shorter:,}")
     sampling = Sampling(max_new_tokens=WARM_TOKENS, ignore_eos=True)
     engine.add([0] * min(WARM_PROMPT, engine.context // 2), sampling)
     while engine.step(policy=fixed_at(engine.k, engine)):

@@ -11,6 +11,7 @@ from tests.serving import CHAT, COMPLETIONS, started
 
 SETTINGS = json.loads((STORED / "finished" / "generate" / "settings.json").read_text())["settings"]
 LATER = {"cache.dtype": "auto", "sweep.most_k": None}  # released after those files were written
+LATER |= {"server.cache_tokens": None}  # it follows the context
 HARDWARE = "b200 h200 h100 a100 l40s mi300x rtx_pro_6000 rtx_5090 rtx_4090 rtx_3090 rtx_4060_ti m2_ultra m3_max"
 HARDWARE += " m3_ultra m4 m4_pro m4_max m5 m5_max dgx_spark strix_halo cpu_desktop cpu_server local"
 CHOICES = {

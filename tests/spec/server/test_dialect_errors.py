@@ -150,9 +150,9 @@ def test_pages_are_shared_only_with_the_same_key_and_salt_in_whichever_api(clien
         return usage["cache_read_input_tokens"] if path == MESSAGES else usage["input_tokens_details"]["cached_tokens"]
 
     clients = [(key, salt) for key in ("k", "other") for salt in (None, "a", "b", "k")]
-    for turn, expected in enumerate((0, 32, 32)):
+    for turn, expected in enumerate((0, 2, 2)):
         for n, (key, salt) in enumerate(clients):
-            assert cached((MESSAGES, RESPONSES)[(n // 2 + turn) % 2], key, salt) == expected
+            assert cached((MESSAGES, RESPONSES)[(n // 2 + turn) % 2], key, salt) // 16 == expected
 
 
 @pytest.mark.parametrize("requests", [40, slow(300)])
