@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from drafter.base import Drafter, Proposal
-from drafter.lookup.copier import COPYING
 from drafter.lookup.drafters import lookup_in, mixed
 from spec.engine.request import Request
 from spec.engine.round import Seconds
@@ -12,8 +11,6 @@ from spec.engine.step import index_in
 from spec.policy.base import Planner, Policy, StepResult
 from target.base.errors import UserError, mistake_of, shown
 from target.models.target import Target
-
-ALONE = 2  # the match from which lookup copies, where it takes no drafter's place
 
 T = TypeVar("T")
 
@@ -89,9 +86,9 @@ class AppliedPolicy:
         if self.nodes:
             self.planner.room = room
         if lookup := self.lookup:
-            least = ALONE if lookup is self.drafter else COPYING
-            copies = all(lookup.matched(request) >= least for request in requests if request.decoding)
-            self.planner.copied = copied = self.policy.most_copied(len(requests)) * copies
+            self.planner.copied = copied = self.policy.most_copied(len(requests))
+            self.planner.matched = min([lookup.matched(one) for one in requests if one.decoding]) if copied else 0
+            self.planner.lookup_alone = lookup is self.drafter
         asked, most = self._call(self.planner.depth, tuple(requests), self.k), max(self.k, copied)
         if (depth := index_in(asked, most + 1)) is None:
             raise self._mistake(f"returned {shown(asked)} from `depth`. Return a whole number from 0 to {most}.")

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from drafter.base import Drafter, Proposal
+from drafter.lookup.copier import COPYING
+from drafter.lookup.drafters import LONG_MATCH
 from drafter.snapshot import is_plugin
 from spec.engine.request import Request
 from spec.policy.base import USUAL_NODES, Planner, Policy, StepResult, check_nodes
@@ -42,6 +44,10 @@ CLEAR, REPEATS = 1.25, 3
 LEAST_PATIENCE, MOST_PATIENCE = 16, 1024
 CPU_NODES = 7  # a CPU decodes each weight once for eight rows, so a larger tree only costs its trials
 COPY_ROWS, COPY_STEP = 48, 8  # the most rows of a step that copies, and what they are a multiple of past FEW
+SHORT_MATCH = 2  # from which lookup copies, where no drafter would run anyway
+# A drafter that takes this share of a plain step gives way to a shorter match. It is also slow to catch up, so a copy
+# that breaks off gets a few rounds to find its place again.
+DEAR, GRACE = 0.3, 4
 COPY_EXPLORE = 32  # copies between those that try the next width
 LEAST_SLOPE = 0.1  # of a tree's calibration, which must keep the drafter's order
 
@@ -187,6 +193,7 @@ class AutoPlanner(Planner):
         self.calibrations: dict[tuple[str, float, bool, bool], Calibration] = defaultdict(Calibration)
         self.paused = self.probing = self.revising = self.exploring = self.repeating = False
         self.count = self.spacing = 1
+        self.grace = 0
 
     def bind(self, target: Target) -> None:
         self.profile, self.expert_cache = Profile(identity_of(target)), target.expert_cache
@@ -222,7 +229,7 @@ class AutoPlanner(Planner):
         self.count = len(requests)
         self.load = load_of(self.count, sum([len(request.tokens) - 1 for request in requests]))
         self.stats = self._stats_for(self.load, self.count > CROWD)
-        self.copying = self.copied > 0 and self.stats.target.knows(0)
+        self.copying = self.copied > 0 and self.stats.target.knows(0) and self._copies()
         if self.copying:  # such drafts cost nothing, so even a pause lets them through
             return self._copy()
         largest = largest_tree(self.room, len(requests), most)
@@ -235,6 +242,14 @@ class AutoPlanner(Planner):
             calibration = self._calibration(request)
             request.calibration = max(calibration.slope, LEAST_SLOPE), calibration.bias
         return min(self.nodes, most)
+
+    def _copies(self) -> bool:
+        """Returns whether lookup is to draft in the drafter's place."""
+        stats, grace = self.stats, self.grace
+        dear = stats.drafter.seconds(stats.depth) > DEAR * stats.target.seconds(0)
+        self.grace = min(grace + 1, GRACE) * dear if self.matched >= COPYING else max(grace - 1, 0)
+        least = SHORT_MATCH if self.lookup_alone or self.paused else LONG_MATCH if dear else COPYING
+        return self.matched >= least or grace > 0
 
     def _copy(self) -> int:
         """A width may be dear, so none is tried that is over twice the widest that has been measured."""

@@ -31,7 +31,8 @@ class Planner:
 
     paused = False  # set it while `depth` returns 0 for long, and the drafter observes nothing until it is needed
     room = 0  # the most nodes that `depth` may ask for, which is 0 where no tree can be verified
-    copied = 0  # the most drafts that lookup offers, where it has a long match for every request
+    copied = matched = 0  # the most drafts that lookup offers each request, and the shortest of its matches
+    lookup_alone = False  # whether there is no other drafter
     copying = False  # `depth` sets it to take those, and the drafter then rests
     nodes = 0  # `depth` sets it to ask for a tree of that many drafts, and leaves it 0 for a chain
 

@@ -68,6 +68,9 @@ class Curve:
             return self.points[last] + max(HOPE * self.points[last], trend * slope) * (drafts - last)
         return self.points[min(known)] * (1 + drafts) / (1 + min(known)) if known else 0.0
 
+    def seconds(self, drafts: int) -> float:
+        return self.pace * self._point(drafts)
+
     def table(self, most: int, trend: float = 0) -> list[float]:
         """Returns the seconds by drafts, smoothed and never falling, as a planner would seek out the dips of noise.
 
@@ -82,7 +85,7 @@ class Curve:
 
     def refuted_by(self, drafts: float, seconds: float) -> bool:
         """Noise only adds time, so a step far below the curve is right, and the curve is wrong."""
-        return self.knows(0) and seconds * REFUTING < self.pace * self._point(min(math.floor(drafts), self.widest))
+        return self.knows(0) and seconds * REFUTING < self.seconds(min(math.floor(drafts), self.widest))
 
     def add(self, drafts: float, seconds: float, rate: float = POINT_RATE) -> None:
         """`drafts` is the mean over a step's requests. The nearest whole number takes the sample."""
