@@ -156,7 +156,7 @@ def notes_of(figures: Json) -> list[str]:
     arms, count = figures["arms"], len(figures["conversations"])
     kind = f"{'model-written ' * figures['model_written']}conversation{'s' * (count > 1)}"
     times = f", {figures['repeats']} times each" * (figures["repeats"] > 1)
-    drafter = f"the drafter {figures['drafter']['name']}" if figures["drafter"] else "no drafter"
+    drafter = verdict.drafter_phrase(figures)
     differing = figures["replies"] - figures["equal_replies"]
     notes = [
         f"Measured through the server on {count} {kind}{times}, prefill included. "

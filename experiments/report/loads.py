@@ -27,7 +27,7 @@ def write_report(out: Path, figures: dict[str, Any]) -> tuple[Table, list[str]]:
 
 
 def notes_of(figures: dict[str, Any]) -> list[str]:
-    drafter = f"the drafter {figures['drafter']['name']}" if figures["drafter"] else "no drafter"
+    drafter = verdict.drafter_phrase(figures)
     notes = [f"Measured through the server, with {drafter}: new tokens over the whole wall clock, prompts included."]
     for load in figures["loads"]:
         if note := verdict.samples_sentence(load):

@@ -9,6 +9,7 @@ from spec.bench.intervals import LEAST_SAMPLES
 STANDIN_NOTE = "The stand-in is SmolLM2-135M-Instruct in GLM's architecture. Its figures are not GLM-5.2's."
 REFERENCE_NOTE = "This ran on the torch reference kernels, whose slow baseline flatters the speedup."
 LOSSY_NOTE = "The rule `{rule}` is lossy: it keeps neither the target's text nor its distribution."
+CORPUS_NOTE = "Lookup could draw on lookup.corpus, which flatters the speed if it holds these answers."
 LEARNING_NOTE = (
     "The drafter may learn from requests. Each prompt was timed with what it had learnt from the prompts before it, "
     "and with nothing from that prompt itself."
@@ -111,11 +112,19 @@ def text_sentence(figures: dict[str, Any]) -> str:
     )
 
 
+def drafter_phrase(figures: dict[str, Any]) -> str:
+    if not figures["drafter"]:
+        return "no drafter"
+    return f"the drafter {figures['drafter']['name']}" + " and lookup" * bool(figures.get("lookup"))
+
+
 def caveats(figures: dict[str, Any]) -> list[str]:
     target = figures["target"]
     notes = [LOSSY_NOTE.format(rule=figures["rule"])] if figures.get("lossy") else []
     if figures.get("drafter_learns"):
         notes.append(LEARNING_NOTE)
+    if figures.get("lookup_corpus"):
+        notes.append(CORPUS_NOTE)
     if target.get("standin"):
         notes.append(STANDIN_NOTE)
     if not target.get("tuned_kernels", True):

@@ -141,6 +141,7 @@ def about(engine: Engine, settings: Settings) -> dict[str, Any]:
         },
         "drafter": about_drafter(engine.drafter),
         "lookup": engine.applied.drafter is not engine.drafter,
+        **({"lookup_corpus": settings.corpus} if settings.corpus else {}),
         "commits": commits_of(settings, target.checkpoint),
         "k": engine.k,
         **(rule_labels(settings.sampling()) if settings.kind.verifies else {}),

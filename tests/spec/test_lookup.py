@@ -156,13 +156,16 @@ def test_which_files_make_a_corpus(tmp_path, monkeypatch):
         corpus.read_corpus([tmp_path / "src"])
 
 
-def test_a_corpus_on_the_command_line(llama, cli, tmp_path, caplog):
+@pytest.mark.slow
+def test_a_corpus_on_the_command_line(llama, cli, tmp_path, capsys):
     sampling = "temperature=3", "seed=1", "ignore_eos=true", f"logit_bias={json.dumps(LETTERS['logit_bias'])}"
     line = f"target.path={llama}", "drafter=ngram", "policy.k=7", "prompt=Hello", "max_new_tokens=60", *sampling
     assert cli(*line, "out=a") is None
     (tmp_path / "my notes, 1.txt").write_text(Run("a").generations["text"][0])
     assert cli(*line, "lookup.corpus=my notes, 1.txt", "out=b") is None
     assert Run("a").summary["accepted_length"] < 1.3 < 4 < Run("b").summary["accepted_length"]
+    assert cli("task=bench", *line, "lookup.corpus=a", "repeats=1", "out=c") is None
+    assert "could draw on lookup.corpus" in capsys.readouterr().out
     assert "no file or folder" in cli(*line, "lookup.corpus=[absent,a]")
     assert "lookup.memory" in cli(*line, "lookup.memory=-1")
 
