@@ -1,6 +1,5 @@
 """The sizes of an engine, which the loop and the memory plan share."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from target.base.errors import check_least, check_range
@@ -23,7 +22,7 @@ class EngineOptions:
     prefill_chunk: int | None = None
     cache_tokens: int | None = None
     share_prefixes: bool = False
-    lookup_texts: Sequence[str] = field(default=(), repr=False)  # the contents of lookup.corpus
+    lookup_texts: tuple[str, ...] = field(default=(), repr=False)  # the contents of lookup.corpus
     lookup_memory: int = USUAL_MEMORY  # tokens of earlier replies, which only a loop that shares prefixes keeps
     most_tokens: int | None = None  # up to which loading enlarges `cache_tokens`, and an unset `context`, if they fit
 

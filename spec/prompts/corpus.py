@@ -36,7 +36,7 @@ def corpus_files(paths: Sequence[str]) -> dict[Path, bool]:
     return found
 
 
-def read_corpus(paths: Sequence[str]) -> list[str]:
+def read_corpus(paths: Sequence[str]) -> tuple[str, ...]:
     """A file that was named must be text. In a folder, any other is passed over."""
     texts = []
     for file, named in corpus_files(paths).items():
@@ -44,4 +44,4 @@ def read_corpus(paths: Sequence[str]) -> list[str]:
             texts.append(text_of(read_bytes(file, MOST_BYTES), file, not named, "lookup.corpus"))
     if paths and not any(texts):
         raise UserError("lookup.corpus holds no text. Name text files, or folders of them.")
-    return [*filter(None, texts)]
+    return tuple(filter(None, texts))

@@ -147,7 +147,7 @@ def test_which_files_make_a_corpus(tmp_path, monkeypatch):
     for name, data in (files | {".env": b"key", ".git/config": b"key", "../outside": b"key"}).items():
         (tmp_path / "src" / name).write_bytes(data)
     (tmp_path / "src" / "link").symlink_to(tmp_path / "outside")
-    assert corpus.read_corpus([tmp_path / "src", tmp_path / "src" / "a.py"]) == ["one\ntwo", "trois é"]
+    assert corpus.read_corpus([tmp_path / "src", tmp_path / "src" / "a.py"]) == ("one\ntwo", "trois é")
     for name, message in {"c.bin": "c.bin.*UTF-8", "d": "holds no text", "e": "no file or folder"}.items():
         with pytest.raises(UserError, match=message):
             corpus.read_corpus([tmp_path / "src" / name])
