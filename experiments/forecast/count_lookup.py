@@ -19,16 +19,22 @@ PROMPTS = Path(__file__).with_name("workloads.jsonl")  # they are model-written
 TOKENS, BATCH = 256, 16
 
 
-def count(engine: Engine, prompts: Path, tokens: int) -> dict[str, Stretches]:
-    """Returns the stretches of the answers to each category of prompt."""
+def count(engine: Engine, prompts: Path, tokens: int) -> dict[str, list[Stretches]]:
+    """Returns the stretches of each answer to each category of prompt."""
     jobs = prepare(read_prompts(prompts), engine, Sampling(max_new_tokens=tokens), None)
     requests = [(job.domain, engine.add(job.prompt_ids, job.sampling)) for job in jobs]
     while engine.running or engine.waiting:
         engine.step()
     return {
-        name: pooled(stretches_of(each.prompt_ids, each.token_ids) for domain, each in requests if domain == name)
+        name: [stretches_of(each.prompt_ids, each.token_ids) for domain, each in requests if domain == name]
         for name in dict(requests)
     }
+
+
+def halves(answers: list[Stretches]) -> list[Stretches]:
+    """Pools the answers that copy least, and those that copy most. A forecast's range covers both."""
+    ranked = sorted(filter(None, answers), key=lambda one: Lookup().outcome([1.0] * (USUAL_BLOCK + 1), one).length)
+    return [*filter(None, map(pooled, (ranked[: len(ranked) // 2], ranked[len(ranked) // 2 :])))]
 
 
 def table_row(model: str, workload: str, stretches: Stretches) -> str:
@@ -56,10 +62,11 @@ def main(arguments: list[str] | None = None) -> None:
         except UserError as error:
             parser.exit(1, f"{error}\n")
         shape = engine.sizes.hidden, engine.sizes.depth, engine.sizes.vocab
-        for workload, stretches in ((name, found) for name, found in counts.items() if found):
-            rows = [[*stretch, times] for stretch, times in sorted(stretches.items())]
-            entries.append(json.dumps([model, shape, workload, rows]))
-            print(table_row(model, workload, stretches), flush=True)
+        for workload, answers in ((name, found) for name, found in counts.items() if any(found)):
+            for half in halves(answers):
+                rows = [[*stretch, times] for stretch, times in sorted(half.items())]
+                entries.append(json.dumps([model, shape, workload, rows]))
+            print(table_row(model, workload, pooled(answers)), flush=True)
     asked.out.write_text("[\n" + ",\n".join(entries) + "\n]\n")
 
 

@@ -58,7 +58,7 @@ def stretches_of(prompt: Sequence[int], answer: Sequence[int]) -> Stretches:
 
 
 class Counted(NamedTuple):
-    """One model's answers to one workload's prompts."""
+    """Half of one model's answers to one workload's prompts."""
 
     model: str
     shape: tuple[int, ...]  # its hidden size, layers and vocabulary
@@ -144,7 +144,7 @@ class Lookup:
 
     @property
     def parts(self) -> list[Counted]:
-        """The counts of each model on each of its workloads."""
+        """The counts of each model on its workloads."""
         return [each for each in counted() if each.workload in ([self.workload] if self.workload else USUAL_WORKLOADS)]
 
     @property

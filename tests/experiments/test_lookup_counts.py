@@ -68,9 +68,15 @@ def test_the_command_counts_each_workload(llama, tmp_path, capsys):
 def test_the_manual_has_the_stored_counts():
     page = (count_lookup.PROMPTS.parents[2] / "docs" / "forecast.md").read_text()
     assert {each.workload for each in counted()} == set(WORKLOADS)
-    assert all(count_lookup.table_row(model, name, found) in page for model, _, name, found in counted())
+    for least, most in zip(counted()[::2], counted()[1::2], strict=True):
+        assert count_lookup.table_row(least.model, least.workload, least.stretches + most.stretches) in page
+
+
+def test_the_halves_part_the_answers_that_copy_from_those_that_do_not():
+    fresh, copied = stretches_of([1], range(2, 30)), stretches_of(range(2, 30), range(2, 30))
+    assert count_lookup.halves([copied, fresh, fresh, copied]) == [fresh + fresh, copied + copied]
 
 
 def test_a_counted_model_gets_its_own_counts():
     own, unknown = (Lookup("code", shape=shape).nearest for shape in ((2048, 24, 49152), (64, 2, 99)))
-    assert [each.model for each in own] == ["smollm2-1.7b-q4_k_m"] and len(unknown) == 2
+    assert {each.model for each in own} == {"smollm2-1.7b-q4_k_m"} and len({each.model for each in unknown}) == 2
