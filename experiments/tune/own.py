@@ -36,6 +36,7 @@ LOOKUP_KS = 3, 7  # that race beside `auto` with no limit
 DEEPEST = 7
 MOST_POLICIES = 8  # of one drafter, which take turns in one loop
 RIVAL = 0.92  # a drafter that has this share of the leader's speed in the probe races too
+DEFAULT_RIVAL = 0.7  # the same for the default drafter, which a few prompts must not be enough to displace
 PACE_STEPS = 8
 
 
@@ -48,12 +49,12 @@ class Candidate(NamedTuple):
 
 
 def known_drafters(settings: Settings) -> dict[str, DrafterSettings]:
-    """Returns those that the user need not name: lookup, the MTP layer, an adapted one, and a preset's."""
+    """Returns those that the user need not name: the default first, then lookup, MTP and a preset's."""
     target = resolve(settings.target, None, settings.download)
     match, preset = match_for(settings.target, target.checkpoint), recognised(settings.target, target.checkpoint).preset
-    has_mtp, found = target.architecture.has_mtp(target.checkpoint), {"ngram": LOOKUP}
+    has_mtp = target.architecture.has_mtp(target.checkpoint)
     usual = settled(choice_for(settings.target, DrafterSettings(), match), target.checkpoint.config, has_mtp, True)
-    found |= {kind: DrafterSettings(kind) for kind in (*["mtp"] * has_mtp, usual.kind)}
+    found = {kind: DrafterSettings(kind) for kind in (usual.kind, "ngram", *["mtp"] * has_mtp)}
     if match.adapted and preset.drafter:
         path = at_revision(path_of(preset.drafter), preset.drafter_revision)
         found[preset.drafter] = DrafterSettings(path=path, quant=preset.drafter_quant)
@@ -218,10 +219,10 @@ class OwnRace(Race[Job]):
         usual = [(one, self.usual(one)) for one in found if one.entry in self.loops]
         with self.shown():
             self.charge("loading", began)
-            return self.report(self.ranked(self.field(usual)))
+            return self.report(self.ranked(self.field(usual, found[0])))
 
-    def field(self, usual: Sequence[tuple[Candidate, list[Setting]]]) -> list[Setting]:
-        """Probes each drafter, and returns the settings that are to race."""
+    def field(self, usual: Sequence[tuple[Candidate, list[Setting]]], first: Candidate) -> list[Setting]:
+        """Probes each drafter, and returns the settings that are to race. The `first` drafter is the default."""
         probed = self.probe([setting for _, settings in usual for setting in settings])
 
         began, speeds = perf_counter(), [max(speed_of(probed[s]) for s in settings) for _, settings in usual]
@@ -229,4 +230,7 @@ class OwnRace(Race[Job]):
         rivals = [one for speed, (one, _) in order if speed >= RIVAL * max(speeds)]
         racing = [setting for one in rivals for setting in self.variants(one, one is rivals[0])]
         self.charge("modelling", began)
+        if speeds and speeds[0] >= DEFAULT_RIVAL * max(speeds) and usual[0][0].entry == first.entry:
+            racing.insert(1, default := usual[0][1][0])
+            self.default = default
         return racing

@@ -24,7 +24,7 @@ REPLIES = 130  # a whole run takes about as long as this many plain replies, wit
 LEAST_TOKENS, MOST_TOKENS = 32, 128
 MOST_PASSES = 2  # over the prompts of the search
 MARGIN = 0.12  # a setting that is this far behind after one heat leaves the race; the margin narrows with more
-TIE = 1.01
+TIE, CLEAR_WIN = 1.01, 1.04  # what a setting must gain over one that adapts, and over the default
 UNTIMED = "Every reply ended at its first token, so nothing was timed. Set ignore_eos=true."
 
 
@@ -40,6 +40,7 @@ class Race(ABC, Generic[P]):
         self.tokens, self.heats, self.reporting = MOST_TOKENS, 0, False
         self.rows: list[dict[str, Any]] = []
         self.failed: set[Setting] = set()
+        self.default: Setting | None = None  # what a run would use untuned, which races to the end
         self.upcoming, self.title = cycle(prompts.search), "Starting"
         self.advance: Callable[..., None] = do_nothing
 
@@ -117,7 +118,7 @@ class Race(ABC, Generic[P]):
         live, out = field[:most], field[most:]
 
         def score(setting: Setting) -> float:
-            return speed_of(timed[setting]) * (TIE if setting.adapts else 1)
+            return speed_of(timed[setting]) * (CLEAR_WIN if setting == self.default else TIE if setting.adapts else 1)
 
         while live[1:] and len(timed[self.off]) < MOST_PASSES * len(self.prompts.search):
             size = self.heat_size(arms := 1 + len(live), SEARCH_SHARE, len(self.prompts.search))
@@ -129,7 +130,8 @@ class Race(ABC, Generic[P]):
             least = 1 - MARGIN / math.sqrt(len(timed[self.off]) / self.prompts.heat)
             close = sum(score(setting) >= least * score(live[0]) for setting in live)
             staying = min(close, max(-(-len(live) // 2), 2))
-            live, out = live[:staying], live[staying:] + out
+            leaving = [setting for setting in live[staying:] if setting != self.default]
+            live, out = [setting for setting in live if setting not in leaving], leaving + out
         for setting in (setting for setting in live + out if timed[setting]):
             self.note("search", setting, **figures_of(timed[self.off][: len(timed[setting])], timed[setting]))
         return live + out

@@ -230,3 +230,13 @@ def test_the_race_keeps_its_time_and_finds_nearly_the_best():
         assert speedups[best] > 0.97 * max(speedups.values()) and race.spent < 1.02 * 60 * minutes
         covered += answer["speedup_low"] < speedups[best] < answer["speedup_high"]
     assert covered >= 52  # of 60, for a 95% interval
+
+
+def test_the_default_races_to_the_end_and_only_a_clear_win_displaces_it():
+    for others, kept in (1.53, True), (1.7, False):
+        speedups = {Setting(str(n), ()): others for n in range(5)} | {(default := Setting("default", ())): 1.5}
+        race = Simulated(speedups, 10, random.Random(0))
+        race.default = default
+        assert (race.ranked([*speedups])[0] == default) == kept
+        samples = {row["setting"]: row["samples"] for row in race.rows}
+        assert samples["default"] == max(samples.values())
