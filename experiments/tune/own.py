@@ -217,12 +217,13 @@ class OwnRace(Race[Job]):
             except UserError as error:
                 self.fail(Setting(one.entry, Choice(one.settings).words), str(error))
         usual = [(one, self.usual(one)) for one in found if one.entry in self.loops]
+        default = next((auto for one, (auto, *_) in usual if one is found[0]), None)
         with self.shown():
             self.charge("loading", began)
-            return self.report(self.ranked(self.field(usual, found[0])))
+            return self.report(self.ranked(self.field(usual, default)))
 
-    def field(self, usual: Sequence[tuple[Candidate, list[Setting]]], first: Candidate) -> list[Setting]:
-        """Probes each drafter, and returns the settings that are to race. The `first` drafter is the default."""
+    def field(self, usual: Sequence[tuple[Candidate, list[Setting]]], default: Setting | None) -> list[Setting]:
+        """Probes each drafter, and returns the settings that are to race. The default's drafter comes first."""
         probed = self.probe([setting for _, settings in usual for setting in settings])
 
         began, speeds = perf_counter(), [max(speed_of(probed[s]) for s in settings) for _, settings in usual]
@@ -230,7 +231,7 @@ class OwnRace(Race[Job]):
         rivals = [one for speed, (one, _) in order if speed >= RIVAL * max(speeds)]
         racing = [setting for one in rivals for setting in self.variants(one, one is rivals[0])]
         self.charge("modelling", began)
-        if speeds and speeds[0] >= DEFAULT_RIVAL * max(speeds) and usual[0][0].entry == first.entry:
-            racing.insert(1, default := usual[0][1][0])
+        if default and speeds[0] >= DEFAULT_RIVAL * max(speeds):
+            racing.insert(1, default)
             self.default = default
         return racing

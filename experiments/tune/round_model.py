@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from experiments.tune.engines import Method
-from experiments.tune.samples import Sample, drafts_of, speed_of
+from experiments.tune.samples import Sample, drafts_of, speed_of, undrafted_speed
 from spec.bench.departure import common_prefix
 from spec.prompts.records import Prompt
 
@@ -18,7 +18,8 @@ def row_cost(plain: Sequence[Sample], probe: Sequence[Sample], method: Method) -
     drafts, speed = drafts_of(probe), speed_of(probe)
     if not (rounds := sum(drafts.rounds)) or not speed:
         return None
-    extra = sum(sample.tokens for sample in probe) * speed_of(plain) / speed - sum(sample.passes for sample in probe)
+    plain_speed = undrafted_speed(probe) or speed_of(plain)
+    extra = sum(sample.tokens for sample in probe) * plain_speed / speed - sum(sample.passes for sample in probe)
     return max(extra / (drafts.drafted + method.fixed_rows * rounds), LEAST_ROW)
 
 
@@ -47,14 +48,12 @@ def lookup_speedups(texts: Sequence[tuple[list[int], int]], method: Method, row:
     return {k: played(texts, method.match, k, row) for k in LOOKUP_KS if method.least <= k <= method.deepest}
 
 
-def speedups(plain: Sequence[Sample], probe: Sequence[Sample], method: Method) -> dict[int, float]:
-    """Returns the modelled speedup by K, or nothing if the server told of no round.
+def speedups(probe: Sequence[Sample], method: Method, row: float) -> dict[int, float]:
+    """Returns the modelled speedup by K.
 
-    A round costs a plain step and so much for each draft. One that gave n tokens becomes n / (K + 1) rounds, rounded
+    A round costs a plain step, and `row` for each draft. One that gave n tokens becomes n / (K + 1) rounds, rounded
     up if it ended at a rejection.
     """
-    if not (row := row_cost(plain, probe, method)):
-        return {}
     tokens, passes = sum(sample.tokens for sample in probe), sum(sample.passes for sample in probe)
     width = (drafts := drafts_of(probe)).drafted / (rounds := sum(drafts.rounds))
     deepest = method.deepest if method.match or width > method.deepest / 2 else max(round(width), 1)

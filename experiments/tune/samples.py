@@ -38,6 +38,7 @@ class Sample(NamedTuple):
     seconds: float
     text: str
     drafts: Drafts | None  # None if the server does not tell
+    drafting: float | None = None  # the seconds of the rounds that had drafts, where those can be told apart
 
     @classmethod
     def restored(cls, stored: Sequence[Any]) -> "Sample":
@@ -61,6 +62,17 @@ def drafts_of(samples: Sequence[Sample]) -> Drafts:
     return Drafts(sum(drafts.drafted for drafts in each), sum(drafts.accepted for drafts in each), rounds)
 
 
+def undrafted_speed(samples: Sequence[Sample]) -> float | None:
+    """Returns the speed of the passes that had no draft, if those are most of them, as under lookup.
+
+    They share a launch and a moment with the other passes, so they are a far steadier baseline than another server.
+    """
+    rounds, passes = sum(drafts_of(samples).rounds), sum(sample.passes for sample in samples)
+    if not 0 < 2 * rounds < passes or any(sample.tokens and sample.drafting is None for sample in samples):
+        return None
+    return metrics.share(passes - rounds, sum(sample.seconds - (sample.drafting or 0) for sample in samples))
+
+
 def acceptance(samples: Sequence[Sample]) -> dict[str, Any]:
     """The figures leave out the replies whose drafts are not told."""
     told = [sample for sample in samples if sample.drafts]
@@ -81,6 +93,7 @@ def figures_of(plain: Sequence[Sample], spec: Sequence[Sample], kinds: Sequence[
     figures = metrics.speeds(plain, spec, len(kinds) or None) | acceptance(spec)
     length, speedup = figures["accepted_length"], figures["speedup"]
     figures |= {"round_steps": length / speedup if length and speedup else None, "domains": {}}
+    figures["over_undrafted"] = metrics.share(speed_of(spec), undrafted_speed(spec) or 0)
     for kind in sorted({*kinds}):
         ours, theirs = ([sample for sample in arm if sample.domain == kind] for arm in (spec, plain))
         figures["domains"][kind] = metrics.speeds(theirs, ours, kinds.count(kind)) | acceptance(ours)

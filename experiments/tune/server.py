@@ -11,6 +11,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from heapq import nlargest
+from itertools import pairwise
 from pathlib import Path
 
 from experiments.clients import Client, Json, ServerFailed, Stream
@@ -22,6 +24,7 @@ from spec.prompts.records import Prompt
 
 KEEPER = Path(__file__).with_name("keeper.py")
 POLL_SECONDS, POLL_TIMEOUT = 0.05, 5
+STREAMED = 0.8  # of a reply's passes must send a chunk, for the waits to stand for passes
 LAST_LINES, LAST_BYTES = 12, 4000
 # The settings that every server takes by the same name, and the values at which they are left to it.
 PASSED_ON = {"top_k": 0, "top_p": 1, "min_p": 0, "frequency_penalty": 0, "presence_penalty": 0}
@@ -74,15 +77,19 @@ class Server:
         with understood():
             before, reply = self.dialect.counters(self.client), self.client.stream(body)
             drafts = self.dialect.drafts(reply, self.dialect.counters(self.client) - before)
-            return checked(Sample(prompt.domain, *timed(reply, tokens), "".join(reply.pieces), drafts))
+            count, seconds, waits = timed(reply, tokens)
+            sample = checked(Sample(prompt.domain, count, seconds, "".join(reply.pieces), drafts))
+            if not drafts or (drafts.drafted and not drafts.rounds) or len(waits) < STREAMED * sample.passes:
+                return sample
+            return sample._replace(drafting=sum(nlargest(sum(drafts.rounds), waits)))  # drafts make a pass longer
 
 
 def count_in(chunk: Json) -> int:
     return (chunk.get("timings") or {}).get("predicted_n") or (chunk.get("usage") or {}).get("completion_tokens") or 0
 
 
-def timed(reply: Stream, most: int) -> tuple[int, float]:
-    """Returns the tokens after the first, and their seconds by the client's clock.
+def timed(reply: Stream, most: int) -> tuple[int, float, list[float]]:
+    """Returns the tokens after the first, their seconds by the client's clock, and the waits between their chunks.
 
     If the first chunk came with several tokens, the time of the others stands for those too.
     """
@@ -97,8 +104,9 @@ def timed(reply: Stream, most: int) -> tuple[int, float]:
         (count_in(chunk), at) for chunk, piece, at in chunks if chunk.get("choices") and (piece or count_in(chunk))
     ]
     if total < 2 or not arrivals or (first := max(arrivals[0][0], 1)) >= total or not arrivals[1:]:
-        return 0, 0.0
-    return total - 1, (arrivals[-1][1] - arrivals[0][1]) * (total - 1) / (total - first)
+        return 0, 0.0, []
+    waits = [later - earlier for (_, earlier), (_, later) in pairwise(arrivals)]
+    return total - 1, sum(waits) * (total - 1) / (total - first), waits
 
 
 def checked(sample: Sample) -> Sample:

@@ -127,9 +127,10 @@ def search(fleet: Fleet, given: Command, methods: Sequence[Method]) -> tuple[Set
     probes = {entered(fleet, Draft(method, method.deepest)): method for method in methods if method not in lookups[1:]}
     probed, modelled = fleet.probe([*probes]), Modelled()
     for setting, method in ((setting, method) for setting, method in probes.items() if setting in probed):
-        if by_k := speedups(plain := probed[fleet.off], probed[setting], method):
-            modelled[method] = by_k
-        if method.match and lookups[1:] and (row := row_cost(plain, probed[setting], method)):
+        if not (row := row_cost(plain := probed[fleet.off], probed[setting], method)):
+            continue
+        modelled[method] = speedups(probed[setting], method, row)
+        if method.match and lookups[1:]:
             modelled |= played_lookups(fleet, lookups, plain, row)
     for method, by_k in modelled.items():
         fleet.note("modelled", entered(fleet, Draft(method, method.deepest)), speedups_by_k=by_k)
