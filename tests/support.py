@@ -19,6 +19,7 @@ from target.checkpoint.config import Config
 from target.checkpoint.hf import Checkpoint
 from target.kernels.cpu.build import runnable
 from target.kernels.loader import Loader
+from target.kernels.ops import Kernels
 from target.kernels.select import select_kernels
 from target.models.glm import LATENT_EPS
 from target.models.load import read_architecture
@@ -211,3 +212,10 @@ def command(*arguments, cwd, env=None):
     environment = os.environ | {"PYTHONPATH": str(ROOT)} | (env or {})
     line = [sys.executable, "-m", "spec.run", *map(str, arguments)]
     return subprocess.run(line, cwd=cwd, env=environment, capture_output=True, text=True, timeout=600)
+
+
+def reference_for(ops):
+    """Reference kernels that round a product's inputs as these do."""
+    reference = Kernels()
+    reference.multiplies_bf16 = ops.multiplies_bf16
+    return reference

@@ -129,7 +129,13 @@ def load_share(resolved: ResolvedOptions, shares: list[dict[str, Any]], machine:
     kernels = group.attempt(lambda: select_kernels(machine.kernels, machine.threads, exact, device, cache))
     # Ranks that each choose experts and positions for themselves must compute the same bits.
     facts = {"the model": fingerprint(resolved.checkpoint), "the device": device.type}
-    group.agree(facts | {"the kernels": kernels.name if machine.split == "heads" else ""}, "Give every rank the same.")
+    group.agree(
+        facts
+        | {
+            "the kernels": kernels.name + " with bfloat16" * kernels.multiplies_bf16 if machine.split == "heads" else ""
+        },
+        "Give every rank the same.",
+    )
     hardware = group.attempt(lambda: describe_gpus([device]) if device.type == "cuda" else Hardware())
     memory = (hardware.usable, hardware.shared) if isinstance(hardware, Gpus) else (usable_now(), True)
     places = [Place(*place) for place in group.gather([f"{device} on {socket.gethostname()}", *memory])]

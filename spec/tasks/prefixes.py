@@ -63,7 +63,10 @@ def identity_of(engine: Engine, settings: Settings) -> str:
             [settings.target.dtype, settings.target.latent_eps, settings.target.indexer, target.architecture.native],
             asdict(settings.drafter) | {"path": None},
             [target.quant, target.weights.repack, target.placement],
-            [[ops.name, name_of(ops.device), ops.exact, ops.cache, dict(ops.tuning)] for ops in back_ends],
+            [
+                [ops.name, name_of(ops.device), ops.exact, ops.multiplies_bf16, ops.cache, dict(ops.tuning)]
+                for ops in back_ends
+            ],
             [files_digest(file for file in code if file.suffix in SOURCES), versions()],
         ]
     )

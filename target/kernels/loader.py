@@ -8,7 +8,7 @@ from torch import Tensor
 
 from target.checkpoint.scales import ScaledWeight
 from target.checkpoint.weight import Weight, read
-from target.kernels.matrix import Matrix, Repack, Stack
+from target.kernels.matrix import TO_BF16, Matrix, Repack, Stack
 from target.kernels.ops import Kernels
 
 
@@ -21,6 +21,7 @@ class Loader:
     quant: str = "none"
     repack: Repack = True  # whether matrices may be copied into a faster layout
     prefix: str = ""
+    keeps_floats: bool = False  # whether inputs stay in float32 on their way through bfloat16 weights
 
     def __truediv__(self, name: str | int) -> "Loader":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -33,8 +34,8 @@ class Loader:
 
     @property
     def unrounded(self) -> "Loader":
-        """A loader that ignores `quant`, for the small matrices that make choices, such as routers."""
-        return replace(self, quant="none")
+        """A loader that adds no rounding, for the small matrices that make choices, such as routers."""
+        return replace(self, quant="none", keeps_floats=True)
 
     def weight(self, name: str) -> Weight | Tensor:
         return self.tensors[f"{self.prefix}{name}.weight"]
@@ -57,4 +58,7 @@ class Loader:
         return self.join(*([self.weight(name)] for name in names))
 
     def join(self, *stacks: Stack) -> Matrix:
-        return self.kernels.join(stacks, self.quant, self.repack)
+        matrix = self.kernels.join(stacks, self.quant, self.repack)
+        return tuple(
+            replace(part, rounding=0) if self.keeps_floats and part.rounding == TO_BF16 else part for part in matrix
+        )

@@ -9,7 +9,7 @@ from torch import Tensor
 from target.checkpoint.kinds import FLOATS, block_of, row_bytes
 from target.checkpoint.weight import Weight, kind_of
 
-TILE = 16  # outputs that a repacked copy keeps together
+TILE = 32  # the most outputs that a repacked copy keeps together
 QUANTS = ["q8_0", "q4_0"]  # what floats can be packed to on loading
 SMALL_BLOCKS = "q4_0 q4_1 q5_0 q5_1 q8_0 iq4_nl mxfp4 nvfp4 q1_0".split()
 LARGE_BLOCKS = "q2_k q3_k q4_k q5_k q6_k iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s iq4_xs tq1_0 tq2_0".split()
@@ -17,6 +17,7 @@ LARGE_BLOCKS = "q2_k q3_k q4_k q5_k q6_k iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq3_xx
 ROUNDING = dict.fromkeys(SMALL_BLOCKS, 32) | dict.fromkeys(LARGE_BLOCKS, 256)
 NATIVE = {"f32", "f16", "bf16", "fp8", *ROUNDING}
 COPY_ROUNDING = 32  # how many inputs share a scale for a repacked copy of any type
+TO_BF16 = 1  # stands for inputs that are each rounded to bfloat16
 # A copy of a codebook type holds the weights that were looked up. These are its bytes for 256, as cpu/tiles.h has them.
 LOOKED_UP = {"iq1_s": 106, "iq2_xxs": 106, "iq1_m": 110, "iq2_xs": 110, "iq2_s": 110, "iq3_xxs": 138, "iq3_s": 138}
 WIDENED = LOOKED_UP | dict.fromkeys(["q1_0", "tq1_0", "tq2_0"], 80)  # all the types whose copies outgrow their files
@@ -33,7 +34,7 @@ class Part:
 
     outputs: int
     inputs: int
-    rounding: int  # how many inputs share an 8-bit scale, or 0 where inputs stay in floats
+    rounding: int  # how many inputs share an 8-bit scale, or TO_BF16, or 0 where inputs stay in floats
     copy: Tensor | None = None  # in the layout of the back end that made it
     weights: Sequence[Weight] = ()  # without a copy, these are read where they lie
     stored: Tensor | None = None  # what else that back end needs: addresses, a codebook or scales
@@ -52,7 +53,7 @@ Matrix = tuple[Part, ...]  # the parts' outputs lie end to end
 def tile_bytes(kind: str, inputs: int) -> int:
     """Returns the bytes of one tile: the repacked copy of TILE rows."""
     run = (WIDENED | {"iq4_xs": 138}).get(kind)
-    return TILE * (inputs * run // 256 if run else row_bytes(kind, inputs))
+    return TILE * (inputs * run // 256 if run else row_bytes(kind, inputs + inputs % 2 * (kind == "bf16")))
 
 
 class Packing(NamedTuple):

@@ -5,6 +5,7 @@ import shutil
 import struct
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -47,7 +48,7 @@ def extent(tensor):
 
 class Emulated(ops.CpuKernels):
     def __init__(self):
-        super().__init__("neon", None, 3)
+        super().__init__("neon", SimpleNamespace(multiplies_bf16=lambda: 0), 3)
         sources = Path(__file__).with_name("serve.c"), build.SOURCES / "program.c"
         program = cross_compile(*sources, flags=build.INSTRUCTION_SETS["neon"][1])
         self.server = subprocess.Popen(emulate(program), stdin=subprocess.PIPE, stdout=subprocess.PIPE)

@@ -19,7 +19,7 @@ from target.kernels.ops import Kernels
 from target.kernels.reference.router import Routing
 from target.kernels.select import select_kernels
 from target.step.batch import Visible
-from tests.support import TUNED
+from tests.support import TUNED, reference_for
 from tests.target import qemu
 
 REFERENCE, EXACT_REFERENCE = Kernels(), select_kernels("torch", exact=True)
@@ -39,7 +39,8 @@ def seeded():
 
 
 def agree(ops, call, atol=2e-5):
-    torch.testing.assert_close(call(ops), call(EXACT_REFERENCE if ops.interpreted else REFERENCE), atol=atol, rtol=2e-5)
+    reference = EXACT_REFERENCE if ops.interpreted else reference_for(ops)
+    torch.testing.assert_close(call(ops), call(reference), atol=atol, rtol=2e-5)
 
 
 @pytest.mark.parametrize("kind", ["q8_0", "q4_0", "float32", "float16", "bfloat16"])

@@ -11,9 +11,11 @@ from target.checkpoint.kinds import GGML, QUANTIZED, block_of
 from target.checkpoint.synthetic import BASE_AT, SCALE_AT
 from target.checkpoint.weight import Weight
 from target.kernels.cpu.stored import NUMBERS
+from target.kernels.loader import Loader
 from target.kernels.matrix import NATIVE, ROUNDING
 from target.kernels.ops import Kernels
 from tests.files import random_matrix
+from tests.support import reference_for
 
 PUBLISHED = "q4_0 q8_0 q2_k q3_k q4_k q5_k q6_k iq2_xxs iq2_xs iq2_s iq3_xxs iq4_xs mxfp4 tq1_0 tq2_0".split()
 KINDS = [*sorted(QUANTIZED), "f32", "f16", "bf16"]
@@ -63,10 +65,25 @@ def test_every_type(ops, kind):
     for repack in (False, True):
         matrix = ops.pack(weight, "none", repack)
         whole = ops.linear(x, matrix, add)
-        close(whole, Kernels().linear(x, Kernels().pack(weight, "none", repack), add))
+        close(whole, Kernels().linear(x, reference_for(ops).pack(weight, "none", repack), add))
         assert (whole - add - x @ values.T).std() < 0.012 * (x @ values.T).std()
         for rows in (1, 2, 3, 4, 5, 9):
             assert torch.equal(ops.linear(x[44 : 44 + rows], matrix, add[44 : 44 + rows]), whole[44 : 44 + rows])
+
+
+@pytest.mark.parametrize("width", [1, 33, 700])
+def test_bfloat16_products_keep_within_their_stated_error(ops, width):
+    """An input moves by at most 1 part in 256. In float32, and in a router, it does not move."""
+    (weight, values), x = stored("bf16", 70, width), inputs(11, width) * 10.0 ** torch.arange(-5, 6)[:, None]
+    right, sizes = x.double() @ values.double().T, x.abs() @ values.abs().T
+
+    def error(kernels, matrix):
+        return float(((kernels.linear(x, matrix) - right).abs() / sizes).max())
+
+    found = error(ops, ops.pack(weight, "none"))
+    assert found < 2**-8 and (found > 1e-5) == ops.multiplies_bf16
+    assert error(exact(ops), exact(ops).pack(weight, "none")) < 1e-6
+    assert error(ops, Loader({"gate.weight": weight}, ops).unrounded.matrix("gate")) < 1e-6
 
 
 @pytest.mark.parametrize("kind", PUBLISHED)
@@ -102,7 +119,7 @@ def test_experts_of_mixed_types_in_a_recording(ops, kinds, monkeypatch):
     monkeypatch.delitem(NUMBERS, "tq2_0")
     monkeypatch.delitem(ROUNDING, "tq2_0")
     stacks = [stored(kind, 5, outputs, 256)[0].unbind() for kind, outputs in zip(kinds, (21, 30), strict=True)]
-    x, ids, reference = inputs(9, 1, 256), torch.zeros(9, 3, dtype=torch.int64), Kernels()
+    x, ids, reference = inputs(9, 1, 256), torch.zeros(9, 3, dtype=torch.int64), reference_for(ops)
     matrices = ops.join(stacks, "none", repack=True)
     replay = ops.record(lambda: ops.tanh(ops.grouped(x, matrices, ids).flatten(1)))
     for seed in range(2):

@@ -32,7 +32,7 @@ enum { F32 = 0, F16 = 1, BF16 = 30, BLOCK_KINDS(NUMBER) FP8 = 100, E8M0, FP4 }; 
 // A matrix in memory. stored.py writes this layout.
 typedef struct {
     const u8 *data;
-    i64 kind, row_bytes;                      // of a tile, if the matrix is in tiles
+    i64 kind, row_bytes;                      // of WIDEST_TILE rows, if the matrix is in tiles
     const u8 *table;                          // a codebook, or FP8's or FP4's scales
     i64 scale_kind, tile_rows, tile_columns;  // the type of FP8's scales, and the tile of weights that share one
 } Stored;

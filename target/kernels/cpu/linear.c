@@ -4,9 +4,12 @@
 #include "tiles.c"
 
 #define TASK_BYTES 32768
+#define REREAD_BYTES 262144  // of a task with many passes, whose inputs then serve several tiles from the nearest cache
+#define LEAST_TASKS 16  // of those for each thread, so that none waits long for another's last
 #define COPIED_BYTES 32768  // of a plan, up to which the workers get their own copy
 
 enum { OUT, INPUTS, MATRICES, IDS, ADDED, FACTORS };  // the views of a product
+enum { TO_BF16 = 1 };                                 // a `rounding`, as in matrix.py
 enum { TILED, ROUNDING, FIRST_ID };                   // its arguments
 
 // Returns the matrix that gives one head of one row, or -1.
@@ -21,6 +24,7 @@ static Product *plan_product(const Op *op) {
     const Stored *matrices = (const Stored *)op->view[MATRICES].data;
     i64 tiled = op->arg[TILED], rounding = op->arg[ROUNDING], count = op->view[MATRICES].rows, rows = out->rows * out->heads;
     i64 each = !rounding ? 0 : tiled ? x->dim / BLOCK * sizeof(InputBlock) : CEIL_DIV(x->dim, RUN) * sizeof(InputRun);
+    if (rounding == TO_BF16) each = (CEIL_DIV(x->dim, BLOCK) | 1) * 2 * BLOCK;  // odd, so that rows fall in different cache sets
     i64 header = CEIL_DIV(sizeof(Product) + rows * sizeof(Row) + count * sizeof(Group), 64) * 64;
     i64 bytes = header + x->rows * x->heads * each;
     Product *p = scratch(bytes);
@@ -48,7 +52,9 @@ static Product *plan_product(const Op *op) {
         if (groups[g].count) groups[p->used++] = groups[g];
 
     p->tiles = CEIL_DIV(p->outputs, TILE);
-    p->tiles_per_task = MAX(1, TASK_BYTES / (matrices->row_bytes * (tiled ? 1 : TILE)));
+    i64 tile_bytes = tiled ? tile_bytes_of(matrices) : matrices->row_bytes * TILE;
+    i64 most = MIN(REREAD_BYTES / tile_bytes, p->used * p->tiles / (LEAST_TASKS * thread_count()));
+    p->tiles_per_task = MAX(1, tiled && rows > 4 * PASS_ROWS * p->used ? most : TASK_BYTES / tile_bytes);
     p->tasks_per_group = CEIL_DIV(p->tiles, p->tiles_per_task);
     return p;
 }
@@ -66,7 +72,7 @@ static void round_input(const void *context, i64 index) {
 }
 
 // out[row, h] = stored[ids[row, h]] . x[row, h] + add[row, h]. Without `ids`, head h uses matrix h. An `x` with one
-// head serves every h. args: whether the matrices are in tiles; how many inputs share an 8-bit scale, or 0; the
+// head serves every h. args: whether the matrices are in tiles; `Part.rounding`; the
 // first matrix's id. An id that names none of them gives zeros. Any `factors` multiply each matrix's products.
 void op_linear(const Op *op) {
     const View *out = op->view + OUT, *x = op->view + INPUTS, *add = op->view + ADDED;
@@ -74,7 +80,8 @@ void op_linear(const Op *op) {
     const Product *own = plan_product(op);
     i64 tiled = op->arg[TILED], inputs = x->rows * x->heads, tasks = own->used * own->tasks_per_group;
     const Product *shared = thread_count() > 1 && tasks > 1 && own->bytes <= COPIED_BYTES ? plan_product(op) : own;
-    if (own->rounding) spread(round_input, &(Rounding){tiled ? round_blocks : round_runs, own, shared}, inputs, inputs * x->dim);
+    Task *round = own->rounding == TO_BF16 ? round_to_bf16 : tiled ? round_blocks : round_runs;
+    if (own->rounding) spread(round_input, &(Rounding){round, own, shared}, inputs, inputs * x->dim);
     parallel_on(tiled ? multiply_tiles : multiply_mapped, own, shared, own->bytes, tasks);
     for (i64 row = 0; row < out->rows; row++)
         for (i64 h = 0; h < out->heads; h++) {

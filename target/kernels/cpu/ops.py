@@ -59,6 +59,7 @@ class CpuKernels(TunedKernels):
         self.name = name
         self.library = library
         self.threads = threads
+        self.multiplies_bf16 = bool(library.multiplies_bf16())
         self.program: Program | None = None
         self.slab = torch.empty(0, dtype=torch.uint8)
 

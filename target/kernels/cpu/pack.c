@@ -102,14 +102,18 @@ INLINE void place_blocks(Layout f, u8 *tile, int lane, const Stored *m, i64 firs
 static void place(u8 *tile, int lane, const Stored *m, i64 first, i64 count) {
     if (!is_float(m->kind)) place_blocks(layout_of(m->kind), tile, lane, m, first, count);
     else if (m->kind == F32) for (i64 i = 0; i < count; i++) memcpy(tile + 4 * ((first + i) * TILE + lane), m->data + 4 * i, 4);
-    else for (i64 i = 0; i < count; i++) memcpy(tile + 2 * ((first + i) * TILE + lane), m->data + 2 * i, 2);
+    else if (m->kind == F16) for (i64 i = 0; i < count; i++) memcpy(tile + 2 * ((first + i) * TILE + lane), m->data + 2 * i, 2);
+    else for (i64 i = 0; i < count; i += 2) {
+        uint32_t pair = i + 1 < count ? u32_at(m->data + 2 * i) : u16_at(m->data + 2 * i);
+        memcpy(tile + 4 * ((first + i) / 2 * TILE + lane), &pair, 4);
+    }
 }
 
 static void pack_tile(const void *context, i64 index) {
     const Op *op = context;
     const Stored *to = (const Stored *)op->view[0].data, *from = (const Stored *)op->view[1].data;
     i64 first = op->arg[0], count = op->arg[1], inputs = op->arg[2], number = first / TILE + index;
-    u8 *tile = (u8 *)to->data + number * to->row_bytes, blocks[RUN / BLOCK * 34];
+    u8 *tile = (u8 *)to->data + number * tile_bytes_of(to), blocks[RUN / BLOCK * 34];
     for (i64 row = MAX(first, number * TILE); row < MIN(first + count, (number + 1) * TILE); row++)
         for (i64 at = 0; at < inputs; at += RUN) {
             float w[RUN];

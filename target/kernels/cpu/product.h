@@ -2,7 +2,9 @@
 #pragma once
 #include "blocks.h"
 
-#define TILE 16  // outputs in the smallest piece of work
+// The outputs in the smallest piece of work. Each input that is loaded then serves at least two vectors.
+#define TILE (LANES == 16 ? 32 : 16)
+#define WIDEST_TILE 32  // as matrix.py's TILE, in which copies are allocated
 
 // One input row on its way through one matrix.
 typedef struct {

@@ -51,3 +51,12 @@ int run(const Op *ops, i64 count, int threads) {
     pthread_mutex_unlock(&running);
     return 0;
 }
+
+// Whether products of bfloat16 pairs are faster here than those of floats. Intel's CPUs have them at half the speed.
+int multiplies_bf16(void) {
+#ifdef BF16_DOT
+    return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16");
+#else
+    return 0;
+#endif
+}

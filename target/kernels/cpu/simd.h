@@ -96,6 +96,10 @@ INLINE vs dot2_bytes(vi w, vi x) { return (vs)_mm512_maddubs_epi16((__m512i)w, (
 #ifdef ISA_VNNI
 INLINE vi dot4(vi sum, vi w, vi x) { return (vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x); }
 #endif
+#if defined(ISA_VNNI) && !defined(EMULATED)
+#define BF16_DOT  // only some of these CPUs have it, so the compiler is not told of it: see `multiplies_bf16`
+INLINE vf dot2_bf16(vf sum, vi w, vi x) { __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x)); return sum; }
+#endif
 #elif defined(ISA_AVX2)
 INLINE vf mul_add(vf a, vf b, vf c) { return (vf)_mm256_fmadd_ps((__m256)a, (__m256)b, (__m256)c); }
 INLINE vf larger(vf a, vf b) { return (vf)_mm256_max_ps((__m256)a, (__m256)b); }

@@ -6,11 +6,10 @@
 
 #define AHEAD 8192  // bytes between a single pass and its prefetches, which cover the memory's latency
 #define VECTORS (TILE / LANES)
-#ifdef ISA_NEON
-#define PASS_ROWS 4  // input rows whose sums fit in registers together
-#else
-#define PASS_ROWS (LANES / 2)
-#endif
+#define PASS_ROWS (LANES == 16 ? 8 : 4)  // input rows whose sums fit in registers together
+#define EACH_SUM UNROLL for (int r = 0; r < n; r++) UNROLL for (int v = 0; v < VECTORS; v++)
+
+enum { PAIRED_BF16 = BF16 + 1 };  // stands for bfloat16 weights whose inputs are rounded to bfloat16 too
 
 // Inputs in 8 bits. Their sums are for each half where a product totals the halves apart, and else for the whole.
 typedef struct {
@@ -74,7 +73,7 @@ static void round_blocks(const void *context, i64 index) {
         if (f.based ? !f.halves : !splits(f)) sums[0] += sums[1];
         UNROLL for (int half = 0; half < 2; half++) {
             vu offsets = (vu)__builtin_convertvector(sums[half], vi) * -bias_of(f);
-            if (f.based) block->sums[half] = (sums[half][0] + sums[half][2]) * block->scale;
+            if (f.based) block->sums[half] = sums[half][0] + sums[half][2];
             else block->offsets[half] = HALF_SUMS ? (offsets[0] & 0xffff) | offsets[2] << 16 : offsets[0] + offsets[2];
         }
         for (int i = 0; i < BLOCK; i++) block->q[i] = q[i];
@@ -82,17 +81,30 @@ static void round_blocks(const void *context, i64 index) {
     }
 }
 
-// Where to prefetch during one pass over a tile. The passes share the next tile between them, so that memory stays
+static void round_to_bf16(const void *context, i64 index) {
+    const Product *p = context;
+    const float *x = floats(p->x, index / p->x->heads, index % p->x->heads);
+    vh *rounded = (vh *)(p->rounded + index * p->rounded_bytes);
+    for (i64 i = 0; i < p->inputs; i += LANES)
+        *rounded++ = __builtin_convertvector(to_bf16s(load_some(x + i, p->inputs - i, 0)), vh);
+}
+
+// Where to prefetch during one pass over a tile. The passes share the next task between them, so that memory stays
 // busy while later rows compute.
 typedef struct {
-    const char *at;
+    const char *at, *due;
     i64 step;
 } Ahead;
 
 INLINE void prefetch(Ahead *ahead) {
-    for (i64 i = 0; i < ahead->step; i += 64) __builtin_prefetch(ahead->at + i, 0, 3);
-    ahead->at += ahead->step;
+    for (ahead->due += ahead->step; ahead->at < ahead->due; ahead->at += 64) {
+        __builtin_prefetch(ahead->at, 0, 3);
+        __asm__("" : "+r"(ahead->at));  // or the compiler works out where the loop ends a second time
+    }
 }
+
+typedef uint32_t TwoRows __attribute__((vector_size(2 * TILE)));
+typedef uint8_t TwoRowsOfBytes __attribute__((vector_size(2 * TILE)));
 
 // Where a block's scales are: in its own header, or in its run's, whose whole numbers are unpacked to `rows`.
 typedef struct {
@@ -101,15 +113,15 @@ typedef struct {
     vf multipliers[2][VECTORS];
 } Scales;
 
-INLINE void begin_run(Layout f, Scales *s, uwords *unpacked) {
+INLINE void begin_run(Layout f, Scales *s, TwoRows *unpacked) {
     const u8 *stored = s->header + (2 * TILE << f.based);
     UNROLL for (int n = 0; n <= f.based; n++)
         UNROLL for (int v = 0; v < VECTORS; v++) s->multipliers[n][v] = load_f16(s->header + 2 * (n * TILE + v * LANES));
     s->rows = f.scale_bits == 8 ? (const int8_t *)stored : (const int8_t *)unpacked;
     const int pairs = f.scale_bits == 8 ? 0 : scale_rows(f) / 2;
     UNROLL for (int n = 0; n < pairs; n++) {
-        uwords rows = CODE(uwords, f.scale_bits, n % 8, stored + n / 8 * f.scale_bits * 2 * TILE, 2 * TILE);
-        unpacked[n] = (uwords)((bytes)rows - (u8)scale_bias(f));
+        TwoRows rows = CODE(TwoRows, f.scale_bits, n % 8, stored + n / 8 * f.scale_bits * 2 * TILE, 2 * TILE);
+        unpacked[n] = (TwoRows)((TwoRowsOfBytes)rows - (u8)scale_bias(f));
     }
 }
 
@@ -134,13 +146,16 @@ INLINE vf scale_of(Layout f, const Scales *s, int half, int base, int v) {
     return __builtin_convertvector(whole, vf) * s->multipliers[base][v];
 }
 
-INLINE void add_scaled(int n, Layout f, vf total[][VECTORS], vi whole[][VECTORS], const Scales *s,
+// The halves of a block meet in `product`, so that the inputs' scale multiplies them once.
+INLINE void add_scaled(int n, Layout f, vf total[][VECTORS], vf product[][VECTORS], vi whole[][VECTORS], const Scales *s,
                        const InputBlock *const *x, int half) {
     UNROLL for (int v = 0; v < VECTORS; v++) {
         vf scale = scale_of(f, s, half, 0, v), base = f.based ? scale_of(f, s, half, 1, v) : scale;
         UNROLL for (int r = 0; r < n; r++) {
-            total[r][v] = mul_add(__builtin_convertvector(whole[r][v], vf), scale * x[r]->scale, total[r][v]);
-            if (f.based) total[r][v] = mul_add(base, splat(x[r]->sums[half]), total[r][v]);
+            vf found = __builtin_convertvector(whole[r][v], vf);
+            product[r][v] = half ? mul_add(found, scale, product[r][v]) : found * scale;
+            if (f.based) product[r][v] = mul_add(base, splat(x[r]->sums[half]), product[r][v]);
+            if (half == f.halves) total[r][v] = mul_add(product[r][v], splat(x[r]->scale), total[r][v]);
         }
     }
 }
@@ -148,10 +163,10 @@ INLINE void add_scaled(int n, Layout f, vf total[][VECTORS], vi whole[][VECTORS]
 INLINE void add_block_of_tile(int n, Layout f, vf total[][VECTORS], const u8 *planes, const Scales *s,
                               const InputBlock *const *x, vi levels) {
     vi sum[PASS_ROWS][VECTORS], whole[PASS_ROWS][VECTORS];
+    vf product[PASS_ROWS][VECTORS];
     const int parts = 1 + splits(f);
     UNROLL for (int part = 0; part < parts; part++) {
-        UNROLL for (int r = 0; r < n; r++)
-            UNROLL for (int v = 0; v < VECTORS; v++) sum[r][v] = bias_of(f) ? splat_bits(x[r]->offsets + part) : (vi){0};
+        EACH_SUM sum[r][v] = bias_of(f) ? splat_bits(x[r]->offsets + part) : (vi){0};
         UNROLL for (int i = 0; i < STEPS / parts; i++) {
             int step = part * STEPS / 2 + i;
             vi q[VECTORS];
@@ -160,18 +175,13 @@ INLINE void add_block_of_tile(int n, Layout f, vf total[][VECTORS], const u8 *pl
                 if (f.coded) q[v] = look_up_bytes(levels, q[v]);
                 IN_REGISTER(q[v]);
             }
-            UNROLL for (int r = 0; r < n; r++) {
-                vi four = splat_bits(x[r]->q + 4 * step);
-                UNROLL for (int v = 0; v < VECTORS; v++) {
-                    sum[r][v] = add_small(sum[r][v], q[v], four);
-                    IN_REGISTER(sum[r][v]);
-                }
+            EACH_SUM {
+                sum[r][v] = add_small(sum[r][v], q[v], splat_bits(x[r]->q + 4 * step));
+                IN_REGISTER(sum[r][v]);
             }
         }
-        UNROLL for (int r = 0; r < n; r++)
-            UNROLL for (int v = 0; v < VECTORS; v++)
-                whole[r][v] = part && !f.halves ? whole[r][v] + total_small(sum[r][v]) : total_small(sum[r][v]);
-        if (f.halves || part == parts - 1) add_scaled(n, f, total, whole, s, x, f.halves ? part : 0);
+        EACH_SUM whole[r][v] = part && !f.halves ? whole[r][v] + total_small(sum[r][v]) : total_small(sum[r][v]);
+        if (f.halves || part == parts - 1) add_scaled(n, f, total, product, whole, s, x, f.halves ? part : 0);
     }
 }
 
@@ -182,7 +192,7 @@ INLINE void pass_blocks(int n, Layout f, vf total[][VECTORS], const Product *p, 
     UNROLL for (int r = 0; r < n; r++) inputs[r] = rows[r].input;
     for (i64 b = 0, count = p->inputs / BLOCK; b < count;) {
         Scales scales = {at};
-        uwords unpacked[16];
+        TwoRows unpacked[16];
         if (has_runs(f)) begin_run(f, &scales, unpacked);
         at += header_bytes(f);
         NO_UNROLL for (int j = 0; j < blocks; j++, b++, at += f.bits * PLANE) {
@@ -194,17 +204,32 @@ INLINE void pass_blocks(int n, Layout f, vf total[][VECTORS], const Product *p, 
     }
 }
 
-INLINE void pass_float(int n, int kind, vf total[][VECTORS], const u8 *tile, const Row *rows, i64 inputs,
-                       Ahead ahead) {
-    for (i64 i = 0; i < inputs; i++) {
-        if (i % BLOCK == 0) prefetch(&ahead);
-        UNROLL for (int v = 0; v < VECTORS; v++) {
-            i64 at = i * TILE + v * LANES;
-            vf w = kind == F32 ? load(tile + 4 * at) : kind == F16 ? load_f16(tile + 2 * at) : load_bf16(tile + 2 * at);
-            UNROLL for (int r = 0; r < n; r++)
-                total[r][v] = mul_add(w, splat(((const float *)rows[r].input)[i]), total[r][v]);
-        }
+// Multiplies by the weights of input i, which for bfloat16 are one half of each pair.
+INLINE void add_input(int n, int kind, vf total[][VECTORS], const u8 *tile, const Row *rows, i64 i, int odd) {
+    UNROLL for (int v = 0; v < VECTORS; v++) {
+        vf w = kind == F16 ? load_f16(tile + 2 * (i * TILE + v * LANES)) : load(tile + 4 * (i / (kind == F32 ? 1 : 2) * TILE + v * LANES));
+        if (kind == BF16) w = (vf)(odd ? (vu)w & 0xffff0000 : (vu)w << 16);
+        UNROLL for (int r = 0; r < n; r++) total[r][v] = mul_add(w, splat(((const float *)rows[r].input)[i]), total[r][v]);
     }
+}
+
+INLINE void add_pair(int n, int kind, vf total[][VECTORS], const u8 *tile, const Row *rows, i64 i) {
+    if (kind != PAIRED_BF16) return add_input(n, kind, total, tile, rows, i, 0), add_input(n, kind, total, tile, rows, i + 1, 1);
+#ifdef BF16_DOT
+    EACH_SUM {
+        vi w = (vi)load(tile + 2 * i * TILE + 4 * v * LANES);
+        total[r][v] = dot2_bf16(total[r][v], w, splat_bits((const uint16_t *)rows[r].input + i));
+    }
+#endif
+}
+
+INLINE void pass_float(int n, int kind, vf total[][VECTORS], const u8 *tile, const Row *rows, i64 inputs, Ahead ahead) {
+    i64 i = 0, paired = kind == PAIRED_BF16 ? inputs : inputs - 1;  // rounded inputs are padded with zeros
+    for (ahead.step = CEIL_DIV(ahead.step, BLOCK / 8); i < paired; i += 2) {
+        if (i % 8 == 0) prefetch(&ahead);
+        add_pair(n, kind, total, tile, rows, i);
+    }
+    if (i < inputs) add_input(n, kind, total, tile, rows, i, 0);
 }
 
 static __attribute__((noinline)) void write_outputs(i64 n, vf total[][VECTORS], const Row *rows, i64 first, i64 outputs) {
@@ -219,9 +244,9 @@ static __attribute__((noinline)) void write_outputs(i64 n, vf total[][VECTORS], 
 // `kind` and n are constants.
 INLINE void pass(int n, int kind, vf out[][VECTORS], const Product *p, const u8 *tile, const Row *rows, Ahead ahead) {
     vf total[PASS_ROWS][VECTORS] = {0};
-    if (is_float(kind)) pass_float(n, kind, total, tile, rows, p->inputs, ahead);
+    if (is_float(kind) || kind == PAIRED_BF16) pass_float(n, kind, total, tile, rows, p->inputs, ahead);
     else pass_blocks(n, layout_of(kind), total, p, tile, rows, ahead);
-    UNROLL for (int r = 0; r < n; r++) UNROLL for (int v = 0; v < VECTORS; v++) out[r][v] = total[r][v];
+    EACH_SUM out[r][v] = total[r][v];
 }
 
 typedef void Pass(i64 count, vf out[][VECTORS], const Product *p, const u8 *tile, const Row *rows, Ahead ahead);
@@ -234,7 +259,7 @@ typedef void Pass(i64 count, vf out[][VECTORS], const Product *p, const u8 *tile
             PASS_OF(5, kind) PASS_OF(6, kind) PASS_OF(7, kind) PASS_OF(8, kind)                                   \
         }                                                                                                         \
     }
-#define TILED_KINDS(X) LAYOUTS(X) X(F32) X(F16) X(BF16)
+#define TILED_KINDS(X) LAYOUTS(X) X(F32) X(F16) X(BF16) X(PAIRED_BF16)
 TILED_KINDS(DEFINE_PASS)
 
 static void multiply_tiles(const void *context, i64 index) {
@@ -242,21 +267,20 @@ static void multiply_tiles(const void *context, i64 index) {
     static Pass *const by_kind[] = {TILED_KINDS(PASS_ENTRY)};
     const Product *p = context;
     const Group *group = &p->groups[index / p->tasks_per_group];
-    i64 first = index % p->tasks_per_group * p->tiles_per_task, passes = CEIL_DIV(group->count, PASS_ROWS);
-    i64 tile_bytes = group->matrix->row_bytes, share = tile_bytes / passes, step = CEIL_DIV(share, CEIL_DIV(p->inputs, BLOCK));
-    i64 distance = passes > 1 ? tile_bytes : AHEAD, even = CEIL_DIV(group->count, passes);
-    for (i64 t = first; t < MIN(first + p->tiles_per_task, p->tiles); t++) {
-        const u8 *tile = group->matrix->data + t * tile_bytes;
-        Ahead ahead = {(const char *)tile + distance, step};
-        for (i64 row = 0; row < group->count; row += even, ahead.at += share) {
+    Pass *pass = by_kind[p->kind == BF16 && p->rounding ? PAIRED_BF16 : laid_out_as(p->kind)];
+    i64 first = index % p->tasks_per_group * p->tiles_per_task, stop = MIN(first + p->tiles_per_task, p->tiles);
+    i64 passes = CEIL_DIV(group->count, PASS_ROWS), even = CEIL_DIV(group->count, passes);
+    i64 tile_bytes = tile_bytes_of(group->matrix), share = tile_bytes / passes, step = CEIL_DIV(share, CEIL_DIV(p->inputs, BLOCK));
+    const u8 *tiles = group->matrix->data;
+    const char *due = (const char *)tiles + (passes > 1 ? stop * tile_bytes : first * tile_bytes + AHEAD);
+    for (const Row *rows = group->rows, *end = rows + group->count; rows < end; rows += even)
+        for (i64 t = first, count = MIN(even, end - rows); t < stop; t++, due += share) {
             vf totals[PASS_ROWS][VECTORS];
-            i64 count = MIN(even, group->count - row);
-            for (const Row *r = group->rows + row; r < group->rows + row + count; r++) {
+            for (const Row *r = rows; r < rows + count; r++) {
                 prefetch_outputs(r->out + t * TILE, TILE);
-                if (r->add) __builtin_prefetch(r->add + t * TILE);
+                for (i64 i = 0; r->add && i < TILE; i += 16) __builtin_prefetch(r->add + t * TILE + i);
             }
-            by_kind[laid_out_as(p->kind)](count, totals, p, tile, group->rows + row, ahead);
-            write_outputs(count, totals, group->rows + row, t * TILE, p->outputs);
+            pass(count, totals, p, tiles + t * tile_bytes, rows, (Ahead){due, due, step});
+            write_outputs(count, totals, rows, t * TILE, p->outputs);
         }
-    }
 }

@@ -1,10 +1,11 @@
 // The layout of a repacked matrix, which pack.c writes and tiles.c multiplies.
 //
-// A tile is 16 outputs, interleaved so that one vector lane is one output. A block is 32 weights of each, as unsigned
-// codes, in eight steps of four weights. The steps are packed into `bits` planes of [16 outputs][4 bytes].
+// A tile is 16 or 32 outputs, interleaved so that one vector lane is one output. A block is 32 weights of each, as unsigned
+// codes, in eight steps of four weights. The steps are packed into `bits` planes of [TILE][4 bytes].
 //
-//   A type with a scale in each block:   block = scale[16], base[16] if it has one, planes
-//   A type with whole-number scales:     run = d[16], dmin[16] if it has a base, those scales, 8 x planes
+//   A type with a scale in each block:   block = scale[TILE], base[TILE] if it has one, planes
+//   A type with whole-number scales:     run = d[TILE], dmin[TILE] if it has a base, those scales, 8 x planes
+//   Floats:                              [inputs][TILE], or for bfloat16 [pairs of inputs][TILE][2]
 //
 // A tile is as large as its rows in the file, except for the codebook types, whose weights are looked up once, when
 // they are packed, and for TQ1_0, TQ2_0 and Q1_0, which share one layout. matrix.py lists their sizes.
@@ -71,11 +72,12 @@ INLINE const int8_t *levels_of(int kind) {
     return IQ4_LEVELS;
 }
 
+INLINE i64 tile_bytes_of(const Stored *m) { return m->row_bytes / (WIDEST_TILE / TILE); }
 INLINE int is_float(int kind) { return kind == F32 || kind == F16 || kind == BF16; }
 INLINE int has_runs(Layout f) { return f.scale_bits > E4M3; }
 INLINE int bias_of(Layout f) { return f.bias == 128 ? BYTE_BIAS : f.bias; }
 
-// A run's whole-number scales are rows of 16 bytes: by block, then by half, then the scale and the base.
+// A run's whole-number scales are rows of TILE bytes: by block, then by half, then the scale and the base.
 INLINE int scale_rows(Layout f) { return RUN / BLOCK << f.halves << f.based; }
 INLINE int scale_bias(Layout f) { return f.scale_bits == 6 && !f.based ? 32 : 0; }
 

@@ -13,16 +13,18 @@ from torch import Tensor
 from target.checkpoint.kinds import GGML, QUANTIZED
 from target.checkpoint.scales import ScaledWeight, without_factor
 from target.checkpoint.weight import Weight, kind_of, read
-from target.kernels.matrix import COPY_ROUNDING, ROUNDING, SHORT_SUMS, Matrix, Packing, Part, Repack, Stack
+from target.kernels.matrix import COPY_ROUNDING, ROUNDING, SHORT_SUMS, TO_BF16, Matrix, Packing, Part, Repack, Stack
 
 
 def round_inputs(x: Tensor, block: int, short_sums: bool = False) -> Tensor:
-    """Rounds x to 8 bits, with a scale for each block. A `block` of 0 leaves x as it is.
+    """Rounds x to 8 bits, with a scale for each block. A `block` of 0 leaves x as it is, and one may be TO_BF16.
 
     If `short_sums`, the scale also keeps partial sums of products within 16 bits, as cpu/tiles.c explains.
     """
     if not block:
         return x
+    if block == TO_BF16:
+        return x.bfloat16().to(x.dtype)
     sizes = (blocks := x.unflatten(-1, (-1, block))).abs()
     if short_sums:
         eights = sizes.unflatten(-1, (-1, 2, 2, 2, 2)).sum(-4).sum(-3).sum(-1).flatten(-2)
@@ -44,6 +46,7 @@ class ProductKernels:
 
     dtype, device = torch.float32, torch.device("cpu")
     exact = False  # whether inputs stay in floats on their way through quantized weights
+    multiplies_bf16 = False  # whether a copy of bfloat16 weights rounds its inputs to that type, unless `exact`
     in_place: WeakSet[Weight]  # the weights that are read in place, with no copy
 
     def put(self, tensor: Tensor) -> Tensor:
@@ -72,6 +75,8 @@ class ProductKernels:
         return tuple(self._copy([s], kind) if kind else self._leave(s) for s, kind in zip(stacks, kinds, strict=True))
 
     def rounding(self, kind: str, copied: bool) -> int:
+        if kind == "bf16" and copied and self.multiplies_bf16 and not self.exact:
+            return TO_BF16
         if self.exact or kind not in ROUNDING:
             return 0
         return COPY_ROUNDING if copied else ROUNDING[kind]
