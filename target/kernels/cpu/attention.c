@@ -70,11 +70,9 @@ static __attribute__((noinline)) void softmax(float *scores, Range range, float 
 }
 
 // A query never multiplies a value outside its own range, not even by zero: a rejected draft's may not be finite.
-static void weigh_values(Scoring *s, Rows values, i64 dim, float *const *out, const Range *ranges, Range all, Coming after) {
+static void weigh_values(Scoring *s, Rows values, i64 dim, float *const *out, const Range *ranges, Range all, Queue *queue) {
     for (i64 span = all.first / SPAN * SPAN; span < all.stop; span += SPAN) {
-        Coming coming = after;
-        if (span + SPAN < all.stop)
-            coming = coming_rows(values + span + SPAN, dim * size_of(s->kind), calls_for(s->count, dim));
+        Coming coming = next_coming(queue, calls_for(s->count, dim));
         for (i64 at = 0; at < dim; at += COLUMNS) {
             i64 width = MIN(COLUMNS, dim - at);
             int widens = width % WIDE || (s->kind != F32 && s->count >= WIDEN_FROM);
@@ -117,7 +115,7 @@ static void score_tails(const Attention *a, Scoring *s, Tail *const *tails, cons
     for (i64 q = 0; q < s->count; q++)
         if (tails[q]) nodes = (Range){MIN(nodes.first, *tails[q]->places), MAX(nodes.stop, tails[q]->places[tails[q]->count - 1] + 1)};
     find_rows(s->keys + PART, a->keys, kv, pages, a->page_size, NULL, (Range){nodes.first, nodes.first + SPAN}, nodes);
-    score_keys(s, PART, PART + nodes.stop - nodes.first, (Coming){0});
+    score_keys(s, PART, PART + nodes.stop - nodes.first, &(Queue){0});
     for (i64 q = 0; q < s->count; q++)
         for (i64 i = 0; tails[q] && i < tails[q]->count; i++)
             s->scores[q][ranges[q].stop - tails[q]->count + i] = s->scores[q][PART + tails[q]->places[i] - nodes.first];
@@ -168,23 +166,29 @@ static void attend_part(const Attention *a, const Sharers *sharers, i64 kv, i64 
     }
     if (!s.count) return;
 
-    const u8 *values[PART];
+    const u8 *values[PART], *following[LEAD * SPAN];
     const i64 *pages = a->pages->data ? ints(a->pages, ints(a->ranges, sharers->row)[REQUEST]) : NULL;
     const i64 *selected = a->selection->data ? ints(a->selection, sharers->longest) : NULL;
     i64 start = part * PART, first = all.first / SPAN * SPAN;
     Range held = {start + all.first, range_of(a, sharers->longest).stop};
     Range wanted = {start + first, start + CEIL_DIV(all.stop, SPAN) * SPAN};
-    i64 following = !branches && all.stop == PART && held.stop > wanted.stop ? SPAN : 0;  // keys of the next part, to prefetch
     find_rows(values + first, a->values, kv, pages, a->page_size, selected, wanted, held);
-    wanted.stop += following;
     find_rows(s.keys + first, a->keys, kv, pages, a->page_size, selected, wanted, held);
 
-    i64 dim = a->out->dim, size = size_of(s.kind), calls = calls_for(s.count, SPAN);
-    for (i64 j = 0; j < SPAN; j++) prefetch_bytes(s.keys[first + j], s.dim * size);
-    score_keys(&s, all.first, all.stop, coming_rows(values + first, dim * size, calls));
+    Queue queue = {.bytes = s.dim * size_of(s.kind)};
+    enqueue(&queue, s.keys, all), enqueue(&queue, values, all);
+    prefetch_lead(&queue);
+    int last = start + PART >= held.stop;  // after which the next head begins
+    Range next = {last ? range_of(a, sharers->longest).first : start + PART, held.stop};
+    if (kv + last < a->keys->heads) {
+        find_rows(following, a->keys, kv + last, pages, a->page_size, selected, (Range){next.first, next.first + LEAD * SPAN}, next);
+        enqueue(&queue, following, (Range){0, MIN(LEAD * SPAN, next.stop - next.first)});
+    }
+
+    score_keys(&s, all.first, all.stop, &queue);
     if (branches) score_tails(a, &s, tails, ranges, kv, pages);
     for (i64 q = 0; q < s.count; q++) softmax(s.scores[q], ranges[q], a->scale, tally_of(a, out[q]));
-    weigh_values(&s, values, dim, out, shared, all, coming_rows(following ? s.keys + PART : NULL, s.dim * size, calls));
+    weigh_values(&s, values, a->out->dim, out, shared, all, &queue);
     if (branches) weigh_tails(a, &s, tails, shared, kv, pages, out);
 }
 

@@ -51,6 +51,12 @@ static void parallel_on(Task *task, const void *own, const void *shared, i64 byt
 INLINE void parallel(Task *task, const void *context, i64 count) { parallel_on(task, context, context, sizeof(Op), count); }
 static int thread_count(void);
 
+// Names the weights that will be read next. After each later job, a worker fetches the start of its share of them.
+static void prefetch_when_idle(const void *weights, i64 bytes);
+
+// Returns the next operation after this one that calls the same function, or null.
+static const Op *next_alike(const Op *op);
+
 // Memory that lasts until the running operation returns. Tasks must not call it.
 static void *scratch(size_t bytes);
 

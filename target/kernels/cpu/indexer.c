@@ -18,12 +18,14 @@ static void index_part(const void *context, i64 part) {
     keys.data += (lasts ? x->first : x->scratch + line * SCRATCH_ROWS) * keys.row_stride;
     Scoring s;
     s.dim = x->q->dim, s.kind = x->kind;
-    find_rows(s.keys, &keys, 0, lasts ? ints(x->pages, line) : NULL, x->page_size, NULL, (Range){start, start + PART + SPAN}, (Range){0, stop});
-    Coming after = coming_rows(s.keys + PART, s.dim * size_of(s.kind), calls_for(heads, SPAN));
+    find_rows(s.keys, &keys, 0, lasts ? ints(x->pages, line) : NULL, x->page_size, NULL, (Range){start, start + PART}, (Range){0, stop});
+    Queue queue = {.bytes = s.dim * size_of(s.kind)};
+    enqueue(&queue, s.keys, (Range){0, count});
+    prefetch_lead(&queue);
     for (i64 first = 0; first < x->rows * heads; first += QUERIES) {
         s.count = MIN(QUERIES, x->rows * heads - first);
         for (i64 q = 0; q < s.count; q++) s.queries[q] = floats(x->q, x->first_row + (first + q) / heads, (first + q) % heads);
-        score_keys(&s, 0, count, after);
+        score_keys(&s, 0, count, &queue);
         for (i64 q = 0; q < s.count; q++) {
             i64 row = (first + q) / heads, head = (first + q) % heads;
             float *sums = x->scores + row * x->stride + part * PART, weight = floats(x->weights, x->first_row + row, 0)[head];

@@ -78,17 +78,40 @@ INLINE vf load_as(int kind, const u8 *p, i64 at) {
     return kind == F32 ? load(p + 4 * at) : kind == F16 ? load_f16(p + 2 * at) : load_bf16(p + 2 * at);
 }
 
-// The rows of the next span. They are prefetched a few at a time during a product, so that memory stays busy.
+// The rows of a later span. They are prefetched a few at a time during the arithmetic, so that memory stays busy.
 typedef struct {
     Rows next, stop;
-    i64 bytes, each;  // bytes in a row; rows to prefetch in each of a call's TURNS, a power of two
+    i64 bytes, each;  // bytes in a row; rows to prefetch in each of a call's TURNS
 } Coming;
 
 #define TURNS 8
+#define LEAD 2  // spans from a prefetch to its use. With one, each span would wait for the last lines that it asked for.
 
-// Plans the prefetch of `rows`, a whole span or null, over the `calls` of `add_rows` that come before they are read.
-INLINE Coming coming_rows(Rows rows, i64 bytes, i64 calls) {
-    return (Coming){rows, rows ? rows + SPAN : NULL, bytes, SPAN / TURNS >> (63 - __builtin_clzll(MIN(calls, SPAN / TURNS)))};
+INLINE void prefetch_turn(Coming *coming) {
+    for (i64 n = 0; n < coming->each && coming->next != coming->stop; n++, coming->next++)
+        for (i64 i = 0; i < coming->bytes; i += 64) __builtin_prefetch(*coming->next + i);
+}
+
+// The spans that a task will read, in order, and the first few of the task that is likely to follow.
+typedef struct {
+    Rows spans[2 * PART / SPAN + LEAD];
+    i64 count, taken, bytes;
+} Queue;
+
+INLINE void enqueue(Queue *queue, Rows rows, Range range) {
+    for (i64 span = range.first / SPAN * SPAN; span < range.stop; span += SPAN) queue->spans[queue->count++] = rows + span;
+}
+
+// Plans the prefetch of the next span, if there is one, over so many `calls` of `add_rows` or `transpose`.
+INLINE Coming next_coming(Queue *queue, i64 calls) {
+    if (queue->taken == queue->count) return (Coming){0};
+    Rows rows = queue->spans[queue->taken++];
+    return (Coming){rows, rows + SPAN, queue->bytes, CEIL_DIV(SPAN, TURNS * calls)};
+}
+
+INLINE void prefetch_lead(Queue *queue) {
+    for (int n = 0; n < LEAD; n++)
+        for (Coming coming = next_coming(queue, 1); coming.next != coming.stop;) prefetch_turn(&coming);
 }
 
 INLINE i64 calls_for(i64 queries, i64 width) { return CEIL_DIV(queries, PASS_QUERIES) * CEIL_DIV(width, WIDE); }
@@ -125,15 +148,12 @@ INLINE void add_rows(int n, int kind, const Sums *s, i64 query, Coming *coming) 
     if (s->adds) UNROLL for (int q = 0; q < n; q++) UNROLL for (int v = 0; v < 4; v++) sum[q][v] = load(out[q] + v * LANES);
     i64 j = s->first, at = s->row_at * size_of(kind);
     if (s->stop - j == SPAN && coming->next != coming->stop) {
-        Rows next = coming->next;
         i64 turn = SPAN / TURNS;
         __asm__("" : "+r"(turn));  // or GCC unrolls a turn whatever it is told, and spills a sum
-        for (i64 bytes = coming->bytes, each = coming->each; j < SPAN;) {
-            for (Rows stop = next + each; next < stop; next++)
-                for (i64 i = 0; i < bytes; i += 128) prefetch_bytes(*next + i, 128);
+        while (j < SPAN) {
+            prefetch_turn(coming);
             for (i64 stop = j + turn; j < stop; j++) add_multiples(n, kind, sum, factors, j, rows[j] + at);
         }
-        coming->next = next;
     }
     for (i64 stop = s->stop; j < stop; j++) add_multiples(n, kind, sum, factors, j, rows[j] + at);
     UNROLL for (int q = 0; q < n; q++)
@@ -175,11 +195,12 @@ static void widen_rows(Square *out, int kind, Rows rows, i64 count, i64 at, i64 
 }
 
 // out[i][j] = keys[j][at + i], in values of `size` bytes. Each 16 bytes of a vector transpose a small square.
-INLINE void transpose(int size, u8 *out, Rows keys, i64 at, i64 width) {
-    const int side = 16 / size, rounds = size == 2 ? 3 : 2;
-    for (i64 j = 0; j < SPAN; j += side * LANES / 4)
+INLINE void transpose(int size, u8 *out, Rows keys, i64 at, i64 width, Coming *coming) {
+    const int side = 16 / size, rounds = size == 2 ? 3 : 2, squares = SPAN * COLUMNS * size / (side * 4 * LANES);
+    for (i64 j = 0, done = 0; j < SPAN; j += side * LANES / 4)
         for (i64 i = 0; i + side <= width; i += side) {
             vi v[8], mixed[8];
+            if (done++ % (squares / TURNS) == 0) prefetch_turn(coming);
             UNROLL for (int k = 0; k < side; k++) v[k] = load_sixteens(keys + j + k, side, (at + i) * size);
             UNROLL for (int round = 0; round < rounds; round++) {
                 UNROLL for (int k = 0; k < side; k++) mixed[k] = interleave(v[k / 2], v[k / 2 + side / 2], size, k % 2);
@@ -197,23 +218,22 @@ typedef struct {
     Square stored, widened;
     const float *queries[QUERIES];
     float *score_rows[QUERIES];
-    const u8 *keys[PART + SPAN];  // includes the first span of the next part
+    const u8 *keys[PART + SPAN];  // the last span is for the nodes of a tree
     i64 count, dim;               // the number of queries, and their width
     int kind;
 } Scoring;
 
-// Scores the keys from `first` to `stop`, and prefetches `after` during the last span. Whole spans must be readable.
-static void score_keys(Scoring *s, i64 first, i64 stop, Coming after) {
+// Scores the keys from `first` to `stop`. Whole spans must be readable.
+static void score_keys(Scoring *s, i64 first, i64 stop, Queue *queue) {
     int widens = s->kind != F32 && s->count >= WIDEN_FROM;
     lay_rows(&s->stored, s->kind), lay_rows(&s->widened, F32);
     for (i64 q = 0; q < s->count; q++) s->score_rows[q] = s->scores[q];
     for (i64 span = first / SPAN * SPAN; span < stop; span += SPAN) {
-        i64 calls = calls_for(s->count, SPAN) * CEIL_DIV(s->dim, COLUMNS), bytes = s->dim * size_of(s->kind);
-        Coming coming = span + SPAN < stop ? coming_rows(s->keys + span + SPAN, bytes, calls) : after;
+        Coming coming = next_coming(queue, (1 + calls_for(s->count, SPAN)) * CEIL_DIV(s->dim, COLUMNS));
         for (i64 at = 0; at < s->dim; at += COLUMNS) {
             i64 width = MIN(COLUMNS, s->dim - at);
-            if (s->kind == F32) transpose(4, (u8 *)s->stored.values, s->keys + span, at, width);
-            else transpose(2, (u8 *)s->stored.values, s->keys + span, at, width);
+            if (s->kind == F32) transpose(4, (u8 *)s->stored.values, s->keys + span, at, width, &coming);
+            else transpose(2, (u8 *)s->stored.values, s->keys + span, at, width, &coming);
             if (widens) widen_rows(&s->widened, s->kind, s->stored.rows, width, 0, SPAN);
             Sums sums = {s->score_rows, s->queries, (widens ? &s->widened : &s->stored)->rows, span, at, 0, 0, width, at > 0};
             add_products(widens ? F32 : s->kind, sums, 0, s->count, MIN(SPAN, stop - span), &coming);

@@ -71,6 +71,15 @@ static void round_input(const void *context, i64 index) {
     if (r->shared != r->own) memcpy(r->shared->rounded + index * bytes, r->own->rounded + index * bytes, bytes);
 }
 
+// Memory would rest during the small operations between two products. Experts are not known so early.
+static void prefetch_next_product(const Op *op) {
+    do op = next_alike(op);
+    while (op && (op->view[IDS].data || !op->arg[TILED]));
+    if (!op) return prefetch_when_idle(NULL, 0);
+    const Stored *first = (const Stored *)op->view[MATRICES].data;
+    prefetch_when_idle(first->data, op->view[MATRICES].rows * CEIL_DIV(op->view[OUT].dim, WIDEST_TILE) * first->row_bytes);
+}
+
 // out[row, h] = stored[ids[row, h]] . x[row, h] + add[row, h]. Without `ids`, head h uses matrix h. An `x` with one
 // head serves every h. args: whether the matrices are in tiles; `Part.rounding`; the
 // first matrix's id. An id that names none of them gives zeros. Any `factors` multiply each matrix's products.
@@ -82,6 +91,7 @@ void op_linear(const Op *op) {
     const Product *shared = thread_count() > 1 && tasks > 1 && own->bytes <= COPIED_BYTES ? plan_product(op) : own;
     Task *round = own->rounding == TO_BF16 ? round_to_bf16 : tiled ? round_blocks : round_runs;
     if (own->rounding) spread(round_input, &(Rounding){round, own, shared}, inputs, inputs * x->dim);
+    prefetch_next_product(op);
     parallel_on(tiled ? multiply_tiles : multiply_mapped, own, shared, own->bytes, tasks);
     for (i64 row = 0; row < out->rows; row++)
         for (i64 h = 0; h < out->heads; h++) {

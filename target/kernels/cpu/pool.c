@@ -12,6 +12,7 @@
 #define MAX_THREADS 256
 #define IDLE_NS 2000000  // workers spin across the Python between two steps, then sleep
 #define MOST_AHEAD 16384  // bytes of a context that a worker asks for at once
+#define IDLE_BYTES (512 << 10)  // of the next product's weights, which an idle worker fetches into its own cache
 
 #define PEEK(x) atomic_load_explicit(&(x), memory_order_relaxed)
 #define POST(x, value) atomic_store_explicit(&(x), value, memory_order_release)
@@ -20,8 +21,8 @@
 // the others' shares. A thread that loses its core therefore delays one task at most.
 typedef struct {
     _Alignas(128) _Atomic uint64_t range;  // next task << 32 | end
-    _Atomic i64 unfinished, job, bytes;
-    const char *_Atomic context;
+    _Atomic i64 unfinished, job, bytes, coming_bytes;
+    const char *_Atomic context, *_Atomic coming;
     Task *task;
 } Share;
 
@@ -29,7 +30,8 @@ static struct {
     Share shares[MAX_THREADS];
     _Alignas(128) _Atomic int threads, sleepers;
     int started;
-    _Alignas(128) i64 jobs;
+    _Alignas(128) i64 jobs, coming_bytes;
+    const char *coming;
 } pool;
 
 static pthread_mutex_t running = PTHREAD_MUTEX_INITIALIZER, sleeping = PTHREAD_MUTEX_INITIALIZER;
@@ -69,8 +71,12 @@ static void work(int self, const void *own) {
 static void *worker(void *argument) {
     int self = (int)(intptr_t)argument;
     Share *share = &pool.shares[self];
-    for (i64 seen = 0;;) {
+    const char *coming = NULL;
+    for (i64 seen = 0, fetched = 0;;) {
         i64 since = 0;
+        if (coming != PEEK(share->coming)) coming = PEEK(share->coming), fetched = 0;
+        for (i64 bytes = PEEK(share->coming_bytes); fetched < bytes && share->job == seen; fetched += 64)
+            __builtin_prefetch(coming + fetched, 0, 2);
         for (i64 spins = 0; share->job == seen; spins++) {
             relax(spins);
             if (spins % 256 != 255) continue;
@@ -106,6 +112,8 @@ static void announce(void) {
 
 static int thread_count(void) { return pool.threads; }
 
+static void prefetch_when_idle(const void *weights, i64 bytes) { pool.coming = weights, pool.coming_bytes = bytes; }
+
 static void parallel_on(Task *task, const void *own, const void *shared, i64 bytes, i64 count) {
     int threads = pool.threads;
     if (threads == 1 || count == 1) {
@@ -115,7 +123,9 @@ static void parallel_on(Task *task, const void *own, const void *shared, i64 byt
     for (int t = 0; t < threads; t++) {
         Share *share = &pool.shares[t];
         i64 first = count * t / threads, stop = count * (t + 1) / threads;
+        i64 coming = pool.coming_bytes / threads;
         share->task = task;
+        POST(share->coming, (const char *)((intptr_t)pool.coming + t * coming)), POST(share->coming_bytes, MIN(coming, IDLE_BYTES));
         POST(share->context, shared), POST(share->bytes, bytes), POST(share->unfinished, stop - first);
         POST(share->range, (uint64_t)first << 32 | stop);
         POST(share->job, pool.jobs + 1);

@@ -35,6 +35,14 @@ static void *scratch(size_t bytes) {
     return buffer->data;
 }
 
+static const Op *end_of_program;
+
+static const Op *next_alike(const Op *op) {
+    for (const Op *next = op + 1; next < end_of_program; next++)
+        if (next->run == op->run) return next;
+    return NULL;
+}
+
 // Returns 0, or 1 when memory ran out.
 int run(const Op *ops, i64 count, int threads) {
     pthread_mutex_lock(&running);
@@ -42,6 +50,7 @@ int run(const Op *ops, i64 count, int threads) {
         pthread_mutex_unlock(&running);
         return 1;
     }
+    end_of_program = ops + count;
     set_threads(threads);
     announce();  // so that the workers are up by the first job; an empty program just keeps them up
     for (i64 i = 0; i < count; i++) {
