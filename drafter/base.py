@@ -3,7 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from drafter.lookup.archive import Archive
 from drafter.target_view import TargetSizes, TargetView
 from target.base.errors import UserError
 from target.step.batch import Chunk, slot_at
+from target.step.penalties import PATH, Tally
 from target.step.sampling import Sampling
 
 LONGEST_BLOCK = 32  # for a drafter that has no trained block
@@ -32,6 +33,16 @@ class Text:
     prompt_tokens: int = 0  # how many of the tokens are the prompt's
     prediction: Sequence[int] = ()  # the tokens of `sampling.prediction`
     archives: Sequence[Archive] = ()  # further texts for lookup
+    weighs_noise: bool = True  # whether a chain's confidences are to use the noise, and so depend on their own drafts
+    _tally: Tally | None = field(default=None, init=False, repr=False)
+
+    def penalties(self, drafts: int = PATH) -> np.ndarray:
+        """Returns its bias and penalties as a table for `Kernels.penalise`, for rows with at most so many drafts."""
+        kept, self._tally = self._tally, None  # so that after an interrupt it is counted anew, and nothing twice
+        tally = kept or Tally(self.sampling, self.tokens[: self.prompt_tokens])
+        table = tally.catch_up(self.tokens, drafts)
+        self._tally = tally
+        return table
 
     def slot(self, position: int) -> int:
         """Returns the cache slot of the token at this position."""

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from drafter.base import Proposal, Text
 from drafter.cached import CachedDrafter
-from drafter.draws import drawn_from, rows_of, sampling_inputs
-from drafter.tree import Tree, children_of, tree_of_levels
+from drafter.draws import Drawer, Link, rows_of
+from drafter.penalties import is_penalised
+from drafter.tree import Tree, tree_of_levels
 from target.kernels.reference.trees import NO_CHANCE
 from target.state.store import Store
 from target.step.batch import MOST_NODES, PAGE_SIZE, Batch, Chunk, lay_out, lay_out_chain, lay_out_levels
@@ -54,7 +55,7 @@ class ChainDrafter(CachedDrafter):
     def attach(self, store: Store) -> None:
         super().attach(store)
         self.draft, self.level = captured(self.kernels, self._draft), captured(self.kernels, self._level)
-        self.grow = captured(self.kernels, self._grow)
+        self.grow, self.drawer = captured(self.kernels, self._grow), Drawer(self.kernels, self.vocab, self.ids)
 
     def _first_row(self, text: Text) -> int:
         return len(text.tokens) - 1 - self.lookahead
@@ -64,22 +65,19 @@ class ChainDrafter(CachedDrafter):
         fields = lay_out_chain([(self._first_row(text), text.pages) for text in lines], k)
         fields[2] = self.widened(fields[2], fields[0][0] + 1)
         firsts = np.array([self.first_input(text) for text in lines], np.int64)
-        tokens, logits = self.draft(firsts, *fields, np.arange(len(lines)), *sampling_inputs(lines, k))
-        drafts = zip(*self.kernels.read(tokens), strict=True)
-        return [
-            Proposal(list(draft), None, drawn_from(self.kernels, logits, line, text, self.vocab, self.ids))
-            for line, (text, draft) in enumerate(zip(texts, drafts, strict=False))
-        ]
+        filters, keys, tables = self.drawer.inputs(lines, k)
+        tokens, logits = self.draft(firsts, *fields, np.arange(len(lines)), filters, keys, tables)
+        return self.drawer.proposals(texts, [*map(Link, logits, [None] * k, tokens)], filters, keys)
 
     def _draft(self, firsts: Tensor, *inputs: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        positions, slots, ranges, pages, every_row, filters, keys = inputs
-        tokens, logits = [firsts], []
+        positions, slots, ranges, pages, every_row, filters, keys, tables = inputs
+        tokens, logits, choose = [firsts], [], self.drawer.chooser(filters, keys, tables)
         carried: Carried = ()
         for n in range(len(keys)):
             batch = Batch(tokens[-1], positions[n], slots[n], ranges[n], pages, every_row)
             scores, carried = self.run_pass(batch, carried)
             logits.append(scores)
-            tokens.append(self.kernels.fused.sample(scores, filters, keys[n], self.ids))
+            tokens.append(choose(n, scores))
         return tokens[1:], logits
 
     def propose_tree(self, texts: Sequence[Text], k: int, nodes: int) -> list[Proposal]:
@@ -90,11 +88,13 @@ class ChainDrafter(CachedDrafter):
     def _grown_on_device(self, texts: Sequence[Text], k: int) -> list[Tree]:
         """Runs all the levels as one step, each with a whole beam, so that the host reads once."""
         lines, beam = pad_requests(texts), self._beam()
-        starts, (filters, keys) = [(self._first_row(text), text.pages) for text in lines], sampling_inputs(lines, k)
+        starts = [(self._first_row(text), text.pages) for text in lines]
+        filters, keys, tables = self.drawer.inputs(lines, k)
         *root, table = lay_out_chain(starts, 1)
         positions, slots, ranges = lay_out_levels(starts, k - 1, beam)
         stops = root[0][0] + 1
         found = self.grow(
+            tables,
             np.array([self.first_input(text) for text in lines], np.int64),
             *(root[0][0], root[1][0], self.widened(root[2][0], stops), table, np.arange(len(lines) * beam)),
             *(filters, keys[0], np.array([text.calibration for text in lines], np.float32), filters.repeat(beam, 0)),
@@ -107,7 +107,7 @@ class ChainDrafter(CachedDrafter):
             trees.append(tree)
         return trees
 
-    def _grow(self, *inputs: Tensor) -> list[Tensor]:
+    def _grow(self, tables: Tensor, *inputs: Tensor) -> list[Tensor]:
         """Returns by line each level's children, as chances and tokens, and between two levels which of them ran."""
         firsts, positions, slots, ranges, pages, every_row, filters, keys, calibration, each_filter, *levels = inputs
         ops, lines = self.kernels, len(firsts)
@@ -115,7 +115,7 @@ class ChainDrafter(CachedDrafter):
         scores, found = ops.zeros(lines, 1), []
         carried: Carried = ()
         for depth in range(len(levels[0]) + 1):
-            *children, carried = self._level(*batch, filters, keys, *carried)
+            *children, carried = self._level(*batch, filters, keys, tables, *carried)
             chances, tokens = (tensor.view(lines, -1) for tensor in children)
             found += [chances, tokens]
             if depth < len(levels[0]):
@@ -130,14 +130,14 @@ class ChainDrafter(CachedDrafter):
 
     def _grown_on_host(self, texts: Sequence[Text], k: int, nodes: int) -> list[Tree]:
         """Reads each level, and so can skip the nodes whose children cannot be among the best `nodes`."""
-        filters, keys = sampling_inputs(texts, k)
+        filters, keys, tables = self.drawer.inputs(texts, k)
         trees, ran = [Tree(text.calibration) for text in texts], [[-1] for _ in texts]
         rows = [(line, -1) for line in range(len(texts))]  # the nodes to run, with their lines
         carried: Carried = ()
         for depth in range(k):
             lines = [line for line, _ in rows]
             fields = self._lay_out(texts, trees, ran, lines)
-            chances, tokens, carried = self.level(*fields, filters[lines], keys[depth, lines], *carried)
+            chances, tokens, carried = self.level(*fields, filters[lines], keys[depth, lines], tables[lines], *carried)
             source = {}  # the row of each new node's parent
             for row, ((line, parent), *found) in enumerate(
                 zip(rows, *self.kernels.read([tokens, chances]), strict=False)
@@ -176,9 +176,13 @@ class ChainDrafter(CachedDrafter):
         return [*fields, self.widened(ranges, stops), table, np.arange(len(rows))]
 
     def _level(self, *inputs: Tensor) -> tuple[Tensor, Tensor, Carried]:
-        batch, (filters, keys, *carried) = Batch(*inputs[: len(Batch._fields)]), inputs[len(Batch._fields) :]
+        """With penalties, each row also carries its path, last."""
+        batch, (filters, keys, tables, *carried) = Batch(*inputs[: len(Batch._fields)]), inputs[len(Batch._fields) :]
+        above = carried.pop() if carried and is_penalised(tables) else None
         logits, handed = self.run_pass(batch, carried)
-        return *children_of(self.kernels, logits, self.width, filters, keys, self.ids), handed
+        if is_penalised(tables):
+            handed = [*handed, self.drawer.penalties.apply(logits, tables, above, batch.tokens)]
+        return *self.drawer.children(logits, self.width, filters, keys), handed
 
 
 class TapChainDrafter(ChainDrafter):

@@ -25,14 +25,9 @@ class Pick(NamedTuple):
     keys: Tensor  # their noise
     parents: Tensor  # its parent's row in [lines * nodes so far]
 
-
-def children_of(
-    ops: Kernels, logits: Tensor, width: int, filters: Tensor, keys: Tensor, ids: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """Returns the log chances and tokens of each row's children, among which is the draft that a chain would have."""
-    return ops.children(
-        logits, min(width, logits.shape[1]), filters, keys, ids, ops.fused.sample(logits, filters, keys, ids)
-    )
+    def parents_of(self, ops: Kernels, by_node: Sequence[Tensor]) -> Tensor:
+        """Returns its parent's row, from a tensor [lines, width] for each node so far."""
+        return ops.take(ops.concat(by_node).view(-1, by_node[0].shape[1]), self.parents)
 
 
 def search_inputs(texts: Sequence[Text], keys: np.ndarray) -> list[np.ndarray]:

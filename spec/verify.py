@@ -65,6 +65,11 @@ class Rule(ABC):
     def lossy(self) -> bool:
         return not (self.keeps_text or self.keeps_distribution)
 
+    @property
+    def foreseen(self) -> bool:
+        """Whether the noise tells a drafter which drafts will pass, and a policy may act on that."""
+        return self.shares_noise and self.allows_lookahead
+
     def for_sampling(self, sampling: Sampling) -> "Rule":
         """Returns the rule that a request with these settings gets."""
         return self

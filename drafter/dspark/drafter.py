@@ -1,6 +1,5 @@
 """DSpark behind the loop's interface, with a paged KV cache of its context."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,12 +7,13 @@ from torch import Tensor
 
 from drafter.base import Proposal, Text
 from drafter.cached import CachedDrafter
-from drafter.draws import drawn_from, plain, sampling_inputs
+from drafter.draws import Drawer, Link, plain
 from drafter.dspark.config import DSparkConfig
-from drafter.dspark.heads import Chain, Link
+from drafter.dspark.heads import Chain
 from drafter.dspark.model import Attend, Backbone
+from drafter.penalties import is_penalised
 from drafter.trained import target_ids
-from drafter.tree import WIDTH, Pick, best_first, children_of, grown, search_inputs
+from drafter.tree import WIDTH, Pick, best_first, grown, search_inputs
 from target.kernels.loader import Loader
 from target.kernels.matrix import Matrix
 from target.state.store import Store
@@ -49,7 +49,7 @@ class DSpark(CachedDrafter):
     def attach(self, store: Store) -> None:
         super().attach(store)
         self.append, self.draft = captured(self.kernels, self._append), captured(self.kernels, self._draft)
-        self.grow = captured(self.kernels, self._grow)
+        self.grow, self.drawer = captured(self.kernels, self._grow), Drawer(self.kernels, self.config.vocab, self.ids)
 
     def observe(self, chunks: Sequence[Chunk], taps: Tensor | None, next_tokens: Sequence[int]) -> None:
         assert taps is not None
@@ -102,41 +102,33 @@ class DSpark(CachedDrafter):
         return self.backbone.block(x, positions, attend, len(x) // len(anchors))
 
     def propose(self, texts: Sequence[Text], k: int) -> list[Proposal]:
-        config, lines = self.config, pad_requests(texts) if self.captures else texts
-        _, links = self.draft(*self._block_inputs(lines, k), *sampling_inputs(lines, k))
-        confidences = [link.confidence for link in links if link.confidence is not None]
-        read = self.kernels.read([*(link.token for link in links), *confidences])
-        drafts, logits = zip(*read[:k], strict=True), read[k:]
-        return [
-            Proposal(
-                list(draft),
-                [0.5 + 0.5 * math.tanh(logit[line][0] / 2) for logit in logits] or None,
-                drawn_from(self.kernels, [link.logits for link in links], line, text, config.vocab, self.ids),
-            )
-            for line, (text, draft) in enumerate(zip(texts, drafts, strict=False))
-        ]
+        lines = pad_requests(texts) if self.captures else texts
+        filters, keys, tables = self.drawer.inputs(lines, k)
+        _, links = self.draft(*self._block_inputs(lines, k), filters, keys, tables)
+        return self.drawer.proposals(texts, links, filters, keys)
 
     def _draft(self, *inputs: Tensor) -> tuple[Tensor, list[Link]]:
-        *block, filters, keys = inputs
-
-        def choose(position: int, logits: Tensor) -> Tensor:
-            return self.kernels.fused.sample(logits, filters, keys[position], self.ids)
-
+        *block, filters, keys, tables = inputs
         hidden, anchors = self._block(len(filters), *block)
-        return hidden, self.chain(hidden, anchors, len(keys), choose)
+        return hidden, self.chain(hidden, anchors, len(keys), self.drawer.chooser(filters, keys, tables))
 
     def propose_tree(self, texts: Sequence[Text], k: int, nodes: int) -> list[Proposal]:
         lines = pad_requests(texts) if self.captures else texts
-        filters, keys = sampling_inputs(lines, k)
+        filters, keys, tables = self.drawer.inputs(lines, k)
         count = np.zeros(nodes, np.int64)  # a step is captured by its inputs' shapes
-        found = self.grow(count, filters, *self._block_inputs(lines, k), *search_inputs(lines, keys))
+        found = self.grow(count, filters, tables, *self._block_inputs(lines, k), *search_inputs(lines, keys))
         return [*map(grown, self.kernels.read([found])[0][: len(texts)])]
 
-    def _grow(self, count: Tensor, filters: Tensor, *inputs: Tensor) -> Tensor:
+    def _grow(self, count: Tensor, filters: Tensor, tables: Tensor, *inputs: Tensor) -> Tensor:
         ops, (*block, frontier, roots, keys, calibration) = self.kernels, inputs
         logits_after = self.chain.branching(*self._block(len(filters), *block), keys.shape[1])
+        paths: list[Tensor] = []  # of each node so far
 
         def expand(pick: Pick) -> tuple[Tensor, Tensor]:
-            return children_of(ops, logits_after(pick), self.width, filters, pick.keys, self.ids)
+            logits = logits_after(pick)
+            if is_penalised(tables):
+                above = pick.parents_of(ops, paths) if paths else None
+                paths.append(self.drawer.penalties.apply(logits, tables, above, pick.tokens))
+            return self.drawer.children(logits, self.width, filters, pick.keys)
 
         return best_first(ops, expand, len(count), (frontier, roots, keys, calibration))

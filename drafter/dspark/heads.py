@@ -1,22 +1,14 @@
 """The Markov head and the selector, which tie each draft to the one before, and the confidence head."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from torch import Tensor
 
+from drafter.draws import Link
 from drafter.dspark.config import DSparkConfig
 from drafter.tree import Pick
 from target.kernels.loader import Loader
 from target.kernels.matrix import Matrix
-
-
-class Link(NamedTuple):
-    """One position of the block, for each of a batch of blocks."""
-
-    logits: Tensor  # [blocks, draft vocabulary]
-    confidence: Tensor | None  # [blocks, 1], before the sigmoid
-    token: Tensor  # [blocks], target ids
 
 
 class Selector:
@@ -106,7 +98,7 @@ class Chain:
         def logits_after(pick: Pick) -> Tensor:
             state = first
             if config.markov == "rnn" and states:
-                state = ops.take(ops.concat(states).view(-1, config.rank), pick.parents)
+                state = pick.parents_of(ops, states)
             h = ops.take(rows, pick.rows) if self.selector or config.markov in ("gated", "rnn") else rows
             logits, _, state = self._follow(h, ops.take(bases, pick.rows), pick.tokens, state)
             states.append(state)

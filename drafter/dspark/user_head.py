@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from drafter.base import Drafter
+from drafter.draws import Link
 from drafter.dspark.config import OWN, DSparkConfig
 from drafter.dspark.drafter import DSpark
-from drafter.dspark.heads import Link
 from target.base.errors import mistake_of, shown
 from target.kernels.loader import Loader
 from target.kernels.matrix import Matrix
@@ -64,14 +64,14 @@ class DSparkWithHead(DSpark):
 
     @torch.no_grad()
     def _draft_with_head(self, *arrays: np.ndarray) -> tuple[Tensor, list[Link]]:
-        *block, filters, keys = (self.kernels.put(torch.tensor(array)) for array in arrays)
+        *block, filters, keys, tables = (self.kernels.put(torch.tensor(array)) for array in arrays)
         hidden, anchors = self._block(len(filters), *block)
-        tokens = [anchors]
+        tokens, draw = [anchors], self.drawer.chooser(filters, keys, tables)
 
         def choose(position: int, logits: Tensor) -> Tensor:
             h = hidden[:, self.config.first_slot + position]
             logits.copy_(checked_logits(self.own, h, tokens[-1], logits, self.columns))
-            tokens.append(self.kernels.fused.sample(logits, filters, keys[position], self.ids))
+            tokens.append(draw(position, logits))
             return tokens[-1]
 
         return hidden, self.chain(hidden, anchors, len(keys), choose)

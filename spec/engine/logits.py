@@ -2,20 +2,19 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from drafter.base import Proposal
 from drafter.draws import plain
 from spec.engine.request import Logprob, Request
 from spec.engine.step import Entry, StepPlan, kept_tokens, launch_rule
 from spec.reply.guide import Rows, allowed
 from target.base.errors import NotFinite, UserError
 from target.kernels.ops import Kernels
+from target.step.penalties import paths_of
 from target.step.sampling import Sampling, uniform
 
 LOWEST = -9999.0  # the log-probability of a token that has no chance, as JSON has no infinity
@@ -154,15 +153,12 @@ def adjust(logits: Tensor, entry: Entry, rows: Rows | None, ops: Kernels) -> boo
     sampling = entry.sampling
     masks = rows.masks[: entry.chunk.logits - entry.scored] if rows else []
     masked, filtered = [mask for mask in masks if mask is not None], sampling.min_p and not sampling.greedy
-    if not (sampling.logit_bias or sampling.penalised or masked or filtered):
+    if not (sampling.adjusted or masked or filtered):
         return False
     own = logits[entry.logit_rows]
-    if sampling.logit_bias:
-        ids, biases = zip(*sampling.logit_bias, strict=True)
-        places, amounts = (plain(ops.put(torch.from_numpy(a))) for a in (np.array(ids), np.array(biases, np.float32)))
-        plain(own)[:, places] += amounts
-    if sampling.penalised:
-        penalise(own, entry.request, entry.proposal, ops)
+    if sampling.adjusted:
+        arrays = entry.request.penalties(len(entry.draft))[None], paths_of(entry.draft, entry.proposal.edges)
+        ops.penalise(own, *(ops.put(torch.from_numpy(array)) for array in arrays))
     if masked:
         bits = np.stack([np.full_like(masked[0], -1) if mask is None else mask for mask in masks])
         ops.mask(own, ops.put(torch.from_numpy(bits)))
@@ -175,27 +171,6 @@ def drop_unlikely(logits: Tensor, sampling: Sampling) -> None:
     rows = plain(logits)
     top = rows.amax(1) if isinstance(rows, Tensor) else rows.max(1)
     rows[rows < top[:, None] + sampling.filters[0] * math.log(sampling.min_p)] = -math.inf
-
-
-def penalise(logits: Tensor, request: Request, proposal: Proposal, kernels: Kernels) -> None:
-    """Lowers, in place, the logits of tokens that the text holds. Each row also counts the drafts on its path."""
-    sampling, tally, draft = request.sampling, request.tally(), proposal.tokens
-    fresh = [token for token in dict.fromkeys(draft) if token not in tally]
-    ids = np.fromiter(chain(tally, fresh), np.int64, len(tally) + len(fresh))
-    counts = np.zeros((1 + len(draft), len(ids)), np.float32)
-    counts[0, : len(tally)] = np.fromiter(tally.values(), np.float32, len(tally))
-    counts[1:] = ids == np.array(draft, np.int64)[:, None]
-    for row, parent in enumerate(proposal.edges, 1):
-        counts[row] += counts[parent + 1]
-    repeated = counts > 0
-    repeated[:, : len(tally)] = True
-    factors = np.where(repeated, sampling.repetition_penalty, 1)
-    offsets = sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
-    arrays = ids, factors.astype(np.float32), offsets.astype(np.float32)
-    places, factor, offset = (plain(kernels.put(torch.from_numpy(array))) for array in arrays)
-    rows = plain(logits)[: len(counts)]
-    values = rows[:, places]
-    rows[:, places] = values.clip(min=0) / factor + values.clip(max=0) * factor - offset
 
 
 def score(logits: Iterable[np.ndarray], tokens: Sequence[int], count: int) -> list[Logprob]:

@@ -236,6 +236,8 @@ class Loop:
             self.tap_buffer.catch_up([] if policy.copying else ready)
             for request in ready:
                 self.store.reserve(request, request.consumed + (drafter.tree_scratch if nodes else drafter.scratch))
+        for request in ready:
+            request.weighs_noise = request.rule.foreseen and policy.policy.reads_confidences
         proposals = drafter.propose_tree(ready.copy(), depth, nodes) if nodes else drafter.propose(ready.copy(), depth)
         return checked_proposals(drafter, ready, proposals, depth, nodes, self.target.architecture.vocab)
 

@@ -1,6 +1,5 @@
 """One generation, from prompt to finish."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -47,7 +46,7 @@ class Request(Text):
         sampling, tokenizer = self.sampling, self.tokenizer
         parsed = sampling.reply or sampling.constrained
         self.stream = ReplyStream(tokenizer, self._parser()) if parsed else TextStream(tokenizer, sampling.stop)
-        self._tally: tuple[Counter[int], int] | None = None  # the counts, and how many tokens they cover
+        self._tally = None
 
     def _parser(self) -> ReplyParser:
         sampling, format = self.sampling, format_of(self.prompt_ids, self.sampling, self.tokenizer)
@@ -91,14 +90,6 @@ class Request(Text):
         """The positions whose logits have yet to score the prompt's next token."""
         wanted = self.sampling.prompt_logprobs is not None
         return range(len(self.prompt_logprobs), len(self.prompt_ids) - 1) if wanted else range(0)
-
-    def tally(self) -> Counter[int]:
-        """Returns how often each token of the text was generated, which is 0 for one seen only in the prompt."""
-        kept, self._tally = self._tally, None  # so that after an interrupt it is counted anew, and nothing twice
-        counts, done = kept or (Counter(dict.fromkeys(self.prompt_ids, 0)), len(self.prompt_ids))
-        counts.update(self.tokens[done:])
-        self._tally = counts, len(self.tokens)
-        return counts
 
     def commit(self, tokens: Sequence[int], logprobs: Sequence[Logprob] = ()) -> int:
         """Appends tokens until one ends the request, and returns how many it took."""

@@ -79,6 +79,11 @@ class Policy(ABC):
         return False
 
     @property
+    def reads_confidences(self) -> bool:
+        """Whether they are worth any time, which is so for all but `Fixed` itself."""
+        return type(self) is not Fixed
+
+    @property
     def leaves_k(self) -> bool:
         """Whether a preset or a sweep may choose its K, which holds only for `Fixed()`."""
         return False
@@ -193,7 +198,8 @@ def check_nodes(nodes: int, least: int) -> None:
 class Threshold(Fixed):
     """Of at most k drafts, verifies those before the first whose confidence is below the threshold.
 
-    A draft's confidence does not depend on that draft or on later ones, so the cut cannot bias sampling.
+    Unless the rule allows lookahead, a draft's confidence does not depend on that draft or on later ones, so the cut
+    cannot bias sampling.
     """
 
     threshold: float = 0.4

@@ -143,6 +143,10 @@ class Sampling:
         return self.repetition_penalty != 1 or self.frequency_penalty != 0 or self.presence_penalty != 0
 
     @property
+    def adjusted(self) -> bool:
+        return self.penalised or bool(self.logit_bias)
+
+    @property
     def filters(self) -> tuple[float, float, float]:
         """The temperature, top-k and top-p as the sampling kernels take them, within float32's range."""
         return 0.0 if self.greedy else min(self.temperature, 1e30), min(self.top_k, 2**30), max(self.top_p, 1e-30)

@@ -78,13 +78,13 @@ def test_an_interrupt_anywhere_leaves_the_right_text(llama, kind, tries):
 
 def test_an_interrupt_never_counts_a_token_twice():
     engine = Engine.load(PAIR / "target", None)
-    for line in range(8):
-        request = engine.add([1, 2])
+    for line in range(40):
+        request = engine.add([1, 2], Sampling(presence_penalty=1))
         request.commit([3, 3])
-        request.tally()
+        request.penalties()
         request.commit([3, 4])
-        interrupted(request.tally, line)
-        assert request.tally() == {1: 0, 2: 0, 3: 3, 4: 1}
+        interrupted(request.penalties, line)
+        assert request.penalties()[:2, :5].tolist() == [[2, 3, 4, 5, 0], [1, 1, 4, 2, 0]]  # numbers and levels
 
 
 def test_an_interrupted_recording_leaves_nothing_in_the_next():

@@ -154,6 +154,7 @@ def viewed(step):
 
 
 SAMPLINGS = {}, {"temperature": 1, "top_p": 0.9}, {"temperature": 1, "rule": "ratio"}, {"temperature": 1, "top_k": 5}
+SAMPLINGS += ({"frequency_penalty": 1, "logit_bias": {3: 1}},)
 
 
 @pytest.mark.parametrize("sampling", SAMPLINGS)
@@ -217,7 +218,7 @@ def test_trees_grown_on_the_device_are_those_grown_on_the_host(llama, drafter):
         engine = Engine.load(*models, drafter_path=path, policy=Tree(3, nodes=40), kernels="torch", dtype="float32")
         engine.drafter.captures, requests = on_device, []
         for seed in range(3):
-            sampling = Sampling(max_new_tokens=12, temperature=seed, seed=seed, ignore_eos=True)
+            sampling = Sampling(max_new_tokens=12, temperature=seed, seed=seed, ignore_eos=True, presence_penalty=seed)
             requests.append(engine.add(range(1, 20 + 9 * seed), sampling))
         while engine.step():
             pass

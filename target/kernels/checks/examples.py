@@ -13,6 +13,7 @@ from target.kernels.ops import Kernels
 from target.kernels.reference.recurrent import DeltaRule
 from target.kernels.reference.router import Routing
 from target.step.batch import RANGES, Pooling, Runs
+from target.step.penalties import FIELDS, LEAST_SIZE, PATH
 
 STREAMS, WINDOW = 4, 20
 LONG = 8300  # positions or tokens, which are enough for programs to share a row
@@ -140,6 +141,10 @@ def attend(m: Inputs, s: Sizes) -> Call:
 
 def sample(m: Inputs, s: Sizes, least: int = 0) -> Call:
     return m.blank(max(least, s.vocab)), m.blank(3), m.blank_ids(4)[:, 2]
+
+
+def penalise(m: Inputs, s: Sizes) -> Call:
+    return m.blank(s.vocab), m.blank(FIELDS, LEAST_SIZE), m.blank(PATH)
 
 
 def convolve(m: Inputs, s: Sizes) -> Call:

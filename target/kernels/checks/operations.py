@@ -93,6 +93,7 @@ OPERATIONS = {
     ),
     "sample": Operation(values.sample, examples.sample, whole_vocabulary=True),
     "finite": Operation(values.finite, lambda m, s: (m.blank(s.vocab), m.blank_ids()), whole_vocabulary=True),
+    "penalise": Operation(values.penalise, examples.penalise, writes=lambda logits, *_: logits, whole_vocabulary=True),
     "rescore": Operation(values.rescore, examples.rescore),
     "children": Operation(values.children, examples.children, whole_vocabulary=True),
     "pick": Operation(values.pick, examples.pick),

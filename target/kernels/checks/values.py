@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
@@ -13,6 +14,7 @@ from target.kernels.reference.recurrent import DeltaRule
 from target.kernels.reference.router import Routing
 from target.kernels.reference.trees import Node
 from target.step.batch import PAGE_SIZE, RANGES, SCRATCH_ROWS, Pooling, Runs, Visible, branches
+from target.step.penalties import FACTOR, FIELDS, LEVEL, NUMBER, OFFSET
 
 SLOTS = 200  # of a pool or table whose rows are named one by one
 FILTERS = (1, 0, 0.9), (0, 0, 1), (0.7, 20, 1)  # top-p, greedy and top-k
@@ -170,6 +172,17 @@ def finite(make: Inputs, logits: Tensor, sampled: Tensor) -> Call:
     drawn = make.normal(make.count, logits.shape[1])
     drawn[1::3, -1], drawn[2::3, 0] = torch.nan, -torch.inf
     return make.like(logits, drawn), make.ids(sampled, 500)
+
+
+def penalise(make: Inputs, logits: Tensor, tables: Tensor, paths: Tensor) -> Call:
+    """Each path has a listed token twice, an unlisted one twice, a third, and one past the logits' columns."""
+    n, size = logits.shape[1], tables.shape[2]
+    drawn, listed = make.normal(make.count, FIELDS, size), min(n, size) // 2
+    order = 1 + make.order(make.count, n)
+    drawn[:, NUMBER], drawn[:, LEVEL] = F.pad(order[:, :listed], (0, size - listed)), torch.arange(size) % 4
+    drawn[:, FACTOR], drawn[:, FACTOR, 0], drawn[:, OFFSET, 0] = 0.5 + drawn[:, FACTOR].abs(), 1, 0
+    drafts = F.pad(F.pad(order[:, [0, -1, 0, -1, 1 % n]], (0, 1), value=n + 1), (0, paths.shape[1] - 6))
+    return make.varied(logits), make.like(tables, drawn), make.like(paths, drafts)
 
 
 def convolve(make: Inputs, x: Tensor, base: Tensor, *rest: Any) -> Call:

@@ -301,6 +301,9 @@ class CpuKernels(TunedKernels):
     def sample(self, logits: Tensor, filters: Tensor, keys: Tensor, ids: Tensor | None = None) -> Tensor:
         return self._call("sample", self._empty(len(logits), dtype=torch.int64), logits, filters, keys, ids)
 
+    def penalise(self, logits: Tensor, tables: Tensor, paths: Tensor) -> None:
+        self._call("penalise", logits, tables, paths)
+
     def distribution(self, logits: Tensor, filters: Tensor) -> Tensor:
         return self._call("distribution", self._empty(*logits.shape), logits, filters)
 

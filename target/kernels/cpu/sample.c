@@ -2,6 +2,7 @@
 #include "simd.h"
 
 enum { TEMPERATURE, TOP_K, TOP_P };  // the columns of `filters`
+enum { STRETCH = 64, FEW = 1024 };   // weights that are passed over together, and that are quick to bisect
 
 static i64 argmax(const float *x, i64 n) {
     float top = -INFINITY;
@@ -25,30 +26,72 @@ INLINE float measure(const float *w, i64 n, float floor, int by_weight) {
     return lane_sum(sum);
 }
 
-// Keeps the fewest largest weights whose measure reaches `goal`, and their ties. It bisects on the cutoff's bits.
-INLINE void keep_top(float *w, i64 n, float goal, int by_weight) {
-    union { uint32_t bits; float value; } cutoff = {0}, trial;
+// The highest floor at which the weights' measure reaches `goal`. It bisects on the floor's bits.
+INLINE float bisect(const float *w, i64 n, float goal, int by_weight) {
+    union { uint32_t bits; float value; } floor = {0}, trial;
     for (uint32_t bit = 1u << 29; bit; bit >>= 1) {
-        trial.bits = cutoff.bits | bit;
-        if (trial.value <= 1 && measure(w, n, trial.value, by_weight) >= goal) cutoff = trial;
+        trial.bits = floor.bits | bit;
+        if (trial.value <= 1 && measure(w, n, trial.value, by_weight) >= goal) floor = trial;
     }
-    for (i64 i = 0; i < n; i++) w[i] = w[i] >= cutoff.value ? w[i] : 0;
+    return floor.value;
 }
 
-// Probabilities after the filters, scaled so that the largest is 1.
-static void filter(float *w, const float *logits, i64 n, const float *filters) {
-    float top = largest(logits, n);
-    for (i64 i = 0; i < n; i += LANES)
-        save_some(w + i, exponential((load_some(logits + i, n - i, 0) - top) / filters[TEMPERATURE]), n - i);
-    if (filters[TOP_K] > 0 && filters[TOP_K] < n) keep_top(w, n, filters[TOP_K], 0);
-    if (filters[TOP_P] < 1) keep_top(w, n, filters[TOP_P] * measure(w, n, 0, 1), 1);
+// The k-th largest weight, or 0 with no top-k. It is at least the k-th largest of the runs' tops, and few weights are.
+static float top_k_floor(const float *w, i64 n, float k) {
+    if (!(k > 0 && k < n)) return 0;
+    float few[FEW];
+    i64 run = CEIL_DIV(n, FEW * STRETCH) * STRETCH, count = 0;
+    for (i64 i = 0; i < n; i += run) few[count++] = largest(w + i, MIN(run, n - i));
+    float least = bisect(few, count, k, 0);
+    if (measure(w, n, least, 0) > FEW) return bisect(w, n, k, 0);
+    count = 0;
+    for (i64 first = 0; first < n; first += STRETCH)
+        if (largest(w + first, MIN(STRETCH, n - first)) >= least)
+            for (i64 i = first; i < MIN(first + STRETCH, n); i++)
+                if (w[i] >= least) few[count++] = w[i];
+    return bisect(few, count, k, 0);
 }
 
-INLINE double uniform(uint64_t key, uint64_t token) {
-    uint64_t z = key + (token + 1) * 0x9e3779b97f4a7c15;
+// Probabilities at a temperature, scaled so that the largest is 1.
+static void weigh(float *w, const float *logits, i64 n, float top, float temperature) {
+    for (i64 i = 0; i < n; i += LANES) save_some(w + i, exponential((load_some(logits + i, n - i, 0) - top) / temperature), n - i);
+}
+
+#define GOLDEN 0x9e3779b97f4a7c15
+
+INLINE uint64_t scrambled(uint64_t z) {
     z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
     z = (z ^ z >> 27) * 0x94d049bb133111eb;
-    return ((i64)((z ^ z >> 31) >> 12) + 0.5) * 0x1p-52;
+    return z ^ z >> 31;
+}
+
+INLINE double in_unit(uint64_t bits) { return ((i64)(bits >> 12) + 0.5) * 0x1p-52; }
+INLINE double uniform(uint64_t key, uint64_t token) { return in_unit(scrambled(key + (token + 1) * GOLDEN)); }
+
+// The largest uniform number of some columns. Compilers make vectors of these loops.
+INLINE double luckiest(uint64_t key, const i64 *ids, i64 first, i64 stop) {
+    uint64_t best = 0, z = key + first * GOLDEN, bits;
+    if (ids) for (i64 i = first; i < stop; i++) bits = scrambled(key + (ids[i] + (uint64_t)1) * GOLDEN), best = MAX(bits, best);
+    else for (i64 i = first; i < stop; i++) bits = scrambled(z += GOLDEN), best = MAX(bits, best);
+    return in_unit(best);
+}
+
+// The Gumbel maximum among the weights that reach `floor`, which is the largest w / -log(u). As -log(u) >= 1 - u, few
+// tokens need the logarithm, and most runs lose even with their largest w and their largest u. `top` has the weight 1.
+static i64 race(const float *w, i64 n, float floor, uint64_t key, const i64 *ids, i64 top) {
+    double record = 0.5 / -log(uniform(key, ids ? ids[top] : top));
+    i64 best = top;
+    for (i64 first = 0; first < n; first += STRETCH) {
+        i64 stop = MIN(first + STRETCH, n);
+        float most = largest(w + first, stop - first);
+        if (!(most > 0 && most >= floor && most > record * (1 - luckiest(key, ids, first, stop)))) continue;
+        for (i64 i = first; i < stop; i++) {
+            if (!(w[i] >= floor)) continue;
+            double u = uniform(key, ids ? ids[i] : i);
+            if (w[i] > record * (1 - u) && w[i] / -log(u) > record) record = w[i] / -log(u), best = i;
+        }
+    }
+    return best;
 }
 
 typedef struct {
@@ -61,16 +104,17 @@ static void sample_row(const void *context, i64 row) {
     const View *v = s->view;
     const float *logits = floats(v + 1, row, 0), *filters = floats(v + 2, row, 0);
     const i64 *ids = ints(v + 4, 0);
-    i64 n = v[1].dim, best = argmax(logits, n);
+    i64 n = v[1].dim, top = argmax(logits, n), best = top;
     if (filters[TEMPERATURE] > 0) {
-        // The Gumbel maximum is the largest w / -log(u). As -log(u) >= 1 - u, few tokens need the logarithm.
         float *w = s->weights + row * n;
-        filter(w, logits, n, filters);
-        double record = 0;
-        for (i64 i = 0; i < n; i++) {
-            if (w[i] == 0) continue;
-            double u = uniform(*ints(v + 3, row), ids ? ids[i] : i);
-            if (w[i] > record * (1 - u) && w[i] / -log(u) > record) record = w[i] / -log(u), best = i;
+        weigh(w, logits, n, logits[top], filters[TEMPERATURE]);
+        float floor = top_k_floor(w, n, filters[TOP_K]);
+        best = race(w, n, floor, *ints(v + 3, row), ids, top);
+        // Top-p needs no cutoff: a winner with the nucleus's mass above it rules out all that weigh no more.
+        if (filters[TOP_P] < 1 && best != top) {
+            float nucleus = filters[TOP_P] * measure(w, n, floor, 1);
+            while (best != top && w[best] < 1 && measure(w, n, floor = nextafterf(w[best], 1), 1) >= nucleus)
+                best = race(w, n, floor, *ints(v + 3, row), ids, top);
         }
     }
     *ints(v, row) = ids ? ids[best] : best;
@@ -91,6 +135,38 @@ static void finite_row(const void *context, i64 row) {
 // tokens <- logits, sampled
 void op_finite(const Op *op) { parallel(finite_row, op->view, op->view[0].rows); }
 
+enum { NUMBER, LEVEL, BIAS, FACTOR, OFFSET };  // the rows of a table of penalties
+
+INLINE i64 occurrences(const float *numbers, i64 count, float number) {
+    int found = 0;
+    for (i64 i = 0; i < count; i++) found += numbers[i] == number;
+    return found;
+}
+
+INLINE void lower(float *logit, float bias, i64 level, const View *tables, i64 line) {
+    float value = *logit + bias, factor = floats(tables, line, FACTOR)[level];
+    *logit = (value > 0 ? value / factor : value * factor) - floats(tables, line, OFFSET)[level];
+}
+
+static void penalise_row(const void *context, i64 row) {
+    const View *v = context, *tables = v + 1;
+    i64 line = row / (v->rows / tables->rows), depth = 0;
+    const float *numbers = floats(tables, line, NUMBER), *path = floats(v + 2, row, 0);
+    float *logits = floats(v, row, 0);
+    while (depth < v[2].dim && path[depth]) depth++;
+    for (i64 i = 0; i < tables->dim; i++) {
+        if (!numbers[i] || numbers[i] > v->dim) continue;
+        i64 level = floats(tables, line, LEVEL)[i], times = occurrences(path, depth, numbers[i]);
+        lower(logits + (i64)numbers[i] - 1, floats(tables, line, BIAS)[i], times ? MAX(level, 1) + times : level, tables, line);
+    }
+    for (i64 i = 0; i < depth; i++)
+        if (path[i] <= v->dim && !occurrences(path, i, path[i]) && !occurrences(numbers, tables->dim, path[i]))
+            lower(logits + (i64)path[i] - 1, 0, 1 + occurrences(path, depth, path[i]), tables, line);
+}
+
+// logits <- tables, paths
+void op_penalise(const Op *op) { spread(penalise_row, op->view, op->view->rows, (op->view->rows - 1) * op->view[1].dim); }
+
 static void mask_row(const void *context, i64 row) {
     const View *v = context;
     const uint32_t *words = (const uint32_t *)floats(v + 1, row, 0);
@@ -110,9 +186,14 @@ static void distribution_row(const void *context, i64 row) {
     const View *v = context;
     float *out = floats(v, row, 0), *logits = floats(v + 1, row, 0), *filters = floats(v + 2, row, 0);
     if (filters[TEMPERATURE] > 0) {
-        filter(out, logits, v->dim, filters);
-        float total = measure(out, v->dim, 0, 1);
-        for (i64 i = 0; i < v->dim; i++) out[i] /= total;
+        weigh(out, logits, v->dim, largest(logits, v->dim), filters[TEMPERATURE]);
+        float floor = top_k_floor(out, v->dim, filters[TOP_K]);
+        if (filters[TOP_P] < 1) {
+            float cutoff = bisect(out, v->dim, filters[TOP_P] * measure(out, v->dim, floor, 1), 1);
+            floor = MAX(cutoff, floor);
+        }
+        float total = measure(out, v->dim, floor, 1);
+        for (i64 i = 0; i < v->dim; i++) out[i] = (out[i] < floor ? 0 : out[i]) / total;
     } else {
         memset(out, 0, v->dim * sizeof(float));
         out[argmax(logits, v->dim)] = 1;

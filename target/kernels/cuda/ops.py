@@ -115,6 +115,11 @@ class TritonKernels(Attention):
         self.launch(sample.finite, (len(logits),), out, *arguments, num_warps=16)
         return out
 
+    def penalise(self, logits: Tensor, tables: Tensor, paths: Tensor) -> None:
+        (count, n), width = logits.shape, paths.shape[1]
+        arguments = *strided(tables), *strided(paths)[:2], count // len(tables), n, tables.shape[2], width
+        self.launch(sample.penalise, (count,), *strided(logits)[:2], *arguments, next_power_of_2(width), 128)
+
     def distribution(self, logits: Tensor, filters: Tensor) -> Tensor:
         out = self.empty(*logits.shape)
         arguments = *strided(logits)[:2], filters, logits.shape[1], 2 * self.tiles.block

@@ -4,6 +4,9 @@ import triton
 import triton.language as tl
 
 from target.kernels.cuda.overlap import take_turn
+from target.step import penalties
+
+LEVEL, BIAS, FACTOR, OFFSET = map(tl.constexpr, (penalties.LEVEL, penalties.BIAS, penalties.FACTOR, penalties.OFFSET))
 
 
 @triton.jit
@@ -173,6 +176,55 @@ def finite(
         bits = tl.load(logits + row * logits_row + at, at < n, 0).to(tl.int32, bitcast=True)
         sizes = tl.maximum(sizes, bits & 0x7FFFFFFF)
     tl.store(out + row, tl.where(tl.max(sizes, 0) < 0x7F800000, tl.load(sampled + row * sampled_row), -1))
+
+
+@triton.jit
+def lower(
+    at: tl.tensor, live: tl.tensor, bias: tl.tensor, level: tl.tensor, table: tl.tensor, field: tl.tensor
+) -> None:
+    value, level = tl.load(at, live, 0) + bias, level.to(tl.int32)
+    factor = tl.load(table + FACTOR * field + level, live, 1)
+    value = tl.where(value > 0, tl.div_rn(value, factor), value * factor)
+    tl.store(at, value - tl.load(table + OFFSET * field + level, live, 0), live)
+
+
+@triton.jit(do_not_specialize=["each", "size", "table_row", "field"])
+def penalise(
+    logits: tl.tensor,
+    logits_row: tl.tensor,
+    table: tl.tensor,
+    table_row: tl.tensor,
+    field: tl.tensor,
+    paths: tl.tensor,
+    paths_row: tl.tensor,
+    each: tl.tensor,
+    n: tl.tensor,
+    size: tl.tensor,
+    width: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """The tokens that the table lists come first, and then the drafts that it does not, each where it first appears."""
+    take_turn()
+    row, steps = tl.program_id(0), tl.arange(0, WIDTH)
+    logits, table = logits + row * logits_row, table + row // each * table_row
+    path = tl.load(paths + row * paths_row + steps, steps < width, 0).to(tl.int32)
+    path = tl.where(steps < tl.min(tl.where(path == 0, steps, WIDTH), 0), path, -1)
+    listed = tl.zeros((WIDTH,), tl.int32)
+    for first in range(0, size, BLOCK):
+        at = first + tl.arange(0, BLOCK)
+        numbers, level = (
+            tl.load(table + at, at < size, 0).to(tl.int32),
+            tl.load(table + LEVEL * field + at, at < size, 0),
+        )
+        same = (numbers[:, None] == path[None, :]).to(tl.int32)
+        times, bias = tl.sum(same, 1).to(tl.float32), tl.load(table + BIAS * field + at, at < size, 0)
+        listed += tl.sum(same, 0)
+        level = tl.where(times > 0, tl.maximum(level, 1) + times, level)
+        lower(logits + numbers - 1, (numbers > 0) & (numbers <= n), bias, level, table, field)
+    alike = path[:, None] == path[None, :]
+    fresh = (listed == 0) & (tl.min(tl.where(alike, steps[None, :], WIDTH), 1) == steps) & (path > 0) & (path <= n)
+    lower(logits + path - 1, fresh, 0.0, 1 + tl.sum(alike.to(tl.int32), 1), table, field)
 
 
 @triton.jit

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from target.step.penalties import BIAS, FACTOR, LEVEL, NUMBER, OFFSET
 from target.step.sampling import uniform
 
 NO_RESIDUAL = 1e-8
@@ -21,6 +22,21 @@ class SamplingKernels:
         """
         scores = logits + (successors * (gates * previous)[:, None]).sum(2)
         return scores.new_full((len(tokens), vocab), -torch.inf).scatter(1, tokens, scores)
+
+    def penalise(self, logits: Tensor, tables: Tensor, paths: Tensor) -> None:
+        """Adds the bias in place, divides a positive logit by its factor or multiplies a negative one, and subtracts.
+
+        Each of the `tables` serves an equal run of rows. A row also counts the drafts in its `paths`, which end at
+        their first 0. target/step/penalties.py describes both. Numbers past the logits' columns are passed over.
+        """
+        (rows, n), tables = logits.shape, tables.repeat_interleave(len(logits) // len(tables), 0)
+        listed, drafted = (numbers.long().clamp(max=n + 1) for numbers in (tables[:, NUMBER], paths))
+        blank = logits.new_zeros(rows, n + 2)
+        levels, biases = (blank.scatter(1, listed, tables[:, field])[:, 1:-1] for field in (LEVEL, BIAS))
+        times = blank.scatter_add(1, drafted, (paths > 0).cumprod(1).to(blank))[:, 1:-1]
+        levels = torch.where(times > 0, levels.clamp(min=1) + times, levels).long()
+        values, factors = logits + biases, tables[:, FACTOR].gather(1, levels)
+        logits.copy_(torch.where(values > 0, values / factors, values * factors) - tables[:, OFFSET].gather(1, levels))
 
     def distribution(self, logits: Tensor, filters: Tensor) -> Tensor:
         """Returns probabilities after each row's temperature, top-k and top-p. Ties at a cutoff stay."""
