@@ -34,10 +34,11 @@ class Text:
     prediction: Sequence[int] = ()  # the tokens of `sampling.prediction`
     archives: Sequence[Archive] = ()  # further texts for lookup
     weighs_noise: bool = True  # whether a chain's confidences are to use the noise, and so depend on their own drafts
+    penalises_drafts: bool = True  # whether the rule has drafters apply `penalties`
     _tally: Tally | None = field(default=None, init=False, repr=False)
 
     def penalties(self, drafts: int = PATH) -> np.ndarray:
-        """Returns its bias and penalties as a table for `Kernels.penalise`, for rows with at most so many drafts."""
+        """Returns its table for `Kernels.penalise`, for rows that follow at most so many drafts."""
         kept, self._tally = self._tally, None  # so that after an interrupt it is counted anew, and nothing twice
         tally = kept or Tally(self.sampling, self.tokens[: self.prompt_tokens])
         table = tally.catch_up(self.tokens, drafts)

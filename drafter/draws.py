@@ -116,7 +116,7 @@ class Drawer:
 
 def odds_among(token: int, chances: list[float], tokens: list[int]) -> float:
     """Returns the log odds of a token, from the log chances of some children."""
-    chance = min(dict(zip(tokens, chances, strict=True)).get(token, NO_CHANCE), -SURE)
+    chance = min(chances[tokens.index(token)] if token in tokens else NO_CHANCE, -SURE)
     return chance - math.log(-math.expm1(chance))
 
 

@@ -1,4 +1,4 @@
-"""Applies the requests' bias and penalties to a drafter's logits, within its captured step."""
+"""Applies the requests' bias, penalties and min_p to a drafter's logits, within its captured step."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from drafter.base import Text
 from target.kernels.ops import Kernels
-from target.step.penalties import FACTOR, FIELDS, NUMBER, PATH
+from target.step.penalties import FIELDS, NUMBER, PATH, blank_tables
 
 
 class Penalties:
@@ -27,16 +27,16 @@ class Penalties:
         self.by_token, self.numbered = self.ops.put(torch.from_numpy(self.numbers[1:, None].copy())), True
 
     def tables(self, texts: Sequence[Text]) -> np.ndarray:
-        """Returns [texts, FIELDS, size]. The size is 0 if no text has a bias or a penalty."""
-        own = {line: text.penalties() for line, text in enumerate(texts) if text.sampling.adjusted}
-        tables = np.zeros((len(texts), FIELDS, max([0, *(table.shape[1] for table in own.values())])), np.float32)
-        if own:
-            if not self.numbered:
-                self._number()
-            tables[:, FACTOR] = 1
-            for line, table in own.items():
-                tables[line, :, : table.shape[1]] = table
-            tables[:, NUMBER] = self.numbers[tables[:, NUMBER].astype(np.intp)]
+        """Returns [texts, FIELDS, size]. The size is 0 if there is nothing to apply."""
+        own = {n: text.penalties() for n, text in enumerate(texts) if text.penalises_drafts and text.sampling.adjusted}
+        if not own:
+            return np.empty((len(texts), FIELDS, 0), np.float32)
+        if not self.numbered:
+            self._number()
+        tables = blank_tables(len(texts), max([table.shape[1] for table in own.values()]))
+        for line, table in own.items():
+            tables[line, :, : table.shape[1]] = table
+        tables[:, NUMBER] = self.numbers[tables[:, NUMBER].astype(np.intp)]
         return tables
 
     def apply(self, logits: Tensor, tables: Tensor, above: Tensor | None, tokens: Tensor | None) -> Tensor:

@@ -70,6 +70,11 @@ class Rule(ABC):
         """Whether the noise tells a drafter which drafts will pass, and a policy may act on that."""
         return self.shares_noise and self.allows_lookahead
 
+    @property
+    def penalises_drafts(self) -> bool:
+        """Whether drafters apply the bias, penalties and min_p. By default they do only if no text can change."""
+        return self.keeps_text
+
     def for_sampling(self, sampling: Sampling) -> "Rule":
         """Returns the rule that a request with these settings gets."""
         return self

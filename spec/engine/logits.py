@@ -1,6 +1,5 @@
 """From a step's logits to each request's new tokens: penalties, masks, the rule, and log-probabilities."""
 
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -8,14 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from drafter.draws import plain
 from spec.engine.request import Logprob, Request
 from spec.engine.step import Entry, StepPlan, kept_tokens, launch_rule
 from spec.reply.guide import Rows, allowed
 from target.base.errors import NotFinite, UserError
 from target.kernels.ops import Kernels
 from target.step.penalties import paths_of
-from target.step.sampling import Sampling, uniform
+from target.step.sampling import uniform
 
 LOWEST = -9999.0  # the log-probability of a token that has no chance, as JSON has no infinity
 
@@ -149,28 +147,15 @@ def scored(entry: Entry, outcome: Outcome, logits: np.ndarray) -> Outcome:
 
 
 def adjust(logits: Tensor, entry: Entry, rows: Rows | None, ops: Kernels) -> bool:
-    """Applies, in place, the request's bias, penalties, masks and min_p. Returns whether it has any."""
-    sampling = entry.sampling
+    """Applies, in place, the request's masks, bias, penalties and min_p. Returns whether it has any."""
     masks = rows.masks[: entry.chunk.logits - entry.scored] if rows else []
-    masked, filtered = [mask for mask in masks if mask is not None], sampling.min_p and not sampling.greedy
-    if not (sampling.adjusted or masked or filtered):
-        return False
-    own = logits[entry.logit_rows]
-    if sampling.adjusted:
-        arrays = entry.request.penalties(len(entry.draft))[None], paths_of(entry.draft, entry.proposal.edges)
-        ops.penalise(own, *(ops.put(torch.from_numpy(array)) for array in arrays))
-    if masked:
+    if masked := [mask for mask in masks if mask is not None]:
         bits = np.stack([np.full_like(masked[0], -1) if mask is None else mask for mask in masks])
-        ops.mask(own, ops.put(torch.from_numpy(bits)))
-    if filtered:
-        drop_unlikely(own, sampling)
-    return True
-
-
-def drop_unlikely(logits: Tensor, sampling: Sampling) -> None:
-    rows = plain(logits)
-    top = rows.amax(1) if isinstance(rows, Tensor) else rows.max(1)
-    rows[rows < top[:, None] + sampling.filters[0] * math.log(sampling.min_p)] = -math.inf
+        ops.mask(logits[entry.logit_rows], ops.put(torch.from_numpy(bits)))
+    if adjusted := entry.sampling.adjusted:
+        arrays = entry.request.penalties(len(entry.draft))[None], paths_of(entry.draft, entry.proposal.edges)
+        ops.penalise(logits[entry.logit_rows], *(ops.put(torch.from_numpy(array)) for array in arrays))
+    return adjusted or bool(masked)
 
 
 def score(logits: Iterable[np.ndarray], tokens: Sequence[int], count: int) -> list[Logprob]:

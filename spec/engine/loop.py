@@ -237,7 +237,7 @@ class Loop:
             for request in ready:
                 self.store.reserve(request, request.consumed + (drafter.tree_scratch if nodes else drafter.scratch))
         for request in ready:
-            request.weighs_noise = request.rule.foreseen and policy.policy.reads_confidences
+            request.weighs_noise = request.rule.foreseen and policy.policy.weighs_noise
         proposals = drafter.propose_tree(ready.copy(), depth, nodes) if nodes else drafter.propose(ready.copy(), depth)
         return checked_proposals(drafter, ready, proposals, depth, nodes, self.target.architecture.vocab)
 

@@ -29,6 +29,7 @@ class Request(Text):
         self.rule = rule = rule_for(sampling)
         super().__init__(list(prompt_ids), [], sampling, rule.shares_noise, rule.needs_probabilities, rule.fresh_noise)
         self.prompt_ids, self.prompt_tokens = prompt_ids, len(prompt_ids)
+        self.penalises_drafts = rule.penalises_drafts
         self.rounds: list[Round] = []
         self.logprobs: list[Logprob] = []  # one for each new token, if the sampling asks for them
         self.prompt_logprobs: list[Logprob] = []  # the same for the prompt, from its second token on

@@ -138,6 +138,8 @@ class Auto(Policy):
     nodes: int | None = field(default=None, kw_only=True, repr=False)
     lookup: bool | None = field(default=None, kw_only=True, repr=False)
 
+    weighs_noise = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         check_nodes(self._nodes, 0)

@@ -62,6 +62,7 @@ class Policy(ABC):
 
     adapts = True  # whether its rounds can depend on earlier rounds or on the clock
     needs_trees = False
+    weighs_noise = False  # whether a sampled chain's confidences are to use the target's noise, where the rule allows
 
     def __post_init__(self) -> None:
         check_least("policy.k", self.k, 0)
@@ -77,11 +78,6 @@ class Policy(ABC):
     @property
     def needs_confidences(self) -> bool:
         return False
-
-    @property
-    def reads_confidences(self) -> bool:
-        """Whether they are worth any time, which is so for all but `Fixed` itself."""
-        return type(self) is not Fixed
 
     @property
     def leaves_k(self) -> bool:
@@ -198,8 +194,7 @@ def check_nodes(nodes: int, least: int) -> None:
 class Threshold(Fixed):
     """Of at most k drafts, verifies those before the first whose confidence is below the threshold.
 
-    Unless the rule allows lookahead, a draft's confidence does not depend on that draft or on later ones, so the cut
-    cannot bias sampling.
+    A draft's confidence does not depend on that draft or on later ones, so the cut cannot bias sampling.
     """
 
     threshold: float = 0.4

@@ -1,10 +1,12 @@
-"""A request's bias and penalties, as the table that `Kernels.penalise` applies to the target's and drafters' logits.
+"""A request's bias, penalties and min_p, as a table for `Kernels.penalise`. The target and its drafter share it.
 
-A table is float32 [FIELDS, size]. Its first three rows list the tokens that are biased or in the text, and its last two
-say what each level costs. A token's level is 0 outside the text, and otherwise 1 more than the times that it was
-generated. Tables and paths hold a column of the logits as its number from 1, so that 0 is padding.
+A table is float32 [FIELDS, size]. Three rows list the tokens that are biased or in the text, and two say what each
+level costs. A token's level is 0 outside the text, and otherwise 1 more than the times that it was generated. The last
+row starts with min_p's gap: the least that a logit may be, less the largest. Tables and paths hold a column of the
+logits as its number from 1, so that 0 is padding.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,15 +14,16 @@ import numpy as np
 from target.step.batch import MOST_NODES
 from target.step.sampling import Sampling
 
-NUMBER, LEVEL, BIAS, FACTOR, OFFSET = range(FIELDS := 5)
+NUMBER, LEVEL, BIAS, FACTOR, OFFSET, GAP = range(FIELDS := 6)
 LEAST_SIZE, GROWTH = 512, 4  # a step is recorded for each size of table, so there are few
 PATH = MOST_NODES  # the width of a row of paths, or a multiple of it
 
 
-def blank_table(size: int) -> np.ndarray:
-    table = np.zeros((FIELDS, size), np.float32)
-    table[FACTOR] = 1
-    return table
+def blank_tables(*shape: int) -> np.ndarray:
+    """Returns tables [..., FIELDS, size] that change nothing, from a shape that ends in the size."""
+    tables = np.zeros((*shape[:-1], FIELDS, shape[-1]), np.float32)
+    tables[..., FACTOR, :], tables[..., GAP, :1] = 1, -np.inf
+    return tables
 
 
 class Tally:
@@ -31,7 +34,7 @@ class Tally:
         held = dict.fromkeys(prompt if sampling.penalised else (), 1)
         levels = {token: 0 for token, _ in sampling.logit_bias} | held
         self.places = {token: place for place, token in enumerate(levels)}
-        self.table = blank_table(0)
+        self.table = blank_tables(0)
         self._reserve(len(levels))
         self.table[NUMBER, : len(levels)] = [token + 1 for token in levels]
         self.table[LEVEL, : len(levels)] = [*levels.values()]
@@ -54,10 +57,12 @@ class Tally:
         while size < count:
             size *= GROWTH
         if size > before:
-            table, times = blank_table(size), np.arange(size - 1, dtype=np.float32)
+            table, times = blank_tables(size), np.arange(size - 1, dtype=np.float32)
             table[:FACTOR, :before] = self.table[:FACTOR]
             table[FACTOR, 1:] = sampling.repetition_penalty
             table[OFFSET, 1:] = sampling.frequency_penalty * times + sampling.presence_penalty * (times > 0)
+            if sampling.uses_min_p:
+                table[GAP, 0] = sampling.filters[0] * math.log(sampling.min_p)
             self.table = table
 
 

@@ -143,8 +143,13 @@ class Sampling:
         return self.repetition_penalty != 1 or self.frequency_penalty != 0 or self.presence_penalty != 0
 
     @property
+    def uses_min_p(self) -> bool:
+        return self.min_p > 0 and not self.greedy
+
+    @property
     def adjusted(self) -> bool:
-        return self.penalised or bool(self.logit_bias)
+        """Whether `Kernels.penalise` has anything to do."""
+        return self.penalised or bool(self.logit_bias) or self.uses_min_p
 
     @property
     def filters(self) -> tuple[float, float, float]:

@@ -1,5 +1,6 @@
 """Every format opens as commit 44950bc wrote it, and unfinished work resumes to the result that it would have had."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -29,7 +30,12 @@ def texts(run):
 
 
 def test_seeded_runs_give_the_same_tokens_and_rounds():
-    assert seeded_rounds() == EXPECTED["rounds"]
+    """That release's drafters ignored the last request's penalty, so its rejected drafts may differ."""
+    found, expected = seeded_rounds(), copy.deepcopy(EXPECTED["rounds"])
+    for requests in (*found.values(), *expected.values()):
+        for round in requests[-1][1]:
+            round[0] = len(round[0]), round[0][: round[1]]
+    assert found == expected
 
 
 def test_run_folders_open():

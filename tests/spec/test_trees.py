@@ -135,8 +135,9 @@ def test_a_tree_of_width_one_is_the_chain(llama, name):
 
 def test_lookup_joins_as_a_branch():
     engine = Engine.load(PAIR / "target", "mix", drafter_path=PAIR, policy=Tree(nodes=12))
-    text = engine.add([*range(5, 30), *range(10, 20)], Sampling(max_new_tokens=9, logit_bias={20: 100}))
+    text = engine.add([*range(5, 30), *range(10, 20)], Sampling(max_new_tokens=9, ignore_eos=True))
     engine.step()
+    text.tokens[-1] = 20  # the anchor, which no model has read
     (tree,) = engine.drafter.propose_tree([text], 4, 12)
     assert len(tree.path([21, 22, 23])) == 3 and len(tree.tokens) == 12 and tree.parents.count(-1) > 1
 

@@ -14,7 +14,7 @@ from target.kernels.reference.recurrent import DeltaRule
 from target.kernels.reference.router import Routing
 from target.kernels.reference.trees import Node
 from target.step.batch import PAGE_SIZE, RANGES, SCRATCH_ROWS, Pooling, Runs, Visible, branches
-from target.step.penalties import FACTOR, FIELDS, LEVEL, NUMBER, OFFSET
+from target.step.penalties import FACTOR, FIELDS, GAP, LEVEL, NUMBER, OFFSET
 
 SLOTS = 200  # of a pool or table whose rows are named one by one
 FILTERS = (1, 0, 0.9), (0, 0, 1), (0.7, 20, 1)  # top-p, greedy and top-k
@@ -181,6 +181,7 @@ def penalise(make: Inputs, logits: Tensor, tables: Tensor, paths: Tensor) -> Cal
     order = 1 + make.order(make.count, n)
     drawn[:, NUMBER], drawn[:, LEVEL] = F.pad(order[:, :listed], (0, size - listed)), torch.arange(size) % 4
     drawn[:, FACTOR], drawn[:, FACTOR, 0], drawn[:, OFFSET, 0] = 0.5 + drawn[:, FACTOR].abs(), 1, 0
+    drawn[:, GAP], drawn[1::3, GAP] = -torch.inf, -3
     drafts = F.pad(F.pad(order[:, [0, -1, 0, -1, 1 % n]], (0, 1), value=n + 1), (0, paths.shape[1] - 6))
     return make.varied(logits), make.like(tables, drawn), make.like(paths, drafts)
 

@@ -135,7 +135,7 @@ static void finite_row(const void *context, i64 row) {
 // tokens <- logits, sampled
 void op_finite(const Op *op) { parallel(finite_row, op->view, op->view[0].rows); }
 
-enum { NUMBER, LEVEL, BIAS, FACTOR, OFFSET };  // the rows of a table of penalties
+enum { NUMBER, LEVEL, BIAS, FACTOR, OFFSET, GAP };  // the rows of a table of penalties
 
 INLINE i64 occurrences(const float *numbers, i64 count, float number) {
     int found = 0;
@@ -162,6 +162,13 @@ static void penalise_row(const void *context, i64 row) {
     for (i64 i = 0; i < depth; i++)
         if (path[i] <= v->dim && !occurrences(path, i, path[i]) && !occurrences(numbers, tables->dim, path[i]))
             lower(logits + (i64)path[i] - 1, 0, 1 + occurrences(path, depth, path[i]), tables, line);
+    float gap = *floats(tables, line, GAP);
+    if (gap == -INFINITY) return;
+    float least = largest(logits, v->dim) + gap;
+    for (i64 i = 0; i < v->dim; i += LANES) {
+        vf some = load_some(logits + i, v->dim - i, 0);
+        save_some(logits + i, pick(some < least, splat(-INFINITY), some), v->dim - i);
+    }
 }
 
 // logits <- tables, paths

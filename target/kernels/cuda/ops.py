@@ -118,7 +118,8 @@ class TritonKernels(Attention):
     def penalise(self, logits: Tensor, tables: Tensor, paths: Tensor) -> None:
         (count, n), width = logits.shape, paths.shape[1]
         arguments = *strided(tables), *strided(paths)[:2], count // len(tables), n, tables.shape[2], width
-        self.launch(sample.penalise, (count,), *strided(logits)[:2], *arguments, next_power_of_2(width), 128)
+        sizes = next_power_of_2(width), 128, 4 * self.tiles.block
+        self.launch(sample.penalise, (count,), *strided(logits)[:2], *arguments, *sizes, num_warps=8)
 
     def distribution(self, logits: Tensor, filters: Tensor) -> Tensor:
         out = self.empty(*logits.shape)

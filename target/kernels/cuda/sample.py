@@ -6,7 +6,7 @@ import triton.language as tl
 from target.kernels.cuda.overlap import take_turn
 from target.step import penalties
 
-LEVEL, BIAS, FACTOR, OFFSET = map(tl.constexpr, (penalties.LEVEL, penalties.BIAS, penalties.FACTOR, penalties.OFFSET))
+LEVEL, BIAS, FACTOR, OFFSET, GAP = map(tl.constexpr, range(penalties.LEVEL, penalties.FIELDS))
 
 
 @triton.jit
@@ -203,6 +203,7 @@ def penalise(
     width: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    ROW_BLOCK: tl.constexpr,
 ) -> None:
     """The tokens that the table lists come first, and then the drafts that it does not, each where it first appears."""
     take_turn()
@@ -225,6 +226,14 @@ def penalise(
     alike = path[:, None] == path[None, :]
     fresh = (listed == 0) & (tl.min(tl.where(alike, steps[None, :], WIDTH), 1) == steps) & (path > 0) & (path <= n)
     lower(logits + path - 1, fresh, 0.0, 1 + tl.sum(alike.to(tl.int32), 1), table, field)
+    gap = tl.load(table + GAP * field)
+    if gap > -float("inf"):
+        tl.debug_barrier()
+        top, _ = argmax(logits, n, ROW_BLOCK)
+        for start in range(0, n, ROW_BLOCK):
+            columns = start + tl.arange(0, ROW_BLOCK)
+            values = tl.load(logits + columns, columns < n, 0)
+            tl.store(logits + columns, tl.where(values < top + gap, -float("inf"), values), columns < n)
 
 
 @triton.jit

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from target.step.penalties import BIAS, FACTOR, LEVEL, NUMBER, OFFSET
+from target.step.penalties import BIAS, FACTOR, GAP, LEVEL, NUMBER, OFFSET
 from target.step.sampling import uniform
 
 NO_RESIDUAL = 1e-8
@@ -24,7 +24,7 @@ class SamplingKernels:
         return scores.new_full((len(tokens), vocab), -torch.inf).scatter(1, tokens, scores)
 
     def penalise(self, logits: Tensor, tables: Tensor, paths: Tensor) -> None:
-        """Adds the bias in place, divides a positive logit by its factor or multiplies a negative one, and subtracts.
+        """Applies the bias, the penalties and then min_p, in place. A factor divides a positive logit.
 
         Each of the `tables` serves an equal run of rows. A row also counts the drafts in its `paths`, which end at
         their first 0. target/step/penalties.py describes both. Numbers past the logits' columns are passed over.
@@ -36,7 +36,8 @@ class SamplingKernels:
         times = blank.scatter_add(1, drafted, (paths > 0).cumprod(1).to(blank))[:, 1:-1]
         levels = torch.where(times > 0, levels.clamp(min=1) + times, levels).long()
         values, factors = logits + biases, tables[:, FACTOR].gather(1, levels)
-        logits.copy_(torch.where(values > 0, values / factors, values * factors) - tables[:, OFFSET].gather(1, levels))
+        values = torch.where(values > 0, values / factors, values * factors) - tables[:, OFFSET].gather(1, levels)
+        logits.copy_(values.masked_fill(values < values.amax(1, True) + tables[:, GAP, :1], -torch.inf))
 
     def distribution(self, logits: Tensor, filters: Tensor) -> Tensor:
         """Returns probabilities after each row's temperature, top-k and top-p. Ties at a cutoff stay."""
