@@ -1,6 +1,5 @@
 """One generation, from prompt to finish."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -30,6 +29,7 @@ class Request(Text):
         self.rule = rule = rule_for(sampling)
         super().__init__(list(prompt_ids), [], sampling, rule.shares_noise, rule.needs_probabilities, rule.fresh_noise)
         self.prompt_ids, self.prompt_tokens = prompt_ids, len(prompt_ids)
+        self.penalises_drafts = rule.penalises_drafts
         self.rounds: list[Round] = []
         self.logprobs: list[Logprob] = []  # one for each new token, if the sampling asks for them
         self.prompt_logprobs: list[Logprob] = []  # the same for the prompt, from its second token on
@@ -47,7 +47,7 @@ class Request(Text):
         sampling, tokenizer = self.sampling, self.tokenizer
         parsed = sampling.reply or sampling.constrained
         self.stream = ReplyStream(tokenizer, self._parser()) if parsed else TextStream(tokenizer, sampling.stop)
-        self._tally: tuple[Counter[int], int] | None = None  # the counts, and how many tokens they cover
+        self._tally = None
 
     def _parser(self) -> ReplyParser:
         sampling, format = self.sampling, format_of(self.prompt_ids, self.sampling, self.tokenizer)
@@ -91,14 +91,6 @@ class Request(Text):
         """The positions whose logits have yet to score the prompt's next token."""
         wanted = self.sampling.prompt_logprobs is not None
         return range(len(self.prompt_logprobs), len(self.prompt_ids) - 1) if wanted else range(0)
-
-    def tally(self) -> Counter[int]:
-        """Returns how often each token of the text was generated, which is 0 for one seen only in the prompt."""
-        kept, self._tally = self._tally, None  # so that after an interrupt it is counted anew, and nothing twice
-        counts, done = kept or (Counter(dict.fromkeys(self.prompt_ids, 0)), len(self.prompt_ids))
-        counts.update(self.tokens[done:])
-        self._tally = counts, len(self.tokens)
-        return counts
 
     def commit(self, tokens: Sequence[int], logprobs: Sequence[Logprob] = ()) -> int:
         """Appends tokens until one ends the request, and returns how many it took."""

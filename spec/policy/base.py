@@ -62,6 +62,7 @@ class Policy(ABC):
 
     adapts = True  # whether its rounds can depend on earlier rounds or on the clock
     needs_trees = False
+    weighs_noise = False  # whether a sampled chain's confidences are to use the target's noise, where the rule allows
 
     def __post_init__(self) -> None:
         check_least("policy.k", self.k, 0)
