@@ -9,19 +9,21 @@ from pathlib import Path
 
 from drafter.lookup.drafters import USUAL_BLOCK
 from experiments.forecast.lookup import COUNTS, Lookup, Stretches, by_position, mean_round, pooled, stretches_of
+from experiments.tune.prompts import OURS
 from spec.api import Engine
 from spec.prompts.files import read_prompts
 from spec.prompts.records import prepare
 from target.base.errors import UserError
 from target.step.sampling import Sampling
 
-PROMPTS = Path(__file__).with_name("workloads.jsonl")  # they are model-written
+PROMPTS = [Path(__file__).with_name("workloads.jsonl"), OURS]  # they are model-written
 TOKENS, BATCH = 256, 16
 
 
-def count(engine: Engine, prompts: Path, tokens: int) -> dict[str, list[Stretches]]:
+def count(engine: Engine, files: list[Path], tokens: int) -> dict[str, list[Stretches]]:
     """Returns the stretches of each answer to each category of prompt."""
-    jobs = prepare(read_prompts(prompts), engine, Sampling(max_new_tokens=tokens), None)
+    prompts = [prompt for file in files for prompt in read_prompts(file)]
+    jobs = prepare(prompts, engine, Sampling(max_new_tokens=tokens), None)
     requests = [(job.domain, engine.add(job.prompt_ids, job.sampling)) for job in jobs]
     while engine.running or engine.waiting:
         engine.step()
@@ -47,7 +49,7 @@ def table_row(model: str, workload: str, stretches: Stretches) -> str:
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", help="presets, folders, GGUF files or hub ids")
-    parser.add_argument("--prompts", type=Path, default=PROMPTS, help="a prompt file whose categories are workloads")
+    parser.add_argument("--prompts", type=Path, nargs="+", default=PROMPTS, help="files whose categories are workloads")
     parser.add_argument("--tokens", type=int, default=TOKENS, help="the most in an answer")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--out", type=Path, default=COUNTS, help="by default, the file that forecasts read")

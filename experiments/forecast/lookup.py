@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from drafter.base import Text
 from drafter.lookup.archive import SIZES
-from drafter.lookup.copier import COPYING, Copier
+from drafter.lookup.copier import Copier
 from spec.bench.departure import common_prefix
 from spec.cli.predicting import WORKLOADS
-from spec.policy.auto import COPY_STEP
+from spec.policy.auto import COPY_STEP, SHORT_MATCH
 from target.step.sampling import Sampling
 
 COUNTS = Path(__file__).with_name("lookup_counts.json")
@@ -110,7 +110,7 @@ def paying_depths(stretches: Stretches, costs: Sequence[float], block: int) -> l
         return sum(accumulate(ahead, mul, initial=1)) / costs[drafts]
 
     def best(match: int) -> int:
-        copied = range(COPY_STEP - 1, len(costs), COPY_STEP) if match >= COPYING else ()
+        copied = range(COPY_STEP - 1, len(costs), COPY_STEP) if match >= SHORT_MATCH else ()
         return max([*range(min(block + 1, len(costs))), *copied], key=lambda drafts: speed(match, drafts))
 
     return [0, *map(best, range(1, LONGEST_MATCH + 1))]

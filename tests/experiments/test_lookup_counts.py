@@ -66,7 +66,7 @@ def test_the_command_counts_each_workload(llama, tmp_path, capsys):
 
 
 def test_the_manual_has_the_stored_counts():
-    page = (count_lookup.PROMPTS.parents[2] / "docs" / "forecast.md").read_text()
+    page = (count_lookup.OURS.parents[2] / "docs" / "forecast.md").read_text()
     assert {each.workload for each in counted()} == set(WORKLOADS)
     for least, most in zip(counted()[::2], counted()[1::2], strict=True):
         assert count_lookup.table_row(least.model, least.workload, least.stretches + most.stretches) in page
