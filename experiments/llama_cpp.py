@@ -1,8 +1,7 @@
-"""Drives a build of llama.cpp: its library for plain passes, and its example program for speculation."""
+"""A build of llama.cpp or of its fork ik_llama.cpp, and its library, which times plain passes."""
 
 import contextlib
 import json
-import os
 import re
 import signal
 import subprocess
@@ -10,23 +9,24 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, Any, NamedTuple
 
 from target.base.errors import UserError
+from target.base.files import read_bytes
 from target.checkpoint.shards import read_shards
 
 WORKER = Path(__file__).with_name("llama_worker.py")
-LIBRARIES, SPECULATOR = ("libllama.so", "libllama.dylib"), "llama-speculative-simple"
-TOTALS = re.compile(r"decoded +(\d+) tokens in +([\d.]+) seconds.*n_accept += (\d+)", re.DOTALL)
-ATTEMPTS = 5  # the program exits without waiting for its log's thread, so a busy machine can lose the totals
-# Which of these is faster depends on the CPU, the model, the context and the rows in a pass.
-SETTINGS = {"-fa on": True, "-fa off": False}
+LIBRARIES, SERVER = ("libllama.so", "libllama.dylib"), "llama-server"
+IK_SYMBOL = b"llama_set_offload_policy"  # a function that only the fork has
+# Which setting is faster depends on the CPU, the model, the context and the rows in a pass.
+FLASH = "-fa on", "-fa off"
+REPACK, SPARSE = "-rtr", "-dsa"  # the fork's: interleaving the weights as they load, and running GLM's indexer
 
 Pass = tuple[Sequence[int], bool]  # tokens, and whether every row needs logits
 
 
 class PeerDrafter(NamedTuple):
-    """The drafter file, its `--spec-type` and the K for llama.cpp's own speculation."""
+    """The drafter file, its `--spec-type` and the K for the peers' own speculation."""
 
     path: Path
     kind: str
@@ -51,23 +51,55 @@ class PeerDrafter(NamedTuple):
         return cls(path, f"draft-{kind}", k)
 
 
-class Speculated(NamedTuple):
-    """The totals that llama.cpp's speculative example prints for one prompt."""
-
-    tokens: int
-    seconds: float
-    accepted: int
-
-
 def find(build: Path, *names: str) -> Path | None:
-    places = (build / folder / name for folder in (".", "bin", "lib", "build/bin") for name in names)
+    folders = ".", "bin", "lib", "src", "build/bin", "build/src"
+    places = (build / folder / name for folder in folders for name in names)
     return next((place for place in places if place.exists()), None)
 
 
-def library_in(build: Path) -> Path:
-    if not (library := find(build, *LIBRARIES)):
-        raise UserError(f"peer.build={build} holds no {LIBRARIES[0]}. Name the folder of a shared llama.cpp build.")
-    return library
+class Build(NamedTuple):
+    """One peer. Its name has no space."""
+
+    name: str
+    folder: Path
+    library: Path
+    is_ik: bool
+
+    @classmethod
+    def all_in(cls, folders: Sequence[Path]) -> list["Build"]:
+        """A second build of the same project gets a number."""
+        builds: list[Build] = []
+        for folder in folders:
+            # The fork's library is not beside its programs, and it is their folder that people name.
+            if not (library := find(folder, *LIBRARIES, *(f"../src/{name}" for name in LIBRARIES))):
+                raise UserError(
+                    f"peer.build={folder} holds no {LIBRARIES[0]}. Name the folder of a build with shared libraries."
+                )
+            is_ik = IK_SYMBOL in read_bytes(library)
+            earlier = sum(build.is_ik == is_ik for build in builds)
+            name = "ik_" * is_ik + "llama.cpp" + (f"#{earlier + 1}" if earlier else "")
+            builds.append(cls(name, folder.absolute(), library.absolute(), is_ik))
+        return builds
+
+    @property
+    def files(self) -> list[Path]:
+        """The libraries that decide its speed."""
+        folder = self.library.parent
+        libraries = *folder.glob("libggml*"), *folder.glob("../ggml/src/libggml*")
+        return [self.library, *sorted(libraries)]
+
+    @property
+    def server(self) -> Path:
+        if not (program := find(self.folder, SERVER)):
+            raise UserError(f"peer.build={self.folder} holds no {SERVER}. Build that target.")
+        return program
+
+    def settings(self, sparse: bool = False) -> list[str]:
+        """Returns the flags to try. `sparse` says that the context is long enough for the model's indexer."""
+        if not self.is_ik:
+            return [*FLASH]
+        attentions = [*FLASH, *[f"{FLASH[0]} {SPARSE}"] * sparse]
+        return [*attentions, *(f"{attention} {REPACK}" for attention in attentions)]
 
 
 def on_lost(output: str, status: int) -> str:
@@ -77,59 +109,52 @@ def on_lost(output: str, status: int) -> str:
 
 
 class LlamaCpp:
-    """A model loaded in llama.cpp, in a worker process that times its passes."""
+    """A model in a build's library, in a worker process that starts when it is first needed.
 
-    def __init__(self, build: Path, model: Path, context: int, threads: int) -> None:
-        self.build, self.model, self.context, self.threads = build, model, context, threads
-        self._start()
+    Each setting has its own cache, whose first `blank` rows are zeros that no pass had to compute.
+    """
 
-    def _start(self) -> None:
-        library = library_in(self.build).absolute()
-        line = [sys.executable, "-I", *map(str, (WORKER, library, self.model, self.context, self.threads))]
+    def __init__(self, build: Build, model: Path, context: int, threads: int, blank: int = 0) -> None:
+        self.build, self.model, self.context, self.threads, self.blank = build, model, context, threads, blank
+        self.worker: subprocess.Popen[str] | None = None
+        self.log: IO[str]
+        self.open: set[str] = set()  # the settings that have a cache
+
+    def _start(self) -> subprocess.Popen[str]:
+        sizes = self.context, self.threads, self.blank, int(self.build.is_ik)
+        line = [sys.executable, "-I", *map(str, (WORKER, self.build.library, self.model, *sizes))]
         self.log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
-        pipe = subprocess.PIPE
-        self.worker = subprocess.Popen(line, stdin=pipe, stdout=pipe, stderr=self.log, text=True)
+        return subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self.log, text=True)
 
-    def close(self) -> None:
-        self.worker.kill()
-        self.worker.communicate()
-        self.log.close()
+    def _ask(self, *order: Any) -> list[float]:
+        worker = self.worker = self.worker or self._start()
+        assert worker.stdin and worker.stdout
+        with contextlib.suppress(BrokenPipeError):
+            print(json.dumps(order), file=worker.stdin, flush=True)
+        if not (answer := worker.stdout.readline()):
+            status = worker.wait()
+            self.log.seek(0)
+            reason = on_lost(self.log.read(), status)
+            self.close()
+            raise UserError(f"{self.build.name} cannot run {self.model}: {reason}\nTry another peer.build.")
+        return list(json.loads(answer))
 
     def run(self, setting: str, position: int, passes: Sequence[Pass]) -> list[float]:
         """Rewinds to the position, and returns the seconds of each pass."""
-        assert self.worker.stdin and self.worker.stdout
-        with contextlib.suppress(BrokenPipeError):
-            print(json.dumps([SETTINGS[setting], position, passes]), file=self.worker.stdin, flush=True)
-        if not (answer := self.worker.stdout.readline()):
-            self.log.seek(0)
-            reason = on_lost(self.log.read(), self.worker.wait())
-            self.close()
-            self._start()  # for the other setting
-            raise UserError(f"llama.cpp cannot run {self.model}: {reason}\nTry another peer.build.")
-        return list(json.loads(answer))
+        self.open.add(setting)
+        return self._ask(setting, position, passes)
 
-    def speculate(self, setting: str, drafter: PeerDrafter, prompt: str, tokens: int, ignore_eos: bool) -> Speculated:
-        """Runs llama.cpp's greedy speculation, whose program takes one prompt, as text."""
-        if not (program := find(self.build, SPECULATOR)):
-            raise UserError(f"peer.build={self.build} holds no {SPECULATOR}. Build that target, or drop peer.drafter.")
-        options: dict[str, object] = {"--model": self.model, "--spec-type": drafter.kind}
-        if drafter.kind != "draft-mtp" or drafter.path.resolve() != self.model.resolve():  # else it is loaded already
-            options["--spec-draft-model"] = drafter.path
-        options |= {"--spec-draft-n-max": drafter.k, "--spec-draft-p-min": 0, "--temp": 0, "--predict": tokens}
-        options |= {"--threads": self.threads, "--ctx-size": self.context + drafter.k, "--prompt": prompt}
-        options["--batch-size"] = self.context + drafter.k  # it reads the whole prompt in one call
-        flags = "--no-escape", *setting.split(), *["--ignore-eos"] * ignore_eos
-        line = [str(program), *flags, *(str(word) for pair in options.items() for word in pair)]
-        # These variables would add options, such as a second kind of drafter.
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_ARG_")}
-        for _ in range(ATTEMPTS):
-            result = subprocess.run(line, capture_output=True, text=True, errors="replace", env=environment)
-            if (found := TOTALS.search(result.stderr)) or result.returncode:
-                break
-        failed = f"This build of llama.cpp did not run peer.drafter={drafter.path} as {drafter.kind}"
-        if result.returncode or not found:
-            reason = on_lost(result.stderr, result.returncode)
-            raise UserError(f"{failed}: {reason}\nCheck that it fits the target, or try a newer build.")
-        if re.search(r"n_drafted += 0\b", result.stderr):
-            raise UserError(f"{failed}: it drafted nothing. Try a newer build.")
-        return Speculated(int(found[1]), float(found[2]), int(found[3]))
+    def release(self, setting: str) -> None:
+        """Frees the setting's cache, and the weights if no other setting reads them."""
+        if self.open == {setting}:
+            self.close()
+        elif setting in self.open:
+            self.open.remove(setting)
+            self._ask(setting, 0, [])
+
+    def close(self) -> None:
+        if self.worker:
+            self.worker.kill()
+            self.worker.communicate()
+            self.log.close()
+        self.worker, self.open = None, set()

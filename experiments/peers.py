@@ -1,24 +1,25 @@
-"""This engine beside llama.cpp: one file, the same tokens and threads, taking turns."""
+"""This engine beside llama.cpp and ik_llama.cpp: one file, the same tokens and threads, taking turns."""
 
-import logging
+import math
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from experiments.llama_cpp import SETTINGS, LlamaCpp, PeerDrafter
-from experiments.turns import in_turns
-from spec.bench import metrics
+from experiments.llama_cpp import LlamaCpp, PeerDrafter
+from experiments.peer_servers import speculating
+from experiments.rivals import Measures, Passes, Rivals, Speeds, Text, Timed, Turn, against_best, contenders, speed
+from experiments.tune.engines import Draft, Method
 from spec.bench.learning import unseen
 from spec.bench.paired import baseline_of, compare
-from spec.bench.timing import Arm, Trial, check_kernels, time_jobs, warm_up
+from spec.bench.timing import Arm, Trial, check_kernels, no_collection, time_jobs, warm_up
 from spec.engine.loop import Loop
 from spec.prompts.records import Job
-from spec.results.journal import Journal
-from target.base.errors import UserError
+from spec.results.journal import NO_JOURNAL, Journal
 from target.base.progress import progress
 from target.kernels.cpu.ops import CpuKernels
 from target.kernels.matrix import Packing
@@ -29,19 +30,8 @@ from target.state.recurrent import Part
 from target.step.batch import Chunk, lay_out
 from target.step.sampling import Sampling
 
-log = logging.getLogger(__name__)
-
 WIDTHS = range(1, 9)
-
-
-class Timed(NamedTuple):
-    """Tokens, and the seconds that they took."""
-
-    tokens: int
-    seconds: float
-
-
-Times = dict[str, list[Timed]]  # by measure, one for each trial
+TRIAL_STEPS, TRIAL_REPLY = 12, 48  # the tokens that a library decodes, and that a server writes, in their trials
 
 
 def step_bytes(target: Target) -> int:
@@ -53,162 +43,162 @@ def step_bytes(target: Target) -> int:
     return round(sum(piece.weights - idle * piece.experts for piece in pieces))
 
 
-class Comparison:
-    """The timings of this engine and of llama.cpp, which take turns on each job."""
+def dense_up_to(target: Target) -> float:
+    """Returns the most positions that a row attends to."""
+    architecture = target.architecture
+    latent = getattr(architecture, "latent", None)
+    return latent.index_top_k if latent and architecture.scores_positions else math.inf
 
-    def __init__(self, loop: Loop, peer: LlamaCpp, peer_drafter: PeerDrafter | None) -> None:
-        self.plain, self.spec, self.peer, self.peer_drafter = Arm(baseline_of(loop)), Arm(loop), peer, peer_drafter
-        self.working: dict[str, list[str]] = {}  # the settings that have not failed, by kind of turn
-        self.clear()
 
-    def clear(self) -> None:
-        self.ours: Times = defaultdict(list)
-        self.theirs: dict[str, Times] = {setting: defaultdict(list) for setting in SETTINGS}
+def width_seconds(loop: Loop, prompt: list[int], blocks: Sequence[Sequence[int]]) -> list[float]:
+    """Times a pass of each block after the prompt. As in llama.cpp, a recurrent state takes in all of its rows."""
+    request, store, seconds = loop.add(prompt, Sampling(max_new_tokens=2, ignore_eos=True)), loop.store, []
+    while not request.decoding:
+        loop.step()
+    for block in blocks:
+        store.reserve(request, len(prompt) + (width := len(block)))
+        chunk = Chunk(block, len(prompt), request.pages, width)
+        inputs = lay_out([chunk]), (np.zeros((width, 3), np.float32), np.zeros(width, np.int64))
+        if recurrent := store.recurrent:
+            recurrent.begin([Part(request, width, drafts=True)])
+        began = time.perf_counter()
+        loop.verifier(*inputs)
+        if recurrent and recurrent.log.runs[0].target == NOWHERE:
+            recurrent.log.fold([Run(0, width, slot := recurrent.slots[request], slot)])
+        seconds.append(time.perf_counter() - began)
+    loop.abort(request)
+    return seconds
+
+
+class Comparison(ExitStack):
+    """The timings of this engine and of its peers, which take turns on each job. Ours goes first, and gives the tokens.
+
+    A peer's library decodes at most `steps` of them.
+    """
+
+    def __init__(
+        self, loop: Loop, libraries: Sequence[LlamaCpp], widths: Sequence[int] = WIDTHS, steps: int | None = None
+    ) -> None:
+        super().__init__()
+        self.plain, self.spec, self.libraries = Arm(baseline_of(loop)), Arm(loop), libraries
+        self.widths, self.steps = widths, steps
+        passes = (
+            Passes(library, setting)
+            for library in libraries
+            for setting in library.build.settings(sparse=library.context > dense_up_to(loop.target))
+        )
+        self.passes, self.servers = self.enter_context(Rivals(passes)), Rivals([])
+        self.ours: list[Measures] = []
+        self.theirs: list[Turn] = []
         self.bandwidths: list[float] = []
-        self.accepted: Counter[str] = Counter()  # how many of llama.cpp's drafts were accepted, by setting
-        self.plain.trials, self.spec.trials = [], []
 
-    def _our_widths(self, prompt: list[int], tokens: Sequence[int]) -> list[float]:
-        """Times a pass of each width after the prompt. As in llama.cpp, a recurrent state takes in all of its rows."""
-        loop, seconds = self.plain.loop, []
-        request, store = loop.add(prompt, Sampling(max_new_tokens=2, ignore_eos=True)), loop.store
-        while not request.decoding:
-            loop.step()
-        for width in WIDTHS:
-            store.reserve(request, len(prompt) + width)
-            chunk = Chunk(tokens[:width], len(prompt), request.pages, width)
-            inputs = lay_out([chunk]), (np.zeros((width, 3), np.float32), np.zeros(width, np.int64))
-            if recurrent := store.recurrent:
-                recurrent.begin([Part(request, width, drafts=True)])
-            began = time.perf_counter()
-            loop.verifier(*inputs)
-            if recurrent and recurrent.log.runs[0].target == NOWHERE:
-                recurrent.log.fold([Run(0, width, slot := recurrent.slots[request], slot)])
-            seconds.append(time.perf_counter() - began)
-        loop.abort(request)
-        return seconds
+    def _within(self, job: Job, *limits: int) -> Job:
+        """Returns the job with a reply that fits our context and these limits."""
+        room = min(job.sampling.max_new_tokens, self.plain.loop.context - len(job.prompt_ids), *limits)
+        return job._replace(sampling=replace(job.sampling, max_new_tokens=room))
 
-    def _text(self) -> tuple[list[int], list[int], list[int]]:
-        """Returns the last trial's prompt, the tokens that it decoded from, and a block of real tokens to verify."""
-        request = self.plain.trials[-1].request
-        block = (request.token_ids + request.prompt_ids * len(WIDTHS))[: WIDTHS[-1]]
-        return request.prompt_ids, request.token_ids[:-1], block
+    def our_turn(self, job: Job) -> tuple[Text, dict[str, Any]]:
+        """Returns the text for the peers, and our timings, which are not kept."""
+        arms = [self.plain, self.spec] if self.spec.loop.drafter else [self.plain]
+        time_jobs(arms, [job], lambda: None)
+        trials = [arm.trials.pop() for arm in arms]
+        request, prompt = trials[0].request, job.prompt_ids
+        blocks = [(request.token_ids + prompt * width)[:width] for width in self.widths]
+        measures = {"decode": Timed(trials[0].tokens, trials[0].seconds)}
+        measures["prefill"] = Timed(len(prompt) - request.shared, trials[0].prefill_seconds)
+        with no_collection():
+            seconds = width_seconds(self.plain.loop, prompt, blocks) if blocks else []
+        measures |= {f"verify {width}": Timed(width, s) for width, s in zip(self.widths, seconds, strict=True)}
+        if trials[1:]:
+            measures["speculation"] = Timed(trials[1].tokens, trials[1].seconds)
+        kernels = self.plain.loop.target.kernels
+        bandwidths = [kernels.bandwidth()] if isinstance(kernels, CpuKernels) else []
+        taken = {"ours": measures, "bandwidths": bandwidths, "trials": [trial.stored() for trial in trials]}
+        return Text(self._within(job), request.token_ids[:-1][: self.steps], blocks), taken
 
-    def our_turn(self, job: Job) -> None:
-        time_jobs([self.plain, self.spec] if self.spec.loop.drafter else [self.plain], [job], lambda: None)
-        (prompt, _, block), trial = self._text(), self.plain.trials[-1]
-        self.ours["decode"].append(Timed(trial.tokens, trial.seconds))
-        self.ours["prefill"].append(Timed(len(prompt), trial.prefill_seconds))
-        for width, seconds in zip(WIDTHS, self._our_widths(prompt, block), strict=True):
-            self.ours[f"verify {width}"].append(Timed(width, seconds))
-        if self.spec.trials:
-            self.ours["speculation"].append(Timed(self.spec.trials[-1].tokens, self.spec.trials[-1].seconds))
-        if isinstance(kernels := self.plain.loop.target.kernels, CpuKernels):
-            self.bandwidths.append(kernels.bandwidth())
+    def try_passes(self, job: Job, kinds: Collection[str] = (), journal: Journal = NO_JOURNAL) -> Speeds:
+        """Records our own steps too. Only the settings that may be the fastest in these kinds of measure stay."""
+        text, _ = self.our_turn(job)
+        trial = partial(self.passes.try_out, [text._replace(decoded=text.decoded[:TRIAL_STEPS])], kinds)
+        speeds: Speeds = journal.once("trial of passes", trial)
+        self.passes.keep(contenders(speeds, kinds))
+        return speeds
 
-    def their_passes(self, setting: str, job: Job) -> None:
-        """Times llama.cpp on our last trial's tokens. It samples nothing, which is in its favour."""
-        (prompt, decoded, block), times, run = self._text(), self.theirs[setting], partial(self.peer.run, setting)
-        prefill, *steps = run(0, [(prompt, False), *(([token], False) for token in decoded)])
-        times["decode"].append(Timed(len(steps), sum(steps)))
-        times["prefill"].append(Timed(len(prompt), prefill))
-        for width in WIDTHS:
-            times[f"verify {width}"].append(Timed(width, *run(len(prompt), [(block[:width], True)])))
+    def try_servers(
+        self, jobs: Sequence[Job], modes: Sequence[Sequence[Draft]], passes: Speeds, journal: Journal = NO_JOURNAL
+    ) -> Speeds:
+        """Adds the peers' speculation in those of these modes that may be the fastest."""
+        self.servers = self.enter_context(Rivals(speculating(self.libraries, modes, passes)))
+        texts = [Text(self._within(job, TRIAL_REPLY)) for job in jobs]
+        trial = partial(self.servers.try_out, texts, ["speculation"])
+        speeds: Speeds = journal.once("trial of servers", trial)
+        self.servers.keep(contenders(speeds, ["speculation"]))
+        return speeds
 
-    def their_speculation(self, setting: str, job: Job) -> None:
-        assert self.peer_drafter
-        loop, prompt, sampling = self.plain.loop, self._text()[0], job.sampling
-        text, room = loop.tokenizer.decode(prompt), min(sampling.max_new_tokens, loop.context - len(prompt))
-        tokens, seconds, accepted = self.peer.speculate(setting, self.peer_drafter, text, room, sampling.ignore_eos)
-        self.theirs[setting]["speculation"].append(Timed(tokens, seconds))
-        self.accepted[setting] += accepted
-
-    def with_setting(self, turn: Callable[[str, Job], None], setting: str, job: Job) -> None:
-        """A setting at which llama.cpp fails is left out, as long as another works."""
-        if setting not in (working := self.working.setdefault(turn.__name__, [*SETTINGS])):
-            return
-        try:
-            turn(setting, job)
-        except UserError as error:
-            working.remove(setting)
-            if not working:
-                raise
-            log.warning("With %s: %s", setting, str(error).partition("\n")[0])
-
-    def time_both(self, job: Job) -> dict[str, Any]:
-        """Times one job on both engines, and returns the timings without keeping them. Ours gives the tokens."""
-        turns = [self.their_passes, *([self.their_speculation] if self.peer_drafter else [])]
-        theirs = {f"{turn.__name__} {s}": partial(self.with_setting, turn, s, job) for turn in turns for s in SETTINGS}
-        in_turns({"ours": partial(self.our_turn, job)} | theirs)
-        trials = [[trial.stored() for trial in arm.trials] for arm in (self.plain, self.spec)]
-        taken = {name: getattr(self, name) for name in ("ours", "theirs", "bandwidths", "accepted")}
-        self.clear()
-        return taken | {"trials": trials}
+    def time_all(self, job: Job, number: int = 0) -> dict[str, Any]:
+        """Times one job on every engine, and returns the timings without keeping them."""
+        text, taken = self.our_turn(job)
+        return taken | {"theirs": self.passes.time(text, number) | self.servers.time(text, number)}
 
     def add(self, taken: dict[str, Any], job: Job) -> None:
         """Keeps one job's timings."""
-        theirs = ((self.theirs[setting], taken["theirs"][setting]) for setting in SETTINGS)
-        for times, stored in ((self.ours, taken["ours"]), *theirs):
-            for measure, (timed,) in stored.items():
-                times[measure].append(Timed(*timed))
-        for arm, trials in zip((self.plain, self.spec), taken["trials"], strict=True):
-            arm.trials += [Trial.of(trial, job, arm.loop) for trial in trials]
+        self.ours.append({measure: Timed(*timed) for measure, timed in taken["ours"].items()})
+        self.theirs.append(taken["theirs"])
         self.bandwidths += taken["bandwidths"]
-        self.accepted.update(taken["accepted"])
+        for arm, trial in zip((self.plain, self.spec), taken["trials"], strict=False):
+            arm.trials.append(Trial.of(trial, job, arm.loop))
+
+    def times(self, measure: str) -> list[Timed]:
+        return [measures[measure] for measures in self.ours]
+
+    def ratio(self, measure: str, prompts: int, *theirs: str) -> dict[str, Any]:
+        """Sets a measure of ours against the best of the peers in any of `theirs`, or else in the same one."""
+        return against_best(self.times(measure), self.theirs, theirs or [measure], prompts)
 
 
-def speed(times: Sequence[Timed]) -> float:
-    return metrics.share(sum(timed.tokens for timed in times), sum(timed.seconds for timed in times)) or 0
-
-
-def speeds_of(theirs: dict[str, Times], measure: str, trials: int) -> dict[str, float]:
-    """Returns llama.cpp's speed at each setting that ran every trial, the fastest first."""
-    speeds = {setting: speed(times[measure]) for setting, times in theirs.items() if len(times[measure]) == trials}
-    if not speeds:
-        raise UserError(f"No setting of llama.cpp ran every trial of {measure}. Try another peer.build.")
-    return dict(sorted(speeds.items(), key=lambda item: -item[1]))
-
-
-def ratio(ours: Sequence[Timed], theirs: dict[str, Times], measure: str, prompts: int) -> dict[str, Any]:
-    names = {"spec_tps": "our_tps", "baseline_tps": "peer_tps", "speedup": "ratio"}
-    best, *_ = by_setting = speeds_of(theirs, measure, len(ours))
-    speeds = metrics.speeds(theirs[best][measure], ours, prompts)
-    return {names.get(key, key.removeprefix("speedup_")): value for key, value in speeds.items()} | {
-        "peer_setting": best,
-        "peer_tps_by_setting": by_setting,
-    }
+def mode_of(drafter: PeerDrafter, library: LlamaCpp) -> list[Draft]:
+    kind = drafter.kind.removeprefix("draft-").replace("simple", "model")
+    loaded = kind == "mtp" and drafter.path.resolve() == library.model.resolve()
+    return [Draft(Method(kind, kind, drafter.k, None if loaded else str(drafter.path.absolute())), drafter.k)]
 
 
 def side_by_side(
-    loop: Loop, peer: LlamaCpp, jobs: Sequence[Job], prompts: int, peer_drafter: PeerDrafter | None, journal: Journal
+    loop: Loop,
+    libraries: Sequence[LlamaCpp],
+    jobs: Sequence[Job],
+    prompts: int,
+    peer_drafter: PeerDrafter | None,
+    journal: Journal,
 ) -> dict[str, Any]:
     check_kernels(loop.target)
-    with unseen(loop, jobs[:prompts]) as learns, progress("Timing both engines", len(jobs)) as advance:
-        comparison = Comparison(loop, peer, peer_drafter)
+    with (
+        unseen(loop, jobs[:prompts]) as learns,
+        progress("Timing the engines", len(jobs)) as advance,
+        Comparison(loop, libraries) as comparison,
+    ):
         costs = warm_up(loop, jobs[0]) if loop.drafter else {}
-        comparison.time_both(jobs[0])  # records our steps, and pages llama.cpp's weights in
+        trial = comparison.try_passes(jobs[0], journal=journal)
+        if peer_drafter:
+            trial = trial | comparison.try_servers(jobs[:1], [mode_of(peer_drafter, libraries[0])], trial, journal)
         timings = []
         for number, job in enumerate(jobs):
-            timings.append(journal.once(f"turns {number}", partial(comparison.time_both, job)))
+            timings.append(journal.once(f"peers {number}", partial(comparison.time_all, job, number)))
             advance()
     for taken, job in zip(timings, jobs, strict=True):
         comparison.add(taken, job)
-    ours, theirs = comparison.ours, comparison.theirs
-    shared = [measure for measure in ours if measure != "speculation" or peer_drafter]
-    ratios = {measure: ratio(ours[measure], theirs, measure, prompts) for measure in shared}
+    shared = [measure for measure in comparison.ours[0] if measure != "speculation" or peer_drafter]
+    ratios = {measure: comparison.ratio(measure, prompts) for measure in shared}
     if loop.drafter:
-        ratios["speculation, against its plain decode"] = ratio(ours["speculation"], theirs, "decode", prompts)
+        ratios["speculation, against its plain decode"] = comparison.ratio("speculation", prompts, "decode")
     figures: dict[str, Any] = {"kind": "measured", "ratios": ratios, "step_bytes": step_bytes(loop.target)}
-    figures["drafter_learns"] = learns
+    figures |= {"drafter_learns": learns, "peers": [library.build.name for library in libraries], "peer_trial": trial}
+    figures["peer_failures"] = comparison.passes.failures | comparison.servers.failures
     if comparison.bandwidths and (decoding := ratios["decode"]["our_tps"]):
         bandwidth = float(np.median(comparison.bandwidths))
         figures |= {"bandwidth": bandwidth, "bandwidth_share": figures["step_bytes"] * decoding / bandwidth}
     if peer_drafter:
-        best, *_ = speeds_of(theirs, "speculation", len(jobs))
-        tokens = sum(timed.tokens for timed in theirs[best]["speculation"])
-        figures |= {
-            "peer_k": peer_drafter.k,
-            "peer_spec_type": peer_drafter.kind,
-            "peer_accepted_length": metrics.share(tokens, tokens - comparison.accepted[best]),
-        }
+        best = comparison.ratio("decode", prompts, "speculation")
+        passes = (Timed(*turn[f"{best['peer']} {best['peer_setting']}"]["passes"]) for turn in comparison.theirs)
+        figures |= {"peer_k": peer_drafter.k, "peer_spec_type": peer_drafter.kind, "speculating_peer": best["peer"]}
+        figures["peer_accepted_length"] = speed(passes)
     return (compare(comparison.plain, comparison.spec, prompts, costs).figures if loop.drafter else {}) | figures

@@ -14,6 +14,7 @@ from drafter.base import LONGEST_BLOCK
 from drafter.registry import DrafterSettings
 from drafter.train.loss import LOSSES
 from drafter.train.recipe import RANGES, TrainSettings, inherit
+from spec.cli.peer import PeerSettings
 from spec.cli.predicting import PredictSettings
 from spec.cli.task import Task, task_named
 from spec.cli.traffic import TrafficSettings
@@ -153,18 +154,6 @@ class ChatSettings:
     """A system message."""
     colour: bool | None = None
     """Whether drafted text is shown in green. By default it is in a terminal, unless `NO_COLOR` is set."""
-
-
-@dataclass
-class PeerSettings:
-    """The `peer.*` settings."""
-
-    build: str | None = None
-    """The folder of a native Release build of llama.cpp, with shared libraries and no GPU. The task needs it."""
-    drafter: str | None = None
-    """A GGUF drafter for llama.cpp's own speculation. Name the target's file for its MTP layer."""
-    k: int = 2
-    """The drafts that `peer.drafter` makes in a round."""
 
 
 @dataclass
