@@ -66,14 +66,14 @@ class Build(NamedTuple):
     is_ik: bool
 
     @classmethod
-    def all_in(cls, folders: Sequence[Path]) -> list["Build"]:
+    def all_in(cls, folders: Sequence[Path], setting: str = "peer.build=") -> list["Build"]:
         """A second build of the same project gets a number."""
         builds: list[Build] = []
         for folder in folders:
             # The fork's library is not beside its programs, and it is their folder that people name.
             if not (library := find(folder, *LIBRARIES, *(f"../src/{name}" for name in LIBRARIES))):
                 raise UserError(
-                    f"peer.build={folder} holds no {LIBRARIES[0]}. Name the folder of a build with shared libraries."
+                    f"{setting}{folder} holds no {LIBRARIES[0]}. Name the folder of a build with shared libraries."
                 )
             is_ik = IK_SYMBOL in read_bytes(library)
             earlier = sum(build.is_ik == is_ik for build in builds)
@@ -91,7 +91,7 @@ class Build(NamedTuple):
     @property
     def server(self) -> Path:
         if not (program := find(self.folder, SERVER)):
-            raise UserError(f"peer.build={self.folder} holds no {SERVER}. Build that target.")
+            raise UserError(f"The build in {self.folder} has no {SERVER}. Build that target.")
         return program
 
     def settings(self, sparse: bool = False) -> list[str]:

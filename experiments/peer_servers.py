@@ -1,5 +1,6 @@
 """A peer's server as a rival, which is how both peers speculate."""
 
+import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -36,9 +37,9 @@ class IkServer(LlamaServer):
 class Serving(Rival):
     """A server that starts when it is first timed. It gets a job's tokens, and writes its own reply."""
 
-    def __init__(self, peer: str, setting: str, command: Command, measure: str = "speculation", size: int = 0) -> None:
+    def __init__(self, peer: str, setting: str, command: Command, size: int = 0) -> None:
         super().__init__(peer, setting)
-        self.command, self.measure, self.size = command, measure, size
+        self.command, self.size = command, size  # the bytes that it needs
         self.launch: Launch | None = None
         self.server: Server
 
@@ -52,7 +53,8 @@ class Serving(Rival):
         sampling = job.sampling
         fields: dict[str, Any] = {name: getattr(sampling, name) for name in SAMPLING} | {"seed": sampling.seed % 2**31}
         fields[self.command.dialect.penalty] = sampling.repetition_penalty
-        return fields | ({"logit_bias": dict(sampling.logit_bias)} if sampling.logit_bias else {})
+        optional = {"logit_bias": dict(sampling.logit_bias), "json_schema": json.loads(sampling.json_schema or "null")}
+        return fields | {name: value for name, value in optional.items() if value}
 
     @contextmanager
     def running(self) -> Iterator[Server]:
@@ -71,7 +73,7 @@ class Serving(Rival):
             if not warm:
                 server.ask(Prompt(job.prompt_ids[-WARM_TOKENS:]), WARM_TOKENS, **self.fields(job))
             sample = server.ask(Prompt(job.prompt_ids), job.sampling.max_new_tokens, **self.fields(job))
-        return {self.measure: Timed(sample.tokens, sample.seconds), "passes": Timed(sample.tokens, sample.passes)}
+        return {"speculation": Timed(sample.tokens, sample.seconds), "passes": Timed(sample.tokens, sample.passes)}
 
     def close(self) -> None:
         if self.launch:

@@ -18,6 +18,7 @@ from spec.bench.learning import unseen
 from spec.bench.paired import baseline_of, compare
 from spec.bench.timing import Arm, Trial, check_kernels, no_collection, time_jobs, warm_up
 from spec.engine.loop import Loop
+from spec.policy.base import Policy
 from spec.prompts.records import Job
 from spec.results.journal import NO_JOURNAL, Journal
 from target.base.progress import progress
@@ -73,21 +74,30 @@ def width_seconds(loop: Loop, prompt: list[int], blocks: Sequence[Sequence[int]]
 class Comparison(ExitStack):
     """The timings of this engine and of its peers, which take turns on each job. Ours goes first, and gives the tokens.
 
-    A peer's library decodes at most `steps` of them.
+    A peer's library decodes at most `steps` of them. Unless a peer is `needed`, all of them may fail.
     """
 
     def __init__(
-        self, loop: Loop, libraries: Sequence[LlamaCpp], widths: Sequence[int] = WIDTHS, steps: int | None = None
+        self,
+        loop: Loop,
+        libraries: Sequence[LlamaCpp],
+        widths: Sequence[int] = WIDTHS,
+        steps: int | None = None,
+        needed: bool = True,
     ) -> None:
         super().__init__()
-        self.plain, self.spec, self.libraries = Arm(baseline_of(loop)), Arm(loop), libraries
-        self.widths, self.steps = widths, steps
+        self.libraries, self.widths, self.steps = libraries, widths, steps
         passes = (
             Passes(library, setting)
             for library in libraries
             for setting in library.build.settings(sparse=library.context > dense_up_to(loop.target))
         )
-        self.passes, self.servers = self.enter_context(Rivals(passes)), Rivals([])
+        self.passes, self.servers = self.enter_context(Rivals(passes, needed)), Rivals([])
+        self.begin(loop)
+
+    def begin(self, loop: Loop, policy: Policy | None = None) -> None:
+        """Starts with no timings. The peers stay as they are, so the loop's model must be theirs."""
+        self.plain, self.spec = Arm(baseline_of(loop)), Arm(loop, policy=policy)
         self.ours: list[Measures] = []
         self.theirs: list[Turn] = []
         self.bandwidths: list[float] = []
@@ -128,7 +138,7 @@ class Comparison(ExitStack):
         self, jobs: Sequence[Job], modes: Sequence[Sequence[Draft]], passes: Speeds, journal: Journal = NO_JOURNAL
     ) -> Speeds:
         """Adds the peers' speculation in those of these modes that may be the fastest."""
-        self.servers = self.enter_context(Rivals(speculating(self.libraries, modes, passes)))
+        self.servers = self.enter_context(Rivals(speculating(self.libraries, modes, passes), self.passes.needed))
         texts = [Text(self._within(job, TRIAL_REPLY)) for job in jobs]
         trial = partial(self.servers.try_out, texts, ["speculation"])
         speeds: Speeds = journal.once("trial of servers", trial)

@@ -93,21 +93,21 @@ class Passes(Rival):
         self.library.release(self.setting)
 
 
-def contenders(speeds: Speeds, kinds: Collection[str] = ()) -> set[str]:
+def contenders(speeds: Speeds, kinds: Collection[str] = (), most: int = MOST_KEPT) -> set[str]:
     """Returns the rivals that may be the fastest in one of these kinds of measure, or by default in any."""
     kept = set()
     for kind in kinds or {kind for found in speeds.values() for kind in found}:
         ranked = sorted(((found[kind], label) for label, found in speeds.items() if kind in found), reverse=True)
-        kept |= {label for rate, label in ranked[:MOST_KEPT] if rate >= CLOSE * ranked[0][0]}
+        kept |= {label for rate, label in ranked[:most] if rate >= CLOSE * ranked[0][0]}
     return kept
 
 
 class Rivals(ExitStack):
-    """The rivals that are still in a comparison. One that fails is left out, as long as another works."""
+    """The rivals that are still in a comparison. One that fails is left out, but not the last if one is `needed`."""
 
-    def __init__(self, rivals: Iterable[Rival]) -> None:
+    def __init__(self, rivals: Iterable[Rival], needed: bool = True) -> None:
         super().__init__()
-        self.left = {rival.label: rival for rival in rivals}
+        self.left, self.needed = {rival.label: rival for rival in rivals}, needed
         self.failures: dict[str, str] = {}
         for rival in self.left.values():
             self.callback(rival.close)
@@ -120,7 +120,7 @@ class Rivals(ExitStack):
         except UserError as error:
             self.left.pop(label).close()
             self.failures[label] = str(error).partition("\n")[0]
-            if not self.left:
+            if self.needed and not self.left:
                 raise
             log.warning("%s is left out. %s", label, self.failures[label])
             return {}
