@@ -13,7 +13,7 @@ from tests.speed.limits import Limits
 from tests.speed.peers import beside, fastest, race
 from tests.speed.rows import PYTHON, SERVER, Row, estimate
 
-PROMPT, REPLY, FEW, MANY, ROOM = 16, 24, 8, 32, 16
+PROMPT, REPLY, FEW, MANY, ROOM = 8, 16, 8, 32, 16
 
 
 class Bursts(Serving):

@@ -28,11 +28,11 @@ def replies(key, cases, small=None):
 
 GROUPS = [
     *(alone(f"decode {key}", passes.decoding, key=key) for key in ("q4", "granite")),
-    *(alone(f"decode {key}", passes.decoding, key=key, widths=(4,)) for key in ("q8", "bf16", "standin", "slice")),
+    *(alone(f"decode {key}", passes.decoding, key=key, widths=(4,), tokens=16) for key in ("q8", "bf16", "standin")),
+    alone("decode and prefill slice", passes.decoding, key="slice", widths=(4,), tokens=64),
     *(alone(f"prefill {key}", passes.prefill, key=key) for key in ("q4", "granite", "bf16", "standin")),
-    *(alone(f"prefill {key}", passes.prefill, key=key, tokens=256) for key in ("q8", "slice")),
+    alone("prefill q8", passes.prefill, key="q8", tokens=256),
     *(alone(f"long {key}", passes.long_context, key=key, tokens=4000) for key in ("q4", "granite")),
-    alone("long small", passes.long_context, key="small", tokens=4000, drafts=True),
     alone("long standin", passes.long_context, key="standin", tokens=8000, drafts=True),
     alone("long slice", passes.long_context, key="slice", tokens=8000),
     replies(
@@ -64,6 +64,6 @@ GROUPS = [
     ),
     alone("start token q4", starts.start, key="q4", interfaces=[COMMAND, PYTHON, SERVER]),
     alone("start token safetensors", starts.start, key="safetensors", interfaces=[COMMAND]),
-    alone("start reply granite", starts.start, key="granite", interfaces=[COMMAND], prompt=512, reply=128, turns=3),
-    alone("adapt granite", starts.adapting, key="granite", minutes=0.5),
+    alone("start reply small", starts.start, key="small", interfaces=[COMMAND], prompt=512, reply=128, turns=3),
+    alone("adapt granite", starts.adapting, key="granite", minutes=0.25),
 ]

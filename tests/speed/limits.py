@@ -18,7 +18,7 @@ from target.layers.common import under
 from target.models.footprint import weigh_target
 from tests.speed.rows import estimate
 
-ROUNDS, TRIES = 4_000_000, 3  # about 10 ms each
+ROUNDS, TRIES = 8_000_000, 3  # a probe takes about 20 ms, and the best counts, as noise only lowers it
 
 
 @functools.cache
@@ -70,7 +70,7 @@ class Limits:
 
     def probe(self):
         """Measures both limits, beside a turn."""
-        self.probes.append((self.kernels.bandwidth(), peak(self.kernels.threads, self.kind)))
+        self.probes.append((max(self.kernels.bandwidth() for _ in range(TRIES)), peak(self.kernels.threads, self.kind)))
 
     def share(self, work):
         """Takes each turn's passes, rows, rows with logits and seconds. Returns the share of the limit that binds."""

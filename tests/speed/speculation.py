@@ -13,7 +13,7 @@ from tests.speed import inputs
 from tests.speed.peers import beside
 from tests.speed.rows import PYTHON, SERVER, Row, estimate, speed_over
 
-REPLY, PEER_STEPS, TRIAL_PROMPTS, PEER_CONTEXT = 96, 16, 3, 2048
+REPLY, BRIEF, PEER_STEPS, TRIAL_PROMPTS, PEER_CONTEXT = 96, 32, 12, 3, 2048
 DEFAULT, LOOKUP = "default drafter", Draft(lookup(5, 15), 15)
 
 
@@ -47,7 +47,7 @@ class Replies(ExitStack):
         libraries = setup.libraries(key, min(PEER_CONTEXT, self.engine.context))
         comparison = Comparison(self.engine, libraries, (4,), PEER_STEPS, needed=False)
         self.comparison = self.enter_context(comparison)
-        jobs = self.prompts(TRIAL_PROMPTS)
+        jobs = self.prompts(TRIAL_PROMPTS if small else 1)
         passes = comparison.try_passes(jobs[0], ["decode"])
         servers = comparison.try_servers(jobs, modes, passes)
         comparison.servers.keep(contenders(servers, ["speculation"], most=2 if small else 1))
@@ -59,7 +59,7 @@ class Replies(ExitStack):
         )
 
     def input(self, jobs, source=None):
-        return f"{len(jobs)} {source or f'of {self.setup.prompts.name}'}, {self.sampling.max_new_tokens} new tokens"
+        return f"{len(jobs)} {source or f'of {self.setup.prompts.name}'}, {jobs[0].sampling.max_new_tokens} new tokens"
 
     def time(self, jobs, engine=None, policy=None, after=lambda job: None):
         comparison, engine = self.comparison, engine or self.engine
@@ -90,11 +90,15 @@ def default(replies, prompts, served=True):
 def small_model(replies):
     setup = replies.setup
     engine = setup.engine(replies.key, "model", drafter_path=setup.target("small-file"))
-    yield replies.row(f"{setup.label('small-file')} as its drafter", replies.prompts(5), engine=engine)
+    yield replies.row(
+        f"{setup.label('small-file')} as its drafter",
+        replies.prompts(5, max_new_tokens=setup.tokens(BRIEF)),
+        engine=engine,
+    )
 
 
 def tree(replies):
-    yield replies.row("a tree of 15 drafts", replies.prompts(6), policy=Tree(nodes=15))
+    yield replies.row("a tree of 15 drafts", replies.prompts(5), policy=Tree(nodes=15))
 
 
 def editing(replies):
@@ -104,12 +108,12 @@ def editing(replies):
 
 def sampled(replies, **options):
     name = ", ".join(f"{option}={value}" for option, value in options.items())
-    return replies.served(name, replies.prompts(6, **options))
+    return replies.served(name, replies.prompts(5, **options))
 
 
 def constrained(replies):
     return replies.served(
-        "a JSON schema", inputs.for_json(replies.engine, replies.sampling, replies.setup.count(6)), "requests"
+        "a JSON schema", inputs.for_json(replies.engine, replies.sampling, replies.setup.count(5)), "requests"
     )
 
 
