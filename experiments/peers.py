@@ -32,7 +32,7 @@ from target.step.batch import Chunk, lay_out
 from target.step.sampling import Sampling
 
 WIDTHS = range(1, 9)
-TRIAL_STEPS, TRIAL_REPLY = 12, 48  # the tokens that a library decodes, and that a server writes, in their trials
+TRIAL_STEPS, TRIAL_REPLY = 12, 40  # the tokens that a library decodes, and that a server writes, in their trials
 
 
 def step_bytes(target: Target) -> int:

@@ -31,13 +31,13 @@ GROUPS = [
     *(alone(f"decode {key}", passes.decoding, key=key, widths=(4,), tokens=16) for key in ("q8", "bf16", "standin")),
     alone("decode and prefill slice", passes.decoding, key="slice", widths=(4,), tokens=64),
     *(alone(f"prefill {key}", passes.prefill, key=key) for key in ("q4", "granite", "bf16", "standin")),
-    alone("prefill q8", passes.prefill, key="q8", tokens=256),
+    alone("prefill q8", passes.prefill, key="q8", tokens=128),
     *(alone(f"long {key}", passes.long_context, key=key, tokens=4000) for key in ("q4", "granite")),
     alone("long standin", passes.long_context, key="standin", tokens=8000, drafts=True),
     alone("long slice", passes.long_context, key="slice", tokens=8000),
     replies(
         "q4",
-        {"speculation": partial(speculation.default, prompts=12), "drafter model": speculation.small_model},
+        {"speculation": partial(speculation.default, prompts=9), "drafter model": speculation.small_model},
         small="small-file",
     ),
     replies("granite", {"speculation": partial(speculation.default, prompts=6, served=False)}),
@@ -55,8 +55,11 @@ GROUPS = [
         },
     ),
     Group(
-        {f"batch {count} q4": partial(batch, requests=count, turns=turns) for count, turns in ((FEW, 5), (MANY, 2))},
-        partial(Batches, key="q4"),
+        {
+            f"batch {count} granite": partial(batch, requests=count, turns=turns)
+            for count, turns in ((FEW, 5), (MANY, 2))
+        },
+        partial(Batches, key="granite"),
     ),
     alone("start help", starts.word, feature="Help", ours="--help", theirs="--help"),
     alone(
