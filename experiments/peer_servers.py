@@ -87,6 +87,7 @@ def server_command(library: LlamaCpp, setting: str, drafts: Sequence[Draft] = ()
     context = slots * (library.context + sum(draft.k for draft in drafts))
     options = {"-m": library.model, "-t": library.threads, "-c": context, "-np": slots, "-cram": 0}
     words = [*(str(word) for pair in options.items() for word in pair), *setting.split()]
+    words += ["--log-disable"] * library.build.is_ik  # or it leaves llama.log in the working folder
     # These variables would add options, such as a second kind of drafter.
     unset = [word for name in os.environ if name.startswith("LLAMA_ARG_") for word in ("-u", name)]
     program = "env", *unset, str(library.build.server)

@@ -229,7 +229,7 @@ def test_builds_are_told_apart_by_their_libraries(tmp_path, monkeypatch):
     drafts = [Draft(Method("model", "model", 3, "small.gguf"), 3)]
     ours, theirs = (server_command(LlamaCpp(build, Path("m"), 61, 2), "-fa off", drafts).line() for build in builds[:2])
     assert ours.startswith("env -u LLAMA_ARG_SPEC_TYPE") and "-c 64" in ours and "--spec-type draft-simple" in ours
-    assert theirs.endswith("-fa off --model-draft small.gguf --spec-type draft:n_max=3,n_min=0,p_min=0")
+    assert theirs.endswith("--log-disable --model-draft small.gguf --spec-type draft:n_max=3,n_min=0,p_min=0")
 
 
 def test_repacking_is_left_out_if_its_copy_would_not_fit(monkeypatch):
