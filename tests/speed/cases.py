@@ -68,5 +68,5 @@ GROUPS = [
     alone("start token q4", starts.start, key="q4", interfaces=[COMMAND, PYTHON, SERVER]),
     alone("start token safetensors", starts.start, key="safetensors", interfaces=[COMMAND]),
     alone("start reply small", starts.start, key="small", interfaces=[COMMAND], prompt=512, reply=128, turns=3),
-    alone("adapt granite", starts.adapting, key="granite", minutes=0.25),
+    alone("adapt granite", starts.adapting, key="granite", minutes=0.5),
 ]
