@@ -12,9 +12,6 @@ from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-from pyarrow import parquet
-
 from spec.prompts.contents import MOST_BYTES, too_large
 from spec.prompts.fields import COLUMNS, KEYS, NAMED, RELATED, Records, check_names, key_of, names_prompts
 from spec.prompts.header import HEAD_ROWS, Header, Row, candidates, find_header
@@ -148,6 +145,8 @@ def check_workbook(data: bytes, path: Path) -> None:
 
 def workbook_records(data: bytes, path: Path) -> Records:
     """Yields the records of every sheet that has a header."""
+    import pandas as pd  # slow to import, and few runs need it
+
     with reading(path, "a workbook"):
         if zipfile.is_zipfile(io.BytesIO(data)):
             check_workbook(data, path)
@@ -167,6 +166,8 @@ def workbook_records(data: bytes, path: Path) -> Records:
 
 
 def parquet_records(data: bytes, path: Path) -> Records:
+    from pyarrow import parquet
+
     with reading(path, "Parquet"):
         file = parquet.ParquetFile(io.BytesIO(data))
         columns = [name for name in file.schema_arrow.names if key_of(name) in (*COLUMNS, *RELATED)]

@@ -5,9 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
-
 from target.base.errors import printable
 
 FIRST_LOG_SECONDS, LOG_SECONDS = 2, 30
@@ -19,6 +16,9 @@ def progress(title: str, total: float, done: int = 0) -> Iterator[Callable[..., 
 
     Without a terminal it prints a line with the time left, soon after the start and then every half minute.
     """
+    from rich.console import Console  # which most runs never need
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
     title = printable(title)
     console = Console(stderr=True, force_jupyter=False, markup=False, highlight=False)
     columns = (TextColumn("{task.description}", markup=False), BarColumn(24), TaskProgressColumn())

@@ -9,7 +9,6 @@ from pathlib import Path
 import huggingface_hub as hub
 from huggingface_hub import constants
 from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, LocalEntryNotFoundError, RevisionNotFoundError
-from huggingface_hub.hf_api import RepoFile
 
 from target.base.errors import UserError
 from target.base.files import check_space, read_json
@@ -192,6 +191,8 @@ def fetch_tokenizer(id: HubId, setting: str, folder: Path) -> None:
 
 
 def list_files(id: HubId) -> dict[str, int]:
+    from huggingface_hub.hf_api import RepoFile  # slow to import, and only for a download
+
     listed = hub.list_repo_tree(id.repo, revision=id.revision, recursive=True)
     return {file.path: file.size for file in listed if isinstance(file, RepoFile)}
 
