@@ -1,12 +1,14 @@
 """What a user asks to load, and what the presets add to it. Nothing here opens a checkpoint."""
 
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import resources
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+import yaml
+from omegaconf import OmegaConf
 
 from drafter.dspark.load import path_of
 from drafter.registry import DSPARK_KINDS, DrafterChoice, DrafterSettings
@@ -17,6 +19,8 @@ from target.kernels.matrix import CACHE_BYTES, QUANTS, Packing
 from target.machine.placement import Hardware
 from target.models.glm import LATENT_EPS
 from target.parallel.group import ProcessGroup
+
+YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 @dataclass
@@ -107,17 +111,20 @@ def preset_file(name: str) -> Path:
 
 
 @cache
-def preset_values(name: str) -> DictConfig:
-    """A later release of one shape lists the first in its `defaults`, as Hydra reads them."""
-    file: Any = OmegaConf.load(preset_file(name))
-    bases = (preset_values(base) for base in file.get("defaults", []) if base != "_self_")
-    return cast(DictConfig, OmegaConf.merge(*bases, file.preset))
+def preset_values(name: str) -> dict[str, Any]:
+    """A later release of one shape lists the first in its `defaults`, as Hydra reads them.
+
+    Every start reads all the presets, and OmegaConf would take a quarter of a second over them.
+    """
+    file, found = yaml.load(preset_file(name).read_bytes(), YAML_LOADER), dict[str, Any]()
+    for values in (*(preset_values(base) for base in file.get("defaults", []) if base != "_self_"), file["preset"]):
+        found |= {key: found.get(key, {}) | own if isinstance(own, dict) else own for key, own in values.items()}
+    return found
 
 
 def presets() -> dict[str, Preset]:
     files = sorted((conf_folder() / "target").glob("*.yaml"))
-    found: Any = {file.stem: OmegaConf.to_container(preset_values(file.stem)) for file in files}
-    return {name: Preset(**values) for name, values in found.items()}
+    return {file.stem: Preset(**deepcopy(preset_values(file.stem))) for file in files}
 
 
 def hardware_named(name: str, count: int = 1) -> Hardware:

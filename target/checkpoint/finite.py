@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+import numpy as np
+
 from target.base.errors import UserError
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.kinds import FLOATS, QUANTIZED, block_of
@@ -10,9 +12,13 @@ from target.checkpoint.weight import Weight
 
 HALF_SCALED = QUANTIZED - {"iq1_m", "mxfp4", "nvfp4"}  # the types whose blocks have a plain 16-bit scale
 EXPONENT = 0x7C  # in a 16-bit float's high byte; all ones mark a NaN or an infinity
+INFINITY, SIGN = {"f16": 0x7C00, "bf16": 0x7F80}, 0x8000
 
 
 def is_finite(weight: Weight) -> bool:
+    if weight.kind in INFINITY:  # with either sign, no finite value has such high bits
+        bits, infinity = weight.bytes.view(np.uint16), INFINITY[weight.kind]
+        return bool(bits.view(np.int16).max() < infinity and bits.max() < SIGN | infinity)
     if weight.kind in FLOATS:
         return all(bound.isfinite() for piece in weight.pieces() for bound in piece.aminmax())
     if weight.kind not in HALF_SCALED:

@@ -16,7 +16,7 @@ from target.base.errors import UserError
 from target.checkpoint.kinds import DTYPES, GGML, QUANTIZED, block_of
 from target.checkpoint.weight import File, Weight
 
-MAGIC = b"GGUF"
+MAGIC, LENGTH = b"GGUF", struct.Struct("<Q")
 MAX_HEADER, MAX_ITEMS = 256 << 20, 1 << 22  # in all its lists; GLM-5.2 has 9.4 MB, and under a million items
 MAX_STACKED = 1 << 19  # matrices in all of a model's stacks; GLM-5.2 has about 70,000
 SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.IGNORECASE)
@@ -62,7 +62,18 @@ class Reader:
         return self.data[self.at - size : self.at]
 
     def string(self) -> str:
-        return self.take(int.from_bytes(self.take(8), "little")).decode(errors="replace")
+        return self.strings(1)[0]
+
+    def strings(self, count: int) -> list[str]:
+        """Makes no call of its own for each, as a vocabulary has hundreds of thousands."""
+        data, at, size, found = self.data, self.at, len(self.data), []
+        for _ in range(count):
+            start = at + LENGTH.size
+            if (at := start + LENGTH.unpack_from(data, at)[0]) > size:
+                raise ValueError("a value lies beyond the end")
+            found.append(data[start:at].decode("utf-8", "replace"))
+        self.at = at
+        return found
 
     def value(self, kind: int) -> Any:
         if kind != ARRAY:
@@ -70,7 +81,7 @@ class Reader:
         kind, count = self.number("I"), self.count()
         if kind in SCALARS:
             return np.frombuffer(self.take(count * struct.calcsize(SCALARS[kind])), f"<{SCALARS[kind]}").tolist()
-        return [self.value(kind) for _ in range(count)]
+        return self.strings(count) if kind == STRING else [self.value(kind) for _ in range(count)]
 
     def tensor(self) -> tuple[str, tuple[int, ...], int, int]:
         """Reads a tensor's name, shape, type and offset. The file lists the fastest axis first."""
