@@ -16,7 +16,8 @@ from drafter.registry import DSPARK_KINDS, KINDS, DrafterSettings
 from spec.bench import metrics
 from spec.bench.paired import compare
 from spec.bench.timing import Arm, Trial
-from spec.cli.settings import POLICIES, PolicySettings, Settings
+from spec.cli.settings import Settings
+from spec.cli.speculating import POLICIES, PolicySettings
 from spec.loading.resolve import ResolvedOptions, choice_for, match_for, resolve, settled
 from spec.policy.base import Policy
 from spec.verify import rule_for, tree_obstacle

@@ -60,7 +60,8 @@ def __getattr__(name: str) -> Any:
         _claim("conf")  # which holds its presets
     for module, names in _MODULES.items():
         if name in names:
-            return resolve_name(f"{module}:{name}")
+            with resolve_name("target.base.imports:importing")():
+                return resolve_name(f"{module}:{name}")
     raise AttributeError(f"module 'spec' has no attribute {name!r}")
 
 

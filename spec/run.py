@@ -1,6 +1,10 @@
-"""python -m spec.run [+experiment=NAME] [key=value ...]"""
+"""python -m spec.run [+experiment=NAME] [key=value ...]
+
+Torch takes over a second to import, so nothing that needs it is imported until the settings have passed their checks.
+"""
 
 import argparse
+import gc
 import importlib
 import io
 import logging
@@ -8,20 +12,19 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import is_dataclass
 from pathlib import Path
 from typing import NoReturn, cast
 
-if __name__ == "__main__" and sys.argv[1:] in (["-h"], ["--help"]):  # ahead of torch, which takes seconds to import
+if __name__ == "__main__" and sys.argv[1:] in (["-h"], ["--help"]):  # ahead of Hydra, which it does not need
     from spec.cli.overview import overview
 
     print(overview())
     sys.exit()
 
 import hydra
-import torch
 from hydra.conf import HydraConf
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
@@ -34,20 +37,18 @@ from yaml import YAMLError
 from drafter.registry import DrafterSettings
 from spec.cli import multirun
 from spec.cli.help import help_for
+from spec.cli.launch import Launch
 from spec.cli.overrides import given_keys, protect, unescaped, unknown_key
 from spec.cli.packages import claim
+from spec.cli.paths import check_paths
 from spec.cli.settings import Settings
 from spec.cli.task import TASKS
-from spec.cli.torchrun import Launch
 from spec.cli.unused import check_used
-from spec.loading.plugins import raised_by
 from spec.results import folder as results
 from spec.results.format import JOURNAL, SUMMARY
-from spec.tasks.chosen import take_choice
-from spec.tasks.resume import differences
-from spec.tasks.upgrade import set_aside_outdated
 from target.base.errors import DeviceLost, UserError, printable, suggestion
-from target.parallel.group import ProcessGroup
+from target.base.imports import importing
+from target.text import template
 
 CLASS_KEYS = "drafter._target_ policy._target_ verify._target_ drafter.head train.head train.loss".split()
 PACKAGES = "target", "drafter", "spec", "experiments"
@@ -88,18 +89,32 @@ def keeping_tracebacks(config: DictConfig) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:
-        named = (OmegaConf.select(config, key) for key in CLASS_KEYS)
-        if raised_by(error, [str(name) for name in named if name]):
+        named = [str(name) for key in CLASS_KEYS if (name := OmegaConf.select(config, key))]
+        if raised_by(error, named):
             traceback.print_exception(error)
             raise UserError(f"A plug-in raised {error!r}. Its traceback is above.") from error
         raise
 
 
+def raised_by(error: BaseException | None, names: Collection[str]) -> bool:
+    """Returns whether an exception, or one that led to it, passed through the package of one of these classes."""
+    packages = {name.replace(":", ".").partition(".")[0] for name in names} - {"spec"}
+    while error:
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if frame.f_globals.get("__name__", "").partition(".")[0] in packages:
+                return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
 def one_of_many(config: DictConfig, runtime: HydraConf, launch: Launch, mixed: bool) -> None:
     out = Path(config.out or runtime.sweep.dir).expanduser() / str(runtime.job.num)
     if not (config.task in TASKS and TASKS[config.task].trains) and not (out / JOURNAL).exists():  # those resume
-        if (out / SUMMARY).exists() and not differences(to_settings(config), out):
-            return print(f"Job {runtime.job.num} has already finished.", file=sys.stderr)
+        if (out / SUMMARY).exists():
+            from spec.tasks.resume import differences
+
+            if not differences(to_settings(config), out):
+                return print(f"Job {runtime.job.num} has already finished.", file=sys.stderr)
         results.check_unused(out)
     with multirun.noting_failure(out, runtime.overrides.task):
         check_used(settings := to_settings(config), given_keys(config), shared=mixed)
@@ -118,17 +133,13 @@ def run_task(settings: Settings, launch: Launch) -> None:
     named = any(re.match(r"\+*drafter[=.]", override) for override in HydraConfig.get().overrides.task)
     takes_any = settings.kind.answers or settings.kind.timed or settings.kind.modelled
     settings.drafter.optional = takes_any and not named and settings.drafter == DrafterSettings()
-    launch.run(begin, settings)
-
-
-def begin(settings: Settings, group: ProcessGroup | None) -> None:
-    if settings.tune.wanted:
-        take_choice(settings, group)
-    if group and settings.kind.data_parallel:
-        group.attempt(lambda: None if group.rank else set_aside_outdated(settings))
-    else:
-        set_aside_outdated(settings)
-    importlib.import_module(settings.kind.module).run(settings, group)
+    check_paths(settings)
+    if "thinking" in settings.kind.reads.split():  # it has a chat template, whose process can start beside the imports
+        template.render.start()
+    with importing(lasting=True):
+        from spec.cli.torchrun import run_on_ranks
+        from spec.tasks.begin import begin
+    run_on_ranks(launch, begin, settings)
 
 
 @contextmanager
@@ -209,9 +220,9 @@ def main() -> None:
         stop(error)
     except (HydraException, OmegaConfBaseException) as error:
         stop(explain(error))
-    except (torch.OutOfMemoryError, MemoryError) as error:
-        stop(f"out of memory ({str(error)[:120]}). Lower `context` or `prefill_chunk`, or see task=plan.")
-    except RuntimeError as error:
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, (MemoryError, getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError))):
+            stop(f"out of memory ({str(error)[:120]}). Lower `context` or `prefill_chunk`, or see task=plan.")
         if "CUDA" not in str(error):  # torch, Triton and NCCL share no type for the driver's errors
             raise
         stop(DeviceLost.of(error))
@@ -225,4 +236,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    finally:
+        gc.freeze()  # or the interpreter would search all objects for cycles, several times, on its way out

@@ -1,19 +1,23 @@
 """Acceptance rules, which decide how many of a round's drafts are kept and which token follows them."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from drafter.base import Proposal
-from drafter.draws import plain
 from target.base.errors import UserError, shown
-from target.kernels.ops import Kernels
 from target.step.sampling import RULE_NAMES, Sampling, Stream, uniform
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from drafter.base import Proposal
+    from target.kernels.ops import Kernels
+
 
 UNFILTERED = 1, 0, 1
 LEAST_CHANCE = 1e-30
@@ -65,7 +69,7 @@ class Rule(ABC):
     def lossy(self) -> bool:
         return not (self.keeps_text or self.keeps_distribution)
 
-    def for_sampling(self, sampling: Sampling) -> "Rule":
+    def for_sampling(self, sampling: Sampling) -> Rule:
         """Returns the rule that a request with these settings gets."""
         return self
 
@@ -118,6 +122,10 @@ class Block(Rule):
 
     def launch(self, entry: Drafted, logits: Tensor, ops: Kernels) -> Tensor:
         """Returns three rows: each draft's w, the mass of the residual before it, and a token from that residual."""
+        import torch
+
+        from drafter.draws import plain
+
         count, sampling, given = len(entry.draft), entry.sampling, entry.proposal.probabilities
         filters, unfiltered, failing, draft, noise = rule_inputs(
             entry.draft, sampling, entry.position, [np.inf] * count, ops
@@ -192,6 +200,8 @@ def first_mismatch(draft: list[int], tokens: list[int]) -> Accepted:
 
 def rule_inputs(draft: list[int], sampling: Sampling, position: int, coins: Any, kernels: Kernels) -> list[Tensor]:
     """Returns, for each draft on the device: the filters, none, its coin, its token, and a correction's noise key."""
+    import torch
+
     keys = [sampling.key(Stream.CORRECTION, position + k) for k in range(len(draft))]
     floats = [
         np.array(value, np.float32) for value in ([sampling.filters] * len(draft), [UNFILTERED] * len(draft), coins)

@@ -7,7 +7,7 @@ from drafter.registry import DSPARK_KINDS, DrafterSettings
 from experiments.forecast.candidate import LLAMA_CPP_MATCH
 from experiments.forecast.question import Question
 from experiments.forecast.verdict import WORTHWHILE, recommended
-from spec.loading.options import choose_drafter
+from spec.loading.choices import choose_drafter
 from target.kernels.matrix import QUANTS
 from target.machine.placement import LLAMA_CPP
 

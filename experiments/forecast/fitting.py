@@ -13,7 +13,7 @@ from experiments.forecast.placing import fits_in, memory_unknown
 from experiments.forecast.sizes import Sizes
 from spec.cli.settings import Settings
 from spec.cli.unused import refusal
-from spec.loading.options import choose_packing
+from spec.loading.choices import choose_packing
 from target.checkpoint.config import Config
 from target.kernels.matrix import CACHE_BYTES
 

@@ -11,7 +11,7 @@ from experiments.forecast.configs import from_config
 from experiments.forecast.sizes import Cached, Recurrence, Sizes, last_cut, merged
 from target.base.files import read_json
 from target.checkpoint.config import Config
-from target.checkpoint.hub import hub_id
+from target.checkpoint.hub_ids import hub_id
 from target.checkpoint.remote import locate_headers, optional_file
 from target.checkpoint.shards import read_shards
 from target.checkpoint.weight import Weight

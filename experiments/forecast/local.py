@@ -11,7 +11,7 @@ from spec.engine.stopwatch import timed
 from target.base.errors import UserError
 from target.kernels.cpu.ops import CpuKernels
 from target.kernels.select import select_kernels
-from target.machine.devices import cpu_name
+from target.machine.names import cpu_name
 from target.machine.placement import Hardware
 
 PROBES, PRODUCTS = 40, 20  # about two seconds in all, as a shared machine's speed wanders

@@ -16,7 +16,7 @@ from experiments.forecast.placing import Placed, place, unplaced
 from experiments.forecast.routing import Routing, read_counts
 from spec.cli.settings import Settings
 from spec.cli.unused import refusal
-from spec.loading.options import choose_drafter
+from spec.loading.choices import choose_drafter
 from spec.loading.recognition import match_of
 from target.base.errors import UserError
 from target.machine.placement import LLAMA_CPP

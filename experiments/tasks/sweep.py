@@ -21,8 +21,10 @@ from experiments.report.sweep import write_report
 from experiments.tasks.adapt import adapt_if_needed
 from spec.api import Engine
 from spec.bench.learning import unseen
-from spec.cli.settings import PolicySettings, Settings
-from spec.loading.options import Preset, TargetSettings, choose_drafter, presets
+from spec.cli.settings import Settings
+from spec.cli.speculating import PolicySettings
+from spec.loading.choices import choose_drafter
+from spec.loading.options import Preset, TargetSettings, presets
 from spec.prompts.records import Job
 from spec.results import folder as results
 from spec.results.format import JOURNAL, SETTINGS, SWEEP, flatten

@@ -40,7 +40,7 @@ from spec.tasks.resume import can_resume, facts_of, journaled, resumable
 from target.base.errors import UserError
 from target.base.files import write_text
 from target.checkpoint.digests import digest_of, stamp_of
-from target.machine.devices import cpu_name
+from target.machine.names import cpu_name
 from target.parallel.group import ProcessGroup
 
 CARRIED = "model machine batch temperature top_k top_p min_p *_penalty thinking"  # into the command to paste

@@ -8,7 +8,7 @@ from typing import Any
 from drafter.train.trainer import Trainer
 from target.checkpoint.digests import checkpoint_digest, digest_of
 from target.checkpoint.hf import Checkpoint
-from target.checkpoint.hub import hub_id
+from target.checkpoint.hub_ids import hub_id
 
 
 def without_paths(value: Any, relative_too: bool = True) -> Any:

@@ -13,7 +13,8 @@ from spec.loading.resolve import recognised
 from target.base.errors import UserError
 from target.base.files import read_json
 from target.checkpoint.config import Config
-from target.checkpoint.hub import cached, hub_id, locate_header
+from target.checkpoint.hub import cached, locate_header
+from target.checkpoint.hub_ids import hub_id
 
 DEEPEST = {"model": 6, "mtp": 5, "eagle3": 6, "dflash": 7, "dflash2": 7, "dspark": 7}
 MTP_KEYS = "num_nextn_predict_layers", "mtp_num_hidden_layers"

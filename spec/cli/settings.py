@@ -1,158 +1,52 @@
 """Every setting of the command line, with its type, its default and its description.
 
 --help shows the descriptions, and `python -m spec.cli.reference docs/settings.md` copies them to the manual.
+This module and all that it imports leave torch out, so that the help and a mistake are answered at once.
 """
 
 import json
 import os
-from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from drafter.base import LONGEST_BLOCK
 from drafter.registry import DrafterSettings
 from drafter.train.loss import LOSSES
-from drafter.train.recipe import RANGES, TrainSettings, inherit
+from drafter.train.recipe import TrainSettings, inherit
+from spec.cli.groups import (
+    AblateSettings,
+    AdaptSettings,
+    CacheSettings,
+    ChatSettings,
+    CompareSettings,
+    ConvertSettings,
+    OffloadSettings,
+    PlanSettings,
+    ReplaySettings,
+    SelftestSettings,
+    SweepSettings,
+)
 from spec.cli.predicting import PredictSettings
+from spec.cli.speculating import LookupSettings, PolicySettings, VerifySettings
 from spec.cli.task import Task, task_named
 from spec.cli.traffic import TrafficSettings
 from spec.cli.tuning import TuneSettings
-from spec.engine.options import MOST_MEMORY, USUAL_MEMORY
-from spec.loading.options import Machine, Preset, TargetSettings, choose_cache
-from spec.loading.plugins import instantiate
-from spec.policy.auto import Auto
-from spec.policy.base import Fixed, Policy, Threshold, Tree
+from spec.engine.options import EngineOptions
+from spec.loading.options import Machine, Preset, TargetSettings, checked_quant, choose_cache, choose_quant
 from spec.server.settings import ServerSettings
-from spec.verify import Rule, rule_for, tree_obstacle
+from spec.verify import rule_for, tree_obstacle
 from target.base.errors import UserError, check_choice, check_least, check_range, shown
 from target.base.files import read_bytes
-from target.machine.devices import ARCHITECTURES, check_device
+from target.kernels.names import check_kernels_name
+from target.machine.names import check_device
 from target.machine.placement import Hardware
-from target.parallel.group import ProcessGroup
 from target.step.sampling import Sampling, fresh_seed, several
 
+if TYPE_CHECKING:
+    from target.parallel.group import ProcessGroup
+
 MOST_K = 8
-POLICIES: dict[str, type[Policy]] = {"auto": Auto, "fixed": Fixed, "threshold": Threshold, "tree": Tree}
-
-
-@dataclass
-class PolicySettings:
-    """The `policy.*` settings."""
-
-    name: str | None = None
-    """How many drafts the target verifies: `auto`, `fixed`, `tree` or `threshold`. The default is `auto`. It is `fixed`
-    in a sweep, with only `policy.k`, or where the text depends on the drafts, and `tree` with only `policy.nodes`. See
-    docs/policies.md."""
-    k: int | None = None
-    """The most drafts in a round, or the depth of a tree. By default it is the drafter's block, or under `fixed` the
-    preset's K."""
-    threshold: float | None = None
-    """Under `policy=threshold`, the drafts end before the first whose confidence is below this. The default is 0.4."""
-    nodes: int | None = None
-    """The most drafts in a tree, up to 64. The default is 15, but under `auto` it is `policy.k` if given, and otherwise
-    7 on a CPU, or a longer block. 0 keeps `auto` to chains."""
-    lookup: bool | None = None
-    """Whether lookup drafts beside the drafter under `auto`. By default it joins the built-in drafters, and not your
-    own."""
-    _target_: str | None = None
-    """A policy class of your own, as `module.Class`. See docs/extending.md#policies."""
-    options: dict[str, Any] = field(default_factory=dict)
-    """The arguments of that class, each as `policy.options.NAME=VALUE`."""
-
-    def build(self) -> Policy:
-        if self._target_:
-            options = self.options if self.k is None else {"k": self.k} | self.options
-            return instantiate("policy", self._target_, Policy, options)  # type: ignore[type-abstract]
-        check_choice("policy", name := self.name or "fixed", POLICIES)
-        owners = {"threshold": "threshold", "nodes": "tree", "lookup": "auto"}
-        given = {key: value for key in owners if (value := getattr(self, key)) is not None}
-        for key in given.keys() - {own.name for own in fields(POLICIES[name])}:
-            raise UserError(f"policy.{key} has no effect under this policy. Add policy={owners[key]}.")
-        return POLICIES[name](self.k, **given)
-
-
-@dataclass
-class LookupSettings:
-    """The `lookup.*` settings."""
-
-    corpus: Any = field(default_factory=list)
-    """Text files, or folders of them, that lookup also drafts from, as `[src,notes.md]`. All of a server's clients
-    share them. See docs/policies.md#lookup."""
-    memory: int = USUAL_MEMORY
-    """How many tokens of earlier replies a server or a chat keeps for lookup. 0 keeps none."""
-
-    def __post_init__(self) -> None:
-        self.corpus = [*map(str, several(self.corpus))]
-        check_range("lookup.memory", self.memory, 0, MOST_MEMORY)
-
-
-@dataclass
-class VerifySettings:
-    """The `verify.*` settings."""
-
-    rule: str = "match"
-    """How drafts are accepted. `match` keeps the target's text, and `ratio` and `block` keep its distribution. See
-    docs/architecture.md#why-the-drafter-never-changes-the-text."""
-    _target_: str | None = None
-    """A rule class of your own, as `module.Class`. See docs/extending.md#rules."""
-    options: dict[str, Any] = field(default_factory=dict)
-    """The arguments of that class, each as `verify.options.NAME=VALUE`."""
-
-    @cached_property
-    def built(self) -> str | Rule:
-        """The value of `Sampling.rule`. A user's rule is made once."""
-        if not self._target_:
-            if self.options:
-                raise UserError("verify.options are for a rule of your own. Add verify._target_, or drop them.")
-            return self.rule
-        if self.rule != VerifySettings.rule:
-            raise UserError(f"verify.rule={self.rule} and verify._target_ each name a rule. Drop one.")
-        return instantiate("verify", self._target_, Rule, self.options)  # type: ignore[type-abstract]
-
-
-@dataclass
-class CacheSettings:
-    """The `cache.*` settings."""
-
-    dtype: str = "auto"
-    """The type of both models' KV caches: `f16`, `bf16` or `f32`. `auto` means `f16` on a CPU and `bf16` on a GPU. See
-    docs/checkpoints.md#the-kv-cache."""
-
-
-@dataclass
-class SweepSettings:
-    """The `sweep.*` settings."""
-
-    speeds: list[float] = field(default_factory=list)
-    """The target speeds, in tokens a second, that a sweep paces and a replay prices, as `[16,40,130]`. By default they
-    follow from the measured speed."""
-    most_k: int | None = None
-    """The largest K that a sweep tries when it looks for the best. The default is 8. See docs/method.md#finding-k."""
-    search_prompts: str | None = None
-    """A prompt file on which to look for that K, in place of nine model-written prompts. They are not timed."""
-
-
-@dataclass
-class CompareSettings:
-    """The `compare.*` settings."""
-
-    drafters: list[str] = field(default_factory=list)
-    """The drafters to time. Each is a kind, a path, both as in `model:PATH`, or `own` for the `drafter.*` settings. By
-    default they are `own`, MTP if the target has it, and `ngram`."""
-    policies: list[str] = field(default_factory=lambda: ["fixed", "tree", "auto"])
-    """The policies to time them under. Each is a name, one with its number as in `fixed:3`, or `own` for the `policy.*`
-    settings."""
-
-
-@dataclass
-class ChatSettings:
-    """The `chat.*` settings."""
-
-    system: str | None = None
-    """A system message."""
-    colour: bool | None = None
-    """Whether drafted text is shown in green. By default it is in a terminal, unless `NO_COLOR` is set."""
 
 
 @dataclass
@@ -165,96 +59,6 @@ class PeerSettings:
     """A GGUF drafter for llama.cpp's own speculation. Name the target's file for its MTP layer."""
     k: int = 2
     """The drafts that `peer.drafter` makes in a round."""
-
-
-@dataclass
-class ReplaySettings:
-    """The `replay.*` settings."""
-
-    trace: str | None = None
-    """An earlier replay's folder or its `trace.json`, to price again without running a model."""
-    thresholds: list[float] = field(default_factory=lambda: [0.2, 0.4, 0.6])
-    """The confidence thresholds to price."""
-
-    def __post_init__(self) -> None:
-        for threshold in self.thresholds:
-            check_range("replay.thresholds", threshold, 0, 1)
-
-
-@dataclass
-class AblateSettings:
-    """The `ablate.*` settings."""
-
-    blocks: list[int] = field(default_factory=lambda: [3, 15])
-    """The block lengths to train beside `train.block`."""
-
-
-@dataclass
-class AdaptSettings:
-    """The `adapt.*` settings."""
-
-    source: str = "shipped"
-    """The trained drafter to carry to this target, as a path, a hub id or `shipped`."""
-    source_target: str | None = None
-    """The model that the source was trained for, as a preset, path or hub id. By default it is the one that the
-    source's preset or config names."""
-    minutes: float = 5.0
-    """How long adapting may take in all. A slow target may need longer, as it must write at least eight answers."""
-
-    def __post_init__(self) -> None:
-        check_range("adapt.minutes", self.minutes, *RANGES["minutes"])
-
-
-@dataclass
-class PlanSettings:
-    """The `plan.*` settings."""
-
-    requests: int = 1
-    """How many requests run at once, each with a cache of `context` tokens."""
-
-
-@dataclass
-class ConvertSettings:
-    """The `convert.*` settings."""
-
-    experts: str = "q4_k"
-    """The type of a GLM's routed experts in the GGUF file: `q2_k`, `q4_k` or `q8_0`."""
-    drafter: str | None = None
-    """Writes the drafter in place of the target. `q8_0`, `f16` and `f32` give a GGUF file for llama.cpp, and
-    `speculators` gives a folder for vLLM."""
-
-
-@dataclass
-class OffloadSettings:
-    """The `offload.*` settings."""
-
-    experts: int | None = None
-    """How many layers keep their routed experts on the CPU. By default it is as many as the GPUs have no room for. See
-    docs/memory.md#three-tiers."""
-    layers: int | None = None
-    """How many whole layers stay on the CPU. By default they do so only if offloading experts is not enough."""
-    cache_gib: float | None = None
-    """Leaves the CPU's routed experts on disk, and holds this many GiB of them in memory."""
-
-    def __post_init__(self) -> None:
-        check_least("offload.experts", self.experts, 0)
-        check_least("offload.layers", self.layers, 0)
-        check_range("offload.cache_gib", self.cache_gib, 1e-9, 1e9)
-
-
-@dataclass
-class SelftestSettings:
-    """The `selftest.*` settings."""
-
-    architectures: list[str] = field(default_factory=lambda: [name for name in ARCHITECTURES if name.startswith("sm_")])
-    """The GPU architectures to compile the kernels for. AMD's are named as `gfx942` is."""
-    only: list[str] = field(default_factory=list)
-    """The operations and types to check, as `[attention,q4_k]`. `fused` and `mixture` name the fused kernels. By
-    default all are checked."""
-    slice: bool | None = None
-    """Whether to time four random layers of 2-bit GLM-5.2, which take 16 GB. By default that is done on a GPU."""
-    logprobs: str | None = None
-    """A file from `llama-perplexity --kl-divergence-base`, which the target must match within 0.05 nats."""
 
 
 @dataclass
@@ -394,18 +198,21 @@ class Settings:
             self.target.name, self.target.preset = "", Preset()
         if self.max_new_tokens is None and not self.replays:
             self.max_new_tokens = task.tokens
-        stops = [] if self.stop is None else self.stop if isinstance(self.stop, list) else [self.stop]
-        self.stop = [str(stop) for stop in stops]
+        self.stop = [*map(str, several(self.stop))]
         for name in ("logit_bias", "json_schema", "tools"):
             setattr(self, name, json_text(name, getattr(self, name)))
         if task.timed:
             check_least("max_new_tokens", self.max_new_tokens, 2)
         check_device(self.device)
+        check_kernels_name(self.kernels)
+        choose_quant(self.target)
+        checked_quant("drafter.quant", self.drafter.quant or "none", self.target)
         choose_cache(self.target, self.cache.dtype)
+        EngineOptions(self.context, prefill_chunk=self.prefill_chunk, lookup_memory=self.lookup.memory)
         check_choice("split", self.split, ["layers", "heads", "experts"])
         if self.split == "experts" and self.task != "predict":
             raise UserError("split=experts describes other engines, for task=predict. Use split=heads or layers.")
-        for name in ("threads", "repeats", "prefill_chunk"):
+        for name in ("threads", "repeats"):
             check_least(name, getattr(self, name), 1)
         check_least("peer.k", self.peer.k, 1)
         check_least("plan.requests", self.plan.requests, 1)
@@ -424,8 +231,9 @@ class Settings:
         self.settle_most_k()
         # Where the text depends on the drafts, a seed repeats only if their lengths do, and auto's follow the clock.
         steady = not self.keeps_text or task.finds_k or self.policy.k is not None
+        given = self.policy != PolicySettings()
         self.policy.name = self.policy.name or ("tree" if self.policy.nodes else "fixed" if steady else "auto")
-        if self.policy.build().needs_trees and (obstacle := tree_obstacle([rule_for(self.sampling())])):
+        if given and self.policy.build().needs_trees and (obstacle := tree_obstacle([rule_for(self.sampling())])):
             raise UserError(obstacle)
 
     @property
@@ -468,7 +276,7 @@ class Settings:
                 "sweep.most_k is for a sweep that finds its own K. Drop it, or drop `policy` and verify.rule."
             )
 
-    def machine(self, group: ProcessGroup | None = None) -> Machine:
+    def machine(self, group: "ProcessGroup | None" = None) -> Machine:
         experts, layers, cache = offload = self.offload.experts, self.offload.layers, self.offload.cache_gib
         if group and any(offload):
             raise UserError("`offload` is for one process. Under torchrun each rank's share stays on its device.")

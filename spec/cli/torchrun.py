@@ -3,19 +3,19 @@
 import os
 import signal
 import socket
-import sys
 from collections.abc import Callable
 from dataclasses import asdict
 
 import torch
 
+from spec.cli.launch import Launch
 from spec.cli.settings import Settings
 from spec.loading.ranks import follow
 from spec.results import folder as results
 from spec.results.format import flatten
-from target.base.errors import UserError, printable
-from target.machine.limits import allowed_cpus, default_threads, share_of_cores
-from target.parallel.group import LOST_SECONDS, ProcessGroup, launched
+from target.base.errors import UserError
+from target.machine.limits import allowed_cpus, default_threads, launched, share_of_cores
+from target.parallel.group import ProcessGroup
 
 # These may differ from one machine to the next. Rank 0's seed and folder serve all.
 OWN = "seed out threads device kernels prompts target.path drafter.path server.api_key".split()
@@ -24,49 +24,30 @@ STOPS = signal.SIGTERM, signal.SIGINT
 RunTask = Callable[[Settings, ProcessGroup | None], None]
 
 
-class Launch:
-    """One command line. Under torchrun its jobs share a process group, which the first of them joins."""
-
-    group: ProcessGroup | None = None
-
-    def run(self, task: RunTask, settings: Settings) -> None:
-        """Rank 0 runs the task and the others hold their shares of the target, unless the task is data-parallel."""
-        if not launched():
-            torch.set_num_threads(settings.threads or default_threads())
-            return task(settings, None)
-        group = self.group = self.group or ProcessGroup()
-        try:
-            shared = {key: value for key, value in flatten(asdict(settings)).items() if not isinstance(value, dict)}
-            group.agree(
-                {f"`{key}`": shared[key] for key in shared if key not in OWN}, "Give every rank the same settings."
-            )
-            threads = threads_of_rank(group)
-            torch.set_num_threads(settings.threads or threads)
-            if settings.kind.data_parallel:
-                settings.out = group.broadcast(settings.out or results.default_out(settings.task))
-                task(settings, group)
-            elif group.rank:
-                if settings.kind.serves:  # torchrun signals every rank, and rank 0 must drain first
-                    for number in STOPS:
-                        signal.signal(number, signal.SIG_IGN)
-                follow(settings.target, settings.machine(group), settings.download)
-            else:
-                lead(group, task, settings)
-        except RuntimeError:
-            group.check_lost()
-            raise
-
-    def leave(self) -> None:
-        """Leaves the process group. Call it after the last job, if that ended the same way on every rank."""
-        if self.group:
-            self.group.leave()
-
-    def fail(self, error: UserError) -> None:
-        """Prints this rank's error, waits for the others and exits, as torchrun stops every rank once one exits."""
-        if self.group:
-            print(printable(f"Error on rank {self.group.rank}: {error}"), file=sys.stderr, flush=True)
-            self.group.leave(LOST_SECONDS)
-            sys.exit(1)
+def run_on_ranks(launch: Launch, task: RunTask, settings: Settings) -> None:
+    """Rank 0 runs the task and the others hold their shares of the target, unless the task is data-parallel."""
+    if not launched():
+        torch.set_num_threads(settings.threads or default_threads())
+        return task(settings, None)
+    group = launch.group = launch.group or ProcessGroup()
+    try:
+        shared = {key: value for key, value in flatten(asdict(settings)).items() if not isinstance(value, dict)}
+        group.agree({f"`{key}`": shared[key] for key in shared if key not in OWN}, "Give every rank the same settings.")
+        threads = threads_of_rank(group)
+        torch.set_num_threads(settings.threads or threads)
+        if settings.kind.data_parallel:
+            settings.out = group.broadcast(settings.out or results.default_out(settings.task))
+            task(settings, group)
+        elif group.rank:
+            if settings.kind.serves:  # torchrun signals every rank, and rank 0 must drain first
+                for number in STOPS:
+                    signal.signal(number, signal.SIG_IGN)
+            follow(settings.target, settings.machine(group), settings.download)
+        else:
+            lead(group, task, settings)
+    except RuntimeError:
+        group.check_lost()
+        raise
 
 
 def threads_of_rank(group: ProcessGroup) -> int:

@@ -15,7 +15,7 @@ from spec.loading.resolve import ResolvedOptions
 from spec.prompts.thinking import no_switch
 from target.checkpoint.kinds import FLOATS
 from target.checkpoint.weight import Weight
-from target.machine.devices import TRITON
+from target.machine.names import TRITON
 from target.models.footprint import TABLES, UNROUNDED
 
 

@@ -6,15 +6,15 @@ One is refused if the result would then differ from what was asked, and otherwis
 import logging
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
+from importlib import import_module
+from types import ModuleType
 from typing import NamedTuple
 
 from drafter.corrections import Corrections
-from drafter.registry import DSPARK_KINDS, KINDS
 from spec.cli.settings import Settings
 from spec.cli.task import TASKS
-from spec.loading.plugins import own_drafter
 from target.base.errors import UserError
-from target.parallel.group import launched
+from target.machine.limits import launched
 
 log = logging.getLogger(__name__)
 
@@ -78,6 +78,16 @@ def converts_target(s: Settings) -> bool:
 
 def converts_drafter(s: Settings) -> bool:
     return s.task == "convert" and s.convert.drafter is not None
+
+
+def has_own_drafter(s: Settings) -> object:
+    """It is built, so that a mistake in its class is named first."""
+    return s.drafter._target_ and import_module("spec.loading.plugins").own_drafter(s.drafter)
+
+
+def registry() -> ModuleType:
+    """Few cases need the kinds of drafter, whose modules import torch."""
+    return import_module("drafter.registry")
 
 
 def has_no_drafter(s: Settings) -> bool:
@@ -231,13 +241,21 @@ CASES = [
     ),
     Case(
         "drafter.path drafter.quant drafter.borrow drafter.head corrections",
-        lambda s: s.drafter._target_ and own_drafter(s.drafter),  # which first names a mistake in the class
+        has_own_drafter,
         "your own drafter gets only drafter.options",
         True,
     ),
-    Case("drafter.name", lambda s: s.drafter._target_ and s.drafter.name in KINDS, "drafter._target_ replaces it"),
+    Case(
+        "drafter.name",
+        lambda s: s.drafter._target_ and s.drafter.name in registry().KINDS,
+        "drafter._target_ replaces it",
+    ),
     Case("drafter.borrow", lambda s: drafter_of(s) == "model", "a small model keeps its own embedding and head", True),
-    Case("drafter.borrow", lambda s: drafter_of(s) not in DSPARK_KINDS, "this drafter has no embedding or head"),
+    Case(
+        "drafter.borrow",
+        lambda s: drafter_of(s) not in registry().DSPARK_KINDS,
+        "this drafter has no embedding or head",
+    ),
     Case(
         "policy.threshold policy.nodes policy.lookup",
         lambda s: s.policy._target_,

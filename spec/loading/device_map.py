@@ -18,8 +18,9 @@ from target.base.errors import UserError
 from target.kernels.matrix import Packing, Repack
 from target.kernels.ops import Kernels
 from target.kernels.select import select_kernels, triton_problem
-from target.machine.devices import CPU, ON_CPU, TRITON, Gpus, describe_gpus, find_devices
+from target.machine.devices import CPU, ON_CPU, Gpus, describe_gpus, find_devices
 from target.machine.limits import default_threads
+from target.machine.names import TRITON
 from target.machine.placement import GIB, Hardware, amount
 from target.models.target import Places
 from target.offload.cache import ExpertCache

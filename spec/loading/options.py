@@ -5,20 +5,19 @@ from dataclasses import dataclass, field
 from functools import cache
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 from omegaconf import OmegaConf
 
-from drafter.dspark.load import path_of
-from drafter.registry import DSPARK_KINDS, DrafterChoice, DrafterSettings
 from target.base.errors import UserError, check_choice
-from target.checkpoint.config import Config
 from target.checkpoint.hub import at_revision
-from target.kernels.matrix import CACHE_BYTES, QUANTS, Packing
+from target.kernels.matrix import CACHE_BYTES, QUANTS
 from target.machine.placement import Hardware
 from target.models.glm import LATENT_EPS
-from target.parallel.group import ProcessGroup
+
+if TYPE_CHECKING:
+    from target.parallel.group import ProcessGroup
 
 YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -98,7 +97,7 @@ class Machine:
     offload_experts: int | None = None
     offload_layers: int | None = None
     split: str = "layers"
-    group: ProcessGroup | None = None
+    group: "ProcessGroup | None" = None
     offload_cache_gib: float | None = None
 
 
@@ -143,6 +142,11 @@ def checked_quant(setting: str, quant: str, target: TargetSettings) -> str:
     return quant
 
 
+def choose_quant(target: TargetSettings) -> str:
+    check_choice("target.dtype", target.dtype, ["auto", "float32"])
+    return checked_quant("target.quant", target.quant or usual_quant(target), target)
+
+
 def choose_cache(target: TargetSettings, cache: str) -> str:
     check_choice("cache.dtype", cache, list(CACHE_BYTES))
     if target.dtype != "float32":
@@ -150,29 +154,3 @@ def choose_cache(target: TargetSettings, cache: str) -> str:
     if cache not in ("auto", "f32"):
         raise UserError(f"cache.dtype={cache} rounds, and target.dtype=float32 asks for no rounding. Drop one.")
     return "f32"
-
-
-def choose_packing(target: TargetSettings, cache: str) -> Packing:
-    check_choice("target.dtype", target.dtype, ["auto", "float32"])
-    quant = checked_quant("target.quant", target.quant or usual_quant(target), target)
-    return Packing(quant, target.repack is not False, target.dtype == "float32", choose_cache(target, cache))
-
-
-def choose_drafter(target: TargetSettings, drafter: DrafterSettings, preset: Preset) -> DrafterChoice:
-    """Fills in the kind, path, type and K of the preset's usual drafter, where the settings name no other."""
-    kind, path, quant, k = drafter.name, drafter.path, "none", None
-    revision, config = None, None
-    if path is None:
-        quant = usual_quant(target)
-        if kind in DSPARK_KINDS and preset.without_dspark:
-            kind = preset.without_dspark
-        if kind == "model" and preset.small_model:
-            path, quant = preset.small_model, "q8_0"
-            for name, small in presets().items():
-                if small.source == path:
-                    revision, config = small.revision, Config(small.config, preset_file(name))
-        elif kind in DSPARK_KINDS:
-            path = preset.drafter and path_of(preset.drafter)
-            quant, k, revision = preset.drafter_quant or quant, preset.k, preset.drafter_revision
-    quant = checked_quant("drafter.quant", drafter.quant or ("none" if target.dtype == "float32" else quant), target)
-    return DrafterChoice(drafter, kind, path, quant, path == preset.drafter, k, revision=revision, config=config)

@@ -2,8 +2,7 @@
 
 import inspect
 import sys
-import traceback
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from importlib import import_module
 from importlib.util import find_spec
@@ -80,17 +79,6 @@ def with_own_head(spec: DrafterSpec, name: str | None) -> DrafterSpec:
         raise UserError(f"{spec.label} was trained with a head of its own, {trained}. Name its class in drafter.head.")
     head = build_class("drafter.head", name, Head, "The drafter's options", options, config.hidden, config.vocab)
     return replace(spec, own_head=head)
-
-
-def raised_by(error: BaseException | None, names: Collection[str]) -> bool:
-    """Returns whether an exception, or one that led to it, passed through the package of one of these classes."""
-    packages = {name.replace(":", ".").partition(".")[0] for name in names} - {"spec"}
-    while error:
-        for frame, _ in traceback.walk_tb(error.__traceback__):
-            if frame.f_globals.get("__name__", "").partition(".")[0] in packages:
-                return True
-        error = error.__cause__ or error.__context__
-    return False
 
 
 def own_drafter(settings: DrafterSettings) -> Drafter:

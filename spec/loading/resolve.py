@@ -24,14 +24,8 @@ from drafter.registry import (
     read_drafter,
 )
 from drafter.spec import DrafterSpec
-from spec.loading.options import (
-    TargetSettings,
-    checked_quant,
-    choose_drafter,
-    choose_packing,
-    preset_file,
-    presets,
-)
+from spec.loading.choices import choose_drafter, choose_packing
+from spec.loading.options import TargetSettings, checked_quant, preset_file, presets
 from spec.loading.plugins import PluginSpec, own_drafter, with_own_head
 from spec.loading.recognition import Match, match_of
 from spec.policy.base import Policy
@@ -41,7 +35,8 @@ from target.checkpoint.config import Config
 from target.checkpoint.deepseek_v4 import refuse_v4_1
 from target.checkpoint.gguf import GgufCheckpoint
 from target.checkpoint.hf import Checkpoint, Shapes, check_quantization, refuse_mlx
-from target.checkpoint.hub import Check, cached, hub_id, locate, locate_tokenizer, short_name
+from target.checkpoint.hub import Check, cached, locate, locate_tokenizer, short_name
+from target.checkpoint.hub_ids import hub_id
 from target.checkpoint.outline import Outline
 from target.kernels.matrix import Packing, Repack
 from target.models.adaptable import check_adaptable, check_rewinds, rewind_obstacle

@@ -9,7 +9,8 @@ from typing import Any
 
 from drafter.adapt import store
 from drafter.registry import DrafterSettings
-from spec.loading.options import Machine, TargetSettings, choose_packing
+from spec.loading.choices import choose_packing
+from spec.loading.options import Machine, TargetSettings
 from spec.loading.resolve import open_target
 from spec.policy.auto import Auto
 from spec.policy.base import Fixed, Policy, Tree
@@ -17,8 +18,9 @@ from target.base.errors import UserError
 from target.base.files import read_json, write_json
 from target.checkpoint.digests import digest_of, stamp_of
 from target.checkpoint.hf import Checkpoint
-from target.machine.devices import cpu_name, find_devices, name_of
+from target.machine.devices import find_devices, name_of
 from target.machine.limits import default_threads
+from target.machine.names import cpu_name
 from target.models.load import fingerprint
 
 log = logging.getLogger(__name__)

@@ -1,18 +1,23 @@
 """The interface of a policy, and the three that learn nothing."""
 
+from __future__ import annotations
+
 import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-from drafter.base import Drafter, Proposal
-from drafter.spec import DrafterSpec
-from spec.engine.request import Request
 from spec.engine.round import Round, Seconds
 from target.base.errors import UserError, check_least, mistake_of, shown
-from target.models.target import Target
 from target.step.batch import MOST_NODES
+
+if TYPE_CHECKING:
+    from drafter.base import Drafter, Proposal
+    from drafter.spec import DrafterSpec
+    from spec.engine.request import Request
+    from target.models.target import Target
+
 
 USUAL_NODES = 15
 
@@ -99,7 +104,7 @@ class Policy(ABC):
         """Returns the most drafts that each of that many requests takes from lookup's long match, or 0."""
         return 0
 
-    def without_lookup(self) -> "Policy":
+    def without_lookup(self) -> Policy:
         return self
 
     def most_nodes(self, drafter: Drafter) -> int:

@@ -15,7 +15,8 @@ from typing import Any
 from target.base.errors import UserError
 from target.base.files import cache_folder, read_json, write_json
 from target.kernels.source import source_digest
-from target.machine.devices import cpu_name, name_of
+from target.machine.devices import name_of
+from target.machine.names import cpu_name
 from target.models.target import Target
 
 log = logging.getLogger(__name__)

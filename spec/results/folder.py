@@ -1,5 +1,7 @@
 """Writes a run's folder, without touching earlier results."""
 
+from __future__ import annotations
+
 import errno
 import os
 import platform
@@ -8,16 +10,17 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from spec.engine.request import Request
 from spec.engine.round import Round, Seconds
 from spec.results.format import FORMAT_VERSION, FORMULA, SETTINGS, SUMMARY
 from spec.verify import rule_labels
 from target.base.errors import UserError
 from target.base.files import PARTIAL, locked, write_json, write_text
-from target.machine.devices import cpu_name
+from target.machine.names import cpu_name
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from spec.engine.request import Request
 
 FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
@@ -94,7 +97,7 @@ def restored_round(stored: dict[str, Any]) -> Round:
     return Round(stored["draft"], stored["accepted"], stored["length"], Seconds(**stored["seconds"]), parents)
 
 
-def write_table(path: Path, table: "pd.DataFrame") -> None:
+def write_table(path: Path, table: pd.DataFrame) -> None:
     def inert(cell: Any) -> Any:
         return f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell
 

@@ -3,7 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from spec.cli.settings import PolicySettings, Settings
+from spec.cli.settings import Settings
+from spec.cli.speculating import PolicySettings
 from spec.loading.tuned import tuned_for
 from spec.tasks.resume import changed_setting, is_unfinished
 from target.parallel.group import ProcessGroup

@@ -17,7 +17,7 @@ from drafter.deepseek_v4.files import open_drafter
 from drafter.dspark.load import path_of
 from drafter.snapshot import OURS
 from spec.cli.settings import Settings
-from spec.loading.options import choose_drafter
+from spec.loading.choices import choose_drafter
 from spec.loading.resolve import match_for
 from spec.prompts.corpus import corpus_files
 from spec.prompts.records import Prompt

@@ -25,7 +25,8 @@ from spec.tasks.inputs import Facts, inputs_of, quiet, sampling_digest
 from target.base.errors import DeviceLost, UserError
 from target.base.files import PARTIAL, locked, read_json, remove
 from target.kernels.source import source_digest
-from target.machine.devices import cpu_name, name_of
+from target.machine.devices import name_of
+from target.machine.names import cpu_name
 from target.models.load import fingerprint
 from target.parallel.group import ProcessGroup, SingleProcess
 from target.state.pools import USUAL_CACHE

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from drafter.registry import DrafterSettings
-from spec.cli.settings import SelftestSettings, Settings
+from spec.cli.groups import SelftestSettings
+from spec.cli.settings import Settings
 from spec.results import folder as results
 from spec.results.format import SUMMARY
 from spec.selftest import kernels, logprobs
@@ -17,7 +18,8 @@ from target.kernels.checks.cases import all_cases
 from target.kernels.checks.examples import SMALL
 from target.kernels.ops import Kernels
 from target.kernels.select import select_kernels
-from target.machine.devices import ARCHITECTURES, CPU, TRITON, find_devices, name_of
+from target.machine.devices import CPU, find_devices, name_of
+from target.machine.names import ARCHITECTURES, TRITON
 from target.parallel.group import ProcessGroup
 
 Report = dict[str, Any]

@@ -14,7 +14,8 @@ from target.checkpoint.hf import Checkpoint
 from target.checkpoint.names import EXPERTS, NAMES, Names
 from target.checkpoint.nested import plain_shapes
 from target.checkpoint.scales import with_scales
-from target.checkpoint.shards import SHARD, read_shards
+from target.checkpoint.shard_names import SHARD
+from target.checkpoint.shards import read_shards
 from target.checkpoint.translations import common, deepseek_v3, glm, granite_moe, llama, port, qwen2, qwen3, qwen3_moe
 from target.checkpoint.weight import Weight
 

@@ -20,11 +20,13 @@ from target.checkpoint.hub_ids import (
     TEMPLATE_FILES,
     TOKENIZER_FILES,
     HubId,
+    check_found,
     gigabytes,
+    hub_id,
     pickled,
 )
 from target.checkpoint.nested import text_config
-from target.checkpoint.shards import shard_names
+from target.checkpoint.shard_names import shard_names
 
 log = logging.getLogger(__name__)
 
@@ -85,12 +87,6 @@ def locate_tokenizer(path: str, setting: str, download: bool) -> Path:
     return locate(path, setting, download)
 
 
-def hub_id(path: str) -> HubId | None:
-    """Returns what a path names on the hub, unless it is on disk, or lies deep in a folder that is."""
-    local, id = Path(path).expanduser(), HubId.parse(path)
-    return None if not id or local.exists() or (id.inner and Path(local.parts[0]).exists()) else id
-
-
 def at_revision(path: str, revision: str | None) -> str:
     """Returns a hub id at this revision, unless it names its own. Any other path stays as it is."""
     id = hub_id(path) if revision else None
@@ -109,8 +105,7 @@ def on_disk(path: str, setting: str) -> Path:
         if any(local.glob(PICKLES)) and not [*local.glob("*.safetensors"), *local.glob("*.gguf")]:
             raise pickled(f"{setting}={path}")
         return local if whole else gguf_in(local, setting)
-    if not local.is_file():
-        raise UserError(f"{setting}={path} does not exist. Give a folder, a GGUF file, or a hub id such as owner/name.")
+    check_found(path, setting)
     with local.open("rb") as file:
         if local.suffix.lower() == ".gguf" or file.read(4) == b"GGUF":
             return local

@@ -3,14 +3,14 @@
 import glob
 import re
 from collections.abc import Iterable, Mapping
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 from urllib.parse import unquote
 
 from huggingface_hub import constants
 
 from target.base.errors import UserError
-from target.checkpoint.shards import SHARD, shard_names
+from target.checkpoint.shard_names import SHARD, shard_names
 
 PICKLES = "pytorch_model*.bin"
 MASK_EMBEDDING = "mask_embedding.pt"  # fetched only so that a drafter that has one can be warned about
@@ -100,6 +100,18 @@ class HubId(NamedTuple):
             lines.append(f"  {gigabytes(size):>10}  {setting}={name}")
         problem = "holds several GGUF models" if found else "names no model in that repository"
         raise UserError("\n".join([f"{self} {problem}. Name one:", *lines]))
+
+
+def hub_id(path: str) -> HubId | None:
+    """Returns what a path names on the hub, unless it is on disk, or lies deep in a folder that is."""
+    local, id = Path(path).expanduser(), HubId.parse(path)
+    return None if not id or local.exists() or (id.inner and Path(local.parts[0]).exists()) else id
+
+
+def check_found(path: str, setting: str) -> None:
+    """Refuses a model's path that leads nowhere on disk, unless it may be on the hub."""
+    if not (hub_id(path) or (local := Path(path).expanduser()).is_dir() or local.is_file()):
+        raise UserError(f"{setting}={path} does not exist. Give a folder, a GGUF file, or a hub id such as owner/name.")
 
 
 def tag_of(file: str) -> str:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import huggingface_hub as hub
 
-from target.checkpoint.hub import cached, fetch_file, hub_id, list_files, locate_header, reaching
-from target.checkpoint.hub_ids import HubId
+from target.checkpoint.hub import cached, fetch_file, list_files, locate_header, reaching
+from target.checkpoint.hub_ids import HubId, hub_id
 from target.checkpoint.shards import MAX_HEADER, CutShort, read_file
 
 FIRST_BYTES = 1 << 20

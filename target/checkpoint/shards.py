@@ -4,7 +4,6 @@ The `gguf` package has a reader, but it makes several arrays for every string, a
 """
 
 import mmap
-import re
 import struct
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,12 +13,12 @@ import numpy as np
 
 from target.base.errors import UserError
 from target.checkpoint.kinds import DTYPES, GGML, QUANTIZED, block_of
+from target.checkpoint.shard_names import shard_names
 from target.checkpoint.weight import File, Weight
 
 MAGIC, LENGTH = b"GGUF", struct.Struct("<Q")
 MAX_HEADER, MAX_ITEMS = 256 << 20, 1 << 22  # in all its lists; GLM-5.2 has 9.4 MB, and under a million items
 MAX_STACKED = 1 << 19  # matrices in all of a model's stacks; GLM-5.2 has about 70,000
-SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.IGNORECASE)
 STRING, ARRAY = gguf.GGUFValueType.STRING, gguf.GGUFValueType.ARRAY
 SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 KINDS = {int(number): kind for kind, number in GGML.items() if kind in DTYPES or kind in QUANTIZED}
@@ -122,13 +121,6 @@ def read_file(path: Path, whole: bool = True) -> Header:
         if whole and weight.offset + weight.size > size:
             raise UserError(f"{path} is truncated: it has {size:,} bytes, and {name} lies beyond. Fetch it again.")
     return Header(metadata, weights)
-
-
-def shard_names(name: str) -> list[str]:
-    """Returns the file names of all the shards, given the name of any one."""
-    if not (match := SHARD.fullmatch(name)) or not 1 <= int(match[2]) <= int(match[3]):
-        return [name]
-    return [f"{name[: match.start(2)]}{n:05}{name[match.end(2) :]}" for n in range(1, int(match[3]) + 1)]
 
 
 def read_shards(path: Path, whole: bool = True) -> Header:

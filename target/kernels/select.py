@@ -9,15 +9,16 @@ from collections.abc import Callable
 import gguf
 import torch
 
-from target.base.errors import UserError, check_choice, check_least
+from target.base.errors import UserError, check_least
 from target.checkpoint.kinds import GGML
 from target.checkpoint.weight import Weight
 from target.kernels.checks.cases import case_named, disagreement
 from target.kernels.cpu.build import INSTRUCTION_SETS, BuildError, load_library, runnable
 from target.kernels.cpu.ops import CpuKernels
+from target.kernels.names import check_kernels_name
 from target.kernels.ops import Kernels
-from target.machine.devices import TRITON
 from target.machine.limits import default_threads
+from target.machine.names import TRITON
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ def select_kernels(
     device: torch.device = Kernels.device,
     cache: str = "f32",
 ) -> Kernels:
-    check_choice("kernels", name, ["auto", "torch", *TRITON, *INSTRUCTION_SETS])
+    check_kernels_name(name)
     check_least("threads", threads, 1)
     if name in INSTRUCTION_SETS and device.type != "cpu":
         raise UserError(f"kernels={name} is for a CPU, and the device is {device.type}. Drop one of the two.")

@@ -1,17 +1,16 @@
 """Finds the devices that `device` names."""
 
 import logging
-import platform
 import re
 import shutil
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
-from pathlib import Path
 
 import torch
 
 from target.base.errors import UserError
-from target.machine.limits import free_host_memory, host_memory, text_of
+from target.machine.limits import free_host_memory, host_memory
+from target.machine.names import TRITON, check_device
 from target.machine.placement import GIB, Hardware
 
 log = logging.getLogger(__name__)
@@ -19,17 +18,7 @@ log = logging.getLogger(__name__)
 DRIVER_BYTES = GIB  # of a GPU, which no plan counts on, so that small changes in its free memory change no plan
 CPU = torch.device("cpu")
 OLDEST = 8, 0  # the first GPUs whose tensor cores take bfloat16
-# The architectures that can be compiled for without a GPU, and the most shared memory that a program may take on each.
-ARCHITECTURES = {"sm_80": 166_912, "sm_89": 101_376, "sm_90": 232_448, "sm_120": 101_376}
-ARCHITECTURES |= {"gfx942": 65_536, "gfx1151": 65_536}
-TRITON = "triton", "triton_unfused"  # the values of `kernels` that name a GPU's
 ON_CPU = "Running on the CPU, whose memory is typically 10 to 50 times slower"
-NAMES = re.compile(r"auto|cpu|mps|cuda(:\d+(,\d+)*)?")
-
-
-def check_device(device: str) -> None:
-    if not NAMES.fullmatch(device):
-        raise UserError(f"device={device} is not available. Choose from: auto, cpu, cuda, cuda:0, cuda:0,1, mps.")
 
 
 def find_devices(device: str = "auto", kernels: str = "auto", local_rank: int | None = None) -> list[torch.device]:
@@ -145,8 +134,3 @@ def architecture_of(device: torch.device) -> str:
 
 def name_of(device: torch.device) -> str:
     return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device.type
-
-
-def cpu_name() -> str:
-    named = re.search(r"model name\s*: (.+)", text_of(Path("/proc/cpuinfo")))
-    return named[1] if named else platform.processor() or platform.machine()

@@ -6,8 +6,6 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import torch
-
 PROCESS, CPUS, MEMORY = Path("/proc/self"), Path("/sys/devices/system/cpu"), Path("/proc/meminfo")
 
 
@@ -85,7 +83,14 @@ def usable_cpus() -> int:
 
 
 def default_threads() -> int:
+    import torch  # which describing a machine does not need
+
     return min(torch.get_num_threads(), usable_cpus())
+
+
+def launched() -> bool:
+    """Returns whether this process is one of several that torchrun has started."""
+    return {"RANK", "MASTER_ADDR"} <= set(os.environ) and int(os.environ.get("WORLD_SIZE", 1)) > 1
 
 
 def share_of_cores(neighbours: list[list[int]]) -> int:

@@ -12,7 +12,8 @@ from target.checkpoint.config import Config
 from target.checkpoint.copies import is_copy
 from target.checkpoint.gguf import GgufCheckpoint
 from target.checkpoint.hf import Checkpoint, Shapes
-from target.checkpoint.hub import cached, hub_id
+from target.checkpoint.hub import cached
+from target.checkpoint.hub_ids import hub_id
 from target.checkpoint.nested import text_config
 from target.checkpoint.outline import Outline
 from target.checkpoint.remote import locate_headers

@@ -24,10 +24,6 @@ FRAME = 256  # bytes that most messages fit in
 LOST = "A rank has died or cannot be reached, so this one stops. Finished results are on disk."
 
 
-def launched() -> bool:
-    return {"RANK", "MASTER_ADDR"} <= set(os.environ) and int(os.environ.get("WORLD_SIZE", 1)) > 1
-
-
 class SingleProcess:
     """A process group of one, and the base class with the operations that any group builds on `broadcast`."""
 

@@ -1,13 +1,18 @@
 """Who owns each page of a store, and which pages hold the start of a text."""
 
+from __future__ import annotations
+
 import hashlib
 from collections import OrderedDict
 from collections.abc import Container, Sequence
 from itertools import takewhile
+from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
-from target.state.layer_state import Text
 from target.step.batch import PAGE_SIZE
+
+if TYPE_CHECKING:
+    from target.state.layer_state import Text
 
 
 def pages_for(slots: int, span: int = 1) -> int:

@@ -1,13 +1,17 @@
 """What a layer keeps of a text, and how many rows that takes."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterable, Mapping
-from typing import Literal, NamedTuple
-
-from torch import Tensor
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from target.state.pages import pages_for
 from target.step.batch import GPU_CHUNK, PAGE_SIZE, SCRATCH_ROWS, Pooling
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
 
 USUAL_CACHE = 16384  # tokens that a server's cache has at least, and takes the memory for at its start
 
@@ -23,7 +27,7 @@ class Pool(NamedTuple):
     recurrent: Literal["state", "log"] | None = None  # if its rows are whole texts' states, or the inputs of a step
 
     @classmethod
-    def recurring(cls, heads: int, dim: int, part: Literal["state", "log"] = "state") -> "Pool":
+    def recurring(cls, heads: int, dim: int, part: Literal["state", "log"] = "state") -> Pool:
         return cls(heads, dim, 0, exact=True, recurrent=part)
 
 

@@ -1,10 +1,15 @@
 """The flat batch that prefill, decode and verify all use."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from torch import Tensor
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
 
 PAGE_SIZE = 16  # slots in a page
 RANGES = 5  # the columns of `Batch.ranges`
@@ -89,7 +94,7 @@ class Batch(NamedTuple):
     def visible(self) -> Visible:
         return Visible(self.pages, self.ranges)
 
-    def rows(self, some: slice) -> "Batch":
+    def rows(self, some: slice) -> Batch:
         return Batch(self.tokens[some], self.positions[some], self.slots[some], self.ranges[some], *self[4:])
 
 

@@ -95,6 +95,18 @@ class Renderer:
         self.process: subprocess.Popen[bytes] | None = None
         self.lock = threading.Lock()
 
+    def start(self) -> None:
+        """Starts the process ahead of its first use, and does not wait for it."""
+        with self.lock:
+            self.process = self._running()
+
+    def _running(self) -> subprocess.Popen[bytes]:
+        if self.process and self.process.poll() is None:
+            return self.process
+        line, environment = [sys.executable, "-P", __file__], {"PYTHONPATH": os.pathsep.join(sys.path)}
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        return subprocess.Popen(line, **pipes, env=os.environ | environment, start_new_session=True)
+
     def variables(self, source: str) -> list[str]:
         """Lists what a template reads. That evaluates its constants, and so needs the same limits as a render."""
         return self(source, None).split()
@@ -102,11 +114,7 @@ class Renderer:
     def __call__(self, source: str, variables: dict[str, Any] | None) -> str:
         question = json.dumps([MOST_SECONDS, source, variables], default=plain).encode() + b"\n"
         with self.lock:
-            process, self.process = self.process, None  # an exchange that is cut short must not be taken up again
-            if process is None or process.poll() is not None:
-                line, environment = [sys.executable, "-P", __file__], {"PYTHONPATH": os.pathsep.join(sys.path)}
-                pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-                process = subprocess.Popen(line, **pipes, env=os.environ | environment, start_new_session=True)
+            process, self.process = self._running(), None  # an exchange that is cut short must not be taken up again
             assert process.stdin and process.stdout
             with contextlib.suppress(BrokenPipeError):
                 process.stdin.write(question)

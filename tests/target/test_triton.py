@@ -19,7 +19,8 @@ from target.kernels.checks.inputs import Inputs
 from target.kernels.checks.operations import PLAIN
 from target.kernels.matrix import NATIVE, ROUNDING
 from target.kernels.ops import Kernels
-from target.machine.devices import ARCHITECTURES, CPU
+from target.machine.devices import CPU
+from target.machine.names import ARCHITECTURES
 from tests.deepseek import golden as v4_golden
 from tests.deepseek import tiny_v4
 from tests.files import tiny

@@ -25,7 +25,7 @@ from target.kernels.cuda.nvrtc import CudaKernel
 from target.kernels.cuda.ops import TritonKernels
 from target.kernels.cuda.tiles import default_tiles
 from target.kernels.cuda.workers import compile_launch
-from target.machine.devices import ARCHITECTURES
+from target.machine.names import ARCHITECTURES
 
 SPILLING = ("gfx1151",)  # its matrix instructions hold each factor twice, so a run of weights outgrows its registers
 
