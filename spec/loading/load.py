@@ -21,6 +21,7 @@ from spec.loading.resolve import ResolvedOptions
 from spec.policy.base import Fixed, Policy
 from target.base.errors import UserError
 from target.base.progress import no_progress, progress
+from target.kernels.keeping import keeping
 from target.kernels.loader import Loader
 from target.kernels.matrix import NATIVE
 from target.kernels.ops import Kernels
@@ -60,7 +61,8 @@ def load(
     if target is None:
         target, resident, rooms = load_target(resolved, machine, options, paired)
         options = enlarged(options, target, rooms)
-    drafter = resolved.drafter.load(target) if resolved.drafter else None
+    with keeping(target.kernels):
+        drafter = resolved.drafter.load(target) if resolved.drafter else None
     if drafter and resolved.with_lookup:
         drafter = mixed(drafter) or drafter
     if resident:
@@ -111,7 +113,7 @@ def load_native(
     check_free(repack, device_map.held, machine.overcommit)
     weights = Loader(resolved.checkpoint.weights, kernels, resolved.packing.quant, repack)
     slow = sum(piece.weights if device_map.plan or repack else piece.copied for piece in estimate.target) > QUICK_BYTES
-    with progress("Loading the target", architecture.depth) if slow else no_progress() as advance:
+    with progress("Loading the target", architecture.depth) if slow else no_progress() as advance, keeping(kernels):
         return (
             Target(architecture, resolved.checkpoint, weights, advance, places),
             device_map.resident,

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from target.base.files import cache_folder, write_text
 from target.checkpoint.hf import Checkpoint
-from target.checkpoint.weight import File, Weight
+from target.checkpoint.weight import File, Identity, Weight
 
 log = logging.getLogger(__name__)
 
@@ -26,9 +26,8 @@ def digest_of(value: object) -> str:
 
 
 def stamp_of(path: Path) -> tuple[int, int, int]:
-    """Returns a file's size and times. Any write moves the last, and no program can set it back."""
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    """Returns a file's size and times, of which any write moves the last."""
+    return Identity.of(path)[1:]
 
 
 def file_digest(path: Path) -> str:

@@ -2,10 +2,12 @@
 
 import math
 import mmap
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +17,20 @@ from target.checkpoint.direct import DirectFile
 from target.checkpoint.kinds import DTYPES, dequantize, row_bytes
 
 PIECE = 1 << 22  # values that are expanded at a time
+
+
+class Identity(NamedTuple):
+    """What tells a file from any other, and from itself after a write. No program can set `changed` back."""
+
+    inode: int
+    size: int
+    modified: int
+    changed: int
+
+    @classmethod
+    def of(cls, file: Path | int) -> "Identity":
+        status = os.stat(file)
+        return cls(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 class File:
@@ -27,7 +43,18 @@ class File:
     def memory(self) -> mmap.mmap:
         """The file's mapping. It is read-only, so that the system sets no memory aside and can drop pages at will."""
         with self.path.open("rb") as file:
+            self._identity = Identity.of(file.fileno())
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    @property
+    def identity(self) -> Identity:
+        """That of the file when it was mapped, which the path may no longer name."""
+        _ = self.memory
+        return self._identity
+
+    @property
+    def unchanged(self) -> bool:
+        return self.path.exists() and Identity.of(self.path) == self.identity
 
     @cached_property
     def direct(self) -> DirectFile:

@@ -15,6 +15,7 @@ from target.checkpoint.weight import Weight
 from target.kernels.checks.cases import case_named, disagreement
 from target.kernels.cpu.build import INSTRUCTION_SETS, BuildError, load_library, runnable
 from target.kernels.cpu.ops import CpuKernels
+from target.kernels.keeping import KeepingKernels
 from target.kernels.names import check_kernels_name
 from target.kernels.ops import Kernels
 from target.machine.limits import default_threads
@@ -88,7 +89,7 @@ def cpu_kernels(name: str, threads: int | None) -> Kernels:
 
 def checked(name: str, threads: int) -> CpuKernels:
     """Loads the C kernels and checks those that differ most between instruction sets, as each user compiles them."""
-    kernels, reference = CpuKernels(name, load_library(name), threads), Kernels()
+    kernels, reference = KeepingKernels(name, load_library(name), threads), Kernels()
     x, weight = torch.randn(2, 19, 64, generator=torch.Generator().manual_seed(0))
     blocks = Weight(gguf.quantize(weight.numpy(), GGML["q4_0"]).reshape(-1), 0, "q4_0", tuple(weight.shape))
     for source, quant, repack in ((weight, "q8_0", False), (blocks, "none", False), (blocks, "none", True)):

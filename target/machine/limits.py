@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -71,6 +72,12 @@ def free_host_memory() -> int:
     sizes = dict(line.split()[:2] for line in text_of(MEMORY).splitlines())
     size = int(sizes["MemAvailable:"]) << 10 if sizes else host_memory()
     return int(min([size, *(memory_of(folder)[1] for folder in cgroups("memory"))]))
+
+
+def mapped_on_huge_pages() -> int:
+    """Returns the bytes of files that this process has mapped on huge pages, which only some file systems give."""
+    found = re.search(r"FilePmdMapped:\s*(\d+)", text_of(PROCESS / "smaps_rollup"))
+    return int(found[1]) << 10 if found else 0
 
 
 def allowed_cpus() -> list[int]:
