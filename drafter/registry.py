@@ -21,7 +21,8 @@ from target.base.errors import UserError
 from target.base.files import read_json
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Checkpoint, Shapes
-from target.checkpoint.hub import at_revision, cached, locate, locate_header, short_name
+from target.checkpoint.hub import cached, locate, locate_header, short_name
+from target.checkpoint.hub_ids import at_revision
 from target.checkpoint.outline import Outline
 from target.checkpoint.remote import locate_headers
 from target.checkpoint.shards import read_shards

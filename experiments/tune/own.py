@@ -28,7 +28,7 @@ from spec.tasks.common import about_drafter, given_prompts
 from spec.tasks.inputs import quiet
 from spec.tasks.resume import Start, inputs_to
 from target.base.errors import TooLong, UserError
-from target.checkpoint.hub import at_revision
+from target.checkpoint.hub_ids import at_revision
 from target.parallel.group import ProcessGroup
 
 OFF, LOOKUP = Choice(DrafterSettings("none")), DrafterSettings("ngram")

@@ -11,7 +11,7 @@ import yaml
 from omegaconf import OmegaConf
 
 from target.base.errors import UserError, check_choice
-from target.checkpoint.hub import at_revision
+from target.checkpoint.hub_ids import at_revision
 from target.kernels.matrix import CACHE_BYTES, QUANTS
 from target.machine.placement import Hardware
 from target.models.glm import LATENT_EPS

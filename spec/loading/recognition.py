@@ -8,8 +8,7 @@ from drafter.dspark.load import path_of
 from drafter.target_view import SIZE_KEYS
 from spec.loading.options import Preset, presets
 from target.checkpoint.config import Config
-from target.checkpoint.hub import at_revision
-from target.checkpoint.hub_ids import hub_id
+from target.checkpoint.hub_ids import at_revision, hub_id
 from target.layers.rotary import rope_settings
 
 NAME_KEYS = "_name_or_path", "general.name", "general.basename", "general.finetune"

@@ -23,7 +23,8 @@ from spec.prompts.corpus import corpus_files
 from spec.prompts.records import Prompt
 from target.checkpoint.digests import checkpoint_digest, digest_of, files_digest
 from target.checkpoint.hf import Checkpoint
-from target.checkpoint.hub import at_revision, commit_of, locate
+from target.checkpoint.hub import commit_of, locate
+from target.checkpoint.hub_ids import at_revision
 from target.models.standin import COMMIT_FILE
 from target.step.sampling import Sampling
 from target.text.tokenizer import Tokenizer

@@ -87,12 +87,6 @@ def locate_tokenizer(path: str, setting: str, download: bool) -> Path:
     return locate(path, setting, download)
 
 
-def at_revision(path: str, revision: str | None) -> str:
-    """Returns a hub id at this revision, unless it names its own. Any other path stays as it is."""
-    id = hub_id(path) if revision else None
-    return str(id._replace(revision=revision)) if id and not id.revision else path
-
-
 def short_name(path: str) -> str:
     """Returns a hub model's id, in whatever form it was given, and any other path as it is."""
     return str(hub_id(path) or path)

@@ -108,6 +108,12 @@ def hub_id(path: str) -> HubId | None:
     return None if not id or local.exists() or (id.inner and Path(local.parts[0]).exists()) else id
 
 
+def at_revision(path: str, revision: str | None) -> str:
+    """Returns a hub id at this revision, unless it names its own. Any other path stays as it is."""
+    id = hub_id(path) if revision else None
+    return str(id._replace(revision=revision)) if id and not id.revision else path
+
+
 def check_found(path: str, setting: str) -> None:
     """Refuses a model's path that leads nowhere on disk, unless it may be on the hub."""
     if not (hub_id(path) or (local := Path(path).expanduser()).is_dir() or local.is_file()):
