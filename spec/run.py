@@ -38,7 +38,7 @@ from drafter.registry import DrafterSettings
 from spec.cli import multirun
 from spec.cli.help import help_for
 from spec.cli.launch import Launch
-from spec.cli.overrides import given_keys, protect, unescaped, unknown_key
+from spec.cli.overrides import given_keys, protect, schema, unescaped, unknown_key
 from spec.cli.packages import claim
 from spec.cli.paths import check_paths
 from spec.cli.settings import Settings
@@ -57,7 +57,7 @@ PACKAGES = "target", "drafter", "spec", "experiments"
 def to_settings(config: DictConfig) -> Settings:
     """Converts Hydra's config. Merging into a fresh schema catches unknown keys from `+` and experiment files."""
     values = OmegaConf.to_container(config, resolve=False)
-    settings = cast(Settings, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Settings), cast(dict, values))))
+    settings = cast(Settings, OmegaConf.to_object(OmegaConf.merge(schema(), cast(dict, values))))
     for owner in (settings, *filter(is_dataclass, vars(settings).values())):
         vars(owner).update({name: unescaped(value) for name, value in vars(owner).items()})
     settings.stop = [unescaped(stop) for stop in settings.stop]

@@ -20,6 +20,7 @@ if not os.environ.get("SPEC_GPU"):
 if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has one core, and spinning threads would fight over it
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+os.environ["SPEC_KEEP_GIB"] = "0"  # so that the tests' models stay out of the user's cache
 if sanitizer.ACTIVE:
     sanitizer.allocate_apart()
 

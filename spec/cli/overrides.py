@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
+from functools import cache
 from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
@@ -31,8 +32,14 @@ QUOTED = re.compile(r"""(["'])((?:\\.|(?!\1).)*)\1""", re.DOTALL)
 TAKES_VALUE = {"--config-dir", "-cd", "--config-path", "-cp", "--config-name", "-cn", "--cfg", "-c", "--package", "-p"}
 
 
-def known_keys(schema: Any = Settings, prefix: str = "") -> Iterator[str]:
-    for field in fields(schema):
+@cache
+def schema() -> DictConfig:
+    """Returns the defaults, which take a while to build. Merging copies them."""
+    return OmegaConf.structured(Settings)
+
+
+def known_keys(group: Any = Settings, prefix: str = "") -> Iterator[str]:
+    for field in fields(group):
         yield prefix + field.name
         if is_dataclass(field.type):
             yield from known_keys(field.type, f"{prefix}{field.name}.")
@@ -40,7 +47,7 @@ def known_keys(schema: Any = Settings, prefix: str = "") -> Iterator[str]:
 
 def given_keys(config: DictConfig) -> list[str]:
     """Returns the settings that differ from their defaults. One that another interpolates is read there."""
-    trees = (cast(dict, OmegaConf.to_container(tree)) for tree in (config, OmegaConf.structured(Settings)))
+    trees = (cast(dict, OmegaConf.to_container(tree)) for tree in (config, schema()))
     values, defaults = map(flatten, trees)
     defaults |= {"target.name": DEFAULT_TARGET, "target.preset": values["target.preset"]}
     read = re.findall(r"\$\{([\w.]+)\}", str(values))

@@ -33,7 +33,7 @@ DISK_SHARE = 0.2  # the most that the folder takes of the space that would be fr
 LEAST_BYTES = 64 << 20  # less is packed in no time
 IDLE_SECONDS = 24 * 3600  # only a file unused for so long gives way, or large models would be written in turn for ever
 HUGE_SHARE = 0.9  # of a file, whose end lies on small pages anyway
-PAGE, LENGTH_BYTES = 4096, 8
+PAGE, HUGE_PAGE, LENGTH_BYTES = 4096, 2 << 20, 8
 
 
 def folder() -> Path:
@@ -137,10 +137,15 @@ def keep(path: Path, matrices: Mapping[str, Tensor]) -> None:
 
 
 def write(path: Path, matrices: Mapping[str, Tensor]) -> None:
-    index, offset = {}, 0
+    """Writes whole huge pages at a time, as the system caches a file in pieces no larger than its writes."""
+    index, pending = {}, bytearray()
     with path.open("wb") as file:
         for key, matrix in matrices.items():
-            index[key] = offset, matrix.shape, checksum(key, matrix.numpy())
-            offset += file.write(matrix.numpy().data) + file.write(bytes(-matrix.nbytes % PAGE))
-        length = file.write(json.dumps(index).encode())
-        file.write(length.to_bytes(LENGTH_BYTES, "little"))
+            index[key] = file.tell() + len(pending), matrix.shape, checksum(key, matrix.numpy())
+            for piece in matrix.view(-1).split(HUGE_PAGE):
+                pending += piece.numpy().data
+                if len(pending) >= HUGE_PAGE:
+                    del pending[: file.write(memoryview(pending)[:HUGE_PAGE])]
+            pending += bytes(-len(pending) % PAGE)
+        listed = json.dumps(index).encode()
+        file.write(pending + listed + len(listed).to_bytes(LENGTH_BYTES, "little"))
