@@ -5,6 +5,7 @@ from importlib import import_module
 from spec.cli.settings import Settings
 from spec.tasks.chosen import take_choice
 from spec.tasks.upgrade import set_aside_outdated
+from target.base.imports import importing
 from target.parallel.group import ProcessGroup
 
 
@@ -15,4 +16,6 @@ def begin(settings: Settings, group: ProcessGroup | None) -> None:
         group.attempt(lambda: None if group.rank else set_aside_outdated(settings))
     else:
         set_aside_outdated(settings)
-    import_module(settings.kind.module).run(settings, group)
+    with importing():
+        task = import_module(settings.kind.module)
+    task.run(settings, group)

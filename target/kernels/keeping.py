@@ -42,11 +42,13 @@ class KeepingKernels(CpuKernels):
         weights = [weight for stack in stacks for weight in stack]
         if not (load := self.load) or None in (sources := [*map(source_of, weights)]):
             return super()._copy(stacks, kind)
-        files, form = [*filter(None, sources)], (self.name, self.exact, kind, len(stacks))
+        files, rounding = [*filter(None, sources)], self.rounding(kind, copied=True)
+        form = self.name, kind, rounding, len(stacks)
         places = [(weight.offset, weight.kind, weight.shape) for weight in map(Weight.of, weights)]
         if not load.file:  # a name that outlasts new weights and new kernels, so that the outdated file is replaced
             name = digest_of((files[0].path.resolve(), places[0], form))
             load.file = kept.KeptFile(kept.folder() / name[:32], self._weight_memory)
+        # A file this new could be written again, and keep its identity.
         if any(time.time() - file.identity.changed / 1e9 < SETTLED_SECONDS for file in files):
             return super()._copy(stacks, kind)
         key = digest_of((source_digest(), form, places, [file.identity for file in files]))
@@ -56,7 +58,7 @@ class KeepingKernels(CpuKernels):
             load.packed += tiles.nbytes
         else:
             outputs, inputs = sum(stack[0].shape[0] for stack in stacks), weights[0].shape[1]
-            part = Part(outputs, inputs, self.rounding(kind, copied=True), tiles, stored=in_tiles(tiles, kind))
+            part = Part(outputs, inputs, rounding, tiles, stored=in_tiles(tiles, kind))
         load.matrices[key] = tiles
         load.sources.update(files)
         return part

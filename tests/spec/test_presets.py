@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from hydra import compose, initialize_config_dir
+from omegaconf import OmegaConf
 from safetensors.torch import save_file
 
 from drafter.dspark.published import PUBLISHED
@@ -16,7 +18,7 @@ from drafter.registry import DrafterSettings
 from drafter.target_view import SIZE_KEYS
 from experiments.forecast.headers import read_sizes
 from spec import Engine, Run, UserError
-from spec.loading.options import TargetSettings, presets
+from spec.loading.options import Preset, TargetSettings, conf_folder, presets
 from spec.loading.recognition import match_of
 from spec.loading.resolve import match_for, resolve
 from spec.policy.base import Fixed
@@ -176,3 +178,9 @@ def test_with_no_known_drafter_an_mtp_layer_drafts(file):
     assert Engine.load(qwen.path).drafter.name == "MTP"
     with pytest.raises(UserError, match=r"No drafter is known.*drafter=mtp"):
         resolve(qwen, DrafterSettings())  # as a benchmark with drafter=dspark does
+
+
+def test_presets_are_read_as_hydra_reads_them():
+    with initialize_config_dir(str(conf_folder()), version_base="1.3"):
+        for name, preset in presets().items():
+            assert Preset(**OmegaConf.to_container(compose(f"target/{name}").target.preset)) == preset

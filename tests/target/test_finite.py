@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from spec import Engine, UserError
+from target.checkpoint.finite import is_finite
 from target.checkpoint.hf import Checkpoint
 from target.checkpoint.kinds import QUANTIZED, block_of, dequantize
 from target.checkpoint.quantize import quantize
@@ -210,3 +211,13 @@ def test_conversion_refuses_what_a_type_cannot_hold(kind):
             quantize(rows, kind, "output.weight")
     rows[1, 77] = large = 6e4 if kind == "f16" else 1e5
     assert dequantize(quantize(rows, kind), kind)[1, 77] == pytest.approx(large, rel=0.01)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_16_bit_weight_is_finite_where_torch_says_so(dtype):
+    values = torch.arange(1 << 16, dtype=torch.int32).to(torch.int16).view(dtype)
+    finite = values[values.isfinite()]
+    assert is_finite(Weight.of(finite))
+    assert not any(
+        is_finite(Weight.of(torch.stack([finite[1], bad, finite[-1]]))) for bad in values[~values.isfinite()]
+    )
