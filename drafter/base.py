@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from drafter.constants import LONGEST_BLOCK
 from drafter.lookup.archive import Archive
 from drafter.target_view import TargetSizes, TargetView
 from target.base.errors import UserError
 from target.step.batch import Chunk, slot_at
 from target.step.penalties import PATH, Tally
 from target.step.sampling import Sampling
-
-LONGEST_BLOCK = 32  # for a drafter that has no trained block
 
 
 @dataclass(eq=False)

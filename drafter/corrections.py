@@ -1,14 +1,14 @@
 """Settings that overrule a drafter's config where it is wrong. They go by speculators' keys in every format."""
 
 from dataclasses import dataclass, replace
-from typing import TypeVar, cast
+from typing import TYPE_CHECKING, TypeVar, cast
 
-from drafter.config import TrainedConfig
-from drafter.dspark.config import DSparkConfig
-from drafter.dspine.config import DSpineConfig
 from target.base.errors import UserError, check_choice, check_range
 
-Config = TypeVar("Config", bound=TrainedConfig)
+if TYPE_CHECKING:
+    from drafter.config import TrainedConfig
+
+Config = TypeVar("Config", bound="TrainedConfig")
 
 # The settings that only one kind of drafter has, with the field of its config that each sets.
 FIELDS = {"sample_from_anchor": "anchor_first", "sliding_window_non_causal": "masks"}
@@ -46,6 +46,9 @@ class Corrections:
         return any(getattr(self, name) is not None for name in vars(Corrections()))
 
     def apply(self, config: Config) -> Config:
+        from drafter.dspark.config import DSparkConfig  # these import torch, which the settings must not
+        from drafter.dspine.config import DSpineConfig
+
         for name, field in FIELDS.items():
             if getattr(self, name) is not None and (isinstance(config, DSpineConfig) or not hasattr(config, field)):
                 raise UserError(f"drafter.{name} means nothing to {config.name}. Drop it.")

@@ -1,11 +1,10 @@
 """The built-in kinds of drafter, and how each one's headers are read. A new kind is a module and a row here."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
-from drafter.corrections import Corrections
 from drafter.deepseek_v4.files import holds_v4_layers, open_drafter
 from drafter.deepseek_v4.load import V4Spec, check_kind, kind_in
 from drafter.dspark.load import DSparkSpec
@@ -13,6 +12,7 @@ from drafter.dspark.published import PUBLISHED
 from drafter.formats import is_trained, read_json_config, read_spec
 from drafter.lookup.drafters import NgramSpec
 from drafter.mtp import MtpSpec
+from drafter.settings import DrafterSettings
 from drafter.small_model import SmallModelSpec
 from drafter.spec import DrafterSpec
 from drafter.target_view import SIZE_KEYS, TargetSizes
@@ -21,7 +21,8 @@ from target.base.errors import UserError
 from target.base.files import read_json
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Checkpoint, Shapes
-from target.checkpoint.hub import at_revision, cached, locate, locate_header, short_name
+from target.checkpoint.hub import cached, locate, locate_header, short_name
+from target.checkpoint.hub_ids import at_revision
 from target.checkpoint.outline import Outline
 from target.checkpoint.remote import locate_headers
 from target.checkpoint.shards import read_shards
@@ -30,31 +31,6 @@ from target.models.deepseek_v4 import DeepSeekV4
 from target.models.load import label_of, open_checkpoint, open_unfetched, shapes_in
 from target.models.registry import family_of
 from target.text.tokenizer import Tokenizer
-
-
-@dataclass
-class DrafterSettings(Corrections):
-    """The `drafter.*` settings."""
-
-    name: str = "dspark"
-    """The kind of drafter: `dspark` for any trained one, `mtp`, `ngram`, `model`, `mix` or `none`. Until it has an
-    adapted one, `smollm2_1_7b` uses `model`, and `granite_moe` and `gemma4_e4b` use `ngram`. A target with no known
-    drafter uses its MTP layer, or else lookup. See docs/drafters.md and docs/adapting.md."""
-    path: str | None = None
-    """Another drafter than the target's usual one: a DSpark, DFlash, DFlash2, DSpine or EAGLE-3. With `drafter=model`
-    or `drafter=mix` it may be a small model."""
-    quant: str | None = None
-    """The type that the drafter's float matrices are packed to. The default is the same as for `target.quant`, but it
-    is `q8_0` for the usual drafters of GLM, Gemma 4 and Qwen3.5 to 3.8, and `none` with `drafter.path`."""
-    borrow: bool = False
-    """Whether the drafter uses the target's embedding and head, even if it has its own."""
-    head: str | None = None
-    """The class of a head of your own that the drafter was trained with. See docs/training.md#your-own-loss-or-head."""
-    _target_: str | None = None
-    """A drafter class of your own, as `module.Class`. See docs/extending.md#drafters."""
-    options: dict[str, Any] = field(default_factory=dict)
-    """The arguments of that class, each as `drafter.options.NAME=VALUE`."""
-    optional = False  # not a setting: whether it is a default that nobody asked for, so that another may stand in
 
 
 class DrafterChoice(NamedTuple):

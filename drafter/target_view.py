@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from target.base.constants import QUANTS
 from target.base.errors import check_choice, mistake_of, shown
-from target.kernels.matrix import QUANTS
 from target.models.architecture import Architecture
 from target.models.target import Target
 

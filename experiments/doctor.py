@@ -12,7 +12,7 @@ from drafter.config import TrainedConfig
 from drafter.dspark.config import DSparkConfig
 from drafter.dspine.config import DSpineConfig
 from drafter.eagle3.config import Eagle3Config
-from drafter.registry import DrafterSettings
+from drafter.settings import DrafterSettings
 from drafter.train.examples import Example
 from drafter.train.trainer import rounds_along
 from experiments.training.writer import Recorder

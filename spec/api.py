@@ -12,7 +12,8 @@ from typing import Any
 from torch import Tensor
 
 from drafter.base import Drafter
-from drafter.registry import KINDS, DrafterSettings
+from drafter.registry import KINDS
+from drafter.settings import DrafterSettings
 from drafter.target_view import TargetSizes
 from spec.bench.paired import bench
 from spec.engine.loop import Loop, RequestFailed, checked_taps

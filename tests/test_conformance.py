@@ -11,7 +11,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from drafter.registry import DrafterSettings
+from drafter.settings import DrafterSettings
 from experiments.doctor import RecordedAnswers
 from experiments.training.corpus import read_corpus
 from spec import Drafter, Engine, Fixed, Proposal, Run, Sampling, Tree

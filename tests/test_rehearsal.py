@@ -16,7 +16,7 @@ import pytest
 
 from drafter.dspark.load import inspect
 from drafter.dspark.published import PUBLISHED
-from drafter.registry import DrafterSettings
+from drafter.settings import DrafterSettings
 from spec import Run
 from spec.loading.options import TargetSettings
 from spec.loading.resolve import resolve

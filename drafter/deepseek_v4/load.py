@@ -3,8 +3,9 @@
 import logging
 from dataclasses import dataclass, replace
 
-from drafter.base import LONGEST_BLOCK, Drafter, chosen_block
+from drafter.base import Drafter, chosen_block
 from drafter.config import EMBEDDING
+from drafter.constants import LONGEST_BLOCK
 from drafter.deepseek_v4.dspark import V4DSpark
 from drafter.deepseek_v4.mtp import V4Mtp
 from drafter.dspark.config import AttentionMask, DSparkConfig

@@ -4,15 +4,16 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from drafter.constants import MOST_SHORTLIST
 from drafter.dspark.config import AttentionMask, DSparkConfig
 from drafter.dspark.keys import NEUTRAL, SPELLINGS, gather, listed_taps, sections_of, warn
 from drafter.dspark.masks import gguf_masks, json_masks
+from target.base.constants import MOST_LAYERS
 from target.checkpoint.config import Config
 from target.checkpoint.gguf import GgufCheckpoint
 from target.checkpoint.hf import Checkpoint
 from target.layers.gqa import Heads
 from target.layers.rotary import context_of, read_rotary, rope_settings
-from target.models.architecture import MOST_LAYERS
 
 FORMAT_VERSION = 1  # of the `spec` section, which only drafters trained here have
 # Drafters that go by the same name, and are built on other layers.
@@ -23,7 +24,7 @@ OTHER_BACKBONES = re.compile(
     re.IGNORECASE,
 )
 DFLASH2_KEYS = "conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"
-MOST_SHORTLIST, GEMMA_VOCAB = 256, 262144
+GEMMA_VOCAB = 262144
 SCALE_KEYS = "input_embedding_scale", "output_multiplier", "final_logit_softcapping"  # z-lab's names
 GGUF_SCALE_KEYS = "embedding_scale", "logit_scale", "final_logit_softcapping"
 SPECULATORS_DEFAULTS: dict[str, dict[str, Any]] = {

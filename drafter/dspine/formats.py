@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drafter.dspark.formats import FORMAT_VERSION, MOST_SHORTLIST, check_backbone, from_json
+from drafter.constants import MOST_SHORTLIST
+from drafter.dspark.formats import FORMAT_VERSION, check_backbone, from_json
 from drafter.dspark.keys import gather, listed_taps
 from drafter.dspine.config import CODEBOOK, RELEASED, DSpineConfig
 from target.base.errors import UserError

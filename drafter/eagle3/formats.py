@@ -5,7 +5,7 @@ from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
-from drafter.base import LONGEST_BLOCK
+from drafter.constants import LONGEST_BLOCK
 from drafter.dspark.formats import FORMAT_KEYS, FORMAT_VERSION, check_depth, common_fields
 from drafter.dspark.keys import first_of, gather, listed_taps, warn
 from drafter.dspark.masks import read_window, sliding_layers

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from drafter.constants import LOSS_NAMES
 from target.base.errors import mistake_of, shown
 
 DECAY = 4.0  # draft k weighs exp(-(k - 1) / DECAY)
@@ -98,7 +99,7 @@ class Overlap(Pace):
         return torch.lerp(super().distance(log_q, target), -2 * torch.log(overlap + HOPELESS), OVERLAP_SHARE)
 
 
-LOSSES: dict[str, type[Loss]] = {"distill": Distill, "overlap": Overlap, "pace": Pace, "paper": Paper}
+LOSSES: dict[str, type[Loss]] = dict(zip(LOSS_NAMES, (Distill, Overlap, Pace, Paper), strict=True))
 
 
 def losses_of(loss: Loss, drafts: Drafts) -> Tensor:

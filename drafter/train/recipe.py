@@ -4,11 +4,9 @@ from collections.abc import Mapping
 from dataclasses import MISSING, asdict, dataclass, field, fields, make_dataclass
 from typing import Any
 
-from drafter.base import LONGEST_BLOCK
-from drafter.dspark.formats import MOST_SHORTLIST
-from drafter.train.loss import LOSSES
+from drafter.constants import LONGEST_BLOCK, LOSS_NAMES, MOST_SHORTLIST
+from target.base.constants import MOST_LAYERS
 from target.base.errors import UserError, check_choice, check_range
-from target.models.architecture import MOST_LAYERS
 
 
 @dataclass(frozen=True)
@@ -142,7 +140,7 @@ def check(settings: Any) -> None:
         elif isinstance(value, int | float):
             check_range(f"train.{name}", value, *RANGES.get(name, (1, MOST)))
     if not {".", ":"} & set(values.get("loss", ".")):  # which would name a user's class
-        check_choice("train.loss", values["loss"], LOSSES)
+        check_choice("train.loss", values["loss"], LOSS_NAMES)
     if {"minutes", "steps"} <= values.keys():
         raise UserError("train.minutes and train.steps each set the length of training. Drop one.")
 

@@ -3,12 +3,13 @@
 import shlex
 from typing import Any
 
-from drafter.registry import DSPARK_KINDS, DrafterSettings
+from drafter.registry import DSPARK_KINDS
+from drafter.settings import DrafterSettings
 from experiments.forecast.candidate import LLAMA_CPP_MATCH
 from experiments.forecast.question import Question
 from experiments.forecast.verdict import WORTHWHILE, recommended
-from spec.loading.options import choose_drafter
-from target.kernels.matrix import QUANTS
+from spec.loading.choices import choose_drafter
+from target.base.constants import QUANTS
 from target.machine.placement import LLAMA_CPP
 
 RUN = "python", "-m", "spec.run"

@@ -4,7 +4,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from drafter.lookup.drafters import USUAL_BLOCK
-from drafter.registry import DSPARK_KINDS, DrafterChoice, DrafterSettings
+from drafter.registry import DSPARK_KINDS, DrafterChoice
+from drafter.settings import DrafterSettings
 from experiments.forecast.candidate import LLAMA_CPP_KS, LLAMA_CPP_MATCH, Candidate
 from experiments.forecast.drafters import USUAL_K, DrafterSizes, drafter_sizes
 from experiments.forecast.fitting import as_asked, best_that_fits
@@ -16,7 +17,7 @@ from experiments.forecast.placing import Placed, place, unplaced
 from experiments.forecast.routing import Routing, read_counts
 from spec.cli.settings import Settings
 from spec.cli.unused import refusal
-from spec.loading.options import choose_drafter
+from spec.loading.choices import choose_drafter
 from spec.loading.recognition import match_of
 from target.base.errors import UserError
 from target.machine.placement import LLAMA_CPP

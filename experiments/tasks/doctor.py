@@ -10,7 +10,8 @@ import numpy as np
 
 from drafter.config import TrainedConfig
 from drafter.formats import read_config, read_spec
-from drafter.registry import DSPARK_KINDS, KINDS, DrafterChoice, DrafterSettings, Pairing, dspark_path, read_lent
+from drafter.registry import DSPARK_KINDS, KINDS, DrafterChoice, Pairing, dspark_path, read_lent
+from drafter.settings import DrafterSettings
 from drafter.spec import DrafterSpec
 from experiments.checkup import SHIFTS, check_up, findings
 from experiments.doctor import POOR, Candidate, RecordedAnswers, Score, drafter_candidates, nearby_taps

@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from drafter.dspark.load import path_of
-from drafter.registry import DrafterSettings
+from drafter.settings import DrafterSettings
 from experiments.best_k import other_jobs, speedups_by_k
 from experiments.comparison import drafter_named, suitable
 from experiments.tune.prompts import OURS, split
@@ -28,7 +28,7 @@ from spec.tasks.common import about_drafter, given_prompts
 from spec.tasks.inputs import quiet
 from spec.tasks.resume import Start, inputs_to
 from target.base.errors import TooLong, UserError
-from target.checkpoint.hub import at_revision
+from target.checkpoint.hub_ids import at_revision
 from target.parallel.group import ProcessGroup
 
 OFF, LOOKUP = Choice(DrafterSettings("none")), DrafterSettings("ngram")

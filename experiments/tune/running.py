@@ -13,7 +13,7 @@ from time import perf_counter
 from typing import Any
 from urllib.parse import urlsplit
 
-from drafter.registry import DrafterSettings
+from drafter.settings import DrafterSettings
 from experiments.clients import Client, Json, ServerFailed
 from experiments.forecast.answer import answer
 from experiments.forecast.question import Question

@@ -115,7 +115,11 @@ TASKS = {
         carries=True,
     ),
     "peer": Task(
-        "experiments.tasks.peer", "Times this engine beside llama.cpp", f"{TIMES} peer.*", timed=True, paired=True
+        "experiments.tasks.peer",
+        "Times this engine beside llama.cpp and ik_llama.cpp",
+        f"{TIMES} peer.*",
+        timed=True,
+        paired=True,
     ),
     "replay": Task(
         "experiments.tasks.replay",

@@ -10,9 +10,10 @@ from spec.loading.options import Machine
 from spec.loading.placer import Drafting, Placer, Shape
 from spec.loading.plan import Plan
 from spec.loading.resolve import ResolvedOptions
+from target.base.constants import QUANTS
 from target.base.errors import UserError
 from target.checkpoint.weight import Weight
-from target.kernels.matrix import QUANTS, Repack
+from target.kernels.matrix import Repack
 from target.machine.placement import Hardware, amount
 from target.models.footprint import weigh_target
 

@@ -10,8 +10,8 @@ from spec.loading.plan import Plan
 from spec.loading.repacking import repacked_for
 from spec.results import folder as results
 from spec.tasks.common import out_folder, resolve_settings, say
+from target.base.constants import CACHE_BYTES
 from target.checkpoint.outline import Outline
-from target.kernels.matrix import CACHE_BYTES
 from target.machine.placement import amount
 from target.parallel.group import ProcessGroup
 

@@ -9,7 +9,6 @@ from pathlib import Path
 import huggingface_hub as hub
 from huggingface_hub import constants
 from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, LocalEntryNotFoundError, RevisionNotFoundError
-from huggingface_hub.hf_api import RepoFile
 
 from target.base.errors import UserError
 from target.base.files import check_space, read_json
@@ -21,11 +20,13 @@ from target.checkpoint.hub_ids import (
     TEMPLATE_FILES,
     TOKENIZER_FILES,
     HubId,
+    check_found,
     gigabytes,
+    hub_id,
     pickled,
 )
 from target.checkpoint.nested import text_config
-from target.checkpoint.shards import shard_names
+from target.checkpoint.shard_names import shard_names
 
 log = logging.getLogger(__name__)
 
@@ -86,18 +87,6 @@ def locate_tokenizer(path: str, setting: str, download: bool) -> Path:
     return locate(path, setting, download)
 
 
-def hub_id(path: str) -> HubId | None:
-    """Returns what a path names on the hub, unless it is on disk, or lies deep in a folder that is."""
-    local, id = Path(path).expanduser(), HubId.parse(path)
-    return None if not id or local.exists() or (id.inner and Path(local.parts[0]).exists()) else id
-
-
-def at_revision(path: str, revision: str | None) -> str:
-    """Returns a hub id at this revision, unless it names its own. Any other path stays as it is."""
-    id = hub_id(path) if revision else None
-    return str(id._replace(revision=revision)) if id and not id.revision else path
-
-
 def short_name(path: str) -> str:
     """Returns a hub model's id, in whatever form it was given, and any other path as it is."""
     return str(hub_id(path) or path)
@@ -110,8 +99,7 @@ def on_disk(path: str, setting: str) -> Path:
         if any(local.glob(PICKLES)) and not [*local.glob("*.safetensors"), *local.glob("*.gguf")]:
             raise pickled(f"{setting}={path}")
         return local if whole else gguf_in(local, setting)
-    if not local.is_file():
-        raise UserError(f"{setting}={path} does not exist. Give a folder, a GGUF file, or a hub id such as owner/name.")
+    check_found(path, setting)
     with local.open("rb") as file:
         if local.suffix.lower() == ".gguf" or file.read(4) == b"GGUF":
             return local
@@ -192,6 +180,8 @@ def fetch_tokenizer(id: HubId, setting: str, folder: Path) -> None:
 
 
 def list_files(id: HubId) -> dict[str, int]:
+    from huggingface_hub.hf_api import RepoFile  # slow to import, and only for a download
+
     listed = hub.list_repo_tree(id.repo, revision=id.revision, recursive=True)
     return {file.path: file.size for file in listed if isinstance(file, RepoFile)}
 

@@ -10,7 +10,6 @@ from target.checkpoint.kinds import FLOATS, block_of, row_bytes
 from target.checkpoint.weight import Weight, kind_of
 
 TILE = 32  # the most outputs that a repacked copy keeps together
-QUANTS = ["q8_0", "q4_0"]  # what floats can be packed to on loading
 SMALL_BLOCKS = "q4_0 q4_1 q5_0 q5_1 q8_0 iq4_nl mxfp4 nvfp4 q1_0".split()
 LARGE_BLOCKS = "q2_k q3_k q4_k q5_k q6_k iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s iq4_xs tq1_0 tq2_0".split()
 # The types with tuned kernels, and how many inputs share an 8-bit scale on their way through one in place, as in ggml.
@@ -22,7 +21,6 @@ TO_BF16 = 1  # stands for inputs that are each rounded to bfloat16
 LOOKED_UP = {"iq1_s": 106, "iq2_xxs": 106, "iq1_m": 110, "iq2_xs": 110, "iq2_s": 110, "iq3_xxs": 138, "iq3_s": 138}
 WIDENED = LOOKED_UP | dict.fromkeys(["q1_0", "tq1_0", "tq2_0"], 80)  # all the types whose copies outgrow their files
 SHORT_SUMS = {"q8_0", "iq4_nl", "iq4_xs", *LOOKED_UP}  # types whose copies need headroom in their inputs
-CACHE_BYTES = {"auto": 2, "f32": 4, "f16": 2, "bf16": 2}  # bytes of a KV cache value, by cache.dtype
 
 Repack = bool | Literal["compact"]  # `compact` leaves the types whose copies are larger in their file
 Stack = Sequence[Weight | Tensor]  # matrices of one shape, of which each input row picks some

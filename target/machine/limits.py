@@ -2,11 +2,10 @@
 
 import math
 import os
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-
-import torch
 
 PROCESS, CPUS, MEMORY = Path("/proc/self"), Path("/sys/devices/system/cpu"), Path("/proc/meminfo")
 
@@ -75,6 +74,12 @@ def free_host_memory() -> int:
     return int(min([size, *(memory_of(folder)[1] for folder in cgroups("memory"))]))
 
 
+def mapped_on_huge_pages() -> int:
+    """Returns the bytes of files that this process has mapped on huge pages, which only some file systems give."""
+    found = re.search(r"FilePmdMapped:\s*(\d+)", text_of(PROCESS / "smaps_rollup"))
+    return int(found[1]) << 10 if found else 0
+
+
 def allowed_cpus() -> list[int]:
     return sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else list(range(os.cpu_count() or 1))
 
@@ -85,7 +90,14 @@ def usable_cpus() -> int:
 
 
 def default_threads() -> int:
+    import torch  # which describing a machine does not need
+
     return min(torch.get_num_threads(), usable_cpus())
+
+
+def launched() -> bool:
+    """Returns whether this process is one of several that torchrun has started."""
+    return {"RANK", "MASTER_ADDR"} <= set(os.environ) and int(os.environ.get("WORLD_SIZE", 1)) > 1
 
 
 def share_of_cores(neighbours: list[list[int]]) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+from target.base.constants import MOST_LAYERS
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Checkpoint, Shapes
 from target.checkpoint.weight import Weight
@@ -17,7 +18,6 @@ from target.layers.rotary import Rotary, context_of
 from target.state.pools import Pool, span_of
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
-MOST_LAYERS = 1 << 10
 
 
 class Architecture(ABC):

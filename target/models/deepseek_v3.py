@@ -3,9 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
+from target.base.constants import LATENT_EPS
 from target.base.errors import Unsupported
 from target.checkpoint.config import Config
-from target.models.glm import LATENT_EPS, Glm
+from target.models.glm import Glm
 
 NORM_EPS = 1e-6  # of the latent norms
 

@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from target.base.constants import CACHE_BYTES
 from target.checkpoint.kinds import DTYPES
 from target.checkpoint.weight import Weight
-from target.kernels.matrix import CACHE_BYTES, TILE, Packing, tile_bytes
+from target.kernels.matrix import TILE, Packing, tile_bytes
 from target.layers.common import under
 from target.models.architecture import Architecture
 from target.state.pools import Pool

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from target.base.constants import LATENT_EPS
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Shapes
 from target.kernels.loader import Loader
@@ -12,8 +13,6 @@ from target.layers.moe import ExpertOffload, Experts, ExpertSizes
 from target.layers.rotary import read_rotary
 from target.models.mtp import WithMtp
 from target.state.pools import Pool
-
-LATENT_EPS = 1e-5  # as vLLM, SGLang and llama.cpp; transformers uses 1e-6
 
 
 def indexed_layers(config: Config, depth: int) -> list[bool]:

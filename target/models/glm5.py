@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from target.base.constants import LATENT_EPS, MOST_LAYERS
 from target.base.errors import Unsupported
 from target.checkpoint.config import Config
 from target.checkpoint.hf import Shapes
@@ -12,8 +13,7 @@ from target.layers.deltanet import DeltaSizes, KimiDelta, attention_layers
 from target.layers.hyper import HyperLayer, HyperSizes, MeanStreams
 from target.layers.moe import ExpertOffload
 from target.layers.pooled_mla import PooledLatentAttention, index_pools, pooling_shapes
-from target.models.architecture import MOST_LAYERS
-from target.models.glm import LATENT_EPS, Glm, indexed_layers
+from target.models.glm import Glm, indexed_layers
 from target.state.pools import Pool
 from target.step.batch import PAGE_SIZE
 

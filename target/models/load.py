@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
+from target.base.constants import LATENT_EPS
 from target.base.errors import UserError
 from target.base.files import read_json
 from target.base.progress import no_progress, progress
@@ -12,7 +13,8 @@ from target.checkpoint.config import Config
 from target.checkpoint.copies import is_copy
 from target.checkpoint.gguf import GgufCheckpoint
 from target.checkpoint.hf import Checkpoint, Shapes
-from target.checkpoint.hub import cached, hub_id
+from target.checkpoint.hub import cached
+from target.checkpoint.hub_ids import hub_id
 from target.checkpoint.nested import text_config
 from target.checkpoint.outline import Outline
 from target.checkpoint.remote import locate_headers
@@ -20,7 +22,6 @@ from target.checkpoint.vocabulary import GgufTokenizer
 from target.kernels.ops import Kernels
 from target.layers.moe import EXPERT_COUNTS
 from target.models.architecture import EMBEDDING, HEAD, Architecture
-from target.models.glm import LATENT_EPS
 from target.models.glm_gguf import Conversion
 from target.models.registry import FAMILIES, family_of
 from target.models.target import Target

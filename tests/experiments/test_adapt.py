@@ -14,7 +14,7 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from drafter.adapt import regression, store
 from drafter.adapt.tokens import Translation
-from drafter.registry import DrafterSettings
+from drafter.settings import DrafterSettings
 from drafter.train.trainer import Trainer
 from experiments.tasks import adapt
 from spec import Engine, Fixed, Run, Tree

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from drafter.base import Drafter
-from drafter.registry import DrafterSettings
+from drafter.settings import DrafterSettings
 from spec import Engine, Fixed, Sampling
 from spec.cli.settings import Settings
 from spec.engine.precompile import precompile

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from drafter.registry import DrafterSettings
+from drafter.settings import DrafterSettings
 from spec import Engine
 from spec.cli.settings import Settings
 from spec.engine.options import EngineOptions

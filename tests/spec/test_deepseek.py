@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from drafter.base import Text
-from drafter.registry import DrafterSettings
+from drafter.settings import DrafterSettings
 from spec import Drafter, Engine, Fixed, Proposal, Run, Sampling, Tree, UserError
 from spec.prompts.chat import Chat
 from target.models.load import open_checkpoint, read_tokenizer

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from drafter.ends import OwnEnds
-from drafter.registry import DrafterSettings
+from drafter.settings import DrafterSettings
 from spec import Engine, UserError
 from spec.cli.settings import Settings
 from spec.engine.options import EngineOptions

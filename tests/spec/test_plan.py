@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from drafter.registry import DrafterSettings
+from drafter.settings import DrafterSettings
 from spec import Run, UserError
 from spec.engine.options import EngineOptions
 from spec.loading.memory import MemoryEstimate

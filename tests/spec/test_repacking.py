@@ -2,7 +2,7 @@
 
 import pytest
 
-from drafter.registry import DrafterSettings
+from drafter.settings import DrafterSettings
 from spec import Engine, Run, UserError
 from spec.engine.options import EngineOptions
 from spec.loading.memory import MemoryEstimate

@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 import torch
 
-from drafter.registry import DrafterSettings
+from drafter.settings import DrafterSettings
 from spec import Drafter, Engine, Fixed, Proposal, Sampling, Tree
 from tests.spec.server.test_saved_prefixes import serving
 from tests.support import RELEASES, slow

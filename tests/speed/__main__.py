@@ -18,8 +18,8 @@ from target.base.errors import UserError
 from target.base.files import write_json, write_text
 from target.checkpoint.digests import files_digest
 from target.kernels.source import source_digest
-from target.machine.devices import cpu_name
 from target.machine.limits import default_threads
+from target.machine.names import cpu_name
 from tests.speed.cases import GROUPS
 from tests.speed.models import MODELS
 from tests.speed.rows import Row, markdown

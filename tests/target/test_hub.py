@@ -16,7 +16,7 @@ import pytest
 from huggingface_hub import constants
 from safetensors.torch import load_file, save
 
-from drafter.registry import DrafterSettings
+from drafter.settings import DrafterSettings
 from spec import Engine, Run, UserError
 from spec.loading.options import TargetSettings, presets
 from spec.loading.resolve import resolve

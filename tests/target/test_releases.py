@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from drafter.registry import DrafterSettings
+from drafter.settings import DrafterSettings
 from spec import Engine, Fixed, Run, Tree, UserError
 from spec.engine.options import EngineOptions
 from spec.loading.memory import MemoryEstimate

@@ -13,7 +13,7 @@ import openai
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
-from drafter.registry import DrafterSettings
+from drafter.settings import DrafterSettings
 from spec import Auto, Engine, Run
 from spec.cli.settings import Settings
 from spec.loading.options import TargetSettings

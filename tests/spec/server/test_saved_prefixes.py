@@ -11,7 +11,7 @@ from functools import partial
 
 import pytest
 
-from drafter.registry import DrafterSettings
+from drafter.settings import DrafterSettings
 from spec import Drafter, Engine, UserError
 from spec.cli.settings import Settings
 from spec.loading.options import TargetSettings
