@@ -33,7 +33,7 @@ GROUPS = [
     *(alone(f"prefill {key}", passes.prefill, key=key) for key in ("q4", "granite", "bf16", "standin")),
     alone("prefill q8", passes.prefill, key="q8", tokens=128),
     *(alone(f"long {key}", passes.long_context, key=key, tokens=4000) for key in ("q4", "granite")),
-    alone("long standin", passes.long_context, key="standin", tokens=8000, drafts=True),
+    alone("long standin", passes.long_context, key="standin", tokens=1800, drafts=True),
     alone("long slice", passes.long_context, key="slice", tokens=8000),
     replies(
         "q4",

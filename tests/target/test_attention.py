@@ -84,6 +84,22 @@ def test_the_threads_cut_a_block_anywhere_with_the_same_bits(heads, kv, context)
         assert all(torch.equal(first, other) for other in others)
 
 
+@pytest.mark.parametrize("start", [5, 124, 127, 380])
+def test_a_wide_latents_shorter_parts_keep_a_trees_bits(start):
+    torch.manual_seed(start)
+    parents, pages = [-1, 0, -1, 1, 2, 3], torch.randperm(25).tolist()
+    _, _, slots, ranges, table, _ = map(torch.tensor, lay_out([Chunk([0] * 7, start, pages)], trees=[parents]))
+    q, pool = torch.randn(7, 9, 576), torch.randn(400, 1, 576).half()
+
+    def attend(kernels, q, pool, ranges):
+        return kernels.attention(q, pool, pool[..., :512], Visible(table, ranges), 0.05)
+
+    whole = attend(select_kernels(threads=3), q, pool, ranges)
+    torch.testing.assert_close(whole, attend(REFERENCE, q, pool, ranges))
+    pool[slots[:5]] = pool[slots[[0, 1, 2, 4, 6]]]
+    assert torch.equal(attend(select_kernels(threads=1), q[6:], pool, torch.tensor([[0, 0, start + 5]]))[0], whole[6])
+
+
 @pytest.mark.parametrize("heads", [2, 20])
 def test_a_later_rows_key_and_value_cannot_reach_an_earlier_row(ops, heads):
     q, (keys, values) = torch.randn(3, heads, 32), torch.randn(2, 80, 1, 32).half()

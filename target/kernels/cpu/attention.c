@@ -6,6 +6,7 @@
 #include "keys.h"
 
 #define SCRATCH_FLOATS (1 << 22)
+#define WIDE_KEYS 512  // a latent cache has one such head, so shorter parts give the threads more tasks
 
 // Consecutive rows that read the same keys, as far as each of them reads.
 typedef struct {
@@ -15,7 +16,7 @@ typedef struct {
 
 typedef struct {
     const View *out, *q, *keys, *values, *pages, *ranges, *selection, *sinks;
-    i64 page_size, kind, group, first_row, parts, stride;
+    i64 page_size, kind, part_keys, group, first_row, parts, stride;
     float scale, *partial;  // [rows, heads, parts, stride]: the weighted sum, then the top score and the total weight
     Sharers sharers[];
 } Attention;
@@ -33,7 +34,7 @@ INLINE Range within(Range range, i64 first, i64 count) {
     return (Range){MAX(range.first - first, 0), MIN(range.stop - first, count)};
 }
 
-INLINE i64 parts_in(Range range) { return CEIL_DIV(range.stop, PART) - range.first / PART; }
+INLINE i64 parts_in(const Attention *a, Range range) { return CEIL_DIV(range.stop, a->part_keys) - range.first / a->part_keys; }
 
 // Returns a row's partial result for one head. `part` counts from the row's first part.
 INLINE float *partial_of(const Attention *a, i64 row, i64 head, i64 part) {
@@ -145,19 +146,20 @@ static void weigh_tails(const Attention *a, Scoring *s, Tail *const *tails, cons
 static void attend_part(const Attention *a, const Sharers *sharers, i64 kv, i64 part, Range queries) {
     Scoring s;
     s.count = 0, s.dim = a->q->dim, s.kind = a->kind;
-    Range ranges[QUERIES], shared[QUERIES], all = {PART, 0};
+    i64 size = a->part_keys, start = part * size;
+    Range ranges[QUERIES], shared[QUERIES], all = {size, 0};
     Tail found[QUERIES], *tails[QUERIES];
     i64 branches = 0;
     float *out[QUERIES];
     for (i64 n = queries.first; n < queries.stop; n++) {
         i64 row = sharers->row + n / a->group, head = kv * a->group + n % a->group;
-        Range whole = range_of(a, row), range = within(whole, part * PART, PART);
+        Range whole = range_of(a, row), range = within(whole, start, size);
         if (range.first >= range.stop) continue;
         all = (Range){MIN(all.first, range.first), MAX(all.stop, range.stop)};
-        ranges[s.count] = range, out[s.count] = partial_of(a, row, head, part - whole.first / PART);
+        ranges[s.count] = range, out[s.count] = partial_of(a, row, head, part - whole.first / size);
         Tail *tail = branches && found[branches - 1].row == row ? found + branches - 1 : NULL;
         if (!tail && path_of(a->ranges, row)) {
-            find_tail(found + branches, a, row, part * PART, range);
+            find_tail(found + branches, a, row, start, range);
             if (found[branches].count) tail = found + branches++;
         }
         tails[s.count] = tail, shared[s.count] = (Range){range.first, range.stop - (tail ? tail->count : 0)};
@@ -169,17 +171,18 @@ static void attend_part(const Attention *a, const Sharers *sharers, i64 kv, i64 
     const u8 *values[PART], *following[LEAD * SPAN];
     const i64 *pages = a->pages->data ? ints(a->pages, ints(a->ranges, sharers->row)[REQUEST]) : NULL;
     const i64 *selected = a->selection->data ? ints(a->selection, sharers->longest) : NULL;
-    i64 start = part * PART, first = all.first / SPAN * SPAN;
+    i64 first = all.first / SPAN * SPAN;
     Range held = {start + all.first, range_of(a, sharers->longest).stop};
     Range wanted = {start + first, start + CEIL_DIV(all.stop, SPAN) * SPAN};
     find_rows(values + first, a->values, kv, pages, a->page_size, selected, wanted, held);
     find_rows(s.keys + first, a->keys, kv, pages, a->page_size, selected, wanted, held);
 
     Queue queue = {.bytes = s.dim * size_of(s.kind)};
-    enqueue(&queue, s.keys, all), enqueue(&queue, values, all);
+    enqueue(&queue, s.keys, all);
+    if (a->values->data != a->keys->data) enqueue(&queue, values, all);
     prefetch_lead(&queue);
-    int last = start + PART >= held.stop;  // after which the next head begins
-    Range next = {last ? range_of(a, sharers->longest).first : start + PART, held.stop};
+    int last = start + size >= held.stop;  // after which the next head begins
+    Range next = {last ? range_of(a, sharers->longest).first : start + size, held.stop};
     if (kv + last < a->keys->heads) {
         find_rows(following, a->keys, kv + last, pages, a->page_size, selected, (Range){next.first, next.first + LEAD * SPAN}, next);
         enqueue(&queue, following, (Range){0, MIN(LEAD * SPAN, next.stop - next.first)});
@@ -195,7 +198,7 @@ static void attend_part(const Attention *a, const Sharers *sharers, i64 kv, i64 
 static void merge_parts(const Attention *a, i64 row, i64 head) {
     i64 dim = a->out->dim;
     float *out = floats(a->out, row, head), *first = partial_of(a, row, head, 0), top = -INFINITY, total = 0;
-    float *stop = first + parts_in(range_of(a, row)) * a->stride;
+    float *stop = first + parts_in(a, range_of(a, row)) * a->stride;
     for (float *part = first; part < stop; part += a->stride) top = MAX(tally_of(a, part)[0], top);
     for (float *part = first; part < stop; part += a->stride) {  // its top score becomes its weight
         float *tally = tally_of(a, part);
@@ -258,7 +261,7 @@ static i64 plan_tasks(Attention *a, i64 stop) {
             if (range.stop > all.stop) all.stop = range.stop, s->longest = row;
             all.first = MIN(all.first, range.first);
         }
-        s->first_part = all.first / PART, s->parts = parts_in(all);
+        s->first_part = all.first / a->part_keys, s->parts = parts_in(a, all);
         i64 each = a->keys->heads * (tasks_merge(a) ? 1 : s->parts), queries = s->rows * a->group, threads = thread_count();
         // Cutting a head's queries repeats the transposing, so it is only for threads that would have nothing to do.
         i64 cuts = CEIL_DIV(queries, 2 * PASS_QUERIES), count = each * MAX(CEIL_DIV(queries, QUERIES), MIN(threads / MAX(each, 1), cuts));
@@ -275,7 +278,8 @@ void op_attention(const Op *op) {
     Attention *a = scratch(sizeof *a + (v->rows + 1) * sizeof(Sharers));
     *a = (Attention){v, v + 1, v + 2, v + 3, v + 4, v + 5, v + 6, v + 7, .page_size = op->arg[0], .scale = op->arg[1], .kind = op->arg[2]};
     a->group = a->q->heads / a->keys->heads, a->stride = CEIL_DIV(v->dim, WIDE) * WIDE + 16, a->parts = 1;
-    for (i64 row = 0; row < v->rows; row++) a->parts = MAX(a->parts, parts_in(range_of(a, row)));
+    a->part_keys = a->q->dim >= WIDE_KEYS ? PART / 2 : PART;
+    for (i64 row = 0; row < v->rows; row++) a->parts = MAX(a->parts, parts_in(a, range_of(a, row)));
     i64 per_row = a->parts * v->heads * a->stride, together = MIN(v->rows, MAX(1, SCRATCH_FLOATS / per_row));
     a->partial = scratch(together * per_row * sizeof(float));
     for (; a->first_row < v->rows; a->first_row += together) {

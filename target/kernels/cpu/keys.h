@@ -6,13 +6,13 @@
 #include "blocks.h"
 
 #define SPAN 64     // keys that are read together
-#define PART 256    // keys in a task, counted from position 0
+#define PART 256    // the most keys in a task, counted from position 0
 #define COLUMNS 64  // values of each key that are read together
 #define QUERIES 64  // the most queries that one product takes
 #define SCRATCH_ROWS 65  // as in batch.py
 #define WIDE (4 * LANES)
 #define EACH_OF_FOUR UNROLL for (int j = 0; j < 4; j++)
-#define WIDEN_FROM 16  // from this many queries on, they share one conversion to floats
+#define WIDEN_FROM (LANES == 16 ? 48 : 16)  // from this many queries on, they share one conversion to floats
 #if LANES == 16 || defined(ISA_NEON)
 #define PASS_QUERIES 6  // queries whose sums fit in registers together
 #else
@@ -86,6 +86,7 @@ typedef struct {
 
 #define TURNS 8
 #define LEAD 2  // spans from a prefetch to its use. With one, each span would wait for the last lines that it asked for.
+#define WIDE_BYTES 512  // of a row, past which one span is lead enough
 
 INLINE void prefetch_turn(Coming *coming) {
     for (i64 n = 0; n < coming->each && coming->next != coming->stop; n++, coming->next++)
@@ -110,7 +111,7 @@ INLINE Coming next_coming(Queue *queue, i64 calls) {
 }
 
 INLINE void prefetch_lead(Queue *queue) {
-    for (int n = 0; n < LEAD; n++)
+    for (int n = 0; n < (queue->bytes > WIDE_BYTES ? 1 : LEAD); n++)
         for (Coming coming = next_coming(queue, 1); coming.next != coming.stop;) prefetch_turn(&coming);
 }
 

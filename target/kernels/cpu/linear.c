@@ -9,8 +9,8 @@
 #define COPIED_BYTES 32768  // of a plan, up to which the workers get their own copy
 
 enum { OUT, INPUTS, MATRICES, IDS, ADDED, FACTORS };  // the views of a product
-enum { TO_BF16 = 1 };                                 // a `rounding`, as in matrix.py
 enum { TILED, ROUNDING, FIRST_ID };                   // its arguments
+enum { TO_BF16 = 1 };                                 // a ROUNDING, as in matrix.py
 
 // Returns the matrix that gives one head of one row, or -1.
 INLINE i64 matrix_for(const Op *op, i64 row, i64 head) {
