@@ -17,6 +17,10 @@ REPORTED = """
 Figures = dict[str, Any]
 
 
+def beats_undrafted(row: Figures) -> bool:
+    return (row["over_undrafted"] or 0) > WORTH
+
+
 def pays(row: Figures) -> bool:
     """A small gain must be sure, overall or on one kind of prompt. Kinds that differ widen the overall interval.
 
@@ -24,7 +28,7 @@ def pays(row: Figures) -> bool:
     more surely than the baseline, which then only has to show that speculation has not slowed them by as much.
     """
     speedup, sure = row["speedup"] or 0, any((part["speedup_low"] or 0) > 1 for part in (row, *row["domains"].values()))
-    if speedup > 1 and (row["over_undrafted"] or 0) > WORTH:
+    if speedup > 1 and beats_undrafted(row):
         return True
     return min(speedup, row["accepted_length"] or speedup) > (WORTH if sure else PLAINLY_WORTH)
 
@@ -39,7 +43,7 @@ def why(row: Figures) -> str:
     best = max(kinds, key=lambda kind: kinds[kind]["speedup"])
     most = f", and it gains most on {best}, where a pass gives {kinds[best]['accepted_length']:.2f}"
     reason = f"It pays because a pass of the model {trade}{most if len(kinds) > 1 else ''}."
-    if (row["speedup_low"] or 0) <= 1 and (row["over_undrafted"] or 0) > WORTH:
+    if (row["speedup_low"] or 0) <= 1 and beats_undrafted(row):
         return f"{reason} Against its own passes that had no draft, it measured {row['over_undrafted']:.2f}x."
     return reason
 

@@ -11,8 +11,7 @@ from target.checkpoint import kept
 from target.checkpoint.digests import SETTLED_SECONDS, digest_of
 from target.checkpoint.weight import File, Weight
 from target.kernels.cpu.ops import CpuKernels
-from target.kernels.cpu.stored import in_tiles
-from target.kernels.matrix import Part, Stack
+from target.kernels.matrix import Stack
 from target.kernels.ops import Kernels
 from target.kernels.source import source_digest
 
@@ -38,10 +37,10 @@ class KeepingKernels(CpuKernels):
 
     load: Load | None = None
 
-    def _copy(self, stacks: Sequence[Stack], kind: str) -> Part:
+    def _tiles(self, stacks: Sequence[Stack], kind: str) -> Tensor:
         weights = [weight for stack in stacks for weight in stack]
         if not (load := self.load) or None in (sources := [*map(source_of, weights)]):
-            return super()._copy(stacks, kind)
+            return super()._tiles(stacks, kind)
         files, rounding = [*filter(None, sources)], self.rounding(kind, copied=True)
         form = self.name, kind, rounding, len(stacks)
         places = [(weight.offset, weight.kind, weight.shape) for weight in map(Weight.of, weights)]
@@ -50,18 +49,14 @@ class KeepingKernels(CpuKernels):
             load.file = kept.KeptFile(kept.folder() / name[:32], self._weight_memory)
         # A file this new could be written again, and keep its identity.
         if any(time.time() - file.identity.changed / 1e9 < SETTLED_SECONDS for file in files):
-            return super()._copy(stacks, kind)
+            return super()._tiles(stacks, kind)
         key = digest_of((source_digest(), form, places, [file.identity for file in files]))
         if (tiles := load.file.take(key)) is None:
-            tiles = (part := super()._copy(stacks, kind)).copy
-            assert tiles is not None
+            tiles = super()._tiles(stacks, kind)
             load.packed += tiles.nbytes
-        else:
-            outputs, inputs = sum(stack[0].shape[0] for stack in stacks), weights[0].shape[1]
-            part = Part(outputs, inputs, rounding, tiles, stored=in_tiles(tiles, kind))
         load.matrices[key] = tiles
         load.sources.update(files)
-        return part
+        return tiles
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The memory that a model will take, from its headers alone."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ from target.state.pools import Pool
 FLOAT, ID = 4, 8  # bytes of an activation, and of an index
 TABLES = "embed_tokens.weight", "embed_tokens_per_layer.weight", "markov_w1.weight", "_codebook"
 UNROUNDED = "mlp.gate.weight", "weights_proj.weight", "confidence_head.proj.weight", "base_kernel", "fn"
+JOINED = re.compile(r"([qkv]|gate|up)_proj\.weight$")  # a module's such matrices fill one run of tiles
 UNROUNDED_GATES = re.compile(r"\.(shared_expert_gate|in_proj_[ab]|b_proj|[fg]_[ab]_proj)\.")
 
 
@@ -40,6 +42,7 @@ def weigh(
     weights: Iterable[tuple[str, Weight]], packing: Packing, pools: Iterable[Pool] = (), floats: int = 0
 ) -> Footprint:
     mapped, copied, experts, largest = [], 0, 0, 0
+    spare = Counter[tuple[str, str | None]]()  # the rows that are free in a copy's last tile
     for name, weight in weights:
         kind, inputs = weight.kind, weight.shape[-1]
         split = name.endswith("kv_b_proj.weight")  # into two stacks, in memory
@@ -50,9 +53,11 @@ def weigh(
             continue
         rules = packing._replace(quant="none") if name.endswith(UNROUNDED) or UNROUNDED_GATES.search(name) else packing
         copy = None if name.endswith(TABLES) else rules.kind_of_copy(kind, inputs)
-        size = -(-weight.rows // TILE) * tile_bytes(copy or kind, inputs) if copy or split else weight.size
+        size = weight.size
         if copy or split:
-            copied += size
+            joined = JOINED.sub("", name), copy
+            tiles, spare[joined] = divmod(spare[joined] - weight.rows, TILE)
+            copied += (size := -tiles * tile_bytes(copy or kind, inputs))
         else:
             mapped.append(weight)
         if ".experts." in name:

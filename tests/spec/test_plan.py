@@ -22,7 +22,7 @@ from target.step import capture
 from tests.files import as_fp8, tiny
 from tests.support import PAIR, fixed_engine
 
-NOT_WEIGHTS = "kernels piecewise stages link share checkpoint weights architecture family config target".split()
+NOT_WEIGHTS = "kernels ops piecewise stages link share checkpoint weights architecture family config target".split()
 NOT_WEIGHTS += "cache pools newest append draft".split()
 
 

@@ -116,6 +116,7 @@ def test_python_drops_only_the_default_drafter(lfm2, caplog):
     + [slow(f"task={task}") for task in "bench sweep compare train adapt replay doctor ablate traffic".split()],
 )
 def test_a_command_that_needs_drafts_is_refused_for_the_cause(lfm2, cli, tmp_path, given):
+    (tmp_path / "d").mkdir()
     problem = cli(f"target.path={lfm2[0]}", given)
     assert "its convolution layers keep a state" in problem and "Use drafter=none" in problem
     assert not [*tmp_path.rglob("*.json*")]

@@ -107,7 +107,7 @@ def test_llama_and_qwen3_are_transformers(tmp_path, family, overrides):
 @pytest.mark.parametrize("tile, scale_type", [((128, 128), torch.float32), ((48, 40), torch.bfloat16)])
 def test_fp8_is_its_widened_copy(tmp_path, tile, scale_type):
     as_fp8(tiny(), tmp_path / "fp8", tmp_path / "wide", tile, scale_type)
-    ours, wide = (fixed_engine(tmp_path / name, "mtp", cache_dtype="f32") for name in ("fp8", "wide"))
+    ours, wide = (fixed_engine(tmp_path / name, "mtp", dtype="float32") for name in ("fp8", "wide"))
     torch.testing.assert_close(
         forward(ours.target, TOKENS[:30])[0], forward(wide.target, TOKENS[:30])[0], atol=1e-3, rtol=0
     )

@@ -35,9 +35,9 @@ def load(model, monkeypatch):
     """Returns the logits of a fresh load, and whether it packed any of the model's matrices."""
 
     def call(drafter=None, **options):
-        packed, copy = [], CpuKernels._copy
+        packed, copy = [], CpuKernels._tiles
         with monkeypatch.context() as patch:
-            patch.setattr(CpuKernels, "_copy", lambda ops, *given: packed.append(ops.load) or copy(ops, *given))
+            patch.setattr(CpuKernels, "_tiles", lambda ops, *given: packed.append(ops.load) or copy(ops, *given))
             call.engine = Engine.load(model, drafter, **{"quant": "q8_0", "context": 32} | options)
         return forward(call.engine.target, TOKENS)[0], any(packed)
 

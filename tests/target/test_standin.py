@@ -40,7 +40,7 @@ def test_logits(smollm2):
     from transformers import AutoModelForCausalLM
 
     source = AutoModelForCausalLM.from_pretrained(smollm2, dtype=torch.float32)
-    target = open_target(standin.standin_folder())
+    target = Engine.load("glm_standin", None, quant="none", dtype="float32").target
     for tokens in texts(Tokenizer(smollm2))[:3]:  # those that start at their beginning
         with torch.no_grad():
             assert (forward(target, tokens)[0] - source(torch.tensor([tokens])).logits[0]).abs().max() < 0.02

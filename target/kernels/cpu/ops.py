@@ -105,17 +105,25 @@ class CpuKernels(TunedKernels):
         return taken
 
     def _copy(self, stacks: Sequence[Stack], kind: str) -> Part:
+        outputs, inputs, tiles = (
+            sum(stack[0].shape[0] for stack in stacks),
+            stacks[0][0].shape[1],
+            self._tiles(stacks, kind),
+        )
+        return Part(outputs, inputs, self.rounding(kind, copied=True), tiles, stored=in_tiles(tiles, kind))
+
+    def _tiles(self, stacks: Sequence[Stack], kind: str) -> Tensor:
         groups, inputs, outputs = len(stacks[0]), stacks[0][0].shape[1], sum(stack[0].shape[0] for stack in stacks)
         shape = groups, -(-outputs // TILE), tile_bytes(kind, inputs)
         tiles = self._weight_memory(shape[0] * shape[1] * shape[2]).view(shape)
-        stored, first = in_tiles(tiles, kind), 0
+        first = 0
         for stack in stacks:
-            for matrix, weight in zip(stored, map(Weight.of, stack), strict=True):
+            for matrix, weight in zip(in_tiles(tiles, kind), map(Weight.of, stack), strict=True):
                 source = weight if weight.kind in NUMBERS else Weight.of(weight.read().float())
                 self.repack(matrix, in_place([source]), first, weight.rows, inputs)
                 weight.release()
             first += stack[0].shape[0]
-        return Part(outputs, inputs, self.rounding(kind, copied=True), tiles, stored=stored)
+        return tiles
 
     def repack(self, tiles: Tensor, source: Tensor, first: int, rows: int, inputs: int) -> None:
         """Copies a described matrix into described tiles, from their row `first` on. Any thread may call it."""
