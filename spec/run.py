@@ -239,4 +239,5 @@ if __name__ == "__main__":
     try:
         main()
     finally:
-        gc.freeze()  # or the interpreter would search all objects for cycles, several times, on its way out
+        # Frozen objects spare the interpreter several searches for cycles. But Triton reports its own as leaks.
+        gc.unfreeze() if "triton" in sys.modules else gc.freeze()

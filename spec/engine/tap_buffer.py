@@ -49,8 +49,6 @@ class TapBuffer(LayerState):
         self.covers_cache = count == capacity.pages
         self.most_lag = MOST_LAG if capacity.checkpoints and not self.covers_cache else sys.maxsize
         self.pool = ops.empty(count * PAGE_SIZE, width) if width else None
-        if self.pool is not None and ops.preallocates:
-            self.pool.zero_()
         self.clear()
 
     def clear(self) -> None:

@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from typing import TypeVar, cast
+from typing import TypeVar
 
 from drafter.lookup.drafters import mixed
 from spec.bench.verdict import STANDIN_NOTE
@@ -24,7 +24,6 @@ from target.base.progress import no_progress, progress
 from target.kernels.keeping import keeping
 from target.kernels.loader import Loader
 from target.kernels.matrix import NATIVE
-from target.kernels.ops import Kernels
 from target.kernels.select import select_kernels
 from target.machine.devices import find_devices
 from target.models.adapter import Adapted
@@ -67,8 +66,6 @@ def load(
         drafter = mixed(drafter) or drafter
     if resident:
         page_in(target)
-    for ops in cast(list[Kernels], target.piecewise.back_ends):
-        ops.preallocates = options.cache_tokens is not None  # so that a server's first requests wait for no memory
     policy = Fixed(resolved.usual_k) if policy.leaves_k else policy
     precompile(engine := kind(target, resolved.tokenizer, drafter, policy, **asdict(options)))
     return engine

@@ -23,7 +23,7 @@ from target.step.sampling import Sampling
 
 log = logging.getLogger(__name__)
 
-WARM_PROMPT, WARM_TOKENS = 40, 24
+WARM_PROMPT, WARM_TOKENS = 8, 2
 LOST = "A rank has died or cannot be reached, so the server is stopping."
 BROKEN = "The GPU has failed, so the server is stopping."
 LINGER_SECONDS = 5  # after a rank or a GPU is lost, so that clients and probes hear of it

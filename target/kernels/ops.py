@@ -23,7 +23,6 @@ class Kernels(Operations):
     tuned = False  # tuned kernels are batch-invariant; torch's are not
     must_be_tuned = False  # whether the reference kernels were not asked for, so that timing them would mislead
     interpreted = False  # whether it runs in an interpreter, so slowly that its times mean nothing
-    preallocates = False  # whether a cache takes its memory at once, and not as its pages are first written
     cache = "f32"  # the type of the KV cache's pools
     prefill_chunk = CPU_CHUNK
     uses_graphs = False  # if so, steps are padded to a few shapes

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-USUAL_CACHE = 16384  # tokens that a server's cache has at least, and takes the memory for at its start
+USUAL_CACHE = 16384  # tokens that a server's cache has at least
 
 
 class Pool(NamedTuple):
@@ -68,9 +68,8 @@ class Capacity(NamedTuple):
         scratch = (self.window_pages(pool.window) + 1) * PAGE_SIZE if pool.window else 0
         return Pooling(pool.ratio, scratch, scratch + (self.scratch_rows if pool.ratio > 1 else 0))
 
-    def rows(self, pool: Pool, tokens: int | None = None) -> int:
-        """Returns a pool's rows, or those that the store's first `tokens` need."""
-        return self.pooling(pool).first + (-(-(tokens or self.pages * PAGE_SIZE) // pool.ratio) if pool.ratio else 0)
+    def rows(self, pool: Pool) -> int:
+        return self.pooling(pool).first + (-(-self.pages * PAGE_SIZE // pool.ratio) if pool.ratio else 0)
 
 
 class View(NamedTuple):

@@ -16,7 +16,7 @@ from target.state.page_files import PageFiles
 from target.state.paged import Paged
 from target.state.pages import Pages, pages_for
 from target.state.pooled import Pooled
-from target.state.pools import USUAL_CACHE, Capacity, Pool, View
+from target.state.pools import Capacity, Pool, View
 from target.state.recurrent import Recurrent
 from target.state.window import Window
 from target.step.batch import PAGE_SIZE
@@ -66,8 +66,6 @@ class Store:
             made.append(ops.pool(self.capacity.rows(pool), pool.heads, pool.dim, torch.float32 if pool.exact else None))
             for state, rows in self._parts(pool):
                 state.add(made[-1][rows], ops, verifies and pool.recurrent != "state")
-            if ops.preallocates:
-                made[-1][: self.capacity.rows(pool, USUAL_CACHE)].zero_()
         return made
 
     def adopt(self, pools: Iterable[Tensor] | None) -> None:

@@ -70,3 +70,11 @@ def test_generating_imports_no_library_that_it_does_not_use(tmp_path):
     line = f"target.path={PAIR / 'target'} drafter.path={PAIR} prompt_ids=[1] max_new_tokens=2"
     error, modules = answers_to([line], tmp_path)[line]
     assert error is None and {*HEAVY, "huggingface_hub.hf_api"} & set(modules) == {"torch", "tokenizers"}
+
+
+@pytest.mark.slow
+def test_a_run_that_has_imported_triton_ends_quietly(tmp_path):
+    pytest.importorskip("triton")
+    settings = f"target.path={PAIR / 'target'} drafter=none kernels=triton prompt_ids=[1] max_new_tokens=1"
+    line = [sys.executable, "-m", "spec.run", *settings.split(), f"out={tmp_path / 'o'}"]
+    assert "leaked" not in subprocess.run(line, cwd=ROOT, capture_output=True, text=True, check=True).stderr
