@@ -106,11 +106,11 @@ class Drawer:
     def _probabilities(self, links: Sequence[Link], line: int, text: Text) -> Tensor | None:
         if not text.needs_probabilities:
             return None
-        filters = self.ops.put(torch.tensor([text.sampling.filters], dtype=torch.float32))
-        q = self.ops.zeros(len(links), self.vocab)
-        columns = slice(links[0].logits.shape[1]) if self.ids is None else plain(self.ids)
-        for row, link in zip(plain(q), links, strict=True):
-            row[columns] = plain(self.ops.distribution(link.logits[line : line + 1], filters)[0])
+        ops, k = self.ops, len(links)
+        filters = ops.put(torch.tensor([text.sampling.filters] * k, dtype=torch.float32))
+        chances = ops.distribution(ops.concat([link.logits[line : line + 1] for link in links]).view(k, -1), filters)
+        q = ops.zeros(k, self.vocab)
+        plain(q)[:, slice(chances.shape[1]) if self.ids is None else plain(self.ids)] = plain(chances)
         return q
 
 

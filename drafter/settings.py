@@ -19,7 +19,7 @@ class DrafterSettings(Corrections):
     or `drafter=mix` it may be a small model."""
     quant: str | None = None
     """The type that the drafter's float matrices are packed to. The default is the same as for `target.quant`, but it
-    is `q8_0` for the usual drafters of GLM, Gemma 4 and Qwen3.5 to 3.8, and `none` with `drafter.path`."""
+    is `q8_0` for the usual drafters of GLM, Gemma 4 and Qwen3 to 3.8, and `none` with `drafter.path`."""
     borrow: bool = False
     """Whether the drafter uses the target's embedding and head, even if it has its own."""
     head: str | None = None

@@ -25,6 +25,11 @@ class DrafterSpec(ABC):
     def borrows_embedding(self) -> bool:
         return False
 
+    @property
+    def embedding_bytes(self) -> int:
+        """Of an embedding of its own that can stay in the host's memory, as the target's can."""
+        return 0
+
     def footprint(self, target: Packing) -> Footprint:
         return Footprint()
 

@@ -141,6 +141,10 @@ class TrainedSpec(DrafterSpec):
     def borrows_embedding(self) -> bool:
         return EMBEDDING in self.borrowed
 
+    @property
+    def embedding_bytes(self) -> int:
+        return 0 if self.borrows_embedding else self.weights[EMBEDDING].size
+
     def shares_head(self, target_quant: str) -> bool:
         """Returns whether the drafter can use the target's loaded head, with no copy of its own."""
         same = self.quant == target_quant or self.target_head.kind in QUANTIZED
@@ -176,7 +180,7 @@ class TrainedSpec(DrafterSpec):
         weights |= {name: weight for name, weight in ((EMBEDDING, embedding), (HEAD, head)) if name in self.borrowed}
         log.info("Drafter: %s", self.describe())
         shared = target.head if self.shares_head(target.quant) else None
-        return self.build(Loader(weights, target.kernels, self.quant, target.weights.repack), shared)
+        return self.build(replace(target.weights, tensors=weights, quant=self.quant), shared)
 
     def describe(self) -> str:
         config = self.config

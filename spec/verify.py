@@ -152,7 +152,7 @@ class Block(Rule):
             weighted[k] *= w
             ws[k] = w = (weighted[k, token] / drafted[k, token].clip(min=LEAST_CHANCE)).clip(max=1)
         masses[:] = (weighted - drafted).clip(min=0).sum(1)
-        tokens[:] = plain(ops.sample(ops.residual(p, q, draft, failing), unfiltered, noise))
+        tokens[:] = plain(ops.fused.sample(ops.residual(p, q, draft, failing), unfiltered, noise))
         return found
 
     def accept(self, entry: Drafted, samples: list[int], tested: list[list[float]]) -> Accepted:
@@ -231,4 +231,4 @@ def ratio_test(
     filters, unfiltered, chances, tokens, noise = rule_inputs(draft, sampling, position, coins, kernels)
     p = kernels.distribution(logits[:count], filters)
     q = None if q is None else kernels.put(q[:count].detach().float().contiguous())
-    return kernels.sample(kernels.residual(p, q, tokens, chances), unfiltered, noise)
+    return kernels.fused.sample(kernels.residual(p, q, tokens, chances), unfiltered, noise)

@@ -64,6 +64,19 @@ def charts_are_drawn_only_where_they_are_tested(request, monkeypatch):
         monkeypatch.setattr("experiments.report.figures.rendered", lambda figure, format: format.encode())
 
 
+@pytest.fixture(autouse=True)
+def a_gpus_new_tensors_hold_nan(monkeypatch):
+    """So a kernel that reads what no other has written fails in the interpreter too."""
+    if launcher := sys.modules.get("target.kernels.cuda.launcher"):
+
+        def empty(ops, *shape, dtype=None, own=launcher.Launcher.empty):
+            tensor = own(ops, *shape, dtype=dtype)
+            fresh = ops.interpreted and tensor.is_floating_point() and tensor.numel() < 1 << 22
+            return tensor.fill_(torch.nan) if fresh else tensor
+
+        monkeypatch.setattr(launcher.Launcher, "empty", empty)
+
+
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     save_model(folder := tmp_path_factory.mktemp("llama"), "Llama")

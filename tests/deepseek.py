@@ -10,22 +10,12 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import torch
 from safetensors.torch import load_file
 
-from spec.loading.options import presets
-from target.checkpoint.config import Config
+from spec.selftest.v4_slice import SLICE, V4Slice
 from target.checkpoint.deepseek_v4 import NAMES, SIZES
-from target.checkpoint.hf import Checkpoint
-from target.checkpoint.synthetic import random_weight
-from target.checkpoint.weight import Weight
-from target.models.deepseek_v4 import DeepSeekV4
 from tests.files import Packed, write_gguf
 from tests.support import shared
-
-FLASH = presets()["deepseek_v4_flash"].config
-SLICE = {"num_hidden_layers": 4, "compress_ratios": [0, 4, 128, 4], "num_hash_layers": 1, "n_routed_experts": 64}
-SLICE |= {"dspark_target_layer_ids": [1, 2, 3]}
 
 
 def tiny_v4(name="hf"):
@@ -46,35 +36,7 @@ def copy_of(folder, *overlays, **config):
     return folder
 
 
-def ds4_kind(name):
-    if ".experts." in name:
-        return "q2_k" if "down" in name else "iq2_xxs"
-    small = "compressor" in name or name.endswith(("fn", "mlp.gate.weight", "embed_tokens.weight"))
-    return "f16" if small else "q8_0"
-
-
-class V4Slice(Checkpoint):
-    """Random weights in ds4's 2-bit types. Experts of one shape have the same bytes, which loading copies."""
-
-    def __init__(self, changes, drafter=False):
-        self.path, self.config = Path("slice"), Config(FLASH | changes, Path("slice"))
-        self.architecture = v4 = DeepSeekV4(self.config)
-        taps, rank = (self.config.values[f"dspark_{key}"] for key in ("target_layer_ids", "markov_rank"))
-        shapes = v4.shapes() | (v4.dspark_shapes(1, len(taps), rank) if drafter else {})
-        self.weights = {name: self._random(name, shape, seed) for seed, (name, shape) in enumerate(shapes.items())}
-
-    def _random(self, name, shape, seed):
-        rng, experts = np.random.default_rng(seed), self.architecture.experts.routed
-        if name.endswith("tid2eid"):
-            return Weight.of(
-                torch.from_numpy(rng.random((shape[0], experts)).argsort()[:, : shape[1]].astype(np.int32))
-            )
-        if len(shape) == 1 or name.endswith("position_bias"):
-            return Weight.of(
-                torch.ones(shape) if "norm" in name else torch.from_numpy(rng.normal(0, 0.05, shape)).float()
-            )
-        return like(ds4_kind(name), shape) if ".experts." in name else random_weight(ds4_kind(name), shape, seed)
-
+class WrittenSlice(V4Slice):
     def write(self, path):
         values, stacks = self.config.values, {}
         for name, weight in self.weights.items():
@@ -93,13 +55,10 @@ class V4Slice(Checkpoint):
         return write_gguf(path, "deepseek4", keys, {name: stacked(name, own) for name, own in stacks.items()})
 
 
-like = functools.cache(random_weight)
-
-
 def stacked(name, weights):
     shape = (len(weights), *weights[0].shape) if "_exps" in name else weights[0].shape
     return Packed(weights[0].kind.upper(), shape, lambda: np.stack([weight.bytes for weight in weights]))
 
 
 if __name__ == "__main__":
-    V4Slice(SLICE).write(Path(sys.argv[1]))
+    WrittenSlice(SLICE).write(Path(sys.argv[1]))

@@ -25,8 +25,6 @@ from target.kernels.cuda.graphs import Launch
 from target.kernels.cuda.nvrtc import CudaKernel, defines_of
 from target.kernels.cuda.specialization import launch_of
 from target.kernels.cuda.workers import compile_launch
-from target.kernels.loader import Loader
-from target.models.target import Target
 from target.step import capture
 
 ARCHITECTURE = "sm_90"
@@ -133,8 +131,7 @@ def capture_all(loop, own=precompile.capture_all):
 def server():
     """GLM-5.2's widths and its published drafter, with the server's defaults and prompts of up to 6,000 tokens."""
     checkpoint, ops = Slice(256, header_only=True), ModelledGpu()
-    target = Target(checkpoint.architecture, checkpoint, Loader(checkpoint.weights, ops, repack=False))
-    loop = checkpoint.loop(target, DRAFTER, batch_size=32, cache_tokens=16384, share_prefixes=True)
+    loop = checkpoint.loop(checkpoint.load(ops), DRAFTER, batch_size=32, cache_tokens=16384, share_prefixes=True)
     loop.policy = Auto()
     precompile.precompile(loop)
     samplings = Sampling(), Sampling(temperature=1, seed=0), Sampling(temperature=1, seed=0, rule="ratio")

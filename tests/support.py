@@ -12,6 +12,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from drafter.formats import read_json_config
 from spec import Drafter, Engine, Fixed, Proposal
@@ -219,3 +221,20 @@ def reference_for(ops):
     reference = Kernels()
     reference.multiplies_bf16 = ops.multiplies_bf16
     return reference
+
+
+class LikeCuda(TorchDispatchMode):
+    """Refuses what CUDA does: two devices in one operation, but for copies, scalars and the CPU's indices."""
+
+    def __init__(self, reads=True):
+        """If it `reads`, every number on the device is 1."""
+        super().__init__()
+        self.reads = reads
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        name, tensors = operation.overloadpacket.__name__, tree_leaves([arguments, options])
+        devices = {tensor.device.type for tensor in tensors if isinstance(tensor, torch.Tensor) and tensor.ndim}
+        indexed = name in ("index", "index_put", "index_put_", "_index_put_impl_") and arguments[0].is_meta
+        assert len(devices) < 2 or indexed or name == "copy_", operation
+        read = self.reads and name == "_local_scalar_dense" and arguments[0].is_meta
+        return 1.0 if read else operation(*arguments, **options or {})

@@ -138,6 +138,12 @@ def test_the_wheel_runs_the_main_job(installed, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_wheel_has_the_gpu_check(installed, tmp_path):
+    assert "2 passed" in installed("-m", "experiments.gpu_check", "--rehearse", "versions,download", cwd=tmp_path)
+    assert (tmp_path / "runs/gpu-check/report.json").exists()
+
+
+@pytest.mark.slow
 def test_the_wheel_describes_its_settings(installed, tmp_path):
     assert "The port to listen on" in installed("-m", "spec.run", "task=serve", "--help", cwd=tmp_path)
 

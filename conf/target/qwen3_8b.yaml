@@ -8,6 +8,7 @@ preset:
   shape: [4096, 36, 151936]
   drafter: deepseek-ai/dspark_qwen3_8b_block7
   drafter_revision: 03326e5043815da1f81b109078b2889737c26017
+  drafter_quant: q8_0
   sizes:
     hidden_size: 4096
     num_hidden_layers: 36

@@ -24,6 +24,7 @@ from target.models.target import Target
 
 TURN, SHORT_TURN = 12, 6  # tokens that an arm decodes before the next takes over, for a pair and for more arms
 COST_SAMPLES = 7
+ATTEMPTS = 6  # at timing a job. A new shape of step takes two, and an adaptive policy may then choose another.
 
 
 @dataclass
@@ -122,8 +123,13 @@ def check_kernels(target: Target) -> None:
             "The tuned kernels are not running, and the reference kernels' slow baseline would flatter the speedup. "
             f"Mend what the warning above names, such as a missing C compiler. Or {remedy}."
         )
-    if target.varying:
-        raise UserError(f"{target.varying} So nothing is timed. Or {remedy}.")
+    if problem := next(filter(None, [target.varying, *(ops.uncaptured for ops in target.back_ends)]), None):
+        raise UserError(f"{problem} So nothing is timed. Or {remedy}.")
+
+
+def unreplayed(target: Target) -> int:
+    """Counts the steps that a GPU has launched kernel by kernel, or captured."""
+    return sum(ops.unreplayed for ops in target.back_ends if not ops.interpreted)
 
 
 def groups_of(arms: Sequence[Arm]) -> list[list[Arm]]:
@@ -140,6 +146,20 @@ def groups_of(arms: Sequence[Arm]) -> list[list[Arm]]:
 
 
 def time_job(arms: Sequence[Arm], job: Job, number: int) -> None:
+    """A job is timed again if a step had no graph yet, as that would slow one arm."""
+    target = arms[0].loop.target
+    for _ in range(ATTEMPTS):
+        before = unreplayed(target)
+        take_turns(arms, job, number)
+        check_kernels(target)  # on a GPU, one may give way at its first use
+        if unreplayed(target) == before:
+            return
+        for arm in arms:
+            arm.trials.pop()
+    raise UserError(f"In {ATTEMPTS} tries, a prompt always met a step that had no graph, so it was not timed.")
+
+
+def take_turns(arms: Sequence[Arm], job: Job, number: int) -> None:
     with no_collection(), ExitStack() as started:
         for arm in arms:
             arm.start(job, started)
@@ -162,7 +182,6 @@ def time_jobs(
         else:
             for group in groups[:: -1 if number % 2 else 1]:
                 time_job(group, job, number)
-            check_kernels(arms[0].loop.target)  # on a GPU, one may give way at its first use
             if journal.folder:
                 journal.note(key, [arm.trials[-1].stored() for arm in arms])
         advance()

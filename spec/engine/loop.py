@@ -259,6 +259,8 @@ class Loop:
                 self._retire(request)
         if self.gives_feedback:
             self.watch.time("observe", self._feed_back, plan, outcomes, counts, logits)
+        if self.tap_buffer:  # a GPU has only begun to observe
+            self.watch.time("observe", self.target.kernels.wait)
         seconds = self.watch.read()
         for entry, outcome, count in zip(plan.entries, outcomes, counts, strict=True):
             if count:

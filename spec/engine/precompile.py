@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 WATCHED = 8  # the position whose logits are compared between widths
 FEW_ROWS = 32  # with offloading, a wider step is too slow to run in advance
+TURNS = 0, 1, 0  # a plain run, a capture on other tokens, which overwrite all that it wrote, and a replay
 SAMPLED = Sampling(temperature=1, seed=0)
 
 Step = Callable[[], object]
@@ -39,7 +40,8 @@ class Shapes:
         self.pages = list(range(pages_for(loop.context + (loop.drafter.tree_scratch if loop.drafter else 0))))
         others = loop.verifier.rows - loop.verifier.rows // loop.batch_size  # the rounds beside a chunk of a prompt
         self.most_rows = min(max(loop.prefill_chunk + others, loop.verifier.rows), loop.batch_size * loop.context)
-        self.logits: dict[int, np.ndarray] = {}  # the watched position's, by width
+        self.logits: dict[int, list[np.ndarray]] = {}  # the watched position's, by width and turn
+        self.turn = 0
         if recurrent := loop.store.recurrent:
             recurrent.log.widen(loop.verifier.rows)
 
@@ -49,15 +51,17 @@ class Shapes:
         start = max(watched + 1 - count, 0)
         if start and loop.store.recurrent:  # whose state has to be that of the positions before
             self._logits(range(start), start, 0)
-        self.logits[rows] = self._logits(range(start, start + count), rows, watched - start)
+        self.logits.setdefault(rows, []).append(self._logits(range(start, start + count), rows, watched - start))
 
     def _logits(self, positions: range, rows: int, row: int) -> np.ndarray:
         loop, sampling_inputs = self.loop, (np.array([Sampling().filters], np.float32), np.zeros(1, np.int64))
-        tokens = [position % loop.target.architecture.vocab for position in positions]
+        tokens = [(position + self.turn) % loop.target.architecture.vocab for position in positions]
         *fields, _ = lay_out([Chunk(tokens, positions.start, self.pages)], loop.batch_size)
         logits, _, _ = loop.verifier([*pad_rows(fields, rows), np.array([row])], sampling_inputs)
         assert logits is not None
-        return np.array(self.ops.read([logits[0]])[0], np.float32)
+        found = np.array(self.ops.read([logits[0]])[0], np.float32)
+        logits.fill_(np.nan)  # or a graph that does nothing would pass
+        return found
 
     def ratio(self, row: int) -> None:
         """The rule runs outside the graphs. Its logits may start at any row, and so be aligned or not."""
@@ -97,9 +101,14 @@ class Shapes:
                 yield from (partial(self.propose, drafter, requests, loop.k, nodes) for nodes in sizes)
             yield partial(self.observe, drafter, 1)  # after which it remembers no draft
 
+    def unrepeated(self) -> str | None:
+        widths = [rows for rows, (plain, *_, last) in self.logits.items() if not np.array_equal(plain, last, True)]
+        return f"On this GPU the graph of a step of {min(widths)} rows differs from its plain run." if widths else None
+
     def varying(self) -> str | None:
-        alone = self.logits[1]
-        widths = [rows for rows, logits in self.logits.items() if not np.array_equal(logits, alone, equal_nan=True)]
+        if not np.isfinite(alone := self.logits[1][0]).all():
+            return "On this GPU a first step's logits are not numbers, so the kernels could not be checked."
+        widths = [rows for rows, (plain, *_) in self.logits.items() if not np.array_equal(plain, alone)]
         if not widths:
             return None
         return (
@@ -114,25 +123,32 @@ def precompile(loop: Loop) -> None:
         capture_all(loop)
 
 
-def capture_all(loop: Loop) -> None:
-    target, shapes = loop.target, Shapes(loop)
-    back_ends = cast(list[Kernels], target.piecewise.back_ends)
-    with compiling(back_ends) as lists:
+def compile_all(loop: Loop) -> None:
+    shapes = Shapes(loop)
+    with compiling(cast(list[Kernels], loop.target.piecewise.back_ends)) as lists:
         if lists:
             with progress("Listing the kernels", len(steps := list(shapes.steps(shapes.most_rows)))) as advance:
                 for step in steps:
                     step()
                     advance()
-    revision = None
+
+
+def capture_all(loop: Loop) -> None:
+    compile_all(loop)
+    target, shapes, revision = loop.target, Shapes(loop), None
+    back_ends = cast(list[Kernels], target.piecewise.back_ends)
     while revision != target.piecewise.revision:  # a fused kernel that gives way outdates the graphs so far
         revision, quick = target.piecewise.revision, all(ops.uses_graphs and ops.tuned for ops in back_ends)
         steps = list(shapes.steps(shapes.most_rows if quick else FEW_ROWS))
         shapes.logits.clear()
         with progress("Checking the kernels and capturing graphs", len(steps)) as advance:
             for step in steps:
-                step()  # without a graph, and with a trial of each new kind of call
-                step()
+                for shapes.turn in TURNS:
+                    step()
                 advance()
+        if revision == target.piecewise.revision and (problem := shapes.unrepeated()):
+            for ops in (ops for ops in back_ends if ops.tuned and not ops.uncaptured):
+                ops.distrust_replays(problem)
     if all(ops.tuned for ops in back_ends) and not target.varying and (varying := shapes.varying()):
         log.warning(varying)
         target.varying = varying

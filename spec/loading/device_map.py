@@ -12,7 +12,7 @@ from spec.engine.options import EngineOptions
 from spec.loading.context import Room, host_room
 from spec.loading.memory import MemoryEstimate, advice, check_fit
 from spec.loading.options import Machine
-from spec.loading.plan import NO_OFFLOAD, Plan
+from spec.loading.plan import EMBEDDING_ONLY, NO_OFFLOAD, Plan
 from spec.loading.repacking import choose_repack, repacked_for
 from target.base.errors import UserError
 from target.kernels.matrix import Packing, Repack
@@ -37,6 +37,7 @@ class DeviceMap(NamedTuple):
     repack: Repack = False  # how the weights that stay on the CPU are repacked
     held: int = 0  # the bytes of the CPU's memory that one request needs
     rooms: Sequence[Room] = ()  # what a longer context would have to fit
+    shrunk: EngineOptions | None = None  # the engine's sizes, if those that nobody set have had to shrink
 
     def build(self, machine: Machine, packing: Packing, depth: int) -> tuple[Kernels, Places]:
         """Returns the head's kernels, and the `Places` that give every layer and offloaded expert its kernels."""
@@ -79,7 +80,7 @@ def check_as_when_idle(plan: Plan, idle: Plan) -> None:
     """The CPU rounds differently from a GPU, so other programs must not decide what runs on it."""
     if idle.shortfall or (not plan.shortfall and plan.offload[:2] == idle.offload[:2]):
         return
-    experts, layers, _ = plan.offload
+    experts, layers = plan.offload[:2]
     remedy = "device=cpu" if plan.shortfall else f"offload.experts={experts} offload.layers={layers}"
     raise UserError(
         "Other programs hold GPU memory that this model needs, and moving more of it to the CPU may change its text. "
@@ -87,8 +88,29 @@ def check_as_when_idle(plan: Plan, idle: Plan) -> None:
     )
 
 
+def with_cache_that_fits(estimate: MemoryEstimate, options: EngineOptions, gpus: Hardware) -> EngineOptions:
+    """Halves a cache that nobody sized, down to one context, so that no weight leaves the GPUs for its sake.
+
+    An unset context is halved too, if that is all that keeps work from the CPU.
+    """
+
+    def needs_the_cpu(sizes: EngineOptions) -> bool:
+        return all(estimate.plan(sizes, gpus, offload).shortfall for offload in (NO_OFFLOAD, EMBEDDING_ONLY))
+
+    if options.cache_tokens and options.most_tokens in (None, options.cache_tokens):
+        return options
+    context = estimate.context(options)
+    tokens = options.cache_tokens or options.batch_size * context
+    while tokens > context and estimate.plan(options, gpus).shortfall:
+        options = replace(options, cache_tokens=(tokens := max(tokens // 2, context)))
+    if options.context or not needs_the_cpu(options):
+        return options
+    short = replace(options, context=context // 2, cache_tokens=context // 2, most_tokens=None)
+    return options if needs_the_cpu(short) else short
+
+
 def map_devices(wanted: MemoryEstimate, options: EngineOptions, machine: Machine) -> DeviceMap:
-    """Uses as few GPUs as will hold the models. If all are too few, experts and then whole layers stay on the CPU."""
+    """Uses as few GPUs as will hold the models. If all are too few, the cache shrinks and then weights leave."""
     resolved = wanted.resolved
     devices = find_devices(machine.device, machine.kernels)
     asked = machine.offload_experts or machine.offload_layers
@@ -108,16 +130,18 @@ def map_devices(wanted: MemoryEstimate, options: EngineOptions, machine: Machine
             raise UserError("`offload` keeps part of a model off the GPUs, and this run uses none. Drop it.")
         return on_cpu(wanted, options, machine, devices)
 
-    estimate = wanted.repacked(False)
-    plans = (estimate.place(options, replace(gpus, count=count), machine) for count in range(1, gpus.count))
+    estimate, usual = wanted.repacked(False), options
+    plans = (estimate.place(usual, replace(gpus, count=count), machine) for count in range(1, gpus.count))
     plan = next((plan for plan in plans if not plan.shortfall and (asked or plan.offload == NO_OFFLOAD)), None)
+    if not (plan or (asked and not estimate.place(usual, gpus, machine).shortfall)):
+        options = with_cache_that_fits(estimate, usual, gpus)
     plan = plan or estimate.place(options, gpus, machine)
     if not asked:
         check_as_when_idle(plan, estimate.place(options, gpus.when_idle, machine))
     problem = f"{resolved.label}: {plan.verdict()}"
     if plan.shortfall and machine.device == "auto" and not asked and machine.kernels not in TRITON:
         log.warning("%s %s.", problem, ON_CPU)
-        return on_cpu(wanted, options, machine, [CPU])
+        return on_cpu(wanted, usual, machine, [CPU])
     if plan.shortfall or (plan.host_shortfall and not machine.overcommit):
         raise UserError(f"{problem}\n{advice(estimate.remedies(options, gpus))}")
 
@@ -125,7 +149,12 @@ def map_devices(wanted: MemoryEstimate, options: EngineOptions, machine: Machine
     for device, held in zip(devices, plan.devices, strict=True):
         log.info("Memory: %s holds %d layers in at most %s.", device, len(held.layers), amount(held.total))
     repack = resolved.packing.repack
-    if (offload := plan.offload) != NO_OFFLOAD:
+    if shrunk := options if options != usual else None:
+        sizes = f"{options.cache_tokens:,}", f"{plan.context:,}"
+        log.info("Memory: the requests share a cache of %s tokens, and each has a context of %s.", *sizes)
+    if (offload := plan.offload).embedding:
+        log.info("Memory: the embedding stays in the host's memory, where the GPU reads it.")
+    elif offload.computes:
         log.warning("The CPU keeps %s (%s), which slows every step.", offload.describe(), amount(plan.host))
         repack = choose_repack(
             resolved,
@@ -134,7 +163,7 @@ def map_devices(wanted: MemoryEstimate, options: EngineOptions, machine: Machine
         )
     hosted = wanted.repacked(repack)
     rooms = [*gpu_rooms(estimate, plan, devices), host_room(lambda sizes: hosted.resized(plan, sizes).host)]
-    return DeviceMap(devices, plan, plan.fits, repack, hosted.plan(options, gpus, offload).host, rooms)
+    return DeviceMap(devices, plan, plan.fits, repack, hosted.plan(options, gpus, offload).host, rooms, shrunk)
 
 
 def gpu_rooms(estimate: MemoryEstimate, plan: Plan, devices: list[torch.device]) -> list[Room]:

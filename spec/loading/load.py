@@ -2,7 +2,6 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import TypeVar
 
@@ -11,8 +10,8 @@ from spec.bench.verdict import STANDIN_NOTE
 from spec.engine.loop import Loop
 from spec.engine.options import EngineOptions
 from spec.engine.precompile import precompile
-from spec.loading.context import Room, adapted_room, enlarged
-from spec.loading.device_map import map_devices
+from spec.loading.context import adapted_room, enlarged
+from spec.loading.device_map import DeviceMap, map_devices
 from spec.loading.memory import MemoryEstimate
 from spec.loading.options import Machine
 from spec.loading.ranks import lead
@@ -58,8 +57,8 @@ def load(
         policy.check(resolved.drafter)
     resident = False
     if target is None:
-        target, resident, rooms = load_target(resolved, machine, options, paired)
-        options = enlarged(options, target, rooms)
+        target, device_map = load_target(resolved, machine, options, paired)
+        options, resident = enlarged(device_map.shrunk or options, target, device_map.rooms), device_map.resident
     with keeping(target.kernels):
         drafter = resolved.drafter.load(target) if resolved.drafter else None
     if drafter and resolved.with_lookup:
@@ -73,33 +72,34 @@ def load(
 
 def load_target(
     resolved: ResolvedOptions, machine: Machine, options: EngineOptions, paired: bool
-) -> tuple[Target, bool, Sequence[Room]]:
-    """Returns the target, whether its mapped weights fit in memory and should be read in, and the memory it is in."""
+) -> tuple[Target, DeviceMap]:
     if resolved.architecture.native:
         cache = safe_cache(resolved.packing.cache, resolved.checkpoint.weights)
         resolved = replace(resolved, packing=resolved.packing._replace(cache=cache))
-        target, resident, rooms = load_native(resolved, machine, options, paired)
+        target, device_map = load_native(resolved, machine, options, paired)
     else:
         target = adapt(resolved, machine)
-        resident, rooms = False, [adapted_room(target, resolved)] if options.most_tokens else []
+        rooms = [adapted_room(target, resolved)] if options.most_tokens else []
+        device_map = DeviceMap([target.kernels.device], resident=False, rooms=rooms)
     target.label = resolved.label
     log.info("Target: %s, %s", target.label, describe(resolved, target))
     if target.standin:
         log.info(STANDIN_NOTE)
     for caveat in resolved.architecture.caveats():
         log.warning(caveat)
-    return target, resident, rooms
+    return target, device_map
 
 
 def load_native(
     resolved: ResolvedOptions, machine: Machine, options: EngineOptions, paired: bool
-) -> tuple[Target, bool, Sequence[Room]]:
+) -> tuple[Target, DeviceMap]:
     estimate, architecture = MemoryEstimate(resolved.repacked(False)), resolved.architecture
     if slow_kinds := sorted({weight.kind for piece in estimate.target for weight in piece.mapped} - NATIVE):
         log.warning("No tuned kernel reads %s, so each step expands those weights, slowly.", " or ".join(slow_kinds))
     if machine.group:
+        # Each rank reads its own share in.
         target, rooms = lead(resolved, options, machine, paired)
-        return target, False, rooms  # each rank reads its own share in
+        return target, DeviceMap([target.kernels.device], resident=False, rooms=rooms)
     device_map = map_devices(MemoryEstimate(resolved, paired), options, machine)
     if device_map.plan and device_map.plan.disk:
         log.info("Memory: %s", device_map.plan.elsewhere()[-1])
@@ -108,14 +108,11 @@ def load_native(
     kernels, places = device_map.build(machine, resolved.packing, architecture.depth)
     repack = affordable(device_map.repack, resolved, kernels)
     check_free(repack, device_map.held, machine.overcommit)
-    weights = Loader(resolved.checkpoint.weights, kernels, resolved.packing.quant, repack)
+    hosted = bool(device_map.plan and device_map.plan.offload.embedding)
+    weights = Loader(resolved.checkpoint.weights, kernels, resolved.packing.quant, repack, hosts_embedding=hosted)
     slow = sum(piece.weights if device_map.plan or repack else piece.copied for piece in estimate.target) > QUICK_BYTES
     with progress("Loading the target", architecture.depth) if slow else no_progress() as advance, keeping(kernels):
-        return (
-            Target(architecture, resolved.checkpoint, weights, advance, places),
-            device_map.resident,
-            device_map.rooms,
-        )
+        return Target(architecture, resolved.checkpoint, weights, advance, places), device_map
 
 
 def adapt(resolved: ResolvedOptions, machine: Machine) -> Adapted:

@@ -15,6 +15,7 @@ from target.base.errors import UserError
 from target.checkpoint.weight import Weight
 from target.kernels.matrix import Repack
 from target.machine.placement import Hardware, amount
+from target.models.architecture import EMBEDDING
 from target.models.footprint import weigh_target
 
 log = logging.getLogger(__name__)
@@ -30,10 +31,12 @@ class MemoryEstimate(Placer):
     ) -> None:
         """`weights` replace the checkpoint's."""
         self.resolved, sizes, drafting = resolved, resolved.architecture, None
-        target = weigh_target(sizes, weights or resolved.checkpoint.weights, resolved.packing)
+        target = weigh_target(sizes, weights := weights or resolved.checkpoint.weights, resolved.packing)
         if spec := resolved.drafter:
             drafts = max(spec.block, resolved.nodes)
-            drafting = Drafting(spec.footprint(resolved.packing), drafts, spec.taps, spec.borrows_embedding)
+            drafting = Drafting(
+                spec.footprint(resolved.packing), drafts, spec.taps, spec.borrows_embedding, spec.embedding_bytes
+            )
         shape = Shape(
             sizes.hidden,
             sizes.vocab,
@@ -42,6 +45,7 @@ class MemoryEstimate(Placer):
             sizes.span,
             sizes.last_cut,
             not sizes.recurrent,
+            0 if sizes.tied else weights[f"{EMBEDDING}.weight"].size,
         )
         super().__init__(target, shape, drafting, paired)
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from spec.engine.options import DEFAULT_CONTEXT, EngineOptions
 from spec.engine.tap_buffer import buffer_pages
 from spec.loading.options import Machine
-from spec.loading.plan import NO_OFFLOAD, Device, Offload, Plan
+from spec.loading.plan import EMBEDDING_ONLY, NO_OFFLOAD, Device, Offload, Plan
 from target.checkpoint.direct import room_for
 from target.machine.placement import GIB, Hardware, split
 from target.models.footprint import FLOAT, Footprint
@@ -36,6 +36,7 @@ class Shape(NamedTuple):
     span: int = 1
     last_cut: int | None = None  # the last layer that can be a device's first, if not any can
     pipelines: bool = True  # whether a step can be cut into micro-batches
+    embedding: int = 0  # its bytes, unless the head needs them too
 
 
 class Drafting(NamedTuple):
@@ -45,6 +46,7 @@ class Drafting(NamedTuple):
     drafts: int  # the most in a round
     taps: int = 0
     borrows_embedding: bool = False
+    embedding: int = 0  # the bytes of its own
 
 
 class Placer:
@@ -66,11 +68,11 @@ class Placer:
         return min(options.context or DEFAULT_CONTEXT, self.shape.context)
 
     def loads(
-        self, options: EngineOptions, gpu: bool, offloaded: int = 0, pipelined: bool = False
+        self, options: EngineOptions, gpu: bool, offload: Offload = NO_OFFLOAD, pipelined: bool = False
     ) -> Callable[[range], dict[str, int]]:
         """Returns a function from a run of pieces to the bytes that its device needs, by purpose.
 
-        The experts of the first `offloaded` layers are left out. If `pipelined`, the layers take micro-batches.
+        Offloaded experts and an offloaded embedding are left out. If `pipelined`, the layers take micro-batches.
         """
         shape, drafter, pieces = self.shape, self.drafting, len(self.target)
         context = self.context(options)
@@ -92,6 +94,7 @@ class Placer:
         drafting = with_spares(FLOAT * rows * self.drafter.floats) + with_spares(2 * logits) if drafter else 0
 
         drafter_weights = self.drafter_weights + (self.drafter.repeated if gpu else 0)
+        drafter_weights -= drafter.embedding if drafter and offload.embedding and shape.embedding else 0
 
         def fixed(piece: Footprint, kind: str | None = None) -> int:
             """Returns the bytes of the piece's pools of one kind that do not grow with the context."""
@@ -100,8 +103,9 @@ class Placer:
         sums = {name: [0, *accumulate(fixed(piece, kind) for piece in self.target)] for name, kind in FIXED.items()}
 
         def needs(run: range) -> dict[str, int]:
-            last, away = run.stop == pieces, max(run.start, min(run.stop, 1 + offloaded))
+            last, away = run.stop == pieces, max(run.start, min(run.stop, 1 + offload.experts))
             weights = self.weights[run.stop] - self.weights[run.start] - self.experts[away] + self.experts[run.start]
+            weights -= shape.embedding * (offload.embedding and 0 in run)
             # A drafter on a later device than the embedding may look tokens up in a copy of it.
             embedding = self.weights[1] if run.start and drafter and drafter.borrows_embedding else 0
             return {
@@ -134,7 +138,7 @@ class Placer:
         return plan
 
     def _pipelines(self, hardware: Hardware, offload: Offload) -> bool:
-        return hardware.card and hardware.count > 1 and offload == NO_OFFLOAD and self.shape.pipelines
+        return hardware.card and hardware.count > 1 and not offload.computes and self.shape.pipelines
 
     def resized(self, plan: Plan, options: EngineOptions) -> Plan:
         """Returns the same placement with another context and cache."""
@@ -143,7 +147,7 @@ class Placer:
 
     def _plan(self, options: EngineOptions, hardware: Hardware, offload: Offload, runs: Sequence[range] = ()) -> Plan:
         """`runs` are each device's pieces, if they are settled."""
-        needs = self.loads(options, hardware.card, offload.experts, self._pipelines(hardware, offload))
+        needs = self.loads(options, hardware.card, offload, self._pipelines(hardware, offload))
         layers = range(self.depth)
         pieces = range(offload.layers + bool(offload.layers), len(self.target))  # the embedding goes with layer 0
         last = len(self.target) if self.shape.last_cut is None else 1 + self.shape.last_cut
@@ -158,8 +162,8 @@ class Placer:
         experts = held = self.experts[1 + offload.experts]
         if offload.cache and experts:  # each reader also has a buffer for one matrix
             held = min(offload.cache, experts) + READERS * self.expert_matrix
-        host = 0
-        if hardware.card and offload != NO_OFFLOAD:
+        host = (self.shape.embedding + (self.drafting.embedding if self.drafting else 0)) * offload.embedding
+        if hardware.card and offload.computes:
             host = sum(needs(range(pieces.start)).values()) + held
         elif offload.cache:
             devices[0].needs["expert cache"] = held
@@ -167,7 +171,12 @@ class Placer:
         return Plan(hardware, self.context(options), devices, offload, host, options.prefill_chunk, disk)
 
     def offloaded(self, options: EngineOptions, hardware: Hardware) -> Plan | None:
-        """Returns the plan that fits with the least on the CPU. Experts go first: a token reads few of their bytes."""
+        """Returns the plan that fits with the least on the CPU. The embedding goes first, then experts, then layers.
+
+        That is the order of how much of their bytes a token reads.
+        """
+        if self.shape.embedding and not (plan := self.plan(options, hardware, EMBEDDING_ONLY)).shortfall:
+            return plan
         experts = self.depth if self.experts[-1] else 0
         layers = range(1, self.depth if self.shape.last_cut is None else 1 + self.shape.last_cut)
         steps = [Offload(n, 0) for n in range(1, experts + 1)] + [Offload(experts, n) for n in layers]
@@ -189,7 +198,8 @@ class Placer:
         """Fills the GPUs, then the host's memory, and then, given a cache's size or a disk's speed, the disk."""
         cache = math.ceil((asked.offload_cache_gib or 0) * GIB)
         counts = asked.offload_experts, asked.offload_layers
-        offload = Offload(*(min(count or 0, self.depth) for count in counts)) if hardware.card else NO_OFFLOAD
+        experts, layers = (min(count or 0, self.depth) for count in counts)
+        offload = Offload(experts, layers) if hardware.card else NO_OFFLOAD
         plan = self.plan(options, hardware, offload)
         if hardware.card and plan.shortfall and counts == (None, None) and (hardware.offloads or cache):
             plan = self.offloaded(options, hardware) or plan

@@ -11,9 +11,15 @@ class Offload(NamedTuple):
     experts: int
     layers: int
     cache: int = 0  # if not 0, those experts stay on disk, and are read through a cache of this many bytes
+    embedding: bool = False  # whether only the embedding is in the host's memory, where the GPU reads a token's row
+
+    @property
+    def computes(self) -> bool:
+        """Whether the CPU does any of the work."""
+        return bool(self.experts or self.layers or self.cache)
 
     def describe(self) -> str:
-        parts = [f"{self.layers} whole layers"] if self.layers else []
+        parts = [f"{self.layers} whole layers"] if self.layers else ["the embedding"] * self.embedding
         if self.experts > self.layers:
             parts.append(f"the experts of {self.experts} layers")
         return " and ".join(parts)
@@ -26,7 +32,7 @@ class Offload(NamedTuple):
         return f"offload.cache_gib={self.cache / GIB:.3g}"
 
 
-NO_OFFLOAD = Offload(0, 0)
+NO_OFFLOAD, EMBEDDING_ONLY = Offload(0, 0), Offload(0, 0, embedding=True)
 
 
 class Device(NamedTuple):

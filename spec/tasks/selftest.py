@@ -117,5 +117,6 @@ def without_a_gpu(report: Report, options: SelftestSettings, interpret: bool) ->
             f"{architecture}: {len(sound)} of {len(compiled)} kernels compile within its limits, with at most "
             f"{most['registers']} registers and {most['shared'] // 1024} KiB of shared memory."
         )
-        for entry in (entry for entry in compiled if entry["problem"]):
-            say(f"  {entry['case']} ({entry['kernel']}): {entry['problem']}")
+        for entry in compiled:
+            if finding := entry["problem"] or entry.get("remark"):
+                say(f"  {entry['case']} ({entry['kernel']}): {finding}")

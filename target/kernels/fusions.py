@@ -9,9 +9,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from target.kernels.matrix import Matrix
+from target.kernels.reference.deepseek import Mixing
 from target.kernels.reference.operations import Operations
 from target.kernels.reference.router import Routing
-from target.step.batch import Visible
+from target.step.batch import Pooling, Visible
 
 
 class Sum(NamedTuple):
@@ -28,6 +29,21 @@ Rows = Tensor | Sum
 
 def as_sum(x: Rows) -> Sum:
     return x if isinstance(x, Sum) else Sum(x[:, None])
+
+
+class Norming(NamedTuple):
+    """An RMS norm."""
+
+    weight: Tensor
+    eps: float
+
+
+class Pooled(NamedTuple):
+    """How a compressor's rows are normed and rotated, and where they are cached."""
+
+    norm: Norming
+    frequencies: Tensor
+    pool: Tensor
 
 
 class HeadNorms(NamedTuple):
@@ -150,15 +166,56 @@ class Fusions:
         return q, k, v
 
     def latents(
-        self, x: Rows, norms: HeadNorms, angles: Tensor, interleaved: bool, pool: Tensor, slots: Tensor, bf16: bool
+        self,
+        x: Rows,
+        norms: HeadNorms,
+        angles: Tensor,
+        interleaved: bool,
+        pool: Tensor,
+        slots: Tensor,
+        bf16: bool,
+        states: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
-        """Caches MLA's normed latent and rotated key, and returns the normed query latent. x has all three."""
-        ops, sizes = self.ops, [len(norms.key), 2 * angles.shape[2]]
-        q_latent, latent, key = self.total(x).split([len(norms.query), *sizes], 1)
+        """Caches MLA's normed latent and rotated key, and returns the normed query latent. x has all three.
+
+        A norm as wide as the pool covers the key too. Any further outputs go as they are to the `states`' slots.
+        """
+        ops, x, rank, width = self.ops, self.total(x), len(norms.query), pool.shape[2]
+        sizes, row = [width - 2 * angles.shape[2], 2 * angles.shape[2]], x[:, None, rank : rank + width]
+        normed = ops.rms_norm(row[..., : len(norms.key)], norms.key, norms.eps)
         latents, keys = pool.split(sizes, 2)
-        ops.store(latents, slots, ops.rms_norm(latent, norms.key, norms.eps)[:, None])
-        ops.store(keys, slots, ops.rope(key[:, None], angles, interleaved))
-        return ops.rms_norm(q_latent, norms.query, norms.eps)
+        if sizes[0]:
+            ops.store(latents, slots, normed[..., : sizes[0]])
+        ops.store(
+            keys, slots, ops.rope((normed if len(norms.key) == width else row)[..., sizes[0] :], angles, interleaved)
+        )
+        if states:
+            ops.store(*states, x[:, None, rank + width :])
+        return ops.rms_norm(x[:, :rank], norms.query, norms.eps)
+
+    def rotate(self, x: Rows, heads: int, norm: Norming | None, angles: Tensor) -> Tensor:
+        """Norms each head, and rotates its last pairs, which are neighbours."""
+        ops, whole = self.ops, self.total(x).unflatten(1, (heads, -1))
+        whole = ops.rms_norm(whole, *norm) if norm else whole
+        plain, last = whole.split([whole.shape[2] - 2 * angles.shape[2], 2 * angles.shape[2]], 2)
+        return ops.concat([plain, ops.rope(last, angles, True)]) if plain.shape[2] else ops.rope(last, angles, True)
+
+    def compress(
+        self, states: Tensor, bias: Tensor, seen: Visible, recent: Tensor, overlaps: bool, pooling: Pooling, to: Pooled
+    ) -> None:
+        """Caches the blocks that these rows finish, each rotated by its first position."""
+        rows, places = self.ops.compress(states, bias, seen, recent, overlaps, pooling)
+        angles = self.ops.angles(places[:, 1], to.frequencies)
+        self.ops.store(to.pool, places[:, 0], Fusions.rotate(self, rows, 1, to.norm, angles))
+
+    def read_streams(self, mixes: Rows, x: Tensor, mixing: Mixing, norm: Norming) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns a hyper-connection's weights, the streams x [rows, streams, dim] merged by them, and that normed."""
+        weights = self.ops.sinkhorn(self.total(mixes), x, mixing)
+        merged = self.ops.combine(x, weights[:, : x.shape[1], None])[:, 0]
+        return weights, merged, self.ops.rms_norm(merged, *norm)
+
+    def write_streams(self, x: Tensor, weights: Tensor, y: Rows, post: Tensor) -> Tensor:
+        return self.ops.combine(x, weights, self.total(y), post)
 
     def absorb(self, q: Rows, key: Matrix | None, heads: int, angles: Tensor, interleaved: bool) -> Tensor:
         """Returns MLA's queries for the cache's rows: each head times its key matrix, and then its rotated end."""

@@ -22,6 +22,7 @@ class Loader:
     repack: Repack = True  # whether matrices may be copied into a faster layout
     prefix: str = ""
     keeps_floats: bool = False  # whether inputs stay in float32 on their way through bfloat16 weights
+    hosts_embedding: bool = False  # whether a GPU reads the tokens' embeddings from the host's memory
 
     def __truediv__(self, name: str | int) -> "Loader":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -49,9 +50,8 @@ class Loader:
     def table(self, name: str) -> Matrix:
         """Loads a lookup table. It keeps its stored form, as a step reads only a few rows."""
         weight = self.weight(name)  # only products apply a matrix's factor
-        return self.kernels.join(
-            [[weight.read() if isinstance(weight, ScaledWeight) else weight]], "none", repack=False
-        )
+        table = self.kernels.join([[weight.read() if isinstance(weight, ScaledWeight) else weight]], "none", False)
+        return self.kernels.hosted(table) if self.hosts_embedding and name.endswith("embed_tokens") else table
 
     def matrix(self, *names: str) -> Matrix:
         """Loads the named matrices with their rows end to end, so that one product serves them all."""

@@ -1,8 +1,10 @@
 """A weight matrix as kernels take it, and the rules that decide its form. The memory plan follows the same rules."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from itertools import groupby
+from operator import itemgetter
+from typing import Literal, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -22,6 +24,7 @@ LOOKED_UP = {"iq1_s": 106, "iq2_xxs": 106, "iq1_m": 110, "iq2_xs": 110, "iq2_s":
 WIDENED = LOOKED_UP | dict.fromkeys(["q1_0", "tq1_0", "tq2_0"], 80)  # all the types whose copies outgrow their files
 SHORT_SUMS = {"q8_0", "iq4_nl", "iq4_xs", *LOOKED_UP}  # types whose copies need headroom in their inputs
 
+Item = TypeVar("Item")
 Repack = bool | Literal["compact"]  # `compact` leaves the types whose copies are larger in their file
 Stack = Sequence[Weight | Tensor]  # matrices of one shape, of which each input row picks some
 
@@ -46,6 +49,13 @@ class Part:
 
 
 Matrix = tuple[Part, ...]  # the parts' outputs lie end to end
+
+
+def alike(stacks: Sequence[Item], kinds: Sequence[str | None]) -> Iterator[tuple[str | None, list[Item]]]:
+    """Yields the runs of stacks that one part can hold, each with its type. A stack with no type stays alone."""
+    for kind, run in groupby(zip(kinds, stacks, strict=True), itemgetter(0)):
+        some = [stack for _, stack in run]
+        yield from [(kind, some)] if kind else ((kind, [stack]) for stack in some)
 
 
 def tile_bytes(kind: str, inputs: int) -> int:

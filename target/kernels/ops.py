@@ -30,6 +30,9 @@ class Kernels(Operations):
     tuning: Mapping[str, dict[str, int]] = MappingProxyType({})  # a GPU's tuning table
     listing: set[str] | None = None  # while this is a set, kernels are noted in it and not launched
     revision = 0  # rises when a fused kernel gives way, which outdates the steps that were recorded with it
+    without: frozenset[str] = frozenset()  # the kernels and weight types that have given way
+    uncaptured: str | None = None  # a note on why some step runs without a graph
+    unreplayed = 0  # counts the steps that ran before they had a graph, or were captured
 
     def __init__(self, dtype: torch.dtype = torch.float32, device: torch.device = Operations.device) -> None:
         self.dtype, self.device, self.threads = dtype, device, torch.get_num_threads()
@@ -64,6 +67,9 @@ class Kernels(Operations):
 
     def check_device(self) -> None:
         """Raises `DeviceLost` if the device has stopped working."""
+
+    def distrust_replays(self, problem: str) -> None:
+        """Hears that a replay has differed from its step's plain run."""
 
     def compile(self, listed: Collection[str]) -> None:
         """Compiles the kernels that a `listing` has collected."""

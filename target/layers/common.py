@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from target.checkpoint.hf import Shapes
-from target.kernels.fusions import Activation, Rows
+from target.kernels.fusions import Activation, Norming, Rows
 from target.kernels.loader import Loader
 
 
@@ -24,6 +24,10 @@ class Norm:
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.kernels.rms_norm(x, self.weight, self.eps)
+
+    @property
+    def norming(self) -> Norming:
+        return Norming(self.weight, self.eps)
 
     def after(self, x: Rows, bf16: bool = False) -> tuple[Tensor, Tensor]:
         """Adds up a sublayer's result, and returns it with its norm."""

@@ -8,10 +8,9 @@ from torch import Tensor
 from target.checkpoint.hf import Shapes
 from target.checkpoint.narrow import narrow
 from target.checkpoint.weight import Weight
-from target.kernels.fusions import Rows
+from target.kernels.fusions import HeadNorms, Norming, Pooled, Rows
 from target.kernels.loader import Loader
 from target.kernels.matrix import Stack
-from target.kernels.ops import Kernels
 from target.layers.common import Norm, under
 from target.layers.decoder import Step
 from target.state.pools import Pool
@@ -75,12 +74,6 @@ class CompressedSizes:
         return shapes
 
 
-def rotated(ops: Kernels, x: Tensor, angles: Tensor) -> Tensor:
-    """Rotates the last pairs of each head."""
-    plain, last = x.split([x.shape[2] - 2 * angles.shape[2], 2 * angles.shape[2]], 2)
-    return ops.concat([plain, ops.rope(last, angles, True)]) if plain.shape[2] else ops.rope(last, angles, True)
-
-
 def by_group(weight: Weight | Tensor, groups: int) -> Stack:
     """Cuts a matrix into each group's rows. They become floats if a tile of FP8 would straddle two groups."""
     weight = Weight.of(weight)
@@ -100,10 +93,8 @@ class Compressor:
     def __call__(
         self, states: Tensor, step: Step, window: int, frequencies: Tensor, pool: Tensor, pooling: Pooling
     ) -> None:
-        ops, overlaps = self.kernels, len(self.bias) == SPARSE
-        rows, places = ops.compress(states, self.bias, step.batch.visible, step.view.maps[window], overlaps, pooling)
-        angles = step.once(("pooled angles", window), lambda: ops.angles(places[:, 1], frequencies))
-        ops.store(pool, places[:, 0], rotated(ops, self.norm(rows)[:, None], angles))
+        seen, to = (step.batch.visible, step.view.maps[window]), Pooled(self.norm.norming, frequencies, pool)
+        self.kernels.fused.compress(states, self.bias, *seen, len(self.bias) == SPARSE, pooling, to)
 
 
 class CompressedAttention:
@@ -113,18 +104,14 @@ class CompressedAttention:
 
     def __init__(self, weights: Loader, sizes: CompressedSizes, ratio: int, frequencies: Tensor) -> None:
         self.kernels, self.sizes, self.ratio, self.pools = weights.kernels, sizes, ratio, sizes.pools(ratio)
-        self.frequencies, self.backwards, self.ones = map(
-            self.kernels.put, (frequencies, -frequencies, torch.ones(sizes.dim))
-        )
-        self.down, self.key, self.query = (weights.matrix(name) for name in ("q_a_proj", "kv_proj", "q_b_proj"))
-        self.q_norm, self.key_norm = (Norm(weights / name, sizes.eps) for name in ("q_a_norm", "kv_norm"))
+        self.frequencies, self.backwards = self.kernels.put(frequencies), self.kernels.put(-frequencies)
+        states = (f"{name}.{part}_proj" for name in sizes.compressed(ratio) for part in ("kv", "gate"))
+        self.down, self.query = weights.matrix("q_a_proj", "kv_proj", *states), weights.matrix("q_b_proj")
+        self.norms = HeadNorms(weights.vector("q_a_norm.weight"), weights.vector("kv_norm.weight"), sizes.eps)
+        self.head_norm = Norming(self.kernels.put(torch.ones(sizes.dim)), sizes.eps)
         self.sinks, self.out = weights.vector("sinks"), weights.matrix("o_b_proj")
         self.by_group = weights.join(by_group(weights.weight("o_a_proj"), sizes.groups))
         self.compressors = [Compressor(weights / name, sizes.eps) for name in sizes.compressed(ratio)]
-        if ratio:
-            self.states = weights.matrix(
-                *(f"{name}.{part}_proj" for name in sizes.compressed(ratio) for part in ("kv", "gate"))
-            )
         if ratio == SPARSE:
             self.index_query = weights.matrix("compressor.indexer.q_b_proj")
             self.index_weights = weights.unrounded.matrix("compressor.indexer.scorer.weights_proj")
@@ -138,37 +125,39 @@ class CompressedAttention:
     def _slots(self, step: Step, window: int) -> Tensor:
         return step.once(("slots", window), lambda: self.kernels.remap(step.batch.slots, step.view.maps[window]))
 
-    def remember(self, x: Tensor, step: Step, pools: list[Tensor]) -> None:
-        """Caches these rows, and the blocks that they finish."""
-        ops, window = self.kernels, self.sizes.window
-        row = rotated(ops, self.key_norm(ops.linear(x, self.key))[:, None], self._angles(step))
-        ops.store(pools[0], self._slots(step, window), row)
+    def remember(self, x: Tensor, step: Step, pools: list[Tensor], down: Rows | None = None) -> Tensor:
+        """Caches these rows and the blocks that they finish, and returns their query latents. `down` is x's product."""
+        fused, window = self.kernels.fused, self.pools[1].window if self.ratio else 0
+        cached, states = (pools[0], self._slots(step, self.sizes.window)), None
         if self.ratio:
-            ops.store(pools[1], self._slots(step, window := self.pools[1].window), ops.linear(x, self.states)[:, None])
-            states = pools[1].split([2 * compressor.bias.shape[1] for compressor in self.compressors], 2)
-            for compressor, own, pool, kind in zip(self.compressors, states, pools[::2], self.pools[::2], strict=True):
+            states = pools[1], self._slots(step, window)
+        down = fused.project(x, self.down) if down is None else down
+        latent = fused.latents(down, self.norms, self._angles(step), True, *cached, False, states)
+        if self.ratio:
+            held = pools[1].split([2 * compressor.bias.shape[1] for compressor in self.compressors], 2)
+            for compressor, own, pool, kind in zip(self.compressors, held, pools[::2], self.pools[::2], strict=True):
                 compressor(own, step, window, self.frequencies, pool, step.view.capacity.pooling(kind))
+        return latent
 
-    def _select(self, x: Tensor, latent: Tensor, step: Step, keys: Tensor) -> Tensor:
+    def _select(self, weights: Tensor, latent: Tensor, step: Step, keys: Tensor) -> Tensor:
         """It omits the published score's positive constant, which changes no rank."""
-        ops, sizes, batch = self.kernels, self.sizes, step.batch
-        q = rotated(ops, ops.linear(latent, self.index_query).unflatten(1, (sizes.index_heads, -1)), self._angles(step))
-        weights, pooling = ops.linear(x, self.index_weights), step.view.capacity.pooling(self.pools[2])
-        return ops.index(q, weights, keys, batch.visible, sizes.index_top_k, pooling)
+        ops, sizes, pooling = self.kernels, self.sizes, step.view.capacity.pooling(self.pools[2])
+        q = ops.fused.rotate(ops.fused.project(latent, self.index_query), sizes.index_heads, None, self._angles(step))
+        return ops.index(q, weights, keys, step.batch.visible, sizes.index_top_k, pooling)
 
     def __call__(self, x: Tensor, residual: Tensor, step: Step, pools: list[Tensor]) -> Rows:
-        ops, sizes, batch = self.kernels, self.sizes, step.batch
-        self.remember(x, step, pools)
-        latent = self.q_norm(ops.linear(x, self.down))
+        ops, fused, sizes, batch = self.kernels, self.kernels.fused, self.sizes, step.batch
         recent = step.view.maps[sizes.window]
         keys = sizes.window + step.slots, step.view.capacity.pooling(self.pools[0])
         if self.ratio == SPARSE:
-            seen = ops.visible(
-                Visible(batch.pages, batch.ranges, self._select(x, latent, step, pools[2])), recent, *keys
-            )
+            weights, down = fused.scores(x, self.index_weights, self.down)
+            latent = self.remember(x, step, pools, down)
+            selection = self._select(weights, latent, step, pools[2])
+            seen = ops.visible(Visible(batch.pages, batch.ranges, selection), recent, *keys)
         else:
+            latent = self.remember(x, step, pools)
             seen = step.once(keys, lambda: ops.visible(batch.visible, recent, *keys))
-        q = ops.rms_norm(ops.linear(latent, self.query).unflatten(1, (sizes.heads, -1)), self.ones, sizes.eps)
-        heads = ops.attend(rotated(ops, q, self._angles(step)), pools[0], seen[0], seen[1], self.sinks, sizes.dim**-0.5)
-        groups = rotated(ops, heads, self._angles(step, back=True)).view(len(x), sizes.groups, -1)
-        return ops.fused.project(ops.grouped(groups, self.by_group).flatten(1), self.out, residual)
+        q = fused.rotate(fused.project(latent, self.query), sizes.heads, self.head_norm, self._angles(step))
+        heads = ops.attend(q, pools[0], seen[0], seen[1], self.sinks, sizes.dim**-0.5).flatten(1)
+        groups = fused.rotate(heads, sizes.heads, None, self._angles(step, back=True)).view(len(x), sizes.groups, -1)
+        return fused.project(ops.grouped(groups, self.by_group).flatten(1), self.out, residual)

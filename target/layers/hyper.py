@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from target.checkpoint.config import Config
@@ -13,6 +12,7 @@ from target.checkpoint.hf import Shapes
 from target.kernels.fusions import Fusions, Rows, Sum
 from target.kernels.loader import Loader
 from target.kernels.ops import Kernels
+from target.kernels.reference.deepseek import Mixing
 from target.layers.common import Mlp, Norm, under
 from target.layers.decoder import Attention, Joined, Step, whole
 from target.layers.moe import Experts
@@ -54,23 +54,19 @@ class HyperConnection:
     def __init__(self, weights: Loader, sizes: HyperSizes) -> None:
         self.kernels, self.sizes = weights.kernels, sizes
         self.fn = weights.unrounded.join([weights.tensors[f"{weights.prefix}fn"]])
-        self.gains, self.base = weights.vector("scale"), weights.vector("base")
-        self.ones = self.kernels.put(torch.ones(sizes.streams * sizes.hidden))
-
-    def _read(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the merged streams, and all the weights."""
-        ops, sizes, count = self.kernels, self.sizes, self.sizes.streams
-        mixes = ops.linear(ops.rms_norm(x, self.ones, sizes.norm_eps), self.fn)
-        weights = ops.sinkhorn(mixes, self.gains, self.base, count, sizes.rounds, sizes.eps)
-        return ops.combine(x.unflatten(1, (count, -1)), weights[:, :count, None])[:, 0], weights
+        self.mixing = Mixing(weights.vector("scale"), weights.vector("base"), sizes.rounds, sizes.eps, sizes.norm_eps)
 
     def merged(self, x: Tensor) -> Tensor:
-        return self._read(x)[0]
+        ops, streams = self.kernels, x.unflatten(1, (self.sizes.streams, -1))
+        weights = ops.sinkhorn(ops.linear(x, self.fn), streams, self.mixing)
+        return ops.combine(streams, weights[:, : self.sizes.streams, None])[:, 0]
 
-    def around(self, sublayer: Callable[[Tensor], Rows], x: Tensor) -> Tensor:
-        ops, (merged, weights) = self.kernels, self._read(x)
-        y, weights = ops.fused.total(sublayer(merged)), weights.unflatten(1, (-1, self.sizes.streams))
-        return ops.combine(x.unflatten(1, (self.sizes.streams, -1)), weights[:, 2:], y, weights[:, 1]).flatten(1)
+    def around(self, sublayer: Callable[[Tensor, Tensor], Rows], norm: Norm, x: Tensor) -> Tensor:
+        """The sublayer gets the merged streams after the norm, and before it."""
+        fused, streams = self.kernels.fused, x.unflatten(1, (self.sizes.streams, -1))
+        weights, merged, normed = fused.read_streams(fused.project(x, self.fn), streams, self.mixing, norm.norming)
+        weights = weights.unflatten(1, (-1, self.sizes.streams))
+        return fused.write_streams(streams, weights[:, 2:], sublayer(normed, merged), weights[:, 1]).flatten(1)
 
 
 class Streams(Residual):
@@ -127,11 +123,12 @@ class HyperLayer(NamedTuple):
         first = ops.fused.total(rows)
         zeros = step.once("zeros", lambda: ops.zeros(len(first), self.mlp_streams.sizes.hidden))
 
-        def attend(x: Tensor) -> Rows:
-            return joined(lambda onto: self.attention(self.input_norm(x), onto, step, pools), zeros)
+        def attend(x: Tensor, _: Tensor) -> Rows:
+            return joined(lambda onto: self.attention(x, onto, step, pools), zeros)
 
-        def mix(x: Tensor) -> Rows:
-            hints = (step.batch.tokens, x) if isinstance(self.mlp, Experts) else ()
-            return joined(lambda onto: self.mlp(self.mlp_norm(x), onto, *hints), zeros)
+        def mix(x: Tensor, raw: Tensor) -> Rows:
+            hints = (step.batch.tokens, raw) if isinstance(self.mlp, Experts) else ()
+            return joined(lambda onto: self.mlp(x, onto, *hints), zeros)
 
-        return first, self.mlp_streams.around(mix, self.attention_streams.around(attend, first))
+        attended = self.attention_streams.around(attend, self.input_norm, first)
+        return first, self.mlp_streams.around(mix, self.mlp_norm, attended)

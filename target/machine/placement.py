@@ -98,7 +98,7 @@ class Hardware:
     @property
     def reserve(self) -> int:
         """The bytes kept back on each device for the driver, the system and Python itself."""
-        least = max(LEAST_GPU_RESERVE, min(GPU_RESERVE, self.memory // 4)) if self.card else HOST_RESERVE
+        least = max(LEAST_GPU_RESERVE, min(GPU_RESERVE, self.memory // 12)) if self.card else HOST_RESERVE
         return max(int(RESERVE_SHARE * self.memory), least)
 
     @property

@@ -181,6 +181,8 @@ class Adapted(Target):
         self.link = Link()
         self.piecewise = PiecewiseCapture(Kernels(device=kernels.device))
         self.head = self.weights.table(HEAD)
+        if kernels.device.type != "cuda" and architecture.model.dtype != torch.float32:  # it was read for a GPU
+            architecture.model.float()
         architecture.model.to(kernels.device)
 
     def _pools_in(self, store: Store) -> list[list[Tensor]]:

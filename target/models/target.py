@@ -192,12 +192,23 @@ class Target:
         return [*pools.values()]
 
     def caveats(self) -> list[str]:
-        return self.architecture.caveats() + ([self.varying] if self.varying else [])
+        return self.architecture.caveats() + ([self.varying] if self.varying else []) + self.fallbacks()
+
+    @property
+    def back_ends(self) -> list[Kernels]:
+        """The head's kernels, and all others that this process's layers use."""
+        return [*dict.fromkeys([self.kernels, *cast(list[Kernels], self.piecewise.back_ends)])]
+
+    def fallbacks(self) -> list[str]:
+        """Says what runs more slowly than it should, as a check or a capture has failed."""
+        failed = sorted({name for ops in self.back_ends for name in ops.without})
+        notes = [f"These kernels failed their checks, and slower ones ran instead: {', '.join(failed)}."] * bool(failed)
+        return [*notes, *dict.fromkeys(ops.uncaptured for ops in self.back_ends if ops.uncaptured)]
 
     def check_devices(self) -> None:
         """Raises `DeviceLost` if any of the target's devices has stopped working."""
-        for ops in (self.kernels, *self.piecewise.back_ends):
-            cast(Kernels, ops).check_device()
+        for ops in self.back_ends:
+            ops.check_device()
 
     @contextmanager
     def routing(self) -> Iterator[list[list[Tensor]]]:

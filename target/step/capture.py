@@ -76,8 +76,8 @@ class Captured(Generic[Outputs]):
         self.recordings.move_to_end(shapes)
         inputs, replay = self.recordings[shapes]
         inputs.fill(values)
-        fresh, outputs = not replay.warmed_up or replay.replay is None, replay()
-        self.hits, self.misses = self.hits + (not fresh), self.misses + fresh
+        fresh, hit, outputs = not replay.warmed_up or replay.replay is None, replay.replays, replay()
+        self.hits, self.misses = self.hits + hit, self.misses + (not hit)
         if fresh:
             self._trim()
         return outputs

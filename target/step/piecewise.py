@@ -41,6 +41,8 @@ class BackEnd(Protocol):
     uses_graphs: bool
     listing: set[str] | None
     revision: int
+    uncaptured: str | None
+    unreplayed: int
 
     def copy(self, out: Tensor, x: Tensor) -> Tensor: ...
 
@@ -174,10 +176,19 @@ class Recording(Generic[Outputs]):
             except RuntimeError as error:
                 if not self.warmed_up:
                     raise
-                log.warning("A step could not be recorded, and will run more slowly: %s", str(error).partition("\n")[0])
-                self.replay = self.step
+                cause = str(error).partition("\n")[0].rstrip(".")
+                log.warning(note := f"A step could not be recorded, and runs more slowly: {cause}.")
+                self.replay, self.piecewise.back_ends[0].uncaptured = self.step, note
+                self.shared.clear()  # torch 2.11 leaves the pool of a failed capture recording
+
+    @property
+    def replays(self) -> bool:
+        """Whether the next call only replays."""
+        return self.warmed_up and self.replay not in (None, self.step)
 
     def __call__(self) -> Outputs:
+        if self.piecewise.uses_graphs and not self.replays:
+            self.piecewise.back_ends[0].unreplayed += 1
         if self.replay is None and self.warmed_up:
             self._record()
         self.warmed_up = True

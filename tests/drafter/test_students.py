@@ -4,7 +4,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from drafter.adapt.carry import carried_config
@@ -23,7 +22,7 @@ from drafter.train.vocabulary import Vocabulary
 from target.checkpoint.hf import Checkpoint
 from target.kernels.ops import Kernels
 from target.parallel.group import SingleProcess
-from tests.support import PAIR, open_target
+from tests.support import PAIR, LikeCuda, open_target
 
 KINDS = {"dspark": {}, "rnn": {"markov": "rnn"}, "dflash2": {"method": "dflash2"}, "eagle3": {"method": "eagle3"}}
 KINDS["dspine"] = {"method": "dspine"}
@@ -38,17 +37,6 @@ def trainer_for(kind, dtype, device="cpu"):
     config, kernels = new_config(recipe, target.architecture), TrainingKernels(dtype, torch.device(device))
     student = new_student(config, recipe, states, examples, kernels)
     return Trainer(student, states, examples, recipe, Distill(), SingleProcess(), {})
-
-
-class LikeCuda(TorchDispatchMode):
-    """Refuses what CUDA does: two devices in one operation, but for copies, scalars and the CPU's indices."""
-
-    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
-        name, tensors = operation.overloadpacket.__name__, tree_leaves([arguments, options])
-        devices = {tensor.device.type for tensor in tensors if isinstance(tensor, torch.Tensor) and tensor.ndim}
-        indexed = name in ("index", "index_put", "index_put_", "_index_put_impl_") and arguments[0].is_meta
-        assert len(devices) < 2 or indexed or name == "copy_", operation
-        return 1.0 if name == "_local_scalar_dense" and arguments[0].is_meta else operation(*arguments, **options or {})
 
 
 @every_kind

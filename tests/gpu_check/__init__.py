@@ -1,1 +1,1 @@
-"""One offline command that checks, times and tunes the CUDA path. docs/gpu-check.md describes it."""
+"""What a clone adds to the GPU check: the golden cases, the counts, and the pack for an offline machine."""

@@ -1,4 +1,4 @@
-"""--count: launches in a layer, instructions for a weight and attention's bytes, from the real code and with no GPU."""
+"""--count: proxies for a GPU's speed, counted from the real code and with no GPU."""
 
 import json
 import os
@@ -9,19 +9,16 @@ from collections import Counter
 
 os.environ.pop("TRITON_INTERPRET", None)  # before Triton is imported
 
-import torch
 import triton
 
+from experiments.gpu_check.runner import ROOT
 from spec.selftest.slice import Slice
 from target.base.errors import last_line
 from target.kernels.checks.cases import Mixture, mixture
 from target.kernels.checks.compile import absent_kernels, binary_of, dump, resources
 from target.kernels.checks.examples import REAL
 from target.kernels.cuda.fused.mixture_ops import CUDA_C
-from target.kernels.loader import Loader
-from target.models.target import Target
-from target.step.batch import Batch, Chunk, lay_out
-from tests.gpu_check.stages import ROOT
+from tests.gpu_check.budget import budget, launches_of
 
 ARCHITECTURE = "sm_90"
 KINDS = "iq2_xxs", "iq3_xxs", "q2_k", "q4_k", "q5_k", "q6_k", "q8_0"
@@ -31,12 +28,8 @@ TWICE = ("q2_k",)  # the CUDA C kernel multiplies these weights, and then their 
 
 def step_launches(ops, depth, rows):
     """By kernel. Only the first of the layers has an indexer."""
-    checkpoint = Slice(256, depth, header_only=True)
-    target = Target(checkpoint.architecture, checkpoint, Loader(checkpoint.weights, ops, repack=False))
-    fields = [ops.put(torch.from_numpy(field.copy())) for field in lay_out([Chunk([0] * rows, 2560, range(161), 1)])]
-    ops.launches = []
-    target.forward(Batch(*fields), target.allocate(161))
-    return Counter(launch.kernel.__name__ for launch in ops.launches)
+    target = Slice(256, depth, header_only=True).load(ops)
+    return Counter(launch.kernel.__name__ for launch in launches_of(target, rows))
 
 
 def layer_launches(ops, rows):
@@ -87,6 +80,6 @@ def count():
             "launches_for_four_rows": layer_launches(ops, 4).total(),
             "instructions_per_weight": {kind: found[0] for kind, found in kernels.items()},
             "spilled_bytes": {kind: found[1] for kind, found in kernels.items()},
-            "attention_bytes_over_keys": json.load(traffic.stdout),
         }
-    print(json.dumps(figures | {"architecture": ARCHITECTURE, "triton": triton.__version__}))
+        figures |= budget(ops) | json.load(traffic.stdout)
+    print(json.dumps(figures | {"kind": "counted", "architecture": ARCHITECTURE, "triton": triton.__version__}))

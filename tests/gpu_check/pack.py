@@ -4,12 +4,10 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
-from target.checkpoint.hub import locate
-from target.models.standin import SOURCE
-from tests.gpu_check.stages import PACK, ROOT
+from experiments.gpu_check.runner import ROOT
+from tests.gpu_check.stages import PACK
 from tests.gpu_check.wheels import gather_wheels
 
 MOST_BYTES = 64 << 20  # of the tree and the pack together
@@ -24,23 +22,13 @@ def travelling_bytes():
 
 def pack():
     golden = Path(os.environ.get("SPEC_SHARED") or ROOT.parent / "shared") / GOLDEN
-    if not golden.exists():
-        sys.exit(f"Error: the pack needs {GOLDEN}, in the folder that SPEC_SHARED names.")
     shutil.rmtree(PACK, ignore_errors=True)
-    for source, name, left in (
-        (golden, f"shared/{GOLDEN}", ["*bf16.gguf", "*.safetensors"]),
-        (locate(SOURCE, "pack"), "smollm2", ["model*"]),
-    ):
-        (PACK / name).mkdir(parents=True)
-        for file in source.rglob("*"):
-            if file.is_file() and not any(map(file.match, left)):
-                (place := PACK / name / file.relative_to(source)).parent.mkdir(exist_ok=True)
+    if golden.exists():  # without it, fewer tests run
+        for file in golden.rglob("*"):
+            if file.is_file() and not any(map(file.match, ["*bf16.gguf", "*.safetensors"])):
+                (place := PACK / "shared" / GOLDEN / file.relative_to(golden)).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(file, place)
     gather_wheels()
-    with tempfile.TemporaryDirectory() as out:
-        replay = "task=replay", "target=smollm2", "device=cpu", "max_new_tokens=48", f"out={out}"
-        subprocess.run([sys.executable, "-m", "spec.run", *replay], cwd=ROOT, check=True, stdout=subprocess.DEVNULL)
-        shutil.copyfile(Path(out, "trace.json"), PACK / "trace.json")
     size = travelling_bytes()
     print(f"The tree and {PACK} take {size / (1 << 20):.1f} MiB.")
     if size > MOST_BYTES:

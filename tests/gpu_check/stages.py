@@ -1,34 +1,11 @@
-"""The stages in their order, and their limits. These add up to less than ten minutes."""
+"""The package's stages, with those that read the golden cases among the ones that run together."""
 
-from pathlib import Path
-from typing import NamedTuple
+from experiments.gpu_check import stages
+from experiments.gpu_check.runner import ROOT
 
-ROOT = Path(__file__).parents[2]
 PACK = ROOT / ".pack"
-REHEARSAL_SECONDS = 600  # for each stage
+GOLDEN = {name: stages.Stage(f"{__package__}.golden:{name}", gib) for name, gib in {"tests": 6, "pair": 2}.items()}
 
-
-class Stage(NamedTuple):
-    function: str  # module:name, in this package
-    seconds: int
-    together: bool = False  # it times nothing, so it runs beside its like
-
-
-STAGES = {
-    "versions": Stage("kernels:versions", 25),
-    "compile": Stage("kernels:compile_all", 70),
-    "tests": Stage("commands:tests", 150, together=True),
-    "references": Stage("kernels:references", 150, together=True),
-    "invariance": Stage("model:invariance", 150, together=True),
-    "replays": Stage("model:replays", 150, together=True),
-    "pair": Stage("commands:pair", 150, together=True),
-    "gpus": Stage("commands:gpus", 150, together=True),
-    "training": Stage("commands:training", 150, together=True),
-    "deepseek": Stage("deepseek:deepseek", 150, together=True),
-    "layers": Stage("layers:layers", 90),
-    "job": Stage("commands:job", 70),
-    "scripted": Stage("serving:scripted", 30),
-    "server": Stage("serving:server", 45),
-    "offload": Stage("model:offload", 25),
-    "tuning": Stage("tuning:tuning", 80),
-}
+listed = [*stages.STAGES.items()]
+at = [*stages.STAGES].index("training")
+STAGES = dict([*listed[:at], *GOLDEN.items(), *listed[at:]])

@@ -6,7 +6,8 @@ import sys
 import zipfile
 from importlib import metadata
 
-from tests.gpu_check.stages import PACK, ROOT
+from experiments.gpu_check.runner import ROOT
+from tests.gpu_check.stages import PACK
 
 WHEELS = PACK / "wheels"
 TRAVELLING = "gguf hydra-core omegaconf antlr4-python3-runtime fastapi starlette pydantic uvicorn".split()

@@ -13,7 +13,7 @@ from spec.cli.settings import Settings
 from spec.engine.options import EngineOptions
 from spec.loading.device_map import map_devices
 from spec.loading.memory import MemoryEstimate
-from spec.loading.options import Machine, TargetSettings
+from spec.loading.options import Machine, TargetSettings, presets
 from spec.loading.plan import Offload
 from spec.loading.resolve import resolve
 from spec.prompts.records import Prompt
@@ -25,6 +25,7 @@ from target.machine.placement import GIB
 from target.models.target import Places, Target
 from tests import rehearsal
 from tests.files import tiny
+from tests.gpu_check.entry_points import ENTRY_POINTS
 from tests.support import PAIR, fixed_engine
 
 
@@ -123,6 +124,55 @@ def test_two_bit_glm_on_machines_of_many_sizes(gpus, monkeypatch, large, caplog)
 
 
 @pytest.mark.slow
+def planned(preset, paired=False):
+    return MemoryEstimate(resolve(TargetSettings(preset, presets()[preset]), DrafterSettings(), planned=True), paired)
+
+
+@pytest.mark.parametrize("entry", ENTRY_POINTS)
+@pytest.mark.parametrize("gib", [22.5, 23.6])
+def test_qwen3_in_bf16_with_its_drafter_keeps_every_layer_on_24_gb(gpus, entry, gib):
+    gpus(gib - 0.4, (8, 9), total=gib)
+    options, paired = ENTRY_POINTS[entry]
+    found = map_devices(estimate := planned("qwen3_8b", paired), options, Machine())
+    assert (
+        found.plan.fits
+        and not found.plan.offload.computes
+        and found.plan.context == (4096 if paired and gib < 23 else 8192)
+    )
+    assert estimate.drafter.weights > GIB and found.devices == [torch.device("cuda", 0)]
+
+
+def test_an_unsized_cache_shrinks_first_then_the_embedding_leaves_and_then_layers(gpus):
+    found = []
+    for gib in (40, 30, 25, 22.5, 19):
+        gpus(gib - 1, (8, 9))
+        device_map = map_devices(planned("qwen3_8b"), EngineOptions(), Machine())
+        offload, sizes = device_map.plan.offload, device_map.shrunk
+        found.append((sizes and sizes.cache_tokens, offload.embedding, offload.layers > 0))
+    assert found == sorted(found, key=lambda each: (-(each[0] or 1 << 20), each[2], each[1]))
+    assert {(None, False, False), (8192, True, False), (8192, False, True)} < set(found)
+    gpus(25, (8, 9))
+    sized = map_devices(planned("qwen3_8b"), EngineOptions(cache_tokens=65536), Machine())
+    assert sized.shrunk is None and sized.plan.offload.layers
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gib", [12, 24, 80])
+@pytest.mark.parametrize(
+    "preset", [name for name in presets() if name.startswith(("qwen", "gemma", "smol", "granite"))]
+)
+def test_no_preset_has_weights_on_the_cpu_that_one_request_leaves_room_for(gpus, monkeypatch, preset, gib):
+    monkeypatch.setattr("target.machine.placement.host_memory", lambda: 256 * GIB)
+    gpus(gib - 1, (8, 9))
+    one, *others = (
+        map_devices(planned(preset), options, Machine(device="cuda")).plan
+        for options in (EngineOptions(batch_size=1), EngineOptions(), ENTRY_POINTS["serve"][0])
+    )
+    assert all(plan.fits for plan in (one, *others))
+    if one.total < 0.75 * sum(one.hardware.rooms):  # as more requests have more logits and recurrent states
+        assert not any(plan.offload.computes for plan in others)
+
+
 def test_free_memory_never_decides_what_the_cpu_computes(gpus, monkeypatch, large):
     monkeypatch.setattr("target.machine.placement.host_memory", lambda: 256 * GIB)
 

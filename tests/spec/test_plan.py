@@ -92,7 +92,7 @@ def test_a_split_is_the_best_there_is():
         assert max(sum(sizes[run.start : run.stop]) for run in runs) == best
 
 
-@pytest.mark.parametrize("memory, reserve", [(2, 1), (8, 2), (24, 4), (80, 4), (140, 7)])
+@pytest.mark.parametrize("memory, reserve", [(2, 1), (8, 1), (24, 2), (48, 4), (80, 4), (140, 7)])
 def test_what_a_gpu_keeps_back(memory, reserve):
     assert Hardware(card=True, memory_gib=memory).reserve == reserve * GIB
 

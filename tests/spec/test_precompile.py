@@ -60,6 +60,14 @@ def test_nor_does_the_main_job_once_it_is_timing(tmp_path, models):
 
 
 @pytest.mark.slow
+def test_nor_does_tuning(tmp_path):
+    (tmp_path / "p.jsonl").write_text("".join(json.dumps({"prompt_ids": [1, n]}) + "\n" for n in range(12)))
+    models = f"target.path={PAIR / 'target'}", f"tune.drafters=[{PAIR}]", "prefill_chunk=16", "prompts=p.jsonl"
+    modelled("task=tune", *models, "tune.minutes=0.05", "max_new_tokens=16", "ignore_eos=true", "out=o", cwd=tmp_path)
+    assert any("DSpark" in row["setting"] and row["speedup"] for row in Run(tmp_path / "o").summary["rows"])
+
+
+@pytest.mark.slow
 def test_kernels_compile_in_other_processes_and_only_once(tmp_path):
     code = """
 import json, triton

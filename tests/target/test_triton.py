@@ -1,14 +1,19 @@
 """The GPU's kernels without a GPU: interpreted and compiled, under each release of Triton that users have."""
 
 import json
+import math
+import mmap
 import subprocess
 import sys
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from drafter.base import Proposal
 from spec import Engine, Fixed, Sampling, Threshold, Tree
 from spec.selftest.kernels import compile_for
 from target.checkpoint.kinds import GGML
@@ -21,10 +26,12 @@ from target.kernels.matrix import NATIVE, ROUNDING
 from target.kernels.ops import Kernels
 from target.machine.devices import CPU
 from target.machine.names import ARCHITECTURES
+from target.step.batch import Visible
 from tests.deepseek import golden as v4_golden
 from tests.deepseek import tiny_v4
 from tests.files import tiny
-from tests.support import GOLDEN, PAIR, ROOT, fixed_engine, slow
+from tests.spec.test_precompile import compiling_python
+from tests.support import GOLDEN, PAIR, RELEASES, ROOT, LikeCuda, fixed_engine, slow
 
 cuda = pytest.importorskip("target.kernels.cuda.ops")
 tiling = pytest.importorskip("target.kernels.cuda.tiles")
@@ -193,6 +200,42 @@ def test_nor_does_a_tree_or_a_grammar_add_a_read(monkeypatch, drafter, sampling)
     assert len(request.rounds) == 3 and not request.error
 
 
+WHOLE_STEPS = {
+    "V4": lambda: ((tiny_v4(),), Tree(2, nodes=5)),
+    "recurrent": lambda: ((RELEASES / "qwen3_5_moe/hf", "mtp"), Tree(2, nodes=5)),
+    "pooled": lambda: ((RELEASES / "glm5_next/hf", "mtp"), Fixed(2)),
+    "window": lambda: ((RELEASES / "gemma4/hf", None), Fixed()),
+    "block": lambda: ((PAIR / "target", PAIR), Fixed(3)),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", WHOLE_STEPS)
+def test_a_whole_step_mixes_no_devices_and_reads_no_more(monkeypatch, name):
+    """Any other read would fail, as these tensors hold no values."""
+    models, policy = WHOLE_STEPS[name]()
+    engine, ops = hollow_engine(monkeypatch, *models, policy=policy)
+    options = dict(temperature=1, top_k=9, top_p=0.9, min_p=0.05, logit_bias={3: 1}, ignore_eos=True)
+    if name == "block":
+        options["rule"] = "block"
+    elif name == "V4":  # whose tree is read whole, as links
+        monkeypatch.setattr("drafter.dspark.drafter.grown", lambda _: Proposal([1, 2, 3], parents=[-1, -1, 1]))
+    request = engine.add([1] * 20, Sampling(max_new_tokens=40, **options))
+    with LikeCuda(reads=False):
+        engine.step()
+        for _ in range(3):
+            ops.reads = 0
+            engine.step()
+            assert ops.reads == (2 if engine.drafter else 1)
+    assert len(request.rounds) == 3 and not request.error
+
+
+def test_the_drafts_chances_take_one_set_of_launches(monkeypatch):
+    engine, ops = hollow_engine(monkeypatch, PAIR / "target", PAIR, policy=Fixed(3))
+    engine.generate([1, 2], max_new_tokens=2, temperature=1, top_k=9, top_p=0.9, rule="ratio")
+    assert [grid[1] for kernel, grid, *_ in ops.log if kernel.__name__ == "write_chances"] == [3, 3]
+
+
 @pytest.mark.parametrize("policy", [Fixed(), Tree(nodes=5)])
 @pytest.mark.parametrize("name", ["eagle31_speculators_deep", "dflash2_zlab_scaled", "dspine_tencent"])
 def test_the_other_methods_stay_on_the_device(monkeypatch, name, policy):
@@ -259,7 +302,7 @@ def test_packing_on_the_device_is_ggmls(kind):
 
 def check_compiles(architecture, names):
     reports = compile_for(architecture, names)
-    assert [report for report in reports if report["problem"]] == []
+    assert [report for report in reports if report["problem"] or report["remark"]] == []
     most = {"gfx942": 512, "gfx1151": 256}.get(architecture, 255)  # that a thread can have
     assert len(reports) > 8 and all(0 < report["registers"] <= most for report in reports)
 
@@ -270,6 +313,55 @@ def test_the_kernels_compile_within_a_gpus_limits(turn, architecture):
     """Each architecture gets a share of the operations, and a type."""
     operations = list(PLAIN)[turn :: len(ARCHITECTURES)]
     check_compiles(architecture, [*operations, ["fp8", "q8_0", "iq2_xxs", "q5_k", "iq3_xxs", "q4_k"][turn]])
+
+
+@pytest.mark.slow
+def test_no_kernel_touches_an_activation_before_the_one_before_has_finished():
+    """In sm_90's PTX for whole steps. Nothing is read sooner at all, as weights are only prefetched."""
+    script = """
+import json, re
+from experiments.gpu_check.layers import QWEN3
+from spec.selftest.random_model import RandomCheckpoint
+from target.kernels.checks.compile import absent_kernels
+from target.kernels.cuda.workers import compile_launch
+from tests.gpu_check.budget import launches_of
+target, first = RandomCheckpoint(QWEN3 | {"num_hidden_layers": 1}, {"": "bf16"}, True).load(absent_kernels("sm_90")), []
+for launch in launches_of(target, 8):
+    code = compile_launch(launch, "sm_90").asm["ptx"]
+    first.append(re.search(r"griddepcontrol.wait|(ld|st|atom|red)\\.global|cp\\.async", code)[0])
+print(json.dumps(first))
+"""
+    first, _ = compiling_python("-c", script)
+    assert len(first) > 10 and set(first) == {"griddepcontrol.wait"}
+
+
+def test_the_indexers_rows_are_found_past_two_to_the_31(monkeypatch):
+    """Row 4,200 of 512K positions. The scores' memory is only reserved, and the other rows have no keys to score."""
+    ops, room, row = exact(cuda.TritonKernels(CPU)), 1 << 19, 4200
+    memory = np.frombuffer(mmap.mmap(-1, 4 * room * (2 * row + 2), flags=mmap.MAP_PRIVATE), np.int32)
+    monkeypatch.setattr(ops, "empty", partial(past_the_start, torch.from_numpy(memory)[room * (row + 1) :], ops.empty))
+    monkeypatch.setattr(ops, "launch", partial(only_program, row, ops.launch, monkeypatch))
+    q, keys, ranges = (
+        torch.ones(row + 1, 1, 16),
+        torch.arange(32.0)[:, None, None].expand(-1, 1, 16),
+        torch.tensor([0, 0, 20]),
+    )
+    seen = Visible(torch.arange(room // 16)[None], ranges.repeat(row + 1, 1))
+    assert ops.index(q, torch.ones(row + 1, 1), keys.contiguous(), seen, 3)[row].tolist() == [17, 18, 19]
+    assert memory[room * (2 * row + 1) :][:20].all()
+
+
+def past_the_start(memory, empty, *shape, dtype=None):
+    return memory[: math.prod(shape)].view(shape) if dtype == torch.int32 else empty(*shape, dtype=dtype)
+
+
+def only_program(row, launch, monkeypatch, kernel, grid, *arguments, **options):
+    """Runs the first program of that row, as the interpreter would take hours over all."""
+    from triton.runtime.interpreter import interpreter_builder
+
+    place = tuple(row if size == row + 1 else 0 for size in (*grid, 1, 1))[:3]
+    monkeypatch.setattr(interpreter_builder, "set_grid_idx", lambda *_: setattr(interpreter_builder, "grid_idx", place))
+    launch(kernel, (1,), *arguments, **options)
 
 
 @pytest.fixture(params=["3.6.0", "3.7.1"])

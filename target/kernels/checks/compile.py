@@ -32,7 +32,7 @@ SPILLING = ("gfx1151",)  # its matrix instructions hold each factor twice, so a 
 
 def absent_kernels(architecture: str, fuses: bool = True) -> TritonKernels:
     """Returns kernels that make the launches that a GPU of that architecture would, on tensors with no values."""
-    ops = TritonKernels(torch.device("meta"), default_tiles(architecture, ARCHITECTURES[architecture]), fuses)
+    ops = TritonKernels(torch.device("meta"), default_tiles(architecture), fuses)
     ops.architecture, ops.cache = architecture, "bf16"
     ops.overlaps = not ops.amd and int(architecture.removeprefix("sm_")) >= 90
     return ops
@@ -96,11 +96,10 @@ def compile_all(architecture: str, only: Sequence[str] = ()) -> Iterator[dict[st
                 continue
             seen.add(binary)
             report |= resources(binary)
-            problems = {
-                "needs too much shared memory": report["shared"] > ARCHITECTURES[architecture],
-                "spills registers": report["spilled"] and case.rows < PREFILL.rows and architecture not in SPILLING,
-            }
-            yield report | {"problem": next((problem for problem, found in problems.items() if found), None)}
+            crowded = report["shared"] > ARCHITECTURES[architecture]
+            spills = report["spilled"] and case.rows < PREFILL.rows and architecture not in SPILLING
+            remark = f"spills {report['spilled']} bytes of registers, which costs speed" if spills else None
+            yield report | {"problem": "needs too much shared memory" if crowded else None, "remark": remark}
 
 
 if __name__ == "__main__":

@@ -7,9 +7,10 @@ import torch
 from target.checkpoint.synthetic import random_weight
 from target.kernels.checks.inputs import Inputs
 from target.kernels.checks.values import Call
-from target.kernels.fusions import HeadNorms, Slots, Sum
+from target.kernels.fusions import HeadNorms, Norming, Pooled, Slots, Sum
 from target.kernels.matrix import Matrix
 from target.kernels.ops import Kernels
+from target.kernels.reference.deepseek import Mixing
 from target.kernels.reference.recurrent import DeltaRule
 from target.kernels.reference.router import Routing
 from target.step.batch import RANGES, Pooling, Runs
@@ -116,7 +117,21 @@ def delta_rule(decays: str, m: Inputs, s: Sizes) -> Call:
 
 
 def sinkhorn(width: int, m: Inputs, s: Sizes) -> Call:
-    return m.blank(width), m.floats(3), m.floats(width), STREAMS, 20, 1e-6
+    return m.blank(width), m.blank(STREAMS, s.hidden - 8), Mixing(m.floats(3), m.floats(width), 20, 1e-6, 1e-6)
+
+
+def read_streams(m: Inputs, s: Sizes) -> Call:
+    _, *rest = sinkhorn(width := STREAMS * (2 + STREAMS), m, s)
+    return Sum(m.blank(3, width)), *rest, Norming(m.floats(s.hidden - 8), 1e-6)
+
+
+def write_streams(m: Inputs, s: Sizes) -> Call:
+    weights = m.blank(6, STREAMS)
+    return m.blank(STREAMS, s.hidden - 16), weights[:, 2:], terms(m, s), weights[:, 1]
+
+
+def rotate(m: Inputs, s: Sizes) -> Call:
+    return Sum(m.blank(2, s.heads * s.latent)), s.heads, Norming(m.floats(s.latent), 1e-6), m.blank(2, s.rope // 2)
 
 
 def combine(m: Inputs, s: Sizes) -> Call:
@@ -128,6 +143,11 @@ def compress(ratio: int, m: Inputs, s: Sizes) -> Call:
     width = s.latent * (1 + (ratio == 4))
     states, bias = m.blank(1, 2 * width + 16)[..., 16:], m.floats(ratio, width)
     return states, bias, m.blank_keys(s.context), m.blank_ids(), ratio == 4, Pooling(ratio, 200, 330)
+
+
+def fused_compress(m: Inputs, s: Sizes) -> Call:
+    norm, frequencies = Norming(m.floats(s.latent), 1e-6), m.floats(s.rope // 2).abs() / 4
+    return *compress(4, m, s), Pooled(norm, frequencies, m.blank_pool(1, s.latent))
 
 
 def visible(ratio: int, m: Inputs, s: Sizes) -> Call:
@@ -181,6 +201,12 @@ def heads(m: Inputs, s: Sizes) -> Call:
 def latents(m: Inputs, s: Sizes) -> Call:
     x, norms = Sum(m.blank(3, 5 * s.latent + s.rope)), HeadNorms(m.floats(4 * s.latent), m.floats(s.latent), 1e-5)
     return x, norms, m.blank(2, s.rope // 2), True, m.blank_pool(1, s.latent + s.rope), m.blank_ids(), not m.ops.exact
+
+
+def latents_with_states(m: Inputs, s: Sizes) -> Call:
+    x, norms = Sum(m.blank(3, 8 * s.latent)), HeadNorms(m.floats(2 * s.latent), m.floats(s.latent), 1e-6)
+    states = m.blank(1, 5 * s.latent), m.blank_ids()
+    return x, norms, m.blank(2, s.rope // 2), True, m.blank_pool(1, s.latent), m.blank_ids(), False, states
 
 
 def project(m: Inputs, s: Sizes) -> Call:

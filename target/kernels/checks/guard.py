@@ -33,6 +33,7 @@ from target.step.piecewise import Recorder
 
 log = logging.getLogger(__name__)
 
+OVERLAP = "dependent launch"
 WIDTHS = 1, FEW // 2, FEW, 2 * FEW, MANY  # past each of these, a fused product may take another tile or a second one
 
 Result = TypeVar("Result")
@@ -45,6 +46,8 @@ class GuardedKernels(TritonKernels):
     and matrices of a failed type are multiplied on the CPU. Both of those read values on the host, so steps are then no
     longer recorded. Nor does any fused kernel run, as they share the plain ones' code.
     """
+
+    trusts_replays = True
 
     def __init__(self, device: torch.device, host: Callable[[], Kernels], fuses: bool = True) -> None:
         super().__init__(device, fuses=fuses)
@@ -60,7 +63,7 @@ class GuardedKernels(TritonKernels):
             setattr(self if name in PLAIN else self.fusions, name.split()[-1], partial(self._guarded, name))
 
     def recorder(self, shared: list[Any]) -> Recorder | None:
-        return super().recorder(shared) if self.tuned else None
+        return super().recorder(shared) if self.tuned and self.trusts_replays else None
 
     @property
     def fused(self) -> Fusions:
@@ -121,6 +124,16 @@ class GuardedKernels(TritonKernels):
             *(failure, instead),
         )
 
+    def distrust_replays(self, problem: str) -> None:
+        """Kernels that overlap are the likeliest to race, so that is given up first, and then graphs."""
+        self.revision += 1
+        if self.overlaps:
+            self.overlaps, self.without = False, self.without | {OVERLAP}
+            log.warning("%s Kernels no longer overlap.", problem)
+        else:
+            self.trusts_replays, self.uncaptured = False, f"{problem} No step is a graph now."
+            log.warning(self.uncaptured)
+
     def _guarded(self, name: str, *call: Any) -> Any:
         operation, method, plain = OPERATIONS[name], name.split()[-1], name in PLAIN
         if plain:
@@ -142,6 +155,8 @@ class GuardedKernels(TritonKernels):
 
         rows, variant = len(as_sum(call[0]).segments), self._variant(method, call)
         tile = method == "dispatch" and call[-1] and self.fusions.tile_size(call[-1], rows, call[2].top_k)
+        if matrix := dense_matrix(method, call):
+            tile = self.fusions.tiling(matrix, matrix[:1], rows)
         signature = name, layout(call), sum(rows > width for width in WIDTHS), tile
         again = partial(self._guarded, name, *call)
         return self._attempt(variant or name, signature, product_trial, fast, again)
@@ -150,7 +165,7 @@ class GuardedKernels(TritonKernels):
         """Returns the variant of a fused product that the call would take. It can give way to the usual kernel."""
         if method == "routed":
             return CUDA_C if self.fusions.in_cuda_c(call[1], call[3]) else None
-        matrix = call[1] if method == "project" else call[2] if method == "scores" else None
+        matrix = dense_matrix(method, call)
         return TALL if matrix and self.fusions.is_tall(matrix, len(call[0])) else None
 
     def join(self, stacks: Sequence[Stack], quant: str, repack: Repack) -> Matrix:
@@ -213,6 +228,10 @@ class GuardedKernels(TritonKernels):
             partial(super().look_up, part, ids),
             lambda: self.put(self.host().take(self._host_matrix(part), ids.cpu())),
         )
+
+
+def dense_matrix(method: str, call: Call) -> Matrix | None:
+    return call[1] if method == "project" else call[2] if method == "scores" else None
 
 
 def needs_no_fused_kernel(method: str, call: Call) -> bool:

@@ -26,10 +26,21 @@ class Operation(NamedTuple):
     writes: Callable[..., Any] = lambda *call: ()  # the cache rows that a call has written
     whole_vocabulary: bool = False  # if so, a trial has few rows
     weighted: bool = False  # if so, its trial is the method of `ProductTrial` that has its name
+    walks: bool = False  # whether a wide step takes another path through it, which a trial must force
 
 
 def each(example: Callable[..., Call], *variants: object) -> dict[str, Example]:
     return {str(variant): partial(example, variant) for variant in variants}
+
+
+def cached_latents(*call: Any) -> Any:
+    return [pool[slots] for pool, slots in filter(None, (call[4:6], *call[7:]))]
+
+
+def pooled_by_line(*call: Any) -> Any:
+    """Each line has written one row, into zeros."""
+    lines, first, pool = len(call[2].ranges), call[5].first, call[6].pool
+    return [part.unflatten(0, (lines, -1)).sum((1, 2)) for part in (pool[:first], pool[first:])]
 
 
 OPERATIONS = {
@@ -67,14 +78,16 @@ OPERATIONS = {
         },
     ),
     "extend": Operation(values.extend, lambda m, s: (m.blank_ids(s.index_top_k), m.blank_ids())),
-    "attention": Operation(values.attention, {"latent": examples.latent, "grouped": examples.grouped}, ROUNDED),
+    "attention": Operation(
+        values.attention, {"latent": examples.latent, "grouped": examples.grouped}, ROUNDED, walks=True
+    ),
     "slide": Operation(values.slide, lambda m, s: (m.blank_keys(s.context), m.blank_ids(), examples.WINDOW)),
     "unpool": Operation(values.unpool, lambda m, s: (m.blank_ids(s.index_top_k // 4), m.blank_ids(RANGES), 4)),
     # Recurrent layers
     "short_convolution": Operation(values.short_convolution, examples.short_convolution),
     "delta_rule": Operation(values.delta_rule, each(examples.delta_rule, "heads", "channels")),
     # Hyper-connections and compressed attention
-    "sinkhorn": Operation(by_row(0), each(examples.sinkhorn, STREAMS * (2 + STREAMS), STREAMS)),
+    "sinkhorn": Operation(by_row(0, 1), each(examples.sinkhorn, STREAMS * (2 + STREAMS), STREAMS)),
     "combine": Operation(
         by_row(),
         {
@@ -86,7 +99,7 @@ OPERATIONS = {
     "remap": Operation(values.remap, lambda m, s: (m.blank_ids(2)[:, 0], m.blank_ids())),
     "compress": Operation(values.compress, each(examples.compress, 4, 128)),
     "visible": Operation(values.visible, each(examples.visible, 0, 4, 128)),
-    "attend": Operation(values.attend, examples.attend, ROUNDED),
+    "attend": Operation(values.attend, examples.attend, ROUNDED, walks=True),
     # Sampling and trees
     "distribution": Operation(
         values.distribution, lambda m, s: examples.sample(m, s)[:2], CUTOFF, whole_vocabulary=True
@@ -110,7 +123,13 @@ OPERATIONS = {
     "fused heads": Operation(
         values.heads, examples.heads, writes=lambda *call: [pool[call[-1].slots] for pool in call[-1][:2]]
     ),
-    "fused latents": Operation(values.latents, examples.latents, writes=lambda *call: call[4][call[5]]),
+    "fused latents": Operation(
+        values.latents, {"": examples.latents, "states": examples.latents_with_states}, writes=cached_latents
+    ),
+    "fused rotate": Operation(by_row(0, 3), examples.rotate),
+    "fused compress": Operation(values.fused_compress, examples.fused_compress, writes=pooled_by_line),
+    "fused read_streams": Operation(by_row(0, 1), examples.read_streams),
+    "fused write_streams": Operation(by_row(), examples.write_streams),
     "fused latent_attention": Operation(values.latent_attention, examples.fused_latent, ROUNDED),
     "fused index": Operation(values.index, lambda m, s: examples.index(m, s, max(examples.LONG, 2 * s.context))),
     "fused sample": Operation(values.sample, lambda m, s: examples.sample(m, s, examples.LONG), whole_vocabulary=True),

@@ -3,6 +3,7 @@
 So the program that is tried is the one that will run.
 """
 
+import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +14,8 @@ from target.kernels.checks.compare import FLOAT, ROUNDED, difference, exact_refe
 from target.kernels.checks.inputs import Inputs
 from target.kernels.checks.operations import OPERATIONS, PLAIN, method_of
 from target.kernels.checks.values import FILTERS, Call
+from target.kernels.cuda.ops import TritonKernels
 from target.kernels.matrix import Part
-from target.kernels.ops import Kernels
 
 
 class Extent(NamedTuple):
@@ -24,7 +25,7 @@ class Extent(NamedTuple):
     context: int
 
 
-THOROUGH = Extent(33, 2600)  # past one round of attention's rows and of its splits, and past GLM-5.2's top-k
+THOROUGH = Extent(33, 2600)  # past a tile of attention's rows and a hand of its keys, and past GLM-5.2's top-k
 BRIEF = Extent(3, 150)  # for the interpreter
 LONG = Extent(5, 40_000)  # for the fused indexer, as a chunk must have several blocks
 
@@ -38,7 +39,13 @@ def layout(value: Any) -> Any:
     return tuple(map(layout, value)) if isinstance(value, list | tuple) else value
 
 
-def try_operation(ops: Kernels, name: str, real: Call, thorough: bool) -> str | None:
+def walks_alike(ops: TritonKernels, name: str, call: Call) -> bool:
+    wide, narrow = twins = ops.twin(), ops.twin()
+    wide.tiles, narrow.tiles = (ops.tiles._replace(filling=programs) for programs in (0, sys.maxsize))
+    return torch.equal(*(method_of(twin, name)(*call) for twin in twins))
+
+
+def try_operation(ops: TritonKernels, name: str, real: Call, thorough: bool) -> str | None:
     """Says how the operation departs from its reference kernel, in its result or in what it leaves in its arguments."""
     operation = OPERATIONS[name]
     rows, context = BRIEF if not thorough else LONG if name == "fused index" else THOROUGH
@@ -47,6 +54,8 @@ def try_operation(ops: Kernels, name: str, real: Call, thorough: bool) -> str | 
     )
     theirs, rounds = on_host(ours), name not in PLAIN
     found, right = method_of(ops, name)(*ours), method_of(exact_reference(), name)(*theirs)
+    if operation.walks and ops.uses_graphs and not walks_alike(ops, name, ours):
+        return "its bits in a wide step differ from those in a narrow one"
     tolerance = FLOAT if ops.exact and operation.tolerance == ROUNDED else operation.tolerance
     ours, theirs = tree_map_only(Tensor, lambda tensor: torch.nan_to_num(tensor.cpu(), 1e4, 1e4, -1e4), (ours, theirs))
     return difference(found, right, tolerance, rounds) or difference(ours, theirs, FLOAT, rounds)

@@ -60,7 +60,8 @@ def heads(make: Inputs, qkv: Rows, counts: Any, norms: Any, angles: Tensor, pair
 
 
 def latents(make: Inputs, *call: Any) -> Call:
-    return *by_row(0, 2)(make, *call[:4]), *take(make, *call[4:6]), *call[6:]
+    call = (*call, None)[:8]
+    return *by_row(0, 2)(make, *call[:4]), *take(make, *call[4:6]), call[6], call[7] and take(make, *call[7])
 
 
 def route(make: Inputs, logits: Tensor, routing: Routing, tokens: Tensor | None = None) -> Call:
@@ -143,6 +144,18 @@ def compress(make: Inputs, states: Tensor, bias: Tensor, seen: Visible, recent: 
     seen, slots = make.paged(seen, ratio=len(bias))
     recent = make.like(recent, make.order(slots // PAGE_SIZE) % WINDOW_PAGES)
     return make.cached(states, WINDOW_PAGES * PAGE_SIZE), bias, seen, recent, *rest
+
+
+def fused_compress(make: Inputs, *call: Any) -> Call:
+    """Each row has a line of its own, so that no two write to one place."""
+    states, bias, (pages, ranges, _), recent, overlaps, pooling = compress(make, *call[:-1])
+    used, to = len(recent), call[-1]
+    own = -(-used // pooling.ratio) * pooling.ratio  # pages of a line
+    ranges[:, 0], pooling = torch.arange(make.count), pooling._replace(scratch=0, first=make.count * SCRATCH_ROWS)
+    table = F.pad(make.order(used) + own * torch.arange(make.count)[:, None], (0, pages.shape[1] - used))
+    pool = torch.zeros(pooling.first + make.count * own * PAGE_SIZE // pooling.ratio, *to.pool.shape[1:])
+    seen, recent = Visible(make.like(pages, table), ranges), F.pad(recent[:used], (0, own - used)).repeat(make.count)
+    return states, bias, seen, recent, overlaps, pooling, to._replace(pool=make.like(to.pool, pool))
 
 
 def visible(make: Inputs, seen: Visible, recent: Tensor, window: int, pooling: Pooling) -> Call:

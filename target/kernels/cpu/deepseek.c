@@ -11,12 +11,12 @@ static void balance(float *matrix, i64 n, i64 along, i64 between, float eps) {
     }
 }
 
-// out <- mixes, gains, base; args: streams, rounds, epsilon
+// out <- mixes, gains, base, the streams end to end; args: their count, rounds, epsilon, the norm's epsilon
 EACH_ROW(sinkhorn) {
     i64 n = arg[0];
-    float *out = floats(v, row, 0), *matrix = out + 2 * n, eps = arg[2];
+    float *out = floats(v, row, 0), *matrix = out + 2 * n, eps = arg[2], scale = norm_scale(floats(v + 4, row, 0), v[4].dim, arg[3]);
     for (i64 i = 0; i < v->dim; i++) {
-        float x = floats(v + 1, row, 0)[i] * floats(v + 2, 0, 0)[MIN(i / n, 2)] + floats(v + 3, 0, 0)[i];
+        float x = floats(v + 1, row, 0)[i] * scale * floats(v + 2, 0, 0)[MIN(i / n, 2)] + floats(v + 3, 0, 0)[i];
         out[i] = i < n ? 1 / (1 + expf(-x)) + eps : i < 2 * n ? 2 / (1 + expf(-x)) : x;
     }
     if (v->dim == n) return;

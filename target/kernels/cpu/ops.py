@@ -17,7 +17,7 @@ from target.checkpoint.weight import Weight, kind_of
 from target.kernels.cpu.program import Program
 from target.kernels.cpu.stored import NUMBERS, in_place, in_tiles
 from target.kernels.matrix import TILE, Matrix, Part, Stack, tile_bytes
-from target.kernels.reference.deepseek import most_visible
+from target.kernels.reference.deepseek import Mixing, most_visible
 from target.kernels.reference.recurrent import DeltaRule
 from target.kernels.reference.router import SCORES, Routing
 from target.kernels.reference.sampling import NO_RESIDUAL
@@ -279,8 +279,9 @@ class CpuKernels(TunedKernels):
         out, args = self._empty(*q.shape[:2], values.shape[2]), [PAGE_SIZE, scale, NUMBERS[kind_of(keys)]]
         return self._call("attention", out, q, keys, values, *seen, args=args)
 
-    def sinkhorn(self, mixes: Tensor, gains: Tensor, base: Tensor, streams: int, rounds: int, eps: float) -> Tensor:
-        return self._call("sinkhorn", self._empty(*mixes.shape), mixes, gains, base, args=[streams, rounds, eps])
+    def sinkhorn(self, mixes: Tensor, x: Tensor, mixing: Mixing) -> Tensor:
+        out, args = self._empty(*mixes.shape), [x.shape[1], *mixing[2:]]
+        return self._call("sinkhorn", out, mixes, mixing.gains, mixing.base, x.flatten(1), args=args)
 
     def combine(self, streams: Tensor, weights: Tensor, y: Tensor | None = None, post: Tensor | None = None) -> Tensor:
         out = self._empty(len(streams), weights.shape[2], streams.shape[2])

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from target.checkpoint.kinds import block_of
+from target.kernels.fusions import Sum
 from target.kernels.matrix import Part
 from target.kernels.reference.router import Routing
 
@@ -18,6 +19,13 @@ def strided(tensor: Tensor | None) -> tuple[Tensor | None, int, int]:
 
 def heads_of(tensor: Tensor) -> int:
     return tensor.shape[1] if tensor.ndim == 3 else 1
+
+
+def terms_of(x: Sum | None) -> tuple[Any, ...]:
+    """Returns a sum's terms, as consumers.py takes them, and then the counts of its segments and its experts."""
+    segments, add, experts, weights = x or (None,) * 4
+    counts = (0 if tensor is None else tensor.shape[1] for tensor in (segments, weights))
+    return *strided(segments), *strided(add)[:2], experts, weights, *counts
 
 
 def stack_of(part: Part) -> tuple[Tensor, int, Tensor | None, int]:

@@ -1,59 +1,121 @@
-"""Attention over a paged KV cache, and the indexer. Lengths come from `ranges` on the device, never from the host.
+"""Attention over a paged KV cache. Lengths come from `ranges` on the device, never from the host.
 
-A row's keys are dealt out to a fixed number of splits, a span at a time, so its sums are batch-invariant.
+Positions are dealt out to a fixed number of splits, a hand at a time, and the splits' sums are folded in order. A tile
+holds the heads of several rows, and those of one request share each read of their keys. A key that a row cannot see
+adds an exact zero to its sums. So a row has the same bits alone, in a chain, in a tree and in a prompt.
 """
 
 import triton
 import triton.language as tl
 
+from target.kernels.cuda.keys import bounds_of, placed, sharers, slots_of, stops_of
 from target.kernels.cuda.linear import product
-from target.kernels.cuda.overlap import take_turn
-from target.kernels.cuda.rows import finite_or_nan, put
-from target.step.batch import PAGE_SIZE, SCRATCH_ROWS
+from target.kernels.cuda.overlap import prefetch, take_turn
+from target.kernels.cuda.rows import put
 
-PAGE, SCRATCH = tl.constexpr(PAGE_SIZE), tl.constexpr(SCRATCH_ROWS)
 LOWEST = tl.constexpr(-1e30)
 
 
 @triton.jit
-def slots_of(pages: tl.tensor, positions: tl.tensor, live: tl.tensor) -> tl.tensor:
-    return tl.load(pages + positions // PAGE, live, 0) * PAGE + positions % PAGE
+def factor(p: tl.tensor, live: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    return tl.load(p, live, 0.0).to(tl.bfloat16 if PRECISION == "bf16" else tl.float32)
 
 
 @triton.jit
-def placed(positions: tl.tensor, ranges: tl.tensor) -> tl.tensor:
-    """Returns where a row finds these positions. Only a tree's row has any that lie elsewhere."""
-    places, position, path = positions, tl.load(ranges + 3).to(positions.dtype), tl.load(ranges + 4)
-    place = position + 1
-    if path != 0:
-        path = tl.where(tl.max(positions, 0) < position, 0, path)
-    while path != 0:
-        taken = (path & 1).to(positions.dtype)
-        places = tl.where((positions == position) & (taken == 1), place, places)
-        position, place, path = position + taken, place + 1, path >> 1
-    return places
+def without_nan(values: tl.tensor, doubted: tl.tensor) -> tuple:
+    """A later row's value may be NaN, which a weight of zero would not hide. So the NaN moves to that key's score."""
+    flaws = tl.zeros((values.shape[0],), tl.float32)
+    if doubted:
+        flaws = tl.where(tl.min((values == values).to(tl.int32), 1) == 1, 0.0, float("nan"))
+        values = tl.where(values == values, values, tl.zeros_like(values))
+    return values, flaws[None, :]
 
 
 @triton.jit
-def pooled_rows(
-    pages: tl.tensor,
-    ranges: tl.tensor,
-    numbers: tl.tensor,
-    live: tl.tensor,
-    scratch: tl.tensor,
-    first: tl.tensor,
-    RATIO: tl.constexpr,
+def scores_of(
+    query: tl.tensor, q: tl.tensor, keys: tl.tensor, live: tl.tensor, DIM: tl.constexpr, PRECISION: tl.constexpr
 ) -> tl.tensor:
-    """Returns where a row finds these pooled rows. Those that a node of its branch finished are in scratch rows."""
-    ends = (numbers + 1) * RATIO - 1
-    places, lasting = placed(ends, ranges), first + slots_of(pages, numbers * RATIO, live) // RATIO
-    return tl.where(places == ends, lasting, scratch + tl.load(ranges) * SCRATCH + places % SCRATCH)
+    """`query` is the first piece of the queries at q, which is all of most."""
+    at, scores = tl.arange(0, query.shape[1])[None, :], tl.zeros((query.shape[0], keys.shape[0]), tl.float32)
+    scores = product(query, tl.trans(factor(keys + at, live & (at < DIM), PRECISION)), scores, PRECISION)
+    for piece in tl.range(query.shape[1], DIM, query.shape[1], disable_licm=True):
+        key = factor(keys + piece + at, live & (piece + at < DIM), PRECISION)
+        scores = product(factor(q + piece + at, piece + at < DIM, PRECISION), tl.trans(key), scores, PRECISION)
+    return scores
 
 
-@triton.jit(do_not_specialize=["pages_row", "width"])
+@triton.jit
+def weigh(
+    top: tl.tensor, total: tl.tensor, weighted: tl.tensor, scores: tl.tensor, values: tl.tensor, PRECISION: tl.constexpr
+) -> tuple:
+    """Adds a span of keys to the top score, the total weight and the weighted sum."""
+    higher = tl.maximum(top, tl.max(scores, 1))
+    kept, weights = tl.exp(top - higher), tl.exp(scores - higher[:, None])
+    return (
+        higher,
+        tl.fma(total, kept, tl.sum(weights, 1)),
+        product(weights, values, weighted * kept[:, None], PRECISION),
+    )
+
+
+@triton.jit
+def fold(
+    top: tl.tensor,
+    total: tl.tensor,
+    weighted: tl.tensor,
+    own_top: tl.tensor,
+    own_total: tl.tensor,
+    own: tl.tensor,
+    MEANS: tl.constexpr,
+) -> tuple:
+    """Adds a split's result, which is a weighted sum or else its mean. An empty split changes no bit."""
+    higher = tl.maximum(top, own_top)
+    kept, share = tl.exp(top - higher), tl.exp(own_top - higher)
+    weighted = tl.fma(weighted, kept[:, None], own * (share * own_total if MEANS else share)[:, None])
+    return higher, tl.fma(total, kept, own_total * share), weighted
+
+
+@triton.jit
+def share_of(top: tl.tensor, total: tl.tensor, sinks: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """Returns what turns a weighted sum into its mean."""
+    if sinks is not None:
+        total = tl.where(total == 0, total, total + tl.exp(tl.load(sinks + head) - top))
+    return 1 / total
+
+
+@triton.jit
+def spans_before(end: tl.tensor, split: tl.tensor, SPLITS: tl.constexpr, SPANS: tl.constexpr) -> tl.tensor:
+    """Counts the split's own among the first `end` spans. A hand has SPANS."""
+    return end // (SPLITS * SPANS) * SPANS + tl.minimum(tl.maximum(end % (SPLITS * SPANS) - split * SPANS, 0), SPANS)
+
+
+@triton.jit
+def fetch_hand(
+    keys: tl.tensor,
+    keys_row: tl.tensor,
+    values: tl.tensor,
+    values_row: tl.tensor,
+    pages: tl.tensor,
+    first: tl.tensor,
+    stop: tl.tensor,
+    DIM: tl.constexpr,
+    VALUE: tl.constexpr,
+    HAND: tl.constexpr,
+) -> None:
+    """Prefetches a hand's keys and values, so that only its first span waits for the memory."""
+    n = first + tl.arange(0, HAND)
+    slots = slots_of(pages, n, n < stop)
+    for line in tl.static_range(0, DIM, 64):
+        prefetch(keys + slots * keys_row + line, n < stop)
+    for line in tl.static_range(0, VALUE, 64):
+        prefetch(values + slots * values_row + line, n < stop)
+
+
+@triton.jit(do_not_specialize=["pages_row", "width", "count", "crew", "apart"])
 def attend(
     parts: tl.tensor,
     totals: tl.tensor,
+    sinks: tl.tensor,
     q: tl.tensor,
     q_row: tl.tensor,
     q_head: tl.tensor,
@@ -70,244 +132,131 @@ def attend(
     selection: tl.tensor,
     width: tl.tensor,
     scale: tl.tensor,
+    count: tl.tensor,
+    crew: tl.tensor,
+    apart: tl.tensor,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     VALUE: tl.constexpr,
     PRECISION: tl.constexpr,
     SPLITS: tl.constexpr,
+    HAND: tl.constexpr,
     SPAN: tl.constexpr,
     PIECE: tl.constexpr,
     VALUES: tl.constexpr,
     MEMBERS: tl.constexpr,
+    ROWS: tl.constexpr,
     TREES: tl.constexpr,
 ) -> None:
-    """Attends over one split of one row, for MEMBERS of the GROUP heads that share a key, and VALUES outputs.
+    """A `crew` of programs serves a tile: ROWS rows, MEMBERS of their heads that share a key, and VALUES outputs.
 
-    Writes the weighted sums [rows, heads, splits, value], and beside them the top score and the total weight.
+    A job is one split of one row, and the first of the rows that share it does it for all. It writes the weighted sums
+    [rows, heads, splits, value], and beside them the top score and the total weight. If `apart` is 1 and not SPLITS, a
+    job walks all the splits and writes the means. That is no constant, so that narrow and wide steps run the same code.
     """
     take_turn()
-    row, split = tl.program_id(0), tl.program_id(1) % SPLITS
-    TILES: tl.constexpr = (GROUP + MEMBERS - 1) // MEMBERS
+    TILES: tl.constexpr = (ROWS * GROUP + MEMBERS - 1) // MEMBERS
+    SPANS: tl.constexpr = HAND // SPAN
     kv, member = tl.program_id(2) // TILES, tl.program_id(2) % TILES * MEMBERS + tl.arange(0, MEMBERS)
-    head, columns = kv * GROUP + member, tl.program_id(1) // SPLITS * VALUES + tl.arange(0, VALUES)
-    q += row * q_row + head[:, None] * q_head
-    keys, values = keys + kv * keys_head, values + kv * values_head + columns[None, :]
-    if pages is not None:  # or else the selection holds slots
-        pages += tl.load(ranges + row * ranges_row) * pages_row
-    start = tl.load(ranges + row * ranges_row + 1).to(tl.int32)
-    stop = tl.load(ranges + row * ranges_row + 2).to(tl.int32)
-    count = stop - start
-    if selection is not None:
-        count = tl.where(tl.load(selection + row * width) < 0, 0, tl.minimum(stop, width))
+    first, columns = tl.program_id(0) // crew * ROWS, tl.program_id(1) * VALUES + tl.arange(0, VALUES)[None, :]
+    held = tl.minimum(count - first, ROWS)
+    rows, head = first + tl.minimum(member // GROUP, held - 1), kv * GROUP + member % GROUP
+    keys, values, at = keys + kv * keys_head, values + kv * values_head, tl.arange(0, PIECE)[None, :]
+    chosen = None if selection is None else selection + rows * width
+    dealt = tl.minimum(tl.cdiv(tl.max(stops_of(ranges + rows * ranges_row, chosen, width), 0), HAND), apart)
+    for job in tl.range(tl.program_id(0) % crew, held * dealt, crew, disable_licm=True):
+        row, opening = first + job // dealt, (job + job // dealt) % dealt  # so that a split's jobs go to many programs
+        mates, alone = rows == row, True
+        if pages is not None:  # or else the selection holds slots
+            mates, alone = sharers(ranges, ranges_row, selection, width, rows, row, opening, apart, HAND, TREES)
+        if tl.min(tl.where(mates, rows, count), 0) == row:
+            starts, stops = bounds_of(ranges + rows * ranges_row, chosen, width)
+            stop = tl.max(tl.where(mates, stops, 0), 0)
+            start, least = tl.min(tl.where(mates, starts, stop), 0), tl.min(tl.where(mates, stops, stop), 0)
+            own, asked = ranges + row * ranges_row, q + (tl.maximum(rows, row) * q_row + head * q_head)[:, None]
+            query = factor(asked + at, at < DIM, PRECISION)
+            top, total = tl.full((MEMBERS,), LOWEST, tl.float32), tl.zeros((MEMBERS,), tl.float32)
+            end = tl.maximum(tl.minimum(tl.cdiv(stop, HAND), SPLITS), opening + 1)
+            for split in tl.range(opening, end, apart, disable_licm=True):
+                peak, weight = tl.full((MEMBERS,), LOWEST, tl.float32), tl.zeros((MEMBERS,), tl.float32)
+                part = tl.zeros((MEMBERS, VALUES), tl.float32)
+                begin = spans_before(start // SPAN, split, SPLITS, SPANS)
+                for span in tl.range(begin, spans_before(tl.cdiv(stop, SPAN), split, SPLITS, SPANS), disable_licm=True):
+                    corner = (span // SPANS * SPLITS + split) * HAND + span % SPANS * SPAN
+                    if selection is None:  # noqa: SIM102, as only this is known when compiling
+                        if span % SPANS == 0:
+                            fetch_hand(
+                                keys,
+                                keys_row,
+                                values,
+                                values_row,
+                                pages + tl.load(own) * pages_row,
+                                corner,
+                                stop,
+                                DIM,
+                                VALUE,
+                                HAND,
+                            )
+                    n = corner + tl.arange(0, SPAN)
+                    live, positions = (n >= start) & (n < stop), n
+                    if selection is not None:
+                        positions = tl.where(alone, tl.load(selection + row * width + n, live & alone, 0), n)
+                    if TREES:
+                        positions = placed(positions, own)
+                    slots = positions if pages is None else slots_of(pages + tl.load(own) * pages_row, positions, live)
+                    slots, live = slots[:, None], live[:, None]
+                    seen = factor(values + slots * values_row + columns, live & (columns < VALUE), PRECISION)
+                    seen, flaws = without_nan(seen, corner + SPAN > least)
+                    scores = scores_of(query, asked, keys + slots * keys_row, live, DIM, PRECISION) * scale + flaws
+                    scores = tl.where(
+                        (n[None, :] >= starts[:, None]) & (n[None, :] < stops[:, None]), scores, -float("inf")
+                    )
+                    peak, weight, part = weigh(peak, weight, part, scores, seen, PRECISION)
+                # No peak is infinite. Asking keeps the compiler from holding all these addresses through the loops.
+                mine = mates & (member < held * GROUP) & (peak != -float("inf"))
+                place = tl.where(mine, (rows * HEADS + head) * apart + opening, -1)
+                sums, wanted = parts + (place[:, None] * VALUE + columns), (place >= 0)[:, None] & (columns < VALUE)
+                weighted = tl.load(sums, wanted & (split > opening), 0.0)  # as the registers hold only one sum
+                top, total, weighted = fold(top, total, weighted, peak, weight, part, False)
+                if apart > 1:
+                    tl.store(totals + 2 * place, top, (place >= 0) & (tl.program_id(1) == 0))
+                    tl.store(totals + 2 * place + 1, total, (place >= 0) & (tl.program_id(1) == 0))
+                share = tl.where((apart == 1) & (split == end - 1), share_of(top, total, sinks, head), 1.0)
+                tl.store(sums, weighted * share[:, None], wanted)
+                tl.debug_barrier()
 
-    top, total = tl.full((MEMBERS,), LOWEST, tl.float32), tl.zeros((MEMBERS,), tl.float32)
-    weighted = tl.zeros((MEMBERS, VALUES), tl.float32)
-    for first in range(split * SPAN, count, SPLITS * SPAN):
-        n = first + tl.arange(0, SPAN)
-        live = n < count
-        positions = start + n if selection is None else tl.load(selection + row * width + n, live, 0)
-        if TREES:
-            positions = placed(positions, ranges + row * ranges_row)
-        slots = positions if pages is None else slots_of(pages, positions, live)
-        scores = tl.zeros((MEMBERS, SPAN), tl.float32)
-        for piece in tl.static_range(0, DIM, PIECE):
-            at = piece + tl.arange(0, PIECE)
-            query = tl.load(q + at[None, :], (member < GROUP)[:, None] & (at < DIM)[None, :], 0.0).to(tl.float32)
-            key = tl.load(keys + slots[None, :] * keys_row + at[:, None], live[None, :] & (at < DIM)[:, None], 0.0)
-            scores = product(query, key.to(tl.float32), scores, PRECISION)
-        scores = tl.where(live[None, :], scores * scale, -float("inf"))
-        higher = tl.maximum(top, tl.max(scores, 1))
-        kept, weights = tl.exp(top - higher), tl.exp(scores - higher[:, None])
-        seen = tl.load(values + slots[:, None] * values_row, live[:, None] & (columns < VALUE)[None, :], 0.0)
-        weighted = product(weights, seen.to(tl.float32), weighted * kept[:, None], PRECISION)
-        top, total = higher, total * kept + tl.sum(weights, 1)
-    place = (row * HEADS + head) * SPLITS + split
-    wanted = (member < GROUP)[:, None] & (columns < VALUE)[None, :]
-    tl.store(parts + place[:, None] * VALUE + columns[None, :], weighted, wanted)
-    first_columns = member + tl.program_id(1) // SPLITS * GROUP < GROUP
-    tl.store(totals + 2 * place, top, first_columns)
-    tl.store(totals + 2 * place + 1, total, first_columns)
 
-
-@triton.jit(do_not_specialize=["pairs"])
+@triton.jit(do_not_specialize=["pairs", "width"])
 def merge(
     out: tl.tensor,
     parts: tl.tensor,
     totals: tl.tensor,
     sinks: tl.tensor,
+    ranges: tl.tensor,
+    ranges_row: tl.tensor,
+    selection: tl.tensor,
+    width: tl.tensor,
     pairs: tl.tensor,
     HEADS: tl.constexpr,
     VALUE: tl.constexpr,
     SPLITS: tl.constexpr,
+    HAND: tl.constexpr,
     PAIRS: tl.constexpr,
     BLOCK: tl.constexpr,
-    MEANS: tl.constexpr = False,
+    MEANS: tl.constexpr,
 ) -> None:
-    """Joins a row's splits. Their `parts` are weighted sums, or else MEANS."""
+    """Folds those of a row's splits that were dealt a key."""
     take_turn()
-    pair, columns = tl.program_id(0) * PAIRS + tl.arange(0, PAIRS), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    places, live = pair[:, None] * SPLITS + tl.arange(0, SPLITS)[None, :], (pair < pairs)[:, None]
-    wanted = live & (columns < VALUE)[None, :]
-    sums = tl.load(parts + places[:, :, None] * VALUE + columns[None, None, :], wanted[:, None, :], 0.0)
-    tops = tl.load(totals + 2 * places, live, 0)
-    weights = tl.exp(tops - tl.max(tops, 1)[:, None])
-    shares = weights * tl.load(totals + 2 * places + 1, live, 1)
-    total = tl.sum(shares, 1)[:, None]
-    if sinks is not None:
-        sunk = tl.exp(tl.load(sinks + pair % HEADS) - tl.max(tops, 1))[:, None]
-        total = tl.where(total == 0, total, total + sunk)
-    merged = tl.sum((shares if MEANS else weights)[:, :, None] * sums.to(tl.float32), 1) / total
-    put(out + pair[:, None] * VALUE + columns[None, :], merged, wanted)
-
-
-@triton.jit(do_not_specialize=["pages_row", "scratch", "first"])
-def score(
-    ranks: tl.tensor,
-    q: tl.tensor,
-    q_row: tl.tensor,
-    q_head: tl.tensor,
-    weights: tl.tensor,
-    keys: tl.tensor,
-    keys_row: tl.tensor,
-    pages: tl.tensor,
-    pages_row: tl.tensor,
-    ranges: tl.tensor,
-    ranges_row: tl.tensor,
-    heads: tl.tensor,
-    dim: tl.tensor,
-    top_k: tl.tensor,
-    scratch: tl.tensor,
-    first: tl.tensor,
-    PRECISION: tl.constexpr,
-    HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    SPAN: tl.constexpr,
-    TREES: tl.constexpr,
-    RATIO: tl.constexpr,
-) -> None:
-    """Writes the indexer's scores as unsigned integers that sort the same way, with all ones for any not finite.
-
-    It skips a row that keeps every key.
-    """
-    take_turn()
-    row, positions = tl.program_id(1), tl.program_id(0) * SPAN + tl.arange(0, SPAN)
-    stop = tl.load(ranges + row * ranges_row + 2) // RATIO
-    if (stop > top_k) & (tl.program_id(0) * SPAN < stop):
-        live, head, at = positions < stop, tl.arange(0, HEADS), tl.arange(0, DIM)
-        ranges += row * ranges_row
-        pages += tl.load(ranges) * pages_row
-        if RATIO > 1:
-            slots = pooled_rows(pages, ranges, positions, live, scratch, first, RATIO)
-        else:
-            slots = slots_of(pages, placed(positions, ranges) if TREES else positions, live)
-        query = tl.load(
-            q + row * q_row + head[:, None] * q_head + at[None, :], (head < heads)[:, None] & (at < dim)[None, :], 0
-        )
-        key = tl.load(keys + slots[None, :] * keys_row + at[:, None], live[None, :] & (at < dim)[:, None], 0.0).to(
-            tl.float32
-        )
-        matches = finite_or_nan(product(query, key, tl.zeros((HEADS, SPAN), tl.float32), PRECISION))
-        matches = tl.where(matches < 0, 0, matches)
-        total = tl.sum(matches * tl.load(weights + row * heads + head, head < heads, 0)[:, None], 0)
-        bits = tl.where(total == 0, 0, total.to(tl.int32, bitcast=True))  # the two zeros tie
-        bits = tl.where(tl.abs(total) < float("inf"), bits ^ (bits >> 31 | -0x80000000), -1)
-        tl.store(ranks + row * pages_row * (PAGE // RATIO) + positions, bits, live)
-
-
-@triton.jit(do_not_specialize=["ranks_row"])
-def select(
-    selection: tl.tensor,
-    ranks: tl.tensor,
-    ranks_row: tl.tensor,
-    ranges: tl.tensor,
-    ranges_row: tl.tensor,
-    top_k: tl.tensor,
-    BLOCK: tl.constexpr,
-    RATIO: tl.constexpr,
-) -> None:
-    """A radix selection finds the k-th rank a byte at a time. Those above it and the first ties are then written."""
-    take_turn()
-    row, lanes, bins = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, 256)
-    stop = tl.load(ranges + row * ranges_row + 2).to(tl.int32) // RATIO
-    selection, ranks = selection + row * top_k, ranks + row * ranks_row
-    if stop <= top_k:
-        for first in range(0, top_k, BLOCK):
-            tl.store(
-                selection + first + lanes, tl.where(first + lanes < stop, first + lanes, -1), first + lanes < top_k
-            )
-    else:
-        cutoff, ties = tl.full((), 0, tl.int64), top_k + stop * 0
-        spoilt = tl.zeros((BLOCK,), tl.int1)
-        for shift in tl.static_range(24, -8, -8):
-            counts = tl.zeros((256,), tl.int32)
-            for first in range(0, stop, BLOCK):
-                rank = tl.load(ranks + first + lanes, first + lanes < stop, 0).to(tl.uint32, bitcast=True).to(tl.int64)
-                if shift == 0:
-                    spoilt |= rank == 0xFFFFFFFF
-                fits = (first + lanes < stop) & (rank >> (shift + 8) == cutoff)
-                # What does not fit is counted in the lowest bin, whose own count decides nothing.
-                counts += tl.histogram(tl.where(fits, rank >> shift & 255, 0).to(tl.int32), 256)
-            digit = tl.max(tl.where(tl.cumsum(counts, 0, reverse=True) >= ties, bins, 0), 0)
-            cutoff, ties = cutoff << 8 | digit, ties - tl.sum(tl.where(bins > digit, counts, 0), 0)
-        written, nothing = stop * 0, tl.max(spoilt.to(tl.int32), 0) == 1
-        for first in range(0, stop, BLOCK):
-            live = first + lanes < stop
-            rank = tl.load(ranks + first + lanes, live, 0).to(tl.uint32, bitcast=True).to(tl.int64)
-            tie = (live & (rank == cutoff)).to(tl.int32)
-            kept = (live & (rank > cutoff)) | ((tie == 1) & (tl.cumsum(tie, 0) <= ties))
-            tl.store(
-                selection + written + tl.cumsum(kept.to(tl.int32), 0) - 1, tl.where(nothing, -1, first + lanes), kept
-            )
-            written, ties = written + tl.sum(kept.to(tl.int32), 0), ties - tl.sum(tie, 0)
-
-
-@triton.jit
-def extend(
-    out: tl.tensor,
-    selection: tl.tensor,
-    positions: tl.tensor,
-    positions_row: tl.tensor,
-    width: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> None:
-    take_turn()
-    row, at = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    position = tl.load(positions + row * positions_row)
-    count = tl.minimum(position, width)
-    earlier = tl.load(selection + row * width + at, at < count, -1)
-    tl.store(out + row * (width + 1) + at, tl.where(at == count, position, earlier), at <= width)
-
-
-@triton.jit
-def slide(out: tl.tensor, ranges: tl.tensor, ranges_row: tl.tensor, window: tl.tensor, COLUMNS: tl.constexpr) -> None:
-    take_turn()
-    row, at = tl.program_id(0), tl.arange(0, 8)
-    ranges += row * ranges_row
-    start = tl.maximum(tl.load(ranges + 2) - window, 0)
-    tl.store(out + row * COLUMNS + at, tl.where(at == 1, start, tl.load(ranges + at, at < COLUMNS, 0)), at < COLUMNS)
-
-
-@triton.jit
-def unpool(
-    out: tl.tensor,
-    counts: tl.tensor,
-    selection: tl.tensor,
-    ranges: tl.tensor,
-    ranges_row: tl.tensor,
-    pools: tl.tensor,
-    COLUMNS: tl.constexpr,
-    RATIO: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    take_turn()
-    row, at = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    ranges += row * ranges_row
-    stop, width = tl.load(ranges + 2), (pools + 1) * RATIO - 1
-    pooled = tl.minimum(stop // RATIO, pools) * RATIO
-    count = pooled + stop % RATIO
-    members = tl.maximum(tl.load(selection + row * pools + at // RATIO, at < pooled, 0) * RATIO + at % RATIO, -1)
-    tl.store(
-        out + row * width + at, tl.where(at < pooled, members, tl.where(at < count, stop - count + at, -1)), at < width
-    )
-    tl.store(counts + row * COLUMNS + at, tl.where(at == 2, count, tl.load(ranges + at, at < COLUMNS, 0)), at < COLUMNS)
+    pair = tl.program_id(0) * PAIRS + tl.arange(0, PAIRS)
+    columns, own = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :], tl.minimum(pair, pairs - 1) // HEADS
+    stops = tl.where(pair < pairs, stops_of(ranges + own * ranges_row, selection, width), 0)
+    top, total = tl.full((PAIRS,), LOWEST, tl.float32), tl.zeros((PAIRS,), tl.float32)
+    weighted = tl.zeros((PAIRS, BLOCK), tl.float32)
+    for split in tl.static_range(SPLITS):
+        place, live = pair * SPLITS + split, split * HAND < stops
+        part = tl.load(parts + place[:, None] * VALUE + columns, live[:, None] & (columns < VALUE), 0.0).to(tl.float32)
+        peak, weight = tl.load(totals + 2 * place, live, LOWEST), tl.load(totals + 2 * place + 1, live, 0)
+        top, total, weighted = fold(top, total, weighted, peak, weight, part, MEANS)
+    wanted = (pair < pairs)[:, None] & (columns < VALUE)
+    put(out + pair[:, None] * VALUE + columns, weighted * share_of(top, total, sinks, pair % HEADS)[:, None], wanted)

@@ -3,8 +3,10 @@
 import triton
 import triton.language as tl
 
-from target.kernels.cuda.attention import SCRATCH, placed, pooled_rows, slots_of
+from target.kernels.cuda.fused.consumers import inverse_rms, mixed, summed
+from target.kernels.cuda.keys import SCRATCH, placed, pooled_rows, slots_of
 from target.kernels.cuda.overlap import take_turn
+from target.kernels.cuda.rows import cache, cos_and_sin, finite_or_nan, tree_sum
 
 
 @triton.jit
@@ -12,32 +14,56 @@ def sinkhorn(
     out: tl.tensor,
     mixes: tl.tensor,
     mixes_row: tl.tensor,
+    mixes_segment: tl.tensor,
+    x: tl.tensor,
+    x_row: tl.tensor,
+    x_head: tl.tensor,
     gains: tl.tensor,
     base: tl.tensor,
     rounds: tl.tensor,
     eps: tl.tensor,
+    norm_eps: tl.tensor,
+    merged: tl.tensor,
+    normed: tl.tensor,
+    weight: tl.tensor,
+    weight_eps: tl.tensor,
     N: tl.constexpr,
     WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
+    DIM: tl.constexpr,
+    SEGMENTS: tl.constexpr,
 ) -> None:
+    """Given `merged`, it also merges the streams by their weights, and norms the result."""
     take_turn()
-    row, at = tl.program_id(0), tl.arange(0, BLOCK)
-    out, mixes, live = out + row * WIDTH, mixes + row * mixes_row, at < N
-    tl.store(
-        out + at, tl.sigmoid(tl.load(mixes + at, live, 0) * tl.load(gains) + tl.load(base + at, live, 0)) + eps, live
-    )
+    row, at = tl.program_id(0), tl.arange(0, max(2, triton.next_power_of_2(N)))
+    columns, live = tl.arange(0, triton.next_power_of_2(DIM))[None, :], at < N
+    out, x, squares = out + row * WIDTH, x + row * x_row + columns, tl.zeros(columns.shape, tl.float32)
+    for i in tl.static_range(N):
+        stream = tl.load(x + i * x_head, columns < DIM, 0)
+        squares = tl.fma(stream, stream, squares)
+    scale = tl.sum(tl.rsqrt(finite_or_nan(tree_sum(squares)) / (N * DIM) + norm_eps))
+    pre = summed(mixes, mixes_row, mixes_segment, None, 0, row, at, live, SEGMENTS) * scale
+    pre = tl.sigmoid(pre * tl.load(gains) + tl.load(base + at, live, 0)) + eps
+    tl.store(out + at, pre, live)
+    if merged is not None:
+        total = tl.zeros(columns.shape, tl.float32)
+        for i in tl.static_range(N):
+            total = tl.fma(tl.load(x + i * x_head, columns < DIM, 0), tl.sum(tl.where(at == i, pre, 0), 0), total)
+        tl.store(merged + row * DIM + columns, total, columns < DIM)
+        total = total * inverse_rms(total, DIM, weight_eps) * tl.load(weight + columns, columns < DIM, 0)
+        tl.store(normed + row * DIM + columns, total, columns < DIM)
     if WIDTH > N:
-        post = tl.load(mixes + N + at, live, 0) * tl.load(gains + 1) + tl.load(base + N + at, live, 0)
-        tl.store(out + N + at, 2 * tl.sigmoid(post), live)
+        post = summed(mixes, mixes_row, mixes_segment, None, 0, row, N + at, live, SEGMENTS) * scale
+        tl.store(out + N + at, 2 * tl.sigmoid(post * tl.load(gains + 1) + tl.load(base + N + at, live, 0)), live)
         cells, inside = 2 * N + at[:, None] * N + at[None, :], live[:, None] & live[None, :]
-        matrix = tl.load(mixes + cells, inside, 0) * tl.load(gains + 2) + tl.load(base + cells, inside, 0)
+        matrix = summed(mixes, mixes_row, mixes_segment, None, 0, row, cells, inside, SEGMENTS) * scale
+        matrix = matrix * tl.load(gains + 2) + tl.load(base + cells, inside, 0)
         matrix = tl.where(live[None, :], matrix, -float("inf"))
         matrix = tl.exp(matrix - tl.max(matrix, 1)[:, None])
-        matrix = tl.where(inside, matrix / tl.sum(matrix, 1)[:, None] + eps, 0)
-        matrix /= tl.where(live, tl.sum(matrix, 0) + eps, 1)[None, :]
-        for _ in range(1, rounds):
-            matrix /= tl.where(live, tl.sum(matrix, 1) + eps, 1)[:, None]
-            matrix /= tl.where(live, tl.sum(matrix, 0) + eps, 1)[None, :]
+        matrix = tl.where(inside, matrix / tree_sum(matrix) + eps, 0)
+        for round in range(rounds):
+            if round > 0:
+                matrix /= tl.where(live[:, None], tree_sum(matrix) + eps, 1)
+            matrix /= tl.where(live[None, :], tl.trans(tree_sum(tl.trans(matrix))) + eps, 1)
         tl.store(out + cells, matrix, inside)
 
 
@@ -52,11 +78,18 @@ def combine(
     weights_head: tl.tensor,
     y: tl.tensor,
     y_row: tl.tensor,
+    y_segment: tl.tensor,
+    add: tl.tensor,
+    add_row: tl.tensor,
+    experts: tl.tensor,
+    shares: tl.tensor,
     post: tl.tensor,
     post_row: tl.tensor,
     dim: tl.tensor,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+    TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     take_turn()
@@ -65,10 +98,12 @@ def combine(
     total = tl.zeros((BLOCK,), tl.float32)
     for i in tl.static_range(INPUTS):
         stream = tl.load(streams + row * streams_row + i * streams_head + at, at < dim, 0)
-        total += tl.load(weights + row * weights_row + i * weights_head + j) * stream
+        total = tl.fma(stream, tl.load(weights + row * weights_row + i * weights_head + j), total)
     if y is not None:
-        share = 1.0 if post is None else tl.load(post + row * post_row + j)
-        total += share * tl.load(y + row * y_row + at, at < dim, 0)
+        own = mixed(
+            summed(y, y_row, y_segment, add, add_row, row, at, at < dim, SEGMENTS), experts, shares, row, at, dim, TOP_K
+        )
+        total = total + own if post is None else tl.fma(own, tl.load(post + row * post_row + j), total)
     tl.store(out + tl.program_id(0) * dim + at, total, at < dim)
 
 
@@ -93,33 +128,57 @@ def compress(
     recent: tl.tensor,
     scratch: tl.tensor,
     first: tl.tensor,
+    pool: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    frequencies: tl.tensor,
+    PAIRS: tl.constexpr,
     RATIO: tl.constexpr,
     WIDTH: tl.constexpr,
     DIM: tl.constexpr,
     TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Given a `pool`, it also norms the row, rotates it and caches it."""
     take_turn()
-    row, at = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row, back = tl.program_id(0), tl.arange(0, TOKENS)
     ranges += row * ranges_row
-    pages, stop = pages + tl.load(ranges) * pages_row, tl.load(ranges + 2)
-    finishes, back = stop % RATIO == 0, tl.arange(0, TOKENS)
-    positions = stop - 1 - back
+    out, pages, stop = out + row * DIM, pages + tl.load(ranges) * pages_row, tl.load(ranges + 2)
+    finishes, positions = stop % RATIO == 0, stop - 1 - back
     held = placed(positions, ranges)
     live = back < tl.where(finishes, tl.minimum(stop, RATIO * WIDTH // DIM), 0)
-    columns, inside = tl.where(back < RATIO, WIDTH - DIM, 0)[:, None] + at[None, :], live[:, None] & (at < DIM)[None, :]
-    values = states + slots_of(recent, slots_of(pages, held, live), live)[:, None] * states_row + columns
-    gates = tl.load(values + WIDTH, inside, 0) + tl.load(
-        bias + (positions % RATIO)[:, None] * WIDTH + columns, inside, 0
-    )
-    gates = tl.where((live | (back == 0))[:, None], gates, -float("inf"))
-    weights = tl.exp(gates - tl.max(gates, 0)[None, :])
-    tl.store(out + row * DIM + at, tl.sum(weights * tl.load(values, inside, 0), 0) / tl.sum(weights, 0), at < DIM)
-    if tl.program_id(1) == 0:
-        own, lasting = tl.sum(tl.where(back == 0, held, 0), 0), first + slots_of(pages, stop - RATIO, finishes) // RATIO
-        waiting = scratch + tl.load(ranges) * SCRATCH + own % SCRATCH
-        tl.store(places + 2 * row, tl.where(finishes & (own == stop - 1), lasting, waiting))
-        tl.store(places + 2 * row + 1, tl.where(finishes, stop - RATIO, 0))
+    states += slots_of(recent, slots_of(pages, held, live), live)[:, None] * states_row
+    for start in range(0, DIM, BLOCK):
+        at, pooled = start + tl.arange(0, BLOCK), tl.zeros((BLOCK,), tl.float32)
+        if finishes:
+            columns, inside = (
+                tl.where(back < RATIO, WIDTH - DIM, 0)[:, None] + at[None, :],
+                live[:, None] & (at < DIM)[None, :],
+            )
+            gates = tl.load(states + WIDTH + columns, inside, 0)
+            gates += tl.load(bias + (positions % RATIO)[:, None] * WIDTH + columns, inside, 0)
+            gates = tl.where(live[:, None], gates, -float("inf"))
+            weights = tl.exp(gates - tl.max(gates, 0)[None, :])
+            pooled = tl.sum(weights * tl.load(states + columns, inside, 0), 0) / tl.sum(weights, 0)
+        tl.store(out + at, pooled, at < DIM)
+    own, lasting = tl.sum(tl.where(back == 0, held, 0), 0), first + slots_of(pages, stop - RATIO, finishes) // RATIO
+    place = tl.where(finishes & (own == stop - 1), lasting, scratch + tl.load(ranges) * SCRATCH + own % SCRATCH)
+    opening = tl.where(finishes, stop - RATIO, 0)
+    tl.store(places + 2 * row, place)
+    tl.store(places + 2 * row + 1, opening)
+    if pool is not None:
+        tl.debug_barrier()
+        each = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
+        turned = each - (DIM - 2 * PAIRS)
+        turns, partner = (turned >= 0) & (each < DIM), each + 1 - 2 * (turned & 1)
+        cos, sin = cos_and_sin(opening.to(tl.float32) * tl.load(frequencies + (turned >> 1), turns, 0))
+        values = tl.load(out + each, each < DIM, 0)
+        scale = inverse_rms(values, DIM, eps)
+        other = tl.load(out + partner, turns, 0) * scale * tl.load(weight + partner, turns, 0)
+        values = values * scale * tl.load(weight + each, each < DIM, 0)
+        cache(
+            pool + place * DIM + each, tl.fma(values, cos, other * tl.where((turned & 1) == 1, sin, -sin)), each < DIM
+        )
 
 
 @triton.jit(do_not_specialize=["pages_row", "width", "scratch", "first"])

@@ -42,7 +42,12 @@ def mend_interpreter() -> None:
         left, right = (np.ascontiguousarray(each.data, onto.data.dtype) for each in (a, b))
         return interpreter.TensorHandle(np.einsum("...ik,...kj->...ij", left, right) + onto.data, onto.dtype.scalar)
 
-    interpreter.InterpreterBuilder.create_dot = dot
+    def splat(builder: Any, kind: Any, value: Any, own: Any = interpreter.InterpreterBuilder.create_splat) -> Any:
+        """A comparison keeps its operands' type, so spreading its result would make numbers of it."""
+        spread = own(builder, kind, value)
+        return interpreter.TensorHandle(spread.data != 0, spread.dtype) if value.data.dtype == bool else spread
+
+    interpreter.InterpreterBuilder.create_dot, interpreter.InterpreterBuilder.create_splat = dot, splat
     if triton.__version__.startswith("3.6."):
         interpreter._patch_lang_tensor = patch
     patch_once_a_launch(interpreter)

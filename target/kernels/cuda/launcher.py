@@ -32,7 +32,6 @@ class Launcher(TunedKernels):
 
     uses_graphs = True
     overlaps = False  # whether a kernel starts while the one before it runs
-    without: frozenset[str] = frozenset()  # the kernels and weight types that have given way
 
     def __init__(self, device: torch.device, tiles: Tiles | None = None, fuses: bool = True) -> None:
         super().__init__(device=device)
@@ -42,7 +41,7 @@ class Launcher(TunedKernels):
         if device.type == "cuda":
             gpu = torch.cuda.get_device_properties(device)
             self.architecture = architecture_of(device)
-            self.tiles = tiles or default_tiles(self.architecture, gpu.shared_memory_per_multiprocessor)
+            self.tiles = tiles or default_tiles(self.architecture)
             self.overlaps = not self.amd and gpu.major >= 9
         self.prefill_chunk = CPU_CHUNK if self.interpreted else GPU_CHUNK
         if self.interpreted:
@@ -82,7 +81,7 @@ class Launcher(TunedKernels):
         return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
     def read(self, tensors: Sequence[Tensor]) -> list[list[Any]]:
-        together = torch.cat([tensor.reshape(-1).view(torch.uint8) for tensor in tensors]).cpu()
+        together = torch.cat([t.contiguous().as_strided([t.numel()], [1]).view(torch.uint8) for t in tensors]).cpu()
         parts = together.split([tensor.nbytes for tensor in tensors])
         return [part.clone().view(t.dtype).view(t.shape).tolist() for part, t in zip(parts, tensors, strict=True)]
 
@@ -100,6 +99,10 @@ class Launcher(TunedKernels):
         """Picks a product's precision. Float32 routers keep theirs with tf32x3. The interpreter's bfloat16 is wrong."""
         precision = {"f32": "tf32x3", "f16": "tf32"}.get(kind, "bf16")
         return "ieee" if self.exact or self.interpreted or (self.amd and precision != "bf16") else precision
+
+    def has_cores(self, kind: str = "bf16") -> bool:
+        """Returns whether products of that type take tensor cores' tiles. Plain arithmetic needs smaller ones."""
+        return self.precision(kind) != "ieee" or self.interpreted
 
     def _each(
         self, op: str, out: Tensor, *operands: Tensor | None, like: Tensor | None = None, factor: float | None = None

@@ -1,7 +1,7 @@
 """Products with packed matrices. Up to a tile of input rows share one read of the weights.
 
-Each output is summed in segments whose bounds depend only on the matrix, and the segments are added in order. A few
-rows give each segment a program of its own, to fill the GPU; many rows walk them in one. The sums are the same.
+Each output is summed in segments whose bounds depend only on the matrix, and the segments are added in order. Each
+has a program of its own until the tiles alone fill the GPU, and then one program walks them. The sums are the same.
 """
 
 import triton
@@ -120,7 +120,8 @@ def multiply(
         for run in tl.static_range(AHEAD):
             fetch_run(bands, start + run * RUN, stop, KIND, SIZE)
     else:
-        within = tl.minimum(columns, outputs - 1)
+        within, lines = tl.minimum(columns, outputs - 1), start * SIZE + 128 * tl.arange(0, 2 * AHEAD)[None, :]
+        prefetch(data + within[:, None].to(tl.int64) * row_bytes + lines, lines < stop * SIZE)
     if tiles is None and ids is None:
         take_turn()
     x += (row * x_row + head * x_head)[:, None]

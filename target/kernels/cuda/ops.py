@@ -4,17 +4,17 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from target.kernels.cuda import deepseek, recurrent, router, rows, sample, trees
+from target.kernels.cuda import recurrent, router, rows, trees
 from target.kernels.cuda.arguments import heads_of, routing_of, strided
-from target.kernels.cuda.attention_ops import Attention
 from target.kernels.cuda.fused.ops import TritonFusions
+from target.kernels.cuda.sampling_ops import Sampler
 from target.kernels.fusions import Fusions
 from target.kernels.reference.recurrent import DeltaRule
 from target.kernels.reference.router import Routing
 from target.step.batch import Runs
 
 
-class TritonKernels(Attention):
+class TritonKernels(Sampler):
     """The GPU back end. Activations are float32. Unless `exact`, a product's factors are rounded to bfloat16."""
 
     @property
@@ -53,30 +53,11 @@ class TritonKernels(Attention):
         self.launch(rows.angles, (len(positions),), out, *arguments, next_power_of_2(pairs), num_warps=1)
         return out
 
-    def rope(self, x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
-        out, (count, heads, dim), together = self.empty(*x.shape), x.shape, self.tiles.heads
-        arguments = *strided(x), angles, heads, dim, angles.shape[2], interleaved, together, next_power_of_2(dim)
-        self.launch(rows.rope, (count, cdiv(heads, together)), out, *arguments, num_warps=1)
-        return out
-
     def route(self, logits: Tensor, routing: Routing, tokens: Tensor | None = None) -> tuple[Tensor, Tensor]:
         shape, grid = (len(logits), routing.top_k), (cdiv(len(logits), router.ROUTED.value),)
         ids, weights = self.empty(*shape, dtype=torch.int64), self.empty(*shape)
         self.launch(router.route, grid, ids, weights, *routing_of(logits, routing, tokens), None, 0, 0, None)
         return ids, weights
-
-    def sinkhorn(self, mixes: Tensor, gains: Tensor, base: Tensor, streams: int, rounds: int, eps: float) -> Tensor:
-        out, sizes = self.empty(*mixes.shape), (streams, len(base), max(2, next_power_of_2(streams)))
-        arguments = *strided(mixes)[:2], gains, base, rounds, float(eps)
-        self.launch(deepseek.sinkhorn, (len(mixes),), out, *arguments, *sizes, num_warps=1)
-        return out
-
-    def combine(self, streams: Tensor, weights: Tensor, y: Tensor | None = None, post: Tensor | None = None) -> Tensor:
-        (count, inputs, dim), outputs, block = streams.shape, weights.shape[2], self.tiles.block
-        out, grid = self.empty(count, outputs, dim), (count * outputs, cdiv(dim, block))
-        arguments = *strided(streams), *strided(weights), *strided(y)[:2], *strided(post)[:2]
-        self.launch(deepseek.combine, grid, out, *arguments, dim, inputs, outputs, block)
-        return out
 
     def short_convolution(self, x: Tensor, weight: Tensor, history: Tensor, runs: Runs) -> Tensor:
         out, (taps, channels), block = self.empty(*x.shape), weight.shape, self.tiles.block // 4
@@ -103,42 +84,10 @@ class TritonKernels(Attention):
         self.launch(recurrent.delta_rule, grid, out, *tensors, len(x), *rule[1:], *sizes, num_stages=1)
         return out
 
-    def sample(self, logits: Tensor, filters: Tensor, keys: Tensor, ids: Tensor | None = None) -> Tensor:
-        out = self.empty(len(logits), dtype=torch.int64)
-        arguments = *strided(logits)[:2], filters, *strided(keys)[:2], ids, logits.shape[1], 2 * self.tiles.block
-        self.launch(sample.sample, (len(logits),), out, *arguments, num_warps=16, maxnreg=128)
-        return out
-
-    def finite(self, logits: Tensor, sampled: Tensor) -> Tensor:
-        out, block = self.empty(len(logits), dtype=torch.int64), 16 * self.tiles.block
-        arguments = *strided(logits)[:2], *strided(sampled)[:2], logits.shape[1], block
-        self.launch(sample.finite, (len(logits),), out, *arguments, num_warps=16)
-        return out
-
-    def penalise(self, logits: Tensor, tables: Tensor, paths: Tensor) -> None:
-        (count, n), width = logits.shape, paths.shape[1]
-        arguments = *strided(tables), *strided(paths)[:2], count // len(tables), n, tables.shape[2], width
-        sizes = next_power_of_2(width), 128, 4 * self.tiles.block
-        self.launch(sample.penalise, (count,), *strided(logits)[:2], *arguments, *sizes, num_warps=8)
-
-    def distribution(self, logits: Tensor, filters: Tensor) -> Tensor:
-        out = self.empty(*logits.shape)
-        arguments = *strided(logits)[:2], filters, logits.shape[1], 2 * self.tiles.block
-        self.launch(sample.distribution, (len(logits),), out, *arguments, num_warps=16)
-        return out
-
     def convolve(self, x: Tensor, base: Tensor, delta: Tensor, slots: int, add: Tensor | None = None) -> Tensor:
         out, (count, dim), block = self.empty(*x.shape), x.shape, self.tiles.block
         arguments = *strided(x)[:2], base, *strided(delta), *strided(add)[:2], dim, dim // delta.shape[2], slots
         self.launch(rows.convolve, (count, cdiv(dim, block)), out, *arguments, len(base), block)
-        return out
-
-    def rescore(
-        self, tokens: Tensor, logits: Tensor, successors: Tensor, gates: Tensor, previous: Tensor, vocab: int
-    ) -> Tensor:
-        out, (_, count, rank), block = self.empty(len(tokens), vocab), successors.shape, self.tiles.block
-        arguments = tokens, logits, successors, *strided(gates)[:2], previous, vocab, count, rank
-        self.launch(sample.rescore, (len(tokens), cdiv(vocab, block)), out, *arguments, next_power_of_2(rank), block)
         return out
 
     def move(self, pool: Tensor, moves: Tensor) -> None:

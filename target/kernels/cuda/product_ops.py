@@ -1,6 +1,7 @@
 """Uploads matrices to a GPU, and launches their products."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from target.kernels.cuda.launcher import Launcher
 from target.kernels.cuda.tiles import RUN, Tiles, Tiling, name_of, tiling_of
 from target.kernels.cuda.upload import book_on, upload
 from target.kernels.fusions import Schedule
-from target.kernels.matrix import NATIVE, Matrix, Packing, Part, Repack, Stack
+from target.kernels.matrix import Matrix, Packing, Part, Repack, Stack, alike
 
 
 class Products(Launcher):
@@ -27,9 +28,8 @@ class Products(Launcher):
         for stack in weights:
             found = {Packing(quant, False, self.exact).kind_of_copy(w.kind, w.shape[1]) or w.kind for w in stack}
             kinds.append(found.pop() if len(found) == 1 else "f32")
-        if len(set(kinds)) == 1 and kinds[0] in NATIVE - {"fp8"}:
-            return (self._upload(weights, kinds[0]),)
-        return tuple(self._upload([stack], kind) for stack, kind in zip(weights, kinds, strict=True))
+        runs = alike(weights, [None if kind == "fp8" else kind for kind in kinds])
+        return tuple(self._upload(run, kind or "fp8") for kind, run in runs)
 
     def _upload(self, stacks: list[list[Weight]], kind: str) -> Part:
         """Uploads a lone matrix only once, even if it is both embedding and head, or the drafter shares it."""
@@ -47,6 +47,16 @@ class Products(Launcher):
             )
         return known[kind]
 
+    def hosted(self, table: Matrix) -> Matrix:
+        """A kernel reads pinned memory across the bus, inside its graph."""
+        (part,) = table
+        if part.copy is None or not part.copy.is_cuda:
+            return table
+        moved = replace(part, copy=torch.empty_like(part.copy, device="cpu", pin_memory=True).copy_(part.copy))
+        for known in self.uploaded.values():
+            known |= {kind: moved for kind, held in known.items() if held is part}
+        return (moved,)
+
     def schedule(self, ids: Tensor, groups: int, first: int, size: int) -> Schedule:
         tiles = self.empty(Schedule.length(ids.numel(), groups, size), dtype=torch.int32)
         sizes = size, max(32, next_power_of_2(groups)), self.tiles.block
@@ -54,8 +64,7 @@ class Products(Launcher):
         return Schedule(tiles, size)
 
     def tiling(self, part: Part, count: int, heads: int, pairs: int | None, tiles: Tiles | None = None) -> Tiling:
-        cores = self.precision(part.kind) != "ieee" or self.interpreted
-        return tiling_of(tiles or self.tiles_for(name_of([part])), part, count, heads, pairs, cores)
+        return tiling_of(tiles or self.tiles_for(name_of([part])), part, count, heads, pairs, self.has_cores(part.kind))
 
     def product_options(self, part: Part, tiling: Tiling) -> dict[str, Any]:
         sizes = dict(ROWS=tiling.rows, OUTPUTS=tiling.outputs, STEP=tiling.step, PRECISION=self.precision(part.kind))

@@ -139,6 +139,17 @@ def norm(
 
 
 @triton.jit
+def cos_and_sin(angle: tl.tensor) -> tuple:
+    """The library's sine keeps a table on the stack. Whole turns come off in 64 bits instead, before a series."""
+    wide, turn = angle.to(tl.float64), tl.full(angle.shape, 6.283185307179586, tl.float64)
+    rest = wide - turn * tl.floor(wide / turn + 0.5)
+    cos, sin = turn * 0 + 1, turn * 0 + 1
+    for n in tl.static_range(22, 0, -2):
+        cos, sin = 1 - cos * rest * rest / (n * (n - 1)), 1 - sin * rest * rest / (n * (n + 1))
+    return cos.to(tl.float32), (sin * rest).to(tl.float32)
+
+
+@triton.jit
 def angles(
     out: tl.tensor,
     positions: tl.tensor,
@@ -151,14 +162,9 @@ def angles(
     take_turn()
     row, at = tl.program_id(0), tl.arange(0, BLOCK)
     angle = tl.load(positions + row * positions_row).to(tl.float32) * tl.load(frequencies + at, at < pairs, 0)
-    # The library's sine keeps a table on the stack. Whole turns come off in 64 bits instead, before a series.
-    wide, turn = angle.to(tl.float64), tl.full((BLOCK,), 6.283185307179586, tl.float64)
-    rest = wide - turn * tl.floor(wide / turn + 0.5)
-    cos, sin = turn * 0 + 1, turn * 0 + 1
-    for n in tl.static_range(22, 0, -2):
-        cos, sin = 1 - cos * rest * rest / (n * (n - 1)), 1 - sin * rest * rest / (n * (n + 1))
-    tl.store(out + 2 * row * pairs + at, cos.to(tl.float32) * gain, at < pairs)
-    tl.store(out + (2 * row + 1) * pairs + at, (sin * rest).to(tl.float32) * gain, at < pairs)
+    cos, sin = cos_and_sin(angle)
+    tl.store(out + 2 * row * pairs + at, cos * gain, at < pairs)
+    tl.store(out + (2 * row + 1) * pairs + at, sin * gain, at < pairs)
 
 
 @triton.jit
@@ -170,31 +176,6 @@ def rotation(angles: tl.tensor, at: tl.tensor, pairs: tl.tensor, INTERLEAVED: tl
         pair, second, partner = at % pairs, at >= pairs, (at + pairs) % (2 * pairs)
     sin = tl.load(angles + pairs + pair, at < 2 * pairs, 0)
     return tl.load(angles + pair, at < 2 * pairs, 1), tl.where(second, sin, -sin), partner
-
-
-@triton.jit
-def rope(
-    out: tl.tensor,
-    x: tl.tensor,
-    x_row: tl.tensor,
-    x_head: tl.tensor,
-    angles: tl.tensor,
-    heads: tl.tensor,
-    dim: tl.tensor,
-    pairs: tl.tensor,
-    INTERLEAVED: tl.constexpr,
-    HEADS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    take_turn()
-    row = tl.program_id(0)
-    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
-    at = tl.arange(0, BLOCK)[None, :]
-    live = (head < heads) & (at < dim)
-    cos, sin, partner = rotation(angles + 2 * row * pairs, at, pairs, INTERLEAVED)
-    x += row * x_row + head * x_head
-    values = tl.load(x + at, live, 0) * cos + tl.load(x + partner, live & (at < 2 * pairs), 0) * sin
-    tl.store(out + (row * heads + head) * dim + at, values, live)
 
 
 @triton.jit(do_not_specialize=["slots"])

@@ -46,29 +46,14 @@ def measure(
 
 
 @triton.jit
-def bisect(
-    logits: tl.tensor,
-    n: tl.tensor,
-    top: tl.tensor,
-    temperature: tl.tensor,
-    goal: tl.tensor,
-    BY_WEIGHT: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tl.tensor:
-    """Returns the highest floor at which the count of the weights, or their sum if BY_WEIGHT, reaches the goal."""
-    floor = tl.full((), 0, tl.int32)
-    for step in range(30):
-        trial = floor | (0x20000000 >> step)
-        count, mass = measure(logits, n, top, temperature, trial, BLOCK)
-        floor = tl.where((mass if BY_WEIGHT else count) >= goal, trial, floor)
-    return floor
-
-
-@triton.jit
 def top_k_floor(logits: tl.tensor, n: tl.tensor, top: tl.tensor, filters: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """Returns the highest floor that k weights reach, by bisection."""
     floor, top_k = tl.full((), 0, tl.int32), tl.load(filters + 1)
     if (top_k > 0) & (top_k < n):
-        floor = bisect(logits, n, top, tl.load(filters), top_k, False, BLOCK)
+        for step in range(30):
+            trial = floor | (0x20000000 >> step)
+            count, _mass = measure(logits, n, top, tl.load(filters), trial, BLOCK)
+            floor = tl.where(count >= top_k, trial, floor)
     return floor
 
 
@@ -234,31 +219,6 @@ def penalise(
             columns = start + tl.arange(0, ROW_BLOCK)
             values = tl.load(logits + columns, columns < n, 0)
             tl.store(logits + columns, tl.where(values < top + gap, -float("inf"), values), columns < n)
-
-
-@triton.jit
-def distribution(
-    out: tl.tensor, logits: tl.tensor, logits_row: tl.tensor, filters: tl.tensor, n: tl.tensor, BLOCK: tl.constexpr
-) -> None:
-    take_turn()
-    row = tl.program_id(0)
-    out, logits, filters = out + row * n, logits + row * logits_row, filters + 3 * row
-    top, best = argmax(logits, n, 4 * BLOCK)
-    temperature, top_p = tl.load(filters), tl.load(filters + 2)
-    if temperature > 0:
-        floor = top_k_floor(logits, n, top, filters, BLOCK)
-        _, total = measure(logits, n, top, temperature, floor, BLOCK)
-        if top_p < 1:
-            floor = tl.maximum(floor, bisect(logits, n, top, temperature, top_p * total, True, BLOCK))
-            _, total = measure(logits, n, top, temperature, floor, BLOCK)
-        for first in range(0, n, BLOCK):
-            at = first + tl.arange(0, BLOCK)
-            weights = weights_at(logits, at, n, top, temperature)
-            tl.store(out + at, tl.where(weights.to(tl.int32, bitcast=True) >= floor, weights / total, 0), at < n)
-    else:
-        for first in range(0, n, BLOCK):
-            at = first + tl.arange(0, BLOCK)
-            tl.store(out + at, (at == best).to(tl.float32), at < n)
 
 
 @triton.jit

@@ -25,6 +25,7 @@ class Changes(BaseModel):
     outputs: Literal[32, 64, 128] = 64
     programs: Literal[256, 512, 1024] = 512
     tall_rows: Literal[32, 64, 128] = 128
+    tall_float_rows: Literal[32, 64, 128] = 128
     splits: Literal[8, 16, 32] = 32
     latent_splits: Literal[4, 8, 16, 32] = 8
     span: Literal[16, 32, 64] = 64

@@ -3,9 +3,12 @@
 `recent` is a map from the store's pages to the few that a window has, as `target/state/window.py` explains.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
+from target.kernels.reference.rows import nan_unless_finite
 from target.kernels.reference.trees import placed
 from target.step.batch import PAGE_SIZE, SCRATCH_ROWS, Pooling, Visible, scratch_row
 
@@ -28,14 +31,27 @@ def pooled_rows(pages: Tensor, ranges: list[int], numbers: Tensor, pooling: Pool
     return lasting.where(places == ends, scratch + line * SCRATCH_ROWS + places % SCRATCH_ROWS)
 
 
+class Mixing(NamedTuple):
+    """The constants of a hyper-connection."""
+
+    gains: Tensor
+    base: Tensor
+    rounds: int  # of Sinkhorn's normalisation
+    eps: float
+    norm_eps: float
+
+
 class DeepSeekKernels:
     """A base of `Kernels`."""
 
-    def sinkhorn(self, mixes: Tensor, gains: Tensor, base: Tensor, streams: int, rounds: int, eps: float) -> Tensor:
+    def sinkhorn(self, mixes: Tensor, x: Tensor, mixing: Mixing) -> Tensor:
         """Returns a hyper-connection's weights: of each stream in the input, of the output in each, and between them.
 
-        The last form a doubly stochastic matrix, row by row. Given only `streams` mixes, it returns only the first.
+        The last form a doubly stochastic matrix, row by row. Given a mix for each stream, it returns only the first.
+        The mixes are a product with x [rows, streams, dim], and are scaled here as if x had been normed as a whole.
         """
+        (gains, base, rounds, eps, norm_eps), streams, squares = mixing, x.shape[1], x.square().mean((1, 2))[:, None]
+        mixes = mixes * nan_unless_finite(torch.rsqrt(squares + norm_eps), squares)
         parts = torch.arange(len(base), device=base.device).div(streams, rounding_mode="floor").clamp(max=2)
         mixes = mixes * gains[parts] + base
         pre = mixes[:, :streams].sigmoid() + eps

@@ -13,7 +13,18 @@ from torch import Tensor
 from target.checkpoint.kinds import GGML, QUANTIZED
 from target.checkpoint.scales import ScaledWeight, without_factor
 from target.checkpoint.weight import Weight, kind_of, read
-from target.kernels.matrix import COPY_ROUNDING, ROUNDING, SHORT_SUMS, TO_BF16, Matrix, Packing, Part, Repack, Stack
+from target.kernels.matrix import (
+    COPY_ROUNDING,
+    ROUNDING,
+    SHORT_SUMS,
+    TO_BF16,
+    Matrix,
+    Packing,
+    Part,
+    Repack,
+    Stack,
+    alike,
+)
 
 
 def round_inputs(x: Tensor, block: int, short_sums: bool = False) -> Tensor:
@@ -58,7 +69,7 @@ class ProductKernels:
         return self.join([weight.unbind() if len(weight.shape) == 3 else [weight]], quant, repack)
 
     def join(self, stacks: Sequence[Stack], quant: str, repack: Repack) -> Matrix:
-        """Returns one matrix whose outputs are those of each stack in turn. Copies of one type merge into one part."""
+        """Returns one matrix whose outputs are those of each stack in turn. Like neighbours merge into one part."""
         if not any(isinstance(weight, ScaledWeight) for stack in stacks for weight in stack):
             return self._join(stacks, quant, repack)
         parts = []
@@ -70,9 +81,7 @@ class ProductKernels:
 
     def _join(self, stacks: Sequence[Stack], quant: str, repack: Repack) -> Matrix:
         kinds = [*map(Packing(quant, repack, self.exact).kind_of_stack, stacks)]
-        if kinds[0] and len(set(kinds)) == 1:
-            return (self._copy(stacks, kinds[0]),)
-        return tuple(self._copy([s], kind) if kind else self._leave(s) for s, kind in zip(stacks, kinds, strict=True))
+        return tuple(self._copy(run, kind) if kind else self._leave(*run) for kind, run in alike(stacks, kinds))
 
     def rounding(self, kind: str, copied: bool) -> int:
         if kind == "bf16" and copied and self.multiplies_bf16 and not self.exact:
@@ -118,6 +127,10 @@ class ProductKernels:
             if 0 <= group < matrices[0].groups:
                 out[ids == group] = self._product(x[ids == group], matrices, group)
         return out
+
+    def hosted(self, table: Matrix) -> Matrix:
+        """Moves a lookup table to the host's memory, if these kernels can read it there."""
+        return table
 
     def take(self, table: Tensor | Matrix, ids: Tensor) -> Tensor:
         if isinstance(table, Tensor):

@@ -11,6 +11,8 @@ import triton.language as tl
 from target.kernels.cuda.overlap import take_turn
 from target.kernels.cuda.rows import cache, finite_or_nan, put, rotation, swiglu, tree_sum
 
+STATE_BLOCK = tl.constexpr(1024)
+
 
 @triton.jit
 def summed(
@@ -29,6 +31,22 @@ def summed(
         total += tl.load(x + row * x_row + segment * x_segment + at, live, 0)
     if add is not None:
         total += tl.load(add + row * add_row + at, live, 0)
+    return total
+
+
+@triton.jit
+def mixed(
+    total: tl.tensor,
+    experts: tl.tensor,
+    weights: tl.tensor,
+    row: tl.tensor,
+    at: tl.tensor,
+    dim: tl.tensor,
+    TOP_K: tl.constexpr,
+) -> tl.tensor:
+    for k in tl.static_range(TOP_K):
+        output = tl.load(experts + (row * TOP_K + k) * dim + at, at < dim, 0)
+        total = tl.fma(output, tl.load(weights + row * TOP_K + k), total)
     return total
 
 
@@ -59,10 +77,9 @@ def add_norm(
     take_turn()
     row, at = tl.program_id(0), tl.arange(0, BLOCK)[None, :]
     live = at < dim
-    total = summed(x, x_row, x_segment, add, add_row, row, at, live, SEGMENTS)
-    for k in tl.static_range(TOP_K):
-        output = tl.load(experts + (row * TOP_K + k) * dim + at, live, 0)
-        total = tl.fma(output, tl.load(weights + row * TOP_K + k), total)
+    total = mixed(
+        summed(x, x_row, x_segment, add, add_row, row, at, live, SEGMENTS), experts, weights, row, at, dim, TOP_K
+    )
     if out is not None:
         tl.store(out + row * dim + at, total, live)
     if normed is not None:
@@ -139,6 +156,58 @@ def heads(
 
 
 @triton.jit
+def rotated_head(
+    x: tl.tensor,
+    x_segment: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    angles: tl.tensor,
+    live: tl.tensor,
+    DIM: tl.constexpr,
+    FIRST: tl.constexpr,
+    PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+) -> tuple:
+    """Norms the heads at x [heads, 1] if there is a weight, and rotates the pairs from their element FIRST on."""
+    at = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
+    turned = tl.where(at < FIRST, 2 * PAIRS, at - FIRST)
+    cos, sin, partner = rotation(angles, turned, PAIRS, INTERLEAVED)
+    own = summed(x, 0, x_segment, None, 0, 0, at, live & (at < DIM), SEGMENTS)
+    other = summed(x, 0, x_segment, None, 0, 0, FIRST + partner, live & (turned < 2 * PAIRS), SEGMENTS)
+    if weight is not None:
+        scale = inverse_rms(own, DIM, eps)
+        own = own * scale * tl.load(weight + at, at < DIM, 0)
+        other = other * scale * tl.load(weight + FIRST + partner, turned < 2 * PAIRS, 0)
+    return at, tl.fma(own, cos, other * sin)
+
+
+@triton.jit
+def rope(
+    out: tl.tensor,
+    x: tl.tensor,
+    x_row: tl.tensor,
+    x_head: tl.tensor,
+    x_segment: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    angles: tl.tensor,
+    heads: tl.tensor,
+    DIM: tl.constexpr,
+    FIRST: tl.constexpr,
+    PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+    HEADS: tl.constexpr,
+) -> None:
+    take_turn()
+    row, head = tl.program_id(0), tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
+    x, angles, live = x + row * x_row + head * x_head, angles + 2 * row * PAIRS, head < heads
+    at, values = rotated_head(x, x_segment, weight, eps, angles, live, DIM, FIRST, PAIRS, INTERLEAVED, SEGMENTS)
+    tl.store(out + (row * heads + head) * DIM + at, values, live & (at < DIM))
+
+
+@triton.jit
 def normed_run(
     x: tl.tensor,
     x_row: tl.tensor,
@@ -185,19 +254,39 @@ def latents(
     pool: tl.tensor,
     slots: tl.tensor,
     slots_row: tl.tensor,
+    states: tl.tensor,
+    state_slots: tl.tensor,
+    STATES: tl.constexpr,
+    WHOLE: tl.constexpr,
     Q_RANK: tl.constexpr,
     KV_RANK: tl.constexpr,
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     SEGMENTS: tl.constexpr,
 ) -> None:
-    """A row's three programs norm MLA's query latent, cache its normed latent, and cache its rotated key."""
+    """A row's programs norm MLA's query latent, cache its latent and its key, and then each copy a block of states.
+
+    If the norm covers the WHOLE of a cache row, one program does the latent and the key.
+    """
     take_turn()
     row, job = tl.program_id(0), tl.program_id(1)
-    pool += tl.load(slots + row * slots_row) * (KV_RANK + 2 * PAIRS)
+    WIDTH: tl.constexpr = KV_RANK + 2 * PAIRS
+    pool += tl.load(slots + row * slots_row) * WIDTH
     if job == 0:
         q_at, query = normed_run(x, x_row, x_segment, q_weight, eps, row, Q_RANK, SEGMENTS)
         put(out + row * Q_RANK + q_at, query, q_at < Q_RANK)
+    elif job > 2:
+        if states is not None:
+            block = (job - 3) * STATE_BLOCK + tl.arange(0, STATE_BLOCK)
+            values = summed(x + Q_RANK + WIDTH, x_row, x_segment, None, 0, row, block, block < STATES, SEGMENTS)
+            cache(states + tl.load(state_slots + row) * STATES + block, values, block < STATES)
+    elif WHOLE:
+        if job == 1:
+            own, turns = x + row * x_row + Q_RANK, angles + 2 * row * PAIRS
+            each, both = rotated_head(
+                own, x_segment, kv_weight, eps, turns, True, WIDTH, KV_RANK, PAIRS, INTERLEAVED, SEGMENTS
+            )
+            cache(pool + each, both, each < WIDTH)
     elif job == 1:
         kv_at, latent = normed_run(x + Q_RANK, x_row, x_segment, kv_weight, eps, row, KV_RANK, SEGMENTS)
         cache(pool + kv_at, latent, kv_at < KV_RANK)

@@ -8,14 +8,18 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from target.checkpoint.kinds import QUANTIZED, block_of
-from target.kernels.cuda.arguments import row_bytes_of, stack_of, strided
-from target.kernels.cuda.attention_ops import Attention
+from target.kernels.cuda.arguments import row_bytes_of, stack_of, strided, terms_of
+from target.kernels.cuda.deepseek_ops import Compressed
 from target.kernels.cuda.fused import consumers, products
+from target.kernels.cuda.sampling_ops import Sampler
 from target.kernels.cuda.tiles import FEW, MANY, Tiling, name_of
-from target.kernels.fusions import Activation, Fusions, HeadNorms, Rows, Slots, Sum, as_sum
+from target.kernels.fusions import Activation, Fusions, HeadNorms, Norming, Pooled, Rows, Slots, Sum, as_sum
 from target.kernels.matrix import Matrix, Part
+from target.kernels.reference.deepseek import Mixing
+from target.step.batch import Pooling, Visible
 
 TALL = "tall product"  # a variant, which can give way to the usual tile
+TALL_KINDS = "f16", "bf16", "fp8"
 FLOAT_KINDS = "f32", "f16", "bf16"  # the types that the router's kernel takes
 
 
@@ -31,7 +35,7 @@ def router_programs(router: Part | None) -> int:
 class DenseFusions(Fusions):
     """The fused products and norms of a GPU."""
 
-    ops: Attention
+    ops: Sampler
 
     def _launch(self, name: str, kernel: Any, grid: tuple[int, ...], *arguments: Any) -> None:
         """Launches a kernel that multiplies no matrix, with the warps of the operation `name`."""
@@ -45,9 +49,8 @@ class DenseFusions(Fusions):
         return not self.ops.exact and all(part.kind not in ("f32", "f16") and part.factors is None for part in parts)
 
     def _add_norm(self, x: Sum, out: Tensor | None, normed: Tensor | None, weight: Tensor | None, eps: float) -> None:
-        (count, segments, dim), top_k = x.segments.shape, 0 if x.weights is None else x.weights.shape[1]
-        terms, block = (*strided(x.segments), *strided(x.add)[:2], x.experts, x.weights), next_power_of_2(dim)
-        arguments = out, normed, *terms, weight, dim, float(eps), segments, top_k, block
+        (count, _, dim), (*terms, segments, top_k) = x.segments.shape, terms_of(x)
+        arguments = out, normed, *terms, weight, dim, float(eps), segments, top_k, (block := next_power_of_2(dim))
         warps = max(1, min(self.ops.tiles_for("add_norm").warps * (2 if block > 4096 else 1), block // 128))
         self.ops.launch(consumers.add_norm, (count,), *arguments, num_warps=warps, enable_fp_fusion=False)
 
@@ -101,24 +104,54 @@ class DenseFusions(Fusions):
         return q, k, v
 
     def latents(
-        self, x: Rows, norms: HeadNorms, angles: Tensor, interleaved: bool, pool: Tensor, slots: Tensor, bf16: bool
+        self,
+        x: Rows,
+        norms: HeadNorms,
+        angles: Tensor,
+        interleaved: bool,
+        pool: Tensor,
+        slots: Tensor,
+        bf16: bool,
+        states: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
-        terms, out = self._segments(x), self._empty(bf16, len(slots), len(norms.query))
-        tensors = out, *strided(terms), *norms, angles, pool, *strided(slots)[:2]
-        sizes = len(norms.query), len(norms.key), angles.shape[2], interleaved, terms.shape[1]
-        self._launch("latents", consumers.latents, (len(slots), 3), *tensors, *sizes)
+        terms, out, width = self._segments(x), self._empty(bf16, len(slots), len(norms.query)), pool.shape[2]
+        tensors = out, *strided(terms), *norms, angles, pool, *strided(slots)[:2], *(states or (None, None))
+        kept, pairs = states[0].shape[2] if states else 0, angles.shape[2]
+        sizes = kept, len(norms.key) == width, len(norms.query), width - 2 * pairs, pairs, interleaved, terms.shape[1]
+        grid = len(slots), 3 + cdiv(kept, consumers.STATE_BLOCK.value)
+        self._launch("latents", consumers.latents, grid, *tensors, *sizes)
         return out
+
+    def rotate(self, x: Rows, heads: int, norm: Norming | None, angles: Tensor) -> Tensor:
+        terms = self._segments(x).unflatten(2, (heads, -1))
+        return self.ops.rotated(terms, norm, angles, terms.shape[3] - 2 * angles.shape[2], True)
+
+    def compress(
+        self, states: Tensor, bias: Tensor, seen: Visible, recent: Tensor, overlaps: bool, pooling: Pooling, to: Pooled
+    ) -> None:
+        Compressed.compress(self.ops, states, bias, seen, recent, overlaps, pooling, to)
+
+    def read_streams(self, mixes: Rows, x: Tensor, mixing: Mixing, norm: Norming) -> tuple[Tensor, Tensor, Tensor]:
+        weights, merged, normed = self.ops.weighed(self._segments(mixes), x, mixing, norm)
+        return weights, merged, normed
+
+    def write_streams(self, x: Tensor, weights: Tensor, y: Rows, post: Tensor) -> Tensor:
+        return Compressed.combine(self.ops, x, weights, y, post)
+
+    def _tall_rows(self, matrix: Matrix, part: Part, count: int) -> int:
+        """Returns the rows in a tile of this part, if they are more than usual, or else 0."""
+        tiles = self.ops.tiles_for(name_of(matrix))
+        rows = tiles.tall_rows if pairable(part) else tiles.tall_float_rows if part.kind in TALL_KINDS else 0
+        return rows if count > MANY and rows > tiles.wide_rows and TALL not in self.ops.without else 0
 
     def is_tall(self, matrix: Matrix, count: int) -> bool:
         """Returns whether a dense product has a tile of more rows than usual, and so may take other instructions."""
-        taller = self.ops.tiles_for(name_of(matrix)).tall_rows > self.ops.tiles.wide_rows
-        return count > MANY and taller and TALL not in self.ops.without and any(map(pairable, matrix))
+        return any(self._tall_rows(matrix, part, count) for part in matrix)
 
     def tiling(self, matrix: Matrix, parts: Matrix, count: int) -> Tiling:
         """Returns the tiling of some parts of a dense matrix. Its segments are those of the whole."""
         tiles, outputs = self.ops.tiles_for(name_of(matrix)), sum(part.outputs for part in matrix)
-        if self.is_tall(matrix, count) and pairable(*parts):
-            tiles = tiles._replace(wide_rows=tiles.tall_rows)
+        tiles = tiles._replace(wide_rows=self._tall_rows(matrix, parts[0], count) or tiles.wide_rows)
         tilings = [self.ops.tiling(replace(part, outputs=outputs), count, 1, None, tiles) for part in parts]
         return max(tilings, key=lambda tiling: tiling.registers)
 

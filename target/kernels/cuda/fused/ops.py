@@ -2,12 +2,12 @@
 
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
+from triton import cdiv
 
-from target.kernels.cuda import attention
 from target.kernels.cuda.arguments import strided
 from target.kernels.cuda.fused import latent, radix
 from target.kernels.cuda.fused.mixture_ops import MixtureFusions
+from target.kernels.cuda.tiles import attention_name
 from target.step.batch import PAGE_SIZE, Visible
 
 LATENT_ROWS = 128  # rows that attend at a time, which bounds the splits' working memory
@@ -20,28 +20,27 @@ class TritonFusions(MixtureFusions):
     """All the fused operations of a GPU. One that its kernel cannot take runs as its plain operations."""
 
     def latent_attention(self, q: Tensor, pool: Tensor, width: int, seen: Visible, scale: float, bf16: bool) -> Tensor:
-        ops, (count, heads, dim), tiles = self.ops, q.shape, self.ops.tiles_for("latent_attention")
-        widest = WIDEST_LATENT // 4 if ops.exact and not ops.interpreted else WIDEST_LATENT  # without tensor cores
+        ops, (count, heads, dim) = self.ops, q.shape
+        tiles, widest = ops.tiles_for(attention_name(heads, 1, dim)), WIDEST_LATENT // (1 if ops.has_cores() else 4)
         if width == dim or width > widest:
             return super().latent_attention(q, pool, width, seen, scale, bf16)
         pages, ranges, selection = seen
         splits, most = tiles.splits if selection is None else tiles.latent_splits, min(count, LATENT_ROWS)
-        out = self._empty(bf16, count, heads, width)
-        members = max(16, min(tiles.latent_members, next_power_of_2(heads)))
+        out, members = self._empty(bf16, count, heads, width), tiles.latent_members if ops.has_cores() else 16
         parts, totals = self._empty(not ops.exact, most, heads, splits, width), ops.empty(most, heads, splits, 2)
         for start in range(0, count, LATENT_ROWS):
             some, n = slice(start, start + LATENT_ROWS), min(LATENT_ROWS, count - start)
-            chosen = (None, 0) if selection is None else (selection[some], selection.shape[1])
+            selected = (None, 0) if selection is None else (selection[some], selection.shape[1])
+            chosen = ranges[some], ranges.stride(0), selected[0], selected[1]
             ops.launch(
                 latent.attend_latents,
                 (splits, cdiv(heads, members), n),
-                *(parts, totals, q[some], pool, *strided(pages)[:2], *strided(ranges[some])[:2], *chosen, float(scale)),
-                *(heads, width, dim - width, ops.precision(), splits, tiles.span, members),
+                *(parts, totals, q[some], pool, *strided(pages)[:2], *chosen, float(scale), n),
+                *(heads, width, dim - width, ops.precision(), splits, tiles.span, members, max(1, members // heads)),
                 num_warps=8,
                 num_stages=1,
             )
-            arguments = out[some], parts, totals, None, n * heads, heads, width, splits, tiles.heads
-            ops.launch(attention.merge, (cdiv(n * heads, tiles.heads),), *arguments, next_power_of_2(width), True)
+            ops.merge(out[some], parts, totals, None, chosen, tiles.span, means=True)
         return out
 
     def index(self, q: Tensor, weights: Tensor, keys: Tensor, seen: Visible, top_k: int) -> Tensor:
@@ -62,12 +61,8 @@ class TritonFusions(MixtureFusions):
         ops, (count, n), tiles = self.ops, logits.shape, self.ops.tiles_for("sample")
         if n <= LONG_ROW:
             return super().sample(logits, filters, keys, ids)
-        counts = ops.empty(count, 4, tiles.chunks, 256, dtype=torch.int32)
-        notes = ops.empty(count, radix.NOTES.value, tiles.chunks, dtype=torch.int32)
-        out = ops.empty(count, dtype=torch.int64)
+        (counts, notes), out = ops.top_ks(logits, filters), ops.empty(count, dtype=torch.int64)
         grid, row, sizes = (tiles.chunks, count), (*strided(logits)[:2], filters), (tiles.chunks, tiles.block)
-        for byte in range(4):
-            self._launch("sample", radix.count_logits, grid, counts, notes, *row, n, byte, *sizes)
         self._launch("sample", radix.race_chunks, grid, notes, counts, *row, *strided(keys)[:2], ids, n, *sizes)
         self._launch("sample", radix.weigh_chunks, grid, notes, *row, n, *sizes)
         self._launch("sample", radix.choose_token, (1, count), out, notes, *row, *strided(keys)[:2], ids, n, *sizes)

@@ -31,9 +31,13 @@ def ranks_at(values: tl.tensor, at: tl.tensor, live: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def cutoff_of(counts: tl.tensor, k: tl.tensor, BYTES: tl.constexpr, CHUNKS: tl.constexpr) -> tuple:
-    """Returns the k-th rank's first BYTES, how many ties are wanted, and by chunk the ranks above and the ties."""
+    """Returns the k-th rank's first BYTES, how many ties are wanted, and by chunk the ranks above and the ties.
+
+    Masses serve as well as counts, and k is then the mass that is wanted.
+    """
     chunks, bins = tl.arange(0, CHUNKS)[:, None], tl.arange(0, 256)
-    cutoff, above, ties = tl.full((), 0, tl.int64), tl.zeros((CHUNKS,), tl.int32), tl.zeros((CHUNKS,), tl.int32)
+    cutoff, above = tl.full((), 0, tl.int64), tl.zeros((CHUNKS,), counts.dtype.element_ty)
+    ties = above
     for byte in tl.static_range(BYTES):
         each = tl.load(counts + ((tl.program_id(1) * 4 + byte) * CHUNKS + chunks) * 256 + bins[None, :])
         digit = tl.max(tl.where(tl.cumsum(tl.sum(each, 0), 0, reverse=True) >= k, bins, 0), 0)
@@ -85,7 +89,7 @@ def count_ranks(
     row = tl.program_id(1)
     stop = tl.load(ranges + row * ranges_row + 2).to(tl.int32)
     if stop > top_k:
-        largest = count_byte(counts, ranks + row * ranks_row, stop, top_k, BYTE, CHUNKS, BLOCK)
+        largest = count_byte(counts, ranks + row.to(tl.int64) * ranks_row, stop, top_k, BYTE, CHUNKS, BLOCK)
         if BYTE == 0:
             tl.store(spoilt + row * CHUNKS + tl.program_id(0), (largest == 0xFFFFFFFF).to(tl.int32))
 
@@ -119,7 +123,7 @@ def write_selection(
         nothing = tl.max(tl.load(spoilt + row * CHUNKS + chunks), 0) == 1
         for first in range(start, stop, BLOCK):
             at = first + lanes
-            rank = ranks_at(ranks + row * ranks_row, at, at < stop)
+            rank = ranks_at(ranks + row.to(tl.int64) * ranks_row, at, at < stop)
             tie = ((at < stop) & (rank == cutoff)).to(tl.int32)
             kept = ((at < stop) & (rank > cutoff)) | ((tie == 1) & (tl.cumsum(tie, 0) <= wanted))
             tl.store(selection + written + tl.cumsum(kept.to(tl.int32), 0) - 1, tl.where(nothing, -1, at), kept)
@@ -175,6 +179,18 @@ def count_logits(
 
 
 @triton.jit
+def top_and_floor(notes: tl.tensor, counts: tl.tensor, filters: tl.tensor, n: tl.tensor, CHUNKS: tl.constexpr) -> tuple:
+    """Returns the top logit, and the bits of the least weight among the top k."""
+    top, floor = tl.max(noted(notes, PEAK, CHUNKS), 0), tl.full((), 0, tl.int32)
+    if has_top_k(filters, n):
+        cutoff, _k, _above, _ties = cutoff_of(counts, tl.load(filters + 1).to(tl.int32), 4, CHUNKS)
+        rank = cutoff.to(tl.int32)
+        least = (rank ^ (~rank >> 31 | -0x80000000)).to(tl.float32, bitcast=True)
+        floor = tl.exp((least - top) / tl.load(filters)).to(tl.int32, bitcast=True)
+    return top, floor
+
+
+@triton.jit
 def race_chunks(
     notes: tl.tensor,
     counts: tl.tensor,
@@ -194,12 +210,7 @@ def race_chunks(
     temperature = tl.load(filters)
     if temperature > 0:
         start, stop = chunk_of(n, CHUNKS)
-        top, floor = tl.max(noted(notes, PEAK, CHUNKS), 0), tl.full((), 0, tl.int32)
-        if has_top_k(filters, n):
-            cutoff, _k, _above, _ties = cutoff_of(counts, tl.load(filters + 1).to(tl.int32), 4, CHUNKS)
-            rank = cutoff.to(tl.int32)
-            least = (rank ^ (~rank >> 31 | -0x80000000)).to(tl.float32, bitcast=True)
-            floor = tl.exp((least - top) / temperature).to(tl.int32, bitcast=True)
+        top, floor = top_and_floor(notes, counts, filters, n, CHUNKS)
         at, bits, record = race(
             logits, stop, top, temperature, floor, tl.load(keys + tl.program_id(1) * keys_row), ids, BLOCK, start
         )

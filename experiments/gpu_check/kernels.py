@@ -1,15 +1,15 @@
 """Stages on the kernels alone."""
 
-from itertools import chain
-from time import perf_counter
+from collections.abc import Sequence
 
 import torch
 
+from experiments.gpu_check.stage import Setup
 from spec.results import folder as results
 from spec.selftest.kernels import Clock
-from spec.selftest.widths import cases_by_width, check_widths
-from target.kernels.checks.cases import FUSED, WIDTHS, all_cases, case_named, disagreement, selected
-from target.kernels.checks.examples import REAL, SMALL
+from spec.selftest.widths import check_widths
+from target.kernels.checks.cases import FUSED, WIDTHS, case_named, disagreement
+from target.kernels.checks.examples import REAL, SMALL, Sizes
 from target.kernels.checks.operations import PLAIN
 from target.machine.devices import name_of
 
@@ -18,12 +18,12 @@ GLM_KINDS = "iq2_xxs iq3_xxs q2_k q4_k q5_k q6_k q8_0 fp8 bf16 f32".split()
 TINY = SMALL._replace(hidden=512, width=40, heads=2)
 
 
-def extent(setup):
+def extent(setup: Setup) -> tuple[list[str], Sizes, Sequence[int]]:
     """The operations and types, the sizes, and the widths."""
     return setup.sized(([*GLM_KINDS, *PLAIN, *FUSED], REAL, WIDTHS), (["iq2_xxs", *PLAIN, "mixture"], TINY, (1, 17)))
 
 
-def versions(setup):
+def versions(setup: Setup) -> None:
     ops = setup.kernels().unguarded()
     gpus = [name_of(torch.device("cuda", number)) for number in range(torch.cuda.device_count())]
     setup.starting("the bandwidth")
@@ -39,20 +39,6 @@ def versions(setup):
     setup.check("the simplest kernel", lambda: disagreement(case_named("add"), ops))
 
 
-def compile_all(setup):
-    """What `tests` and `references` launch. The engines of the later stages compile their own, as a user's does."""
-    from target.kernels.checks.compile import absent_kernels, list_cases
-    from target.kernels.cuda.workers import compile_in_parallel
-
-    ops = absent_kernels("sm_90") if setup.rehearsal else setup.kernels().unguarded()
-    only, sizes, widths = extent(setup)
-    cases = chain(all_cases(SMALL), *cases_by_width(sizes, only, widths))
-    listed, began = list_cases(ops, selected(cases, setup.sized([], ["rope", "combine"]))), perf_counter()
-    setup.check("compiling", lambda: (failed := compile_in_parallel(listed, ops.architecture)) and f"{failed} failed")
-    seconds = perf_counter() - began
-    setup.note(kernels=len(listed), compile_seconds=seconds, headline=f"{len(listed)} kernels in {seconds:.0f} s")
-
-
-def references(setup):
+def references(setup: Setup) -> None:
     for name, problem in check_widths(setup.kernels().unguarded(), *extent(setup)):
         setup.check(name, problem)

@@ -1,33 +1,39 @@
 """Times other tiles for each of GLM-5.2's matrices and for each fused kernel, and writes the best to tuning.json."""
 
-import json
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import product
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple, cast, get_args
 
 import torch
+from torch import Tensor
 
+from experiments.gpu_check.kernels import TINY
+from experiments.gpu_check.model import slice_of
+from experiments.gpu_check.stage import Setup
 from spec.selftest.kernels import Clock
 from target.base.errors import last_line
+from target.base.files import write_json
 from target.kernels.checks.cases import case_named
 from target.kernels.checks.compare import ROUNDED, difference, outputs_of
 from target.kernels.checks.examples import REAL
 from target.kernels.checks.inputs import Inputs
-from target.kernels.cuda.tiles import MANY, name_of
+from target.kernels.checks.values import attention as varied_attention
+from target.kernels.cuda.fused.ops import TritonFusions
+from target.kernels.cuda.ops import TritonKernels
+from target.kernels.cuda.tiles import MANY, Tiles, attention_name, name_of
 from target.kernels.cuda.tuning import FORMAT_VERSION, Changes
 from target.kernels.fusions import Activation, Routed
+from target.kernels.matrix import Matrix
 from target.kernels.ops import compiling
 from target.step.batch import GPU_CHUNK
-from tests.gpu_check.kernels import TINY
-from tests.gpu_check.model import loaded, slice_of
 
+MARGIN = 1.05  # by which other tiles must beat the default ones, as less may be noise
 ROTATED_BYTES, MOST_COPIES = 1 << 30, 32  # so that no weight is still in the L2 cache when its turn comes
 # For each kernel that is not a product: the case that calls it, and the tile sizes to vary.
 KERNELS = {
-    "latent_attention": ("fused latent_attention", "latent_splits span"),
-    "attention": ("attention grouped", "splits"),
     "index": ("fused index", "chunks warps"),
     "sample": ("fused sample", "chunks warps"),
     "dispatch": ("mixture iq2_xxs iq3_xxs", "warps"),
@@ -35,60 +41,77 @@ KERNELS = {
 }
 
 
+Calls = Sequence[Callable[[], Any]]
+Entry = dict[str, Any]
+
+
 class Job(NamedTuple):
+    """A kernel or a matrix, and the tile sizes to vary for it."""
+
     name: str  # in the table
     varied: str
-    calls: Callable  # given the rows, it returns calls that are timed in turn, and checked by the first
-    widths: tuple = (1, 4, 16, 33)
-    timed: tuple = (1, 4)
+    calls: Callable[[int], Calls]  # given the rows, it returns calls that are timed in turn, and checked by the first
+    widths: tuple[int, ...] = (1, 4, 16, 33)
+    timed: tuple[int, ...] = (1, 4)
 
 
-def candidates(setup, job, tiles):
+def candidates(setup: Setup, job: Job, tiles: Tiles) -> list[dict[str, int]]:
     """The default tiles, and then every other choice."""
     choices = {name: get_args(Changes.model_fields[name].annotation) for name in job.varied.split()}
     every = [dict(zip(choices, values, strict=True)) for values in product(*choices.values())]
     return [{}, *(changes for changes in every if tiles._replace(**changes) != tiles)][: setup.sized(None, 2)]
 
 
-def kernel_jobs(setup, usual):
+def kernel_jobs(setup: Setup, usual: TritonKernels) -> Iterator[Job]:
+    sizes = setup.sized(REAL, TINY)
+
+    @cache
+    def prepared(called: str, rows: int) -> Calls:
+        return [case_named(called, sizes._replace(rows=rows)).prepare(usual)]
+
+    @cache
+    def grouped(rows: int) -> Calls:
+        """Qwen3-8B's heads."""
+        make, pool = Inputs(usual, rows, ragged=False), Inputs(usual, rows).blank_pool(*qwen3[1:])
+        call = varied_attention(make, make.blank(*qwen3[::2]), pool, pool.clone(), make.blank_keys(sizes.context), 0.1)
+        return [partial(usual.attention, *call)]
+
+    qwen3, latent = setup.sized((32, 8, 128), (2, 1, 16)), attention_name(sizes.heads, 1, sizes.latent + sizes.rope)
+    yield Job(attention_name(*qwen3), "splits", grouped)
+    yield Job(latent, "latent_splits span", partial(prepared, "fused latent_attention"))
     for name, (called, varied) in KERNELS.items():
-
-        @cache
-        def prepared(rows, called=called):
-            sizes = setup.sized(REAL, TINY)._replace(rows=rows)
-            return case_named(called, sizes).prepare(usual)
-
-        job = Job(name, varied, lambda rows, prepared=prepared: [prepared(rows)])
+        job = Job(name, varied, partial(prepared, called))
         yield job._replace(timed=(33,)) if name == "scores" else job  # with few rows it joins a product's launch
 
 
-def matrix_jobs(setup, ops):
+def matrix_jobs(setup: Setup, ops: TritonKernels) -> Iterator[Job]:
     """The calls of a real layer. Each has copies of its matrix, which last until the next job's are made."""
-    target = loaded(slice_of(setup, 64, depth=1), ops)
-    attention, mlp, fused = target.layers[0].attention, target.layers[0].mlp, ops.fused
-    sizes, held = attention.sizes, {}
+    target = slice_of(setup, 64, depth=1).load(ops)
+    layer, fused = cast(Any, target.layers[0]), TritonFusions(ops)
+    attention, mlp, sizes = layer.attention, layer.mlp, layer.attention.sizes
+    held: dict[int, list[Matrix]] = {}
 
-    def copies(matrix):
+    def copies(matrix: Any) -> list[Matrix]:
         if ops.listing is None and id(matrix) not in held:
             count = max(1, min(ROTATED_BYTES // sum(part.copy.nbytes for part in matrix), setup.sized(MOST_COPIES, 1)))
             held.clear()
             held[id(matrix)] = [tuple(replace(part, copy=part.copy.clone()) for part in matrix) for _ in range(count)]
         return held.get(id(matrix), [matrix])
 
-    def dense(matrix, rows):
+    def dense(matrix: Matrix, rows: int) -> Calls:
         x = Inputs(ops).floats(rows, matrix[0].inputs).to(torch.bfloat16 if fused.takes_bf16(matrix) else torch.float32)
-        return [lambda copy=copy: fused.total(fused.project(x, copy)) for copy in copies(matrix)]
+        return [partial(lambda own: fused.total(fused.project(x, own)), copy) for copy in copies(matrix)]
 
-    def keys(rows):
+    def keys(rows: int) -> Calls:
         make = Inputs(ops)
         q, angles = make.floats(rows, sizes.heads * (sizes.nope + sizes.rope)), make.floats(rows, 2, sizes.rope // 2)
         return [partial(fused.absorb, q, copy, sizes.heads, angles, True) for copy in copies(attention.key)]
 
-    def values(rows):
+    def values(rows: int) -> Calls:
         x = Inputs(ops).floats(rows, sizes.heads, sizes.kv_rank).bfloat16()
         return [partial(fused.per_head, x, copy, True) for copy in copies(attention.value)]
 
-    def routed(gated, rows):
+    def routed(gated: bool, rows: int) -> Calls:
         make, matrix = Inputs(ops), mlp.routed[0 if gated else 1]
         x, logits = make.floats(rows, sizes.hidden), make.floats(rows, mlp.sizes.routed)
         chosen = fused.dispatch(x, logits, mlp.routing, None, None, Activation(), mlp.routed)
@@ -109,7 +132,7 @@ def matrix_jobs(setup, ops):
         yield Job(name_of(matrix), "tall_rows", partial(dense, matrix), (1, chunk), (chunk,))
 
 
-def rejection(job, right):
+def rejection(job: Job, right: list[Tensor]) -> str | None:
     """`right` is the widest result with the default tiles, which `references` holds to the reference kernels."""
     *others, widest = (outputs_of(job.calls(rows)[0]()) for rows in job.widths)
     if not all(torch.equal(few, many[: len(few)]) for found in others for few, many in zip(found, widest, strict=True)):
@@ -118,14 +141,23 @@ def rejection(job, right):
     return difference(tuple(widest), tuple(right), ROUNDED)
 
 
-def seconds(job, clock):
-    lists = {rows: job.calls(rows) for rows in job.timed}
-    return {rows: clock.seconds(lambda c=calls: [call() for call in c]) / len(calls) for rows, calls in lists.items()}
+def seconds(job: Job, clock: Clock) -> dict[int, float]:
+    def each(calls: Calls) -> float:
+        return clock.seconds(lambda: [call() for call in calls]) / len(calls)
+
+    return {rows: each(job.calls(rows)) for rows in job.timed}
 
 
-def tune(setup, ops, job, clock):
+def best_of(entries: list[Entry]) -> Entry:
+    """The first has the default tiles."""
+    totals = [sum(entry["seconds"].values()) if "seconds" in entry else math.inf for entry in entries]
+    return entries[totals.index(min(totals))] if MARGIN * min(totals) < totals[0] else entries[0]
+
+
+def tune(setup: Setup, ops: TritonKernels, job: Job, clock: Clock) -> Entry:
     setup.starting(job.name)
-    entries, right = [], []
+    entries: list[Entry] = []
+    right: list[Tensor] = []
     for changes in candidates(setup, job, ops.tiles):
         ops.tuning = {job.name: changes}
         try:
@@ -136,11 +168,10 @@ def tune(setup, ops, job, clock):
         if problem and not changes:
             break
     setup.check(job.name, lambda: entries[0].get("rejected"))
-    best = min(entries, key=lambda entry: sum(entry.get("seconds", {1: 1e9}).values()))
-    return {"name": job.name, "best": best, "candidates": entries}
+    return {"name": job.name, "best": best_of(entries), "candidates": entries}
 
 
-def tuning(setup):
+def tuning(setup: Setup) -> None:
     ops, table = setup.kernels().unguarded(), []
     jobs, clock = [*matrix_jobs(setup, ops), *kernel_jobs(setup, ops)], Clock(ops, setup.sized(5, 1))
     if setup.rehearsal:
@@ -154,7 +185,7 @@ def tuning(setup):
     for job in jobs:
         table.append(tune(setup, ops, job, clock))
         whole = {"format_version": FORMAT_VERSION, "gpu": gpu, "defaults": ops.tiles._asdict(), "entries": table}
-        (setup.results.out / "tuning.json").write_text(json.dumps(whole, indent=1) + "\n")
+        write_json(setup.results.out / "tuning.json", whole)
     pairs = [(entry["candidates"][0], entry["best"]) for entry in table if 1 in entry["best"].get("seconds", {})]
     default, best = (sum(pair[side]["seconds"][1] for pair in pairs) for side in range(2))
     setup.note(

@@ -1,0 +1,1 @@
+"""The GPU check, which checks, times and tunes the CUDA path."""
