@@ -6,7 +6,9 @@ from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
 from statistics import fmean, median
+from typing import NamedTuple
 
+from drafter.lookup.drafters import Ngram
 from spec.cli.settings import Settings
 from spec.engine.loop import Loop
 from spec.engine.request import Request
@@ -19,6 +21,20 @@ from target.base.errors import TooLong, UserError
 
 OTHERS = Path(__file__).with_name("training") / "judging.jsonl"
 SEARCHED = 9  # the most of them that a search runs
+
+
+class Search(NamedTuple):
+    """How a sweep finds its K. None of these jobs is timed, so that the choice cannot flatter the result."""
+
+    most_k: int
+    jobs: Sequence[Job]
+
+
+def search_for(settings: Settings, loop: Loop, jobs: Sequence[Job]) -> Search | None:
+    """There is no search if a preset gave K, or for lookup, which drafts what it finds."""
+    if not (settings.sweep.most_k and loop.policy.leaves_k) or isinstance(loop.drafter, Ngram):
+        return None
+    return Search(settings.sweep.most_k, other_jobs(loop, jobs, settings))
 
 
 def other_jobs(loop: Loop, timed: Sequence[Job], settings: Settings) -> list[Job]:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from experiments.best_k import speedups_by_k
-from experiments.pacing import first_stretches, paces
+from experiments.best_k import Search, speedups_by_k
+from experiments.pacing import Pace, first_stretches, paces
 from experiments.pricing import Pricing, break_even_interval, samples_of
 from spec.bench import metrics
 from spec.bench.paired import Bench, baseline_of, compare, repeated, saving
@@ -49,13 +49,6 @@ class Curve(NamedTuple):
     points: list[Point]
 
 
-class Search(NamedTuple):
-    """How a sweep finds its K. None of these jobs is timed, so that the choice cannot flatter the result."""
-
-    most_k: int
-    jobs: Sequence[Job]
-
-
 def timed_point(label: str, plain: Arm, spec: Arm, prompts: int) -> Point:
     speeds = metrics.speeds(plain.trials, spec.trials, prompts)
     figures = (speeds[name] for name in ("baseline_tps", "speedup", "speedup_low", "speedup_high"))
@@ -81,6 +74,25 @@ def acceptance_of(trials: Sequence[Trial]) -> dict[str, Any]:
     return metrics.acceptance(metrics.rounds_of(trials)) | {"domains": domains}
 
 
+def settle_k(
+    loop: Loop, job: Job, search: Search | None, journal: Journal, label: str
+) -> tuple[dict[int, float], list[float]]:
+    """Returns each width's verify cost, and each K's modelled speedup. A `search` leaves the best K as the policy."""
+    others = whole_block(loop, search.jobs, journal, f"{label}, to find K") if search else []
+    widths, by_k = time_widths(loop, job), []
+    if search:
+        requests = [trial.request for trial in others]
+        by_k = journal.once(f"K of {label}", lambda: speedups_by_k(requests, widths)[: search.most_k])
+    if by_k:
+        loop.policy = Fixed(1 + by_k.index(max(by_k)))
+        log.info(
+            "Of 1 to %d, K=%d suits this pair best, on prompts that are not timed. policy.k sets another.",
+            len(by_k),
+            loop.k,
+        )
+    return verify_costs(widths), by_k
+
+
 def sweep_curve(
     loop: Loop,
     jobs: Sequence[Job],
@@ -90,11 +102,12 @@ def sweep_curve(
     journal: Journal = NO_JOURNAL,
     saves: bool = False,
     search: Search | None = None,
+    slow: float | None = None,
 ) -> Curve:
     """Measures one curve, with all speeds taking turns in one paired timing.
 
     `loop` needs a batch size of one more than the number of paced speeds. With `saves`, the curve's generations become
-    the run's. Given a `search`, it leaves the best K as the loop's policy.
+    the run's. If no `speeds` are given, `slow` is one more speed, which is timed by itself.
     """
     label = loop.target.label + suffix + (" (lossy)" if rule_for(jobs[0].sampling).lossy else "")
     baseline, trials = baseline_of(loop), repeated(jobs, repeats)
@@ -109,38 +122,34 @@ def sweep_curve(
             time_jobs([arm for pair in pairs for arm in pair], trials, saved, journal, title)
         return pairs
 
-    others = whole_block(loop, search.jobs, journal, f"{label}, to find K") if search else []
+    def paced(title: str, asked: Sequence[float]) -> list[Pace]:
+        stretches = journal.once(title, lambda: first_stretches(asked, baseline, jobs)) if asked else []
+        return paces(asked, stretches, baseline, loop)
+
     warm_up(baseline, jobs[0])
-    widths, by_k = time_widths(loop, jobs[0]), []
-    if search:
-        requests = [trial.request for trial in others]
-        by_k = journal.once(f"K of {label}", lambda: speedups_by_k(requests, widths)[: search.most_k])
-    if by_k:
-        loop.policy = Fixed(1 + by_k.index(max(by_k)))
-        log.info(
-            "Of 1 to %d, K=%d suits this pair best, on prompts that are not timed. policy.k sets another.",
-            len(by_k),
-            loop.k,
-        )
-    stretches = journal.once(label, lambda: first_stretches(speeds, baseline, jobs)) if speeds else []
-    held = paces(speeds, stretches, baseline, loop)
+    costs, by_k = settle_k(loop, jobs[0], search, journal, label)
+    held = paced(label, speeds)
     pairs = run(f"Timing {label}", stretched([1] if speeds else [1, *STRETCHES]) + [(p.plain, p.spec) for p in held])
-    measured = compare(*pairs[0], len(jobs), verify_costs(widths))
+    measured = compare(*pairs[0], len(jobs), costs)
     pricing = Pricing.of(samples := samples_of(measured))
     adapts = loop.policy.adapts  # then its rounds change with the speed, and one pricing cannot hold
     adapting = f"policy={loop.policy.name} changes its rounds with the target's speed"
     break_even, reason = (None, adapting) if adapts else pricing.break_even()
     if break_even and not speeds:  # make sure that a paced point lies on each side
-        at, paced = pricing.step_at(break_even) / pricing.t, [plain.stretch for plain, _ in pairs[1:]]
-        missing = [at / 2] if min(paced) > at / 1.2 else []
-        if max(paced) < at < 3.5:
+        at, done = pricing.step_at(break_even) / pricing.t, [plain.stretch for plain, _ in pairs[1:]]
+        missing = [at / 2] if min(done) > at / 1.2 else []
+        if max(done) < at < 3.5:
             missing.append(min(at * 1.5, 4))
         if missing:
             pairs += run(f"Pacing {label} past break-even", stretched(missing))
+    if slow and not speeds:
+        held = paced(f"{label} at {slow:g} t/s", speeds := [slow])
+        for pace in held:
+            pairs += run(f"Pacing {label} at {slow:g} t/s", [(pace.plain, pace.spec)])
 
     whole = whole_block(loop, jobs, journal, label)
     points = [timed_point(label, *pair, len(jobs)) for pair in pairs]
-    reached = {pace.speed: point.target_tps for pace, point in zip(held, points[1:], strict=False)}
+    reached = {pace.speed: timed_point(label, pace.plain, pace.spec, len(jobs)).target_tps for pace in held}
     errors = [abs(point.speedup / pricing.speedup(point.target_tps) - 1) for point in points[1:] if not adapts]
     points += [] if adapts else modelled_line(label, pricing, [point.target_tps for point in points], break_even)
     figures = {

@@ -13,6 +13,7 @@ from experiments.tune.command import Command
 from experiments.tune.engines import Draft, LlamaServer
 from experiments.tune.server import Launch, Server
 from spec.cli.settings import Settings
+from spec.cli.tuning import TuneSettings
 from spec.prompts.records import Job, Prompt
 from target.base.errors import UserError
 
@@ -37,6 +38,8 @@ class IkServer(LlamaServer):
 class Serving(Rival):
     """A server that starts when it is first timed. It gets a job's tokens, and writes its own reply."""
 
+    timeout = TuneSettings.timeout
+
     def __init__(self, peer: str, setting: str, command: Command, size: int = 0) -> None:
         super().__init__(peer, setting)
         self.command, self.size = command, size  # the bytes that it needs
@@ -46,7 +49,7 @@ class Serving(Rival):
     def start(self) -> None:
         check_room(self.size, "Its server")
         self.launch = Launch(self.command)
-        self.server = self.launch.ready(Settings())
+        self.server = self.launch.ready(Settings(tune=TuneSettings(timeout=self.timeout)))
 
     def fields(self, job: Job) -> Json:
         """Every option is given, as the servers' defaults differ."""

@@ -48,7 +48,7 @@ def commands(page):
 
 
 def task_of(given):
-    experiments = {"paper": "ablate", "glm_dspark": "sweep"}
+    experiments = {"paper": "ablate", "glm_dspark": "sweep", "speeds": "speeds"}
     return given.get("task") or experiments.get(given.get("+experiment"), "generate")
 
 

@@ -133,7 +133,9 @@ def installed(tmp_path_factory):
 @pytest.mark.slow
 def test_the_wheel_runs_the_main_job(installed, tmp_path):
     paths = f"target.path={PAIR / 'target'}", f"drafter.path={PAIR}"
-    installed("-m", "spec.run", "+experiment=glm_dspark", *paths, "prompt_ids=[1]", "out=o", cwd=tmp_path)
+    installed(
+        "-m", "spec.run", "+experiment=glm_dspark", *paths, "prompt_ids=[1]", "max_new_tokens=8", "out=o", cwd=tmp_path
+    )
     assert (tmp_path / "o" / "report.html").exists()
 
 

@@ -60,7 +60,7 @@ def target_problem(setup: Setup, target: Summary) -> str:
 
 
 def sweep(setup: Setup, name: str, *arguments: str) -> tuple[Summary, str | None]:
-    brief = setup.sized([], ["max_new_tokens=4", "repeats=1", "sweep.speeds=[50]"])
+    brief = setup.sized(["sweep.slow_speed=null"], ["max_new_tokens=4", "repeats=1", "sweep.speeds=[50]"])
     out = run(setup, name, "+experiment=glm_dspark", f"device={setup.device}", *arguments, *brief)
     summary = summary_of(out)
     if not (out / "report.html").exists():

@@ -63,9 +63,9 @@ def speeds_of(points: Points) -> str:
     return f"{', '.join(others)} and {last} t/s" if others else f"{last} t/s"
 
 
-def outcome(point: Mapping[Any, Any]) -> int:
-    """Returns 1 for a point whose whole interval is a gain, -1 for a loss, and otherwise 0."""
-    return int(point["speedup_low"] > 1) - int(point["speedup_high"] < 1)
+def outcome(point: Mapping[Any, Any], mark: float = 1) -> int:
+    """Returns 1 for a point whose whole interval lies above the mark, -1 if it lies below, and otherwise 0."""
+    return int(point["speedup_low"] > mark) - int(point["speedup_high"] < mark) if point["speedup_low"] else 0
 
 
 def modelled_outcome(curve: dict[str, Any], speed: float) -> int:
@@ -105,14 +105,18 @@ def pacing_sentence(curve: dict[str, Any]) -> str:
     return " ".join(found)
 
 
-def findings(curve: dict[str, Any], points: pd.DataFrame) -> list[str]:
-    """`points` is the sweep's table."""
+def timed_points(curve: dict[str, Any], points: pd.DataFrame) -> Points:
+    """Returns a curve's measured and paced rows of the sweep's table. The ends of a missing interval are 0."""
     timed = points[(points["curve"] == verdict.label(curve)) & (points["kind"] != "modelled")]
+    return timed.fillna({"speedup_low": 0, "speedup_high": 0}).to_dict("records")
+
+
+def findings(curve: dict[str, Any], points: pd.DataFrame) -> list[str]:
     crossing = break_even_sentence(curve)
     if curve["paced_error"] is not None:
         crossing += f" Paced points lie within {curve['paced_error']:.1%} of the model."
     found = [verdict.speed_sentence(curve), verdict.acceptance_sentence(curve)]
-    found += [timed_sentence(curve, timed.to_dict("records")), crossing, pacing_sentence(curve)]
+    found += [timed_sentence(curve, timed_points(curve, points)), crossing, pacing_sentence(curve)]
     if by_k := curve.get("modelled_speedup_by_k"):
         listed = ", ".join(f"{speedup:.2f}" for speedup in by_k.values())
         found.insert(1, f"K={curve['k']} was best in the search. Its modelled speedups for K from 1 up are {listed}.")

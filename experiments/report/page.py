@@ -55,8 +55,8 @@ def prose(text: str) -> Markup:
     return Markup().join(Markup("<code>%s</code>") % part if n % 2 else escape(part) for n, part in enumerate(parts))
 
 
-def write_page(path: Path, title: str, sections: Sequence[Section], notes: Sequence[str] = ()) -> None:
-    """Writes the page with its `notes` on top, and each chart beside it as NAME.png, NAME.pdf and NAME.svg."""
+def write_page(path: Path, title: str, sections: Sequence[Section], notes: Sequence[str] = (), lead: str = "") -> None:
+    """Writes the page with its `lead` and `notes` on top, and each chart beside it as a PNG, a PDF and an SVG."""
     charts = [section.chart for section in sections if section.chart]
     if len({chart.name for chart in charts}) < len(charts):
         raise ValueError(f"The charts of a page need different names, not {[chart.name for chart in charts]}.")
@@ -65,4 +65,5 @@ def write_page(path: Path, title: str, sections: Sequence[Section], notes: Seque
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters["prose"] = prose
     template = environment.get_template("page.html.jinja")
-    write_text(path, template.render(title=title, notes=notes, sections=sections, images=images, formats=FORMATS))
+    page = template.render(title=title, lead=lead, notes=notes, sections=sections, images=images, formats=FORMATS)
+    write_text(path, page)

@@ -75,12 +75,16 @@ def cost_sections(curves: Curves) -> list[Section]:
     ]
 
 
-def run_section(summary: dict[str, Any]) -> Section:
-    """Says what ran, from any summary that `write_summary` returned."""
-    settings, machine = summary["settings"], summary["hardware"]["cpu"]
+def machine_of(summary: dict[str, Any]) -> str:
+    machine = summary["hardware"]["cpu"]
     if target := summary.get("target"):
         machine += f", {target['threads']} threads, {target['kernels']} kernels"
-    text = f"{machine}."
+    return f"{machine}."
+
+
+def run_section(summary: dict[str, Any]) -> Section:
+    """Says what ran, from any summary that `write_summary` returned."""
+    settings, text = summary["settings"], machine_of(summary)
     if "prompts" in summary and "rule" in summary:
         text += (
             f" Prompts: {summary['prompts']}, with at most {settings['max_new_tokens']} new tokens each, "

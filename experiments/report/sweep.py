@@ -1,12 +1,13 @@
 """The report of a sweep, made from its folder."""
 
 import math
+from typing import Any
 
 import pandas as pd
 
 from experiments.curves import WRITE_UP
 from experiments.forecast.write_up import forecast_write_up
-from experiments.report import findings, rounds
+from experiments.report import answer, findings, rounds
 from experiments.report.charts import known
 from experiments.report.page import Chart, Section, write_page
 from experiments.report.rounds import Curves
@@ -56,12 +57,11 @@ def break_even_section(curves: Curves) -> Section:
     return Section("Why break-even lies where it does", text, table=Table(header, rows))
 
 
-def forecast_section() -> Section:
-    forecast = forecast_write_up()
+def forecast_section(forecast: dict[str, Any]) -> Section:
     text = (
         f"This is a forecast, and nothing in it comes from this run. Allow a factor of {forecast['range_factor']} "
         "either way. On the one published GLM-5.2 set-up, a blind forecast was up to 17% too low.\n"
-        f"The write-up expected 1.7x here. {findings.on_the_forecast(forecast)} Each workload's accepted length was "
+        f"The write-up expected 1.7x. {findings.on_the_forecast(forecast)} Each workload's accepted length was "
         "measured by others at one K, mostly on FP8 weights, and is extended to the rest with an equal chance for each "
         "draft. That flatters MTP, which is trained for one."
     )
@@ -80,20 +80,22 @@ def write_report(run: Run, tokenizer: Tokenizer | None = None) -> None:
     """`tokenizer` is the first curve's, whose text is shown."""
     summary, points = run.summary, run.sweep
     curves, name = summary["curves"], summary["target"]["label"]
-    found = [findings.findings(curve, points) for curve in curves]
     whole = [(f"{label(curve)}, K={curve['whole_block']['k']}", curve["whole_block"]) for curve in curves]
     few = too_few_sentence(curves[0]["domains"].values())
     (table := points_table(points, curves)).save(run.folder, KINDS)
+    bet = [*answer.on_the_bet(curves[0], points), answer.on_the_forecast(forecast := forecast_write_up())]
     sections = [
-        Section("", "\n".join(lines[0] for lines in found), Chart("speedup", speedup_chart(points, curves))),
-        *(Section(label(curve), "\n".join(lines[1:])) for curve, lines in zip(curves, found, strict=True)),
+        Section("", chart=Chart("speedup", speedup_chart(points, curves))),
+        Section("Does the write-up's bet hold?", "\n".join(bet)),
+        *(Section(label(curve), "\n".join(findings.findings(curve, points))) for curve in curves),
         Section("The measured and paced points", KINDS, table=table),
         Section("By domain", f"These are the measured runs, at their own K. {few}", table=rounds.domain_table(curves)),
         break_even_section(curves),
-        forecast_section(),
+        forecast_section(forecast),
         *rounds.acceptance_sections(whole, "For these charts the drafter's whole block was verified."),
         *rounds.cost_sections(curves),
         text_section(run.generations.to_dict("records"), tokenizer, f"The text that {name} wrote"),
         rounds.run_section(summary),
     ]
-    write_page(run.folder / "report.html", f"Does speculation pay on {name}?", sections, findings.caveats(curves))
+    title, lead = f"Does speculation pay on {name}?", answer.opening(curves[0], points)
+    write_page(run.folder / "report.html", title, sections, findings.caveats(curves), lead)

@@ -21,7 +21,7 @@ from experiments.training.fit import CHECKED, accepted, fit
 from experiments.training.setup import FirstDrafter, Setup
 from experiments.training.source import Source
 from spec.cli.settings import Settings
-from spec.loading.resolve import choice_for, lacks_drafter, match_for, resolve, takes_usual
+from spec.loading.resolve import ResolvedOptions, choice_for, lacks_drafter, match_for, resolve, takes_usual
 from spec.results import folder as results
 from spec.results.format import JOURNAL
 from spec.tasks.common import given_prompts, out_folder, say
@@ -147,6 +147,12 @@ def run(settings: Settings, group: ProcessGroup | None, brief: bool = False) -> 
             say(f"Remove {start.out / CORPUS}, unless another run is to take it as train.corpus.")
 
 
+def needs_adapting(settings: Settings, target: ResolvedOptions) -> bool:
+    check_rewinds(target.architecture.rewind_obstacle)
+    choice = choice_for(settings.target, settings.drafter, match_for(settings.target, target.checkpoint))
+    return bool(target.tokenizer.backend) and lacks_drafter(choice, target.checkpoint.config)
+
+
 def adapt_if_needed(settings: Settings, group: ProcessGroup | None) -> None:
     """Makes a drafter for a run that asks for the target's DSpark, if none is known. It sees none of its prompts."""
     if not takes_usual(settings.drafter) or settings.target.preset.drafter:
@@ -154,13 +160,9 @@ def adapt_if_needed(settings: Settings, group: ProcessGroup | None) -> None:
     given_prompts(settings)  # for its errors, which should not wait
     with quiet(logging.WARNING):
         target = resolve(settings.target, None, settings.download)
-    check_rewinds(target.architecture.rewind_obstacle)
-    choice = choice_for(settings.target, settings.drafter, match_for(settings.target, target.checkpoint))
-    if not (target.tokenizer.backend and lacks_drafter(choice, target.checkpoint.config)):
+    if not needs_adapting(settings, target):
         return
-    log.info(
-        "No DSpark drafter is known for %s, so task=adapt makes one first. drafter=ngram needs none.", target.label
-    )
+    log.info("No DSpark drafter is known for %s, so task=adapt makes one first.", target.label)
     shared = {name: getattr(settings, name) for name in SHARED}
     out = store_folder() / "unfinished" / digest_of([folder_for(target.checkpoint).name, shared])[:16]
     if not (out / JOURNAL).exists():

@@ -3,7 +3,6 @@
 import gc
 import logging
 import textwrap
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -12,20 +11,17 @@ from typing import Any
 import pandas as pd
 import torch
 
-from drafter.lookup.drafters import Ngram
 from drafter.settings import DrafterSettings
-from experiments.best_k import other_jobs
-from experiments.curves import STRETCHES, WRITE_UP, Point, Search, sweep_curve
-from experiments.report import findings
+from experiments.best_k import search_for
+from experiments.curves import STRETCHES, WRITE_UP, Point, sweep_curve
+from experiments.report import answer, findings
 from experiments.report.sweep import write_report
 from experiments.tasks.adapt import adapt_if_needed
-from spec.api import Engine
 from spec.bench.learning import unseen
 from spec.cli.settings import Settings
 from spec.cli.speculating import PolicySettings
 from spec.loading.choices import choose_drafter
 from spec.loading.options import Preset, TargetSettings, presets
-from spec.prompts.records import Job
 from spec.results import folder as results
 from spec.results.format import JOURNAL, SETTINGS, SWEEP, flatten
 from spec.results.read import Run
@@ -56,7 +52,8 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
         write_report(finished := Run(start.out), tokenizer)
     for curve in curves:
         say("\n" + "\n  ".join(findings.findings(curve, finished.sweep)))
-    say("\n".join(["", findings.against_write_up(curves[0]), *findings.caveats(curves)]))
+    closing = [*answer.on_the_bet(curves[0], finished.sweep), findings.against_write_up(curves[0])]
+    say("\n".join(["", *closing, *findings.caveats(curves)]))
     say(f"The chart is {start.out / 'speedup.png'}, and the report is {start.out / 'report.html'}")
 
 
@@ -65,13 +62,6 @@ def began_at_usual_k(out: Path) -> bool:
     if not (out / JOURNAL).exists():
         return False
     return "sweep.most_k" not in flatten(read_json(out / SETTINGS).get("settings", {}))
-
-
-def search_for(settings: Settings, engine: Engine, jobs: Sequence[Job]) -> Search | None:
-    """There is no search if a preset gave K, or for lookup, which drafts what it finds."""
-    if not (settings.sweep.most_k and engine.policy.leaves_k) or isinstance(engine.drafter, Ngram):
-        return None
-    return Search(settings.sweep.most_k, other_jobs(engine, jobs, settings))
 
 
 def sweep(
@@ -85,7 +75,8 @@ def sweep(
         engine = start.engine
         arguments = settings.sweep.speeds, settings.repeats, suffix, start.journal
         with unseen(engine, jobs) as learns:
-            curve = sweep_curve(engine, jobs, *arguments, saves=not curves, search=search_for(settings, engine, jobs))
+            search, slow = search_for(settings, engine, jobs), None if curves else settings.sweep.slow_speed
+            curve = sweep_curve(engine, jobs, *arguments, saves=not curves, search=search, slow=slow)
         if not curves:
             first = curve.measured.spec[0].request
             say(f"{engine.target.label} wrote: {textwrap.shorten(first.text or str(first.token_ids), 300)}\n")

@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field
 
 from drafter.train.recipe import RANGES
-from target.base.errors import check_least, check_range
+from target.base.errors import UserError, check_least, check_range
 from target.machine.names import ARCHITECTURES
+
+TARGETS = "smollm2_1_7b:none smollm2_1_7b:q8_0 smollm2_1_7b:q4_0 granite_moe smollm2_360m smollm2".split()
 
 
 @dataclass
@@ -23,10 +25,25 @@ class SweepSettings:
     speeds: list[float] = field(default_factory=list)
     """The target speeds, in tokens a second, that a sweep paces and a replay prices, as `[16,40,130]`. By default they
     follow from the measured speed."""
+    slow_speed: float | None = None
+    """One more speed at which a sweep paces its first curve, unless `sweep.speeds` is given. The main job's is 16."""
     most_k: int | None = None
     """The largest K that a sweep tries when it looks for the best. The default is 8. See docs/method.md#finding-k."""
     search_prompts: str | None = None
     """A prompt file on which to look for that K, in place of nine model-written prompts. They are not timed."""
+
+
+@dataclass
+class SpeedsSettings:
+    """The `speeds.*` settings."""
+
+    targets: list[str] = field(default_factory=lambda: [*TARGETS])
+    """The targets to time, as presets, paths or hub ids. A preset or a folder may end in its `target.quant`, as
+    `smollm2:q4_0` does."""
+
+    def __post_init__(self) -> None:
+        if not self.targets or not all(self.targets) or len({*self.targets}) < len(self.targets):
+            raise UserError("speeds.targets needs at least one target, and each of them only once.")
 
 
 @dataclass

@@ -21,6 +21,7 @@ PAGES = {
     "selftest": "devices.md#the-selftest",
     "serve": "serving.md",
     "sweep": "method.md#a-sweep",
+    "speeds": "method.md#a-sweep",
     "compare": "experiments.md#comparing-drafters-and-policies",
     "tune": "tuning.md",
     "train": "training.md",

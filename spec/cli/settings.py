@@ -24,6 +24,7 @@ from spec.cli.groups import (
     PlanSettings,
     ReplaySettings,
     SelftestSettings,
+    SpeedsSettings,
     SweepSettings,
 )
 from spec.cli.peer import PeerSettings
@@ -86,8 +87,7 @@ class Settings:
     logit_bias: Any = None
     """Numbers to add to the logits, by token id, as JSON or its file: `'logit_bias={"13": -5}'`."""
     repetition_penalty: float = 1.0
-    """Divides a positive logit, or multiplies a negative one, for each token that is in the prompt or the text.
-    Drafters ignore all penalties."""
+    """Divides a positive logit, or multiplies a negative one, for each token that is in the prompt or the text."""
     frequency_penalty: float = 0.0
     """Is subtracted from a token's logit for each time that it has been generated."""
     presence_penalty: float = 0.0
@@ -117,6 +117,7 @@ class Settings:
     repeats: int | None = None
     """How many times each prompt is timed. By default it is enough for five trials."""
     sweep: SweepSettings = field(default_factory=SweepSettings)
+    speeds: SpeedsSettings = field(default_factory=SpeedsSettings)
     compare: CompareSettings = field(default_factory=CompareSettings)
     tune: TuneSettings = field(default_factory=TuneSettings)
     chat: ChatSettings = field(default_factory=ChatSettings)
@@ -210,6 +211,7 @@ class Settings:
             )
         for speed in self.sweep.speeds:
             check_least("sweep.speeds", speed, 0.01)
+        check_least("sweep.slow_speed", self.sweep.slow_speed, 0.01)
         if (sources := sum(source is not None for source in (self.prompt, self.prompt_ids, self.prompts))) > 1:
             raise UserError("Give only one of prompt, prompt_ids and prompts.")
         if task.serves and (sources or self.max_new_tokens == 0):

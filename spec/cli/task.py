@@ -84,6 +84,16 @@ TASKS = {
         fits_context=True,
         finds_k=True,
     ),
+    "speeds": Task(
+        "experiments.tasks.speeds",
+        "Measures that chart on several real targets",
+        "speeds.* sweep.most_k sweep.search_prompts adapt.* policy.* target.quant target.dtype target.repack "
+        "cache.dtype download machine batch input length decoding seed thinking repeats",
+        timed=True,
+        paired=True,
+        fits_context=True,
+        finds_k=True,
+    ),
     "compare": Task(
         "experiments.tasks.compare",
         "Tables several drafters and policies",

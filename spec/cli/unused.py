@@ -145,6 +145,7 @@ CASES = [
     Case("tune.drafters", lambda s: s.tune.url, "a running server is measured as it is", True),
     Case("tune.timeout", lambda s: s.task == "tune" and not tunes_server(s), "it is for tune.command and tune.url"),
     Case("tune.timeout", lambda s: s.task == "traffic" and not s.traffic.command, "it is for traffic.command"),
+    Case("target.name target.path drafter.*", in_task("speeds"), "it times speeds.targets, each with its DSpark", True),
     Case("traffic.command", lambda s: s.task != "traffic", "it is for task=traffic", True),
     Case("input", lambda s: s.replays, "traffic.conversations gives the prompts", True),
     Case("traffic.clients", lambda s: s.replays and s.traffic.clients != [1], "a replay has one client", True),

@@ -57,8 +57,8 @@ class TargetSettings:
     """The `target.*` settings."""
 
     name: str = ""
-    """A preset model. `smollm2` is small too. With `download=true` there are also `smollm2_1_7b`, `granite_moe`, and
-    presets of Qwen, Gemma, GLM and DeepSeek. See docs/presets.md."""
+    """A preset model. `smollm2` and `smollm2_360m` are small too. With `download=true` there are also `smollm2_1_7b`,
+    `granite_moe`, and presets of Qwen, Gemma, GLM and DeepSeek. See docs/presets.md."""
     preset: Preset = field(default_factory=Preset)
     """What the preset's file in `conf/target/` says of the model. Choose a preset with `target`."""
     path: str | None = None
@@ -68,7 +68,7 @@ class TargetSettings:
     """`float32` rounds no activation or cache, in either model."""
     quant: str | None = None
     """The type that float matrices are packed to on loading: `q8_0`, `q4_0` or `none`. The default is `q8_0` for
-    `glm_standin`, `smollm2`, `smollm2_1_7b` and `granite_moe`, and otherwise `none`."""
+    `glm_standin`, `granite_moe` and the presets of SmolLM2, and otherwise `none`."""
     latent_eps: float = LATENT_EPS
     """The epsilon of GLM's latent norms. The default is that of vLLM and llama.cpp, and transformers uses 1e-6."""
     indexer: bool = True

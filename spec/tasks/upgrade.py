@@ -6,6 +6,7 @@ from pathlib import Path
 
 from drafter.dspark.load import SHIPPED
 from spec.cli.settings import Settings
+from spec.cli.unused import matches
 from spec.loading.resolve import resolve
 from spec.results.format import JOURNAL, SETTINGS
 from spec.tasks.inputs import DRAFTER_FILES, drafter_path, quiet
@@ -23,6 +24,8 @@ def is_outdated(settings: Settings, out: Path) -> bool:
 
     A journaled run that noted no inputs is older than these weights. A training state or a stored trace needs none.
     """
+    if not matches("target.name", settings.kind.reads):  # then each of its targets has a run of its own
+        return False
     noted = read_json(out / SETTINGS).get("inputs", {}).get(DRAFTER_FILES)
     if not noted and (settings.kind.trains or settings.replay.trace or not (out / JOURNAL).exists()):
         return False

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pandas as pd
 import pytest
 
-from experiments.curves import Search, sweep_curve
+from experiments.best_k import Search
+from experiments.curves import sweep_curve
 from experiments.pricing import Pricing
 from experiments.report.findings import pacing_sentence
 from experiments.report.sweep import points_table
@@ -203,6 +204,12 @@ def test_the_files_of_a_sweep(cli, tmp_path):
     assert page.count('src="data:image/png') == page.count("src=") == 5
     assert "&lt;b&gt;$x^$" in page and "reference kernels" in page and "stand-in" not in page
     assert "`" not in page and "<code>repeats</code>" in page
+    (slow,) = run.summary["asked_speeds"]
+    assert slow["asked_tps"] == 16 and slow["target_tps"] == pytest.approx(
+        run.sweep.query("kind == 'paced'")["target_tps"].iloc[-1]
+    )
+    lead = page.partition('<p class="lead">')[2].partition("</p>")[0]
+    assert len(lead.split(". ")) == 3 and f"{run.summary['speedup']:.2f} times" in lead
 
 
 @pytest.mark.slow

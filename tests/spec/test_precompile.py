@@ -52,7 +52,7 @@ def test_nor_does_the_main_job_once_it_is_timing(tmp_path, models):
         "model": (f"target.path={PAIR / 'target'}", "drafter=model", f"drafter.path={PAIR / 'target'}", *brief),
         "default": (),
     }
-    _, said = modelled("+experiment=glm_dspark", *settings[models], "out=o", cwd=tmp_path)
+    _, said = modelled("+experiment=glm_dspark", *settings[models], "sweep.slow_speed=null", "out=o", cwd=tmp_path)
     summary = Run(tmp_path / "o").summary
     assert "Checking the kernels" in said and summary["settings"]["prefill_chunk"] == (16 if models == "pair" else 1024)
     if models == "mtp":  # whose curve needs no second load

@@ -10,7 +10,7 @@ from spec import Sampling
 from spec.prompts.records import Prompt
 from tests.speed import inputs
 from tests.speed.limits import Limits
-from tests.speed.peers import beside, fastest, race
+from tests.speed.peers import beside, fastest_of_each, race
 from tests.speed.rows import PYTHON, SERVER, Row, estimate
 
 PROMPT, REPLY, FEW, MANY, ROOM = 8, 16, 8, 32, 16
@@ -18,6 +18,8 @@ PROMPT, REPLY, FEW, MANY, ROOM = 8, 16, 8, 32, 16
 
 class Bursts(Serving):
     """A server that gets a list of jobs at once."""
+
+    timeout = 60  # ik_llama.cpp's server can hang on a burst
 
     def time(self, jobs):
         with self.running() as server:
@@ -31,19 +33,18 @@ class Bursts(Serving):
 
 
 class Batches(ExitStack):
-    """This engine in Python and as a server, with its default drafter, and the peers' fastest server."""
+    """This engine in Python and as a server, with its default drafter, and each peer's fastest server."""
 
     def __init__(self, setup, key):
         super().__init__()
         self.setup, self.label, self.prompt, reply = setup, setup.label(key), setup.tokens(PROMPT), setup.tokens(REPLY)
         context, self.sampling = self.prompt + reply + ROOM, Sampling(max_new_tokens=reply, ignore_eos=True, seed=0)
         self.engine = setup.engine(key, batch_size=MANY, context=context)
-        rivals = (
-            Bursts(library.build.name, setting, server_command(library, setting, slots=MANY))
-            for library in setup.libraries(key, context)
-            for setting in library.build.settings()
-        )
-        self.rivals = self.enter_context(fastest(rivals, self.bursts(FEW, 1), "batch"))
+        rivals = [
+            [Bursts(own.build.name, flags, server_command(own, flags, slots=MANY)) for flags in own.build.settings()]
+            for own in setup.libraries(key, context)
+        ]
+        self.rivals = self.enter_context(fastest_of_each(rivals, self.bursts(FEW, 1), "batch"))
         self.server = self.enter_context(closing(Bursts("this", "engine", setup.server(key).command)))
 
     def bursts(self, requests, count):

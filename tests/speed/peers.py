@@ -23,6 +23,14 @@ def fastest(rivals, texts, kind):
     return rivals
 
 
+def fastest_of_each(peers, texts, kind):
+    """The same with one rival from each list, so that a row still has a peer if the faster one fails."""
+    trials = [fastest(rivals, texts, kind) for rivals in peers]
+    rivals = Rivals([rival for trial in trials for rival in trial.left.values()], needed=False)
+    rivals.failures = {label: reason for trial in trials for label, reason in trial.failures.items()}
+    return rivals
+
+
 def race(ours, rivals, texts):
     """Times each of our interfaces and the rivals on each text. Returns our times by interface, and their turns."""
     arms = ours | {"peers": rivals.time}
