@@ -1,4 +1,9 @@
-"""Writes a drafter as a folder that vLLM loads too, in speculators' format where that can hold it."""
+"""Writes a drafter as a folder that vLLM loads too, in speculators' format where that can hold it.
+
+vLLM needs a reduced vocabulary's rows of the target's head, and runs neither `gated` nor `rnn` heads. A drafter with
+z-lab's scales or windows gets a flat config, and a DSpine in Tencent's format keeps that format. vLLM reads both, and
+speculators reads neither.
+"""
 
 from pathlib import Path
 from typing import Any

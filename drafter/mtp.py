@@ -1,4 +1,8 @@
-"""The target's own multi-token prediction layer, chained to a block of drafts."""
+"""The target's own multi-token prediction layer, chained to a block of drafts.
+
+On GLM-5.2, later drafts reuse the first one's selection of keys. GLM-5.3-Flash's MTP layer chooses its pools afresh for
+each draft, as llama.cpp does. vLLM reuses the first draft's choice, so it may accept a different number.
+"""
 
 import logging
 from dataclasses import dataclass, replace

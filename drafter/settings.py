@@ -13,7 +13,7 @@ class DrafterSettings(Corrections):
     name: str = "dspark"
     """The kind of drafter: `dspark` for any trained one, `mtp`, `ngram`, `model`, `mix` or `none`. Until it has an
     adapted one, `smollm2_1_7b` uses `model`, and `granite_moe` and `gemma4_e4b` use `ngram`. A target with no known
-    drafter uses its MTP layer, or else lookup. See docs/drafters.md and docs/adapting.md."""
+    drafter uses its MTP layer, or else lookup. See docs/drafters.md and docs/training.md#adapting."""
     path: str | None = None
     """Another drafter than the target's usual one: a DSpark, DFlash, DFlash2, DSpine or EAGLE-3. With `drafter=model`
     or `drafter=mix` it may be a small model."""

@@ -1,4 +1,8 @@
-"""Finds why a trained drafter's drafts fail, by trying the usual corrections on the target's own text."""
+"""Finds why a trained drafter's drafts fail, by trying the usual corrections on the target's own text.
+
+A correction must accept 5% more drafts, by three standard errors, so more prompts find smaller faults. Those that
+change the text are tried only under an accepted length of 1.25, where no pair is called sound.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

@@ -1,4 +1,8 @@
-"""Holds a paced pair of arms at the plain speed that was asked for, while the machine's own speed drifts."""
+"""Holds a paced pair of arms at the plain speed that was asked for, while the machine's own speed drifts.
+
+For a slower target each pass is multiplied. For a faster one the rest is, and the clock is rescaled. All arms take
+turns of 6 tokens, and spin only at a turn's end, as spinning between steps lets the caches cool.
+"""
 
 import logging
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Recorded rounds priced with a cost curve: speedup = tau (t + h) / (v t + o). docs/method.md derives it."""
+"""Recorded rounds priced with a cost curve: speedup = tau (t + h) / (v t + o). docs/experiments.md derives it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

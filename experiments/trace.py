@@ -1,4 +1,9 @@
-"""A trace: the target's text with the drafter's proposal at every position, and what each kind of round costs."""
+"""A trace: the target's text with the drafter's proposal at every position, and what each kind of round costs.
+
+The file has `format_version` 1, the `target`, the `drafter` and its `block`, `texts` with `proposals`, and the seconds
+of a `step` and of `rounds` by K. With trees, the texts have `trees` of `tree_depth`, and `tree_rounds` has the seconds
+by nodes.
+"""
 
 import json
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,4 @@
-"""python -m tests.copies MODEL [KERNELS]: how fast a file comes back with one name changed, and lookup's own time.
-
-docs/benchmarks.md has the figures.
-"""
+"""python -m tests.copies MODEL [KERNELS]: how fast a file comes back with one name changed, and lookup's own time."""
 
 import ast
 import random

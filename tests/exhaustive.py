@@ -1,4 +1,4 @@
-"""python -m tests.exhaustive RUN PROMPTS [COUNT]: the choice of a task=tune run against a grid, for docs/benchmarks.md.
+"""python -m tests.exhaustive RUN PROMPTS [COUNT]: the choice of a task=tune run against a grid.
 
 PROMPTS must be new to that run. Every setting of the grid is timed on COUNT (8) of them. The best of many is partly
 luck, so the best three are then timed again beside the choice, on the others.

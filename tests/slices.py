@@ -1,4 +1,4 @@
-"""python -m tests.slices BUILD FOLDER [NAME ...]: Qwen and Gemma 4 beside llama.cpp, for docs/benchmarks.md.
+"""python -m tests.slices BUILD FOLDER [NAME ...]: Qwen and Gemma 4 beside llama.cpp.
 
 A slice has a few layers of the real width, with random weights, and the same share of the vocabulary. The tool
 llama-quantize in BUILD says which type Q4_K_M gives each tensor. The files and the results go to FOLDER.

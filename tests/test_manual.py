@@ -33,9 +33,9 @@ BY_TASK = {
     "chat": ["prompts=null"],
     "tune": ["tune.minutes=0.01", "max_new_tokens=6"],
     "sweep": ["sweep.speeds=[100]"],
+    "speeds": ["adapt.minutes=0.01", "policy.k=2"],
 }
-V4_FILES = {"deepseek_v4_flash": "hf", "MODEL.gguf": "v4-tiny.gguf", "DSPARK.gguf": "v4-tiny-dspark.gguf"}
-V4_FILES |= {"MTP.gguf": "v4-tiny-mtp.gguf"}
+V4_FILES = {"V4.gguf": "v4-tiny.gguf", "DSPARK.gguf": "v4-tiny-dspark.gguf"}
 
 
 def commands(page):
@@ -52,11 +52,12 @@ def task_of(given):
     return given.get("task") or experiments.get(given.get("+experiment"), "generate")
 
 
-def models_for(given, page, model, drafter):
-    """V4's page gets the kinds of file that it names. The others get a GLM, with a DSpark that was trained for it."""
-    if page == "deepseek":
-        named = {"target.path": given.get("target.path") or given["target"], "drafter.path": given.get("drafter.path")}
-        return {key: tiny_v4(V4_FILES[name]) for key, name in named.items() if name}
+def models_for(given, model, drafter):
+    """V4's command gets the kinds of file that it names. The others get a GLM, with a DSpark trained for it."""
+    if given.get("target.path") in V4_FILES:
+        return {key: tiny_v4(V4_FILES[given[key]]) for key in ("target.path", "drafter.path")}
+    if task_of(given) == "speeds":
+        return {"speeds.targets": f"[{model}]"}
     target = {"target.path": tiny() if task_of(given) == "convert" else model}
     if task_of(given) == "adapt":
         return target
@@ -69,14 +70,13 @@ def llama_server(model):
     return f"{llama_cpp_prefix() / 'bin' / 'llama-server'} -m {model} -t 1 -c 512 --offline"
 
 
-def shrunk(line, page, model, drafter):
+def shrunk(line, model, drafter):
     """Returns the command's settings. A forecast, and a preset's plan, need no weights and run as they are written."""
     given = dict(word.partition("=")[::2] for word in line)
     if (task := task_of(given)) == "predict" or (task == "plan" and "target.path" not in given):
         return given
     small = [*SMALL, *BY_TASK.get(task, ())]
-    small += [f"compare.drafters=[{drafter}]"] * ("ROW" in given.get("compare.drafters", ""))
-    small += ["train.minutes=null", "train.corpus=null", "train.domains=[]", "target.quant=null"] * (task == "train")
+    small += ["train.minutes=null"] * (task == "train")
     small += ["drafter=mtp,ngram"] * ("--multirun" in given) + ["prompts=null"] * ("prompt" in given)
     small += ["ignore_eos=false"] * ("regex" in given)
     small += [f"peer.build={llama_cpp_prefix()}", "peer.drafter=null"] if task == "peer" else []
@@ -89,7 +89,7 @@ def shrunk(line, page, model, drafter):
         own = {"tune.command": llama_server(model), "tune.drafters": f"[{model}]", "prompts": "ids.jsonl"}
         own["logit_bias"] = '{"70": 100}'  # a letter, as llama-server fails on a reply that is not UTF-8
         return given | own | dict(word.partition("=")[::2] for word in small)
-    return given | models_for(given, page, model, drafter) | dict(word.partition("=")[::2] for word in small)
+    return given | models_for(given, model, drafter) | dict(word.partition("=")[::2] for word in small)
 
 
 def words(given):
@@ -156,6 +156,7 @@ HOLDS = {
     "predict": lambda s: 0 < s["speedup_low"] <= s["speedup"] <= min(s["speedup_high"], s["accepted_length"]),
     "replay": lambda s: s["policies"] and all(p["speedup"] > 0 and p["accepted_length"] >= 1 for p in s["policies"]),
     "selftest": lambda s: s["problems"] == 0 and all(back_end["cases"] for back_end in s["back_ends"]),
+    "speeds": lambda s: rows_agree(s["targets"]),
     "tune": lambda s: is_ratio(s) and s["command"] and not any("error" in row for row in s["rows"]),
     "traffic": lambda s: rows_agree(s["loads"]) if "loads" in s else s["identical"] and s["first_token"]["turns"],
 }
@@ -190,7 +191,8 @@ def run_and_check(cli, capsys, given):
 
 def marked(page):
     """Adapting starts from the shipped drafter, whose own target is downloaded."""
-    return pytest.param(page, marks=[pytest.mark.hub] * any("task=adapt" in line for line in commands(page)))
+    adapts = any({"task=adapt", "+experiment=speeds"} & {*line} for line in commands(page))
+    return pytest.param(page, marks=[pytest.mark.hub] * adapts)
 
 
 @pytest.mark.slow
@@ -205,10 +207,10 @@ def test_its_commands_give_the_right_results(cli, capsys, monkeypatch, tmp_path,
     model, trained = (tmp_path_factory.getbasetemp() / name for name in ("manual.gguf", "manual"))
     if not trained.exists():
         assert cli("task=convert", f"target.path={tiny()}", f"out={model}") is None
-        assert cli(*words(shrunk(["task=train", f"out={trained}"], "", model, "null"))) is None
+        assert cli(*words(shrunk(["task=train", f"out={trained}"], model, "null"))) is None
     for number, line in enumerate(commands(page)):
         out = [] if any(word.startswith("out=") for word in line) else [f"out={number}"]
-        run_and_check(cli, capsys, shrunk([*line, *out], page.stem, model, trained / "drafter"))
+        run_and_check(cli, capsys, shrunk([*line, *out], model, trained / "drafter"))
 
 
 def example(page):
@@ -242,8 +244,13 @@ def test_it_names_every_setting():
 
 
 def test_its_links_lead_somewhere():
-    for page in PAGES:
-        for file, place in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    sources = [
+        file for package in ("target", "drafter", "spec", "experiments") for file in (ROOT / package).rglob("*.py")
+    ]
+    in_code = re.findall(r"(docs/\w[\w-]*\.md)#?([\w-]*)", "".join(file.read_text() for file in sources))
+    for page in (*PAGES, ROOT / "CHANGELOG.md"):
+        links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
+        for file, place in links + in_code * (page.name == "README.md"):
             linked = page.parent / file if file else page
             assert linked.exists(), (page.name, file)
             titles = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE) if place else []

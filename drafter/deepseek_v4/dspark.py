@@ -1,4 +1,8 @@
-"""The DSpark in DeepSeek V4's releases."""
+"""The DSpark in DeepSeek V4's releases.
+
+This follows DeepSeek's code. All five slots of a block see the same window, which llama.cpp slides. The context skips
+the hyper-connections, and confidence comes before the norm, unlike in ds4.
+"""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,7 @@
-"""Finds a V4 drafter's tensors, in a release or in llama.cpp's or ds4's GGUF file, and gives them a release's names."""
+"""Finds a V4 drafter's tensors, in a release or in llama.cpp's or ds4's GGUF file, and gives them a release's names.
+
+ds4's layouts follow its source and descriptions, and no file that it wrote has been read.
+"""
 
 import re
 from dataclasses import replace

@@ -1,4 +1,13 @@
-"""The config.json of each drafter format: DeepSpec, speculators, z-lab and SpecForge; and GGUF's keys."""
+"""The config.json of each drafter format: DeepSpec, speculators, z-lab and SpecForge; and GGUF's keys.
+
+DeepSpec's and z-lab's `target_layer_ids` are one less than the taps. DeepSpec is anchor-first, speculators fills in,
+and z-lab and GGUF fill in unless there is a Markov head. A `block_size` of B gives B drafts anchor-first, and B - 1
+fill-in.
+
+z-lab's drafters for Gemma 4 state its soft cap, but not that its embeddings are multiplied by the square root of the
+hidden size. A drafter with Gemma's vocabulary and a soft cap gets that scale, as in z-lab's patch for vLLM, unless it
+gives `input_embedding_scale`. Programs differ on this, so the doctor tries both.
+"""
 
 import re
 from dataclasses import replace

@@ -1,4 +1,9 @@
-"""Reads a DSpark or DFlash drafter's headers, estimates its memory, and loads it."""
+"""Reads a DSpark or DFlash drafter's headers, estimates its memory, and loads it.
+
+The shipped drafter was trained by task=train on SmolLM2-135M's own answers, in three runs. The last had
+train.conversations=8192 train.minutes=84 train.window=1024 train.theta=1e6 train.draft_vocab=16384 train.loss=pace
+train.batch=16 train.lr=0.008 train.portable=false. It has twice the default vocabulary, as summaries copy rare words.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace

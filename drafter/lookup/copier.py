@@ -1,4 +1,8 @@
-"""Follows what one answer copies: from where, across which edits, and how surely it will go on."""
+"""Follows what one answer copies: from where, across which edits, and how surely it will go on.
+
+Where the answer leaves its source, it looks first for the place just past the change. It then makes the same
+replacement wherever it fits, until the answer declines it.
+"""
 
 from collections.abc import Iterator, Sequence
 from itertools import islice

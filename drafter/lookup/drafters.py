@@ -1,4 +1,10 @@
-"""Lookup as a drafter, alone or beside another."""
+"""Lookup as a drafter, alone or beside another.
+
+Beside another drafter, a match of under 8 tokens is only one more branch of a tree. From 8 it replaces a chain, and
+from 16 the other drafter does not run. A match of 2 is enough for lookup alone, or in a pause. One of 8 rests the
+drafter if that takes 0.3 of a plain step, as a small model does, and such a drafter also waits a few rounds for a
+broken copy to go on.
+"""
 
 import logging
 from collections.abc import Sequence

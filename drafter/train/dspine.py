@@ -1,4 +1,10 @@
-"""The student for DSpine, with the three losses and the curriculum of its paper."""
+"""The student for DSpine, with the three losses and the curriculum of its paper.
+
+The losses are `train.loss` on each slot's logits, the same on its shortlist given the true token before, and one minus
+the cosine of each layer's guess and the true token's code. Tencent has not published its trainer, so they and their
+schedule follow the one in speculators. No DSpine has been trained here for long enough to compare it with the other
+methods.
+"""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,9 @@
-"""The training losses, and the base class of a user's."""
+"""The training losses, and the base class of a user's.
+
+`distill` is cross-entropy against the target's distribution and token. `pace` weighs each draft by the accepted length
+that depends on it, as D-PACE does. `overlap` is `pace` with 70% of the cross-entropy replaced by the log of the mass
+that the two distributions share, which overfits a small corpus less. `paper` is DSpark's 0.1 CE + 0.9 L1 + BCE.
+"""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple

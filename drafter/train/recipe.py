@@ -1,4 +1,9 @@
-"""The settings of a training run. docs/training.md says what the defaults were compared with."""
+"""The settings of a training run.
+
+The defaults come from trials of 8 minutes on SmolLM2-135M, which favour cheap steps. A broad corpus, a high rotary base
+and a small draft vocabulary each gained speed, and the loss, the optimizer, the taps and the window tied. A large
+target's defaults follow the published drafters, and have not been compared.
+"""
 
 from collections.abc import Mapping
 from dataclasses import MISSING, asdict, dataclass, field, fields, make_dataclass

@@ -1,4 +1,8 @@
-"""The bits for each weight, scales included, of the types that people know by name."""
+"""The bits for each weight, scales included, of the types that people know by name.
+
+A file's type mixes tensor types, and is given the mean that llama.cpp publishes for Llama-3.1-8B, such as 4.89 bits for
+Q4_K_M. So Q2_K is 3.16 bits in `predict.bits`, but the tensor type's 2.625 in `predict.expert_bits`.
+"""
 
 from contextlib import suppress
 

@@ -1,4 +1,8 @@
-"""What lookup gains on each workload, from counts on real answers. `count_lookup.py` takes them."""
+"""What lookup gains on each workload, from counts on real answers. `count_lookup.py` takes them.
+
+A target with the shape of a counted model gets its counts, and any other gets them all pooled. The range covers each
+model, and the halves of its answers that copy least and most. Longer answers match more often than these.
+"""
 
 import json
 from collections import Counter

@@ -1,4 +1,9 @@
-"""The cost of a round, from the machine's least times and what the user has measured. docs/forecast.md explains it."""
+"""The cost of a round, from the machine's least times and what the user has measured.
+
+A kernel takes a smooth maximum of the times for its bytes and its arithmetic. Neighbouring tokens choose experts alike,
+so n rows activate as many as n^0.76 independent ones. At another K than the measured one every draft has the same
+chance, which flatters MTP. EAGLE-3 is given MTP's accepted lengths.
+"""
 
 import math
 from dataclasses import dataclass, replace

@@ -1,4 +1,9 @@
-"""The least time that a machine needs for a pass of the target, with each tier's bytes at that tier's speed."""
+"""The least time that a machine needs for a pass of the target, with each tier's bytes at that tier's speed.
+
+llama.cpp on a CPU is our own kernels' model with three constants fitted on two Zen 5 cores, which probably underrates
+it on many cores and past eight rows. On a GPU it follows llama.cpp's CUDA source, where up to eight rows of a quantized
+product run on the vector units, and each row reads its experts again.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -43,7 +48,7 @@ LLAMA_CPP_ENGINES = {
     "metal": ENGINES["metal"]._replace(described="llama.cpp on Metal, modelled as other Metal engines are"),
     "cpu": ENGINES["cpu"]._replace(
         described="llama.cpp on a CPU, modelled from its timings beside ours on a Zen 5",
-        unpacking=2,  # these three are fitted to "Against llama.cpp" in docs/benchmarks.md
+        unpacking=2,  # these three are fitted to the timings in tests/experiments/test_forecast.py
         bandwidth=0.6,
         arithmetic=0.16,
     ),

@@ -24,7 +24,7 @@ from target.machine.placement import LLAMA_CPP
 
 # Accepted lengths at USUAL_K where the user gives none: low, usual and high. They are assumptions.
 LENGTHS = {"dspark": (2.2, 3.5, 5.5), "mix": (2.2, 3.5, 5.5), "mtp": (2, 3, 4), "model": (1.8, 2.3, 4), "ngram": ()}
-# The shipped DSpark's measured lengths at that K, from docs/benchmarks.md. Editing is taken to be like code.
+# The shipped DSpark's measured lengths at that K, on public prompts. Editing is taken to be like code.
 SHIPPED_LENGTHS = {None: 3.07, "chat": 2.22, "code": 3.91, "math": 3.47, "editing": 3.91}
 
 

@@ -1,4 +1,8 @@
-"""results.jsonl, and the one-page verdict on a run's lines."""
+"""results.jsonl, and the one-page verdict on a run's lines.
+
+A result has its `run`, `stage` and `kind`, then a `check` and its `problem`, or figures. A stage's last result has
+`status`, `reasons` and `seconds`.
+"""
 
 import json
 from collections.abc import Iterable

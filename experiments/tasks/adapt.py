@@ -1,4 +1,26 @@
-"""task=adapt: carries a trained drafter to this target, and distils it for the time that is left."""
+"""task=adapt: carries a trained drafter to this target, and distils it for the time that is left.
+
+A drafter meets its target in one place: a matrix projects the target's taps to the drafter's context. So a trained
+drafter can serve another model if a new matrix gives it the context that it is used to.
+
+1. The target writes a corpus, as large a one as leaves time to train on it three and a half times. Its taps lie as far
+   through its layers as the source's did through its own target's.
+2. The source's own target reads the same text, for at most 5% of the time. With another tokenizer, positions are paired
+   where both models' tokens end at the same byte.
+3. A ridge regression maps the new taps to the old context. A ridge shrinks what is hard to predict, so its outputs are
+   then stretched until they vary as much as the old context did. It solves a system of at most 16,384 rows, so a target
+   of GLM-5.2's width takes no tensor over 1 GiB.
+4. The vocabulary is rebuilt in the target's ids. A token with the same bytes keeps its rows. Any other gets rows that
+   are predicted from the target's own embedding and head. The drafter drafts the tokens of the corpus, and then those
+   that the source could draft.
+5. Distillation takes the time that is left, with the `overlap` loss. Half of the held-out answers choose among the
+   regression's own state, up to four later ones, and the mean of the first and the last. The other half give the
+   accepted lengths that are printed.
+
+The gain follows the logarithm of the text that the target has written, and more steps on the same text soon learn it by
+heart. In single trials, the number of taps, the ridge's strength, the optimizer and the loss each moved the accepted
+length by 0.03 or less. Freezing parts, training the head and dropout gained nothing.
+"""
 
 import logging
 import math

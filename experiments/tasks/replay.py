@@ -1,4 +1,8 @@
-"""task=replay: every K and threshold at every target speed, from one pass of the target."""
+"""task=replay: every K and threshold at every target speed, from one pass of the target.
+
+The best of many flatters itself, so in the speedups of the best K and the best tree, each prompt has the size that
+suits the other prompts. One prompt has no others, and `held_out` is then false.
+"""
 
 from dataclasses import asdict
 from pathlib import Path

@@ -1,4 +1,9 @@
-"""Replays conversations through each server in turn. Every replay begins with nothing cached or remembered."""
+"""Replays conversations through each server in turn. Every replay begins with nothing cached or remembered.
+
+The user's messages and the tools' results are sent as recorded, and the assistant's replies are the server's own, so
+that its cache can hold them. A reply is limited to the recorded one's length. Tools go as text in the messages, since
+servers pass them to a template in different ways, or drop them.
+"""
 
 import uuid
 from collections.abc import Callable, Sequence

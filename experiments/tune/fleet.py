@@ -1,4 +1,10 @@
-"""Times the settings of the user's server, each in a launch of its own."""
+"""Times the settings of the user's server, each in a launch of its own.
+
+llama-servers on a CPU stay up together while memory lasts, and take turns by the prompt. Otherwise one server runs at a
+time, with the baseline before and after, and the intervals leave out what differs between launches. A launch counts for
+at most five seconds of `tune.minutes`. A server whose lookup may remember answers is restarted before it gets a prompt
+again.
+"""
 
 import math
 import re

@@ -1,4 +1,9 @@
-"""The search that all engines share: settings race on some prompts, and the winner is timed on others."""
+"""The search that all engines share: settings race on some prompts, and the winner is timed on others.
+
+After each heat the slower half leaves, and a tie within 1% goes to `auto`. In this engine the default drafter under
+`auto` races to the end, unless its probe is 30% behind, and another must beat it by 4%. The winner's figures in the
+race are likely to be too high, so only those from the other prompts are reported.
+"""
 
 import logging
 import math

@@ -1,4 +1,9 @@
-"""tune.url: a server that is already running. It only gets requests, and its settings are only forecast."""
+"""tune.url: a server that is already running. It only gets requests, and its settings are only forecast.
+
+A first request, sent twice, shows whether the server remembers its answers. If so, every prompt is sent twice, and its
+first reply counts only if the second needed far fewer passes. That leaves out prompts that it had met before, and also
+those whose answer only copies.
+"""
 
 import ipaddress
 import math

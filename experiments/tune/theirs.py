@@ -1,4 +1,9 @@
-"""The search in the user's own server: one launch measures a drafter, and the round model names the few to time."""
+"""The search in the user's own server: one launch measures a drafter, and the round model names the few to time.
+
+Lookup gains on few prompts, so a short race would choose by luck. For llama-server and vLLM one launch measures what a
+draft costs, against its own passes that had none. Matches of 3, 5 and 7 tokens are then played on the baseline's
+replies, which are cut into pieces of about a token, and the best is timed.
+"""
 
 import logging
 import re

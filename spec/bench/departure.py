@@ -1,4 +1,4 @@
-"""How far a lossy rule's text departs from the baseline's. docs/method.md defines the figures."""
+"""How far a lossy rule's text departs from the baseline's. docs/experiments.md defines the figures."""
 
 from collections.abc import Sequence
 from statistics import fmean

@@ -1,4 +1,4 @@
-"""The figures of a benchmark, each computed in one place. docs/method.md defines them."""
+"""The figures of a benchmark, each computed in one place. docs/experiments.md defines them."""
 
 from collections.abc import Sequence
 from itertools import groupby

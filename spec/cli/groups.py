@@ -15,7 +15,7 @@ class CacheSettings:
 
     dtype: str = "auto"
     """The type of both models' KV caches: `f16`, `bf16` or `f32`. `auto` means `f16` on a CPU and `bf16` on a GPU. See
-    docs/checkpoints.md#the-kv-cache."""
+    docs/models.md#weight-types."""
 
 
 @dataclass
@@ -28,7 +28,7 @@ class SweepSettings:
     slow_speed: float | None = None
     """One more speed at which a sweep paces its first curve, unless `sweep.speeds` is given. The main job's is 16."""
     most_k: int | None = None
-    """The largest K that a sweep tries when it looks for the best. The default is 8. See docs/method.md#finding-k."""
+    """The largest K that a sweep tries when it looks for the best, by default 8. See docs/experiments.md#a-sweep."""
     search_prompts: str | None = None
     """A prompt file on which to look for that K, in place of nine model-written prompts. They are not timed."""
 
@@ -131,7 +131,7 @@ class OffloadSettings:
 
     experts: int | None = None
     """How many layers keep their routed experts on the CPU. By default it is as many as the GPUs have no room for. See
-    docs/memory.md#three-tiers."""
+    docs/devices.md#placement."""
     layers: int | None = None
     """How many whole layers stay on the CPU. By default they do so only if offloading experts is not enough."""
     cache_gib: float | None = None

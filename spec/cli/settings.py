@@ -132,7 +132,7 @@ class Settings:
     train: TrainSettings = field(default_factory=TrainSettings)
     """The defaults are for a new DSpark of SmolLM2-135M. A large target is one whose hidden size is 2,048
     or more. A refit and `task=adapt` keep the shape of the drafter that they start from, and choose their own corpus
-    size and rate, as adapting does its loss. See docs/training.md#settings."""
+    size and rate, as adapting does its loss. See docs/training.md."""
     adapt: AdaptSettings = field(default_factory=AdaptSettings)
     plan: PlanSettings = field(default_factory=PlanSettings)
     hardware: Hardware = field(default_factory=Hardware)
@@ -152,7 +152,7 @@ class Settings:
     offload: OffloadSettings = field(default_factory=OffloadSettings)
     kernels: str = "auto"
     """Forces `avx512_vnni`, `avx512`, `avx2_vnni`, `avx2`, `neon`, `portable`, `triton`, `triton_unfused` or `torch`.
-    See docs/gpu-kernels.md for the Triton ones."""
+    `triton_unfused` turns off the fused GPU kernels, and `torch` means the slow reference kernels."""
     threads: int | None = None
     """The number of CPU threads. The default is torch's count, within a container's CPU quota, and ranks on one machine
     share its cores."""
@@ -163,7 +163,7 @@ class Settings:
     """The prompt tokens in a step. The default is 128, and from 512 to 4,096 on GPUs. See docs/devices.md#placement."""
     out: str | None = None
     """The folder for the results, which by default is a new one in `runs/`. It must be empty, or hold this run
-    unfinished. See docs/limits.md#resuming."""
+    unfinished. See docs/experiments.md#resuming."""
     download: bool = False
     """Whether to allow a download of over 2 GB."""
     overcommit: bool = False

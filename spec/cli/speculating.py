@@ -28,7 +28,7 @@ class PolicySettings:
     name: str | None = None
     """How many drafts the target verifies: `auto`, `fixed`, `tree` or `threshold`. The default is `auto`. It is `fixed`
     in a sweep, with only `policy.k`, or where the text depends on the drafts, and `tree` with only `policy.nodes`. See
-    docs/policies.md."""
+    docs/drafters.md#policies."""
     k: int | None = None
     """The most drafts in a round, or the depth of a tree. By default it is the drafter's block, or under `fixed` the
     preset's K."""
@@ -64,7 +64,7 @@ class LookupSettings:
 
     corpus: Any = field(default_factory=list)
     """Text files, or folders of them, that lookup also drafts from, as `[src,notes.md]`. All of a server's clients
-    share them. See docs/policies.md#lookup."""
+    share them. See docs/drafters.md#lookup."""
     memory: int = USUAL_MEMORY
     """How many tokens of earlier replies a server or a chat keeps for lookup. 0 keeps none."""
 

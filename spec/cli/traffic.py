@@ -13,7 +13,7 @@ class TrafficSettings:
     """The numbers of clients that stream at once. Each is timed in turn."""
     conversations: str | None = None
     """The conversations to replay in place of that load: `agents` for six model-written ones of a coding agent, or a
-    file of your own. See docs/experiments.md#replaying-conversations."""
+    file of your own. See docs/experiments.md#traffic."""
     command: str | None = None
     """Your own command line for llama-server, vLLM or SGLang. That server replays the conversations too, with its flags
     as you give them."""

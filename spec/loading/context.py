@@ -1,6 +1,9 @@
 """Enlarges a server's context and cache into the memory that is left once the models have their places.
 
 The weights are placed and repacked for the usual sizes, so a longer context never moves one, and never changes a text.
+
+In the host's memory it uses at most half of what is spare at the start. On a GPU, a model with an indexer stops at
+65,536 tokens, because each step's scores are as wide as the context.
 """
 
 import logging

@@ -58,12 +58,12 @@ class TargetSettings:
 
     name: str = ""
     """A preset model. `smollm2` and `smollm2_360m` are small too. With `download=true` there are also `smollm2_1_7b`,
-    `granite_moe`, and presets of Qwen, Gemma, GLM and DeepSeek. See docs/presets.md."""
+    `granite_moe`, and presets of Qwen, Gemma, GLM and DeepSeek. See docs/models.md#presets."""
     preset: Preset = field(default_factory=Preset)
     """What the preset's file in `conf/target/` says of the model. Choose a preset with `target`."""
     path: str | None = None
     """A model of your own, as a folder, a GGUF file or a hub id. Its usual drafter is recognised from its config and
-    name. See docs/checkpoints.md and docs/presets.md#your-own-copy."""
+    name. See docs/models.md."""
     dtype: str = "auto"
     """`float32` rounds no activation or cache, in either model."""
     quant: str | None = None
@@ -75,7 +75,7 @@ class TargetSettings:
     """false makes GLM's attention dense, which changes the text past `index_topk` tokens."""
     repack: bool | None = None
     """Whether the weights are copied into a layout that verifies several rows for little more than one. By default they
-    are if the machine's total memory allows. See docs/checkpoints.md#in-place-or-copied."""
+    are if the machine's total memory allows. See docs/models.md#weight-types."""
     adapter: bool | None = None
     """true makes transformers run the target, and false forbids that. By default it runs the models that this engine
     cannot. See docs/extending.md#any-transformers-model-as-the-target."""

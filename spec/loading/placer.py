@@ -1,6 +1,6 @@
 """Places a pair of models on a machine's GPUs, memory and disk. The loader, the plan and the forecast all use this.
 
-docs/memory.md explains each line.
+docs/devices.md has the order in which things give way.
 """
 
 import math

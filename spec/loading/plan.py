@@ -1,4 +1,9 @@
-"""A placement: what lives on each GPU, in the host's memory and on disk, and whether it fits."""
+"""A placement: what lives on each GPU, in the host's memory and on disk, and whether it fits.
+
+Borrowed weights count once on a device. The workspace is the largest step, and 128 MiB of other recorded steps for each
+kind. A GPU keeps back a twelfth of its memory, from 1 to 4 GiB, and a host 0.5 GiB, or 5% if that is more. A CPU's
+caches take memory as they fill, so full ones that would not fit get only a warning.
+"""
 
 from typing import NamedTuple
 

@@ -1,4 +1,8 @@
-"""What task=tune chose for a model on this machine, and where that is kept, so that later runs find it."""
+"""What task=tune chose for a model on this machine, and where that is kept, so that later runs find it.
+
+Choices are in `tuned-v1/` under `SPEC_CACHE`, as JSON with `format_version` 1, the `drafter` and `policy` settings, and
+`facts` that identify the weights. A plug-in is never kept as the choice, as only a command may name code to run.
+"""
 
 import logging
 from contextlib import suppress

@@ -1,4 +1,19 @@
-"""policy=auto: the statistics by which it chooses how deep to draft, how much to verify, and when to pause."""
+"""policy=auto: the statistics by which it chooses how deep to draft, how much to verify, and when to pause.
+
+- Chances are the drafter's confidences, calibrated as rounds come in, or else the acceptance observed. When sampling
+  under `verify.rule=match`, they also weigh how clearly the target's noise favours each draft, even with no confidence
+  head.
+- Verifying follows the DSpark paper's scheduler, which admits all requests' drafts in order of chance, and keeps the
+  count with the most expected tokens a second.
+- Depth is what has paid best over about 40 steps. Whole blocks and plain steps come now and then, to keep costs fresh.
+  While the speedup stays above 1.25, only one step in four is learnt from, and counted here.
+- It pauses below 0.99 of the plain speed, or 1.06 with over four requests, whose many shapes must each be recorded.
+  Trying again then takes about 0.5% of the time, but comes after 8 steps where drafting has usually gained. Under such
+  a load, a new batch size inherits the pause.
+
+Under a rule with no lookahead, such as `ratio`, the scheduler stops at the first draft that lowers the speed, as
+looking further would bias the distribution.
+"""
 
 import math
 from collections import defaultdict

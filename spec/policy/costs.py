@@ -1,4 +1,13 @@
-"""What steps cost on this machine, measured on the real ones as they run, and cached between runs."""
+"""What steps cost on this machine, measured on the real ones as they run, and cached between runs.
+
+Costs are measured separately by batch size and context length. An unmeasured draft length gets an optimistic cost, so
+that it is tried. A copy tries multiples of 8 rows, up to twice the widest that has been measured. The target's are
+cached in `costs-v1/` under `SPEC_CACHE`, as JSON with `format_version` 1, the `identity` of the machine, kernels and
+target, and `curves` of `seconds` by rows for each `load`. A damaged or deleted file is measured again.
+
+Other work on the machine can distort the measured costs. So a curve is measured again when a step is 1.5 times as fast
+as it predicts, and a cached one also before it may cause a pause.
+"""
 
 import contextlib
 import hashlib

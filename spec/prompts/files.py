@@ -1,4 +1,8 @@
-"""Reads a prompt file, by the reader that its name and first characters call for. docs/prompts.md has the rules."""
+"""Reads a prompt file, by the reader that its name and first characters call for.
+
+A file with any other suffix, such as Markdown, YAML or XML, is refused unless it holds JSON, as its syntax would run as
+prompts.
+"""
 
 import json
 import logging

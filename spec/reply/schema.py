@@ -1,4 +1,8 @@
-"""Reads JSON Schema as far as tool calls without quotes need: which types and strings a value can have."""
+"""Reads JSON Schema as far as tool calls without quotes need: which types and strings a value can have.
+
+JSON has fixed space, which keeps a model from writing space without end, and lets the grammar force more. A schema that
+is admitted can always be finished.
+"""
 
 import functools
 import json

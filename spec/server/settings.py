@@ -32,7 +32,7 @@ class ServerSettings:
     """How many choices may wait. Further ones get 429."""
     cache_tokens: int | None = None
     """The size of the shared KV cache, which holds at least one `context`. By default it holds two as far as memory
-    allows, and at least 16,384 tokens. See docs/memory.md#a-servers-context."""
+    allows, and at least 16,384 tokens. See docs/devices.md#placement."""
     drain_seconds: float = 60.0
     """How long requests go on after SIGTERM or Ctrl-C. A second signal ends them."""
     origins: list[str] = field(default_factory=list)

@@ -1,6 +1,9 @@
 """Any model that transformers can generate text with, as a target.
 
 One that keeps only keys and values uses our paged KV cache, so that drafts can rewind. Any other keeps its own.
+
+Some models, such as Mamba 1 and Jamba, go on from a cache only a token at a time, so a prompt is slow past
+`prefill_chunk`. One that reads its prompt in both directions gives transformers' text only if the prompt is one chunk.
 """
 
 from collections.abc import Callable, Sequence

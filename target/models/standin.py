@@ -1,6 +1,15 @@
 """Re-expresses a small Llama in GLM's architecture, so that the GLM engine runs without GLM's weights.
 
-The result computes the source's function and has its hidden states. docs/standin.md explains the construction.
+The result computes the source's function and has its hidden states.
+
+- MLA's down-projections are the identity. The three key heads lie side by side in the rotary part, and each query head
+  fills its own third. RoPE has the source's frequencies three times over, as `longrope` factors.
+- Half of each MLP is the shared expert. The rest is cut into 8 slices and copied 8 times, and a random router picks a
+  copy, so that more rows read more weights. The first 3 layers stay dense.
+- The indexer is untrained, so the context ends at its top-k.
+
+It norms twice, so its logits differ from the source's by up to a measured 0.022. Its attention is relatively far dearer
+than GLM-5.2's, and it cannot reveal a fault of routing or of the indexer.
 """
 
 import shutil

@@ -1,4 +1,7 @@
-"""Decides which experts are in memory, and reads the missing ones in parallel."""
+"""Decides which experts are in memory, and reads the missing ones in parallel.
+
+The cache keeps the experts with the most uses, where a use fades by half in 32 rows.
+"""
 
 import math
 from collections import Counter

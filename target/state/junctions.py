@@ -1,4 +1,9 @@
-"""Where a later text may join an earlier one, which is where windows and recurrent states are worth keeping."""
+"""Where a later text may join an earlier one, which is where windows and recurrent states are worth keeping.
+
+A server or a chat keeps a checkpoint eight tokens before a prompt's end, as templates that drop earlier thoughts also
+change those tokens. It keeps others at the end of a reply, where a request was preempted, and where two prompts turned
+out to part.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple

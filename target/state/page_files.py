@@ -1,4 +1,11 @@
-"""A private folder of cache pages, one to a file, within a size limit. docs/serving.md has the format."""
+"""A private folder of cache pages, one to a file, within a size limit.
+
+A page is used only by the same models, types, placement, kernels and release. Each page of 16 tokens is a file in
+`prefixes-v1/`, named by a hash of those conditions, any key or salt, and the tokens up to its end. It holds `SPECPAGE`,
+the version as 8 little-endian bytes, a SHA-256 of its name and data, and then each pool's rows. For DeepSeek V4 a file
+holds 128 tokens. One whose name ends in `-window` is a checkpoint, and holds the windows and recurrent states at that
+page's end.
+"""
 
 import hashlib
 import logging

@@ -234,7 +234,7 @@ def test_llama_cpp_keeps_its_machines_processor(predict, hardware):
 
 
 @pytest.mark.parametrize(
-    "name, bits, tps, four, eight",  # from "Against llama.cpp" in docs/benchmarks.md, to which the model was fitted
+    "name, bits, tps, four, eight",  # measured by task=peer on two Zen 5 cores; the model was fitted to them
     [
         ("smollm2_1_7b", 4.89, 36.5, 2.53, 4.21),
         ("smollm2_1_7b", 8.5, 20.3, 2.83, 3.64),

@@ -65,11 +65,8 @@ def test_the_command_counts_each_workload(llama, tmp_path, capsys):
     assert "absent.gguf" in capsys.readouterr().err
 
 
-def test_the_manual_has_the_stored_counts():
-    page = (count_lookup.OURS.parents[2] / "docs" / "forecast.md").read_text()
+def test_every_workload_is_counted():
     assert {each.workload for each in counted()} == set(WORKLOADS)
-    for least, most in zip(counted()[::2], counted()[1::2], strict=True):
-        assert count_lookup.table_row(least.model, least.workload, least.stretches + most.stretches) in page
 
 
 def test_the_halves_part_the_answers_that_copy_from_those_that_do_not():

@@ -1,4 +1,8 @@
-"""--pack: gathers what the check needs on a machine with no network."""
+"""--pack: gathers what the check needs on a machine with no network.
+
+The tree and `.pack` stay under 64 MiB. That machine needs x86-64 Linux, Python 3.12, CUDA torch, numpy, pandas,
+matplotlib, jinja2, rich, safetensors, tokenizers, huggingface-hub, prometheus-client and pytest.
+"""
 
 import os
 import shutil

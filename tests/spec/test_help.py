@@ -40,7 +40,7 @@ def test_the_command_rewrites_only_the_generated_part(tmp_path, monkeypatch, cap
     reference.main()
     text = page.read_text()
     assert text.startswith("Before\n") and text.endswith("\nAfter\n") and "stale" not in text
-    assert "| `server.port` | `8000` |" in text and r"`<\|im_end\|>`" in text and "(limits.md#resuming)" in text
+    assert "| `server.port` | `8000` |" in text and r"`<\|im_end\|>`" in text and "(experiments.md#resuming)" in text
     page.write_text("No marks")
     with pytest.raises(SystemExit):
         reference.main()
@@ -85,7 +85,7 @@ def test_the_first_commands_are_taken(cli, monkeypatch, caplog, command):
 @pytest.mark.parametrize("task", TASKS)
 def test_every_task_has_help(cli, capsys, tmp_path, task):
     assert cli(f"task={task}", "--help") is None and not list(tmp_path.iterdir())
-    assert {"out", "target.path"} <= listed(capsys.readouterr().out).keys()
+    assert {"out", "speeds.targets" if task == "speeds" else "target.path"} <= listed(capsys.readouterr().out).keys()
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,13 @@
-"""The loop against its own baseline. Pitfall numbers refer to docs/testing.md."""
+"""The loop against its own baseline.
+
+`-k pitfall` runs the numbered tests, here and elsewhere, for faults that were reported against other engines:
+
+- 1-4: end tokens, stop strings, the budget and the context's edge, inside a block
+- 5-8: rejected tokens in a cache, batch-dependent rounding, and sparse attention
+- 9-14: wrong distributions, shared noise, stale penalties, seeds and constraints
+- 15-22: wrong slots, taps, RoPE, vocabulary or K, quantized targets, and cached prompts
+- 23-28: costs, memory, workloads and metrics that flatter the result
+"""
 
 import pytest
 import torch

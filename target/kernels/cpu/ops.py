@@ -1,4 +1,10 @@
-"""The kernel operations, as calls into the C library."""
+"""The kernel operations, as calls into the C library.
+
+The kernels are in C because Numba's Q8_0 product took four times as long for four rows. Repacked Q8_0 and IQ matrices
+leave headroom in their inputs for 16-bit sums, which makes prefill 1.5 times as fast without VNNI, and raises the KL
+divergence from float32 from 0.0041 to 0.0042. Only AMD's CPUs multiply in bfloat16, as Intel's instruction is reported
+to be slower.
+"""
 
 import contextlib
 import ctypes

@@ -3,6 +3,9 @@
 Positions are dealt out to a fixed number of splits, a hand at a time, and the splits' sums are folded in order. A tile
 holds the heads of several rows, and those of one request share each read of their keys. A key that a row cannot see
 adds an exact zero to its sums. So a row has the same bits alone, in a chain, in a tree and in a prompt.
+
+MLA's rows share keys only where their heads leave room in a tile, so GLM-5.2's 64 heads do not. Its prefill takes two
+launches for every 128 rows, as a program has no registers to spare for walking the splits.
 """
 
 import triton

@@ -1,4 +1,9 @@
-"""The kernel operations, as launches of Triton kernels. None reads a value on the device, or needs a length."""
+"""The kernel operations, as launches of Triton kernels. None reads a value on the device, or needs a length.
+
+Weights keep their stored bits. Products round to bfloat16 (TF32 for F16 weights and the indexer), and sum in float32.
+Routers and F32 weights keep float32's precision. A ROCm build gets no NVIDIA assembly, CUDA C or TF32, and on gfx1151
+the products and attention spill registers.
+"""
 
 import torch
 from torch import Tensor

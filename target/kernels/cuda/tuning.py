@@ -1,4 +1,9 @@
-"""Reads the tuning tables that the GPU check writes: for one GPU, the best tile sizes of each kernel and matrix."""
+"""Reads the tuning tables that the GPU check writes: for one GPU, the best tile sizes of each kernel and matrix.
+
+A table applies only to a GPU of the name that it holds, and only to the matrices and the attention that it names, by
+type and shape. The rest get safe defaults. A damaged table is ignored, with a warning. Tiles decide the order of sums,
+so a new table may change a near-tie, with and without a drafter alike.
+"""
 
 import logging
 from pathlib import Path
