@@ -59,7 +59,7 @@ def ablate(setup: Setup, start: Start) -> dict[str, Any]:
     for block in settings.ablate.blocks:
         variants |= {(name, block): replace(recipe, markov=HEADS[name], block=block) for name in ("DFlash", MAIN)}
     target, jobs = engine.target, start.jobs(settings.thinking)
-    log.info("Training %d drafters. The estimate is for one.", len(variants))
+    log.info("This trains %d drafters, and each estimate of the time is for one of them.", len(variants))
     data = gather_data(setup, start, [], time.monotonic(), [job.prompt_ids for job in jobs])
     traces = {}
     for (name, block), variant in variants.items():

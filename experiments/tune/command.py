@@ -41,7 +41,9 @@ class Command:
         first = next((n for n, word in enumerate(words) if not ASSIGNMENT.match(word)), len(words))
         variables, words = tuple(words[:first]), words[first:]
         if any(map(OPERATOR.fullmatch, words[-2:])) or {"|", "&&", "||", ";"} & {*words}:
-            raise UserError(f"{setting} runs with no shell, so it takes no |, &, ; or >. Give the server's alone.")
+            raise UserError(
+                f"{setting} runs with no shell, so it takes no |, &, ; or >. Give only the server's command."
+            )
         if words and Path(words[0]).name in ELSEWHERE:
             raise UserError(
                 f"{setting} cannot reach and stop a server that {Path(words[0]).name} starts. "

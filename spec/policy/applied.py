@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 def check_policy(policy: object) -> None:
     if not isinstance(policy, Policy):
-        raise UserError(f"policy={shown(policy)} is no policy. Give an instance of spec.Policy, such as spec.Auto().")
+        raise UserError(f"policy={shown(policy)} should be an instance of spec.Policy, such as spec.Auto().")
 
 
 class AppliedPolicy:

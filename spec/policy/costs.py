@@ -164,7 +164,10 @@ class Profile:
             try:
                 self.curves = self._read()
             except (UserError, ValueError, TypeError, KeyError, AttributeError, OverflowError):
-                log.warning("The cost profile %s is damaged or from another machine. Measuring again.", self.path)
+                log.warning(
+                    "The cost profile %s is damaged or from another machine, so the costs are measured again.",
+                    self.path,
+                )
 
     @property
     def path(self) -> Path:

@@ -73,7 +73,7 @@ def cpu_kernels(name: str, threads: int | None) -> Kernels:
     threads = threads or default_threads()
     if name != "auto":
         if name not in runnable():
-            raise UserError(f"kernels={name}: this CPU lacks those instructions. It runs: {', '.join(runnable())}.")
+            raise UserError(f"kernels={name}: this CPU lacks those instructions. It can run {', '.join(runnable())}.")
         return checked(name, threads)
     try:
         for candidate in runnable():

@@ -66,7 +66,7 @@ def compile_library(source: str, flags: str, sources: Path = SOURCES) -> ctypes.
             if cached:
                 log.warning("%s is damaged, so it is being compiled again.", cached[0])
             elif source == "program.c":
-                log.info("Compiling the CPU kernels (once)")
+                log.info("Compiling the CPU kernels, which is needed only once.")
             library = build(compiler, sources / source, flags)
             write_bytes(path := path_for(library), library)
     except OSError as error:
