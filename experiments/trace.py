@@ -86,7 +86,7 @@ class Trace:
         stored = read_json(path, most=ANY_SIZE)
         if (version := stored.pop("format_version", None)) != FORMAT_VERSION:
             raise UserError(
-                f"{path} is not a trace of format version {FORMAT_VERSION}, as its version is {version}. Check the path."
+                f"{path} is not a trace of format version {FORMAT_VERSION} (it has {version}). Check the path."
             )
         try:
             texts = [*map(TracedText.of, stored["texts"])]

@@ -304,7 +304,7 @@ def test_a_damaged_or_foreign_profile_is_measured_again(caplog, text):
     assert Profile(STORED["identity"]).curves[0, 0].table(0) == [0.5] and not caplog.text
     path.write_text(text)
     profile = Profile(STORED["identity"])
-    assert not profile.curves and "Measuring again" in caplog.text
+    assert not profile.curves and "measured again" in caplog.text
     profile.save()
     assert json.loads(path.read_text()) == STORED | {"curves": []}
 
