@@ -15,7 +15,7 @@ SIDES = {1: "is more than", 0: "cannot be told from", -1: "is less than"}
 
 
 def times(point: Mapping[Any, Any]) -> str:
-    spread = f"95% interval {verdict.interval(point)}" if point["speedup_low"] else "too few samples for an interval"
+    spread = f"95% interval {verdict.interval({**point})}" if point["speedup_low"] else "too few samples for an interval"
     return f"{point['speedup']:.2f} times as fast as plain decoding ({spread})"
 
 

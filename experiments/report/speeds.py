@@ -2,6 +2,7 @@
 
 from dataclasses import fields
 from statistics import median
+from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -83,7 +84,7 @@ def speeds_chart(run: Run) -> Figure:
     scale_speedups(axes, points)
     placed, legend = timed.assign(x=moved_apart(axes, timed)), []
     for place, point in enumerate(placed.to_dict("records")):
-        style = line_style(place) | {"linestyle": "", "markersize": 7}
+        style: dict[str, Any] = line_style(place) | {"linestyle": "", "markersize": 7}
         if pd.notna(point["speedup_low"]):
             ends = point["speedup_low"], point["speedup_high"]
             axes.plot([point["x"]] * 2, ends, "_-", color=style["color"], linewidth=1, markersize=5, gid="interval")

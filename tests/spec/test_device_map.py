@@ -173,6 +173,7 @@ def test_no_preset_has_weights_on_the_cpu_that_one_request_leaves_room_for(gpus,
         assert not any(plan.offload.computes for plan in others)
 
 
+@pytest.mark.slow
 def test_free_memory_never_decides_what_the_cpu_computes(gpus, monkeypatch, large):
     monkeypatch.setattr("target.machine.placement.host_memory", lambda: 256 * GIB)
 
