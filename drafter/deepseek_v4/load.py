@@ -146,7 +146,8 @@ class V4Spec(DrafterSpec):
 
     def load(self, target: Target) -> Drafter:
         log.info("Drafter: %s, for %d drafts", self.label, self.block)
-        check_finite(self.files, (name for name in self.shapes if ".experts." not in name))
+        if target.kernels.device.type != "meta":  # where kernels are only listed, and weights have no values
+            check_finite(self.files, (name for name in self.shapes if ".experts." not in name))
         weights = Loader(self.files.weights, target.kernels, self.quant, target.weights.repack)
         ends = self.ends.load(target, self.quant)
         if not self.config:

@@ -112,13 +112,16 @@ def training(setup: Setup) -> None:
 
 
 def tasks(setup: Setup) -> None:
-    """Carries the shipped drafter to another target, and then tunes that target with it."""
+    """Trains a drafter and adapts it, which needs no download, and then tunes the target with it."""
     prompts, model = setup.scratch / "tasks.jsonl", (f"target.path={small_llama(setup)}", f"device={setup.device}")
     prompts.write_text("".join(json.dumps({"prompt": f"Count on from {7 * n}."}) + "\n" for n in range(24)))
 
     def adapted() -> object:
         recipe = "train.steps=4", "train.conversations=24", "train.answer_tokens=16", "train.batch=2"
-        summary = summary_of(run(setup, "adapt", "task=adapt", *model, f"prompts={prompts}", *recipe))
+        line = *model, f"prompts={prompts}", *recipe
+        trained = run(setup, "train", "task=train", *line, "train.layers=1") / "drafter"
+        source = f"adapt.source={trained}", f"adapt.source_target={small_llama(setup)}"
+        summary = summary_of(run(setup, "adapt", "task=adapt", *line, *source))
         return not (setup.rehearsal or summary["training_device"].startswith("cuda")) and "it trained on the CPU"
 
     def tuned() -> object:

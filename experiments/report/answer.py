@@ -15,7 +15,9 @@ SIDES = {1: "is more than", 0: "cannot be told from", -1: "is less than"}
 
 
 def times(point: Mapping[Any, Any]) -> str:
-    spread = f"95% interval {verdict.interval({**point})}" if point["speedup_low"] else "too few samples for an interval"
+    spread = (
+        f"95% interval {verdict.interval({**point})}" if point["speedup_low"] else "too few samples for an interval"
+    )
     return f"{point['speedup']:.2f} times as fast as plain decoding ({spread})"
 
 
@@ -50,7 +52,7 @@ def on_the_bet(curve: dict[str, Any], points: pd.DataFrame) -> list[str]:
         )
     else:
         found.append(f"This run has no point at {PLAIN_TPS} t/s. `sweep.speeds=[{PLAIN_TPS}]` paces one.")
-    if not curve["adaptive"]:
+    if not curve.get("adaptive"):
         pricing = Pricing(**curve["pricing"])
         found.append(
             f"Pacing changes neither the {pricing.tau:.2f} tokens that a round of {name} yields, nor the "

@@ -21,6 +21,7 @@ from spec.engine.loop import Loop
 from spec.loading.load import load
 from spec.loading.resolve import ResolvedOptions, choice_for, match_for, recognised, resolve, settled
 from spec.loading.tuned import Choice
+from spec.policy.auto import Auto
 from spec.policy.base import Fixed
 from spec.prompts.files import read_prompts
 from spec.prompts.records import Job, fitting
@@ -33,7 +34,7 @@ from target.parallel.group import ProcessGroup
 
 OFF, LOOKUP = Choice(DrafterSettings("none")), DrafterSettings("ngram")
 LOOKUP_KS = 3, 7  # that race beside `auto` with no limit
-DEEPEST = 7
+DEEPEST, LARGE_TREE = 7, 15
 MOST_POLICIES = 8  # of one drafter, which take turns in one loop
 RIVAL = 0.92  # a drafter that has this share of the leader's speed in the probe races too
 DEFAULT_RIVAL = 0.7  # the same for the default drafter, which a few prompts must not be enough to displace
@@ -134,7 +135,8 @@ class OwnRace(Race[Job]):
     def load(self, one: Candidate) -> None:
         engine = self.start.engine
         options, machine = replace(engine.options, batch_size=MOST_POLICIES), self.settings.machine(self.group)
-        loop = load(Loop, one.resolved, Fixed(), machine, options, target=engine.target)
+        widest = Auto(nodes=LARGE_TREE) if engine.target.piecewise.uses_graphs else Fixed()  # a GPU captures it all now
+        loop = load(Loop, one.resolved, widest, machine, options, target=engine.target)
         self.learns |= self.held.enter_context(unseen(loop, self.prompts.search + self.prompts.report))
         rehearse(loop, self.rehearsed, [fixed_at(k, loop) for k in range(loop.k + 1)], loop.k + 1)  # records each width
         self.loops[one.entry] = loop
@@ -181,7 +183,7 @@ class OwnRace(Race[Job]):
         best = sorted(range(1, len(modelled) + 1), key=lambda k: -modelled[k - 1])
         yield from self.entered(one, *({"name": "fixed", "k": k} for k in best[: 1 + leads]))
         if leads and one.resolved.drafter and one.resolved.drafter.branches:
-            trees = {"name": "auto", "nodes": 0}, {"name": "auto", "nodes": 15}, {"name": "tree", "nodes": 7}
+            trees = {"name": "auto", "nodes": 0}, {"name": "auto", "nodes": LARGE_TREE}, {"name": "tree", "nodes": 7}
             yield from self.entered(one, *trees)
         if leads and best[:1] == [len(modelled)]:
             yield from self.deeper(one)

@@ -1,6 +1,5 @@
 """GLM-5.3's latent attention, which has no rotated part, and whose indexer chooses among pools of tokens."""
 
-import torch
 from torch import Tensor
 
 from target.checkpoint.hf import Shapes
@@ -36,17 +35,10 @@ class PooledIndexer(Indexer):
     def __init__(self, weights: Loader, sizes: LatentSizes, pools: list[Pool]) -> None:
         super().__init__(weights, sizes)
         self.gates, self.bias = weights.matrix("pool_gate"), weights.vector("position_bias")
-        (self.members, self.pooled), self.every_page = pools, dict[int, Tensor]()
-
-    def _recent(self, step: Step) -> Tensor:
-        if self.members.window:
-            return step.view.maps[self.members.window]
-        if (count := step.view.capacity.pages) not in self.every_page:
-            self.every_page[count] = self.kernels.put(torch.arange(count))
-        return self.every_page[count]
+        self.members, self.pooled = pools
 
     def pool(self, x: Tensor, step: Step, members: Tensor, pooled: Tensor) -> None:
-        ops, batch, recent = self.kernels, step.batch, self._recent(step)
+        ops, batch, recent = self.kernels, step.batch, step.view.maps[self.members.window]
         key = ops.layer_norm(ops.linear(x, self.key), *self.norm, INDEX_NORM_EPS)
         slots = step.once("pooled slots", lambda: ops.remap(batch.slots, recent))
         ops.store(members, slots, ops.concat([key, ops.linear(x, self.gates)])[:, None])

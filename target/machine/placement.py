@@ -129,5 +129,6 @@ def split(pieces: int, rooms: Sequence[int], load: Callable[[range], int]) -> li
                 return found
         return None
 
-    limits = range(load(range(pieces)) + handicaps[0] + 1)
+    most = max(load(range(start, pieces)) for start in range(pieces))  # a later start may need a copy of the embedding
+    limits = range(most + handicaps[0] + 1)
     return runs(bisect_left(limits, True, key=lambda limit: bool(runs(limit)))) or []

@@ -37,6 +37,7 @@ class Store:
         self.paged, self.junctions = Paged(), Junctions(capacity.span)
         self.windows: dict[int, Window] = {}  # by size
         self.pooled: dict[int, Pooled] = {}  # by ratio
+        self.whole: dict[Kernels, Tensor] = {}  # the map of a window of size 0, which keeps every page
         self.recurrent: Recurrent | None = None
         self.states: list[LayerState] = [self.paged, self.junctions]
         self.complete = True  # whether every row that a text needs is in a known pool, and so can be saved
@@ -64,6 +65,8 @@ class Store:
         made = []
         for pool in pools:
             made.append(ops.pool(self.capacity.rows(pool), pool.heads, pool.dim, torch.float32 if pool.exact else None))
+            if pool.ratio > 1 and ops not in self.whole:
+                self.whole[ops] = ops.put(torch.arange(self.capacity.pages))
             for state, rows in self._parts(pool):
                 state.add(made[-1][rows], ops, verifies and pool.recurrent != "state")
         return made
@@ -75,6 +78,7 @@ class Store:
 
     def view(self, ops: Kernels) -> View:
         maps = {size: window.maps[ops] for size, window in self.windows.items() if ops in window.maps}
+        maps |= {0: self.whole[ops]} if ops in self.whole else {}
         return View(self.capacity, maps, self.recurrent.log.tables.get(ops) if self.recurrent else None)
 
     @property

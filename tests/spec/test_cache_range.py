@@ -90,11 +90,11 @@ def test_deepseek_v4s_cache():
     engine = Engine.load(tiny_v4(), None)
     expected = engine.generate(PROMPT, **OPTIONS).token_ids
     compressed = next(layer.attention for layer in engine.target.layers if layer.attention.compressors)
-    for norm in (compressed.key_norm, compressed.compressors[0].norm):
-        norm.weight *= BIG
+    for weight in (compressed.norms[1], compressed.compressors[0].norm.weight):
+        weight *= BIG
         with pytest.raises(UserError, match=r"cache\.dtype=f32"):
             engine.generate(PROMPT[::-1], **OPTIONS)
-        norm.weight /= BIG
+        weight /= BIG
         assert engine.generate(PROMPT, **OPTIONS).token_ids == expected
 
 

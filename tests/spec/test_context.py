@@ -120,10 +120,13 @@ def test_a_longer_context_moves_nothing_off_a_gpu(gpus, memory, name, gib, count
     estimate = MemoryEstimate(resolved := resolve(TargetSettings(name, presets()[name]), None, planned=True))
     placed = map_devices(estimate, USUAL, Machine())
     target = SimpleNamespace(architecture=resolved.architecture, piecewise=SimpleNamespace(uses_graphs=True))
-    options = replace(enlarged(USUAL, target, placed.rooms), prefill_chunk=placed.plan.prefill_chunk)
+    options = replace(enlarged(placed.shrunk or USUAL, target, placed.rooms), prefill_chunk=placed.plan.prefill_chunk)
     anew = estimate.repacked(False).plan(options, placed.plan.hardware, placed.plan.offload)
     assert anew.fits and (placed.plan.offload == NO_OFFLOAD) == (gib != 40)
-    assert options.context == 65536 if resolved.architecture.scores_positions else options.context > 16384
+    if gib == 40:  # the cache has already shrunk to one context, so that fewer layers leave the GPU
+        assert placed.shrunk.cache_tokens == 8192 <= options.context
+    else:
+        assert options.context == 65536 if resolved.architecture.scores_positions else options.context > 16384
 
 
 @pytest.mark.slow

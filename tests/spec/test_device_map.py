@@ -110,7 +110,7 @@ def test_two_bit_glm_on_machines_of_many_sizes(gpus, monkeypatch, large, caplog)
         return len(device_map.devices), plan and plan.offload
 
     assert placed(140, 8) == (2, Offload(0, 0))
-    count, (experts, layers, _) = placed(96, 2)
+    count, (experts, layers, *_) = placed(96, 2)
     assert (count, layers) == (2, 0) and 15 < experts < 25 and f"the experts of {experts} layers" in caplog.text
     with pytest.raises(UserError, match="short"):
         placed(96, 2, offload_experts=experts - 1)
@@ -165,9 +165,12 @@ def test_no_preset_has_weights_on_the_cpu_that_one_request_leaves_room_for(gpus,
     monkeypatch.setattr("target.machine.placement.host_memory", lambda: 256 * GIB)
     gpus(gib - 1, (8, 9))
     one, *others = (
-        map_devices(planned(preset), options, Machine(device="cuda")).plan
+        map_devices(planned(preset), options, Machine()).plan
         for options in (EngineOptions(batch_size=1), EngineOptions(), ENTRY_POINTS["serve"][0])
     )
+    if not all((one, *others)):  # a wide model's head, drafter and workspace alone fill a small GPU
+        assert gib == 12 and presets()[preset].shape[0] > 5000
+        return
     assert all(plan.fits for plan in (one, *others))
     if one.total < 0.75 * sum(one.hardware.rooms):  # as more requests have more logits and recurrent states
         assert not any(plan.offload.computes for plan in others)

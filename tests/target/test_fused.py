@@ -138,7 +138,7 @@ def spoil(monkeypatch, name, when=lambda *arguments: True, factor=1.2):
     monkeypatch.setattr(cuda.TritonFusions, name, spoilt)
 
 
-SPOILT = [(name, name.split()[1], name) for name in NAMES if name.startswith("fused")]
+SPOILT = [(name, name.split()[1], " ".join(name.split()[:2])) for name in NAMES if name.startswith("fused")]
 SPOILT += [("mixture q4_k q8_0", "dispatch", "fused dispatch")]
 SPOILT += [("mixture q4_k q8_0", "routed", "fused routed"), ("mixture q2_k q2_k", "_integer_product", "CUDA C experts")]
 

@@ -178,4 +178,4 @@ def test_deepseek_v4s_trees_pass_their_trials_and_keep_the_text(monkeypatch, tho
     engine = Engine.load(tmp_path, Knowing([expected.tokens]), policy=Tree(4, nodes=9), dtype="float32")
     request = engine.generate([1, 2], max_new_tokens=12, ignore_eos=True)
     assert request.tokens == expected.tokens and any(round.accepted > 1 for round in request.rounds)
-    assert not thorough.without and thorough.tried.keys() > {"move", "compress", "fused dispatch", "fused routed"}
+    assert not thorough.without and thorough.tried.keys() > {"move", "fused compress", "fused dispatch", "fused routed"}

@@ -84,7 +84,8 @@ class Attention(Products):
         piece, columns = (max(16, min(COLUMNS, next_power_of_2(size))) for size in (dim, value))
         members = 16 if not self.has_cores() else tiles.members if dim <= 2 * COLUMNS else tiles.latent_members
         piece, warps = (piece // 2, 8) if dim > COLUMNS else (piece, 4)  # or the registers would not hold it all
-        members = max(16, min(members, next_power_of_2(group))) if pages is None else members
+        if pages is None:  # each row has its own list of slots
+            members, piece = max(16, min(members, next_power_of_2(group))), min(piece, 32)
         rows, hand = 1 if pages is None else max(1, members // group), HAND if selection is None else SPAN
         grid = cdiv(count, rows), cdiv(value, columns), kv * cdiv(rows * group, members)
         apart = 1 if prod(grid) >= tiles.filling else tiles.splits
@@ -97,7 +98,7 @@ class Attention(Products):
             *(parts, totals, sinks, *strided(q), *strided(keys), *strided(values), *strided(pages)[:2], *chosen),
             *(float(scale), count, crew, apart, heads, group, dim, value, self.precision()),
             *(tiles.splits, hand, tiles.keys, piece, columns, members, rows),
-            **dict(TREES=ranges.shape[1] > 3, num_warps=warps, num_stages=1, enable_fp_fusion=False),
+            **dict(TREES=ranges.shape[1] > 3, num_warps=warps, num_stages=1, maxnreg=255, enable_fp_fusion=False),
         )
         if apart > 1:
             self.merge(out, parts, totals, sinks, chosen, hand, means=False)

@@ -61,7 +61,8 @@ def write_chances(
     BLOCK: tl.constexpr,
 ) -> None:
     take_turn()
-    row, (start, stop) = tl.program_id(1), chunk_of(n, CHUNKS)
+    row = tl.program_id(1)
+    start, stop = chunk_of(n, CHUNKS)
     out, logits, filters = out + row * n, logits + row * logits_row, filters + 3 * row
     if tl.load(filters) > 0:
         top, floor = top_and_floor(notes, counts, filters, n, CHUNKS)

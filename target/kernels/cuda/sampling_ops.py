@@ -9,6 +9,8 @@ from target.kernels.cuda.arguments import strided
 from target.kernels.cuda.deepseek_ops import Compressed
 from target.kernels.cuda.fused import radix
 
+ROOMY = {"num_warps": 8, "maxnreg": 255}  # left to itself, the assembler spills to fit more programs
+
 
 class Sampler(Compressed):
     """Adds filters, penalties and sampling."""
@@ -54,6 +56,6 @@ class Sampler(Compressed):
         out, masses, grid = self.empty(count, n), self.empty(*counts.shape), (tiles.chunks, count)
         arguments = masses, notes, counts, *strided(logits)[:2], filters, n
         for byte in range(4):
-            self.launch(nucleus.weigh_byte, grid, *arguments, byte, tiles.chunks, tiles.span, num_warps=8)
-        self.launch(nucleus.write_chances, grid, out, *arguments, tiles.chunks, tiles.block, num_warps=8)
+            self.launch(nucleus.weigh_byte, grid, *arguments, byte, tiles.chunks, tiles.span, **ROOMY)
+        self.launch(nucleus.write_chances, grid, out, *arguments, tiles.chunks, tiles.block, **ROOMY)
         return out
