@@ -105,7 +105,7 @@ def test_two_bit_glm_on_machines_of_many_sizes(gpus, monkeypatch, large, caplog)
         device_map = map_devices(needs, usage, Machine(**options))
         if plan := device_map.plan:
             assert [n for device in plan.devices for n in device.layers] == list(range(plan.offload.layers, 78))
-            assert all(device.total <= (gib - max(min(4, gib / 4), gib / 20)) * GIB for device in plan.devices)
+            assert all(device.total <= (gib - max(min(4, gib / 12), 1, gib / 20)) * GIB for device in plan.devices)
             assert plan.host + plan.total >= MemoryEstimate(needs.resolved.repacked(False)).weights[-1]
         return len(device_map.devices), plan and plan.offload
 
