@@ -23,6 +23,7 @@ from target.base.progress import progress
 log = logging.getLogger(__name__)
 
 STRETCHES = (1.4, 1 / 2.5, 1 / 8)  # factors on the target's real time, when no speeds are asked for
+FASTER = (1 / 3, 1 / 12)  # the same for a sweep that spends its time on sweep.slow_speed
 LINE_POINTS = 80
 SLOWEST = 10.0  # t/s at which the modelled line starts, unless a point lies lower
 
@@ -103,11 +104,12 @@ def sweep_curve(
     saves: bool = False,
     search: Search | None = None,
     slow: float | None = None,
+    usual: Sequence[float] = STRETCHES,
 ) -> Curve:
     """Measures one curve, with all speeds taking turns in one paired timing.
 
     `loop` needs a batch size of one more than the number of paced speeds. With `saves`, the curve's generations become
-    the run's. If no `speeds` are given, `slow` is one more speed, which is timed by itself.
+    the run's. Without `speeds` it has the `usual` stretches, and then `slow` is timed by itself.
     """
     label = loop.target.label + suffix + (" (lossy)" if rule_for(jobs[0].sampling).lossy else "")
     baseline, trials = baseline_of(loop), repeated(jobs, repeats)
@@ -129,7 +131,7 @@ def sweep_curve(
     warm_up(baseline, jobs[0])
     costs, by_k = settle_k(loop, jobs[0], search, journal, label)
     held = paced(label, speeds)
-    pairs = run(f"Timing {label}", stretched([1] if speeds else [1, *STRETCHES]) + [(p.plain, p.spec) for p in held])
+    pairs = run(f"Timing {label}", stretched([1] if speeds else [1, *usual]) + [(p.plain, p.spec) for p in held])
     measured = compare(*pairs[0], len(jobs), costs)
     pricing = Pricing.of(samples := samples_of(measured))
     adapts = loop.policy.adapts  # then its rounds change with the speed, and one pricing cannot hold

@@ -59,7 +59,9 @@ def targets_table(timed: Curves) -> Table:
 def findings_of(rows: Curves) -> list[str]:
     timed = sorted((row for row in rows if "error" not in row), key=lambda row: row["baseline_tps"])
     gains, losses = (sum(outcome(row) == sign for row in timed) for sign in (1, -1))
-    found = [f"Speculation gains on {gains} of the {len(timed)} targets that were timed, and loses on {losses}."]
+    found = [
+        f"Speculation gains on {gains} of the {len(timed)} targets that were timed, and loses on {losses or 'none'}."
+    ]
     for row, end in zip((timed[0], timed[-1]), ["slowest", "fastest"] * (len(timed) > 1) or ["only one"], strict=False):
         found.append(f"On the {end}, {row['curve']} at {row['baseline_tps']:.0f} t/s, it is {times(row)}.")
     found += [f"{row['curve']}: {verdict.text_sentence(row)}" for row in timed if not row["identical"]]
@@ -101,7 +103,7 @@ def write_report(run: Run) -> None:
     rows = run.summary["targets"]
     timed = [row for row in rows if "error" not in row]
     (table := targets_table(timed)).save(run.folder, KEY)
-    folders = ", ".join(f"`{row['folder']}` for {row['curve']}" for row in timed)
+    folders = "; ".join(f"`{row['folder']}` for {row['curve']}" for row in timed)
     sections = [
         Section("", chart=Chart("speedup", speeds_chart(run))),
         Section(

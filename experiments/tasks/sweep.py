@@ -13,7 +13,7 @@ import torch
 
 from drafter.settings import DrafterSettings
 from experiments.best_k import search_for
-from experiments.curves import STRETCHES, WRITE_UP, Point, sweep_curve
+from experiments.curves import FASTER, STRETCHES, WRITE_UP, Point, sweep_curve
 from experiments.report import answer, findings
 from experiments.report.sweep import write_report
 from experiments.tasks.adapt import adapt_if_needed
@@ -42,8 +42,9 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
         )
     # Paced runs reuse the prompt's cache rows, which saves time and leaves decoding as it is.
     options: dict[str, Any] = {"batch_size": 1 + len(settings.sweep.speeds or STRETCHES), "share_prefixes": True}
-    if began_at_usual_k(out_folder(settings)):
-        settings.sweep.most_k = None
+    for name in ("most_k", "slow_speed"):
+        if began_without(f"sweep.{name}", out_folder(settings)):
+            setattr(settings.sweep, name, None)
     if not can_resume(settings, out_folder(settings)):
         adapt_if_needed(settings, group)
     with resumable(settings, group, **options) as start:
@@ -57,11 +58,9 @@ def run(settings: Settings, group: ProcessGroup | None) -> None:
     say(f"The chart is {start.out / 'speedup.png'}, and the report is {start.out / 'report.html'}")
 
 
-def began_at_usual_k(out: Path) -> bool:
-    """Returns whether `out` holds an unfinished sweep from a release with no search for K, which must keep its K."""
-    if not (out / JOURNAL).exists():
-        return False
-    return "sweep.most_k" not in flatten(read_json(out / SETTINGS).get("settings", {}))
+def began_without(key: str, out: Path) -> bool:
+    """Returns whether `out` holds an unfinished sweep from a release that lacked a setting, and must go on so."""
+    return (out / JOURNAL).exists() and key not in flatten(read_json(out / SETTINGS).get("settings", {}))
 
 
 def sweep(
@@ -70,13 +69,14 @@ def sweep(
     jobs = start.jobs(settings.thinking)
     curves: list[dict[str, Any]] = []
     points: list[Point] = []
+    usual = FASTER if settings.sweep.slow_speed else STRETCHES
 
     def add_curve(suffix: str = "") -> None:
         engine = start.engine
         arguments = settings.sweep.speeds, settings.repeats, suffix, start.journal
         with unseen(engine, jobs) as learns:
             search, slow = search_for(settings, engine, jobs), None if curves else settings.sweep.slow_speed
-            curve = sweep_curve(engine, jobs, *arguments, saves=not curves, search=search, slow=slow)
+            curve = sweep_curve(engine, jobs, *arguments, saves=not curves, search=search, slow=slow, usual=usual)
         if not curves:
             first = curve.measured.spec[0].request
             say(f"{engine.target.label} wrote: {textwrap.shorten(first.text or str(first.token_ids), 300)}\n")

@@ -26,7 +26,7 @@ class SweepSettings:
     """The target speeds, in tokens a second, that a sweep paces and a replay prices, as `[16,40,130]`. By default they
     follow from the measured speed."""
     slow_speed: float | None = None
-    """One more speed at which a sweep paces its first curve, unless `sweep.speeds` is given. The main job's is 16."""
+    """A slow speed at which a sweep paces its first curve, unless `sweep.speeds` is given. The main job's is 16."""
     most_k: int | None = None
     """The largest K that a sweep tries when it looks for the best, by default 8. See docs/experiments.md#a-sweep."""
     search_prompts: str | None = None

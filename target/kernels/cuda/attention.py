@@ -36,12 +36,21 @@ def without_nan(values: tl.tensor, doubted: tl.tensor) -> tuple:
 
 @triton.jit
 def scores_of(
-    query: tl.tensor, q: tl.tensor, keys: tl.tensor, live: tl.tensor, DIM: tl.constexpr, PRECISION: tl.constexpr
+    query: tl.tensor,
+    q: tl.tensor,
+    keys: tl.tensor,
+    live: tl.tensor,
+    dim: tl.tensor,
+    DIM: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    """`query` is the first piece of the queries at q, which is all of most."""
+    """`query` is the first piece of the queries at q, which is all of most.
+
+    The loop ends at `dim`, which is no constant. Unrolled, it would hold every piece at once, and spill.
+    """
     at, scores = tl.arange(0, query.shape[1])[None, :], tl.zeros((query.shape[0], keys.shape[0]), tl.float32)
     scores = product(query, tl.trans(factor(keys + at, live & (at < DIM), PRECISION)), scores, PRECISION)
-    for piece in tl.range(query.shape[1], DIM, query.shape[1], disable_licm=True):
+    for piece in tl.range(query.shape[1], dim if DIM > query.shape[1] else 0, query.shape[1], disable_licm=True):
         key = factor(keys + piece + at, live & (piece + at < DIM), PRECISION)
         scores = product(factor(q + piece + at, piece + at < DIM, PRECISION), tl.trans(key), scores, PRECISION)
     return scores
@@ -138,6 +147,7 @@ def attend(
     count: tl.tensor,
     crew: tl.tensor,
     apart: tl.tensor,
+    dim: tl.tensor,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -211,7 +221,7 @@ def attend(
                     slots, live = slots[:, None], live[:, None]
                     seen = factor(values + slots * values_row + columns, live & (columns < VALUE), PRECISION)
                     seen, flaws = without_nan(seen, corner + SPAN > least)
-                    scores = scores_of(query, asked, keys + slots * keys_row, live, DIM, PRECISION) * scale + flaws
+                    scores = scores_of(query, asked, keys + slots * keys_row, live, dim, DIM, PRECISION) * scale + flaws
                     scores = tl.where(
                         (n[None, :] >= starts[:, None]) & (n[None, :] < stops[:, None]), scores, -float("inf")
                     )

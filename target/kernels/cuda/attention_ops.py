@@ -84,8 +84,7 @@ class Attention(Products):
         piece, columns = (max(16, min(COLUMNS, next_power_of_2(size))) for size in (dim, value))
         members = 16 if not self.has_cores() else tiles.members if dim <= 2 * COLUMNS else tiles.latent_members
         piece, warps = (piece // 2, 8) if dim > COLUMNS else (piece, 4)  # or the registers would not hold it all
-        if pages is None:  # each row has its own list of slots
-            members, piece = max(16, min(members, next_power_of_2(group))), min(piece, 32)
+        members = max(16, min(members, next_power_of_2(group))) if pages is None else members
         rows, hand = 1 if pages is None else max(1, members // group), HAND if selection is None else SPAN
         grid = cdiv(count, rows), cdiv(value, columns), kv * cdiv(rows * group, members)
         apart = 1 if prod(grid) >= tiles.filling else tiles.splits
@@ -96,9 +95,10 @@ class Attention(Products):
             attention.attend,
             (grid[0] * crew, *grid[1:]),
             *(parts, totals, sinks, *strided(q), *strided(keys), *strided(values), *strided(pages)[:2], *chosen),
-            *(float(scale), count, crew, apart, heads, group, dim, value, self.precision()),
+            *(float(scale), count, crew, apart, dim, heads, group, dim, value, self.precision()),
             *(tiles.splits, hand, tiles.keys, piece, columns, members, rows),
-            **dict(TREES=ranges.shape[1] > 3, num_warps=warps, num_stages=1, maxnreg=255, enable_fp_fusion=False),
+            **dict(TREES=ranges.shape[1] > 3, num_warps=warps, num_stages=1, enable_fp_fusion=False),
+            **({"maxnreg": 255} if dim > COLUMNS else {}),  # left to itself, the assembler spills at 128
         )
         if apart > 1:
             self.merge(out, parts, totals, sinks, chosen, hand, means=False)
