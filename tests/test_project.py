@@ -170,7 +170,7 @@ def test_the_examples_run_against_the_wheel(installed, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [pytest.param("quickstart", marks=pytest.mark.hub), "speedup"])
+@pytest.mark.parametrize("name", [pytest.param("quickstart", marks=pytest.mark.hub), "speedup", "speeds"])
 def test_notebooks_run_on_the_bundled_run(cli, tmp_path, monkeypatch, request, name):
     if name == "quickstart":
         request.getfixturevalue("smollm2")
