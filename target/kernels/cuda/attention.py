@@ -50,7 +50,7 @@ def scores_of(
     """
     at, scores = tl.arange(0, query.shape[1])[None, :], tl.zeros((query.shape[0], keys.shape[0]), tl.float32)
     scores = product(query, tl.trans(factor(keys + at, live & (at < DIM), PRECISION)), scores, PRECISION)
-    for piece in tl.range(query.shape[1], dim if DIM > query.shape[1] else 0, query.shape[1], disable_licm=True):
+    for piece in tl.range(query.shape[1], dim if query.shape[1] < DIM else 0, query.shape[1], disable_licm=True):
         key = factor(keys + piece + at, live & (piece + at < DIM), PRECISION)
         scores = product(factor(q + piece + at, piece + at < DIM, PRECISION), tl.trans(key), scores, PRECISION)
     return scores
